@@ -1,0 +1,1 @@
+"""How ranks agree: meetings, verdicts, liveness, diagnosis and reports."""

@@ -1,0 +1,95 @@
+"""From two rounds of snapshots to a proof of deadlock, or to nothing. Pure.
+
+The snapshots of one round are taken at different moments. But the second round begins after the
+first has ended, so the ranks that did not move between the two were all in those states at once.
+"""
+
+import collections
+import functools
+import os
+from collections.abc import Iterable
+
+import attrs
+
+from pglife._control.snapshot import COLLECTIVE, Need, OpenStage, Snapshot, Snapshots
+from pglife._text import unpack_ranks
+
+# These can finish on one rank before every rank has started them, and may be mid-transfer.
+_ROOTED = ("broadcast", "gather", "scatter", "reduce")
+_QUIET = 0.25  # of one core
+
+
+@attrs.frozen
+class Deadlock:
+    stage: OpenStage  # the innermost that holds every rank of the proof
+    ranks: tuple[int, ...]
+    number: int | None = None  # set if the ranks are in different collectives of this number
+
+
+def diagnose(before: Snapshots, after: Snapshots) -> Deadlock | None:
+    steady = {r: now for r, now in after.items() if r in before and before[r].mark == now.mark}
+    ranks, number = _mismatch(steady)
+    if not ranks:
+        ranks = _cycle({r: now for r, now in steady.items() if _is_blocked(before[r], now)})
+    paths = [[stage.key for stage in steady[rank].stages] for rank in ranks]
+    depth = len(os.path.commonprefix(paths)) if paths else 0
+    if not depth:
+        return None
+    return Deadlock(steady[ranks[0]].stages[depth - 1], tuple(ranks), number)
+
+
+def _mismatch(steady: Snapshots) -> tuple[list[int], int | None]:
+    ops: dict[tuple[int, str], dict[int, str]] = collections.defaultdict(dict)
+    for rank, snapshot in steady.items():
+        for need in snapshot.pending:
+            ops[need.number, need.owner][rank] = need.op
+    for (number, _), by_rank in sorted(ops.items()):
+        if len(set(by_rank.values())) > 1:
+            return sorted(by_rank), number
+    return [], None
+
+
+def _is_blocked(then: Snapshot, now: Snapshot) -> bool:
+    if not (then.blocked and now.blocked and then.alone and now.alone and now.needs):
+        return False
+    if then.needs != now.needs:
+        return False
+    rooted = any(need.counter == COLLECTIVE and need.op in _ROOTED for need in now.needs)
+    return not (now.inferred or rooted) or now.cpu - then.cpu < _QUIET * (now.clock - then.clock)
+
+
+def lacking(need: Need, snapshots: Snapshots) -> frozenset[int]:
+    """The ranks that are known not to have done what ``need`` waits for."""
+    return frozenset(
+        rank
+        for rank in unpack_ranks(need.ranks)
+        if rank in snapshots
+        and (counters := snapshots[rank].progress.get(need.owner)) is not None
+        and counters.get(need.counter, 0) < need.number
+    )
+
+
+def _cycle(blocked: Snapshots) -> list[int]:
+    """The smallest set of ranks that wait only for each other."""
+    awaited = functools.cache(lambda need: lacking(need, blocked))
+    # Ranks with the same needs share their fate, which keeps a large job's graph small.
+    alike: dict[tuple[Need, ...], set[int]] = collections.defaultdict(set)
+    for rank, snapshot in blocked.items():
+        alike[snapshot.needs].add(rank)
+    stuck = set(blocked)
+    while free := [needs for needs in alike if any(awaited(n).isdisjoint(stuck) for n in needs)]:
+        for needs in free:
+            stuck -= alike.pop(needs)
+
+    def reach(start: Iterable[Need]) -> set[int]:
+        found: set[int] = set()
+        seen, todo = set(start), list(start)
+        while todo:
+            ranks = (awaited(todo.pop()) & stuck) - found
+            found |= ranks
+            fresh = {need for rank in ranks for need in blocked[rank].needs} - seen
+            seen |= fresh
+            todo += fresh
+        return found
+
+    return sorted(min(map(reach, alike), key=len, default=set()))

@@ -1,0 +1,172 @@
+"""The thread that follows the kernel and the clock: deaths, Ctrl-C, deadlines, and stuck waits.
+
+It is apart from the watcher because it must go on working while the store is frozen, so each of
+its store calls is brief.
+"""
+
+import contextlib
+import math
+import os
+import selectors
+import signal
+import sys
+import threading
+import time
+from typing import NoReturn
+
+import attrs
+
+from pglife._control import failure, places, report, verdict
+from pglife._control.job import BRIEFLY, Job, Scope
+from pglife._control.lifelines import Lifelines
+from pglife._control.meeting import expire
+from pglife._control.observer import Glance, Observer
+from pglife._control.signals import Wakeup
+from pglife._errors import StageError
+from pglife._launch.process import die_with_parent
+from pglife._text import duration, name_ranks, one_line
+
+_SETTLE = 0.05  # seconds for which a wait must last before it counts as blocked
+_LAUNCHERS = ("torchrun", "Open MPI", "MPICH")
+
+
+class Sentinel:
+    def __init__(self, job: Job, observer: Observer, *, hear_signals: bool = True) -> None:
+        self._job, self._observer = job, observer
+        self._selector = selectors.PollSelector()
+        self.wakeup = Wakeup()
+        self._selector.register(self.wakeup.reader, selectors.EVENT_READ)
+        self._lifelines = Lifelines(job.members, job.rank, job.session.listener, self._selector)
+        self._parent = os.getppid() if job.session.placement.source in _LAUNCHERS else None
+        self._stopping = False
+        self._stuck: tuple[object, float] = None, 0.0
+        job.alert = self.wakeup.poke
+        if hear_signals:
+            self.wakeup.install()
+        self._thread = threading.Thread(target=self._run, name="pglife-sentinel", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.wakeup.poke()
+        self._thread.join(self._job.grace)
+
+    def close(self) -> None:
+        self._lifelines.close()
+        self.wakeup.close()
+
+    def _run(self) -> None:
+        # mpirun may fork from a thread that ends early, which the kernel would take for its death.
+        if self._job.session.placement.source == "torchrun":
+            die_with_parent()
+        ready: list[object] = []
+        while not self._stopping:
+            with contextlib.suppress(StageError):  # the store is gone, and the job has failed
+                self._handle(ready)
+            ready = [key.fileobj for key, _ in self._selector.select(self._sleep())]
+
+    def _sleep(self) -> float:
+        if self._job.failure:
+            return _SETTLE / 2
+        soonest = min((scope.expires for scope in self._job.scopes), default=math.inf)
+        return max(0, min(1, soonest - time.monotonic()))
+
+    def _handle(self, ready: list[object]) -> None:
+        job = self._job
+        signals = self.wakeup.read()
+        for ranks, why in self._lifelines.losses(ready):
+            self._report_loss(ranks, why)
+        if self._parent is not None and os.getppid() != self._parent:
+            last_resort(f"pglife: rank {job.rank} exits, because its launcher has died.")
+        if signal.SIGINT in signals:
+            self._interrupt()
+        for scope in job.scopes:
+            if time.monotonic() >= scope.expires:
+                scope.expires = math.inf
+                if not scope.failed.is_set():
+                    expire(job, scope, f"its deadline of {duration(scope.deadline or 0)} passed")
+            for loop in [loop for loop in scope.loops if loop.left]:
+                loop.stop("left the loop", scope.timeout)
+        if job.failure:
+            self._free_blocked_thread()
+
+    def _report_loss(self, ranks: list[int], why: str) -> None:
+        job = self._job
+        if not (scopes := job.scopes):
+            return
+        reporter = next(rank for rank in range(job.size) if rank not in ranks)
+        member = job.members[ranks[0]]
+        who = f"{name_ranks(ranks)} ({one_line(member.host) if ranks[1:] else member})"
+        lost = report.lost(job.stage_name, ranks, who, why, reporter)
+        if 0 in ranks and job.session.placement.server != "launcher":
+            job.abandon(lost)  # the store's sockets may live on in that rank's forked workers
+            return
+        job.fail(scopes[0], lost, 2 * BRIEFLY)
+        with contextlib.suppress(StageError):
+            for rank in ranks:
+                verdict.sign_for_lost(job, scopes[0], rank)
+
+    def _interrupt(self) -> None:
+        """Python raises KeyboardInterrupt only once the main thread's collective has ended."""
+        if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            return
+        job, main = self._job, threading.main_thread().ident
+        first = self._observer.glance(main)
+        if not first.in_torch and not any(each.nccl for each in first.groups):
+            return
+        time.sleep(_SETTLE)
+        second = self._observer.glance(main)
+        handled = self._observer.handled_exception(second)
+        if second.mark != first.mark or second.stack != first.stack or not second.scopes:
+            return
+        if isinstance(handled, KeyboardInterrupt) or not self._blocking_scopes(second):
+            return
+        who = str(job.members[job.rank])
+        cause = failure.raised(KeyboardInterrupt(), job.stage_name, job.rank, who)
+        place = "  ".join(places.user_place(second.stack))
+        cause = attrs.evolve(cause, origin=0, report=f"{cause.headline} at {place}")
+        job.fail(second.scopes[-1], cause, BRIEFLY / 2)
+
+    def _blocking_scopes(self, glance: Glance) -> list[Scope]:
+        """The scopes on whose groups the thread may be blocked."""
+        if glance.wait and glance.wait.group:
+            groups = [glance.wait.group]
+        elif glance.in_torch or any(each.nccl for each in glance.groups):
+            groups = [
+                each.group for each in self._observer.collectives(glance) if not each.finished
+            ]
+        else:
+            groups = []
+        return [s for s in glance.scopes if any(group in s.groups.all for group in groups)]
+
+    def _free_blocked_thread(self) -> None:
+        """After a failure, abort whatever else the thread is blocked on; in the end, exit."""
+        job, glance, now = self._job, self._observer.glance(), time.monotonic()
+        cause = job.failure
+        if glance.mark != self._stuck[0]:
+            self._stuck = glance.mark, now
+        blocked_for = now - self._stuck[1]
+        if cause is None or blocked_for < _SETTLE or not glance.scopes[-1].in_body:
+            return
+        scopes = self._blocking_scopes(glance)
+        for scope in scopes:
+            job.fail(scope, cause)
+            scope.groups.abort()
+        if scopes and glance.in_torch and blocked_for > job.grace:
+            stuck_too_long(job, cause, "an aborted collective")
+
+
+def stuck_too_long(job: Job, cause: failure.Failure, where: str) -> NoReturn:
+    error = cause.error()
+    last_resort(
+        f"pglife.{type(error).__name__}: {error}\n"
+        f"pglife: rank {job.rank} exits, because it is still inside {where} after "
+        f"{duration(job.grace)}."
+    )
+
+
+def last_resort(message: str) -> NoReturn:
+    with contextlib.suppress(Exception):
+        os.write(2, f"{message}\n".encode())
+        sys.stdout.flush()
+    os._exit(1)

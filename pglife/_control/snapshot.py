@@ -1,0 +1,78 @@
+"""What one rank is doing at one moment."""
+
+import enum
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from pglife._control.failure import Failure
+
+
+class Detail(enum.IntEnum):
+    PLACE = 0  # where the rank is: microseconds
+    PROOF = 1  # what a blocked rank waits for: reads the flight recorder
+    STATUS = 2  # the same for any rank, with its stack
+
+
+@attrs.frozen(kw_only=True)
+class Need:
+    """A wait that ends only once each of ``ranks`` has counted ``counter`` up to ``number``."""
+
+    owner: str  # the key of a group or a stage
+    counter: str
+    number: int
+    ranks: str  # packed job ranks
+    op: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class OpenStage:
+    key: str
+    name: str
+    attempt: int = 1
+    age: float = 0.0
+    part: str | None = None
+    is_stage: bool = True  # else the block of a ``group``
+
+
+@attrs.frozen(kw_only=True)
+class Snapshot:
+    rank: int
+    answers: tuple[int, ...] = (0, 0, 0)  # the latest question at each level of detail
+    stages: tuple[OpenStage, ...] = ()  # outermost first
+    doing: str = ""  # empty while it runs its own code
+    context: str = ""
+    place: str = ""
+    source: str = ""
+    still: float = 0.0  # seconds since it last moved
+    mark: str = ""  # changes whenever it moves
+    blocked: bool = False
+    inferred: bool = False  # it is inside torch and idle, rather than seen to wait
+    alone: bool = True  # no other thread of it may communicate
+    needs: tuple[Need, ...] = ()  # it goes on when any one of these is met
+    pending: tuple[Need, ...] = ()  # its unfinished collectives
+    progress: Mapping[str, Mapping[str, int]] = attrs.field(factory=dict)  # by owner and counter
+    clock: float = 0.0
+    cpu: float = 0.0  # of the whole process but its watcher
+    handling: Failure | None = None  # an exception that it is cleaning up after
+    advice: str = ""
+    last: str = ""  # its latest collective
+    stack: str = ""
+
+    @staticmethod
+    def decode(data: bytes) -> "Snapshot":
+        fields: dict[str, Any] = json.loads(data)
+        fields["answers"] = tuple(fields["answers"])
+        fields["stages"] = tuple(OpenStage(**each) for each in fields["stages"])
+        for name in ("needs", "pending"):
+            fields[name] = tuple(Need(**each) for each in fields[name])
+        fields["handling"] = fields["handling"] and Failure(**fields["handling"])
+        return Snapshot(**fields)
+
+
+Snapshots = Mapping[int, Snapshot]
+
+FINISHED = "finished"
+COLLECTIVE = "collective"

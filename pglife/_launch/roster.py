@@ -1,0 +1,102 @@
+"""Who is in the job, and the keys under which that is kept."""
+
+import collections
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from pglife._launch.placement import is_loopback
+from pglife._text import one_line
+
+DOOR = "pglife/door"  # the one key with a fixed name: it names the current world's prefix
+PROTOCOL = 1
+
+
+def to_json(value: object) -> bytes:
+    return json.dumps(value, default=attrs.asdict, separators=(",", ":")).encode()
+
+
+@attrs.frozen(kw_only=True)
+class Member:
+    rank: int
+    host: str
+    machine: str
+    pid: int
+    ticket: str  # new for each meeting
+    node: str = ""
+    local_rank: int | None = None
+    address: str = "127.0.0.1"  # this end of its connection to the store
+    store_address: str = "127.0.0.1"  # and the other end
+    lifeline: int = 0  # a port that is open for as long as it lives
+    gpus: tuple[str, ...] = attrs.field(default=(), converter=tuple)
+    worlds: int = 0  # how many worlds it has been in
+
+    def __str__(self) -> str:
+        return f"{one_line(self.host)}, pid {self.pid}"
+
+    def is_same_process(self, other: "Member") -> bool:
+        return (self.machine, self.pid) == (other.machine, other.pid)
+
+
+@attrs.frozen(kw_only=True)
+class Door:
+    """Rank 0's invitation."""
+
+    key: str
+    size: int
+    job: str | None
+    family: int | None
+    keeper: Member
+    protocol: int = PROTOCOL
+
+    @staticmethod
+    def decode(data: bytes) -> "Door":
+        fields = json.loads(data)
+        if fields.get("protocol") != PROTOCOL:
+            raise ValueError("the job there runs another version of pglife")
+        return Door(**{**fields, "keeper": Member(**fields["keeper"])})
+
+    def slot(self, rank: int) -> str:
+        return f"{self.key}/rank/{rank}"
+
+    @property
+    def result(self) -> str:
+        return f"{self.key}/roster"
+
+    @property
+    def readers(self) -> str:
+        return f"{self.key}/readers"
+
+
+def members_of(result: dict[str, Any]) -> tuple[Member, ...]:
+    return tuple(Member(**fields) for fields in result["members"])
+
+
+def with_local_ranks(members: Sequence[Member]) -> list[Member]:
+    """Where the launcher gave no local rank, number the ranks of each host in order."""
+    seen: collections.Counter[str] = collections.Counter()
+    numbered = []
+    for member in members:
+        local = seen[member.machine] if member.local_rank is None else member.local_rank
+        numbered.append(attrs.evolve(member, local_rank=local))
+        seen[member.machine] += 1
+    return numbered
+
+
+def on_one_host(members: Sequence[Member]) -> bool:
+    return len({member.machine for member in members}) == 1
+
+
+def address_of(member: Member, viewer: Member) -> str:
+    """Where ``viewer`` reaches ``member``. One that met over loopback is on the store's host."""
+    if member.machine != viewer.machine and is_loopback(member.address):
+        return viewer.store_address
+    return member.address
+
+
+def public_address(member: Member, members: Sequence[Member]) -> str:
+    """Where the job's other hosts reach ``member``, or loopback if there are none."""
+    remote = next((other for other in members if other.machine != member.machine), None)
+    return address_of(member, remote) if remote else "127.0.0.1"

@@ -1,0 +1,1 @@
+"""What users hold: world, stage, split, group, ddp, lockstep, spawn."""

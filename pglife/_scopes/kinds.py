@@ -1,0 +1,295 @@
+"""What each kind of scope sets up: a stage or split, a plain group, and the world's root."""
+
+import hashlib
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from pglife._control import verdict
+from pglife._control.job import Scope
+from pglife._scopes.frame import Frame
+from pglife._scopes.handle import Stage
+from pglife._scopes.options import Request
+from pglife._text import one_line, shown
+from pglife._torch import backends, caches, creation, libraries, registry, wrappers
+from pglife._torch.groups import Tracked
+
+if TYPE_CHECKING:
+    from pglife._scopes.runtime import Runtime
+
+
+class StageFrame(Frame):
+    """A scope whose group is torch's default."""
+
+    def __init__(
+        self,
+        runtime: "Runtime",
+        request: Request,
+        scope: Scope | None,
+        *,
+        parent: "StageFrame | None",
+        ranks: Sequence[int],
+        backend: str,
+    ) -> None:
+        super().__init__(runtime, request, scope)
+        self.parent, self.backend = parent, backend
+        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.default: Tracked | None = None
+        self.stage = Stage(
+            name=request.name,
+            rank=ranks.index(runtime.job.rank) if scope and scope.members else -1,
+            ranks=tuple(ranks),
+            job_rank=runtime.job.rank,
+            part=scope.part_name if scope else None,
+            attempt=scope.attempt if scope else 1,
+            parent=parent.stage if parent else None,
+            devices=runtime.devices_for(backend if scope and scope.members else "gloo"),
+            frame=self,
+        )
+        if scope:
+            scope.advice = _advisor(self.wrappers)
+
+    def default_group(self) -> dist.ProcessGroup | None:
+        return self.default.group if self.default else None
+
+    def timeout(self) -> float:
+        assert self.scope is not None
+        return self.scope.timeout
+
+    def set_up(self, scope: Scope) -> None:
+        assert self.parent is not None
+        runtime, job = self.runtime, self.runtime.job
+        self._show_in_profiler()
+        key = (tuple(scope.members), self.backend, scope.timeout)
+        willing = self.request.reuse and (key in runtime.kept or not scope.members)
+        reuse = verdict.enter(job, job.scopes[-2], scope, self.request.describe(), willing)
+        runtime.sentinel.wakeup.install()
+        self._become_default(scope, key if reuse else None)
+        self._tell_libraries(scope)
+        if "nccl" in self.backend and len(scope.members) > 1 and not reuse:
+            # NCCL connects at the first collective, and cannot be aborted while it waits there.
+            dist.all_reduce(torch.zeros(1, device=self.stage.device))
+
+    def _become_default(self, scope: Scope, kept_under: object = None) -> None:
+        runtime, stage = self.runtime, self.stage
+        outer = self.parent.stage.ranks if self.parent else ()
+        self.undo.callback(self._free_groups, scope)
+        tables = registry.Registry(_first_name(runtime, scope))
+        self.undo.callback(tables.restore)
+        self.undo.callback(self._end_groups, scope)
+        if not stage.member:
+            registry.forbid_default(
+                f"job rank {stage.job_rank} is not a member of stage {shown(stage.name)}, so it "
+                "has no default group there. Put this code under `if stage.member:`, or use "
+                "pglife.stage as a decorator, which skips the body."
+            )
+        elif kept_under:
+            self.default, entry = runtime.kept.pop(kept_under)
+            scope.groups.add(self.default)
+            registry.reinstate(self.default.group, entry)
+        else:
+            if stage.device.type == "cuda":
+                torch.cuda.set_device(stage.device)
+            store = runtime.factory.store_for(scope, self.backend)
+            with runtime.making(scope):
+                creation.init_default(self.backend, stage.rank, stage.size, scope.timeout, store)
+            self.default = scope.groups.all[0]
+        tables.inherit(outer, stage.ranks if stage.member else ())
+
+    def _tell_libraries(self, scope: Scope, *, variables: bool = True) -> None:
+        stage, job = self.stage, self.runtime.job
+        outer = stage.parent
+        renumbered = outer is None or (outer.rank, outer.size) != (stage.rank, stage.size)
+        if outer is not None or not scope.adopted:
+            # A stage that this rank sits out leaves its compiled code valid.
+            renumbered = renumbered and stage.member
+            caches.reset_torch(renumbered=renumbered and outer is not None)
+            self.undo.callback(caches.reset_torch, renumbered=renumbered)
+        if stage.member and variables:
+            me = job.members[job.rank]
+            local = [
+                rank
+                for rank in scope.members
+                if (job.members[rank].machine, job.members[rank].node) == (me.machine, me.node)
+            ]
+            values = {"RANK": stage.rank, "WORLD_SIZE": stage.size, "LOCAL_WORLD_SIZE": len(local)}
+            values["LOCAL_RANK"] = me.local_rank or 0
+            self.undo.enter_context(backends.environment({n: str(v) for n, v in values.items()}))
+        if outer is not None and stage.member:
+            self.undo.enter_context(libraries.fresh_state(stage.rank))
+
+    def _show_in_profiler(self) -> None:
+        name = f"pglife.stage: {one_line(self.stage.name)}"
+        self.undo.enter_context(torch.profiler.record_function(name))
+
+    def release_wrappers(self) -> None:
+        for wrapper in list(self.wrappers):
+            wrappers.retire(wrapper, self.stage.name)
+        self.wrappers.clear()
+
+    def _end_groups(self, scope: Scope) -> None:
+        default, self.default = self.default, None
+        if default and self.request.reuse and not scope.failed.is_set() and _is_reusable(default):
+            key = (tuple(scope.members), self.backend, scope.timeout)
+            scope.groups.take(lambda each: each is default)
+            self.runtime.keep(key, default, registry.entry_of(default.group))
+        for each in reversed(scope.groups.all):
+            if registry.is_registered(each.group) and not each.broken:
+                each.group.shutdown()
+
+    def _free_groups(self, scope: Scope) -> None:
+        self.runtime.reaper.free(scope.groups.take())
+
+    def free_destroyed_groups(self, scope: Scope) -> None:
+        """Let go of what the user has destroyed, unless a wrapper would then be its last holder."""
+        used = [self.default_group(), *(getattr(w, "process_group", None) for w in self.wrappers)]
+        self.runtime.reaper.free(
+            scope.groups.take(
+                lambda each: (
+                    not registry.is_registered(each.group)
+                    and not any(each.group is group for group in used)
+                )
+            )
+        )
+
+    def closed(self) -> None:
+        self.stage._frame = None
+
+
+def _is_reusable(default: Tracked) -> bool:
+    return registry.is_registered(default.group) and not default.broken and not default.transfers
+
+
+def _advisor(built: "weakref.WeakSet[Any]") -> Any:
+    return lambda: next(filter(None, map(wrappers.unreduced, list(built))), "")
+
+
+def _first_name(runtime: "Runtime", scope: Scope) -> int:
+    """The same on every member and in every run, so that compile caches hit, and never repeated."""
+    path = f"{runtime.ordinal}{scope.space.removeprefix(runtime.job.key)}"
+    return int.from_bytes(hashlib.sha256(path.encode()).digest()[:6], "big") * 10**4
+
+
+def stage_frame(runtime: "Runtime", request: Request, attempt: int = 1) -> StageFrame:
+    """Checks the request against the enclosing stage. Nothing is created until ``open``."""
+    job, parent = runtime.job, runtime.innermost_stage()
+    outer = parent.stage.ranks
+    if outer:  # a rank that is in no part of a split does not know the size
+        request.require_within(len(outer), parent.stage.name)
+    parts = request.parts or {"": request.ranks or range(len(outer))}
+    lists = [tuple(outer[rank] for rank in ranks) if outer else () for ranks in parts.values()]
+    index = next((index for index, ranks in enumerate(lists) if job.rank in ranks), None)
+    ranks = lists[index or 0] if index is not None or not request.parts else ()
+    backend, scope = request.backend or parent.backend, None
+    if parent.stage.member:
+        for each in lists:
+            runtime.require_devices(backend, each)
+        job.check()
+        enclosing = job.scopes[-1]
+        scope = Scope(
+            key=verdict.next_key(enclosing),
+            name=request.name,
+            ranks=outer,
+            members=() if index is None else ranks,
+            timeout=request.timeout or parent.timeout(),
+            part=-1 if index is None else index,
+            part_name=list(parts)[index] if request.parts and index is not None else None,
+            attempt=attempt,
+            deadline=request.deadline,
+        )
+    return StageFrame(runtime, request, scope, parent=parent, ranks=ranks, backend=backend)
+
+
+class GroupFrame(Frame):
+    """The block of ``pglife.group``: a scope of the whole stage, which owns one plain group."""
+
+    group: Any = dist.GroupMember.NON_GROUP_MEMBER
+
+    def __init__(self, runtime: "Runtime", request: Request) -> None:
+        self._owner = owner = runtime.innermost_stage()
+        stage, scope = owner.stage, None
+        if stage.ranks:
+            request.require_within(stage.size, stage.name)
+        if stage.member:
+            members = [stage.ranks[rank] for rank in request.ranks or range(stage.size)]
+            runtime.require_devices(request.backend or owner.backend, members)
+            runtime.job.check()
+            scope = Scope(
+                key=verdict.next_key(runtime.job.scopes[-1]),
+                name=stage.name,
+                ranks=stage.ranks,
+                members=stage.ranks,
+                timeout=owner.timeout(),
+                is_stage=False,
+            )
+        super().__init__(runtime, request, scope)
+
+    def set_up(self, scope: Scope) -> None:
+        runtime, request = self.runtime, self.request
+        verdict.enter(runtime.job, runtime.job.scopes[-2], scope, request.describe())
+        self.undo.callback(self._destroy, scope)
+        timeout = creation.as_timedelta(request.timeout or scope.timeout)
+        with runtime.making(scope):
+            ranks = request.ranks and list(request.ranks)
+            self.group = dist.new_group(ranks, timeout=timeout, backend=request.backend)
+
+    def release_wrappers(self) -> None:
+        for wrapper in list(self._owner.wrappers):
+            if getattr(wrapper, "process_group", None) is self.group:
+                wrappers.retire(wrapper, self._owner.stage.name)
+
+    def _destroy(self, scope: Scope) -> None:
+        self.group = dist.GroupMember.NON_GROUP_MEMBER
+        for each in scope.groups.all:
+            if registry.is_registered(each.group):
+                dist.destroy_process_group(each.group)
+        self.runtime.reaper.free(scope.groups.take())
+
+
+class RootFrame(StageFrame):
+    """The world's own stage. Closing it closes the world."""
+
+    def __init__(self, runtime: "Runtime", backend: str, timeout: float, adopted: bool) -> None:
+        job = runtime.job
+        ranks = tuple(range(job.size))
+        scope = Scope(
+            key=f"{job.key}/world",
+            name="world",
+            ranks=ranks,
+            members=ranks,
+            timeout=timeout,
+            adopted=adopted,
+        )
+        request = Request(kind="world", name="world")
+        super().__init__(runtime, request, scope, parent=None, ranks=ranks, backend=backend)
+
+    def set_up(self, scope: Scope) -> None:
+        runtime = self.runtime
+        runtime.start_threads()
+        request = f"world(backend={self.backend!r}, devices_per_rank={runtime.devices_per_rank})"
+        verdict.enter(runtime.job, scope, scope, request)
+        if scope.adopted:
+            self.undo.callback(scope.groups.take)
+            for group, (backend, ranks) in registry.registered_groups().items():
+                scope.groups.add(Tracked(group, backend, ranks, f"{scope.key}/{group.group_name}"))
+                if group is dist.group.WORLD:
+                    self.default = scope.groups.all[-1]
+        else:
+            self._become_default(scope)
+        # Nobody asked for an implicit world, so outside its stages the variables are untouched.
+        self._tell_libraries(scope, variables=not runtime.implicit)
+
+    def release_wrappers(self) -> None:
+        if self.scope and not self.scope.adopted:  # an adopted group goes on, and its wrappers too
+            super().release_wrappers()
+
+    def is_timed(self) -> bool:
+        """A rank may work on alone after its last stage, as it may in plain torch."""
+        return not self.runtime.implicit
+
+    def leave(self, scope: Scope, *, settled: bool) -> None:
+        self.default = None
+        self.runtime.close(scope, settled=settled)

@@ -1,0 +1,145 @@
+"""The job's store, for any number of threads."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from pglife._store import wire
+from pglife._store.connection import Address, Connection, StoreLost
+
+_BATCH = 512  # requests in one write, so that unread replies cannot pile up without bound
+
+
+class Store:
+    """Lends a connection to each call, so that one thread's wait never blocks another."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._lock = threading.RLock()  # a signal handler may re-enter
+        self._idle: list[Connection] = []
+        self._lent: set[Connection] = set()
+        self._watches: set[Watch] = set()
+        self._closed = False
+
+    def call(self, *requests: wire.Request, within: float = math.inf) -> list[Any]:
+        """Run the requests in order, and return their replies once the server has run them all.
+
+        Raises ``StoreSilent`` after ``within`` seconds, ``StoreLost`` if the store is gone.
+        """
+        deadline = time.monotonic() + within
+        connection, reusable = self._borrow(), False
+        try:
+            replies = []
+            for start in range(0, max(len(requests), 1), _BATCH):
+                batch = [*requests[start : start + _BATCH]]
+                # A write has no reply of its own, and would succeed against a dead server.
+                confirm = [] if batch and batch[-1].reply else [wire.ping()]
+                replies += connection.exchange(batch + confirm, deadline)[: len(batch)]
+            reusable = True
+            return replies
+        finally:
+            self._give_back(connection, reusable)
+
+    def ask(self, request: wire.Request, within: float = math.inf) -> Any:
+        return self.call(request, within=within)[0]
+
+    def watch(self, key: str, stop: Callable[[], object] = lambda: False) -> "Watch":
+        return Watch(self, key, stop)
+
+    def wait(
+        self, key: str, within: float, stop: Callable[[], object] = lambda: False
+    ) -> bytes | None:
+        """The key's value, or None if the time passes or ``stop`` comes true first."""
+        with self.watch(key, stop) as watch:
+            arrived = watch.arrived(within)
+        return self.ask(wire.peek(key), max(within, 1)) if arrived else None
+
+    def wake(self) -> None:
+        """End the waits whose ``stop`` has come true."""
+        with self._lock:
+            for watch in list(self._watches):
+                watch.reconsider()
+
+    def route(self) -> tuple[str, str]:
+        """This host's address and the store's, as an answered connection has them."""
+        sock = self._idle[-1].socket
+        return sock.getsockname()[0], sock.getpeername()[0]
+
+    def close(self) -> None:
+        """End every call in progress, and refuse new ones."""
+        with self._lock:
+            self._closed = True
+            for connection in self._lent:
+                connection.interrupt()
+            while self._idle:
+                self._idle.pop().close()
+
+    def disown(self) -> None:
+        """In a forked child: close the descriptors, and leave the parent's connections up."""
+        self._lock, self._closed = threading.RLock(), True
+        for connection in [*self._idle, *self._lent]:
+            connection.close()
+
+    def _borrow(self) -> Connection:
+        with self._lock:
+            if self._closed:
+                raise StoreLost("the connection is closed")
+            connection = self._idle.pop() if self._idle else Connection(self.address)
+            self._lent.add(connection)
+            return connection
+
+    def _give_back(self, connection: Connection, reusable: bool) -> None:
+        with self._lock:
+            self._lent.discard(connection)
+            if reusable and not self._closed:
+                self._idle.append(connection)
+            else:
+                connection.close()
+
+
+class Watch:
+    """A standing wait for one key, which costs the store nothing more while it lasts."""
+
+    def __init__(self, store: Store, key: str, stop: Callable[[], object]) -> None:
+        self._store, self._key, self._stop = store, key, stop
+        self._connection: Connection | None = None
+        self._arrived = self._interrupted = False
+
+    def __enter__(self) -> "Watch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def arrived(self, within: float) -> bool:
+        """Whether the key exists, waiting up to ``within`` seconds unless stopped."""
+        if self._arrived or self._interrupted:
+            return self._arrived
+        deadline = time.monotonic() + within
+        try:
+            if self._connection is None:
+                with self._store._lock:
+                    self._connection = self._store._borrow()
+                    self._store._watches.add(self)
+                    self.reconsider()
+                self._connection.send(wire.wait(self._key))
+            self._arrived = self._connection.wait_is_over(deadline)
+        except StoreLost:
+            if not self._interrupted:
+                raise
+        return self._arrived
+
+    def reconsider(self) -> None:
+        if self._connection and self._stop():
+            self._interrupted = True
+            self._connection.interrupt()
+
+    def close(self) -> None:
+        with self._store._lock:
+            self._store._watches.discard(self)
+            if self._connection:
+                # Closing is how an unanswered wait is cancelled.
+                self._store._give_back(self._connection, self._arrived and not self._interrupted)
+                self._connection = None

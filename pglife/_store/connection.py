@@ -1,0 +1,135 @@
+"""One socket to the store, on which nothing blocks past its deadline."""
+
+import contextlib
+import math
+import os
+import select
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from pglife._store import wire
+
+Address = tuple[str, int]
+
+
+class StoreLost(Exception):
+    """The store refused or closed the connection."""
+
+
+class StoreSilent(StoreLost):
+    """The store did not answer in time. It may be frozen."""
+
+
+class NotAStore(StoreLost):
+    """Something else listens at the address."""
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def show_address(address: Address) -> str:
+    host, port = address
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def keep_alive(sock: socket.socket) -> None:
+    """Have the kernel call a host lost after 20 s of silence. A stopped process still answers."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 8, "TCP_SYNCNT": 4}
+    for name, value in options.items():
+        if hasattr(socket, name):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+class Connection:
+    """Used by one thread at a time, though any thread may ``interrupt`` it."""
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self.socket = socket.socket(family_of(address[0]))
+        self.socket.setblocking(False)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        keep_alive(self.socket)
+        self._connected = False
+        self._nonce: bytes | None = None  # sent, and not yet echoed
+        self._received = bytearray()
+        self._deadline = math.inf
+
+    def exchange(self, requests: Sequence[wire.Request], deadline: float) -> list[Any]:
+        """Send the requests in one write and read their replies."""
+        self.send(*requests, deadline=deadline)
+        return [request.reply(self._read) if request.reply else None for request in requests]
+
+    def send(self, *requests: wire.Request, deadline: float = math.inf) -> None:
+        self._deadline = deadline
+        data = b"".join(request.data for request in requests)
+        try:
+            if not self._connected:
+                self._connect()
+                self._connected, self._nonce = True, os.urandom(4)
+                data = wire.greeting(self._nonce) + data
+            self._write(data)
+        except OSError as error:
+            raise StoreLost(error.strerror or str(error)) from None
+
+    def wait_is_over(self, deadline: float) -> bool:
+        """Whether the reply to a ``wait`` request came before the deadline."""
+        self._deadline = deadline
+        try:
+            self._read(1)
+        except StoreSilent:
+            return False
+        return True
+
+    def interrupt(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _connect(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self.socket.connect(self._address)
+        self._await(select.POLLOUT)
+        if code := self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
+
+    def _await(self, event: int) -> None:
+        poller = select.poll()
+        poller.register(self.socket, event)
+        while not poller.poll(1000 * max(0, min(self._deadline - time.monotonic(), 3600))):
+            if time.monotonic() >= self._deadline:
+                raise StoreSilent("it does not answer")
+
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[self.socket.send(rest) :]
+            except BlockingIOError:
+                self._await(select.POLLOUT)
+
+    def _read(self, size: int) -> bytes:
+        if self._nonce is not None:
+            if self._take(4) != self._nonce:
+                raise NotAStore("the listener there is not a torch store")
+            self._nonce = None
+        return self._take(size)
+
+    def _take(self, size: int) -> bytes:
+        while len(self._received) < size:
+            self._await(select.POLLIN)
+            try:
+                chunk = self.socket.recv(1 << 16)
+            except OSError as error:
+                raise StoreLost(error.strerror or str(error)) from None
+            if not chunk:
+                raise StoreLost("it closed the connection")
+            self._received += chunk
+        data = bytes(self._received[:size])
+        del self._received[:size]
+        return data

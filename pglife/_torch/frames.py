@@ -1,0 +1,89 @@
+"""What a Python stack says about torch. This module imports no torch."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from types import CodeType, FrameType
+
+_C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
+_DDP = os.path.join("torch", "nn", "parallel", "distributed.py")
+_SPAWN = os.path.join("torch", "multiprocessing", "spawn.py")
+_FUNCTIONAL = os.path.join("torch", "distributed", "_functional_collectives.py")
+
+# Where torch waits for a collective in C++, out of sight of the hook on Work.wait.
+_WAITING_FILES = (
+    _DDP,
+    _FUNCTIONAL,
+    os.path.join("torch", "distributed", "utils.py"),
+    os.path.join("torch", "futures", "__init__.py"),
+)
+_TRANSPORT_TEXT = (
+    "gloo/transport",
+    "Gloo connectFullMesh failed",
+    "Application timeout caused pair closure",
+    "NCCL communicator was aborted",
+    "monitoredBarrier",
+)
+_TRANSPORT_TYPES = ("DistBackendError", "DistNetworkError", "DistStoreError")
+
+
+def may_be_waiting(stack: list[CodeType]) -> bool:
+    """Whether the innermost of these frames is one that blocks on collectives from C++."""
+    if not stack:
+        return False
+    innermost = stack[-1]
+    if innermost.co_filename.endswith(os.path.join("torch", "_ops.py")):
+        return len(stack) > 1 and stack[-2].co_filename.endswith(_FUNCTIONAL)
+    return innermost.co_name == "_engine_run_backward" or innermost.co_filename.endswith(
+        _WAITING_FILES
+    )
+
+
+def context(stack: Iterable[CodeType]) -> str:
+    """Which part of training the stack is in, if that explains a collective."""
+    found = ""
+    for code in stack:
+        if code.co_name == "_engine_run_backward":
+            found = "backward"
+        elif code.co_filename.endswith(_DDP) and code.co_name == "__init__":
+            found = "DDP constructor"
+        elif code.co_filename.endswith(_DDP) and code.co_name == "_sync_buffers":
+            found = "DDP buffer sync"
+    return found
+
+
+def public_call(stack: Iterable[CodeType]) -> str:
+    """The ``torch.distributed`` function that the stack is in, or ''."""
+    return next((code.co_name for code in stack if code.co_filename.endswith(_C10D)), "")
+
+
+def is_transport_error(error: BaseException) -> bool:
+    """Whether torch raised this because of a connection, which may well be another's fault."""
+    kind = type(error)
+    if kind.__module__.startswith("torch") and kind.__name__ in _TRANSPORT_TYPES:
+        return True
+    text = error.args[0] if kind is RuntimeError and error.args else None
+    return isinstance(text, str) and any(sign in text for sign in _TRANSPORT_TEXT)
+
+
+def is_timeout(error: BaseException) -> bool:
+    text = str(error).lower()
+    return "timed out" in text or "failed to pass monitoredbarrier" in text
+
+
+def timeout_in(error: BaseException) -> float | None:
+    """The seconds that gloo says it waited."""
+    found = re.search(r"(\d+) ?ms", str(error))
+    return int(found[1]) / 1000 if found else None
+
+
+def spawn_index() -> int | None:
+    """This process's index, if ``torch.multiprocessing.spawn`` started it."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "_wrap" and code.co_filename.endswith(_SPAWN):
+            return frame.f_locals.get("i")
+        frame = frame.f_back
+    return None

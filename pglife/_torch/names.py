@@ -1,0 +1,76 @@
+"""The private torch names that pglife needs, checked before a world opens."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pglife._errors import UsageError
+
+if not dist.is_available():
+    raise UsageError(
+        f"torch {torch.__version__} was built without torch.distributed, which pglife needs. "
+        "Install a build that has it."
+    )
+
+c10d: Any = importlib.import_module("torch.distributed.distributed_c10d")
+native: Any = importlib.import_module("torch._C._distributed_c10d")
+
+TABLES = (
+    "pg_map",
+    "pg_names",
+    "pg_group_ranks",
+    "pg_backend_config",
+    "tags_to_pg",
+    "pg_to_tag",
+    "pg_coalesce_state",
+)
+
+REQUIRED = {
+    "torch.distributed.distributed_c10d": (
+        *(f"_world.{table}" for table in (*TABLES, "group_count", "default_pg")),
+        "_backend",
+        "_default_pg_init_method",
+        "_get_default_timeout",
+        "_new_process_group_helper",
+        "_pg_names",
+        "_update_default_pg",
+    ),
+    "torch._C._distributed_c10d": (
+        "ProcessGroup._get_backend",
+        "ProcessGroup._get_sequence_number_for_group",
+        "_dump_fr_trace",
+        "_register_process_group",
+        "_resolve_process_group",
+        "_unregister_process_group",
+    ),
+    "torch.nn.parallel.distributed": (
+        "DistributedDataParallel._remove_autograd_hooks",
+        "_find_tensors",
+    ),
+    "torch._C": ("_will_engine_execute_node",),
+}
+
+
+def missing_names() -> list[str]:
+    missing = []
+    for module, paths in REQUIRED.items():
+        for path in paths:
+            try:
+                functools.reduce(getattr, path.split("."), importlib.import_module(module))
+            except (AttributeError, ImportError):
+                missing.append(f"{module}.{path}")
+    return missing
+
+
+def prepare_torch() -> None:
+    """Refuse a torch that pglife cannot drive, before anything is created."""
+    if missing := missing_names():
+        raise UsageError(
+            f"pglife cannot work with torch {torch.__version__}, which lacks "
+            f"{', '.join(missing)}. Install a torch from 2.8 to 2.14, or a newer pglife."
+        )
+    # The first DDP imports this, and its default arguments would pin that stage's group for ever.
+    importlib.import_module("torch.distributed.nn.functional")
