@@ -1,4 +1,7 @@
-"""Stages for torch.distributed: process groups that start, end and fail together."""
+"""Stages for torch.distributed: process groups that start, end and fail together.
+
+PYTEST_DONT_REWRITE: or pytest would warn wherever pglife is imported before it starts.
+"""
 
 import importlib as _importlib
 import typing as _typing

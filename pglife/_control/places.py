@@ -29,11 +29,15 @@ def is_pglife(code: CodeType) -> bool:
     return code.co_filename.startswith(_PGLIFE)
 
 
+def is_test_runner(path: str) -> bool:
+    return any(f"{os.sep}{name}{os.sep}" in path for name in ("_pytest", "pluggy"))
+
+
 def _distance(code: CodeType) -> int:
-    """0 for the user's code, 1 for an installed library, 2 for torch, Python and pglife."""
+    """0 for the user's code, 1 for an installed library, 2 for torch, pytest, Python, pglife."""
     path = code.co_filename
     torch = getattr(sys.modules.get("torch"), "__path__", ["\0"])[0] + os.sep
-    if path.startswith((_PGLIFE, torch, "<frozen")):
+    if path.startswith((_PGLIFE, torch, "<frozen")) or is_test_runner(path):
         return 2
     if "site-packages" in path or "dist-packages" in path:
         return 1

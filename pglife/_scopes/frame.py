@@ -162,12 +162,14 @@ class Frame:
     def _tear_down(self, scope: Scope) -> None:
         job = self.runtime.job
         scope.in_body, scope.expires = False, float("inf")
-        if scope.failed.is_set() and not scope.adopted:
-            scope.groups.abort()
+        with job.lock:  # another thread may be halfway through stopping the scope
+            if scope.failed.is_set() and not scope.adopted:
+                scope.groups.abort()
         if not scope.groups.await_abort(job.grace) and job.failure:
             stuck_too_long(job, job.failure, "the teardown of an aborted group")
         with self.undo:
             self.release_wrappers()
+        scope.groups.await_abort(job.grace)  # one that an outer failure has just begun
 
     def _record(self, scope: Scope, outcome: str, failure: Failure | None = None) -> None:
         if not scope.is_stage:

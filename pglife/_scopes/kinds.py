@@ -64,7 +64,8 @@ class StageFrame(Frame):
         runtime, job = self.runtime, self.runtime.job
         self._show_in_profiler()
         key = (tuple(scope.members), self.backend, scope.timeout)
-        willing = self.request.reuse and (key in runtime.kept or not scope.members)
+        is_kept = key in runtime.kept and not runtime.kept[key][0].broken
+        willing = self.request.reuse and (is_kept or not scope.members)
         reuse = verdict.enter(job, job.scopes[-2], scope, self.request.describe(), willing)
         runtime.sentinel.wakeup.install()
         self._become_default(scope, key if reuse else None)

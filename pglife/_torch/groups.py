@@ -68,19 +68,27 @@ class Groups:
     def __init__(self) -> None:
         self.all: list[Tracked] = []
         self._aborter: threading.Thread | None = None
+        self._lock = threading.RLock()
 
     def add(self, group: Tracked) -> None:
-        self.all = [*self.all, group]
+        with self._lock:
+            self.all = [*self.all, group]
 
     def take(self, chosen: Callable[[Tracked], bool] = lambda each: True) -> list[Tracked]:
-        taken = [each for each in self.all if chosen(each)]
-        self.all = [each for each in self.all if each not in taken]
+        with self._lock:
+            taken = [each for each in self.all if chosen(each)]
+            self.all = [each for each in self.all if each not in taken]
         return taken
 
     def abort(self) -> None:
         """End every blocked operation. Returns at once, since NCCL's abort can hang."""
-        if self._aborter is None and self.all:
-            self._aborter = in_background("abort", _abort, self.all)
+        with self._lock:
+            if self._aborter is None and self.all:
+                for each in self.all:
+                    each.broken = True
+                # The thread holds the groups themselves, which may be taken and freed meanwhile.
+                groups = [(each.group, each.nccl) for each in reversed(self.all)]
+                self._aborter = in_background("abort", _abort, groups)
 
     def await_abort(self, seconds: float) -> bool:
         if self._aborter is not None:
@@ -109,10 +117,8 @@ def in_background(
     return thread
 
 
-def _abort(groups: list[Tracked]) -> None:
-    for each in groups:
-        each.broken = True
-    if nccl := [each.group for each in reversed(groups) if each.nccl]:
+def _abort(groups: list[tuple[Any, bool]]) -> None:
+    if nccl := [group for group, is_nccl in groups if is_nccl]:
         # One NCCL group call, or each abort can wait for the kernels of the next.
         with contextlib.suppress(RuntimeError):
             backend = nccl[0]._get_backend(torch.device("cuda"))
@@ -122,8 +128,8 @@ def _abort(groups: list[Tracked]) -> None:
                     group.abort()
             finally:
                 backend._group_end()
-    for each in reversed(groups):
-        _close_gloo_pairs(each.group)
+    for group, _ in groups:
+        _close_gloo_pairs(group)
 
 
 def _close_gloo_pairs(group: Any) -> None:

@@ -1,0 +1,57 @@
+"""Under ``torchrun -m pytest``: every rank runs pytest, and the tests use those ranks."""
+
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
+
+import attrs
+import pytest
+import torch.distributed as dist
+
+from pglife._errors import PglifeError
+from pglife._pytest import marker
+from pglife._pytest.staging import Staging, world_is_whole
+from pglife._scopes.options import Request, WorldOptions
+from pglife._scopes.world import process
+
+
+class Launched(Staging):
+    def __init__(self, config: pytest.Config) -> None:
+        super().__init__()
+        self._cleanup = contextlib.ExitStack()
+        self._opened = False
+        config.add_cleanup(self._cleanup.close)
+
+    def request_for(self, item: pytest.Function) -> Request:
+        chosen, size = marker.options_of(item), self._open_world()
+        if chosen.world_size > size:
+            pytest.skip(f"needs {chosen.world_size} ranks, and the launcher started {size}")
+        ranks = tuple(range(chosen.world_size))
+        return attrs.evolve(super().request_for(item), ranks=ranks, deadline=chosen.deadline)
+
+    def begin(self, item: pytest.Function) -> None:
+        super().begin(item)
+        if dist.get_rank() >= marker.options_of(item).world_size:
+            # A spare rank runs no fixture and no test. It waits, and shares the outcome.
+            vars(item).update(setup=lambda: self.enter(item), runtest=lambda: self.leave(item))
+
+    def _open_world(self) -> int:
+        """Ranks cannot be replaced here, but a broken world can."""
+        if self._opened and not world_is_whole():
+            self._close_world()
+        if process.runtime is None:
+            process.open(WorldOptions(backend=None if dist.is_initialized() else "gloo"), implicit=True)
+        if not self._opened:
+            self._opened = True
+            folder = [tempfile.mkdtemp(prefix="pglife-tests-") if dist.get_rank() == 0 else ""]
+            self._cleanup.callback(shutil.rmtree, folder[0], ignore_errors=True)
+            self._cleanup.callback(self._close_world)
+            dist.broadcast_object_list(folder)
+            self.folder = Path(folder[0])
+        return dist.get_world_size()
+
+    def _close_world(self) -> None:
+        self._opened = False
+        with contextlib.suppress(PglifeError):
+            process.shut_down()

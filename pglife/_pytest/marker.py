@@ -1,0 +1,99 @@
+"""Which tests are distributed, and with what options."""
+
+import difflib
+import inspect
+import os
+from typing import Any
+
+import attrs
+import pytest
+
+from pglife._errors import UsageError
+from pglife._launch.values import Variables
+from pglife._text import shown
+
+FIXTURE = "pglife_stage"
+DEADLINE_OPTION = "pglife_deadline"
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    world_size: int
+    backend: str
+    timeout: float | None
+    deadline: float
+    isolate: bool
+
+
+def is_distributed(item: pytest.Item) -> bool:
+    return isinstance(item, pytest.Function) and (
+        FIXTURE in item.fixturenames or item.get_closest_marker("pglife") is not None
+    )
+
+
+def given(item: pytest.Item) -> dict[str, Any]:
+    """A function's options beat its class's, and those beat the module's."""
+    marks = reversed(list(item.iter_markers("pglife")))
+    return {name: value for mark in marks for name, value in mark.kwargs.items()}
+
+
+def listed_sizes(item: pytest.Item) -> list[Any]:
+    sizes = given(item).get("world_size")
+    return list(sizes) if isinstance(sizes, (list, tuple, range)) else []
+
+
+def options_of(item: pytest.Function) -> Options:
+    """Fails the test if its options are wrong, and skips it if there are too few GPUs."""
+    try:
+        chosen = _checked(item)
+    except UsageError as error:
+        raise pytest.fail.Exception(f"pglife: {error}", pytrace=False) from None
+    if "nccl" in chosen.backend:
+        import torch
+
+        if (gpus := torch.cuda.device_count()) < chosen.world_size:
+            pytest.skip(f"needs {chosen.world_size} GPU(s) for NCCL, and this host has {gpus}")
+    return chosen
+
+
+def _checked(item: pytest.Function) -> Options:
+    from pglife._scopes import options  # imports torch
+
+    values, known = given(item), list(attrs.fields_dict(Options))
+    for mark in item.iter_markers("pglife"):
+        if mark.args:
+            raise UsageError(
+                f"the marker got {shown(mark.args[0])} without a name. Give options by name, as in "
+                "@pytest.mark.pglife(world_size=2)."
+            )
+    for name in sorted(values.keys() - known):
+        close = difflib.get_close_matches(name, known, 1)
+        remedy = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
+        raise UsageError(f"the marker has no option {shown(name)}. {remedy}")
+    if inspect.iscoroutinefunction(item.obj) or inspect.isasyncgenfunction(item.obj):
+        raise UsageError(
+            f"{shown(item.name)} is async, and a stage needs a plain function. Write it with "
+            "`def`, and call asyncio.run() inside."
+        )
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    size = parameters.get(FIXTURE, values.get("world_size", 2))
+    backend = values.get("backend") or Variables(os.environ).text("PGLIFE_BACKEND") or "gloo"
+    if isinstance(backend, str) and "nccl" in backend.lower():
+        backend = backend.lower()  # where there is no GPU, that is a skip and not a mistake
+    else:
+        backend = options.optional_backend(backend)
+    ini = Variables({DEADLINE_OPTION: str(item.config.getini(DEADLINE_OPTION))})
+    deadline = options.optional_seconds(values.get("deadline"), "deadline")
+    return Options(
+        world_size=options.whole(size, "world_size", 1),
+        backend=backend,
+        timeout=options.optional_seconds(values.get("timeout"), "timeout"),
+        deadline=deadline or ini.duration(DEADLINE_OPTION) or 60.0,
+        isolate=options.flag(values.get("isolate", False), "isolate"),
+    )
+
+
+def address(item: pytest.Item) -> str:
+    """Names a test in every process. Its node id does not: xdist can add to that."""
+    names = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    return "::".join([str(item.path), *names, item.name])

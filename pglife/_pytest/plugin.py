@@ -1,0 +1,74 @@
+"""What pytest loads in every project that has pglife. The rest loads when a test needs it."""
+
+import os
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pglife._errors import UsageError
+from pglife._launch.placement import Process, place
+from pglife._pytest import marker
+
+if TYPE_CHECKING:
+    from pglife._scopes.handle import Stage
+
+RUNNER = "pglife-runner"  # the plugin that runs distributed tests in this process
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    text = "how long a pglife test may take, such as 90 or 5m (default: 60)"
+    parser.addini(marker.DEADLINE_OPTION, text, default="60")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "pglife(world_size=2, backend='gloo', timeout=None, deadline=60, isolate=False): "
+        "run the test on every rank, in a stage of its own",
+    )
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if sizes := marker.listed_sizes(metafunc.definition):
+        if marker.FIXTURE not in metafunc.fixturenames:
+            metafunc.fixturenames.append(marker.FIXTURE)
+        ids = [f"world_size={size}" for size in sizes]
+        metafunc.parametrize(marker.FIXTURE, sizes, indirect=True, ids=ids)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    plugins = session.config.pluginmanager
+    if plugins.has_plugin(RUNNER) or not any(map(marker.is_distributed, session.items)):
+        return
+    if _is_launched():
+        from pglife._pytest.launched import Launched
+
+        plugins.register(Launched(session.config), RUNNER)
+    else:
+        from pglife._pytest.remote import Remote
+
+        plugins.register(Remote(session), RUNNER)
+
+
+def _is_launched() -> bool:
+    """Whether pytest itself is one of several ranks, as under ``torchrun -m pytest``."""
+    try:
+        placement = place(os.environ, Process(hydra_proxy=os.getppid()))
+    except UsageError:
+        return False
+    # Variables that were left in a shell must not make pytest wait for ranks that never come.
+    return placement.size > 1 and placement.source != "env://" and not placement.warning
+
+
+@pytest.fixture
+def pglife_stage(request: pytest.FixtureRequest) -> "Stage":
+    """The test's own ``pglife.Stage``. A test that uses it runs on every rank."""
+    runner = request.config.pluginmanager.get_plugin(RUNNER)
+    if runner is None or not marker.is_distributed(request.node):
+        pytest.fail(
+            "pglife: pglife_stage was requested after the test had started in one process. Name "
+            "it as an argument, or add @pytest.mark.pglife.",
+            pytrace=False,
+        )
+    stage: Stage = runner.enter(request.node)
+    return stage

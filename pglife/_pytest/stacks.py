@@ -1,0 +1,44 @@
+"""The stacks of ranks that hang. They come from faulthandler, which needs no GIL."""
+
+import collections
+import re
+import time
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+
+from pglife._control import places
+from pglife._text import name_ranks, printable
+
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_PATIENCE = 2.0
+
+
+def collect(paths: Mapping[int, Path]) -> dict[int, str]:
+    """Each rank's dump, once it has stopped growing."""
+    deadline, dumps = time.monotonic() + _PATIENCE, dict.fromkeys(paths, "")
+    while time.monotonic() < deadline:
+        time.sleep(0.05)
+        before = dumps
+        dumps = {rank: path.read_text() if path.exists() else "" for rank, path in paths.items()}
+        if dumps == before and all(dumps.values()):
+            break
+    return dumps
+
+
+def describe(dumps: Mapping[int, str]) -> str:
+    alike = collections.defaultdict(list)
+    for rank, dump in dumps.items():
+        alike[_main_thread(dump)].append(rank)
+    return printable("\n".join(f"{name_ranks(ranks)}:\n{text}" for text, ranks in alike.items()))
+
+
+def _main_thread(dump: str) -> str:
+    """From the test inwards, with source lines. The main thread is the last in a dump."""
+    found = _FRAME.findall(dump.strip().rpartition("\n\n")[2])
+    frames = [
+        traceback.FrameSummary(path.encode().decode("unicode_escape"), int(line), name)
+        for path, line, name in reversed(found)
+        if not (places.is_test_runner(path) or path == "<string>")
+    ]
+    return "".join(traceback.format_list(frames)) or "  no answer: it is stopped, or not started\n"

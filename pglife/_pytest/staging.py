@@ -1,0 +1,154 @@
+"""In a rank: the stage around each distributed test."""
+
+import contextlib
+import re
+from collections.abc import Generator
+from pathlib import Path
+
+import attrs
+import pytest
+
+from pglife._control import blame
+from pglife._control.failure import cause_of
+from pglife._errors import PeerFailedError, PglifeError
+from pglife._pytest import marker
+from pglife._scopes import block
+from pglife._scopes.handle import Stage
+from pglife._scopes.kinds import StageFrame, stage_frame
+from pglife._scopes.options import Request
+from pglife._scopes.world import process
+
+END = "end of the test"
+
+
+@attrs.define
+class _Test:
+    request: Request
+    number: int
+    entered: bool = False
+    frame: StageFrame | None = None
+    error: BaseException | None = None
+
+
+_TEST = pytest.StashKey[_Test]()
+
+
+class Staging:
+    """Opens the stage before the test's own fixtures, and closes it after them."""
+
+    folder: Path  # the same on every rank
+
+    def __init__(self) -> None:
+        self._tests = 0
+
+    def request_for(self, item: pytest.Function) -> Request:
+        chosen = marker.options_of(item)
+        return Request(kind="stage", name=item.name, backend=chosen.backend, timeout=chosen.timeout)
+
+    def begin(self, item: pytest.Function) -> None:
+        self._tests += 1
+        item.stash[_TEST] = _Test(self.request_for(item), self._tests)
+        # Fixtures of a wider scope come first, and so belong to the world.
+        definitions = item._fixtureinfo.name2fixturedefs
+        names = [name for name in item.fixturenames if name != marker.FIXTURE]
+        wide = [n for n in names if definitions.get(n) and definitions[n][-1].scope != "function"]
+        item.fixturenames = [*wide, marker.FIXTURE, *(name for name in names if name not in wide)]
+
+    def enter(self, item: pytest.Item) -> Stage:
+        test = item.stash[_TEST]
+        if not test.entered:
+            test.entered = True
+            test.frame = block.enter(lambda runtime: stage_frame(runtime, test.request))
+            item.addfinalizer(lambda: self.leave(item))
+        assert test.frame is not None
+        return test.frame.stage
+
+    def leave(self, item: pytest.Item) -> None:
+        __tracebackhide__ = True
+        test = item.stash[_TEST]
+        frame, error = test.frame, test.error
+        test.frame = test.error = None
+        if frame:
+            with contextlib.suppress(PglifeError) if error else contextlib.nullcontext():
+                frame.close(error)
+
+    @pytest.fixture(name="tmp_path")
+    def _tmp_path(self, request: pytest.FixtureRequest, tmp_path: Path) -> Path:
+        """In a distributed test, one folder for all ranks."""
+        if (test := request.node.stash.get(_TEST, None)) is None:
+            return tmp_path
+        path = self.folder / f"{re.sub(r'[^A-Za-z0-9]', '_', request.node.name)[:30]}{test.number}"
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return path
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        if not (isinstance(item, pytest.Function) and marker.is_distributed(item)):
+            return (yield)
+        if not _is_skipped(item):
+            self.begin(item)
+        try:
+            return (yield)
+        except BaseException as error:
+            if (instead := self._fail(item, error)) is error:
+                raise
+        raise instead
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        if (test := item.stash.get(_TEST, None)) is None or test.frame is None:
+            return (yield)
+        try:
+            yield
+            if caught := getattr(item, "_excinfo", None):  # unittest keeps its failures there
+                raise caught.pop(0).value
+            if test.frame and test.frame.stage.member:  # so that a peer's failure is not left to the teardown
+                test.frame.stage.barrier(END)
+            return None
+        except BaseException as error:
+            if (instead := self._fail(item, error)) is error:
+                raise
+        raise instead
+
+    def _fail(self, item: pytest.Item, error: BaseException) -> BaseException:
+        """Stop the other ranks now, ahead of any fixture's teardown. Returns what to report."""
+        if (test := item.stash.get(_TEST, None)) is None:
+            return error
+        # The stage takes a clean sys.exit() for success, and pytest does not.
+        test.error = RuntimeError(repr(error)) if blame.is_success(error) else error
+        if not test.entered:
+            with contextlib.suppress(PglifeError):
+                self.enter(item)
+        failure = cause_of(error)
+        if test.frame and test.frame.scope:
+            job, scope = test.frame.runtime.job, test.frame.scope
+            failure = blame.declare(job, scope, test.error)
+            own = blame.own_exception(job, scope, error, failure)
+            if own and not isinstance(own, PeerFailedError):
+                return error
+        if failure is None:
+            return error
+        if failure.is_a(pytest.skip.Exception):
+            reason = f"rank {failure.ranks[0]} skipped: {failure.message}"
+            return pytest.skip.Exception(reason, _use_item_location=True)
+        return error if cause_of(error) else failure.error().with_traceback(error.__traceback__)
+
+
+def _is_skipped(item: pytest.Item) -> bool:
+    from _pytest.skipping import evaluate_skip_marks
+
+    return evaluate_skip_marks(item) is not None
+
+
+def is_victim(error: BaseException) -> bool:
+    """Whether this only reports that another rank failed, which that rank reports itself."""
+    if isinstance(error, pytest.skip.Exception):
+        return bool(re.match(r"rank \d+ skipped: ", error.msg or ""))
+    return isinstance(error, PeerFailedError)
+
+
+def world_is_whole() -> bool:
+    runtime = process.runtime
+    return bool(runtime and len(runtime.frames) == 1 and not runtime.job.failure)

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import leaks
+from tests.support.jobs import Jobs, Zygote
+
+pytest_plugins = ["pytester"]
+
+os.environ["RES_OPTIONS"] = "attempts:0"  # torch looks no names up
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def zygote():
+    zygote = Zygote()
+    yield zygote
+    zygote.close()
+
+
+@pytest.fixture
+def jobs(zygote, tmp_path):
+    jobs = Jobs(zygote, tmp_path)
+    yield jobs
+    left = jobs.close()
+    assert not left, f"the test left {len(left)} processes running"
+
+
+@pytest.fixture(autouse=True)
+def no_leaks(request):
+    """In a pooled rank the world's own sockets and threads come and go, and are not the test's."""
+    before = leaks.census()
+    yield
+    if "pglife_stage" in request.fixturenames:
+        leaks.require_none(before, ("processes", "variables"))
+        started = leaks.census()["threads"] - before["threads"]
+        assert all(each.name in ("pglife-reaper", "pglife-abort") for each in started), started
+    else:
+        leaks.require_none(before)

@@ -1,0 +1,1 @@
+"""What the tests share: cheap real jobs, leak checks and small models."""

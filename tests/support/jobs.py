@@ -1,0 +1,190 @@
+"""Jobs of real processes for tests that need their own: a start, an exit or a death."""
+
+import contextlib
+import itertools
+import json
+import os
+import pickle
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import cloudpickle
+
+from tests.support.leaks import until
+
+ROOT = Path(__file__).parents[2]
+DEADLINE = 90
+
+# torch's own chatter: a name that it was told not to look up, and gloo's greeting in 2.8.
+_NOISE = re.compile(r".*(hostname of the client socket cannot be retrieved|connected peer ranks).*\n?")
+_ports = itertools.count(os.getpid() * 97)
+
+
+def free_port():
+    """Below the range that the kernel hands out, so that no connection takes it meanwhile."""
+    for number in itertools.islice(_ports, 9000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", 10000 + number % 9000)) as sock:
+            return sock.getsockname()[1]
+    raise AssertionError("no port is free")
+
+
+def quiet(text):
+    return _NOISE.sub("", text).strip("\n")
+
+
+def by_hand(rank, size, port, host="127.0.0.1"):
+    return {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": host, "MASTER_PORT": port}
+
+
+def torchrun(size, *arguments):
+    return [
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"),
+        *("--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments),
+    ]
+
+
+class Zygote:
+    def __init__(self):
+        self.process = subprocess.Popen(
+            [sys.executable, "-u", "-m", "tests.support.zygote"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            cwd=ROOT,
+        )
+
+    def ask(self, order):
+        print(json.dumps(order), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def close(self):
+        self.process.communicate(timeout=DEADLINE)
+
+
+class Process:
+    """One rank, or one command."""
+
+    def __init__(self, pid, poll, stem):
+        self.pid, self._poll, self._stem = pid, poll, stem
+        self.code = None
+
+    @property
+    def output(self):
+        return quiet(self._stem.with_suffix(".out").read_text(errors="replace"))
+
+    @property
+    def result(self):
+        assert self.wait() == 0, f"exit code {self.code}\n{self.output}"
+        return pickle.loads(self._stem.with_suffix(".result").read_bytes())
+
+    def ended(self):
+        self.code = self._poll() if self.code is None else self.code
+        return self.code is not None
+
+    def wait(self, seconds=DEADLINE):
+        until(self.ended, lambda: f"pid {self.pid} to end:\n{self.output}", seconds)
+        return self.code
+
+    def await_text(self, text):
+        until(lambda: self.ended() or text in self.output, lambda: f"{text!r} in:\n{self.output}")
+        assert text in self.output
+
+    def signal(self, number):
+        if not self.ended():
+            os.kill(self.pid, number)
+
+
+class Job(list):
+    def wait(self, seconds=DEADLINE):
+        until(lambda: all(each.ended() for each in self), lambda: f"the job:\n{self.output}", seconds)
+        return [each.code for each in self]
+
+    @property
+    def output(self):
+        return "\n".join(each.output for each in self if each.output)
+
+    @property
+    def results(self):
+        assert not any(self.wait()), f"exit codes {self.wait()}\n{self.output}"
+        return [each.result for each in self]
+
+    def await_text(self, text):
+        for each in self:
+            each.await_text(text)
+
+
+class Jobs:
+    def __init__(self, zygote, folder):
+        self._zygote, self.folder = zygote, folder
+        self._forked, self._commands = [], []
+        self._names = itertools.count()
+
+    def _stem(self):
+        stem = self.folder / f"process{next(self._names)}"
+        stem.with_suffix(".out").touch()
+        return stem
+
+    def rank(self, program, environment=(), *, tidy=True, namespace=None):
+        """Start ``program()``. With ``tidy`` it then shuts pglife down, and fails on any leak."""
+        stem = self._stem()
+        stem.with_suffix(".program").write_bytes(cloudpickle.dumps(program))
+        pid = self._zygote.ask(
+            {
+                "program": str(stem.with_suffix(".program")),
+                "output": str(stem.with_suffix(".out")),
+                "result": str(stem.with_suffix(".result")),
+                "environment": {name: str(value) for name, value in dict(environment).items()},
+                "folder": str(self.folder),
+                "tidy": tidy,
+                "namespace": namespace,
+            }
+        )
+        self._forked.append(Process(pid, lambda: self._zygote.ask({"poll": pid}), stem))
+        return self._forked[-1]
+
+    def start(self, program, size=2, *, tidy=True, **variables):
+        port = free_port()
+        environments = ({**by_hand(rank, size, port), **variables} for rank in range(size))
+        return Job(self.rank(program, each, tidy=tidy) for each in environments)
+
+    def run(self, program, size=2, **options):
+        return self.start(program, size, **options).results
+
+    def command(self, arguments, **variables):
+        stem = self._stem()
+        with stem.with_suffix(".out").open("ab") as output:
+            child = subprocess.Popen(
+                list(map(str, arguments)),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=self.folder,
+                env={
+                    **os.environ,
+                    "OMP_NUM_THREADS": "1",
+                    "PYTHONPATH": str(ROOT),
+                    **{name: str(value) for name, value in variables.items()},
+                },
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+        self._commands.append(Process(child.pid, child.poll, stem))
+        return self._commands[-1]
+
+    def output_of(self, arguments, seconds=DEADLINE, **variables):
+        process = self.command(arguments, **variables)
+        assert process.wait(seconds) == 0, process.output
+        return process.output
+
+    def close(self):
+        """Returns the processes that the test left running."""
+        left = [each for each in self._forked + self._commands if not each.ended()]
+        for each in left:
+            (os.killpg if each in self._commands else os.kill)(each.pid, signal.SIGKILL)
+            each.wait()
+        return left

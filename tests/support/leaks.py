@@ -1,0 +1,68 @@
+"""What a test must leave as it found it."""
+
+import contextlib
+import os
+import threading
+import time
+from pathlib import Path
+
+# Set by pytest, and by torch's compiler when it is first imported.
+_NOT_OURS = ("PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR")
+
+
+def sockets():
+    found = set()
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            found.add(os.readlink(path))
+    return {name for name in found if name.startswith("socket:")}
+
+
+def children():
+    found = set()
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if int(path.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.add(int(path.parent.name))
+    return found
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
+    except OSError:
+        return False
+
+
+def census():
+    return {
+        "threads": set(threading.enumerate()),
+        "sockets": sockets(),
+        "processes": children(),
+        "variables": {item for item in os.environ.items() if item[0] not in _NOT_OURS},
+    }
+
+
+def require_none(before, kinds=("threads", "sockets", "processes", "variables")):
+    after = census()
+    leaked = {kind: after[kind] - before[kind] for kind in kinds}
+    if "variables" in kinds:
+        leaked["variables"] = after["variables"] ^ before["variables"]
+    assert not any(leaked.values()), f"leaked: {leaked}"
+
+
+def resources():
+    """Native threads and descriptors, once the groups that are being freed have gone."""
+    for thread in threading.enumerate():
+        if thread.name in ("pglife-reaper", "pglife-abort"):
+            thread.join(30)
+    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+
+def until(condition, what, seconds=60):
+    """Wait for something that must happen, and return it."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what() if callable(what) else what}"
+        time.sleep(0.005)
+    return result

@@ -1,0 +1,62 @@
+"""A process that has imported torch, and forks a rank on request.
+
+A rank leaves through the interpreter's own exit, so its hooks and exit code are those of a script.
+"""
+
+import gc
+import importlib
+import json
+import os
+import pickle
+import signal
+import sys
+from pathlib import Path
+
+import torch
+
+import pglife
+from pglife._launch.process import die_with_parent
+from tests.support import leaks
+
+
+def serve():
+    """Returns in each forked rank, with its order."""
+    for line in sys.stdin:
+        order = json.loads(line)
+        if "poll" in order:
+            pid, status = os.waitpid(order["poll"], os.WNOHANG)
+            reply = os.waitstatus_to_exitcode(status) if pid else None
+        elif not (reply := os.fork()):
+            return order
+        print(json.dumps(reply), flush=True)
+    os._exit(0)
+
+
+def run(order):
+    die_with_parent()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    output = os.open(order["output"], os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.environ.update(order["environment"])
+    os.chdir(order["folder"])
+    if order["namespace"]:
+        importlib.import_module("tests.support.hosts").enter(order["namespace"])
+    program = pickle.loads(Path(order["program"]).read_bytes())
+    before = leaks.census()
+    result = program()
+    if order["tidy"]:
+        pglife.shutdown()
+        leaks.require_none(before)
+    Path(order["result"]).write_bytes(pickle.dumps(result))
+
+
+if __name__ == "__main__":
+    for name in ("torch._dynamo", "torch.distributed.nn.functional", "cloudpickle", "pytest"):
+        importlib.import_module(name)
+    for name in pglife.__all__:
+        getattr(pglife, name)
+    torch.set_num_threads(1)
+    gc.freeze()
+    run(serve())
