@@ -27,7 +27,7 @@ class RendezvousError(PglifeError):
 
 
 class StageError(PglifeError):
-    """A stage failed. ``stage`` is where the first cause arose, ``ranks`` the job ranks at fault."""
+    """A stage failed. ``stage`` is where the cause arose, ``ranks`` the job ranks at fault."""
 
     __module__ = "pglife"
 

@@ -11,7 +11,11 @@ pytest_plugins = ["pytester"]
 os.environ["RES_OPTIONS"] = "attempts:0"  # torch looks no names up
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

@@ -13,6 +13,7 @@ from pglife._errors import StageError, UsageError
 from pglife._text import duration
 from pglife._torch import frames, recorder
 
+_NEVER_RETRIED = (UsageError, KeyboardInterrupt, SystemExit)
 _FINISHING = 0.1  # seconds given to an outer group's work that may be about to finish
 
 
@@ -73,7 +74,7 @@ def _find_real_cause(job: Job, scope: Scope, symptom: BaseException) -> None:
 def own_exception(
     job: Job, scope: Scope, error: BaseException, failure: Failure
 ) -> BaseException | None:
-    """What this rank raised of its own accord, or None if ``error`` only follows from ``failure``."""
+    """What this rank raised of its own accord; None if ``error`` follows from ``failure``."""
     if not isinstance(error, Exception):
         return error
     links = list(_links(scope, error))
@@ -100,15 +101,11 @@ def may_retry(
     own: BaseException | None, failure: Failure, retry_on: tuple[type[BaseException], ...]
 ) -> bool:
     """This rank's vote."""
-    if failure.kind in ("lost", "mismatch") or failure.is_a(
-        UsageError, KeyboardInterrupt, SystemExit
-    ):
+    if failure.kind in ("lost", "mismatch") or failure.is_a(*_NEVER_RETRIED):
         return False
-    if own is not None and not isinstance(own, StageError):
-        if isinstance(own, (UsageError, KeyboardInterrupt, SystemExit)) or not isinstance(
-            own, retry_on
-        ):
-            return False
+    is_own = own is not None and not isinstance(own, StageError)
+    if is_own and (isinstance(own, _NEVER_RETRIED) or not isinstance(own, retry_on)):
+        return False
     return failure.is_a(*retry_on)
 
 

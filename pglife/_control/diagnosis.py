@@ -6,7 +6,6 @@ first has ended, so the ranks that did not move between the two were all in thos
 
 import collections
 import functools
-import os
 from collections.abc import Iterable
 
 import attrs
@@ -32,7 +31,8 @@ def diagnose(before: Snapshots, after: Snapshots) -> Deadlock | None:
     if not ranks:
         ranks = _cycle({r: now for r, now in steady.items() if _is_blocked(before[r], now)})
     paths = [[stage.key for stage in steady[rank].stages] for rank in ranks]
-    depth = len(os.path.commonprefix(paths)) if paths else 0
+    # A key names its stage's whole path, so the levels that agree are the outermost ones.
+    depth = sum(len(set(keys)) == 1 for keys in zip(*paths, strict=False))
     if not depth:
         return None
     return Deadlock(steady[ranks[0]].stages[depth - 1], tuple(ranks), number)
@@ -92,4 +92,4 @@ def _cycle(blocked: Snapshots) -> list[int]:
             todo += fresh
         return found
 
-    return sorted(min(map(reach, alike), key=len, default=set()))
+    return min((sorted(reach(needs)) for needs in alike), key=len, default=[])

@@ -3,13 +3,13 @@
 import json
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 
 from pglife import _errors
 from pglife._errors import PeerFailedError, StageError, UsageError
-from pglife._launch.roster import to_json
+from pglife._launch.roster import as_strings, to_json
 from pglife._text import one_line, printable, shown
 
 # Exceptions take no weak references, so the cause rides on the exception. As text, so that a
@@ -24,14 +24,18 @@ _ERRORS: dict[str, type[StageError]] = {
 }
 
 
+def _as_ranks(ranks: Iterable[int]) -> tuple[int, ...]:
+    return tuple(ranks)
+
+
 @attrs.frozen(kw_only=True)
 class Failure:
     kind: str = attrs.field(validator=attrs.validators.in_(_ERRORS))
     stage: str
-    ranks: tuple[int, ...] = attrs.field(converter=tuple)
+    ranks: tuple[int, ...] = attrs.field(converter=_as_ranks)
     report: str
     reporter: int  # the rank that prints the whole report if nobody catches the error
-    types: tuple[str, ...] = attrs.field(default=(), converter=tuple)  # of the raised exception
+    types: tuple[str, ...] = attrs.field(default=(), converter=as_strings)  # of the exception
     message: str = ""
     traceback: str = ""
     origin: int = 0  # the raised exception's id() on its own rank
@@ -94,7 +98,7 @@ def exception_types(value: object, name: str) -> tuple[type[BaseException], ...]
     if isinstance(value, (tuple, list)) and value:
         return tuple(each for item in value for each in exception_types(item, name))
     raise UsageError(
-        f"{name}={shown(value)} is no exception type. Give one, such as OSError, or a tuple of them."
+        f"{name}={shown(value)} is no exception type. Give one, such as OSError, or a tuple."
     )
 
 

@@ -11,7 +11,7 @@ from pglife._text import one_line
 
 Stack = list[tuple[CodeType, int]]  # outermost first
 
-_PGLIFE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PGLIFE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -26,7 +26,7 @@ def stack_of_traceback(trace: TracebackType | None) -> Stack:
 
 
 def is_pglife(code: CodeType) -> bool:
-    return code.co_filename.startswith(_PGLIFE)
+    return code.co_filename.startswith(PGLIFE)
 
 
 def is_test_runner(path: str) -> bool:
@@ -37,11 +37,15 @@ def _distance(code: CodeType) -> int:
     """0 for the user's code, 1 for an installed library, 2 for torch, pytest, Python, pglife."""
     path = code.co_filename
     torch = getattr(sys.modules.get("torch"), "__path__", ["\0"])[0] + os.sep
-    if path.startswith((_PGLIFE, torch, "<frozen")) or is_test_runner(path):
+    if path.startswith((PGLIFE, torch, "<frozen", "<string>")) or is_test_runner(path):
         return 2
     if "site-packages" in path or "dist-packages" in path:
         return 1
     return 2 if path.startswith(_STDLIB) else 0
+
+
+def is_users(code: CodeType) -> bool:
+    return _distance(code) < 2
 
 
 def user_place(stack: Stack) -> tuple[str, str]:
@@ -59,4 +63,4 @@ def here() -> tuple[str, str]:
 
 def format_stack(stack: Stack) -> str:
     frames = [(code.co_filename, line, code.co_name, None) for code, line in stack[-60:]]
-    return "".join(traceback.format_list(frames)).rstrip()  # type: ignore[arg-type]
+    return "".join(traceback.format_list(frames)).rstrip()

@@ -8,7 +8,7 @@ import threading
 
 
 class Wakeup:
-    """Takes Python's wake-up descriptor, and passes signals on to whoever had it, such as asyncio."""
+    """Takes Python's wake-up descriptor, and passes signals on to its owner, such as asyncio."""
 
     def __init__(self) -> None:
         self.reader, self._writer = socket.socketpair()

@@ -38,7 +38,7 @@ def survey(
     patience: float = 1.0,
     pause: Callable[[float], object] = time.sleep,
 ) -> dict[int, Snapshot]:
-    """Fresh snapshots of those ``ranks`` that answer in time. ``patience`` bounds each store call."""
+    """Fresh snapshots of those ``ranks`` that answer in time. ``patience`` bounds each call."""
     deadline, interval = time.monotonic() + within, 0.001
     number, _ = store.call(wire.add(question(world, detail)), ring(world, ranks), within=patience)
     answers: dict[int, Snapshot] = {}

@@ -1,4 +1,4 @@
-"""The thread that follows the store: it reads verdicts, answers questions and looks for deadlock."""
+"""The thread that follows the store: reads verdicts, answers questions and looks for deadlock."""
 
 import contextlib
 import logging

@@ -104,8 +104,8 @@ class Children:
                         env={**base, **{name: str(value) for name, value in numbers.items()}},
                         pass_fds=[theirs.fileno()],
                         stdin=subprocess.DEVNULL,
-                        stdout=outputs and outputs[rank][0],
-                        stderr=outputs and outputs[rank][1],
+                        stdout=outputs[rank][0] if outputs else None,
+                        stderr=outputs[rank][1] if outputs else None,
                         cwd=directory,
                     )
                 self.processes.append(child)

@@ -16,7 +16,7 @@ _SIOCGIFADDR = 0x8915
 
 
 def resolve(host: str, within: float) -> list[str]:
-    """The host's addresses, IPv4 first; none if the name is unknown or the lookup takes too long."""
+    """The host's addresses, IPv4 first; none if the name is unknown or the lookup is too slow."""
     with contextlib.suppress(ValueError):
         return [str(ipaddress.ip_address(host))]
     found: list[str] = []

@@ -2,7 +2,7 @@
 
 import collections
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -18,6 +18,10 @@ def to_json(value: object) -> bytes:
     return json.dumps(value, default=attrs.asdict, separators=(",", ":")).encode()
 
 
+def as_strings(values: Iterable[str]) -> tuple[str, ...]:
+    return tuple(values)
+
+
 @attrs.frozen(kw_only=True)
 class Member:
     rank: int
@@ -30,7 +34,7 @@ class Member:
     address: str = "127.0.0.1"  # this end of its connection to the store
     store_address: str = "127.0.0.1"  # and the other end
     lifeline: int = 0  # a port that is open for as long as it lives
-    gpus: tuple[str, ...] = attrs.field(default=(), converter=tuple)
+    gpus: tuple[str, ...] = attrs.field(default=(), converter=as_strings)
     worlds: int = 0  # how many worlds it has been in
 
     def __str__(self) -> str:

@@ -20,7 +20,7 @@ _UNITS = {
 
 
 def clean(value: str) -> str:
-    """Without the spaces, carriage returns and quotes that scripts and env files leave around it."""
+    """Without the spaces, carriage returns and quotes that scripts and env files leave."""
     value = value.strip().removeprefix("\ufeff")
     while len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
         value = value[1:-1].strip()

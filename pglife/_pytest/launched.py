@@ -41,7 +41,9 @@ class Launched(Staging):
         if self._opened and not world_is_whole():
             self._close_world()
         if process.runtime is None:
-            process.open(WorldOptions(backend=None if dist.is_initialized() else "gloo"), implicit=True)
+            process.open(
+                WorldOptions(backend=None if dist.is_initialized() else "gloo"), implicit=True
+            )
         if not self._opened:
             self._opened = True
             folder = [tempfile.mkdtemp(prefix="pglife-tests-") if dist.get_rank() == 0 else ""]

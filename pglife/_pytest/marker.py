@@ -58,6 +58,7 @@ def options_of(item: pytest.Function) -> Options:
 
 def _checked(item: pytest.Function) -> Options:
     from pglife._scopes import options  # imports torch
+    from pglife._torch.backends import checked_backend
 
     values, known = given(item), list(attrs.fields_dict(Options))
     for mark in item.iter_markers("pglife"):
@@ -81,7 +82,7 @@ def _checked(item: pytest.Function) -> Options:
     if isinstance(backend, str) and "nccl" in backend.lower():
         backend = backend.lower()  # where there is no GPU, that is a skip and not a mistake
     else:
-        backend = options.optional_backend(backend)
+        backend = checked_backend(backend)
     ini = Variables({DEADLINE_OPTION: str(item.config.getini(DEADLINE_OPTION))})
     deadline = options.optional_seconds(values.get("deadline"), "deadline")
     return Options(

@@ -73,7 +73,7 @@ class Pool:
         return len(self.messages(event)) == self.size
 
     def until(self, done: Callable[[], bool], began: float, limit: Callable[[], float]) -> None:
-        """Fill the inbox until ``done``. Raises ``Broken`` after ``limit`` seconds, or on a death."""
+        """Fill the inbox until ``done``. Raises ``Broken`` after ``limit`` seconds or a death."""
         while not done():
             if (left := began + limit() - time.monotonic()) <= 0:
                 finished = {rank for rank, _ in self.messages("done")}

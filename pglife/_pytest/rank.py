@@ -31,7 +31,10 @@ _OVERRIDES: dict[str, object] = {
     **dict.fromkeys(("lf", "failedfirst", "newfirst", "cacheclear", "usepdb", "trace"), False),
     **dict.fromkeys(("stepwise", "stepwise_skip", "stepwise_reset", "distload"), False),
     **dict.fromkeys(("xmlpath", "report_log", "htmlpath", "pastebin", "numprocesses"), None),
-    **{"log_file": os.devnull, "dist": "no", "tx": [], "maxfail": 0},
+    "log_file": os.devnull,
+    "dist": "no",
+    "tx": [],
+    "maxfail": 0,
 }
 _UNWANTED_PLUGINS = ("lfplugin", "nfplugin", "timeout")
 
@@ -100,6 +103,9 @@ class Rank:
         plugins.register(self._staging, plugin.RUNNER)
         return (yield)
 
+    def pytest_internalerror(self, excrepr: object) -> None:
+        print(excrepr, file=sys.stderr)
+
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._items[marker.address(item)] = item
 
@@ -151,9 +157,8 @@ class Rank:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         is_subtest = type(report) is not pytest.TestReport
         if self._running and (report.failed or not is_subtest):
-            plain = pytest.TestReport(**{k: v for k, v in vars(report).items() if k != "context"})
             config = self._running.config
-            data = config.hook.pytest_report_to_serializable(config=config, report=plain)
+            data = config.hook.pytest_report_to_serializable(config=config, report=report)
             self._channel.send({"event": "report", "report": data})
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:

@@ -58,14 +58,15 @@ class _Run:
             yield
         except BaseException as error:
             self.broken = True
+            _attach_output(self.item, self.pool)
             if not isinstance(error, Broken):
                 raise
             failed = [(rank, each) for rank, each in self.reports() if each.failed]
-            texts = [f"[rank {r}]\n{each.longreprtext}" for r, each in failed if not each.victim]
+            texts = [
+                f"[rank {r}]\n{each.longreprtext}" for r, each in failed if results.is_own(each)
+            ]
             text = "\n\n".join([f"pglife: {error}", *texts])
             raise pytest.fail.Exception(text, pytrace=False) from None
-        finally:
-            _attach_output(self.item, self.pool)
 
 
 _RUN = pytest.StashKey[_Run]()
@@ -106,6 +107,8 @@ class Remote:
         pool.nodes, run.began = item.listchain()[:-1], time.monotonic()
         pool.send(do="run", test=marker.address(item))
         run.wait(run.is_set_up)
+        if results.ends_in_setup(run.reports()):
+            _call(item)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -189,18 +192,15 @@ class Remote:
 def _call(item: pytest.Item) -> None:
     run = item.stash[_RUN]
     run.wait(run.is_over)
-    for rank, report in run.reports():
-        if report.when == "call":
-            _attach_log(item, rank, report)
+    _attach_output(item, run.pool)
+    for rank, report in sorted(run.reports(), key=lambda each: each[0]):
+        if report.when == "teardown":  # which holds the log of all three phases
+            item.add_report_section(f"of rank {rank}", "log", report.caplog)
 
 
 def _attach_output(item: pytest.Item, pool: Pool) -> None:
     for rank, stream, text in pool.output():
         item.add_report_section(f"of rank {rank}", stream, text)
-
-
-def _attach_log(item: pytest.Item, rank: int, report: pytest.TestReport) -> None:
-    item.add_report_section(f"of rank {rank}", "log", report.caplog)
 
 
 def _pass_on_details(run: _Run) -> None:

@@ -12,7 +12,9 @@ Reports = Sequence[tuple[int, pytest.TestReport]]
 
 
 def decode(config: pytest.Config, data: dict[str, Any]) -> pytest.TestReport:
-    report: pytest.TestReport = config.hook.pytest_report_from_serializable(config=config, data=data)
+    report: pytest.TestReport = config.hook.pytest_report_from_serializable(
+        config=config, data=data
+    )
     if isinstance(data["longrepr"], list):  # JSON has no tuples
         report.longrepr = tuple(data["longrepr"])
     return report
@@ -23,9 +25,13 @@ def _weight(report: pytest.TestReport) -> int:
     return 3 if report.failed else 0 if report.passed else 1 + hasattr(report, "wasxfail")
 
 
+def is_own(report: pytest.TestReport) -> bool:
+    return not getattr(report, "victim", False)
+
+
 def own(reports: Reports) -> Reports:
     """Without those that only echo another rank, unless nothing else went wrong."""
-    real = [(rank, each) for rank, each in reports if not getattr(each, "victim", False)]
+    real = [(rank, each) for rank, each in reports if is_own(each)]
     return real if any(map(_weight, (each for _, each in real))) else reports
 
 
@@ -43,7 +49,13 @@ def decisive(reports: Reports, when: str) -> Reports:
         candidates = [(rank, each) for rank, each in body if _weight(each) == worst]
     candidates = [(rank, each) for rank, each in candidates if each.when == when]
     worst = max((_weight(each) for _, each in candidates), default=0)
-    return sorted(((r, each) for r, each in candidates if _weight(each) == worst), key=lambda x: x[0])
+    return sorted(
+        ((r, each) for r, each in candidates if _weight(each) == worst), key=lambda x: x[0]
+    )
+
+
+def ends_in_setup(reports: Reports) -> bool:
+    return any(not each.passed for _, each in decisive(reports, "setup"))
 
 
 def merge(report: pytest.TestReport, chosen: Reports, size: int) -> None:

@@ -39,6 +39,8 @@ def _main_thread(dump: str) -> str:
     frames = [
         traceback.FrameSummary(path.encode().decode("unicode_escape"), int(line), name)
         for path, line, name in reversed(found)
-        if not (places.is_test_runner(path) or path == "<string>")
+        if not (places.is_test_runner(path) or path.startswith((places.PGLIFE, "<string>")))
     ]
-    return "".join(traceback.format_list(frames)) or "  no answer: it is stopped, or not started\n"
+    if not frames:
+        return "  waits for the others\n" if found else "  no answer: it is stopped\n"
+    return "".join(traceback.format_list(frames))

@@ -4,13 +4,14 @@ import contextlib
 import re
 from collections.abc import Generator
 from pathlib import Path
+from types import TracebackType
 
 import attrs
 import pytest
 
-from pglife._control import blame
+from pglife._control import blame, places
 from pglife._control.failure import cause_of
-from pglife._errors import PeerFailedError, PglifeError
+from pglife._errors import PeerFailedError, PglifeError, StageError
 from pglife._pytest import marker
 from pglife._scopes import block
 from pglife._scopes.handle import Stage
@@ -104,7 +105,9 @@ class Staging:
             yield
             if caught := getattr(item, "_excinfo", None):  # unittest keeps its failures there
                 raise caught.pop(0).value
-            if test.frame and test.frame.stage.member:  # so that a peer's failure is not left to the teardown
+            if (
+                test.frame and test.frame.stage.member
+            ):  # so that a peer's failure is not left to the teardown
                 test.frame.stage.barrier(END)
             return None
         except BaseException as error:
@@ -133,7 +136,18 @@ class Staging:
         if failure.is_a(pytest.skip.Exception):
             reason = f"rank {failure.ranks[0]} skipped: {failure.message}"
             return pytest.skip.Exception(reason, _use_item_location=True)
-        return error if cause_of(error) else failure.error().with_traceback(error.__traceback__)
+        return failure.error().with_traceback(_outside_pglife(error.__traceback__))
+
+
+def _outside_pglife(trace: TracebackType | None) -> TracebackType | None:
+    """Cut the traceback after the user's last frame: the report says the rest."""
+    last, link = None, trace
+    while link:
+        last = link if places.is_users(link.tb_frame.f_code) else last
+        link = link.tb_next
+    if last:
+        last.tb_next = None
+    return last and trace
 
 
 def _is_skipped(item: pytest.Item) -> bool:
@@ -146,7 +160,9 @@ def is_victim(error: BaseException) -> bool:
     """Whether this only reports that another rank failed, which that rank reports itself."""
     if isinstance(error, pytest.skip.Exception):
         return bool(re.match(r"rank \d+ skipped: ", error.msg or ""))
-    return isinstance(error, PeerFailedError)
+    stack = places.stack_of_traceback(error.__traceback__)
+    bystander = isinstance(error, StageError) and not any(places.is_users(c) for c, _ in stack)
+    return bystander or isinstance(error, PeerFailedError)
 
 
 def world_is_whole() -> bool:

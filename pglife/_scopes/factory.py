@@ -62,7 +62,7 @@ class Factory:
         self._native = None
 
     def _give_up(self) -> None:
-        """Once ranks have agreed to connect they finish, even after a failure, unless one cannot."""
+        """Ranks that have agreed to connect finish, even after a failure, unless one cannot."""
         job = self._job
         if failure := job.failure:
             if self._noticed[0] != failure.token:
@@ -80,7 +80,7 @@ class Factory:
                 (self._give_up if connecting else job.check)()
                 if time.monotonic() > deadline:
                     raise dist.DistStoreError(f"timed out after {duration(seconds)} on key {key}")
-            return bytes(job.store.ask(wire.peek(key)))
+            return bytes(job.store.ask(wire.peek(key)) or b"")
 
 
 def _unique(scope: Scope) -> str:

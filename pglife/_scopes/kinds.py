@@ -38,7 +38,7 @@ class StageFrame(Frame):
         self.parent, self.backend = parent, backend
         self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.default: Tracked | None = None
-        self.stage = Stage(
+        self.stage: Stage = Stage(
             name=request.name,
             rank=ranks.index(runtime.job.rank) if scope and scope.members else -1,
             ranks=tuple(ranks),
@@ -109,18 +109,27 @@ class StageFrame(Frame):
             renumbered = renumbered and stage.member
             caches.reset_torch(renumbered=renumbered and outer is not None)
             self.undo.callback(caches.reset_torch, renumbered=renumbered)
-        if stage.member and variables:
-            me = job.members[job.rank]
-            local = [
-                rank
-                for rank in scope.members
-                if (job.members[rank].machine, job.members[rank].node) == (me.machine, me.node)
-            ]
-            values = {"RANK": stage.rank, "WORLD_SIZE": stage.size, "LOCAL_WORLD_SIZE": len(local)}
-            values["LOCAL_RANK"] = me.local_rank or 0
-            self.undo.enter_context(backends.environment({n: str(v) for n, v in values.items()}))
-        if outer is not None and stage.member:
-            self.undo.enter_context(libraries.fresh_state(stage.rank))
+        if not (stage.member and variables):
+            return
+        hosts = [(job.members[rank].machine, job.members[rank].node) for rank in scope.members]
+        here = hosts[stage.rank]
+        values = {
+            "RANK": stage.rank,
+            "WORLD_SIZE": stage.size,
+            "LOCAL_RANK": job.members[job.rank].local_rank or 0,
+            "LOCAL_WORLD_SIZE": hosts.count(here),
+        }
+        self.undo.enter_context(backends.environment({n: str(v) for n, v in values.items()}))
+        if outer is not None:
+            seat = libraries.Seat(
+                rank=stage.rank,
+                size=stage.size,
+                local_rank=hosts[: stage.rank].count(here),
+                node_rank=list(dict.fromkeys(hosts)).index(here),
+                renumbered=stage.ranks != tuple(range(job.size)),
+            )
+            before = libraries.Seat(rank=outer.rank, size=outer.size)
+            self.undo.enter_context(libraries.seated(seat, before))
 
     def _show_in_profiler(self) -> None:
         name = f"pglife.stage: {one_line(self.stage.name)}"
@@ -180,7 +189,7 @@ def stage_frame(runtime: "Runtime", request: Request, attempt: int = 1) -> Stage
     outer = parent.stage.ranks
     if outer:  # a rank that is in no part of a split does not know the size
         request.require_within(len(outer), parent.stage.name)
-    parts = request.parts or {"": request.ranks or range(len(outer))}
+    parts = request.parts or {"": request.ranks or tuple(range(len(outer)))}
     lists = [tuple(outer[rank] for rank in ranks) if outer else () for ranks in parts.values()]
     index = next((index for index, ranks in enumerate(lists) if job.rank in ranks), None)
     ranks = lists[index or 0] if index is not None or not request.parts else ()

@@ -47,7 +47,7 @@ def prepare(
         placement, board = _adopt(env)
         backend = str(dist.get_backend())
     else:
-        backend = options.backend or _backend_from(env)
+        backend = options.backend or backend_from(env)
         placement = (
             assigned.placement
             if assigned
@@ -82,7 +82,7 @@ def prepare(
     if placement.warning:
         logger.warning("pglife: %s", placement.warning)
     assert settings.rendezvous_timeout
-    session = meet(placement, settings.rendezvous_timeout, gpus=_gpus(), worlds=worlds, board=board)
+    session = meet(placement, settings.rendezvous_timeout, gpus=gpus(), worlds=worlds, board=board)
     if adopted:
         # The user's server lives only as long as something refers to it.
         session.resources.callback([registry.default_store()].clear)
@@ -110,7 +110,7 @@ def require_no_conflict(options: WorldOptions, settings: WorldOptions) -> None:
         )
 
 
-def _backend_from(env: Variables) -> str:
+def backend_from(env: Variables) -> str:
     value = env.text("PGLIFE_BACKEND")
     return (
         backends.checked_backend(value, "PGLIFE_BACKEND") if value else backends.default_backend()
@@ -141,7 +141,7 @@ def _adopt(env: Variables) -> tuple[Placement, boards.Board | None]:
     ), None
 
 
-def _gpus() -> list[str]:
+def gpus() -> list[str]:
     """By UUID: a launcher may show each rank its own GPU as device 0."""
     if not torch.cuda.is_available():
         return []

@@ -112,8 +112,8 @@ def disjoint_parts(value: object) -> dict[str, tuple[int, ...]]:
         for rank in ranks:
             if owners.setdefault(rank, name) != name:
                 raise UsageError(
-                    f"parts {shown(owners[rank])} and {shown(name)} overlap: both hold rank {rank}. "
-                    "Give each rank to one part at most."
+                    f"parts {shown(owners[rank])} and {shown(name)} overlap: both hold rank "
+                    f"{rank}. Give each rank to one part at most."
                 )
     return dict(sorted(parts.items()))
 

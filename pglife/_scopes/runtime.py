@@ -215,9 +215,9 @@ class Runtime:
 
     def _note_destroy(self, group: dist.ProcessGroup) -> None:
         scope = self.root.scope
-        if scope and scope.adopted and self.frames == [self.root] and scope.in_body:
-            if group is self.root.default_group():
-                self.on_adopted_destroy()
+        at_root = scope and scope.adopted and self.frames == [self.root] and scope.in_body
+        if at_root and group is self.root.default_group():
+            self.on_adopted_destroy()
 
 
 def _chosen_by_user() -> tuple[torch.device, ...]:

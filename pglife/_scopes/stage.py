@@ -73,7 +73,7 @@ class _WithResult(Protocol):
 @overload
 def stage(name: Callable[P, R], /) -> Callable[P, R]: ...
 @overload
-def stage(
+def stage(  # type: ignore[overload-overlap]
     name: str,
     *,
     ranks: None = None,
@@ -86,7 +86,7 @@ def stage(
     share: bool = False,
 ) -> _WithResult: ...
 @overload
-def stage(
+def stage(  # type: ignore[overload-overlap]
     name: str,
     *,
     ranks: Ranks | None,

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from types import TracebackType
 
 from pglife._control.failure import cause_of
@@ -21,6 +22,7 @@ class Reporter:
     def __init__(self, job: Job) -> None:
         self._job, self._pid = job, os.getpid()
         previous = sys.excepthook
+        self._previous: Callable[..., object]
         self._previous = previous._previous if isinstance(previous, Reporter) else previous
         self.fatal: BaseException | None = None
         sys.excepthook = self

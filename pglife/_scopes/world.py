@@ -79,7 +79,7 @@ class Process:
                 self._runtime = self._reporter = None
 
     def shut_down(self) -> None:
-        """Close a world that no block owns. A failure that the user has seen is not raised again."""
+        """Close a world that no block owns. A failure that the user has seen is not raised."""
         told = self.runtime.job.told if self.runtime else ""
         try:
             self.close(None)

@@ -16,6 +16,8 @@ class GroupStore(dist.Store):
     ``await_key(key, seconds)`` gives a key's value or raises, so that a failure can end the wait.
     """
 
+    timeout: timedelta
+
     def __init__(
         self,
         store: Store,

@@ -8,7 +8,7 @@ _CHUNK = wire.MAX_VALUE // 2
 
 def write(store: Store, key: str, data: memoryview) -> list[str]:
     """Store ``data`` under ``key``; returns the keys that it took."""
-    keys = []
+    keys: list[str] = []
     for start in range(0, len(data), _CHUNK):
         keys.append(f"{key}/{len(keys)}")
         store.call(wire.put(keys[-1], bytes(data[start : start + _CHUNK])))

@@ -22,6 +22,7 @@ class Store:
         self._lent: set[Connection] = set()
         self._watches: set[Watch] = set()
         self._closed = False
+        self._classic: bool | None = None
 
     def call(self, *requests: wire.Request, within: float = math.inf) -> list[Any]:
         """Run the requests in order, and return their replies once the server has run them all.
@@ -31,6 +32,10 @@ class Store:
         deadline = time.monotonic() + within
         connection, reusable = self._borrow(), False
         try:
+            if self._classic is None:
+                (self._classic,) = connection.exchange([wire.is_classic()], deadline)
+            if self._classic:
+                requests = tuple(each._replace(data=each.classic or each.data) for each in requests)
             replies = []
             for start in range(0, max(len(requests), 1), _BATCH):
                 batch = [*requests[start : start + _BATCH]]

@@ -11,7 +11,7 @@ from pglife._store.connection import Address, family_of
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Listen on ``host``, or with ``""`` on every interface. Raises OSError if the port is taken."""
+    """Listen on ``host``, or with ``""`` on every interface. A taken port is an OSError."""
     dual = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if dual else family_of(host)
     return socket.create_server(

@@ -5,6 +5,7 @@ is frozen or is no store, cannot be woken, defers Ctrl-C, and aborts the process
 inside it at exit. Each request here is pinned against the real server by a test.
 """
 
+import os
 import struct
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -13,8 +14,8 @@ Reader = Callable[[int], bytes]
 
 MAX_VALUE = 8 * 2**20  # the server drops a connection that sends more
 
-_VALIDATE, _SET, _COMPARE_SET, _ADD, _WAIT, _COUNT, _DELETE, _APPEND = 0, 1, 2, 4, 6, 7, 8, 9
-_MULTI_SET, _PING = 11, 13
+_VALIDATE, _SET, _COMPARE_SET, _GET, _ADD, _WAIT, _COUNT, _DELETE = 0, 1, 2, 3, 4, 6, 7, 8
+_APPEND, _MULTI_SET, _PING = 9, 11, 13
 _MAGIC = 0x3C85F7CE
 _ABSENT = b"\0pglife: no such key\0"
 
@@ -22,6 +23,7 @@ _ABSENT = b"\0pglife: no such key\0"
 class Request(NamedTuple):
     data: bytes
     reply: Callable[[Reader], Any] | None = None  # reads the answer, if there is one
+    classic: bytes | None = None  # instead of ``data``, for the server of USE_LIBUV=0
 
 
 def _sized(data: bytes) -> bytes:
@@ -45,6 +47,18 @@ def greeting(nonce: bytes) -> bytes:
     return struct.pack("=BIB4s", _VALIDATE, _MAGIC, _PING, nonce)
 
 
+def is_classic() -> Request:
+    """Only the libuv server ends a wait at a ``compare_set`` that finds no key and sets none."""
+    key = f"pglife/{os.urandom(8).hex()}"
+
+    def reply(read: Reader) -> bool:
+        woken = read(1) == b"\0"  # else this is the first byte of the echo's length
+        read(8 + len(_ABSENT) - (not woken))
+        return not woken
+
+    return Request(wait(key).data + _compare_set(key, _ABSENT, b""), reply)
+
+
 def ping() -> Request:
     return Request(bytes([_PING]) + b"ping", lambda read: read(4))
 
@@ -66,9 +80,15 @@ def add(key: str, amount: int = 1) -> Request:
     return Request(bytes([_ADD]) + _key(key) + struct.pack("=q", amount), _number)
 
 
+def _compare_set(key: str, expected: bytes, desired: bytes) -> bytes:
+    return bytes([_COMPARE_SET]) + _key(key) + _sized(expected) + _sized(desired)
+
+
 def swap(key: str, expected: bytes, desired: bytes) -> Request:
     """``compare_set``: gives the value that the key holds afterwards."""
-    return Request(bytes([_COMPARE_SET]) + _key(key) + _sized(expected) + _sized(desired), _value)
+    data = _compare_set(key, expected, desired)
+    # The classic server wakes nobody at a compare_set, but does at an append.
+    return Request(data, _value, data + append(key, b"").data)
 
 
 def claim(key: str, value: bytes) -> Request:
@@ -77,12 +97,13 @@ def claim(key: str, value: bytes) -> Request:
 
 
 def peek(key: str) -> Request:
-    """Gives the value or None, and never blocks.
+    """Gives the value, or None if it is missing or empty. Never blocks, and wakes nobody."""
 
-    ``compare_set`` on a missing key creates nothing and echoes what was expected.
-    """
-    data = swap(key, _ABSENT, b"").data
-    return Request(data, lambda read: None if (value := _value(read)) == _ABSENT else value)
+    def reply(read: Reader) -> bytes | None:
+        return None if (value := _value(read)) in (b"", _ABSENT) else value
+
+    # The classic server drops a client that gets a missing key, but echoes what it expected.
+    return Request(bytes([_GET]) + _key(key), reply, _compare_set(key, _ABSENT, b""))
 
 
 def delete(key: str) -> Request:

@@ -1,7 +1,4 @@
-"""State that torch and other libraries derive from the default group. Stale, it gives wrong results.
-
-A library is touched only if the user has imported it.
-"""
+"""State that torch derives from the default group. Stale, it gives wrong results."""
 
 import sys
 

@@ -42,7 +42,7 @@ def group_timeout(group: Any, backend: str) -> float:
 
 
 class Order:
-    """One call of torch's ``_new_process_group_helper``, which every way of making a group takes."""
+    """One call of torch's ``_new_process_group_helper``, through which every group is made."""
 
     def __init__(self, build: Callable[..., Any], arguments: dict[str, Any]) -> None:
         self._build, self._arguments = build, arguments

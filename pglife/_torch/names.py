@@ -41,6 +41,8 @@ REQUIRED = {
     "torch._C._distributed_c10d": (
         "ProcessGroup._get_backend",
         "ProcessGroup._get_sequence_number_for_group",
+        "ProcessGroupGloo._Options._devices",
+        "Reducer._check_reducer_finalized",
         "_dump_fr_trace",
         "_register_process_group",
         "_resolve_process_group",
@@ -49,7 +51,9 @@ REQUIRED = {
     "torch.nn.parallel.distributed": (
         "DistributedDataParallel._remove_autograd_hooks",
         "_find_tensors",
+        "_to_kwargs",
     ),
+    "torch": ("_disable_dynamo",),
     "torch._C": ("_will_engine_execute_node",),
 }
 

@@ -31,7 +31,7 @@ def retire(ddp: Any, stage: str) -> None:
             del ddp._forward_pre_hooks[key]
     vars(ddp).update(dict.fromkeys(_RELEASED), _comm_hooks=[], _accum_grad_hooks=[])
     ddp._pglife_stage = stage
-    ddp.__class__ = _retired_class(type(ddp))
+    ddp.__class__ = _retired_class(ddp.__class__)
 
 
 class RetiredDDP(DistributedDataParallel):
@@ -42,7 +42,7 @@ class RetiredDDP(DistributedDataParallel):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.device_ids:
             device = torch.device(self.device_type, self.device_ids[0])
-            moved, named = ddp_module._to_kwargs(inputs, kwargs, device, False)  # type: ignore[attr-defined]
+            moved, named = ddp_module._to_kwargs(inputs, kwargs, device, False)
             inputs, kwargs = (moved[0], named[0]) if moved else (inputs, kwargs)
         output = self.module(*inputs, **kwargs)
         if torch.is_grad_enabled():
@@ -102,7 +102,7 @@ def _refuse_training(parameters: list[torch.Tensor], stage: str, gradient: objec
         ]
     # torch raises where autograd.grad() asks for one of the parameters, which also reaches it.
     with contextlib.suppress(RuntimeError):
-        if not any(map(torch._C._will_engine_execute_node, nodes)):  # type: ignore[attr-defined]
+        if not any(map(torch._C._will_engine_execute_node, nodes)):
             return
     raise _ended(stage, "this backward would give its parameters gradients that no rank averages")
 
@@ -143,6 +143,7 @@ def require_reduced(ddp: Any, inputs: object = None) -> None:
 def verified_state(module: torch.nn.Module, buffers: bool) -> list[str]:
     """One line for each tensor that DDP needs to be the same on every rank."""
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    tensors: list[tuple[str, str, torch.Tensor]]
     tensors = [("parameter", *item) for item in module.named_parameters()]
     tensors += [("buffer", *item) for item in module.named_buffers() if buffers]
     return [

@@ -20,14 +20,19 @@ ROOT = Path(__file__).parents[2]
 DEADLINE = 90
 
 # torch's own chatter: a name that it was told not to look up, and gloo's greeting in 2.8.
-_NOISE = re.compile(r".*(hostname of the client socket cannot be retrieved|connected peer ranks).*\n?")
+_NOISE = re.compile(
+    r".*(hostname of the client socket cannot be retrieved|connected peer ranks).*\n?"
+)
 _ports = itertools.count(os.getpid() * 97)
 
 
 def free_port():
     """Below the range that the kernel hands out, so that no connection takes it meanwhile."""
     for number in itertools.islice(_ports, 9000):
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", 10000 + number % 9000)) as sock:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", 10000 + number % 9000)) as sock,
+        ):
             return sock.getsockname()[1]
     raise AssertionError("no port is free")
 
@@ -101,7 +106,9 @@ class Process:
 
 class Job(list):
     def wait(self, seconds=DEADLINE):
-        until(lambda: all(each.ended() for each in self), lambda: f"the job:\n{self.output}", seconds)
+        until(
+            lambda: all(each.ended() for each in self), lambda: f"the job:\n{self.output}", seconds
+        )
         return [each.code for each in self]
 
     @property

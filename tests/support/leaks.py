@@ -63,6 +63,8 @@ def until(condition, what, seconds=60):
     """Wait for something that must happen, and return it."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited {seconds} s for {what() if callable(what) else what}"
+        assert time.monotonic() < deadline, (
+            f"waited {seconds} s for {what() if callable(what) else what}"
+        )
         time.sleep(0.005)
     return result

@@ -1,0 +1,5 @@
+import sys
+
+from pglife._cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,179 @@
+"""``pglife doctor``: meet as the job would, compare the ranks, then run a real stage."""
+
+import collections
+import contextlib
+import json
+import os
+import resource
+import socket
+import statistics
+import sys
+import time
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from pglife._cli import checks
+from pglife._cli.checks import Facts, Flag
+from pglife._cli.main import version
+from pglife._cli.style import paint
+from pglife._control.failure import cause_of
+from pglife._errors import RendezvousError, UsageError
+from pglife._launch import devices, network, roster
+from pglife._launch.placement import Placement, place
+from pglife._launch.process import this_process
+from pglife._launch.rendezvous import Session, meet
+from pglife._launch.values import Variables
+from pglife._scopes import opening
+from pglife._scopes.stage import stage
+from pglife._scopes.world import world
+from pglife._store import wire
+from pglife._store.connection import StoreLost
+from pglife._text import duration, name_ranks, one_line, printable, shown, table
+from pglife._torch import names
+
+_MEGABYTES = 16
+
+
+@attrs.define
+class _Report:
+    launcher: str = ""
+    variables: dict[str, str] = attrs.field(factory=dict)
+    ranks: list[Facts] = attrs.field(factory=list)
+    seconds_to_meet: float | None = None
+    all_reduce_seconds: float | None = None
+    all_reduce_bytes_per_second: float | None = None
+    flags: list[Flag] = attrs.field(factory=list)
+
+    @property
+    def would_run(self) -> bool:
+        return not any(flag.fatal for flag in self.flags)
+
+
+def run(timeout: float | None, *, as_json: bool) -> int:
+    """Rank 0 prints, or any rank that could not reach it."""
+    report, speaks = _Report(), True
+    try:
+        placement = place(os.environ, this_process())
+        report.launcher, report.variables = placement.source, dict(placement.variables)
+        if placement.warning:
+            problem, _, remedy = placement.warning.partition(". ")
+            report.flags.append(Flag(False, problem, remedy))
+        timeout = timeout or Variables(os.environ).duration("PGLIFE_RENDEZVOUS_TIMEOUT") or 60.0
+        _examine(report, placement, timeout)
+        speaks = placement.rank == 0
+        if report.would_run:
+            _measure(report, timeout)
+    except RuntimeError as error:  # pglife's errors, and those of a backend
+        cause = cause_of(error)
+        report.flags.append(Flag(True, printable(cause.headline if cause else str(error)), ""))
+    if speaks:
+        data = {**attrs.asdict(report), "would_run": report.would_run}
+        print(json.dumps(data) if as_json else _as_text(report), flush=True)
+    elif not report.would_run:
+        time.sleep(0.5)  # a launcher kills rank 0, which is printing, once another rank has failed
+    return 0 if report.would_run else 1
+
+
+def _examine(report: _Report, placement: Placement, timeout: float) -> None:
+    """Through the store alone, so that it works where no backend could connect."""
+    names.prepare_torch()
+    backend, began = opening.backend_from(Variables(os.environ)), time.monotonic()
+    session = meet(placement, timeout, gpus=opening.gpus())
+    report.seconds_to_meet = time.monotonic() - began
+    with session.resources:
+        try:
+            report.ranks = _exchange(session, _facts(session, backend), timeout)
+        except StoreLost as error:
+            raise RendezvousError(f"the store stopped working: {error}. Try again.") from None
+    report.flags += checks.flags(report.ranks, session.members)
+
+
+def _facts(session: Session, backend: str) -> Facts:
+    me, env = session.members[session.placement.rank], Variables(os.environ)
+    address, device = roster.public_address(me, session.members), "cpu"
+    gloo = env.text("GLOO_SOCKET_IFNAME") or network.gloo_interface(address)
+    interface = gloo or network.interface_of(address) or "unknown"
+    existing = {name for _, name in socket.if_nameindex()}
+    if "nccl" in backend:
+        interface = env.text("NCCL_SOCKET_IFNAME") or interface
+        device = "none"
+        with contextlib.suppress(UsageError):  # it is flagged with the other ranks' GPUs
+            device = f"cuda:{devices.choose_devices(me.local_rank or 0, len(me.gpus), 1)[0]}"
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return Facts(
+        rank=me.rank,
+        host=me.host,
+        device=device,
+        backend=backend,
+        interface=interface,
+        loopback=not {"lo", "lo0"}.isdisjoint(interface.lstrip("=").split(",")),
+        unknown_interface=bool(gloo and not existing.issuperset(gloo.split(","))),
+        torch=str(torch.__version__),
+        pglife=version(),
+        descriptors=sys.maxsize if limit == resource.RLIM_INFINITY else limit,
+        stale=checks.stale_variables(os.environ, session.placement),
+    )
+
+
+def _exchange(session: Session, mine: Facts, timeout: float) -> list[Facts]:
+    store, key, size = session.store, f"{session.door.key}/doctor", len(session.members)
+
+    def meet_at(name: str, wait: bool) -> None:
+        if store.ask(wire.add(f"{key}/{name}/count"), timeout) == size:
+            with contextlib.suppress(StoreLost):  # rank 0 may close the store at once
+                store.call(wire.put(f"{key}/{name}", b"1"), within=timeout)
+        elif wait and not store.wait(f"{key}/{name}", timeout):
+            raise StoreLost(f"a rank did not answer within {duration(timeout)}")
+
+    store.call(wire.append(key, roster.to_json(mine) + b"\n"), within=timeout)
+    meet_at("written", wait=True)
+    lines = store.ask(wire.peek(key), timeout).splitlines()
+    meet_at("read", wait=mine.rank == 0)
+    return sorted((Facts(**json.loads(line)) for line in lines), key=lambda each: each.rank)
+
+
+def _measure(report: _Report, timeout: float) -> None:
+    with world(timeout=timeout, rendezvous_timeout=timeout), stage("doctor") as here:
+
+        def all_reduce(elements: int, rounds: int) -> float:
+            seconds = []
+            for _ in range(rounds + 1):
+                tensor = torch.ones(elements, device=here.device)
+                began = time.perf_counter()
+                dist.all_reduce(tensor)
+                total = tensor[-1].item()  # which waits for a GPU
+                seconds.append(time.perf_counter() - began)
+                if total != here.size:
+                    raise RuntimeError(f"all_reduce gave {total} for a sum of {here.size} ones")
+            return statistics.median(seconds[1:])
+
+        report.all_reduce_seconds = all_reduce(1, 30)
+        report.all_reduce_bytes_per_second = _MEGABYTES * 1e6 / all_reduce(_MEGABYTES * 250_000, 5)
+
+
+def _as_text(report: _Report) -> str:
+    lines = []
+    if report.launcher:
+        read = " ".join(f"{name}={shown(value)}" for name, value in report.variables.items())
+        lines.append(f"launcher: {report.launcher}" + f", from {read}" * bool(read))
+    alike = collections.defaultdict(list)
+    for each in report.ranks:
+        row = each.host, each.device, each.backend, each.interface, each.torch, each.pglife
+        alike[tuple(map(one_line, row))].append(each.rank)
+    if alike:
+        heading = "", "host", "device", "backend", "interface", "torch", "pglife"
+        lines.append(table([heading, *((name_ranks(r), *row) for row, r in alike.items())]))
+    if report.seconds_to_meet is not None:
+        lines.append(f"time to meet: {duration(report.seconds_to_meet)}")
+    if report.all_reduce_seconds and report.all_reduce_bytes_per_second:
+        lines.append(
+            f"all-reduce: {report.all_reduce_seconds * 1e3:.2f} ms for one number, "
+            f"{report.all_reduce_bytes_per_second / 1e6:.0f} MB/s for {_MEGABYTES} MB"
+        )
+    for flag in report.flags:
+        label = paint("error", "red") if flag.fatal else paint("warning", "yellow")
+        lines.append(f"{label}: {flag.problem}" + f"\n  {flag.remedy}" * bool(flag.remedy))
+    good, bad = paint("A job would run.", "green"), paint("A job would not run.", "red")
+    return "\n".join([*lines, good if report.would_run else bad])

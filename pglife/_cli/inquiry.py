@@ -1,0 +1,109 @@
+"""Finding running jobs, and asking their ranks what they are doing."""
+
+import concurrent.futures
+import contextlib
+import json
+import socket
+from collections.abc import Mapping
+
+import attrs
+
+from pglife._control import survey
+from pglife._control.snapshot import Detail, Snapshot
+from pglife._errors import UsageError
+from pglife._launch import network, records, roster
+from pglife._launch.roster import DOOR, Door, Member
+from pglife._launch.values import clean, parse_address
+from pglife._store import wire
+from pglife._store.client import Store
+from pglife._store.connection import Address, StoreLost, StoreSilent, show_address
+from pglife._text import one_line, shown
+
+_PATIENCE = 0.5  # seconds for the store to answer
+_ANSWERS = 1.2  # and for the ranks, whose flight recorders may be full
+
+
+@attrs.frozen(kw_only=True)
+class Findings:
+    """One job, as far as it answered."""
+
+    address: str
+    command: str = ""
+    size: int
+    members: tuple[Member, ...]  # fewer than ``size`` while the ranks are meeting
+    fresh: Mapping[int, Snapshot] = attrs.field(factory=dict)
+    stale: Mapping[int, Snapshot] = attrs.field(factory=dict)
+    meeting: bool = False
+    frozen: bool = False  # its store does not answer
+
+
+def local_jobs() -> list[Findings]:
+    found = list(records.running())
+    with concurrent.futures.ThreadPoolExecutor(max(1, min(len(found), 64))) as pool:
+        jobs = [job for job in pool.map(_recorded_job, found) if job]
+    if not jobs:
+        raise UsageError(
+            f"no job of yours is running on {one_line(socket.gethostname())}. For one on another "
+            "host, give its address: pglife status HOST:PORT."
+        )
+    return jobs
+
+
+def _recorded_job(record: records.Record) -> Findings | None:
+    job = Findings(
+        address=show_address(record.address),
+        command=record.command,
+        size=len(record.members),
+        members=record.members,
+    )
+    with contextlib.closing(Store(record.address)) as store:
+        try:
+            return _ask(store, record.world, job)
+        except StoreSilent:
+            return attrs.evolve(job, frozen=True)
+        except StoreLost:
+            return None  # it has just ended
+
+
+def job_at(text: str) -> Findings:
+    remedy = "Give the job's MASTER_ADDR and MASTER_PORT, as node1:29500."
+    try:
+        host, port = parse_address(clean(text))
+        if port is None:
+            raise ValueError("has no port")
+    except ValueError as error:
+        raise UsageError(f"{shown(text)} {error}. {remedy}") from None
+    problem = "the name does not resolve"
+    for numeric in network.resolve(host, 2 * _PATIENCE):
+        try:
+            return _job_in_store((numeric, port))
+        except StoreSilent:
+            known = (each for each in records.running() if each.address == (numeric, port))
+            if job := next(map(_recorded_job, known), None):
+                return job
+            problem = "nothing answers as a store, so it is frozen or is something else"
+            break
+        except (StoreLost, ValueError, TypeError, KeyError) as error:
+            problem = one_line(str(error))
+    raise UsageError(f"no pglife job at {show_address((host, port))}: {problem}. {remedy}")
+
+
+def _job_in_store(address: Address) -> Findings:
+    with contextlib.closing(Store(address)) as store:
+        if not (data := store.ask(wire.peek(DOOR), _PATIENCE)):
+            raise ValueError("a torch store answers, but no pglife world is open in it")
+        door = Door.decode(data)
+        job = Findings(address=show_address(address), size=door.size, members=())
+        result = json.loads(store.ask(wire.peek(door.result), _PATIENCE) or b"{}")
+        if "members" in result:
+            return _ask(store, door.key, attrs.evolve(job, members=roster.members_of(result)))
+        slots = store.call(*(wire.peek(door.slot(r)) for r in range(door.size)), within=_PATIENCE)
+        members = tuple(Member(**json.loads(slot)) for slot in slots if slot)
+        return attrs.evolve(job, members=members, meeting=True)
+
+
+def _ask(store: Store, world: str, job: Findings) -> Findings:
+    ranks = range(job.size)
+    fresh = survey.survey(store, world, ranks, Detail.STATUS, _ANSWERS, patience=_PATIENCE)
+    stale = survey.last_answers(store, world, [r for r in ranks if r not in fresh], _PATIENCE)
+    return attrs.evolve(job, fresh=fresh, stale=stale)

@@ -1,0 +1,81 @@
+"""Arguments. ``status`` imports no torch, so that it answers at once."""
+
+import argparse
+import importlib.metadata
+import os
+import sys
+from collections.abc import Sequence
+
+from pglife._errors import PglifeError
+from pglife._launch.values import clean, parse_duration
+from pglife._text import shown
+
+
+def version() -> str:
+    try:
+        return importlib.metadata.version("pglife")
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown (not installed)"
+
+
+def _duration(text: str) -> float:
+    try:
+        return parse_duration(clean(text))
+    except ValueError as error:
+        message = f"{shown(text)} {error}. Write it as 90, 90s, 10m or 1:30:00."
+        raise argparse.ArgumentTypeError(message) from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    common.add_argument("--json", action="store_true", help="print JSON, one line for each report")
+    common.add_argument("--version", action="version", version=f"pglife {version()}")
+    parser = argparse.ArgumentParser(
+        prog="pglife", description="See inside a torch.distributed job.", parents=[common]
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    text = "show what each rank of a running job is doing"
+    status = commands.add_parser("status", help=text, description=text, parents=[common])
+    status.add_argument(
+        "address",
+        nargs="?",
+        metavar="HOST:PORT",
+        help="the job's MASTER_ADDR and MASTER_PORT (default: your jobs on this host)",
+    )
+    status.add_argument(
+        "--watch", action="store_true", help="refresh until Ctrl-C or the job's end"
+    )
+    status.add_argument("--stacks", action="store_true", help="add full stacks")
+
+    text = "check that a job would run; start it as the job would be started"
+    doctor = commands.add_parser("doctor", help=text, description=text, parents=[common])
+    doctor.add_argument(
+        "--timeout",
+        type=_duration,
+        help="how long to wait for the ranks (default: PGLIFE_RENDEZVOUS_TIMEOUT, or 60 s)",
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    as_json = getattr(arguments, "json", False)
+    try:
+        if arguments.command == "doctor":
+            from pglife._cli import doctor
+
+            return doctor.run(arguments.timeout, as_json=as_json)
+        from pglife._cli import status
+
+        return status.run(
+            arguments.address, watch=arguments.watch, stacks=arguments.stacks, as_json=as_json
+        )
+    except PglifeError as error:
+        print(f"pglife: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

@@ -1,0 +1,127 @@
+"""``pglife status``: from findings to text."""
+
+import collections
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from pglife._cli import inquiry
+from pglife._cli.inquiry import Findings
+from pglife._cli.style import on_terminal, paint
+from pglife._control import report
+from pglife._control.snapshot import Snapshot
+from pglife._errors import UsageError
+from pglife._launch.roster import Member
+from pglife._text import duration, name_ranks, one_line, printable, shown, table
+
+_REFRESH = 1.0
+_MOST_LISTED = 3
+
+
+def run(address: str | None, *, watch: bool, stacks: bool, as_json: bool) -> int:
+    def show() -> None:
+        jobs = [inquiry.job_at(address)] if address is not None else inquiry.local_jobs()
+        if as_json:
+            text = json.dumps({"jobs": [as_data(job, stacks) for job in jobs]})
+        else:
+            text = "\n\n".join(as_text(job, stacks) for job in jobs) + "\n" * watch
+        print("\x1b[H\x1b[2J" * (watch and not as_json and on_terminal()) + text, flush=True)
+
+    show()
+    while watch:
+        time.sleep(_REFRESH)
+        try:
+            show()
+        except UsageError:
+            break  # the job has ended
+    return 0
+
+
+def as_data(job: Findings, stacks: bool) -> dict[str, Any]:
+    def of_rank(member: Member) -> dict[str, Any]:
+        known = job.fresh.get(member.rank) or job.stale.get(member.rank) or Snapshot(rank=0)
+        return {
+            "rank": member.rank,
+            "host": member.host,
+            "pid": member.pid,
+            "answered": member.rank in job.fresh,
+            "stages": [
+                {"name": each.name, "attempt": each.attempt, "part": each.part, "seconds": each.age}
+                for each in known.stages
+                if each.is_stage
+            ],
+            "waiting_in": known.doing or None,
+            "last_collective": known.last or None,
+            "seconds": known.still,
+            "place": known.place,
+            "source": known.source,
+            **({"stack": known.stack} if stacks else {}),
+        }
+
+    state = "frozen" if job.frozen else "meeting" if job.meeting else "running"
+    summary = {"address": job.address, "command": job.command, "size": job.size, "state": state}
+    return {**summary, "ranks": [of_rank(member) for member in job.members]}
+
+
+def as_text(job: Findings, stacks: bool) -> str:
+    title = f"job at {job.address}, {job.size} rank{'s' * (job.size > 1)}"
+    lines = [paint(f"{title}: {one_line(job.command)}" if job.command else title, "bold")]
+    if job.meeting:
+        missing = set(range(job.size)) - {member.rank for member in job.members}
+        return f"{lines[0]}\n  meeting: waits for {name_ranks(missing or [0])}"
+    if job.frozen:
+        lines.append("  its store does not answer: rank 0 or its launcher is stopped")
+    lines += _stages(job)
+    folded = _fold(job)
+    rows = table([_row(job, ranks) for ranks in folded]).split("\n")
+    is_odd = len(folded[0]) < len(folded[-1])
+    lines += [paint(rows[0], "yellow") if is_odd else rows[0], *rows[1:]]
+    if stacks:
+        alike = collections.defaultdict(list)
+        for rank in (rank for ranks in folded for rank in ranks if rank in job.fresh):
+            alike[job.fresh[rank].stack].append(rank)
+        lines += [f"\n{name_ranks(ranks)}:\n{printable(stack)}" for stack, ranks in alike.items()]
+    return "\n".join(lines)
+
+
+def _stages(job: Findings) -> list[str]:
+    """Each open stage under the one around it, whose key is the start of its own."""
+    found, inside = {}, collections.defaultdict(list)
+    for rank, snapshot in job.fresh.items():
+        for depth, stage in enumerate((each for each in snapshot.stages if each.is_stage), 1):
+            found[stage.key] = depth, stage
+            inside[stage.key].append(rank)
+    return [
+        f"{'  ' * depth}stage {shown(stage.name)}, attempt {stage.attempt}, open for "
+        + duration(stage.age)
+        + (f", on {name_ranks(inside[key])}" if len(inside[key]) < len(job.fresh) else "")
+        for key, (depth, stage) in sorted(found.items())
+    ]
+
+
+def _fold(job: Findings) -> list[list[int]]:
+    folded = [ranks for ranks, _ in report.fold(job.fresh, job.fresh)]
+    silent = [rank for rank in range(job.size) if rank not in job.fresh]
+    return sorted([ranks for ranks, _ in report.fold(silent, job.stale)] + folded, key=len)
+
+
+def _row(job: Findings, ranks: list[int]) -> tuple[str, ...]:
+    members = [job.members[rank] for rank in ranks]
+    who = name_ranks(ranks), _listed([each.host for each in members])
+    pids = f"pid {_listed([str(each.pid) for each in members])}"
+    if first := job.fresh.get(ranks[0]):
+        doing = report.activity(first) + (
+            f", after {first.last}" * bool(first.last and not first.doing)
+        )
+        still = duration(max(job.fresh[rank].still for rank in ranks))
+        return *who, pids, one_line(doing), still, one_line(first.place), one_line(first.source)
+    if last := job.stale.get(ranks[0]):
+        doing = f"busy; last seen {'in ' * bool(last.doing)}{report.activity(last)}"
+        return *who, pids, doing, "", one_line(last.place), one_line(last.source)
+    return *who, pids, "busy: no answer", "", "", ""
+
+
+def _listed(values: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(values))
+    return one_line(",".join(distinct[:_MOST_LISTED]) + ",..." * (len(distinct) > _MOST_LISTED))
