@@ -29,10 +29,8 @@ def zygote():
 
 @pytest.fixture
 def jobs(zygote, tmp_path):
-    jobs = Jobs(zygote, tmp_path)
-    yield jobs
-    left = jobs.close()
-    assert not left, f"the test left {len(left)} processes running"
+    with Jobs(zygote, tmp_path) as jobs:
+        yield jobs
 
 
 @pytest.fixture(autouse=True)

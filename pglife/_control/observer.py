@@ -50,7 +50,7 @@ class Observer:
         thread = thread or (scopes[-1].thread if scopes else 0)
         stack = places.stack_of(sys._current_frames().get(thread))
         wait, waiting = self._waits.get(thread), self._job.waits.get(thread)
-        if not (stack and places.is_pglife(stack[-1][0])) and not (waiting and not waiting.key):
+        if places.has_left_pglife(stack):
             wait = waiting = None  # a signal handler is running on top of the wait
         inferred = not (wait or waiting) and frames.may_be_waiting([code for code, _ in stack[-2:]])
         mark = (

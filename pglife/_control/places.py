@@ -25,8 +25,12 @@ def stack_of_traceback(trace: TracebackType | None) -> Stack:
     return [(frame.f_code, line) for frame, line in traceback.walk_tb(trace)]
 
 
-def is_pglife(code: CodeType) -> bool:
-    return code.co_filename.startswith(PGLIFE)
+def has_left_pglife(stack: Stack) -> bool:
+    """Whether any of the user's code runs on top of pglife's last frame."""
+    for code, _ in reversed(stack):
+        if code.co_filename.startswith(PGLIFE) or is_users(code):
+            return is_users(code)
+    return True
 
 
 def is_test_runner(path: str) -> bool:

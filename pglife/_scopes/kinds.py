@@ -242,7 +242,7 @@ class GroupFrame(Frame):
         verdict.enter(runtime.job, runtime.job.scopes[-2], scope, request.describe())
         self.undo.callback(self._destroy, scope)
         timeout = creation.as_timedelta(request.timeout or scope.timeout)
-        with runtime.making(scope):
+        with runtime.making(scope), registry.no_trace_of_non_members():
             ranks = request.ranks and list(request.ranks)
             self.group = dist.new_group(ranks, timeout=timeout, backend=request.backend)
 

@@ -1,7 +1,6 @@
 """Making a process group in a way that a failure can end."""
 
 import sys
-import threading
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from pglife._errors import UsageError
 from pglife._torch import backends
 from pglife._torch.names import c10d
+from pglife._torch.threads import on_a_thread
 from pglife._torch.recorder import recorder_environment
 
 
@@ -73,31 +73,9 @@ class Order:
             variables |= backends.NCCL_ENVIRONMENT | recorder_environment()
         with backends.environment(variables):
             if backends.only_gloo(self.backend) and self._arguments["group_size"] > 1:
-                return _on_a_thread(self.pass_on, give_up)
+                # Nothing ends gloo's wait for a peer that dies while connecting.
+                return on_a_thread("connect", self.pass_on, give_up)
             return self.pass_on()
-
-
-def _on_a_thread(build: Callable[[], Any], give_up: Callable[[], None]) -> Any:
-    """Nothing ends gloo's wait for a peer that dies while connecting, so it is left behind."""
-    results: list[Any] = []
-    errors: list[Exception] = []
-    done = threading.Event()
-
-    def run() -> None:
-        try:
-            results.append(build())
-        except Exception as error:
-            errors.append(error)
-        done.set()
-
-    thread = threading.Thread(target=run, name="pglife-connect", daemon=True)
-    thread.start()
-    while not done.wait(0.05):
-        give_up()
-    thread.join()
-    if errors:
-        raise errors.pop()
-    return results.pop()
 
 
 def refuse_init() -> UsageError:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from pglife._text import pack_ranks
 from pglife._torch import backends
+from pglife._torch.threads import in_background
 
 _UNUSED_TAG = 0x7FFF_FF00  # a tag picks its context by remainder, and there is one for each device
 
@@ -103,18 +104,6 @@ class Groups:
                 return False
             time.sleep(0.005)
         return not any(each.broken or each.posted_since(since) for each in self.all)
-
-
-def in_background(
-    name: str, task: Callable[[Any], None], argument: object
-) -> threading.Thread | None:
-    thread = threading.Thread(target=task, args=(argument,), name=f"pglife-{name}", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # Python 3.12 starts no thread in an exit handler
-        task(argument)
-        return None
-    return thread
 
 
 def _abort(groups: list[tuple[Any, bool]]) -> None:

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pglife._torch.groups import Tracked, Transfer, tracked
 from pglife._torch.names import c10d
+from pglife._torch.threads import on_a_thread
 
 _COLLECTIVES = (
     "all",
@@ -137,7 +138,11 @@ class Patches:
         each, transfer = _owner(work)
         self.waits[thread] = Wait(time.monotonic(), each, transfer)
         try:
-            result = wait(work, *args, **kw)
+            if transfer and transfer.peer is None:
+                # It is on no connection, so closing them all does not end it.
+                result = on_a_thread("recv", lambda: wait(work, *args, **kw), self._check)
+            else:
+                result = wait(work, *args, **kw)
         except RuntimeError:
             # Only a collective survives a wait that timed out; any other error closes the group.
             if each is not None and (transfer or work.is_completed()):

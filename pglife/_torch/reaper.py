@@ -3,7 +3,8 @@
 import threading
 import time
 
-from pglife._torch.groups import Tracked, in_background
+from pglife._torch.groups import Tracked
+from pglife._torch.threads import in_background
 
 _BACKLOG = 4  # stages whose groups may be waiting to be freed
 _PATIENCE = 1.0  # a destructor that takes longer has a stranded operation, and is left to it

@@ -4,6 +4,7 @@ Merely swapping the default group would let a library's ``destroy_process_group(
 outer groups down too.
 """
 
+import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
@@ -86,6 +87,18 @@ def _register(group: dist.ProcessGroup) -> None:
 def _set_default(group: Any) -> None:
     c10d._update_default_pg(None if isinstance(group, NoGroup) else group)
     c10d._world.default_pg = group
+
+
+@contextlib.contextmanager
+def no_trace_of_non_members() -> Iterator[None]:
+    """``new_group`` files its ranks under NON_GROUP_MEMBER too, and nothing removes them."""
+    table, key = c10d._world.pg_group_ranks, dist.GroupMember.NON_GROUP_MEMBER
+    before = {key: table[key]} if key in table else {}
+    try:
+        yield
+    finally:
+        table.pop(key, None)
+        table.update(before)
 
 
 def is_registered(group: dist.ProcessGroup) -> bool:

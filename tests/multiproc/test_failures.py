@@ -56,7 +56,6 @@ BLOCKED = {
     "all_reduce": lambda s, net: total(),
     "async": lambda s, net: dist.all_reduce(torch.ones(1), async_op=True).wait(),
     "recv": lambda s, net: dist.recv(torch.ones(1), 1),
-    "recv_any": lambda s, net: dist.recv(torch.ones(1)),
     "send": lambda s, net: dist.send(torch.ones(1), 1),
     "objects": lambda s, net: dist.all_gather_object([None] * 3, 1),
     "new_group": lambda s, net: dist.new_group(),

@@ -11,9 +11,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import pglife
-from pglife._scopes.world import process
-from pglife._store import wire
 from tests.support import leaks, training
+from tests.support.counts import assert_flat, settled_counts
 from tests.support.jobs import Job, free_port
 from tests.support.training import caught, check_two_stages, total, two_stages
 
@@ -95,7 +94,7 @@ def test_destroying_an_adopted_group_ends_the_implicit_world(jobs):
         dist.init_process_group("gloo")
         result = two_stages()
         dist.destroy_process_group()
-        assert process.runtime is None
+        assert "no world open" in str(caught(pglife.current))
         return result
 
     job = jobs.start(program, tidy=False, GLOO_SOCKET_IFNAME="lo")
@@ -132,18 +131,6 @@ def test_300_stages_leave_threads_descriptors_and_keys_flat(jobs):
 
     for early, late in jobs.run(program):
         assert_flat(early, late)
-
-
-def settled_counts():
-    dist.barrier()
-    counts = *leaks.resources(), process.runtime.job.store.ask(wire.count_keys())
-    dist.barrier()
-    return counts
-
-
-def assert_flat(early, late):
-    """A rank's pool of store connections, and the keys of a probe, vary by a few."""
-    assert all(after <= before + 8 for before, after in zip(early, late, strict=True)), (early, late)
 
 
 def test_a_world_leaves_no_key_in_a_store_that_outlives_it(jobs):

@@ -53,9 +53,10 @@ def torchrun(size, *arguments):
 
 
 class Zygote:
-    def __init__(self):
+    def __init__(self, *modules):
+        """Those of ``modules`` that are installed are imported too."""
         self.process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "tests.support.zygote"],
+            [sys.executable, "-u", "-m", "tests.support.zygote", *modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -188,10 +189,12 @@ class Jobs:
         assert process.wait(seconds) == 0, process.output
         return process.output
 
-    def close(self):
-        """Returns the processes that the test left running."""
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
         left = [each for each in self._forked + self._commands if not each.ended()]
         for each in left:
             (os.killpg if each in self._commands else os.kill)(each.pid, signal.SIGKILL)
             each.wait()
-        return left
+        assert kind or not left, f"the test left {len(left)} processes running"

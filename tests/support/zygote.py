@@ -3,6 +3,7 @@
 A rank leaves through the interpreter's own exit, so its hooks and exit code are those of a script.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -55,6 +56,9 @@ def run(order):
 if __name__ == "__main__":
     for name in ("torch._dynamo", "torch.distributed.nn.functional", "cloudpickle", "pytest"):
         importlib.import_module(name)
+    for name in sys.argv[1:]:
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(name)
     for name in pglife.__all__:
         getattr(pglife, name)
     torch.set_num_threads(1)

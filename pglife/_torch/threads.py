@@ -1,0 +1,41 @@
+"""Threads for the calls into gloo that can block, and that nothing can end."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+def in_background(
+    name: str, task: Callable[[Any], None], argument: object
+) -> threading.Thread | None:
+    thread = threading.Thread(target=task, args=(argument,), name=f"pglife-{name}", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # Python 3.12 starts no thread in an exit handler
+        task(argument)
+        return None
+    return thread
+
+
+def on_a_thread(name: str, call: Callable[[], Any], give_up: Callable[[], None]) -> Any:
+    """Wait for ``call``. If ``give_up`` raises meanwhile, it is left behind until it times out."""
+    results: list[Any] = []
+    errors: list[Exception] = []
+    running = threading.Lock()
+    running.acquire()
+
+    def run(_: object) -> None:
+        try:
+            results.append(call())
+        except Exception as error:
+            errors.append(error)
+        running.release()
+
+    thread = in_background(name, run, None)
+    while not running.acquire(timeout=0.05):
+        give_up()
+    if thread:
+        thread.join()
+    if errors:
+        raise errors.pop()
+    return results.pop()

@@ -1,0 +1,128 @@
+"""Each library, unmodified in stages, gives the numbers that it gives in a plain job."""
+
+import importlib.util
+
+import pytest
+
+import pglife
+from tests.support import training, workloads
+from tests.support.jobs import Zygote
+
+NEEDS = {
+    **dict.fromkeys(("sampler", "join", "no_sync", "comm_hook", "zero", "dtensor"), "torch"),
+    **dict.fromkeys(("fsdp2", "checkpoint", "compiled"), "torch"),
+    "torchmetrics": "torchmetrics",
+    "accelerate": "accelerate",
+    "trainer": "transformers",
+    "lightning": "lightning",
+    "fabric": "lightning",
+}
+STAGES = [[0, 1, 2], [0, 1, 2], [1, 2], [2, 0]]
+
+
+def require(package):
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"{package} is not installed")
+
+
+@pytest.fixture(scope="module")
+def zygote():
+    zygote = Zygote("torchmetrics", "accelerate", "transformers.trainer", "lightning")
+    yield zygote
+    zygote.close()
+
+
+def plain(jobs, workload, size):
+    return jobs.run(workloads.in_a_plain_job(workload), size, tidy=False)
+
+
+@pytest.mark.parametrize("name", NEEDS)
+def test_two_stages_then_two_subsets(jobs, name):
+    require(NEEDS[name])
+    workload = getattr(workloads, name)
+    expected = {size: plain(jobs, workload, size) for size in (2, 3)}
+
+    def program():
+        return [pglife.stage(name, ranks=ranks)(workload)() for ranks in STAGES]
+
+    results = jobs.run(program, 3, tidy=False)
+    for index, ranks in enumerate(STAGES):
+        training.assert_close([results[rank][index] for rank in ranks], expected[len(ranks)])
+
+
+def test_a_checkpoint_saved_on_one_subset_loads_on_another(jobs):
+    def program():
+        import torch.distributed.checkpoint as dcp
+
+        with pglife.stage("save", ranks=[1, 2]) as s:
+            if s.member:
+                dcp.save(workloads.sharded_model(3).state_dict(), checkpoint_id="checkpoint")
+        with pglife.stage("load", ranks=[0, 1]) as s:
+            if s.member:
+                net = workloads.sharded_model(4)
+                dcp.load(net.state_dict(), checkpoint_id="checkpoint")
+                return workloads.whole_weights(net)
+
+    assert jobs.run(program, 3, tidy=False) == [training.weights(training.model(3))] * 2 + [None]
+
+
+def test_a_dtensor_works_in_a_nested_stage_and_never_on_a_later_group(jobs):
+    def program():
+        import torch
+        from torch.distributed.tensor import Shard, distribute_tensor
+
+        with pglife.stage("outer"):
+            sharded = distribute_tensor(torch.arange(4.0), workloads.mesh(), [Shard(0)])
+            with pglife.stage("inner"):
+                whole = sharded.full_tensor().tolist()
+        with pglife.stage("later", ranks=[1, 0]):
+            try:
+                later = sharded.full_tensor().tolist()
+            except RuntimeError:
+                later = None
+        return whole, later
+
+    for whole, later in jobs.run(program, tidy=False):
+        assert whole == [0, 1, 2, 3]
+        assert later in (whole, None)
+
+
+def test_training_arguments_from_an_earlier_stage_follow_the_stage(jobs):
+    require("transformers")
+
+    def program():
+        arguments = pglife.stage("all")(workloads.training_arguments)()
+        return pglife.stage("subset", ranks=[2, 1])(workloads.trainer)(arguments)
+
+    results = jobs.run(program, 3, tidy=False)
+    training.assert_close(results[:0:-1], plain(jobs, workloads.trainer, 2))
+
+
+def test_no_setting_or_rank_leaks_out_of_a_stage(jobs):
+    require("accelerate")
+    require("lightning")
+
+    def program():
+        from accelerate import Accelerator
+        from lightning.fabric.utilities import rank_zero_only
+
+        with pglife.stage("first", ranks=[1, 0]):
+            first, inside = Accelerator(cpu=True, mixed_precision="bf16"), rank_zero_only.rank
+        outside = rank_zero_only.rank, first.process_index
+        with pglife.stage("second"):
+            return inside, outside, Accelerator(cpu=True).mixed_precision
+
+    assert jobs.run(program, tidy=False) == [(1, (0, 0), "no"), (0, (1, 1), "no")]
+
+
+def test_lightning_is_told_when_its_devices_do_not_fit_a_subset(jobs):
+    require("lightning")
+
+    @pglife.stage("subset", ranks=[1])
+    def program():
+        import lightning
+
+        lightning.Fabric(accelerator="cpu", strategy="ddp", devices=2).launch()
+
+    for error in jobs.run(lambda: training.caught(program), tidy=False):
+        assert "devices=2 and num_nodes=1, but this stage has 1 ranks" in str(error)

@@ -1,0 +1,21 @@
+"""What must not grow with the number of stages."""
+
+import torch.distributed as dist
+
+from pglife._scopes.world import process
+from pglife._store import wire
+from tests.support import leaks
+
+
+def settled_counts():
+    dist.barrier()
+    counts = *leaks.resources(), process.runtime.job.store.ask(wire.count_keys())
+    dist.barrier()
+    return counts
+
+
+def assert_flat(early, late):
+    """A rank's pool of store connections, and the keys of a probe, vary by a few."""
+    assert all(after <= before + 8 for before, after in zip(early, late, strict=True)), (early, late)
+
+
