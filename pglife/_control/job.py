@@ -49,7 +49,8 @@ class Scope:
     began: float = attrs.field(factory=time.monotonic)
     expires: float = math.inf
     ambient: int = 0  # id() of the exception that was being handled at its entry
-    advice: Callable[[], str] = lambda: ""
+    advice: Callable[[], str] = lambda: ""  # about a DDP wrapper that is in trouble
+    last_advice: str = ""  # the same, about one that has been dropped
     groups: Groups = attrs.field(factory=Groups)
     counts: collections.Counter[str] = attrs.field(factory=collections.Counter)
     loops: list["Loop"] = attrs.field(factory=list)

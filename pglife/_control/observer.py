@@ -132,7 +132,7 @@ class Observer:
             progress=_progress(glance, recorded),
             alone=self._is_alone(glance, recorded),
             handling=handling,
-            advice=glance.scopes[-1].advice() if glance.wait or glance.waiting else "",
+            advice=_advice(glance.scopes[-1]) if glance.wait or glance.waiting else "",
             last=f"{recorded[-1].op} #{recorded[-1].number}" if recorded else "",
         )
         # Reading took time. If the thread moved meanwhile, the parts do not belong together.
@@ -153,6 +153,10 @@ class Observer:
             if not idle and (thread is None or not thread.daemon or ident in known):
                 return False
         return True
+
+
+def _advice(scope: Scope) -> str:
+    return scope.advice() or scope.last_advice
 
 
 def _thread_time(thread: int) -> float:

@@ -1,5 +1,7 @@
 """Makes every process group of an open world, whoever asks torch for it."""
 
+import contextlib
+import functools
 import os
 import threading
 import time
@@ -9,15 +11,18 @@ from typing import Any
 import torch.distributed as dist
 
 from pglife._control import steps
-from pglife._control.job import Job, Scope
+from pglife._control.failure import Failure
+from pglife._control.job import BRIEFLY, Job, Scope
 from pglife._launch import network, roster
 from pglife._store import wire
 from pglife._store.adapter import GroupStore, native_client
+from pglife._store.connection import StoreLost
 from pglife._text import duration
 from pglife._torch import backends
 from pglife._torch.creation import Order
 from pglife._torch.groups import Tracked
 
+_CONNECTING = 10.0  # seconds that an abort waits for peers which are still connecting
 _NO_HOPE = 0.5  # seconds to wait for a connecting peer after a rank is lost or interrupted
 
 
@@ -51,9 +56,17 @@ class Factory:
             steps.gate(self._job, scope, order.name, ranks, number, timeout)
         store = self.store_for(scope, order.backend)
         interface = None if os.environ.get("GLOO_SOCKET_IFNAME") else self._interface
-        made = order.build(store, interface, self._give_up)
+        key = f"{scope.space}/{order.name}"
+        try:
+            made = order.build(store, interface, self._give_up)
+        finally:
+            if len(ranks) > 1:
+                scope.litter.add(f"{key}/connected")
+                self._job.call(wire.add(f"{key}/connected"), within=max(timeout, BRIEFLY))
         if made[0] != dist.GroupMember.NON_GROUP_MEMBER:
-            group = Tracked(made[0], order.backend, ranks, f"{scope.space}/{order.name}")
+            group = Tracked(made[0], order.backend, ranks, key)
+            if len(ranks) > 1:
+                group.before_abort = functools.partial(self._await_connected, key, len(ranks))
             group.keep = store
             scope.groups.add(group)
         return made
@@ -61,14 +74,23 @@ class Factory:
     def close(self) -> None:
         self._native = None
 
+    def _await_connected(self, key: str, size: int) -> None:
+        """A rank whose connection is closed while it connects leaves its other peers waiting."""
+        job, deadline = self._job, time.monotonic() + min(_CONNECTING, self._job.grace / 2)
+        with contextlib.suppress(StoreLost):
+            while int(job.store.ask(wire.peek(f"{key}/connected"), _NO_HOPE) or 0) < size:
+                if time.monotonic() > deadline or (job.failure and _is_hopeless(job.failure)):
+                    return
+                time.sleep(0.002)
+
     def _give_up(self) -> None:
         """Ranks that have agreed to connect finish, even after a failure, unless one cannot."""
         job = self._job
         if failure := job.failure:
             if self._noticed[0] != failure.token:
                 self._noticed = failure.token, time.monotonic()
-            hopeless = failure.kind == "lost" or failure.is_a(KeyboardInterrupt)
-            if time.monotonic() - self._noticed[1] > (_NO_HOPE if hopeless else job.grace):
+            patience = _NO_HOPE if _is_hopeless(failure) else job.grace
+            if time.monotonic() - self._noticed[1] > patience:
                 job.fail(job.scopes[0], failure)  # a group may yet appear in torch's tables
                 job.check()
 
@@ -81,6 +103,10 @@ class Factory:
                 if time.monotonic() > deadline:
                     raise dist.DistStoreError(f"timed out after {duration(seconds)} on key {key}")
             return bytes(job.store.ask(wire.peek(key)) or b"")
+
+
+def _is_hopeless(failure: Failure) -> bool:
+    return failure.kind == "lost" or failure.is_a(KeyboardInterrupt)
 
 
 def _unique(scope: Scope) -> str:

@@ -89,6 +89,7 @@ class StageFrame(Frame):
             )
         elif kept_under:
             self.default, entry = runtime.kept.pop(kept_under)
+            self.default.before_abort = lambda: None  # its ranks connected long ago
             scope.groups.add(self.default)
             registry.reinstate(self.default.group, entry)
         else:

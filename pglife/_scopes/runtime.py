@@ -24,7 +24,7 @@ from pglife._scopes.kinds import RootFrame, StageFrame
 from pglife._scopes.options import WorldOptions
 from pglife._scopes.timeline import Timeline
 from pglife._text import shown
-from pglife._torch import backends, creation, recorder, registry
+from pglife._torch import backends, creation, recorder, registry, wrappers
 from pglife._torch.groups import Tracked
 from pglife._torch.patches import Patches
 from pglife._torch.reaper import Reaper
@@ -79,6 +79,7 @@ class Runtime:
             check=self.job.check,
             create=self._create_group,
             wrapped=self._note_wrapper,
+            dropped=self._note_dropped,
             destroying=self._note_destroy,
         )
         self.resources.callback(self._patches.remove)
@@ -212,6 +213,12 @@ class Runtime:
         if isinstance(group, registry.NoGroup):
             group.rank()  # raises the error that a non-member should get
         self.innermost_stage().wrappers.add(wrapper)
+        self.job.scopes[-1].last_advice = ""
+
+    def _note_dropped(self, wrapper: Any) -> None:
+        """A function's wrapper is gone before its peers are found waiting for its gradients."""
+        if (scopes := self.job.scopes) and (advice := wrappers.unreduced(wrapper)):
+            scopes[-1].last_advice = advice
 
     def _note_destroy(self, group: dist.ProcessGroup) -> None:
         scope = self.root.scope

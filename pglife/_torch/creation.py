@@ -11,8 +11,8 @@ import torch.distributed as dist
 from pglife._errors import UsageError
 from pglife._torch import backends
 from pglife._torch.names import c10d
-from pglife._torch.threads import on_a_thread
 from pglife._torch.recorder import recorder_environment
+from pglife._torch.threads import on_a_thread
 
 
 def init_default(backend: str, rank: int, size: int, timeout: float, store: dist.Store) -> Any:

@@ -46,6 +46,7 @@ class Tracked:
         self.posted: collections.Counter[str] = collections.Counter()
         self.completed: collections.Counter[str] = collections.Counter()
         self.keep: object = None  # whatever must live as long as the group, such as its store
+        self.before_abort: Callable[[], None] = lambda: None
         tracked[id(group)] = self
 
     def operations(self) -> int:
@@ -88,7 +89,7 @@ class Groups:
                 for each in self.all:
                     each.broken = True
                 # The thread holds the groups themselves, which may be taken and freed meanwhile.
-                groups = [(each.group, each.nccl) for each in reversed(self.all)]
+                groups = [(each, each.group) for each in reversed(self.all)]
                 self._aborter = in_background("abort", _abort, groups)
 
     def await_abort(self, seconds: float) -> bool:
@@ -106,8 +107,8 @@ class Groups:
         return not any(each.broken or each.posted_since(since) for each in self.all)
 
 
-def _abort(groups: list[tuple[Any, bool]]) -> None:
-    if nccl := [group for group, is_nccl in groups if is_nccl]:
+def _abort(groups: list[tuple[Tracked, Any]]) -> None:
+    if nccl := [group for each, group in groups if each.nccl]:
         # One NCCL group call, or each abort can wait for the kernels of the next.
         with contextlib.suppress(RuntimeError):
             backend = nccl[0]._get_backend(torch.device("cuda"))
@@ -117,7 +118,8 @@ def _abort(groups: list[tuple[Any, bool]]) -> None:
                     group.abort()
             finally:
                 backend._group_end()
-    for group, _ in groups:
+    for each, group in groups:
+        each.before_abort()
         _close_gloo_pairs(group)
 
 

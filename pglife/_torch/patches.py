@@ -45,8 +45,8 @@ class Patches:
     """Installs the hooks.
 
     ``check`` raises if the stage has failed. ``create(build, arguments)`` makes a group, with
-    torch's own function and its arguments by name. ``wrapped`` is told of each DDP wrapper, and
-    ``destroying`` of each group that is about to be shut down.
+    torch's own function and its arguments by name. ``wrapped`` is told of each DDP wrapper,
+    ``dropped`` of each that is being freed, and ``destroying`` of each group before its shutdown.
     """
 
     def __init__(
@@ -55,6 +55,7 @@ class Patches:
         check: Callable[[], None],
         create: Callable[[Callable[..., Any], dict[str, Any]], Any],
         wrapped: Callable[[DistributedDataParallel], None],
+        dropped: Callable[[DistributedDataParallel], None],
         destroying: Callable[[dist.ProcessGroup], None],
     ) -> None:
         self.waits: dict[int, Wait] = {}  # by thread
@@ -88,6 +89,10 @@ class Patches:
         self._wrap(c10d, "_new_process_group_helper", helper)
         self._wrap(dist.ProcessGroup, "shutdown", shutdown)
         self._wrap(DistributedDataParallel, "__setstate__", setstate)
+        wrapper_class: Any = DistributedDataParallel
+        if not hasattr(wrapper_class, "__del__"):
+            wrapper_class.__del__ = lambda ddp: dropped(ddp)
+            self._undo.callback(delattr, wrapper_class, "__del__")
         self._undo.callback(register_module_module_registration_hook(registered).remove)
 
     def remove(self) -> None:

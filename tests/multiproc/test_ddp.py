@@ -58,8 +58,7 @@ class Branching(nn.Module):
         return self.trunk(inputs) if skip else self.head(self.trunk(inputs))
 
 
-@pytest.mark.parametrize("steps", [1, 3])
-@pytest.mark.parametrize("skippers", [{1}, {0, 1, 2}], ids=["one", "all"])
+@pytest.mark.parametrize(("skippers", "steps"), [({1}, 1), ({1}, 3), ({0, 1, 2}, 3)], ids=str)
 @pytest.mark.parametrize("plain", [False, True])
 def test_parameters_without_a_gradient_are_named(plain, skippers, steps):
     @pglife.stage("train")
@@ -74,6 +73,12 @@ def test_parameters_without_a_gradient_are_named(plain, skippers, steps):
     if not plain or isinstance(error, pglife.PglifeError):
         assert "head.weight, head.bias" in str(error)
     train(find_unused_parameters=True)
+
+
+def test_a_last_backward_that_was_never_averaged_fails_the_stage():
+    with pytest.raises(UsageError, match="head.weight, head.bias"), pglife.stage("train") as s:
+        net = s.ddp(Branching())
+        net(torch.ones(2, 4), skip=True).sum().backward()
 
 
 INPUTS = {

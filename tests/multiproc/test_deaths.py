@@ -207,6 +207,18 @@ def test_uncaught_there_is_one_full_report(jobs, culprit, where):
         assert re.fullmatch(pattern, each.output)
 
 
+def test_a_failure_while_others_still_connect_is_silent_and_harmless(jobs):
+    def program():
+        for number in range(40):
+            with pytest.raises((ValueError, pglife.PeerFailedError)), pglife.stage("a") as s:
+                if s.rank == number % 4:
+                    raise ValueError
+        return total()
+
+    job = jobs.start(program, 4)
+    assert (job.results, job.output) == ([4] * 4, "")
+
+
 def test_a_rank_that_returns_between_stages(jobs):
     def program():
         with pglife.stage("a") as s:

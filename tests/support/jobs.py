@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import cloudpickle
@@ -35,6 +36,27 @@ def free_port():
         ):
             return sock.getsockname()[1]
     raise AssertionError("no port is free")
+
+
+@contextlib.contextmanager
+def stranger(port, reply):
+    """A listener that is not a store. Without a reply it accepts and says nothing."""
+    with socket.create_server(("127.0.0.1", port)) as listener:
+
+        def serve():
+            with contextlib.suppress(OSError):
+                while reply:
+                    with listener.accept()[0] as client, contextlib.suppress(OSError):
+                        client.sendall(reply)
+                        client.recv(1000)
+
+        thread = threading.Thread(target=serve)
+        thread.start()
+        try:
+            yield
+        finally:
+            listener.shutdown(socket.SHUT_RDWR)
+            thread.join(30)
 
 
 def quiet(text):

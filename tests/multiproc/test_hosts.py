@@ -1,0 +1,103 @@
+"""Jobs across two hosts."""
+
+import json
+import socket
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import pglife
+from pglife._cli.main import main
+from tests.support import leaks
+from tests.support.hosts import ADDRESSES, add_name, two_hosts
+from tests.support.jobs import Job, by_hand
+from tests.support.training import caught, check_two_stages, total, two_stages
+
+
+@pytest.fixture
+def hosts():
+    with two_hosts() as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def start(hosts, jobs):
+    def start(program, ranks=([0, 1], [2, 3]), size=4, tidy=True, **variables):
+        return Job(
+            jobs.rank(
+                program,
+                {**by_hand(rank, size, 29500, ADDRESSES[0]), **variables},
+                namespace=name,
+                tidy=tidy,
+            )
+            for name, here in zip(hosts.names, ranks, strict=True)
+            for rank in here
+        )
+
+    return start
+
+
+def test_two_stages_where_host_names_resolve_to_loopback(start, jobs):
+    def program():
+        assert socket.gethostbyname(socket.gethostname()) == "127.0.1.1"
+        return two_stages()
+
+    check_two_stages(start(program, PGLIFE_TRACE="trace.json").results, 4)
+    events = json.loads((jobs.folder / "trace.json").read_text())["traceEvents"]
+    assert len({each["tid"] for each in events if each["name"] == "b"}) == 4
+
+
+def test_the_masters_name_resolves_only_after_a_while(start):
+    def program():
+        timer = threading.Timer(1, add_name, ["master", ADDRESSES[0]])
+        timer.start()
+        result = two_stages()
+        timer.join()
+        return result
+
+    check_two_stages(start(program, ([0], [1]), 2, MASTER_ADDR="master").results, 2)
+
+
+def test_two_hosts_that_claim_the_same_ranks(start):
+    job = start(lambda: caught(two_stages), ([0, 1], [0, 1]), PGLIFE_RENDEZVOUS_TIMEOUT=60)
+    for error in job.results:
+        assert type(error) is pglife.RendezvousError
+        assert all(text in str(error) for text in ("claimed twice", "host-a", "host-b"))
+
+
+def train():
+    with pglife.stage("train"):
+        total()
+        print("inside")
+        leaks.until(Path("cut").exists, "the cut")
+        return total()
+
+
+def test_a_cut_link_is_a_lost_peer_on_both_sides(start, hosts, jobs):
+    job = start(lambda: caught(train), tidy=False)
+    job.await_text("inside")
+    hosts.set_link(up=False)
+    (jobs.folder / "cut").touch()
+    for rank, error in enumerate(job.results):
+        assert type(error) is pglife.PeerLostError
+        assert set(error.ranks) <= ({2, 3} if rank < 2 else {0, 1})
+        assert ("host-b" if rank < 2 else "host-a") in str(error)
+
+
+def test_a_short_cut_is_no_error(start, hosts, jobs):
+    job = start(train)
+    job.await_text("inside")
+    hosts.set_link(up=False)
+    (jobs.folder / "cut").touch()
+    time.sleep(3)  # the length of the cut
+    hosts.set_link(up=True)
+    assert job.results == [4] * 4
+
+
+def test_doctor_flags_a_loopback_interface(start):
+    job = start(lambda: main(["doctor"]), ([0], [1]), 2, GLOO_SOCKET_IFNAME="lo")
+    assert job.results == [1, 1]
+    assert "ranks 0-1 would use a loopback interface" in job.output
+    assert start(lambda: main(["doctor"]), ([0], [1]), 2).results == [0, 0]

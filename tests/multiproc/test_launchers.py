@@ -1,0 +1,118 @@
+"""One script under every launcher."""
+
+import json
+import os
+import shutil
+import sys
+
+import pytest
+
+from tests.support.jobs import ROOT, Job, free_port, torchrun
+from tests.support.training import caught, check_two_stages, two_stages
+
+SCRIPT = ROOT / "tests/support/two_stages.py"
+
+
+def check_results(jobs, size):
+    check_two_stages([json.loads(p.read_text()) for p in jobs.folder.glob("result*.json")], size)
+
+
+def test_python(jobs):
+    assert jobs.output_of([sys.executable, SCRIPT]) == ""
+    check_results(jobs, 1)
+
+
+def test_torchrun_standalone_inside_a_slurm_job(jobs):
+    command = [*torchrun(2)[:4], "--standalone", "--local-addr=127.0.0.1", SCRIPT]
+    jobs.output_of(command, **srun(0, 1), SLURM_NTASKS=8)
+    check_results(jobs, 2)
+
+
+def test_two_torchrun_agents(jobs):
+    command = torchrun(1, "--nnodes=2")
+    agents = Job(jobs.command([*command, f"--node-rank={node}", SCRIPT]) for node in range(2))
+    assert agents.wait() == [0, 0], agents.output
+    check_results(jobs, 2)
+
+
+def test_torchrun_restarts_never_read_old_keys(jobs):
+    (jobs.folder / "job.py").write_text(
+        "import os, runpy, pglife\n"
+        "with pglife.stage('a') as s:\n"
+        "    s.barrier()\n"
+        "    if s.rank == 1 and os.environ['TORCHELASTIC_RESTART_COUNT'] == '0':\n"
+        "        os._exit(1)\n"
+        f"runpy.run_path({str(SCRIPT)!r}, run_name='__main__')\n"
+    )
+    jobs.output_of(torchrun(2, "--max-restarts=1", "job.py"), seconds=150)
+    check_results(jobs, 2)
+
+
+def test_torch_multiprocessing_spawn(jobs):
+    (jobs.folder / "job.py").write_text(
+        "import runpy, torch.multiprocessing, pglife\n"
+        "def worker(rank):\n"
+        "    with pglife.world(rank=rank, world_size=2):\n"
+        f"        runpy.run_path({str(SCRIPT)!r}, run_name='__main__')\n"
+        "if __name__ == '__main__':\n"
+        "    torch.multiprocessing.spawn(worker, nprocs=2)\n"
+    )
+    assert jobs.output_of([sys.executable, "job.py"]) == ""
+    check_results(jobs, 2)
+
+
+MPIRUN = {
+    "mpirun.openmpi": [
+        *("--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
+        *("--mca", "oob_tcp_if_include", "lo", "--mca", "plm", "isolated"),
+    ],
+    "mpirun.mpich": ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"],
+}
+
+
+@pytest.mark.parametrize("mpirun", MPIRUN)
+def test_mpirun(jobs, mpirun):
+    if not shutil.which(mpirun):
+        pytest.skip(f"{mpirun} is not installed")
+    # As inside an allocation, where each rank inherits its helper's SLURM variables.
+    inherited = [f"{name}={value}" for name, value in srun(0, 1).items()]
+    command = [mpirun, *MPIRUN[mpirun], "-np", "2", "env", *inherited, sys.executable, SCRIPT]
+    assert jobs.output_of(command) == ""
+    check_results(jobs, 2)
+
+
+def srun(rank, size, step=0):
+    return {
+        "SLURM_JOB_ID": os.getpid(),
+        "SLURM_STEP_ID": step,
+        "SLURM_PROCID": rank,
+        "SLURM_LOCALID": rank,
+        "SLURM_STEP_NUM_TASKS": size,
+        "SLURM_STEP_NODELIST": "localhost",
+        "SLURM_STEP_TASKS_PER_NODE": size,
+    }
+
+
+def test_two_srun_steps_side_by_side(jobs):
+    steps = [Job(jobs.rank(two_stages, srun(r, n, step=n)) for r in range(n)) for n in (2, 3)]
+    for job in steps:
+        check_two_stages(job.results, len(job))
+
+
+def test_srun_with_a_batch_scripts_own_exports(jobs):
+    exports = {"MASTER_ADDR": f'"127.0.0.1:{free_port()}"\r', "WORLD_SIZE": " 2", "RANK": ""}
+    job = Job(jobs.rank(two_stages, {**srun(rank, 2), **exports}) for rank in range(2))
+    check_two_stages(job.results, 2)
+
+
+def test_sbatch_without_srun_is_one_process_and_a_warning(jobs):
+    batch = {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 4, "SLURM_PROCID": 0, "SLURM_JOB_NODELIST": "n[1-2]"}
+    process = jobs.rank(two_stages, batch)
+    check_two_stages([process.result], 1)
+    assert "SLURM allocated 4 tasks" in process.output
+    assert "srun python" in process.output
+
+
+def test_a_size_without_a_rank_is_an_error(jobs):
+    error = jobs.rank(lambda: caught(two_stages), {"WORLD_SIZE": 4}).result
+    assert str(error).startswith("WORLD_SIZE='4' is set, but nothing gives this process a rank")

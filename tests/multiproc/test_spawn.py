@@ -1,0 +1,94 @@
+"""``pglife.spawn``. The leak check shows that it leaves no process behind."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+import torch.distributed as dist
+
+import pglife
+from tests.support.training import check_two_stages, total, two_stages
+
+
+def test_results_come_by_rank():
+    results = pglife.spawn(lambda base: (base + dist.get_rank(), two_stages()), 2, args=(10,))
+    assert [number for number, _ in results] == [10, 11]
+    check_two_stages([result for _, result in results], 2)
+
+
+def fail(how):
+    with pglife.stage("train") as s:
+        if s.rank == 1:
+            if how == "raise":
+                raise KeyError("bad batch")
+            os.kill(os.getpid(), signal.SIGKILL)
+        total()
+
+
+def test_the_root_cause_is_raised():
+    with pytest.raises(KeyError, match="bad batch") as raised:
+        pglife.spawn(fail, 2, args=("raise",))
+    assert raised.value.__cause__.ranks == (1,)
+    assert 'raise KeyError("bad batch")' in str(raised.value.__cause__)
+
+
+def test_a_killed_rank_is_named_with_its_signal():
+    with pytest.raises(pglife.PeerLostError, match="stage 'train' lost rank 1 .* SIGKILL"):
+        pglife.spawn(fail, 2, args=("kill",))
+
+
+def test_the_deadline_ends_ranks_in_their_own_code():
+    with pytest.raises(pglife.StageTimeoutError, match="deadline of 1 s for pglife.spawn"):
+        pglife.spawn(time.sleep, 2, args=(100,), deadline=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((total, 0), {}, "nprocs=0"),
+        ((5, 2), {}, "runs a function"),
+        ((total, 2), {"args": "ab"}, "args='ab' is not a tuple"),
+        ((total, 2), {"args": (threading.Lock(),)}, "cannot pickle"),
+    ],
+)
+def test_bad_input(arguments, options, message):
+    with pytest.raises(pglife.UsageError, match=message):
+        pglife.spawn(*arguments, **options)
+
+
+def test_a_script_with_no_main_guard_is_told(jobs):
+    (jobs.folder / "job.py").write_text("import pglife\ndef work(): pass\npglife.spawn(work, 1)\n")
+    process = jobs.command([sys.executable, "job.py"])
+    assert process.wait() == 1
+    assert 'if __name__ == "__main__"' in process.output
+
+
+NOTEBOOK = """
+from jupyter_client.manager import KernelManager
+manager = KernelManager(transport="ipc", ip="kernel")
+manager.start_kernel()
+client = manager.client()
+try:
+    client.start_channels()
+    client.wait_for_ready(60)
+    for cell in (
+        "import pglife\\nSCALE = 3",
+        "def work(base):\\n    with pglife.stage('a') as s:\\n        return base + SCALE * s.rank",
+        "print('first', pglife.spawn(work, 2, args=(1,)))",
+        "SCALE = 5\\nprint('second', pglife.spawn(work, 2, args=(2,)))",
+    ):
+        assert client.execute_interactive(cell, timeout=100)["content"]["status"] == "ok"
+finally:
+    client.stop_channels()
+    manager.shutdown_kernel()
+"""
+
+
+def test_twice_from_a_notebook(jobs):
+    pytest.importorskip("ipykernel")
+    output = jobs.output_of([sys.executable, "-c", NOTEBOOK], seconds=200, HOME=jobs.folder)
+    assert "first [1, 4]" in output
+    assert "second [2, 7]" in output
