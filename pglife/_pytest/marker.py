@@ -52,8 +52,13 @@ def options_of(item: pytest.Function) -> Options:
         import torch
 
         if (gpus := torch.cuda.device_count()) < chosen.world_size:
-            pytest.skip(f"needs {chosen.world_size} GPU(s) for NCCL, and this host has {gpus}")
+            raise skipped(f"needs {chosen.world_size} GPU(s) for NCCL, and this host has {gpus}")
     return chosen
+
+
+def skipped(reason: str) -> BaseException:
+    """A skip that is reported at the test's line, not at ours."""
+    return pytest.skip.Exception(reason, _use_item_location=True)
 
 
 def _checked(item: pytest.Function) -> Options:

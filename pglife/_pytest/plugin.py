@@ -1,6 +1,7 @@
 """What pytest loads in every project that has pglife. The rest loads when a test needs it."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
@@ -15,6 +16,17 @@ if TYPE_CHECKING:
 RUNNER = "pglife-runner"  # the plugin that runs distributed tests in this process
 
 
+class SharedTmpPath:
+    """Registered in ranks only, before collection."""
+
+    @pytest.fixture(name="tmp_path")
+    def _tmp_path(self, request: pytest.FixtureRequest, tmp_path: Path) -> Path:
+        """In a distributed test, one folder for all ranks."""
+        runner = request.config.pluginmanager.get_plugin(RUNNER)
+        shared = runner and marker.is_distributed(request.node)
+        return runner.shared_folder(request.node) if runner and shared else tmp_path
+
+
 def pytest_addoption(parser: pytest.Parser) -> None:
     text = "how long a pglife test may take, such as 90 or 5m (default: 60)"
     parser.addini(marker.DEADLINE_OPTION, text, default="60")
@@ -26,6 +38,8 @@ def pytest_configure(config: pytest.Config) -> None:
         "pglife(world_size=2, backend='gloo', timeout=None, deadline=60, isolate=False): "
         "run the test on every rank, in a stage of its own",
     )
+    if _is_launched():
+        config.pluginmanager.register(SharedTmpPath())
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

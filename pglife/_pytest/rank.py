@@ -50,7 +50,8 @@ def main() -> None:
         faulthandler.register(STACK_SIGNAL, stacks)
         from pglife._pytest.staging import Staging  # after join_parent, as it imports torch
 
-        code = pytest.main(order["arguments"], [Rank(placement, channel, order, Staging())])
+        plugins = [Rank(placement, channel, order, Staging()), plugin.SharedTmpPath()]
+        code = pytest.main(order["arguments"], plugins)
     gc.freeze()  # or the interpreter's last collection takes half a second
     sys.exit(code)
 

@@ -73,12 +73,8 @@ class Staging:
             with contextlib.suppress(PglifeError) if error else contextlib.nullcontext():
                 frame.close(error)
 
-    @pytest.fixture(name="tmp_path")
-    def _tmp_path(self, request: pytest.FixtureRequest, tmp_path: Path) -> Path:
-        """In a distributed test, one folder for all ranks."""
-        if (test := request.node.stash.get(_TEST, None)) is None:
-            return tmp_path
-        path = self.folder / f"{re.sub(r'[^A-Za-z0-9]', '_', request.node.name)[:30]}{test.number}"
+    def shared_folder(self, item: pytest.Item) -> Path:
+        path = self.folder / f"{re.sub(r'[^A-Za-z0-9]', '_', item.name)[:30]}{item.stash[_TEST].number}"
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         return path
 
@@ -134,8 +130,7 @@ class Staging:
         if failure is None:
             return error
         if failure.is_a(pytest.skip.Exception):
-            reason = f"rank {failure.ranks[0]} skipped: {failure.message}"
-            return pytest.skip.Exception(reason, _use_item_location=True)
+            return marker.skipped(f"rank {failure.ranks[0]} skipped: {failure.message}")
         return failure.error().with_traceback(_outside_pglife(error.__traceback__))
 
 

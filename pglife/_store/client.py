@@ -1,5 +1,6 @@
 """The job's store, for any number of threads."""
 
+import contextlib
 import math
 import threading
 import time
@@ -9,6 +10,7 @@ from typing import Any
 from pglife._store import wire
 from pglife._store.connection import Address, Connection, StoreLost
 
+_CANCELLING = 0.25  # seconds for the store to confirm that a wait has ended
 _BATCH = 512  # requests in one write, so that unread replies cannot pile up without bound
 
 
@@ -33,6 +35,7 @@ class Store:
         connection, reusable = self._borrow(), False
         try:
             if self._classic is None:
+                connection.greet(deadline)
                 (self._classic,) = connection.exchange([wire.is_classic()], deadline)
             if self._classic:
                 requests = tuple(each._replace(data=each.classic or each.data) for each in requests)
@@ -76,6 +79,8 @@ class Store:
         """End every call in progress, and refuse new ones."""
         with self._lock:
             self._closed = True
+            for watch in self._watches:
+                watch._cancel()
             for connection in self._lent:
                 connection.interrupt()
             while self._idle:
@@ -110,7 +115,7 @@ class Watch:
     def __init__(self, store: Store, key: str, stop: Callable[[], object]) -> None:
         self._store, self._key, self._stop = store, key, stop
         self._connection: Connection | None = None
-        self._arrived = self._interrupted = False
+        self._sent = self._arrived = self._cancelled = self._confirmed = False
 
     def __enter__(self) -> "Watch":
         return self
@@ -120,31 +125,47 @@ class Watch:
 
     def arrived(self, within: float) -> bool:
         """Whether the key exists, waiting up to ``within`` seconds unless stopped."""
-        if self._arrived or self._interrupted:
-            return self._arrived
         deadline = time.monotonic() + within
-        try:
-            if self._connection is None:
-                with self._store._lock:
-                    self._connection = self._store._borrow()
-                    self._store._watches.add(self)
-                    self.reconsider()
-                self._connection.send(wire.wait(self._key))
-            self._arrived = self._connection.wait_is_over(deadline)
-        except StoreLost:
-            if not self._interrupted:
-                raise
+        if self._connection is None:
+            self._connection = self._store._borrow()
+            self._connection.send(wire.wait(self._key))
+            with self._store._lock:
+                self._sent = True
+                self._store._watches.add(self)
+                self.reconsider()
+        if not (self._arrived or self._cancelled):
+            self._read(self._connection, deadline)
         return self._arrived
 
     def reconsider(self) -> None:
-        if self._connection and self._stop():
-            self._interrupted = True
-            self._connection.interrupt()
+        if self._stop():
+            self._cancel()
 
     def close(self) -> None:
+        if (connection := self._connection) is None:
+            return
         with self._store._lock:
             self._store._watches.discard(self)
-            if self._connection:
-                # Closing is how an unanswered wait is cancelled.
-                self._store._give_back(self._connection, self._arrived and not self._interrupted)
-                self._connection = None
+            self._cancel()
+        try:
+            # Merely hanging up can race with the key's arrival, and the server then complains.
+            deadline = time.monotonic() + _CANCELLING
+            with contextlib.suppress(StoreLost):
+                while self._cancelled and not self._confirmed and self._read(connection, deadline):
+                    pass
+        finally:
+            self._store._give_back(
+                connection, self._confirmed if self._cancelled else self._arrived
+            )
+            self._connection = None
+
+    def _cancel(self) -> None:
+        if self._connection and self._sent and not (self._arrived or self._cancelled):
+            self._cancelled = True
+            self._connection.nudge(wire.CANCEL_WAIT)
+
+    def _read(self, connection: Connection, deadline: float) -> bool:
+        reply = connection.next_byte(deadline)
+        self._arrived |= reply == wire.KEY_ARRIVED
+        self._confirmed |= reply == wire.WAIT_CANCELLED
+        return reply is not None

@@ -75,14 +75,22 @@ class Connection:
         except OSError as error:
             raise StoreLost(error.strerror or str(error)) from None
 
-    def wait_is_over(self, deadline: float) -> bool:
-        """Whether the reply to a ``wait`` request came before the deadline."""
+    def greet(self, deadline: float) -> None:
+        """One reply only, which a store that wakes after we have gone can write without error."""
+        self.send(deadline=deadline)
+        self._read(0)
+
+    def next_byte(self, deadline: float) -> bytes | None:
         self._deadline = deadline
         try:
-            self._read(1)
+            return self._read(1)
         except StoreSilent:
-            return False
-        return True
+            return None
+
+    def nudge(self, data: bytes) -> None:
+        """Send a byte from any thread, while another waits for a reply."""
+        with contextlib.suppress(OSError):
+            self.socket.send(data)
 
     def interrupt(self) -> None:
         with contextlib.suppress(OSError):

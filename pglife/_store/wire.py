@@ -14,6 +14,9 @@ Reader = Callable[[int], bytes]
 
 MAX_VALUE = 8 * 2**20  # the server drops a connection that sends more
 
+CANCEL_WAIT = bytes([12])  # always answered, after KEY_ARRIVED if that was already on its way
+KEY_ARRIVED, WAIT_CANCELLED = b"\0", b"\1"
+
 _VALIDATE, _SET, _COMPARE_SET, _GET, _ADD, _WAIT, _COUNT, _DELETE = 0, 1, 2, 3, 4, 6, 7, 8
 _APPEND, _MULTI_SET, _PING = 9, 11, 13
 _MAGIC = 0x3C85F7CE
@@ -52,7 +55,7 @@ def is_classic() -> Request:
     key = f"pglife/{os.urandom(8).hex()}"
 
     def reply(read: Reader) -> bool:
-        woken = read(1) == b"\0"  # else this is the first byte of the echo's length
+        woken = read(1) == KEY_ARRIVED  # else this is the first byte of the echo's length
         read(8 + len(_ABSENT) - (not woken))
         return not woken
 
@@ -115,5 +118,5 @@ def count_keys() -> Request:
 
 
 def wait(key: str) -> Request:
-    """Answered with one byte once the key exists."""
+    """Answered with ``KEY_ARRIVED`` once the key exists."""
     return Request(struct.pack("=BQ", _WAIT, 1) + _key(key))

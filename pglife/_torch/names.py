@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -58,9 +59,19 @@ REQUIRED = {
 }
 
 
-def missing_names() -> list[str]:
+REQUIRED_FOR_NCCL = {
+    "torch._C._distributed_c10d": (
+        "ProcessGroup.abort",
+        "ProcessGroupNCCL._group_end",
+        "ProcessGroupNCCL._group_start",
+        "_dump_nccl_trace",
+    ),
+}
+
+
+def missing_names(required: Mapping[str, Sequence[str]] = REQUIRED) -> list[str]:
     missing = []
-    for module, paths in REQUIRED.items():
+    for module, paths in required.items():
         for path in paths:
             try:
                 functools.reduce(getattr, path.split("."), importlib.import_module(module))
@@ -71,7 +82,8 @@ def missing_names() -> list[str]:
 
 def prepare_torch() -> None:
     """Refuse a torch that pglife cannot drive, before anything is created."""
-    if missing := missing_names():
+    nccl = dist.is_nccl_available() and torch.cuda.is_available()
+    if missing := missing_names() + (missing_names(REQUIRED_FOR_NCCL) if nccl else []):
         raise UsageError(
             f"pglife cannot work with torch {torch.__version__}, which lacks "
             f"{', '.join(missing)}. Install a torch from 2.8 to 2.14, or a newer pglife."

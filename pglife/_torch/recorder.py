@@ -43,7 +43,7 @@ def collectives(groups: Sequence[Tracked], *, only_active: bool = False) -> list
     dumps = []
     if any(not each.nccl for each in groups):
         dumps.append(native._dump_fr_trace(True, False, only_active))
-    if any(each.nccl for each in groups) and hasattr(native, "_dump_nccl_trace"):
+    if any(each.nccl for each in groups):
         dumps.append(native._dump_nccl_trace(True, False, only_active))
     # The bytes come from this process's own recorder.
     entries = [entry for dump in dumps for entry in pickle.loads(dump).get("entries", ())]

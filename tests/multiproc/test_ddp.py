@@ -106,7 +106,9 @@ def test_lockstep_stops_with_the_shortest(pglife_stage, caplog, kind, lengths):
     dist.barrier()
     assert seen == list(range(min(lengths)))
     dropped = "the rest" if kind == "generator" else mine - min(lengths)
-    assert [f"drops {dropped} of" in line for line in caplog.messages] == [True] * (mine > len(seen))
+    assert [f"drops {dropped} of" in line for line in caplog.messages] == [True] * (
+        mine > len(seen)
+    )
 
 
 @pytest.mark.parametrize("leaver", [0, 2])

@@ -330,7 +330,9 @@ def test_a_retry_runs_again_on_every_rank(pglife_stage, caplog):
     with caplog.at_level(logging.WARNING, "pglife"):
         assert flaky() == 3
     assert attempts == [1, 2, 3]
-    assert sum("starting attempt" in line for line in caplog.messages) == 2 * (pglife_stage.rank == 0)
+    assert sum("starting attempt" in line for line in caplog.messages) == 2 * (
+        pglife_stage.rank == 0
+    )
 
 
 @pytest.mark.parametrize(
@@ -339,7 +341,9 @@ def test_a_retry_runs_again_on_every_rank(pglife_stage, caplog):
 def test_what_is_retried(error, attempts):
     seen = []
     body = raising(error)
-    outcome = failure_of(lambda s: seen.append(1) or body(s), retries=2, retry_on=(OSError, UsageError))
+    outcome = failure_of(
+        lambda s: seen.append(1) or body(s), retries=2, retry_on=(OSError, UsageError)
+    )
     assert_blames(outcome, 0, type(error))
     assert len(seen) == attempts
 

@@ -119,7 +119,9 @@ def test_a_frozen_store_still_gets_an_answer(running, status):
 
 def test_two_jobs_are_found_with_no_argument_and_without_torch(running, jobs):
     addresses = {running(size=2)[1] for _ in range(2)}
-    output = jobs.output_of([sys.executable, "-X", "importtime", "-m", "pglife", "status", "--json"])
+    output = jobs.output_of(
+        [sys.executable, "-X", "importtime", "-m", "pglife", "status", "--json"]
+    )
     assert not re.search(r"\| +torch$", output, re.MULTILINE)
     (line,) = [line for line in output.splitlines() if line.startswith("{")]
     assert addresses <= {job["address"] for job in json.loads(line)["jobs"]}
@@ -253,7 +255,9 @@ def test_a_failed_job_leaves_one_valid_trace(jobs):
     assert all(each["name"].isprintable() for each in events)
     for row, name in rows.items():
         spans = [each for each in events if each["ph"] == "X" and each["tid"] == row]
-        stages = [(e["name"], e["args"]["attempt"], e["args"]["failed"]) for e in spans if e["args"]]
+        stages = [
+            (e["name"], e["args"]["attempt"], e["args"]["failed"]) for e in spans if e["args"]
+        ]
         first = 'say "hi"\\x1b[2J\\n', 1, False
         assert stages == [first, ("flaky", 1, True), ("flaky", 2, True), ("world", 1, True)]
         assert name != "rank 0" or any(each["name"] == "wait: finished" for each in spans)

@@ -106,7 +106,12 @@ def test_srun_with_a_batch_scripts_own_exports(jobs):
 
 
 def test_sbatch_without_srun_is_one_process_and_a_warning(jobs):
-    batch = {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 4, "SLURM_PROCID": 0, "SLURM_JOB_NODELIST": "n[1-2]"}
+    batch = {
+        "SLURM_JOB_ID": 7,
+        "SLURM_NTASKS": 4,
+        "SLURM_PROCID": 0,
+        "SLURM_JOB_NODELIST": "n[1-2]",
+    }
     process = jobs.rank(two_stages, batch)
     check_two_stages([process.result], 1)
     assert "SLURM allocated 4 tasks" in process.output

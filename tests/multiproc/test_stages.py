@@ -201,7 +201,9 @@ def test_exit_drains_work_that_nobody_waited_for():
     assert value.item() == 3
 
 
-@pytest.mark.parametrize("name", ["", "a/b", "exit/result", "a b\n", "étape 段階 🙂", "\0", "\ud800"])
+@pytest.mark.parametrize(
+    "name", ["", "a/b", "exit/result", "a b\n", "étape 段階 🙂", "\0", "\ud800"]
+)
 def test_any_string_is_a_name(name):
     with pglife.stage(name) as s, pglife.stage(name):
         s.barrier(name)

@@ -29,7 +29,9 @@ def trees(draw, size, depth=3):
 
 def state():
     tables = {name: dict(getattr(c10d._world, name)) for name in TABLES}
-    tables["tags_to_pg"] = {tag: list(groups) for tag, groups in tables["tags_to_pg"].items() if groups}
+    tables["tags_to_pg"] = {
+        tag: list(groups) for tag, groups in tables["tags_to_pg"].items() if groups
+    }
     return tables, dist.group.WORLD, dict(os.environ), sys.excepthook
 
 

@@ -16,6 +16,7 @@ def settled_counts():
 
 def assert_flat(early, late):
     """A rank's pool of store connections, and the keys of a probe, vary by a few."""
-    assert all(after <= before + 8 for before, after in zip(early, late, strict=True)), (early, late)
-
-
+    assert all(after <= before + 8 for before, after in zip(early, late, strict=True)), (
+        early,
+        late,
+    )

@@ -172,7 +172,9 @@ def lightning():
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
     module, size = Module(), dist.get_world_size()
-    runner = lightning.Trainer(accelerator="cpu", strategy="ddp", devices=size, max_epochs=1, barebones=True)
+    runner = lightning.Trainer(
+        accelerator="cpu", strategy="ddp", devices=size, max_epochs=1, barebones=True
+    )
     runner.fit(module, DataLoader(dataset(), 4))
     return [runner.global_rank, runner.world_size, *training.weights(module)]
 

@@ -1,0 +1,261 @@
+"""A seeded soak: random programs with random faults, several jobs at a time.
+
+    python -m tests.chaos --stages 5000 --faults 1000
+
+A job is a series of rounds. Each round is a tree of stages with one fault or none, and a job can
+end with a kill or a Ctrl-C. Every rank draws the same plan, and so knows what should happen.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import functools
+import itertools
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import attrs
+import torch
+import torch.distributed as dist
+
+import pglife
+from tests.support.jobs import Jobs, Zygote
+from tests.support.training import total
+
+ROUNDS = 12
+OPERATIONS = ("sum", "ddp", "ring", "lockstep", "barrier", "group")
+FAULTS = {"none": 4, "raise": 4, "wrong stage": 2, "skip": 1, "stop": 1}
+
+
+class Boom(Exception):
+    pass
+
+
+@attrs.define(eq=False)
+class Node:
+    name: str
+    kind: str
+    outer: list  # the job ranks that enter it
+    parts: list  # of job ranks
+    bodies: list  # for each part, its operations and nodes
+    retried: bool  # it, or a stage around it, runs again after a Boom
+
+    def walk(self):
+        yield self
+        for step in itertools.chain(*self.bodies):
+            if isinstance(step, Node):
+                yield from step.walk()
+
+
+@attrs.define
+class Fault:
+    kind: str
+    rank: int
+    node: Node
+    step: int
+    delay: float
+    spent: bool = False
+
+
+def draw_tree(draws, ranks, name, depth=2, retried=False):
+    kind = draws.choice(["stage", "reuse", "retry", "subset", "split"])
+    order, cut = draws.sample(ranks, len(ranks)), draws.randint(1, len(ranks))
+    parts = {"subset": [order[:cut]], "split": [order[:cut], order[cut:]]}.get(kind, [ranks])
+    node = Node(name, kind, ranks, [part for part in parts if part], [], retried or kind == "retry")
+    for index, part in enumerate(node.parts):
+        node.bodies.append(
+            [
+                draw_tree(draws, part, f"{name}.{index}{step}", depth - 1, node.retried)
+                if depth and draws.random() < 0.4
+                else draws.choice(OPERATIONS)
+                for step in range(draws.randint(0, 3))
+            ]
+        )
+    return node
+
+
+def draw_round(draws, size, name):
+    tree = draw_tree(draws, list(range(size)), name)
+    (kind,) = draws.choices(list(FAULTS), list(FAULTS.values()))
+    node = draws.choice(list(tree.walk()))
+    index = draws.randrange(len(node.parts))
+    ranks = node.outer if kind == "wrong stage" else node.parts[index]
+    if kind in ("wrong stage", "skip") and len(ranks) == 1:
+        kind = "raise"
+    step, delay = draws.randint(0, len(node.bodies[index])), draws.uniform(0, 0.03)
+    return tree, Fault(kind, draws.choice(ranks), node, step, delay)
+
+
+def operate(operation, s):
+    if operation == "sum":
+        assert total(2**s.job_rank) == sum(2**rank for rank in s.ranks)
+    elif operation == "ddp":
+        net = s.ddp(torch.nn.Linear(1, 1))
+        net(torch.tensor([[float(s.rank)]])).sum().backward()
+        assert abs(net.module.weight.grad.item() - (s.size - 1) / 2) < 1e-5
+    elif operation == "ring" and s.size > 1:
+        value = torch.zeros(1)
+        receiving = dist.irecv(value, (s.rank - 1) % s.size)
+        dist.send(torch.tensor([float(s.rank)]), (s.rank + 1) % s.size)
+        receiving.wait()
+        assert value.item() == (s.rank - 1) % s.size
+    elif operation == "lockstep":
+        assert [total() for _ in s.lockstep(range(2))] == [s.size] * 2
+    elif operation == "barrier":
+        s.barrier()
+    elif operation == "group":
+        with pglife.group() as side:
+            assert total(group=side) == s.size
+
+
+def run_node(node, fault, entered):
+    me = pglife.current().job_rank
+    here = fault is not None and fault.node is node
+
+    def body():
+        s = pglife.current()
+        entered.add(node.name)
+        (steps,) = (steps for part, steps in zip(node.parts, node.bodies, strict=True) if me in part)
+        for index, step in enumerate([*steps, None]):
+            if here and index == fault.step and fault.rank in s.ranks:
+                strike(fault, s)
+            run_node(step, fault, entered) if isinstance(step, Node) else operate(step, s)
+
+    name = node.name + "?" * (here and fault.kind == "wrong stage" and fault.rank == me)
+    parts = [[node.outer.index(rank) for rank in part] for part in node.parts]
+    if node.kind == "split":
+        pglife.split(name, {str(index): part for index, part in enumerate(parts)})(body)()
+    else:
+        retries = {"retries": 1, "retry_on": Boom} if node.kind == "retry" else {}
+        pglife.stage(name, ranks=parts[0], reuse=node.kind == "reuse", **retries)(body)()
+
+
+def strike(fault, s):
+    if fault.kind == "raise" and fault.rank == s.job_rank and not fault.spent:
+        fault.spent = True
+        time.sleep(fault.delay * (fault.delay < 0.015))
+        raise Boom
+    if fault.kind == "skip":
+        if fault.rank != s.job_rank:
+            total()
+        s.barrier()  # or a later collective would stand in for the skipped one
+
+
+def signal_self(script):
+    """From a shell, so that the signal lands at any instruction."""
+    return subprocess.Popen(["sh", "-c", script.replace("PID", str(os.getpid()))])
+
+
+def check_round(tree, fault, me, entered):
+    stopper = error = None
+    if fault.kind == "stop" and fault.rank == me:
+        pause = 40 * fault.delay
+        stopper = signal_self(f"sleep {fault.delay:f}; kill -STOP PID; sleep {pause:f}; kill -CONT PID")
+    try:
+        run_node(tree, fault, entered)
+    except (Boom, pglife.StageError) as raised:
+        error = raised
+    if stopper:
+        stopper.wait(60)
+    expected = {
+        "raise": None if fault.node.retried else Boom if me == fault.rank else pglife.PeerFailedError,
+        "wrong stage": pglife.StageMismatchError,
+        "skip": pglife.DeadlockError,
+    }.get(fault.kind)
+    context = f"round {tree.name}, {fault.kind} on rank {fault.rank} in {fault.node.name}: {error!r}"
+    assert (error and type(error)) is expected, context
+    if isinstance(error, pglife.StageError):
+        assert fault.rank in error.ranks, context
+        assert fault.kind == "wrong stage" or len(error.ranks) == 1, context
+
+
+def plan(seed):
+    draws = random.Random(seed)
+    size = draws.randint(2, 4)
+    rounds = [draw_round(draws, size, str(number)) for number in range(ROUNDS)]
+    return draws, size, rounds, draws.choice([None, "KILL", "INT"]), draws.randrange(size)
+
+
+def program(seed):
+    draws, size, rounds, ending, victim = plan(seed)
+    me, entered, delay = int(os.environ["RANK"]), set(), draws.uniform(0, 0.1)
+    with pglife.world():
+        for tree, fault in rounds:
+            check_round(tree, fault, me, entered)
+        if not ending:
+            return entered, None, None
+    finished = 0
+    try:
+        with pglife.world():
+            if me == victim:
+                # Python drops a KeyboardInterrupt that lands in a finaliser, so press again.
+                signal_self(f"sleep {delay:f}; for n in 1 2; do kill -{ending} PID || exit; sleep 5; done 2>&-")
+            for finished in range(10_000):
+                run_node(draw_tree(draws, list(range(size)), f"last{finished}"), None, entered)
+    except pglife.StageError as error:
+        return entered, finished, error
+
+
+def run_job(jobs, seed):
+    """Returns how many stages and faults it had."""
+    _, size, rounds, ending, victim = plan(seed)
+    from tests import chaos  # so that the ranks import it too, rather than __main__
+
+    job = jobs.start(functools.partial(chaos.program, seed), size, tidy=not ending)
+    codes = job.wait()
+    if ending:
+        assert codes[victim] == {"KILL": -9, "INT": -2}[ending], f"{codes}\n{job.output}"
+        survivors = job[:victim] + job[victim + 1 :]
+        entered, finished, errors = zip(*(each.result for each in survivors), strict=True)
+        for error in errors:
+            assert error.ranks == (victim,), error
+            lost = type(error) is pglife.PeerLostError
+            assert lost or (ending == "INT" and pglife.caused_by(error, KeyboardInterrupt)), error
+        # With the store's host goes the verdict, which some ranks may not yet have read.
+        assert max(finished) - min(finished) <= (victim == 0), finished
+    else:
+        entered = [each[0] for each in job.results]
+        assert all("starting attempt" in line for line in job.output.splitlines()), job.output
+    tally = collections.Counter(fault.kind for _, fault in rounds if fault.kind != "none")
+    return tally + collections.Counter({"stages": len(set().union(*entered)), ending: bool(ending)})
+
+
+def soak(seeds, enough):
+    zygote, tally = Zygote("tests.chaos"), collections.Counter()
+    for seed in itertools.takewhile(lambda _: not enough(tally), seeds):
+        try:
+            with tempfile.TemporaryDirectory() as folder, Jobs(zygote, Path(folder)) as jobs:
+                tally += run_job(jobs, seed)
+        except AssertionError as error:
+            print(f"seed {seed} FAILED: {error}", flush=True)
+            tally["failed"] += 1
+    zygote.close()
+    return tally
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    for name, default in {"stages": 5000, "faults": 1000, "seed": 0, "jobs": 3}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    chosen = parser.parse_args()
+    os.environ["RES_OPTIONS"] = "attempts:0"
+
+    def enough(tally):
+        faults = tally.total() - tally["stages"] - tally["failed"]
+        shares = tally["stages"] / chosen.stages, faults / chosen.faults
+        return min(shares) * chosen.jobs >= 1 or tally["failed"] > 3
+
+    lanes = [itertools.count(chosen.seed + lane, chosen.jobs) for lane in range(chosen.jobs)]
+    with concurrent.futures.ThreadPoolExecutor(chosen.jobs) as pool:
+        tally = sum(pool.map(lambda seeds: soak(seeds, enough), lanes), collections.Counter())
+    print(", ".join(f"{name}: {count}" for name, count in tally.most_common()))
+    return bool(tally["failed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

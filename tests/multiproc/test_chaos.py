@@ -1,0 +1,10 @@
+"""A short slice of the soak in ``tests/chaos.py``."""
+
+import pytest
+
+from tests import chaos
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_job_ends_as_planned(jobs, seed):
+    assert chaos.run_job(jobs, seed)["stages"] >= chaos.ROUNDS

@@ -1,0 +1,92 @@
+"""Imports point one way, private torch names stay in one place, and the public names are known."""
+
+import ast
+import pickle
+import re
+import subprocess
+import sys
+
+import pytest
+
+import pglife
+from tests.support.jobs import ROOT
+
+LAYERS = [
+    {"__init__", "__main__"},
+    {"_pytest", "_cli"},
+    *({name} for name in ("_scopes", "_control", "_launch", "_store", "_torch")),
+    {"_errors", "_text"},
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+SOURCES = sorted((ROOT / "pglife").rglob("*.py"))
+
+
+def layer_of(path):
+    return path.relative_to(ROOT / "pglife").parts[0].removesuffix(".py")
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    edges = {
+        (layer_of(path), name.split(".")[1])
+        for path in SOURCES
+        for name in imports(path)
+        if name.startswith("pglife.")
+    }
+    assert ("_scopes", "_control") in edges
+    assert not [(a, b) for a, b in edges if a != b and LEVEL[a] >= LEVEL[b]]
+
+
+def test_private_torch_names_stay_in_one_package():
+    private = re.compile(r"(?<![\w.])(torch|dist|c10d)(\.\w+)*\.(_[a-zA-Z]|distributed_c10d)")
+    users = {
+        layer_of(p) for p in SOURCES if private.search("\n".join([p.read_text(), *imports(p)]))
+    }
+    assert users == {"_torch"}
+
+
+def test_only_three_packages_are_needed_at_run_time():
+    core = (path for path in SOURCES if layer_of(path) != "_pytest")
+    needed = {name.split(".")[0] for path in core for name in imports(path)}
+    assert needed - sys.stdlib_module_names == {
+        "pglife",
+        "torch",
+        "attrs",
+        "tenacity",
+        "cloudpickle",
+    }
+
+
+def test_importing_pglife_imports_no_torch():
+    code = "import sys, pglife; pglife.UsageError; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, timeout=60).returncode == 0
+
+
+def test_every_public_name_is_listed_and_documented():
+    assert [name for name in dir(pglife) if not name.startswith("_")] == sorted(pglife.__all__)
+    reference = (ROOT / "docs/api.md").read_text()
+    members = [name for name in dir(pglife.Stage) if not name.startswith("_")]
+    assert [name for name in pglife.__all__ + members if f"`{name}" not in reference] == []
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        pglife.RendezvousError("late", address="a:1", ranks=[2]),
+        pglife.DeadlockError("stuck", stage="a", ranks=[0, 1]),
+        pglife.PeerFailedError("raised", stage="a", ranks=[1], type="OSError", message="disk"),
+    ],
+    ids=repr,
+)
+def test_errors_pickle_with_their_facts(error):
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), copy.args, vars(copy)) == (type(error), error.args, vars(error))
+    assert isinstance(copy, pglife.PglifeError)
