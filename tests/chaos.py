@@ -9,6 +9,7 @@ end with a kill or a Ctrl-C. Every rank draws the same plan, and so knows what s
 import argparse
 import collections
 import concurrent.futures
+import copy
 import functools
 import itertools
 import os
@@ -159,7 +160,7 @@ def check_round(tree, fault, me, entered):
     try:
         run_node(tree, fault, entered)
     except (Boom, pglife.StageError) as raised:
-        error = raised
+        error = copy.copy(raised)  # its traceback would keep this frame, and the work in it, alive
     if stopper:
         stopper.wait(60)
     expected = {
@@ -176,9 +177,10 @@ def check_round(tree, fault, me, entered):
 
 def plan(seed):
     draws = random.Random(seed)
-    size = draws.randint(2, 4)
-    rounds = [draw_round(draws, size, str(number)) for number in range(ROUNDS)]
-    return draws, size, rounds, draws.choice([None, "KILL", "INT"]), draws.randrange(size)
+    size, ending = draws.randint(2, 4), draws.choice([None, "KILL", "INT", "INT"])
+    count = draws.randint(0, 2) if ending else ROUNDS
+    rounds = [draw_round(draws, size, str(number)) for number in range(count)]
+    return draws, size, rounds, ending, draws.randrange(size)
 
 
 def program(seed):

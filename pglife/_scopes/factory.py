@@ -37,7 +37,8 @@ class Factory:
     def store_for(self, scope: Scope, backend: str) -> dist.Store:
         prefix = f"{scope.space}/torch/"
         if backends.only_gloo(backend):
-            return GroupStore(self._job.store, prefix, self._await_key, scope.timeout, scope.litter)
+            call = functools.partial(self._job.call, within=max(scope.timeout, BRIEFLY))
+            return GroupStore(call, prefix, self._await_key, scope.timeout, scope.litter)
         self._native = self._native or native_client(self._job.store.address)
         return dist.PrefixStore(prefix, self._native)
 

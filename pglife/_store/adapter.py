@@ -2,54 +2,58 @@
 
 from collections.abc import Callable, MutableSet, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
 from pglife._store import wire
-from pglife._store.client import Store
 from pglife._store.connection import Address
 
 
 class GroupStore(dist.Store):
     """A ``dist.Store`` under a prefix, which notes its keys in ``written`` for deletion.
 
-    ``await_key(key, seconds)`` gives a key's value or raises, so that a failure can end the wait.
+    ``call`` runs requests. ``await_key(key, seconds)`` gives a key's value or raises, so that a
+    failure can end the wait.
     """
 
     timeout: timedelta
 
     def __init__(
         self,
-        store: Store,
+        call: Callable[..., list[Any]],
         prefix: str,
         await_key: Callable[[str, float], bytes],
         timeout: float,
         written: MutableSet[str],
     ) -> None:
         super().__init__()
-        self._store, self._prefix, self._await_key = store, prefix, await_key
+        self._call, self._prefix, self._await_key = call, prefix, await_key
         self.set_timeout(timedelta(seconds=timeout))
         self._written = written
+
+    def _ask(self, request: wire.Request) -> Any:
+        return self._call(request)[0]
 
     def _write(self, key: str) -> str:
         self._written.add(self._prefix + key)
         return self._prefix + key
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._store.call(wire.put(self._write(key), _bytes(value)))
+        self._call(wire.put(self._write(key), _bytes(value)))
 
     def append(self, key: str, value: str | bytes) -> None:
-        self._store.call(wire.append(self._write(key), _bytes(value)))
+        self._call(wire.append(self._write(key), _bytes(value)))
 
     def add(self, key: str, value: int) -> int:
-        return int(self._store.ask(wire.add(self._write(key), value)))
+        return int(self._ask(wire.add(self._write(key), value)))
 
     def compare_set(self, key: str, expected: str | bytes, desired: str | bytes) -> bytes:
         request = wire.swap(self._write(key), _bytes(expected), _bytes(desired))
-        return bytes(self._store.ask(request))
+        return bytes(self._ask(request))
 
     def get(self, key: str) -> bytes:
-        value = self._store.ask(wire.peek(self._prefix + key))
+        value = self._ask(wire.peek(self._prefix + key))
         if value is None:
             return self._await_key(self._prefix + key, self.timeout.total_seconds())
         return bytes(value)
@@ -59,13 +63,13 @@ class GroupStore(dist.Store):
             self._await_key(self._prefix + key, (timeout or self.timeout).total_seconds())
 
     def check(self, keys: Sequence[str]) -> bool:
-        return None not in self._store.call(*(wire.peek(self._prefix + key) for key in keys))
+        return None not in self._call(*(wire.peek(self._prefix + key) for key in keys))
 
     def delete_key(self, key: str) -> bool:
-        return bool(self._store.ask(wire.delete(self._prefix + key)))
+        return bool(self._ask(wire.delete(self._prefix + key)))
 
     def num_keys(self) -> int:
-        return int(self._store.ask(wire.count_keys()))
+        return int(self._ask(wire.count_keys()))
 
     def clone(self) -> "GroupStore":
         return self

@@ -4,6 +4,7 @@ A rank leaves through the interpreter's own exit, so its hooks and exit code are
 """
 
 import contextlib
+import faulthandler
 import gc
 import importlib
 import json
@@ -40,6 +41,7 @@ def run(order):
     output = os.open(order["output"], os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
+    faulthandler.enable()
     os.environ.update(order["environment"])
     os.chdir(order["folder"])
     if order["namespace"]:

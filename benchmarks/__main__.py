@@ -1,0 +1,8 @@
+"""``python benchmarks`` runs them all, and ``python benchmarks/cost.py`` one."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+for name in ("cost", "faults", "scale", "testing"):
+    subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)

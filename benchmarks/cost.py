@@ -1,0 +1,207 @@
+"""What pglife costs beside plain torch. The two take turns in the same processes."""
+
+import functools
+import logging
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from measuring import compare, free_port, heading, row, run_ranks, timed  # isort: skip
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import pglife
+
+Turns = dict[str, list[float]]
+
+
+def live_store() -> dist.Store:
+    port, rank = int(os.environ["MASTER_PORT"]), int(os.environ["RANK"])
+    os.environ["MASTER_PORT"] = str(20000 + port % 9000)  # for pglife
+    return dist.TCPStore("127.0.0.1", port, is_master=rank == 0, wait_for_workers=False)
+
+
+def init(store: dist.Store, prefix: str) -> None:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("gloo", store=dist.PrefixStore(prefix, store), rank=rank, world_size=size)
+
+
+def empty_stages() -> Turns:
+    store, hook = live_store(), sys.excepthook
+    turns: Turns = {"plain": [], "latency": [], "throughput": [], "reuse": []}
+
+    def by_hand(prefix: str) -> None:
+        init(store, prefix)
+        dist.barrier()
+        dist.destroy_process_group()
+        sys.excepthook = hook
+
+    def stage(reuse: bool = False) -> None:
+        with pglife.stage("empty", reuse=reuse):
+            pass
+
+    def rested() -> float:
+        time.sleep(0.05)  # the last group has been freed
+        dist.barrier()
+        return timed(stage)
+
+    for turn in range(9):
+        by_hand(f"warm {turn}")
+        turns["plain"].append(sum(timed(functools.partial(by_hand, f"{turn} {n}")) for n in range(30)) / 30)
+        with pglife.world():
+            turns["latency"].append(statistics.median(rested() for _ in range(15)))
+            turns["throughput"].append(sum(timed(stage) for _ in range(200)) / 200)
+            stage(reuse=True)
+            turns["reuse"].append(sum(timed(lambda: stage(True)) for _ in range(200)) / 200)
+    by_hand("last")
+    return turns
+
+
+def ten_millisecond_model() -> tuple[nn.Module, torch.Tensor]:
+    """The batch is sized on rank 0, so that forward and backward take about 10 ms."""
+    model, rows = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4))), [256]
+    for _ in range(3):
+        batch = torch.ones(rows[0], 256)
+        seconds = min(timed(lambda: model(batch).sum().backward()) for _ in range(5))  # noqa: B023
+        rows = [round(rows[0] * 0.01 / seconds)]
+        dist.broadcast_object_list(rows)
+    return model, torch.ones(rows[0], 256)
+
+
+def steps() -> Turns:
+    store, count = live_store(), 30
+    turns: Turns = {"plain": [], "stage": [], "join": [], "lockstep": []}
+    init(store, "sizing")
+    model, batch = ten_millisecond_model()
+    dist.destroy_process_group()
+
+    def measure(name: str, loop: Callable[[DistributedDataParallel], object]) -> None:
+        net = DistributedDataParallel(model)
+        for _ in range(3):
+            net(batch).sum().backward()
+        turns[name].append(timed(lambda: loop(net)) / count)
+
+
+    def train(net: DistributedDataParallel, lockstep: bool = False) -> None:
+        for _ in pglife.current().lockstep(range(count)) if lockstep else range(count):
+            net(batch).sum().backward()
+
+    def joined(net: DistributedDataParallel) -> None:
+        with net.join():
+            train(net)
+
+    def without(turn: int) -> None:
+        init(store, str(turn))
+        measure("plain", train)
+        measure("join", joined)
+        dist.barrier()
+        dist.destroy_process_group()
+
+    def inside(turn: int) -> None:
+        with pglife.world(), pglife.stage("train"):
+            measure("stage", train)
+            measure("lockstep", lambda net: train(net, lockstep=True))
+
+    for turn in range(60):
+        for each in (without, inside)[:: 1 if turn % 2 else -1]:
+            each(turn)
+    pglife.world()(dist.barrier)()  # rank 0 holds the plain store until all have finished with it
+    return turns
+
+
+def lockstep_alone() -> float:
+    with pglife.world() as root:
+        return timed(lambda: list(root.lockstep(range(5000)))) / 5000
+
+
+RESTARTED = """
+import os, sys, time, torch, torch.distributed as dist
+attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+store, rank, size = next(dist.rendezvous("env://"))
+dist.init_process_group("gloo", store=dist.PrefixStore(attempt, store), rank=rank, world_size=size)
+net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+net(torch.ones(4)).sum().backward()
+if rank == 1:
+    print(time.monotonic(), flush=True)
+    if attempt == "0":
+        raise OSError
+net(torch.ones(4)).sum().backward()
+os._exit(0)
+"""
+
+
+def restart_by_torchrun() -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "job.py")).write_text(RESTARTED)
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        command += ["--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        run = subprocess.run([*command, script], capture_output=True, text=True, timeout=200)
+    fault, next_step = map(float, run.stdout.split())
+    return next_step - fault
+
+
+def restart_by_retry() -> float:
+    moments = []
+    logging.disable()
+
+    @pglife.stage("train", retries=1)
+    def train() -> None:
+        stage = pglife.current()
+        net = stage.ddp(nn.Linear(4, 4))
+        net(torch.ones(4)).sum().backward()
+        moments.append(time.monotonic())
+        if stage.rank == 1 and stage.attempt == 1:
+            raise OSError
+        net(torch.ones(4)).sum().backward()
+
+    train()
+    return moments[-1] - moments[0]
+
+
+def idle_share() -> float:
+    with pglife.stage("idle"):
+        began = time.process_time()
+        time.sleep(20)
+        return (time.process_time() - began) / 20
+
+
+def growth() -> float:
+    megabytes = []
+    for number in range(1, 5001):
+        with pglife.stage("many") as stage:
+            stage.ddp(nn.Linear(4, 4))(torch.ones(4)).sum().backward()
+        if number in (500, 5000):
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            megabytes.append(pages * os.sysconf("SC_PAGE_SIZE") / 1e6)
+    return megabytes[1] - megabytes[0]
+
+
+def main() -> None:
+    heading("Work", "pglife", "Baseline", "Ratio (quartiles)", "Target")
+    for size in (2, 4):
+        turns = run_ranks(empty_stages, size)[0]
+        compare(f"One empty stage, {size} ranks", turns["latency"], turns["plain"], "0.5x")
+        compare(f"200 back to back, each, {size} ranks", turns["throughput"], turns["plain"], "0.5x")
+        compare(f"With `reuse=True`, {size} ranks", turns["reuse"], turns["plain"], "0.1x")
+    turns = run_ranks(steps, 2)[0]
+    compare("A DDP step in a stage", turns["stage"], turns["plain"], "1.01x")
+    compare("A `lockstep` step, against `join()`", turns["lockstep"], turns["join"], "1x")
+    row("`lockstep` alone, each step", f"{run_ranks(lockstep_alone, 2)[0] * 1e3:.2f} ms", "", "", "")
+    pairs = [(run_ranks(restart_by_retry, 2)[1], restart_by_torchrun()) for _ in range(3)]
+    ours, theirs = zip(*pairs, strict=True)
+    compare("From a fault to the next step", ours, theirs, "0.033x")
+    row("An idle rank, of one core", f"{max(run_ranks(idle_share, 2).values()):.2%}", "", "", "0.5%")
+    grown = max(run_ranks(growth, 2).values())
+    row("Memory from stage 500 to 5,000", f"{grown:+.1f} MB", "", "", "5 MB")
+
+
+if __name__ == "__main__":
+    main()
