@@ -1,6 +1,7 @@
 """What pglife costs beside plain torch. The two take turns in the same processes."""
 
 import functools
+import itertools
 import logging
 import os
 import statistics
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 
 from measuring import compare, free_port, heading, row, run_ranks, timed  # isort: skip
@@ -31,7 +32,9 @@ def live_store() -> dist.Store:
 
 def init(store: dist.Store, prefix: str) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", store=dist.PrefixStore(prefix, store), rank=rank, world_size=size)
+    dist.init_process_group(
+        "gloo", store=dist.PrefixStore(prefix, store), rank=rank, world_size=size
+    )
 
 
 def empty_stages() -> Turns:
@@ -53,9 +56,11 @@ def empty_stages() -> Turns:
         dist.barrier()
         return timed(stage)
 
-    for turn in range(9):
+    for turn in range(7):
         by_hand(f"warm {turn}")
-        turns["plain"].append(sum(timed(functools.partial(by_hand, f"{turn} {n}")) for n in range(30)) / 30)
+        turns["plain"].append(
+            sum(timed(functools.partial(by_hand, f"{turn} {n}")) for n in range(30)) / 30
+        )
         with pglife.world():
             turns["latency"].append(statistics.median(rested() for _ in range(15)))
             turns["throughput"].append(sum(timed(stage) for _ in range(200)) / 200)
@@ -77,40 +82,37 @@ def ten_millisecond_model() -> tuple[nn.Module, torch.Tensor]:
 
 
 def steps() -> Turns:
-    store, count = live_store(), 30
+    """Many short turns, each giving its median step, since a shared machine's speed drifts."""
+    store = live_store()
     turns: Turns = {"plain": [], "stage": [], "join": [], "lockstep": []}
     init(store, "sizing")
     model, batch = ten_millisecond_model()
     dist.destroy_process_group()
 
-    def measure(name: str, loop: Callable[[DistributedDataParallel], object]) -> None:
-        net = DistributedDataParallel(model)
-        for _ in range(3):
+    def measure(
+        name: str, net: DistributedDataParallel, batches: Iterable[int] = range(12)
+    ) -> None:
+        moments = []
+        for _ in batches:
             net(batch).sum().backward()
-        turns[name].append(timed(lambda: loop(net)) / count)
-
-
-    def train(net: DistributedDataParallel, lockstep: bool = False) -> None:
-        for _ in pglife.current().lockstep(range(count)) if lockstep else range(count):
-            net(batch).sum().backward()
-
-    def joined(net: DistributedDataParallel) -> None:
-        with net.join():
-            train(net)
+            moments.append(time.perf_counter())
+        turns[name].append(statistics.median(b - a for a, b in itertools.pairwise(moments[1:])))
 
     def without(turn: int) -> None:
         init(store, str(turn))
-        measure("plain", train)
-        measure("join", joined)
+        measure("plain", net := DistributedDataParallel(model))
+        with net.join():
+            measure("join", net)
+        del net
         dist.barrier()
         dist.destroy_process_group()
 
     def inside(turn: int) -> None:
-        with pglife.world(), pglife.stage("train"):
-            measure("stage", train)
-            measure("lockstep", lambda net: train(net, lockstep=True))
+        with pglife.world(), pglife.stage("train") as stage:
+            measure("stage", net := DistributedDataParallel(model))
+            measure("lockstep", net, stage.lockstep(range(12)))
 
-    for turn in range(60):
+    for turn in range(100):
         for each in (without, inside)[:: 1 if turn % 2 else -1]:
             each(turn)
     pglife.world()(dist.barrier)()  # rank 0 holds the plain store until all have finished with it
@@ -166,11 +168,30 @@ def restart_by_retry() -> float:
     return moments[-1] - moments[0]
 
 
-def idle_share() -> float:
-    with pglife.stage("idle"):
-        began = time.process_time()
-        time.sleep(20)
-        return (time.process_time() - began) / 20
+def idle_shares() -> list[float]:
+    """Of one core: a plain rank, a rank in a stage, and in that rank all but gloo's threads."""
+
+    def idle() -> list[float]:
+        def seconds() -> list[float]:
+            tasks = list(Path("/proc/self/task").iterdir())
+            spent = {each: int((each / "schedstat").read_text().split()[0]) / 1e9 for each in tasks}
+            ours = (spent[each] for each in tasks if "gloo" not in (each / "comm").read_text())
+            return [sum(spent.values()), sum(ours)]
+
+        time.sleep(1)
+        before = seconds()
+        time.sleep(10)
+        return [(after - then) / 10 for then, after in zip(before, seconds(), strict=True)]
+
+    init(store := live_store(), "idle")
+    plain, _ = idle()
+    dist.barrier()
+    dist.destroy_process_group()
+    with pglife.stage("idle") as stage:
+        del store
+        shares = idle()
+        stage.barrier()
+    return [plain, *shares]
 
 
 def growth() -> float:
@@ -189,16 +210,22 @@ def main() -> None:
     for size in (2, 4):
         turns = run_ranks(empty_stages, size)[0]
         compare(f"One empty stage, {size} ranks", turns["latency"], turns["plain"], "0.5x")
-        compare(f"200 back to back, each, {size} ranks", turns["throughput"], turns["plain"], "0.5x")
+        compare(
+            f"200 back to back, each, {size} ranks", turns["throughput"], turns["plain"], "0.5x"
+        )
         compare(f"With `reuse=True`, {size} ranks", turns["reuse"], turns["plain"], "0.1x")
     turns = run_ranks(steps, 2)[0]
     compare("A DDP step in a stage", turns["stage"], turns["plain"], "1.01x")
     compare("A `lockstep` step, against `join()`", turns["lockstep"], turns["join"], "1x")
-    row("`lockstep` alone, each step", f"{run_ranks(lockstep_alone, 2)[0] * 1e3:.2f} ms", "", "", "")
+    row(
+        "`lockstep` alone, each step", f"{run_ranks(lockstep_alone, 2)[0] * 1e3:.2f} ms", "", "", ""
+    )
     pairs = [(run_ranks(restart_by_retry, 2)[1], restart_by_torchrun()) for _ in range(3)]
     ours, theirs = zip(*pairs, strict=True)
     compare("From a fault to the next step", ours, theirs, "0.033x")
-    row("An idle rank, of one core", f"{max(run_ranks(idle_share, 2).values()):.2%}", "", "", "0.5%")
+    plain, whole, own = map(max, zip(*run_ranks(idle_shares, 2).values(), strict=True))
+    row("An idle rank, of one core", f"{whole:.2%}", f"{plain:.2%}", "", "0.5%")
+    row("The same without gloo's threads", f"{own:.2%}", "", "", "")
     grown = max(run_ranks(growth, 2).values())
     row("Memory from stage 500 to 5,000", f"{grown:+.1f} MB", "", "", "5 MB")
 

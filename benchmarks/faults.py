@@ -150,7 +150,9 @@ def main() -> None:
         return max(run_ranks(rank, size).values())
 
     for name, scenario in SCENARIOS.items():
-        measure(name, functools.partial(slowest, functools.partial(failing_rank, name)), scenario[3])
+        measure(
+            name, functools.partial(slowest, functools.partial(failing_rank, name)), scenario[3]
+        )
     measure("Ctrl-C, until no process is left", interrupt, "1 s")
     measure("A retry's next attempt", functools.partial(slowest, retrying_rank), "0.5 s")
     for how, name in {"gil": "holds the GIL", "stop": "is stopped"}.items():

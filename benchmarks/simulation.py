@@ -37,13 +37,20 @@ class Simulation:
     def __init__(self, size: int) -> None:
         self.size, self._server = size, Server("127.0.0.1", 0)
         self._unused = socket.socket()
-        members = tuple(Member(rank=r, host="h", machine="m", pid=r, ticket="") for r in range(size))
+        members = tuple(
+            Member(rank=r, host="h", machine="m", pid=r, ticket="") for r in range(size)
+        )
         door = Door(key="pglife/simulated", size=size, job=None, family=None, keeper=members[0])
         self.ranks, self.jobs, self._watchers = tuple(range(size)), [], []
         for rank in self.ranks:
-            placement, store = Placement(source="", rank=rank, size=size), Store(self._server.address)
+            placement, store = (
+                Placement(source="", rank=rank, size=size),
+                Store(self._server.address),
+            )
             store.call(wire.ping())
-            session = Session(placement, store, None, self._unused, door, members, contextlib.ExitStack())
+            session = Session(
+                placement, store, None, self._unused, door, members, contextlib.ExitStack()
+            )
             self.jobs.append(job := Job(session, PATIENCE))
             job.push(self._scope(f"{door.key}/world"))
             self._watchers.append(Listener(job, Observer(job, {}, set())))

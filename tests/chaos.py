@@ -121,7 +121,9 @@ def run_node(node, fault, entered):
     def body():
         s = pglife.current()
         entered.add(node.name)
-        (steps,) = (steps for part, steps in zip(node.parts, node.bodies, strict=True) if me in part)
+        (steps,) = (
+            steps for part, steps in zip(node.parts, node.bodies, strict=True) if me in part
+        )
         for index, step in enumerate([*steps, None]):
             if here and index == fault.step and fault.rank in s.ranks:
                 strike(fault, s)
@@ -156,7 +158,9 @@ def check_round(tree, fault, me, entered):
     stopper = error = None
     if fault.kind == "stop" and fault.rank == me:
         pause = 40 * fault.delay
-        stopper = signal_self(f"sleep {fault.delay:f}; kill -STOP PID; sleep {pause:f}; kill -CONT PID")
+        stopper = signal_self(
+            f"sleep {fault.delay:f}; kill -STOP PID; sleep {pause:f}; kill -CONT PID"
+        )
     try:
         run_node(tree, fault, entered)
     except (Boom, pglife.StageError) as raised:
@@ -164,11 +168,17 @@ def check_round(tree, fault, me, entered):
     if stopper:
         stopper.wait(60)
     expected = {
-        "raise": None if fault.node.retried else Boom if me == fault.rank else pglife.PeerFailedError,
+        "raise": None
+        if fault.node.retried
+        else Boom
+        if me == fault.rank
+        else pglife.PeerFailedError,
         "wrong stage": pglife.StageMismatchError,
         "skip": pglife.DeadlockError,
     }.get(fault.kind)
-    context = f"round {tree.name}, {fault.kind} on rank {fault.rank} in {fault.node.name}: {error!r}"
+    context = (
+        f"round {tree.name}, {fault.kind} on rank {fault.rank} in {fault.node.name}: {error!r}"
+    )
     assert (error and type(error)) is expected, context
     if isinstance(error, pglife.StageError):
         assert fault.rank in error.ranks, context
@@ -196,7 +206,9 @@ def program(seed):
         with pglife.world():
             if me == victim:
                 # Python drops a KeyboardInterrupt that lands in a finaliser, so press again.
-                signal_self(f"sleep {delay:f}; for n in 1 2; do kill -{ending} PID || exit; sleep 5; done 2>&-")
+                signal_self(
+                    f"sleep {delay:f}; for n in 1 2; do kill -{ending} PID || exit; sleep 5; done 2>&-"
+                )
             for finished in range(10_000):
                 run_node(draw_tree(draws, list(range(size)), f"last{finished}"), None, entered)
     except pglife.StageError as error:

@@ -55,6 +55,8 @@ class Scope:
     counts: collections.Counter[str] = attrs.field(factory=collections.Counter)
     loops: list["Loop"] = attrs.field(factory=list)
     litter: set[str] = attrs.field(factory=set)  # keys that nobody reads once all have finished
+    # The keys of the last scope inside: this rank's own, and those that others may still read.
+    remains: tuple[Sequence[str], Sequence[str]] = (), ()
     failure: Failure | None = None
     failed: threading.Event = attrs.field(factory=threading.Event)  # it, or a scope around it
     in_body: bool = True
@@ -68,6 +70,10 @@ class Scope:
     def space(self) -> str:
         """The prefix for what happens among the members."""
         return f"{self.key}/{self.part}"
+
+    def take_remains(self) -> tuple[Sequence[str], Sequence[str]]:
+        remains, self.remains = self.remains, ((), ())
+        return remains
 
     def count(self, counter: str) -> int:
         self.counts[counter] += 1

@@ -17,13 +17,13 @@ import attrs
 from pglife._control import places, report, survey
 from pglife._control.job import BRIEFLY, Job, Scope, Waiting
 from pglife._control.snapshot import Detail, Need
-from pglife._launch.roster import to_json
 from pglife._store import wire
 from pglife._text import duration, name_ranks, pack_ranks
 
 Decide = Callable[[dict[int, str]], bytes]
 
-GO = b"go"
+GO, OBJECTED = b"go", b"go, but not all are willing"
+_OBJECTION = 2**32  # rides on the count, which saves reading the roll
 _TICK = 0.1
 _SURVEY = 0.4  # seconds that a timeout's report waits to hear where each rank is
 
@@ -54,28 +54,34 @@ def arrive(
     meeting: Meeting,
     within: float,
     offer: str = "",
-    decide: Decide | None = None,
+    decide: Decide | bytes = GO,
     *,
     rank: int | None = None,
+    objects: bool = False,
     discard: Sequence[str] = (),
     first: Sequence[str] = (),
 ) -> bytes | None:
     """Sign in, for ``rank`` if not for this one. The last to come gets the result at once.
 
-    That rank also deletes ``discard``. Keys in ``first`` are deleted before signing.
+    ``decide`` is the result, or works it out from the offers; it is ``OBJECTED`` instead if any
+    rank ``objects``. The last rank also deletes ``discard``. Keys in ``first`` go before signing.
     """
     line = f"{job.rank if rank is None else rank} {offer}\n".encode()
-    sign = wire.append(f"{meeting.key}/roll", line), wire.add(f"{meeting.key}/count")
-    if job.call(*map(wire.delete, first), *sign, within=within)[-1] < len(meeting.ranks):
+    sign = (
+        wire.append(f"{meeting.key}/roll", line),
+        wire.add(f"{meeting.key}/count", 1 + objects * _OBJECTION),
+    )
+    tally = job.call(*map(wire.delete, first), *sign, within=within)[-1]
+    objections, count = divmod(tally, _OBJECTION)
+    if count < len(meeting.ranks):
         return None
-    result = GO
-    if decide:
+    if callable(decide):
         offers = roll(job, meeting, within)
         if len(offers) < len(meeting.ranks):  # a lost rank was signed in more than once
             return None
-        result = decide(offers)
-    requests = wire.claim(meeting.result, result), *map(wire.delete, discard)
-    return bytes(job.call(*requests, within=within)[0])
+        decide = decide(offers)
+    claim = wire.claim(meeting.result, OBJECTED if objections else decide)
+    return bytes(job.call(claim, *map(wire.delete, discard), within=within)[0])
 
 
 def roll(job: Job, meeting: Meeting, within: float) -> dict[int, str]:
@@ -85,14 +91,23 @@ def roll(job: Job, meeting: Meeting, within: float) -> dict[int, str]:
     return {int(rank): offer for rank, _, offer in lines}
 
 
-def compare(job: Job, key: str, text: str, within: float) -> tuple[report.Side, report.Side] | None:
-    """Both sides, if the first rank to come asked for something other than ``text``."""
+def compare(
+    job: Job, key: str, text: str, within: float, news_of: Scope | None = None
+) -> tuple[report.Side, report.Side] | None:
+    """Both sides, if the first rank to come asked for something other than ``text``.
+
+    The same round trip reads the verdict of ``news_of``.
+    """
     digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
-    place, source = places.here()
-    mine = report.Side(rank=job.rank, digest=digest, text=text[:2000], place=place, source=source)
-    (data,) = job.call(wire.claim(f"{key}/first", to_json(mine)), within=within)
-    first = report.Side(**json.loads(data))
-    return None if first.digest == digest else (first, mine)
+    mine = [digest, job.rank, text[:2000], *places.here()]
+    news = [wire.peek(news_of.verdict)] if news_of else []
+    data, *verdict = job.call(
+        wire.claim(f"{key}/first", json.dumps(mine).encode()), *news, within=within
+    )
+    if news_of:
+        job.learn(news_of, verdict[0])
+    first = json.loads(data)
+    return None if first[0] == digest else (report.Side(*first[1:]), report.Side(*mine[1:]))
 
 
 @contextlib.contextmanager

@@ -1,10 +1,13 @@
 """Finding the user's own line in a stack."""
 
+import functools
+import importlib.util
 import linecache
 import os
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterable
 from types import CodeType, FrameType, TracebackType
 
 from pglife._text import one_line
@@ -12,6 +15,7 @@ from pglife._text import one_line
 Stack = list[tuple[CodeType, int]]  # outermost first
 
 PGLIFE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(getattr(importlib.util.find_spec("torch"), "origin", "\0/")) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -37,11 +41,10 @@ def is_test_runner(path: str) -> bool:
     return any(f"{os.sep}{name}{os.sep}" in path for name in ("_pytest", "pluggy"))
 
 
-def _distance(code: CodeType) -> int:
+@functools.lru_cache(4096)
+def _distance(path: str) -> int:
     """0 for the user's code, 1 for an installed library, 2 for torch, pytest, Python, pglife."""
-    path = code.co_filename
-    torch = getattr(sys.modules.get("torch"), "__path__", ["\0"])[0] + os.sep
-    if path.startswith((PGLIFE, torch, "<frozen", "<string>")) or is_test_runner(path):
+    if path.startswith((PGLIFE, _TORCH, "<frozen", "<string>")) or is_test_runner(path):
         return 2
     if "site-packages" in path or "dist-packages" in path:
         return 1
@@ -49,20 +52,29 @@ def _distance(code: CodeType) -> int:
 
 
 def is_users(code: CodeType) -> bool:
-    return _distance(code) < 2
+    return _distance(code.co_filename) < 2
 
 
 def user_place(stack: Stack) -> tuple[str, str]:
     """``train.py:41`` and its source, for the innermost frame that is most the user's own."""
-    code, line = min(reversed(stack), key=lambda frame: _distance(frame[0]), default=(None, 0))
-    if code is None or _distance(code) == 2:
-        return "", ""
-    source = linecache.getline(code.co_filename, line or 0).strip()
-    return one_line(f"{os.path.basename(code.co_filename)}:{line}"), one_line(source, 100)
+    return _nearest(reversed(stack))
 
 
 def here() -> tuple[str, str]:
-    return user_place(stack_of(sys._getframe(1)))
+    return _nearest((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
+
+
+def _nearest(outwards: Iterable[tuple[CodeType, int]]) -> tuple[str, str]:
+    least, path, number = 2, "", 0
+    for code, line in outwards:
+        if (distance := _distance(code.co_filename)) < least:
+            least, path, number = distance, code.co_filename, line
+            if least == 0:
+                break
+    if not path:
+        return "", ""
+    source = linecache.getline(path, number or 0).strip()
+    return one_line(f"{os.path.basename(path)}:{number}"), one_line(source, 100)
 
 
 def format_stack(stack: Stack) -> str:

@@ -148,15 +148,14 @@ def timeout(
     )
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class Side:
     """What one rank asked for, where all must ask for the same."""
 
     rank: int
-    digest: str
     text: str
-    place: str
-    source: str
+    place: str = ""
+    source: str = ""
 
 
 def mismatch(stage: str, cause: str, sides: Sequence[Side], remedy: str, *blamed: int) -> Failure:

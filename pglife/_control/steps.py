@@ -102,7 +102,7 @@ def same_model(job: Job, scope: Scope, tensors: Sequence[str]) -> None:
     if len(first) == wire.MAX_VALUE or (pair := first_difference(theirs, mine)) is None:
         return
     sides = [
-        report.Side(rank=who, digest="", text=line.replace("\0", ": "), place="", source="")
+        report.Side(who, line.replace("\0", ": "))
         for who, line in zip((int(rank), job.rank), pair, strict=True)
     ]
     remedy = "DDP needs the same parameters and buffers on every member. Build them the same way."

@@ -21,7 +21,6 @@ from pglife._store import wire
 
 _LEAVING = "leaving"
 _RETRY, _RAISE, _AWAY = b"retry", b"raise", b"away"
-_UNANIMOUS = b"go, all willing"
 
 
 def next_key(parent: Scope) -> str:
@@ -32,15 +31,13 @@ def next_key(parent: Scope) -> str:
 def enter(job: Job, parent: Scope, scope: Scope, request: str, willing: bool = False) -> bool:
     """Meet the other ranks with the same ``request``. Returns whether all were ``willing``."""
     meeting, within = Meeting(f"{scope.key}/entry", scope.ranks), patience(scope)
-    scope.litter.update(meeting.keys())
-    if sides := compare(job, meeting.key, request, within):
-        _disagree(job, parent, scope, *sides)
+    # Once all have come here they have left the last stage, whose keys can go with this meeting.
+    own, common = parent.take_remains()
+    scope.litter.update(meeting.keys(), own, common)
     # The bells may have rung before this rank had the scope open.
-    job.learn(scope, job.call(wire.peek(scope.verdict), within=within)[0])
+    if sides := compare(job, meeting.key, request, within, news_of=scope):
+        _disagree(job, parent, scope, *sides)
     job.check()
-
-    def decide(offers: dict[int, str]) -> bytes:
-        return _UNANIMOUS if all(offers.values()) else GO
 
     def wait() -> bytes:
         need = meeting.need(parent.space, "enter", parent.counts["enter"])
@@ -48,12 +45,13 @@ def enter(job: Job, parent: Scope, scope: Scope, request: str, willing: bool = F
         doing = f"entering {request.partition(',')[0].removesuffix(')')})"
         return await_result(job, scope, meeting, doing, need, within, meanwhile=nudge)
 
-    result = arrive(job, meeting, within, "y" * willing, decide)
+    result = arrive(job, meeting, within, objects=not willing, first=own, discard=common)
     result = steps.wait_or_withdraw(job, meeting, lambda: result or wait())
+    scope.litter.difference_update(own, common)
     if scope.deadline is not None:
         scope.expires = time.monotonic() + scope.deadline
         job.alert()
-    return result == _UNANIMOUS
+    return result == GO
 
 
 def _disagree(job: Job, parent: Scope, scope: Scope, *sides: report.Side) -> None:
@@ -80,17 +78,17 @@ def vote(job: Job, scope: Scope, *, timed: bool = True) -> int:
     job.check()
     for loop in list(scope.loops):
         loop.stop("left the loop", within)
-    if scope.members:
-        # Leaving takes the place of the next entry, where it meets any rank that goes on.
-        slot = f"{scope.space}.{scope.counts['enter'] + 1}/entry"
-        scope.litter.add(f"{slot}/first")
-        if sides := compare(job, slot, _LEAVING, within):
-            _disagree(job, scope, scope, *sides)
     scope.count("exit")
-    verdict = arrive(job, meeting, within, decide=lambda _: SUCCESS + b"%d" % job.rank)
+    verdict = arrive(job, meeting, within, decide=SUCCESS + b"%d" % job.rank)
     if verdict is None:
         need = meeting.need(scope.key, "exit", 1)
         try:
+            if scope.members:
+                # Leaving takes the place of the next entry, where it meets any rank that goes on.
+                slot = f"{scope.space}.{scope.counts['enter'] + 1}/entry"
+                scope.litter.add(f"{slot}/first")
+                if sides := compare(job, slot, _LEAVING, within):
+                    _disagree(job, scope, scope, *sides)
             verdict = await_result(job, scope, meeting, FINISHED, need, within, timed=scope.members)
         except StageError:
             # A scope that had succeeded before an outer one failed has succeeded on every rank.
@@ -144,13 +142,18 @@ def _last_keys(scope: Scope) -> list[str]:
 
 
 def leave(job: Job, parent: Scope, scope: Scope, *, settled: bool, shared: list[str]) -> None:
-    """Delete this rank's keys, and the rest if it is the last. ``settled``: all have finished."""
+    """See to the scope's keys. ``settled``: every rank has finished, or acknowledged."""
     job.pop(scope)
+    scope.litter.update(*scope.take_remains())
     last = _last_keys(scope) + shared
     if not settled:
         parent.litter.update(scope.litter, last)  # by the parent's end, nobody is left in here
         return
-    # The stage's outcome stands; if the store has gone, the next call says so.
+    if not (shared or scope.failure):
+        parent.remains = list(scope.litter), last
+        return
+    # A result or a report can be large, so the last to leave deletes it now. The stage's outcome
+    # stands; if the store has gone, the next call says so.
     with contextlib.suppress(StageError):
         within = max(patience(scope), job.grace)
         arrive(job, _departures(scope), within, first=list(scope.litter), discard=last)
@@ -165,6 +168,7 @@ def sign_for_lost(job: Job, root: Scope, rank: int) -> None:
 def leave_job(job: Job, root: Scope, *, settled: bool) -> bool:
     """Rank 0 leaves last, for its store may be the job's. Returns whether it saw all leave."""
     meeting, key = _departures(root), job.key
+    root.litter.update(*root.take_remains())
     own = (
         [*root.litter, survey.bell(key, job.rank), survey.answer(key, job.rank)] if settled else []
     )

@@ -26,7 +26,9 @@ class Launched(Staging):
     def request_for(self, item: pytest.Function) -> Request:
         chosen, size = marker.options_of(item), self._open_world()
         if chosen.world_size > size:
-            raise marker.skipped(f"needs {chosen.world_size} ranks, and the launcher started {size}")
+            raise marker.skipped(
+                f"needs {chosen.world_size} ranks, and the launcher started {size}"
+            )
         ranks = tuple(range(chosen.world_size))
         return attrs.evolve(super().request_for(item), ranks=ranks, deadline=chosen.deadline)
 

@@ -74,7 +74,10 @@ class Staging:
                 frame.close(error)
 
     def shared_folder(self, item: pytest.Item) -> Path:
-        path = self.folder / f"{re.sub(r'[^A-Za-z0-9]', '_', item.name)[:30]}{item.stash[_TEST].number}"
+        path = (
+            self.folder
+            / f"{re.sub(r'[^A-Za-z0-9]', '_', item.name)[:30]}{item.stash[_TEST].number}"
+        )
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         return path
 

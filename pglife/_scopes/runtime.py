@@ -24,7 +24,7 @@ from pglife._scopes.kinds import RootFrame, StageFrame
 from pglife._scopes.options import WorldOptions
 from pglife._scopes.timeline import Timeline
 from pglife._text import shown
-from pglife._torch import backends, creation, recorder, registry, wrappers
+from pglife._torch import backends, creation, recorder, registry, threads, wrappers
 from pglife._torch.groups import Tracked
 from pglife._torch.patches import Patches
 from pglife._torch.reaper import Reaper
@@ -47,6 +47,7 @@ class Runtime:
         self.factory, self.reaper = Factory(self.job), Reaper()
         self.timeline: Timeline | None = None
         self.resources = contextlib.ExitStack()
+        self.resources.callback(threads.await_left_behind)  # last, once the store has closed
         self.resources.push(session.resources)
         self.on_adopted_destroy: Callable[[], None] = lambda: None
         self.is_open = True

@@ -38,7 +38,7 @@ class Store:
                 connection.greet(deadline)
                 (self._classic,) = connection.exchange([wire.is_classic()], deadline)
             if self._classic:
-                requests = tuple(each._replace(data=each.classic or each.data) for each in requests)
+                requests = tuple(r._replace(data=r.classic()) if r.classic else r for r in requests)
             replies = []
             for start in range(0, max(len(requests), 1), _BATCH):
                 batch = [*requests[start : start + _BATCH]]

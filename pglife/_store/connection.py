@@ -53,6 +53,7 @@ class Connection:
         self.socket.setblocking(False)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         keep_alive(self.socket)
+        self._poller = select.poll()
         self._connected = False
         self._nonce: bytes | None = None  # sent, and not yet echoed
         self._received = bytearray()
@@ -107,9 +108,8 @@ class Connection:
             raise OSError(code, os.strerror(code))
 
     def _await(self, event: int) -> None:
-        poller = select.poll()
-        poller.register(self.socket, event)
-        while not poller.poll(1000 * max(0, min(self._deadline - time.monotonic(), 3600))):
+        self._poller.register(self.socket, event)
+        while not self._poller.poll(1000 * max(0, min(self._deadline - time.monotonic(), 3600))):
             if time.monotonic() >= self._deadline:
                 raise StoreSilent("it does not answer")
 

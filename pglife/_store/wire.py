@@ -19,6 +19,7 @@ KEY_ARRIVED, WAIT_CANCELLED = b"\0", b"\1"
 
 _VALIDATE, _SET, _COMPARE_SET, _GET, _ADD, _WAIT, _COUNT, _DELETE = 0, 1, 2, 3, 4, 6, 7, 8
 _APPEND, _MULTI_SET, _PING = 9, 11, 13
+_SIZE = struct.Struct("=Q")
 _MAGIC = 0x3C85F7CE
 _ABSENT = b"\0pglife: no such key\0"
 
@@ -26,15 +27,16 @@ _ABSENT = b"\0pglife: no such key\0"
 class Request(NamedTuple):
     data: bytes
     reply: Callable[[Reader], Any] | None = None  # reads the answer, if there is one
-    classic: bytes | None = None  # instead of ``data``, for the server of USE_LIBUV=0
+    classic: Callable[[], bytes] | None = None  # the data for the server of USE_LIBUV=0
 
 
 def _sized(data: bytes) -> bytes:
-    return struct.pack("=Q", len(data)) + data
+    return _SIZE.pack(len(data)) + data
 
 
 def _key(key: str) -> bytes:
-    return _sized(b"/" + key.encode())
+    data = key.encode()
+    return _SIZE.pack(len(data) + 1) + b"/" + data
 
 
 def _number(read: Reader) -> int:
@@ -91,7 +93,7 @@ def swap(key: str, expected: bytes, desired: bytes) -> Request:
     """``compare_set``: gives the value that the key holds afterwards."""
     data = _compare_set(key, expected, desired)
     # The classic server wakes nobody at a compare_set, but does at an append.
-    return Request(data, _value, data + append(key, b"").data)
+    return Request(data, _value, lambda: data + append(key, b"").data)
 
 
 def claim(key: str, value: bytes) -> Request:
@@ -106,7 +108,7 @@ def peek(key: str) -> Request:
         return None if (value := _value(read)) in (b"", _ABSENT) else value
 
     # The classic server drops a client that gets a missing key, but echoes what it expected.
-    return Request(bytes([_GET]) + _key(key), reply, _compare_set(key, _ABSENT, b""))
+    return Request(bytes([_GET]) + _key(key), reply, lambda: _compare_set(key, _ABSENT, b""))
 
 
 def delete(key: str) -> Request:

@@ -1,8 +1,11 @@
 """Threads for the calls into gloo that can block, and that nothing can end."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
+
+_left_behind: list[threading.Thread | None] = []
 
 
 def in_background(
@@ -32,10 +35,22 @@ def on_a_thread(name: str, call: Callable[[], Any], give_up: Callable[[], None])
         running.release()
 
     thread = in_background(name, run, None)
-    while not running.acquire(timeout=0.05):
-        give_up()
+    try:
+        while not running.acquire(timeout=0.05):
+            give_up()
+    except BaseException:
+        _left_behind.append(thread)
+        raise
     if thread:
         thread.join()
     if errors:
         raise errors.pop()
     return results.pop()
+
+
+def await_left_behind() -> None:
+    """Those that are about to end must do so now: one that ends during Python's exit crashes it."""
+    deadline = time.monotonic() + 0.5
+    while _left_behind:
+        if thread := _left_behind.pop():
+            thread.join(max(0, deadline - time.monotonic()))

@@ -73,6 +73,24 @@ def test_loader_workers_do_not_hide_a_death(jobs, victim):
     job.wait()
 
 
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_death_while_a_group_connects(jobs, victim, size):
+    def train():
+        from pglife._store.adapter import GroupStore
+
+        with pglife.world() as root:
+            if root.rank == victim:
+                GroupStore.set = lambda *_: os._exit(9)  # gloo is about to publish its address
+            with pglife.stage("train", ranks=[victim] if size == 1 else None):
+                pass
+
+    job = jobs.start(lambda: caught(train), 3)
+    for survivor in job[:victim] + job[victim + 1 :]:
+        assert (type(survivor.result), survivor.result.ranks) == (pglife.PeerLostError, (victim,))
+    job.wait()
+
+
 def test_a_receive_from_any_rank_ends_too(jobs):
     def train():
         with pglife.stage("train") as s:
