@@ -128,9 +128,9 @@ def interrupt(size: int) -> float:
     return time.monotonic() - moment.value
 
 
-def slow_rank(how: str) -> bool:
+def slow_rank() -> bool:
     with pglife.stage("train") as stage:
-        if stage.rank == 0 and how == "gil":
+        if stage.rank == 1:
             ctypes.PyDLL(None).sleep(60)
         elif stage.rank == 0:
             subprocess.run(["sh", "-c", "kill -STOP $PPID; sleep 60; kill -CONT $PPID"], check=True)
@@ -155,9 +155,8 @@ def main() -> None:
         )
     measure("Ctrl-C, until no process is left", interrupt, "1 s")
     measure("A retry's next attempt", functools.partial(slowest, retrying_rank), "0.5 s")
-    for how, name in {"gil": "holds the GIL", "stop": "is stopped"}.items():
-        healthy = len(run_ranks(functools.partial(slow_rank, how), 4)) == 4
-        row(f"Rank 0 {name} for 60 s, once", "", "no error" if healthy else "FAILED", "no error")
+    outcome = "no error" if len(run_ranks(slow_rank, 4)) == 4 else "FAILED"
+    row("For 60 s, rank 0 stopped and rank 1 holding the GIL", "", outcome, "no error")
 
 
 if __name__ == "__main__":

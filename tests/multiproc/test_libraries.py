@@ -1,12 +1,14 @@
 """Each library, unmodified in stages, gives the numbers that it gives in a plain job."""
 
 import importlib.util
+import re
+import sys
 
 import pytest
 
 import pglife
 from tests.support import training, workloads
-from tests.support.jobs import Zygote
+from tests.support.jobs import ROOT, Zygote, script
 
 NEEDS = {
     **dict.fromkeys(("sampler", "join", "no_sync", "comm_hook", "zero", "dtensor"), "torch"),
@@ -126,3 +128,29 @@ def test_lightning_is_told_when_its_devices_do_not_fit_a_subset(jobs):
 
     for error in jobs.run(lambda: training.caught(program), tidy=False):
         assert "devices=2 and num_nodes=1, but this stage has 1 ranks" in str(error)
+
+
+def test_finetune_on_a_tiny_model(jobs):
+    require("transformers")
+
+    def build():
+        from tokenizers import Tokenizer, models, pre_tokenizers
+        from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+        letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+        tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(letters)}, []))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("tiny")
+        config = GPT2Config(vocab_size=256, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+        GPT2LMHeadModel(config).save_pretrained("tiny")
+
+    def program():
+        pglife.stage("build", ranks=[0])(build)()
+        sys.argv[1:] = ["--model=tiny"]
+        script(ROOT / "examples/finetune.py")()
+
+    job = jobs.start(program, tidy=False)
+    assert job.results == [None] * 2
+    losses = {name: float(loss) for name, loss in re.findall(r"loss, (.*): ([\d.]+)", job.output)}
+    assert losses["teacher after"] < losses["teacher before"]
+    assert losses["student after"] < losses["teacher before"]

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import re
+import runpy
 import signal
 import socket
 import subprocess
@@ -65,6 +66,11 @@ def quiet(text):
 
 def by_hand(rank, size, port, host="127.0.0.1"):
     return {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": host, "MASTER_PORT": port}
+
+
+def script(path):
+    """A program that runs the file as ``__main__``."""
+    return lambda: runpy.run_path(str(path), run_name="__main__") and None
 
 
 def torchrun(size, *arguments):

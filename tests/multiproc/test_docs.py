@@ -1,0 +1,81 @@
+"""Every Python snippet of the manual runs, and so do the examples."""
+
+import contextlib
+import re
+import sys
+
+import pytest
+
+from tests.support.jobs import ROOT, script
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HANGS = sorted((ROOT / "examples/hangs").glob("*.py"))
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+def test_the_snippets_of_a_page_run_as_one_script(jobs, page):
+    path = jobs.folder / "test_page.py"
+    path.write_text("\n".join(each for each in snippets(page) if "# Hangs" not in each))
+    if page.name == "testing.md":
+        assert "3 passed" in jobs.output_of([sys.executable, "-m", "pytest"], seconds=200)
+    elif page.name == "launching.md":
+        assert jobs.output_of([sys.executable, path]) == ""
+    else:
+        assert jobs.run(script(path), tidy=False, GLOO_SOCKET_IFNAME="lo") == [None, None]
+
+
+def test_the_readmes_plain_script_does_not_finish(jobs):
+    (source,) = [each for each in snippets(PAGES[0]) if "# Hangs" in each]
+    (path := jobs.folder / "plain.py").write_text(source)
+
+    def program():
+        import torch.distributed as dist
+
+        # The same script, with a timeout that a test can wait for.
+        dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.timedelta(seconds=2)
+        script(path)()
+
+    job = jobs.start(program, tidy=False, GLOO_SOCKET_IFNAME="lo")
+    assert all(job.wait())
+    assert "Timed out waiting" in job.output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        with contextlib.suppress(UnicodeDecodeError):
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in ["", *(h.lower().replace("`", "").replace(" ", "-") for h in headings)]
+
+
+@pytest.mark.parametrize("path", HANGS, ids=lambda path: path.stem)
+def test_the_manual_shows_the_real_report_of_each_mistake(jobs, path):
+    job = jobs.start(script(path), 3, tidy=False)
+    assert job.wait() == [1, 1, 1]
+    (reporter,) = [each for each in job if "Traceback" in each.output]
+    lines = [line.partition(": ")[2] for line in reporter.output.splitlines()]
+    last = max(index for index, line in enumerate(lines) if re.match(r"[\w.]+Error: ", line))
+    report = re.sub(r"number \d+", "number N", "\n".join(lines[last:]))
+    assert report in re.sub(r"number \d+", "number N", (ROOT / "docs/failures.md").read_text())
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_distil(jobs, size):
+    job = jobs.start(script(ROOT / "examples/distil.py"), size, tidy=False)
+    assert job.results == [None] * size
+    accuracies = re.findall(r"(teacher|student): held-out accuracy ([\d.]+)%", job.output)
+    assert [(name, float(each) >= 95) for name, each in accuracies] == [("teacher", True), ("student", True)]
+
+
+def test_trials(jobs):
+    job = jobs.start(script(ROOT / "examples/trials.py"), 4)
+    assert job.results == [None] * 4
+    serial, paired = job.output.removeprefix("one trial at a time").split("\ntwo trials at a time")
+    assert re.findall(r"rate (\S+) +diverged", serial) == ["30", "300"]
+    assert serial == paired
