@@ -16,8 +16,8 @@ def main() -> None:
     for size in (16, 128, 1024):
         with contextlib.closing(Simulation(size)) as simulation:
             simulation.stages(1)
-            seconds, requests = simulation.stages(10)
-            spread = statistics.median(simulation.spread() for _ in range(5))
+            seconds, requests = simulation.stages(5)
+            spread = statistics.median(simulation.spread() for _ in range(3))
         row(f"{size:,}", f"{requests:.1f}", show(seconds), show(spread))
 
 

@@ -1,21 +1,22 @@
 """The real control protocol against a real TCPStore, with a thread for each rank and no groups.
 
 Each rank has its watcher, which carries failures, but does not look for deadlock: with all ranks
-in one process, each look would walk the stacks of every other rank.
+in one process, each look would walk the stacks of every other rank. For the same reason waits do
+not wake up to look around: thousands of threads that did would only fight for the one GIL.
 """
 
 import contextlib
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-from pglife._control import failure, verdict
+from pglife._control import failure, meeting, verdict, watcher
 from pglife._control.job import Job, Scope
 from pglife._control.observer import Observer
-from pglife._control.watcher import Watcher
 from pglife._errors import StageError
 from pglife._launch.placement import Placement
 from pglife._launch.rendezvous import Session
@@ -28,7 +29,7 @@ from pglife._store.server import Server
 PATIENCE = 120.0
 
 
-class Listener(Watcher):
+class Listener(watcher.Watcher):
     def _look(self) -> None:
         pass
 
@@ -36,7 +37,11 @@ class Listener(Watcher):
 class Simulation:
     def __init__(self, size: int) -> None:
         self.size, self._server = size, Server("127.0.0.1", 0)
-        self._unused = socket.socket()
+        self._unused, self._patches = socket.socket(), contextlib.ExitStack()
+        for module in (meeting, watcher):
+            self._patches.enter_context(mock.patch.object(module, "_TICK", PATIENCE))
+        self._patches.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(1)
         members = tuple(
             Member(rank=r, host="h", machine="m", pid=r, ticket="") for r in range(size)
         )
@@ -56,8 +61,9 @@ class Simulation:
             self._watchers.append(Listener(job, Observer(job, {}, set())))
 
     def close(self) -> None:
-        for watcher in self._watchers:
-            watcher.stop()
+        for each in self._watchers:
+            each.stop()
+        self._patches.close()
         for job in self.jobs:
             job.store.close()
         self._server.close()

@@ -44,7 +44,9 @@ class Staging:
 
     def request_for(self, item: pytest.Function) -> Request:
         chosen = marker.options_of(item)
-        return Request(kind="stage", name=item.name, backend=chosen.backend, timeout=chosen.timeout)
+        return Request(
+            kind="stage", name=item.name, backend=chosen.backend, timeout=chosen.timeout, reuse=True
+        )
 
     def begin(self, item: pytest.Function) -> None:
         self._tests += 1

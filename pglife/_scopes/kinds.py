@@ -171,7 +171,9 @@ class StageFrame(Frame):
 
 
 def _is_reusable(default: Tracked) -> bool:
-    return registry.is_registered(default.group) and not default.broken and not default.transfers
+    # A send that nobody waited for could meet a receive of the next stage.
+    is_idle = default.posted == default.completed
+    return registry.is_registered(default.group) and not default.broken and is_idle
 
 
 def _advisor(built: "weakref.WeakSet[Any]") -> Any:

@@ -4,6 +4,8 @@ import contextlib
 import copy
 import io
 import logging
+import pickle
+import re
 
 import pytest
 import torch
@@ -183,6 +185,12 @@ def test_an_old_wrapper_runs_forward_alone_and_copies(retired, pglife_stage):
             assert torch.equal(net(inputs), retired.module(inputs))
             assert net.state_dict().keys() == {f"module.{n}" for n in retired.module.state_dict()}
             assert isinstance(net, type(retired))
+
+
+def test_pickles_of_old_wrappers_name_one_function_of_pglife(retired):
+    """Users store these, so that name must keep working."""
+    names = re.findall(rb"c(pglife[\w.]*)\n(\w+)\n", pickle.dumps(retired, protocol=2))
+    assert names == [(b"pglife._torch.wrappers", b"_blank")]
 
 
 def test_training_through_an_old_wrapper_says_to_wrap_again(retired):

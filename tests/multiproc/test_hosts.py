@@ -1,6 +1,7 @@
 """Jobs across two hosts."""
 
 import json
+import os
 import socket
 import threading
 import time
@@ -47,6 +48,27 @@ def test_two_stages_where_host_names_resolve_to_loopback(start, jobs):
     check_two_stages(start(program, PGLIFE_TRACE="trace.json").results, 4)
     events = json.loads((jobs.folder / "trace.json").read_text())["traceEvents"]
     assert len({each["tid"] for each in events if each["name"] == "b"}) == 4
+
+
+def test_srun_with_uneven_tasks_on_two_nodes(hosts, jobs):
+    step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 3}
+    step |= {"SLURM_STEP_NODELIST": "10.231.0.[1-2]", "SLURM_STEP_TASKS_PER_NODE": "2,1"}
+
+    def program():
+        with pglife.stage("sizes"):
+            local = os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"]
+        return local, two_stages()
+
+    job = Job(
+        jobs.rank(
+            program,
+            {**step, "SLURM_PROCID": rank, "SLURM_LOCALID": rank % 2},
+            namespace=hosts.names[rank // 2],
+        )
+        for rank in range(3)
+    )
+    assert [local for local, _ in job.results] == [("0", "2"), ("1", "2"), ("0", "1")]
+    check_two_stages([result for _, result in job.results], 3)
 
 
 def test_the_masters_name_resolves_only_after_a_while(start):

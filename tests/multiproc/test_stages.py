@@ -168,6 +168,15 @@ def test_reuse_keeps_only_a_healthy_group():
     assert group_of(reuse=True) is not first
 
 
+def test_reuse_drops_a_group_with_a_stray_send():
+    with pglife.stage("first", reuse=True) as s:
+        first = s.group
+        if s.rank == 0:
+            dist.isend(torch.ones(1), 1)
+    with pglife.stage("second", reuse=True) as s:
+        assert s.group is not first
+
+
 def test_destroying_the_default_group_ends_only_that_stage(pglife_stage):
     outer = dist.new_group([0, 1, 2])
     with pglife.stage("library"):
