@@ -207,7 +207,8 @@ def program(seed):
             if me == victim:
                 # Python drops a KeyboardInterrupt that lands in a finaliser, so press again.
                 signal_self(
-                    f"sleep {delay:f}; for n in 1 2; do kill -{ending} PID || exit; sleep 5; done 2>&-"
+                    f"sleep {delay:f}; kill -{ending} PID; sleep 5; "
+                    f'[ "$(cut -d" " -f4 /proc/$$/stat)" = PID ] && kill -{ending} PID'
                 )
             for finished in range(10_000):
                 run_node(draw_tree(draws, list(range(size)), f"last{finished}"), None, entered)
@@ -241,7 +242,9 @@ def run_job(jobs, seed):
 
 def soak(seeds, enough):
     zygote, tally = Zygote("tests.chaos"), collections.Counter()
-    for seed in itertools.takewhile(lambda _: not enough(tally), seeds):
+    for seed in seeds:
+        if enough(tally):
+            break
         try:
             with tempfile.TemporaryDirectory() as folder, Jobs(zygote, Path(folder)) as jobs:
                 tally += run_job(jobs, seed)

@@ -11,6 +11,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import attrs
 
@@ -99,7 +100,7 @@ def compare(
     The same round trip reads the verdict of ``news_of``.
     """
     digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
-    mine = [digest, job.rank, text[:2000], *places.here()]
+    mine: list[Any] = [digest, job.rank, text[:2000], *places.here()]
     news = [wire.peek(news_of.verdict)] if news_of else []
     data, *verdict = job.call(
         wire.claim(f"{key}/first", json.dumps(mine).encode()), *news, within=within

@@ -70,7 +70,10 @@ def test_distil(jobs, size):
     job = jobs.start(script(ROOT / "examples/distil.py"), size, tidy=False)
     assert job.results == [None] * size
     accuracies = re.findall(r"(teacher|student): held-out accuracy ([\d.]+)%", job.output)
-    assert [(name, float(each) >= 95) for name, each in accuracies] == [("teacher", True), ("student", True)]
+    assert [(name, float(each) >= 95) for name, each in accuracies] == [
+        ("teacher", True),
+        ("student", True),
+    ]
 
 
 def test_trials(jobs):

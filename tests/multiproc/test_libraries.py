@@ -141,7 +141,9 @@ def test_finetune_on_a_tiny_model(jobs):
         tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(letters)}, []))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
         PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("tiny")
-        config = GPT2Config(vocab_size=256, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+        config = GPT2Config(
+            vocab_size=256, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+        )
         GPT2LMHeadModel(config).save_pretrained("tiny")
 
     def program():
