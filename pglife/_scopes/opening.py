@@ -18,7 +18,7 @@ from pglife._scopes import timeline
 from pglife._scopes.options import WorldOptions
 from pglife._scopes.runtime import Runtime
 from pglife._text import shown
-from pglife._torch import backends, creation, names, registry
+from pglife._torch import backends, caches, creation, names, registry
 
 logger = logging.getLogger("pglife")
 
@@ -39,6 +39,7 @@ def prepare(
 ) -> tuple[Runtime, bool, str | None]:
     """Meet the other ranks. Returns the runtime, whether it adopts, and the trace's path."""
     names.prepare_torch()
+    caches.dtensor_clearers()
     env = Variables(os.environ)
     adopted, board = creation.has_default(), None
     if assigned:

@@ -1,15 +1,30 @@
 """State that torch derives from the default group. Stale, it gives wrong results."""
 
 import sys
+from collections.abc import Callable
+
+from pglife._torch.names import find, unsupported
+
+
+def dtensor_clearers() -> list[Callable[[], None]]:
+    """Nothing until DTensor is imported, which takes too long to do for every job."""
+    if "torch.distributed.tensor" not in sys.modules:
+        return []
+    if clear := find("torch.distributed.tensor.debug", "_clear_sharding_prop_cache"):
+        return [clear]
+    # Older releases have the caches, but no function that clears them.
+    path = "DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear"
+    if not (clear := find("torch.distributed.tensor", path)):
+        raise unsupported(["torch.distributed.tensor.debug._clear_sharding_prop_cache"])
+    native = find("torch._C", "_clear_DTensor_sharding_propagator_cache")
+    return [clear, native] if native else [clear]
 
 
 def reset_torch(*, renumbered: bool) -> None:
     """Call on each side of a stage. ``renumbered``: this rank's number or the size has changed."""
     # DTensor compares meshes by their layout, so a cached plan can name another stage's ranks.
-    if "torch.distributed.tensor" in sys.modules:
-        from torch.distributed.tensor import debug
-
-        debug._clear_sharding_prop_cache()
+    for clear in dtensor_clearers():
+        clear()
     # Compiled code has the rank and the size baked in.
     if renumbered and (dynamo := sys.modules.get("torch._dynamo")):
         dynamo.reset()

@@ -69,24 +69,29 @@ REQUIRED_FOR_NCCL = {
 }
 
 
+def find(module: str, path: str, default: object = None) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (AttributeError, ImportError):
+        return default
+
+
 def missing_names(required: Mapping[str, Sequence[str]] = REQUIRED) -> list[str]:
-    missing = []
-    for module, paths in required.items():
-        for path in paths:
-            try:
-                functools.reduce(getattr, path.split("."), importlib.import_module(module))
-            except (AttributeError, ImportError):
-                missing.append(f"{module}.{path}")
-    return missing
+    names = ((module, path) for module, paths in required.items() for path in paths)
+    return [".".join(name) for name in names if find(*name, default=...) is ...]
+
+
+def unsupported(missing: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"pglife cannot work with torch {torch.__version__}, which lacks {', '.join(missing)}. "
+        "Install a torch from 2.8 to 2.14, or a newer pglife."
+    )
 
 
 def prepare_torch() -> None:
     """Refuse a torch that pglife cannot drive, before anything is created."""
     nccl = dist.is_nccl_available() and torch.cuda.is_available()
     if missing := missing_names() + (missing_names(REQUIRED_FOR_NCCL) if nccl else []):
-        raise UsageError(
-            f"pglife cannot work with torch {torch.__version__}, which lacks "
-            f"{', '.join(missing)}. Install a torch from 2.8 to 2.14, or a newer pglife."
-        )
+        raise unsupported(missing)
     # The first DDP imports this, and its default arguments would pin that stage's group for ever.
     importlib.import_module("torch.distributed.nn.functional")

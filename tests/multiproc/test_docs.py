@@ -16,7 +16,7 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
 def test_the_snippets_of_a_page_run_as_one_script(jobs, page):
     path = jobs.folder / "test_page.py"
     path.write_text("\n".join(each for each in snippets(page) if "# Hangs" not in each))

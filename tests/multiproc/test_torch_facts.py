@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pglife._torch import frames, groups, names, recorder, wrappers
+from pglife._torch import caches, frames, groups, names, recorder, wrappers
 from tests.support import leaks, training
 from tests.support.training import caught, total
 
@@ -35,9 +35,8 @@ def test_the_required_names_exist():
 
 
 def test_the_names_that_are_needed_only_with_a_library():
-    assert callable(
-        importlib.import_module("torch.distributed.tensor.debug")._clear_sharding_prop_cache
-    )
+    importlib.import_module("torch.distributed.tensor")
+    assert caches.dtensor_clearers()
     assert callable(importlib.import_module("torch._dynamo").reset)
 
 

@@ -21,9 +21,13 @@ from tests.support.leaks import until
 ROOT = Path(__file__).parents[2]
 DEADLINE = 90
 
-# torch's own chatter: a name that it was told not to look up, and gloo's greeting in 2.8.
-_NOISE = re.compile(
-    r".*(hostname of the client socket cannot be retrieved|connected peer ranks).*\n?"
+# torch's own chatter: a name that it was told not to look up, and gloo's greeting in 2.8, whose
+# pieces interleave where ranks share a stream.
+_NO_NAME = re.compile(r".*hostname of the client socket cannot be retrieved.*\n?")
+_GREETING = re.compile(
+    r"^(\[Gloo\] Rank | is connected to | peer ranks\. |Expected number of connected peer ranks "
+    r"is : |\d)*(\n|\Z)",
+    re.MULTILINE,
 )
 _ports = itertools.count(os.getpid() * 97)
 
@@ -61,7 +65,8 @@ def stranger(port, reply):
 
 
 def quiet(text):
-    return _NOISE.sub("", text).strip("\n")
+    text = _NO_NAME.sub("", text)
+    return (_GREETING.sub("", text) if "[Gloo] Rank" in text else text).strip("\n")
 
 
 def by_hand(rank, size, port, host="127.0.0.1"):
