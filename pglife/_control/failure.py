@@ -135,7 +135,7 @@ def raised(error: BaseException, stage: str, rank: int, where: str, advice: str 
         trace = printable("".join(traceback.format_tb(error.__traceback__)).rstrip())
     summary = one_line(short_name(types[0]) + (f": {message}" if message else ""), 300)
     lines = [f"stage {shown(stage)} failed: rank {rank} ({where}) raised {summary}"]
-    lines += [f"  {line}" for line in trace.split("\n")] + [advice] * bool(advice)
+    lines += [f"  {line}" for line in trace.split("\n")] + [advice] * (advice not in message)
     return Failure(
         kind="raised",
         stage=stage,

@@ -100,6 +100,7 @@ def same_model(job: Job, scope: Scope, tensors: Sequence[str]) -> None:
     rank, *theirs = first.decode(errors="replace").split("\n")
     mine = text.split("\n")[1:]
     if len(first) == wire.MAX_VALUE or (pair := first_difference(theirs, mine)) is None:
+        barrier(job, scope, "ddp()", scope.timeout)  # or the first to come would not hear the rest
         return
     sides = [
         report.Side(who, line.replace("\0", ": "))

@@ -6,6 +6,7 @@ import io
 import logging
 import pickle
 import re
+import time
 
 import pytest
 import torch
@@ -42,10 +43,12 @@ ODD = {
 }
 
 
+@pytest.mark.parametrize("first", [0, 1])
 @pytest.mark.parametrize("difference", ODD)
-def test_models_that_differ_are_told_where(difference):
+def test_models_that_differ_are_told_where(difference, first):
     build, text = ODD[difference]
     with pytest.raises(pglife.StageMismatchError) as raised, pglife.stage("wrap") as s:
+        time.sleep(0.05 * (s.rank != first))
         s.ddp(build() if s.rank == 1 else nn.Linear(4, 8))
     assert text in str(raised.value)
     assert 1 in raised.value.ranks
@@ -78,9 +81,11 @@ def test_parameters_without_a_gradient_are_named(plain, skippers, steps):
 
 
 def test_a_last_backward_that_was_never_averaged_fails_the_stage():
-    with pytest.raises(UsageError, match="head.weight, head.bias"), pglife.stage("train") as s:
-        net = s.ddp(Branching())
-        net(torch.ones(2, 4), skip=True).sum().backward()
+    with pytest.raises(RuntimeError, match="head.weight, head.bias") as raised:  # noqa: SIM117
+        with pglife.stage("train") as s:
+            net = s.ddp(Branching())
+            net(torch.ones(2, 4), skip=True).sum().backward()
+    assert pglife.caused_by(raised.value, UsageError)
 
 
 INPUTS = {
