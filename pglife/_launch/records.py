@@ -26,7 +26,7 @@ class Record:
     members: tuple[Member, ...]
 
 
-def _start_of(pid: int) -> str | None:
+def start_of(pid: int) -> str | None:
     """None if the process is gone."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
@@ -45,7 +45,7 @@ def register(world: str, address: Address, members: tuple[Member, ...]) -> Calla
         address=address,
         command=" ".join(sys.argv),
         pid=os.getpid(),
-        started=_start_of(os.getpid()) or "",
+        started=start_of(os.getpid()) or "",
         machine=network.machine_id(),
         members=members,
     )
@@ -66,7 +66,7 @@ def running() -> Iterator[Record]:
             record = Record(**{**fields, "address": tuple(fields["address"]), "members": members})
         except (OSError, ValueError, TypeError, KeyError):
             continue
-        if _start_of(record.pid) != record.started:
+        if start_of(record.pid) != record.started:
             path.unlink(missing_ok=True)
         elif record.machine == network.machine_id():
             yield record

@@ -13,7 +13,10 @@ from types import TracebackType
 from pglife._control.failure import cause_of
 from pglife._control.job import Job
 from pglife._errors import StageError
+from pglife._launch.records import start_of
 from pglife._torch import frames
+
+_EXITING = 5.0  # seconds
 
 
 class Reporter:
@@ -30,6 +33,18 @@ class Reporter:
     def remove(self) -> None:
         if sys.excepthook is self:
             sys.excepthook = self._previous
+
+    def let_the_culprit_exit_first(self) -> None:
+        """An older torchrun finds its root cause among the ranks that have already exited."""
+        job, cause = self._job, self.fatal and cause_of(self.fatal)
+        under_torchrun = os.getpid() == self._pid and os.environ.get("TORCHELASTIC_ERROR_FILE")
+        if not (cause and under_torchrun) or job.rank in cause.ranks:
+            return
+        me, deadline = job.members[job.rank], time.monotonic() + _EXITING
+        culprits = (job.members[rank] for rank in cause.ranks)
+        pids = [each.pid for each in culprits if (each.machine, each.node) == (me.machine, me.node)]
+        while pids and None not in map(start_of, pids) and time.monotonic() < deadline:
+            time.sleep(0.02)
 
     def __call__(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None

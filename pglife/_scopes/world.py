@@ -102,6 +102,11 @@ class Process:
             runtime.disown()
 
     def close_at_exit(self) -> None:
+        self._close_what_is_open()
+        if self._reporter:
+            self._reporter.let_the_culprit_exit_first()
+
+    def _close_what_is_open(self) -> None:
         runtime, reporter = self.runtime, self._reporter
         if runtime is None or reporter is None or runtime.pid != os.getpid():
             return

@@ -286,7 +286,8 @@ def test_200_failed_stages_leave_threads_and_descriptors_flat(jobs):
 
 def test_torchrun_names_the_culprit_as_the_root_cause(jobs):
     (jobs.folder / "job.py").write_text(
-        "import pglife, torch.distributed as dist\n"
+        "import atexit, os, time, pglife, torch.distributed as dist\n"
+        "atexit.register(time.sleep, int(os.environ['RANK']))  # the culprit is slow to exit\n"
         "with pglife.stage('train') as s:\n"
         "    if s.rank == 1:\n"
         "        raise ValueError('bad batch')\n"
