@@ -39,6 +39,7 @@ class Sentinel:
         self._lifelines = Lifelines(job.members, job.rank, job.session.listener, self._selector)
         self._parent = os.getppid() if job.session.placement.source in _LAUNCHERS else None
         self._stopping = False
+        self._interrupted: places.Stack | None = None  # where Ctrl-C found the main thread
         self._stuck: tuple[object, float] = None, 0.0
         job.alert = self.wakeup.poke
         if hear_signals:
@@ -66,7 +67,7 @@ class Sentinel:
             ready = [key.fileobj for key, _ in self._selector.select(self._sleep())]
 
     def _sleep(self) -> float:
-        if self._job.failure:
+        if self._job.failure or self._interrupted:
             return _SETTLE / 2
         soonest = min((scope.expires for scope in self._job.scopes), default=math.inf)
         return max(0, min(1, soonest - time.monotonic()))
@@ -78,8 +79,13 @@ class Sentinel:
             self._report_loss(ranks, why)
         if self._parent is not None and os.getppid() != self._parent:
             last_resort(f"pglife: rank {job.rank} exits, because its launcher has died.")
-        if signal.SIGINT in signals:
-            self._interrupt()
+        if signal.SIGINT in signals or self._interrupted:
+            # A thread that is computing in C++ may go on to block there, so look until it returns.
+            stack = self._observer.glance(threading.main_thread().ident).stack
+            is_pending = signal.SIGINT in signals or stack == self._interrupted
+            self._interrupted = stack if is_pending and not job.failure else None
+            if self._interrupted:
+                self._interrupt()
         for scope in job.scopes:
             if time.monotonic() >= scope.expires:
                 scope.expires = math.inf
@@ -109,10 +115,12 @@ class Sentinel:
     def _interrupt(self) -> None:
         """Python raises KeyboardInterrupt only once the main thread's collective has ended."""
         if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            self._interrupted = None
             return
         job, main = self._job, threading.main_thread().ident
         first = self._observer.glance(main)
         if not first.in_torch and not any(each.nccl for each in first.groups):
+            self._interrupted = None
             return
         time.sleep(_SETTLE)
         second = self._observer.glance(main)

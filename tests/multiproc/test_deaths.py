@@ -172,6 +172,24 @@ def test_ctrl_c_ends_a_wait(jobs, where, whom):
     assert all("KeyboardInterrupt" in each.output for each in job)
 
 
+def test_ctrl_c_while_a_backward_computes_and_then_blocks(jobs):
+    def program():
+        with pglife.stage("train") as s:
+            net = s.ddp(training.model())
+            if s.rank == 0:
+                leaks.until(s.check, "the failure")
+            value = net(torch.ones(1, 4)).sum() * torch.eye(1500)
+            loss = (value @ value @ value @ value).sum()
+            print("backward")
+            loss.backward()
+
+    job = jobs.start(program, tidy=False)
+    job[1].await_text("backward")
+    job[1].signal(signal.SIGINT)
+    assert job.wait() == [1, -signal.SIGINT]
+    assert "KeyboardInterrupt" in job[0].output
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_handler_can_save_through_collectives(jobs, number):
     def program():
