@@ -31,7 +31,7 @@ _LAUNCHERS = ("torchrun", "Open MPI", "MPICH")
 
 
 class Sentinel:
-    def __init__(self, job: Job, observer: Observer, *, hear_signals: bool = True) -> None:
+    def __init__(self, job: Job, observer: Observer) -> None:
         self._job, self._observer = job, observer
         self._selector = selectors.PollSelector()
         self.wakeup = Wakeup()
@@ -42,8 +42,7 @@ class Sentinel:
         self._interrupted: places.Stack | None = None  # where Ctrl-C found the main thread
         self._stuck: tuple[object, float] = None, 0.0
         job.alert = self.wakeup.poke
-        if hear_signals:
-            self.wakeup.install()
+        self.wakeup.install()
         self._thread = threading.Thread(target=self._run, name="pglife-sentinel", daemon=True)
         self._thread.start()
 
