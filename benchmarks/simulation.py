@@ -18,8 +18,8 @@ from pglife._control import failure, meeting, verdict, watcher
 from pglife._control.job import Job, Scope
 from pglife._control.observer import Observer
 from pglife._errors import StageError
+from pglife._launch.party import Session
 from pglife._launch.placement import Placement
-from pglife._launch.rendezvous import Session
 from pglife._launch.roster import Door, Member
 from pglife._store import wire
 from pglife._store.client import Store

@@ -21,9 +21,10 @@ from pglife._cli.style import paint
 from pglife._control.failure import cause_of
 from pglife._errors import RendezvousError, UsageError
 from pglife._launch import devices, network, roster
+from pglife._launch.party import Session
 from pglife._launch.placement import Placement, place
 from pglife._launch.process import this_process
-from pglife._launch.rendezvous import Session, meet
+from pglife._launch.rendezvous import meet
 from pglife._launch.values import Variables
 from pglife._scopes import opening
 from pglife._scopes.stage import stage

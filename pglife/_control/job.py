@@ -17,7 +17,7 @@ import attrs
 from pglife._control import report, survey
 from pglife._control.failure import Failure
 from pglife._control.snapshot import Need
-from pglife._launch.rendezvous import Session
+from pglife._launch.party import Session
 from pglife._store import wire
 from pglife._store.connection import StoreLost, StoreSilent, show_address
 from pglife._text import duration, shown

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pglife._control import report
 from pglife._control.failure import cause_of, raised
 from pglife._control.job import BRIEFLY, Job, Scope
-from pglife._control.meeting import GO, Meeting, arrive, await_result, compare
+from pglife._control.meeting import GO, Decide, Meeting, arrive, await_result, compare
 from pglife._store import wire
 from pglife._text import one_line, shown
 
@@ -30,23 +30,42 @@ def _numbered(scope: Scope, series: str, number: int) -> Meeting:
     return Meeting(f"{scope.space}/{series}/{number}", scope.members)
 
 
+def _meet_next(
+    job: Job,
+    scope: Scope,
+    series: str,
+    doing: str,
+    timeout: float,
+    offer: str = "",
+    decide: Decide | bytes = GO,
+) -> bytes:
+    """Hold the series' current meeting, which deletes the keys of the one before."""
+    number = scope.counts[series]
+    meeting, previous = _numbered(scope, series, number), _numbered(scope, series, number - 1)
+    scope.litter.update(meeting.keys())
+    result = arrive(job, meeting, timeout, offer, decide, discard=previous.keys())
+    if result is None:
+        need = meeting.need(scope.space, series, number)
+        nudge = notice_breaks(job, scope, meeting)
+        result = await_result(job, scope, meeting, doing, need, timeout, meanwhile=nudge)
+    scope.litter.difference_update(previous.keys())
+    return result
+
+
+def _differ(job: Job, scope: Scope, cause: str, sides: Sequence[report.Side], remedy: str) -> None:
+    job.fail(scope, report.mismatch(scope.name, cause, sides, remedy))
+    job.check()
+
+
 def barrier(job: Job, scope: Scope, name: str | None, timeout: float) -> None:
     doing = "barrier" if name is None else f"barrier {shown(name)}"
     with _all_or_nothing(job, scope):
-        number = scope.count("barrier")
-        meeting, previous = (_numbered(scope, "barrier", n) for n in (number, number - 1))
+        meeting = _numbered(scope, "barrier", scope.count("barrier"))
         scope.litter.update(meeting.keys())
         if sides := compare(job, meeting.key, f"barrier({name!r})", timeout):
             remedy = "Every member must reach the same barriers, in the same order."
-            job.fail(
-                scope, report.mismatch(scope.name, "ranks are at different barriers", sides, remedy)
-            )
-            job.check()
-        if not arrive(job, meeting, timeout, discard=previous.keys()):
-            need = meeting.need(scope.space, "barrier", number)
-            nudge = notice_breaks(job, scope, meeting)
-            await_result(job, scope, meeting, doing, need, timeout, meanwhile=nudge)
-        scope.litter.difference_update(previous.keys())
+            _differ(job, scope, "ranks are at different barriers", sides, remedy)
+        _meet_next(job, scope, "barrier", doing, timeout)
 
 
 def gate(
@@ -60,9 +79,7 @@ def gate(
             remedy = (
                 "Every member must make every group, with the same ranks and in the same order."
             )
-            cause = "ranks asked for different subgroups in one call"
-            job.fail(scope, report.mismatch(scope.name, cause, sides, remedy))
-            job.check()
+            _differ(job, scope, "ranks asked for different subgroups in one call", sides, remedy)
         if not arrive(job, meeting, timeout):
             need = meeting.need(scope.space, "new_group", number) if number else None
             wait_or_withdraw(
@@ -107,8 +124,7 @@ def same_model(job: Job, scope: Scope, tensors: Sequence[str]) -> None:
         for who, line in zip((int(rank), job.rank), pair, strict=True)
     ]
     remedy = "DDP needs the same parameters and buffers on every member. Build them the same way."
-    job.fail(scope, report.mismatch(scope.name, "the ranks' models differ", sides, remedy))
-    job.check()
+    _differ(job, scope, "the ranks' models differ", sides, remedy)
 
 
 def first_difference(theirs: Sequence[str], mine: Sequence[str]) -> tuple[str, str] | None:
@@ -126,18 +142,9 @@ def shortest(job: Job, scope: Scope, length: int | None) -> int | None:
         return b"%d" % min((int(offer) for offer in offers.values() if offer), default=-1)
 
     with _all_or_nothing(job, scope):
-        number = scope.count("length")
-        meeting, previous = (_numbered(scope, "length", n) for n in (number, number - 1))
-        scope.litter.update(meeting.keys())
+        scope.count("length")
         offer = "" if length is None else str(length)
-        result = arrive(job, meeting, scope.timeout, offer, least, discard=previous.keys())
-        if result is None:
-            need = meeting.need(scope.space, "length", number)
-            nudge = notice_breaks(job, scope, meeting)
-            result = await_result(
-                job, scope, meeting, "lockstep", need, scope.timeout, meanwhile=nudge
-            )
-        scope.litter.difference_update(previous.keys())
+        result = _meet_next(job, scope, "length", "lockstep", scope.timeout, offer, least)
     return None if int(result) < 0 else int(result)
 
 

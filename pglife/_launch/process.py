@@ -1,5 +1,6 @@
-"""What this process can learn about its parent, and how it dies with its launcher."""
+"""Processes as the kernel sees them: their parents, their starts and their ends."""
 
+import contextlib
 import ctypes
 import multiprocessing
 import os
@@ -7,6 +8,7 @@ import signal
 import socket
 import struct
 import sys
+from pathlib import Path
 
 from pglife._launch.placement import Process
 from pglife._torch.frames import spawn_index
@@ -35,6 +37,18 @@ def die_with_parent() -> None:
     """Have the kernel kill this process when its parent dies, for as long as this thread lives."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def start_of(pid: int) -> str | None:
+    """When the process began, in the kernel's units. None if it is gone."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return None if state == b"Z" else fields[18].decode()
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.kill(pid, 0)
+            return ""
+    return None
 
 
 def describe_exit(code: int) -> str:

@@ -1,16 +1,15 @@
 """A note on each host of the jobs that run there, for ``pglife status``."""
 
-import contextlib
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import attrs
 
 from pglife._errors import UsageError
 from pglife._launch import local, network
+from pglife._launch.process import start_of
 from pglife._launch.roster import Member, to_json
 from pglife._store.connection import Address
 
@@ -24,18 +23,6 @@ class Record:
     started: str  # with the pid, tells the process from a later one with its number
     machine: str
     members: tuple[Member, ...]
-
-
-def start_of(pid: int) -> str | None:
-    """None if the process is gone."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return None if state == b"Z" else fields[18].decode()
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.kill(pid, 0)
-            return ""
-    return None
 
 
 def register(world: str, address: Address, members: tuple[Member, ...]) -> Callable[[], None]:

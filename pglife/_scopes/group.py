@@ -1,11 +1,63 @@
 """``pglife.group``."""
 
+from typing import Any
+
 import torch.distributed as dist
 
+from pglife._control import verdict
+from pglife._control.job import Scope
 from pglife._scopes import options
 from pglife._scopes.block import Block
-from pglife._scopes.kinds import GroupFrame
+from pglife._scopes.frame import Frame
 from pglife._scopes.options import Duration, Ranks, Request
+from pglife._scopes.runtime import Runtime
+from pglife._torch import creation, registry, wrappers
+
+
+class GroupFrame(Frame):
+    """The block of ``pglife.group``: a scope of the whole stage, which owns one plain group."""
+
+    group: Any = dist.GroupMember.NON_GROUP_MEMBER
+
+    def __init__(self, runtime: Runtime, request: Request) -> None:
+        self._owner = owner = runtime.innermost_stage()
+        stage, scope = owner.stage, None
+        if stage.ranks:
+            request.require_within(stage.size, stage.name)
+        if stage.member:
+            members = [stage.ranks[rank] for rank in request.ranks or range(stage.size)]
+            runtime.require_devices(request.backend or owner.backend, members)
+            runtime.job.check()
+            scope = Scope(
+                key=verdict.next_key(runtime.job.scopes[-1]),
+                name=stage.name,
+                ranks=stage.ranks,
+                members=stage.ranks,
+                timeout=owner.timeout(),
+                is_stage=False,
+            )
+        super().__init__(runtime, request, scope)
+
+    def set_up(self, scope: Scope) -> None:
+        runtime, request = self.runtime, self.request
+        verdict.enter(runtime.job, runtime.job.scopes[-2], scope, request.describe())
+        self.undo.callback(self._destroy, scope)
+        timeout = creation.as_timedelta(request.timeout or scope.timeout)
+        with runtime.making(scope), registry.no_trace_of_non_members():
+            ranks = request.ranks and list(request.ranks)
+            self.group = dist.new_group(ranks, timeout=timeout, backend=request.backend)
+
+    def release_wrappers(self) -> None:
+        for wrapper in list(self._owner.wrappers):
+            if getattr(wrapper, "process_group", None) is self.group:
+                wrappers.retire(wrapper, self._owner.stage.name)
+
+    def _destroy(self, scope: Scope) -> None:
+        self.group = dist.GroupMember.NON_GROUP_MEMBER
+        for each in scope.groups.all:
+            if registry.is_registered(each.group):
+                dist.destroy_process_group(each.group)
+        self.runtime.reaper.free(scope.groups.take())
 
 
 class GroupBlock(Block[GroupFrame]):

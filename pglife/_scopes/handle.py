@@ -17,7 +17,7 @@ from pglife._scopes.lockstep import Lockstep
 from pglife._text import shown
 
 if TYPE_CHECKING:
-    from pglife._scopes.kinds import StageFrame
+    from pglife._scopes.stage_frame import StageFrame
 
 T = TypeVar("T")
 

@@ -17,11 +17,12 @@ from pglife._control.sentinel import Sentinel
 from pglife._control.watcher import Watcher
 from pglife._errors import UsageError
 from pglife._launch import devices, records
-from pglife._launch.rendezvous import Session
+from pglife._launch.party import Session
 from pglife._scopes.factory import Factory
 from pglife._scopes.frame import Frame
-from pglife._scopes.kinds import RootFrame, StageFrame
 from pglife._scopes.options import WorldOptions
+from pglife._scopes.root import RootFrame
+from pglife._scopes.stage_frame import StageFrame
 from pglife._scopes.timeline import Timeline
 from pglife._text import shown
 from pglife._torch import backends, creation, recorder, registry, threads, wrappers

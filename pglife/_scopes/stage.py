@@ -11,8 +11,8 @@ from pglife._errors import UsageError
 from pglife._scopes import options
 from pglife._scopes.block import Block, enter
 from pglife._scopes.handle import Stage
-from pglife._scopes.kinds import StageFrame, stage_frame
 from pglife._scopes.options import Duration, Ranks, Request
+from pglife._scopes.stage_frame import StageFrame, stage_frame
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -13,7 +13,7 @@ from types import TracebackType
 from pglife._control.failure import cause_of
 from pglife._control.job import Job
 from pglife._errors import StageError
-from pglife._launch.records import start_of
+from pglife._launch.process import start_of
 from pglife._torch import frames
 
 _EXITING = 5.0  # seconds
