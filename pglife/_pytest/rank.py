@@ -17,7 +17,7 @@ import pytest
 from pglife._errors import PglifeError
 from pglife._launch.children import Channel, Message, join_parent
 from pglife._launch.placement import Placement
-from pglife._pytest import marker, plugin
+from pglife._pytest import logs, marker, plugin, results
 
 if TYPE_CHECKING:
     from pglife._pytest.staging import Staging
@@ -42,6 +42,7 @@ _UNWANTED_PLUGINS = ("lfplugin", "nfplugin", "timeout")
 def main() -> None:
     placement, channel = join_parent()
     order, _ = channel.receive()
+    _take_turns()
     sys.path[:] = order["path"]
     with (
         open(Path(order["folder"], f"stacks{placement.rank}"), "a") as stacks,
@@ -54,6 +55,13 @@ def main() -> None:
         code = pytest.main(order["arguments"], plugins)
     gc.freeze()  # or the interpreter's last collection takes half a second
     sys.exit(code)
+
+
+def _take_turns() -> None:
+    """Have no thread preempt the one that woke it. Where cores are few, that stalls gloo."""
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @contextlib.contextmanager
@@ -124,10 +132,12 @@ class Rank:
         process.assigned = Assignment(self._placement, WorldOptions(grace=GRACE))
         process.open(WorldOptions(backend="gloo"), implicit=False)
         self._channel.send({"event": "ready"})
-        while (order := self._channel.receive()[0])["do"] != "stop":
-            problem = self._run(order["test"]) if order["do"] == "run" else _release(session, order)
-            sys.stdout.flush()
-            self._channel.send({"event": "done", "problem": problem, "whole": world_is_whole()})
+        with logs.kept_attached():
+            while (order := self._channel.receive()[0])["do"] != "stop":
+                is_test = order["do"] == "run"
+                problem = self._run(order["test"]) if is_test else _release(session, order)
+                sys.stdout.flush()
+                self._channel.send({"event": "done", "problem": problem, "whole": world_is_whole()})
         with contextlib.suppress(PglifeError):
             process.close(None)
         return True
@@ -157,10 +167,14 @@ class Rank:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         is_subtest = type(report) is not pytest.TestReport
-        if self._running and (report.failed or not is_subtest):
+        if not self._running or (is_subtest and not report.failed):
+            return
+        if not results.is_plain_pass(report):
             config = self._running.config
             data = config.hook.pytest_report_to_serializable(config=config, report=report)
             self._channel.send({"event": "report", "report": data})
+        if report.when == "setup" and report.passed:
+            self._channel.send({"event": "set up"})
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 
 import pytest
 
-from pglife._pytest import marker, results
+from pglife._pytest import logs, marker, results
 from pglife._pytest.pool import Broken, Pool
 from pglife._pytest.rank import GRACE
 
@@ -37,8 +37,7 @@ class _Run:
         return self._reports
 
     def is_set_up(self) -> bool:
-        passed = [each for _, each in self.reports() if each.when == "setup" and each.passed]
-        return len(passed) == self.pool.size or self.is_over()
+        return self.pool.all_sent("set up") or self.is_over()
 
     def is_over(self) -> bool:
         done = self.pool.messages("done")
@@ -79,6 +78,11 @@ class Remote:
         self._files = list(dict.fromkeys(str(item.path) for item in items))
         self._pools: list[Pool] = []  # the last was used last
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        with logs.not_captured() if marker.is_distributed(item) else contextlib.nullcontext():
+            return (yield)
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
@@ -117,9 +121,8 @@ class Remote:
         report = yield
         if (run := item.stash.get(_RUN, None)) is None:
             return report
-        chosen = results.decisive(run.reports(), call.when)
-        if chosen and not call.excinfo and not run.broken:
-            results.merge(report, chosen, run.pool.size)
+        if not call.excinfo and not run.broken:
+            results.merge(report, results.decisive(run.reports(), call.when), run.pool.size)
         if call.when == "teardown":
             del item.stash[_RUN]
         return report

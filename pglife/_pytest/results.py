@@ -11,6 +11,12 @@ from pglife._text import name_ranks
 Reports = Sequence[tuple[int, pytest.TestReport]]
 
 
+def is_plain_pass(report: pytest.TestReport) -> bool:
+    """Such a report says nothing that the pytest process needs, so a rank does not send it."""
+    extra = report.sections or report.user_properties or hasattr(report, "wasxfail")
+    return report.passed and not extra
+
+
 def decode(config: pytest.Config, data: dict[str, Any]) -> pytest.TestReport:
     report: pytest.TestReport = config.hook.pytest_report_from_serializable(
         config=config, data=data
@@ -60,9 +66,12 @@ def ends_in_setup(reports: Reports) -> bool:
 
 def merge(report: pytest.TestReport, chosen: Reports, size: int) -> None:
     """Give ``report`` the outcome of the ``chosen`` ones, labelled with their ranks."""
+    report.outcome, report.longrepr = "passed", None
+    vars(report).pop("wasxfail", None)
+    if not chosen:
+        return
     first = chosen[0][1]
     report.outcome, report.longrepr = first.outcome, first.longrepr
-    vars(report).pop("wasxfail", None)
     if hasattr(first, "wasxfail"):
         report.wasxfail = first.wasxfail
     if not first.failed:

@@ -15,8 +15,8 @@ from pglife._errors import PeerFailedError, PglifeError, StageError
 from pglife._pytest import marker
 from pglife._scopes import block
 from pglife._scopes.handle import Stage
-from pglife._scopes.kinds import StageFrame, stage_frame
 from pglife._scopes.options import Request
+from pglife._scopes.stage_frame import StageFrame, stage_frame
 from pglife._scopes.world import process
 
 END = "end of the test"
@@ -26,6 +26,7 @@ END = "end of the test"
 class _Test:
     request: Request
     number: int
+    has_fixtures: bool  # of its own, whose teardown needs the stage
     entered: bool = False
     frame: StageFrame | None = None
     error: BaseException | None = None
@@ -50,7 +51,7 @@ class Staging:
 
     def begin(self, item: pytest.Function) -> None:
         self._tests += 1
-        item.stash[_TEST] = _Test(self.request_for(item), self._tests)
+        item.stash[_TEST] = _Test(self.request_for(item), self._tests, _has_fixtures(item))
         # Fixtures of a wider scope come first, and so belong to the world.
         definitions = item._fixtureinfo.name2fixturedefs
         names = [name for name in item.fixturenames if name != marker.FIXTURE]
@@ -106,9 +107,10 @@ class Staging:
             yield
             if caught := getattr(item, "_excinfo", None):  # unittest keeps its failures there
                 raise caught.pop(0).value
-            if (
-                test.frame and test.frame.stage.member
-            ):  # so that a peer's failure is not left to the teardown
+            # The ranks meet here, so that a peer's failure is not left to the teardown.
+            if not test.has_fixtures:
+                self.leave(item)
+            elif test.frame and test.frame.stage.member:
                 test.frame.stage.barrier(END)
             return None
         except BaseException as error:
@@ -132,11 +134,24 @@ class Staging:
             own = blame.own_exception(job, scope, error, failure)
             if own and not isinstance(own, PeerFailedError):
                 return error
+        elif not isinstance(error, StageError):
+            return error
         if failure is None:
             return error
         if failure.is_a(pytest.skip.Exception):
             return marker.skipped(f"rank {failure.ranks[0]} skipped: {failure.message}")
         return failure.error().with_traceback(_outside_pglife(error.__traceback__))
+
+
+def _has_fixtures(item: pytest.Function) -> bool:
+    found = item._fixtureinfo
+    return "request" in found.argnames or any(
+        each.scope == "function"
+        and each.argname != marker.FIXTURE
+        and each.func.__name__ != "get_direct_param_fixture_func"  # a parametrized argument
+        for definitions in found.name2fixturedefs.values()
+        for each in definitions
+    )
 
 
 def _outside_pglife(trace: TracebackType | None) -> TracebackType | None:

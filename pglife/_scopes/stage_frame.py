@@ -14,7 +14,7 @@ from pglife._scopes.frame import Frame
 from pglife._scopes.handle import Stage
 from pglife._scopes.options import Request
 from pglife._text import one_line, shown
-from pglife._torch import backends, caches, creation, libraries, registry, wrappers
+from pglife._torch import backends, caches, creation, libraries, recorder, registry, wrappers
 from pglife._torch.groups import Tracked
 
 if TYPE_CHECKING:
@@ -133,8 +133,9 @@ class StageFrame(Frame):
             self.undo.enter_context(libraries.seated(seat, before))
 
     def _show_in_profiler(self) -> None:
-        name = f"pglife.stage: {one_line(self.stage.name)}"
-        self.undo.enter_context(torch.profiler.record_function(name))
+        if recorder.is_profiling():  # a range is slow to open even when nobody records it
+            name = f"pglife.stage: {one_line(self.stage.name)}"
+            self.undo.enter_context(torch.profiler.record_function(name))
 
     def release_wrappers(self) -> None:
         for wrapper in list(self.wrappers):

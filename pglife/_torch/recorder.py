@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import torch
 
 from pglife._torch.backends import environment
 from pglife._torch.groups import Tracked
@@ -65,3 +66,8 @@ def parse(entries: list[dict[str, Any]], groups: Sequence[Tracked], now: float) 
         for entry in entries
         if entry["process_group"][0] in by_name
     ]
+
+
+def is_profiling() -> bool:
+    """Whether torch's profiler records this thread."""
+    return bool(torch.autograd._profiler_enabled())

@@ -84,6 +84,12 @@ class TestUnit(unittest.TestCase):
     def test_size(self):
         self.assertEqual(dist.get_world_size(), 2)
 
+def test_a_finalizer_runs_inside_the_stage(pglife_stage, request):
+    request.addfinalizer(pglife_stage.barrier)
+
+@pytest.mark.xfail("not dist.is_initialized()", strict=True)
+def test_marks_are_evaluated_in_the_ranks(pglife_stage): ...
+
 def test_ordinary_tests_join_no_group():
     assert not dist.is_initialized() and "X" not in os.environ
 
@@ -127,7 +133,7 @@ def test_ordinary_pytest_features_on_one_warm_pool(project, pytester):
         note(f"pid {os.getpid()}")
     """
     result = project(ORDINARY, "--junitxml=junit.xml", "-k", "not deselected", test_later=later)
-    result.assert_outcomes(passed=8, skipped=3, errors=5, deselected=1)
+    result.assert_outcomes(passed=10, skipped=3, errors=5, deselected=1)
     for line in (
         "pglife: world_size=0 is not a whole number of 1 or more*",
         "*no option 'worldsize'. Did you mean 'world_size'?",
@@ -145,7 +151,7 @@ def test_ordinary_pytest_features_on_one_warm_pool(project, pytester):
     assert events == [each for each in order for _ in range(2)]
     assert len({line for line in notes(pytester) if line.startswith("pid")}) == 2
     report = ET.parse(pytester.path / "junit.xml")
-    assert len(report.findall(".//testcase")) == 16
+    assert len(report.findall(".//testcase")) == 18
     assert [each.get("value") for each in report.findall(".//property")] == ["0", "0"]
 
 
@@ -208,15 +214,28 @@ def test_crashes_hangs_and_deadlocks_fail_one_test_each(project, pytester):
             dist.barrier()
 
         @pytest.mark.pglife(deadline=60)
-        def test_deadlock(pglife_stage):
+        def test_deadlock(pglife_stage, tmp_path):
             if pglife_stage.rank:
                 dist.barrier()
+
+        @pytest.mark.pglife(deadline=60)
+        @pytest.mark.parametrize("waiter", [1])
+        def test_deadlock_with_no_fixture(pglife_stage, waiter):
+            if pglife_stage.rank == waiter:
+                dist.barrier()
+
+        @pytest.mark.pglife(world_size=1, deadline=60)
+        def test_fails_at_the_exit(pglife_stage):
+            pair = torch.nn.Linear(1, 1)
+            pair.unused = torch.nn.Parameter(torch.ones(1))
+            sys.kept = pglife_stage.ddp(pair)
+            sys.kept(torch.ones(1)).backward()
 
         @pytest.mark.pglife(world_size=1, deadline=60)
         def test_goes_on(): ...
         """
     )
-    result.assert_outcomes(failed=3, passed=1)
+    result.assert_outcomes(failed=5, passed=1)
     result.stdout.fnmatch_lines(
         [
             "pglife: rank 1 was killed by SIGKILL",
@@ -228,6 +247,9 @@ def test_crashes_hangs_and_deadlocks_fail_one_test_each(project, pytester):
             "    ctypes.PyDLL(None).sleep(100)",
             "E *DeadlockError*",
             "E *rank 0 *end of the test*",
+            "E *DeadlockError*",
+            "E *rank 0 *finished*",
+            "E *UsageError: These parameters got no gradient*unused*",
         ]
     )
 
@@ -254,6 +276,36 @@ def test_fixtures_that_fail_on_one_rank(project):
     result.assert_outcomes(passed=1, errors=2)
     result.stdout.fnmatch_lines(["*ERROR at teardown*", "?rank 1? Traceback*", "*: in teardown"])
     result.stdout.fnmatch_lines(["*ERROR at setup*", "?rank 1 of 2?", "E *: in setup"])
+
+
+@pytest.mark.parametrize("level", [[], ["--log-level=INFO"]], ids=["default", "log-level"])
+def test_logs_are_captured_as_in_an_ordinary_test(project, pytester, level):
+    source = """
+    logger = logging.getLogger("own")
+
+    @pytest.fixture(params=[False, True, False])
+    def propagate(request):
+        logger.propagate = request.param
+        logging.warning("in setup")
+
+    class Ordinary:
+        def test_once(self, propagate, caplog):
+            logger.warning("in call")
+            logging.info("detail")
+            note((caplog.messages, len(caplog.get_records("setup"))))
+            logging.basicConfig(force=True, stream=sys.stdout)  # which removes pytest's handlers
+
+    class TestHere(Ordinary): ...
+    @pytest.mark.pglife(world_size=1)
+    class TestInARank(Ordinary): ...
+    class TestHereAgain(Ordinary): ...
+    """
+    result = project(source, *level)
+    result.assert_outcomes(passed=9)
+    result.stdout.fnmatch_lines(["*Captured log of rank 0*", "WARNING * in setup"])
+    found = notes(pytester)
+    assert found[1] == str((["in call", "detail"] if level else ["in call"], 1))
+    assert found == found[:3] * 3
 
 
 def test_isolate_and_pytest_timeout(project, pytester):
