@@ -39,7 +39,7 @@ def prepare(
 ) -> tuple[Runtime, bool, str | None]:
     """Meet the other ranks. Returns the runtime, whether it adopts, and the trace's path."""
     names.prepare_torch()
-    caches.dtensor_clearers()
+    caches.require_clearers()
     env = Variables(os.environ)
     adopted, board = creation.has_default(), None
     if assigned:

@@ -1,9 +1,19 @@
 """State that torch derives from the default group. Stale, it gives wrong results."""
 
+import contextlib
+import importlib
 import sys
 from collections.abc import Callable
 
-from pglife._torch.names import find, unsupported
+from pglife._torch.names import find, is_known_release, unsupported
+
+
+def require_clearers() -> None:
+    """On a torch that the tests have not seen, DTensor's slow import beats failing halfway."""
+    if not is_known_release():
+        with contextlib.suppress(ImportError):
+            importlib.import_module("torch.distributed.tensor")
+    dtensor_clearers()
 
 
 def dtensor_clearers() -> list[Callable[[], None]]:

@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import inspect
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +20,8 @@ if not dist.is_available():
 
 c10d: Any = importlib.import_module("torch.distributed.distributed_c10d")
 native: Any = importlib.import_module("torch._C._distributed_c10d")
+
+_OLDEST, _NEWEST = (2, 8), (2, 14)  # the releases on which the tests pin these names
 
 TABLES = (
     "pg_map",
@@ -54,10 +58,20 @@ REQUIRED = {
         "_find_tensors",
         "_to_kwargs",
     ),
-    "torch": ("_disable_dynamo",),
+    "torch": ("_disable_dynamo", "autograd._profiler_enabled"),
     "torch._C": ("_will_engine_execute_node",),
 }
 
+# Those of _new_process_group_helper, through which every group is made.
+_ARGUMENTS = (
+    "backend",
+    "global_ranks_in_group",
+    "group_name",
+    "group_rank",
+    "group_size",
+    "store",
+    "timeout",
+)
 
 REQUIRED_FOR_NCCL = {
     "torch._C._distributed_c10d": (
@@ -81,17 +95,28 @@ def missing_names(required: Mapping[str, Sequence[str]] = REQUIRED) -> list[str]
     return [".".join(name) for name in names if find(*name, default=...) is ...]
 
 
+def missing_arguments() -> list[str]:
+    taken = inspect.signature(c10d._new_process_group_helper).parameters
+    return [f"_new_process_group_helper({name}=)" for name in _ARGUMENTS if name not in taken]
+
+
+def is_known_release() -> bool:
+    release = re.fullmatch(r"(\d+)\.(\d+)\.\d+(\+.*)?", torch.__version__)
+    return release is not None and _OLDEST <= (int(release[1]), int(release[2])) <= _NEWEST
+
+
 def unsupported(missing: Sequence[str]) -> UsageError:
     return UsageError(
         f"pglife cannot work with torch {torch.__version__}, which lacks {', '.join(missing)}. "
-        "Install a torch from 2.8 to 2.14, or a newer pglife."
+        "Install a torch from {}.{} to {}.{}, or a newer pglife.".format(*_OLDEST, *_NEWEST)
     )
 
 
 def prepare_torch() -> None:
     """Refuse a torch that pglife cannot drive, before anything is created."""
     nccl = dist.is_nccl_available() and torch.cuda.is_available()
-    if missing := missing_names() + (missing_names(REQUIRED_FOR_NCCL) if nccl else []):
+    missing = missing_names() + (missing_names(REQUIRED_FOR_NCCL) if nccl else [])
+    if missing := missing or missing_arguments():
         raise unsupported(missing)
     # The first DDP imports this, and its default arguments would pin that stage's group for ever.
     importlib.import_module("torch.distributed.nn.functional")

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +16,10 @@ from pglife._text import shown
 # Everything through which a wrapper reaches its group.
 _RELEASED = ("reducer", "logger", "process_group", "device_mesh")
 _MOST_NAMES = 10
+# Where torch lacks it, this module must still load, so that the world can say so when it opens.
+_never_compiled: Callable[[Any], Callable[..., None]] = getattr(
+    torch, "_disable_dynamo", lambda function: function
+)
 
 
 def retire(ddp: Any, stage: str) -> None:
@@ -49,7 +53,7 @@ class RetiredDDP(DistributedDataParallel):
             self._guard(output)
         return output
 
-    @torch._disable_dynamo
+    @_never_compiled
     def _guard(self, output: object) -> None:
         trainable = [p for p in self.module.parameters() if p.requires_grad]
         if trainable:
@@ -133,7 +137,7 @@ def _reduced_names(ddp: Any) -> Iterator[str]:
             yield name
 
 
-@torch._disable_dynamo
+@_never_compiled
 def require_reduced(ddp: Any, inputs: object = None) -> None:
     """A forward pre-hook: torch's own error for this gives indices, not names."""
     if torch.is_grad_enabled() and (advice := unreduced(ddp)):

@@ -1,7 +1,6 @@
 """What pglife assumes about torch, pinned on plain torch. A failure here explains others."""
 
 import importlib
-import inspect
 import threading
 from datetime import timedelta
 from pathlib import Path
@@ -47,9 +46,7 @@ def test_the_names_that_nccl_needs():
 
 
 def test_the_arguments_through_which_groups_are_made():
-    needed = {"backend", "group_name", "global_ranks_in_group", "group_rank", "group_size"}
-    parameters = inspect.signature(names.c10d._new_process_group_helper).parameters
-    assert needed | {"store", "timeout"} <= set(parameters)
+    assert names.missing_arguments() == []
 
 
 def test_a_receive_that_times_out_ends_a_blocked_collective(plain):
