@@ -18,6 +18,7 @@ import pglife
 from tests.support import leaks, training
 from tests.support.counts import assert_flat, settled_counts
 from tests.support.jobs import torchrun
+from tests.support.launchers import MPIRUN, mpirun
 from tests.support.training import caught, total
 
 DEATHS = {
@@ -318,14 +319,17 @@ def test_torchrun_names_the_culprit_as_the_root_cause(jobs):
     assert "ValueError: bad batch" in summary
 
 
-def test_ranks_exit_when_their_launcher_dies(jobs):
+@pytest.mark.parametrize("name", ["torchrun", *MPIRUN])
+def test_ranks_exit_when_their_launcher_dies(jobs, name):
+    library = "CDLL" if name == "mpirun.openmpi" else "PyDLL"  # which keeps the GIL
     (jobs.folder / "job.py").write_text(
         "import ctypes, os, pglife\n"
         "with pglife.stage('train') as s:\n"
         "    os.write(1, f'pid {os.getpid()} of rank {s.rank}\\n'.encode())\n"
-        "    ctypes.PyDLL(None).sleep(100)\n"
+        f"    ctypes.{library}(None).sleep(100)\n"
     )
-    launcher = jobs.command(torchrun(2, "job.py"))
+    command = torchrun(2) if name == "torchrun" else [*mpirun(name), "-np", "2", sys.executable]
+    launcher = jobs.command([*command, "job.py"])
     for rank in range(2):
         launcher.await_text(f"of rank {rank}")
     launcher.signal(signal.SIGKILL)

@@ -7,13 +7,9 @@ import sys
 import pytest
 
 from tests.support.jobs import ROOT, script
+from tests.support.manual import PAGES, snippets
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 HANGS = sorted((ROOT / "examples/hangs").glob("*.py"))
-
-
-def snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)

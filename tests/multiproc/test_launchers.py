@@ -1,13 +1,12 @@
 """One script under every launcher."""
 
 import json
-import os
-import shutil
 import sys
 
 import pytest
 
 from tests.support.jobs import ROOT, Job, free_port, torchrun
+from tests.support.launchers import MPIRUN, mpirun, srun
 from tests.support.training import caught, check_two_stages, two_stages
 
 SCRIPT = ROOT / "tests/support/two_stages.py"
@@ -61,36 +60,13 @@ def test_torch_multiprocessing_spawn(jobs):
     check_results(jobs, 2)
 
 
-MPIRUN = {
-    "mpirun.openmpi": [
-        *("--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
-        *("--mca", "oob_tcp_if_include", "lo", "--mca", "plm", "isolated"),
-    ],
-    "mpirun.mpich": ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"],
-}
-
-
-@pytest.mark.parametrize("mpirun", MPIRUN)
-def test_mpirun(jobs, mpirun):
-    if not shutil.which(mpirun):
-        pytest.skip(f"{mpirun} is not installed")
+@pytest.mark.parametrize("name", MPIRUN)
+def test_mpirun(jobs, name):
     # As inside an allocation, where each rank inherits its helper's SLURM variables.
     inherited = [f"{name}={value}" for name, value in srun(0, 1).items()]
-    command = [mpirun, *MPIRUN[mpirun], "-np", "2", "env", *inherited, sys.executable, SCRIPT]
+    command = [*mpirun(name), "-np", "2", "env", *inherited, sys.executable, SCRIPT]
     assert jobs.output_of(command) == ""
     check_results(jobs, 2)
-
-
-def srun(rank, size, step=0):
-    return {
-        "SLURM_JOB_ID": os.getpid(),
-        "SLURM_STEP_ID": step,
-        "SLURM_PROCID": rank,
-        "SLURM_LOCALID": rank,
-        "SLURM_STEP_NUM_TASKS": size,
-        "SLURM_STEP_NODELIST": "localhost",
-        "SLURM_STEP_TASKS_PER_NODE": size,
-    }
 
 
 def test_two_srun_steps_side_by_side(jobs):

@@ -1,0 +1,83 @@
+"""The manual's shell snippets run, with loopback for their hosts and two ranks for their sizes."""
+
+import json
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.jobs import ROOT, Job, free_port
+from tests.support.launchers import mpirun, srun
+from tests.support.manual import PAGES, snippets
+
+RUN_BY_CI = ("scripts/example", "scripts/test", "pip install", "python benchmarks")
+SMALLER = {
+    r"--host \S+": "--host localhost:2",
+    r"node1|trainer-0": "127.0.0.1",
+    r"(?<=--nnodes=2)(.*)per-node=\d+": r"\1per-node=1",
+    r"(per-node=|-np )[3-9]": r"\g<1>2",
+}
+SECOND_HOST = {"--node-rank=0": "--node-rank=1", "RANK=0": "RANK=1"}
+TRAIN = """
+import pathlib, pglife
+with pglife.stage("train") as stage:
+    pathlib.Path(f"rank {stage.rank} of {stage.size}").touch()
+"""
+
+
+def commands():
+    for page in PAGES:
+        for block in snippets(page, "sh"):
+            if block.startswith("#!"):
+                yield block
+            else:
+                yield from (line.partition("#")[0].strip() for line in block.splitlines())
+
+
+@pytest.mark.parametrize("command", [each for each in commands() if each.startswith(RUN_BY_CI)])
+def test_ci_runs_the_commands_that_install_or_take_long(command):
+    lines = (ROOT / ".ci/run").read_text().splitlines()
+    assert any(command in line for line in lines if not line.startswith("#"))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [each for each in commands() if not each.startswith(RUN_BY_CI)],
+    ids=lambda command: command.splitlines()[-1],
+)
+def test_a_command_runs(jobs, command):
+    (jobs.folder / "train.py").write_text(TRAIN)
+    (jobs.folder / "job.py").write_text(snippets(ROOT / "docs/quickstart.md")[0] + TRAIN)
+    (jobs.folder / "examples").symlink_to(ROOT / "examples")
+    port = free_port()
+    for pattern, smaller in {**SMALLER, "29500": str(port)}.items():
+        command = re.sub(pattern, smaller, command)
+    if command.startswith("mpirun"):
+        command = command.replace("mpirun", shlex.join(mpirun("mpirun.openmpi")))
+    hosts = [command, *(command.replace(a, b) for a, b in SECOND_HOST.items() if a in command)]
+    variables = {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PGLIFE_BACKEND": "gloo",
+        # torchrun reads its defaults from these.
+        "PET_MASTER_ADDR": "127.0.0.1",
+        "PET_LOCAL_ADDR": "127.0.0.1",
+        "PET_MASTER_PORT": port,
+    }
+    if "srun" in command:  # no SLURM here: each task runs the script with its own variables
+        script = f'srun() {{ "$@"; }}\n{command}'
+        job = Job(jobs.command(["bash", "-ec", script], **variables, **srun(n, 2)) for n in (0, 1))
+    else:
+        if "mpirun" in command:
+            variables["MASTER_PORT"] = port
+        job = Job(jobs.command(["bash", "-ec", each], **variables) for each in hosts)
+    assert not any(job.wait(200)), job.output
+    if "PGLIFE_TRACE" in command:
+        events = json.loads((jobs.folder / "trace.json").read_text())["traceEvents"]
+        assert {"teacher", "student", "evaluate"} <= {each["name"] for each in events}
+    else:
+        size = 1 if command.startswith("python") else 2
+        ranks = sorted(path.name for path in jobs.folder.glob("rank *"))
+        assert ranks == [f"rank {rank} of {size}" for rank in range(size)]
