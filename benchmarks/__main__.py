@@ -5,4 +5,6 @@ import sys
 from pathlib import Path
 
 for name in ("cost", "faults", "scale", "testing"):
-    subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)
+    subprocess.run(
+        [sys.executable, Path(__file__).with_name(f"{name}.py"), *sys.argv[1:]], check=True
+    )

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from measuring import compare, free_port, heading, row, run_ranks, timed  # isort: skip
+from measuring import compare, free_port, heading, row, run_ranks, sized, timed  # isort: skip
 
 import torch
 import torch.distributed as dist
@@ -56,7 +56,7 @@ def empty_stages() -> Turns:
         dist.barrier()
         return timed(stage)
 
-    for turn in range(7):
+    for turn in range(sized(7)):
         by_hand(f"warm {turn}")
         turns["plain"].append(
             sum(timed(functools.partial(by_hand, f"{turn} {n}")) for n in range(30)) / 30
@@ -112,7 +112,7 @@ def steps() -> Turns:
             measure("stage", net := DistributedDataParallel(model))
             measure("lockstep", net, stage.lockstep(range(12)))
 
-    for turn in range(100):
+    for turn in range(sized(100)):
         for each in (without, inside)[:: 1 if turn % 2 else -1]:
             each(turn)
     pglife.world()(dist.barrier)()  # rank 0 holds the plain store until all have finished with it
@@ -121,7 +121,8 @@ def steps() -> Turns:
 
 def lockstep_alone() -> float:
     with pglife.world() as root:
-        return timed(lambda: list(root.lockstep(range(5000)))) / 5000
+        count = sized(5000, 50)
+        return timed(lambda: list(root.lockstep(range(count)))) / count
 
 
 RESTARTED = """
@@ -180,8 +181,8 @@ def idle_shares() -> list[float]:
 
         time.sleep(1)
         before = seconds()
-        time.sleep(10)
-        return [(after - then) / 10 for then, after in zip(before, seconds(), strict=True)]
+        time.sleep(span := sized(10, 1))
+        return [(after - then) / span for then, after in zip(before, seconds(), strict=True)]
 
     init(store := live_store(), "idle")
     plain, _ = idle()
@@ -195,11 +196,11 @@ def idle_shares() -> list[float]:
 
 
 def growth() -> float:
-    megabytes = []
-    for number in range(1, 5001):
+    megabytes, last = [], sized(5000, 50)
+    for number in range(1, last + 1):
         with pglife.stage("many") as stage:
             stage.ddp(nn.Linear(4, 4))(torch.ones(4)).sum().backward()
-        if number in (500, 5000):
+        if number in (last // 10, last):
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             megabytes.append(pages * os.sysconf("SC_PAGE_SIZE") / 1e6)
     return megabytes[1] - megabytes[0]
@@ -220,7 +221,7 @@ def main() -> None:
     row(
         "`lockstep` alone, each step", f"{run_ranks(lockstep_alone, 2)[0] * 1e3:.2f} ms", "", "", ""
     )
-    pairs = [(run_ranks(restart_by_retry, 2)[1], restart_by_torchrun()) for _ in range(3)]
+    pairs = [(run_ranks(restart_by_retry, 2)[1], restart_by_torchrun()) for _ in range(sized(3))]
     ours, theirs = zip(*pairs, strict=True)
     compare("From a fault to the next step", ours, theirs, "0.033x")
     plain, whole, own = map(max, zip(*run_ranks(idle_shares, 2).values(), strict=True))

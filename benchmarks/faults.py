@@ -12,14 +12,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from measuring import FORK, heading, row, run_ranks, show  # isort: skip
+from measuring import FORK, heading, row, run_ranks, show, sized  # isort: skip
 
 import torch
 import torch.distributed as dist
 
 import pglife
 
-JOBS = 20
+JOBS, STALL = sized(20, 1), sized(60, 1)
 SETTLED = 0.05  # by when the other ranks are blocked
 moment = FORK.Value("d", lock=False)
 
@@ -131,9 +131,11 @@ def interrupt(size: int) -> float:
 def slow_rank() -> bool:
     with pglife.stage("train") as stage:
         if stage.rank == 1:
-            ctypes.PyDLL(None).sleep(60)
+            ctypes.PyDLL(None).sleep(STALL)
         elif stage.rank == 0:
-            subprocess.run(["sh", "-c", "kill -STOP $PPID; sleep 60; kill -CONT $PPID"], check=True)
+            subprocess.run(
+                ["sh", "-c", f"kill -STOP $PPID; sleep {STALL}; kill -CONT $PPID"], check=True
+            )
         collective(None)
     return True
 
@@ -156,7 +158,7 @@ def main() -> None:
     measure("Ctrl-C, until no process is left", interrupt, "1 s")
     measure("A retry's next attempt", functools.partial(slowest, retrying_rank), "0.5 s")
     outcome = "no error" if len(run_ranks(slow_rank, 4)) == 4 else "FAILED"
-    row("For 60 s, rank 0 stopped and rank 1 holding the GIL", "", outcome, "no error")
+    row(f"For {STALL} s, rank 0 stopped and rank 1 holding the GIL", "", outcome, "no error")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,11 @@ import torch._dynamo  # or each forked rank would import it for its first DDP
 FORK = multiprocessing.get_context("fork")
 
 
+def sized(full: int, quick: int = 2) -> int:
+    """``--quick`` only shows that the benchmarks run. Its figures mean nothing."""
+    return quick if "--quick" in sys.argv else full
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as sock:
         return int(sock.getsockname()[1])
@@ -60,12 +65,18 @@ def show(seconds: float) -> str:
     return f"{seconds:.3g} s" if abs(seconds) >= 0.9995 else f"{seconds * 1e3:.3g} ms"
 
 
+def spread(ratios: Sequence[float]) -> str:
+    if len(ratios) == 1:
+        return f"{ratios[0]:.3g}x"
+    low, middle, high = statistics.quantiles(ratios, method="inclusive")
+    return f"{middle:.3g}x ({low:.3g}-{high:.3g})"
+
+
 def compare(work: str, ours: Sequence[float], theirs: Sequence[float], target: str) -> None:
     """One row from paired turns: both medians, then the median ratio with its quartiles."""
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    low, middle, high = statistics.quantiles(ratios, method="inclusive")
     times = (show(statistics.median(each)) for each in (ours, theirs))
-    row(work, *times, f"{middle:.3g}x ({low:.3g}-{high:.3g})", target)
+    row(work, *times, spread(ratios), target)
 
 
 def row(*cells: object) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import resource
 import statistics
 
-from measuring import heading, row, show  # isort: skip
+from measuring import heading, row, show, sized  # isort: skip
 
 from simulation import Simulation
 
@@ -13,7 +13,7 @@ def main() -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 20_000), most))
     heading("Ranks", "Requests for each rank and stage", "A stage", "Spreading a failure")
-    for size in (16, 128, 1024):
+    for size in (16, 128, 1024)[: sized(3, 1)]:
         with contextlib.closing(Simulation(size)) as simulation:
             simulation.stages(1)
             seconds, requests = simulation.stages(5)

@@ -1,13 +1,14 @@
 """One small two-rank DDP test, under pglife and under the usual ways, each in a pytest run."""
 
+import collections
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import xml.etree.ElementTree as ET
 from pathlib import Path
 
-from measuring import heading, row, show  # isort: skip
+from measuring import heading, row, show, sized, spread  # isort: skip
 
 BODY = """
 import pytest, torch, torch.distributed as dist
@@ -28,7 +29,7 @@ METHODS = "for number in range({count}): setattr(Test, f'test_{{number}}', Test.
 
 WAYS = {
     "pglife": (
-        200,
+        sized(300, 5),
         """
 @pytest.mark.parametrize("number", range({count}))
 def test(pglife_stage, number):
@@ -36,7 +37,7 @@ def test(pglife_stage, number):
 """,
     ),
     "`mp.spawn`": (
-        4,
+        3,
         """
 @pytest.mark.parametrize("number", range({count}))
 def test(tmp_path, number):
@@ -44,7 +45,7 @@ def test(tmp_path, number):
 """,
     ),
     "`MultiProcessTestCase`": (
-        4,
+        3,
         TORCH
         + """
 class Test(common.MultiProcessTestCase):
@@ -58,7 +59,7 @@ class Test(common.MultiProcessTestCase):
         + METHODS,
     ),
     "`MultiProcContinuousTest`": (
-        200,
+        sized(300, 5),
         TORCH
         + """
 class Test(common.MultiProcContinuousTest):
@@ -73,26 +74,52 @@ class Test(common.MultiProcContinuousTest):
     ),
 }
 
+# What the class would cost under the scheduling policy that pglife gives its ranks.
+WAYS["The same under `SCHED_BATCH`"] = (
+    sized(300, 5),
+    "import os; os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))\n"
+    + WAYS["`MultiProcContinuousTest`"][1],
+)
+
+CLOCK = """
+import os, time, pytest
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol():
+    began = time.perf_counter()
+    result = yield
+    if os.getppid() == {benchmark}:  # and not in a rank
+        with open("seconds", "a") as file:
+            print(time.perf_counter() - began, file=file)
+    return result
+"""
+
 
 def seconds_of_each_test(count: int, source: str) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_it.py").write_text(BODY + source.format(count=count))
-        command = [sys.executable, "-m", "pytest", "-q", "--junitxml=junit.xml"]
+        Path(folder, "conftest.py").write_text(CLOCK.format(benchmark=os.getpid()))
+        command = [sys.executable, "-m", "pytest", "-q"]
         run = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
         if run.returncode or f"{count} passed" not in run.stdout:
             raise RuntimeError(run.stdout[-3000:])
-        cases = ET.parse(Path(folder, "junit.xml")).iter("testcase")
-        return [float(case.attrib["time"]) for case in cases]
+        return [*map(float, Path(folder, "seconds").read_text().split())]
 
 
 def main() -> None:
-    heading("Way", "First test", "Each later test (quartiles)", "Against pglife")
-    ours = None
-    for name, (count, source) in WAYS.items():
-        first, *later = seconds_of_each_test(count, source)
-        low, warm, high = statistics.quantiles(later, method="inclusive")
-        ours = ours or warm
-        row(name, show(first), f"{show(warm)} ({show(low)}-{show(high)})", f"{warm / ours:.3g}x")
+    """Each turn is one pytest run of each way. The last test, which ends a pool, is left out."""
+    first, later = collections.defaultdict(list), collections.defaultdict(list)
+    for turn in range(sized(9)):
+        for name, (count, source) in [*WAYS.items()][:: 1 if turn % 2 else -1]:
+            if count > 3 or turn < sized(2, 1):
+                seconds = seconds_of_each_test(count, source)
+                first[name].append(seconds[0])
+                later[name].append(statistics.median(seconds[1:-1]))
+    heading("Way", "First test", "Each later test", "Against pglife (quartiles)")
+    for name in WAYS:
+        ratios = [theirs / ours for theirs, ours in zip(later[name], later["pglife"], strict=False)]
+        times = (show(statistics.median(each[name])) for each in (first, later))
+        row(name, *times, "" if name == "pglife" else spread(ratios))
 
 
 if __name__ == "__main__":
