@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -119,6 +120,29 @@ def steps() -> Turns:
     return turns
 
 
+def thread_seconds() -> dict[int, tuple[str, float]]:
+    """The name and the CPU time of each thread, by the kernel's id."""
+    return {
+        int(task.name): (
+            (task / "comm").read_text(),
+            int((task / "schedstat").read_text().split()[0]) / 1e9,
+        )
+        for task in Path("/proc/self/task").iterdir()
+    }
+
+
+def watching_share() -> float:
+    """The time that the watcher and the sentinel take while DDP trains, as a part of the whole."""
+    with pglife.stage("train"):
+        model, batch = ten_millisecond_model()
+        net = DistributedDataParallel(model)
+        ours = [t.native_id or 0 for t in threading.enumerate() if t.name.startswith("pglife-")]
+        before = thread_seconds()
+        seconds = sum(timed(lambda: net(batch).sum().backward()) for _ in range(sized(1000)))
+        after = thread_seconds()
+    return sum(after[each][1] - before[each][1] for each in ours if each in after) / seconds
+
+
 def lockstep_alone() -> float:
     with pglife.world() as root:
         count = sized(5000, 50)
@@ -174,10 +198,9 @@ def idle_shares() -> list[float]:
 
     def idle() -> list[float]:
         def seconds() -> list[float]:
-            tasks = list(Path("/proc/self/task").iterdir())
-            spent = {each: int((each / "schedstat").read_text().split()[0]) / 1e9 for each in tasks}
-            ours = (spent[each] for each in tasks if "gloo" not in (each / "comm").read_text())
-            return [sum(spent.values()), sum(ours)]
+            threads = thread_seconds().values()
+            ours = (spent for name, spent in threads if "gloo" not in name)
+            return [sum(spent for _, spent in threads), sum(ours)]
 
         time.sleep(1)
         before = seconds()
@@ -217,6 +240,8 @@ def main() -> None:
         compare(f"With `reuse=True`, {size} ranks", turns["reuse"], turns["plain"], "0.1x")
     turns = run_ranks(steps, 2)[0]
     compare("A DDP step in a stage", turns["stage"], turns["plain"], "1.01x")
+    share = max(run_ranks(watching_share, 2).values())
+    row("pglife's threads during such steps, of one core", f"{share:.2%}", "", "", "1%")
     compare("A `lockstep` step, against `join()`", turns["lockstep"], turns["join"], "1x")
     row(
         "`lockstep` alone, each step", f"{run_ranks(lockstep_alone, 2)[0] * 1e3:.2f} ms", "", "", ""
