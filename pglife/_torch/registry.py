@@ -135,7 +135,7 @@ def reinstate(group: dist.ProcessGroup, entry: Entry) -> None:
     for tag in ("", entry["pg_to_tag"]):
         world.tags_to_pg.setdefault(tag, []).append(group)
     world.group_count += 1  # as if the group had been made here
-    _register(group)
+    native._register_process_group(group.group_name, group)  # its last stage unregistered it
     _set_default(group)
 
 
