@@ -32,14 +32,16 @@ def not_captured() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def kept_attached() -> Iterator[None]:
+def kept_attached(config: pytest.Config) -> Iterator[None]:
     """For a rank: the handlers stay where they are, until the loggers change."""
     attach, detach = _pytest.logging.catching_logs, contextlib.ExitStack()
+    plugin = config.pluginmanager.get_plugin("logging-plugin")
+    ours = [getattr(plugin, name, None) for name in ("caplog_handler", "report_handler")]
     handlers: list[logging.Handler] = []
     places: list[tuple[logging.Logger, list[logging.Handler]]] = []
 
     def catch(handler: Any, level: int | None = None) -> contextlib.AbstractContextManager[Any]:
-        if level is not None:  # which pytest sets and restores around each phase
+        if handler not in ours or level is not None:  # a level is restored after each phase
             return attach(handler, level)
         if handlers[:1] == [handler] and places != _places():  # a phase begins
             detach.close()

@@ -132,7 +132,7 @@ class Rank:
         process.assigned = Assignment(self._placement, WorldOptions(grace=GRACE))
         process.open(WorldOptions(backend="gloo"), implicit=False)
         self._channel.send({"event": "ready"})
-        with logs.kept_attached():
+        with logs.kept_attached(session.config):
             while (order := self._channel.receive()[0])["do"] != "stop":
                 is_test = order["do"] == "run"
                 problem = self._run(order["test"]) if is_test else _release(session, order)
