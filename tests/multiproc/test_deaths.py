@@ -297,9 +297,11 @@ def test_200_failed_stages_leave_threads_and_descriptors_flat(jobs):
             assert pglife.caused_by(caught(fail, number), ValueError)
             if number in (20, 200):
                 counts.append(settled_counts())
+            print(f"did {number}.")
         return counts
 
-    for early, late in jobs.run(program):
+    job = jobs.start(program).follow(f"did {number}." for number in range(1, 201))
+    for early, late in job.results:
         assert_flat(early, late)
 
 

@@ -64,6 +64,7 @@ def test_the_manual_shows_the_real_report_of_each_mistake(jobs, path):
 @pytest.mark.parametrize("size", [1, 2])
 def test_distil(jobs, size):
     job = jobs.start(script(ROOT / "examples/distil.py"), size, tidy=False)
+    job.follow(f"{name}: epoch {n}/" for name in ("teacher", "student") for n in (10, 20, 30))
     assert job.results == [None] * size
     accuracies = re.findall(r"(teacher|student): held-out accuracy ([\d.]+)%", job.output)
     assert [(name, float(each) >= 95) for name, each in accuracies] == [

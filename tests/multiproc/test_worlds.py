@@ -127,9 +127,11 @@ def test_300_stages_leave_threads_descriptors_and_keys_flat(jobs):
                     pass
             if number in (20, 300):
                 counts.append(settled_counts())
+            print(f"did {number}.")
         return counts
 
-    for early, late in jobs.run(program):
+    job = jobs.start(program).follow(f"did {number}." for number in range(1, 301))
+    for early, late in job.results:
         assert_flat(early, late)
 
 

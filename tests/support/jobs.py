@@ -130,8 +130,12 @@ class Process:
         return self.code
 
     def await_text(self, text):
-        until(lambda: self.ended() or text in self.output, lambda: f"{text!r} in:\n{self.output}")
-        assert text in self.output
+        until(
+            lambda: self.ended() or text in self.output,
+            lambda: f"{text!r} in:\n{self.output}",
+            DEADLINE,
+        )
+        assert text in self.output, self.output
 
     def signal(self, number):
         if not self.ended():
@@ -157,6 +161,15 @@ class Job(list):
     def await_text(self, text):
         for each in self:
             each.await_text(text)
+
+    def follow(self, milestones):
+        """Give a long job a deadline for each text that rank 0 prints, and not one for them all.
+
+        On a busy machine, one deadline would time the job rather than catch a hang.
+        """
+        for text in milestones:
+            self[0].await_text(text)
+        return self
 
 
 class Jobs:
@@ -228,6 +241,12 @@ class Jobs:
     def __exit__(self, kind, *_):
         left = [each for each in self._forked + self._commands if not each.ended()]
         for each in left:
-            (os.killpg if each in self._commands else os.kill)(each.pid, signal.SIGKILL)
+            if each in self._commands:
+                os.killpg(each.pid, signal.SIGKILL)
+            else:
+                each.signal(signal.SIGABRT)  # faulthandler writes where each thread was
+                each.signal(signal.SIGCONT)
+        for each in left:
             each.wait()
+            print(f"pid {each.pid} was left running:\n{each.output}")
         assert kind or not left, f"the test left {len(left)} processes running"
