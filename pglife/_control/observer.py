@@ -9,7 +9,7 @@ from collections.abc import Mapping, Set
 
 import attrs
 
-from pglife._control import failure, places
+from pglife._control import failure, places, threads
 from pglife._control.job import Job, Scope, Waiting
 from pglife._control.snapshot import COLLECTIVE, Detail, Need, OpenStage, Snapshot
 from pglife._store import wire
@@ -48,7 +48,7 @@ class Observer:
     def glance(self, thread: int | None = None) -> Glance:
         scopes = self._job.scopes
         thread = thread or (scopes[-1].thread if scopes else 0)
-        stack = places.stack_of(sys._current_frames().get(thread))
+        stack = threads.stack(thread)
         wait, waiting = self._waits.get(thread), self._job.waits.get(thread)
         if places.has_left_pglife(stack):
             wait = waiting = None  # a signal handler is running on top of the wait
@@ -71,10 +71,7 @@ class Observer:
         return recorded
 
     def handled_exception(self, glance: Glance) -> BaseException | None:
-        found: object = sys._current_exceptions().get(glance.thread)  # type: ignore[attr-defined,unused-ignore]
-        found = found[1] if isinstance(found, tuple) else found  # a triple before Python 3.12
-        if not isinstance(found, BaseException):
-            return None
+        found = threads.handled_exception(glance.thread)
         return None if any(scope.ambient == id(found) for scope in glance.scopes) else found
 
     def snapshot(self, detail: Detail, answers: tuple[int, ...], still: float) -> Snapshot:
@@ -142,13 +139,13 @@ class Observer:
     def _is_alone(self, glance: Glance, recorded: list[Collective]) -> bool:
         """A thread may communicate if it has, or unless it is a daemon or an idle pool worker."""
         known = self._communicators | {each.thread for each in recorded} | set(self._job.waits)
-        threads = {thread.ident: thread for thread in threading.enumerate()}
-        for ident, frame in sys._current_frames().items():
-            thread = threads.get(ident)
+        by_ident = {thread.ident: thread for thread in threading.enumerate()}
+        for ident, code in threads.innermost_codes().items():
+            thread = by_ident.get(ident)
             if ident == glance.thread or (thread and thread.name.startswith("pglife-")):
                 continue
-            idle = frame.f_code.co_name in ("_worker", "_shutdown") and (
-                frame.f_code.co_filename.endswith(("futures/thread.py", "threading.py"))
+            idle = code.co_name in ("_worker", "_shutdown") and (
+                code.co_filename.endswith(("futures/thread.py", "threading.py"))
             )
             if not idle and (thread is None or not thread.daemon or ident in known):
                 return False

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
-from types import CodeType, FrameType, TracebackType
+from types import CodeType, TracebackType
 
 from pglife._text import one_line
 
@@ -17,12 +17,6 @@ Stack = list[tuple[CodeType, int]]  # outermost first
 PGLIFE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(getattr(importlib.util.find_spec("torch"), "origin", "\0/")) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
-
-
-def stack_of(frame: FrameType | None) -> Stack:
-    return (
-        [(each.f_code, line) for each, line in traceback.walk_stack(frame)][::-1] if frame else []
-    )
 
 
 def stack_of_traceback(trace: TracebackType | None) -> Stack:

@@ -1,0 +1,49 @@
+"""Reading what other threads are running, without letting them move meanwhile.
+
+Python 3.11 may collect garbage at any allocation, even while it makes a frame object for another
+thread. A finaliser can then hand that thread the GIL, and the reader goes on with freed memory, or
+deadlocks on the lock of the thread list. So each reading is one lazy chain of C calls, which no
+thread can interleave with, and so none sees that the collector is off.
+"""
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import attrgetter, methodcaller
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+from pglife._control.places import Stack
+
+_T = TypeVar("_T")
+
+
+def stack(thread: int) -> Stack:
+    """Empty if there is no such thread."""
+    innermost = map(methodcaller("get", thread), _call(sys._current_frames))
+    outwards: Iterator[Any] = accumulate(chain(innermost, repeat("f_back")), getattr)
+    return _read(map(attrgetter("f_code", "f_lineno"), takewhile(bool, outwards)))[::-1]
+
+
+def innermost_codes() -> dict[int, CodeType]:
+    frames: dict[int, FrameType] = _read(_call(sys._current_frames))[0]
+    return {thread: frame.f_code for thread, frame in frames.items()}
+
+
+def handled_exception(thread: int) -> BaseException | None:
+    found: object = _read(_call(sys._current_exceptions))[0].get(thread)  # type: ignore[attr-defined,unused-ignore]
+    found = found[1] if isinstance(found, tuple) else found  # a triple before Python 3.12
+    return found if isinstance(found, BaseException) else None
+
+
+def _call(function: Callable[[], _T]) -> Iterator[_T]:
+    return starmap(function, [()])
+
+
+def _read(reading: Iterator[_T]) -> list[_T]:
+    if sys.version_info >= (3, 12):  # it collects only between bytecodes
+        return list(reading)
+    paused = chain(filter(None, _call(gc.disable)), reading, filter(None, _call(gc.enable)))
+    ways: dict[bool, Iterator[_T]] = {True: paused, False: reading}
+    return list(chain.from_iterable(map(ways.__getitem__, _call(gc.isenabled))))
