@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import threading
+import weakref
 
 import pytest
 
@@ -59,5 +60,23 @@ def test_reading_leaves_the_collector_as_it_was(enabled):
         assert (sys._getframe().f_code, here) in stack
         assert threads.stack(0) == []
         assert gc.isenabled() is enabled
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    "read", [threads.stack, threads.handled_exception, lambda _: threads.innermost_codes()]
+)
+def test_reading_keeps_no_frame_alive(read):
+    """A frame holds the user's variables, and so their groups and sockets."""
+
+    def user():
+        variable = threading.Event()
+        read(threading.get_ident())
+        return weakref.ref(variable)
+
+    gc.disable()
+    try:
+        assert user()() is None
     finally:
         gc.enable()

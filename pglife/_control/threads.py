@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from itertools import accumulate, chain, repeat, starmap, takewhile
 from operator import attrgetter, methodcaller
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, TypeVar
 
 from pglife._control.places import Stack
@@ -27,8 +27,8 @@ def stack(thread: int) -> Stack:
 
 
 def innermost_codes() -> dict[int, CodeType]:
-    frames: dict[int, FrameType] = _read(_call(sys._current_frames))[0]
-    return {thread: frame.f_code for thread, frame in frames.items()}
+    # In a variable, the frames would make a cycle with this one, and keep the user's groups open.
+    return {thread: frame.f_code for thread, frame in _read(_call(sys._current_frames))[0].items()}
 
 
 def handled_exception(thread: int) -> BaseException | None:
