@@ -109,6 +109,10 @@ class Job:
             self.told = failure.token
             raise failure.error()
 
+    def withhold(self) -> None:
+        """For code that swallows the error of ``check``: the user has yet to hear of it."""
+        self.told = ""
+
     def push(self, scope: Scope) -> None:
         with self.lock:
             self.scopes = [*self.scopes, scope]

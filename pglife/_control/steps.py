@@ -95,6 +95,7 @@ def wait_or_withdraw(job: Job, meeting: Meeting, wait: Callable[[], bytes]) -> b
         if not job.failure or job.failure.kind == "lost":
             raise
         (result,) = job.call(wire.claim(meeting.result, _STOP), within=BRIEFLY)
+        job.withhold()
     if result == _STOP:
         with job.reaching_store(job.grace):
             scopes = job.scopes

@@ -96,6 +96,7 @@ def vote(job: Job, scope: Scope, *, timed: bool = True) -> int:
             verdict = job.fail(scope, outer, BRIEFLY) if outer else b""
             if not verdict.startswith(SUCCESS):
                 raise
+            job.withhold()
     if not verdict.startswith(SUCCESS):
         job.learn(scope, verdict)
         job.check()

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import pglife
+from pglife._control import steps, verdict
 from tests.support import leaks, training
 from tests.support.counts import assert_flat, settled_counts
 from tests.support.jobs import torchrun
@@ -279,6 +280,56 @@ def test_an_error_after_the_last_stage_fails_every_rank(jobs):
 
     job = jobs.start(program, tidy=False)
     assert job.wait() == [1, 1]
+    assert "PeerFailedError" in job[0].output
+
+
+def hear_of_the_failure_first(module):
+    """Hold this rank's next wait in ``module`` until its meeting is over and the job has failed."""
+    await_result = module.await_result
+
+    def held(job, scope, meeting, *arguments, **options):
+        module.await_result = await_result
+        Path("waiting").touch()
+        assert job.store.wait(meeting.result, 60)
+        Path("met").touch()
+        leaks.until(lambda: job.failure, "the failure", 60)
+        return await_result(job, scope, meeting, *arguments, **options)
+
+    module.await_result = held
+
+
+@pytest.mark.parametrize("tidy", [False, True], ids=["exit", "shutdown"])
+def test_an_error_heard_while_leaving_the_last_stage_still_fails_the_rank(jobs, tidy):
+    def program():
+        with pglife.stage("a") as s:
+            if s.rank == 0:
+                hear_of_the_failure_first(verdict)
+            else:
+                leaks.until(Path("waiting").exists, "rank 0", 60)
+        print("the stage succeeded")
+        if s.rank == 1:
+            raise ValueError("late")
+
+    job = jobs.start(program, tidy=tidy)
+    assert job.wait() == [1, 1], job.output
+    assert "the stage succeeded" in job[0].output
+    assert "PeerFailedError" in job[0].output
+
+
+def test_an_error_heard_while_making_a_last_group_still_fails_the_rank(jobs):
+    def program():
+        with pglife.stage("a") as s:
+            pass
+        if s.rank == 0:
+            hear_of_the_failure_first(steps)
+        else:
+            leaks.until(Path("waiting" if s.rank == 1 else "met").exists, "rank 0", 60)
+        if s.rank == 2:
+            raise ValueError("late")
+        dist.new_group([0, 1])
+
+    job = jobs.start(program, 3, tidy=False)
+    assert job.wait() == [1, 1, 1], job.output
     assert "PeerFailedError" in job[0].output
 
 
