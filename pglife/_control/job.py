@@ -99,6 +99,7 @@ class Job:
         self.scopes: list[Scope] = []  # outermost first; replaced, never changed in place
         self.waits: dict[int, Waiting] = {}  # by thread
         self.failure: Failure | None = None  # of the outermost open scope that has failed
+        self.abandoned: Failure | None = None  # why this rank gave up on the store
         self.told = ""  # the token of the last failure that was raised to the user
         self.waited: Callable[[Waiting], None] = lambda what: None
         self.lock = threading.RLock()
@@ -175,6 +176,7 @@ class Job:
             with contextlib.suppress(StoreLost):
                 self.store.call(verdict, survey.ring(self.key, range(self.size)), within=0.05)
         self._stop(scopes[0], failure)
+        self.abandoned = scopes[0].failure
         self.store.close()
 
     def _stop(self, scope: Scope, failure: Failure) -> None:

@@ -1,7 +1,9 @@
-"""Death as the kernel sees it: a connection on which nothing is ever sent.
+"""Death as the kernel sees it: a connection that is silent while both its ranks are in the job.
 
 Each rank holds one to its nearest living neighbour on each side, and one to rank 0. A process that
 is slow, stopped or holding the GIL keeps its sockets, and its kernel answers the keepalives.
+
+A rank that gives up on the store sends its reason here, or its neighbours would blame its exit.
 """
 
 import contextlib
@@ -11,6 +13,7 @@ import selectors
 import socket
 from collections.abc import Sequence
 
+from pglife._control.failure import Failure
 from pglife._launch.roster import Member, address_of
 from pglife._store.connection import family_of, keep_alive
 
@@ -30,6 +33,8 @@ class Lifelines:
         self._lines: dict[socket.socket, int | None] = {}  # None: held by another rank
         self._lost: set[int] = set()
         self._unreachable: list[tuple[int, int]] = []
+        self._heard: dict[int, bytes] = {}
+        self._informed: set[socket.socket] = set()
         listener.setblocking(False)
         selector.register(listener, selectors.EVENT_READ)
         self._connect()
@@ -41,7 +46,8 @@ class Lifelines:
                 while True:
                     self._hold(self._listener.accept()[0], None)
         for line in [line for line in self._lines if line in ready]:
-            code = line.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            if (code := self._read(line)) is None:
+                continue
             self._selector.unregister(line)
             line.close()
             if (rank := self._lines.pop(line)) is not None:
@@ -54,9 +60,37 @@ class Lifelines:
                 self._connect()
         return losses
 
+    def give_reason(self, failure: Failure) -> None:
+        """Tell the ranks that watch this one why it is about to go. Never blocks."""
+        for line, rank in list(self._lines.items()):
+            if rank is None and line not in self._informed:
+                self._informed.add(line)
+                with contextlib.suppress(OSError):
+                    line.send(failure.encode(), socket.MSG_DONTWAIT)
+
+    def reason_of(self, rank: int) -> Failure | None:
+        """Why a lost rank went, if it said so and all of that arrived."""
+        try:
+            return Failure.decode(self._heard.get(rank, b""))
+        except (ValueError, TypeError):
+            return None
+
     def close(self) -> None:
         for line in list(self._lines):
             line.close()
+
+    def _read(self, line: socket.socket) -> int | None:
+        """The error number with which the line has ended, 0 if it was closed, or None."""
+        try:
+            data = line.recv(1 << 16, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            return error.errno or 0
+        if not data or (rank := self._lines[line]) is None:
+            return 0
+        self._heard[rank] = self._heard.get(rank, b"") + data
+        return None
 
     def _lose(self, rank: int, code: int) -> tuple[list[int], str]:
         ranks, why = [rank], "its process ended without leaving the job"

@@ -50,6 +50,7 @@ class Sentinel:
         self._stopping = True
         self.wakeup.poke()
         self._thread.join(self._job.grace)
+        self._give_reason()
 
     def close(self) -> None:
         self._lifelines.close()
@@ -93,7 +94,12 @@ class Sentinel:
             for loop in [loop for loop in scope.loops if loop.left]:
                 loop.stop("left the loop", scope.timeout)
         if job.failure:
+            self._give_reason()
             self._free_blocked_thread()
+
+    def _give_reason(self) -> None:
+        if reason := self._job.abandoned:
+            self._lifelines.give_reason(reason)
 
     def _report_loss(self, ranks: list[int], why: str) -> None:
         job = self._job
@@ -102,7 +108,8 @@ class Sentinel:
         reporter = next(rank for rank in range(job.size) if rank not in ranks)
         member = job.members[ranks[0]]
         who = f"{name_ranks(ranks)} ({one_line(member.host) if ranks[1:] else member})"
-        lost = report.lost(job.stage_name, ranks, who, why, reporter)
+        reason = self._lifelines.reason_of(ranks[0])
+        lost = reason or report.lost(job.stage_name, ranks, who, why, reporter)
         if 0 in ranks and job.session.placement.server != "launcher":
             job.abandon(lost)  # the store's sockets may live on in that rank's forked workers
             return

@@ -141,6 +141,27 @@ def test_a_timeout_holds_when_the_stores_host_is_frozen(jobs):
     assert isinstance(job[0].result, pglife.StageError)
 
 
+def test_a_rank_that_gave_up_on_a_frozen_store_is_not_blamed_for_leaving(jobs):
+    def train():
+        with pglife.world(grace=2), pglife.stage("train") as s:
+            total()
+            print("inside")
+            leaks.until(Path("frozen").exists, "the freeze")
+            if s.rank == 2:
+                s.barrier(timeout=1)
+            leaks.until(s.check, "the failure")
+
+    # Rank 4 is no neighbour of rank 2, and hears from rank 3.
+    job = jobs.start(lambda: caught(train), 5, tidy=False)
+    job.await_text("inside")
+    job[0].signal(signal.SIGSTOP)
+    (jobs.folder / "frozen").touch()
+    errors = [each.result for each in job[1:]]
+    job[0].signal(signal.SIGCONT)
+    assert isinstance(job[0].result, pglife.StageError)
+    assert [(type(each), each.ranks) for each in errors] == [(pglife.StageTimeoutError, (0,))] * 4
+
+
 WAITS = {
     "collective": lambda s, net: total(),
     "backward": lambda s, net: net(torch.ones(1, 4)).sum().backward(),

@@ -11,6 +11,7 @@ import pytest
 
 import pglife
 from pglife._cli.main import main
+from pglife._control import lifelines
 from tests.support import leaks
 from tests.support.hosts import ADDRESSES, add_name, two_hosts
 from tests.support.jobs import Job, by_hand
@@ -97,8 +98,22 @@ def train():
         return total()
 
 
-def test_a_cut_link_is_a_lost_peer_on_both_sides(start, hosts, jobs):
-    job = start(lambda: caught(train), tidy=False)
+def train_with_rank_2_last_to_notice():
+    """Keepalive timers are seconds apart, so a rank can see its neighbour exit before the cut."""
+
+    def keep_alive(sock):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT):
+            sock.setsockopt(socket.IPPROTO_TCP, option, 2)
+
+    if os.environ["RANK"] != "2":
+        lifelines.keep_alive = keep_alive
+    return train()
+
+
+@pytest.mark.parametrize("program", [train, train_with_rank_2_last_to_notice])
+def test_a_cut_link_is_a_lost_peer_on_both_sides(start, hosts, jobs, program):
+    job = start(lambda: caught(program), tidy=False)
     job.await_text("inside")
     hosts.set_link(up=False)
     (jobs.folder / "cut").touch()
