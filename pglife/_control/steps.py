@@ -80,11 +80,13 @@ def gate(
                 "Every member must make every group, with the same ranks and in the same order."
             )
             _differ(job, scope, "ranks asked for different subgroups in one call", sides, remedy)
-        if not arrive(job, meeting, timeout):
-            need = meeting.need(scope.space, "new_group", number) if number else None
-            wait_or_withdraw(
-                job, meeting, lambda: await_result(job, scope, meeting, "new_group", need, timeout)
-            )
+        result = arrive(job, meeting, timeout)
+        need = meeting.need(scope.space, "new_group", number) if number else None
+        wait_or_withdraw(
+            job,
+            meeting,
+            lambda: result or await_result(job, scope, meeting, "new_group", need, timeout),
+        )
 
 
 def wait_or_withdraw(job: Job, meeting: Meeting, wait: Callable[[], bytes]) -> bytes:

@@ -20,6 +20,7 @@ from pglife import (
     StageTimeoutError,
     UsageError,
 )
+from pglife._control import steps
 from tests.support import leaks, training
 from tests.support.training import caught, total
 
@@ -288,6 +289,31 @@ def test_different_subgroups_in_one_new_group_call():
     error = failure_of(lambda s: dist.new_group([0, 1] if s.rank == 0 else [1, 2]))
     assert type(error) is StageMismatchError
     assert all(side in str(error) for side in ("[0, 1]", "[1, 2]"))
+
+
+def test_the_last_to_come_to_new_group_does_not_connect_to_a_rank_that_withdrew(
+    monkeypatch, tmp_path
+):
+    arrive = steps.arrive
+
+    def rank_1_last(job, meeting, *arguments):
+        if job.rank == 1:
+            (tmp_path / "coming").touch()
+            assert job.store.wait(meeting.result, 30)
+        result = arrive(job, meeting, *arguments)
+        (tmp_path / "signed").touch()
+        return result
+
+    def body(s):
+        if s.rank == 0:
+            leaks.until(lambda: len(list(tmp_path.iterdir())) == 2, "ranks 1 and 2", 30)
+            raise ValueError("before the group")
+        dist.new_group([1, 2])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(steps, "arrive", rank_1_last)
+        assert_blames(failure_of(body), 0, ValueError, "before the group")
+    pglife.current().barrier()  # the failure has not spread to the stage around
 
 
 def test_barriers_of_different_names():
