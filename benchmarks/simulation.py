@@ -25,6 +25,7 @@ from pglife._store import wire
 from pglife._store.client import Store
 from pglife._store.connection import Connection
 from pglife._store.server import Server
+from pglife._torch.traffic import Traffic
 
 PATIENCE = 120.0
 
@@ -58,7 +59,7 @@ class Simulation:
             )
             self.jobs.append(job := Job(session, PATIENCE))
             job.push(self._scope(f"{door.key}/world"))
-            self._watchers.append(Listener(job, Observer(job, {}, set())))
+            self._watchers.append(Listener(job, Observer(job, Traffic(job.check, PATIENCE))))
 
     def close(self) -> None:
         for each in self._watchers:

@@ -11,6 +11,7 @@ from pglife._launch.placement import Placement, Process, place
 from pglife._launch.roster import Member
 from pglife._launch.values import Variables
 from pglife._text import name_ranks, one_line, shown
+from pglife._torch.backends import accelerator_of
 
 _BY_HAND = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _OURS = ("BACKEND", "TIMEOUT", "RENDEZVOUS_TIMEOUT", "JOB_ID", "TRACE")
@@ -67,9 +68,9 @@ def flags(facts: Sequence[Facts], members: Sequence[Member]) -> Iterator[Flag]:
             sides = "; ".join(f"{one_line(v)} on {name_ranks(r)}" for v, r in by_version.items())
             remedy = "Run every rank from one environment or image."
             yield Flag(False, f"the versions of {package} differ: {sides}", remedy)
-    if any("nccl" in each.backend for each in facts):
+    for adapter in filter(None, map(accelerator_of, {each.backend for each in facts})):
         try:
-            devices.require_own_gpus(members, 1)
+            devices.require_own_gpus(members, 1, may_share=not adapter.refuses_sharing)
         except UsageError as error:
             problem, _, remedy = str(error).partition(". ")
             yield Flag(True, problem, remedy)

@@ -26,13 +26,13 @@ from pglife._launch.placement import Placement, place
 from pglife._launch.process import this_process
 from pglife._launch.rendezvous import meet
 from pglife._launch.values import Variables
-from pglife._scopes import opening
+from pglife._scopes import hardware, opening, support
 from pglife._scopes.stage import stage
 from pglife._scopes.world import world
 from pglife._store import wire
 from pglife._store.connection import StoreLost
 from pglife._text import duration, name_ranks, one_line, printable, shown, table
-from pglife._torch import names
+from pglife._torch import backends
 
 _MEGABYTES = 16
 
@@ -79,9 +79,9 @@ def run(timeout: float | None, *, as_json: bool) -> int:
 
 def _examine(report: _Report, placement: Placement, timeout: float) -> None:
     """Through the store alone, so that it works where no backend could connect."""
-    names.prepare_torch()
+    support.prepare_torch()
     backend, began = opening.backend_from(Variables(os.environ)), time.monotonic()
-    session = meet(placement, timeout, gpus=opening.gpus())
+    session = meet(placement, timeout, roster.Holding(gpus=hardware.identities(backend)))
     report.seconds_to_meet = time.monotonic() - began
     with session.resources:
         try:
@@ -97,11 +97,12 @@ def _facts(session: Session, backend: str) -> Facts:
     gloo = env.text("GLOO_SOCKET_IFNAME") or network.gloo_interface(address)
     interface = gloo or network.interface_of(address) or "unknown"
     existing = {name for _, name in socket.if_nameindex()}
-    if "nccl" in backend:
-        interface = env.text("NCCL_SOCKET_IFNAME") or interface
+    if adapter := backends.accelerator_of(backend):
+        interface = env.text(adapter.interface_variable) or interface
         device = "none"
         with contextlib.suppress(UsageError):  # it is flagged with the other ranks' GPUs
-            device = f"cuda:{devices.choose_devices(me.local_rank or 0, len(me.gpus), 1)[0]}"
+            (index,) = devices.choose_devices(me.local_rank or 0, len(me.gpus), 1)
+            device = f"{adapter.device_type}:{index}"
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return Facts(
         rank=me.rank,

@@ -1,6 +1,5 @@
 """Whose fault an exception is, and what this rank then raises."""
 
-import time
 from collections.abc import Iterator
 
 import attrs
@@ -11,10 +10,9 @@ from pglife._control.job import BRIEFLY, Job, Scope, Waiting
 from pglife._control.meeting import expire, waiting
 from pglife._errors import StageError, UsageError
 from pglife._text import duration
-from pglife._torch import frames, recorder
+from pglife._torch import frames
 
 _NEVER_RETRIED = (UsageError, KeyboardInterrupt, SystemExit)
-_FINISHING = 0.1  # seconds given to an outer group's work that may be about to finish
 
 
 def is_success(error: BaseException | None) -> bool:
@@ -115,15 +113,14 @@ def outer_operations(job: Job) -> dict[str, int]:
 
 def fail_unsettled(job: Job, scope: Scope, failure: Failure, before: dict[str, int]) -> None:
     """Fail each outer scope whose groups are left with work that the others will never match."""
-    for outer in job.scopes:
+    scopes = job.scopes
+    lanes = [lane for each in scopes for lane in each.groups.lanes]
+    if any(lane.batch is not None and lane.adapter.batches_by_thread for lane in lanes):
+        # This thread's later calls would join that batch, on any group, and never run.
+        job.fail(scopes[0], failure)
+    for outer in scopes:
         if outer is scope and not scope.adopted:
             break
-        used = [each for each in outer.groups.all if each.operations() != before.get(each.key)]
-        settled = outer.groups.settled(scope.began, _FINISHING)
-        # Only the flight recorder sees what C++ launched, such as a backward's all-reduce.
-        if settled and used and not all(each.finished for each in recorder.collectives(used)):
-            time.sleep(_FINISHING)
-            settled = all(each.finished for each in recorder.collectives(used))
-        if not settled:
+        if not outer.groups.settled(scope.began, before):
             job.fail(outer, failure)
-            outer.groups.abort()
+            job.abort(outer.groups)

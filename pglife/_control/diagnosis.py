@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import attrs
 
-from pglife._control.snapshot import COLLECTIVE, Need, OpenStage, Snapshot, Snapshots
+from pglife._control.snapshot import COLLECTIVE, FINISHED, Need, OpenStage, Snapshot, Snapshots
 from pglife._text import unpack_ranks
 
 # These can finish on one rank before every rank has started them, and may be mid-transfer.
@@ -30,6 +30,8 @@ def diagnose(before: Snapshots, after: Snapshots) -> Deadlock | None:
     ranks, number = _mismatch(steady)
     if not ranks:
         ranks = _cycle({r: now for r, now in steady.items() if _is_blocked(before[r], now)})
+    if not ranks:
+        ranks = _left_behind(before, steady)
     paths = [[stage.key for stage in steady[rank].stages] for rank in ranks]
     # A key names its stage's whole path, so the levels that agree are the outermost ones.
     depth = sum(len(set(keys)) == 1 for keys in zip(*paths, strict=False))
@@ -49,11 +51,31 @@ def _mismatch(steady: Snapshots) -> tuple[list[int], int | None]:
     return [], None
 
 
+def _left_behind(before: Snapshots, steady: Snapshots) -> list[int]:
+    """Ranks with queued work for one that has finished their stage, wherever they may block."""
+    finished: dict[str, dict[int, Snapshot]] = collections.defaultdict(dict)
+    for rank, now in steady.items():
+        if now.doing == FINISHED and now.stages and _is_blocked(before[rank], now):
+            finished[now.stages[-1].key][rank] = now
+    for key, gone in finished.items():
+        awaited = functools.cache(functools.partial(lacking, snapshots=gone))
+        stuck = {
+            rank: frozenset[int]().union(*map(awaited, set(now.queued) & set(before[rank].queued)))
+            for rank, now in steady.items()
+            if now.queued and now.stages[-1].key == key
+        }
+        if ranks := [rank for rank in stuck if stuck[rank]]:
+            return sorted(frozenset(ranks).union(*set(stuck.values())))
+    return []
+
+
 def _is_blocked(then: Snapshot, now: Snapshot) -> bool:
     if not (then.blocked and now.blocked and then.alone and now.alone and now.needs):
         return False
-    if then.needs != now.needs:
+    if (then.needs, then.needs_all) != (now.needs, now.needs_all):
         return False
+    if now.needs_all:
+        return True  # a wait for a device spins, so the CPU says nothing
     rooted = any(need.counter == COLLECTIVE and need.op in _ROOTED for need in now.needs)
     return not (now.inferred or rooted) or now.cpu - then.cpu < _QUIET * (now.clock - then.clock)
 
@@ -73,13 +95,17 @@ def _cycle(blocked: Snapshots) -> list[int]:
     """The smallest set of ranks that wait only for each other."""
     awaited = functools.cache(lambda need: lacking(need, blocked))
     # Ranks with the same needs share their fate, which keeps a large job's graph small.
-    alike: dict[tuple[Need, ...], set[int]] = collections.defaultdict(set)
+    alike: dict[tuple[tuple[Need, ...], bool], set[int]] = collections.defaultdict(set)
     for rank, snapshot in blocked.items():
-        alike[snapshot.needs].add(rank)
+        alike[snapshot.needs, snapshot.needs_all].add(rank)
     stuck = set(blocked)
-    while free := [needs for needs in alike if any(awaited(n).isdisjoint(stuck) for n in needs)]:
-        for needs in free:
-            stuck -= alike.pop(needs)
+
+    def may_go_on(needs: tuple[Need, ...], needs_all: bool) -> bool:
+        return (all if needs_all else any)(awaited(need).isdisjoint(stuck) for need in needs)
+
+    while free := [wait for wait in alike if may_go_on(*wait)]:
+        for wait in free:
+            stuck -= alike.pop(wait)
 
     def reach(start: Iterable[Need]) -> set[int]:
         found: set[int] = set()
@@ -92,4 +118,4 @@ def _cycle(blocked: Snapshots) -> list[int]:
             todo += fresh
         return found
 
-    return min((sorted(reach(needs)) for needs in alike), key=len, default=[])
+    return min((sorted(reach(needs)) for needs, _ in alike), key=len, default=[])

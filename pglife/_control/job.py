@@ -87,6 +87,7 @@ class Waiting:
     doing: str
     key: str = ""
     need: Need | None = None
+    drains: bool = False  # it waits for all that is queued on the device
     place: tuple[str, str] | None = None  # if not that of the thread's stack
     began: float = attrs.field(factory=time.monotonic)
 
@@ -98,6 +99,7 @@ class Job:
         self.rank, self.size = session.placement.rank, session.placement.size
         self.scopes: list[Scope] = []  # outermost first; replaced, never changed in place
         self.waits: dict[int, Waiting] = {}  # by thread
+        self.kept = Groups()  # those that wait to be reused
         self.failure: Failure | None = None  # of the outermost open scope that has failed
         self.abandoned: Failure | None = None  # why this rank gave up on the store
         self.told = ""  # the token of the last failure that was raised to the user
@@ -113,6 +115,16 @@ class Job:
     def withhold(self) -> None:
         """For code that swallows the error of ``check``: the user has yet to hear of it."""
         self.told = ""
+
+    def check_devices(self) -> None:
+        """Raise as ``check`` does, or if queued work has failed, which no call has said."""
+        self.check()
+        for scope in self.scopes:
+            for lane in scope.groups.lanes:
+                lane.raise_fault()
+
+    def abort(self, groups: Groups) -> None:
+        groups.abort(self.grace, self.failure.headline if self.failure else "")
 
     def push(self, scope: Scope) -> None:
         with self.lock:
@@ -187,8 +199,10 @@ class Job:
             self._summarise()
             for each in self.scopes[self.scopes.index(scope) :]:
                 if not each.adopted:
-                    each.groups.abort()
+                    self.abort(each.groups)
                 each.failed.set()
+            if scope is self.scopes[0]:
+                self.abort(self.kept)
         self.store.wake()
         self.alert()
 

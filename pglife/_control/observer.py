@@ -1,74 +1,55 @@
 """Looks at this rank from another thread, and takes its snapshots."""
 
-import contextlib
 import hashlib
-import sys
 import threading
 import time
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 
 import attrs
 
-from pglife._control import failure, places, threads
-from pglife._control.job import Job, Scope, Waiting
-from pglife._control.snapshot import COLLECTIVE, Detail, Need, OpenStage, Snapshot
+from pglife._control import failure, needs, places, threads
+from pglife._control.glance import Glance, glance_at
+from pglife._control.job import Job, Scope
+from pglife._control.snapshot import Detail, Need, OpenStage, Snapshot
+from pglife._control.stalls import DEVICE_STEP, Stalls
 from pglife._store import wire
-from pglife._torch import frames, recorder
-from pglife._torch.groups import Tracked, Transfer
-from pglife._torch.patches import Wait
-from pglife._torch.recorder import Collective
-
-
-@attrs.frozen
-class Glance:
-    """The user's thread, seen in microseconds."""
-
-    scopes: list[Scope]
-    thread: int
-    stack: places.Stack
-    wait: Wait | None  # inside Work.wait
-    waiting: Waiting | None  # inside pglife
-    inferred: bool  # in a part of torch that waits from C++
-    mark: tuple[object, ...]
-
-    @property
-    def in_torch(self) -> bool:
-        return self.wait is not None or self.inferred
-
-    @property
-    def groups(self) -> list[Tracked]:
-        return [each for scope in self.scopes for each in scope.groups.all]
+from pglife._torch import frames
+from pglife._torch.frames import Sync
+from pglife._torch.groups import REPORTING
+from pglife._torch.ledger import Backlog, Ledger, Operation
+from pglife._torch.recorder import Reading
+from pglife._torch.traffic import Traffic
 
 
 class Observer:
-    def __init__(self, job: Job, waits: Mapping[int, Wait], communicators: Set[int]) -> None:
-        self._job, self._waits, self._communicators = job, waits, communicators
-        self._recorded: tuple[object, list[Collective]] = None, []
+    def __init__(self, job: Job, traffic: Traffic) -> None:
+        self._job, self._traffic = job, traffic
+        self._read: tuple[object, dict[Ledger, Backlog]] = None, {}
+        self.stalls = Stalls()
 
     def glance(self, thread: int | None = None) -> Glance:
-        scopes = self._job.scopes
-        thread = thread or (scopes[-1].thread if scopes else 0)
-        stack = threads.stack(thread)
-        wait, waiting = self._waits.get(thread), self._job.waits.get(thread)
-        if places.has_left_pglife(stack):
-            wait = waiting = None  # a signal handler is running on top of the wait
-        inferred = not (wait or waiting) and frames.may_be_waiting([code for code, _ in stack[-2:]])
-        mark = (
-            [(each.key, [group.operations() for group in each.groups.all]) for each in scopes],
-            wait and wait.began,
-            waiting and waiting.began,
-            inferred and _thread_time(thread),
-        )
-        return Glance(scopes, thread, stack, wait, None if wait else waiting, inferred, mark)
+        return glance_at(self._job, self._traffic, thread)
 
-    def collectives(self, glance: Glance) -> list[Collective]:
+    def tidy(self, glance: Glance) -> None:
+        """Let go of work that has ended, and of launches that have raised."""
+        for lane in glance.lanes:
+            lane.tidy()
+        for thread, wait in list(self._traffic.waits.items()):
+            if wait.caller and wait.caller not in threads.stack(thread):
+                self._traffic.end_launch(thread, wait)
+
+    def backlogs(self, glance: Glance) -> Mapping[Ledger, Backlog]:
         """The flight recorder is slow to read, so it is read again only if it can have changed."""
-        mark, recorded = self._recorded
-        if mark != glance.mark or not all(each.finished for each in recorded):
-            used = [each for each in glance.groups if each.operations()]
-            recorded = _latest(recorder.collectives(used)) if used else []
-            self._recorded = glance.mark, recorded
-        return recorded
+        mark, found = self._read
+        if mark != glance.mark or any(each.unfinished for each in found.values()):
+            reading = Reading()
+            found = {lane: lane.backlog(reading) for lane in glance.lanes}
+            self._read = glance.mark, found
+        return found
+
+    def unfinished(self, glance: Glance) -> list[Operation]:
+        found = (each for backlog in self.backlogs(glance).values() for each in backlog.unfinished)
+        return sorted(found, key=lambda each: each.began)
 
     def handled_exception(self, glance: Glance) -> BaseException | None:
         found = threads.handled_exception(glance.thread)
@@ -81,6 +62,7 @@ class Observer:
         place, source = (glance.waiting and glance.waiting.place) or places.user_place(glance.stack)
         began = glance.wait or glance.waiting
         blocked = bool(glance.in_torch or (glance.waiting and glance.waiting.need))
+        stall = self.stalls.at(glance)
         snapshot = Snapshot(
             rank=job.rank,
             answers=answers,
@@ -91,9 +73,13 @@ class Observer:
             source=source,
             still=now - began.began if began else still,
             mark=hashlib.sha256(repr(glance.mark).encode()).hexdigest()[:16],
-            blocked=not job.failure and (blocked or any(each.nccl for each in glance.groups)),
+            blocked=not job.failure and (blocked or bool(stall and stall.oldest)),
             inferred=glance.inferred,
         )
+        if stall and stall.holding and not snapshot.doing:
+            snapshot = _in_operation(snapshot, stall.holding)
+        if not job.failure and any(lane.fault() for lane in glance.lanes):
+            snapshot = self._where_it_waited(snapshot, glance)
         if detail is Detail.STATUS:
             snapshot = attrs.evolve(snapshot, stack=places.format_stack(glance.stack))
         if detail is Detail.STATUS or (detail is Detail.PROOF and snapshot.blocked):
@@ -101,44 +87,88 @@ class Observer:
         cpu = time.process_time() - time.thread_time()
         return attrs.evolve(snapshot, clock=time.monotonic(), cpu=cpu)
 
+    def _where_it_waited(self, snapshot: Snapshot, glance: Glance) -> Snapshot:
+        """A backend's watchdog lets the thread go on, but it was among those that waited."""
+        for stall in filter(None, map(self.stalls.before_fault, glance.lanes)):
+            assert stall.holding
+            place, source = stall.place
+            snapshot = attrs.evolve(snapshot, place=place, source=source, context="")
+            return _in_operation(snapshot, stall.holding)
+        return attrs.evolve(snapshot, doing=snapshot.doing or "a collective")
+
     def _with_proof(self, snapshot: Snapshot, glance: Glance) -> Snapshot:
-        job, recorded = self._job, self.collectives(glance)
-        pending = [_need_of(each) for each in recorded if not each.finished and each.number]
-        needs, doing = pending if glance.in_torch else [], snapshot.doing
-        if glance.wait and glance.wait.group and glance.wait.transfer:
-            needs = _transfer_needs(glance.wait.group, glance.wait.transfer)
-        elif glance.waiting:
-            answered = not glance.waiting.key or job.store.ask(wire.peek(glance.waiting.key))
-            needs = [glance.waiting.need] if glance.waiting.need and not answered else []
-        elif glance.wait and not (glance.wait.group and pending):
-            needs = []  # work that pglife did not see launched
-        elif pending and (glance.in_torch or recorded[-1].group.nccl):
-            doing = pending[0].op
-        elif glance.inferred:
-            doing = ""
+        job, wait = self._job, glance.wait
+        backlogs = dict(self.backlogs(glance))
+        launched = None
+        if wait and wait.is_launch and wait.operation and wait.operation.ledger in backlogs:
+            ledger = wait.operation.ledger
+            launched, backlogs[ledger] = needs.as_if_launched(wait.operation, backlogs[ledger])
+        unfinished = [each for backlog in backlogs.values() for each in backlog.unfinished]
+        numbered = sorted((e for e in unfinished if e.number), key=lambda each: each.began)
+        awaited, wanted, needs_all = self._awaited(glance, launched, numbered)
+        if awaited:
+            snapshot = _in_operation(snapshot, awaited[0])
+        elif glance.inferred and not any(each.holds_up_device for each in numbered):
+            snapshot = attrs.evolve(snapshot, doing="")
         handled = self.handled_exception(glance)
         handling = None
         if isinstance(handled, Exception) and not failure.cause_of(handled):
             who = str(job.members[job.rank])
             handling = failure.raised(handled, job.stage_name, job.rank, who)
+        lasts = [each.last for each in backlogs.values() if each.last]
+        last = max(lasts, key=lambda each: each.stamp, default=None)
+        own, long_ago = glance.scopes[-1].groups.lanes, time.monotonic() - REPORTING
         proof = attrs.evolve(
             snapshot,
-            doing=doing,
-            needs=tuple(needs),
-            pending=tuple(need for need in pending if "coalesced" not in need.op),
-            progress=_progress(glance, recorded),
-            alone=self._is_alone(glance, recorded),
+            needs=tuple(wanted),
+            needs_all=needs_all,
+            pending=tuple(needs.of(each) for each in numbered if needs.is_comparable(each)),
+            queued=tuple(
+                needs.of(each)
+                for each in numbered
+                if each.ledger.queued and each.ledger in own and each.began < long_ago
+            ),
+            progress=_progress(glance, backlogs),
+            alone=self._is_alone(glance, backlogs),
             handling=handling,
-            advice=_advice(glance.scopes[-1]) if glance.wait or glance.waiting else "",
-            last=f"{recorded[-1].op} #{recorded[-1].number}" if recorded else "",
+            advice=_advice(glance.scopes[-1]) if wait or glance.waiting else "",
+            last=f"{last.op} #{last.number}" if last else "",
         )
         # Reading took time. If the thread moved meanwhile, the parts do not belong together.
         moved = self.glance().mark != glance.mark
-        return attrs.evolve(proof, blocked=False, pending=()) if moved else proof
+        return attrs.evolve(proof, blocked=False, pending=(), queued=()) if moved else proof
 
-    def _is_alone(self, glance: Glance, recorded: list[Collective]) -> bool:
+    def _awaited(
+        self, glance: Glance, launched: Operation | None, unfinished: list[Operation]
+    ) -> tuple[list[Operation], list[Need], bool]:
+        """The operations that block the thread, its needs, and whether it needs them all."""
+        wait, waiting = glance.wait, glance.waiting
+        on_host = [each for each in unfinished if not (each.ledger.queued or each.is_transfer)]
+        queued = [each for each in unfinished if each.ledger.queued]
+        operation, found = wait and wait.operation, list[Operation]()
+        if glance.is_launching:
+            found = [launched] if launched and launched.number else []
+        elif wait and (wait.is_bounded or operation is None):
+            pass  # it ends by itself, or is work that pglife did not see launched
+        elif operation and not operation.ledger.queued:
+            if operation.is_transfer:
+                return [], needs.of_host_transfer(operation), False
+            return on_host, list(map(needs.of, on_host)), False
+        elif waiting and not waiting.drains:
+            answered = not waiting.key or self._job.store.ask(wire.peek(waiting.key))
+            return [], [waiting.need] if waiting.need and not answered else [], False
+        elif glance.inferred and on_host:
+            return on_host, list(map(needs.of, on_host)), False
+        elif queued:
+            is_barrier = operation and operation.op == "barrier"
+            sync = Sync.STREAM if is_barrier else glance.sync(DEVICE_STEP)
+            found = needs.of_sync(sync, queued)
+        return found, list(map(needs.of, found)), bool(found)
+
+    def _is_alone(self, glance: Glance, backlogs: Mapping[Ledger, Backlog]) -> bool:
         """A thread may communicate if it has, or unless it is a daemon or an idle pool worker."""
-        known = self._communicators | {each.thread for each in recorded} | set(self._job.waits)
+        recorded = (each.threads for each in backlogs.values())
+        known = self._traffic.communicators.union(self._job.waits, *recorded)
         by_ident = {thread.ident: thread for thread in threading.enumerate()}
         for ident, code in threads.innermost_codes().items():
             thread = by_ident.get(ident)
@@ -156,19 +186,6 @@ def _advice(scope: Scope) -> str:
     return scope.advice() or scope.last_advice
 
 
-def _thread_time(thread: int) -> float:
-    with contextlib.suppress(AttributeError, OSError):
-        return time.clock_gettime(time.pthread_getcpuclockid(thread))
-    return 1.0
-
-
-def _latest(recorded: list[Collective]) -> list[Collective]:
-    """The unfinished ones, and the last of each group and thread."""
-    last = {(each.group.key, each.thread, not each.number): each for each in recorded}
-    kept = set(map(id, last.values()))
-    return [each for each in recorded if not each.finished or id(each) in kept]
-
-
 def _open_stage(scope: Scope, now: float) -> OpenStage:
     return OpenStage(
         key=scope.key,
@@ -184,57 +201,23 @@ def _doing(glance: Glance) -> str:
     codes = [code for code, _ in glance.stack]
     if glance.waiting:
         return glance.waiting.doing
-    if glance.wait and glance.wait.group and (transfer := glance.wait.transfer):
-        if transfer.peer is None:
-            return "recv from any rank"
-        peer = glance.wait.group.ranks[transfer.peer]
-        return f"send to rank {peer}" if transfer.op == "send" else f"recv from rank {peer}"
+    if glance.wait and (operation := glance.wait.operation) and operation.is_transfer:
+        return operation.describe()
     if glance.in_torch:
         return frames.public_call(codes) or frames.context(codes) or "a collective"
     return ""
 
 
-def _need_of(collective: Collective) -> Need:
-    group = collective.group
-    return Need(
-        owner=group.key,
-        counter=COLLECTIVE,
-        number=collective.number,
-        ranks=group.packed_ranks,
-        op=collective.op,
-    )
+def _in_operation(snapshot: Snapshot, operation: Operation) -> Snapshot:
+    context = snapshot.context or ("backward" if operation.in_backward else "")
+    return attrs.evolve(snapshot, doing=operation.describe(), context=context)
 
 
-def _transfer_needs(group: Tracked, transfer: Transfer) -> list[Need]:
-    """A transfer needs one more of its opposite than have been used up. Tags are not compared."""
-    opposite = "recv" if transfer.op == "send" else "send"
-    peers = range(len(group.ranks)) if transfer.peer is None else [transfer.peer]
-    return [
-        Need(
-            owner=group.key,
-            counter=f"{opposite} {group.rank}",
-            number=group.completed[f"{transfer.op} {peer}"] + 1,
-            ranks=str(group.ranks[peer]),
-            op=transfer.op,
-        )
-        for peer in peers
-        if peer != group.rank
-    ]
-
-
-def _progress(glance: Glance, recorded: list[Collective]) -> dict[str, dict[str, int]]:
+def _progress(glance: Glance, backlogs: Mapping[Ledger, Backlog]) -> dict[str, dict[str, int]]:
     progress = {}
     for scope in glance.scopes:
         progress[scope.space] = dict(scope.counts)
         progress[scope.key] = {"exit": scope.counts["exit"]}
-    for group in glance.groups:
-        posted = dict(group.posted)
-        numbers = [each.number for each in recorded if each.group is group]
-        # With collectives that the recorder has forgotten, this rank's count is unknown.
-        forgotten = not numbers and group.operations() > sum(posted.values())
-        counters = {**posted, COLLECTIVE: sys.maxsize if forgotten else max(numbers, default=0)}
-        if anyone := posted.get("recv None"):
-            for peer in range(len(group.ranks)):
-                counters[f"recv {peer}"] = posted.get(f"recv {peer}", 0) + anyone
-        progress[group.key] = counters
+    for ledger, backlog in backlogs.items():
+        progress[ledger.key] = needs.progress(ledger, backlog)
     return progress

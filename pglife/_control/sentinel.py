@@ -17,14 +17,17 @@ from typing import NoReturn
 import attrs
 
 from pglife._control import failure, places, report, verdict
+from pglife._control.glance import Glance
+from pglife._control.guard import Guard
 from pglife._control.job import BRIEFLY, Job, Scope
 from pglife._control.lifelines import Lifelines
 from pglife._control.meeting import expire
-from pglife._control.observer import Glance, Observer
+from pglife._control.observer import Observer
 from pglife._control.signals import Wakeup
 from pglife._errors import StageError
 from pglife._launch.process import die_with_parent
 from pglife._text import duration, name_ranks, one_line
+from pglife._torch.groups import REPORTING
 
 _SETTLE = 0.05  # seconds for which a wait must last before it counts as blocked
 _LAUNCHERS = ("torchrun", "Open MPI", "MPICH")
@@ -41,6 +44,7 @@ class Sentinel:
         self._stopping = False
         self._interrupted: places.Stack | None = None  # where Ctrl-C found the main thread
         self._stuck: tuple[object, float] = None, 0.0
+        self._last_seen: places.Stack = []
         job.alert = self.wakeup.poke
         self.wakeup.install()
         self._thread = threading.Thread(target=self._run, name="pglife-sentinel", daemon=True)
@@ -61,10 +65,15 @@ class Sentinel:
         if self._job.session.placement.source == "torchrun":
             die_with_parent()
         ready: list[object] = []
+        guard = Guard(self._job, "sentinel thread")
         while not self._stopping:
-            with contextlib.suppress(StageError):  # the store is gone, and the job has failed
-                self._handle(ready)
-            ready = [key.fileobj for key, _ in self._selector.select(self._sleep())]
+            with guard.turn():
+                with contextlib.suppress(StageError):  # the store is gone, and the job has failed
+                    self._handle(ready)
+                ready = [key.fileobj for key, _ in self._selector.select(self._sleep())]
+                continue
+            ready = []
+            time.sleep(_SETTLE)
 
     def _sleep(self) -> float:
         if self._job.failure or self._interrupted:
@@ -125,7 +134,7 @@ class Sentinel:
             return
         job, main = self._job, threading.main_thread().ident
         first = self._observer.glance(main)
-        if not first.in_torch and not any(each.nccl for each in first.groups):
+        if not first.in_torch and not first.has_queues:
             self._interrupted = None
             return
         time.sleep(_SETTLE)
@@ -141,31 +150,48 @@ class Sentinel:
         cause = attrs.evolve(cause, origin=0, report=f"{cause.headline} at {place}")
         job.fail(second.scopes[-1], cause, BRIEFLY / 2)
 
-    def _blocking_scopes(self, glance: Glance) -> list[Scope]:
-        """The scopes on whose groups the thread may be blocked."""
-        if glance.wait and glance.wait.group:
-            groups = [glance.wait.group]
-        elif glance.in_torch or any(each.nccl for each in glance.groups):
-            groups = [
-                each.group for each in self._observer.collectives(glance) if not each.finished
+    def _blocking_scopes(self, glance: Glance, *, queued: bool = True) -> list[Scope]:
+        """The scopes on whose groups the thread may be blocked; if ``queued``, by a device too."""
+        awaited = glance.wait and glance.wait.operation
+        if awaited and (glance.is_launching or not awaited.ledger.queued):
+            ledgers = [awaited.ledger]
+        elif glance.in_torch or (queued and glance.has_queues):
+            ledgers = [
+                each.ledger
+                for each in self._observer.unfinished(glance)
+                if (queued if each.ledger.queued else glance.in_torch and not each.is_transfer)
             ]
         else:
-            groups = []
-        return [s for s in glance.scopes if any(group in s.groups.all for group in groups)]
+            ledgers = []
+        return [s for s in glance.scopes if any(lane in ledgers for lane in s.groups.lanes)]
 
     def _free_blocked_thread(self) -> None:
         """After a failure, abort whatever else the thread is blocked on; in the end, exit."""
         job, glance, now = self._job, self._observer.glance(), time.monotonic()
         cause = job.failure
+        if glance.stack != self._last_seen:
+            self._last_seen = glance.stack
+            for groups in (job.kept, *(scope.groups for scope in glance.scopes)):
+                groups.reprieve()
+        if glance.wait and glance.wait.connecting:
+            glance.wait.connecting.restart()  # this thread has a better report to end it with
         if glance.mark != self._stuck[0]:
             self._stuck = glance.mark, now
         blocked_for = now - self._stuck[1]
-        if cause is None or blocked_for < _SETTLE or not glance.scopes[-1].in_body:
+        if (
+            cause is None
+            or blocked_for < _SETTLE
+            or not (glance.scopes and glance.scopes[-1].in_body)
+        ):
             return
-        scopes = self._blocking_scopes(glance)
+        # Work that has finished on a device may not have been reported yet.
+        scopes = self._blocking_scopes(glance, queued=blocked_for > REPORTING)
         for scope in scopes:
             job.fail(scope, cause)
-            scope.groups.abort()
+            job.abort(scope.groups)
+        is_held = scopes or any(scope.groups.is_aborting for scope in glance.scopes)
+        if is_held and glance.has_queues and glance.sync(job.grace):
+            stuck_too_long(job, cause, "a wait for its device")
         if scopes and glance.in_torch and blocked_for > job.grace:
             stuck_too_long(job, cause, "an aborted collective")
 

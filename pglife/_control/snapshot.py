@@ -52,7 +52,9 @@ class Snapshot:
     inferred: bool = False  # it is inside torch and idle, rather than seen to wait
     alone: bool = True  # no other thread of it may communicate
     needs: tuple[Need, ...] = ()  # it goes on when any one of these is met
+    needs_all: bool = False  # or only when all of them are
     pending: tuple[Need, ...] = ()  # its unfinished collectives
+    queued: tuple[Need, ...] = ()  # what its device must finish before it can leave its stage
     progress: Mapping[str, Mapping[str, int]] = attrs.field(factory=dict)  # by owner and counter
     clock: float = 0.0
     cpu: float = 0.0  # of the whole process but its watcher
@@ -66,7 +68,7 @@ class Snapshot:
         fields: dict[str, Any] = json.loads(data)
         fields["answers"] = tuple(fields["answers"])
         fields["stages"] = tuple(OpenStage(**each) for each in fields["stages"])
-        for name in ("needs", "pending"):
+        for name in ("needs", "pending", "queued"):
             fields[name] = tuple(Need(**each) for each in fields[name])
         fields["handling"] = fields["handling"] and Failure(**fields["handling"])
         return Snapshot(**fields)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pglife._control import report
 from pglife._control.failure import cause_of, raised
 from pglife._control.job import BRIEFLY, Job, Scope
-from pglife._control.meeting import GO, Decide, Meeting, arrive, await_result, compare
+from pglife._control.meeting import GO, Decide, Meeting, arrive, await_result, compare, patience
 from pglife._store import wire
 from pglife._text import one_line, shown
 
@@ -87,6 +87,19 @@ def gate(
             meeting,
             lambda: result or await_result(job, scope, meeting, "new_group", need, timeout),
         )
+
+
+def pool(
+    job: Job, scope: Scope, name: str, offer: str, decide: Callable[[dict[int, str]], str]
+) -> str:
+    """Just after its entry, all the scope's ranks learn what one decides from their offers."""
+    meeting, within = Meeting(f"{scope.key}/{name}", scope.ranks), patience(scope)
+    scope.litter.update(meeting.keys())
+    result = arrive(job, meeting, within, offer, lambda offers: GO + decide(offers).encode())
+    result = wait_or_withdraw(
+        job, meeting, lambda: result or await_result(job, scope, meeting, name, None, within)
+    )
+    return result.removeprefix(GO).decode()
 
 
 def wait_or_withdraw(job: Job, meeting: Meeting, wait: Callable[[], bytes]) -> bytes:

@@ -6,8 +6,11 @@ deadlocks on the lock of the thread list. So each reading is one lazy chain of C
 thread can interleave with, and so none sees that the collector is off.
 """
 
+import ctypes
 import gc
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 from itertools import accumulate, chain, repeat, starmap, takewhile
 from operator import attrgetter, methodcaller
@@ -24,6 +27,40 @@ def stack(thread: int) -> Stack:
     innermost = map(methodcaller("get", thread), _call(sys._current_frames))
     outwards: Iterator[Any] = accumulate(chain(innermost, repeat("f_back")), getattr)
     return _read(map(attrgetter("f_code", "f_lineno"), takewhile(bool, outwards)))[::-1]
+
+
+def instruction(thread: int) -> tuple[CodeType, int] | None:
+    """The thread's innermost code, and the offset of the instruction that it is at."""
+    innermost = filter(None, map(methodcaller("get", thread), _call(sys._current_frames)))
+    return next(iter(_read(map(attrgetter("f_code", "f_lasti"), innermost))), None)
+
+
+class _OneCall:
+    """Tells one long call from a loop of short ones, which look alike from another thread.
+
+    Python runs a pending call as soon as its main thread is back between two instructions.
+    """
+
+    def __init__(self) -> None:
+        self._unmoved: set[None] = set()  # which that call empties
+        self._since = 0.0
+        self._lock = threading.Lock()
+
+    def seconds(self, thread: int) -> float:
+        """For how long the thread has been inside its present call, as far as it was watched."""
+        if thread != threading.main_thread().ident:
+            return 0.0
+        with self._lock:
+            if not self._unmoved:
+                self._unmoved.add(None)
+                api = ctypes.pythonapi
+                if api.Py_AddPendingCall(api.PySet_Clear, ctypes.py_object(self._unmoved)):
+                    self._unmoved.clear()
+                self._since = time.monotonic()
+            return time.monotonic() - self._since
+
+
+seconds_in_one_call = _OneCall().seconds
 
 
 def innermost_codes() -> dict[int, CodeType]:

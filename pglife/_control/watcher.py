@@ -7,18 +7,19 @@ import threading
 import time
 from collections.abc import Sequence
 
-from pglife._control import report, survey
+from pglife._control import faults, report, survey
 from pglife._control.diagnosis import diagnose
+from pglife._control.glance import Glance
+from pglife._control.guard import Guard
 from pglife._control.job import Job, Scope
-from pglife._control.meeting import expire
-from pglife._control.observer import Glance, Observer
+from pglife._control.observer import Observer
 from pglife._control.snapshot import Detail, Snapshot, Snapshots
 from pglife._errors import StageError
 from pglife._launch.roster import to_json
 from pglife._store import wire
 from pglife._store.client import Watch
+from pglife._store.connection import StoreLost
 from pglife._text import duration, shown
-from pglife._torch import recorder
 
 logger = logging.getLogger("pglife")
 
@@ -33,6 +34,8 @@ class Watcher:
     def __init__(self, job: Job, observer: Observer) -> None:
         self._job, self._observer = job, observer
         self._stopping = False
+        self._guard = Guard(job, "watcher thread")
+        self._declaring: threading.Thread | None = None
         self._bell: Watch | None = None
         self._answered = (0,) * len(Detail)
         self._mark: object = None
@@ -44,14 +47,18 @@ class Watcher:
     def stop(self) -> None:
         self._stopping = True
         self._job.store.wake()
-        self._thread.join(self._job.grace)
+        for thread in filter(None, (self._thread, self._declaring)):
+            thread.join(self._job.grace)
 
     def _run(self) -> None:
         try:
             with self._job.reaching_store():
                 while not self._stopping:
-                    self._serve(_TICK)
-                    self._look()
+                    with self._guard.turn(StageError, StoreLost, _Stopped):
+                        self._serve(_TICK)
+                        self._look()
+                        continue
+                    time.sleep(_TICK)
         except (StageError, _Stopped):
             pass  # the store is gone, and the job has failed with that
         finally:
@@ -105,9 +112,13 @@ class Watcher:
     def _look(self) -> None:
         glance = self._observer.glance()
         still = self._track(glance)
-        if self._job.failure or not glance.scopes or still < _FIRST_PROBE:
+        self._observer.tidy(glance)
+        if self._job.failure or not glance.scopes:
             return
-        stalled = self._enforce_nccl_timeout(glance)
+        self._declare_faults(glance)
+        if still < _FIRST_PROBE:
+            return
+        stalled = self._observer.stalls.look(glance, still)
         waits = glance.in_torch or (glance.waiting and glance.waiting.need)
         if (waits or stalled) and still >= self._next_log:
             self._log(glance.scopes[-1])
@@ -115,22 +126,17 @@ class Watcher:
         if (waits or stalled) and still >= self._next_probe:
             self._probe(still)
 
-    def _enforce_nccl_timeout(self, glance: Glance) -> bool:
-        """Nothing else ends a late NCCL kernel. Returns whether any is unfinished."""
-        groups = [each for each in glance.groups if each.nccl and each.operations()]
-        active = recorder.collectives(groups, only_active=True) if groups else []
-        unfinished = [each for each in active if not each.finished]
-        for each in unfinished:
-            # Ahead of torch's watchdog, which sleeps for a minute after an error.
-            if each.age > each.timeout - min(1, each.timeout / 4):
-                scope = next(s for s in glance.scopes if each.group in s.groups.all)
-                cause = f"{each.op} did not finish in {duration(each.timeout)}"
-                arguments = self._job, scope, cause
-                # On a thread, because this one must answer the survey.
-                threading.Thread(target=_expire, args=arguments, name="pglife-expire").start()
-                self._serve(2)
-                break
-        return bool(unfinished)
+    def _declare_faults(self, glance: Glance) -> None:
+        """On a thread, because this one must answer the survey."""
+
+        def declare() -> None:
+            with contextlib.suppress(StageError), self._guard.turn(StageError):
+                assert found
+                faults.declare(self._job, *found)
+
+        if not (self._declaring and self._declaring.is_alive()) and (found := faults.find(glance)):
+            self._declaring = threading.Thread(target=declare, name="pglife-fault", daemon=True)
+            self._declaring.start()
 
     def _probe(self, still: float) -> None:
         """Of all the ranks that stand still, one at a time asks the job what it waits for."""
@@ -193,8 +199,3 @@ class Watcher:
 
 class _Stopped(Exception):
     pass
-
-
-def _expire(job: Job, scope: Scope, cause: str) -> None:
-    with contextlib.suppress(StageError):
-        expire(job, scope, cause)

@@ -20,8 +20,14 @@ def choose_devices(local_rank: int, visible: int, per_rank: int) -> tuple[int, .
     return tuple(range(first, first + per_rank))
 
 
-def require_own_gpus(members: Sequence[Member], per_rank: int) -> None:
-    """Raise the same error on every rank if NCCL cannot run on these members."""
+def chosen_apart(members: Sequence[Member]) -> bool:
+    """Whether each is on a GPU of its own. If not, the script never called ``set_device``."""
+    used = {each.gpus[each.device] for each in members if each.device is not None}
+    return len(used) == len(members)
+
+
+def require_own_gpus(members: Sequence[Member], per_rank: int, *, may_share: bool = False) -> None:
+    """Raise the same error on every rank if these members cannot have their GPUs."""
     users = collections.defaultdict(list)
     for member in members:
         try:
@@ -31,7 +37,7 @@ def require_own_gpus(members: Sequence[Member], per_rank: int) -> None:
         for index in indices:
             users[member.gpus[index]].append(member)
     for gpu, sharing in users.items():
-        if len(sharing) > 1:
+        if len(sharing) > 1 and not may_share:
             raise UsageError(
                 f"{name_ranks(member.rank for member in sharing)} would share GPU "
                 f"{one_line(gpu)} on {one_line(sharing[0].host)}, which NCCL refuses. Start one "

@@ -11,7 +11,7 @@ from pglife._errors import RendezvousError
 from pglife._launch import boards, network, roster
 from pglife._launch.party import NotYet, Party
 from pglife._launch.roster import DOOR, Door, to_json
-from pglife._store import wire
+from pglife._store import choice, wire
 from pglife._store.client import Store
 from pglife._store.connection import Address, StoreLost
 from pglife._store.server import Server
@@ -24,7 +24,7 @@ class Keeper(Party):
         if placement.server == "pglife":
             server = self._serve()
             resources.callback(server.close)
-            store = resources.enter_context(contextlib.closing(Store(server.address)))
+            store = resources.enter_context(contextlib.closing(choice.client(server.address)))
             self._ask(store, wire.ping())
         else:
             store, _ = self._knock(self._advertised()[0], resources)

@@ -17,7 +17,7 @@ from pglife._errors import RendezvousError
 from pglife._launch import boards, network, roster
 from pglife._launch.placement import Placement, is_loopback
 from pglife._launch.roster import DOOR, Door, Member, to_json
-from pglife._store import wire
+from pglife._store import choice, wire
 from pglife._store.client import Store
 from pglife._store.connection import Address, StoreLost, show_address
 from pglife._store.server import Server, listen
@@ -63,8 +63,7 @@ class Party(abc.ABC):
         board: boards.Board | None,
         timeout: float,
         deadline: float,
-        gpus: Sequence[str],
-        worlds: int,
+        holding: roster.Holding,
     ) -> None:
         self.placement, self.board = placement, board
         self.timeout, self.deadline = timeout, deadline
@@ -78,8 +77,8 @@ class Party(abc.ABC):
             ticket=os.urandom(8).hex(),
             node=placement.node,
             local_rank=placement.local_rank,
-            gpus=gpus,
-            worlds=worlds,
+            is_narrow=placement.one_host,
+            **attrs.asdict(holding),
         )
         self.where = (
             show_address((placement.host, placement.port))
@@ -196,7 +195,7 @@ class Party(abc.ABC):
         host, port = address
         problem = f"the name {one_line(host)} does not resolve"
         for numeric in network.resolve(host, max(0.2, self.deadline - time.monotonic())):
-            store = resources.enter_context(contextlib.closing(Store((numeric, port))))
+            store = resources.enter_context(contextlib.closing(choice.client((numeric, port))))
             try:
                 data = store.ask(wire.peek(DOOR), min(within, self._patience()))
                 return store, Door.decode(data) if data else None

@@ -26,6 +26,7 @@ class Placement:
     local_rank: int | None = None
     node: str = ""  # tells apart launchers that share a host
     one_host: bool = False  # known before the ranks meet
+    several_hosts: bool = False  # or several launchers: this one says it has only some ranks
     job: str | None = None
     family: int | None = None  # the pid of a parent that started this rank and rank 0
     host: str | None = None
@@ -88,6 +89,7 @@ def _ranked(env: Variables, source: str, rank: str, size: str, local: str, count
         size=total,
         local_rank=env.integer(local),
         one_host=env.integer(count, 1) == total,
+        several_hosts=(env.integer(count, 1) or total) < total,
     )
 
 
@@ -243,7 +245,8 @@ def _with_address(found: Placement, env: Variables, url: _Url) -> Placement:
         return attrs.evolve(found, one_host=True, host="127.0.0.1")
     host = host or found.host
     if host is not None and is_loopback(host):
-        found = attrs.evolve(found, one_host=True)
+        # On the first of several hosts, this is a right way to name rank 0's.
+        found = attrs.evolve(found, one_host=not found.several_hosts)
     elif found.one_host or (host is None and found.family):
         found, host = attrs.evolve(found, one_host=True), "localhost"
     elif host is None:

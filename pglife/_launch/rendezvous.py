@@ -7,7 +7,6 @@ rank trusts only a roster that holds its own ticket, and moves on when the door 
 
 import contextlib
 import time
-from collections.abc import Sequence
 
 import attrs
 
@@ -22,22 +21,21 @@ from pglife._store.connection import StoreLost
 def meet(
     placement: Placement,
     timeout: float,
-    *,
-    gpus: Sequence[str] = (),
-    worlds: int = 0,
+    holding: roster.Holding,
     board: boards.Board | None = None,
 ) -> Session:
     """Blocks until every rank has come, for ``timeout`` seconds at most."""
     deadline = time.monotonic() + timeout
     board = board or boards.board_for(placement)
     party = Keeper if placement.rank == 0 else Guest
-    session = party(placement, board, timeout, deadline, gpus, worlds).run()
-    if placement.one_host or not roster.on_one_host(session.members):
+    session = party(placement, board, timeout, deadline, holding).run()
+    one_host = roster.on_one_host(session.members)
+    if all(member.is_narrow == one_host for member in session.members):
         return session
-    # Only now is it known that loopback is enough, so meet again there.
+    # Only now is it known whether loopback is enough, so all meet again, listening accordingly.
     with session.resources, contextlib.suppress(StoreLost):
         if placement.rank == 0:
             await_readers(session.store, session.door, placement.size, deadline)
-    host = "127.0.0.1" if placement.server == "pglife" else placement.host
-    narrow = attrs.evolve(placement, one_host=True, host=host)
-    return party(narrow, board, timeout, max(deadline, time.monotonic() + 1), gpus, worlds).run()
+    host = "127.0.0.1" if one_host and placement.server == "pglife" else placement.host
+    known = attrs.evolve(placement, one_host=one_host, host=host)
+    return party(known, board, timeout, max(deadline, time.monotonic() + 1), holding).run()

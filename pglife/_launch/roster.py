@@ -11,7 +11,7 @@ from pglife._launch.placement import is_loopback
 from pglife._text import one_line
 
 DOOR = "pglife/door"  # the one key with a fixed name: it names the current world's prefix
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 def to_json(value: object) -> bytes:
@@ -20,6 +20,15 @@ def to_json(value: object) -> bytes:
 
 def as_strings(values: Iterable[str]) -> tuple[str, ...]:
     return tuple(values)
+
+
+@attrs.frozen(kw_only=True)
+class Holding:
+    """What a rank brings to a meeting, and so into the roster."""
+
+    gpus: tuple[str, ...] = attrs.field(default=(), converter=as_strings)  # those that it sees
+    device: int | None = None  # the index of the one that it uses, if its group is adopted
+    worlds: int = 0  # how many worlds it has been in
 
 
 @attrs.frozen(kw_only=True)
@@ -35,7 +44,9 @@ class Member:
     store_address: str = "127.0.0.1"  # and the other end
     lifeline: int = 0  # a port that is open for as long as it lives
     gpus: tuple[str, ...] = attrs.field(default=(), converter=as_strings)
-    worlds: int = 0  # how many worlds it has been in
+    device: int | None = None
+    worlds: int = 0
+    is_narrow: bool = False  # it listens on loopback only
 
     def __str__(self) -> str:
         return f"{one_line(self.host)}, pid {self.pid}"

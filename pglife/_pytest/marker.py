@@ -48,11 +48,11 @@ def options_of(item: pytest.Function) -> Options:
         chosen = _checked(item)
     except UsageError as error:
         raise pytest.fail.Exception(f"pglife: {error}", pytrace=False) from None
-    if "nccl" in chosen.backend:
-        import torch
+    from pglife._torch.backends import accelerator_of  # imports torch
 
-        if (gpus := torch.cuda.device_count()) < chosen.world_size:
-            raise skipped(f"needs {chosen.world_size} GPU(s) for NCCL, and this host has {gpus}")
+    adapter, size = accelerator_of(chosen.backend), chosen.world_size
+    if adapter and (gpus := adapter.device_count()) < size:
+        raise skipped(f"needs {size} GPU(s) for {adapter.title}, and this host has {gpus}")
     return chosen
 
 
@@ -84,10 +84,7 @@ def _checked(item: pytest.Function) -> Options:
     parameters = getattr(getattr(item, "callspec", None), "params", {})
     size = parameters.get(FIXTURE, values.get("world_size", 2))
     backend = values.get("backend") or Variables(os.environ).text("PGLIFE_BACKEND") or "gloo"
-    if isinstance(backend, str) and "nccl" in backend.lower():
-        backend = backend.lower()  # where there is no GPU, that is a skip and not a mistake
-    else:
-        backend = checked_backend(backend)
+    backend = checked_backend(backend, even_without_devices=True)  # which is a skip, not a mistake
     ini = Variables({DEADLINE_OPTION: str(item.config.getini(DEADLINE_OPTION))})
     deadline = options.optional_seconds(values.get("deadline"), "deadline")
     return Options(

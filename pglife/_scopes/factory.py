@@ -1,114 +1,214 @@
-"""Makes every process group of an open world, whoever asks torch for it."""
+"""Makes every process group of an open world, whoever asks torch for it, and files it."""
 
 import contextlib
 import functools
-import os
 import threading
-import time
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import attrs
+import torch
 import torch.distributed as dist
 
 from pglife._control import steps
-from pglife._control.failure import Failure
-from pglife._control.job import BRIEFLY, Job, Scope
-from pglife._launch import network, roster
-from pglife._store import wire
-from pglife._store.adapter import GroupStore, native_client
-from pglife._store.connection import StoreLost
-from pglife._text import duration
-from pglife._torch import backends
-from pglife._torch.creation import Order
-from pglife._torch.groups import Tracked
+from pglife._control.job import Job, Scope
+from pglife._scopes import support
+from pglife._scopes.connector import Connector
+from pglife._scopes.hardware import Hardware
+from pglife._scopes.stage_frame import StageFrame
+from pglife._torch import backends, creation, names, registry
+from pglife._torch.lanes import Lane, Tracked, tracked
+from pglife._torch.names import Feature
 
-_CONNECTING = 10.0  # seconds that an abort waits for peers which are still connecting
-_NO_HOPE = 0.5  # seconds to wait for a connecting peer after a rank is lost or interrupted
+
+@attrs.define(kw_only=True)
+class _Plan:
+    """What is known of a group before torch has made it."""
+
+    scope: Scope
+    ranks: Sequence[int]  # job ranks
+    timeout: float
+    device: torch.device | None = None
+    key: str = ""  # under which `connecting` ranks count themselves once they are connected
+    connecting: int = 1
+    keep: object = None
+    helpers: list[Any] = attrs.field(factory=list)
 
 
 class Factory:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._address = roster.public_address(job.members[job.rank], job.members)
-        self._interface = network.gloo_interface(self._address)
-        self._native: dist.Store | None = None
-        self._noticed: tuple[str, float] = "", 0.0
+    def __init__(self, job: Job, hardware: Hardware, innermost: Callable[[], StageFrame]) -> None:
+        self._job, self._hardware, self._innermost = job, hardware, innermost
+        self.connector = Connector(job)
+        self.follow: Callable[[Tracked], None] = lambda group: None
+        self._making: tuple[int, Scope] | None = None
+        self._building: dict[str, _Plan] = {}  # by name, while torch's helper runs
+        self._derived: _Plan | None = None  # until torch registers what it split or shrank
 
-    def store_for(self, scope: Scope, backend: str) -> dist.Store:
-        prefix = f"{scope.space}/torch/"
-        if backends.only_gloo(backend):
-            call = functools.partial(self._job.call, within=max(scope.timeout, BRIEFLY))
-            return GroupStore(call, prefix, self._await_key, scope.timeout, scope.litter)
-        self._native = self._native or native_client(self._job.store.address)
-        return dist.PrefixStore(prefix, self._native)
-
-    def make(self, order: Order, scope: Scope, numbering: Sequence[int], *, gated: bool) -> Any:
-        """Make the group for ``scope``. ``gated``: its ranks have just met, so all will connect."""
-        timeout = order.inherit_timeout(scope.timeout)
-        ranks = [numbering[rank] for rank in order.ranks] or numbering
-        number = None
-        if not order.is_numbered:
-            order.rename(f"{_unique(scope)}-{order.name}-{scope.count(order.name)}")
-        elif not gated:
-            number = scope.count("new_group")
-        if not order.is_member:
-            return order.pass_on()
-        if not gated and len(ranks) > 1 and backends.only_gloo(order.backend):
-            steps.gate(self._job, scope, order.name, ranks, number, timeout)
-        store = self.store_for(scope, order.backend)
-        interface = None if os.environ.get("GLOO_SOCKET_IFNAME") else self._interface
-        key = f"{scope.space}/{order.name}"
+    @contextlib.contextmanager
+    def making(self, scope: Scope) -> Iterator[None]:
+        """The next group that this thread makes is the scope's own, whose ranks have just met."""
+        self._making = threading.get_ident(), scope
         try:
-            made = order.build(store, interface, self._give_up)
+            yield
         finally:
-            if len(ranks) > 1:
-                scope.litter.add(f"{key}/connected")
-                self._job.call(wire.add(f"{key}/connected"), within=max(timeout, BRIEFLY))
+            self._making = None
+
+    def make_default(self, scope: Scope, backend: str, rank: int) -> Tracked:
+        adapters = backends.adapters_of(backend).values()
+        store = self.connector.store_for(scope, adapters, scope.timeout)
+        unseen = () if names.has(Feature.CREATION) else adapters
+        with self.making(scope), self.connector.variables(unseen):
+            creation.init_default(backend, rank, len(scope.members), scope.timeout, store)
+        default = scope.groups.all[0]
+        default.keep = default.keep, store
+        return default
+
+    def _own_scope(self) -> Scope | None:
+        making = self._making
+        return making[1] if making and making[0] == threading.get_ident() else None
+
+    # What torch tells us
+
+    def name(self, name: str) -> str:
+        """A hashed name repeats from stage to stage, and so does a count that torch has reset."""
+        frame = self._innermost()
+        if (scope := frame.scope) is None or (name.isdigit() and int(name) >= frame.first_name):
+            return name
+        unique = scope.space.removeprefix("pglife/").replace("/", "-")
+        return f"{unique}-{name}-{scope.count(name)}"
+
+    def job_ranks(self, ranks: list[int]) -> list[int]:
+        numbering = self._innermost().numbering
+        return [numbering[rank] for rank in ranks]
+
+    def helper_made(self, helper: Any) -> None:
+        for plan in self._building.values():
+            plan.helpers.append(helper)
+
+    def create(self, build: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        order, frame, own = creation.Order(build, arguments), self._innermost(), self._own_scope()
+        if frame.scope is None or not (own or order.ranks):
+            raise creation.refuse_init()
+        scope, number = own or frame.scope, None
+        if not own:
+            frame.free_destroyed_groups(scope)
+            number = scope.count("new_group") if order.name.isdigit() else None
+        plan = _Plan(
+            scope=scope,
+            ranks=self.job_ranks(order.ranks) or frame.numbering,
+            timeout=creation.inherit_timeout(arguments, scope.timeout),
+            key=f"{scope.space}/{order.name}",
+        )
+        with order.among_members_only():
+            if not order.is_member:
+                return order.build()
+            # Most jobs never use the world's own group, and a communicator takes much memory.
+            made = self._build(
+                order, plan, number, now=bool(own and own is not self._job.scopes[0])
+            )
         if made[0] != dist.GroupMember.NON_GROUP_MEMBER:
-            group = Tracked(made[0], order.backend, ranks, key)
-            if len(ranks) > 1:
-                group.before_abort = functools.partial(self._await_connected, key, len(ranks))
-            group.keep = store
-            scope.groups.add(group)
+            self._file(made[0], order.backend, plan)
         return made
 
-    def close(self) -> None:
-        self._native = None
+    def _build(self, order: creation.Order, plan: _Plan, number: int | None, *, now: bool) -> Any:
+        """``now``: connect even a backend that would wait for its first collective."""
+        adapters = backends.adapters_of(order.backend).values()
+        accelerator = backends.accelerator_of(order.backend)
+        if accelerator:
+            plan.device = order.device or self._hardware.devices_for(order.backend)[0]
+        plan.keep = store = self.connector.store_for(plan.scope, adapters, plan.timeout)
+        now = now and accelerator is not None and len(plan.ranks) > 1
+        bound = accelerator and accelerator.connects_when_made
 
-    def _await_connected(self, key: str, size: int) -> None:
-        """A rank whose connection is closed while it connects leaves its other peers waiting."""
-        job, deadline = self._job, time.monotonic() + min(_CONNECTING, self._job.grace / 2)
-        with contextlib.suppress(StoreLost):
-            while int(job.store.ask(wire.peek(f"{key}/connected"), _NO_HOPE) or 0) < size:
-                if time.monotonic() > deadline or (job.failure and _is_hopeless(job.failure)):
-                    return
-                time.sleep(0.002)
+        def make() -> Any:
+            made = order.build(store, plan.device if bound else None)
+            if accelerator and plan.device and made[0] != dist.GroupMember.NON_GROUP_MEMBER:
+                made[0].bound_device_id = plan.device
+                if now:
+                    accelerator.connect(creation.runner_of(made[0], plan.device), plan.device)
+            return made
 
-    def _give_up(self) -> None:
-        """Ranks that have agreed to connect finish, even after a failure, unless one cannot."""
-        job = self._job
-        if failure := job.failure:
-            if self._noticed[0] != failure.token:
-                self._noticed = failure.token, time.monotonic()
-            patience = _NO_HOPE if _is_hopeless(failure) else job.grace
-            if time.monotonic() - self._noticed[1] > patience:
-                job.fail(job.scopes[0], failure)  # a group may yet appear in torch's tables
-                job.check()
+        is_debugged = dist.get_debug_level() == dist.DebugLevel.DETAIL
+        blocks = now or is_debugged or order.device or any(a.connects_when_made for a in adapters)
+        plan.connecting = len(plan.ranks) if blocks else 1
+        if plan.connecting > 1 and not self._own_scope():
+            steps.gate(self._job, plan.scope, order.name, plan.ranks, number, plan.timeout)
+        self._building = {order.name: plan}
+        with self.connector.variables(adapters):
+            made = self._connect(make, plan, accelerator)
+        self._building = {}
+        return made
 
-    def _await_key(self, key: str, seconds: float) -> bytes:
-        job, deadline = self._job, time.monotonic() + seconds
-        connecting = threading.current_thread().name == "pglife-connect"
-        with job.reaching_store(), job.store.watch(key) as watch:
-            while not watch.arrived(0.05):
-                (self._give_up if connecting else job.check)()
-                if time.monotonic() > deadline:
-                    raise dist.DistStoreError(f"timed out after {duration(seconds)} on key {key}")
-            return bytes(job.store.ask(wire.peek(key)) or b"")
+    def derive(
+        self,
+        parent: Lane,
+        ranks: list[int],
+        among: Sequence[int],
+        make: Callable[..., Any],
+        options: dict[str, Any],
+    ) -> Any:
+        """Split or shrink a group. ``among`` take part, and ``ranks`` are the new group's."""
+        if (scope := self._innermost().scope) is None:
+            return make(**options)
+        taking_part = [parent.ranks[rank] for rank in among]
+        name = f"{parent.name}-{zlib.crc32(repr(taking_part).encode())}"
+        name = f"{name}-{scope.count(name)}"
+        plan = _Plan(
+            scope=scope,
+            ranks=[parent.ranks[rank] for rank in ranks],
+            timeout=creation.inherit_timeout(options, scope.timeout),
+            device=parent.device,
+            key=f"{scope.space}/{name}",
+            connecting=len(among),
+            keep=[each.keep for each in tracked.values() if parent in each.lanes.values()],
+        )
 
+        def derived() -> Any:
+            # The old NCCL would guess the device from the rank.
+            if (
+                parent.device
+                and "all" not in parent.connections
+                and len(among) == len(parent.ranks)
+            ):
+                parent.adapter.connect(parent.backend, parent.device)
+                parent.connections.add("all")
+            return make(**options)
 
-def _is_hopeless(failure: Failure) -> bool:
-    return failure.kind == "lost" or failure.is_a(KeyboardInterrupt)
+        steps.gate(self._job, scope, name, taking_part, None, plan.timeout)
+        with self.connector.variables([parent.adapter]):
+            made = self._connect(derived, plan, parent.adapter if parent.queued else None)
+        self._derived = plan if made is not None else None
+        return made
 
+    def _connect(self, make: Callable[[], Any], plan: _Plan, accelerator: Any) -> Any:
+        where = plan.scope, plan.key, plan.connecting
+        return self.connector.connect(make, *where, accelerator, plan.device, plan.timeout)
 
-def _unique(scope: Scope) -> str:
-    return scope.space.removeprefix("pglife/").replace("/", "-")
+    def registered(self, group: Any) -> None:
+        """Every group comes by here, also one that was made in a way that pglife does not know."""
+        frame, plan, self._derived = self._innermost(), self._derived, None
+        if group.group_name in self._building or frame.scope is None:
+            return
+        backend = creation.resolved(registry.backend_of(group))
+        plan = plan or _Plan(
+            scope=self._own_scope() or frame.scope,
+            ranks=self.job_ranks(creation.listed_ranks(group, backend)) or frame.numbering,
+            timeout=creation.group_timeout(group, backend),
+            device=group.bound_device_id or self._hardware.devices_for(backend)[0],
+        )
+        made = self._file(group, backend, plan)
+        if group is dist.group.WORLD:  # shrink_group has replaced it
+            frame.default = made
+
+    def _file(self, group: Any, backend: str, plan: _Plan) -> Tracked:
+        key = f"{plan.scope.space}/{group.group_name}"
+        made = Tracked(group, backend, plan.ranks, key, timeout=plan.timeout, device=plan.device)
+        made.keep, made.helpers = plan.keep, plan.helpers
+        if plan.connecting > 1:
+            wait = self.connector.await_connected
+            made.before_abort = functools.partial(wait, plan.key, plan.connecting)
+        self.follow(made)
+        plan.scope.groups.add(made)
+        support.warn(self._job.rank)
+        return made

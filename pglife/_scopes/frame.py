@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from pglife._control import blame, verdict
 from pglife._control.failure import Failure
-from pglife._control.job import Scope
+from pglife._control.job import Scope, Waiting
+from pglife._control.meeting import waiting
 from pglife._control.sentinel import stuck_too_long
 from pglife._errors import UsageError
 from pglife._scopes import share
 from pglife._scopes.options import Request
 from pglife._text import duration, one_line, shown
+from pglife._torch.adapters.base import Adapter
 
 if TYPE_CHECKING:
     from pglife._scopes.runtime import Runtime
@@ -104,17 +106,27 @@ class Frame:
     def _finish(self, scope: Scope) -> int:
         job = self.runtime.job
         job.check()
-        for group in scope.groups.all:
-            for work in group.unfinished():
-                work.wait()
-        if scope.members:
-            self.runtime.drain_devices(scope)
+        self._drain(scope)
         if advice := scope.advice():
             raise UsageError(advice)
         self.release_wrappers()
         if self.request.share and scope.members[:1] == (job.rank,) and len(scope.ranks) > 1:
             self._shared = share.publish(job, scope, self.value)
         return verdict.vote(job, scope, timed=self.is_timed())
+
+    def _drain(self, scope: Scope) -> None:
+        job, lanes = self.runtime.job, scope.groups.lanes
+        for operation in (each for lane in lanes if not lane.queued for each in lane.unfinished()):
+            if (work := operation.work) is not None:
+                work.wait()
+        # Work on a device has only been queued, and may yet fail.
+        owned = self.runtime.innermost_stage().stage.devices if scope.members else ()
+        used = (lane.device for lane in lanes if lane.device and lane.connections)
+        for device in dict.fromkeys([*owned, *used]):
+            if device.type != "cpu":
+                with waiting(job, Waiting(doing="waiting for the GPU", drains=True)):
+                    Adapter.drain(device)
+        job.check_devices()
 
     def is_timed(self) -> bool:
         return True
@@ -164,7 +176,7 @@ class Frame:
         scope.in_body, scope.expires = False, float("inf")
         with job.lock:  # another thread may be halfway through stopping the scope
             if scope.failed.is_set() and not scope.adopted:
-                scope.groups.abort()
+                job.abort(scope.groups)
         if not scope.groups.await_abort(job.grace) and job.failure:
             stuck_too_long(job, job.failure, "the teardown of an aborted group")
         with self.undo:

@@ -26,7 +26,7 @@ class GroupFrame(Frame):
             request.require_within(stage.size, stage.name)
         if stage.member:
             members = [stage.ranks[rank] for rank in request.ranks or range(stage.size)]
-            runtime.require_devices(request.backend or owner.backend, members)
+            runtime.hardware.require(request.backend or owner.backend, members)
             runtime.job.check()
             scope = Scope(
                 key=verdict.next_key(runtime.job.scopes[-1]),
@@ -41,9 +41,13 @@ class GroupFrame(Frame):
     def set_up(self, scope: Scope) -> None:
         runtime, request = self.runtime, self.request
         verdict.enter(runtime.job, runtime.job.scopes[-2], scope, request.describe())
+        is_member = request.ranks is None or self._owner.stage.rank in request.ranks
+        backend = request.backend or self._owner.backend
+        if backend != self._owner.backend:
+            runtime.hardware.require_together(backend, scope, 0 if is_member else None)
         self.undo.callback(self._destroy, scope)
         timeout = creation.as_timedelta(request.timeout or scope.timeout)
-        with runtime.making(scope), registry.no_trace_of_non_members():
+        with runtime.factory.making(scope), registry.no_trace_of_non_members():
             ranks = request.ranks and list(request.ranks)
             self.group = dist.new_group(ranks, timeout=timeout, backend=request.backend)
 
@@ -54,10 +58,8 @@ class GroupFrame(Frame):
 
     def _destroy(self, scope: Scope) -> None:
         self.group = dist.GroupMember.NON_GROUP_MEMBER
-        for each in scope.groups.all:
-            if registry.is_registered(each.group):
-                dist.destroy_process_group(each.group)
-        self.runtime.reaper.free(scope.groups.take())
+        self.runtime.disposal.destroy(scope.groups.all, scope.timeout)
+        self.runtime.disposal.free(scope.groups.take())
 
 
 class GroupBlock(Block[GroupFrame]):

@@ -75,7 +75,7 @@ class Stage:
 
     def check(self) -> None:
         """Raise now if the stage has failed on another rank. Never blocks."""
-        self._open("check()").runtime.job.check()
+        self._open("check()").runtime.job.check_devices()
 
     def ddp(self, module: torch.nn.Module, **ddp_options: Any) -> DistributedDataParallel:
         """Wrap ``module`` for this stage, with the right ``device_ids``. Every member calls it.

@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 import attrs
-import torch
 import torch.distributed as dist
 
 from pglife._errors import UsageError
@@ -13,12 +12,13 @@ from pglife._launch import boards
 from pglife._launch.placement import Placement, is_loopback, place
 from pglife._launch.process import this_process
 from pglife._launch.rendezvous import meet
+from pglife._launch.roster import Holding
 from pglife._launch.values import Variables
-from pglife._scopes import timeline
+from pglife._scopes import hardware, support, timeline
 from pglife._scopes.options import WorldOptions
 from pglife._scopes.runtime import Runtime
 from pglife._text import shown
-from pglife._torch import backends, caches, creation, names, registry
+from pglife._torch import backends, creation, registry
 
 logger = logging.getLogger("pglife")
 
@@ -38,15 +38,14 @@ def prepare(
     options: WorldOptions, assigned: Assignment | None, worlds: int, *, implicit: bool
 ) -> tuple[Runtime, bool, str | None]:
     """Meet the other ranks. Returns the runtime, whether it adopts, and the trace's path."""
-    names.prepare_torch()
-    caches.require_clearers()
+    support.prepare_torch()
     env = Variables(os.environ)
     adopted, board = creation.has_default(), None
     if assigned:
         options = attrs.evolve(assigned.options, **options.given())
     if adopted:
         placement, board = _adopt(env)
-        backend = str(dist.get_backend())
+        backend = creation.resolved(str(dist.get_backend()))
     else:
         backend = options.backend or backend_from(env)
         placement = (
@@ -66,7 +65,7 @@ def prepare(
         timeout=options.timeout
         or env.duration("PGLIFE_TIMEOUT")
         or default
-        or backends.default_timeout(backend).total_seconds(),
+        or backends.default_timeout(backend),
         rendezvous_timeout=options.rendezvous_timeout
         or env.duration("PGLIFE_RENDEZVOUS_TIMEOUT")
         or _RENDEZVOUS_TIMEOUT,
@@ -83,7 +82,9 @@ def prepare(
     if placement.warning:
         logger.warning("pglife: %s", placement.warning)
     assert settings.rendezvous_timeout
-    session = meet(placement, settings.rendezvous_timeout, gpus=gpus(), worlds=worlds, board=board)
+    device = hardware.device_in_use(backend) if adopted else None
+    holding = Holding(gpus=hardware.identities(backend), device=device, worlds=worlds)
+    session = meet(placement, settings.rendezvous_timeout, holding, board)
     if adopted:
         # The user's server lives only as long as something refers to it.
         session.resources.callback([registry.default_store()].clear)
@@ -95,7 +96,7 @@ def conflicts(options: WorldOptions, settings: WorldOptions) -> list[tuple[str, 
     found = []
     for name, value in options.given().items():
         actual = getattr(settings, name)
-        if name == "backend" and value in backends.resolved(actual).replace(":", ",").split(","):
+        if name == "backend" and value in actual.replace(":", ",").split(","):
             continue
         if value != actual and name != "rendezvous_timeout" and actual is not None:
             found.append((name, value, actual))
@@ -140,10 +141,3 @@ def _adopt(env: Variables) -> tuple[Placement, boards.Board | None]:
         one_host=is_loopback(store.host),
         server="launcher" if agent and env.text("MASTER_PORT") == str(store.port) else "user",
     ), None
-
-
-def gpus() -> list[str]:
-    """By UUID: a launcher may show each rank its own GPU as device 0."""
-    if not torch.cuda.is_available():
-        return []
-    return [str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())]

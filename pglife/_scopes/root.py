@@ -8,8 +8,8 @@ from pglife._control import verdict
 from pglife._control.job import Scope
 from pglife._scopes.options import Request
 from pglife._scopes.stage_frame import StageFrame
-from pglife._torch import registry
-from pglife._torch.groups import Tracked
+from pglife._torch import creation, registry
+from pglife._torch.lanes import Tracked
 
 if TYPE_CHECKING:
     from pglife._scopes.runtime import Runtime
@@ -38,15 +38,29 @@ class RootFrame(StageFrame):
         request = f"world(backend={self.backend!r}, devices_per_rank={runtime.devices_per_rank})"
         verdict.enter(runtime.job, scope, scope, request)
         if scope.adopted:
-            self.undo.callback(scope.groups.take)
-            for group, (backend, ranks) in registry.registered_groups().items():
-                scope.groups.add(Tracked(group, backend, ranks, f"{scope.key}/{group.group_name}"))
-                if group is dist.group.WORLD:
-                    self.default = scope.groups.all[-1]
+            self._adopt(scope)
         else:
             self._become_default(scope)
         # Nobody asked for an implicit world, so outside its stages the variables are untouched.
         self._tell_libraries(scope, variables=not runtime.implicit)
+
+    def _adopt(self, scope: Scope) -> None:
+        self.undo.callback(lambda: [each.release() for each in scope.groups.take()])
+        for group, (named, ranks) in registry.registered_groups().items():
+            backend = creation.resolved(named)
+            found = Tracked(
+                group,
+                backend,
+                ranks,
+                f"{scope.key}/{group.group_name}",
+                timeout=creation.group_timeout(group, backend),
+                device=group.bound_device_id or self.runtime.hardware.devices_for(backend)[0],
+            )
+            found.is_adopted = True
+            self.runtime.factory.follow(found)
+            scope.groups.add(found)
+            if group is dist.group.WORLD:
+                self.default = found
 
     def release_wrappers(self) -> None:
         if self.scope and not self.scope.adopted:  # an adopted group goes on, and its wrappers too

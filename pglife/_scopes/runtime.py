@@ -3,32 +3,32 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from pglife._control import blame, verdict
-from pglife._control.job import Job, Scope, Waiting
-from pglife._control.meeting import waiting
+from pglife._control.job import Job, Scope
 from pglife._control.observer import Observer
-from pglife._control.sentinel import Sentinel
+from pglife._control.sentinel import Sentinel, stuck_too_long
 from pglife._control.watcher import Watcher
 from pglife._errors import UsageError
-from pglife._launch import devices, records
+from pglife._launch import records
 from pglife._launch.party import Session
+from pglife._scopes import support
+from pglife._scopes.disposal import Disposal
 from pglife._scopes.factory import Factory
 from pglife._scopes.frame import Frame
+from pglife._scopes.hardware import Hardware
 from pglife._scopes.options import WorldOptions
 from pglife._scopes.root import RootFrame
 from pglife._scopes.stage_frame import StageFrame
 from pglife._scopes.timeline import Timeline
 from pglife._text import shown
-from pglife._torch import backends, creation, recorder, registry, threads, wrappers
-from pglife._torch.groups import Tracked
+from pglife._torch import recorder, registry, threads, wrappers
 from pglife._torch.patches import Patches
-from pglife._torch.reaper import Reaper
+from pglife._torch.traffic import Traffic
 
 
 class Runtime:
@@ -44,8 +44,9 @@ class Runtime:
         self.pid = os.getpid()
         self.ordinal = max(member.worlds for member in session.members) + 1
         self.frames: list[Frame] = []
-        self.kept: dict[object, tuple[Tracked, registry.Entry]] = {}
-        self.factory, self.reaper = Factory(self.job), Reaper()
+        self.hardware = Hardware(self.job, self.backend, self.devices_per_rank)
+        self.factory = Factory(self.job, self.hardware, self.innermost_stage)
+        self.disposal = Disposal(self.job)
         self.timeline: Timeline | None = None
         self.resources = contextlib.ExitStack()
         self.resources.callback(threads.await_left_behind)  # last, once the store has closed
@@ -53,16 +54,11 @@ class Runtime:
         self.on_adopted_destroy: Callable[[], None] = lambda: None
         self.is_open = True
         self._watcher: Watcher | None = None
-        self._making: tuple[int, Scope] | None = None
-        self._adopted_devices: tuple[torch.device, ...] = ()
 
     def open(self, *, adopted: bool, trace: str | None) -> None:
         job = self.job
         try:
-            if adopted and "nccl" in backends.resolved(self.backend) and self.devices_per_rank == 1:
-                self._adopted_devices = _chosen_by_user()
-            if not self._adopted_devices:
-                self.require_devices(self.backend, range(job.size))
+            self.hardware.require(self.backend, range(job.size))
             self.timeline = Timeline(job, trace) if trace else None
             here = [m.rank for m in job.members if m.machine == job.members[job.rank].machine]
             if job.rank == here[0]:
@@ -77,15 +73,19 @@ class Runtime:
 
     def start_threads(self) -> None:
         recorder.start_recorder()
+        traffic = Traffic(self.job.check, self.job.grace)
         self._patches = Patches(
-            check=self.job.check,
-            create=self._create_group,
+            traffic,
+            self.factory,
+            hooks=support.has_hooks(),
             wrapped=self._note_wrapper,
             dropped=self._note_dropped,
-            destroying=self._note_destroy,
+            shutting_down=self._note_destroy,
         )
+        self.factory.follow = self._patches.follow
         self.resources.callback(self._patches.remove)
-        observer = Observer(self.job, self._patches.waits, self._patches.communicators)
+        self.resources.callback(traffic.end_launches)
+        observer = Observer(self.job, traffic)
         self.sentinel = Sentinel(self.job, observer)
         self.resources.callback(self.sentinel.close)
         self._watcher = Watcher(self.job, observer)
@@ -93,12 +93,12 @@ class Runtime:
     def close(self, root: Scope, *, settled: bool) -> None:
         job, self.is_open = self.job, False
         with self.resources:
-            self.resources.callback(self.reaper.finish)
-            self.resources.callback(self.factory.close)
+            self.resources.callback(self.disposal.finish)
+            self.resources.callback(self.factory.connector.close)
             self.resources.callback(job.pop, root)
-            for each, _ in reversed(self.kept.values()):
-                each.group.shutdown()
-            self.reaper.free([self.kept.pop(key)[0] for key in list(self.kept)])
+            if not job.kept.await_abort(job.grace) and job.failure:
+                stuck_too_long(job, job.failure, "the teardown of an aborted group")
+            self.disposal.drop_kept(root.timeout)
             if self.timeline:
                 self.timeline.flush()
             if self._watcher is None:
@@ -161,54 +161,7 @@ class Runtime:
             with contextlib.suppress(Exception):
                 self.frames[-1].close(error)
 
-    def keep(self, key: object, group: Tracked, entry: registry.Entry) -> None:
-        if old := self.kept.pop(key, None):
-            old[0].group.shutdown()
-            self.reaper.free([old[0]])
-        self.kept[key] = group, entry
-
-    # Devices
-
-    def devices_for(self, backend: str) -> tuple[torch.device, ...]:
-        if self._adopted_devices:
-            return self._adopted_devices
-        if not any("nccl" in backends.resolved(each) for each in (backend, self.backend)):
-            return (torch.device("cpu"),)
-        me = self.job.members[self.job.rank]
-        indices = devices.choose_devices(me.local_rank or 0, len(me.gpus), self.devices_per_rank)
-        return tuple(torch.device("cuda", index) for index in indices)
-
-    def require_devices(self, backend: str, ranks: Sequence[int]) -> None:
-        if "nccl" in backends.resolved(backend) and not self._adopted_devices:
-            members = [self.job.members[rank] for rank in ranks]
-            devices.require_own_gpus(members, self.devices_per_rank)
-
-    def drain_devices(self, scope: Scope) -> None:
-        """Collectives on a GPU have only been queued, and may yet fail."""
-        for device in self.innermost_stage().stage.devices:
-            if device.type == "cuda":
-                with waiting(self.job, Waiting(doing="waiting for the GPU")):
-                    torch.cuda.synchronize(device)
-
     # What torch tells us
-
-    @contextlib.contextmanager
-    def making(self, scope: Scope) -> Iterator[None]:
-        """The next group that this thread makes is the scope's own."""
-        self._making = threading.get_ident(), scope
-        try:
-            yield
-        finally:
-            self._making = None
-
-    def _create_group(self, build: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        order, frame = creation.Order(build, arguments), self.innermost_stage()
-        if self._making and self._making[0] == threading.get_ident():
-            return self.factory.make(order, self._making[1], frame.stage.ranks, gated=True)
-        if not order.ranks or frame.scope is None:
-            raise creation.refuse_init()
-        frame.free_destroyed_groups(frame.scope)
-        return self.factory.make(order, frame.scope, frame.stage.ranks, gated=False)
 
     def _note_wrapper(self, wrapper: Any) -> None:
         group = getattr(wrapper, "process_group", dist.group.WORLD)
@@ -222,14 +175,9 @@ class Runtime:
         if (scopes := self.job.scopes) and (advice := wrappers.unreduced(wrapper)):
             scopes[-1].last_advice = advice
 
-    def _note_destroy(self, group: dist.ProcessGroup) -> None:
+    def _note_destroy(self, group: dist.ProcessGroup, shutdown: Callable[[], None]) -> None:
         scope = self.root.scope
         at_root = scope and scope.adopted and self.frames == [self.root] and scope.in_body
         if at_root and group is self.root.default_group():
             self.on_adopted_destroy()
-
-
-def _chosen_by_user() -> tuple[torch.device, ...]:
-    """The GPU that the user bound the adopted group or this thread to."""
-    world: Any = dist.group.WORLD
-    return (world.bound_device_id or torch.device("cuda", torch.cuda.current_device()),)
+        self.disposal.shutting_down(group, shutdown)

@@ -21,8 +21,7 @@ from pglife._launch.process import describe_exit
 from pglife._launch.roster import DOOR, Door
 from pglife._scopes import options, spawned
 from pglife._scopes.opening import GRACE
-from pglife._store import wire
-from pglife._store.client import Store
+from pglife._store import choice, wire
 from pglife._store.connection import StoreLost
 from pglife._text import duration, one_line, shown
 
@@ -155,7 +154,7 @@ def _overdue(children: Children, limit: float) -> Failure:
     ranks = range(len(children.processes))
     snapshots: dict[int, Snapshot] = {}
     if address := children.address():
-        with contextlib.closing(Store(address)) as store, contextlib.suppress(StoreLost):
+        with contextlib.closing(choice.client(address)) as store, contextlib.suppress(StoreLost):
             if door := store.ask(wire.peek(DOOR), 0.3):
                 world = Door.decode(door).key
                 snapshots = survey.survey(store, world, ranks, Detail.PLACE, 0.3, patience=0.3)

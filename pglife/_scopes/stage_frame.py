@@ -10,12 +10,14 @@ import torch.distributed as dist
 
 from pglife._control import verdict
 from pglife._control.job import Scope
+from pglife._scopes import support
 from pglife._scopes.frame import Frame
 from pglife._scopes.handle import Stage
 from pglife._scopes.options import Request
 from pglife._text import one_line, shown
-from pglife._torch import backends, caches, creation, libraries, recorder, registry, wrappers
-from pglife._torch.groups import Tracked
+from pglife._torch import caches, libraries, recorder, registry, wrappers
+from pglife._torch.environment import environment
+from pglife._torch.lanes import Tracked
 
 if TYPE_CHECKING:
     from pglife._scopes.runtime import Runtime
@@ -38,6 +40,7 @@ class StageFrame(Frame):
         self.parent, self.backend = parent, backend
         self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.default: Tracked | None = None
+        self.first_name = 0  # from which torch numbers the groups that are made in it
         self.stage: Stage = Stage(
             name=request.name,
             rank=ranks.index(runtime.job.rank) if scope and scope.members else -1,
@@ -46,7 +49,7 @@ class StageFrame(Frame):
             part=scope.part_name if scope else None,
             attempt=scope.attempt if scope else 1,
             parent=parent.stage if parent else None,
-            devices=runtime.devices_for(backend if scope and scope.members else "gloo"),
+            devices=runtime.hardware.devices_for(backend if scope and scope.members else None),
             frame=self,
         )
         if scope:
@@ -54,6 +57,11 @@ class StageFrame(Frame):
 
     def default_group(self) -> dist.ProcessGroup | None:
         return self.default.group if self.default else None
+
+    @property
+    def numbering(self) -> Sequence[int]:
+        """The job rank of each of torch's global ranks."""
+        return self.default.ranks if self.default else self.stage.ranks
 
     def timeout(self) -> float:
         assert self.scope is not None
@@ -64,21 +72,22 @@ class StageFrame(Frame):
         runtime, job = self.runtime, self.runtime.job
         self._show_in_profiler()
         key = (tuple(scope.members), self.backend, scope.timeout)
-        is_kept = key in runtime.kept and not runtime.kept[key][0].broken
-        willing = self.request.reuse and (is_kept or not scope.members)
+        willing = self.request.reuse and (runtime.disposal.has_kept(key) or not scope.members)
         reuse = verdict.enter(job, job.scopes[-2], scope, self.request.describe(), willing)
         runtime.sentinel.wakeup.install()
+        if not reuse:
+            runtime.hardware.require_together(
+                self.backend, scope, scope.part if scope.members else None
+            )
         self._become_default(scope, key if reuse else None)
         self._tell_libraries(scope)
-        if "nccl" in self.backend and len(scope.members) > 1 and not reuse:
-            # NCCL connects at the first collective, and cannot be aborted while it waits there.
-            dist.all_reduce(torch.zeros(1, device=self.stage.device))
 
     def _become_default(self, scope: Scope, kept_under: object = None) -> None:
         runtime, stage = self.runtime, self.stage
-        outer = self.parent.stage.ranks if self.parent else ()
+        outer = self.parent.numbering if self.parent else ()
         self.undo.callback(self._free_groups, scope)
-        tables = registry.Registry(_first_name(runtime, scope))
+        self.first_name = _first_name(runtime, scope)
+        tables = registry.Registry(self.first_name)
         self.undo.callback(tables.restore)
         self.undo.callback(self._end_groups, scope)
         if not stage.member:
@@ -88,17 +97,12 @@ class StageFrame(Frame):
                 "pglife.stage as a decorator, which skips the body."
             )
         elif kept_under:
-            self.default, entry = runtime.kept.pop(kept_under)
-            self.default.before_abort = lambda: None  # its ranks connected long ago
+            runtime.hardware.bind(self.backend)
+            self.default = runtime.disposal.reuse(kept_under)
             scope.groups.add(self.default)
-            registry.reinstate(self.default.group, entry)
         else:
-            if stage.device.type == "cuda":
-                torch.cuda.set_device(stage.device)
-            store = runtime.factory.store_for(scope, self.backend)
-            with runtime.making(scope):
-                creation.init_default(self.backend, stage.rank, stage.size, scope.timeout, store)
-            self.default = scope.groups.all[0]
+            runtime.hardware.bind(self.backend)
+            self.default = runtime.factory.make_default(scope, self.backend, stage.rank)
         tables.inherit(outer, stage.ranks if stage.member else ())
 
     def _tell_libraries(self, scope: Scope, *, variables: bool = True) -> None:
@@ -110,6 +114,7 @@ class StageFrame(Frame):
             renumbered = renumbered and stage.member
             caches.reset_torch(renumbered=renumbered and outer is not None)
             self.undo.callback(caches.reset_torch, renumbered=renumbered)
+        support.warn(job.rank)
         if not (stage.member and variables):
             return
         hosts = [(job.members[rank].machine, job.members[rank].node) for rank in scope.members]
@@ -120,7 +125,7 @@ class StageFrame(Frame):
             "LOCAL_RANK": job.members[job.rank].local_rank or 0,
             "LOCAL_WORLD_SIZE": hosts.count(here),
         }
-        self.undo.enter_context(backends.environment({n: str(v) for n, v in values.items()}))
+        self.undo.enter_context(environment({n: str(v) for n, v in values.items()}))
         if outer is not None:
             seat = libraries.Seat(
                 rank=stage.rank,
@@ -144,21 +149,24 @@ class StageFrame(Frame):
 
     def _end_groups(self, scope: Scope) -> None:
         default, self.default = self.default, None
-        if default and self.request.reuse and not scope.failed.is_set() and _is_reusable(default):
-            key = (tuple(scope.members), self.backend, scope.timeout)
+        disposal, is_wanted = (
+            self.runtime.disposal,
+            self.request.reuse and not scope.failed.is_set(),
+        )
+        if default and is_wanted and default.ranks == self.stage.ranks and _is_reusable(default):
             scope.groups.take(lambda each: each is default)
-            self.runtime.keep(key, default, registry.entry_of(default.group))
-        for each in reversed(scope.groups.all):
-            if registry.is_registered(each.group) and not each.broken:
-                each.group.shutdown()
+            disposal.keep(
+                (tuple(scope.members), self.backend, scope.timeout), default, scope.timeout
+            )
+        disposal.destroy(scope.groups.all, scope.timeout)
 
     def _free_groups(self, scope: Scope) -> None:
-        self.runtime.reaper.free(scope.groups.take())
+        self.runtime.disposal.free(scope.groups.take())
 
     def free_destroyed_groups(self, scope: Scope) -> None:
         """Let go of what the user has destroyed, unless a wrapper would then be its last holder."""
         used = [self.default_group(), *(getattr(w, "process_group", None) for w in self.wrappers)]
-        self.runtime.reaper.free(
+        self.runtime.disposal.free(
             scope.groups.take(
                 lambda each: (
                     not registry.is_registered(each.group)
@@ -173,7 +181,7 @@ class StageFrame(Frame):
 
 def _is_reusable(default: Tracked) -> bool:
     # A send that nobody waited for could meet a receive of the next stage.
-    is_idle = default.posted == default.completed
+    is_idle = all(e.posted == e.completed and not e.is_over for e in default.lanes.values())
     return registry.is_registered(default.group) and not default.broken and is_idle
 
 
@@ -200,7 +208,7 @@ def stage_frame(runtime: "Runtime", request: Request, attempt: int = 1) -> Stage
     backend, scope = request.backend or parent.backend, None
     if parent.stage.member:
         for each in lists:
-            runtime.require_devices(backend, each)
+            runtime.hardware.require(backend, each)
         job.check()
         enclosing = job.scopes[-1]
         scope = Scope(

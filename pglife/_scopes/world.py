@@ -22,6 +22,7 @@ from pglife._scopes.options import Duration, WorldOptions
 from pglife._scopes.runtime import Runtime
 from pglife._scopes.uncaught import Reporter
 from pglife._text import shown
+from pglife._torch.shutdown import before_exit
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -103,6 +104,7 @@ class Process:
 
     def close_at_exit(self) -> None:
         self._close_what_is_open()
+        before_exit()
         if self._reporter:
             self._reporter.let_the_culprit_exit_first()
 

@@ -79,6 +79,8 @@ def _bytes(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else value
 
 
-def native_client(address: Address) -> dist.Store:
+def native_client(address: Address, timeout: float) -> dist.Store:
     """torch's own client, for backends whose threads use the store and must not need the GIL."""
-    return dist.TCPStore(*address, is_master=False, wait_for_workers=False)
+    client = dist.TCPStore(*address, wait_for_workers=False, timeout=timedelta(seconds=60))
+    client.set_timeout(timedelta(seconds=max(timeout, 0.001)))  # torch takes 0 ms to mean for ever
+    return client

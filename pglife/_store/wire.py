@@ -8,6 +8,7 @@ inside it at exit. Each request here is pinned against the real server by a test
 import os
 import struct
 from collections.abc import Callable, Iterable
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 Reader = Callable[[int], bytes]
@@ -26,6 +27,7 @@ _ABSENT = b"\0pglife: no such key\0"
 
 class Request(NamedTuple):
     data: bytes
+    through: Callable[[Any], Any]  # does the same with torch's client
     reply: Callable[[Reader], Any] | None = None  # reads the answer, if there is one
     classic: Callable[[], bytes] | None = None  # the data for the server of USE_LIBUV=0
 
@@ -61,28 +63,31 @@ def is_classic() -> Request:
         read(8 + len(_ABSENT) - (not woken))
         return not woken
 
-    return Request(wait(key).data + _compare_set(key, _ABSENT, b""), reply)
+    return Request(wait(key).data + _compare_set(key, _ABSENT, b""), lambda _: False, reply)
 
 
 def ping() -> Request:
-    return Request(bytes([_PING]) + b"ping", lambda read: read(4))
+    return Request(bytes([_PING]) + b"ping", count_keys().through, lambda read: read(4))
 
 
 def put(key: str, value: bytes) -> Request:
-    return Request(bytes([_SET]) + _key(key) + _sized(value))
+    return Request(bytes([_SET]) + _key(key) + _sized(value), methodcaller("set", key, value))
 
 
 def put_all(keys: Iterable[str], value: bytes) -> Request:
-    pairs = [_key(key) + _sized(value) for key in keys]
-    return Request(struct.pack("=BQ", _MULTI_SET, len(pairs)) + b"".join(pairs))
+    listed = list(keys)
+    pairs = b"".join(_key(key) + _sized(value) for key in listed)
+    through = methodcaller("multi_set", listed, [value] * len(listed))
+    return Request(struct.pack("=BQ", _MULTI_SET, len(listed)) + pairs, through)
 
 
 def append(key: str, value: bytes) -> Request:
-    return Request(bytes([_APPEND]) + _key(key) + _sized(value))
+    return Request(bytes([_APPEND]) + _key(key) + _sized(value), methodcaller("append", key, value))
 
 
 def add(key: str, amount: int = 1) -> Request:
-    return Request(bytes([_ADD]) + _key(key) + struct.pack("=q", amount), _number)
+    data = bytes([_ADD]) + _key(key) + struct.pack("=q", amount)
+    return Request(data, methodcaller("add", key, amount), _number)
 
 
 def _compare_set(key: str, expected: bytes, desired: bytes) -> bytes:
@@ -92,8 +97,9 @@ def _compare_set(key: str, expected: bytes, desired: bytes) -> bytes:
 def swap(key: str, expected: bytes, desired: bytes) -> Request:
     """``compare_set``: gives the value that the key holds afterwards."""
     data = _compare_set(key, expected, desired)
+    through = methodcaller("compare_set", key, expected, desired)
     # The classic server wakes nobody at a compare_set, but does at an append.
-    return Request(data, _value, lambda: data + append(key, b"").data)
+    return Request(data, through, _value, lambda: data + append(key, b"").data)
 
 
 def claim(key: str, value: bytes) -> Request:
@@ -105,20 +111,29 @@ def peek(key: str) -> Request:
     """Gives the value, or None if it is missing or empty. Never blocks, and wakes nobody."""
 
     def reply(read: Reader) -> bytes | None:
-        return None if (value := _value(read)) in (b"", _ABSENT) else value
+        return _present(_value(read))
+
+    def through(client: Any) -> bytes | None:
+        return _present(client.compare_set(key, _ABSENT, b""))
 
     # The classic server drops a client that gets a missing key, but echoes what it expected.
-    return Request(bytes([_GET]) + _key(key), reply, lambda: _compare_set(key, _ABSENT, b""))
+    return Request(
+        bytes([_GET]) + _key(key), through, reply, lambda: _compare_set(key, _ABSENT, b"")
+    )
+
+
+def _present(value: bytes) -> bytes | None:
+    return None if value in (b"", _ABSENT) else value
 
 
 def delete(key: str) -> Request:
-    return Request(bytes([_DELETE]) + _key(key), _number)
+    return Request(bytes([_DELETE]) + _key(key), methodcaller("delete_key", key), _number)
 
 
 def count_keys() -> Request:
-    return Request(bytes([_COUNT]), _number)
+    return Request(bytes([_COUNT]), methodcaller("num_keys"), _number)
 
 
 def wait(key: str) -> Request:
-    """Answered with ``KEY_ARRIVED`` once the key exists."""
-    return Request(struct.pack("=BQ", _WAIT, 1) + _key(key))
+    """Answered with ``KEY_ARRIVED`` once the key exists. torch's client only looks."""
+    return Request(struct.pack("=BQ", _WAIT, 1) + _key(key), methodcaller("check", [key]))

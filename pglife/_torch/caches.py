@@ -5,11 +5,13 @@ import importlib
 import sys
 from collections.abc import Callable
 
-from pglife._torch.names import find, is_known_release, unsupported
+from pglife._torch.names import Feature, find, is_known_release, need
+
+_CLEAR = "torch.distributed.tensor.debug:_clear_sharding_prop_cache"
 
 
-def require_clearers() -> None:
-    """On a torch that the tests have not seen, DTensor's slow import beats failing halfway."""
+def find_clearers() -> None:
+    """On a torch that the tests have not seen, DTensor's slow import beats a warning halfway."""
     if not is_known_release():
         with contextlib.suppress(ImportError):
             importlib.import_module("torch.distributed.tensor")
@@ -20,13 +22,14 @@ def dtensor_clearers() -> list[Callable[[], None]]:
     """Nothing until DTensor is imported, which takes too long to do for every job."""
     if "torch.distributed.tensor" not in sys.modules:
         return []
-    if clear := find("torch.distributed.tensor.debug", "_clear_sharding_prop_cache"):
+    if clear := find(_CLEAR):
         return [clear]
     # Older releases have the caches, but no function that clears them.
     path = "DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear"
-    if not (clear := find("torch.distributed.tensor", path)):
-        raise unsupported(["torch.distributed.tensor.debug._clear_sharding_prop_cache"])
-    native = find("torch._C", "_clear_DTensor_sharding_propagator_cache")
+    if not (clear := find(f"torch.distributed.tensor:{path}")):
+        need(Feature.DTENSOR, _CLEAR)
+        return []
+    native = find("torch._C:_clear_DTensor_sharding_propagator_cache")
     return [clear, native] if native else [clear]
 
 

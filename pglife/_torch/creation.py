@@ -1,7 +1,8 @@
-"""Making a process group in a way that a failure can end."""
+"""The calls by which torch makes a process group."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -9,10 +10,9 @@ import torch
 import torch.distributed as dist
 
 from pglife._errors import UsageError
-from pglife._torch import backends
+from pglife._torch import backends, names
+from pglife._torch.adapters.choice import is_default_timeout
 from pglife._torch.names import c10d
-from pglife._torch.recorder import recorder_environment
-from pglife._torch.threads import on_a_thread
 
 
 def init_default(backend: str, rank: int, size: int, timeout: float, store: dist.Store) -> Any:
@@ -31,51 +31,70 @@ def as_timedelta(seconds: float) -> timedelta:
     return timedelta(seconds=max(seconds, 0.001))  # torch takes 0 ms to mean for ever
 
 
+def inherit_timeout(arguments: dict[str, Any], seconds: float) -> float:
+    """Replace torch's default, which is not the default group's; returns the timeout."""
+    if is_default_timeout(arguments.get("timeout")):
+        arguments["timeout"] = as_timedelta(seconds)
+    return float(arguments["timeout"].total_seconds()) if arguments.get("timeout") else seconds
+
+
+def resolved(backend: str) -> str:
+    """The real backends behind a group that was made with none named."""
+    return str(dist.BackendConfig(dist.Backend(backend))) if backend == "undefined" else backend
+
+
+def runner_of(group: Any, device: torch.device) -> Any:
+    """What runs the group's work on that device, past every hook and wrapper."""
+    found = names.backend_of(group, device.type)
+    return getattr(found, "wrapped_pg", found) or group
+
+
 def group_timeout(group: Any, backend: str) -> float:
     """The timeout that a group was made with."""
-    for device in ("cuda", "cpu"):
-        try:
-            return float(group._get_backend(torch.device(device)).options._timeout.total_seconds())
-        except (RuntimeError, AttributeError):
-            continue
-    return backends.default_timeout(backend).total_seconds()
+    for device_type, adapter in reversed(backends.adapters_of(backend).items()):
+        if timeout := adapter.timeout(runner_of(group, torch.device(device_type))):
+            return timeout
+    return backends.default_timeout(backend)
+
+
+def listed_ranks(group: Any, backend: str) -> list[int]:
+    """The global ranks that the group's backend was given. Empty for all, or if it has none."""
+    found = runner_of(group, torch.device(next(iter(backends.adapters_of(backend)))))
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return list(found.options.global_ranks_in_group)
+    return []
 
 
 class Order:
-    """One call of torch's ``_new_process_group_helper``, through which every group is made."""
+    """One call of torch's ``_new_process_group_helper``, through which most groups are made."""
 
     def __init__(self, build: Callable[..., Any], arguments: dict[str, Any]) -> None:
-        self._build, self._arguments = build, arguments
-        self.backend = str(arguments["backend"])
+        self._build, self.arguments = build, arguments
+        self.backend = resolved(str(arguments["backend"]))
         self.name = str(arguments["group_name"])
         self.ranks: list[int] = list(arguments["global_ranks_in_group"])  # empty for the default
         self.is_member = arguments["group_rank"] is not None
-        # use_local_synchronization names a group by a hash, which repeats from stage to stage.
-        self.is_numbered = self.name.isdigit()
+        self._default_device = dist.group.WORLD.bound_device_id if self.ranks else None  # type: ignore[union-attr]
+        # torch passes the default group's device on, whatever the new group's backend.
+        given = arguments.get("device_id")
+        self.device: torch.device | None = None if given == self._default_device else given
 
-    def rename(self, name: str) -> None:
-        self.name = self._arguments["group_name"] = name
+    def build(self, store: dist.Store | None = None, device: torch.device | None = None) -> Any:
+        """With ``device``, the backend connects on it before this returns."""
+        given = {"store": store} if store else {}
+        return self._build(**{**self.arguments, **given, "device_id": self.device or device})
 
-    def inherit_timeout(self, seconds: float) -> float:
-        """Replace torch's default, which is not the default group's; returns the timeout."""
-        if self._arguments["timeout"] is backends.default_timeout(self.backend):
-            self._arguments["timeout"] = as_timedelta(seconds)
-        return float(self._arguments["timeout"].total_seconds())
-
-    def pass_on(self) -> Any:
-        return self._build(**self._arguments)
-
-    def build(self, store: dist.Store, interface: str | None, give_up: Callable[[], None]) -> Any:
-        """Make the group. ``give_up`` is called while gloo connects, and raises to stop waiting."""
-        self._arguments["store"] = store
-        variables = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
-        if "nccl" in backends.resolved(self.backend):
-            variables |= backends.NCCL_ENVIRONMENT | recorder_environment()
-        with backends.environment(variables):
-            if backends.only_gloo(self.backend) and self._arguments["group_size"] > 1:
-                # Nothing ends gloo's wait for a peer that dies while connecting.
-                return on_a_thread("connect", self.pass_on, give_up)
-            return self.pass_on()
+    @contextlib.contextmanager
+    def among_members_only(self) -> Iterator[None]:
+        """torch would split the group from a bound default, and hang unless every rank comes."""
+        default: Any = dist.group.WORLD
+        if self._default_device:
+            default.bound_device_id = None
+        try:
+            yield
+        finally:
+            if self._default_device:
+                default.bound_device_id = self._default_device
 
 
 def refuse_init() -> UsageError:

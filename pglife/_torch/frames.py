@@ -1,5 +1,7 @@
 """What a Python stack says about torch. This module imports no torch."""
 
+import dis
+import enum
 import os
 import re
 import sys
@@ -9,6 +11,7 @@ from types import CodeType, FrameType
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
 _DDP = os.path.join("torch", "nn", "parallel", "distributed.py")
 _SPAWN = os.path.join("torch", "multiprocessing", "spawn.py")
+_PRINTING = os.path.join("torch", "_tensor_str.py")
 _FUNCTIONAL = os.path.join("torch", "distributed", "_functional_collectives.py")
 
 # Where torch waits for a collective in C++, out of sight of the hook on Work.wait.
@@ -23,6 +26,8 @@ _TRANSPORT_TEXT = (
     "Gloo connectFullMesh failed",
     "Application timeout caused pair closure",
     "NCCL communicator was aborted",
+    "NCCL operation timed out",
+    "NCCL Async Error",
     "monitoredBarrier",
 )
 _TRANSPORT_TYPES = ("DistBackendError", "DistNetworkError", "DistStoreError")
@@ -35,16 +40,48 @@ def may_be_waiting(stack: list[CodeType]) -> bool:
     innermost = stack[-1]
     if innermost.co_filename.endswith(os.path.join("torch", "_ops.py")):
         return len(stack) > 1 and stack[-2].co_filename.endswith(_FUNCTIONAL)
-    return innermost.co_name == "_engine_run_backward" or innermost.co_filename.endswith(
-        _WAITING_FILES
-    )
+    return runs_backward(innermost) or innermost.co_filename.endswith(_WAITING_FILES)
+
+
+def runs_backward(code: CodeType) -> bool:
+    return code.co_name == "_engine_run_backward"
+
+
+def is_c10d(code: CodeType) -> bool:
+    return code.co_filename.endswith(_C10D)
+
+
+class Sync(enum.Enum):
+    """A call that waits for queued work, by the work that it waits for."""
+
+    DEVICE = enum.auto()  # all of it
+    STREAM = enum.auto()  # that of the current stream
+    SOME = enum.auto()  # that of some stream or event
+
+
+def sync_at(code: CodeType, offset: int) -> Sync | None:
+    """The sync, if any, that a thread is in whose innermost frame is at this instruction."""
+    if code.co_name == "synchronize" and f"{os.sep}torch" in code.co_filename:
+        return Sync.SOME if code.co_filename.endswith("streams.py") else Sync.DEVICE
+    if code.co_filename.endswith(_PRINTING):
+        return Sync.STREAM
+    # A method with no arguments is loaded just before it is called.
+    done = [each for each in dis.get_instructions(code) if each.offset <= offset]
+    if not done or "CALL" not in done[-1].opname:
+        return None
+    loaded = next(each for each in reversed(done) if each.opname not in _CALLING)
+    return _SYNCS.get(loaded.argval) if loaded.opname in ("LOAD_METHOD", "LOAD_ATTR") else None
+
+
+_CALLING = ("CALL", "CALL_METHOD", "PRECALL", "PUSH_NULL")
+_SYNCS = {**dict.fromkeys(("item", "tolist", "cpu"), Sync.STREAM), "synchronize": Sync.SOME}
 
 
 def context(stack: Iterable[CodeType]) -> str:
     """Which part of training the stack is in, if that explains a collective."""
     found = ""
     for code in stack:
-        if code.co_name == "_engine_run_backward":
+        if runs_backward(code):
             found = "backward"
         elif code.co_filename.endswith(_DDP) and code.co_name == "__init__":
             found = "DDP constructor"
@@ -55,7 +92,7 @@ def context(stack: Iterable[CodeType]) -> str:
 
 def public_call(stack: Iterable[CodeType]) -> str:
     """The ``torch.distributed`` function that the stack is in, or ''."""
-    return next((code.co_name for code in stack if code.co_filename.endswith(_C10D)), "")
+    return next((code.co_name for code in stack if is_c10d(code)), "")
 
 
 def is_transport_error(error: BaseException) -> bool:

@@ -1,67 +1,23 @@
-"""The groups of one stage: what is pending on each, and how they end."""
+"""The groups of one stage, and how they end after a failure."""
 
-import collections
 import contextlib
+import functools
+import logging
 import threading
 import time
-import weakref
-from collections.abc import Callable, Sequence
-from datetime import timedelta
+from collections.abc import Callable
 from typing import Any
 
-import attrs
-import torch
-import torch.distributed as dist
-
-from pglife._text import pack_ranks
-from pglife._torch import backends
+from pglife._torch.adapters.gloo import close_pairs
+from pglife._torch.alarm import Alarm
+from pglife._torch.lanes import Lane, Tracked
+from pglife._torch.recorder import Reading
 from pglife._torch.threads import in_background
 
-_UNUSED_TAG = 0x7FFF_FF00  # a tag picks its context by remainder, and there is one for each device
+logger = logging.getLogger("pglife")
 
-
-@attrs.frozen
-class Transfer:
-    """A send or receive that Python has posted and not yet waited for."""
-
-    op: str
-    peer: int | None  # a rank of the group, or None for any sender
-    posted: float
-
-
-class Tracked:
-    """A process group and its traffic. Holding this keeps the group alive."""
-
-    def __init__(self, group: Any, backend: str, ranks: Sequence[int], key: str) -> None:
-        self.group, self.key = group, key
-        self.name: str = group.group_name
-        self.rank: int = group.rank()
-        self.ranks = tuple(ranks)  # job ranks
-        self.packed_ranks = pack_ranks(ranks)
-        self.gloo = backends.only_gloo(backend)
-        self.nccl = "nccl" in backends.resolved(backend)
-        self.broken = False
-        self.collectives: dict[Any, None] = {}  # by their Work, oldest first
-        self.transfers: weakref.WeakKeyDictionary[Any, Transfer] = weakref.WeakKeyDictionary()
-        self.posted: collections.Counter[str] = collections.Counter()
-        self.completed: collections.Counter[str] = collections.Counter()
-        self.keep: object = None  # whatever must live as long as the group, such as its store
-        self.before_abort: Callable[[], None] = lambda: None
-        tracked[id(group)] = self
-
-    def operations(self) -> int:
-        """A count that moves with every operation, those that C++ launches too."""
-        return int(self.group._get_sequence_number_for_group()) if self.gloo or self.nccl else 0
-
-    def unfinished(self) -> list[Any]:
-        return [work for work in list(self.collectives) if not work.is_completed()]
-
-    def posted_since(self, moment: float) -> bool:
-        transfers = (self.transfers.get(ref()) for ref in self.transfers.keyrefs() if ref())
-        return any(transfer and transfer.posted >= moment for transfer in transfers)
-
-
-tracked: weakref.WeakValueDictionary[int, Tracked] = weakref.WeakValueDictionary()
+_FINISHING = 0.1  # seconds given to work that may be about to finish
+REPORTING = 1.5  # seconds within which a device's backend reports work that has finished
 
 
 class Groups:
@@ -69,12 +25,24 @@ class Groups:
 
     def __init__(self) -> None:
         self.all: list[Tracked] = []
-        self._aborter: threading.Thread | None = None
+        self._aborting: tuple[float, str] | None = None
+        self._aborts: list[threading.Thread] = []
+        self._alarms: list[Alarm] = []
         self._lock = threading.RLock()
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return [lane for each in self.all for lane in each.lanes.values()]
+
+    @property
+    def is_aborting(self) -> bool:
+        return any(thread.is_alive() for thread in self._aborts)
 
     def add(self, group: Tracked) -> None:
         with self._lock:
             self.all = [*self.all, group]
+            if self._aborting:
+                self._abort(group, *self._aborting)
 
     def take(self, chosen: Callable[[Tracked], bool] = lambda each: True) -> list[Tracked]:
         with self._lock:
@@ -82,60 +50,81 @@ class Groups:
             self.all = [each for each in self.all if each not in taken]
         return taken
 
-    def abort(self) -> None:
-        """End every blocked operation. Returns at once, since NCCL's abort can hang."""
+    def abort(self, grace: float, cause: str) -> None:
+        """End every operation, now and on groups added later. Returns at once."""
         with self._lock:
-            if self._aborter is None and self.all:
-                for each in self.all:
-                    each.broken = True
-                # The thread holds the groups themselves, which may be taken and freed meanwhile.
-                groups = [(each, each.group) for each in reversed(self.all)]
-                self._aborter = in_background("abort", _abort, groups)
+            if self._aborting is None:
+                self._aborting = grace, cause
+                for each in reversed(self.all):
+                    self._abort(each, grace, cause)
+
+    def _abort(self, group: Tracked, grace: float, cause: str) -> None:
+        """Side by side, because one communicator's abort can wait for another's kernels."""
+        # The threads hold the objects themselves, since the group may be released meanwhile.
+        tasks = [functools.partial(close_pairs, helper) for helper in group.helpers]
+        for lane in group.lanes.values():
+            lane.is_broken = True
+            if lane.is_over:
+                continue
+            alarm = None
+            if lane.queued:
+                seconds = lane.timeout + grace
+                alarm = Alarm(seconds, f"{lane.stuck('the abort of', seconds)} Before: {cause}")
+                self._alarms.append(alarm)
+            tasks.append(functools.partial(_abort_lane, lane, group.group, lane.backend, alarm))
+        for task in tasks:
+            if thread := in_background("abort", _run_abort, (group.before_abort, task)):
+                self._aborts.append(thread)
+
+    def reprieve(self) -> None:
+        """The rank is seen to be at work of its own, which an abort that hangs must not end."""
+        for alarm in self._alarms:
+            alarm.restart()
 
     def await_abort(self, seconds: float) -> bool:
-        if self._aborter is not None:
-            self._aborter.join(seconds)
-        return self._aborter is None or not self._aborter.is_alive()
+        deadline = time.monotonic() + seconds
+        for thread in self._aborts:
+            thread.join(max(0, deadline - time.monotonic()))
+        return not self.is_aborting
 
-    def settled(self, since: float, within: float) -> bool:
-        """Whether the groups are whole and idle, given ``within`` seconds to finish their work."""
-        deadline = time.monotonic() + within
-        while any(each.unfinished() for each in self.all):
-            if time.monotonic() > deadline:
+    def settled(self, since: float, before: dict[str, int]) -> bool:
+        """Whether they are whole, and soon idle. ``before`` has their counts at ``since``."""
+        began, pause = time.monotonic(), 0.005
+        while not any(each.broken for each in self.all):
+            if any(lane.fault() or lane.batch is not None for lane in self.lanes):
                 return False
-            time.sleep(0.005)
-        return not any(each.broken or each.posted_since(since) for each in self.all)
+            reading = Reading()
+            unfinished = [
+                operation
+                for each in self.all
+                for lane in each.lanes.values()
+                for operation in (
+                    lane.backlog(reading).unfinished
+                    if each.operations() != before.get(each.key)
+                    else lane.unfinished()
+                )
+                if operation.began >= since or not operation.is_transfer
+            ]
+            if not unfinished:
+                return True
+            queued = all(each.ledger.queued for each in unfinished)
+            if time.monotonic() - began > (REPORTING if queued else _FINISHING) + pause:
+                return False
+            time.sleep(pause := min(2 * pause, _FINISHING))
+        return False
 
 
-def _abort(groups: list[tuple[Tracked, Any]]) -> None:
-    if nccl := [group for each, group in groups if each.nccl]:
-        # One NCCL group call, or each abort can wait for the kernels of the next.
-        with contextlib.suppress(RuntimeError):
-            backend = nccl[0]._get_backend(torch.device("cuda"))
-            backend._group_start()
-            try:
-                for group in nccl:
-                    group.abort()
-            finally:
-                backend._group_end()
-    for each, group in groups:
-        each.before_abort()
-        _close_gloo_pairs(group)
+def _run_abort(steps: tuple[Callable[[], None], ...]) -> None:
+    for step in steps:
+        try:
+            step()
+        except Exception:
+            logger.exception("pglife: aborting a process group failed.")
 
 
-def _close_gloo_pairs(group: Any) -> None:
-    """gloo ignores ``abort()``, but a receive that times out makes it close every connection."""
-    try:
-        backend = group._get_backend(torch.device("cpu"))
-    except RuntimeError:
-        return
-    backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
-    if not isinstance(backend, dist.ProcessGroupGloo):
-        return
-    gloo: Any = backend
-    buffer = torch.empty(1, device="cpu")
-    for tag in range(_UNUSED_TAG, _UNUSED_TAG + len(gloo.options._devices)):
-        for peer in range(group.size()):
-            if peer != group.rank():
-                with contextlib.suppress(RuntimeError):
-                    gloo.recv([buffer], peer, tag).wait(timedelta(milliseconds=1))
+def _abort_lane(lane: Lane, group: Any, backend: Any, alarm: Alarm | None) -> None:
+    with alarm or contextlib.nullcontext():
+        if lane.device is not None:
+            lane.adapter.bind(lane.device)
+        lane.adapter.abort(group, backend, lane.device)
+    lane.is_over = True

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from pglife._errors import UsageError
-from pglife._torch.backends import environment
+from pglife._torch.environment import environment
 
 _ENDED = "_pglife_ended"  # marks Accelerate's settings as those of a stage that has ended
 _LIGHTNING_ENVIRONMENTS = ("lightning.fabric", "lightning_fabric")

@@ -1,10 +1,11 @@
-"""The private torch names that pglife needs, checked before a world opens."""
+"""The private torch names that pglife uses, and what is lost where a release lacks one."""
 
+import enum
 import functools
 import importlib
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,105 +19,122 @@ if not dist.is_available():
         "Install a build that has it."
     )
 
-c10d: Any = importlib.import_module("torch.distributed.distributed_c10d")
-native: Any = importlib.import_module("torch._C._distributed_c10d")
+C10D, NATIVE = "torch.distributed.distributed_c10d", "torch._C._distributed_c10d"
+_DDP = "torch.nn.parallel.distributed"
 
-_OLDEST, _NEWEST = (2, 8), (2, 14)  # the releases on which the tests pin these names
+c10d: Any = importlib.import_module(C10D)
+native: Any = importlib.import_module(NATIVE)
 
-TABLES = (
-    "pg_map",
-    "pg_names",
-    "pg_group_ranks",
-    "pg_backend_config",
-    "tags_to_pg",
-    "pg_to_tag",
-    "pg_coalesce_state",
+OLDEST, NEWEST = (2, 8), (2, 16)  # the releases on which the tests pin these names
+
+# A name is "module:path", or "module:function(argument=)".
+ESSENTIAL = (
+    *(
+        f"{C10D}:_world.{name}"
+        for name in (
+            *("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config"),
+            *("tags_to_pg", "pg_to_tag", "group_count", "default_pg"),
+        )
+    ),
+    f"{C10D}:_update_default_pg",
+    f"{NATIVE}:_register_process_group",
+    f"{NATIVE}:_resolve_process_group",
+    f"{NATIVE}:_unregister_process_group",
 )
 
-REQUIRED = {
-    "torch.distributed.distributed_c10d": (
-        *(f"_world.{table}" for table in (*TABLES, "group_count", "default_pg")),
-        "_backend",
-        "_default_pg_init_method",
-        "_get_default_timeout",
-        "_new_process_group_helper",
-        "_pg_names",
-        "_update_default_pg",
-    ),
-    "torch._C._distributed_c10d": (
-        "ProcessGroup._get_backend",
-        "ProcessGroup._get_sequence_number_for_group",
-        "ProcessGroupGloo._Options._devices",
-        "Reducer._check_reducer_finalized",
-        "_dump_fr_trace",
-        "_register_process_group",
-        "_resolve_process_group",
-        "_unregister_process_group",
-    ),
-    "torch.nn.parallel.distributed": (
-        "DistributedDataParallel._remove_autograd_hooks",
-        "_find_tensors",
-        "_to_kwargs",
-    ),
-    "torch": ("_disable_dynamo", "autograd._profiler_enabled"),
-    "torch._C": ("_will_engine_execute_node",),
-}
 
-# Those of _new_process_group_helper, through which every group is made.
+class Feature(enum.Enum):
+    """What pglife can do without. A value completes "pglife cannot ..."."""
+
+    ABORT = "end a gloo collective that is blocked, which then waits out its timeout"
+    COMPILER = "keep its checks out of torch.compile"
+    CREATION = "check new groups, or give them the stage's timeout and device"
+    DTENSOR = "clear DTensor's plans, so DTensor must not be used in stages of different ranks"
+    GUARD = "refuse training through a DDP wrapper whose stage has ended"
+    MOVING = "move the inputs of a DDP wrapper whose stage has ended"
+    NAMES = "keep the hashed names of groups apart from stage to stage"
+    NCCL_ERRORS = "outlive an NCCL timeout or error, which ends the process as in plain torch"
+    OUTER_GROUPS = "name an outer stage's groups to functional collectives"
+    PROFILER = "show stages in torch's profiler"
+    PROOFS = "prove deadlocks among collectives, which end by their timeout"
+    STORE = "bound or interrupt its calls to a store that is frozen, or answer `pglife status`"
+    UNHOOKING = "take a DDP wrapper's hooks off while something else holds its reducer"
+    UNUSED = "name the parameters that got no gradient"
+
+
 _ARGUMENTS = (
-    "backend",
-    "global_ranks_in_group",
-    "group_name",
-    "group_rank",
-    "group_size",
-    "store",
-    "timeout",
+    *("backend", "device_id", "global_ranks_in_group", "group_name"),
+    *("group_rank", "group_size", "store", "timeout"),
 )
 
-REQUIRED_FOR_NCCL = {
-    "torch._C._distributed_c10d": (
-        "ProcessGroup.abort",
-        "ProcessGroupNCCL._group_end",
-        "ProcessGroupNCCL._group_start",
-        "_dump_nccl_trace",
-    ),
+NEEDS = {
+    Feature.COMPILER: ("torch:_disable_dynamo",),
+    Feature.CREATION: tuple(f"{C10D}:_new_process_group_helper({name}=)" for name in _ARGUMENTS),
+    Feature.GUARD: (f"{_DDP}:_find_tensors", "torch._C:_will_engine_execute_node"),
+    Feature.MOVING: (f"{_DDP}:_to_kwargs",),
+    Feature.NAMES: (f"{C10D}:_process_group_name",),
+    Feature.OUTER_GROUPS: (f"{C10D}:_pg_names",),
+    Feature.PROFILER: ("torch.autograd:_profiler_enabled",),
+    Feature.UNHOOKING: (f"{_DDP}:DistributedDataParallel._remove_autograd_hooks",),
+    Feature.UNUSED: (f"{NATIVE}:Reducer._check_reducer_finalized",),
 }
 
+# Why each feature is lost, as text that completes "torch 2.99 ...".
+lost: dict[Feature, str] = {}
 
-def find(module: str, path: str, default: object = None) -> Any:
+
+def find(name: str, default: object = None) -> Any:
+    module, _, path = name.partition(":")
+    path, _, argument = path.removesuffix("=)").partition("(")
     try:
-        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+        found: Any = functools.reduce(getattr, path.split("."), importlib.import_module(module))
     except (AttributeError, ImportError):
         return default
+    return default if argument and argument not in inspect.signature(found).parameters else found
 
 
-def missing_names(required: Mapping[str, Sequence[str]] = REQUIRED) -> list[str]:
-    names = ((module, path) for module, paths in required.items() for path in paths)
-    return [".".join(name) for name in names if find(*name, default=...) is ...]
+def missing(names: Iterable[str]) -> list[str]:
+    return [name.replace(":", ".") for name in names if find(name, ...) is ...]
 
 
-def missing_arguments() -> list[str]:
-    taken = inspect.signature(c10d._new_process_group_helper).parameters
-    return [f"_new_process_group_helper({name}=)" for name in _ARGUMENTS if name not in taken]
+def need(feature: Feature, *names: str) -> bool:
+    """Whether torch has the names. If not, the feature is noted as lost."""
+    if lacking := missing(names):
+        lost.setdefault(feature, f"lacks {', '.join(lacking)}")
+    return not lacking
+
+
+def has(feature: Feature) -> bool:
+    return feature not in lost
 
 
 def is_known_release() -> bool:
     release = re.fullmatch(r"(\d+)\.(\d+)\.\d+(\+.*)?", torch.__version__)
-    return release is not None and _OLDEST <= (int(release[1]), int(release[2])) <= _NEWEST
+    return release is not None and OLDEST <= (int(release[1]), int(release[2])) <= NEWEST
 
 
-def unsupported(missing: Sequence[str]) -> UsageError:
+def unsupported(lacking: Iterable[str]) -> UsageError:
     return UsageError(
-        f"pglife cannot work with torch {torch.__version__}, which lacks {', '.join(missing)}. "
-        "Install a torch from {}.{} to {}.{}, or a newer pglife.".format(*_OLDEST, *_NEWEST)
+        f"pglife cannot work with torch {torch.__version__}, which lacks {', '.join(lacking)}. "
+        "Install a torch from {}.{} to {}.{}, or a newer pglife.".format(*OLDEST, *NEWEST)
     )
 
 
-def prepare_torch() -> None:
-    """Refuse a torch that pglife cannot drive, before anything is created."""
-    nccl = dist.is_nccl_available() and torch.cuda.is_available()
-    missing = missing_names() + (missing_names(REQUIRED_FOR_NCCL) if nccl else [])
-    if missing := missing or missing_arguments():
-        raise unsupported(missing)
-    # The first DDP imports this, and its default arguments would pin that stage's group for ever.
-    importlib.import_module("torch.distributed.nn.functional")
+def require_essentials() -> None:
+    """Refuse a torch on which no stage can work, and note what any other lacks."""
+    lacking = missing(ESSENTIAL)
+    if not hasattr(dist.ProcessGroup, "get_backend"):
+        lacking += missing([f"{NATIVE}:ProcessGroup._get_backend"])
+    if lacking:
+        raise unsupported(lacking)
+    for feature, names in NEEDS.items():
+        need(feature, *names)
+
+
+def backend_of(group: Any, device_type: str) -> Any:
+    """The object that runs the group's work on that device. None if the group does so itself."""
+    get = getattr(group, "get_backend", None) or group._get_backend
+    try:
+        return get(torch.device(device_type))
+    except RuntimeError:
+        return None

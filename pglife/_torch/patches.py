@@ -1,84 +1,204 @@
-"""The hooks that pglife holds in torch while a world is open, and nothing longer.
+"""The wrappers that pglife holds in torch while a world is open, and nothing longer.
 
-torch offers no way to learn that a thread is waiting, that a send or receive is outstanding, or
-that a group is about to be made. So these calls are wrapped; each still runs torch's own code.
+torch has no hook for a wait, for the making or the end of a group, or for a DDP wrapper's life,
+and before 2.14 none for a launch. So these calls are wrapped; each still runs torch's own code.
 """
 
 import contextlib
 import functools
 import inspect
 import threading
-import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
+import torch
 import torch.distributed as dist
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from pglife._torch.groups import Tracked, Transfer, tracked
-from pglife._torch.names import c10d
-from pglife._torch.threads import on_a_thread
+from pglife._torch import graphs, names, registry
+from pglife._torch.lanes import Lane, Tracked, tracked
+from pglife._torch.ledger import family
+from pglife._torch.names import Feature, c10d, native
+from pglife._torch.traffic import Traffic
 
-_COLLECTIVES = (
-    "all",
-    "_allgather",
-    "barrier",
-    "broadcast",
-    "gather",
-    "reduce",
-    "_reduce",
-    "scatter",
-)
-_TRANSFERS = {"send": "dstRank", "recv": "srcRank", "recv_anysource": ""}
+_PEERS = {"send": "dstRank", "recv": "srcRank"}
+
+Call = Callable[..., Any]
 
 
-class Wait(NamedTuple):
-    """One call of ``Work.wait``."""
+class Creator(Protocol):
+    """Is told of each step by which torch makes a group."""
 
-    began: float
-    group: Tracked | None
-    transfer: Transfer | None
+    def name(self, name: str, /) -> str: ...
+    def create(self, build: Call, arguments: dict[str, Any], /) -> Any: ...
+    def derive(
+        self, parent: Lane, ranks: list[int], among: Sequence[int], make: Call, options: Any, /
+    ) -> Any: ...
+    def helper_made(self, helper: Any, /) -> None: ...
+    def job_ranks(self, ranks: list[int], /) -> list[int]: ...
+    def registered(self, group: Any, /) -> None: ...
 
 
 class Patches:
-    """Installs the hooks.
+    """Installs the wrappers.
 
-    ``check`` raises if the stage has failed. ``create(build, arguments)`` makes a group, with
-    torch's own function and its arguments by name. ``wrapped`` is told of each DDP wrapper,
-    ``dropped`` of each that is being freed, and ``destroying`` of each group before its shutdown.
+    ``wrapped`` is told of each DDP wrapper, and ``dropped`` of each that is being freed.
+    ``shutting_down(group, shutdown)`` decides when a group's own ``shutdown`` runs.
     """
 
     def __init__(
         self,
+        traffic: Traffic,
+        creator: Creator,
         *,
-        check: Callable[[], None],
-        create: Callable[[Callable[..., Any], dict[str, Any]], Any],
+        hooks: bool,
         wrapped: Callable[[DistributedDataParallel], None],
         dropped: Callable[[DistributedDataParallel], None],
-        destroying: Callable[[dist.ProcessGroup], None],
+        shutting_down: Callable[[Any, Callable[[], None]], None],
     ) -> None:
-        self.waits: dict[int, Wait] = {}  # by thread
-        self.communicators: set[int] = set()  # threads that have launched or awaited work
-        self._check = check
-        self._undo = contextlib.ExitStack()
-        for name in vars(dist.ProcessGroup).copy():
-            if name in _TRANSFERS:
-                self._wrap(dist.ProcessGroup, name, functools.partial(self._transfer, name))
-            elif name.startswith(_COLLECTIVES):
-                self._wrap(dist.ProcessGroup, name, self._collective)
-        self._wrap(dist.Work, "wait", self._wait)
+        self._traffic, self._creator, self._hooks = traffic, creator, hooks
+        self._undo, self._wrapped = contextlib.ExitStack(), set[tuple[object, str, object]]()
+        self._wrap(dist.Work, "wait", traffic.wait)
+        self._wrap(dist.ProcessGroup, "_start_coalescing", self._start_batch)
+        self._wrap(dist.ProcessGroup, "_end_coalescing", self._end_batch)
+        self._wrap(dist.ProcessGroup, "abort", _note_abort)
+        self._wrap(
+            dist.ProcessGroup,
+            "shutdown",
+            lambda shutdown, group: shutting_down(group, functools.partial(shutdown, group)),
+        )
+        self._follow_creation()
+        self._follow_wrappers(wrapped, dropped)
 
-        signature = inspect.signature(c10d._new_process_group_helper)
+    def remove(self) -> None:
+        self._undo.close()
 
-        def helper(build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            return create(build, dict(signature.bind(*args, **kwargs).arguments))
+    def follow(self, group: Tracked) -> None:
+        """Add what this group needs. A job of hooked gloo groups needs nothing more."""
+        if self._hooks and not group.is_adopted:
+            self._traffic.hook(group)
+        else:
+            for name in list(vars(dist.ProcessGroup)):
+                if family(name):
+                    self._wrap(dist.ProcessGroup, name, self._launch, name)
+        for device_type, lane in group.lanes.items():
+            if lane.queued:
+                self._wrap(dist.ProcessGroup, "barrier", _on_own_device)
+                for kind in graphs.graph_classes(device_type):
+                    self._wrap(kind, "capture_begin", graphs.begin_capture)
+                    self._wrap(kind, "capture_end", graphs.end_capture)
 
-        def shutdown(original: Callable[..., None], group: dist.ProcessGroup) -> None:
-            destroying(group)
-            original(group)
+    def _wrap(self, owner: Any, name: str, around: Call, *leading: object) -> None:
+        """Once only, and not at all where this torch has no such call."""
+        if owner is None or name not in vars(owner) or (owner, name, around) in self._wrapped:
+            return
+        self._wrapped.add((owner, name, around))
+        raw, original = vars(owner)[name], getattr(owner, name)
 
-        def setstate(original: Callable[..., None], ddp: Any, state: object) -> None:
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(*leading, original, *args, **kwargs)
+
+        setattr(owner, name, wrapper)
+        self._undo.callback(setattr, owner, name, raw)
+
+    # Launches
+
+    def _launch(self, name: str, launch: Call, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        each = tracked.get(id(group))
+        if each is None or each.is_hooked:
+            self._traffic.check(None)
+            return launch(group, *args, **kwargs)
+        values, peer = (*args, *kwargs.values()), None
+        if name in _PEERS:
+            peer = args[1] if args[1:] else kwargs.get(_PEERS[name])
+        device = functools.partial(_device_in, values)
+        lane, is_async = each.lane_for(device), getattr(values and values[-1], "asyncOp", True)
+        operation = self._traffic.before(lane, family(name), peer, is_async, device)
+        try:
+            work = launch(group, *args, **kwargs)
+        finally:
+            self._traffic.end_launch(threading.get_ident())
+        self._traffic.after(lane, operation, work, is_async)
+        return work
+
+    def _start_batch(self, start: Call, group: Any, device: torch.device) -> Any:
+        if (each := tracked.get(id(group))) is None:
+            return start(group, device)
+        lane = each.lane_for(lambda: device)
+        try:
+            self._traffic.check(lane)
+        except BaseException:
+            registry.end_coalescing(group)
+            raise
+        started = start(group, device)
+        lane.batch = []
+        return started
+
+    def _end_batch(self, end: Call, group: Any, device: torch.device) -> Any:
+        if (each := tracked.get(id(group))) is None:
+            return end(group, device)
+        return self._traffic.end_batch(each.lane_for(lambda: device), lambda: end(group, device))
+
+    # The making of groups
+
+    def _follow_creation(self) -> None:
+        creator = self._creator
+
+        def helper(build: Call, /, *args: Any, **kwargs: Any) -> Any:
+            arguments = inspect.signature(build).bind(*args, **kwargs).arguments
+            return creator.create(build, dict(arguments))
+
+        def register(original: Call, name: str, group: Any) -> None:
+            original(name, group)
+            creator.registered(group)
+
+        def debug_wrapper(init: Call, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+            init(wrapper, *args, **kwargs)
+            creator.helper_made((*args, *kwargs.values())[-1])
+
+        def attach(original: Call, group: Any, config: Any, ranks: list[int]) -> Any:
+            # torch warns when a process's rank changes, and names its dump by that rank.
+            return original(group, config, creator.job_ranks(ranks))
+
+        def spare_outer_groups(destroy: Call, /, *args: Any, **kwargs: Any) -> Any:
+            with registry.without_outer_groups():
+                return destroy(*args, **kwargs)
+
+        if names.has(Feature.CREATION):
+            self._wrap(c10d, "_new_process_group_helper", helper)
+        if names.find(f"{names.C10D}:_maybe_attach_flight_recorder(global_ranks=)"):
+            self._wrap(c10d, "_maybe_attach_flight_recorder", attach)
+        self._wrap(c10d, "_process_group_name", lambda name, *a, **k: creator.name(name(*a, **k)))
+        self._wrap(c10d, "_register_process_group", register)
+        self._wrap(c10d, "_destroy_all_other_groups", spare_outer_groups)
+        self._wrap(getattr(native, "_ProcessGroupWrapper", None), "__init__", debug_wrapper)
+        self._wrap(dist.ProcessGroup, "split_group", self._split)
+        self._wrap(native.Backend, "shrink", self._shrink)
+
+    def _split(self, split: Call, group: Any, /, ranks: list[int], *args: Any, **kw: Any) -> Any:
+        make = functools.partial(split, group, ranks, *args)
+        if (each := tracked.get(id(group))) is None:
+            return make(**kw)
+        lane = max(each.lanes.values(), key=lambda lane: lane.queued)
+        return self._creator.derive(lane, list(ranks), range(len(lane.ranks)), make, kw)
+
+    def _shrink(
+        self, shrink: Call, backend: Any, /, ranks_to_exclude: Any, *args: Any, **kw: Any
+    ) -> Any:
+        make = functools.partial(shrink, backend, ranks_to_exclude, *args)
+        lanes = (lane for each in list(tracked.values()) for lane in each.lanes.values())
+        inner = getattr(backend, "wrapped_pg", backend)
+        if (lane := next((lane for lane in lanes if lane.backend is inner), None)) is None:
+            return make(**kw)
+        kept = [rank for rank in range(len(lane.ranks)) if rank not in ranks_to_exclude]
+        return self._creator.derive(lane, kept, kept, make, kw)
+
+    # DDP
+
+    def _follow_wrappers(self, wrapped: Callable[[Any], None], dropped: Call) -> None:
+        def setstate(original: Call, ddp: Any, state: object) -> None:
             wrapped(ddp)
             original(ddp, state)
 
@@ -86,8 +206,6 @@ class Patches:
             if name == "module" and isinstance(parent, DistributedDataParallel):
                 wrapped(parent)
 
-        self._wrap(c10d, "_new_process_group_helper", helper)
-        self._wrap(dist.ProcessGroup, "shutdown", shutdown)
         self._wrap(DistributedDataParallel, "__setstate__", setstate)
         wrapper_class: Any = DistributedDataParallel
         if not hasattr(wrapper_class, "__del__"):
@@ -95,78 +213,27 @@ class Patches:
             self._undo.callback(delattr, wrapper_class, "__del__")
         self._undo.callback(register_module_module_registration_hook(registered).remove)
 
-    def remove(self) -> None:
-        self._undo.close()
 
-    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        raw, original = vars(owner)[name], getattr(owner, name)
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs)
-
-        setattr(owner, name, wrapper)
-        self._undo.callback(setattr, owner, name, raw)
-
-    def _collective(self, launch: Callable[..., Any], group: Any, /, *args: Any, **kw: Any) -> Any:
-        self._check()
-        self.communicators.add(threading.get_ident())
-        work = launch(group, *args, **kw)
-        each = tracked.get(id(group))
-        # NCCL's work is drained through the device, and may not be queried during graph capture.
-        if each is not None and each.gloo and work is not None:
-            pending = each.collectives
-            with contextlib.suppress(RuntimeError):  # another thread changed the dict
-                while pending and (oldest := next(iter(pending), work)).is_completed():
-                    pending.pop(oldest, None)
-            pending[work] = None
-        return work
-
-    def _transfer(
-        self, op: str, launch: Callable[..., Any], group: Any, /, *args: Any, **kw: Any
-    ) -> Any:
-        self._check()
-        self.communicators.add(threading.get_ident())
-        each = tracked.get(id(group))
-        if each is None or not each.gloo:
-            return launch(group, *args, **kw)
-        peer = None if op == "recv_anysource" else args[1] if args[1:] else kw.get(_TRANSFERS[op])
-        transfer = Transfer("send" if op == "send" else "recv", peer, time.monotonic())
-        each.posted[f"{transfer.op} {peer}"] += 1
-        work = launch(group, *args, **kw)
-        each.transfers[work] = transfer
-        return work
-
-    def _wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kw: Any) -> Any:
-        thread = threading.get_ident()
-        self.communicators.add(thread)
-        each, transfer = _owner(work)
-        self.waits[thread] = Wait(time.monotonic(), each, transfer)
-        try:
-            if transfer and transfer.peer is None:
-                # It is on no connection, so closing them all does not end it.
-                result = on_a_thread("recv", lambda: wait(work, *args, **kw), self._check)
-            else:
-                result = wait(work, *args, **kw)
-        except RuntimeError:
-            # Only a collective survives a wait that timed out; any other error closes the group.
-            if each is not None and (transfer or work.is_completed()):
-                each.broken = True
-            raise
-        finally:
-            self.waits.pop(thread, None)
-        if each is not None:
-            each.collectives.pop(work, None)
-            if transfer and each.transfers.pop(work, None):
-                each.completed[f"{transfer.op} {transfer.peer}"] += 1
-        return result
+def _note_abort(abort: Call, group: Any) -> None:
+    """The errors of a group that its user aborts are no failure."""
+    if each := tracked.get(id(group)):
+        for lane in each.lanes.values():
+            lane.is_over = lane.is_over or (lane.queued and not lane.is_broken)
+    abort(group)
 
 
-def _owner(work: Any) -> tuple[Tracked | None, Transfer | None]:
-    for ref in reversed(tracked.valuerefs()):
-        if each := ref():
-            if work in each.collectives:
-                return each, None
-            if transfer := each.transfers.get(work):
-                return each, transfer
-    return None, None
+def _on_own_device(barrier: Call, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """As a group's first operation, a barrier would guess the device from the rank."""
+    each, given = tracked.get(id(group)), (*args, *kwargs.values())
+    if each and given and getattr(given[0], "device_ids", None) == []:
+        fresh = (lane for lane in each.lanes.values() if "all" not in lane.connections)
+        given[0].device_ids = [lane.device.index for lane in fresh if lane.device]
+    return barrier(group, *args, **kwargs)
+
+
+def _device_in(values: Any) -> torch.device | None:
+    for value in values:
+        found = _device_in(value) if isinstance(value, list) else getattr(value, "device", None)
+        if found is not None:
+            return found
+    return None

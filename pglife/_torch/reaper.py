@@ -3,7 +3,7 @@
 import threading
 import time
 
-from pglife._torch.groups import Tracked
+from pglife._torch.lanes import Tracked
 from pglife._torch.threads import in_background
 
 _BACKLOG = 4  # stages whose groups may be waiting to be freed
@@ -23,9 +23,7 @@ class Reaper:
             self._threads.pop(0).join(_PATIENCE)
         doomed = []
         while groups:
-            each = groups.pop(0)
-            doomed += [each.keep, each.group, each.collectives]
-            each.group, each.keep, each.collectives = _Freed(), None, {}
+            doomed += groups.pop(0).release()
         if thread := in_background("reaper", _drop, doomed):
             self._threads.append(thread)
 
@@ -33,13 +31,6 @@ class Reaper:
         deadline = time.monotonic() + _PATIENCE
         while self._threads:
             self._threads.pop().join(max(0, deadline - time.monotonic()))
-
-
-class _Freed:
-    """Answers a snapshot that was under way when its group was freed."""
-
-    def _get_sequence_number_for_group(self) -> int:
-        return 0
 
 
 def _drop(doomed: list[object]) -> None:

@@ -1,73 +1,94 @@
-"""torch's flight recorder: which collective each group has reached, whoever launched it."""
+"""torch's flight recorder: what C++ launched, on groups where no hook sees that."""
 
+import collections
 import os
 import pickle
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
-import attrs
 import torch
 
-from pglife._torch.backends import environment
-from pglife._torch.groups import Tracked
-from pglife._torch.names import native
+from pglife._torch import names
+from pglife._torch.environment import environment
+from pglife._torch.ledger import Backlog, Ledger, Operation, family
+from pglife._torch.names import Feature
 
 _SIZE = "TORCH_FR_BUFFER_SIZE"
+DUMP = f"{names.NATIVE}:_dump_fr_trace"
 
-
-@attrs.frozen
-class Collective:
-    group: Tracked
-    number: int  # the same on every rank of the group
-    op: str
-    finished: bool
-    thread: int
-    age: float
-    timeout: float
+Dump = Callable[[bool], bytes | None]  # given whether only the active entries are wanted
 
 
 def recorder_environment() -> dict[str, str]:
-    """The recorder is off by default on torch 2.8. A size that the user chose stands."""
+    """The recorder is off by default on older releases. A size that the user chose stands."""
     chosen = _SIZE in os.environ or "TORCH_NCCL_TRACE_BUFFER_SIZE" in os.environ
     return {} if chosen else {_SIZE: "2000"}
 
 
 def start_recorder() -> None:
     """The recorder reads its size on first use."""
-    with environment(recorder_environment()):
-        native._dump_fr_trace(False, False, True)
+    if dump := names.find(DUMP):
+        with environment(recorder_environment()):
+            dump(includeCollectives=False)
 
 
-def collectives(groups: Sequence[Tracked], *, only_active: bool = False) -> list[Collective]:
-    """The recorded collectives of ``groups``, oldest first. Takes 50 ms or more when full."""
-    dumps = []
-    if any(not each.nccl for each in groups):
-        dumps.append(native._dump_fr_trace(True, False, only_active))
-    if any(each.nccl for each in groups):
-        dumps.append(native._dump_nccl_trace(True, False, only_active))
-    # The bytes come from this process's own recorder.
-    entries = [entry for dump in dumps for entry in pickle.loads(dump).get("entries", ())]
-    return parse(entries, groups, time.time())
+def dump_of(backend_name: str, only_active: bool) -> bytes | None:
+    """Where a hook feeds the recorder, each backend has one. Before that, only gloo used it."""
+    hooked = hasattr(names.native, "FlightRecorderHook")
+    if not (dump := names.find(DUMP)) or not (hooked or backend_name == "gloo"):
+        return None
+    which = {} if backend_name == "gloo" else {"backend": backend_name}
+    return bytes(dump(includeStackTraces=False, onlyActive=only_active, **which))
 
 
-def parse(entries: list[dict[str, Any]], groups: Sequence[Tracked], now: float) -> list[Collective]:
-    by_name = {each.name: each for each in groups}
-    return [
-        Collective(
-            group=by_name[entry["process_group"][0]],
-            number=0 if entry["is_p2p"] else entry["collective_seq_id"],
-            op=entry["profiling_name"].rpartition(":")[2].split(" ")[0],
-            finished=entry["retired"] or entry["state"] == "completed",
-            thread=int(entry.get("thread_id") or 0),
-            age=now - entry["time_created_ns"] / 1e9,
-            timeout=entry["timeout_ms"] / 1e3,
-        )
+class Reading:
+    """One look at the recorders. A full one takes 50 ms or more, so each is dumped only once."""
+
+    def __init__(self, *, only_active: bool = False) -> None:
+        self._only_active = only_active
+        self._entries: dict[str, dict[str, list[dict[str, Any]]]] = {}
+
+    def backlog(self, source: str, dump: Dump, ledger: Ledger) -> Backlog | None:
+        """The group's collectives, or None if the recorder has none of them."""
+        if not names.has(Feature.PROOFS):
+            return None
+        if source not in self._entries:
+            by_group = self._entries[source] = collections.defaultdict(list)
+            data = dump(self._only_active)  # from this process's own recorder
+            for entry in pickle.loads(data).get("entries", ()) if data else ():
+                by_group[entry["process_group"][0]].append(entry)
+        return parse(self._entries[source][ledger.name], ledger)
+
+
+def parse(entries: list[dict[str, Any]], ledger: Ledger) -> Backlog | None:
+    threads = frozenset(int(entry.get("thread_id") or 0) for entry in entries)
+    if not (entries := [entry for entry in entries if not entry["is_p2p"]]):
+        return None
+    # Entries of coalesced work never retire, so they say nothing of what is unfinished.
+    mute = {each["collective_seq_id"] for each in entries if "coalesced" in each["profiling_name"]}
+    unfinished = [
+        _operation(entry, ledger)
         for entry in entries
-        if entry["process_group"][0] in by_name
+        if not (entry["retired"] or entry["state"] == "completed")
+        and entry["collective_seq_id"] not in mute
     ]
+    last = _operation(max(reversed(entries), key=lambda each: each["collective_seq_id"]), ledger)
+    return Backlog(unfinished, last.number, last, threads)
+
+
+def _operation(entry: dict[str, Any], ledger: Ledger) -> Operation:
+    name, stamp = entry["profiling_name"].rpartition(":")[2], entry["time_created_ns"] / 1e9
+    return Operation(
+        ledger=ledger,
+        op=family(name) or name,
+        number=entry["collective_seq_id"],
+        began=time.monotonic() - (time.time() - stamp),
+        stamp=stamp,
+        in_backward=entry.get("thread_name", "").startswith("pt_autograd"),
+    )
 
 
 def is_profiling() -> bool:
     """Whether torch's profiler records this thread."""
-    return bool(torch.autograd._profiler_enabled())
+    return names.has(Feature.PROFILER) and bool(torch.autograd._profiler_enabled())

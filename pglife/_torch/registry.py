@@ -12,9 +12,24 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from pglife._errors import UsageError
-from pglife._torch.names import TABLES, c10d, native
+from pglife._torch.names import c10d, native
 
 Entry = dict[str, Any]
+
+TABLES: list[str] = []  # the dicts, lists and sets of torch's `_world`, by attribute
+_GLOBALS = ("_backend", "_default_pg_init_method", "_pg_names")
+
+
+def find_tables() -> None:
+    """By looking, so that a table which a later release adds is put aside with the rest."""
+    found: dict[int, str] = {}
+    for name in sorted(dir(c10d._world), key=lambda name: not name.startswith("_")):
+        with contextlib.suppress(Exception):  # a property may need a default group
+            value = getattr(c10d._world, name)
+            is_stored = value is getattr(c10d._world, name) and not name.startswith("__")
+            if is_stored and isinstance(value, (dict, list, set)):
+                found[id(value)] = name
+    TABLES[:] = found.values()
 
 
 class Registry:
@@ -26,12 +41,11 @@ class Registry:
 
     def __init__(self, first_name: int) -> None:
         world = c10d._world
-        self._tables = {name: dict(getattr(world, name)) for name in TABLES}
-        self._names = c10d._pg_names
+        self._tables = {name: getattr(world, name).copy() for name in TABLES}
         self._default, self._count = world.default_pg, world.group_count
-        self._globals = c10d._backend, c10d._default_pg_init_method
-        self._comms = list(getattr(world, "comms", ()))
-        c10d._pg_names = _Names()
+        self._globals = {name: vars(c10d)[name] for name in _GLOBALS if name in vars(c10d)}
+        if "_pg_names" in self._globals:
+            c10d._pg_names = _Names()
         _clear()
         c10d._update_default_pg(None)
         world.group_count = first_name
@@ -57,12 +71,11 @@ class Registry:
         for name in world.pg_names.values():
             native._unregister_process_group(name)
         _clear()
-        c10d._pg_names = self._names
-        for name, table in self._tables.items():
-            getattr(world, name).update(table)
-        getattr(world, "comms", []).extend(self._comms)
+        vars(c10d).update(self._globals)
+        for name, saved in self._tables.items():
+            table = getattr(world, name)
+            table.extend(saved) if isinstance(table, list) else table.update(saved)
         world.group_count = self._count
-        c10d._backend, c10d._default_pg_init_method = self._globals
         _set_default(self._default)
         # Destroying a default group unregisters every group in C++, the outer ones too.
         for group in world.pg_map:
@@ -74,7 +87,6 @@ class Registry:
 def _clear() -> None:
     for name in TABLES:
         getattr(c10d._world, name).clear()
-    getattr(c10d._world, "comms", []).clear()
 
 
 def _register(group: dist.ProcessGroup) -> None:
@@ -101,6 +113,36 @@ def no_trace_of_non_members() -> Iterator[None]:
         table.update(before)
 
 
+@contextlib.contextmanager
+def without_outer_groups() -> Iterator[None]:
+    """``shrink_group`` of the default group aborts every other that has a table of ranks."""
+    world = c10d._world
+    outer = {key: table for key, table in world.pg_group_ranks.items() if key not in world.pg_names}
+    for key in outer:
+        del world.pg_group_ranks[key]
+    try:
+        yield
+    finally:
+        world.pg_group_ranks.update(outer)
+
+
+def end_coalescing(group: dist.ProcessGroup) -> None:
+    """While torch takes a group to be in a coalescing block, it only collects its collectives."""
+    getattr(c10d._world, "pg_coalesce_state", {}).pop(group, None)
+
+
+def destroy(group: dist.ProcessGroup) -> None:
+    """Through torch, which knows all that it keeps for a group, but this one alone."""
+    end_coalescing(group)
+    if group is c10d._world.default_pg:
+        c10d._update_default_pg(None)
+    dist.destroy_process_group(group)
+
+
+def backend_of(group: dist.ProcessGroup) -> str:
+    return str(c10d._world.pg_map[group][0])
+
+
 def is_registered(group: dist.ProcessGroup) -> bool:
     return group in c10d._world.pg_map
 
@@ -124,18 +166,24 @@ def default_store() -> dist.Store:
 
 def entry_of(group: dist.ProcessGroup) -> Entry:
     """What ``reinstate`` needs to make ``group`` the default of a later stage."""
-    tables = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
-    return {name: getattr(c10d._world, name)[group] for name in tables}
+    tables = {name: getattr(c10d._world, name) for name in TABLES}
+    return {
+        n: each[group] for n, each in tables.items() if isinstance(each, dict) and group in each
+    }
 
 
-def reinstate(group: dist.ProcessGroup, entry: Entry) -> None:
+def put_back(group: dist.ProcessGroup, entry: Entry) -> None:
     world = c10d._world
     for name, value in entry.items():
         getattr(world, name)[group] = value
     for tag in ("", entry["pg_to_tag"]):
         world.tags_to_pg.setdefault(tag, []).append(group)
-    world.group_count += 1  # as if the group had been made here
     native._register_process_group(group.group_name, group)  # its last stage unregistered it
+
+
+def reinstate(group: dist.ProcessGroup, entry: Entry) -> None:
+    put_back(group, entry)
+    c10d._world.group_count += 1  # as if the group had been made here
     _set_default(group)
 
 

@@ -1,4 +1,4 @@
-"""Threads for the calls into gloo that can block, and that nothing can end."""
+"""Threads for the calls into a backend that can block, and that nothing can end."""
 
 import threading
 import time

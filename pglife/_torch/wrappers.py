@@ -12,11 +12,11 @@ from torch.nn.parallel import distributed as ddp_module
 
 from pglife._errors import UsageError
 from pglife._text import shown
+from pglife._torch.names import Feature, has
 
 # Everything through which a wrapper reaches its group.
 _RELEASED = ("reducer", "logger", "process_group", "device_mesh")
 _MOST_NAMES = 10
-# Where torch lacks it, this module must still load, so that the world can say so when it opens.
 _never_compiled: Callable[[Any], Callable[..., None]] = getattr(
     torch, "_disable_dynamo", lambda function: function
 )
@@ -26,7 +26,7 @@ def retire(ddp: Any, stage: str) -> None:
     """Cut the wrapper loose. The caller must hold the group: a reducer that frees it deadlocks."""
     if isinstance(ddp, RetiredDDP):
         return
-    if getattr(ddp, "reducer", None) is not None:
+    if getattr(ddp, "reducer", None) is not None and has(Feature.UNHOOKING):
         ddp._remove_autograd_hooks()
     for handle in getattr(ddp, "_accum_grad_hooks", ()):
         handle.remove()
@@ -44,12 +44,12 @@ class RetiredDDP(DistributedDataParallel):
     _pglife_stage: str
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if self.device_ids:
+        if self.device_ids and has(Feature.MOVING):
             device = torch.device(self.device_type, self.device_ids[0])
             moved, named = ddp_module._to_kwargs(inputs, kwargs, device, False)
             inputs, kwargs = (moved[0], named[0]) if moved else (inputs, kwargs)
         output = self.module(*inputs, **kwargs)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and has(Feature.GUARD):
             self._guard(output)
         return output
 
@@ -114,7 +114,7 @@ def _refuse_training(parameters: list[torch.Tensor], stage: str, gradient: objec
 def unreduced(ddp: Any) -> str:
     """Advice that names the parameters which the last backward left out, or ''."""
     try:
-        if getattr(ddp, "reducer", None) is not None:
+        if getattr(ddp, "reducer", None) is not None and has(Feature.UNUSED):
             ddp.reducer._check_reducer_finalized()
     except RuntimeError as error:
         listed = re.search(r"indices which did not receive grad for rank \d+:([\d ]*)", str(error))

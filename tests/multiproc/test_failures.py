@@ -1,4 +1,7 @@
-"""One rank's mistake stops every rank, with its cause, and the next stage works."""
+"""One rank's mistake stops every rank, with its cause, and the next stage works.
+
+`test_model.py` runs these again on the models of NCCL, and PGLIFE_BACKEND=nccl on three GPUs.
+"""
 
 import contextlib
 import logging
@@ -22,7 +25,7 @@ from pglife import (
 )
 from pglife._control import steps
 from tests.support import leaks, training
-from tests.support.training import caught, total
+from tests.support.training import caught, ones, total
 
 pytestmark = pytest.mark.pglife(world_size=3)
 
@@ -53,11 +56,11 @@ def spin_on_check(s):
 
 
 BLOCKED = {
-    "backward": lambda s, net: net(torch.ones(1, 4)).sum().backward(),
+    "backward": lambda s, net: net(ones(1, 4)).sum().backward(),
     "all_reduce": lambda s, net: total(),
-    "async": lambda s, net: dist.all_reduce(torch.ones(1), async_op=True).wait(),
-    "recv": lambda s, net: dist.recv(torch.ones(1), 1),
-    "send": lambda s, net: dist.send(torch.ones(1), 1),
+    "async": lambda s, net: dist.all_reduce(ones(1), async_op=True).wait(),
+    "recv": lambda s, net: dist.recv(ones(1), 1),
+    "send": lambda s, net: dist.send(ones(1), 1),
     "objects": lambda s, net: dist.all_gather_object([None] * 3, 1),
     "new_group": lambda s, net: dist.new_group(),
     "barrier": lambda s, net: s.barrier(),
@@ -130,7 +133,7 @@ def test_a_non_member_can_fail_a_stage():
         with pglife.stage("train", ranks=[0, 1]) as s:
             if not s.member:
                 raise ValueError
-            dist.recv(torch.ones(1), 1 - s.rank) if s.rank else spin_on_check(s)
+            dist.recv(ones(1), 1 - s.rank) if s.rank else spin_on_check(s)
 
     assert_blames(caught(body), 2, ValueError)
 
@@ -225,7 +228,7 @@ def test_uneven_batches_are_a_deadlock_with_both_lines():
     def body(s):
         net = s.ddp(training.model())
         for _ in range(10 if s.rank == 0 else 20):
-            net(torch.ones(1, 4)).sum().backward()
+            net(ones(1, 4)).sum().backward()
         dist.barrier()
 
     texts = "rank 0 barrier test_failures.py:", "ranks 1-2 all_reduce, backward", "lockstep"
@@ -240,23 +243,24 @@ def test_waiting_for_a_rank_that_has_left_is_a_deadlock():
 def test_validating_alone_through_batch_norm_points_to_module():
     def body(s):
         net = s.ddp(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
-        net(torch.randn(3, 4)).sum().backward()
+        net(torch.randn(3, 4).to(s.device)).sum().backward()
         if s.rank == 0:
             with torch.no_grad():
-                net.eval()(torch.randn(3, 4))
+                net.eval()(torch.randn(3, 4).to(s.device))
         dist.barrier()
 
     assert_report(failure_of(body), DeadlockError, (0,), "model.module")
 
 
 def test_a_cycle_of_receives_is_a_deadlock():
-    error = failure_of(lambda s: dist.recv(torch.ones(1), (s.rank + 1) % 3))
+    error = failure_of(lambda s: dist.recv(ones(1), (s.rank + 1) % 3))
     assert_report(error, DeadlockError, (0, 1, 2), "rank 2 recv from rank 0", "isend")
 
 
 def test_waits_on_two_groups_are_a_deadlock():
     def body(s):
         other = dist.new_group()
+        total(group=other)  # the old NCCL connects here, which nothing can interrupt
         total(group=other if s.rank == 1 else None)
 
     assert type(failure_of(body)) is DeadlockError

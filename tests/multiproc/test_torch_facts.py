@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pglife._torch import caches, frames, groups, names, recorder, wrappers
+from pglife._torch import caches, frames, names, recorder, wrappers
 from tests.support import leaks, training
 from tests.support.training import caught, total
 

@@ -9,7 +9,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import pglife
-from pglife._torch.names import TABLES, c10d
+from pglife._torch.names import c10d
+from pglife._torch.registry import TABLES
 from tests.support.training import total
 
 KINDS = st.sampled_from(["stage", "reuse", "subset", "split", "group"])
@@ -28,7 +29,7 @@ def trees(draw, size, depth=3):
 
 
 def state():
-    tables = {name: dict(getattr(c10d._world, name)) for name in TABLES}
+    tables = {name: getattr(c10d._world, name).copy() for name in TABLES}
     tables["tags_to_pg"] = {
         tag: list(groups) for tag, groups in tables["tags_to_pg"].items() if groups
     }

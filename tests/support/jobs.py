@@ -209,7 +209,7 @@ class Jobs:
     def run(self, program, size=2, **options):
         return self.start(program, size, **options).results
 
-    def command(self, arguments, **variables):
+    def command(self, arguments, cwd=None, **variables):
         stem = self._stem()
         with stem.with_suffix(".out").open("ab") as output:
             child = subprocess.Popen(
@@ -217,7 +217,7 @@ class Jobs:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                cwd=self.folder,
+                cwd=cwd or self.folder,
                 env={
                     **os.environ,
                     "OMP_NUM_THREADS": "1",

@@ -23,17 +23,18 @@ def batches(seed=0):
     return [tuple(torch.randn(BATCH, n, generator=generator) for n in (4, 2)) for _ in range(STEPS)]
 
 
-def train(net, rank=0, size=1, seed=0, optimizer=None):
+def train(net, rank=0, size=1, seed=0, optimizer=None, device="cpu"):
     optimizer = optimizer or torch.optim.SGD(net.parameters(), lr=0.1)
     for inputs, targets in batches(seed):
         optimizer.zero_grad()
-        nn.functional.mse_loss(net(inputs[rank::size]), targets[rank::size]).backward()
+        inputs, targets = (each[rank::size].to(device) for each in (inputs, targets))
+        nn.functional.mse_loss(net(inputs), targets).backward()
         optimizer.step()
     return weights(net)
 
 
 def weights(net):
-    return torch.cat([each.detach().flatten() for each in net.parameters()]).tolist()
+    return torch.cat([each.detach().cpu().flatten() for each in net.parameters()]).tolist()
 
 
 def alone(seed=0):
@@ -44,8 +45,14 @@ def assert_close(actual, expected):
     torch.testing.assert_close(torch.tensor(actual), torch.tensor(expected), atol=1e-5, rtol=0)
 
 
+def ones(*shape):
+    """On the device that the default group works with."""
+    is_cpu = not dist.is_initialized() or dist.get_backend() in ("gloo", "undefined")
+    return torch.ones(*shape, device="cpu" if is_cpu else torch.accelerator.current_accelerator())
+
+
 def total(value=1, group=None):
-    tensor = torch.tensor([float(value)])
+    tensor = ones(1).fill_(value)
     dist.all_reduce(tensor, group=group)
     return tensor.item()
 

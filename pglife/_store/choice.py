@@ -1,0 +1,51 @@
+"""Which client this process uses: pglife's own, unless the server has stopped understanding it."""
+
+import contextlib
+import functools
+
+from pglife._store import wire
+from pglife._store.client import Store
+from pglife._store.connection import Address, StoreLost
+from pglife._store.fallback import TorchStore
+from pglife._store.server import Server
+
+_PATIENCE = 2.0
+
+_kind: type[Store] = Store
+
+
+def client(address: Address) -> Store:
+    return _kind(address)
+
+
+@functools.cache
+def try_own_client() -> bool:
+    """Put every kind of request to a server of this torch. Returns whether all went right."""
+    global _kind
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(contextlib.closing(Server("127.0.0.1", 0)))
+        try:
+            works = _speaks(stack.enter_context(contextlib.closing(Store(server.address))))
+        except StoreLost:
+            works = False
+    _kind = Store if works else TorchStore
+    return works
+
+
+def _speaks(store: Store) -> bool:
+    requests = (
+        *(wire.put("a", b"x"), wire.append("a", b"y"), wire.put_all(["b", "c"], b"z")),
+        *(wire.peek("a"), wire.peek("c"), wire.peek("d"), wire.add("n", 2), wire.delete("b")),
+        *(wire.claim("a", b"late"), wire.swap("a", b"xy", b"new"), wire.count_keys()),
+    )
+    expected = [None, None, None, b"xy", b"z", None, 2, 1, b"xy", b"new", 3]
+    if store.call(*requests, within=_PATIENCE) != expected:
+        return False
+    if store.wait("d", 0.01) is not None:  # which is cancelled
+        return False
+    with store.watch("d") as watch:
+        early = watch.arrived(0.01)
+        store.call(wire.peek("d"), within=_PATIENCE)
+        early = early or watch.arrived(0.01)
+        store.call(wire.claim("d", b"1"), within=_PATIENCE)
+        return not early and watch.arrived(_PATIENCE)

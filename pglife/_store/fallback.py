@@ -1,0 +1,71 @@
+"""The job's store through torch's own client, for a server that pglife's cannot talk to.
+
+torch's client cannot be woken, so a wait polls. A call to a frozen server blocks until it thaws.
+"""
+
+import math
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from pglife._store import wire
+from pglife._store.adapter import native_client
+from pglife._store.client import Store, Watch
+from pglife._store.connection import Address, StoreLost
+
+_CONNECTING = 10.0  # seconds
+_LONGEST_PAUSE = 0.05
+
+
+class TorchStore(Store):
+    def __init__(self, address: Address) -> None:
+        super().__init__(address)
+        self._client: Any = None
+        self._route = "", ""
+        self._connecting = threading.RLock()
+
+    def call(self, *requests: wire.Request, within: float = math.inf) -> list[Any]:
+        try:
+            client = self._connect(min(within, _CONNECTING))
+            replies = [request.through(client) for request in requests]
+            if not requests or not requests[-1].reply:  # a write succeeds against a dead server
+                wire.ping().through(client)
+        except (OSError, RuntimeError) as error:
+            raise StoreLost(str(error).partition("\n")[0]) from None
+        return replies
+
+    def watch(self, key: str, stop: Callable[[], object] = lambda: False) -> Watch:
+        return _Poll(self, key, stop)
+
+    def route(self) -> tuple[str, str]:
+        return self._route
+
+    def close(self) -> None:
+        self._closed, self._client = True, None
+
+    def _connect(self, seconds: float) -> Any:
+        with self._connecting:
+            if self._closed:
+                raise StoreLost("the connection is closed")
+            if (client := self._client) is None:
+                # With nobody listening, torch's constructor goes on trying, and prints each try.
+                with socket.create_connection(self.address, seconds) as probe:
+                    self._route = probe.getsockname()[0], probe.getpeername()[0]
+                client = self._client = native_client(self.address, _CONNECTING)
+            return client
+
+
+class _Poll(Watch):
+    _pause = 0.0005
+
+    def arrived(self, within: float) -> bool:
+        deadline = time.monotonic() + within
+        while not self._arrived:
+            self._arrived = self._store.ask(wire.wait(self._key))
+            if self._arrived or self._stop() or (left := deadline - time.monotonic()) <= 0:
+                break
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            time.sleep(min(self._pause, left))
+        return self._arrived

@@ -1,0 +1,61 @@
+"""gloo, whose calls block on the host and time out by themselves."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from pglife._torch.adapters.base import Adapter, Fault
+from pglife._torch.ledger import Ledger, Operation
+
+_UNUSED_TAG = 0x7FFF_FF00  # a tag picks its context by remainder, and there is one for each device
+
+
+class Gloo(Adapter):
+    interface_variable = "GLOO_SOCKET_IFNAME"
+    connects_when_made = True
+    takes_any_store = True
+    batches_by_thread = False
+
+    def environment(self, interface: str | None) -> dict[str, str]:
+        return {self.interface_variable: interface} if interface else {}
+
+    def connects_for(self, operation: Operation, batched: bool) -> object:
+        return None
+
+    def follow(self, operation: Operation, work: Any) -> Callable[[], bool] | None:
+        if work is None:
+            return None
+        if operation.is_transfer:  # it ends only in its wait, or when the user drops it
+            held = weakref.ref(work)
+            return lambda: held() is None
+        operation.work = work
+        return work.is_completed  # type: ignore[no-any-return]
+
+    def awaited(self, operation: Operation) -> None:
+        operation.finish()
+
+    def _is_unused(self, backend: Any, ledger: Ledger) -> bool:
+        """gloo's sequence may count transfers too."""
+        sequence = self.sequence(backend)
+        return not ledger.count and sequence is not None and sequence <= ledger.launches
+
+    def fault(self, backend: Any, ledger: Ledger, timeout: Callable[[], float]) -> Fault | None:
+        return None
+
+    def abort(self, group: Any, backend: Any, device: torch.device | None) -> None:
+        close_pairs(backend)
+
+
+def close_pairs(gloo: Any) -> None:
+    """gloo ignores ``abort()``, but a receive that times out makes it close every connection."""
+    buffer = torch.empty(1, device="cpu")
+    contexts = len(getattr(gloo.options, "_devices", [None]))
+    for tag in range(_UNUSED_TAG, _UNUSED_TAG + contexts):
+        for peer in range(gloo.size()):
+            if peer != gloo.rank():
+                with contextlib.suppress(RuntimeError):
+                    gloo.recv([buffer], peer, tag).wait(timedelta(milliseconds=1))

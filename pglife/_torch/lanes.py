@@ -1,0 +1,151 @@
+"""A process group as pglife follows it: one lane for each backend in it."""
+
+import functools
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from pglife._text import duration
+from pglife._torch import backends, names
+from pglife._torch.adapters.base import Adapter, Fault
+from pglife._torch.ledger import Backlog, Ledger, Operation
+from pglife._torch.recorder import Reading
+
+
+class Lane(Ledger):
+    """One backend of one group. Each numbers its collectives by itself."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        backend: Any,
+        device: torch.device | None,
+        timeout: float,
+        **ledger: Any,
+    ) -> None:
+        super().__init__(**ledger, queued=adapter.device_type is not None)
+        self.adapter, self.device, self._timeout = adapter, device if self.queued else None, timeout
+        # Under TORCH_DISTRIBUTED_DEBUG=DETAIL, each collective first meets the other ranks.
+        self.meets_first = hasattr(backend, "wrapped_pg")
+        self.backend = backend.wrapped_pg if self.meets_first else backend
+        self._has_sequence = adapter.sequence(self.backend) is not None
+        self.connections: set[object] = {"all"} if self.sequence() else set()
+        self.newest: dict[int, tuple[Operation, Any]] = {}  # by thread, with its Work
+        self.is_broken = False  # it has failed, or is being aborted
+        self.is_over = False  # it has been aborted or shut down
+
+    @property
+    def timeout(self) -> float:
+        return self.adapter.timeout(self.backend) or self._timeout
+
+    def sequence(self) -> int:
+        return (self._has_sequence and self.adapter.sequence(self.backend)) or 0
+
+    def backlog(self, reading: Reading) -> Backlog:
+        found = self.adapter.backlog(self.backend, self, reading)
+        if self.was_captured:
+            unfinished = [attrs.evolve(each, number=0) for each in found.unfinished]
+            found = attrs.evolve(found, unfinished=unfinished, count=None)
+        return attrs.evolve(found, unfinished=[]) if self.is_over and self.queued else found
+
+    def fault(self) -> Fault | None:
+        backend = self.backend
+        if self.is_over or not self.queued or backend is None:
+            return None
+        return self.adapter.fault(backend, self, lambda: self.timeout)
+
+    def describe(self, fault: Fault) -> dist.DistBackendError:
+        """As torch would raise it, so that it is taken for a symptom until no cause is found."""
+        if fault.timed_out:
+            text = f"{fault.op} timed out after {round(self.timeout * 1000)} ms"
+        else:
+            text = "a connection failed, or a peer aborted it"
+        return dist.DistBackendError(f"{self.adapter.title} group {self.name}: {text}")
+
+    def raise_fault(self) -> None:
+        if fault := self.fault():
+            raise self.describe(fault)
+
+    def tidy(self) -> None:
+        """Let go of work that has ended, and of its tensors."""
+        self.unfinished()
+        for thread, (operation, _) in list(self.newest.items()):
+            if time.monotonic() - operation.began > 0.1:
+                self.newest.pop(thread, None)
+
+    def stuck(self, doing: str, seconds: float) -> str:
+        """What the last resort says."""
+        return (
+            f"pglife: rank {self.ranks[self.rank]} is ended, because {doing} its "
+            f"{self.adapter.title} group has not returned after {duration(seconds)}."
+        )
+
+
+class Tracked:
+    """A process group and its lanes. Holding this keeps the group alive."""
+
+    def __init__(
+        self,
+        group: Any,
+        backend: str,
+        ranks: Sequence[int],
+        key: str,
+        *,
+        timeout: float,
+        device: torch.device | None = None,
+    ) -> None:
+        self.group, self.key, self.ranks = group, key, tuple(ranks)
+        self.name: str = group.group_name
+        lane = functools.partial(Lane, name=self.name, ranks=ranks, rank=group.rank())
+        self.lanes = {
+            kind: lane(adapter, names.backend_of(group, kind), device, timeout, key=f"{key}/{kind}")
+            for kind, adapter in backends.adapters_of(backend).items()
+        }
+        # A group that was split from a mixed one may have only some of its backends.
+        self.lanes = {k: each for k, each in self.lanes.items() if each.backend} or self.lanes
+        self.helpers: list[Any] = []  # the gloo groups on which lanes meet first
+        self.is_hooked = self.is_adopted = False
+        self.keep: object = None  # whatever must live as long as the group, such as its store
+        self.before_abort: Callable[[], None] = lambda: None
+        tracked[id(group)] = self
+
+    @property
+    def broken(self) -> bool:
+        return any(lane.is_broken for lane in self.lanes.values())
+
+    def operations(self) -> int:
+        """A count that moves with every operation, those that C++ launches too."""
+        return sum(lane.launches + lane.sequence() for lane in self.lanes.values())
+
+    def lane_for(self, device: Callable[[], torch.device | None]) -> Lane:
+        """``device`` gives an operation's, which costs a little and is rarely needed."""
+        lanes = self.lanes
+        if len(lanes) > 1:
+            found = device() or self.group.bound_device_id or torch.device("cpu")
+            if found.type in lanes:
+                return lanes[found.type]
+        return next(iter(lanes.values()))
+
+    def end(self) -> None:
+        for lane in self.lanes.values():
+            lane.is_over = True
+
+    def release(self) -> list[object]:
+        """Returns all that holds threads and sockets, to be dropped last first."""
+        self.end()
+        held = [self.keep, self.group, self.helpers]
+        for lane in self.lanes.values():
+            held += [lane.backend, lane.clear(), lane.newest]
+            lane.backend, lane.newest = None, {}
+        if tracked.get(id(self.group)) is self:
+            del tracked[id(self.group)]
+        self.group, self.keep, self.helpers = None, None, []
+        return held
+
+
+tracked: weakref.WeakValueDictionary[int, Tracked] = weakref.WeakValueDictionary()

@@ -1,0 +1,154 @@
+"""What has been launched on one backend of one group, and what of that is unfinished."""
+
+import collections
+import functools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from pglife._text import pack_ranks
+
+# Calls that pair with each other get one name, however torch spells them. Longest first.
+_FAMILIES = {
+    "allreducebarrier": "barrier",
+    "reducescatter": "reduce_scatter",
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "broadcast": "broadcast",
+    "alltoall": "all_to_all",
+    **{name: name for name in ("barrier", "scatter", "gather", "reduce", "send", "recv")},
+}
+
+
+@functools.cache
+def family(name: str) -> str:
+    """An operation's name, from that of a method, a hook or a recorder's entry. '' if none."""
+    bare = name.lower().replace("_", "")
+    found = next((op for prefix, op in _FAMILIES.items() if bare.startswith(prefix)), "")
+    return f"{found}_coalesced" if found and "coalesced" in bare else found
+
+
+@attrs.define(kw_only=True, eq=False)
+class Operation:
+    ledger: "Ledger"
+    op: str
+    peer: int | None = None  # a rank of the group; None for a collective, or for any sender
+    # The same on every rank: among the collectives, or among the like transfers with that peer.
+    number: int = 0  # 0 where that is not known
+    began: float = attrs.field(factory=time.monotonic)
+    stamp: float = attrs.field(factory=time.time)  # on the flight recorder's clock
+    in_backward: bool = False
+    awaited: bool = False
+    work: Any = None  # held only where nothing else tells when it ends
+    has_ended: Callable[[], bool] | None = None  # None once it has
+
+    @property
+    def is_transfer(self) -> bool:
+        return self.op in ("send", "recv")
+
+    @property
+    def holds_up_device(self) -> bool:
+        """Whether the device's default stream waits for it, and so any later ``.item()``."""
+        earlier = not self.is_transfer and self.stamp <= self.ledger.awaited_until
+        return self.awaited or self.in_backward or earlier
+
+    def describe(self) -> str:
+        if not self.is_transfer:
+            return self.op
+        peer = "any rank" if self.peer is None else f"rank {self.ledger.ranks[self.peer]}"
+        return f"send to {peer}" if self.op == "send" else f"recv from {peer}"
+
+    def is_finished(self) -> bool:
+        has_ended = self.has_ended
+        if has_ended is not None and not has_ended():
+            return False
+        self.finish()
+        return True
+
+    def finish(self) -> None:
+        self.work = self.has_ended = None
+        self.ledger.discard(self)
+
+
+@attrs.frozen
+class Backlog:
+    unfinished: list[Operation]  # oldest first
+    count: int | None  # of the collectives launched; None if that is not known
+    last: Operation | None = None
+    threads: frozenset[int] = frozenset()  # those known to have launched any
+
+
+class Ledger:
+    """Written by the threads that launch, and read by any."""
+
+    def __init__(self, key: str, name: str, ranks: Sequence[int], rank: int, queued: bool) -> None:
+        self.key, self.name = key, name  # pglife's for this backend, and torch's for the group
+        self.ranks, self.rank = tuple(ranks), rank  # job ranks, and this one's place among them
+        self.packed_ranks = pack_ranks(ranks)
+        self.queued = queued  # its calls only enqueue work on a device
+        self.is_complete = False  # it sees what C++ launches too, so its numbers are everyone's
+        self.was_captured = False  # a graph may replay collectives that nobody sees
+        self.count = 0
+        self.last: Operation | None = None
+        self.posted: collections.Counter[str] = collections.Counter()
+        self.completed: collections.Counter[str] = collections.Counter()
+        self.batch: list[Operation] | None = None  # while its operations are being coalesced
+        self.stalled_in = "a collective"  # the operation at which its device was last seen to stop
+        self.awaited_until = 0.0  # a backend runs its collectives in order
+        self._open: tuple[dict[Operation, None], ...] = {}, {}  # collectives, and transfers
+        self._lock = threading.RLock()
+
+    @property
+    def launches(self) -> int:
+        return self.count + sum(list(self.posted.values()))
+
+    def number(self, operation: Operation) -> None:
+        with self._lock:
+            if operation.is_transfer:
+                self.posted[counter := f"{operation.op} {operation.peer}"] += 1
+                operation.number = 0 if operation.peer is None else self.posted[counter]
+            else:
+                self.count += 1
+                operation.number = self.count if self.is_complete else 0
+                operation.stamp, self.last = time.time(), operation
+
+    def open(self, operation: Operation, has_ended: Callable[[], bool] | None) -> None:
+        """Follow the operation until it ends, and let go of the older ones that have."""
+        if has_ended is None:
+            return
+        alike = self._open[operation.is_transfer]
+        while True:
+            with self._lock:
+                oldest = next(iter(alike), None)
+            if oldest is None or not oldest.is_finished():
+                break
+        with self._lock:
+            operation.has_ended, alike[operation] = has_ended, None
+
+    def discard(self, operation: Operation) -> None:
+        with self._lock:
+            self._open[operation.is_transfer].pop(operation, None)
+
+    def oldest(self) -> Operation | None:
+        """Of those not yet seen to end."""
+        with self._lock:
+            firsts = [next(iter(alike)) for alike in self._open if alike]
+        return min(firsts, key=lambda each: each.began, default=None)
+
+    def unfinished(self) -> list[Operation]:
+        found = (each for each in self._all() if not each.is_finished())
+        return sorted(found, key=lambda each: each.began)
+
+    def clear(self) -> list[Any]:
+        """Returns the work that it held."""
+        works = [each.work for each in self._all()]
+        for each in self._all():
+            each.finish()
+        return works
+
+    def _all(self) -> list[Operation]:
+        with self._lock:
+            return [each for alike in self._open for each in alike]

@@ -1,0 +1,225 @@
+"""Follows each operation from its launch to its wait, so that another thread can see who waits.
+
+Where torch has pre and post hooks, they report the launches, those from C++ too. Elsewhere
+``patches`` reports those from Python. So it does on an adopted group: torch forbids adding or
+removing a hook while another thread may be using the group.
+"""
+
+import functools
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from pglife._torch import frames
+from pglife._torch.alarm import Alarm
+from pglife._torch.lanes import Lane, Tracked
+from pglife._torch.ledger import Operation, family
+from pglife._torch.threads import on_a_thread
+
+_HOOK = 0x7067_6C66  # hooks run in the order of these numbers
+
+Device = Callable[[], torch.device | None]
+
+
+class Wait(NamedTuple):
+    """A call in which a thread may block: ``Work.wait``, or a launch that needs the other ranks."""
+
+    began: float
+    operation: Operation | None  # None if pglife did not see it launched
+    is_bounded: bool = False  # by a timeout of the caller's
+    is_launch: bool = False
+    connecting: Alarm | None = None
+    # No hook says that a launch has raised, so it is under way only while its caller is here.
+    caller: tuple[CodeType, int] | None = None
+
+
+def has_hooks() -> bool:
+    return all(hasattr(dist.ProcessGroup, f"register_{when}_hook") for when in ("pre", "post"))
+
+
+class Traffic:
+    def __init__(self, check: Callable[[], None], grace: float) -> None:
+        """``check`` raises if the stage has failed."""
+        self.waits: dict[int, Wait] = {}  # by thread
+        self.communicators: set[int] = set()  # threads that have launched or awaited work
+        self._check, self._grace = check, grace
+        self._works: weakref.WeakKeyDictionary[Any, tuple[Lane, list[Operation]]]
+        self._works = weakref.WeakKeyDictionary()
+
+    def hook(self, group: Tracked) -> None:
+        # The group holds the hooks in C++, where no collector would find a cycle.
+        launching: dict[int, tuple[Lane, Operation, bool]] = {}
+        group.group.register_pre_hook(
+            _HOOK, functools.partial(self._pre_hook, weakref.ref(group), launching)
+        )
+        group.group.register_post_hook(_HOOK, functools.partial(self._post_hook, launching))
+        group.is_hooked = True
+        for lane in group.lanes.values():
+            lane.is_complete = lane.adapter.shows_all_work
+
+    def _pre_hook(self, held: "weakref.ref[Tracked]", launching: dict[int, Any], args: Any) -> None:
+        launching.pop(thread := threading.get_ident(), None)
+        if (group := held()) is None or group.group is None or not (op := family(args.name.name)):
+            return
+        device, caller = functools.partial(_device_of, args), sys._getframe().f_back
+        lane = group.lane_for(device)
+        peer = args.root if op in ("send", "recv") and args.root >= 0 else None
+        operation = self.before(lane, op, peer, args.async_op, device, caller)
+        operation.in_backward = caller is None or frames.runs_backward(caller.f_code)
+        is_returned = operation.is_transfer or (caller and frames.is_c10d(caller.f_code))
+        launching[thread] = lane, operation, bool(args.async_op and is_returned)
+
+    def _post_hook(self, launching: dict[int, Any], args: Any) -> None:
+        if found := launching.pop(thread := threading.get_ident(), None):
+            lane, operation, is_returned = found
+            work = args.work
+            self.after(lane, operation, work, args.async_op)
+            if is_returned:  # while this object lives, the caller gets the same one
+                lane.newest[thread] = operation, work
+
+    def before(
+        self,
+        lane: Lane,
+        op: str,
+        peer: int | None,
+        is_async: bool,
+        device: Device,
+        caller: FrameType | None = None,
+    ) -> Operation:
+        thread = threading.get_ident()
+        self.end_launch(thread)
+        if lane.batch is None:  # an exception would leave the batch open
+            self.check(lane)
+        self.communicators.add(thread)
+        operation = Operation(ledger=lane, op=op, peer=peer)
+        if lane.batch is None:
+            self._begin_launch(lane, operation, is_async, device, caller)
+        return operation
+
+    def check(self, lane: Lane | None) -> None:
+        self._check()
+        if lane is not None:
+            lane.raise_fault()
+
+    def _begin_launch(
+        self,
+        lane: Lane,
+        operation: Operation,
+        is_async: bool,
+        device: Device,
+        caller: FrameType | None,
+    ) -> None:
+        alarm, blocks = None, lane.meets_first and not operation.is_transfer
+        if lane.queued:
+            blocks = blocks or (operation.op == "barrier" and not is_async)
+            connection = lane.adapter.connects_for(operation, lane.batch is not None)
+            if connection is not None and connection not in lane.connections:
+                if (found := device()) and found.index is not None:
+                    lane.device = found
+                seconds = lane.timeout + self._grace
+                alarm = Alarm(seconds, lane.stuck("connecting", seconds))
+        if alarm or blocks:
+            place = caller and (caller.f_code, caller.f_lineno)
+            self.waits[threading.get_ident()] = Wait(
+                operation.began, operation, is_launch=True, connecting=alarm, caller=place
+            )
+
+    def end_launch(self, thread: int, only: Wait | None = None) -> None:
+        wait = only or self.waits.get(thread)
+        if wait and wait.is_launch:
+            if self.waits.get(thread) is wait:
+                self.waits.pop(thread, None)
+            if wait.connecting:
+                wait.connecting.cancel()
+
+    def end_launches(self) -> None:
+        for thread in list(self.waits):
+            self.end_launch(thread)
+
+    def after(self, lane: Lane, operation: Operation, work: Any, is_async: bool) -> None:
+        self.end_launch(threading.get_ident())
+        lane.number(operation)
+        if lane.batch is not None:
+            lane.batch.append(operation)
+            return
+        self._follow(lane, [operation], work)
+        if lane.queued:
+            lane.connections.add(lane.adapter.connects_for(operation, False))
+            if not is_async:
+                _note_awaited(lane, operation)
+
+    def end_batch(self, lane: Lane, end: Callable[[], Any]) -> Any:
+        """The batch has one Work, which stands for each operation in it."""
+        batch = lane.batch or []
+        try:
+            if batch:
+                self._begin_launch(lane, batch[0], True, lambda: None, None)
+            work = end()
+        finally:
+            lane.batch = None
+            self.end_launch(threading.get_ident())
+        if batch:
+            lane.connections.add(lane.adapter.connects_for(batch[0], True))
+            self._follow(lane, batch, work)
+        return work
+
+    def _follow(self, lane: Lane, operations: list[Operation], work: Any) -> None:
+        if lane.queued and lane.adapter.is_capturing():
+            lane.was_captured = True  # its work runs at each replay, and is never seen to end
+            return
+        for operation in operations:
+            lane.open(operation, lane.adapter.follow(operation, work))
+        if work is not None:
+            self._works[work] = lane, operations
+
+    def wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        thread = threading.get_ident()
+        self.end_launch(thread)
+        self.communicators.add(thread)
+        lane, operations = self._works.get(work) or (None, [])
+        first = operations[0] if operations else None
+        if lane and first and lane.queued and first.op == "barrier":
+            lane.awaited_until = max(lane.awaited_until, first.stamp)  # this wait blocks the host
+        is_bounded = bool(args[0] if args else kwargs.get("timeout"))
+        self.waits[thread] = Wait(time.monotonic(), first, is_bounded)
+        try:
+            if first and first.op == "recv" and first.peer is None and not first.ledger.queued:
+                # It is on no connection, so closing them all does not end it.
+                result = on_a_thread("recv", lambda: wait(work, *args, **kwargs), self._check)
+            else:
+                result = wait(work, *args, **kwargs)
+        except RuntimeError:
+            # Only a collective survives a wait that timed out; any other error closes the group.
+            if lane and first and (first.is_transfer or lane.queued or work.is_completed()):
+                lane.is_broken = True
+            raise
+        finally:
+            self.waits.pop(thread, None)
+        if lane and self._works.pop(work, None):
+            lane.newest.pop(thread, None)
+            for operation in operations:
+                lane.adapter.awaited(operation)
+                if lane.queued:
+                    _note_awaited(lane, operation)
+                if operation.is_transfer:
+                    lane.completed[f"{operation.op} {operation.peer}"] += 1
+        return result
+
+
+def _note_awaited(lane: Lane, operation: Operation) -> None:
+    if torch.accelerator.current_stream().stream_id == 0:
+        operation.awaited = True
+        if not operation.is_transfer:
+            lane.awaited_until = max(lane.awaited_until, operation.stamp)
+
+
+def _device_of(args: Any) -> torch.device | None:
+    tensors = args.input_tensors or args.output_tensors
+    return tensors[0].device if tensors else getattr(args, "device", None)

@@ -1,0 +1,1 @@
+"""A model of NCCL, not NCCL: its behaviour, on a device that is made of threads."""

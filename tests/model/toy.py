@@ -1,0 +1,107 @@
+"""Importing this makes "toy" the process's accelerator, for good, and registers three backends.
+
+`oldmodel` and `newmodel` behave as torch's two NCCL backends do, and run under their adapters.
+`anymodel` stands for any other accelerator's: it has no watchdog, and goes on after an abort.
+
+As `torch.toy`, this is also the device's module. TOY_VISIBLE lists the devices that it shows.
+"""
+
+import functools
+import importlib
+import os
+import pickle
+import sys
+import types
+
+import torch
+import torch.distributed as dist
+
+from pglife._torch.adapters import choice, nccl
+from tests.model.build import built
+
+sys.path.append(str(built()))
+native = importlib.import_module("toy_native")
+_initialised = False
+
+
+def _visible():
+    return os.environ.get("TOY_VISIBLE", "0,1,2,3,4,5,6,7").split(",")
+
+
+def _lazy_init():
+    global _initialised
+    _initialised = True
+
+
+def is_initialized():
+    return _initialised or native.is_touched()
+
+
+def is_available():
+    return True
+
+
+def device_count():
+    return len(_visible())
+
+
+def get_device_properties(index):
+    _lazy_init()
+    return types.SimpleNamespace(uuid=f"toy-{_visible()[index]}")
+
+
+def _is_in_bad_fork():
+    return False
+
+
+def manual_seed_all(seed):
+    """The device has no generator."""
+
+
+def get_amp_supported_dtype():
+    return [torch.float16]
+
+
+current_device = torch.accelerator.current_device_index
+is_current_stream_capturing = native.is_capturing
+
+
+class ToyGraph:
+    def capture_begin(self):
+        self._captured = native.Captured()
+        native.set_capturing(True)
+
+    def capture_end(self):
+        assert not native.set_capturing(False), "the device was queried during the capture"
+
+
+torch.utils.rename_privateuse1_backend("toy")
+torch._register_device_module("toy", sys.modules[__name__])
+
+
+def _create(kind, options, _):
+    ranks = options.group_rank, options.group_size
+    return native.Model(kind, options.store, *ranks, options.timeout, options.group_id)
+
+
+for _kind in ("old", "new", "any"):
+    _make = functools.partial(_create, _kind)
+    dist.Backend.register_backend(f"{_kind}model", _make, extended_api=True, devices=["toy"])
+dist.Backend.default_device_backend_map["toy"] = "anymodel"
+
+
+def dump(includeStackTraces, onlyActive):
+    return pickle.dumps({"entries": native.entries(onlyActive)})
+
+
+class Old(nccl.OldNccl):
+    ERRORS, DUMP = ("toy_native:Model.get_error",), f"{__name__}:dump"
+
+
+class New(nccl.Nccl2):
+    ERRORS = Old.ERRORS
+
+
+_ADAPTERS = {"oldmodel": Old("oldmodel", "toy"), "newmodel": New("newmodel", "toy")}
+_adapter_for = choice.adapter_for
+choice.adapter_for = lambda name, device: _ADAPTERS.get(name) or _adapter_for(name, device)
