@@ -25,6 +25,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share processes which are slow to start go to the same xdist worker."""
+    for item in items:
+        if item.get_closest_marker("pglife"):
+            item.add_marker(pytest.mark.xdist_group("pool"))
+        elif item.path.name == "test_libraries.py":
+            item.add_marker(pytest.mark.xdist_group("libraries"))
+
+
 @pytest.fixture(scope="session")
 def zygote():
     zygote = Zygote()

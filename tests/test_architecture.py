@@ -53,6 +53,15 @@ def test_private_torch_names_stay_in_one_package():
     assert users == {"_torch"}
 
 
+def test_only_the_adapters_know_a_backend_by_name():
+    def strings(path):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        return {node.value for node in nodes if isinstance(node, ast.Constant)}
+
+    knowing = {path.parent.name for path in SOURCES if strings(path) & {"nccl", "nccl2", "cuda"}}
+    assert knowing == {"adapters"}
+
+
 def test_only_three_packages_are_needed_at_run_time():
     core = (path for path in SOURCES if layer_of(path) != "_pytest")
     needed = {name.split(".")[0] for path in core for name in imports(path)}

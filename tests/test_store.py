@@ -1,4 +1,4 @@
-"""Our client against both of torch's servers, which pins the wire protocol."""
+"""Our client, and the fallback to torch's, against both servers, which pins the wire protocol."""
 
 import contextlib
 import threading
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from pglife._store import blobs, wire
 from pglife._store.client import Store
 from pglife._store.connection import NotAStore, StoreLost, StoreSilent
+from pglife._store.fallback import TorchStore
 from pglife._store.server import Server, listen
 from tests.support.jobs import free_port, stranger
 
@@ -23,9 +24,14 @@ def theirs(request):
     held.clear()
 
 
+@pytest.fixture(params=[Store, TorchStore])
+def kind(request):
+    return request.param
+
+
 @pytest.fixture
-def store(theirs):
-    with contextlib.closing(Store(("127.0.0.1", theirs[0].port))) as store:
+def store(theirs, kind):
+    with contextlib.closing(kind(("127.0.0.1", theirs[0].port))) as store:
         yield store
 
 
@@ -67,9 +73,9 @@ def test_a_blob_outgrows_one_value(store):
     assert blobs.read(store, "blob") == (data, keys)
 
 
-def test_a_write_to_a_dead_server_fails_at_once():
+def test_a_write_to_a_dead_server_fails_at_once(kind):
     server = Server("127.0.0.1", 0)
-    with contextlib.closing(Store(server.address)) as store:
+    with contextlib.closing(kind(server.address)) as store:
         store.call(wire.put("k", b"1"))
         server.close()
         with pytest.raises(StoreLost):

@@ -1,16 +1,20 @@
 """Whose fault an exception is, and what this rank then raises."""
 
+import contextlib
+import logging
 from collections.abc import Iterator
 
 import attrs
 
-from pglife._control import places
+from pglife._control import faults, places
 from pglife._control.failure import Failure, cause_of, chain, raised
 from pglife._control.job import BRIEFLY, Job, Scope, Waiting
 from pglife._control.meeting import expire, waiting
 from pglife._errors import StageError, UsageError
-from pglife._text import duration
+from pglife._text import duration, shown
 from pglife._torch import frames
+
+logger = logging.getLogger("pglife")
 
 _NEVER_RETRIED = (UsageError, KeyboardInterrupt, SystemExit)
 
@@ -43,6 +47,10 @@ def declare(job: Job, scope: Scope, error: BaseException) -> Failure:
     """Make sure that the scope has failed, and return the failure that stands."""
     cause = _passing_through(scope, error)
     symptom = next(filter(frames.is_transport_error, _links(scope, error)), None)
+    # Whatever was raised after a backend's error may only have come from the garbage that it left.
+    if not job.failure and not cause and (fault := faults.find(job)):
+        with contextlib.suppress(StageError):
+            faults.declare(job, *fault)
     if not job.failure and not cause and symptom:
         _find_real_cause(job, scope, symptom)
     if not job.failure:
@@ -86,6 +94,13 @@ def own_exception(
         cause = cause_of(link)
         if frames.is_transport_error(link) or (cause and cause.token == failure.token):
             return None
+    # An aborted operation leaves garbage, and the code that read it is not at fault.
+    if any(each.groups.is_spoilt for each in job.scopes) and not failure.is_a(type(error)):
+        message = (
+            "pglife: rank %d raised %s, perhaps on the result of an operation that was aborted."
+        )
+        logger.warning(message, job.rank, shown(error))
+        return None
     return error
 
 

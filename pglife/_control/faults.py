@@ -5,7 +5,6 @@ import time
 import attrs
 
 from pglife._control import failure
-from pglife._control.glance import Glance
 from pglife._control.job import BRIEFLY, Job, Scope
 from pglife._control.meeting import expire
 from pglife._text import duration
@@ -14,10 +13,12 @@ from pglife._torch.lanes import Lane
 from pglife._torch.traffic import Wait
 
 
-def find(glance: Glance) -> tuple[Scope, Lane, Fault] | None:
-    for scope in glance.scopes:
+def find(job: Job, wait: Wait | None = None) -> tuple[Scope, Lane, Fault] | None:
+    """``wait`` is that of the user's thread."""
+    for scope in job.scopes:
         for lane in scope.groups.lanes:
-            if fault := lane.fault() or _late_launch(lane, glance.wait):
+            if fault := lane.fault() or _late_launch(lane, wait):
+                scope.groups.is_spoilt = True
                 return scope, lane, fault
     return None
 

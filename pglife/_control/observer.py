@@ -76,8 +76,8 @@ class Observer:
             blocked=not job.failure and (blocked or bool(stall and stall.oldest)),
             inferred=glance.inferred,
         )
-        if stall and stall.holding and not snapshot.doing:
-            snapshot = _in_operation(snapshot, stall.holding)
+        if not snapshot.doing and (holding := self.stalls.holding(glance)):
+            snapshot = _in_operation(snapshot, holding)
         if not job.failure and any(lane.fault() for lane in glance.lanes):
             snapshot = self._where_it_waited(snapshot, glance)
         if detail is Detail.STATUS:
@@ -108,7 +108,12 @@ class Observer:
         awaited, wanted, needs_all = self._awaited(glance, launched, numbered)
         if awaited:
             snapshot = _in_operation(snapshot, awaited[0])
-        elif glance.inferred and not any(each.holds_up_device for each in numbered):
+        elif queued := [each for each in numbered if each.ledger.queued]:
+            # It may block in a call that pglife does not know, or not yet at all.
+            snapshot = (
+                _in_operation(snapshot, queued[0]) if not (wait or glance.waiting) else snapshot
+            )
+        elif glance.inferred:
             snapshot = attrs.evolve(snapshot, doing="")
         handled = self.handled_exception(glance)
         handling = None
@@ -209,6 +214,11 @@ def _doing(glance: Glance) -> str:
 
 
 def _in_operation(snapshot: Snapshot, operation: Operation) -> Snapshot:
+    """At the line that launched it, if that is known."""
+    place, source = places.user_place(list(operation.stack))
+    if place:
+        context = frames.context(code for code, _ in operation.stack)
+        snapshot = attrs.evolve(snapshot, place=place, source=source, context=context)
     context = snapshot.context or ("backward" if operation.in_backward else "")
     return attrs.evolve(snapshot, doing=operation.describe(), context=context)
 

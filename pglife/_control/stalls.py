@@ -12,6 +12,7 @@ from pglife._torch.ledger import Operation
 from pglife._torch.recorder import Reading
 
 DEVICE_STEP = 1.0  # seconds: a healthy rank often waits this long for its device
+_A_WHILE = 0.1
 
 
 @attrs.frozen
@@ -41,9 +42,7 @@ class Stalls:
             return False
         threads.seconds_in_one_call(glance.thread)  # which counts from when it is first asked
         if last is None or now - last.seen > step / 2:
-            reading = Reading(only_active=True)
-            found = [each for lane in lanes for each in lane.backlog(reading).unfinished]
-            found.sort(key=lambda each: each.began)
+            found = _queued(glance)
             is_stuck = bool(found and last and last.oldest and found[0].stamp == last.oldest.stamp)
             holding = next((each for each in found if each.holds_up_device), None)
             place = places.user_place(glance.stack)
@@ -57,8 +56,24 @@ class Stalls:
         """The last look, unless the thread has moved since."""
         return self._last if self._last.mark == glance.mark else None
 
+    def holding(self, glance: Glance) -> Operation | None:
+        """The operation that the rank's device has been waiting in, if any."""
+        if last := self.at(glance):
+            return last.holding
+        if not (glance.has_queues and any(scope.deadline for scope in glance.scopes)):
+            return None
+        # A deadline can pass before the first look.
+        found = (each for each in _queued(glance) if time.monotonic() - each.began > _A_WHILE)
+        return next((each for each in found if each.holds_up_device), None)
+
     def before_fault(self, lane: Lane) -> Stall | None:
         """The stall that the lane's timeout or error has just ended, if that was seen."""
         stall = self._last_held
         is_recent = time.monotonic() - stall.seen < DEVICE_STEP + 2 * REPORTING
         return stall if stall.holding and stall.holding.ledger is lane and is_recent else None
+
+
+def _queued(glance: Glance) -> list[Operation]:
+    reading, lanes = Reading(only_active=True), (lane for lane in glance.lanes if lane.queued)
+    found = (each for lane in lanes for each in lane.backlog(reading).unfinished)
+    return sorted(found, key=lambda each: each.began)

@@ -68,10 +68,8 @@ def barrier(job: Job, scope: Scope, name: str | None, timeout: float) -> None:
         _meet_next(job, scope, "barrier", doing, timeout)
 
 
-def gate(
-    job: Job, scope: Scope, name: str, ranks: Sequence[int], number: int | None, timeout: float
-) -> None:
-    """Wait until all of a new group's ranks are about to connect, which then takes moments."""
+def same_group(job: Job, scope: Scope, name: str, ranks: Sequence[int], timeout: float) -> Meeting:
+    """Fail the stage if an earlier member gave this new group other ranks. Waits for nobody."""
     meeting = Meeting(f"{scope.space}/group/{name}", ranks)
     with _all_or_nothing(job, scope):
         scope.litter.update(meeting.keys())
@@ -80,6 +78,15 @@ def gate(
                 "Every member must make every group, with the same ranks and in the same order."
             )
             _differ(job, scope, "ranks asked for different subgroups in one call", sides, remedy)
+    return meeting
+
+
+def gate(
+    job: Job, scope: Scope, name: str, ranks: Sequence[int], number: int | None, timeout: float
+) -> None:
+    """Wait until all of a new group's ranks are about to connect, which then takes moments."""
+    meeting = same_group(job, scope, name, ranks, timeout)
+    with _all_or_nothing(job, scope):
         result = arrive(job, meeting, timeout)
         need = meeting.need(scope.space, "new_group", number) if number else None
         wait_or_withdraw(

@@ -134,7 +134,8 @@ class Watcher:
                 assert found
                 faults.declare(self._job, *found)
 
-        if not (self._declaring and self._declaring.is_alive()) and (found := faults.find(glance)):
+        is_busy = self._declaring and self._declaring.is_alive()
+        if not is_busy and (found := faults.find(self._job, glance.wait)):
             self._declaring = threading.Thread(target=declare, name="pglife-fault", daemon=True)
             self._declaring.start()
 

@@ -132,8 +132,11 @@ class Factory:
         is_debugged = dist.get_debug_level() == dist.DebugLevel.DETAIL
         blocks = now or is_debugged or order.device or any(a.connects_when_made for a in adapters)
         plan.connecting = len(plan.ranks) if blocks else 1
-        if plan.connecting > 1 and not self._own_scope():
-            steps.gate(self._job, plan.scope, order.name, plan.ranks, number, plan.timeout)
+        if len(plan.ranks) > 1 and not self._own_scope():
+            if blocks:
+                steps.gate(self._job, plan.scope, order.name, plan.ranks, number, plan.timeout)
+            else:
+                steps.same_group(self._job, plan.scope, order.name, plan.ranks, plan.timeout)
         self._building = {order.name: plan}
         with self.connector.variables(adapters):
             made = self._connect(make, plan, accelerator)

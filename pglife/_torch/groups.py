@@ -25,6 +25,7 @@ class Groups:
 
     def __init__(self) -> None:
         self.all: list[Tracked] = []
+        self.is_spoilt = False  # work was cut short on a device, and may have left garbage
         self._aborting: tuple[float, str] | None = None
         self._aborts: list[threading.Thread] = []
         self._alarms: list[Alarm] = []
@@ -68,6 +69,7 @@ class Groups:
                 continue
             alarm = None
             if lane.queued:
+                self.is_spoilt = self.is_spoilt or lane.may_be_busy()
                 seconds = lane.timeout + grace
                 alarm = Alarm(seconds, f"{lane.stuck('the abort of', seconds)} Before: {cause}")
                 self._alarms.append(alarm)

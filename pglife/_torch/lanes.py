@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from pglife._text import duration
-from pglife._torch import backends, names
+from pglife._torch import backends, graphs, names
 from pglife._torch.adapters.base import Adapter, Fault
 from pglife._torch.ledger import Backlog, Ledger, Operation
 from pglife._torch.recorder import Reading
@@ -51,13 +51,20 @@ class Lane(Ledger):
         if self.was_captured:
             unfinished = [attrs.evolve(each, number=0) for each in found.unfinished]
             found = attrs.evolve(found, unfinished=unfinished, count=None)
-        return attrs.evolve(found, unfinished=[]) if self.is_over and self.queued else found
+        is_unknown = self.queued and (self.is_over or graphs.is_capturing())
+        return attrs.evolve(found, unfinished=[]) if is_unknown else found
 
     def fault(self) -> Fault | None:
         backend = self.backend
         if self.is_over or not self.queued or backend is None:
             return None
         return self.adapter.fault(backend, self, lambda: self.timeout)
+
+    def may_be_busy(self) -> bool:
+        """Asks the device nothing. A recorder's sequence starts with pglife's own connect."""
+        if self.is_complete:
+            return self.oldest() is not None
+        return bool(self.launches) or self.sequence() > 1
 
     def describe(self, fault: Fault) -> dist.DistBackendError:
         """As torch would raise it, so that it is taken for a symptom until no cause is found."""

@@ -5,6 +5,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import attrs
@@ -40,6 +41,7 @@ class Operation:
     number: int = 0  # 0 where that is not known
     began: float = attrs.field(factory=time.monotonic)
     stamp: float = attrs.field(factory=time.time)  # on the flight recorder's clock
+    stack: Sequence[tuple[CodeType, int]] = ()  # that launched it on a device, outermost first
     in_backward: bool = False
     awaited: bool = False
     work: Any = None  # held only where nothing else tells when it ends
@@ -92,7 +94,8 @@ class Ledger:
         self.is_complete = False  # it sees what C++ launches too, so its numbers are everyone's
         self.was_captured = False  # a graph may replay collectives that nobody sees
         self.count = 0
-        self.last: Operation | None = None
+        # The latest collectives, each with the moment at which its launch began.
+        self.recent: collections.deque[tuple[float, Operation]] = collections.deque(maxlen=256)
         self.posted: collections.Counter[str] = collections.Counter()
         self.completed: collections.Counter[str] = collections.Counter()
         self.batch: list[Operation] | None = None  # while its operations are being coalesced
@@ -113,7 +116,18 @@ class Ledger:
             else:
                 self.count += 1
                 operation.number = self.count if self.is_complete else 0
-                operation.stamp, self.last = time.time(), operation
+                self.recent.append((operation.stamp, operation))
+                operation.stamp = time.time()
+
+    @property
+    def last(self) -> Operation | None:
+        return self.recent[-1][1] if self.recent else None
+
+    def stack_at(self, stamp: float) -> Sequence[tuple[CodeType, int]]:
+        """That of the launch which was under way at this moment, if one was seen."""
+        with self._lock:
+            found = (each for began, each in self.recent if began <= stamp <= each.stamp)
+            return next((each.stack for each in found), ())
 
     def open(self, operation: Operation, has_ended: Callable[[], bool] | None) -> None:
         """Follow the operation until it ends, and let go of the older ones that have."""

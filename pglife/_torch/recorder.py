@@ -85,6 +85,7 @@ def _operation(entry: dict[str, Any], ledger: Ledger) -> Operation:
         number=entry["collective_seq_id"],
         began=time.monotonic() - (time.time() - stamp),
         stamp=stamp,
+        stack=ledger.stack_at(stamp),
         in_backward=entry.get("thread_name", "").startswith("pt_autograd"),
     )
 

@@ -6,9 +6,11 @@ removing a hook while another thread may be using the group.
 """
 
 import functools
+import itertools
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -23,6 +25,7 @@ from pglife._torch.lanes import Lane, Tracked
 from pglife._torch.ledger import Operation, family
 from pglife._torch.threads import on_a_thread
 
+_DEEPEST = 32  # frames
 _HOOK = 0x7067_6C66  # hooks run in the order of these numbers
 
 Device = Callable[[], torch.device | None]
@@ -99,6 +102,9 @@ class Traffic:
             self.check(lane)
         self.communicators.add(thread)
         operation = Operation(ledger=lane, op=op, peer=peer)
+        if lane.queued:  # the thread will be somewhere else by the time that it blocks
+            outwards = itertools.islice(traceback.walk_stack(sys._getframe()), _DEEPEST)
+            operation.stack = [(frame.f_code, line) for frame, line in outwards][::-1]
         if lane.batch is None:
             self._begin_launch(lane, operation, is_async, device, caller)
         return operation

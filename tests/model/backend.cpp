@@ -127,6 +127,11 @@ class Model : public Backend {
       for (size_t rank = 0; rank < out.size(); ++rank) out[rank].copy_(all[rank].view_as(out[rank]));
     });
   }
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input, const AllgatherOptions& opts) override {
+    std::vector<Tensors> parts{output.view(-1).chunk(getSize())};
+    Tensors inputs{input};
+    return allgather(parts, inputs, opts);
+  }
   WorkPtr send(Tensors& tensors, int peer, int) override { return transfer(tensors[0], getRank(), peer); }
   WorkPtr recv(Tensors& tensors, int peer, int) override { return transfer(tensors[0], peer, getRank()); }
 

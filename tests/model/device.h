@@ -154,6 +154,7 @@ C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 struct Allocator final : at::Allocator {
   at::DataPtr allocate(size_t bytes) override {
     touched = true;
+    TORCH_CHECK_WITH(OutOfMemoryError, bytes < 1 << 30, "the toy device is out of memory");
     return {calloc(bytes + 1, 1), c10::Device(kToy, current_device)};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { memcpy(to, from, bytes); }
@@ -189,8 +190,7 @@ inline at::Tensor empty(
 
 inline const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef size, std::optional<at::MemoryFormat>) {
   auto* impl = self.unsafeGetTensorImpl();
-  impl->set_sizes_contiguous(size);
-  const size_t bytes = (self.storage_offset() + self.numel()) * self.element_size();
+  const size_t bytes = (self.storage_offset() + c10::multiply_integers(size)) * self.element_size();
   if (auto& storage = self.storage(); bytes > storage.nbytes()) {
     c10::DeviceGuard guard(self.device());
     Event().synchronize();
@@ -199,6 +199,7 @@ inline const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef size, s
     storage.set_data_ptr_noswap(std::move(larger));
     storage.set_nbytes(bytes);
   }
+  impl->set_sizes_contiguous(size);
   return self;
 }
 

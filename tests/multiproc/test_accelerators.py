@@ -99,7 +99,9 @@ def test_a_timeout_ends_a_group_that_only_sends_and_receives(accelerator, batche
         await_failure(s) if s.rank == 1 else receive(s, group)
 
     errors = accelerator.failures(body, stage={"timeout": accelerator.timeout})
-    assert_all(errors, StageTimeoutError, (1,), "rank 0 recv from rank 1", "value.item()")
+    assert_all(
+        errors, StageTimeoutError, (1,), "waited", "in recv from rank 1", "rank 0 recv from rank 1"
+    )
 
 
 @everywhere
@@ -185,14 +187,17 @@ def test_a_deadlock_is_proven_wherever_the_rank_blocks(accelerator, wait, mistak
         assert f"rank 1 {other} " in report
 
 
+def reduce_alone(s):
+    if s.rank == 0:
+        value = ones(1)
+        dist.all_reduce(value)
+        float(value)
+
+
 @on(OLD, NEW, COUNTED, NCCL)
 def test_a_rank_that_left_is_a_deadlock_also_for_a_wait_that_pglife_does_not_know(accelerator):
-    def body(s):
-        if s.rank == 0:
-            dist.all_reduce(value := ones(1))
-            float(value)
-
-    assert_all(accelerator.failures(body), DeadlockError, (1,), "float(value)", "rank 1 finished")
+    errors = accelerator.failures(reduce_alone)
+    assert_all(errors, DeadlockError, (1,), "dist.all_reduce(value)", "rank 1 finished")
 
 
 @everywhere
@@ -267,6 +272,22 @@ def test_after_a_failure_the_next_collective_raises(accelerator, call):
 
     assert_first_rank_raised(accelerator.failures(body))
     assert not (accelerator.jobs.folder / "trained on").exists()
+
+
+@everywhere
+@pytest.mark.parametrize("cause", [ValueError, StageTimeoutError])
+def test_an_error_from_garbage_is_not_the_readers_fault(accelerator, cause):
+    def body(s):
+        if s.rank == 0:
+            leaks.until(Path("queued").exists, "rank 1")
+            await_failure(s) if cause is StageTimeoutError else int("no number")
+        dist.all_reduce(value := ones(1))
+        Path("queued").touch()
+        assert value.item() == 2
+
+    first, second = accelerator.failures(body, stage={"timeout": accelerator.timeout})
+    assert (pglife.caused_by(first, cause), pglife.caused_by(second, cause)) == (True, True)
+    assert second.ranks == (0,)
 
 
 @everywhere
@@ -435,7 +456,8 @@ def test_torchs_debug_mode(accelerator):
 def test_a_derived_group_belongs_to_its_stage(accelerator, how):
     def body(s):
         if how == "split":
-            group = dist.split_group(split_ranks=[[0, 1], [2]])
+            options = backend_of(s.group).options if accelerator.is_model else None
+            group = dist.split_group(split_ranks=[[0, 1], [2]], pg_options=options)
         else:
             total(group=(whole := dist.new_group()))
             group = None if s.rank == 2 else dist.shrink_group([2], group=whole)

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 import pglife
 from pglife._control import steps, verdict
+from pglife._scopes.world import process
 from tests.support import leaks, training
 from tests.support.counts import assert_flat, settled_counts
 from tests.support.jobs import torchrun
@@ -352,6 +353,23 @@ def test_an_error_heard_while_making_a_last_group_still_fails_the_rank(jobs):
     job = jobs.start(program, 3, tidy=False)
     assert job.wait() == [1, 1, 1], job.output
     assert "PeerFailedError" in job[0].output
+
+
+@pytest.mark.parametrize(
+    ("thread", "step"), [("watcher", "_look"), ("watcher", "_serve"), ("sentinel", "_handle")]
+)
+def test_a_fault_in_one_of_pglifes_threads_fails_the_job(jobs, thread, step):
+    def program():
+        with pglife.stage("train") as s:
+            if s.rank == 1:
+                setattr(vars(process.runtime).get(thread, process.runtime._watcher), step, None)
+                leaks.until(s.check, "the failure")
+            total()
+
+    job = jobs.start(program, tidy=False)
+    assert job.wait() == [1, 1]
+    assert all(f"pglife's own {thread} thread raised TypeError" in each.output for each in job)
+    assert job[1].output.count(f"the {thread} thread of rank 1 raised") == 1
 
 
 def test_200_failed_stages_leave_threads_and_descriptors_flat(jobs):

@@ -24,6 +24,7 @@ from pglife import (
     UsageError,
 )
 from pglife._control import steps
+from pglife._torch.traffic import has_hooks
 from tests.support import leaks, training
 from tests.support.training import caught, ones, total
 
@@ -232,7 +233,9 @@ def test_uneven_batches_are_a_deadlock_with_both_lines():
         dist.barrier()
 
     texts = "rank 0 barrier test_failures.py:", "ranks 1-2 all_reduce, backward", "lockstep"
-    assert_report(failure_of(body), DeadlockError, (0,), *texts, "dist.barrier()", ".backward()")
+    # On a device, a backward's all-reduce has no line, and the rank blocks at a later one.
+    lines = ["dist.barrier()"] + [".backward()"] * ones(1).is_cpu
+    assert_report(failure_of(body), DeadlockError, (0,), *texts, *lines)
 
 
 def test_waiting_for_a_rank_that_has_left_is_a_deadlock():
@@ -241,6 +244,9 @@ def test_waiting_for_a_rank_that_has_left_is_a_deadlock():
 
 
 def test_validating_alone_through_batch_norm_points_to_module():
+    if not (ones(1).is_cpu or has_hooks()):
+        pytest.xfail("without hooks, nothing says which call queued the broadcast")
+
     def body(s):
         net = s.ddp(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
         net(torch.randn(3, 4).to(s.device)).sum().backward()
@@ -301,6 +307,8 @@ def test_the_last_to_come_to_new_group_does_not_connect_to_a_rank_that_withdrew(
     arrive = steps.arrive
 
     def rank_1_last(job, meeting, *arguments):
+        if "/group/" not in meeting.key:
+            return arrive(job, meeting, *arguments)
         if job.rank == 1:
             (tmp_path / "coming").touch()
             assert job.store.wait(meeting.result, 30)
@@ -312,7 +320,7 @@ def test_the_last_to_come_to_new_group_does_not_connect_to_a_rank_that_withdrew(
         if s.rank == 0:
             leaks.until(lambda: len(list(tmp_path.iterdir())) == 2, "ranks 1 and 2", 30)
             raise ValueError("before the group")
-        dist.new_group([1, 2])
+        dist.new_group([1, 2], backend="gloo")
 
     with monkeypatch.context() as patch:
         patch.setattr(steps, "arrive", rank_1_last)

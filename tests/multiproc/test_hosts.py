@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 import pglife
 from pglife._cli.main import main
@@ -49,6 +50,33 @@ def test_two_stages_where_host_names_resolve_to_loopback(start, jobs):
     check_two_stages(start(program, PGLIFE_TRACE="trace.json").results, 4)
     events = json.loads((jobs.folder / "trace.json").read_text())["traceEvents"]
     assert len({each["tid"] for each in events if each["name"] == "b"}) == 4
+
+
+@pytest.mark.parametrize("store", ["pglife", "launcher", "adopted"])
+def test_the_first_host_may_call_itself_localhost(hosts, jobs, store):
+    def program():
+        if store == "launcher" and os.environ["RANK"] == "0":
+            os.agents = dist.TCPStore("localhost", 29500, is_master=True, wait_for_workers=False)
+        if store == "adopted":
+            dist.init_process_group("gloo")
+        result = two_stages()
+        time.sleep(1)  # in which a line to a rank that listens on loopback would be refused
+        pglife.shutdown()
+        return result
+
+    def variables(rank):
+        found = by_hand(rank, 4, 29500, ADDRESSES[0] if rank > 1 else "localhost")
+        if store == "adopted":  # which says nothing of hosts
+            return {**found, "GLOO_SOCKET_IFNAME": "wire"}
+        found |= {"LOCAL_RANK": rank % 2, "LOCAL_WORLD_SIZE": 2, "GROUP_RANK": rank // 2}
+        agent = {"TORCHELASTIC_USE_AGENT_STORE": store == "launcher"}
+        return {**found, **agent, "TORCHELASTIC_RUN_ID": "none"}
+
+    job = Job(
+        jobs.rank(program, variables(rank), namespace=hosts.names[rank // 2], tidy=False)
+        for rank in range(4)
+    )
+    check_two_stages(job.results, 4)
 
 
 def test_srun_with_uneven_tasks_on_two_nodes(hosts, jobs):

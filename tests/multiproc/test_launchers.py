@@ -17,7 +17,7 @@ def check_results(jobs, size):
 
 
 def test_python(jobs):
-    assert jobs.output_of([sys.executable, SCRIPT]) == ""
+    assert jobs.output_of([sys.executable, SCRIPT], cold=True) == ""
     check_results(jobs, 1)
 
 

@@ -23,7 +23,6 @@ from tests.support.accelerators import (
     backend_of,
     in_stage,
     on,
-    outcome,
     toy,
 )
 from tests.support.jobs import ROOT
@@ -38,7 +37,9 @@ def test_the_tests_of_failures(accelerator):
     """On the model of this torch's own NCCL."""
     arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/multiproc/test_failures.py"
     variables = {"PGLIFE_BACKEND": accelerator.backend, "TMPDIR": accelerator.jobs.folder}
-    output = accelerator.jobs.output_of([sys.executable, *arguments], 280, cwd=ROOT, **variables)
+    output = accelerator.jobs.output_of(
+        [sys.executable, *arguments], 280, cwd=ROOT, spares=6, **variables
+    )
     assert "skipped" not in output
 
 
@@ -230,18 +231,14 @@ def test_one_backends_error_skips_no_other_abort(accelerator):
     assert job.output.count("aborting a process group failed") == 2
 
 
-@on(OLD, ANY)
+@models
 def test_a_group_made_after_the_abort_is_aborted_too(accelerator):
-    seen = []
-
     def body(s):
-        if s.rank == 0:
-            raise ValueError
-        caught(await_failure, s)
-        late = backend_of(dist.new_group())
-        seen.append(leaks.until(late.is_aborted, "the abort", 30))
+        job = process.runtime.job
+        job.abort(job.scopes[-1].groups)  # as when a failure comes while the next is being made
+        return leaks.until(backend_of(dist.new_group()).is_aborted, "the abort", 30)
 
-    assert accelerator.run(lambda: (outcome(in_stage(body)), seen)[1]) == [[], [True]]
+    assert accelerator.run(in_stage(body)) == [True, True]
 
 
 @models

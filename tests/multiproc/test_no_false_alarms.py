@@ -5,6 +5,7 @@ import ctypes
 import random
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -50,6 +51,17 @@ def test_async_work_across_a_store_barrier(pglife_stage, pause):
     if pglife_stage.rank != 0:
         work = dist.all_reduce(value, async_op=True)
     work.wait()
+    assert value.item() == 3
+
+
+def test_a_wait_with_a_timeout_of_its_own(pglife_stage):
+    value = torch.ones(1)
+    if pglife_stage.rank == 0:
+        work = dist.all_reduce(value, async_op=True)
+        with pytest.raises(RuntimeError):
+            work.wait(timedelta(seconds=1.5))
+    pglife_stage.barrier()
+    work.wait() if pglife_stage.rank == 0 else dist.all_reduce(value)
     assert value.item() == 3
 
 

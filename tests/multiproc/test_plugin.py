@@ -1,4 +1,4 @@
-"""The pytest plugin, through pytester and real ranks. Runs are shared, as each imports torch."""
+"""The pytest plugin, through pytester and real ranks."""
 
 import re
 import signal
@@ -24,13 +24,13 @@ def note(text):
 
 
 @pytest.fixture
-def project(pytester, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
-
+def project(pytester, jobs):
     def run(source, *arguments, **files):
         files = {"test_it": source, **files}
         pytester.makepyfile(**{n: HEADER + textwrap.dedent(text) for n, text in files.items()})
-        return pytester.runpytest_subprocess("-rA", *arguments, timeout=250)
+        command = [sys.executable, "-m", "pytest", f"--basetemp={jobs.folder}/temp", "-rA"]
+        process = jobs.command([*command, *arguments], cwd=pytester.path, spares=24, COLUMNS=200)
+        return pytest.RunResult(process.wait(250), process.output.splitlines(), [], 0)
 
     return run
 

@@ -1,6 +1,7 @@
 """``pglife.spawn``. The leak check shows that it leaves no process behind."""
 
 import os
+import re
 import signal
 import sys
 import threading
@@ -10,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import pglife
-from tests.support.training import check_two_stages, total, two_stages
+from tests.support.training import caught, check_two_stages, total, two_stages
 
 
 def test_results_come_by_rank():
@@ -28,16 +29,23 @@ def fail(how):
         total()
 
 
-def test_the_root_cause_is_raised():
-    with pytest.raises(KeyError, match="bad batch") as raised:
-        pglife.spawn(fail, 2, args=("raise",))
-    assert raised.value.__cause__.ranks == (1,)
-    assert 'raise KeyError("bad batch")' in str(raised.value.__cause__)
+def test_the_root_cause_is_raised(jobs):
+    def program():
+        with pytest.raises(KeyError, match="bad batch") as raised:
+            pglife.spawn(fail, 2, args=("raise",))
+        return raised.value.__cause__
+
+    cause = jobs.rank(program, spares=2).result
+    assert cause.ranks == (1,)
+    assert 'raise KeyError("bad batch")' in str(cause)
 
 
-def test_a_killed_rank_is_named_with_its_signal():
-    with pytest.raises(pglife.PeerLostError, match="stage 'train' lost rank 1 .* SIGKILL"):
-        pglife.spawn(fail, 2, args=("kill",))
+def test_a_killed_rank_is_named_with_its_signal(jobs):
+    error = jobs.rank(
+        lambda: caught(lambda: pglife.spawn(fail, 2, args=("kill",))), spares=2
+    ).result
+    assert type(error) is pglife.PeerLostError
+    assert re.search("stage 'train' lost rank 1 .* SIGKILL", str(error))
 
 
 def test_the_deadline_ends_ranks_in_their_own_code():

@@ -1,6 +1,7 @@
 """What pglife assumes about torch, pinned on plain torch. A failure here explains others."""
 
 import importlib
+import itertools
 import threading
 from datetime import timedelta
 from pathlib import Path
@@ -9,9 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pglife._torch import caches, frames, names, recorder, wrappers
+from pglife._store import choice
+from pglife._torch import caches, frames, names, recorder, registry, traffic, trials, wrappers
+from pglife._torch.adapters.gloo import close_pairs
+from pglife._torch.lanes import Tracked
 from tests.support import leaks, training
-from tests.support.training import caught, total
+from tests.support.training import RELEASE, caught, total
 
 
 @pytest.fixture
@@ -29,24 +33,51 @@ def plain(jobs):
     return run
 
 
-def test_the_required_names_exist():
-    assert names.missing_names() == []
+def test_no_name_is_missing():
+    assert names.missing([*names.ESSENTIAL, *itertools.chain(*names.NEEDS.values())]) == []
+    assert (
+        names.missing([recorder.DUMP, f"{names.NATIVE}:ProcessGroupGloo._Options._devices"]) == []
+    )
+
+
+def test_the_calls_that_are_wrapped_exist():
+    since = {
+        (2, 8): [
+            f"{names.NATIVE}:{path}"
+            for path in (
+                *(f"ProcessGroup.{n}" for n in ("_start_coalescing", "_end_coalescing", "abort")),
+                *("ProcessGroup.shutdown", "Work.wait", "_ProcessGroupWrapper.wrapped_pg"),
+                *("Backend._get_sequence_number_for_group", "Work.get_future_result"),
+            )
+        ],
+        (2, 13): [
+            *(f"{names.NATIVE}:{path}" for path in ("ProcessGroup.split_group", "Backend.shrink")),
+            f"{names.C10D}:_destroy_all_other_groups",
+        ],
+        (2, 14): [f"{names.NATIVE}:ProcessGroup.register_{n}_hook" for n in ("pre", "post")],
+        (2, 16): [f"{names.C10D}:_maybe_attach_flight_recorder(global_ranks=)"],
+    }
+    assert names.missing(n for first in since if first <= RELEASE for n in since[first]) == []
+
+
+def test_the_tables_that_are_found():
+    registry.find_tables()
+    known = {name.rpartition(".")[2] for name in names.ESSENTIAL if "_world." in name}
+    later = {"pg_coalesce_state", "pg_flight_recorder_hooks", "comms"}
+    assert known - {"group_count", "default_pg"} == set(registry.TABLES) - later
+
+
+def test_the_trials_pass_on_a_release_that_the_tests_know(jobs):
+    def program():
+        return trials.try_gloo("lo"), choice.try_own_client(), names.lost
+
+    assert jobs.rank(program).result == (traffic.has_hooks(), True, {})
 
 
 def test_the_names_that_are_needed_only_with_a_library():
     importlib.import_module("torch.distributed.tensor")
     assert caches.dtensor_clearers()
     assert callable(importlib.import_module("torch._dynamo").reset)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not dist.is_nccl_available(), reason="torch was built without NCCL")
-def test_the_names_that_nccl_needs():
-    assert names.missing_names(names.REQUIRED_FOR_NCCL) == []
-
-
-def test_the_arguments_through_which_groups_are_made():
-    assert names.missing_arguments() == []
 
 
 def test_a_receive_that_times_out_ends_a_blocked_collective(plain):
@@ -56,7 +87,7 @@ def test_a_receive_that_times_out_ends_a_blocked_collective(plain):
             leaks.until(Path("done").exists, "rank 0")
             return None
         work = dist.all_reduce(torch.ones(1), async_op=True)
-        aborter = threading.Thread(target=groups._close_gloo_pairs, args=(group,))
+        aborter = threading.Thread(target=close_pairs, args=(names.backend_of(group, "cpu"),))
         aborter.start()
         error = caught(work.wait)
         aborter.join()
@@ -71,13 +102,15 @@ def test_the_recorder_numbers_collectives_alike_on_every_rank(plain):
         total()
         (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank)
         dist.barrier()
-        tracked = groups.Tracked(group, "gloo", [0, 1], "key")
-        assert group._get_backend(torch.device("cpu")).options._timeout == timedelta(seconds=200)
-        return [(each.number, each.op) for each in recorder.collectives([tracked]) if each.number]
+        (lane,) = Tracked(group, "gloo", [0, 1], "key", timeout=1).lanes.values()
+        assert lane.timeout == 200
+        backlog = lane.backlog(recorder.Reading())
+        return backlog.count, backlog.last.op
 
     first, second = plain(body)
     assert first == second
-    assert [op for _, op in first] == ["all_reduce", "barrier"]
+    assert first[1] == "barrier"
+    assert first[0] >= 2
 
 
 def test_a_wrapper_reaches_its_group_only_through_what_is_released(plain):

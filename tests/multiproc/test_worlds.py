@@ -133,6 +133,7 @@ def test_300_stages_leave_threads_descriptors_and_keys_flat(jobs):
     job = jobs.start(program).follow(f"did {number}." for number in range(1, 301))
     for early, late in job.results:
         assert_flat(early, late)
+    assert [line for line in job.output.splitlines() if not line.startswith("did ")] == []
 
 
 def test_a_world_leaves_no_key_in_a_store_that_outlives_it(jobs):
@@ -163,39 +164,6 @@ def test_a_job_on_one_host_listens_on_loopback_only(jobs):
             return addresses
 
     assert jobs.run(program) == [{"0100007F"}] * 2
-
-
-@pytest.mark.parametrize(
-    ("change", "lacking"),
-    [
-        ("del torch._C._distributed_c10d._dump_fr_trace", "_distributed_c10d._dump_fr_trace"),
-        ("dist.distributed_c10d._new_process_group_helper = lambda store: 0", "(group_name=)"),
-    ],
-)
-def test_a_torch_without_a_private_name_is_refused_at_the_start(jobs, change, lacking):
-    def program():
-        exec(change, {"torch": torch, "dist": dist})
-        return caught(pglife.stage("a").__enter__), dist.is_initialized()
-
-    error, initialised = jobs.rank(program).result
-    assert isinstance(error, pglife.UsageError)
-    assert lacking in str(error)
-    assert not initialised
-
-
-def test_a_newer_torch_has_dtensors_names_checked_before_the_user_imports_it(jobs):
-    (jobs.folder / "job.py").write_text(
-        "import sys, torch, pglife\n"
-        "torch.__version__ = type(torch.__version__)('2.99.0')\n"
-        "pglife.world()(lambda: None)()\n"
-        "del sys.modules['torch.distributed.tensor'].DTensor\n"
-        "sys.modules['torch.distributed.tensor.debug'] = None\n"
-        "pglife.world()(lambda: print('opened'))()\n"
-    )
-    process = jobs.command([sys.executable, "job.py"])
-    assert process.wait() == 1
-    assert "torch 2.99.0, which lacks torch.distributed.tensor.debug._clear" in process.output
-    assert "\nopened" not in "\n" + process.output
 
 
 def test_an_argument_beats_a_variable(jobs):

@@ -17,6 +17,7 @@ from pathlib import Path
 import cloudpickle
 
 from tests.support.leaks import until
+from tests.support.spares import is_python
 
 ROOT = Path(__file__).parents[2]
 DEADLINE = 90
@@ -183,23 +184,27 @@ class Jobs:
         stem.with_suffix(".out").touch()
         return stem
 
-    def rank(self, program, environment=(), *, tidy=True, namespace=None):
+    def rank(self, program, environment=(), *, tidy=True, namespace=None, spares=0):
         """Start ``program()``. With ``tidy`` it then shuts pglife down, and fails on any leak."""
         stem = self._stem()
         stem.with_suffix(".program").write_bytes(cloudpickle.dumps(program))
+        forked = self._fork(stem, environment, tidy=tidy, namespace=namespace, spares=spares)
+        self._forked.append(forked)
+        return forked
+
+    def _fork(self, stem, environment, **order):
         pid = self._zygote.ask(
             {
-                "program": str(stem.with_suffix(".program")),
+                **{name: str(stem.with_suffix(f".{name}")) for name in ("program", "result")},
                 "output": str(stem.with_suffix(".out")),
-                "result": str(stem.with_suffix(".result")),
                 "environment": {name: str(value) for name, value in dict(environment).items()},
                 "folder": str(self.folder),
-                "tidy": tidy,
-                "namespace": namespace,
+                "namespace": None,
+                "command": None,
+                **order,
             }
         )
-        self._forked.append(Process(pid, lambda: self._zygote.ask({"poll": pid}), stem))
-        return self._forked[-1]
+        return Process(pid, lambda: self._zygote.ask({"poll": pid}), stem)
 
     def start(self, program, size=2, *, tidy=True, **variables):
         port = free_port()
@@ -209,8 +214,14 @@ class Jobs:
     def run(self, program, size=2, **options):
         return self.start(program, size, **options).results
 
-    def command(self, arguments, cwd=None, **variables):
+    def command(self, arguments, *, cwd=None, cold=False, spares=4, **variables):
+        """Unless it is ``cold``, a Python command and its first children have imported torch."""
         stem = self._stem()
+        variables = {"OMP_NUM_THREADS": 1, "PYTHONPATH": ROOT, **variables}
+        if is_python(arguments) and not cold:
+            order = {"command": list(map(str, arguments)), "folder": str(cwd or self.folder)}
+            self._commands.append(self._fork(stem, variables, spares=spares, **order))
+            return self._commands[-1]
         with stem.with_suffix(".out").open("ab") as output:
             child = subprocess.Popen(
                 list(map(str, arguments)),
@@ -220,8 +231,6 @@ class Jobs:
                 cwd=cwd or self.folder,
                 env={
                     **os.environ,
-                    "OMP_NUM_THREADS": "1",
-                    "PYTHONPATH": str(ROOT),
                     **{name: str(value) for name, value in variables.items()},
                 },
                 start_new_session=True,

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import pglife
 
 STEPS, BATCH = 4, 12
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 
 
 def model(seed=0):

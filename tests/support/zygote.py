@@ -1,4 +1,4 @@
-"""A process that has imported torch, and forks a rank on request.
+"""A process that has imported torch, and forks a rank or a Python command on request.
 
 A rank leaves through the interpreter's own exit, so its hooks and exit code are those of a script.
 """
@@ -18,7 +18,7 @@ import torch
 
 import pglife
 from pglife._launch.process import die_with_parent
-from tests.support import leaks
+from tests.support import leaks, spares
 
 
 def serve():
@@ -35,7 +35,8 @@ def serve():
 
 
 def run(order):
-    die_with_parent()
+    if not order["command"]:
+        die_with_parent()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     output = os.open(order["output"], os.O_WRONLY | os.O_APPEND)
@@ -46,6 +47,11 @@ def run(order):
     os.chdir(order["folder"])
     if order["namespace"]:
         importlib.import_module("tests.support.hosts").enter(order["namespace"])
+    if order["command"]:
+        os.setsid()
+    if command := spares.stand_by(order["spares"]) or order["command"]:
+        spares.run(command)
+        return
     program = pickle.loads(Path(order["program"]).read_bytes())
     before = leaks.census()
     result = program()

@@ -144,7 +144,7 @@ class Adapter:
         """Quick enough to ask before each operation."""
         oldest = ledger.oldest()
         if oldest and time.monotonic() - oldest.began > timeout() and not graphs.is_capturing():
-            return None if oldest.is_finished() else Fault(timed_out=True, op=oldest.op)
+            return None if oldest.is_finished() else Fault(timed_out=True, op=oldest.describe())
         return None
 
     def timeout(self, backend: Any) -> float | None:

@@ -1,0 +1,103 @@
+"""Lets a launcher start Python children that have already imported torch.
+
+Before the launcher runs, it forks spares, which wait. `subprocess.Popen` then hands a Python
+command to one, instead of starting an interpreter. So each is the launcher's own child, and has
+none of its state. When they run out, children start in the usual way.
+"""
+
+import fcntl
+import json
+import os
+import runpy
+import socket
+import subprocess
+import sys
+import types
+
+_spares = []
+
+
+def stand_by(count):
+    """Returns None in this process, and in a spare the command that it is to run."""
+    for _ in range(count):
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        if not (pid := os.fork()):
+            for _, other in [*_spares, (0, ours)]:
+                other.close()
+            _spares.clear()
+            return _become(theirs)
+        theirs.close()
+        _spares.append((pid, ours))
+    if count:
+        subprocess.Popen._execute_child = _execute_child
+    return None
+
+
+def _become(channel):
+    with channel:
+        data, descriptors, *_ = socket.recv_fds(channel, 1 << 20, 16)
+    if not data:
+        os._exit(0)
+    order = json.loads(data)
+    aside = [fcntl.fcntl(each, fcntl.F_DUPFD, 500) for each in descriptors]
+    for each in descriptors:
+        os.close(each)
+    for source, target in zip(aside, order["targets"], strict=True):
+        os.dup2(source, target)
+        os.close(source)
+    if order["session"]:
+        os.setsid()
+    os.chdir(order["folder"])
+    os.environ.clear()
+    os.environ.update(order["environment"])
+    return order["command"]
+
+
+_start_interpreter = subprocess.Popen._execute_child
+
+
+def _execute_child(self, *arguments):
+    command, _, prepare, _, passed, folder, environment, _, _, shell, *pipes = arguments[:16]
+    if shell or prepare or not _spares or not is_python(command):
+        return _start_interpreter(self, *arguments)
+    given = {0: pipes[0], 1: pipes[3], 2: pipes[5], **{each: each for each in passed}}
+    order = {
+        "command": list(map(str, command)),
+        "environment": dict(os.environ if environment is None else environment),
+        "folder": os.path.abspath(folder or "."),
+        "targets": list(given),
+        "session": arguments[21],
+    }
+    sources = [target if source == -1 else source for target, source in given.items()]
+    self.pid, channel = _spares.pop()
+    with channel:
+        socket.send_fds(channel, [json.dumps(order).encode()], sources)
+    self._child_created = True
+    return self._close_pipe_fds(*pipes)
+
+
+def is_python(command):
+    """Whether `run` can stand in for it."""
+    if isinstance(command, str) or str(command[0]) != sys.executable:
+        return False
+    return command[1] in ("-u", "-m", "-c") or not str(command[1]).startswith("-")
+
+
+def run(command):
+    """As `python [-u] (-m module | -c code | script) ...` would."""
+    first, *rest = command[2:] if command[1] == "-u" else command[1:]
+    extra = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    sys.path[:1] = [os.getcwd(), *filter(None, extra)]
+    if first == "-m":
+        sys.argv = rest
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+        return
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    if first == "-c":
+        sys.argv, code = [first, *rest[1:]], rest[0]
+    else:
+        sys.argv, main.__file__ = [first, *rest], os.path.abspath(first)
+        sys.path[0] = os.path.dirname(main.__file__)
+        with open(first, "rb") as file:
+            code = compile(file.read(), main.__file__, "exec")
+    exec(code, vars(main))
