@@ -1,7 +1,6 @@
 """The parts of following a device's work that need no device."""
 
 import queue
-import signal
 import sys
 import threading
 import time
@@ -14,6 +13,7 @@ from pglife._torch import frames, recorder
 from pglife._torch.alarm import Alarm
 from pglife._torch.frames import Sync
 from pglife._torch.ledger import Ledger, family
+from tests.support.jobs import ALARMED
 
 
 class Spot:
@@ -32,6 +32,7 @@ class Spot:
         ("spot.sum()", None),
         ("spot.save(spot.item())", None),
         ("spot.save(spot.item)", None),
+        ("spot.item(0)", None),
     ],
 )
 def test_the_call_that_a_frame_is_in(source, expected):
@@ -71,7 +72,7 @@ def test_the_alarm_ends_a_process_that_holds_the_gil(jobs):
         return sum(range(10**12))
 
     process = jobs.rank(program)
-    assert process.wait() == -signal.SIGABRT
+    assert process.wait() == ALARMED
     assert "the reason, 100%s é" in process.output
     assert "in program" in process.output
 

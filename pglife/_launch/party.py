@@ -45,6 +45,12 @@ class Session:
         door = self.door
         return [DOOR, door.result, door.readers, *map(door.slot, range(door.size))]
 
+    def abandon(self, deadline: float) -> None:
+        """Close it unused. A rank that found the store gone would wait for a new meeting."""
+        with self.resources, contextlib.suppress(StoreLost):
+            if self.placement.rank == 0:
+                await_readers(self.store, self.door, self.door.size, deadline)
+
 
 class NotYet(Exception):
     """Something that may heal by itself, with the ranks that it keeps away."""

@@ -5,7 +5,6 @@ slot there, and rank 0 writes the roster. A store can outlive a world, so a door
 rank trusts only a roster that holds its own ticket, and moves on when the door changes.
 """
 
-import contextlib
 import time
 
 import attrs
@@ -13,9 +12,8 @@ import attrs
 from pglife._launch import boards, roster
 from pglife._launch.guest import Guest
 from pglife._launch.keeper import Keeper
-from pglife._launch.party import Session, await_readers
+from pglife._launch.party import Session
 from pglife._launch.placement import Placement
-from pglife._store.connection import StoreLost
 
 
 def meet(
@@ -33,9 +31,7 @@ def meet(
     if all(member.is_narrow == one_host for member in session.members):
         return session
     # Only now is it known whether loopback is enough, so all meet again, listening accordingly.
-    with session.resources, contextlib.suppress(StoreLost):
-        if placement.rank == 0:
-            await_readers(session.store, session.door, placement.size, deadline)
+    session.abandon(deadline)
     host = "127.0.0.1" if one_host and placement.server == "pglife" else placement.host
     known = attrs.evolve(placement, one_host=one_host, host=host)
     return party(known, board, timeout, max(deadline, time.monotonic() + 1), holding).run()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -67,7 +68,8 @@ class Runtime:
             self.root = RootFrame(self, self.backend, self.settings.timeout, adopted)
         except BaseException:
             self.is_open = False
-            self.resources.close()
+            with self.resources:
+                job.session.abandon(time.monotonic() + job.grace)
             raise
         self.root.open()
 

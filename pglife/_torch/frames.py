@@ -67,13 +67,13 @@ def sync_at(code: CodeType, offset: int) -> Sync | None:
         return Sync.STREAM
     # A method with no arguments is loaded just before it is called.
     done = [each for each in dis.get_instructions(code) if each.offset <= offset]
-    if not done or "CALL" not in done[-1].opname:
+    if not done or done[-1].opname not in _CALLING or done[-1].arg != 0:
         return None
-    loaded = next(each for each in reversed(done) if each.opname not in _CALLING)
+    loaded = next(each for each in reversed(done[:-1]) if each.opname not in _PREPARING)
     return _SYNCS.get(loaded.argval) if loaded.opname in ("LOAD_METHOD", "LOAD_ATTR") else None
 
 
-_CALLING = ("CALL", "CALL_METHOD", "PRECALL", "PUSH_NULL")
+_CALLING, _PREPARING = ("CALL", "CALL_METHOD", "PRECALL"), ("PRECALL", "PUSH_NULL")
 _SYNCS = {**dict.fromkeys(("item", "tolist", "cpu"), Sync.STREAM), "synchronize": Sync.SOME}
 
 

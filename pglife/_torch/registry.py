@@ -137,6 +137,8 @@ def destroy(group: dist.ProcessGroup) -> None:
     if group is c10d._world.default_pg:
         c10d._update_default_pg(None)
     dist.destroy_process_group(group)
+    for name in entry_of(group):  # torch may empty a table only when it destroys all groups
+        del getattr(c10d._world, name)[group]
 
 
 def backend_of(group: dist.ProcessGroup) -> str:

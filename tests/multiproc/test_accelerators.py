@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 import pglife
 from pglife import DeadlockError, PeerFailedError, StageTimeoutError
+from pglife._store.client import Watch
 from pglife._torch.traffic import has_hooks
 from tests.support import leaks, training
 from tests.support.accelerators import (
@@ -379,6 +380,9 @@ def test_an_adopted_world_with_and_without_set_device(accelerator, chosen, expec
 @pytest.mark.parametrize("world", ["own", "gloo"])
 def test_a_shared_device_is_refused_on_every_rank(accelerator, world):
     def program():
+        if os.environ["RANK"] == "1":  # it is slow to read the roster, on which rank 0 has acted
+            arrived = Watch.arrived
+            Watch.arrived = lambda *args: arrived(*args) and not time.sleep(0.3)
         with pglife.world(backend=None if world == "own" else world):
             return pglife.stage("train", backend=accelerator.backend)(total)()
 

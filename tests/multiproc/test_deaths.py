@@ -16,7 +16,6 @@ import torch.distributed as dist
 
 import pglife
 from pglife._control import steps, verdict
-from pglife._scopes.world import process
 from tests.support import leaks, training
 from tests.support.counts import assert_flat, settled_counts
 from tests.support.jobs import torchrun
@@ -362,7 +361,8 @@ def test_a_fault_in_one_of_pglifes_threads_fails_the_job(jobs, thread, step):
     def program():
         with pglife.stage("train") as s:
             if s.rank == 1:
-                setattr(vars(process.runtime).get(thread, process.runtime._watcher), step, None)
+                runtime = training.runtime_here()
+                setattr(vars(runtime).get(thread, runtime._watcher), step, None)
                 leaks.until(s.check, "the failure")
             total()
 

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 import pglife
-from pglife._scopes.world import process
 from tests.support import leaks
 from tests.support.accelerators import (
     ANY,
@@ -25,11 +24,10 @@ from tests.support.accelerators import (
     on,
     toy,
 )
-from tests.support.jobs import ROOT
-from tests.support.training import caught, ones, total
+from tests.support.jobs import ALARMED, ROOT
+from tests.support.training import caught, ones, runtime_here, total
 
 models = on(OLD, NEW, ANY)
-FATAL = -signal.SIGABRT
 
 
 @on(NEW or OLD)
@@ -44,7 +42,7 @@ def test_the_tests_of_failures(accelerator):
 
 
 def stop_pglifes_threads():
-    runtime = process.runtime
+    runtime = runtime_here()
     runtime._watcher.stop()
     runtime.sentinel.stop()
 
@@ -59,7 +57,7 @@ def test_the_model_kills_the_process_as_plain_torch_does(accelerator):
         total() if dist.get_rank() == 0 else leaks.until(Path("over").exists, "rank 0")
 
     job = accelerator.start(program, tidy=False)
-    assert job[0].wait() == FATAL
+    assert job[0].wait() == -signal.SIGABRT
     assert "takes the process down" in job[0].output
     (accelerator.jobs.folder / "over").touch()
     job.wait()
@@ -110,8 +108,8 @@ def hold_the_gil(s, value):
 HUNG = {
     "item": (lambda s, value: value.item(), 1, "still inside a wait for its device"),
     "teardown": (lambda s, value: await_failure(s), 1, "still inside the teardown"),
-    "unknown call": (lambda s, value: float(value), FATAL, "the abort of its"),
-    "the GIL": (hold_the_gil, FATAL, "the abort of its"),
+    "unknown call": (lambda s, value: float(value), ALARMED, "the abort of its"),
+    "the GIL": (hold_the_gil, ALARMED, "the abort of its"),
 }
 
 
@@ -157,7 +155,7 @@ def test_a_stuck_connect_at_entry_is_a_timeout(accelerator):
 @on(OLD, ANY)
 @pytest.mark.parametrize(
     ("threads", "code", "text"),
-    [(True, 1, "waited 1 s in connecting"), (False, FATAL, "because connecting its")],
+    [(True, 1, "waited 1 s in connecting"), (False, ALARMED, "because connecting its")],
 )
 def test_a_stuck_connect_at_a_first_collective_ends_the_rank(accelerator, threads, code, text):
     def body(s):
@@ -234,7 +232,7 @@ def test_one_backends_error_skips_no_other_abort(accelerator):
 @models
 def test_a_group_made_after_the_abort_is_aborted_too(accelerator):
     def body(s):
-        job = process.runtime.job
+        job = runtime_here().job
         job.abort(job.scopes[-1].groups)  # as when a failure comes while the next is being made
         return leaks.until(backend_of(dist.new_group()).is_aborted, "the abort", 30)
 

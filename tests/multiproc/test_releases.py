@@ -197,11 +197,10 @@ def test_torchs_debug_mode(jobs):
         dist.set_debug_level_from_env()
         logging.disable()
         errors = [outcome(in_stage(body)) for body in (rank_0_raises, lambda s: s.rank or total())]
-        return errors, two_stages()
+        return errors, in_stage(lambda s: total())()  # DDP on gloo crashes plain torch here
 
-    results = jobs.run(program, tidy=False, TORCH_DISTRIBUTED_DEBUG="DETAIL")
-    check_two_stages([result for _, result in results], 2)
-    for (raised, left), _ in results:
+    for (raised, left), later in jobs.run(program, tidy=False, TORCH_DISTRIBUTED_DEBUG="DETAIL"):
+        assert later == 2
         assert pglife.caused_by(raised, ValueError)
         assert (type(left), left.ranks) == (pglife.DeadlockError, (1,))
 

@@ -21,6 +21,8 @@ from tests.support.spares import is_python
 
 ROOT = Path(__file__).parents[2]
 DEADLINE = 90
+# After its message, Py_FatalError frees faulthandler's stack, for which 3.12 needs a Python thread.
+ALARMED = -signal.SIGABRT if sys.version_info < (3, 12) else -signal.SIGSEGV
 
 # torch's own chatter: a name that it was told not to look up, and gloo's greeting in 2.8, whose
 # pieces interleave where ranks share a stream.

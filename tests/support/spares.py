@@ -9,6 +9,7 @@ import fcntl
 import json
 import os
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -34,8 +35,10 @@ def stand_by(count):
 
 
 def _become(channel):
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # one for the whole group is not ours
     with channel:
         data, descriptors, *_ = socket.recv_fds(channel, 1 << 20, 16)
+    signal.signal(signal.SIGINT, handler)
     if not data:
         os._exit(0)
     order = json.loads(data)

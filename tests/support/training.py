@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import pglife
+from pglife._scopes.world import process
 
 STEPS, BATCH = 4, 12
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
@@ -53,9 +54,13 @@ def ones(*shape):
 
 
 def total(value=1, group=None):
-    tensor = ones(1).fill_(value)
+    tensor = ones(1).mul_(value)
     dist.all_reduce(tensor, group=group)
     return tensor.item()
+
+
+def runtime_here():
+    return process.runtime
 
 
 def dawdle(longest=0.03):

@@ -62,6 +62,7 @@ def run(order):
 
 
 if __name__ == "__main__":
+    sys.modules["triton"] = None  # which would report at exit that the frozen objects have leaked
     for name in ("torch._dynamo", "torch.distributed.nn.functional", "cloudpickle", "pytest"):
         importlib.import_module(name)
     for name in sys.argv[1:]:
@@ -69,6 +70,7 @@ if __name__ == "__main__":
             importlib.import_module(name)
     for name in pglife.__all__:
         getattr(pglife, name)
+    torch._dynamo.reset()  # which imports more, in each rank's first stage
     torch.set_num_threads(1)
     gc.freeze()
     run(serve())
