@@ -77,6 +77,9 @@ class ToyGraph:
 
 torch.utils.rename_privateuse1_backend("toy")
 torch._register_device_module("toy", sys.modules[__name__])
+if torch.__version__ < "2.9":  # which has no autograd fallback for a device that is added
+    _library = torch.library.Library("_", "IMPL")
+    _library.fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")
 
 
 def _create(kind, options, _):

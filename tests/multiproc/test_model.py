@@ -72,7 +72,9 @@ def test_a_timeout_needs_neither_the_gil_nor_pglifes_threads(accelerator, obstac
         if obstacle == "no threads":
             stop_pglifes_threads()
         dist.all_reduce(ones(1))
-        toy().synchronize_holding_the_gil() if obstacle == "the GIL" else torch.accelerator.synchronize()
+        if obstacle == "the GIL":
+            toy().synchronize_holding_the_gil()
+        torch.accelerator.synchronize()
 
     for error in accelerator.run(lambda: caught(in_stage(body, timeout=2)), tidy=False):
         assert type(error) is pglife.StageTimeoutError, error
