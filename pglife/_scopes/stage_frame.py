@@ -113,7 +113,8 @@ class StageFrame(Frame):
             # A stage that this rank sits out leaves its compiled code valid.
             renumbered = renumbered and stage.member
             caches.reset_torch(renumbered=renumbered and outer is not None)
-            self.undo.callback(caches.reset_torch, renumbered=renumbered)
+            compiled = caches.compiled_graphs()
+            self.undo.callback(caches.reset_torch, renumbered=renumbered, compiled=compiled)
         support.warn(job.rank)
         if not (stage.member and variables):
             return

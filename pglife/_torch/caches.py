@@ -1,9 +1,12 @@
 """State that torch derives from the default group. Stale, it gives wrong results."""
 
 import contextlib
+import gc
 import importlib
 import sys
 from collections.abc import Callable
+
+from torch.distributed.device_mesh import DeviceMesh
 
 from pglife._torch.names import Feature, find, is_known_release, need
 
@@ -33,11 +36,26 @@ def dtensor_clearers() -> list[Callable[[], None]]:
     return [clear, native] if native else [clear]
 
 
-def reset_torch(*, renumbered: bool) -> None:
-    """Call on each side of a stage. ``renumbered``: this rank's number or the size has changed."""
+def compiled_graphs() -> int:
+    """A count that moves whenever Dynamo compiles."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
+    return int(counters["stats"]["unique_graphs"]) if counters else 0
+
+
+def reset_torch(*, renumbered: bool, compiled: int | None = None) -> None:
+    """Call on each side of a stage. ``renumbered``: this rank's number or the size has changed.
+
+    ``compiled`` is given at the exit, and is ``compiled_graphs()`` at the entry.
+    """
+    # Code that was compiled for a mesh names its groups, and Dynamo does not guard on those.
+    names_groups = compiled not in (None, compiled_graphs()) and _has_meshes()
     # DTensor compares meshes by their layout, so a cached plan can name another stage's ranks.
     for clear in dtensor_clearers():
         clear()
     # Compiled code has the rank and the size baked in.
-    if renumbered and (dynamo := sys.modules.get("torch._dynamo")):
+    if (renumbered or names_groups) and (dynamo := sys.modules.get("torch._dynamo")):
         dynamo.reset()
+
+
+def _has_meshes() -> bool:
+    return any(type(each) is DeviceMesh for each in gc.get_referrers(DeviceMesh))

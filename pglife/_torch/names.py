@@ -68,7 +68,13 @@ _ARGUMENTS = (
 )
 
 NEEDS = {
-    Feature.COMPILER: ("torch:_disable_dynamo",),
+    Feature.COMPILER: (
+        "torch:_disable_dynamo",
+        *(
+            f"torch._C:_dynamo.eval_frame.{name}"
+            for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
+        ),
+    ),
     Feature.CREATION: tuple(f"{C10D}:_new_process_group_helper({name}=)" for name in _ARGUMENTS),
     Feature.GUARD: (f"{_DDP}:_find_tensors", "torch._C:_will_engine_execute_node"),
     Feature.MOVING: (f"{_DDP}:_to_kwargs",),

@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from pglife._torch import graphs, names, registry
+from pglife._torch.compiler import untraced
 from pglife._torch.lanes import Lane, Tracked, tracked
 from pglife._torch.ledger import family
 from pglife._torch.names import Feature, c10d, native
@@ -96,6 +97,7 @@ class Patches:
         self._wrapped.add((owner, name, around))
         raw, original = vars(owner)[name], getattr(owner, name)
 
+        @untraced
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return around(*leading, original, *args, **kwargs)

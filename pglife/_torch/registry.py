@@ -60,6 +60,8 @@ class Registry:
             getattr(world, name).update(self._tables[name])
         for group, table in self._tables["pg_group_ranks"].items():
             if outer != inner:
+                if group not in world.pg_map:  # the ranks of a group that this rank is not in
+                    continue
                 table = _Foreign(group, table, outer, inner)
             world.pg_group_ranks[group] = table
         for tag, groups in self._tables["tags_to_pg"].items():
@@ -226,6 +228,7 @@ class _Foreign(dict[int, int]):
     """
 
     _RECEIVERS = frozenset({"recv", "recv_object_list"})
+    _PROFILERS = frozenset({"_get_pg_config", "pg_config_info"})
 
     def __init__(
         self, group: Any, table: dict[int, int], outer: Sequence[int], inner: Sequence[int]
@@ -256,7 +259,8 @@ class _Foreign(dict[int, int]):
         self._refuse()
 
     def keys(self) -> Any:
-        self._refuse()
+        callers = sys._getframe(1).f_code.co_name, sys._getframe(2).f_code.co_name
+        return list(self._job_ranks) if self._PROFILERS.intersection(callers) else self._refuse()
 
     def items(self) -> Any:
         if sys._getframe(2).f_code.co_name not in self._RECEIVERS:

@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from pglife._torch import frames
 from pglife._torch.alarm import Alarm
+from pglife._torch.compiler import untraced
 from pglife._torch.lanes import Lane, Tracked
 from pglife._torch.ledger import Operation, family
 from pglife._torch.threads import on_a_thread
@@ -67,6 +68,7 @@ class Traffic:
         for lane in group.lanes.values():
             lane.is_complete = lane.adapter.shows_all_work
 
+    @untraced
     def _pre_hook(self, held: "weakref.ref[Tracked]", launching: dict[int, Any], args: Any) -> None:
         launching.pop(thread := threading.get_ident(), None)
         if (group := held()) is None or group.group is None or not (op := family(args.name.name)):
@@ -79,6 +81,7 @@ class Traffic:
         is_returned = operation.is_transfer or (caller and frames.is_c10d(caller.f_code))
         launching[thread] = lane, operation, bool(args.async_op and is_returned)
 
+    @untraced
     def _post_hook(self, launching: dict[int, Any], args: Any) -> None:
         if found := launching.pop(thread := threading.get_ident(), None):
             lane, operation, is_returned = found

@@ -5,14 +5,17 @@ import re
 import sys
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import pglife
+from pglife._torch import caches
 from tests.support import training, workloads
 from tests.support.jobs import ROOT, Zygote, script
 
 NEEDS = {
     **dict.fromkeys(("sampler", "join", "no_sync", "comm_hook", "zero", "dtensor"), "torch"),
-    **dict.fromkeys(("fsdp2", "checkpoint", "compiled"), "torch"),
+    **dict.fromkeys(("fsdp2", "checkpoint", "compiled", "compiled_dtensor", "profiler"), "torch"),
     "torchmetrics": "torchmetrics",
     "accelerate": "accelerate",
     "trainer": "transformers",
@@ -50,6 +53,27 @@ def test_two_stages_then_two_subsets(jobs, name):
     results = jobs.run(program, 3, tidy=False)
     for index, ranks in enumerate(STAGES):
         training.assert_close([results[rank][index] for rank in ranks], expected[len(ranks)])
+
+
+def test_compiled_code_is_kept_from_stage_to_stage_and_pglifes_is_not_compiled(jobs):
+    def step(value):
+        work = dist.all_reduce(doubled := value * 2, async_op=True)
+        work.wait()
+        return doubled + 1
+
+    def program():
+        compiled, graphs = torch.compile(step, backend="eager"), []
+        for _ in range(2):
+            with pglife.stage("train"):
+                assert compiled(torch.ones(1)).item() == 5
+                graphs.append(caches.compiled_graphs())
+        seen = torch._dynamo.convert_frame.input_codes.seen
+        return graphs, {code().co_name for code in seen if "/pglife/" in code().co_filename}
+
+    job = jobs.start(program, tidy=False)
+    for (first, second), ours in job.results:
+        assert (0 < first == second, ours) == (True, set())
+    assert "pglife" not in job.output
 
 
 def test_a_checkpoint_saved_on_one_subset_loads_on_another(jobs):

@@ -224,22 +224,22 @@ def test_a_split_gloo_group_belongs_to_its_stage(jobs):
 
 
 def test_a_registered_backend_that_is_a_python_group(jobs):
-    class Lonely(dist.ProcessGroup):
-        def __init__(self, store, rank, size, timeout):
-            super().__init__(rank, size)
-
-        def _set_group_name(self, name):
-            self.named = name
-
-        def _set_group_desc(self, text):
-            pass
-
-        def abort(self):
-            print("aborted")
-
-        group_name = property(lambda self: self.named)
-
     def program():
+        class Lonely(dist.ProcessGroup):
+            def __init__(self, store, rank, size, timeout):
+                super().__init__(rank, size)
+
+            def _set_group_name(self, name):
+                self.named = name
+
+            def _set_group_desc(self, text):
+                pass
+
+            def abort(self):
+                print("aborted")
+
+            group_name = property(lambda self: self.named)
+
         dist.Backend.register_backend("lonely", Lonely, devices=["cpu"])
         with pglife.stage("a", backend="lonely") as s:
             found = type(s.group).__name__, s.device.type

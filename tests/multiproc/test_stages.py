@@ -332,3 +332,10 @@ def test_stages_are_ranges_in_the_profiler():
     with torch.profiler.profile() as profile, pglife.stage("profiled"):
         total()
     assert "pglife.stage: profiled" in {each.name for each in profile.events()}
+
+
+def test_a_subset_follows_a_group_that_leaves_a_rank_out():
+    with pglife.stage("outer"):
+        dist.new_group([0])
+        with pglife.stage("evaluate", ranks=[1]) as s:
+            assert not s.member or total() == 1

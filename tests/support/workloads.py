@@ -109,6 +109,24 @@ def compiled():
     return train(net) + share(torch.ones(2)).tolist()
 
 
+def _doubled_sum(tensor):
+    return (tensor * 2).full_tensor().sum()
+
+
+def compiled_dtensor():
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    sharded = distribute_tensor(torch.arange(6.0), mesh, [Shard(0)])
+    return [torch.compile(_doubled_sum, backend="aot_eager", fullgraph=True)(sharded).item()]
+
+
+def profiler():
+    with torch.profiler.profile() as profile:
+        training.total()
+    return [sum(each.name == "c10d::allreduce_" for each in profile.events())]
+
+
 def torchmetrics():
     from torchmetrics import MeanMetric
 
