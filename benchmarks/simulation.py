@@ -6,7 +6,6 @@ not wake up to look around: thousands of threads that did would only fight for t
 """
 
 import contextlib
-import socket
 import sys
 import threading
 import time
@@ -14,14 +13,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-from pglife._control import failure, meeting, verdict, watcher
-from pglife._control.job import Job, Scope
-from pglife._control.observer import Observer
+from pglife._core import life, ops
+from pglife._core.job import Job
+from pglife._core.scope import Plan, Scope
+from pglife._diagnostics import failure
 from pglife._errors import StageError
-from pglife._launch.party import Session
-from pglife._launch.placement import Placement
-from pglife._launch.roster import Door, Member
-from pglife._store import wire
+from pglife._monitor import watcher
+from pglife._monitor.sampler import Sampler
+from pglife._runtime.owned import OwnedGroups
+from pglife._runtime.system import RealThreads
 from pglife._store.client import Store
 from pglife._store.connection import Connection
 from pglife._store.server import Server
@@ -35,31 +35,39 @@ class Listener(watcher.Watcher):
         pass
 
 
+class NoGroups(OwnedGroups):
+    def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
+        pass
+
+    def release_wrappers(self) -> None:
+        pass
+
+
 class Simulation:
     def __init__(self, size: int) -> None:
         self.size, self._server = size, Server("127.0.0.1", 0)
-        self._unused, self._patches = socket.socket(), contextlib.ExitStack()
-        for module in (meeting, watcher):
-            self._patches.enter_context(mock.patch.object(module, "_TICK", PATIENCE))
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(mock.patch.object(watcher, "_TICK", PATIENCE))
         self._patches.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(1)
-        members = tuple(
-            Member(rank=r, host="h", machine="m", pid=r, ticket="") for r in range(size)
-        )
-        door = Door(key="pglife/simulated", size=size, job=None, family=None, keeper=members[0])
         self.ranks, self.jobs, self._watchers = tuple(range(size)), [], []
         for rank in self.ranks:
-            placement, store = (
-                Placement(source="", rank=rank, size=size),
-                Store(self._server.address),
+            store = Store(self._server.address)
+            store.call(ops.ping())
+            job = Job(
+                key="pglife/simulated",
+                rank=rank,
+                members=self.ranks,
+                grace=PATIENCE,
+                store=store,
+                clock=time,
+                threads=RealThreads(),
+                symptom_of=lambda error: None,
             )
-            store.call(wire.ping())
-            session = Session(
-                placement, store, None, self._unused, door, members, contextlib.ExitStack()
-            )
-            self.jobs.append(job := Job(session, PATIENCE))
-            job.push(self._scope(f"{door.key}/world"))
-            self._watchers.append(Listener(job, Observer(job, Traffic(job.check, PATIENCE))))
+            self.jobs.append(job)
+            job.push(self._scope(job, f"{job.key}/world"))
+            sampler = Sampler(job, Traffic(job.check, PATIENCE), str)
+            self._watchers.append(Listener(job, store, sampler))
 
     def close(self) -> None:
         for each in self._watchers:
@@ -68,10 +76,11 @@ class Simulation:
         for job in self.jobs:
             job.store.close()
         self._server.close()
-        self._unused.close()
 
-    def _scope(self, key: str) -> Scope:
-        return Scope(key=key, name="stage", ranks=self.ranks, members=self.ranks, timeout=PATIENCE)
+    def _scope(self, job: Job, key: str) -> Scope:
+        ranks = {"ranks": self.ranks, "members": self.ranks}
+        plan = Plan(key=key, name="stage", request="stage('stage')", timeout=PATIENCE, **ranks)
+        return life.new_scope(job, plan, NoGroups(job, ()))
 
     def _on_every_rank(self, task: Callable[[Job], None]) -> None:
         threads = [threading.Thread(target=task, args=(job,)) for job in self.jobs]
@@ -82,21 +91,16 @@ class Simulation:
 
     @contextlib.contextmanager
     def _stage(self, job: Job) -> Iterator[Scope]:
-        root = job.scopes[0]
-        job.push(scope := self._scope(verdict.next_key(root)))
-        try:
-            verdict.enter(job, root, scope, "stage('stage')")
-            yield scope
-            verdict.vote(job, scope)
-        except StageError:
-            verdict.acknowledge(job, scope, retry=False, within=PATIENCE)
-        verdict.leave(job, root, scope, settled=True, shared=[])
+        life.enter(job, scope := self._scope(job, job.scopes[0].next_key()))
+        yield scope
+        with contextlib.suppress(StageError):
+            life.leave(job, scope, None)
 
     def stages(self, count: int) -> tuple[float, float]:
         """Seconds for each stage, and store requests for each rank and stage."""
         requests, send = [], Connection.send
 
-        def counted(connection: Connection, *batch: wire.Request, **options: Any) -> None:
+        def counted(connection: Connection, *batch: Any, **options: Any) -> None:
             requests.append(len(batch))
             send(connection, *batch, **options)
 
@@ -121,15 +125,14 @@ class Simulation:
                 if job.rank == 0:
                     time.sleep(self.size / 1000)  # by when the other threads have left the barrier
                     moments.append(time.monotonic())
-                    job.fail(scope, failure.raised(OSError(), scope.name, 0, "h"))
+                    job.fail(scope, failure.raised(OSError(), scope.plan.name, 0, "h"))
                 if scope.failed.wait(PATIENCE):
                     moments.append(time.monotonic())
                 counted.wait(PATIENCE)
-                job.check()
 
         self._on_every_rank(run)
         assert len(moments) == self.size + 1, "a rank never learnt of the failure"
         return max(moments) - moments[0]
 
     def keys(self) -> int:
-        return int(self.jobs[0].store.ask(wire.count_keys()))
+        return int(self.jobs[0].store.ask(ops.count_keys()))

@@ -40,24 +40,24 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
-    from pglife._control.failure import caused_by
-    from pglife._scopes.group import group
-    from pglife._scopes.handle import Stage
-    from pglife._scopes.spawn import spawn
-    from pglife._scopes.stage import split, stage
-    from pglife._scopes.world import current, shutdown, world
+    from pglife._api.group import group
+    from pglife._api.handle import Stage
+    from pglife._api.stage import split, stage
+    from pglife._api.world import current, shutdown, world
+    from pglife._diagnostics.failure import caused_by
+    from pglife._spawn.parent import spawn
 else:
     # Loaded on first use: pytest imports this package in every project, and torch takes seconds.
     _HOMES = {
-        "Stage": "_scopes.handle",
-        "caused_by": "_control.failure",
-        "current": "_scopes.world",
-        "group": "_scopes.group",
-        "shutdown": "_scopes.world",
-        "spawn": "_scopes.spawn",
-        "split": "_scopes.stage",
-        "stage": "_scopes.stage",
-        "world": "_scopes.world",
+        "Stage": "_api.handle",
+        "caused_by": "_diagnostics.failure",
+        "current": "_api.world",
+        "group": "_api.group",
+        "shutdown": "_api.world",
+        "spawn": "_spawn.parent",
+        "split": "_api.stage",
+        "stage": "_api.stage",
+        "world": "_api.world",
     }
 
     def __getattr__(name: str) -> object:

@@ -1,7 +1,10 @@
 """Text that is safe to print, and sets of ranks in few characters."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
+
+import attrs
 
 # C0 and C1 controls but tab and newline, bidirectional overrides, line separators, lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -23,6 +26,14 @@ def one_line(text: str, limit: int = 200) -> str:
 def shown(value: object) -> str:
     """A user's value or name, quoted for a message."""
     return one_line(repr(value))
+
+
+def to_json(value: object) -> bytes:
+    return json.dumps(value, default=attrs.asdict, separators=(",", ":")).encode()
+
+
+def as_strings(values: Iterable[str]) -> tuple[str, ...]:
+    return tuple(values)
 
 
 def pack_ranks(ranks: Iterable[int]) -> str:

@@ -1,6 +1,7 @@
 """Imports point one way, private torch names stay in one place, and the public names are known."""
 
 import ast
+import graphlib
 import pickle
 import re
 import subprocess
@@ -14,7 +15,11 @@ from tests.support.jobs import ROOT
 LAYERS = [
     {"__init__", "__main__"},
     {"_pytest", "_cli"},
-    *({name} for name in ("_scopes", "_control", "_launch", "_store", "_torch")),
+    {"_spawn", "_api"},
+    {"_runtime"},
+    {"_monitor", "_integrations"},
+    {"_rendezvous", "_torch"},
+    *({name} for name in ("_store", "_core", "_diagnostics")),
     {"_errors", "_text"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -41,8 +46,30 @@ def test_imports_point_one_way():
         for name in imports(path)
         if name.startswith("pglife.")
     }
-    assert ("_scopes", "_control") in edges
+    assert ("_runtime", "_core") in edges
     assert not [(a, b) for a, b in edges if a != b and LEVEL[a] >= LEVEL[b]]
+
+
+def test_no_files_import_each_other():
+    files = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}
+    graph = {
+        name: {each if each in files else each.rpartition(".")[0] for each in imports(path)}
+        for name, path in files.items()
+    }
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # which raises at a cycle
+    assert order.index("pglife._core.job") < order.index("pglife._core.life")
+
+
+def test_the_core_has_no_torch_socket_thread_or_clock():
+    pure = (path for path in SOURCES if layer_of(path) in ("_core", "_diagnostics"))
+    used = {name.split(".")[0] for path in pure for name in imports(path)}
+    assert "json" in used
+    assert not used & {"torch", "socket", "select", "threading", "time", "signal", "datetime"}
+
+
+def test_only_the_store_knows_the_wire_format():
+    users = {layer_of(path) for path in SOURCES if "pglife._store.wire" in imports(path)}
+    assert users == {"_store"}
 
 
 def test_private_torch_names_stay_in_one_package():

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from pglife import UsageError
+from pglife._api.ddp import plan
 from pglife._cli import checks
-from pglife._launch.devices import choose_devices, require_own_gpus
-from pglife._launch.placement import Process, place
-from pglife._launch.roster import Member
-from pglife._scopes.ddp import plan
+from pglife._rendezvous.devices import choose_devices, require_own_gpus
+from pglife._rendezvous.placement import Process, place
+from pglife._rendezvous.roster import Member
 from tests.test_placement import BY_HAND, SRUN
 
 CPU, META, FIRST, SECOND = map(torch.device, ("cpu", "meta", "cuda:0", "cuda:1"))

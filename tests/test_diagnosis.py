@@ -4,9 +4,9 @@ import attrs
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pglife._control import report
-from pglife._control.diagnosis import diagnose
-from pglife._control.snapshot import COLLECTIVE, Need, OpenStage, Snapshot
+from pglife._diagnostics import report
+from pglife._diagnostics.diagnosis import diagnose
+from pglife._diagnostics.snapshot import COLLECTIVE, Need, OpenStage, Snapshot, Stance
 from pglife._text import name_ranks, one_line, pack_ranks, printable, unpack_ranks
 
 STAGE = OpenStage(key="k", name="train")
@@ -120,9 +120,10 @@ def test_a_report_for_1024_ranks_fits_on_one_screen_and_is_text(places, source):
 
 def test_ranks_in_one_place_fold_and_the_odd_one_comes_first():
     snapshots = {
-        rank: Snapshot(rank=rank, doing="all_reduce", place="a.py:1") for rank in range(64)
+        rank: Snapshot(rank=rank, stance=Stance.WAITING, doing="all_reduce", place="a.py:1")
+        for rank in range(64)
     }
-    snapshots[7] = Snapshot(rank=7, doing="barrier", place="a.py:9")
+    snapshots[7] = Snapshot(rank=7, stance=Stance.BARRIER, doing="barrier", place="a.py:9")
     assert report.whereabouts(range(64), snapshots).split("\n") == [
         "  rank 7           barrier     a.py:9",
         "  ranks 0-6, 8-63  all_reduce  a.py:1",

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pglife import UsageError
-from pglife._launch import nodelist
-from pglife._launch.placement import Process, place
-from pglife._launch.values import Variables, parse_address, parse_duration
+from pglife._rendezvous import nodelist
+from pglife._rendezvous.placement import Process, place
+from pglife._rendezvous.values import Variables, parse_address, parse_duration
 from pglife._torch.backends import checked_backend
 
 BY_HAND = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "node1", "MASTER_PORT": "1234"}

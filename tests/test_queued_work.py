@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from pglife._control import threads
+from pglife._monitor import threads
 from pglife._torch import frames, recorder
 from pglife._torch.alarm import Alarm
 from pglife._torch.frames import Sync

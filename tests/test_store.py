@@ -6,9 +6,10 @@ import threading
 import pytest
 import torch.distributed as dist
 
-from pglife._store import blobs, wire
+from pglife._core import blobs, ops
+from pglife._core.ports import StoreLost, StoreSilent
 from pglife._store.client import Store
-from pglife._store.connection import NotAStore, StoreLost, StoreSilent
+from pglife._store.connection import NotAStore
 from pglife._store.fallback import TorchStore
 from pglife._store.server import Server, listen
 from tests.support.jobs import free_port, stranger
@@ -37,22 +38,22 @@ def store(theirs, kind):
 
 def test_both_clients_see_the_same_keys(store, theirs):
     theirs[0].set("theirs", "1")
-    store.call(wire.put("a", b"x"), wire.append("a", b"y"), wire.put_all(["b", "é"], b"z"))
+    store.call(ops.put("a", b"x"), ops.append("a", b"y"), ops.put_all(["b", "é"], b"z"))
     assert [theirs[0].get(key) for key in ("a", "b", "é")] == [b"xy", b"z", b"z"]
-    assert store.call(wire.peek("theirs"), wire.peek("none"), wire.add("n", 5)) == [b"1", None, 5]
-    assert store.call(wire.delete("a"), wire.delete("a"), wire.count_keys()) == [1, 0, 4]
+    assert store.call(ops.peek("theirs"), ops.peek("none"), ops.add("n", 5)) == [b"1", None, 5]
+    assert store.call(ops.delete("a"), ops.delete("a"), ops.count_keys()) == [1, 0, 4]
 
 
 def test_the_first_writer_wins(store):
-    assert store.call(wire.claim("k", b"1"), wire.claim("k", b"2")) == [b"1", b"1"]
-    assert store.ask(wire.swap("k", b"1", b"3")) == b"3"
+    assert store.call(ops.claim("k", b"1"), ops.claim("k", b"2")) == [b"1", b"1"]
+    assert store.ask(ops.swap("k", b"1", b"3")) == b"3"
 
 
-@pytest.mark.parametrize("write", [wire.put, wire.claim, wire.append])
+@pytest.mark.parametrize("write", [ops.put, ops.claim, ops.append])
 def test_a_write_ends_a_wait_and_a_peek_does_not(store, write):
     with store.watch("k") as watch:
         assert not watch.arrived(0.02)
-        assert store.ask(wire.peek("k")) is None
+        assert store.ask(ops.peek("k")) is None
         assert not watch.arrived(0.02)
         store.call(write("k", b"1"))
         assert watch.arrived(30)
@@ -64,22 +65,23 @@ def test_a_wait_can_be_stopped_and_leaves_its_connection_usable(store):
     timer.start()
     assert store.wait("k", 200, stop.is_set) is None
     timer.join()
-    assert store.call(wire.put("k", b"1"), wire.peek("k")) == [None, b"1"]
+    assert store.call(ops.put("k", b"1"), ops.peek("k")) == [None, b"1"]
 
 
 def test_a_blob_outgrows_one_value(store):
     data = bytes(range(256)) * 40_000
-    keys = blobs.write(store, "blob", memoryview(data))
-    assert blobs.read(store, "blob") == (data, keys)
+    blobs.write(store, "blob", memoryview(data), 30)
+    assert blobs.read(store, "blob", 30) == data
+    assert store.ask(ops.count_keys()) == len(blobs.keys_of("blob", len(data)))
 
 
 def test_a_write_to_a_dead_server_fails_at_once(kind):
     server = Server("127.0.0.1", 0)
     with contextlib.closing(kind(server.address)) as store:
-        store.call(wire.put("k", b"1"))
+        store.call(ops.put("k", b"1"))
         server.close()
         with pytest.raises(StoreLost):
-            store.call(wire.put("k", b"2"), within=30)
+            store.call(ops.put("k", b"2"), within=30)
 
 
 @pytest.mark.parametrize(("reply", "error"), [(b"", StoreSilent), (b"220 mail", NotAStore)])
@@ -87,4 +89,4 @@ def test_other_listeners(reply, error):
     port = free_port()
     store = Store(("127.0.0.1", port))
     with stranger(port, reply), pytest.raises(error):
-        store.call(wire.ping(), within=30 if reply else 0.1)
+        store.call(ops.ping(), within=30 if reply else 0.1)

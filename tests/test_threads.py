@@ -8,13 +8,13 @@ import weakref
 
 import pytest
 
-from pglife._control import threads
+from pglife._monitor import threads
 
 # A collection starts at each of the reader's allocations in turn. During it the other thread leaves
 # its calls, and makes others in the same memory.
 RESTLESS = """
 import gc, queue, threading
-from pglife._control import threads
+from pglife._monitor import threads
 
 orders, arrivals = queue.SimpleQueue(), queue.SimpleQueue()
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import attrs
 
 from pglife._errors import UsageError
-from pglife._launch import devices, roster
-from pglife._launch.placement import Placement, Process, place
-from pglife._launch.roster import Member
-from pglife._launch.values import Variables
+from pglife._rendezvous import devices, roster
+from pglife._rendezvous.placement import Placement, Process, place
+from pglife._rendezvous.roster import Member
+from pglife._rendezvous.values import Variables
 from pglife._text import name_ranks, one_line, shown
 from pglife._torch.backends import accelerator_of
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import json
 import os
 import resource
@@ -14,24 +15,26 @@ import attrs
 import torch
 import torch.distributed as dist
 
+from pglife._api.stage import stage
+from pglife._api.world import world
 from pglife._cli import checks
 from pglife._cli.checks import Facts, Flag
 from pglife._cli.main import version
 from pglife._cli.style import paint
-from pglife._control.failure import cause_of
-from pglife._errors import RendezvousError, UsageError
-from pglife._launch import devices, network, roster
-from pglife._launch.party import Session
-from pglife._launch.placement import Placement, place
-from pglife._launch.process import this_process
-from pglife._launch.rendezvous import meet
-from pglife._launch.values import Variables
-from pglife._scopes import hardware, opening, support
-from pglife._scopes.stage import stage
-from pglife._scopes.world import world
-from pglife._store import wire
-from pglife._store.connection import StoreLost
-from pglife._text import duration, name_ranks, one_line, printable, shown, table
+from pglife._core import keys
+from pglife._core.barrier import Barrier, sign
+from pglife._core.ports import StoreLost
+from pglife._diagnostics.failure import cause_of
+from pglife._errors import RendezvousError, StageError, UsageError
+from pglife._rendezvous import devices, network, roster
+from pglife._rendezvous.attempt import Session
+from pglife._rendezvous.meeting import meet
+from pglife._rendezvous.placement import Placement, place
+from pglife._rendezvous.process import this_process
+from pglife._rendezvous.values import Variables
+from pglife._runtime import hardware, opening, support
+from pglife._runtime.runtime import job_of
+from pglife._text import duration, name_ranks, one_line, printable, shown, table, to_json
 from pglife._torch import backends
 
 _MEGABYTES = 16
@@ -120,20 +123,22 @@ def _facts(session: Session, backend: str) -> Facts:
 
 
 def _exchange(session: Session, mine: Facts, timeout: float) -> list[Facts]:
-    store, key, size = session.store, f"{session.door.key}/doctor", len(session.members)
+    job, ranks = job_of(session, timeout), range(len(session.members))
+    key = functools.partial(keys.doctor, job.key)
 
-    def meet_at(name: str, wait: bool) -> None:
-        if store.ask(wire.add(f"{key}/{name}/count"), timeout) == size:
-            with contextlib.suppress(StoreLost):  # rank 0 may close the store at once
-                store.call(wire.put(f"{key}/{name}", b"1"), within=timeout)
-        elif wait and not store.wait(f"{key}/{name}", timeout):
+    def meet_at(barrier: Barrier, offer: str = "", *, wait: bool = True) -> bytes:
+        result = sign(job, barrier, timeout, offer)
+        if not result and wait and not (result := job.store.wait(barrier.result, timeout)):
             raise StoreLost(f"a rank did not answer within {duration(timeout)}")
+        return result or b""
 
-    store.call(wire.append(key, roster.to_json(mine) + b"\n"), within=timeout)
-    meet_at("written", wait=True)
-    lines = store.ask(wire.peek(key), timeout).splitlines()
-    meet_at("read", wait=mine.rank == 0)
-    return sorted((Facts(**json.loads(line)) for line in lines), key=lambda each: each.rank)
+    def gather(offers: dict[int, str]) -> bytes:
+        return "\n".join(offers[rank] for rank in ranks).encode()
+
+    lines = meet_at(Barrier(key("facts"), ranks, gather), to_json(mine).decode()).splitlines()
+    with contextlib.suppress(StageError):  # rank 0 may close the store at once
+        meet_at(Barrier(key("read"), ranks), wait=mine.rank == 0)
+    return [Facts(**json.loads(line)) for line in lines]
 
 
 def _measure(report: _Report, timeout: float) -> None:

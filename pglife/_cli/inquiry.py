@@ -4,19 +4,21 @@ import concurrent.futures
 import contextlib
 import json
 import socket
+import time
 from collections.abc import Mapping
 
 import attrs
 
-from pglife._control import survey
-from pglife._control.snapshot import Detail, Snapshot
+from pglife._core import ops, survey
+from pglife._core.keys import INVITATION
+from pglife._core.ports import StoreLost, StoreSilent
+from pglife._diagnostics.snapshot import Detail, Snapshot
 from pglife._errors import UsageError
-from pglife._launch import network, records, roster
-from pglife._launch.roster import DOOR, Door, Member
-from pglife._launch.values import clean, parse_address
-from pglife._store import wire
+from pglife._rendezvous import network, records, roster
+from pglife._rendezvous.roster import Invitation, Member
+from pglife._rendezvous.values import clean, parse_address
 from pglife._store.client import Store
-from pglife._store.connection import Address, StoreLost, StoreSilent, show_address
+from pglife._store.connection import Address, show_address
 from pglife._text import one_line, shown
 
 _PATIENCE = 0.5  # seconds for the store to answer
@@ -90,20 +92,22 @@ def job_at(text: str) -> Findings:
 
 def _job_in_store(address: Address) -> Findings:
     with contextlib.closing(Store(address)) as store:
-        if not (data := store.ask(wire.peek(DOOR), _PATIENCE)):
+        if not (data := store.ask(ops.peek(INVITATION), _PATIENCE)):
             raise ValueError("a torch store answers, but no pglife world is open in it")
-        door = Door.decode(data)
-        job = Findings(address=show_address(address), size=door.size, members=())
-        result = json.loads(store.ask(wire.peek(door.result), _PATIENCE) or b"{}")
+        invitation = Invitation.decode(data)
+        job = Findings(address=show_address(address), size=invitation.size, members=())
+        result = json.loads(store.ask(ops.peek(invitation.result), _PATIENCE) or b"{}")
         if "members" in result:
-            return _ask(store, door.key, attrs.evolve(job, members=roster.members_of(result)))
-        slots = store.call(*(wire.peek(door.slot(r)) for r in range(door.size)), within=_PATIENCE)
+            return _ask(store, invitation.key, attrs.evolve(job, members=roster.members_of(result)))
+        slots = store.call(
+            *(ops.peek(invitation.slot(r)) for r in range(invitation.size)), within=_PATIENCE
+        )
         members = tuple(Member(**json.loads(slot)) for slot in slots if slot)
         return attrs.evolve(job, members=members, meeting=True)
 
 
 def _ask(store: Store, world: str, job: Findings) -> Findings:
     ranks = range(job.size)
-    fresh = survey.survey(store, world, ranks, Detail.STATUS, _ANSWERS, patience=_PATIENCE)
+    fresh = survey.survey(store, time, world, ranks, Detail.STATUS, _ANSWERS, patience=_PATIENCE)
     stale = survey.last_answers(store, world, [r for r in ranks if r not in fresh], _PATIENCE)
     return attrs.evolve(job, fresh=fresh, stale=stale)

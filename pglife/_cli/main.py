@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from pglife._errors import PglifeError
-from pglife._launch.values import clean, parse_duration
+from pglife._rendezvous.values import clean, parse_duration
 from pglife._text import shown
 
 

@@ -9,10 +9,10 @@ from typing import Any
 from pglife._cli import inquiry
 from pglife._cli.inquiry import Findings
 from pglife._cli.style import on_terminal, paint
-from pglife._control import report
-from pglife._control.snapshot import Snapshot
+from pglife._diagnostics import report
+from pglife._diagnostics.snapshot import Snapshot
 from pglife._errors import UsageError
-from pglife._launch.roster import Member
+from pglife._rendezvous.roster import Member
 from pglife._text import duration, name_ranks, one_line, printable, shown, table
 
 _REFRESH = 1.0

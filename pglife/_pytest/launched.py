@@ -12,8 +12,8 @@ import torch.distributed as dist
 from pglife._errors import PglifeError
 from pglife._pytest import marker
 from pglife._pytest.staging import Staging, world_is_whole
-from pglife._scopes.options import Request, WorldOptions
-from pglife._scopes.world import process
+from pglife._runtime.options import Request, WorldOptions
+from pglife._runtime.process import process
 
 
 class Launched(Staging):

@@ -9,7 +9,7 @@ import attrs
 import pytest
 
 from pglife._errors import UsageError
-from pglife._launch.values import Variables
+from pglife._rendezvous.values import Variables
 from pglife._text import shown
 
 FIXTURE = "pglife_stage"
@@ -62,7 +62,7 @@ def skipped(reason: str) -> BaseException:
 
 
 def _checked(item: pytest.Function) -> Options:
-    from pglife._scopes import options  # imports torch
+    from pglife._runtime import options  # imports torch
     from pglife._torch.backends import checked_backend
 
     values, known = given(item), list(attrs.fields_dict(Options))

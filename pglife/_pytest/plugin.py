@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pglife._errors import UsageError
-from pglife._launch.placement import Process, place
 from pglife._pytest import marker
+from pglife._rendezvous.placement import Process, place
 
 if TYPE_CHECKING:
-    from pglife._scopes.handle import Stage
+    from pglife._api.handle import Stage
 
 RUNNER = "pglife-runner"  # the plugin that runs distributed tests in this process
 

@@ -10,13 +10,14 @@ from typing import Any
 
 import pytest
 
-from pglife._launch.children import Children, Message
-from pglife._launch.process import describe_exit
 from pglife._pytest import rank as rank_module
 from pglife._pytest import stacks
+from pglife._rendezvous.process import describe_exit
+from pglife._spawn.children import Children, Message
 from pglife._text import duration, name_ranks, printable
 
 _STARTING = 300.0  # importing torch on a loaded machine, and collecting
+_ENDING = 60.0  # a rank that is killed before it has ended loses its coverage
 _STREAMS = ("stdout", "stderr")
 
 
@@ -110,7 +111,7 @@ class Pool:
             if gently:
                 self.send(do="stop")
         finally:
-            self._children.close(rank_module.GRACE if gently else 0)
+            self._children.close(_ENDING if gently else 0)
             self._cleanup.close()
 
     def _stacks(self, ranks: list[int]) -> str:

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pglife._errors import PglifeError
-from pglife._launch.children import Channel, Message, join_parent
-from pglife._launch.placement import Placement
 from pglife._pytest import logs, marker, plugin, results
+from pglife._rendezvous.placement import Placement
+from pglife._spawn.children import Channel, Message, join_parent
 
 if TYPE_CHECKING:
     from pglife._pytest.staging import Staging
@@ -125,9 +125,9 @@ class Rank:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         from pglife._pytest.staging import world_is_whole
-        from pglife._scopes.opening import Assignment
-        from pglife._scopes.options import WorldOptions
-        from pglife._scopes.world import process
+        from pglife._runtime.opening import Assignment
+        from pglife._runtime.options import WorldOptions
+        from pglife._runtime.process import process
 
         process.assigned = Assignment(self._placement, WorldOptions(grace=GRACE))
         process.open(WorldOptions(backend="gloo"), implicit=False)

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Mapping
 from pathlib import Path
 
-from pglife._control import places
+from pglife._diagnostics import places
 from pglife._text import name_ranks, printable
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')

@@ -9,15 +9,17 @@ from types import TracebackType
 import attrs
 import pytest
 
-from pglife._control import blame, places
-from pglife._control.failure import cause_of
+from pglife._api.handle import Stage, handle_of
+from pglife._core import blame
+from pglife._core.scope import Scope
+from pglife._diagnostics import places
+from pglife._diagnostics.failure import cause_of
 from pglife._errors import PeerFailedError, PglifeError, StageError
 from pglife._pytest import marker
-from pglife._scopes import block
-from pglife._scopes.handle import Stage
-from pglife._scopes.options import Request
-from pglife._scopes.stage_frame import StageFrame, stage_frame
-from pglife._scopes.world import process
+from pglife._runtime.options import Request
+from pglife._runtime.process import process
+from pglife._runtime.runtime import Runtime
+from pglife._runtime.stage_groups import plan_stage
 
 END = "end of the test"
 
@@ -28,7 +30,7 @@ class _Test:
     number: int
     has_fixtures: bool  # of its own, whose teardown needs the stage
     entered: bool = False
-    frame: StageFrame | None = None
+    open: tuple[Runtime, Scope] | None = None
     error: BaseException | None = None
 
 
@@ -62,19 +64,21 @@ class Staging:
         test = item.stash[_TEST]
         if not test.entered:
             test.entered = True
-            test.frame = block.enter(lambda runtime: stage_frame(runtime, test.request))
+            runtime, scope = process.enter(plan_stage, test.request)
+            assert scope is not None
+            test.open = runtime, scope
             item.addfinalizer(lambda: self.leave(item))
-        assert test.frame is not None
-        return test.frame.stage
+        assert test.open is not None
+        return handle_of(*test.open)
 
     def leave(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
         test = item.stash[_TEST]
-        frame, error = test.frame, test.error
-        test.frame = test.error = None
-        if frame:
+        opened, error = test.open, test.error
+        test.open = test.error = None
+        if opened:
             with contextlib.suppress(PglifeError) if error else contextlib.nullcontext():
-                frame.close(error)
+                opened[0].leave(opened[1], error)
 
     def shared_folder(self, item: pytest.Item) -> Path:
         path = (
@@ -101,7 +105,7 @@ class Staging:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        if (test := item.stash.get(_TEST, None)) is None or test.frame is None:
+        if (test := item.stash.get(_TEST, None)) is None or test.open is None:
             return (yield)
         try:
             yield
@@ -110,8 +114,8 @@ class Staging:
             # The ranks meet here, so that a peer's failure is not left to the teardown.
             if not test.has_fixtures:
                 self.leave(item)
-            elif test.frame and test.frame.stage.member:
-                test.frame.stage.barrier(END)
+            elif test.open and (stage := handle_of(*test.open)).member:
+                stage.barrier(END)
             return None
         except BaseException as error:
             if (instead := self._fail(item, error)) is error:
@@ -128,9 +132,11 @@ class Staging:
             with contextlib.suppress(PglifeError):
                 self.enter(item)
         failure = cause_of(error)
-        if test.frame and test.frame.scope:
-            job, scope = test.frame.runtime.job, test.frame.scope
-            failure = blame.declare(job, scope, test.error)
+        if test.open and test.open[1].plan.ranks:
+            job, scope = test.open[0].job, test.open[1]
+            blame.declare(job, scope, test.error)
+            failure = scope.failure
+            assert failure is not None  # this rank has not voted
             own = blame.own_exception(job, scope, error, failure)
             if own and not isinstance(own, PeerFailedError):
                 return error
@@ -182,4 +188,6 @@ def is_victim(error: BaseException) -> bool:
 
 def world_is_whole() -> bool:
     runtime = process.runtime
-    return bool(runtime and len(runtime.frames) == 1 and not runtime.job.failure)
+    return bool(
+        runtime and not (runtime.open_stage or runtime.job.failure or runtime.job.stack[0].cuts)
+    )

@@ -6,15 +6,16 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pglife._store import wire
+from pglife._core import ops
 from pglife._store.connection import Address
+from pglife._text import duration
 
 
 class GroupStore(dist.Store):
     """A ``dist.Store`` under a prefix, which notes its keys in ``written`` for deletion.
 
-    ``call`` runs requests. ``await_key(key, seconds)`` gives a key's value or raises, so that a
-    failure can end the wait.
+    ``call`` runs requests. ``await_key(key, seconds)`` gives a key's value, or None when the time
+    has passed. It raises if a failure ends the wait.
     """
 
     timeout: timedelta
@@ -23,37 +24,42 @@ class GroupStore(dist.Store):
         self,
         call: Callable[..., list[Any]],
         prefix: str,
-        await_key: Callable[[str, float], bytes],
+        await_key: Callable[[str, float], bytes | None],
         timeout: float,
         written: MutableSet[str],
     ) -> None:
         super().__init__()
-        self._call, self._prefix, self._await_key = call, prefix, await_key
+        self._call, self._prefix, self._wait = call, prefix, await_key
         self.set_timeout(timedelta(seconds=timeout))
         self._written = written
 
-    def _ask(self, request: wire.Request) -> Any:
+    def _ask(self, request: ops.Op) -> Any:
         return self._call(request)[0]
+
+    def _await_key(self, key: str, seconds: float) -> bytes:
+        if (value := self._wait(key, seconds)) is None:
+            raise dist.DistStoreError(f"timed out after {duration(seconds)} on key {key}")
+        return value
 
     def _write(self, key: str) -> str:
         self._written.add(self._prefix + key)
         return self._prefix + key
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._call(wire.put(self._write(key), _bytes(value)))
+        self._call(ops.put(self._write(key), _bytes(value)))
 
     def append(self, key: str, value: str | bytes) -> None:
-        self._call(wire.append(self._write(key), _bytes(value)))
+        self._call(ops.append(self._write(key), _bytes(value)))
 
     def add(self, key: str, value: int) -> int:
-        return int(self._ask(wire.add(self._write(key), value)))
+        return int(self._ask(ops.add(self._write(key), value)))
 
     def compare_set(self, key: str, expected: str | bytes, desired: str | bytes) -> bytes:
-        request = wire.swap(self._write(key), _bytes(expected), _bytes(desired))
+        request = ops.swap(self._write(key), _bytes(expected), _bytes(desired))
         return bytes(self._ask(request))
 
     def get(self, key: str) -> bytes:
-        value = self._ask(wire.peek(self._prefix + key))
+        value = self._ask(ops.peek(self._prefix + key))
         if value is None:
             return self._await_key(self._prefix + key, self.timeout.total_seconds())
         return bytes(value)
@@ -63,13 +69,13 @@ class GroupStore(dist.Store):
             self._await_key(self._prefix + key, (timeout or self.timeout).total_seconds())
 
     def check(self, keys: Sequence[str]) -> bool:
-        return None not in self._call(*(wire.peek(self._prefix + key) for key in keys))
+        return None not in self._call(*(ops.peek(self._prefix + key) for key in keys))
 
     def delete_key(self, key: str) -> bool:
-        return bool(self._ask(wire.delete(self._prefix + key)))
+        return bool(self._ask(ops.delete(self._prefix + key)))
 
     def num_keys(self) -> int:
-        return int(self._ask(wire.count_keys()))
+        return int(self._ask(ops.count_keys()))
 
     def clone(self) -> "GroupStore":
         return self

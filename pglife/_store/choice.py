@@ -3,9 +3,10 @@
 import contextlib
 import functools
 
-from pglife._store import wire
+from pglife._core import ops
+from pglife._core.ports import StoreLost
 from pglife._store.client import Store
-from pglife._store.connection import Address, StoreLost
+from pglife._store.connection import Address
 from pglife._store.fallback import TorchStore
 from pglife._store.server import Server
 
@@ -34,9 +35,9 @@ def try_own_client() -> bool:
 
 def _speaks(store: Store) -> bool:
     requests = (
-        *(wire.put("a", b"x"), wire.append("a", b"y"), wire.put_all(["b", "c"], b"z")),
-        *(wire.peek("a"), wire.peek("c"), wire.peek("d"), wire.add("n", 2), wire.delete("b")),
-        *(wire.claim("a", b"late"), wire.swap("a", b"xy", b"new"), wire.count_keys()),
+        *(ops.put("a", b"x"), ops.append("a", b"y"), ops.put_all(["b", "c"], b"z")),
+        *(ops.peek("a"), ops.peek("c"), ops.peek("d"), ops.add("n", 2), ops.delete("b")),
+        *(ops.claim("a", b"late"), ops.swap("a", b"xy", b"new"), ops.count_keys()),
     )
     expected = [None, None, None, b"xy", b"z", None, 2, 1, b"xy", b"new", 3]
     if store.call(*requests, within=_PATIENCE) != expected:
@@ -45,7 +46,7 @@ def _speaks(store: Store) -> bool:
         return False
     with store.watch("d") as watch:
         early = watch.arrived(0.01)
-        store.call(wire.peek("d"), within=_PATIENCE)
+        store.call(ops.peek("d"), within=_PATIENCE)
         early = early or watch.arrived(0.01)
-        store.call(wire.claim("d", b"1"), within=_PATIENCE)
+        store.call(ops.claim("d", b"1"), within=_PATIENCE)
         return not early and watch.arrived(_PATIENCE)

@@ -7,10 +7,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from pglife._core.ops import Op, peek
+from pglife._core.ports import StoreLost
 from pglife._store import wire
-from pglife._store.connection import Address, Connection, StoreLost
+from pglife._store.connection import Address, Connection
 
+_SENDING = 30.0  # seconds to connect, by when the kernel has given up on a host
 _CANCELLING = 0.25  # seconds for the store to confirm that a wait has ended
+_TICK = 0.1  # the kernel may give a signal to another thread, and so not wake the main one
 _BATCH = 512  # requests in one write, so that unread replies cannot pile up without bound
 
 
@@ -26,12 +30,12 @@ class Store:
         self._closed = False
         self._classic: bool | None = None
 
-    def call(self, *requests: wire.Request, within: float = math.inf) -> list[Any]:
+    def call(self, *ops: Op, within: float = math.inf) -> list[Any]:
         """Run the requests in order, and return their replies once the server has run them all.
 
         Raises ``StoreSilent`` after ``within`` seconds, ``StoreLost`` if the store is gone.
         """
-        deadline = time.monotonic() + within
+        deadline, requests = time.monotonic() + within, tuple(map(wire.encode, ops))
         connection, reusable = self._borrow(), False
         try:
             if self._classic is None:
@@ -50,19 +54,27 @@ class Store:
         finally:
             self._give_back(connection, reusable)
 
-    def ask(self, request: wire.Request, within: float = math.inf) -> Any:
+    def ask(self, request: Op, within: float = math.inf) -> Any:
         return self.call(request, within=within)[0]
 
     def watch(self, key: str, stop: Callable[[], object] = lambda: False) -> "Watch":
         return Watch(self, key, stop)
 
     def wait(
-        self, key: str, within: float, stop: Callable[[], object] = lambda: False
+        self,
+        key: str,
+        within: float,
+        stop: Callable[[], object] = lambda: False,
+        patience: float = 1.0,
     ) -> bytes | None:
         """The key's value, or None if the time passes or ``stop`` comes true first."""
+        deadline = time.monotonic() + within
+        tick = _TICK if threading.current_thread() is threading.main_thread() else math.inf
         with self.watch(key, stop) as watch:
-            arrived = watch.arrived(within)
-        return self.ask(wire.peek(key), max(within, 1)) if arrived else None
+            while not watch.arrived(max(0, min(tick, deadline - time.monotonic()))):
+                if stop() or time.monotonic() >= deadline:
+                    return None
+        return self.ask(peek(key), patience) or b""
 
     def wake(self) -> None:
         """End the waits whose ``stop`` has come true."""
@@ -128,7 +140,7 @@ class Watch:
         deadline = time.monotonic() + within
         if self._connection is None:
             self._connection = self._store._borrow()
-            self._connection.send(wire.wait(self._key))
+            self._connection.send(wire.wait(self._key), deadline=deadline + _SENDING)
             with self._store._lock:
                 self._sent = True
                 self._store._watches.add(self)

@@ -9,17 +9,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from pglife._core.ports import StoreLost, StoreSilent
 from pglife._store import wire
 
 Address = tuple[str, int]
-
-
-class StoreLost(Exception):
-    """The store refused or closed the connection."""
-
-
-class StoreSilent(StoreLost):
-    """The store did not answer in time. It may be frozen."""
 
 
 class NotAStore(StoreLost):

@@ -10,10 +10,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from pglife._core.ops import Op
+from pglife._core.ports import StoreLost
 from pglife._store import wire
 from pglife._store.adapter import native_client
 from pglife._store.client import Store, Watch
-from pglife._store.connection import Address, StoreLost
+from pglife._store.connection import Address
 
 _CONNECTING = 10.0  # seconds
 _LONGEST_PAUSE = 0.05
@@ -26,7 +28,10 @@ class TorchStore(Store):
         self._route = "", ""
         self._connecting = threading.RLock()
 
-    def call(self, *requests: wire.Request, within: float = math.inf) -> list[Any]:
+    def call(self, *ops: Op, within: float = math.inf) -> list[Any]:
+        return self.run([wire.encode(op) for op in ops], within)
+
+    def run(self, requests: list[wire.Request], within: float = math.inf) -> list[Any]:
         try:
             client = self._connect(min(within, _CONNECTING))
             replies = [request.through(client) for request in requests]
@@ -58,12 +63,13 @@ class TorchStore(Store):
 
 
 class _Poll(Watch):
+    _store: TorchStore
     _pause = 0.0005
 
     def arrived(self, within: float) -> bool:
         deadline = time.monotonic() + within
         while not self._arrived:
-            self._arrived = self._store.ask(wire.wait(self._key))
+            (self._arrived,) = self._store.run([wire.wait(self._key)])
             if self._arrived or self._stop() or (left := deadline - time.monotonic()) <= 0:
                 break
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)

@@ -7,13 +7,13 @@ inside it at exit. Each request here is pinned against the real server by a test
 
 import os
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from operator import methodcaller
 from typing import Any, NamedTuple
 
-Reader = Callable[[int], bytes]
+from pglife._core.ops import Op
 
-MAX_VALUE = 8 * 2**20  # the server drops a connection that sends more
+Reader = Callable[[int], bytes]
 
 CANCEL_WAIT = bytes([12])  # always answered, after KEY_ARRIVED if that was already on its way
 KEY_ARRIVED, WAIT_CANCELLED = b"\0", b"\1"
@@ -74,8 +74,7 @@ def put(key: str, value: bytes) -> Request:
     return Request(bytes([_SET]) + _key(key) + _sized(value), methodcaller("set", key, value))
 
 
-def put_all(keys: Iterable[str], value: bytes) -> Request:
-    listed = list(keys)
+def put_all(listed: list[str], value: bytes) -> Request:
     pairs = b"".join(_key(key) + _sized(value) for key in listed)
     through = methodcaller("multi_set", listed, [value] * len(listed))
     return Request(struct.pack("=BQ", _MULTI_SET, len(listed)) + pairs, through)
@@ -85,7 +84,7 @@ def append(key: str, value: bytes) -> Request:
     return Request(bytes([_APPEND]) + _key(key) + _sized(value), methodcaller("append", key, value))
 
 
-def add(key: str, amount: int = 1) -> Request:
+def add(key: str, amount: int) -> Request:
     data = bytes([_ADD]) + _key(key) + struct.pack("=q", amount)
     return Request(data, methodcaller("add", key, amount), _number)
 
@@ -95,21 +94,13 @@ def _compare_set(key: str, expected: bytes, desired: bytes) -> bytes:
 
 
 def swap(key: str, expected: bytes, desired: bytes) -> Request:
-    """``compare_set``: gives the value that the key holds afterwards."""
     data = _compare_set(key, expected, desired)
     through = methodcaller("compare_set", key, expected, desired)
     # The classic server wakes nobody at a compare_set, but does at an append.
     return Request(data, through, _value, lambda: data + append(key, b"").data)
 
 
-def claim(key: str, value: bytes) -> Request:
-    """The first writer wins; gives the winner's value."""
-    return swap(key, b"", value)
-
-
 def peek(key: str) -> Request:
-    """Gives the value, or None if it is missing or empty. Never blocks, and wakes nobody."""
-
     def reply(read: Reader) -> bytes | None:
         return _present(_value(read))
 
@@ -137,3 +128,13 @@ def count_keys() -> Request:
 def wait(key: str) -> Request:
     """Answered with ``KEY_ARRIVED`` once the key exists. torch's client only looks."""
     return Request(struct.pack("=BQ", _WAIT, 1) + _key(key), methodcaller("check", [key]))
+
+
+_ENCODERS: dict[str, Callable[..., Request]] = {
+    each.__name__: each
+    for each in (put, put_all, append, add, swap, peek, delete, count_keys, ping)
+}
+
+
+def encode(op: Op) -> Request:
+    return _ENCODERS[op.name](*op.arguments)

@@ -1,1 +1,1 @@
-"""Every private torch name and third-party reset. Takes callbacks, never a Stage."""
+"""Every private torch name and third-role reset. Takes callbacks, never a Stage."""

@@ -65,7 +65,7 @@ def listed_ranks(group: Any, backend: str) -> list[int]:
     return []
 
 
-class Order:
+class HelperCall:
     """One call of torch's ``_new_process_group_helper``, through which most groups are made."""
 
     def __init__(self, build: Callable[..., Any], arguments: dict[str, Any]) -> None:

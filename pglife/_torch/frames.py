@@ -65,28 +65,40 @@ def sync_at(code: CodeType, offset: int) -> Sync | None:
         return Sync.SOME if code.co_filename.endswith("streams.py") else Sync.DEVICE
     if code.co_filename.endswith(_PRINTING):
         return Sync.STREAM
-    # A method with no arguments is loaded just before it is called.
+    return _SYNCS.get(method_at(code, offset))
+
+
+def method_at(code: CodeType, offset: int) -> str:
+    """The method that this instruction calls with no arguments, or ''. It is loaded just before."""
     done = [each for each in dis.get_instructions(code) if each.offset <= offset]
     if not done or done[-1].opname not in _CALLING or done[-1].arg != 0:
-        return None
+        return ""
     loaded = next(each for each in reversed(done[:-1]) if each.opname not in _PREPARING)
-    return _SYNCS.get(loaded.argval) if loaded.opname in ("LOAD_METHOD", "LOAD_ATTR") else None
+    return str(loaded.argval) if loaded.opname in ("LOAD_METHOD", "LOAD_ATTR") else ""
 
 
 _CALLING, _PREPARING = ("CALL", "CALL_METHOD", "PRECALL"), ("PRECALL", "PUSH_NULL")
 _SYNCS = {**dict.fromkeys(("item", "tolist", "cpu"), Sync.STREAM), "synchronize": Sync.SOME}
 
 
-def context(stack: Iterable[CodeType]) -> str:
-    """Which part of training the stack is in, if that explains a collective."""
-    found = ""
+class Context(enum.Enum):
+    """A part of training that explains a collective."""
+
+    NONE = ""
+    BACKWARD = "backward"
+    CONSTRUCTOR = "DDP constructor"
+    BUFFER_SYNC = "DDP buffer sync"
+
+
+def context(stack: Iterable[CodeType]) -> Context:
+    found = Context.NONE
     for code in stack:
         if runs_backward(code):
-            found = "backward"
+            found = Context.BACKWARD
         elif code.co_filename.endswith(_DDP) and code.co_name == "__init__":
-            found = "DDP constructor"
+            found = Context.CONSTRUCTOR
         elif code.co_filename.endswith(_DDP) and code.co_name == "_sync_buffers":
-            found = "DDP buffer sync"
+            found = Context.BUFFER_SYNC
     return found
 
 

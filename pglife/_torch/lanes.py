@@ -10,6 +10,7 @@ import attrs
 import torch
 import torch.distributed as dist
 
+from pglife._core import ports
 from pglife._text import duration
 from pglife._torch import backends, graphs, names
 from pglife._torch.adapters.base import Adapter, Fault
@@ -38,6 +39,7 @@ class Lane(Ledger):
         self.newest: dict[int, tuple[Operation, Any]] = {}  # by thread, with its Work
         self.is_broken = False  # it has failed, or is being aborted
         self.is_over = False  # it has been aborted or shut down
+        self.cut_by: Callable[[], Exception] | None = None  # gives what its use now raises
 
     @property
     def timeout(self) -> float:
@@ -56,7 +58,7 @@ class Lane(Ledger):
 
     def fault(self) -> Fault | None:
         backend = self.backend
-        if self.is_over or not self.queued or backend is None:
+        if self.is_over or self.cut_by or not self.queued or backend is None:
             return None
         return self.adapter.fault(backend, self, lambda: self.timeout)
 
@@ -66,17 +68,21 @@ class Lane(Ledger):
             return self.oldest() is not None
         return bool(self.launches) or self.sequence() > 1
 
-    def describe(self, fault: Fault) -> dist.DistBackendError:
-        """As torch would raise it, so that it is taken for a symptom until no cause is found."""
+    def describe(self, fault: Fault) -> ports.Fault:
+        """With an error like torch's, which is taken for a symptom until no cause is found."""
         if fault.timed_out:
             text = f"{fault.op} timed out after {round(self.timeout * 1000)} ms"
         else:
             text = "a connection failed, or a peer aborted it"
-        return dist.DistBackendError(f"{self.adapter.title} group {self.name}: {text}")
+        error = dist.DistBackendError(f"{self.adapter.title} group {self.name}: {text}")
+        symptom = ports.Symptom(doing=fault.op, timed_out=fault.timed_out, seconds=self.timeout)
+        return ports.Fault(error, symptom)
 
     def raise_fault(self) -> None:
+        if self.cut_by:
+            raise self.cut_by()
         if fault := self.fault():
-            raise self.describe(fault)
+            raise self.describe(fault).error
 
     def tidy(self) -> None:
         """Let go of work that has ended, and of its tensors."""
@@ -93,7 +99,7 @@ class Lane(Ledger):
         )
 
 
-class Tracked:
+class FollowedGroup:
     """A process group and its lanes. Holding this keeps the group alive."""
 
     def __init__(
@@ -119,7 +125,7 @@ class Tracked:
         self.is_hooked = self.is_adopted = False
         self.keep: object = None  # whatever must live as long as the group, such as its store
         self.before_abort: Callable[[], None] = lambda: None
-        tracked[id(group)] = self
+        followed[id(group)] = self
 
     @property
     def broken(self) -> bool:
@@ -149,10 +155,10 @@ class Tracked:
         for lane in self.lanes.values():
             held += [lane.backend, lane.clear(), lane.newest]
             lane.backend, lane.newest = None, {}
-        if tracked.get(id(self.group)) is self:
-            del tracked[id(self.group)]
+        if followed.get(id(self.group)) is self:
+            del followed[id(self.group)]
         self.group, self.keep, self.helpers = None, None, []
         return held
 
 
-tracked: weakref.WeakValueDictionary[int, Tracked] = weakref.WeakValueDictionary()
+followed: weakref.WeakValueDictionary[int, FollowedGroup] = weakref.WeakValueDictionary()

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pglife._torch import graphs, names, registry
 from pglife._torch.compiler import untraced
-from pglife._torch.lanes import Lane, Tracked, tracked
+from pglife._torch.lanes import FollowedGroup, Lane, followed
 from pglife._torch.ledger import family
 from pglife._torch.names import Feature, c10d, native
 from pglife._torch.traffic import Traffic
@@ -63,6 +63,7 @@ class Patches:
         self._wrap(dist.Work, "wait", traffic.wait)
         self._wrap(dist.ProcessGroup, "_start_coalescing", self._start_batch)
         self._wrap(dist.ProcessGroup, "_end_coalescing", self._end_batch)
+        self._wrap(dist.ProcessGroup, "monitored_barrier", self._monitored_barrier)
         self._wrap(dist.ProcessGroup, "abort", _note_abort)
         self._wrap(
             dist.ProcessGroup,
@@ -75,7 +76,7 @@ class Patches:
     def remove(self) -> None:
         self._undo.close()
 
-    def follow(self, group: Tracked) -> None:
+    def follow(self, group: FollowedGroup) -> None:
         """Add what this group needs. A job of hooked gloo groups needs nothing more."""
         if self._hooks and not group.is_adopted:
             self._traffic.hook(group)
@@ -108,7 +109,7 @@ class Patches:
     # Launches
 
     def _launch(self, name: str, launch: Call, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        each = tracked.get(id(group))
+        each = followed.get(id(group))
         if each is None or each.is_hooked:
             self._traffic.check(None)
             return launch(group, *args, **kwargs)
@@ -125,8 +126,15 @@ class Patches:
         self._traffic.after(lane, operation, work, is_async)
         return work
 
+    def _monitored_barrier(self, barrier: Call, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(barrier, group, *args, **kwargs)
+        if (each := followed.get(id(group))) is None:
+            return call()
+        lane = each.lane_for(lambda: torch.device("cpu"))
+        return self._traffic.block(lane, "monitored_barrier", call)
+
     def _start_batch(self, start: Call, group: Any, device: torch.device) -> Any:
-        if (each := tracked.get(id(group))) is None:
+        if (each := followed.get(id(group))) is None:
             return start(group, device)
         lane = each.lane_for(lambda: device)
         try:
@@ -139,7 +147,7 @@ class Patches:
         return started
 
     def _end_batch(self, end: Call, group: Any, device: torch.device) -> Any:
-        if (each := tracked.get(id(group))) is None:
+        if (each := followed.get(id(group))) is None:
             return end(group, device)
         return self._traffic.end_batch(each.lane_for(lambda: device), lambda: end(group, device))
 
@@ -181,7 +189,7 @@ class Patches:
 
     def _split(self, split: Call, group: Any, /, ranks: list[int], *args: Any, **kw: Any) -> Any:
         make = functools.partial(split, group, ranks, *args)
-        if (each := tracked.get(id(group))) is None:
+        if (each := followed.get(id(group))) is None:
             return make(**kw)
         lane = max(each.lanes.values(), key=lambda lane: lane.queued)
         return self._creator.derive(lane, list(ranks), range(len(lane.ranks)), make, kw)
@@ -190,7 +198,7 @@ class Patches:
         self, shrink: Call, backend: Any, /, ranks_to_exclude: Any, *args: Any, **kw: Any
     ) -> Any:
         make = functools.partial(shrink, backend, ranks_to_exclude, *args)
-        lanes = (lane for each in list(tracked.values()) for lane in each.lanes.values())
+        lanes = (lane for each in list(followed.values()) for lane in each.lanes.values())
         inner = getattr(backend, "wrapped_pg", backend)
         if (lane := next((lane for lane in lanes if lane.backend is inner), None)) is None:
             return make(**kw)
@@ -218,7 +226,7 @@ class Patches:
 
 def _note_abort(abort: Call, group: Any) -> None:
     """The errors of a group that its user aborts are no failure."""
-    if each := tracked.get(id(group)):
+    if each := followed.get(id(group)):
         for lane in each.lanes.values():
             lane.is_over = lane.is_over or (lane.queued and not lane.is_broken)
     abort(group)
@@ -226,7 +234,7 @@ def _note_abort(abort: Call, group: Any) -> None:
 
 def _on_own_device(barrier: Call, group: Any, /, *args: Any, **kwargs: Any) -> Any:
     """As a group's first operation, a barrier would guess the device from the rank."""
-    each, given = tracked.get(id(group)), (*args, *kwargs.values())
+    each, given = followed.get(id(group)), (*args, *kwargs.values())
     if each and given and getattr(given[0], "device_ids", None) == []:
         fresh = (lane for lane in each.lanes.values() if "all" not in lane.connections)
         given[0].device_ids = [lane.device.index for lane in fresh if lane.device]

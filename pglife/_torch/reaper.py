@@ -3,7 +3,7 @@
 import threading
 import time
 
-from pglife._torch.lanes import Tracked
+from pglife._torch.lanes import FollowedGroup
 from pglife._torch.threads import in_background
 
 _BACKLOG = 4  # stages whose groups may be waiting to be freed
@@ -14,7 +14,7 @@ class Reaper:
     def __init__(self) -> None:
         self._threads: list[threading.Thread] = []
 
-    def free(self, groups: list[Tracked]) -> None:
+    def free(self, groups: list[FollowedGroup]) -> None:
         """Drop the references to ``groups``, last first, and empty the list."""
         if not groups:
             return

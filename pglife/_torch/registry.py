@@ -139,7 +139,13 @@ def destroy(group: dist.ProcessGroup) -> None:
     if group is c10d._world.default_pg:
         c10d._update_default_pg(None)
     dist.destroy_process_group(group)
-    for name in entry_of(group):  # torch may empty a table only when it destroys all groups
+    forget(group)  # torch may empty a table only when it destroys all groups
+
+
+def forget(group: dist.ProcessGroup) -> None:
+    if is_registered(group):
+        native._unregister_process_group(group.group_name)
+    for name in entry_of(group):
         del getattr(c10d._world, name)[group]
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-_left_behind: list[threading.Thread | None] = []
+_left_behind: list[threading.Thread] = []
 
 
 def in_background(
@@ -39,18 +39,21 @@ def on_a_thread(name: str, call: Callable[[], Any], give_up: Callable[[], None])
         while not running.acquire(timeout=0.05):
             give_up()
     except BaseException:
-        _left_behind.append(thread)
+        let_go(thread, False)
         raise
-    if thread:
-        thread.join()
+    let_go(thread, True)
     if errors:
         raise errors.pop()
     return results.pop()
+
+
+def let_go(thread: threading.Thread | None, has_ended: bool) -> None:
+    if thread:
+        thread.join() if has_ended else _left_behind.append(thread)
 
 
 def await_left_behind() -> None:
     """Those that are about to end must do so now: one that ends during Python's exit crashes it."""
     deadline = time.monotonic() + 0.5
     while _left_behind:
-        if thread := _left_behind.pop():
-            thread.join(max(0, deadline - time.monotonic()))
+        _left_behind.pop().join(max(0, deadline - time.monotonic()))

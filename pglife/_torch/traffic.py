@@ -22,7 +22,7 @@ import torch.distributed as dist
 from pglife._torch import frames
 from pglife._torch.alarm import Alarm
 from pglife._torch.compiler import untraced
-from pglife._torch.lanes import Lane, Tracked
+from pglife._torch.lanes import FollowedGroup, Lane
 from pglife._torch.ledger import Operation, family
 from pglife._torch.threads import on_a_thread
 
@@ -57,7 +57,7 @@ class Traffic:
         self._works: weakref.WeakKeyDictionary[Any, tuple[Lane, list[Operation]]]
         self._works = weakref.WeakKeyDictionary()
 
-    def hook(self, group: Tracked) -> None:
+    def hook(self, group: FollowedGroup) -> None:
         # The group holds the hooks in C++, where no collector would find a cycle.
         launching: dict[int, tuple[Lane, Operation, bool]] = {}
         group.group.register_pre_hook(
@@ -69,7 +69,9 @@ class Traffic:
             lane.is_complete = lane.adapter.shows_all_work
 
     @untraced
-    def _pre_hook(self, held: "weakref.ref[Tracked]", launching: dict[int, Any], args: Any) -> None:
+    def _pre_hook(
+        self, held: "weakref.ref[FollowedGroup]", launching: dict[int, Any], args: Any
+    ) -> None:
         launching.pop(thread := threading.get_ident(), None)
         if (group := held()) is None or group.group is None or not (op := family(args.name.name)):
             return
@@ -188,12 +190,27 @@ class Traffic:
         if work is not None:
             self._works[work] = lane, operations
 
+    def block(self, lane: Lane, op: str, call: Callable[[], Any]) -> Any:
+        """For a call that sends and receives from C++, with a timeout of its own."""
+        self.check(lane)
+        thread, operation = threading.get_ident(), Operation(ledger=lane, op=op)
+        self.waits[thread] = Wait(operation.began, operation, is_bounded=True)
+        try:
+            return call()
+        except RuntimeError:
+            lane.is_broken = True
+            raise
+        finally:
+            self.waits.pop(thread, None)
+
     def wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
         self.end_launch(thread)
         self.communicators.add(thread)
         lane, operations = self._works.get(work) or (None, [])
         first = operations[0] if operations else None
+        if lane and lane.cut_by:
+            raise lane.cut_by()
         if lane and first and lane.queued and first.op == "barrier":
             lane.awaited_until = max(lane.awaited_until, first.stamp)  # this wait blocks the host
         is_bounded = bool(args[0] if args else kwargs.get("timeout"))

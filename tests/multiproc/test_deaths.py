@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import pglife
-from pglife._control import steps, verdict
+from pglife._core import leaving, steps
 from tests.support import leaks, training
 from tests.support.counts import assert_flat, settled_counts
 from tests.support.jobs import torchrun
@@ -305,18 +305,18 @@ def test_an_error_after_the_last_stage_fails_every_rank(jobs):
 
 
 def hear_of_the_failure_first(module):
-    """Hold this rank's next wait in ``module`` until its meeting is over and the job has failed."""
-    await_result = module.await_result
+    """Hold this rank's next wait in ``module`` until its barrier is over and the job has failed."""
+    wait = module.wait
 
-    def held(job, scope, meeting, *arguments, **options):
-        module.await_result = await_result
+    def held(job, scope, barrier, *arguments, **options):
+        module.wait = wait
         Path("waiting").touch()
-        assert job.store.wait(meeting.result, 60)
+        assert job.store.wait(barrier.result, 60)
         Path("met").touch()
         leaks.until(lambda: job.failure, "the failure", 60)
-        return await_result(job, scope, meeting, *arguments, **options)
+        return wait(job, scope, barrier, *arguments, **options)
 
-    module.await_result = held
+    module.wait = held
 
 
 @pytest.mark.parametrize("tidy", [False, True], ids=["exit", "shutdown"])
@@ -324,7 +324,7 @@ def test_an_error_heard_while_leaving_the_last_stage_still_fails_the_rank(jobs, 
     def program():
         with pglife.stage("a") as s:
             if s.rank == 0:
-                hear_of_the_failure_first(verdict)
+                hear_of_the_failure_first(leaving)
             else:
                 leaks.until(Path("waiting").exists, "rank 0", 60)
         print("the stage succeeded")
@@ -355,14 +355,13 @@ def test_an_error_heard_while_making_a_last_group_still_fails_the_rank(jobs):
 
 
 @pytest.mark.parametrize(
-    ("thread", "step"), [("watcher", "_look"), ("watcher", "_serve"), ("sentinel", "_handle")]
+    ("thread", "step"), [("watcher", "_look"), ("watcher", "_serve"), ("liveness", "_handle")]
 )
 def test_a_fault_in_one_of_pglifes_threads_fails_the_job(jobs, thread, step):
     def program():
         with pglife.stage("train") as s:
             if s.rank == 1:
-                runtime = training.runtime_here()
-                setattr(vars(runtime).get(thread, runtime._watcher), step, None)
+                setattr(getattr(training.runtime_here(), thread), step, None)
                 leaks.until(s.check, "the failure")
             total()
 

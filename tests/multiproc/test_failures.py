@@ -23,7 +23,7 @@ from pglife import (
     StageTimeoutError,
     UsageError,
 )
-from pglife._control import steps
+from pglife._core import steps
 from pglife._torch.traffic import has_hooks
 from tests.support import leaks, training
 from tests.support.training import caught, ones, total
@@ -304,15 +304,15 @@ def test_different_subgroups_in_one_new_group_call():
 def test_the_last_to_come_to_new_group_does_not_connect_to_a_rank_that_withdrew(
     monkeypatch, tmp_path
 ):
-    arrive = steps.arrive
+    sign = steps.sign
 
-    def rank_1_last(job, meeting, *arguments):
-        if "/group/" not in meeting.key:
-            return arrive(job, meeting, *arguments)
+    def rank_1_last(job, barrier, *arguments):
+        if "/group/" not in barrier.key:
+            return sign(job, barrier, *arguments)
         if job.rank == 1:
             (tmp_path / "coming").touch()
-            assert job.store.wait(meeting.result, 30)
-        result = arrive(job, meeting, *arguments)
+            assert job.store.wait(barrier.result, 30)
+        result = sign(job, barrier, *arguments)
         (tmp_path / "signed").touch()
         return result
 
@@ -323,7 +323,7 @@ def test_the_last_to_come_to_new_group_does_not_connect_to_a_rank_that_withdrew(
         dist.new_group([1, 2], backend="gloo")
 
     with monkeypatch.context() as patch:
-        patch.setattr(steps, "arrive", rank_1_last)
+        patch.setattr(steps, "sign", rank_1_last)
         assert_blames(failure_of(body), 0, ValueError, "before the group")
     pglife.current().barrier()  # the failure has not spread to the stage around
 

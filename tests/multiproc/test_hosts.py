@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import pglife
 from pglife._cli.main import main
-from pglife._control import lifelines
+from pglife._monitor import lifelines
 from tests.support import leaks
 from tests.support.hosts import ADDRESSES, add_name, two_hosts
 from tests.support.jobs import Job, by_hand

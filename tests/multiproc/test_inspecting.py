@@ -18,7 +18,7 @@ import torch
 
 import pglife
 from pglife._cli.main import main
-from pglife._launch import local, records
+from pglife._rendezvous import local, records
 from tests.support import leaks
 from tests.support.jobs import by_hand, free_port, stranger, torchrun
 from tests.support.training import caught, total

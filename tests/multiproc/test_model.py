@@ -43,8 +43,8 @@ def test_the_tests_of_failures(accelerator):
 
 def stop_pglifes_threads():
     runtime = runtime_here()
-    runtime._watcher.stop()
-    runtime.sentinel.stop()
+    runtime.watcher.stop()
+    runtime.liveness.stop()
 
 
 @on(OLD, NEW)
@@ -234,8 +234,9 @@ def test_one_backends_error_skips_no_other_abort(accelerator):
 @models
 def test_a_group_made_after_the_abort_is_aborted_too(accelerator):
     def body(s):
-        job = runtime_here().job
-        job.abort(job.scopes[-1].groups)  # as when a failure comes while the next is being made
+        runtime_here().job.scopes[-1].groups.abort(
+            ""
+        )  # as when a failure comes while the next is being made
         return leaks.until(backend_of(dist.new_group()).is_aborted, "the abort", 30)
 
     assert accelerator.run(in_stage(body)) == [True, True]

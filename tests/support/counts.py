@@ -2,14 +2,14 @@
 
 import torch.distributed as dist
 
-from pglife._scopes.world import process
-from pglife._store import wire
+from pglife._core import ops
+from pglife._runtime.process import process
 from tests.support import leaks
 
 
 def settled_counts():
     dist.barrier()
-    counts = *leaks.resources(), process.runtime.job.store.ask(wire.count_keys())
+    counts = *leaks.resources(), process.runtime.job.store.ask(ops.count_keys())
     dist.barrier()
     return counts
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 import pglife
-from pglife._launch.process import die_with_parent
+from pglife._rendezvous.process import die_with_parent
 from tests.support import leaks, spares
 
 

@@ -1,0 +1,1 @@
+"""What users hold: checks its arguments, and calls the core."""

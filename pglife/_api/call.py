@@ -1,0 +1,62 @@
+"""The decorator's side of a stage: its attempts, and its result."""
+
+import functools
+import inspect
+import io
+import pickle
+from typing import Any
+
+import torch
+
+from pglife._core import life
+from pglife._core.scope import Scope
+from pglife._core.share import Share
+from pglife._errors import UsageError
+from pglife._runtime import options
+from pglife._runtime.options import Request
+from pglife._runtime.process import process
+from pglife._runtime.stage_groups import plan_stage
+from pglife._text import one_line, shown
+
+
+class Call:
+    def __init__(self, request: Request, function: "functools.partial[Any]") -> None:
+        self._request, self._function = request, function
+        self._value: Any = None
+
+    def run(self) -> Any:
+        try:
+            life.run(self._enter, self._body, self._leave)
+            return self._value
+        finally:
+            self._value = None
+
+    def _enter(self, attempt: int) -> Scope | None:
+        self._value = None
+        self._runtime, scope = process.enter(plan_stage, self._request, attempt)
+        return scope
+
+    def _body(self, scope: Scope) -> None:
+        self._value = self._function() if scope.plan.members else None
+        if inspect.iscoroutine(self._value):
+            self._value.close()
+            raise options.deferred_body(self._function.func, f"pglife.{self._request.kind}")
+
+    def _leave(self, scope: Scope, error: BaseException | None) -> bool:
+        share = Share(self._pack, self._unpack) if self._request.share else None
+        return self._runtime.leave(scope, error, share)
+
+    def _pack(self) -> memoryview:
+        buffer = io.BytesIO()
+        try:
+            torch.save(self._value, buffer, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+        except Exception as error:
+            raise UsageError(
+                f"stage {shown(self._request.name)} has share=True, but its result, a "
+                f"{type(self._value).__name__}, cannot be pickled: {one_line(str(error))}. Return "
+                "plain data, such as a state dict."
+            ) from error
+        return buffer.getbuffer()
+
+    def _unpack(self, data: bytes) -> None:
+        self._value = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)

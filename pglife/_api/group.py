@@ -1,0 +1,29 @@
+"""``pglife.group``."""
+
+from typing import cast
+
+import torch.distributed as dist
+
+from pglife._api.block import Block
+from pglife._runtime import options
+from pglife._runtime.options import Duration, Ranks, Request
+from pglife._runtime.side_group import SideGroup, plan_group
+
+
+class GroupBlock(Block):
+    def __enter__(self) -> dist.ProcessGroup:
+        return cast(SideGroup, self._enter()[1].groups).group  # type: ignore[no-any-return]
+
+
+def group(
+    ranks: Ranks | None = None, *, backend: str | None = None, timeout: Duration | None = None
+) -> GroupBlock:
+    """A plain sub process group for the length of a ``with`` block: a side channel.
+
+    Every member of the stage enters, with the same arguments, and gets what ``dist.new_group``
+    gives. The group does not become the default. It inherits the stage's timeout, and the exit
+    waits for every member before it destroys the group.
+    """
+    listed = None if ranks is None else sorted(options.rank_list(ranks, "ranks"))
+    request = Request.of("group", ranks=listed, backend=backend, timeout=timeout)
+    return GroupBlock(request, plan_group)

@@ -1,0 +1,148 @@
+"""The object that a stage gives its body."""
+
+from collections.abc import Iterable
+from typing import Any, NoReturn, TypeVar, cast
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from pglife._api.ddp import wrap
+from pglife._api.lockstep import Lockstep
+from pglife._core import steps
+from pglife._core.job import Job
+from pglife._core.scope import Scope
+from pglife._errors import UsageError
+from pglife._runtime import options, owned
+from pglife._runtime.owned import DefaultGroups
+from pglife._runtime.runtime import Runtime
+from pglife._text import shown
+
+T = TypeVar("T")
+
+
+@attrs.define(kw_only=True, eq=False, on_setattr=attrs.setters.frozen)
+class Stage:
+    """A stage as one rank sees it. ``pglife.stage``, ``split`` and ``world`` make these.
+
+    The attributes can still be read after the stage has ended, except that ``group`` is then None.
+    """
+
+    __module__ = "pglife"
+
+    name: str
+    rank: int
+    """This rank's number in the stage, or -1 on a non-member."""
+    ranks: tuple[int, ...]
+    """The members' job ranks, in the stage's order. In a split, those of this rank's part."""
+    job_rank: int
+    part: str | None
+    """In a split, the name of this rank's part."""
+    attempt: int
+    """Counts from 1."""
+    parent: "Stage | None" = attrs.field(repr=False)
+    devices: tuple[torch.device, ...] = attrs.field(repr=False)
+    _runtime: Runtime = attrs.field(repr=False)
+    _scope: Scope = attrs.field(repr=False)
+
+    @property
+    def member(self) -> bool:
+        return self.rank >= 0
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def device(self) -> torch.device:
+        return self.devices[0]
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        """The stage's default group. None on a non-member."""
+        return cast(DefaultGroups, self._scope.groups).default_group
+
+    def barrier(self, name: str | None = None, *, timeout: options.Duration | None = None) -> None:
+        """Wait for the members, which must give the same ``name``.
+
+        It goes through the store, so it can never pair with a collective. After ``timeout``, by
+        default the stage's, the stage fails with the missing ranks.
+        """
+        name = None if name is None else options.text(name, "name")
+        seconds = options.optional_seconds(timeout, "timeout")
+        job, scope = self._for_members("barrier()")
+        steps.barrier(job, scope, name, seconds or scope.plan.timeout)
+
+    def check(self) -> None:
+        """Raise now if the stage has failed on another rank. Never blocks."""
+        owned.check(self._open("check()"))
+
+    def ddp(self, module: torch.nn.Module, **ddp_options: Any) -> DistributedDataParallel:
+        """Wrap ``module`` for this stage, with the right ``device_ids``. Every member calls it.
+
+        A module that lies wholly on the CPU is moved to ``device``. If the members' models differ,
+        the stage fails with the tensor that does. The wrapper trains only until the stage ends.
+        """
+        job, scope = self._for_members("ddp()")
+        if scope is not owned.innermost_stage(job)[0]:
+            raise UsageError(
+                f"ddp() was called on stage {shown(self.name)} from a stage inside it. Call it on "
+                "pglife.current(), or before entering that stage."
+            )
+        return wrap(job, scope, self.devices, module, ddp_options)
+
+    def lockstep(self, iterable: Iterable[T]) -> Lockstep[T]:
+        """Iterate until the first member runs out or leaves the loop. Every member calls it.
+
+        All stop after the same step, so a ``break`` belongs after that step's collectives.
+        ``len()`` is the least length among the members.
+        """
+        return Lockstep(lambda: self._for_members("lockstep()"), iterable)
+
+    def _open(self, call: str) -> Job:
+        if self._scope not in self._runtime.job.stack:
+            raise UsageError(
+                f"{call} was called on stage {shown(self.name)}, which has ended. Call it inside "
+                "the stage, or on pglife.current()."
+            )
+        self._runtime.require_own_process()
+        return self._runtime.job
+
+    def _for_members(self, call: str) -> tuple[Job, Scope]:
+        job = self._open(call)
+        if not self.member:
+            raise UsageError(
+                f"{call} was called on job rank {self.job_rank}, which is not a member of stage "
+                f"{shown(self.name)}. Put the call under `if stage.member:`."
+            )
+        return job, self._scope
+
+    def __enter__(self) -> NoReturn:
+        raise UsageError(
+            f"stage {shown(self.name)} has already been entered, and a Stage is used once. "
+            "Open another with pglife.stage(...)."
+        )
+
+    def __exit__(self, *_: object) -> None:
+        """Never reached. Without it, ``with`` would raise a TypeError before ``__enter__``."""
+
+
+def handle_of(runtime: Runtime, scope: Scope) -> Stage:
+    """The same object each time, for an open world, stage or split."""
+    groups, plan = cast(DefaultGroups, scope.groups), scope.plan
+    if groups.handle is None:
+        parent = next((each for each in runtime.job.stack if each.groups is groups.parent), None)
+        groups.handle = Stage(
+            name=plan.name,
+            rank=groups.rank,
+            ranks=groups.ranks,
+            job_rank=runtime.job.rank,
+            part=plan.part_name,
+            attempt=plan.attempt,
+            parent=handle_of(runtime, parent) if parent else None,
+            devices=groups.devices,
+            runtime=runtime,
+            scope=scope,
+        )
+    return cast(Stage, groups.handle)

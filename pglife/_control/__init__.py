@@ -1,1 +1,0 @@
-"""How ranks agree: meetings, verdicts, liveness, diagnosis and reports."""

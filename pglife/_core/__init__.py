@@ -1,0 +1,1 @@
+"""The life of a stage and the protocol between ranks, with no torch, socket, thread or clock."""

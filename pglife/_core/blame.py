@@ -1,0 +1,166 @@
+"""Whose fault an exception is, and what this rank then raises."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+import attrs
+
+from pglife._core import keys
+from pglife._core.job import BRIEFLY, Job
+from pglife._core.ports import Fault, Symptom
+from pglife._core.scope import Phase, Scope
+from pglife._core.survey import expire
+from pglife._diagnostics import report
+from pglife._diagnostics.failure import Failure, cause_of, chain, raised
+from pglife._errors import StageError, UsageError
+from pglife._text import duration, shown
+
+logger = logging.getLogger("pglife")
+
+_NEVER_RETRIED = (UsageError, KeyboardInterrupt, SystemExit)
+
+
+def is_success(error: BaseException | None) -> bool:
+    if isinstance(error, SystemExit):
+        return error.code in (None, 0)
+    return error is None or isinstance(error, GeneratorExit)
+
+
+def is_news(job: Job, error: BaseException) -> bool:
+    """Whether an exception in pglife's own code is anything but pglife's report of a failure."""
+    return not (isinstance(error, StageError) and job.failure)
+
+
+def _links(scope: Scope, error: BaseException) -> Iterator[BaseException]:
+    """The exceptions behind ``error`` that arose in this scope and not in one inside it."""
+    for link in chain(error):
+        if id(link) == scope.ambient:
+            return
+        yield link
+        if (cause := cause_of(link)) and cause.through:
+            return
+
+
+def _passing_through(scope: Scope, error: BaseException) -> Failure | None:
+    """The cause that ``error`` brings from inside. An exception raised anew brings none."""
+    cause = cause_of(error)
+    if cause and (isinstance(error, StageError) or keys.is_inside(cause.through, scope.key)):
+        return cause
+    return None
+
+
+def describe(job: Job, scope: Scope, error: BaseException, advice: str = "") -> Failure:
+    if is_success(error):
+        return report.left(scope.plan.name, job.rank, job.who, id(error))
+    return raised(error, scope.plan.name, job.rank, job.who, advice)
+
+
+def interrupt(job: Job, scope: Scope, error: BaseException) -> None:
+    """``error`` has cut short a step that the ranks take together, which fails the scope."""
+    if not is_news(job, error):
+        return
+    failure = _passing_through(scope, error) or describe(job, scope, error)
+    if is_success(error):
+        failure.tag(error)  # it comes from a signal handler, so no failure may take its place
+    job.fail(scope, failure, BRIEFLY)
+
+
+def declare(job: Job, scope: Scope, error: BaseException) -> None:
+    """Make sure that the scope has a verdict. It is a failure, unless the rank had voted."""
+    cause = _passing_through(scope, error)
+    # Whatever was raised after a backend's error may only have come from the garbage that it left.
+    for each in job.scopes:
+        if not (job.failure or cause) and (fault := each.groups.fault()):
+            declare_fault(job, each, fault)
+    if not (job.failure or cause):
+        cause = _behind_symptom(job, scope, error)
+    if not job.failure:
+        cause = cause or describe(job, scope, error, scope.groups.advice())
+        if scope.phase is Phase.ENTERING:
+            cause = attrs.evolve(cause, strands=True)
+        job.fail(scope, cause, BRIEFLY if isinstance(error, KeyboardInterrupt) else None)
+    inherit(job, scope)
+
+
+def inherit(job: Job, scope: Scope) -> None:
+    """An outer failure is this scope's too, unless the store has another verdict for it."""
+    if failure := job.failure:
+        job.fail(scope, failure)
+        job.accept(scope, failure)  # if the store is gone
+
+
+def _behind_symptom(job: Job, scope: Scope, error: BaseException) -> Failure | None:
+    if not (symptom := next(filter(None, map(job.symptom_of, _links(scope, error))), None)):
+        return None
+    with contextlib.suppress(StageError), job.waiting(symptom.doing, place=symptom.place):
+        _await_real_cause(job, scope, symptom)
+    cuts = (cause for each in reversed(job.scopes) for cause in list(each.cuts.values()))
+    return next(cuts, None)
+
+
+def _await_real_cause(job: Job, scope: Scope, symptom: Symptom) -> None:
+    """A broken connection is a victim's error: give the culprit a moment to be found."""
+    if not symptom.timed_out:
+        scope.failed.wait(2 * BRIEFLY)
+    elif not job.failure:
+        limit = duration(symptom.seconds or scope.plan.timeout)
+        expire(job, scope, f"rank {job.rank} waited {limit} in {symptom.doing}")
+
+
+def declare_fault(job: Job, scope: Scope, fault: Fault) -> None:
+    """Blocks for a moment. On any thread."""
+    cuts = len(scope.cuts)
+    with contextlib.suppress(StageError):
+        _await_real_cause(job, scope, fault.symptom)
+    if not scope.failed.is_set() and len(scope.cuts) == cuts:
+        # The peer may have aborted this group over a failure in a stage inside.
+        cause = job.failure or describe(job, scope, fault.error)
+        job.fail(scope, attrs.evolve(cause, origin=0), BRIEFLY)
+
+
+def own_exception(
+    job: Job, scope: Scope, error: BaseException, failure: Failure
+) -> BaseException | None:
+    """What this rank raised of its own accord; None if ``error`` follows from ``failure``."""
+    if not isinstance(error, Exception):
+        return error
+    if failure.ranks == (job.rank,):
+        for link in chain(error):
+            if id(link) == failure.origin:
+                return link
+    if (cause := _passing_through(scope, error)) is not None:
+        return None if isinstance(error, StageError) and cause.token != failure.token else error
+    for link in _links(scope, error):
+        cause = cause_of(link)
+        if job.symptom_of(link) or (cause and cause.token == failure.token):
+            return None
+    # An aborted operation leaves garbage, and the code that read it is not at fault.
+    if any(each.groups.is_spoilt for each in job.scopes) and not failure.is_a(type(error)):
+        message = (
+            "pglife: rank %d raised %s, perhaps on the result of an operation that was aborted."
+        )
+        logger.warning(message, job.rank, shown(error))
+        return None
+    return error
+
+
+def to_raise(scope: Scope, own: BaseException | None, failure: Failure) -> BaseException:
+    error = failure.error() if own is None else own
+    attrs.evolve(failure, through=scope.key).tag(error)
+    return error
+
+
+def may_retry(job: Job, scope: Scope, own: BaseException | None, failure: Failure) -> bool:
+    """This rank's vote."""
+    plan = scope.plan
+    if plan.attempt == plan.attempts or failure.kind in ("lost", "mismatch"):
+        return False
+    # The next attempt would need the outer group that this one has cost.
+    cuts = (cause for each in job.scopes for cause in list(each.cuts.values()))
+    if failure.is_a(*_NEVER_RETRIED) or any(cause.token == failure.token for cause in cuts):
+        return False
+    is_own = own is not None and not isinstance(own, StageError)
+    if is_own and (isinstance(own, _NEVER_RETRIED) or not isinstance(own, plan.retry_on)):
+        return False
+    return failure.is_a(*plan.retry_on)

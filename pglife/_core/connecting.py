@@ -1,0 +1,127 @@
+"""Connects a new group in a way that a failure can end, though the backend's own wait cannot."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from pglife._core import blame, keys, ops
+from pglife._core.barrier import Barrier
+from pglife._core.job import BRIEFLY, Job
+from pglife._core.ports import StoreLost
+from pglife._core.scope import Scope
+from pglife._core.survey import expire
+from pglife._diagnostics.failure import Failure
+from pglife._errors import StageError
+from pglife._text import duration
+
+T = TypeVar("T")
+
+_CONNECTING = 10.0  # seconds that an abort waits for peers which are still connecting
+_NO_HOPE = 0.5  # seconds to wait for a connecting peer that has probably gone
+_TICK = 0.05
+
+
+class Connecting(Generic[T]):
+    """``size`` ranks that have just met wait for each other, each in a call on a thread.
+
+    They finish even after a failure, and hold their exceptions until then, unless one cannot.
+    """
+
+    def __init__(self, job: Job, scope: Scope, group: str, size: int) -> None:
+        self._job, self._size = job, size
+        self._count = Barrier(keys.barrier(group, "connected"), ()).count
+        self._done = job.threads.event()
+        self._given_up: list[Failure] = []
+        self._results: list[T] = []
+        self._errors: list[Exception] = []
+        self._noticed = math.inf  # when it heard of a failure
+        if size > 1:
+            scope.garbage.add(self._count)
+
+    def run(self, scope: Scope, make: Callable[[], T], timeout: float = math.inf) -> T:
+        """With no ``timeout``, the backend has one, and a call left behind does no harm."""
+        job, tasks, began = self._job, [make], self._job.clock.monotonic()
+        let_go: Callable[[bool], None] | None = None
+        while not (self._done.is_set() or self._given_up):
+            try:
+                let_go = let_go or job.threads.start("connect", lambda: self._connect(scope, tasks))
+                if not self._done.wait(_TICK):
+                    self._consider_giving_up(job.clock.monotonic() > began + timeout, timeout)
+            except BaseException as error:
+                if blame.is_news(job, error):
+                    scope.held = error
+                    blame.interrupt(job, scope, error)
+        if self._given_up:
+            job.store.wake()
+        has_ended = self._done.wait(_NO_HOPE / 2)
+        if let_go:
+            let_go(has_ended)
+        if self._results:
+            return self._results.pop()
+        if not has_ended and timeout < math.inf:
+            job.fail(job.scopes[0], self._given_up[0])  # it still holds the device
+        scope.raise_held()
+        if self._given_up:
+            self._errors.clear()
+            job.check()
+        raise self._errors.pop()
+
+    def _connect(self, scope: Scope, tasks: list[Callable[[], T]]) -> None:
+        job, thread = self._job, self._job.threads.current()
+        try:
+            make = tasks.pop()
+        except IndexError:
+            return  # it was started twice, because the first start was interrupted
+        job.connecting[thread] = self._given_up
+        try:
+            self._results.append(make())
+        except Exception as error:
+            self._errors.append(error)
+        del job.connecting[thread], make
+        if self._size > 1 and not self._given_up:
+            with contextlib.suppress(StageError):
+                job.call(ops.add(self._count), within=max(scope.plan.timeout, BRIEFLY))
+        self._done.set()
+
+    def _consider_giving_up(self, is_late: bool, timeout: float) -> None:
+        job = self._job
+        if is_late and not job.failure:
+            expire(job, job.scopes[-1], f"rank {job.rank} did not connect in {duration(timeout)}")
+        if failure := job.failure:
+            self._noticed = min(self._noticed, now := job.clock.monotonic())
+            if is_late or now - self._noticed > (_NO_HOPE if _is_hopeless(failure) else job.grace):
+                self._given_up.append(failure)
+
+    def await_all(self) -> None:
+        """Before an abort. A rank cut off while it connects leaves its other peers waiting."""
+        job, pause = self._job, 0.001
+        deadline = job.clock.monotonic() + min(_CONNECTING, job.grace / 2)
+        with contextlib.suppress(StoreLost):
+            while self._size > 1:
+                (count,) = job.store.call(ops.peek(self._count), within=_NO_HOPE)
+                is_vain = job.failure and _is_hopeless(job.failure)
+                if int(count or 0) >= self._size or is_vain or job.clock.monotonic() > deadline:
+                    return
+                job.clock.sleep(pause := min(2 * pause, _TICK))
+
+
+def _is_hopeless(failure: Failure) -> bool:
+    return failure.kind == "lost" or failure.strands or failure.is_a(KeyboardInterrupt)
+
+
+def require_wanted(job: Job) -> None:
+    """Raise on a thread that connects a group for which its rank has stopped waiting."""
+    for failure in job.connecting.get(job.threads.current(), ()):
+        raise failure.error()
+
+
+def await_key(job: Job, key: str, seconds: float) -> bytes | None:
+    """For a backend that waits in the store. None after ``seconds``."""
+    given_up = job.connecting.get(job.threads.current())
+    stop: Callable[[], Any] = (lambda: job.failure) if given_up is None else (lambda: given_up)
+    with job.reaching_store(seconds):
+        value = job.store.wait(key, seconds, stop, max(seconds, BRIEFLY))
+    if value is None:
+        job.check() if given_up is None else require_wanted(job)
+    return value

@@ -1,0 +1,114 @@
+"""How ranks agree to enter a scope, or to make a group: either all connect or none does."""
+
+import contextlib
+import enum
+from collections.abc import Callable, Sequence
+
+from pglife._core import blame, keys, ops
+from pglife._core.barrier import GO, Barrier, compare, sign, wait
+from pglife._core.job import BRIEFLY, Job
+from pglife._core.scope import Scope
+from pglife._diagnostics import report
+from pglife._errors import StageError
+
+LEAVING = "leaving"  # takes the place of a request, at the entry after a scope's last
+_WITHDRAWN = b"withdrawn"
+
+
+class Decision(enum.Enum):
+    CONNECT = enum.auto()
+    REUSE = enum.auto()
+
+
+def agree(job: Job, parent: Scope, scope: Scope) -> Decision:
+    """Meet the other ranks, which must have the same request."""
+    plan, kept = scope.plan, scope.groups.kept()
+    barrier, within = Barrier(keys.barrier(plan.key, "entry"), plan.ranks), plan.patience
+    # Once all have come here they have left the last stage, whose keys can go with this barrier.
+    own, common = parent.take_remains()
+    scope.garbage.update(barrier.keys(), own, common)
+    # The watcher may have been notified before this rank had the scope open.
+    more = [ops.peek(keys.verdict(plan.key))]
+    if kept:
+        scope.garbage.add(keys.kept(plan.key))
+        more.append(ops.claim(keys.kept(plan.key), kept.encode()))
+    sides, (verdict, *first_kept) = compare(job, scope, barrier, plan.request, within, *more)
+    job.learn(scope, verdict)
+    if sides:
+        disagree(job, parent, scope, sides)
+    job.check()
+    objects = kept is None or any(each != kept.encode() for each in first_kept)
+
+    def meet() -> bytes:
+        before = [ops.delete(key) for key in own]
+        if result := sign(job, barrier, within, objects=objects, before=before, discard=common):
+            return result
+        need = barrier.need(parent.plan.space, "enter", parent.counts["enter"])
+        doing = f"entering {plan.request.partition(',')[0].removesuffix(')')})"
+        return wait(job, scope, barrier, doing, need, plan.limits(plan.ranks), loops_of=parent)
+
+    result = go_ahead(job, scope, barrier, meet)
+    if not scope.held:
+        scope.garbage.difference_update(own, common)
+    if plan.deadline is not None:
+        scope.expires = job.clock.monotonic() + plan.deadline
+        job.alert()
+    return Decision.REUSE if result == GO else Decision.CONNECT
+
+
+def disagree(job: Job, parent: Scope, scope: Scope, sides: Sequence[report.Side]) -> None:
+    leaver = next((side for side in sides if side.text == LEAVING), None)
+    if leaver is None:
+        cause = "ranks entered different stages, or gave different options"
+        remedy = (
+            "Every rank must enter the same stages and groups in the same order, with the same "
+            "options. To run one on some ranks only, give them all the same `ranks=[...]`."
+        )
+        job.fail(scope, report.mismatch(scope.plan.name, cause, sides, remedy))
+    else:
+        what = "the job" if parent is job.scopes[0] else "it"
+        cause = f"rank {leaver.rank} left {what} while others went on to the next stage"
+        remedy = "Every rank must enter every stage. Look for a return or exit that only some take."
+        job.fail(parent, report.mismatch(parent.plan.name, cause, sides, remedy, leaver.rank))
+    job.check()
+
+
+def go_ahead(job: Job, scope: Scope, barrier: Barrier, meet: Callable[[], bytes]) -> bytes:
+    """Run ``meet``, after which the ranks connect. gloo cannot stop waiting for a peer.
+
+    So a rank whose wait is cut short withdraws for all. If it is too late for that, it connects
+    like the rest, and its exception is held until it has.
+    """
+    try:
+        result = meet()
+    except BaseException as error:
+        blame.interrupt(job, scope, error)
+        result = _WITHDRAWN
+        if not (job.failure and job.failure.kind == "lost"):
+            with contextlib.suppress(StageError):
+                (result,) = job.call(ops.claim(barrier.result, _WITHDRAWN), within=BRIEFLY)
+        if result == _WITHDRAWN:
+            raise
+        if blame.is_news(job, error):
+            scope.held = error
+        job.withhold()
+    if result == _WITHDRAWN:
+        job.hear(within=job.grace)
+        job.check()
+    return result
+
+
+def pool(
+    job: Job, scope: Scope, name: str, offer: str, decide: Callable[[dict[int, str]], str]
+) -> str:
+    """Just after its entry, all the scope's ranks learn what one decides from their offers."""
+    plan = scope.plan
+    key = keys.barrier(plan.key, name)
+    barrier = Barrier(key, plan.ranks, lambda offers: GO + decide(offers).encode())
+    scope.garbage.update(barrier.keys())
+
+    def meet() -> bytes:
+        result = sign(job, barrier, plan.patience, offer)
+        return result or wait(job, scope, barrier, name, None, plan.limits(plan.ranks))
+
+    return go_ahead(job, scope, barrier, meet).removeprefix(GO).decode()

@@ -1,0 +1,250 @@
+"""One rank's view of the job: its open scopes, and what has become of each.
+
+A scope has one verdict, a key whose first writer wins. Whoever writes a failure notifies the
+scope's ranks, and their watchers read it. Any thread may fail a scope.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from pglife._core import keys, ops
+from pglife._core.ops import Op
+from pglife._core.ports import Clock, Store, StoreLost, StoreSilent, Symptom, Threads
+from pglife._core.scope import Phase, Scope, Success
+from pglife._diagnostics import report
+from pglife._diagnostics.failure import Failure
+from pglife._diagnostics.snapshot import Need, Stance
+
+BRIEFLY = 1.0  # seconds given to the store where someone is already out of patience
+SUCCESS = b"ok "  # followed by the last rank to finish
+
+
+@attrs.frozen(kw_only=True)
+class Waiting:
+    """A thread's wait inside pglife."""
+
+    doing: str
+    began: float
+    stance: Stance = Stance.WAITING
+    key: str = ""
+    need: Need | None = None
+    drains: bool = False  # it waits for all that is queued on the device
+    place: tuple[str, str] | None = None  # if not that of the thread's stack
+
+
+class Listener:
+    """Is told of what a timeline shows."""
+
+    def waited(self, what: Waiting) -> None: ...
+    def ended(self, scope: Scope) -> None: ...
+
+
+@attrs.define(kw_only=True, eq=False)
+class Job:
+    key: str
+    rank: int
+    members: Sequence[Any]  # each prints as its host and process
+    launchers_store: str = ""  # its address, unless rank 0 hosts the store
+    grace: float
+    store: Store
+    clock: Clock
+    threads: Threads
+    symptom_of: Callable[[BaseException], Symptom | None]
+    listener: Listener = attrs.field(factory=Listener)
+    alert: Callable[[], None] = lambda: None  # tells the liveness thread to look again
+
+    # Outermost first. The user's thread replaces these, and never changes them in place.
+    stack: Sequence[Scope] = ()
+    scopes: Sequence[Scope] = ()  # without those that this rank only passes through
+    told: str = ""  # the token of the last failure that was raised to the user
+    # By thread, and each writes its own.
+    waits: dict[int, Waiting] = attrs.field(factory=dict)
+    connecting: dict[int, list[Failure]] = attrs.field(factory=dict)  # why to give up, if at all
+    # Any thread, under the lock.
+    failure: Failure | None = None  # of the outermost open scope that has failed
+    abandoned: Failure | None = None  # why this rank gave up on the store
+    lock: contextlib.AbstractContextManager[Any] = attrs.field(
+        default=attrs.Factory(lambda self: self.threads.lock(), takes_self=True)
+    )
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def who(self) -> str:
+        return str(self.members[self.rank])
+
+    def stage_of(self, rank: int) -> str:
+        """The name of the innermost open scope that the rank enters too."""
+        found = (each.plan for each in reversed(self.scopes) if rank in each.plan.ranks)
+        return next((plan.name for plan in found), "world")
+
+    # The stack
+
+    def push(self, scope: Scope) -> None:
+        with self.lock:
+            self._set([*(each for each in self.stack if each is not scope), scope])
+            if self.failure:
+                scope.failed.set()
+
+    def pop(self, scope: Scope) -> None:
+        """From here on no other thread writes this scope's keys, so they can be deleted."""
+        with self.lock:
+            self._set([each for each in self.stack if each is not scope])
+
+    def _set(self, stack: Sequence[Scope]) -> None:
+        self.stack, self.scopes = stack, [each for each in stack if each.plan.ranks]
+        self.failure = next((each.failure for each in stack if each.failure), None)
+
+    def outer_failure(self, scope: Scope) -> Failure | None:
+        scopes = self.scopes
+        outer = scopes[: scopes.index(scope)] if scope in scopes else scopes
+        return next((each.failure for each in outer if each.failure), None)
+
+    def check(self) -> None:
+        if failure := self.failure:
+            self.told = failure.token
+            raise failure.error()
+
+    def withhold(self) -> None:
+        """For code that swallows the error of ``check``: the user has yet to hear of it."""
+        self.told = ""
+
+    @contextlib.contextmanager
+    def waiting(self, doing: str, **details: Any) -> Iterator[None]:
+        thread = self.threads.current()
+        outer = self.waits.get(thread)  # a signal handler can wait inside a wait
+        self.waits[thread] = what = Waiting(doing=doing, began=self.clock.monotonic(), **details)
+        try:
+            yield
+        finally:
+            if outer:
+                self.waits[thread] = outer
+            else:
+                del self.waits[thread]
+            self.listener.waited(what)
+
+    # The store
+
+    def call(self, *requests: Op, within: float) -> list[Any]:
+        try:
+            return self.store.call(*requests, within=within)
+        except StoreLost as error:
+            raise self._lose_store(error, within) from None
+
+    @contextlib.contextmanager
+    def reaching_store(self, within: float = math.inf) -> Iterator[None]:
+        try:
+            yield
+        except StoreLost as error:
+            raise self._lose_store(error, within) from None
+
+    def _lose_store(self, error: StoreLost, within: float) -> Exception:
+        """Losing the store, or giving up on it, fails the whole job on this rank."""
+        failure = self._store_failure(error, within)
+        self.abandon(failure)
+        return (self.failure or failure).error()
+
+    def _store_failure(self, error: StoreLost, within: float) -> Failure:
+        ranks, who = [0], f"rank 0 ({self.members[0]}), which hosts the job's store"
+        if self.launchers_store:
+            ranks, who = [], f"the launcher's store at {self.launchers_store}"
+        stage = self.stage_of(ranks[0] if ranks else self.rank)
+        if isinstance(error, StoreSilent):
+            return report.silent_store(stage, ranks, who, within, self.rank)
+        return report.lost(stage, ranks, who, str(error), reporter=1 if ranks else 0)
+
+    def notify(self, ranks: Sequence[int]) -> Op:
+        return notify(self.key, ranks)
+
+    # Verdicts
+
+    def fail(self, scope: Scope, failure: Failure, within: float | None = None) -> None:
+        """Offer ``failure`` as the scope's verdict, and act on whichever verdict stands."""
+        within = self.grace if within is None else within
+        if scope.verdict or scope not in self.scopes:
+            return
+        offer, is_told = failure.encode(), False
+        try:  # without the lock, since the store may be slow
+            (verdict,) = self.store.call(ops.claim(keys.verdict(scope.key), offer), within=within)
+            if verdict == offer:
+                self.store.call(self.notify(scope.plan.ranks), within=within)
+            is_told = True
+            self.learn(scope, verdict)
+        except StoreLost as error:
+            is_silent = isinstance(error, StoreSilent)
+            self.abandon(failure if is_silent else self._store_failure(error, within))
+        finally:
+            if not (is_told or self.abandoned):  # a handler has raised in between
+                with contextlib.suppress(StoreLost):
+                    self.store.call(self.notify(scope.plan.ranks), within=BRIEFLY)
+
+    def learn(self, scope: Scope, verdict: bytes | None) -> None:
+        if verdict and not scope.verdict:
+            is_success = verdict.startswith(SUCCESS)
+            self.accept(
+                scope,
+                Success(int(verdict[len(SUCCESS) :])) if is_success else Failure.decode(verdict),
+            )
+
+    def accept(self, scope: Scope, verdict: Success | Failure) -> None:
+        with self.lock:
+            if scope.verdict or scope not in self.scopes:
+                return
+            scope.verdict = verdict
+            if isinstance(verdict, Success):
+                return
+            self._set(self.stack)
+            for each in self.scopes[self.scopes.index(scope) :]:
+                each.groups.abort(verdict.headline)
+                each.failed.set()
+        self.store.wake()
+        self.alert()
+
+    def abandon(self, failure: Failure) -> None:
+        """Fail the job without waiting for the store. If it is only frozen, it hears on waking."""
+        if not (scopes := self.scopes):
+            return
+        if not scopes[0].verdict:
+            verdict = ops.claim(keys.verdict(scopes[0].key), failure.encode())
+            with contextlib.suppress(StoreLost):
+                self.store.call(verdict, self.notify(range(self.size)), within=0.05)
+        with self.lock:
+            self.accept(scopes[0], failure)
+            self.abandoned = scopes[0].failure
+        self.store.close()
+
+    def hear(self, *more: Op, within: float) -> list[Any]:
+        """Read what has become of the open scopes. Gives the replies to ``more``."""
+        scopes = self.scopes
+        names = (key for s in scopes for key in (keys.verdict(s.key), keys.cuts(s.plan.space)))
+        replies = self.call(*map(ops.peek, names), *more, within=within)
+        for index, scope in enumerate(scopes):
+            self.learn(scope, replies[2 * index])
+        for index, scope in enumerate(scopes):
+            for line in (replies[2 * index + 1] or b"").splitlines():
+                group, _, cause = line.partition(b" ")
+                self.learn_cut(scope, group.decode(), Failure.decode(cause))
+        return replies[2 * len(scopes) :]
+
+    def learn_cut(self, scope: Scope, group: str, cause: Failure) -> None:
+        """One of the scope's groups must be aborted, over a failure in a scope inside it."""
+        with self.lock:
+            if scope not in self.scopes or scope.phase >= Phase.TORN_DOWN or group in scope.cuts:
+                return
+            scope.cuts[group] = cause
+            inside = self.scopes[self.scopes.index(scope) + 1 :]
+            since = inside[0].began if inside else math.inf
+            is_harmless = scope.groups.cut(group, report.cut(cause, scope.plan.name).error, since)
+        if not is_harmless:
+            self.fail(scope, cause)
+
+
+def notify(job: str, ranks: Sequence[int]) -> Op:
+    """Wakes the watchers of these ranks."""
+    return ops.put_all([keys.inbox(job, rank) for rank in ranks], b"1")

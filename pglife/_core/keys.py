@@ -1,0 +1,116 @@
+"""The name of every key in the store. A scope's key counts, so users' names never get there."""
+
+INVITATION = "pglife/door"  # names the prefix of the current job
+ADDRESS = "pglife/address"  # in an adopted group's store, where that is no TCPStore
+
+
+def job(nonce: str) -> str:
+    return f"pglife/{nonce}"
+
+
+def slot(job: str, rank: int) -> str:
+    return f"{job}/rank/{rank}"
+
+
+def roster(job: str) -> str:
+    return f"{job}/roster"
+
+
+def readers(job: str) -> str:
+    return f"{job}/readers"
+
+
+def inbox(job: str, rank: int) -> str:
+    return f"{job}/inbox/{rank}"
+
+
+def question(job: str, detail: int) -> str:
+    return f"{job}/question/{detail:d}"
+
+
+def answer(job: str, rank: int) -> str:
+    return f"{job}/answer/{rank}"
+
+
+def prober(job: str) -> str:
+    return f"{job}/prober"
+
+
+def trace(job: str) -> str:
+    return f"{job}/trace"
+
+
+def doctor(job: str, step: str) -> str:
+    return f"{job}/doctor/{step}"
+
+
+# A scope's own, for all the ranks that enter it
+
+
+def world(job: str) -> str:
+    return f"{job}/world"
+
+
+def child(space: str, number: int) -> str:
+    return f"{space}.{number}"
+
+
+def is_inside(key: str, scope: str) -> bool:
+    return key.startswith(f"{scope}/")
+
+
+def barrier(scope: str, name: str) -> str:
+    return f"{scope}/{name}"
+
+
+def part_of(barrier: str, name: str) -> str:
+    """``first``, ``roll``, ``count`` or ``result``."""
+    return f"{barrier}/{name}"
+
+
+def verdict(scope: str) -> str:
+    return part_of(barrier(scope, "exit"), "result")
+
+
+def kept(scope: str) -> str:
+    return f"{scope}/kept"
+
+
+def shared(scope: str) -> str:
+    return f"{scope}/share"
+
+
+def chunk(blob: str, index: int) -> str:
+    return f"{blob}/{index}"
+
+
+def expiring(scope: str) -> str:
+    return f"{scope}/expiring"
+
+
+def logged(scope: str, period: int) -> str:
+    return f"{scope}/logged/{period}"
+
+
+# Those of the members that share a default group
+
+
+def space(scope: str, part: int) -> str:
+    return f"{scope}/{part}"
+
+
+def step(space: str, series: str, number: int | str) -> str:
+    """A barrier: the nth of its series, or that of the group with this name."""
+    return f"{space}/{series}/{number}"
+
+
+def group(space: str, name: str) -> str:
+    return f"{space}/{name}"
+
+
+def cuts(space: str) -> str:
+    return f"{space}/cuts"
+
+
+def for_torch(space: str) -> str:
+    return f"{space}/torch/"

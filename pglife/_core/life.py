@@ -1,0 +1,259 @@
+"""The life of one scope on one rank: entry, body, verdict, teardown.
+
+The block, the decorator, ``group``, the world and the pytest fixture all go through this. A signal
+handler can raise in any step. Once the body has ended, such an exception is held until the last.
+"""
+
+import contextlib
+import itertools
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from typing import NoReturn, Protocol
+
+from pglife._core import blame, cuts, entry, leaving
+from pglife._core.job import Job
+from pglife._core.leaving import Sequel
+from pglife._core.ports import Groups
+from pglife._core.scope import Phase, Plan, Scope, Success
+from pglife._diagnostics.failure import Failure, cause_of
+from pglife._errors import StageError
+from pglife._text import duration, shown
+
+logger = logging.getLogger("pglife")
+
+_LATECOMER = 0.2  # seconds more for a rank that has already made the stage time out
+
+
+class Commit(Protocol):
+    """What can fail on one rank after its body, and so must come before the verdict."""
+
+    def prepare(self, job: Job, scope: Scope) -> None:
+        """This rank has finished."""
+
+    def commit(self, job: Job, scope: Scope) -> None:
+        """Every rank has finished, and this one has torn the scope down."""
+
+
+def new_scope(job: Job, plan: Plan, groups: Groups) -> Scope:
+    now, ambient = job.clock.monotonic(), id(sys.exc_info()[1])
+    return Scope(plan, groups, job.threads.current(), now, ambient, job.threads.event())
+
+
+def enter(job: Job, scope: Scope) -> bool:
+    """Returns False where the entry failed, and every rank voted to retry."""
+    parent = job.scopes[-1] if job.scopes else scope
+    try:
+        job.push(scope)
+        decision = entry.Decision.CONNECT
+        if scope.plan.ranks:
+            scope.marks = [each.groups.mark() for each in job.scopes]
+            parent.raise_held()  # from the end of the attempt before
+            decision = entry.agree(job, parent, scope)
+        scope.groups.set_up(scope, reuse=decision is entry.Decision.REUSE)
+        scope.raise_held()
+        scope.phase = Phase.RUNNING
+    except BaseException as error:
+        job.push(scope)
+        if leave(job, scope, error):
+            return False
+        raise
+    return True
+
+
+def leave(
+    job: Job, scope: Scope, error: BaseException | None, commit: Commit | None = None
+) -> bool:
+    """End the scope after its body, which raised ``error`` or not.
+
+    Returns whether to run it again. Raises if this rank should raise anything but ``error``.
+    """
+    outcome, sequel = error, Sequel.RAISE
+    try:
+        if scope.plan.ranks:
+            if scope.phase is Phase.RUNNING and blame.is_success(error):
+                scope.phase = Phase.DRAINING
+                outcome = _finish(job, scope, error, commit)
+            _decide(job, scope, outcome)
+            scope.phase = Phase.DECIDED
+            _tear_down(job, scope)
+            scope.phase = Phase.TORN_DOWN
+            if failure := scope.failure:
+                outcome, sequel = _after_failure(job, scope, error, outcome, failure)
+            elif isinstance(outcome, StageError):  # it succeeded before an outer scope failed
+                outcome = error
+                job.withhold()
+        _depart(job, scope, settled=sequel is not Sequel.AWAY)
+        if sequel is Sequel.RETRY:
+            job.scopes[-1].held = scope.take_held()
+            return True
+        if (outcome := _last_word(scope, outcome)) is not None and outcome is not error:
+            _raise_as_it_is(outcome)
+        return False
+    finally:
+        del outcome, error  # a cycle through this frame would keep the stage's tensors
+
+
+def run(
+    enter: Callable[[int], Scope | None],
+    body: Callable[[Scope], None],
+    leave: Callable[[Scope, BaseException | None], bool],
+) -> None:
+    """Run ``body`` in one attempt after another, until one is not retried."""
+    for attempt in itertools.count(1):  # in the last, every rank votes against a retry
+        if (scope := enter(attempt)) is None:
+            continue
+        try:
+            body(scope)
+        except BaseException as error:
+            if not leave(scope, error):
+                raise
+        else:
+            if not leave(scope, None):
+                return
+
+
+@contextlib.contextmanager
+def _holding(scope: Scope) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if scope.held is None or not isinstance(error, StageError):
+            scope.held = error
+
+
+def _finish(
+    job: Job, scope: Scope, error: BaseException | None, commit: Commit | None
+) -> BaseException | None:
+    """Returns the exception that the rank has to answer for."""
+    with _holding(scope):
+        job.check()
+        scope.groups.drain()
+        if commit and len(scope.plan.ranks) > 1:
+            commit.prepare(job, scope)
+            leaving.await_all(job, scope)
+            scope.groups.tear_down()
+            commit.commit(job, scope)
+        leaving.vote(job, scope)
+    is_a_handlers = error is not None and cause_of(error) and isinstance(scope.held, StageError)
+    try:
+        return error if is_a_handlers or scope.held is None else scope.held
+    finally:
+        scope.held = None
+        del error
+
+
+def _decide(job: Job, scope: Scope, outcome: BaseException | None) -> None:
+    try:
+        if not scope.verdict and outcome is not None:
+            with _holding(scope):
+                blame.declare(job, scope, outcome)
+        if not scope.verdict and scope.held:
+            with _holding(scope):
+                blame.interrupt(job, scope, scope.held)
+                blame.inherit(job, scope)
+        if not scope.verdict and scope.held:  # it is interrupted whenever it tries
+            job.accept(scope, blame.describe(job, scope, scope.held))
+    finally:
+        del outcome
+
+
+def _tear_down(job: Job, scope: Scope) -> None:
+    groups = scope.groups
+    if failure := scope.failure:
+        with _holding(scope):
+            cuts.cut_unsettled(job, scope, failure)
+    with _holding(scope):
+        with job.lock:  # another thread may be halfway through failing the scope
+            if scope.failed.is_set() and job.failure:
+                groups.abort(job.failure.headline)
+        if not groups.await_abort(job.grace) and job.failure:
+            stuck_too_long(job, job.failure, "the teardown of an aborted group")
+    with _holding(scope):
+        groups.tear_down()
+    with _holding(scope):
+        groups.await_abort(job.grace)  # one that an outer failure has just begun
+        _log_end(job, scope)
+
+
+def _after_failure(
+    job: Job,
+    scope: Scope,
+    error: BaseException | None,
+    outcome: BaseException | None,
+    failure: Failure,
+) -> tuple[BaseException, Sequel]:
+    """Returns what to raise, unless the sequel is a retry."""
+    assert outcome is not None
+    own, sequel = blame.own_exception(job, scope, outcome, failure), None
+    is_leaving = scope.held or (error is not None and blame.is_success(error))
+    retry = not is_leaving and blame.may_retry(job, scope, own, failure)
+    # A launcher kills every rank once one exits, so all wait for one that is at work. After a
+    # timeout, that wait is left to the world's end.
+    hurried = failure.kind == "timeout" and not retry and scope is not job.scopes[0]
+    try:
+        within = _LATECOMER if hurried else job.grace
+        with _holding(scope):
+            sequel = leaving.acknowledge(job, scope, retry=retry, within=within)
+        if sequel is None:
+            with _holding(scope):
+                sequel = leaving.acknowledge(job, scope, retry=False, within=0)
+        plan = scope.plan
+        if sequel is not Sequel.RETRY:
+            job.told = failure.token
+        elif job.rank == plan.ranks[0]:
+            message = "pglife: %s; starting attempt %d of %d."
+            logger.warning(message, failure.headline, plan.attempt + 1, plan.attempts)
+        return blame.to_raise(scope, own, failure), sequel or Sequel.AWAY
+    finally:
+        del own, error, outcome
+
+
+def _depart(job: Job, scope: Scope, *, settled: bool) -> None:
+    if scope.plan.ranks and len(job.scopes) > 1:
+        with _holding(scope):
+            leaving.depart(job, job.scopes[-2], scope, settled=settled)
+    with _holding(scope):
+        scope.groups.close(settled=settled)
+    job.pop(scope)
+
+
+def _last_word(scope: Scope, outcome: BaseException | None) -> BaseException | None:
+    """What a handler raised is never swallowed."""
+    if (held := scope.take_held()) is None:
+        return outcome
+    if held.__context__ is None and held is not outcome:
+        held.__context__ = outcome
+    return blame.to_raise(scope, held, scope.failure) if scope.failure else held
+
+
+def _log_end(job: Job, scope: Scope) -> None:
+    plan, verdict = scope.plan, scope.verdict
+    if not plan.is_stage:
+        return
+    if job.rank == plan.ranks[0] and logger.isEnabledFor(logging.INFO):
+        seconds = duration(job.clock.monotonic() - scope.began)
+        outcome = f"failed after {seconds}"
+        if isinstance(verdict, Success):
+            outcome = f"finished in {seconds}; rank {verdict.slowest} was the slowest"
+        logger.info("pglife: stage %s %s", shown(plan.name), outcome)
+    job.listener.ended(scope)
+
+
+def stuck_too_long(job: Job, cause: Failure, where: str) -> None:
+    error = cause.error()
+    job.threads.end_process(
+        f"pglife.{type(error).__name__}: {error}\n"
+        f"pglife: rank {job.rank} exits, because it is still inside {where} after "
+        f"{duration(job.grace)}."
+    )
+
+
+def _raise_as_it_is(error: BaseException) -> NoReturn:
+    """Raise without chaining on the torch error that it replaces."""
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        error.__context__ = context
+        del error

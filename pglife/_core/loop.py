@@ -1,0 +1,96 @@
+"""A lockstep loop: before each step the members meet. One that has no item writes the stop."""
+
+import itertools
+import json
+
+from pglife._core import ops
+from pglife._core.barrier import GO, Barrier, sign, wait
+from pglife._core.job import BRIEFLY, Job
+from pglife._core.ops import Op
+from pglife._core.ports import StoreLost
+from pglife._core.scope import Scope
+from pglife._core.steps import all_or_nothing, numbered
+
+RAN_OUT, LEFT = "ran out", "left the loop"
+
+
+class Loop:
+    def __init__(self, job: Job, scope: Scope) -> None:
+        for each in [each for each in scope.loops if each.left]:
+            each.stop(LEFT)
+        self._job, self._scope, self._timeout = job, scope, scope.plan.timeout
+        self._series = f"loop{scope.count('loop')}"
+        self._lock = job.threads.lock()  # so that no stop is written once this rank has ended it
+        self._is_told = self._is_over = False
+        self.steps = 0
+        self.left = False
+        self.stopped_by: tuple[int, str] | None = None  # a rank, and why
+        scope.loops.append(self)
+
+    def _step(self, offset: int = 1) -> Barrier:
+        return numbered(self._scope, self._series, self.steps + offset)
+
+    def _ending(self) -> Barrier:
+        return numbered(self._scope, self._series, "end")
+
+    def keys(self) -> list[str]:
+        """Those that may exist while this rank has not ended the loop."""
+        barriers = *map(self._step, range(3)), self._ending()
+        return list(itertools.chain.from_iterable(map(Barrier.keys, barriers)))
+
+    def advance(self) -> bool:
+        """Whether every member has an item for the next step."""
+        job, scope, step = self._job, self._scope, self._step()
+        if self._is_over:
+            return False
+        with all_or_nothing(job, scope):
+            number = scope.counts[self._series] = self.steps + 1
+            if not (result := sign(job, step, self._timeout, discard=self._step(0).keys())):
+                need = step.need(scope.plan.space, self._series, number)
+                result = wait(job, scope, step, "lockstep", need, [(self._timeout, step.ranks)])
+            if result == GO:
+                self.steps += 1
+                return True
+            rank, why = json.loads(result)
+            self.stopped_by = rank, why
+            self._end()
+        return False
+
+    def stop(self, why: str) -> None:
+        if not self._is_over:
+            with all_or_nothing(self._job, self._scope):
+                self._end(self._stop(why))
+
+    def _stop(self, why: str) -> Op:
+        return ops.claim(self._step().result, json.dumps([self._job.rank, why]).encode())
+
+    def _end(self, *before: Op) -> None:
+        """The last member to end the loop deletes its keys."""
+        with self._lock:
+            self._is_over = True
+        sign(self._job, self._ending(), self._timeout, before=before, discard=self.keys())
+        if not self.steps:  # then some member may never begin it
+            self._scope.garbage.update(self.keys())
+        self._scope.loops.remove(self)
+        self._scope.counts.pop(self._series, None)
+
+    def leave(self) -> None:
+        """For a finaliser: never blocks, and the liveness thread tells the others."""
+        self.left = True
+        self._job.alert()
+
+    def tell_others(self) -> None:
+        """On that thread, which a frozen store must not hold. It tries again at its next turn."""
+        with self._lock:
+            if self._is_told or self._is_over:
+                return
+            try:
+                self._job.store.call(self._stop(LEFT), within=BRIEFLY / 2)
+                self._is_told = True
+            except StoreLost:
+                self._scope.garbage.add(self._step().result)  # it may yet arrive
+
+    def others_have_gone_on(self, result: str) -> bool:
+        peeks = ops.peek(self._step().count), ops.peek(result)
+        stepping, finished = self._job.call(*peeks, within=self._timeout)
+        return bool(stepping) and not finished

@@ -1,0 +1,124 @@
+"""What the core is handed. ``_runtime`` has the real ones, and the tests have simulated ones."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import attrs
+
+from pglife._core.ops import Op
+
+
+class StoreLost(Exception):
+    """The store refused or closed the connection."""
+
+
+class StoreSilent(StoreLost):
+    """The store did not answer in time. It may be frozen."""
+
+
+class Store(Protocol):
+    """For any number of threads."""
+
+    def call(self, *ops: Op, within: float = math.inf) -> list[Any]:
+        """Run the requests in order. Raises ``StoreSilent`` after ``within`` seconds."""
+
+    def wait(
+        self, key: str, within: float, stop: Callable[[], object] = ..., patience: float = ...
+    ) -> bytes | None:
+        """The key's value, or None if the time passes or ``stop`` comes true first.
+
+        ``patience`` bounds the reading of a value that has come.
+        """
+
+    def wake(self) -> None:
+        """End the waits whose ``stop`` has come true."""
+
+    def close(self) -> None:
+        """End every call in progress, and refuse new ones."""
+
+
+class Clock(Protocol):
+    def monotonic(self) -> float: ...
+    def sleep(self, seconds: float, /) -> None: ...
+
+
+class Event(Protocol):
+    def set(self) -> None: ...
+    def is_set(self) -> bool: ...
+    def wait(self, timeout: float, /) -> bool: ...
+
+
+class Threads(Protocol):
+    def current(self) -> int: ...
+    def event(self) -> Event: ...
+
+    def lock(self) -> contextlib.AbstractContextManager[Any]:
+        """One that its holder may take again, as a signal handler does."""
+
+    def start(self, name: str, task: Callable[[], None], /) -> Callable[[bool], None]:
+        """Gives what lets go of the thread, given whether its task has ended."""
+
+    def end_process(self, message: str, /) -> None: ...
+
+
+@attrs.frozen(kw_only=True)
+class Symptom:
+    """An error of a connection, which may well be another rank's fault."""
+
+    doing: str
+    place: tuple[str, str] | None = None
+    timed_out: bool = False
+    seconds: float | None = None  # for which it waited, if that is known
+
+
+@attrs.frozen
+class Fault:
+    """An error of queued work, which no call has raised."""
+
+    error: Exception
+    symptom: Symptom
+
+
+class Groups(Protocol):
+    """The process groups of one scope on one rank, and whatever else it sets up."""
+
+    is_spoilt: bool  # work was cut short on a device, and may have left garbage
+
+    # On the thread that opened the scope
+
+    def kept(self) -> str | None:
+        """The key of the group that it could reuse; '' if it needs none, None if it will not."""
+
+    def set_up(self, scope: Any, /, *, reuse: bool) -> None: ...
+
+    def drain(self) -> None:
+        """Wait for the rank's work, and raise if it has not ended well."""
+
+    def tear_down(self) -> None:
+        """Undo as much of ``set_up`` as was done. Safe to repeat."""
+
+    def close(self, *, settled: bool) -> None:
+        """The very last step. ``settled``: no other rank is still inside the scope."""
+
+    def advice(self) -> str: ...
+    def mark(self) -> object: ...
+
+    def unsettled(self, mark: Any, /) -> list[str]:
+        """The keys of groups with work, since ``mark``, that the others will never match."""
+
+    def hold_the_thread(self) -> bool:
+        """Whether the thread's later calls, on any group, would never run."""
+
+    # On any thread
+
+    def fault(self) -> Fault | None: ...
+
+    def abort(self, cause: str, /) -> None:
+        """End all work, now and on groups that come later. Adopted groups are spared."""
+
+    def cut(self, key: str, error: Callable[[], Exception], since: float, /) -> bool:
+        """Abort one group, whose later use raises. False if work from before ``since`` is lost."""
+
+    def await_abort(self, seconds: float, /) -> bool: ...

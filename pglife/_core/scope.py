@@ -1,0 +1,125 @@
+"""One rank's state of a world, of a stage's attempt, or of the block of a ``group``."""
+
+import collections
+import enum
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import attrs
+
+from pglife._core import keys
+from pglife._core.ports import Event, Groups
+from pglife._diagnostics.failure import Failure
+
+Limit = tuple[float, Sequence[int]]  # seconds, and the ranks that must have come by then
+
+
+class Phase(enum.IntEnum):
+    ENTERING = enum.auto()
+    RUNNING = enum.auto()
+    DRAINING = enum.auto()
+    DECIDED = enum.auto()
+    TORN_DOWN = enum.auto()
+
+
+@attrs.frozen
+class Success:
+    slowest: int
+
+
+@attrs.frozen(kw_only=True)
+class Plan:
+    """What is known before the entry."""
+
+    key: str  # never used before
+    name: str
+    request: str  # the call as it could have been written, on which the ranks must agree
+    ranks: Sequence[int]  # all that enter it, by job rank; empty if this rank only passes through
+    members: Sequence[int]  # those that share this rank's default group; empty for a non-member
+    timeout: float
+    part: int = 0
+    part_name: str | None = None
+    attempt: int = 1
+    attempts: int = 1
+    retry_on: tuple[type[BaseException], ...] = (Exception,)
+    deadline: float | None = None  # in seconds from its entry
+    group_limit: Limit | None = None  # for the members of a ``group``, at its entry and exit
+    is_stage: bool = True
+    times_exit: bool = True
+
+    @property
+    def space(self) -> str:
+        return keys.space(self.key, self.part)
+
+    @property
+    def patience(self) -> float:
+        """Non-members wait as long as the members live."""
+        return self.timeout if self.members else math.inf
+
+    def limits(self, ranks: Sequence[int]) -> list[Limit]:
+        own = [(self.timeout, ranks)] if self.members else []
+        return [*own, self.group_limit] if self.group_limit else own
+
+
+class OpenLoop(Protocol):
+    left: bool
+
+    def stop(self, why: str) -> None: ...
+    def tell_others(self) -> None: ...
+    def others_have_gone_on(self, result: str) -> bool: ...
+    def keys(self) -> list[str]: ...
+
+
+@attrs.define(eq=False)
+class Scope:
+    plan: Plan
+    groups: Groups
+    thread: int
+    began: float
+    ambient: int  # id() of the exception that was being handled at its entry
+
+    # Any thread, under the job's lock
+    failed: Event  # it, or a scope around it
+    verdict: Success | Failure | None = None
+    cuts: dict[str, Failure] = attrs.field(factory=dict)  # groups lost to failures inside it
+
+    # The thread that opened it
+    phase: Phase = Phase.ENTERING
+    expires: float = math.inf
+    marks: Sequence[object] = ()  # of the groups of each open scope, at its entry
+    held: BaseException | None = None  # raised in a step that must not be left half done
+    counts: collections.Counter[str] = attrs.field(factory=collections.Counter)
+    loops: list[OpenLoop] = attrs.field(factory=list)
+    # The keys of the last scope inside: this rank's own, and those that others may still read.
+    remains: tuple[Sequence[str], Sequence[str]] = (), ()
+
+    # Keys that nobody reads once all have finished. Any thread adds those that it writes.
+    garbage: set[str] = attrs.field(factory=set)
+
+    @property
+    def key(self) -> str:
+        return self.plan.key
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.verdict if isinstance(self.verdict, Failure) else None
+
+    def count(self, counter: str) -> int:
+        self.counts[counter] += 1
+        return self.counts[counter]
+
+    def next_key(self) -> str:
+        return keys.child(self.plan.space, self.count("enter"))
+
+    def take_remains(self) -> tuple[Sequence[str], Sequence[str]]:
+        remains, self.remains = self.remains, ((), ())
+        return remains
+
+    def take_held(self) -> BaseException | None:
+        held, self.held = self.held, None
+        return held
+
+    def raise_held(self) -> None:
+        if self.held is not None:
+            raise self.take_held()  # type: ignore[misc]

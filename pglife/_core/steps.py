@@ -1,0 +1,133 @@
+"""What the members of a stage do together in its body: barriers, and making groups and models."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from pglife._core import blame, entry, keys, ops
+from pglife._core.barrier import GO, Barrier, Decide, compare, sign, wait
+from pglife._core.job import Job
+from pglife._core.scope import Scope
+from pglife._diagnostics import report
+from pglife._diagnostics.snapshot import Stance
+from pglife._text import shown
+
+
+@contextlib.contextmanager
+def all_or_nothing(job: Job, scope: Scope) -> Iterator[None]:
+    """A rank that has signed in and stops waiting puts the members out of step for good."""
+    job.check()
+    try:
+        yield
+    except BaseException as error:
+        blame.interrupt(job, scope, error)
+        raise
+
+
+def numbered(scope: Scope, series: str, number: int | str, decide: Decide | bytes = GO) -> Barrier:
+    return Barrier(keys.step(scope.plan.space, series, number), scope.plan.members, decide)
+
+
+def _meet_next(
+    job: Job,
+    scope: Scope,
+    series: str,
+    doing: str,
+    timeout: float,
+    offer: str = "",
+    decide: Decide | bytes = GO,
+    stance: Stance = Stance.WAITING,
+) -> bytes:
+    """Hold the series' current barrier, which deletes the keys of the one before."""
+    number = scope.counts[series]
+    current, previous = numbered(scope, series, number, decide), numbered(scope, series, number - 1)
+    spent = [previous.first, *previous.keys()]
+    scope.garbage.update(current.keys())
+    if not (result := sign(job, current, timeout, offer, discard=spent)):
+        need, limits = current.need(scope.plan.space, series, number), [(timeout, current.ranks)]
+        result = wait(job, scope, current, doing, need, limits, stance=stance, loops_of=scope)
+    scope.garbage.difference_update(spent)
+    return result
+
+
+def _differ(job: Job, scope: Scope, cause: str, sides: Sequence[report.Side], remedy: str) -> None:
+    job.fail(scope, report.mismatch(scope.plan.name, cause, sides, remedy))
+    job.check()
+
+
+def barrier(job: Job, scope: Scope, name: str | None, timeout: float) -> None:
+    doing = "barrier" if name is None else f"barrier {shown(name)}"
+    with all_or_nothing(job, scope):
+        current = numbered(scope, "barrier", scope.count("barrier"))
+        if sides := compare(job, scope, current, f"barrier({name!r})", timeout)[0]:
+            remedy = "Every member must reach the same barriers, in the same order."
+            _differ(job, scope, "ranks are at different barriers", sides, remedy)
+        _meet_next(job, scope, "barrier", doing, timeout, stance=Stance.BARRIER)
+
+
+def same_group(job: Job, scope: Scope, name: str, ranks: Sequence[int], timeout: float) -> Barrier:
+    """Fail the stage if an earlier member gave this new group other ranks. Waits for nobody."""
+    gate = Barrier(keys.step(scope.plan.space, "group", name), ranks)
+    with all_or_nothing(job, scope):
+        if sides := compare(job, scope, gate, f"new_group of job ranks {list(ranks)}", timeout)[0]:
+            remedy = (
+                "Every member must make every group, with the same ranks and in the same order."
+            )
+            _differ(job, scope, "ranks asked for different subgroups in one call", sides, remedy)
+    return gate
+
+
+def gate(
+    job: Job, scope: Scope, name: str, ranks: Sequence[int], number: int | None, timeout: float
+) -> None:
+    """Wait until all of a new group's ranks are about to connect, which then takes moments."""
+    gate = same_group(job, scope, name, ranks, timeout)
+    need = gate.need(scope.plan.space, "new_group", number) if number else None
+    scope.garbage.update(gate.keys())
+
+    def meet() -> bytes:
+        result = sign(job, gate, timeout)
+        return result or wait(job, scope, gate, "new_group", need, [(timeout, ranks)])
+
+    with all_or_nothing(job, scope):
+        entry.go_ahead(job, scope, gate, meet)
+
+
+def same_model(job: Job, scope: Scope, tensors: Sequence[str]) -> None:
+    """Fail the stage if the members' tensors differ. Each is a name, a NUL and what must agree."""
+    job.check()
+    key, timeout = keys.step(scope.plan.space, "model", scope.count("model")), scope.plan.timeout
+    scope.garbage.add(key)
+    text = "\n".join([str(job.rank), *(line.replace("\n", " ") for line in tensors)])
+    (first,) = job.call(ops.claim(key, text.encode()[: ops.MAX_VALUE]), within=timeout)
+    rank, *theirs = first.decode(errors="replace").split("\n")
+    mine = text.split("\n")[1:]
+    if len(first) == ops.MAX_VALUE or (pair := first_difference(theirs, mine)) is None:
+        barrier(job, scope, "ddp()", timeout)  # or the first to come would not hear the rest
+        return
+    sides = [
+        report.Side(who, line.replace("\0", ": "))
+        for who, line in zip((int(rank), job.rank), pair, strict=True)
+    ]
+    remedy = "DDP needs the same parameters and buffers on every member. Build them the same way."
+    _differ(job, scope, "the ranks' models differ", sides, remedy)
+
+
+def first_difference(theirs: Sequence[str], mine: Sequence[str]) -> tuple[str, str] | None:
+    for index in range(max(len(theirs), len(mine))):
+        a, b = (side[index] if index < len(side) else "no more tensors" for side in (theirs, mine))
+        if a.rpartition("\0")[2] != b.rpartition("\0")[2]:
+            return a, b
+    return None
+
+
+def shortest(job: Job, scope: Scope, length: int | None) -> int | None:
+    """The least of the lengths that the members know."""
+
+    def least(offers: dict[int, str]) -> bytes:
+        return b"%d" % min((int(offer) for offer in offers.values() if offer), default=-1)
+
+    with all_or_nothing(job, scope):
+        scope.count("length")
+        offer = "" if length is None else str(length)
+        result = _meet_next(job, scope, "length", "lockstep", scope.plan.timeout, offer, least)
+    return None if int(result) < 0 else int(result)

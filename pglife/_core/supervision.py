@@ -1,0 +1,44 @@
+"""What the liveness thread does about deaths and the clock. Each of its store calls is brief."""
+
+import contextlib
+from collections.abc import Sequence
+
+from pglife._core import leaving
+from pglife._core.job import BRIEFLY, Job
+from pglife._core.scope import Phase, Scope
+from pglife._core.survey import expire
+from pglife._diagnostics import report
+from pglife._diagnostics.failure import Failure
+from pglife._errors import StageError
+from pglife._text import duration
+
+
+def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Failure | None) -> None:
+    """``reason`` is what the first of them said before it went."""
+    if not (scopes := job.scopes):
+        return
+    reporter = next(rank for rank in range(job.size) if rank not in ranks)
+    lost = reason or report.lost(job.stage_of(ranks[0]), ranks, who, why, reporter)
+    if 0 in ranks and not job.launchers_store:
+        job.abandon(lost)  # the store's sockets may live on in that rank's forked workers
+        return
+    job.fail(scopes[0], lost, 2 * BRIEFLY)
+    with contextlib.suppress(StageError):
+        for rank in ranks:
+            leaving.sign_for_lost(job, scopes[0], rank)
+
+
+def timed(job: Job) -> list[Scope]:
+    """The scopes whose deadline still counts."""
+    return [s for s in job.scopes if s.phase < Phase.DECIDED and not (s.verdict or job.failure)]
+
+
+def tend(job: Job) -> None:
+    """See to deadlines, and to loops that were left by a ``break``."""
+    for scope in timed(job):
+        if job.clock.monotonic() >= scope.expires and not job.failure:
+            cause = f"its deadline of {duration(scope.plan.deadline or 0)} passed"
+            expire(job, scope, cause, option="deadline")
+        for loop in list(scope.loops):
+            if loop.left:
+                loop.tell_others()

@@ -1,0 +1,68 @@
+"""Asking ranks what they are doing.
+
+A rank's watcher waits on its inbox. A question is a counter that has gone up, and an answer is a
+snapshot that names the counters it saw, so it was taken after the question was asked.
+"""
+
+from collections.abc import Callable, Sequence
+
+from pglife._core import keys, ops
+from pglife._core.job import BRIEFLY, Job, notify
+from pglife._core.ports import Clock, Store
+from pglife._core.scope import Scope
+from pglife._diagnostics import report
+from pglife._diagnostics.snapshot import Detail, Snapshot
+
+_FOR_A_REPORT = 0.4  # seconds that a timeout's report waits to hear where each rank is
+
+
+def survey(
+    store: Store,
+    clock: Clock,
+    job: str,
+    ranks: Sequence[int],
+    detail: Detail,
+    within: float,
+    *,
+    patience: float = BRIEFLY,
+    pause: Callable[[float], object] | None = None,
+) -> dict[int, Snapshot]:
+    """Fresh snapshots of those ``ranks`` that answer in time. ``patience`` bounds each call."""
+    deadline, interval = clock.monotonic() + within, 0.001
+    number, _ = store.call(ops.add(keys.question(job, detail)), notify(job, ranks), within=patience)
+    answers: dict[int, Snapshot] = {}
+    while len(answers) < len(ranks) and clock.monotonic() < deadline:
+        (pause or clock.sleep)(interval := min(2 * interval, 0.05))
+        latest = last_answers(store, job, [r for r in ranks if r not in answers], patience)
+        answers |= {rank: each for rank, each in latest.items() if each.answers[detail] >= number}
+    return answers
+
+
+def last_answers(
+    store: Store, job: str, ranks: Sequence[int], patience: float
+) -> dict[int, Snapshot]:
+    found = store.call(*(ops.peek(keys.answer(job, rank)) for rank in ranks), within=patience)
+    return {rank: Snapshot.decode(data) for rank, data in zip(ranks, found, strict=True) if data}
+
+
+def read_inbox(job: Job, within: float) -> tuple[int, ...]:
+    """For a watcher that has been notified. Gives the latest question at each level of detail."""
+    job.call(ops.delete(keys.inbox(job.key, job.rank)), within=within)  # first: news may follow
+    questions = (ops.peek(keys.question(job.key, detail)) for detail in Detail)
+    return tuple(int(each or 0) for each in job.hear(*questions, within=within))
+
+
+def expire(
+    job: Job, scope: Scope, cause: str, missing: Sequence[int] = (), option: str = "timeout"
+) -> None:
+    """Fail the scope for being late, with where each rank is. One rank asks for them all."""
+    plan, key, mine = scope.plan, keys.expiring(scope.key), b"%d" % job.rank
+    scope.garbage.add(key)
+    if job.call(ops.claim(key, mine), within=BRIEFLY) != [mine] and scope.failed.wait(BRIEFLY):
+        return
+    with job.reaching_store(BRIEFLY):
+        found = survey(job.store, job.clock, job.key, plan.ranks, Detail.PLACE, _FOR_A_REPORT)
+    failure = report.timeout(
+        plan.name, cause, plan.ranks, found, missing=missing, reporter=job.rank, option=option
+    )
+    job.fail(scope, failure, BRIEFLY)

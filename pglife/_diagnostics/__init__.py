@@ -1,0 +1,1 @@
+"""From snapshots to a diagnosis, and from a diagnosis to text."""

@@ -1,0 +1,121 @@
+"""From two rounds of snapshots to a proof of deadlock, or to nothing. Pure.
+
+The snapshots of one round are taken at different moments. But the second round begins after the
+first has ended, so the ranks that did not move between the two were all in those states at once.
+"""
+
+import collections
+import functools
+from collections.abc import Iterable
+
+import attrs
+
+from pglife._diagnostics.snapshot import COLLECTIVE, Need, OpenStage, Snapshot, Snapshots, Stance
+from pglife._text import unpack_ranks
+
+# These can finish on one rank before every rank has started them, and may be mid-transfer.
+_ROOTED = ("broadcast", "gather", "scatter", "reduce")
+_QUIET = 0.25  # of one core
+
+
+@attrs.frozen
+class Deadlock:
+    stage: OpenStage  # the innermost that holds every rank of the proof
+    ranks: tuple[int, ...]
+    number: int | None = None  # set if the ranks are in different collectives of this number
+
+
+def diagnose(before: Snapshots, after: Snapshots) -> Deadlock | None:
+    steady = {r: now for r, now in after.items() if r in before and before[r].mark == now.mark}
+    ranks, number = _mismatch(steady)
+    if not ranks:
+        ranks = _cycle({r: now for r, now in steady.items() if _is_blocked(before[r], now)})
+    if not ranks:
+        ranks = _left_behind(before, steady)
+    paths = [[stage.key for stage in steady[rank].stages] for rank in ranks]
+    # A key names its stage's whole path, so the levels that agree are the outermost ones.
+    depth = sum(len(set(keys)) == 1 for keys in zip(*paths, strict=False))
+    if not depth:
+        return None
+    return Deadlock(steady[ranks[0]].stages[depth - 1], tuple(ranks), number)
+
+
+def _mismatch(steady: Snapshots) -> tuple[list[int], int | None]:
+    ops: dict[tuple[int, str], dict[int, str]] = collections.defaultdict(dict)
+    for rank, snapshot in steady.items():
+        for need in snapshot.pending:
+            ops[need.number, need.owner][rank] = need.op
+    for (number, _), by_rank in sorted(ops.items()):
+        if len(set(by_rank.values())) > 1:
+            return sorted(by_rank), number
+    return [], None
+
+
+def _left_behind(before: Snapshots, steady: Snapshots) -> list[int]:
+    """Ranks with queued work for one that has finished their stage, wherever they may block."""
+    finished: dict[str, dict[int, Snapshot]] = collections.defaultdict(dict)
+    for rank, now in steady.items():
+        if now.stance is Stance.FINISHED and now.stages and _is_blocked(before[rank], now):
+            finished[now.stages[-1].key][rank] = now
+    for key, gone in finished.items():
+        awaited = functools.cache(functools.partial(lacking, snapshots=gone))
+        stuck = {
+            rank: frozenset[int]().union(*map(awaited, set(now.queued) & set(before[rank].queued)))
+            for rank, now in steady.items()
+            if now.queued and now.stages[-1].key == key
+        }
+        if ranks := [rank for rank in stuck if stuck[rank]]:
+            return sorted(frozenset(ranks).union(*set(stuck.values())))
+    return []
+
+
+def _is_blocked(then: Snapshot, now: Snapshot) -> bool:
+    if not (then.blocked and now.blocked and then.alone and now.alone and now.needs):
+        return False
+    if (then.needs, then.needs_all) != (now.needs, now.needs_all):
+        return False
+    if now.needs_all:
+        return True  # a wait for a device spins, so the CPU says nothing
+    rooted = any(need.counter == COLLECTIVE and need.op in _ROOTED for need in now.needs)
+    return not (now.inferred or rooted) or now.cpu - then.cpu < _QUIET * (now.clock - then.clock)
+
+
+def lacking(need: Need, snapshots: Snapshots) -> frozenset[int]:
+    """The ranks that are known not to have done what ``need`` waits for."""
+    return frozenset(
+        rank
+        for rank in unpack_ranks(need.ranks)
+        if rank in snapshots
+        and (counters := snapshots[rank].progress.get(need.owner)) is not None
+        and counters.get(need.counter, 0) < need.number
+    )
+
+
+def _cycle(blocked: Snapshots) -> list[int]:
+    """The smallest set of ranks that wait only for each other."""
+    awaited = functools.cache(lambda need: lacking(need, blocked))
+    # Ranks with the same needs share their fate, which keeps a large job's graph small.
+    alike: dict[tuple[tuple[Need, ...], bool], set[int]] = collections.defaultdict(set)
+    for rank, snapshot in blocked.items():
+        alike[snapshot.needs, snapshot.needs_all].add(rank)
+    stuck = set(blocked)
+
+    def may_go_on(needs: tuple[Need, ...], needs_all: bool) -> bool:
+        return (all if needs_all else any)(awaited(need).isdisjoint(stuck) for need in needs)
+
+    while free := [wait for wait in alike if may_go_on(*wait)]:
+        for wait in free:
+            stuck -= alike.pop(wait)
+
+    def reach(start: Iterable[Need]) -> set[int]:
+        found: set[int] = set()
+        seen, todo = set(start), list(start)
+        while todo:
+            ranks = (awaited(todo.pop()) & stuck) - found
+            found |= ranks
+            fresh = {need for rank in ranks for need in blocked[rank].needs} - seen
+            seen |= fresh
+            todo += fresh
+        return found
+
+    return min((sorted(reach(needs)) for needs, _ in alike), key=len, default=[])

@@ -1,0 +1,149 @@
+"""A stage's first cause, as every rank sees it."""
+
+import json
+import os
+import traceback
+from collections.abc import Iterable, Iterator
+
+import attrs
+
+from pglife import _errors
+from pglife._errors import PeerFailedError, StageError, UsageError
+from pglife._text import as_strings, one_line, printable, shown, to_json
+
+# Exceptions take no weak references, so the cause rides on the exception. As text, so that a
+# pickled exception needs nothing of pglife.
+_TAG = "_pglife_cause"
+_ERRORS: dict[str, type[StageError]] = {
+    "raised": PeerFailedError,
+    "lost": _errors.PeerLostError,
+    "mismatch": _errors.StageMismatchError,
+    "deadlock": _errors.DeadlockError,
+    "timeout": _errors.StageTimeoutError,
+}
+
+
+def _as_ranks(ranks: Iterable[int]) -> tuple[int, ...]:
+    return tuple(ranks)
+
+
+@attrs.frozen(kw_only=True)
+class Failure:
+    kind: str = attrs.field(validator=attrs.validators.in_(_ERRORS))
+    stage: str
+    ranks: tuple[int, ...] = attrs.field(converter=_as_ranks)
+    report: str
+    reporter: int  # the rank that prints the whole report if nobody catches the error
+    types: tuple[str, ...] = attrs.field(default=(), converter=as_strings)  # of the exception
+    message: str = ""
+    traceback: str = ""
+    origin: int = 0  # the raised exception's id() on its own rank
+    through: str = ""  # the key of the last scope that the exception came out of
+    strands: bool = False  # its rank may have left the others to connect without it
+    token: str = attrs.field(factory=lambda: os.urandom(6).hex())
+
+    def encode(self) -> bytes:
+        return to_json(self)
+
+    @staticmethod
+    def decode(data: bytes | str) -> "Failure":
+        return Failure(**json.loads(data))
+
+    def error(self) -> StageError:
+        """What a rank raises when the fault is not its own exception."""
+        error = _ERRORS[self.kind](
+            printable(self.report, 64_000), stage=self.stage, ranks=self.ranks
+        )
+        if isinstance(error, PeerFailedError):
+            error.type = one_line(short_name(self.types[0]))
+            error.message = printable(self.message, 64_000)
+            error.traceback = printable(self.traceback, 64_000)
+        self.tag(error)
+        return error
+
+    def tag(self, error: BaseException) -> None:
+        vars(error)[_TAG] = self.encode().decode()
+
+    def is_a(self, *types: type[BaseException]) -> bool:
+        names = self.types or type_names(_ERRORS[self.kind])
+        return any(type_names(each)[0] in names for each in types)
+
+    @property
+    def headline(self) -> str:
+        return one_line(self.report.partition("\n")[0], 500)
+
+
+def cause_of(error: BaseException) -> Failure | None:
+    """The failure that ``error`` has already reported, if it has come out of a stage."""
+    tag = vars(error).get(_TAG)
+    return Failure.decode(tag) if tag else None
+
+
+def caused_by(error: BaseException, *types: type[BaseException]) -> bool:
+    """Whether the first cause of the stage that raised ``error`` was one of ``types``.
+
+    The answer is the same on every rank, although the culprit raises its own exception and the
+    others raise ``PeerFailedError``. For an error that came from no stage, it is ``isinstance``.
+    """
+    if not isinstance(error, BaseException):
+        raise UsageError(f"error={shown(error)} is no exception. Pass the one that was caught.")
+    checked = exception_types(types, "types")
+    failure = cause_of(error)
+    return failure.is_a(*checked) if failure else isinstance(error, checked)
+
+
+def exception_types(value: object, name: str) -> tuple[type[BaseException], ...]:
+    if isinstance(value, type) and issubclass(value, BaseException):
+        return (value,)
+    if isinstance(value, (tuple, list)) and value:
+        return tuple(each for item in value for each in exception_types(item, name))
+    raise UsageError(
+        f"{name}={shown(value)} is no exception type. Give one, such as OSError, or a tuple."
+    )
+
+
+def type_names(kind: type) -> tuple[str, ...]:
+    """Names that compare across processes, in which the main module has two names."""
+    names = (f"{each.__module__}:{each.__qualname__}" for each in kind.__mro__[:-1])
+    return tuple(name.replace("__mp_main__:", "__main__:") for name in names)
+
+
+def short_name(type_name: str) -> str:
+    return type_name.partition(":")[2].rpartition(".")[2]
+
+
+def chain(error: BaseException) -> Iterator[BaseException]:
+    """The error and those behind it, newest first."""
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        link = link.__cause__ or link.__context__
+
+
+def raised(error: BaseException, stage: str, rank: int, where: str, advice: str = "") -> Failure:
+    """Describe this rank's own exception, whatever it does when printed."""
+    types = type_names(type(error))
+    try:
+        message = printable(str(error), 4_000)
+    except Exception:
+        message = "<the exception cannot be printed>"
+    try:
+        trace = printable("".join(traceback.format_exception(error)).rstrip())
+    except Exception:
+        trace = printable("".join(traceback.format_tb(error.__traceback__)).rstrip())
+    summary = one_line(short_name(types[0]) + (f": {message}" if message else ""), 300)
+    lines = [f"stage {shown(stage)} failed: rank {rank} ({where}) raised {summary}"]
+    lines += [f"  {line}" for line in trace.split("\n")] + [advice] * (advice not in message)
+    return Failure(
+        kind="raised",
+        stage=stage,
+        ranks=[rank],
+        report="\n".join(lines),
+        reporter=rank,
+        types=types,
+        message=message,
+        traceback=trace,
+        origin=id(error),
+    )

@@ -1,0 +1,1 @@
+"""What training libraries remember about the default group. Stale, it gives wrong results."""

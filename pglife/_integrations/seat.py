@@ -1,0 +1,14 @@
+"""What a library is told."""
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class Seat:
+    """A rank's place in a stage."""
+
+    rank: int
+    size: int
+    local_rank: int = 0  # among the stage's members on its host
+    node_rank: int = 0  # among the stage's hosts
+    renumbered: bool = False  # the launcher's numbers do not hold

@@ -1,1 +1,0 @@
-"""Who and where am I: launchers, devices and the rendezvous."""

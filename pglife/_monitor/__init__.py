@@ -1,0 +1,1 @@
+"""The threads that watch: verdicts, processes, signals and samples."""

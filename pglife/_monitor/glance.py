@@ -1,0 +1,84 @@
+"""The user's thread, seen from another in microseconds."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+import attrs
+
+from pglife._core.job import Job, Waiting
+from pglife._core.scope import Scope
+from pglife._diagnostics import places
+from pglife._monitor import threads
+from pglife._torch import frames
+from pglife._torch.frames import Sync
+from pglife._torch.groups import groups_of
+from pglife._torch.lanes import Lane
+from pglife._torch.traffic import Traffic, Wait
+
+
+@attrs.frozen
+class Glance:
+    scopes: Sequence[Scope]
+    thread: int
+    stack: places.Stack
+    wait: Wait | None  # inside Work.wait, or a launch that blocks
+    waiting: Waiting | None  # inside pglife
+    inferred: bool  # in a part of torch that waits from C++
+    mark: tuple[object, ...]
+
+    @property
+    def in_torch(self) -> bool:
+        return self.wait is not None or self.inferred
+
+    @property
+    def may_await_a_future(self) -> bool:
+        """A guess, from the name of the call into C that it is in."""
+        at = threads.instruction(self.thread)
+        return at is not None and frames.method_at(*at) == "wait"
+
+    @property
+    def is_launching(self) -> bool:
+        return self.wait is not None and self.wait.is_launch
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return [lane for scope in self.scopes for lane in groups_of(scope).lanes]
+
+    @property
+    def has_queues(self) -> bool:
+        """Whether it has put work on a device, and so may block in any call that reads one."""
+        return any(lane.queued and (lane.launches or lane.sequence()) for lane in self.lanes)
+
+    def sync(self, seconds: float) -> Sync | None:
+        """The wait for a device, if any, that the thread has now been in for this long."""
+        if self.waiting and self.waiting.drains:
+            return Sync.DEVICE if time.monotonic() - self.waiting.began > seconds else None
+        at = threads.instruction(self.thread)
+        is_long = at and threads.seconds_in_one_call(self.thread) > seconds
+        return frames.sync_at(*at) if at and is_long else None
+
+
+def glance_at(job: Job, traffic: Traffic, thread: int | None) -> Glance:
+    scopes = job.scopes
+    thread = thread or (scopes[-1].thread if scopes else 0)
+    stack = threads.stack(thread)
+    wait, waiting = traffic.waits.get(thread), job.waits.get(thread)
+    has_left = places.has_left_pglife(stack)  # a signal handler is running on top of the wait
+    if wait and (stack[-1:] != [wait.caller] if wait.caller else has_left):
+        wait = None
+    waiting = None if has_left else waiting
+    inferred = not (wait or waiting) and frames.may_be_waiting([code for code, _ in stack[-2:]])
+    mark = (
+        [(each.key, [group.operations() for group in groups_of(each).all]) for each in scopes],
+        wait and wait.began,
+        waiting and waiting.began,
+        inferred and _thread_time(thread),
+    )
+    return Glance(scopes, thread, stack, wait, None if wait else waiting, inferred, mark)
+
+
+def _thread_time(thread: int) -> float:
+    with contextlib.suppress(AttributeError, OSError):
+        return time.clock_gettime(time.pthread_getcpuclockid(thread))
+    return 1.0

@@ -1,0 +1,44 @@
+"""A fault in one of pglife's own threads fails the job, which would otherwise run unwatched."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+import attrs
+
+from pglife._core.job import BRIEFLY, Job
+from pglife._diagnostics import failure
+from pglife._errors import PglifeError
+
+logger = logging.getLogger("pglife")
+
+
+class Guard:
+    """Goes around one turn of a thread's loop, so that the thread lives to see the job end."""
+
+    def __init__(self, job: Job, thread: str) -> None:
+        self._job, self._thread = job, thread
+        self.has_tripped = False
+
+    @contextlib.contextmanager
+    def turn(self, *expected: type[BaseException]) -> Iterator[None]:
+        try:
+            yield
+        except expected:
+            raise
+        except BaseException as error:
+            if not self.has_tripped:
+                self.has_tripped = True
+                self._fail_job(error)
+
+    def _fail_job(self, cause: BaseException) -> None:
+        job = self._job
+        logger.error("pglife: the %s of rank %d raised.", self._thread, job.rank, exc_info=cause)
+        error = PglifeError(
+            f"pglife's own {self._thread} raised {cause!r}, so the job is no longer watched. This "
+            "is a fault in pglife: please report it, with this traceback."
+        )
+        error.__cause__ = cause
+        found = failure.raised(error, job.stage_of(job.rank), job.rank, job.who)
+        if scopes := job.scopes:
+            job.fail(scopes[0], attrs.evolve(found, origin=0), 2 * BRIEFLY)

@@ -1,0 +1,123 @@
+"""Death as the kernel sees it: a connection that is silent while both its ranks are in the job.
+
+Each rank holds one to its nearest living neighbour on each side, and one to rank 0. A process that
+is slow, stopped or holding the GIL keeps its sockets, and its kernel answers the keepalives.
+
+A rank that gives up on the store sends its reason here, or its neighbours would blame its exit.
+"""
+
+import contextlib
+import errno
+import os
+import selectors
+import socket
+from collections.abc import Sequence
+
+from pglife._diagnostics.failure import Failure
+from pglife._rendezvous.roster import Member, address_of
+from pglife._store.connection import family_of, keep_alive
+
+_PROCESS_GONE = (0, errno.ECONNRESET, errno.ECONNREFUSED, errno.EPIPE)
+
+
+class Lifelines:
+    def __init__(
+        self,
+        members: Sequence[Member],
+        rank: int,
+        listener: socket.socket,
+        selector: selectors.BaseSelector,
+    ) -> None:
+        self._members, self._rank = members, rank
+        self._listener, self._selector = listener, selector
+        self._lines: dict[socket.socket, int | None] = {}  # None: held by another rank
+        self._lost: set[int] = set()
+        self._unreachable: list[tuple[int, int]] = []
+        self._heard: dict[int, bytes] = {}
+        self._informed: set[socket.socket] = set()
+        listener.setblocking(False)
+        selector.register(listener, selectors.EVENT_READ)
+        self._connect()
+
+    def losses(self, ready: Sequence[object]) -> list[tuple[list[int], str]]:
+        """Handle the sockets that are ready. Gives the ranks newly lost, with the reason."""
+        if self._listener in ready:
+            with contextlib.suppress(OSError):
+                while True:
+                    self._hold(self._listener.accept()[0], None)
+        for line in [line for line in self._lines if line in ready]:
+            if (code := self._read(line)) is None:
+                continue
+            self._selector.unregister(line)
+            line.close()
+            if (rank := self._lines.pop(line)) is not None:
+                self._unreachable.append((rank, code))
+        losses = []
+        while self._unreachable:
+            rank, code = self._unreachable.pop(0)
+            if rank not in self._lost:
+                losses.append(self._lose(rank, code))
+                self._connect()
+        return losses
+
+    def give_reason(self, failure: Failure) -> None:
+        """Tell the ranks that watch this one why it is about to go. Never blocks."""
+        for line, rank in list(self._lines.items()):
+            if rank is None and line not in self._informed:
+                self._informed.add(line)
+                with contextlib.suppress(OSError):
+                    line.send(failure.encode(), socket.MSG_DONTWAIT)
+
+    def reason_of(self, rank: int) -> Failure | None:
+        """Why a lost rank went, if it said so and all of that arrived."""
+        try:
+            return Failure.decode(self._heard.get(rank, b""))
+        except (ValueError, TypeError):
+            return None
+
+    def close(self) -> None:
+        for line in list(self._lines):
+            line.close()
+
+    def _read(self, line: socket.socket) -> int | None:
+        """The error number with which the line has ended, 0 if it was closed, or None."""
+        try:
+            data = line.recv(1 << 16, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            return error.errno or 0
+        if not data or (rank := self._lines[line]) is None:
+            return 0
+        self._heard[rank] = self._heard.get(rank, b"") + data
+        return None
+
+    def _lose(self, rank: int, code: int) -> tuple[list[int], str]:
+        ranks, why = [rank], "its process ended without leaving the job"
+        machine = self._members[rank].machine
+        if code not in _PROCESS_GONE and machine != self._members[self._rank].machine:
+            ranks = [member.rank for member in self._members if member.machine == machine]
+            why = f"its host cannot be reached ({os.strerror(code)})"
+        self._lost.update(ranks)
+        return ranks, why
+
+    def _connect(self) -> None:
+        size, wanted = len(self._members), {0}
+        for direction in (1, -1):
+            around = ((self._rank + direction * step) % size for step in range(1, size))
+            wanted.add(next((rank for rank in around if rank not in self._lost), 0))
+        for rank in wanted - self._lost - {self._rank} - set(self._lines.values()):
+            host = address_of(self._members[rank], self._members[self._rank])
+            line = socket.socket(family_of(host))
+            line.setblocking(False)
+            keep_alive(line)
+            code = line.connect_ex((host, self._members[rank].lifeline))
+            if code in (0, errno.EINPROGRESS):
+                self._hold(line, rank)
+            else:
+                line.close()
+                self._unreachable.append((rank, code))
+
+    def _hold(self, line: socket.socket, rank: int | None) -> None:
+        self._lines[line] = rank
+        self._selector.register(line, selectors.EVENT_READ)

@@ -1,0 +1,202 @@
+"""The thread that follows the kernel and the clock: deaths, Ctrl-C, deadlines, and stuck waits.
+
+It is apart from the watcher because it must go on working while the store is frozen, so each of
+its store calls is brief.
+"""
+
+import contextlib
+import math
+import os
+import selectors
+import signal
+import threading
+import time
+
+import attrs
+
+from pglife._core import cuts, supervision
+from pglife._core.job import BRIEFLY, Job
+from pglife._core.life import stuck_too_long
+from pglife._core.scope import Phase, Scope
+from pglife._diagnostics import failure, places
+from pglife._errors import StageError
+from pglife._monitor.glance import Glance
+from pglife._monitor.guard import Guard
+from pglife._monitor.lifelines import Lifelines
+from pglife._monitor.sampler import Sampler
+from pglife._monitor.signals import Wakeup
+from pglife._rendezvous.attempt import Session
+from pglife._rendezvous.process import die_with_parent
+from pglife._text import name_ranks, one_line
+from pglife._torch.groups import REPORTING, groups_of
+from pglife._torch.ledger import Ledger
+
+_SETTLE = 0.05  # seconds for which a wait must last before it counts as blocked
+_OTHER_THREADS = 1.0  # the same for another thread, which may be saving through an outer group
+_LAUNCHERS = ("torchrun", "Open MPI", "MPICH")
+
+
+class Liveness:
+    def __init__(self, job: Job, session: Session, sampler: Sampler) -> None:
+        self._job, self._sampler = job, sampler
+        self._selector = selectors.PollSelector()
+        self.wakeup = Wakeup()
+        self._selector.register(self.wakeup.reader, selectors.EVENT_READ)
+        self._lifelines = Lifelines(job.members, job.rank, session.listener, self._selector)
+        self._launcher = session.placement.source
+        self._parent = os.getppid() if self._launcher in _LAUNCHERS else None
+        self._stopping = False
+        self._interrupted: places.Stack | None = None  # where Ctrl-C found the main thread
+        self._stuck: tuple[object, float] = None, 0.0
+        self._failed_at = math.inf
+        self._last_seen: places.Stack = []
+        job.alert = self.wakeup.poke
+        self.wakeup.install()
+        self._thread = threading.Thread(target=self._run, name="pglife-liveness", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.wakeup.poke()
+        self._thread.join(self._job.grace)
+        self._give_reason()
+
+    def close(self) -> None:
+        self._lifelines.close()
+        self.wakeup.close()
+
+    def _run(self) -> None:
+        # mpirun may fork from a thread that ends early, which the kernel would take for its death.
+        if self._launcher == "torchrun":
+            die_with_parent()
+        ready: list[object] = []
+        guard = Guard(self._job, "liveness thread")
+        while not self._stopping:
+            with guard.turn():
+                with contextlib.suppress(StageError):  # the store is gone, and the job has failed
+                    self._handle(ready)
+                ready = [key.fileobj for key, _ in self._selector.select(self._sleep())]
+                continue
+            ready = []
+            time.sleep(_SETTLE)
+
+    def _sleep(self) -> float:
+        if self._job.failure or self._interrupted:
+            return _SETTLE / 2
+        soonest = min((scope.expires for scope in supervision.timed(self._job)), default=math.inf)
+        return max(0, min(1, soonest - time.monotonic()))
+
+    def _handle(self, ready: list[object]) -> None:
+        job = self._job
+        signals = self.wakeup.read()
+        for ranks, why in self._lifelines.losses(ready):
+            self._report_loss(ranks, why)
+        if self._parent is not None and os.getppid() != self._parent:
+            job.threads.end_process(
+                f"pglife: rank {job.rank} exits, because its launcher has died."
+            )
+        if signal.SIGINT in signals or self._interrupted:
+            # A thread that is computing in C++ may go on to block there, so look until it returns.
+            stack = self._sampler.glance(threading.main_thread().ident).stack
+            is_pending = signal.SIGINT in signals or stack == self._interrupted
+            self._interrupted = stack if is_pending and not job.failure else None
+            if self._interrupted:
+                self._interrupt()
+        supervision.tend(job)
+        if job.failure:
+            self._give_reason()
+            self._free_blocked_thread()
+        else:
+            self._failed_at = math.inf
+
+    def _give_reason(self) -> None:
+        if reason := self._job.abandoned:
+            self._lifelines.give_reason(reason)
+
+    def _report_loss(self, ranks: list[int], why: str) -> None:
+        member = self._job.members[ranks[0]]
+        who = f"{name_ranks(ranks)} ({one_line(member.host) if ranks[1:] else member})"
+        supervision.report_loss(self._job, ranks, who, why, self._lifelines.reason_of(ranks[0]))
+
+    def _interrupt(self) -> None:
+        """Python raises KeyboardInterrupt only once the main thread's collective has ended."""
+        if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            self._interrupted = None
+            return
+        job, main = self._job, threading.main_thread().ident
+        first = self._sampler.glance(main)
+        if not (first.in_torch or first.has_queues or first.may_await_a_future):
+            self._interrupted = None
+            return
+        time.sleep(_SETTLE)
+        second = self._sampler.glance(main)
+        handled = self._sampler.handled_exception(second)
+        if second.mark != first.mark or second.stack != first.stack or not second.scopes:
+            return
+        if isinstance(handled, KeyboardInterrupt) or not self._blocking(second):
+            return
+        cause = failure.raised(KeyboardInterrupt(), job.stage_of(job.rank), job.rank, job.who)
+        place = "  ".join(places.user_place(second.stack))
+        cause = attrs.evolve(cause, origin=0, report=f"{cause.headline} at {place}")
+        job.fail(second.scopes[-1], cause, BRIEFLY / 2)
+
+    def _blocking(self, glance: Glance, *, queued: bool = True) -> list[Ledger]:
+        """The lanes on which the thread may be blocked; if ``queued``, by a device too."""
+        awaited = glance.wait and glance.wait.operation
+        if awaited and (glance.is_launching or not awaited.ledger.queued):
+            return [awaited.ledger]
+        on_host = glance.in_torch or glance.may_await_a_future
+        if not (on_host or (queued and glance.has_queues)):
+            return []
+        return [
+            each.ledger
+            for each in self._sampler.unfinished(glance)
+            if (queued if each.ledger.queued else on_host and not each.is_transfer)
+        ]
+
+    def _free_blocked_thread(self) -> None:
+        """After a failure, abort whatever else the thread is blocked on; in the end, exit."""
+        job, glance, now = self._job, self._sampler.glance(), time.monotonic()
+        cause = job.failure
+        if glance.stack != self._last_seen:
+            self._last_seen = glance.stack
+            for scope in glance.scopes:
+                groups_of(scope).reprieve()
+        if glance.wait and glance.wait.connecting:
+            glance.wait.connecting.restart()  # this thread has a better report to end it with
+        if glance.mark != self._stuck[0]:
+            self._stuck = glance.mark, now
+        blocked_for = now - self._stuck[1]
+        if not (cause and glance.scopes and glance.scopes[-1].phase < Phase.DECIDED):
+            return
+        # Work that has finished on a device may not have been reported yet.
+        blocking = (
+            [] if blocked_for < _SETTLE else self._blocking(glance, queued=blocked_for > REPORTING)
+        )
+        for scope, group in _owners(glance, blocking + self._blocking_others(glance, now)):
+            cuts.cut(job, scope, group, cause)
+        is_held = blocking or any(groups_of(scope).is_aborting for scope in glance.scopes)
+        if is_held and glance.has_queues and glance.sync(job.grace):
+            stuck_too_long(job, cause, "a wait for its device")
+        if blocking and glance.in_torch and blocked_for > job.grace:
+            stuck_too_long(job, cause, "an aborted collective")
+
+    def _blocking_others(self, glance: Glance, now: float) -> list[Ledger]:
+        """The lanes on which other threads have waited for a while, since the failure."""
+        self._failed_at = min(self._failed_at, now)
+        waits = [w for t, w in list(self._sampler.traffic.waits.items()) if t != glance.thread]
+        return [
+            wait.operation.ledger
+            for wait in waits
+            if wait.operation and now - max(wait.began, self._failed_at) > _OTHER_THREADS
+        ]
+
+
+def _owners(glance: Glance, ledgers: list[Ledger]) -> list[tuple[Scope, str]]:
+    """The keys of the groups with these lanes, each with its scope."""
+    return [
+        (scope, group.key)
+        for scope in glance.scopes
+        for group in groups_of(scope).all
+        if any(lane in ledgers for lane in group.lanes.values())
+    ]

@@ -1,0 +1,89 @@
+"""From a rank's operations to what they need of the other ranks, and what they give them. Pure."""
+
+import sys
+
+import attrs
+
+from pglife._diagnostics.snapshot import COLLECTIVE, Need
+from pglife._torch.frames import Sync
+from pglife._torch.ledger import Backlog, Ledger, Operation
+
+
+def of(operation: Operation) -> Need:
+    """For a collective, or a transfer on a device, where the nth send meets the nth receive."""
+    ledger = operation.ledger
+    if operation.peer is not None:
+        return _of_transfer(operation, operation.peer, operation.number)
+    return Need(
+        owner=ledger.key,
+        counter=COLLECTIVE,
+        number=operation.number,
+        ranks=ledger.packed_ranks,
+        op=operation.op,
+    )
+
+
+def of_host_transfer(operation: Operation) -> list[Need]:
+    """It needs one more of its opposite than have been used up. Tags are not compared."""
+    ledger = operation.ledger
+    peers = range(len(ledger.ranks)) if operation.peer is None else [operation.peer]
+    return [
+        _of_transfer(operation, peer, ledger.completed[f"{operation.op} {peer}"] + 1)
+        for peer in peers
+        if peer != ledger.rank
+    ]
+
+
+def _of_transfer(operation: Operation, peer: int, number: int) -> Need:
+    ledger, opposite = operation.ledger, "recv" if operation.op == "send" else "send"
+    return Need(
+        owner=ledger.key,
+        counter=f"{opposite} {ledger.rank}",
+        number=number,
+        ranks=str(ledger.ranks[peer]),
+        op=operation.op,
+    )
+
+
+def of_sync(sync: Sync | None, queued: list[Operation]) -> list[Operation]:
+    """Those of the ``queued`` operations that such a wait for the device cannot end before."""
+    if sync is Sync.DEVICE:
+        return queued
+    return [each for each in queued if each.holds_up_device] if sync is Sync.STREAM else []
+
+
+def is_comparable(operation: Operation) -> bool:
+    """Whether a collective of another name at its number is a mistake."""
+    return not operation.is_transfer and "coalesced" not in operation.op
+
+
+def as_if_launched(operation: Operation, backlog: Backlog) -> tuple[Operation, Backlog]:
+    """An operation whose launch has not returned, with its number, and the backlog that has it."""
+    ledger = operation.ledger
+    if operation.is_transfer:
+        number = ledger.posted[f"{operation.op} {operation.peer}"] + 1
+    elif backlog.count is None:
+        return operation, backlog
+    elif backlog.last and backlog.last.stamp > operation.stamp:  # the recorder has it already
+        return backlog.last, backlog
+    else:
+        number = backlog.count + 1
+        backlog = attrs.evolve(backlog, count=number)
+    numbered = attrs.evolve(operation, number=number)
+    return numbered, attrs.evolve(backlog, unfinished=[*backlog.unfinished, numbered])
+
+
+def progress(ledger: Ledger, backlog: Backlog) -> dict[str, int]:
+    counters = dict(ledger.posted)
+    for each in backlog.unfinished:
+        if each.is_transfer:  # one may still be in its launch
+            counter = f"{each.op} {each.peer}"
+            counters[counter] = max(counters.get(counter, 0), each.number)
+    if anyone := counters.get("recv None"):
+        for peer in range(len(ledger.ranks)):
+            counters[f"recv {peer}"] = counters.get(f"recv {peer}", 0) + anyone
+    if ledger.was_captured:
+        peers = range(len(ledger.ranks))
+        counters = {f"{op} {peer}": sys.maxsize for op in ("send", "recv") for peer in peers}
+    # With collectives that nobody has counted, no rank can be said to lack one.
+    return {**counters, COLLECTIVE: sys.maxsize if backlog.count is None else backlog.count}

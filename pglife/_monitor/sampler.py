@@ -1,0 +1,253 @@
+"""Looks at this rank from another thread, and takes its snapshots."""
+
+import hashlib
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
+
+import attrs
+
+from pglife._core import ops
+from pglife._core.job import Job
+from pglife._core.scope import Scope
+from pglife._diagnostics import failure, places
+from pglife._diagnostics.snapshot import Detail, Need, OpenStage, Snapshot, Stance
+from pglife._monitor import needs, threads
+from pglife._monitor.glance import Glance, glance_at
+from pglife._monitor.stalls import DEVICE_STEP, Stalls
+from pglife._torch import frames
+from pglife._torch.frames import Context, Sync
+from pglife._torch.groups import REPORTING, groups_of
+from pglife._torch.ledger import Backlog, Ledger, Operation, family
+from pglife._torch.recorder import Reading
+from pglife._torch.traffic import Traffic
+
+_STANCES: dict[object, Stance] = {
+    Context.BACKWARD: Stance.BACKWARD,
+    Context.BUFFER_SYNC: Stance.BUFFER_SYNC,
+    "barrier": Stance.BARRIER,
+    "send": Stance.TRANSFER,
+    "recv": Stance.TRANSFER,
+}
+
+
+class Sampler:
+    def __init__(self, job: Job, traffic: Traffic, advice: Callable[[], str]) -> None:
+        self._job, self.traffic, self._advice = job, traffic, advice
+        self._read: tuple[object, dict[Ledger, Backlog]] = None, {}
+        self.stalls = Stalls()
+
+    def glance(self, thread: int | None = None) -> Glance:
+        return glance_at(self._job, self.traffic, thread)
+
+    def tidy(self, glance: Glance) -> None:
+        """Let go of work that has ended, and of launches that have raised."""
+        for lane in glance.lanes:
+            lane.tidy()
+        for thread, wait in list(self.traffic.waits.items()):
+            if wait.caller and wait.caller not in threads.stack(thread):
+                self.traffic.end_launch(thread, wait)
+
+    def backlogs(self, glance: Glance) -> Mapping[Ledger, Backlog]:
+        """The flight recorder is slow to read, so it is read again only if it can have changed."""
+        mark, found = self._read
+        if mark != glance.mark or any(each.unfinished for each in found.values()):
+            reading = Reading()
+            found = {lane: lane.backlog(reading) for lane in glance.lanes}
+            self._read = glance.mark, found
+        return found
+
+    def unfinished(self, glance: Glance) -> list[Operation]:
+        found = (each for backlog in self.backlogs(glance).values() for each in backlog.unfinished)
+        return sorted(found, key=lambda each: each.began)
+
+    def handled_exception(self, glance: Glance) -> BaseException | None:
+        found = threads.handled_exception(glance.thread)
+        return None if any(scope.ambient == id(found) for scope in glance.scopes) else found
+
+    def snapshot(self, detail: Detail, answers: tuple[int, ...], still: float) -> Snapshot:
+        """Call on the watcher's thread, whose own CPU time is left out."""
+        job, glance, now = self._job, self.glance(), time.monotonic()
+        place, source = (glance.waiting and glance.waiting.place) or places.user_place(glance.stack)
+        began = glance.wait or glance.waiting
+        blocked = bool(glance.in_torch or (glance.waiting and glance.waiting.need))
+        stall = self.stalls.at(glance)
+        snapshot = Snapshot(
+            rank=job.rank,
+            answers=answers,
+            stages=tuple(_open_stage(scope, now) for scope in glance.scopes),
+            place=place,
+            source=source,
+            still=now - began.began if began else still,
+            mark=hashlib.sha256(repr(glance.mark).encode()).hexdigest()[:16],
+            blocked=not job.failure and (blocked or bool(stall and stall.oldest)),
+            inferred=glance.inferred,
+        )
+        snapshot = _as_seen(snapshot, glance)
+        if snapshot.stance is Stance.RUNNING and (holding := self.stalls.holding(glance)):
+            snapshot = _in_operation(snapshot, holding, _context(glance.stack))
+        if not job.failure and any(lane.fault() for lane in glance.lanes):
+            snapshot = self._where_it_waited(snapshot, glance)
+        if detail is Detail.STATUS:
+            snapshot = attrs.evolve(snapshot, stack=places.format_stack(glance.stack))
+        if detail is Detail.STATUS or (detail is Detail.PROOF and snapshot.blocked):
+            snapshot = self._with_proof(snapshot, glance)
+        cpu = time.process_time() - time.thread_time()
+        return attrs.evolve(snapshot, clock=time.monotonic(), cpu=cpu)
+
+    def _where_it_waited(self, snapshot: Snapshot, glance: Glance) -> Snapshot:
+        """A backend's watchdog lets the thread go on, but it was among those that waited."""
+        for stall in filter(None, map(self.stalls.before_fault, glance.lanes)):
+            assert stall.holding
+            place, source = stall.place
+            snapshot = attrs.evolve(snapshot, place=place, source=source)
+            return _in_operation(snapshot, stall.holding, Context.NONE)
+        if snapshot.stance is Stance.RUNNING:
+            return attrs.evolve(snapshot, stance=Stance.WAITING, doing="a collective")
+        return snapshot
+
+    def _with_proof(self, snapshot: Snapshot, glance: Glance) -> Snapshot:
+        job, wait = self._job, glance.wait
+        backlogs = dict(self.backlogs(glance))
+        launched = None
+        if wait and wait.is_launch and wait.operation and wait.operation.ledger in backlogs:
+            ledger = wait.operation.ledger
+            launched, backlogs[ledger] = needs.as_if_launched(wait.operation, backlogs[ledger])
+        unfinished = [each for backlog in backlogs.values() for each in backlog.unfinished]
+        numbered = sorted((e for e in unfinished if e.number), key=lambda each: each.began)
+        awaited, wanted, needs_all = self._awaited(glance, launched, numbered)
+        if awaited:
+            snapshot = _in_operation(snapshot, awaited[0], _context(glance.stack))
+        elif queued := [each for each in numbered if each.ledger.queued]:
+            # It may block in a call that pglife does not know, or not yet at all.
+            snapshot = (
+                _in_operation(snapshot, queued[0], _context(glance.stack))
+                if not (wait or glance.waiting)
+                else snapshot
+            )
+        elif glance.inferred:
+            snapshot = attrs.evolve(snapshot, stance=Stance.RUNNING, doing="")
+        handled = self.handled_exception(glance)
+        handling = None
+        if isinstance(handled, Exception) and not failure.cause_of(handled):
+            handling = failure.raised(handled, job.stage_of(job.rank), job.rank, job.who)
+        lasts = [each.last for each in backlogs.values() if each.last]
+        last = max(lasts, key=lambda each: each.stamp, default=None)
+        own, long_ago = groups_of(glance.scopes[-1]).lanes, time.monotonic() - REPORTING
+        proof = attrs.evolve(
+            snapshot,
+            needs=tuple(wanted),
+            needs_all=needs_all,
+            pending=tuple(needs.of(each) for each in numbered if needs.is_comparable(each)),
+            queued=tuple(
+                needs.of(each)
+                for each in numbered
+                if each.ledger.queued and each.ledger in own and each.began < long_ago
+            ),
+            progress=_progress(glance, backlogs),
+            alone=self._is_alone(glance, backlogs),
+            handling=handling,
+            advice=self._advice() if wait or glance.waiting else "",
+            last=f"{last.op} #{last.number}" if last else "",
+        )
+        # Reading took time. If the thread moved meanwhile, the parts do not belong together.
+        moved = self.glance().mark != glance.mark
+        return attrs.evolve(proof, blocked=False, pending=(), queued=()) if moved else proof
+
+    def _awaited(
+        self, glance: Glance, launched: Operation | None, unfinished: list[Operation]
+    ) -> tuple[list[Operation], list[Need], bool]:
+        """The operations that block the thread, its needs, and whether it needs them all."""
+        wait, waiting = glance.wait, glance.waiting
+        on_host = [each for each in unfinished if not (each.ledger.queued or each.is_transfer)]
+        queued = [each for each in unfinished if each.ledger.queued]
+        operation, found = wait and wait.operation, list[Operation]()
+        if glance.is_launching:
+            found = [launched] if launched and launched.number else []
+        elif wait and (wait.is_bounded or operation is None):
+            pass  # it ends by itself, or is work that pglife did not see launched
+        elif operation and not operation.ledger.queued:
+            if operation.is_transfer:
+                return [], needs.of_host_transfer(operation), False
+            return on_host, list(map(needs.of, on_host)), False
+        elif waiting and not waiting.drains:
+            answered = not waiting.key or self._job.store.call(ops.peek(waiting.key))[0]
+            return [], [waiting.need] if waiting.need and not answered else [], False
+        elif glance.inferred and on_host:
+            return on_host, list(map(needs.of, on_host)), False
+        elif queued:
+            is_barrier = operation and operation.op == "barrier"
+            sync = Sync.STREAM if is_barrier else glance.sync(DEVICE_STEP)
+            found = needs.of_sync(sync, queued)
+        return found, list(map(needs.of, found)), bool(found)
+
+    def _is_alone(self, glance: Glance, backlogs: Mapping[Ledger, Backlog]) -> bool:
+        """A thread may communicate if it has, or unless it is a daemon or an idle pool worker."""
+        recorded = (each.threads for each in backlogs.values())
+        known = self.traffic.communicators.union(self._job.waits, *recorded)
+        by_ident = {thread.ident: thread for thread in threading.enumerate()}
+        for ident, code in threads.innermost_codes().items():
+            thread = by_ident.get(ident)
+            if ident == glance.thread or (thread and thread.name.startswith("pglife-")):
+                continue
+            idle = code.co_name in ("_worker", "_shutdown") and (
+                code.co_filename.endswith(("futures/thread.py", "threading.py"))
+            )
+            if not idle and (thread is None or not thread.daemon or ident in known):
+                return False
+        return True
+
+
+def _open_stage(scope: Scope, now: float) -> OpenStage:
+    plan = scope.plan
+    return OpenStage(
+        key=plan.key,
+        name=plan.name,
+        attempt=plan.attempt,
+        age=now - scope.began,
+        part=plan.part_name,
+        is_stage=plan.is_stage,
+    )
+
+
+def _context(stack: Sequence[tuple[CodeType, int]]) -> Context:
+    return frames.context(code for code, _ in stack)
+
+
+def _stance(op: str, context: Context) -> Stance:
+    return _STANCES.get(context) or _STANCES.get(op) or Stance.WAITING
+
+
+def _as_seen(snapshot: Snapshot, glance: Glance) -> Snapshot:
+    context, doing, stance = _context(glance.stack), "", Stance.RUNNING
+    if glance.waiting:
+        doing, stance = glance.waiting.doing, glance.waiting.stance
+    elif glance.wait and (operation := glance.wait.operation) and operation.is_transfer:
+        doing, stance = operation.describe(), _stance(operation.op, context)
+    elif glance.in_torch:
+        call = frames.public_call(code for code, _ in glance.stack)
+        doing, stance = call or context.value or "a collective", _stance(family(call), context)
+    return attrs.evolve(snapshot, stance=stance, doing=doing, context=context.value)
+
+
+def _in_operation(snapshot: Snapshot, operation: Operation, context: Context) -> Snapshot:
+    """At the line that launched it, if that is known."""
+    place, source = places.user_place(list(operation.stack))
+    if place:
+        snapshot = attrs.evolve(snapshot, place=place, source=source)
+        context = _context(operation.stack)
+    if context is Context.NONE and operation.in_backward:
+        context = Context.BACKWARD
+    stance = _stance(operation.op, context)
+    return attrs.evolve(snapshot, stance=stance, doing=operation.describe(), context=context.value)
+
+
+def _progress(glance: Glance, backlogs: Mapping[Ledger, Backlog]) -> dict[str, dict[str, int]]:
+    progress = {}
+    for scope in glance.scopes:
+        progress[scope.plan.space] = dict(scope.counts)
+        progress[scope.key] = {"exit": scope.counts["exit"]}
+    for ledger, backlog in backlogs.items():
+        progress[ledger.key] = needs.progress(ledger, backlog)
+    return progress

@@ -1,0 +1,228 @@
+"""The thread that follows the store: reads verdicts, answers questions and looks for deadlock."""
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Sequence
+
+from pglife._core import blame, keys, ops, survey
+from pglife._core.job import Job
+from pglife._core.ports import Fault, StoreLost
+from pglife._core.scope import Scope
+from pglife._diagnostics import report
+from pglife._diagnostics.diagnosis import diagnose
+from pglife._diagnostics.snapshot import Detail, Snapshot, Snapshots
+from pglife._errors import StageError
+from pglife._monitor.glance import Glance
+from pglife._monitor.guard import Guard
+from pglife._monitor.sampler import Sampler
+from pglife._store.client import Store, Watch
+from pglife._text import duration, shown, to_json
+from pglife._torch.adapters import base
+from pglife._torch.groups import groups_of
+from pglife._torch.traffic import Wait
+
+logger = logging.getLogger("pglife")
+
+_TICK = 0.2
+_FIRST_PROBE = 0.3  # seconds of standing still; the gaps then grow
+_LONGEST_GAP = 10.0
+_BETWEEN_ROUNDS = 0.2
+_FIRST_LOG = 30.0
+
+
+class Watcher:
+    def __init__(self, job: Job, store: Store, sampler: Sampler) -> None:
+        self._job, self._store, self._sampler = job, store, sampler
+        self._stopping = False
+        self._guard = Guard(job, "watcher thread")
+        self._declaring: threading.Thread | None = None
+        self._inbox: Watch | None = None
+        self._answered = (0,) * len(Detail)
+        self._mark: object = None
+        self._since = time.monotonic()  # when the user's thread last moved
+        self._next_probe = self._next_log = math.inf  # in seconds of standing still
+        self._thread = threading.Thread(target=self._run, name="pglife-watcher", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._job.store.wake()
+        for thread in filter(None, (self._thread, self._declaring)):
+            thread.join(self._job.grace)
+
+    def _run(self) -> None:
+        try:
+            with self._job.reaching_store():
+                while not self._stopping:
+                    with self._guard.turn(StageError, StoreLost, _Stopped):
+                        self._serve(_TICK)
+                        self._look()
+                        continue
+                    time.sleep(_TICK)
+        except (StageError, _Stopped):
+            pass  # the store is gone, and the job has failed with that
+        finally:
+            if self._inbox:
+                self._inbox.close()
+
+    def _serve(self, seconds: float) -> None:
+        """Read the inbox for this long."""
+        job, deadline = self._job, time.monotonic() + seconds
+        key = keys.inbox(job.key, job.rank)
+        while not self._stopping:
+            self._inbox = self._inbox or self._store.watch(key, lambda: self._stopping)
+            if self._inbox.arrived(max(0, deadline - time.monotonic())):
+                self._inbox.close()
+                self._inbox = None
+                self._catch_up()
+            if time.monotonic() >= deadline:
+                return
+        raise _Stopped
+
+    def _catch_up(self) -> None:
+        job = self._job
+        asked, scopes = survey.read_inbox(job, math.inf), job.scopes
+        fresh = [detail for detail in Detail if asked[detail] > self._answered[detail]]
+        if fresh and scopes:
+            self._answered = asked
+            still = self._track(self._sampler.glance())
+            snapshot = self._sampler.snapshot(max(fresh), asked, still)
+            old = fresh == [Detail.PLACE] and still > _LONGEST_GAP
+            if snapshot.blocked and (Detail.PROOF in fresh or old):
+                # A probe has this wait in it, and any rank that blocks later starts another.
+                self._next_probe = still + max(_FIRST_PROBE, min(still, _LONGEST_GAP))
+            job.store.call(ops.put(keys.answer(job.key, job.rank), to_json(snapshot)))
+
+    def _track(self, glance: Glance) -> float:
+        """For how long the user's thread has stood still."""
+        now = time.monotonic()
+        if glance.mark != self._mark:
+            wait = glance.wait or glance.waiting
+            self._mark, self._since = glance.mark, max(wait.began, now - _TICK) if wait else now
+            self._next_probe = _FIRST_PROBE
+            self._next_log = min(
+                _FIRST_LOG, *(scope.plan.timeout for scope in glance.scopes), math.inf
+            )
+        return now - self._since
+
+    def _look(self) -> None:
+        glance = self._sampler.glance()
+        still = self._track(glance)
+        self._sampler.tidy(glance)
+        if self._job.failure or not glance.scopes:
+            return
+        self._declare_faults(glance)
+        if still < _FIRST_PROBE:
+            return
+        stalled = self._sampler.stalls.look(glance, still)
+        waits = glance.in_torch or (glance.waiting and glance.waiting.need)
+        if (waits or stalled) and still >= self._next_log:
+            self._log(glance.scopes[-1])
+            self._next_log = still + min(still, 600)
+        if (waits or stalled) and still >= self._next_probe:
+            self._probe(still)
+
+    def _declare_faults(self, glance: Glance) -> None:
+        """On a thread, because this one must answer the survey."""
+
+        def declare() -> None:
+            with contextlib.suppress(StageError), self._guard.turn(StageError):
+                assert found
+                blame.declare_fault(self._job, *found)
+
+        is_busy = self._declaring and self._declaring.is_alive()
+        if not is_busy and (found := _find_fault(glance)):
+            self._declaring = threading.Thread(target=declare, name="pglife-fault", daemon=True)
+            self._declaring.start()
+
+    def _probe(self, still: float) -> None:
+        """Of all the ranks that stand still, one at a time asks the job what it waits for."""
+        job = self._job
+        key, mine = keys.prober(job.key), b"%d" % job.rank
+        holder = self._store.ask(ops.claim(key, mine))
+        # The holder may have asked before this rank was blocked, so try again soon.
+        self._next_probe = still + max(_TICK, min(still / 4, _LONGEST_GAP))
+        if holder != mine and still > 3 * _LONGEST_GAP:  # it may have been stopped
+            holder = self._store.ask(ops.swap(key, holder, mine))
+        if holder != mine:
+            return
+        try:
+            snapshots = self._survey(range(job.size), Detail.PLACE, 0.3)
+            blocked = [rank for rank, each in snapshots.items() if each.blocked]
+            if len(blocked) > 1:
+                self._prove(blocked, snapshots)
+        finally:
+            job.store.call(ops.delete(key))
+
+    def _survey(self, ranks: Sequence[int], detail: Detail, within: float) -> dict[int, Snapshot]:
+        job, allowed = self._job, within + len(ranks) / 500
+        return survey.survey(
+            job.store,
+            job.clock,
+            job.key,
+            ranks,
+            detail,
+            allowed,
+            patience=math.inf,
+            pause=self._serve,
+        )
+
+    def _prove(self, ranks: list[int], others: Snapshots) -> None:
+        job = self._job
+        before = self._survey(ranks, Detail.PROOF, 3)
+        self._serve(_BETWEEN_ROUNDS)
+        after = self._survey(ranks, Detail.PROOF, 3)
+        if not job.failure and (proof := diagnose(before, after)):
+            # This rank need not be in that stage, whose ranks are stuck and so still have it open.
+            failure = report.deadlock(proof, {**others, **after})
+            verdict = ops.claim(keys.verdict(proof.stage.key), failure.encode())
+            job.store.call(verdict, job.notify(range(job.size)))
+
+    def _log(self, scope: Scope) -> None:
+        """Say whom this rank waits for, unless another waiting rank has just done so."""
+        job = self._job
+        key = keys.logged(scope.key, int(time.time() / self._next_log))
+        scope.garbage.add(key)
+        if self._store.ask(ops.add(key)) > 1:
+            return
+        ranks = scope.plan.ranks
+        snapshots = self._survey(ranks, Detail.PLACE, 0.3)
+        mine = snapshots.get(job.rank)
+        if job.failure or not mine or not mine.doing:
+            return
+        others = [r for r in ranks if r not in snapshots or snapshots[r].doing != mine.doing]
+        logger.warning(
+            "pglife: rank %d has waited %s in stage %s (%s) for:\n%s",
+            job.rank,
+            duration(mine.still),
+            shown(scope.plan.name),
+            report.activity(mine),
+            report.whereabouts(others or ranks, snapshots),
+        )
+
+
+def _find_fault(glance: Glance) -> tuple[Scope, Fault] | None:
+    for scope in glance.scopes:
+        if fault := scope.groups.fault() or _late_launch(scope, glance.wait):
+            scope.groups.is_spoilt = True
+            return scope, fault
+    return None
+
+
+def _late_launch(scope: Scope, wait: Wait | None) -> Fault | None:
+    """No watchdog times a connect, and a barrier blocks before there is any work to time."""
+    if not (wait and wait.is_launch and (operation := wait.operation)):
+        return None
+    for lane in groups_of(scope).lanes:
+        is_timed = wait.connecting or (lane.queued and not lane.adapter.has_watchdog)
+        if lane is operation.ledger and is_timed and time.monotonic() - wait.began > lane.timeout:
+            op = "connecting" if wait.connecting else operation.op
+            return lane.describe(base.Fault(timed_out=True, op=op))
+    return None
+
+
+class _Stopped(Exception):
+    pass

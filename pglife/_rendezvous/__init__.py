@@ -1,0 +1,1 @@
+"""Who and where am I: launchers, devices, and how ranks meet."""

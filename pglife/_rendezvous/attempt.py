@@ -1,0 +1,274 @@
+"""What every rank does to meet: tries, with backoff, until there is a roster."""
+
+import abc
+import contextlib
+import json
+import logging
+import os
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import attrs
+import tenacity
+
+from pglife._core import ops
+from pglife._core.keys import INVITATION
+from pglife._core.ports import StoreLost
+from pglife._errors import RendezvousError
+from pglife._rendezvous import network, postings, roster
+from pglife._rendezvous.placement import Placement, is_loopback
+from pglife._rendezvous.roster import Invitation, Member
+from pglife._store import choice
+from pglife._store.client import Store
+from pglife._store.connection import Address, show_address
+from pglife._store.server import Server, listen
+from pglife._text import duration, name_ranks, one_line, printable, to_json
+
+logger = logging.getLogger("pglife")
+
+_ANSWER = 2.0  # seconds that one try gives the other end
+_LINGER = 1.5  # seconds that rank 0 keeps a failed meeting's store up, for the others to read why
+
+
+@attrs.frozen
+class Session:
+    """A job that has met. ``resources`` closes its sockets, the store's server last."""
+
+    placement: Placement
+    store: Store
+    server: Server | None
+    listener: socket.socket
+    invitation: Invitation
+    members: tuple[Member, ...]
+    resources: contextlib.ExitStack
+
+    def keys(self) -> list[str]:
+        invitation = self.invitation
+        return [
+            INVITATION,
+            invitation.result,
+            invitation.readers,
+            *map(invitation.slot, range(invitation.size)),
+        ]
+
+    def abandon(self, deadline: float) -> None:
+        """Close it unused. A rank that found the store gone would wait for a new meeting."""
+        with self.resources, contextlib.suppress(StoreLost):
+            if self.placement.rank == 0:
+                await_readers(self.store, self.invitation, self.invitation.size, deadline)
+
+
+class NotYet(Exception):
+    """Something that may heal by itself, with the ranks that it keeps away."""
+
+    def __init__(self, problem: str, ranks: Sequence[int] = (0,)) -> None:
+        super().__init__(problem)
+        self.ranks = ranks
+
+
+class Rendezvous(abc.ABC):
+    """One rank's side of one meeting."""
+
+    def __init__(
+        self,
+        placement: Placement,
+        posting: postings.Posting | None,
+        timeout: float,
+        deadline: float,
+        holding: roster.Holding,
+    ) -> None:
+        self.placement, self.posting = placement, posting
+        self.timeout, self.deadline = timeout, deadline
+        self.began = time.monotonic()
+        self.next_log = min(10.0, timeout / 2)
+        self.me = Member(
+            rank=placement.rank,
+            host=socket.gethostname(),
+            machine=network.machine_id(),
+            pid=os.getpid(),
+            ticket=os.urandom(8).hex(),
+            node=placement.node,
+            local_rank=placement.local_rank,
+            is_narrow=placement.one_host,
+            **attrs.asdict(holding),
+        )
+        self.where = (
+            show_address((placement.host, placement.port))
+            if placement.host and placement.port
+            else one_line(placement.file or "a port of rank 0's choice")
+        )
+
+    @abc.abstractmethod
+    def _get_invitation(
+        self, resources: contextlib.ExitStack
+    ) -> tuple[Server | None, Store, Invitation]:
+        """Raises ``NotYet`` to be tried again, once ``resources`` has been closed."""
+
+    @abc.abstractmethod
+    def _join(self, store: Store, invitation: Invitation) -> dict[str, Any]:
+        """The meeting's result: the roster, or an error."""
+
+    def run(self) -> Session:
+        backoff = tenacity.wait_exponential(multiplier=0.002, max=0.25)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(NotYet),
+            stop=lambda _: time.monotonic() >= self.deadline,
+            wait=backoff + tenacity.wait_random(0, 0.002),
+            reraise=True,
+        )
+        with contextlib.ExitStack() as cleanup:
+            listener = cleanup.enter_context(listen(self._bound_host(), 0))
+            self.me = attrs.evolve(self.me, lifeline=listener.getsockname()[1])
+            try:
+                session = retrying(self._try, listener)
+            except NotYet as problem:
+                report = self._late(str(problem))
+                raise RendezvousError(report, address=self.where, ranks=problem.ranks) from None
+            session.resources.push(cleanup.pop_all())
+            return session
+
+    def _try(self, listener: socket.socket) -> Session:
+        with contextlib.ExitStack() as resources:
+            try:
+                server, store, invitation = self._get_invitation(resources)
+                result = self._join(store, invitation)
+                self._conclude(store, invitation, result)
+            except (NotYet, StoreLost) as error:
+                lost = NotYet(f"the store of rank 0 stopped working: {error}")
+                problem = error if isinstance(error, NotYet) else lost
+                self._log(str(problem))
+                raise problem from None
+            members = roster.members_of(result)
+            return Session(
+                self.placement, store, server, listener, invitation, members, resources.pop_all()
+            )
+
+    def _conclude(self, store: Store, invitation: Invitation, result: dict[str, Any]) -> None:
+        if not result:
+            raise NotYet("rank 0 has not opened a new meeting")
+        with contextlib.suppress(StoreLost):
+            self._ask(store, ops.add(invitation.readers))
+        if "members" in result:
+            return
+        if self.me.rank == 0:
+            # After a conflict, more ranks of the clashing host are likely on their way.
+            came = (
+                invitation.size + 1
+                if result["conflict"]
+                else invitation.size - len(result["ranks"])
+            )
+            with contextlib.suppress(StoreLost):
+                await_readers(store, invitation, came, time.monotonic() + _LINGER)
+        raise RendezvousError(printable(result["error"]), address=self.where, ranks=result["ranks"])
+
+    def _conflict(
+        self, store: Store, invitation: Invitation, problem: str, spoil: bool = True
+    ) -> NoReturn:
+        """Raise, and fail the meeting too if it is still open. A running job is left alone."""
+        report = f"the ranks cannot meet at {self.where}: {problem}."
+        error = {"error": report, "ranks": [self.me.rank], "conflict": True}
+        spoilt = spoil and self._decide(store, invitation, error) == error
+        # A launcher's store keeps the invitations of dead attempts. Only a live one is read.
+        if self.placement.server != "pglife" and not (spoilt and store.wait(invitation.readers, 1)):
+            raise NotYet(problem, [self.me.rank])
+        raise RendezvousError(report, address=self.where, ranks=[self.me.rank])
+
+    def _claimed_twice(self, holder: Member) -> str:
+        return (
+            f"rank {holder.rank} is claimed twice, on {holder} and on {self.me}. Give each process "
+            "a rank of its own or, if these are two jobs, each its own MASTER_PORT or PGLIFE_JOB_ID"
+        )
+
+    def _refuse(self, problem: str, ranks: Sequence[int]) -> NoReturn:
+        report = f"the ranks cannot meet at {self.where}: {problem}. Choose another MASTER_PORT."
+        raise RendezvousError(report, address=self.where, ranks=ranks)
+
+    def _is_other_job(self, invitation: Invitation) -> bool:
+        if invitation.job != self.placement.job:
+            return True
+        family = self.placement.family
+        if self.me.rank == 0 and invitation.leader.machine == self.me.machine:
+            return family != invitation.family
+        local = invitation.leader.machine == self.me.machine
+        return (
+            local
+            and family is not None
+            and family not in (invitation.family, invitation.leader.pid)
+        )
+
+    def _give_up(self, store: Store, invitation: Invitation, missing: list[int]) -> dict[str, Any]:
+        report = self._late(
+            f"{name_ranks(missing)} of {invitation.size} did not come. Check that every rank was "
+            "started, and with this address and size"
+        )
+        return self._decide(
+            store, invitation, {"error": report, "ranks": missing, "conflict": False}
+        )
+
+    def _decide(
+        self, store: Store, invitation: Invitation, result: dict[str, Any]
+    ) -> dict[str, Any]:
+        return dict(json.loads(self._ask(store, ops.claim(invitation.result, to_json(result)))))
+
+    def _missing(self, store: Store, invitation: Invitation, came: dict[int, Member]) -> list[int]:
+        """Adds new arrivals to ``came``, and returns the rest."""
+        ranks = [rank for rank in range(invitation.size) if rank not in came]
+        slots = store.call(
+            *(ops.peek(invitation.slot(rank)) for rank in ranks), within=self._patience()
+        )
+        came.update((r, Member(**json.loads(s))) for r, s in zip(ranks, slots, strict=True) if s)
+        return [rank for rank in ranks if rank not in came]
+
+    def _knock(
+        self, address: Address, resources: contextlib.ExitStack, within: float = _ANSWER
+    ) -> tuple[Store, Invitation | None]:
+        host, port = address
+        problem = f"the name {one_line(host)} does not resolve"
+        for numeric in network.resolve(host, max(0.2, self.deadline - time.monotonic())):
+            store = resources.enter_context(contextlib.closing(choice.client((numeric, port))))
+            try:
+                data = store.ask(ops.peek(INVITATION), min(within, self._patience()))
+                return store, Invitation.decode(data) if data else None
+            except (StoreLost, ValueError) as error:
+                problem = f"no store answers there ({error})"
+        leader = "rank 0" if self.placement.server != "launcher" else "the launcher of rank 0"
+        raise NotYet(f"{problem}. Check that {leader} was started, and at this address")
+
+    def _advertised(self) -> list[Address]:
+        host, port = self.placement.host, self.placement.port
+        return [(host, port)] if host and port else []
+
+    def _bound_host(self) -> str:
+        host = self.placement.host or ""
+        literal = is_loopback(host) and host.lower() != "localhost"
+        return "" if not self.placement.one_host else host if literal else "127.0.0.1"
+
+    def _seen_by(self, store: Store) -> Member:
+        address, store_address = store.route()
+        reached = self._bound_host() or address
+        return attrs.evolve(self.me, address=reached, store_address=store_address)
+
+    def _ask(self, store: Store, request: ops.Op) -> Any:
+        return store.ask(request, self._patience())
+
+    def _patience(self) -> float:
+        return max(0.25, min(_ANSWER, self.deadline - time.monotonic()))
+
+    def _late(self, problem: str) -> str:
+        return f"the ranks did not meet at {self.where} within {duration(self.timeout)}: {problem}."
+
+    def _log(self, problem: str) -> None:
+        waited = time.monotonic() - self.began
+        if waited >= self.next_log:
+            self.next_log = waited + min(2 * self.next_log, 60)
+            message = "pglife: rank %d has waited %s at %s: %s."
+            logger.warning(message, self.me.rank, duration(waited), self.where, problem)
+
+
+def await_readers(store: Store, invitation: Invitation, count: int, deadline: float) -> None:
+    while (
+        store.ask(ops.add(invitation.readers, 0), _ANSWER) < count and time.monotonic() < deadline
+    ):
+        time.sleep(0.005)

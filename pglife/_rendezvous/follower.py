@@ -1,0 +1,75 @@
+"""The other ranks' side of a meeting: each finds the invitation and claims its slot."""
+
+import contextlib
+import json
+import time
+from typing import Any
+
+from pglife._core import ops
+from pglife._core.keys import INVITATION
+from pglife._rendezvous import postings
+from pglife._rendezvous.attempt import NotYet, Rendezvous
+from pglife._rendezvous.roster import Invitation, Member
+from pglife._store.client import Store
+from pglife._text import to_json
+
+
+class Follower(Rendezvous):
+    def _get_invitation(self, resources: contextlib.ExitStack) -> tuple[None, Store, Invitation]:
+        posted = self.posting and postings.posted_address(self.posting)
+        problem = NotYet("rank 0 has not come")
+        for address in [*([posted] if posted else []), *self._advertised()]:
+            try:
+                store, invitation = self._knock(address, resources)
+            except NotYet as error:
+                problem = error
+                continue
+            if invitation is None:
+                problem = NotYet("a store answers there, but rank 0 has not come to it")
+            elif not self._is_other_job(invitation):
+                return None, store, invitation
+            elif self.posting or self.placement.server != "pglife":
+                problem = NotYet(
+                    f"rank 0 has not come, and another job ({invitation.leader}) is there"
+                )
+            else:
+                self._refuse(f"another job ({invitation.leader}) holds that port", [self.me.rank])
+            store.close()
+        raise problem
+
+    def _join(self, store: Store, invitation: Invitation) -> dict[str, Any]:
+        me = self._seen_by(store)
+        slot = invitation.slot(me.rank)
+        decided, held = store.call(
+            ops.peek(invitation.result), ops.peek(slot), within=self._patience()
+        )
+        if invitation.size != self.placement.size:
+            problem = (
+                f"rank {me.rank} ({me}) has world size {self.placement.size}, but rank 0 "
+                f"({invitation.leader}) has {invitation.size}. Give every rank the same WORLD_SIZE"
+            )
+            self._conflict(store, invitation, problem)
+        if not decided:
+            held = self._ask(store, ops.claim(slot, to_json(me)))
+        holder = Member(**json.loads(held)) if held else None
+        if holder and holder.is_same_process(me) and holder.ticket != me.ticket:
+            raise NotYet("rank 0 has not opened the next world")
+        if holder and holder.ticket != me.ticket:
+            self._conflict(store, invitation, self._claimed_twice(holder))
+        if holder is None:
+            result = json.loads(decided)
+            if result.get("conflict") and self.placement.server == "pglife":
+                return dict(result)
+            raise NotYet("rank 0 has not opened a new meeting")
+        return self._await_roster(store, invitation)
+
+    def _await_roster(self, store: Store, invitation: Invitation) -> dict[str, Any]:
+        with store.watch(invitation.result) as watch:
+            while not watch.arrived(0.1):
+                if self._ask(store, ops.peek(INVITATION)) != to_json(invitation):
+                    raise NotYet("rank 0 has not opened a new meeting")
+                if time.monotonic() >= self.deadline:
+                    return self._give_up(
+                        store, invitation, self._missing(store, invitation, {}) or [0]
+                    )
+        return dict(json.loads(self._ask(store, ops.peek(invitation.result)) or b"{}"))

@@ -1,0 +1,108 @@
+"""Rank 0's side of a meeting: it writes the invitation, and then the roster."""
+
+import contextlib
+import errno
+import json
+import os
+import time
+from typing import Any
+
+from pglife._core import keys, ops
+from pglife._core.keys import INVITATION
+from pglife._core.ports import StoreLost
+from pglife._errors import RendezvousError
+from pglife._rendezvous import network, postings, roster
+from pglife._rendezvous.attempt import NotYet, Rendezvous
+from pglife._rendezvous.roster import Invitation
+from pglife._store import choice
+from pglife._store.client import Store
+from pglife._store.connection import Address
+from pglife._store.server import Server
+from pglife._text import name_ranks, to_json
+
+
+class Leader(Rendezvous):
+    def _get_invitation(
+        self, resources: contextlib.ExitStack
+    ) -> tuple[Server | None, Store, Invitation]:
+        placement, server = self.placement, None
+        if placement.server == "pglife":
+            server = self._serve()
+            resources.callback(server.close)
+            store = resources.enter_context(contextlib.closing(choice.client(server.address)))
+            self._ask(store, ops.ping())
+        else:
+            store, _ = self._knock(self._advertised()[0], resources)
+        invitation = Invitation(
+            key=keys.job(os.urandom(6).hex()),
+            size=placement.size,
+            job=placement.job,
+            family=placement.family,
+            leader=self._seen_by(store),
+        )
+        slot = ops.put(invitation.slot(0), to_json(invitation.leader))
+        store.call(slot, ops.put(INVITATION, to_json(invitation)), within=self._patience())
+        if server and self.posting:
+            postings.post_address(self.posting, server.address)
+            resources.callback(self.posting.clear)
+        return server, store, invitation
+
+    def _serve(self) -> Server:
+        host, port = self._bound_host(), self.placement.port
+        if self.posting and (posted := postings.posted_address(self.posting)):
+            self._refuse_twin(posted)
+        try:
+            return Server(host, port or 0)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or not port:
+                report = f"rank 0 cannot listen at {self.where}: {error.strerror}."
+                remedy = "Choose another MASTER_ADDR or MASTER_PORT."
+                raise RendezvousError(f"{report} {remedy}", address=self.where, ranks=[0]) from None
+        other = self._refuse_twin((host or "127.0.0.1", port))
+        if self.posting:
+            return Server(host, 0)
+        if other:
+            self._refuse(f"another job ({other.leader}) holds that port", [0])
+        raise NotYet(
+            f"rank 0 cannot listen there, because another program holds port {port}. Choose "
+            "another MASTER_PORT, or set PGLIFE_JOB_ID so that a job on one host finds a free one"
+        )
+
+    def _refuse_twin(self, address: Address) -> Invitation | None:
+        """Raise if a rank 0 that cannot be told from this one is at ``address``."""
+        with contextlib.ExitStack() as resources, contextlib.suppress(NotYet, StoreLost):
+            store, invitation = self._knock(address, resources, within=0.5)
+            if invitation and invitation.leader.ticket != self.me.ticket:
+                if self._is_other_job(invitation):
+                    return invitation
+                # On one host this is a second job, and the first must not be disturbed.
+                spoil = invitation.leader.machine != self.me.machine
+                self._conflict(
+                    store, invitation, self._claimed_twice(invitation.leader), spoil=spoil
+                )
+        return None
+
+    def _join(self, store: Store, invitation: Invitation) -> dict[str, Any]:
+        came, pause, next_probe = {0: invitation.leader}, 0.001, time.monotonic() + 0.1
+        while True:
+            missing = self._missing(store, invitation, came)
+            if not missing:
+                members = roster.with_local_ranks([came[rank] for rank in range(invitation.size)])
+                return self._decide(store, invitation, {"members": members})
+            if decided := self._ask(store, ops.peek(invitation.result)):
+                return dict(json.loads(decided))
+            if time.monotonic() >= self.deadline:
+                return self._give_up(store, invitation, missing)
+            self._log(f"{name_ranks(missing)} did not come yet")
+            if not self.placement.one_host and time.monotonic() > next_probe:
+                self._look_for_twin()
+                next_probe = time.monotonic() + 0.5
+            time.sleep(pause := min(pause * 1.5, 0.05))
+
+    def _look_for_twin(self) -> None:
+        """A second host that claims rank 0 serves a store that nobody dials."""
+        host, port = self.placement.host, self.placement.port
+        if host and port and self.placement.server == "pglife":
+            for address in network.resolve(host, min(0.5, self._patience()))[:1]:
+                if not network.is_local(address):
+                    self._refuse_twin((address, port))

@@ -1,0 +1,37 @@
+"""How ranks meet.
+
+Rank 0 puts an invitation in the store, which names a prefix never used before. Every rank claims
+its slot there, and rank 0 writes the roster. A store can outlive a world, so an invitation may be
+stale: a rank trusts only a roster that holds its own ticket, and moves on when a new one comes.
+"""
+
+import time
+
+import attrs
+
+from pglife._rendezvous import postings, roster
+from pglife._rendezvous.attempt import Session
+from pglife._rendezvous.follower import Follower
+from pglife._rendezvous.leader import Leader
+from pglife._rendezvous.placement import Placement
+
+
+def meet(
+    placement: Placement,
+    timeout: float,
+    holding: roster.Holding,
+    posting: postings.Posting | None = None,
+) -> Session:
+    """Blocks until every rank has come, for ``timeout`` seconds at most."""
+    deadline = time.monotonic() + timeout
+    posting = posting or postings.posting_for(placement)
+    role = Leader if placement.rank == 0 else Follower
+    session = role(placement, posting, timeout, deadline, holding).run()
+    one_host = roster.on_one_host(session.members)
+    if all(member.is_narrow == one_host for member in session.members):
+        return session
+    # Only now is it known whether loopback is enough, so all meet again, listening accordingly.
+    session.abandon(deadline)
+    host = "127.0.0.1" if one_host and placement.server == "pglife" else placement.host
+    known = attrs.evolve(placement, one_host=one_host, host=host)
+    return role(known, posting, timeout, max(deadline, time.monotonic() + 1), holding).run()

@@ -1,0 +1,83 @@
+"""Names, addresses and interfaces."""
+
+import contextlib
+import fcntl
+import ipaddress
+import os
+import socket
+import struct
+import threading
+from pathlib import Path
+
+from pglife._rendezvous.placement import is_loopback
+from pglife._store.connection import family_of
+
+_SIOCGIFADDR = 0x8915
+
+
+def resolve(host: str, within: float) -> list[str]:
+    """The host's addresses, IPv4 first; none if the name is unknown or the lookup is too slow."""
+    with contextlib.suppress(ValueError):
+        return [str(ipaddress.ip_address(host))]
+    found: list[str] = []
+
+    def look_up() -> None:
+        with contextlib.suppress(OSError, UnicodeError):
+            entries = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+            found.extend(dict.fromkeys(str(entry[4][0]) for entry in sorted(entries)))
+
+    thread = threading.Thread(target=look_up, name="pglife-resolve", daemon=True)
+    thread.start()
+    thread.join(within)
+    return list(found)
+
+
+def is_local(address: str) -> bool:
+    try:
+        with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return False
+    return True
+
+
+def machine_id() -> str:
+    """Equal for two processes exactly when they share a loopback interface."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot[:13]}-{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return socket.gethostname()
+
+
+def interface_of(address: str) -> str | None:
+    if is_loopback(address):
+        return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
+    wanted = ipaddress.ip_address(address.partition("%")[0]).packed
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/net/if_inet6").read_text().splitlines():
+            if line.startswith(wanted.hex() + " "):
+                return line.split()[-1]
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if reply[20:24] == wanted:
+                    return name
+    return None
+
+
+def gloo_interface(address: str) -> str | None:
+    """The interface to give gloo on a rank that its peers reach at ``address``.
+
+    None leaves the choice to the user's GLOO_SOCKET_IFNAME or to gloo, which takes the address of
+    the host name. That is wrong on one host, which needs no more than loopback, and wherever the
+    name resolves to loopback or not at all.
+    """
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return None
+    if not is_loopback(address):
+        own = resolve(socket.gethostname(), 5)
+        if own and is_local(own[0]) and not any(map(is_loopback, own)):
+            return None
+    return interface_of(address)

@@ -1,0 +1,277 @@
+"""From arguments and the environment to this rank's place in the job. Pure."""
+
+import ipaddress
+import re
+import urllib.parse
+import zlib
+from collections.abc import Mapping
+from typing import Literal
+
+import attrs
+
+from pglife._errors import UsageError
+from pglife._rendezvous import nodelist
+from pglife._rendezvous.values import Variables, parse_address
+from pglife._text import shown
+
+_DEFAULT_PORT = 29500
+_SLURM_SPECIAL_STEPS = 0xFFFFFFFA  # the batch, extern and interactive steps are from here up
+
+
+@attrs.frozen(kw_only=True)
+class Placement:
+    source: str
+    rank: int
+    size: int
+    local_rank: int | None = None
+    node: str = ""  # tells apart launchers that share a host
+    one_host: bool = False  # known before the ranks meet
+    several_hosts: bool = False  # or several launchers: this one says it has only some ranks
+    job: str | None = None
+    family: int | None = None  # the pid of a parent that started this rank and rank 0
+    host: str | None = None
+    port: int | None = None  # with None, rank 0 picks one and posts it in a file
+    file: str | None = None
+    server: Literal["pglife", "launcher", "user"] = "pglife"  # who runs the store
+    variables: Mapping[str, str] = attrs.field(factory=dict, eq=False)
+    warning: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Process:
+    """What the process itself knows about how it was started."""
+
+    parent: int | None = None  # if multiprocessing started it
+    spawn_index: int | None = None
+    hydra_proxy: int | None = None
+
+
+def place(
+    environ: Mapping[str, str],
+    process: Process,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    init_method: str | None = None,
+) -> Placement:
+    env = Variables(environ)
+    url = _parse_url(init_method)
+    rank = url.rank if rank is None else rank
+    world_size = url.size if world_size is None else world_size
+    if rank is not None and world_size is not None:
+        found = Placement(source="arguments", rank=rank, size=world_size)
+        found = attrs.evolve(found, local_rank=process.spawn_index)
+    else:
+        found = _torchrun(env) or _by_hand(env) or _mpi(env, process) or _srun(env) or _alone(env)
+        if rank not in (None, found.rank) or world_size not in (None, found.size):
+            given = f"rank={rank}" if rank is not None else f"world_size={world_size}"
+            raise UsageError(
+                f"{given} was given alone, and {found.source} makes this rank {found.rank} of "
+                f"{found.size}. Give both rank and world_size, or neither."
+            )
+    if found.rank >= found.size:
+        read = ", ".join(f"{name}={shown(value)}" for name, value in env.used.items())
+        raise UsageError(
+            f"rank {found.rank} is out of range for a world of {found.size} (from "
+            f"{read or found.source}). Ranks count from 0 to {found.size - 1}."
+        )
+    # A rank that is not its own index has a rank 0 among some other parent's children.
+    family = process.parent if process.spawn_index in (None, found.rank) else None
+    found = attrs.evolve(found, family=family, job=env.text("PGLIFE_JOB_ID") or found.job)
+    return attrs.evolve(_with_address(found, env, url), variables=env.used)
+
+
+def _ranked(env: Variables, source: str, rank: str, size: str, local: str, count: str) -> Placement:
+    total = env.integer(size, 1) or 1
+    return Placement(
+        source=source,
+        rank=env.integer(rank) or 0,
+        size=total,
+        local_rank=env.integer(local),
+        one_host=env.integer(count, 1) == total,
+        several_hosts=(env.integer(count, 1) or total) < total,
+    )
+
+
+def _torchrun(env: Variables) -> Placement | None:
+    if not env.has("TORCHELASTIC_RUN_ID") or not (found := _by_hand(env)):
+        return None
+    run = env.text("TORCHELASTIC_RUN_ID")
+    return attrs.evolve(
+        found,
+        source="torchrun",
+        job=None if run == "none" else f"torchrun-{run}",
+        node=env.text("GROUP_RANK") or "",
+    )
+
+
+def _by_hand(env: Variables) -> Placement | None:
+    if not env.has("RANK", "WORLD_SIZE"):
+        return None
+    count = "LOCAL_WORLD_SIZE" if env.has("LOCAL_WORLD_SIZE") else "LOCAL_SIZE"  # DeepSpeed's name
+    found = _ranked(env, "env://", "RANK", "WORLD_SIZE", "LOCAL_RANK", count)
+    if not env.has("MASTER_ADDR") and _in_step(env):  # as Enroot's hook leaves them
+        step = _step_address(env, found)
+        return attrs.evolve(step, one_host=step.one_host or found.one_host)
+    return found
+
+
+def _mpi(env: Variables, process: Process) -> Placement | None:
+    if env.has("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"):
+        names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+        found = _ranked(env, "Open MPI", *names)
+        uri = env.text("OMPI_MCA_orte_hnp_uri") or ""
+        job = env.text("PMIX_NAMESPACE") or uri
+        listed = re.search(r"tcp://([\d.,]+)", uri)
+        hosts = [host for host in listed[1].split(",") if not is_loopback(host)] if listed else []
+        found = attrs.evolve(
+            found, job=f"ompi-{job}" if job else None, host=next(iter(hosts), None)
+        )
+    # srun --mpi=pmi2 sets PMI_RANK too, but never hydra's local rank.
+    elif env.has("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"):
+        found = _ranked(env, "MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+        if found.one_host and process.hydra_proxy:
+            found = attrs.evolve(found, job=f"hydra-{process.hydra_proxy}")
+    else:
+        return None
+    if found.host is None and env.has("SLURM_JOB_NODELIST") and not env.has("MASTER_ADDR"):
+        found = attrs.evolve(found, host=_nodes(env, "SLURM_JOB_NODELIST")[0])
+    return _uncontradicted(env, found, "mpirun")
+
+
+def _in_step(env: Variables) -> bool:
+    if not env.has("SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID", "SLURM_PROCID"):
+        return False
+    step = env.text("SLURM_STEP_ID") or ""
+    return step.isdecimal() and int(step) < _SLURM_SPECIAL_STEPS
+
+
+def _srun(env: Variables) -> Placement | None:
+    if not _in_step(env):
+        return None
+    found = _ranked(env, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "")
+    if found.size > 1 and env.has("SLURM_PTY_PORT"):
+        warning = (
+            f"this is one of {found.size} tasks of 'srun --pty', and only one has a usable shell. "
+            "If the others never come, start the script itself with srun."
+        )
+        found = attrs.evolve(found, warning=warning)
+    return _uncontradicted(env, _step_address(env, found), "srun")
+
+
+def _step_address(env: Variables, found: Placement) -> Placement:
+    job = f"slurm-{env.text('SLURM_JOB_ID') or env.text('SLURM_JOBID')}.{env.text('SLURM_STEP_ID')}"
+    host, alone = _nodes(env, "SLURM_STEP_NODELIST")
+    alone = alone or env.integer("SLURM_STEP_NUM_NODES") == 1
+    return attrs.evolve(found, job=job, host=host, one_host=alone)
+
+
+def _nodes(env: Variables, name: str) -> tuple[str | None, bool]:
+    nodes = env.text(name)
+    try:
+        return (nodelist.first_host(nodes), nodelist.is_one_host(nodes)) if nodes else (None, False)
+    except ValueError as error:
+        env.reject(name, str(error), "Leave it as SLURM set it.")
+
+
+def _uncontradicted(env: Variables, found: Placement, launcher: str) -> Placement:
+    if env.integer("WORLD_SIZE", 1) not in (None, found.size):
+        problem = f"contradicts {launcher}, which started {found.size} ranks"
+        env.reject("WORLD_SIZE", problem, "Unset it, or make the two agree.")
+    return found
+
+
+def _alone(env: Variables) -> Placement:
+    if (env.integer("WORLD_SIZE", 1) or 1) > 1:
+        remedy = "Start the script with torchrun, srun or mpirun, set RANK, or unset WORLD_SIZE."
+        env.reject("WORLD_SIZE", "is set, but nothing gives this process a rank", remedy)
+    if env.integer("RANK"):
+        env.reject("RANK", "is set, but WORLD_SIZE is not", "Set both or neither.")
+    tasks = env.integer("SLURM_NTASKS") or env.integer("SLURM_JOB_NUM_NODES") or 1
+    warning = (
+        f"SLURM allocated {tasks} tasks, but this script was not started with srun, so it runs "
+        "as one process. To use them all, run 'srun python script.py'."
+    )
+    return Placement(
+        source="a single process", rank=0, size=1, warning=warning * (tasks > 1) or None
+    )
+
+
+@attrs.frozen(kw_only=True)
+class _Url:
+    host: str | None = None
+    port: int | None = None
+    file: str | None = None
+    rank: int | None = None
+    size: int | None = None
+
+
+def _parse_url(init_method: object) -> _Url:
+    if init_method is None:
+        return _Url()
+    try:
+        if not isinstance(init_method, str):
+            raise ValueError("is not a string")
+        base, _, query = init_method.strip().partition("?")
+        scheme, separator, rest = base.partition("://")
+        numbers = dict(urllib.parse.parse_qsl(query))
+        if not all(numbers.get(name, "0").isdecimal() for name in ("rank", "world_size")):
+            raise ValueError("has a rank or world_size that is no whole number")
+        rank, size = (int(numbers[n]) if n in numbers else None for n in ("rank", "world_size"))
+        if scheme.lower() == "tcp":
+            host, port = parse_address(rest)
+            if port is None:
+                raise ValueError("has no port")
+            return _Url(host=host, port=port, rank=rank, size=size)
+        if scheme.lower() == "file" and rest.startswith("/"):
+            return _Url(file=rest, rank=rank, size=size)
+        if scheme.lower() == "env" and separator:
+            return _Url(rank=rank, size=size)
+        raise ValueError("is no method that pglife knows")
+    except ValueError as error:
+        raise UsageError(
+            f"init_method={shown(init_method)} {error}. "
+            "Use 'env://', 'tcp://host:port' or 'file:///absolute/path'."
+        ) from None
+
+
+def _with_address(found: Placement, env: Variables, url: _Url) -> Placement:
+    if url.file:
+        return attrs.evolve(found, file=url.file, host=None, job=f"file-{url.file}")
+    host, port = (url.host, url.port) if url.host else _master(env)
+    if env.text("TORCHELASTIC_USE_AGENT_STORE") == "True" and port and port == _master(env)[1]:
+        found = attrs.evolve(found, server="launcher")
+    elif found.size == 1:
+        return attrs.evolve(found, one_host=True, host="127.0.0.1")
+    host = host or found.host
+    if host is not None and is_loopback(host):
+        # On the first of several hosts, this is a right way to name rank 0's.
+        found = attrs.evolve(found, one_host=not found.several_hosts)
+    elif found.one_host or (host is None and found.family):
+        found, host = attrs.evolve(found, one_host=True), "localhost"
+    elif host is None:
+        raise UsageError(
+            f"MASTER_ADDR is not set, and {found.source} does not say where rank 0 of "
+            f"{found.size} runs. Set MASTER_ADDR to that host (127.0.0.1 for a job on one host), "
+            "and MASTER_PORT to a free port there."
+        )
+    if port is None and not (found.one_host and (found.job or found.family)):
+        # Below the range that the kernel hands out to outgoing connections.
+        port = 20000 + zlib.crc32(found.job.encode()) % 9000 if found.job else _DEFAULT_PORT
+    return attrs.evolve(found, host="127.0.0.1" if host.lower() == "localhost" else host, port=port)
+
+
+def _master(env: Variables) -> tuple[str | None, int | None]:
+    host, attached = env.address("MASTER_ADDR")
+    port = env.integer("MASTER_PORT", 1, 65535)
+    if attached and port and attached != port:
+        env.reject("MASTER_ADDR", f"names another port than MASTER_PORT={port}", "Keep only one.")
+    return host, port or attached
+
+
+def is_loopback(host: str) -> bool:
+    """By its spelling. A name that merely resolves to loopback here may be reachable elsewhere."""
+    try:
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

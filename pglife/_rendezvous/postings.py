@@ -1,0 +1,85 @@
+"""Where rank 0 posts its address when the others cannot know it beforehand."""
+
+import contextlib
+import hashlib
+import json
+import os
+import socket
+from pathlib import Path
+from typing import Any, Protocol
+
+from pglife._core import keys
+from pglife._errors import UsageError
+from pglife._rendezvous import local, network
+from pglife._rendezvous.placement import Placement, is_loopback
+from pglife._store.connection import Address
+from pglife._text import shown, to_json
+
+
+class Posting(Protocol):
+    def post(self, notice: bytes) -> None: ...
+    def read(self) -> bytes | None: ...
+    def clear(self) -> None: ...
+
+
+class FilePosting:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def post(self, notice: bytes) -> None:
+        local.write_whole(self.path, notice)
+
+    def read(self) -> bytes | None:
+        with contextlib.suppress(OSError):
+            return self.path.read_bytes()
+        return None
+
+    def clear(self) -> None:
+        with contextlib.suppress(OSError):
+            self.path.unlink()
+
+
+class StorePosting:
+    """The store of an adopted group, when that is no TCPStore."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    def post(self, notice: bytes) -> None:
+        self._store.set(keys.ADDRESS, notice)
+
+    def read(self) -> bytes | None:
+        return self._store.get(keys.ADDRESS) if self._store.check([keys.ADDRESS]) else None
+
+    def clear(self) -> None:
+        """The next world posts over it, and deleting would race with a reader's ``get``."""
+
+
+def posting_for(placement: Placement) -> Posting | None:
+    if placement.file:
+        # Beside the named file, which may be the user's own or a FileStore's.
+        path = Path(placement.file + ".pglife")
+        if not os.access(path.parent, os.W_OK | os.X_OK):
+            raise UsageError(
+                f"init_method names {shown(placement.file)}, but its folder is missing or not "
+                "writable. Name a file in a folder that every rank can write to."
+            )
+        return FilePosting(path)
+    known = placement.family or (placement.job and placement.one_host)
+    if placement.server != "pglife" or placement.size == 1 or not known:
+        return None
+    identity = to_json([network.machine_id(), placement.job, placement.family, placement.port])
+    name = f"meet-{hashlib.sha256(identity).hexdigest()[:24]}"
+    return FilePosting(local.private_directory() / name)
+
+
+def post_address(posting: Posting, address: Address) -> None:
+    posting.post(to_json([network.machine_id(), socket.gethostname(), *address]))
+
+
+def posted_address(posting: Posting) -> Address | None:
+    try:
+        machine, name, host, port = json.loads(posting.read() or b"")
+    except (ValueError, TypeError):
+        return None
+    return (name if machine != network.machine_id() and is_loopback(host) else host), port

@@ -1,0 +1,59 @@
+"""Processes as the kernel sees them: their parents, their starts and their ends."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import signal
+import socket
+import struct
+import sys
+from pathlib import Path
+
+from pglife._rendezvous.placement import Process
+from pglife._torch.frames import spawn_index
+
+_PR_SET_PDEATHSIG = 1
+
+
+def this_process() -> Process:
+    parent = multiprocessing.parent_process()
+    return Process(
+        parent=parent.pid if parent else None, spawn_index=spawn_index(), hydra_proxy=_hydra_proxy()
+    )
+
+
+def _hydra_proxy() -> int:
+    """The pid at the other end of hydra's socket: the parent, unless a script stands between."""
+    try:
+        with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as sock:
+            credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        return int(struct.unpack("3i", credentials)[0])
+    except (KeyError, ValueError, OSError, AttributeError):
+        return os.getppid()
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent dies, for as long as this thread lives."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def start_of(pid: int) -> str | None:
+    """When the process began, in the kernel's units. None if it is gone."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return None if state == b"Z" else fields[18].decode()
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.kill(pid, 0)
+            return ""
+    return None
+
+
+def describe_exit(code: int) -> str:
+    """From a ``subprocess`` return code."""
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {int(each): each.name for each in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"

@@ -1,0 +1,60 @@
+"""A note on each host of the jobs that run there, for ``pglife status``."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+import attrs
+
+from pglife._errors import UsageError
+from pglife._rendezvous import local, network
+from pglife._rendezvous.process import start_of
+from pglife._rendezvous.roster import Member
+from pglife._store.connection import Address
+from pglife._text import to_json
+
+
+@attrs.frozen(kw_only=True)
+class Record:
+    world: str
+    address: Address
+    command: str
+    pid: int
+    started: str  # with the pid, tells the process from a later one with its number
+    machine: str
+    members: tuple[Member, ...]
+
+
+def register(world: str, address: Address, members: tuple[Member, ...]) -> Callable[[], None]:
+    """Returns what removes the record. A job runs on without one where none can be written."""
+    record = Record(
+        world=world,
+        address=address,
+        command=" ".join(sys.argv),
+        pid=os.getpid(),
+        started=start_of(os.getpid()) or "",
+        machine=network.machine_id(),
+        members=members,
+    )
+    try:
+        path = local.private_directory() / f"job-{world.rpartition('/')[2]}.json"
+        local.write_whole(path, to_json(record))
+    except (OSError, UsageError):
+        return lambda: None
+    return lambda: path.unlink(missing_ok=True)
+
+
+def running() -> Iterator[Record]:
+    """This user's jobs on this host. Records of dead ones are removed."""
+    for path in sorted(local.private_directory().glob("job-*.json")):
+        try:
+            fields = json.loads(path.read_bytes())
+            members = tuple(Member(**each) for each in fields["members"])
+            record = Record(**{**fields, "address": tuple(fields["address"]), "members": members})
+        except (OSError, ValueError, TypeError, KeyError):
+            continue
+        if start_of(record.pid) != record.started:
+            path.unlink(missing_ok=True)
+        elif record.machine == network.machine_id():
+            yield record

@@ -1,0 +1,109 @@
+"""Who is in the job."""
+
+import collections
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from pglife._core import keys
+from pglife._rendezvous.placement import is_loopback
+from pglife._text import as_strings, one_line
+
+PROTOCOL = 2
+
+
+@attrs.frozen(kw_only=True)
+class Holding:
+    """What a rank brings to a meeting, and so into the roster."""
+
+    gpus: tuple[str, ...] = attrs.field(default=(), converter=as_strings)  # those that it sees
+    device: int | None = None  # the index of the one that it uses, if its group is adopted
+    worlds: int = 0  # how many worlds it has been in
+
+
+@attrs.frozen(kw_only=True)
+class Member:
+    rank: int
+    host: str
+    machine: str
+    pid: int
+    ticket: str  # new for each meeting
+    node: str = ""
+    local_rank: int | None = None
+    address: str = "127.0.0.1"  # this end of its connection to the store
+    store_address: str = "127.0.0.1"  # and the other end
+    lifeline: int = 0  # a port that is open for as long as it lives
+    gpus: tuple[str, ...] = attrs.field(default=(), converter=as_strings)
+    device: int | None = None
+    worlds: int = 0
+    is_narrow: bool = False  # it listens on loopback only
+
+    def __str__(self) -> str:
+        return f"{one_line(self.host)}, pid {self.pid}"
+
+    def is_same_process(self, other: "Member") -> bool:
+        return (self.machine, self.pid) == (other.machine, other.pid)
+
+
+@attrs.frozen(kw_only=True)
+class Invitation:
+    """What rank 0 puts in the store for the others to find."""
+
+    key: str
+    size: int
+    job: str | None
+    family: int | None
+    leader: Member
+    protocol: int = PROTOCOL
+
+    @staticmethod
+    def decode(data: bytes) -> "Invitation":
+        fields = json.loads(data)
+        if fields.get("protocol") != PROTOCOL:
+            raise ValueError("the job there runs another version of pglife")
+        return Invitation(**{**fields, "leader": Member(**fields["leader"])})
+
+    def slot(self, rank: int) -> str:
+        return keys.slot(self.key, rank)
+
+    @property
+    def result(self) -> str:
+        return keys.roster(self.key)
+
+    @property
+    def readers(self) -> str:
+        return keys.readers(self.key)
+
+
+def members_of(result: dict[str, Any]) -> tuple[Member, ...]:
+    return tuple(Member(**fields) for fields in result["members"])
+
+
+def with_local_ranks(members: Sequence[Member]) -> list[Member]:
+    """Where the launcher gave no local rank, number the ranks of each host in order."""
+    seen: collections.Counter[str] = collections.Counter()
+    numbered = []
+    for member in members:
+        local = seen[member.machine] if member.local_rank is None else member.local_rank
+        numbered.append(attrs.evolve(member, local_rank=local))
+        seen[member.machine] += 1
+    return numbered
+
+
+def on_one_host(members: Sequence[Member]) -> bool:
+    return len({member.machine for member in members}) == 1
+
+
+def address_of(member: Member, viewer: Member) -> str:
+    """Where ``viewer`` reaches ``member``. One that met over loopback is on the store's host."""
+    if member.machine != viewer.machine and is_loopback(member.address):
+        return viewer.store_address
+    return member.address
+
+
+def public_address(member: Member, members: Sequence[Member]) -> str:
+    """Where the job's other hosts reach ``member``, or loopback if there are none."""
+    remote = next((other for other in members if other.machine != member.machine), None)
+    return address_of(member, remote) if remote else "127.0.0.1"

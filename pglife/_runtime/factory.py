@@ -1,0 +1,246 @@
+"""Makes every process group of an open world, whoever asks torch for it, and files it."""
+
+import contextlib
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from pglife._core import connecting, keys, steps
+from pglife._core.connecting import Connecting
+from pglife._core.job import Job
+from pglife._core.scope import Scope
+from pglife._runtime import support
+from pglife._runtime.connector import Connector
+from pglife._runtime.disposal import Disposal
+from pglife._runtime.hardware import Hardware
+from pglife._runtime.owned import DefaultGroups, innermost_stage
+from pglife._store.connection import Address
+from pglife._torch import backends, creation, names, registry
+from pglife._torch.groups import groups_of
+from pglife._torch.lanes import FollowedGroup, Lane, followed
+from pglife._torch.names import Feature
+
+
+@attrs.define(kw_only=True)
+class _Draft:
+    """What is known of a group before torch has made it."""
+
+    scope: Scope
+    ranks: Sequence[int]  # job ranks
+    timeout: float
+    device: torch.device | None = None
+    key: str = ""
+    connecting: int = 1  # how many ranks wait for each other while it is made
+    before_abort: Callable[[], None] = lambda: None
+    keep: object = None
+    helpers: list[Any] = attrs.field(factory=list)
+
+
+class Factory:
+    def __init__(self, job: Job, hardware: Hardware, disposal: Disposal, store: Address) -> None:
+        self._job, self._hardware, self._disposal = job, hardware, disposal
+        self.connector = Connector(job, store)
+        self.follow: Callable[[FollowedGroup], None] = lambda group: None
+        self._making: tuple[int, Scope] | None = None
+        self._building: dict[str, _Draft] = {}  # by name, while torch's helper runs
+        self._derived: _Draft | None = None  # until torch registers what it split or shrank
+
+    @contextlib.contextmanager
+    def making(self, scope: Scope) -> Iterator[None]:
+        """The next group that this thread makes is the scope's own, whose ranks have just met."""
+        self._making = threading.get_ident(), scope
+        try:
+            yield
+        finally:
+            self._making = None
+
+    def make_default(self, scope: Scope, backend: str, rank: int) -> FollowedGroup:
+        adapters = backends.adapters_of(backend).values()
+        store = self.connector.store_for(scope, adapters, scope.plan.timeout)
+        unseen = () if names.has(Feature.CREATION) else adapters
+        with self.making(scope), self.connector.variables(unseen):
+            creation.init_default(backend, rank, len(scope.plan.members), scope.plan.timeout, store)
+        default = groups_of(scope).all[0]
+        default.keep = default.keep, store
+        return default
+
+    def _own_scope(self) -> Scope | None:
+        making = self._making
+        return making[1] if making and making[0] == threading.get_ident() else None
+
+    # What torch tells us
+
+    def name(self, name: str) -> str:
+        """A hashed name repeats from stage to stage, and so does a count that torch has reset."""
+        scope, stage = innermost_stage(self._job)
+        if not scope.plan.ranks or (name.isdigit() and int(name) >= stage.first_name):
+            return name
+        unique = scope.plan.space.removeprefix("pglife/").replace("/", "-")
+        return f"{unique}-{name}-{scope.count(name)}"
+
+    def job_ranks(self, ranks: list[int]) -> list[int]:
+        numbering = innermost_stage(self._job)[1].numbering
+        return [numbering[rank] for rank in ranks]
+
+    def helper_made(self, helper: Any) -> None:
+        for draft in self._building.values():
+            draft.helpers.append(helper)
+
+    def create(self, build: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        call, own = creation.HelperCall(build, arguments), self._own_scope()
+        scope, stage = innermost_stage(self._job)
+        if not scope.plan.ranks or not (own or call.ranks):
+            raise creation.refuse_init()
+        scope, number = own or scope, None
+        if not own:
+            self._free_destroyed_groups(stage)
+            number = scope.count("new_group") if call.name.isdigit() else None
+        draft = _Draft(
+            scope=scope,
+            ranks=self.job_ranks(call.ranks) or stage.numbering,
+            timeout=creation.inherit_timeout(arguments, scope.plan.timeout),
+            key=keys.group(scope.plan.space, call.name),
+        )
+        with call.among_members_only():
+            if not call.is_member:
+                return call.build()
+            # Most jobs never use the world's own group, and a communicator takes much memory.
+            made = self._build(
+                call, draft, number, now=bool(own and own is not self._job.scopes[0])
+            )
+        if made[0] != dist.GroupMember.NON_GROUP_MEMBER:
+            self._file(made[0], call.backend, draft)
+        return made
+
+    def _free_destroyed_groups(self, stage: DefaultGroups) -> None:
+        """Let go of what the user has destroyed, unless a wrapper would then be its last holder."""
+        used = [stage.default_group, *(getattr(w, "process_group", None) for w in stage.wrappers)]
+        gone = (each for each in stage.all if not registry.is_registered(each.group))
+        unused = [each for each in gone if not any(each.group is group for group in used)]
+        self._disposal.free(stage.take(unused.__contains__))
+
+    def _build(
+        self, call: creation.HelperCall, draft: _Draft, number: int | None, *, now: bool
+    ) -> Any:
+        """``now``: connect even a backend that would wait for its first collective."""
+        adapters = backends.adapters_of(call.backend).values()
+        accelerator = backends.accelerator_of(call.backend)
+        if accelerator:
+            draft.device = call.device or self._hardware.devices_for(call.backend)[0]
+        draft.keep = store = self.connector.store_for(draft.scope, adapters, draft.timeout)
+        now = now and accelerator is not None and len(draft.ranks) > 1
+        bound = accelerator and accelerator.connects_when_made
+
+        def make() -> Any:
+            made = call.build(store, draft.device if bound else None)
+            if accelerator and draft.device and made[0] != dist.GroupMember.NON_GROUP_MEMBER:
+                made[0].bound_device_id = draft.device
+                if now:
+                    accelerator.connect(creation.runner_of(made[0], draft.device), draft.device)
+            return made
+
+        is_debugged = dist.get_debug_level() == dist.DebugLevel.DETAIL
+        blocks = now or is_debugged or call.device or any(a.connects_when_made for a in adapters)
+        draft.connecting = len(draft.ranks) if blocks else 1
+        if len(draft.ranks) > 1 and not self._own_scope():
+            if blocks:
+                steps.gate(self._job, draft.scope, call.name, draft.ranks, number, draft.timeout)
+            else:
+                steps.same_group(self._job, draft.scope, call.name, draft.ranks, draft.timeout)
+        self._building = {call.name: draft}
+        with self.connector.variables(adapters):
+            made = self._connect(make, draft, accelerator)
+        self._building = {}
+        return made
+
+    def derive(
+        self,
+        parent: Lane,
+        ranks: list[int],
+        among: Sequence[int],
+        make: Callable[..., Any],
+        options: dict[str, Any],
+    ) -> Any:
+        """Split or shrink a group. ``among`` take part, and ``ranks`` are the new group's."""
+        scope, _ = innermost_stage(self._job)
+        if not scope.plan.ranks:
+            return make(**options)
+        taking_part = [parent.ranks[rank] for rank in among]
+        name = f"{parent.name}-{zlib.crc32(repr(taking_part).encode())}"
+        name = f"{name}-{scope.count(name)}"
+        draft = _Draft(
+            scope=scope,
+            ranks=[parent.ranks[rank] for rank in ranks],
+            timeout=creation.inherit_timeout(options, scope.plan.timeout),
+            device=parent.device,
+            key=keys.group(scope.plan.space, name),
+            connecting=len(among),
+            keep=[each.keep for each in followed.values() if parent in each.lanes.values()],
+        )
+
+        def derived() -> Any:
+            # The old NCCL would guess the device from the rank.
+            if (
+                parent.device
+                and "all" not in parent.connections
+                and len(among) == len(parent.ranks)
+            ):
+                parent.adapter.connect(parent.backend, parent.device)
+                parent.connections.add("all")
+            return make(**options)
+
+        steps.gate(self._job, scope, name, taking_part, None, draft.timeout)
+        with self.connector.variables([parent.adapter]):
+            made = self._connect(derived, draft, parent.adapter if parent.queued else None)
+        self._derived = draft if made is not None else None
+        if made is None:
+            scope.raise_held()
+        return made
+
+    def _connect(self, make: Callable[[], Any], draft: _Draft, accelerator: Any) -> Any:
+        ranks = Connecting[Any](self._job, draft.scope, draft.key, draft.connecting)
+        draft.before_abort = ranks.await_all
+        if accelerator and draft.device:
+            connect = self.connector.connect_device
+            return connect(ranks, draft.scope, make, accelerator, draft.device, draft.timeout)
+        return ranks.run(draft.scope, make) if draft.connecting > 1 else make()
+
+    def registered(self, group: Any) -> None:
+        """Every group comes by here, also one that was made in a way that pglife does not know."""
+        try:
+            connecting.require_wanted(self._job)
+        except BaseException:
+            registry.forget(group)  # the tables are another stage's by now
+            raise
+        (scope, stage), draft, self._derived = innermost_stage(self._job), self._derived, None
+        if group.group_name in self._building or not scope.plan.ranks:
+            return
+        backend = creation.resolved(registry.backend_of(group))
+        draft = draft or _Draft(
+            scope=self._own_scope() or scope,
+            ranks=self.job_ranks(creation.listed_ranks(group, backend)) or stage.numbering,
+            timeout=creation.group_timeout(group, backend),
+            device=group.bound_device_id or self._hardware.devices_for(backend)[0],
+        )
+        made = self._file(group, backend, draft)
+        if group is dist.group.WORLD:  # shrink_group has replaced it
+            stage.default = made
+
+    def _file(self, group: Any, backend: str, draft: _Draft) -> FollowedGroup:
+        key = keys.group(draft.scope.plan.space, group.group_name)
+        made = FollowedGroup(
+            group, backend, draft.ranks, key, timeout=draft.timeout, device=draft.device
+        )
+        made.keep, made.helpers, made.before_abort = draft.keep, draft.helpers, draft.before_abort
+        self.follow(made)
+        groups_of(draft.scope).add(made)
+        support.warn(self._job.rank)
+        if draft.scope.held and not self._own_scope():  # an entry raises it once it has set up
+            registry.forget(group)
+            draft.scope.raise_held()
+        return made

@@ -1,0 +1,143 @@
+"""From ``world``'s options to a job that has met."""
+
+import logging
+import os
+from typing import Any
+
+import attrs
+import torch.distributed as dist
+
+from pglife._errors import UsageError
+from pglife._rendezvous import postings
+from pglife._rendezvous.meeting import meet
+from pglife._rendezvous.placement import Placement, is_loopback, place
+from pglife._rendezvous.process import this_process
+from pglife._rendezvous.roster import Holding
+from pglife._rendezvous.values import Variables
+from pglife._runtime import hardware, support, timeline
+from pglife._runtime.options import WorldOptions
+from pglife._runtime.runtime import Runtime
+from pglife._text import shown
+from pglife._torch import backends, creation, registry
+
+logger = logging.getLogger("pglife")
+
+GRACE = 30.0
+_RENDEZVOUS_TIMEOUT = 600.0
+
+
+@attrs.frozen
+class Assignment:
+    """From ``pglife.spawn`` or the pytest plugin, which start ranks themselves."""
+
+    placement: Placement
+    options: WorldOptions
+
+
+def prepare(
+    options: WorldOptions, assigned: Assignment | None, worlds: int, *, implicit: bool
+) -> tuple[Runtime, bool, str | None]:
+    """Meet the other ranks. Returns the runtime, whether it adopts, and the trace's path."""
+    support.prepare_torch()
+    env = Variables(os.environ)
+    adopted, posting = creation.has_default(), None
+    if assigned:
+        options = attrs.evolve(assigned.options, **options.given())
+    if adopted:
+        placement, posting = _adopt(env)
+        backend = creation.resolved(str(dist.get_backend()))
+    else:
+        backend = options.backend or backend_from(env)
+        placement = (
+            assigned.placement
+            if assigned
+            else place(
+                os.environ,
+                this_process(),
+                rank=options.rank,
+                world_size=options.world_size,
+                init_method=options.init_method,
+            )
+        )
+    default = creation.group_timeout(dist.group.WORLD, backend) if adopted else None
+    settings = WorldOptions(
+        backend=backend,
+        timeout=options.timeout
+        or env.duration("PGLIFE_TIMEOUT")
+        or default
+        or backends.default_timeout(backend),
+        rendezvous_timeout=options.rendezvous_timeout
+        or env.duration("PGLIFE_RENDEZVOUS_TIMEOUT")
+        or _RENDEZVOUS_TIMEOUT,
+        rank=placement.rank,
+        world_size=placement.size,
+        init_method=options.init_method,
+        devices_per_rank=options.devices_per_rank or 1,
+        grace=options.grace or GRACE,
+    )
+    require_no_conflict(options, settings)
+    trace = env.text("PGLIFE_TRACE")
+    if trace and placement.rank == 0:
+        timeline.checked_path(trace)
+    if placement.warning:
+        logger.warning("pglife: %s", placement.warning)
+    assert settings.rendezvous_timeout
+    device = hardware.device_in_use(backend) if adopted else None
+    holding = Holding(gpus=hardware.identities(backend), device=device, worlds=worlds)
+    session = meet(placement, settings.rendezvous_timeout, holding, posting)
+    if adopted:
+        # The user's server lives only as long as something refers to it.
+        session.resources.callback([registry.default_store()].clear)
+    return Runtime(session, settings, implicit=implicit), adopted, trace
+
+
+def conflicts(options: WorldOptions, settings: WorldOptions) -> list[tuple[str, Any, Any]]:
+    """Each option that differs from the one in force. How the ranks met no longer matters."""
+    found = []
+    for name, value in options.given().items():
+        actual = getattr(settings, name)
+        if name == "backend" and value in actual.replace(":", ",").split(","):
+            continue
+        if value != actual and name != "rendezvous_timeout" and actual is not None:
+            found.append((name, value, actual))
+    return found
+
+
+def require_no_conflict(options: WorldOptions, settings: WorldOptions) -> None:
+    for name, value, actual in conflicts(options, settings):
+        raise UsageError(
+            f"world({name}={shown(value)}) conflicts with the default group that is already open, "
+            f"which has {name}={shown(actual)}. Leave the option out, give it where that group is "
+            "opened, or close that one first (pglife.shutdown() closes an implicit world)."
+        )
+
+
+def backend_from(env: Variables) -> str:
+    value = env.text("PGLIFE_BACKEND")
+    return (
+        backends.checked_backend(value, "PGLIFE_BACKEND") if value else backends.default_backend()
+    )
+
+
+def _adopt(env: Variables) -> tuple[Placement, postings.Posting | None]:
+    rank, size, store = dist.get_rank(), dist.get_world_size(), registry.default_store()
+    local = env.text("LOCAL_RANK") or ""
+    found = Placement(
+        source="an existing group",
+        rank=rank,
+        size=size,
+        local_rank=int(local) if local.isdecimal() else None,
+        node=env.text("GROUP_RANK") or "",
+    )
+    if size == 1:
+        return attrs.evolve(found, one_host=True), None
+    if not isinstance(store, dist.TCPStore):
+        return found, postings.StorePosting(store)
+    agent = env.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return attrs.evolve(
+        found,
+        host=store.host,
+        port=store.port,
+        one_host=is_loopback(store.host),
+        server="launcher" if agent and env.text("MASTER_PORT") == str(store.port) else "user",
+    ), None

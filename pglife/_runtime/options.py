@@ -1,0 +1,220 @@
+"""Arguments, checked before anything is created."""
+
+import inspect
+import numbers
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import Any, SupportsIndex
+
+import attrs
+
+from pglife._diagnostics.failure import exception_types, short_name, type_names
+from pglife._errors import UsageError
+from pglife._rendezvous.values import LONGEST
+from pglife._text import pack_ranks, shown
+from pglife._torch.backends import checked_backend
+
+Duration = float | timedelta
+Ranks = Iterable[SupportsIndex]
+
+_MOST_RANKS = 2**20  # so that an endless iterable is an error, not a hang
+
+
+def seconds(value: object, name: str) -> float:
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        problem = "is not a duration"
+    elif not 0 < number <= LONGEST:  # type: ignore[operator]
+        problem = "is not a positive, finite duration"
+    else:
+        return float(number)
+    raise UsageError(
+        f"{name}={shown(value)} {problem}. Give seconds above zero, such as 90, or a timedelta."
+    )
+
+
+def optional_seconds(value: object, name: str) -> float | None:
+    return None if value is None else seconds(value, name)
+
+
+def _index(value: Any) -> int | None:
+    try:
+        return None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        return None
+
+
+def whole(value: object, name: str, least: int = 0) -> int:
+    number = _index(value)
+    if number is None or number < least:
+        raise UsageError(
+            f"{name}={shown(value)} is not a whole number of {least} or more. Give one that is."
+        )
+    return number
+
+
+def positive(value: object, name: str) -> int:
+    return whole(value, name, 1)
+
+
+def flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name}={shown(value)} is not a bool. Give True or False.")
+    return value
+
+
+def text(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        raise UsageError(f"{name}={shown(value)} is not a string. Give one, such as 'train'.")
+    return str.__str__(value)  # the plain text of a subclass, such as an enum's member
+
+
+def rank_list(value: Any, name: str) -> tuple[int, ...]:
+    try:
+        items = None if isinstance(value, (str, bytes)) else iter(value)
+    except TypeError:
+        items = None
+    if items is None:
+        raise UsageError(
+            f"{name}={shown(value)} is no iterable of ranks. Give a list, such as [0]."
+        )
+    ranks: dict[int, None] = {}
+    for item in items:
+        rank = _index(item)
+        if rank is None:
+            problem = f"holds {shown(item)}, which is not an integer. Give whole numbers"
+        elif not 0 <= rank < _MOST_RANKS:
+            problem = f"holds {rank}, which is out of range. Ranks count from 0 to the size less 1"
+        elif rank in ranks:
+            problem = f"holds rank {rank} twice. Name each rank once"
+        else:
+            ranks[rank] = None
+            continue
+        raise UsageError(f"{name}={shown(value)} {problem}.")
+    if not ranks:
+        raise UsageError(f"{name}={shown(value)} is empty. Name at least one rank.")
+    return tuple(ranks)
+
+
+def disjoint_parts(value: object) -> dict[str, tuple[int, ...]]:
+    if not isinstance(value, Mapping) or not value:
+        raise UsageError(
+            f"parts={shown(value)} is empty or no mapping. Give names and ranks, such as "
+            "{'actor': [0, 1], 'learner': [2, 3]}."
+        )
+    parts = {
+        text(name, "a part's name"): rank_list(value[name], f"parts[{shown(name)}]")
+        for name in value
+    }
+    owners: dict[int, str] = {}
+    for name, ranks in parts.items():
+        for rank in ranks:
+            if owners.setdefault(rank, name) != name:
+                raise UsageError(
+                    f"parts {shown(owners[rank])} and {shown(name)} overlap: both hold rank "
+                    f"{rank}. Give each rank to one part at most."
+                )
+    return dict(sorted(parts.items()))
+
+
+def plain_function(function: object, what: str) -> Callable[..., Any]:
+    if not callable(function) or isinstance(function, type):
+        raise UsageError(f"{what} runs a function, and {shown(function)} is none. Give it one.")
+    deferred = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+    if any(test(function) for test in deferred):
+        raise deferred_body(function, what)
+    return function
+
+
+def deferred_body(function: object, what: str) -> UsageError:
+    name = getattr(function, "__qualname__", function)
+    return UsageError(
+        f"{what} cannot run {shown(name)}: the body of a generator or coroutine would run after "
+        "the stage had ended. Use a plain function, or a `with` block around the code that runs it."
+    )
+
+
+def _check(kind: type, fields: list[Any]) -> list[Any]:
+    """Gives each field that has a check its converter, whose errors name the field."""
+
+    def converter(field: Any) -> Callable[[Any], Any]:
+        check, is_optional = field.metadata["check"], field.default is None
+        return lambda value: None if value is None and is_optional else check(value, field.name)
+
+    return [each.evolve(converter=converter(each)) if each.metadata else each for each in fields]
+
+
+@attrs.frozen(kw_only=True, field_transformer=_check)
+class Request:
+    """What ``stage``, ``split`` or ``group`` was asked for."""
+
+    kind: str
+    name: str = attrs.field(default="", metadata={"check": text})
+    ranks: tuple[int, ...] | None = attrs.field(default=None, metadata={"check": rank_list})
+    parts: dict[str, tuple[int, ...]] | None = None
+    backend: str | None = attrs.field(default=None, metadata={"check": checked_backend})
+    timeout: float | None = attrs.field(default=None, metadata={"check": seconds})
+    deadline: float | None = attrs.field(default=None, metadata={"check": seconds})
+    reuse: bool = attrs.field(default=False, metadata={"check": flag})
+    retries: int = attrs.field(default=0, metadata={"check": whole})
+    retry_on: tuple[type[BaseException], ...] = attrs.field(
+        default=(Exception,), metadata={"check": exception_types}
+    )
+    share: bool = attrs.field(default=False, metadata={"check": flag})
+
+    @classmethod
+    def of(cls, kind: str, **given: Any) -> "Request":
+        """From the user's arguments, whose types are wider than the fields'."""
+        return cls(kind=kind, **given)
+
+    def require_within(self, size: int, enclosing: str) -> None:
+        lists = {f"parts[{shown(name)}]": ranks for name, ranks in (self.parts or {}).items()}
+        for name, ranks in (lists or {"ranks": self.ranks or ()}).items():
+            if max(ranks, default=0) >= size:
+                raise UsageError(
+                    f"{name}={shown(list(ranks))} holds {max(ranks)}, which is out of range: the "
+                    f"enclosing stage {shown(enclosing)} has size {size}. Give ranks from 0 to "
+                    f"{size - 1}, in that stage's numbering."
+                )
+
+    def describe(self) -> str:
+        """The call as it could have been written. Ranks agree on a stage by comparing this."""
+        arguments = [repr(self.name)] * (self.kind != "group")
+        if self.parts:
+            parts = (f"{name!r}: {_listed(ranks)}" for name, ranks in self.parts.items())
+            arguments.append(f"{{{', '.join(parts)}}}")
+        if self.ranks:
+            arguments.append(f"ranks={_listed(self.ranks)}")
+        for name in ("backend", "timeout", "deadline", "reuse", "retries", "share"):
+            if value := getattr(self, name):
+                arguments.append(f"{name}={value!r}")
+        if self.retry_on != (Exception,):
+            names = sorted({short_name(type_names(kind)[0]) for kind in self.retry_on})
+            arguments.append(f"retry_on=({', '.join(names)})")
+        return f"{self.kind}({', '.join(arguments)})"
+
+
+def _listed(ranks: tuple[int, ...]) -> str:
+    return str(list(ranks)) if len(ranks) <= 8 else f"[{pack_ranks(ranks)}]"
+
+
+@attrs.frozen(kw_only=True, field_transformer=_check)
+class WorldOptions:
+    """What ``world`` was asked for; None where it was not."""
+
+    backend: str | None = None  # unchecked, since it may be an adopted group's
+    timeout: float | None = attrs.field(default=None, metadata={"check": seconds})
+    rendezvous_timeout: float | None = attrs.field(default=None, metadata={"check": seconds})
+    rank: int | None = attrs.field(default=None, metadata={"check": whole})
+    world_size: int | None = attrs.field(default=None, metadata={"check": positive})
+    init_method: str | None = attrs.field(default=None, metadata={"check": text})
+    devices_per_rank: int | None = None
+    grace: float | None = None
+
+    @classmethod
+    def of(cls, **given: Any) -> "WorldOptions":
+        return cls(**given)
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in attrs.asdict(self).items() if value is not None}

@@ -1,0 +1,111 @@
+"""What a scope owns in torch."""
+
+import contextlib
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pglife._core.job import Job
+from pglife._core.scope import Scope
+from pglife._errors import UsageError
+from pglife._torch import wrappers
+from pglife._torch.adapters.base import Adapter
+from pglife._torch.groups import Groups
+from pglife._torch.lanes import FollowedGroup
+
+
+class OwnedGroups(Groups):
+    """The core's ``Groups``. Subclasses set up, and push onto ``undo`` what reverses that."""
+
+    def __init__(self, job: Job, devices: Sequence[torch.device]) -> None:
+        super().__init__(job.grace)
+        self.job, self.devices = job, tuple(devices)
+        self.undo = contextlib.ExitStack()
+
+    def kept(self) -> str | None:
+        return None
+
+    def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
+        raise NotImplementedError
+
+    def release_wrappers(self) -> None:
+        raise NotImplementedError
+
+    def advice(self) -> str:
+        return ""
+
+    def drain(self) -> None:
+        job, lanes = self.job, [lane for lane in self.lanes if not lane.cut_by]
+        for operation in (each for lane in lanes if not lane.queued for each in lane.unfinished()):
+            if (work := operation.work) is not None:
+                work.wait()
+        # Work on a device has only been queued, and may yet fail.
+        owned = self.devices if job.scopes[-1].plan.members else ()
+        used = (lane.device for lane in lanes if lane.device and lane.connections)
+        for device in dict.fromkeys([*owned, *used]):
+            if device.type != "cpu":
+                with job.waiting("waiting for the GPU", drains=True):
+                    Adapter.drain(device)
+        check(job)
+        if advice := self.advice():
+            raise UsageError(advice)
+        self.release_wrappers()
+
+    def tear_down(self) -> None:
+        with self.undo:
+            self.release_wrappers()
+
+    def close(self, *, settled: bool) -> None:
+        pass
+
+
+class DefaultGroups(OwnedGroups):
+    """Those of a world, a stage or a split, one of which is torch's default."""
+
+    def __init__(
+        self,
+        job: Job,
+        devices: Sequence[torch.device],
+        parent: "DefaultGroups | None",
+        ranks: Sequence[int],
+        backend: str,
+    ) -> None:
+        """``ranks`` are the members', or in a split those of this rank's part."""
+        super().__init__(job, devices)
+        self.parent, self.ranks, self.backend = parent, tuple(ranks), backend
+        self.rank = ranks.index(job.rank) if job.rank in ranks else -1
+        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.dropped_advice = ""  # about a DDP wrapper that was in trouble when it was freed
+        self.default: FollowedGroup | None = None
+        self.first_name = 0  # from which torch numbers the groups that are made in it
+        self.handle: Any = None  # the user's `Stage`, while it is open
+
+    @property
+    def default_group(self) -> dist.ProcessGroup | None:
+        return self.default.group if self.default else None
+
+    @property
+    def numbering(self) -> Sequence[int]:
+        """The job rank of each of torch's global ranks."""
+        return self.default.ranks if self.default else self.ranks
+
+    def advice(self) -> str:
+        return next(filter(None, map(wrappers.unreduced, list(self.wrappers))), "")
+
+    def close(self, *, settled: bool) -> None:
+        self.handle = None
+
+
+def innermost_stage(job: Job) -> tuple[Scope, DefaultGroups]:
+    return next((s, s.groups) for s in reversed(job.stack) if isinstance(s.groups, DefaultGroups))
+
+
+def check(job: Job) -> None:
+    """Raise if the stage has failed, or if queued work has, which no call has said."""
+    job.check()
+    for scope in job.scopes:
+        if fault := scope.groups.fault():
+            raise fault.error

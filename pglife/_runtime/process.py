@@ -1,0 +1,147 @@
+"""The life of the process: the one world that it can have open, its forks and its exit."""
+
+import atexit
+import contextlib
+import logging
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+from pglife._core import blame, life
+from pglife._core.ports import Groups
+from pglife._core.scope import Plan, Scope
+from pglife._diagnostics.failure import cause_of
+from pglife._errors import StageError, UsageError
+from pglife._runtime import opening
+from pglife._runtime.options import Request, WorldOptions
+from pglife._runtime.runtime import Runtime
+from pglife._runtime.stage_groups import Services
+from pglife._runtime.uncaught import Reporter
+from pglife._text import shown
+from pglife._torch.shutdown import before_exit
+
+Planner = Callable[[Services, Request, int], tuple[Plan, Groups]]
+
+
+class Process:
+    """The process-wide state, all of it."""
+
+    def __init__(self) -> None:
+        self._runtime: Runtime | None = None
+        self._reporter: Reporter | None = None
+        self._opening = threading.RLock()
+        self._hooked_in: int | None = None
+        self.worlds = 0
+        self.assigned: opening.Assignment | None = None
+
+    @property
+    def runtime(self) -> Runtime | None:
+        return self._runtime if self._runtime and self._runtime.is_open else None
+
+    @contextlib.contextmanager
+    def entering(self) -> Iterator[None]:
+        if not self._opening.acquire(blocking=False):
+            raise UsageError(
+                "another thread is opening a stage. There is one default group for the process, "
+                "so open stages from one thread at a time."
+            )
+        try:
+            if self.runtime:
+                self.runtime.require_own_thread()
+            yield
+        finally:
+            self._opening.release()
+
+    def enter(
+        self, planner: Planner, request: Request, attempt: int = 1
+    ) -> tuple[Runtime, Scope | None]:
+        """Open a scope, and the implicit world if there is none. None: it failed, so try again."""
+        with self.entering():
+            runtime = self.runtime or self.open(WorldOptions(), implicit=True)
+            scope = life.new_scope(runtime.job, *planner(runtime.services, request, attempt))
+            return runtime, scope if life.enter(runtime.job, scope) else None
+
+    def open(self, chosen: WorldOptions, *, implicit: bool) -> Runtime:
+        runtime, adopted, trace = opening.prepare(
+            chosen, self.assigned, self.worlds, implicit=implicit
+        )
+        self._runtime, self.worlds = runtime, runtime.services.ordinal
+        self._reporter = Reporter(runtime.job)
+        if implicit:
+            # The user's group is the user's to end, and its store may be about to go.
+            runtime.on_adopted_destroy = self.shut_down
+        self._hook_exit_and_fork()
+        runtime.open(adopted=adopted, trace=trace)
+        return runtime
+
+    def close(self, error: BaseException | None) -> None:
+        """Raises if this rank should raise anything but ``error``."""
+        if runtime := self.runtime:
+            runtime.leave(runtime.job.stack[0], error)
+            # After an error the hook stays, for that error is still on its way to the top.
+            if self._reporter and blame.is_success(error) and runtime.pid == os.getpid():
+                self._reporter.remove()
+                self._runtime = self._reporter = None
+
+    def shut_down(self) -> None:
+        """Close a world that no block owns. A failure that the user has seen is not raised."""
+        told = self.runtime.job.told if self.runtime else ""
+        try:
+            self.close(None)
+        except StageError as error:
+            if (cause := cause_of(error)) is None or cause.token != told:
+                raise
+
+    def _hook_exit_and_fork(self) -> None:
+        if self._hooked_in is None:
+            os.register_at_fork(after_in_child=self._after_fork)
+        if self._hooked_in != os.getpid():
+            atexit.register(self.close_at_exit)
+            if multiprocessing.parent_process():  # a forked child of multiprocessing skips atexit
+                multiprocessing.util.Finalize(None, self.close_at_exit, exitpriority=100)
+        self._hooked_in = os.getpid()
+
+    def _after_fork(self) -> None:
+        self._opening = threading.RLock()
+        if (runtime := self.runtime) and runtime.pid == os.getppid():
+            runtime.disown()
+
+    def close_at_exit(self) -> None:
+        self._close_what_is_open()
+        before_exit()
+        if self._reporter:
+            self._reporter.let_the_culprit_exit_first()
+
+    def _close_what_is_open(self) -> None:
+        runtime, reporter = self.runtime, self._reporter
+        if runtime is None or reporter is None or runtime.pid != os.getpid():
+            return
+        fatal = reporter.fatal or sys.exc_info()[1]
+        if isinstance(fatal, SystemExit) and fatal.code and fatal.__context__:
+            fatal = fatal.__context__  # as torch.multiprocessing.spawn exits after an exception
+        if blame.is_success(fatal) and (scope := runtime.open_stage):
+            name = scope.plan.name
+            fatal = UsageError(f"the process exited with stage {shown(name)} open. Leave it first.")
+        told, failing = runtime.job.told, not blame.is_success(reporter.fatal or sys.exc_info()[1])
+        try:
+            self.close(fatal)
+        except StageError as error:
+            cause = cause_of(error)
+            if cause and cause.token != told:  # else the user has seen it, and chose how to exit
+                reporter(type(error), error, None)
+                if not failing:
+                    _exit_failed()
+
+
+def _exit_failed() -> None:
+    """An exit handler has no other way to change the exit code."""
+    logging.shutdown()
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    os._exit(1)
+
+
+process = Process()

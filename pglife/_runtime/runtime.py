@@ -1,0 +1,237 @@
+"""An open world on one rank: its job, its threads and its hooks in torch."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from pglife._core import blame, keys, leaving, life
+from pglife._core.job import Job
+from pglife._core.scope import Phase, Plan, Scope
+from pglife._errors import UsageError
+from pglife._monitor.liveness import Liveness
+from pglife._monitor.sampler import Sampler
+from pglife._monitor.watcher import Watcher
+from pglife._rendezvous import records
+from pglife._rendezvous.attempt import Session
+from pglife._runtime import support
+from pglife._runtime.disposal import Disposal
+from pglife._runtime.factory import Factory
+from pglife._runtime.hardware import Hardware
+from pglife._runtime.options import WorldOptions
+from pglife._runtime.owned import innermost_stage
+from pglife._runtime.stage_groups import Services
+from pglife._runtime.system import RealThreads, symptom_of
+from pglife._runtime.timeline import Timeline
+from pglife._runtime.world_groups import WorldGroups
+from pglife._store.connection import show_address
+from pglife._text import shown
+from pglife._torch import recorder, registry, threads, wrappers
+from pglife._torch.patches import Patches
+from pglife._torch.traffic import Traffic
+
+
+def job_of(session: Session, grace: float) -> Job:
+    is_launchers = session.placement.server == "launcher"
+    return Job(
+        key=session.invitation.key,
+        rank=session.placement.rank,
+        members=session.members,
+        launchers_store=show_address(session.store.address) if is_launchers else "",
+        grace=grace,
+        store=session.store,
+        clock=time,
+        threads=RealThreads(),
+        symptom_of=symptom_of,
+    )
+
+
+class Runtime:
+    def __init__(self, session: Session, settings: WorldOptions, *, implicit: bool) -> None:
+        """``settings`` are those in force, with the defaults filled in."""
+        assert settings.grace and settings.devices_per_rank and settings.backend
+        self.session, self.settings, self.implicit = session, settings, implicit
+        self.job = job = job_of(session, settings.grace)
+        self.pid, self.is_open = os.getpid(), True
+        hardware, disposal = (
+            Hardware(job, settings.backend, settings.devices_per_rank),
+            Disposal(job),
+        )
+        factory = Factory(job, hardware, disposal, session.store.address)
+        self.services = Services(job, hardware, factory, disposal, self._hear_signals)
+        self.on_adopted_destroy: Callable[[], None] = lambda: None
+        self._timeline: Timeline | None = None
+        self._resources, self._after_fork = contextlib.ExitStack(), contextlib.ExitStack()
+        self._resources.callback(threads.await_left_behind)  # last, once the store has closed
+        self._resources.push(session.resources)
+
+    def open(self, *, adopted: bool, trace: str | None) -> None:
+        job, settings, ranks = self.job, self.settings, tuple(range(self.job.size))
+        assert settings.backend and settings.timeout
+        request = (
+            f"world(backend={settings.backend!r}, devices_per_rank={settings.devices_per_rank})"
+        )
+        plan = Plan(
+            key=keys.world(job.key),
+            name="world",
+            request=request,
+            ranks=ranks,
+            members=ranks,
+            timeout=settings.timeout,
+            # A rank may work on alone after its last stage, as it may in plain torch.
+            times_exit=not self.implicit,
+        )
+        try:
+            self.services.hardware.require(settings.backend, ranks)
+            if trace:
+                job.listener = self._timeline = Timeline(job, trace)
+            here = [m.rank for m in job.members if m.machine == job.members[job.rank].machine]
+            if job.rank == here[0]:
+                address, members = self.session.store.address, self.session.members
+                self._resources.callback(records.register(job.key, address, members))
+            self.groups = WorldGroups(
+                self.services,
+                plan,
+                settings.backend,
+                is_adopted=adopted,
+                is_implicit=self.implicit,
+                close_world=self._close,
+            )
+            root = life.new_scope(job, plan, self.groups)
+            job.push(root)  # or the threads would have nothing to report a death in
+            self._start_threads()
+        except BaseException:
+            self.is_open = False
+            with self._resources:
+                self.session.abandon(time.monotonic() + job.grace)
+            raise
+        life.enter(job, root)
+
+    def _start_threads(self) -> None:
+        job, factory = self.job, self.services.factory
+        recorder.start_recorder()
+        traffic = Traffic(job.check, job.grace)
+        patches = Patches(
+            traffic,
+            factory,
+            hooks=support.has_hooks(),
+            wrapped=self._note_wrapper,
+            dropped=self._note_dropped,
+            shutting_down=self._note_destroy,
+        )
+        factory.follow = patches.follow
+        self._resources.callback(traffic.end_launches)
+        self._resources.push(self._after_fork)
+        self._after_fork.callback(patches.remove)
+        sampler = Sampler(job, traffic, self._advice)
+        self.liveness = Liveness(job, self.session, sampler)
+        self._after_fork.callback(self.liveness.close)
+        self._resources.callback(self.liveness.stop)
+        self.watcher = Watcher(job, self.session.store, sampler)
+
+    def _close(self, settled: bool) -> None:
+        job, disposal, self.is_open = self.job, self.services.disposal, False
+        root = job.scopes[0]
+        with self._resources:
+            self._resources.callback(disposal.finish)
+            self._resources.callback(self.services.factory.connector.close)
+            self._resources.callback(self.watcher.stop)
+            if not disposal.kept.await_abort(job.grace) and job.failure:
+                life.stuck_too_long(job, job.failure, "the teardown of an aborted group")
+            disposal.drop_kept(root.plan.timeout)
+            if self._timeline:
+                self._timeline.flush()
+            stops = {"stop_watcher": self.watcher.stop, "stop_liveness": self.liveness.stop}
+            is_last = leaving.leave_job(job, root, settled=settled, **stops)
+            if self._timeline and job.rank == 0:
+                self._timeline.collect()
+            if is_last and self.session.server is None:
+                leaving.sweep(job, root, self.session.keys())
+
+    def disown(self) -> None:
+        """In a forked child: drop the sockets, so that the parent's death closes them."""
+        session = self.session
+        session.store.disown()
+        session.listener.close()
+        if session.server:
+            session.server.disown()
+        self._after_fork.close()
+
+    # The open scopes
+
+    @property
+    def open_stage(self) -> Scope | None:
+        """The innermost scope, unless that is the world."""
+        return stack[-1] if len(stack := self.job.stack) > 1 else None
+
+    def require_own_process(self) -> None:
+        if self.pid != os.getpid():
+            raise UsageError(
+                "pglife was used in a process forked from a rank, which is not part of the job. "
+                "Use it in the rank itself, or start a new job with pglife.spawn()."
+            )
+
+    def require_own_thread(self) -> None:
+        self.require_own_process()
+        if (scope := self.open_stage) and scope.thread != threading.get_ident():
+            raise UsageError(
+                f"another thread has stage {shown(scope.plan.name)} open. There is one default "
+                "group for the process, so open stages from one thread at a time."
+            )
+
+    def leave(
+        self, scope: Scope, error: BaseException | None, commit: life.Commit | None = None
+    ) -> bool:
+        """As ``life.leave``, after closing what is open inside, which only an error may do."""
+        job, request = self.job, scope.plan.request
+        try:
+            if self.pid != os.getpid():
+                return False  # a forked child is leaving its parent's `with` block
+            if scope not in job.stack:
+                raise UsageError(
+                    f"{request} has already ended. Leave stages in the reverse order of entering "
+                    "them, as nested `with` blocks do."
+                )
+            if job.stack[-1] is not scope and blame.is_success(error):
+                raise UsageError(
+                    f"{request} was left while {job.stack[-1].plan.request} is still open inside "
+                    "it. Leave stages in the reverse order of entering them."
+                )
+            for inner in reversed(job.stack[job.stack.index(scope) + 1 :]):
+                with contextlib.suppress(Exception):
+                    life.leave(job, inner, error)
+            return life.leave(job, scope, error, commit)
+        finally:
+            del error  # which would make a cycle with its traceback
+
+    # What torch and the threads ask
+
+    def _hear_signals(self) -> None:
+        self.liveness.wakeup.install()
+
+    def _advice(self) -> str:
+        groups = self.job.scopes[-1].groups
+        return groups.advice() or getattr(groups, "dropped_advice", "")
+
+    def _note_wrapper(self, wrapper: Any) -> None:
+        group = getattr(wrapper, "process_group", dist.group.WORLD)
+        if isinstance(group, registry.NoGroup):
+            group.rank()  # raises the error that a non-member should get
+        _, groups = innermost_stage(self.job)
+        groups.wrappers.add(wrapper)
+        groups.dropped_advice = ""
+
+    def _note_dropped(self, wrapper: Any) -> None:
+        """A function's wrapper is gone before its peers are found waiting for its gradients."""
+        if self.job.stack and (advice := wrappers.unreduced(wrapper)):
+            innermost_stage(self.job)[1].dropped_advice = advice
+
+    def _note_destroy(self, group: dist.ProcessGroup, shutdown: Callable[[], None]) -> None:
+        is_at_root = [each.phase for each in self.job.stack] == [Phase.RUNNING]
+        if is_at_root and self.groups.is_adopted and group is self.groups.default_group:
+            self.on_adopted_destroy()
+        self.services.disposal.shutting_down(group, shutdown)

@@ -1,0 +1,68 @@
+"""What the block of ``pglife.group`` sets up: one plain group."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from pglife._core.scope import Plan, Scope
+from pglife._runtime.options import Request
+from pglife._runtime.owned import DefaultGroups, OwnedGroups, innermost_stage
+from pglife._runtime.stage_groups import Services
+from pglife._torch import creation, registry, wrappers
+
+
+class SideGroup(OwnedGroups):
+    group: Any = dist.GroupMember.NON_GROUP_MEMBER
+
+    def __init__(
+        self, services: Services, plan: Plan, owner: DefaultGroups, request: Request
+    ) -> None:
+        super().__init__(services.job, owner.devices)
+        self._services, self._plan, self._owner, self._request = services, plan, owner, request
+
+    def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
+        services, request, owner = self._services, self._request, self._owner
+        if not self._plan.ranks:
+            return
+        if request.backend not in (None, owner.backend):
+            is_member = request.ranks is None or owner.rank in request.ranks
+            services.hardware.require_together(request.backend, scope, 0 if is_member else None)
+        self.undo.callback(self._destroy)
+        timeout = creation.as_timedelta(request.timeout or self._plan.timeout)
+        with services.factory.making(scope), registry.no_trace_of_non_members():
+            ranks = request.ranks and list(request.ranks)
+            self.group = dist.new_group(ranks, timeout=timeout, backend=request.backend)
+
+    def release_wrappers(self) -> None:
+        for wrapper in list(self._owner.wrappers):
+            if getattr(wrapper, "process_group", None) is self.group:
+                wrappers.retire(wrapper, self._plan.name)
+
+    def _destroy(self) -> None:
+        self.group = dist.GroupMember.NON_GROUP_MEMBER
+        self._services.disposal.destroy(self.all, self._plan.timeout)
+        self._services.disposal.free(self.take())
+
+
+def plan_group(services: Services, request: Request, attempt: int) -> tuple[Plan, SideGroup]:
+    """The block is a scope of all the stage's members."""
+    job = services.job
+    stage, owner = innermost_stage(job)
+    ranks, limit = stage.plan.members, None
+    if owner.ranks:
+        request.require_within(len(owner.ranks), stage.plan.name)
+    if ranks:
+        members = [ranks[rank] for rank in request.ranks or range(len(ranks))]
+        services.hardware.require(request.backend or owner.backend, members)
+        limit = (request.timeout, members) if request.timeout and job.rank in members else None
+    plan = Plan(
+        key=job.scopes[-1].next_key() if ranks else "",
+        name=stage.plan.name,
+        request=request.describe(),
+        ranks=ranks,
+        members=ranks,
+        timeout=stage.plan.timeout,
+        group_limit=limit,
+        is_stage=False,
+    )
+    return plan, SideGroup(services, plan, owner, request)

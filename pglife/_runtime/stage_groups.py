@@ -1,0 +1,181 @@
+"""What a stage or a split sets up: a default group, and libraries that know of it."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+
+import attrs
+import torch
+
+from pglife._core.job import Job
+from pglife._core.scope import Plan, Scope
+from pglife._integrations.seat import Seat
+from pglife._integrations.seating import seated
+from pglife._runtime import support
+from pglife._runtime.disposal import Disposal
+from pglife._runtime.factory import Factory
+from pglife._runtime.hardware import Hardware
+from pglife._runtime.options import Request
+from pglife._runtime.owned import DefaultGroups, innermost_stage
+from pglife._text import one_line, shown
+from pglife._torch import caches, recorder, registry, wrappers
+from pglife._torch.environment import environment
+from pglife._torch.lanes import FollowedGroup
+
+
+@attrs.frozen
+class Services:
+    """What an open world has for all its scopes."""
+
+    job: Job
+    hardware: Hardware
+    factory: Factory
+    disposal: Disposal
+    hear_signals: Callable[[], None]
+
+    @property
+    def ordinal(self) -> int:
+        """Counts the worlds that the job's processes have been in."""
+        return int(max(member.worlds for member in self.job.members)) + 1
+
+
+class StageGroups(DefaultGroups):
+    def __init__(
+        self,
+        services: Services,
+        plan: Plan,
+        parent: DefaultGroups | None,
+        ranks: Sequence[int],
+        backend: str,
+        *,
+        reuse: bool = False,
+    ) -> None:
+        devices = services.hardware.devices_for(backend if plan.members else None)
+        super().__init__(services.job, devices, parent, ranks, backend)
+        self._services, self._plan, self._reuse = services, plan, reuse
+        self._kind = tuple(plan.members), backend, plan.timeout  # of group that it can reuse
+
+    def kept(self) -> str | None:
+        if not self._reuse:
+            return None
+        return self._services.disposal.kept_key(self._kind) if self._plan.members else ""
+
+    def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
+        plan = self._plan
+        if not plan.ranks:
+            return
+        if recorder.is_profiling():  # a range is slow to open even when nobody records it
+            name = f"pglife.stage: {one_line(plan.name)}"
+            self.undo.enter_context(torch.profiler.record_function(name))
+        self._services.hear_signals()
+        if not reuse:
+            part = plan.part if plan.members else None
+            self._services.hardware.require_together(self.backend, scope, part)
+        self._become_default(scope, reuse=reuse)
+        self._reset_torch()
+        self._tell_libraries()
+
+    def _become_default(self, scope: Scope, *, reuse: bool) -> None:
+        services, plan = self._services, self._plan
+        outer = self.parent.numbering if self.parent else ()
+        self.undo.callback(lambda: services.disposal.free(self.take()))
+        # The same on every member and in every run, so that compile caches hit, and never repeated.
+        path = f"{services.ordinal}{plan.space.removeprefix(self.job.key)}"
+        self.first_name = int.from_bytes(hashlib.sha256(path.encode()).digest()[:6], "big") * 10**4
+        tables = registry.Registry(self.first_name)
+        self.undo.callback(tables.restore)
+        self.undo.callback(self._end_groups)
+        if not plan.members:
+            registry.forbid_default(
+                f"job rank {self.job.rank} is not a member of stage {shown(plan.name)}, so it "
+                "has no default group there. Put this code under `if stage.member:`, or use "
+                "pglife.stage as a decorator, which skips the body."
+            )
+        else:
+            services.hardware.bind(self.backend)
+            if reuse:
+                self.add(default := services.disposal.reuse(self._kind))
+            else:
+                default = services.factory.make_default(scope, self.backend, self.rank)
+            self.default = default
+        tables.inherit(outer, plan.members)
+
+    def _reset_torch(self) -> None:
+        outer = self.parent
+        is_same = outer and (outer.rank, len(outer.ranks)) == (self.rank, len(self.ranks))
+        renumbered = not is_same and self.rank >= 0  # to sit one out leaves compiled code valid
+        caches.reset_torch(renumbered=renumbered and outer is not None)
+        compiled = caches.compiled_graphs()
+        self.undo.callback(caches.reset_torch, renumbered=renumbered, compiled=compiled)
+
+    def _tell_libraries(self) -> None:
+        job, outer, rank = self.job, self.parent, self.rank
+        support.warn(job.rank)
+        if rank < 0:
+            return
+        hosts = [(job.members[each].machine, job.members[each].node) for each in self.ranks]
+        values = {
+            "RANK": rank,
+            "WORLD_SIZE": len(hosts),
+            "LOCAL_RANK": job.members[job.rank].local_rank or 0,
+            "LOCAL_WORLD_SIZE": hosts.count(hosts[rank]),
+        }
+        self.undo.enter_context(environment({n: str(v) for n, v in values.items()}))
+        if outer is not None:
+            seat = Seat(
+                rank=rank,
+                size=len(hosts),
+                local_rank=hosts[:rank].count(hosts[rank]),
+                node_rank=list(dict.fromkeys(hosts)).index(hosts[rank]),
+                renumbered=self.ranks != tuple(range(job.size)),
+            )
+            self.undo.enter_context(seated(seat, Seat(rank=outer.rank, size=len(outer.ranks))))
+
+    def release_wrappers(self) -> None:
+        for wrapper in list(self.wrappers):
+            wrappers.retire(wrapper, self._plan.name)
+        self.wrappers.clear()
+
+    def _end_groups(self) -> None:
+        default, self.default = self.default, None
+        disposal, timeout = self._services.disposal, self._plan.timeout
+        if default and self._reuse and default.ranks == self.ranks and _is_reusable(default):
+            self.take(lambda each: each is default)
+            disposal.keep(self._kind, default, timeout)
+        disposal.destroy(self.all, timeout)
+
+
+def _is_reusable(default: FollowedGroup) -> bool:
+    # A send that nobody waited for could meet a receive of the next stage.
+    is_idle = all(e.posted == e.completed and not e.is_over for e in default.lanes.values())
+    return registry.is_registered(default.group) and not default.broken and is_idle
+
+
+def plan_stage(services: Services, request: Request, attempt: int) -> tuple[Plan, StageGroups]:
+    """Checks the request against the enclosing stage. Nothing is created."""
+    job = services.job
+    enclosing, parent = innermost_stage(job)
+    outer = parent.ranks
+    if outer:  # a rank that is in no part of a split does not know the size
+        request.require_within(len(outer), enclosing.plan.name)
+    parts = request.parts or {"": request.ranks or tuple(range(len(outer)))}
+    lists = [tuple(outer[rank] for rank in ranks) if outer else () for ranks in parts.values()]
+    index = next((index for index, ranks in enumerate(lists) if job.rank in ranks), None)
+    ranks = lists[index or 0] if index is not None or not request.parts else ()
+    backend, enters = request.backend or parent.backend, parent.rank >= 0
+    for each in lists if enters else ():
+        services.hardware.require(backend, each)
+    plan = Plan(
+        key=job.scopes[-1].next_key() if enters else "",
+        name=request.name,
+        request=request.describe(),
+        ranks=outer if enters else (),
+        members=() if index is None else ranks,
+        timeout=request.timeout or enclosing.plan.timeout,
+        part=-1 if index is None else index,
+        part_name=list(parts)[index] if request.parts and index is not None else None,
+        attempt=attempt,
+        attempts=request.retries + 1,
+        retry_on=request.retry_on,
+        deadline=request.deadline,
+    )
+    return plan, StageGroups(services, plan, parent, ranks, backend, reuse=request.reuse)

@@ -1,0 +1,43 @@
+"""The real threads, and what torch's errors mean, as the core takes them."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import NoReturn
+
+from pglife._core.ports import Symptom
+from pglife._diagnostics import places
+from pglife._torch import frames, threads
+
+
+class RealThreads:
+    current = staticmethod(threading.get_ident)
+    event = staticmethod(threading.Event)
+    lock = staticmethod(threading.RLock)
+
+    def start(self, name: str, task: Callable[[], None], /) -> Callable[[bool], None]:
+        return functools.partial(
+            threads.let_go, threads.in_background(name, lambda _: task(), None)
+        )
+
+    def end_process(self, message: str, /) -> NoReturn:
+        with contextlib.suppress(Exception):
+            os.write(2, f"{message}\n".encode())
+            sys.stdout.flush()
+        os._exit(1)
+
+
+def symptom_of(error: BaseException) -> Symptom | None:
+    if not frames.is_transport_error(error):
+        return None
+    stack = places.stack_of_traceback(error.__traceback__)
+    codes = [code for code, _ in stack]
+    return Symptom(
+        doing=frames.public_call(codes) or frames.context(codes).value or "a collective",
+        place=places.user_place(stack),
+        timed_out=frames.is_timeout(error),
+        seconds=frames.timeout_in(error),
+    )

@@ -1,1 +1,0 @@
-"""What users hold: world, stage, split, group, ddp, lockstep, spawn."""

@@ -1,0 +1,183 @@
+"""Ranks that pglife starts itself, each with a channel for JSON messages. Imports no torch."""
+
+import contextlib
+import json
+import os
+import selectors
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pglife._rendezvous import postings
+from pglife._rendezvous.placement import Placement
+from pglife._rendezvous.process import die_with_parent
+from pglife._store.connection import Address
+
+Message = dict[str, Any]
+
+_HEADER = struct.Struct("=QQ")
+# What would make a child take itself for a rank of the job that started it.
+_INHERITED = ("TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "SLURM_STEP_", "GROUP_RANK", "ROLE_")
+
+
+class Channel:
+    """Messages are JSON, each with an optional attachment of bytes."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+
+    def send(self, message: Message, attachment: bytes = b"") -> None:
+        data = json.dumps(message, default=repr).encode()
+        self.socket.sendall(_HEADER.pack(len(data), len(attachment)) + data)
+        if attachment:
+            self.socket.sendall(attachment)
+
+    def receive(self) -> tuple[Message, bytes]:
+        """Raises EOFError when the other end has gone."""
+        sizes = _HEADER.unpack(self._read(_HEADER.size))
+        return json.loads(self._read(sizes[0])), self._read(sizes[1])
+
+    def _read(self, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            try:
+                chunk = self.socket.recv(min(size - len(data), 1 << 20))
+            except ConnectionError:
+                chunk = b""
+            if not chunk:
+                raise EOFError
+            data += chunk
+        return bytes(data)
+
+
+def placement_of(job: str, rank: int, size: int) -> Placement:
+    return Placement(source="pglife", rank=rank, size=size, local_rank=rank, one_host=True, job=job)
+
+
+class Children:
+    """Starts ``size`` processes that each call ``module.main()``. ``close`` leaves none behind."""
+
+    def __init__(
+        self,
+        module: str,
+        size: int,
+        *,
+        environment: Mapping[str, str] | None = None,
+        outputs: Sequence[Any] | None = None,
+        directory: str | None = None,
+    ) -> None:
+        self.job = f"local-{os.urandom(8).hex()}"
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self.channels: list[Channel] = []
+        self._selector = selectors.PollSelector()
+        self._posting = postings.posting_for(placement_of(self.job, 0, size))
+        base = dict(os.environ if environment is None else environment)
+        base = {name: value for name, value in base.items() if not name.startswith(_INHERITED)}
+        base.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // size)))
+        # This copy of pglife, wherever the child's own path would lead.
+        home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+        code = (
+            f"import sys; sys.path[0] = {home!r}; import pglife; del sys.path[0]; "
+            f"from {module} import main; main()"
+        )
+        try:
+            for rank in range(size):
+                ours, theirs = socket.socketpair()
+                self.channels.append(Channel(ours))
+                self._selector.register(ours, selectors.EVENT_READ, rank)
+                numbers = {
+                    "RANK": rank,
+                    "LOCAL_RANK": rank,
+                    "WORLD_SIZE": size,
+                    "LOCAL_WORLD_SIZE": size,
+                }
+                identity = [self.job, rank, size, theirs.fileno(), os.getpid()]
+                with theirs:
+                    child = subprocess.Popen(
+                        [sys.executable, "-c", code, json.dumps(identity)],
+                        env={**base, **{name: str(value) for name, value in numbers.items()}},
+                        pass_fds=[theirs.fileno()],
+                        stdin=subprocess.DEVNULL,
+                        stdout=outputs[rank][0] if outputs else None,
+                        stderr=outputs[rank][1] if outputs else None,
+                        cwd=directory,
+                    )
+                self.processes.append(child)
+        except BaseException:
+            self.close()
+            raise
+
+    def send(self, message: Message, attachment: bytes = b"") -> None:
+        for channel in self.channels:
+            with contextlib.suppress(OSError):  # its death is reported by `listen`
+                channel.send(message, attachment)
+
+    def listen(self, seconds: float) -> Iterator[tuple[int, Message | None, bytes]]:
+        """What arrives within ``seconds``. The message is None for a rank that has ended."""
+        ready = [key.data for key, _ in self._selector.select(max(0, min(seconds, 0.1)))]
+        for rank in ready:
+            try:
+                yield rank, *self.channels[rank].receive()
+            except EOFError:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self.processes[rank].wait(0.05)
+        # A rank's forked workers can hold its channel open, so ask the process itself.
+        for key in list(self._selector.get_map().values()):
+            if self.processes[key.data].poll() is not None and not _has_data(key.fileobj):
+                self._selector.unregister(key.fileobj)
+                yield key.data, None, b""
+
+    def address(self) -> Address | None:
+        return postings.posted_address(self._posting) if self._posting else None
+
+    def close(self, patience: float = 0) -> None:
+        """Give the processes ``patience`` seconds to exit, then kill them."""
+        deadline = time.monotonic() + patience
+        try:
+            for child in self.processes:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(max(0, deadline - time.monotonic()))
+        finally:
+            for child in self.processes:
+                child.kill()
+            for child in self.processes:
+                child.wait()
+            for channel in self.channels:
+                channel.socket.close()
+            if self._posting:
+                self._posting.clear()
+
+
+def _has_data(sock: Any) -> bool:
+    try:
+        return bool(sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+    except OSError:
+        return False
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def join_parent() -> tuple[Placement, Channel]:
+    """The first call in a child. From here on it dies when its parent does."""
+    job, rank, size, descriptor, parent = json.loads(sys.argv.pop())
+    die_with_parent()
+    if os.getppid() != parent:
+        os._exit(1)
+    if sys.platform != "linux":
+        threading.Thread(target=_outlive_nobody, args=(parent,), daemon=True).start()
+    os.set_inheritable(descriptor, False)
+    return placement_of(job, rank, size), Channel(socket.socket(fileno=descriptor))
+
+
+def _outlive_nobody(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGKILL)
