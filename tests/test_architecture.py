@@ -18,8 +18,7 @@ LAYERS = [
     {"_spawn", "_api"},
     {"_runtime"},
     {"_monitor", "_integrations"},
-    {"_rendezvous", "_torch"},
-    *({name} for name in ("_store", "_core", "_diagnostics")),
+    *({name} for name in ("_rendezvous", "_torch", "_store", "_core", "_diagnostics")),
     {"_errors", "_text"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}

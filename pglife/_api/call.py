@@ -44,7 +44,10 @@ class Call:
 
     def _leave(self, scope: Scope, error: BaseException | None) -> bool:
         share = Share(self._pack, self._unpack) if self._request.share else None
-        return self._runtime.leave(scope, error, share)
+        try:
+            return self._runtime.leave(scope, error, share)
+        finally:
+            del error  # or the exception that replaces it would keep its frames and groups
 
     def _pack(self) -> memoryview:
         buffer = io.BytesIO()

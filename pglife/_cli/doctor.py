@@ -19,8 +19,8 @@ from pglife._api.stage import stage
 from pglife._api.world import world
 from pglife._cli import checks
 from pglife._cli.checks import Facts, Flag
-from pglife._cli.main import version
 from pglife._cli.style import paint
+from pglife._cli.version import version
 from pglife._core import keys
 from pglife._core.barrier import Barrier, sign
 from pglife._core.ports import StoreLost

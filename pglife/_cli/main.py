@@ -1,21 +1,14 @@
 """Arguments. ``status`` imports no torch, so that it answers at once."""
 
 import argparse
-import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
 
+from pglife._cli.version import version
 from pglife._errors import PglifeError
 from pglife._rendezvous.values import clean, parse_duration
 from pglife._text import shown
-
-
-def version() -> str:
-    try:
-        return importlib.metadata.version("pglife")
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown (not installed)"
 
 
 def _duration(text: str) -> float:

@@ -61,8 +61,6 @@ def interrupt(job: Job, scope: Scope, error: BaseException) -> None:
     if not is_news(job, error):
         return
     failure = _passing_through(scope, error) or describe(job, scope, error)
-    if is_success(error):
-        failure.tag(error)  # it comes from a signal handler, so no failure may take its place
     job.fail(scope, failure, BRIEFLY)
 
 

@@ -9,7 +9,7 @@ from pglife._core import blame, keys, ops
 from pglife._core.barrier import Barrier
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import StoreLost
-from pglife._core.scope import Scope
+from pglife._core.scope import Scope, Success
 from pglife._core.survey import expire
 from pglife._diagnostics.failure import Failure
 from pglife._errors import StageError
@@ -29,7 +29,7 @@ class Connecting(Generic[T]):
     """
 
     def __init__(self, job: Job, scope: Scope, group: str, size: int) -> None:
-        self._job, self._size = job, size
+        self._job, self._scope, self._size = job, scope, size
         self._count = Barrier(keys.barrier(group, "connected"), ()).count
         self._done = job.threads.event()
         self._given_up: list[Failure] = []
@@ -39,24 +39,31 @@ class Connecting(Generic[T]):
         if size > 1:
             scope.garbage.add(self._count)
 
-    def run(self, scope: Scope, make: Callable[[], T], timeout: float = math.inf) -> T:
+    def run(self, make: Callable[[], T], timeout: float = math.inf) -> T:
         """With no ``timeout``, the backend has one, and a call left behind does no harm."""
-        job, tasks, began = self._job, [make], self._job.clock.monotonic()
+        with self._job.waiting("connecting"):
+            return self._run([make], timeout)
+
+    def _run(self, tasks: list[Callable[[], T]], timeout: float) -> T:
+        job, scope, began = self._job, self._scope, self._job.clock.monotonic()
         let_go: Callable[[bool], None] | None = None
-        while not (self._done.is_set() or self._given_up):
+        has_ended: bool | None = None
+        while has_ended is None:
             try:
-                let_go = let_go or job.threads.start("connect", lambda: self._connect(scope, tasks))
-                if not self._done.wait(_TICK):
+                let_go = let_go or job.threads.start("connect", lambda: self._connect(tasks))
+                while not (self._given_up or self._done.wait(_TICK)):
                     self._consider_giving_up(job.clock.monotonic() > began + timeout, timeout)
+                if self._given_up:
+                    job.store.wake()
+                let_go(is_done := self._done.is_set() or self._done.wait(_NO_HOPE / 2))
+                has_ended = is_done
             except BaseException as error:
                 if blame.is_news(job, error):
+                    if scope.held is not None:
+                        self._given_up.append(blame.describe(job, scope, error))
+                        raise  # the user insists
                     scope.held = error
                     blame.interrupt(job, scope, error)
-        if self._given_up:
-            job.store.wake()
-        has_ended = self._done.wait(_NO_HOPE / 2)
-        if let_go:
-            let_go(has_ended)
         if self._results:
             return self._results.pop()
         if not has_ended and timeout < math.inf:
@@ -67,7 +74,7 @@ class Connecting(Generic[T]):
             job.check()
         raise self._errors.pop()
 
-    def _connect(self, scope: Scope, tasks: list[Callable[[], T]]) -> None:
+    def _connect(self, tasks: list[Callable[[], T]]) -> None:
         job, thread = self._job, self._job.threads.current()
         try:
             make = tasks.pop()
@@ -81,7 +88,7 @@ class Connecting(Generic[T]):
         del job.connecting[thread], make
         if self._size > 1 and not self._given_up:
             with contextlib.suppress(StageError):
-                job.call(ops.add(self._count), within=max(scope.plan.timeout, BRIEFLY))
+                job.call(ops.add(self._count), within=max(self._scope.plan.timeout, BRIEFLY))
         self._done.set()
 
     def _consider_giving_up(self, is_late: bool, timeout: float) -> None:
@@ -98,7 +105,7 @@ class Connecting(Generic[T]):
         job, pause = self._job, 0.001
         deadline = job.clock.monotonic() + min(_CONNECTING, job.grace / 2)
         with contextlib.suppress(StoreLost):
-            while self._size > 1:
+            while self._size > 1 and not isinstance(self._scope.verdict, Success):
                 (count,) = job.store.call(ops.peek(self._count), within=_NO_HOPE)
                 is_vain = job.failure and _is_hopeless(job.failure)
                 if int(count or 0) >= self._size or is_vain or job.clock.monotonic() > deadline:

@@ -152,5 +152,6 @@ def sweep(job: Job, root: Scope, more: list[str]) -> None:
     """Delete the world's last keys from a store that outlives it."""
     found = [*more, *_last_keys(root), *_acknowledgements(root).keys(), *_departures(root).keys()]
     found += [keys.question(job.key, detail) for detail in Detail]
+    found += [keys.inbox(job.key, rank) for rank in range(job.size)]  # news may have come late
     with contextlib.suppress(StageError):
         job.call(*map(ops.delete, found), within=BRIEFLY)

@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn, Protocol
 
 from pglife._core import blame, cuts, entry, leaving
-from pglife._core.job import Job
+from pglife._core.job import BRIEFLY, Job
 from pglife._core.leaving import Sequel
 from pglife._core.ports import Groups
 from pglife._core.scope import Phase, Plan, Scope, Success
-from pglife._diagnostics.failure import Failure, cause_of
+from pglife._diagnostics.failure import Failure
+from pglife._diagnostics.places import is_from_a_handler
 from pglife._errors import StageError
 from pglife._text import duration, shown
 
@@ -135,7 +136,8 @@ def _finish(
             scope.groups.tear_down()
             commit.commit(job, scope)
         leaving.vote(job, scope)
-    is_a_handlers = error is not None and cause_of(error) and isinstance(scope.held, StageError)
+    # A failure elsewhere takes the place of a clean exit, unless that is a handler's.
+    is_a_handlers = isinstance(scope.held, StageError) and error and is_from_a_handler(error)
     try:
         return error if is_a_handlers or scope.held is None else scope.held
     finally:
@@ -167,7 +169,8 @@ def _tear_down(job: Job, scope: Scope) -> None:
         with job.lock:  # another thread may be halfway through failing the scope
             if scope.failed.is_set() and job.failure:
                 groups.abort(job.failure.headline)
-        if not groups.await_abort(job.grace) and job.failure:
+        # Twice, since all of the first wait can pass while the process is stopped.
+        if not any(map(groups.await_abort, (job.grace, BRIEFLY))) and job.failure:
             stuck_too_long(job, job.failure, "the teardown of an aborted group")
     with _holding(scope):
         groups.tear_down()

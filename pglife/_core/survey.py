@@ -58,7 +58,9 @@ def expire(
     """Fail the scope for being late, with where each rank is. One rank asks for them all."""
     plan, key, mine = scope.plan, keys.expiring(scope.key), b"%d" % job.rank
     scope.garbage.add(key)
-    if job.call(ops.claim(key, mine), within=BRIEFLY) != [mine] and scope.failed.wait(BRIEFLY):
+    if job.call(ops.claim(key, mine), within=BRIEFLY) != [mine]:
+        scope.failed.wait(BRIEFLY)
+    if scope.verdict or scope.failed.is_set():
         return
     with job.reaching_store(BRIEFLY):
         found = survey(job.store, job.clock, job.key, plan.ranks, Detail.PLACE, _FOR_A_REPORT)

@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import inspect
+import itertools
 import linecache
 import os
 import sys
@@ -21,6 +23,20 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 def stack_of_traceback(trace: TracebackType | None) -> Stack:
     return [(frame.f_code, line) for frame, line in traceback.walk_tb(trace)]
+
+
+def is_from_a_handler(error: BaseException) -> bool:
+    """Whether a signal handler raised it. Python passes one the frame that it interrupts."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for interrupted, frame in itertools.pairwise(frames):
+        _, more, _, values = inspect.getargvalues(frame)
+        rest = values.get(more or "")
+        if any(
+            each is interrupted
+            for each in (*values.values(), *(rest if type(rest) is tuple else ()))
+        ):
+            return True
+    return False
 
 
 def has_left_pglife(stack: Stack) -> bool:

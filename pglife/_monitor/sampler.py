@@ -87,7 +87,7 @@ class Sampler:
         snapshot = _as_seen(snapshot, glance)
         if snapshot.stance is Stance.RUNNING and (holding := self.stalls.holding(glance)):
             snapshot = _in_operation(snapshot, holding, _context(glance.stack))
-        if not job.failure and any(lane.fault() for lane in glance.lanes):
+        if not job.failure and _has_just_waited(glance):
             snapshot = self._where_it_waited(snapshot, glance)
         if detail is Detail.STATUS:
             snapshot = attrs.evolve(snapshot, stack=places.format_stack(glance.stack))
@@ -197,6 +197,13 @@ class Sampler:
             if not idle and (thread is None or not thread.daemon or ident in known):
                 return False
         return True
+
+
+def _has_just_waited(glance: Glance) -> bool:
+    """Whether an error has ended its wait, so that it only seems to be running."""
+    own = groups_of(glance.scopes[-1]).lanes if glance.scopes else []
+    is_broken = any(lane.is_broken and not lane.cut_by for lane in own)
+    return is_broken or any(lane.fault() for lane in glance.lanes)
 
 
 def _open_stage(scope: Scope, now: float) -> OpenStage:

@@ -49,7 +49,6 @@ class Connector:
     def connect_device(
         self,
         ranks: Connecting[Any],
-        scope: Scope,
         make: Callable[[], Any],
         adapter: Adapter,
         device: torch.device,
@@ -65,8 +64,8 @@ class Connector:
             f"pglife: rank {job.rank} is ended, because connecting its {adapter.title} "
             f"group has not returned after {duration(limit)}."
         )
-        with Alarm(limit, reason), job.waiting("connecting"):
-            return ranks.run(scope, bound, timeout)
+        with Alarm(limit, reason):
+            return ranks.run(bound, timeout)
 
     def close(self) -> None:
         self._native = {}

@@ -207,8 +207,8 @@ class Factory:
         draft.before_abort = ranks.await_all
         if accelerator and draft.device:
             connect = self.connector.connect_device
-            return connect(ranks, draft.scope, make, accelerator, draft.device, draft.timeout)
-        return ranks.run(draft.scope, make) if draft.connecting > 1 else make()
+            return connect(ranks, make, accelerator, draft.device, draft.timeout)
+        return ranks.run(make) if draft.connecting > 1 else make()
 
     def registered(self, group: Any) -> None:
         """Every group comes by here, also one that was made in a way that pglife does not know."""

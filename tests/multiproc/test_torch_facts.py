@@ -13,7 +13,7 @@ import torch.distributed as dist
 from pglife._store import choice
 from pglife._torch import caches, frames, names, recorder, registry, traffic, trials, wrappers
 from pglife._torch.adapters.gloo import close_pairs
-from pglife._torch.lanes import Tracked
+from pglife._torch.lanes import FollowedGroup
 from tests.support import leaks, training
 from tests.support.training import RELEASE, caught, total
 
@@ -102,7 +102,7 @@ def test_the_recorder_numbers_collectives_alike_on_every_rank(plain):
         total()
         (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank)
         dist.barrier()
-        (lane,) = Tracked(group, "gloo", [0, 1], "key", timeout=1).lanes.values()
+        (lane,) = FollowedGroup(group, "gloo", [0, 1], "key", timeout=1).lanes.values()
         assert lane.timeout == 200
         backlog = lane.backlog(recorder.Reading())
         return backlog.count, backlog.last.op

@@ -26,7 +26,8 @@ def stand_by(count):
             for _, other in [*_spares, (0, ours)]:
                 other.close()
             _spares.clear()
-            return _become(theirs)
+            with theirs:
+                return _become(theirs)
         theirs.close()
         _spares.append((pid, ours))
     if count:
@@ -36,8 +37,7 @@ def stand_by(count):
 
 def _become(channel):
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # one for the whole group is not ours
-    with channel:
-        data, descriptors, *_ = socket.recv_fds(channel, 1 << 20, 16)
+    data, descriptors, *_ = socket.recv_fds(channel, 1 << 20, 16)
     signal.signal(signal.SIGINT, handler)
     if not data:
         os._exit(0)
@@ -75,6 +75,7 @@ def _execute_child(self, *arguments):
     self.pid, channel = _spares.pop()
     with channel:
         socket.send_fds(channel, [json.dumps(order).encode()], sources)
+        channel.recv(1)  # which ends once the spare has its session and its streams
     self._child_created = True
     return self._close_pipe_fds(*pipes)
 

@@ -1,0 +1,160 @@
+"""A model of gloo: connecting needs every rank, and only a closed connection ends a collective."""
+
+import collections
+
+from pglife._core import connecting, keys, ops
+from pglife._core.connecting import Connecting
+from pglife._core.ports import Symptom
+
+
+class TransportError(RuntimeError):
+    def __init__(self, *, timed_out=False):
+        super().__init__("timed out" if timed_out else "connection closed")
+        self.timed_out = timed_out
+
+
+def symptom_of(error):
+    if isinstance(error, TransportError):
+        return Symptom(doing="all_reduce", timed_out=error.timed_out)
+    return None
+
+
+class Wires:
+    """What the members of one group share."""
+
+    def __init__(self):
+        self.launched, self.closed = collections.Counter(), set()
+
+
+class Group:
+    """One rank's end."""
+
+    def __init__(self, rank, key, members, timeout):
+        self.rank, self.key, self.members, self.timeout = rank, key, members, timeout
+        self.wires = rank.cluster.wires[key]
+        self.is_broken, self.cut_by, self.before_abort = False, None, lambda: None
+
+    def all_reduce(self):
+        rank, wires, scheduler = self.rank, self.wires, self.rank.scheduler
+        scheduler.step(is_users=True)
+        rank.job.check()
+        if self.cut_by:
+            raise self.cut_by()
+        number = wires.launched[rank.rank] = wires.launched[rank.rank] + 1
+        peers = [rank.cluster.ranks[each] for each in self.members]
+
+        def is_done():
+            return all(wires.launched[each] >= number for each in self.members)
+
+        def is_over():
+            return is_done() or wires.closed or any(each.is_dead for each in peers)
+
+        rank.blocked_on = self
+        has_ended = scheduler.block(is_over, self.timeout, is_interruptible=False)
+        rank.blocked_on = None
+        if not is_done():
+            self.is_broken = True
+            wires.closed.add(rank.rank)
+        scheduler.step()
+        if not is_done():
+            raise TransportError(timed_out=not has_ended)
+
+    def close(self):
+        self.wires.closed.add(self.rank.rank)
+
+
+class Groups:
+    is_spoilt = False
+
+    def __init__(self, rank, plan, *, reuse=False):
+        self._rank, self._plan, self._reuse = rank, plan, reuse
+        self.group, self.may_be_kept = None, True
+        self._is_aborted, self._aborts = False, []
+
+    def kept(self):
+        if not self._reuse:
+            return None
+        group = self._rank.kept.get(self._plan.members)
+        return group and group.key if self._plan.members else ""
+
+    def set_up(self, scope, *, reuse):
+        rank, plan = self._rank, self._plan
+        rank.scheduler.step()
+        if plan.members:
+            self.group = rank.kept.pop(plan.members) if reuse else self._connect(scope)
+            if self._is_aborted:
+                self._abort()
+
+    def _connect(self, scope):
+        rank, plan, job = self._rank, self._plan, self._rank.job
+        group = Group(rank, keys.group(plan.space, "0"), plan.members, plan.timeout)
+        addresses = {each: f"{keys.for_torch(plan.space)}{each}" for each in plan.members}
+
+        def make():
+            scope.garbage.add(mine := addresses.pop(job.rank))
+            job.call(ops.put(mine, b"here"), within=plan.timeout)
+            for address in addresses.values():
+                if connecting.await_key(job, address, plan.timeout) is None:
+                    raise TransportError(timed_out=True)
+            connecting.require_wanted(job)
+            rank.groups.add(group)
+
+        ranks = Connecting(job, scope, group.key, len(plan.members))
+        group.before_abort = ranks.await_all
+        ranks.run(make) if plan.members[1:] else rank.groups.add(group)
+        return group
+
+    def drain(self):
+        self._rank.scheduler.step()
+
+    def tear_down(self):
+        rank, group, self.group = self._rank, self.group, None
+        if group and self._reuse and self.may_be_kept and not group.is_broken:
+            group.before_abort = lambda: None
+            rank.kept[group.members], group = group, rank.kept.get(group.members)
+        if group:
+            rank.groups.remove(group)
+            group.close()
+        rank.scheduler.step()
+
+    def close(self, *, settled):
+        if self is self._rank.job.stack[0].groups:
+            self._rank.close_world(settled)
+
+    def advice(self):
+        return ""
+
+    def mark(self):
+        return None
+
+    def unsettled(self, mark):
+        group = self.group
+        is_unsettled = group and group.is_broken and not (group.cut_by or self._is_aborted)
+        return [group.key] if is_unsettled else []
+
+    def hold_the_thread(self):
+        return False
+
+    def fault(self):
+        return None
+
+    def abort(self, cause):
+        if not self._is_aborted:
+            self._is_aborted = True
+            self._abort()
+
+    def cut(self, key, error, since):
+        if self.group and self.group.key == key and not self._is_aborted:
+            self.group.cut_by = error
+            self._abort()
+        return True
+
+    def _abort(self):
+        if group := self.group:
+            group.is_broken = True
+            steps = lambda: (group.before_abort(), group.close())  # noqa: E731
+            self._aborts.append(self._rank.scheduler.spawn(self._rank, "abort", steps))
+
+    def await_abort(self, seconds):
+        scheduler = self._rank.scheduler
+        return scheduler.block(lambda: all(e not in scheduler.tasks for e in self._aborts), seconds)

@@ -1,0 +1,243 @@
+"""One simulated process: the real core, with stand-ins for the threads of ``_monitor``."""
+
+import contextlib
+import math
+
+import attrs
+
+from pglife._core import cuts, keys, leaving, life, ops, steps, supervision, survey
+from pglife._core.job import BRIEFLY, Job
+from pglife._core.loop import RAN_OUT, Loop
+from pglife._core.scope import Phase, Plan
+from pglife._core.share import Share
+from pglife._diagnostics import failure
+from pglife._diagnostics.snapshot import Detail, Snapshot, Stance
+from pglife._errors import StageError
+from pglife._text import to_json
+from tests.sim.groups import Groups, symptom_of
+from tests.sim.scheduler import Event, Lock, Process
+from tests.sim.store import Client
+
+TIMEOUT, GRACE = 20.0, 6.0
+
+
+class Boom(Exception):
+    """The user's own mistake."""
+
+
+@attrs.define
+class Outcome:
+    """Of one call of a stage, on one rank."""
+
+    scopes: list = attrs.field(factory=list)  # its attempts
+    value: object = None
+    error: BaseException | None = None
+    cause: failure.Failure | None = None  # as the error came out of this stage
+
+
+class Rank(Process):
+    def __init__(self, cluster, rank):
+        self.cluster, self.rank, self.scheduler = cluster, rank, cluster.scheduler
+        self.job = Job(
+            key="job",
+            rank=rank,
+            members=range(cluster.size),
+            launchers_store="there" if cluster.has_launcher else "",
+            grace=GRACE,
+            store=Client(self.scheduler, cluster.server, GRACE),
+            clock=self.scheduler,
+            threads=self,
+            symptom_of=symptom_of,
+            alert=self.alert,
+        )
+        self.groups, self.kept, self.blocked_on = set(), {}, None
+        self.outcomes, self.losses = {}, []
+        self.is_alerted = self.has_left = False
+        self._threads, self._stopping = {}, set()
+
+    # Threads, as the core takes them
+
+    def current(self):
+        return id(self.scheduler.current)
+
+    def event(self):
+        return Event(self.scheduler)
+
+    def lock(self):
+        return Lock(self.scheduler)
+
+    def start(self, name, task):
+        self.scheduler.step()
+        thread = self.scheduler.spawn(self, name, task)
+        self.scheduler.step()
+        return lambda has_ended: has_ended and self._join(thread)
+
+    def end_process(self, message):
+        self.scheduler.violate(f"the last resort ended a rank: {message}")
+
+    def _join(self, thread):
+        self.scheduler.block(
+            lambda: thread not in self.scheduler.tasks, GRACE, is_interruptible=False
+        )
+
+    # The world
+
+    def world(self, body):
+        ranks = tuple(range(self.job.size))
+        for name, run in (("watcher", self._watch), ("liveness", self._supervise)):
+            self._threads[name] = self.scheduler.spawn(self, name, run)
+        plan = Plan(
+            key=keys.world("job"),
+            name="world",
+            request="world()",
+            ranks=ranks,
+            members=ranks,
+            timeout=TIMEOUT,
+        )
+        self._run(lambda attempt: plan, body)
+
+    def close_world(self, settled):
+        job, root = self.job, self.job.scopes[0]
+        self.groups -= set(self.kept.values())
+        stops = {f"stop_{name}": lambda name=name: self._stop(name) for name in self._threads}
+        try:
+            if leaving.leave_job(job, root, settled=settled, **stops):
+                leaving.sweep(job, root, [])
+        finally:
+            self._stop("watcher")
+            job.store.close()
+            self.has_left = True
+
+    def _stop(self, name):
+        self._stopping.add(name)
+        self.job.store.wake()
+        self._join(self._threads[name])
+
+    def _watch(self):
+        job, answered = self.job, 0
+        inbox, is_stopping = keys.inbox(job.key, job.rank), lambda: "watcher" in self._stopping
+        with contextlib.suppress(StageError), job.reaching_store():
+            while job.store.wait(inbox, math.inf, is_stopping, math.inf) and not is_stopping():
+                asked = survey.read_inbox(job, math.inf)
+                if asked[Detail.PLACE] > answered:
+                    answered = asked[Detail.PLACE]
+                    job.store.call(ops.put(keys.answer(job.key, job.rank), self._snapshot(asked)))
+
+    def _snapshot(self, asked):
+        waiting = self.job.waits.get(id(self.main))
+        group = self.job.scopes[-1].groups.group if self.job.scopes else None
+        is_waiting = self.blocked_on or (group and group.is_broken and not group.cut_by)
+        stance = Stance.WAITING if is_waiting else Stance.RUNNING
+        return to_json(
+            Snapshot(rank=self.rank, answers=asked, stance=waiting.stance if waiting else stance)
+        )
+
+    def alert(self):
+        self.is_alerted = True
+
+    def _supervise(self):
+        job, scheduler = self.job, self.scheduler
+        while "liveness" not in self._stopping:
+            self.is_alerted = False
+            with contextlib.suppress(StageError):
+                while self.losses:
+                    lost = self.losses.pop(0)
+                    who, reason = f"rank {lost.rank}", lost.job.abandoned
+                    supervision.report_loss(job, [lost.rank], who, "it ended", reason)
+                supervision.tend(job)
+                self._release_main()
+            scopes = supervision.timed(job)
+            is_busy = any(loop.left for each in scopes for loop in each.loops) or (
+                self.blocked_on and (job.failure or self.signal)
+            )
+            soonest = min((each.expires for each in scopes), default=math.inf) - scheduler.now
+            scheduler.block(
+                lambda: self.is_alerted or self.losses or "liveness" in self._stopping,
+                max(0.01, min(soonest, 0.1 if is_busy else math.inf)),
+            )
+
+    def _release_main(self):
+        job, group = self.job, self.blocked_on
+        if not group or not (job.failure or isinstance(self.signal, KeyboardInterrupt)):
+            return
+        self.scheduler.sleep(0.05)
+        if group is not self.blocked_on or job.scopes[-1].phase >= Phase.DECIDED:
+            return
+        if not job.failure:
+            cause = failure.raised(KeyboardInterrupt(), job.scopes[-1].plan.name, self.rank, "")
+            job.fail(job.scopes[-1], cause, BRIEFLY / 2)
+        for scope in job.scopes:
+            if scope.groups.group is group and job.failure:
+                cuts.cut(job, scope, group.key, job.failure)
+
+    # What scenarios call
+
+    def stage(self, name, body, *, ranks=None, parts=None, retries=0, timeout=TIMEOUT, **options):
+        """``ranks`` and ``parts`` are job ranks, and ``body`` gets the scope."""
+        parent = self.job.stack[-1]
+        lists = [tuple(each) for each in parts or [ranks or parent.plan.members]]
+        part = next((index for index, each in enumerate(lists) if self.rank in each), -1)
+        more = {name: options.pop(name) for name in ("deadline", "group_limit") if name in options}
+
+        def plan(attempt):
+            return Plan(
+                key=parent.next_key(),
+                name=name,
+                request=f"stage({name})",
+                ranks=parent.plan.members,
+                members=lists[part] if part >= 0 else (),
+                timeout=timeout,
+                part=part,
+                attempt=attempt,
+                attempts=retries + 1,
+                retry_on=(Boom,),
+                **more,
+            )
+
+        return self._run(plan, body, **options)
+
+    def _run(self, plan, body, *, reuse=False, unpack=None):
+        """With ``unpack``, the stage shares its result."""
+        job, outcome = self.job, Outcome()
+
+        def enter(attempt):
+            chosen = plan(attempt)
+            if attempt == 1:
+                self.outcomes[chosen.key, chosen.name] = outcome
+            outcome.scopes.append(life.new_scope(job, chosen, Groups(self, chosen, reuse=reuse)))
+            return outcome.scopes[-1] if life.enter(job, outcome.scopes[-1]) else None
+
+        def run(scope):
+            outcome.value = body(scope) if scope.plan.members else None
+
+        def receive(data):
+            self.work()
+            outcome.value = unpack(data)
+
+        share = unpack and Share(lambda: memoryview(outcome.value), receive)
+        try:
+            life.run(enter, run, lambda scope, error: life.leave(job, scope, error, share))
+        except BaseException as error:
+            outcome.error, outcome.cause = error, failure.cause_of(error)
+            raise
+        return outcome.value
+
+    def work(self, seconds=0):
+        """The user's own code, which may raise."""
+        self.scheduler.step(is_users=True)
+        self.scheduler.sleep(seconds)
+
+    def barrier(self, scope):
+        steps.barrier(self.job, scope, None, scope.plan.timeout)
+
+    def lockstep(self, scope, items, body, stop_at=None):
+        """Returns the number of steps. At ``stop_at`` this rank leaves by a ``break``."""
+        steps.shortest(self.job, scope, items)
+        loop = Loop(self.job, scope)
+        while loop.steps < items and loop.advance():
+            body()
+            if loop.steps == stop_at:
+                loop.leave()
+                return loop.steps
+        loop.stop(RAN_OUT)
+        return loop.steps

@@ -1,0 +1,187 @@
+"""Users' programs. Each runs on every rank inside the world, and a healthy stage follows it."""
+
+import contextlib
+
+import attrs
+
+from pglife._errors import PeerFailedError, StageError, StageTimeoutError
+from tests.sim.rank import Boom
+from tests.sim.scheduler import Violation
+
+SCENARIOS = {}
+
+
+@attrs.frozen
+class Scenario:
+    program: object
+    gives: object = None  # on every rank, if no fault is injected
+    last_is_guilty: bool = False
+    seconds: float = 0.0  # that it spends on purpose
+    exposes_world: bool = False  # faults strike in the world's own entry and exit too
+
+    def culprits(self, size):
+        return [size - 1] * self.last_is_guilty
+
+    def check(self, cluster):
+        if cluster.results != dict.fromkeys(range(cluster.size), self.gives):
+            raise Violation(f"it gave {cluster.results}, after {cluster.surfaced}")
+
+
+def scenario(**facts):
+    def register(program):
+        SCENARIOS[program.__name__] = Scenario(program, **facts)
+
+    return register
+
+
+def train(scope):
+    scope.groups.group.all_reduce()
+
+
+def is_last(rank):
+    return rank.rank == rank.job.size - 1
+
+
+def failure_of(run):
+    """The name of the failure's kind, the same on every rank."""
+    try:
+        run()
+    except (Boom, PeerFailedError):
+        return "raised"
+    except StageTimeoutError:
+        return "timeout"
+    return None
+
+
+@scenario(exposes_world=True)
+def world(rank, root):
+    rank.work()
+
+
+@scenario()
+def stage(rank, root):
+    rank.stage("a", train)
+
+
+@scenario()
+def subset(rank, root):
+    rank.stage("a", train, ranks=range(1, rank.job.size))
+
+
+@scenario(gives=2, last_is_guilty=True)
+def retry(rank, root):
+    def body(scope):
+        if scope.plan.attempt == 1 and is_last(rank):
+            raise Boom
+        train(scope)
+        return scope.plan.attempt
+
+    return rank.stage("a", body, retries=1)
+
+
+@scenario()
+def nesting(rank, root):
+    rank.stage("outer", lambda outer: (rank.stage("inner", train), train(outer)))
+
+
+@scenario()
+def split(rank, root):
+    def body(scope):
+        rank.stage(f"in part {scope.plan.part}", train)
+
+    rank.stage("parts", body, parts=[[0], range(1, rank.job.size)])
+
+
+@scenario(gives=("raised", "cut"), last_is_guilty=True, seconds=1)
+def outer_group(rank, root):
+    """The actors wait on the world's group for a learner that raises."""
+
+    def body(scope):
+        if is_last(rank):
+            rank.work(0.2)
+            raise Boom
+        train(root)
+
+    first = failure_of(
+        lambda: rank.stage("rl", body, parts=[range(rank.job.size - 1), [rank.job.size - 1]])
+    )
+    if root.cuts:
+        with contextlib.suppress(StageError):
+            train(root)
+            return first, "works"
+    return first, "cut" if root.cuts else "whole"
+
+
+@scenario(gives=[False, False, False, True])
+def reuse(rank, root):
+    """Rank 0 cannot keep the first group, and rank 1 not the second. All keep the third."""
+    used = [None]
+
+    def body(scope):
+        scope.groups.may_be_kept = rank.rank != len(used) - 1 or len(used) > 2
+        used.append(scope.groups.group)
+        train(scope)
+        return used[-1] is used[-2]
+
+    return rank.stage("all", lambda _: [rank.stage(name, body, reuse=True) for name in "abcd"])
+
+
+@scenario(gives=b"weights")
+def share(rank, root):
+    return rank.stage("a", lambda scope: b"weights", unpack=bytes)
+
+
+@scenario(gives="raised", last_is_guilty=True)
+def share_unreadable(rank, root):
+    def unpack(data):
+        if is_last(rank):
+            raise Boom
+        return data
+
+    return failure_of(lambda: rank.stage("a", lambda scope: b"weights", ranks=[0], unpack=unpack))
+
+
+@scenario()
+def barrier(rank, root):
+    rank.stage("a", lambda scope: (rank.barrier(scope), rank.barrier(scope)))
+
+
+@scenario(gives=(1, 1, []))
+def lockstep(rank, root):
+    def body(scope):
+        uneven = rank.lockstep(scope, 1 + rank.rank, rank.work)
+        broken = rank.lockstep(scope, 3, rank.work, stop_at=1 if is_last(rank) else None)
+        rank.barrier(scope)
+        return uneven, broken, [key for key in rank.cluster.server.data if "/loop1/" in key]
+
+    return rank.stage("a", body)
+
+
+@scenario(gives="raised", last_is_guilty=True, seconds=1)
+def busy(rank, root):
+    """Rank 0 is saving when the last rank raises."""
+
+    def body(scope):
+        if is_last(rank):
+            raise Boom
+        rank.work(1 if rank.rank == rank.job.size - 2 else 0)
+        rank.work()
+
+    return failure_of(lambda: rank.stage("a", body))
+
+
+@scenario(gives="timeout", last_is_guilty=True, seconds=4)
+def deadline(rank, root):
+    def body(scope):
+        rank.work(4 if is_last(rank) else 0)
+
+    return failure_of(lambda: rank.stage("a", body, deadline=2))
+
+
+@scenario(gives="timeout", last_is_guilty=True, seconds=4)
+def late_for_a_group(rank, root):
+    def body(scope):
+        rank.work(4 if is_last(rank) else 0)
+        rank.stage("group", train, group_limit=(2, scope.plan.members))
+
+    return failure_of(lambda: rank.stage("a", body))
