@@ -9,46 +9,13 @@ import weakref
 import pytest
 
 from pglife._monitor import threads
-
-# A collection starts at each of the reader's allocations in turn. During it the other thread leaves
-# its calls, and makes others in the same memory.
-RESTLESS = """
-import gc, queue, threading
-from pglife._monitor import threads
-
-orders, arrivals = queue.SimpleQueue(), queue.SimpleQueue()
-
-def first(depth):
-    return first(depth - 1) if depth else arrivals.put(None) or orders.get()
-
-def second(depth, a=first, b=first, c=first):
-    return second(depth - 1) if depth else arrivals.put(None) or orders.get()
-
-def move(phase, _):
-    if gc.get_threshold()[0]:
-        gc.set_threshold(0)
-        orders.put(None)
-        arrivals.get()
-
-gc.set_threshold(0)
-gc.callbacks.append(move)
-for allocation in range(1, 80):
-    other = threading.Thread(target=lambda: (first(20), second(20)), daemon=True)
-    other.start()
-    arrivals.get()
-    gc.collect(0)
-    gc.set_threshold(allocation)
-    stack = threads.stack(other.ident)
-    move("", None)
-    names = [code.co_name for code, _ in stack[4:]]
-    assert names in (["first"] * 21, ["second"] * 21), (allocation, names)
-    orders.put(None)
-    other.join()
-"""
+from tests.support.jobs import PROGRAMS
 
 
 def test_a_collection_cannot_move_the_thread_that_is_being_read():
-    ran = subprocess.run([sys.executable, "-c", RESTLESS], capture_output=True, timeout=120)
+    ran = subprocess.run(
+        [sys.executable, PROGRAMS / "restless_thread.py"], capture_output=True, timeout=120
+    )
     assert (ran.returncode, ran.stderr) == (0, b"")
 
 

@@ -3,15 +3,13 @@
 import contextlib
 import json
 import os
-import selectors
 import signal
-import socket
-import struct
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from pglife._rendezvous import postings
@@ -21,39 +19,23 @@ from pglife._store.connection import Address
 
 Message = dict[str, Any]
 
-_HEADER = struct.Struct("=QQ")
 # What would make a child take itself for a rank of the job that started it.
 _INHERITED = ("TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "SLURM_STEP_", "GROUP_RANK", "ROLE_")
 
 
 class Channel:
-    """Messages are JSON, each with an optional attachment of bytes."""
+    """Messages are JSON, each with an attachment of bytes."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        self.socket = sock
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
 
     def send(self, message: Message, attachment: bytes = b"") -> None:
-        data = json.dumps(message, default=repr).encode()
-        self.socket.sendall(_HEADER.pack(len(data), len(attachment)) + data)
-        if attachment:
-            self.socket.sendall(attachment)
+        self.connection.send_bytes(json.dumps(message, default=repr).encode() + b"\n" + attachment)
 
     def receive(self) -> tuple[Message, bytes]:
-        """Raises EOFError when the other end has gone."""
-        sizes = _HEADER.unpack(self._read(_HEADER.size))
-        return json.loads(self._read(sizes[0])), self._read(sizes[1])
-
-    def _read(self, size: int) -> bytes:
-        data = bytearray()
-        while len(data) < size:
-            try:
-                chunk = self.socket.recv(min(size - len(data), 1 << 20))
-            except ConnectionError:
-                chunk = b""
-            if not chunk:
-                raise EOFError
-            data += chunk
-        return bytes(data)
+        """Raises EOFError or OSError when the other end has gone."""
+        message, _, attachment = self.connection.recv_bytes().partition(b"\n")
+        return json.loads(message), attachment
 
 
 def placement_of(job: str, rank: int, size: int) -> Placement:
@@ -75,7 +57,7 @@ class Children:
         self.job = f"local-{os.urandom(8).hex()}"
         self.processes: list[subprocess.Popen[bytes]] = []
         self.channels: list[Channel] = []
-        self._selector = selectors.PollSelector()
+        self._living: dict[Any, int] = {}  # ranks, by connection
         self._posting = postings.posting_for(placement_of(self.job, 0, size))
         base = dict(os.environ if environment is None else environment)
         base = {name: value for name, value in base.items() if not name.startswith(_INHERITED)}
@@ -88,9 +70,9 @@ class Children:
         )
         try:
             for rank in range(size):
-                ours, theirs = socket.socketpair()
+                ours, theirs = Pipe()
                 self.channels.append(Channel(ours))
-                self._selector.register(ours, selectors.EVENT_READ, rank)
+                self._living[ours] = rank
                 numbers = {
                     "RANK": rank,
                     "LOCAL_RANK": rank,
@@ -120,18 +102,21 @@ class Children:
 
     def listen(self, seconds: float) -> Iterator[tuple[int, Message | None, bytes]]:
         """What arrives within ``seconds``. The message is None for a rank that has ended."""
-        ready = [key.data for key, _ in self._selector.select(max(0, min(seconds, 0.1)))]
-        for rank in ready:
+        for connection in wait(list(self._living), max(0, min(seconds, 0.1))):
+            rank = self._living[connection]
             try:
                 yield rank, *self.channels[rank].receive()
-            except EOFError:
+            except (EOFError, OSError):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self.processes[rank].wait(0.05)
         # A rank's forked workers can hold its channel open, so ask the process itself.
-        for key in list(self._selector.get_map().values()):
-            if self.processes[key.data].poll() is not None and not _has_data(key.fileobj):
-                self._selector.unregister(key.fileobj)
-                yield key.data, None, b""
+        for connection, rank in list(self._living.items()):
+            if self.processes[rank].poll() is not None:
+                del self._living[connection]
+                with contextlib.suppress(EOFError, OSError):
+                    while connection.poll():
+                        yield rank, *self.channels[rank].receive()
+                yield rank, None, b""
 
     def address(self) -> Address | None:
         return postings.posted_address(self._posting) if self._posting else None
@@ -149,16 +134,9 @@ class Children:
             for child in self.processes:
                 child.wait()
             for channel in self.channels:
-                channel.socket.close()
+                channel.connection.close()
             if self._posting:
                 self._posting.clear()
-
-
-def _has_data(sock: Any) -> bool:
-    try:
-        return bool(sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
-    except OSError:
-        return False
 
 
 def _cores() -> int:
@@ -174,7 +152,7 @@ def join_parent() -> tuple[Placement, Channel]:
     if sys.platform != "linux":
         threading.Thread(target=_outlive_nobody, args=(parent,), daemon=True).start()
     os.set_inheritable(descriptor, False)
-    return placement_of(job, rank, size), Channel(socket.socket(fileno=descriptor))
+    return placement_of(job, rank, size), Channel(Connection(descriptor))
 
 
 def _outlive_nobody(parent: int) -> None:

@@ -5,13 +5,13 @@ outer groups down too.
 """
 
 import contextlib
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
 from pglife._errors import UsageError
+from pglife._torch.foreign import ForeignRanks
 from pglife._torch.names import c10d, native
 
 Entry = dict[str, Any]
@@ -62,7 +62,7 @@ class Registry:
             if outer != inner:
                 if group not in world.pg_map:  # the ranks of a group that this rank is not in
                     continue
-                table = _Foreign(group, table, outer, inner)
+                table = ForeignRanks(group, table, outer, inner)
             world.pg_group_ranks[group] = table
         for tag, groups in self._tables["tags_to_pg"].items():
             if tag and outer == inner:
@@ -224,53 +224,3 @@ class _Names(dict[Any, str]):
 
     def __missing__(self, group: Any) -> str:
         return str(group.group_name)
-
-
-class _Foreign(dict[int, int]):
-    """The rank table of a group whose stage numbers its ranks differently from this one.
-
-    No global rank can be right for every caller, so looking one up raises. torch also reads the
-    table where the user named no global rank, and those callers get the true answer.
-    """
-
-    _RECEIVERS = frozenset({"recv", "recv_object_list"})
-    _PROFILERS = frozenset({"_get_pg_config", "pg_config_info"})
-
-    def __init__(
-        self, group: Any, table: dict[int, int], outer: Sequence[int], inner: Sequence[int]
-    ) -> None:
-        self._rank: int = group.rank()
-        self._job_ranks: list[int] = (
-            table._job_ranks if isinstance(table, _Foreign) else [outer[rank] for rank in table]
-        )
-        self._inner = inner
-
-    def _refuse(self) -> NoReturn:
-        raise UsageError(
-            "this group belongs to an outer stage that numbers its ranks differently, so a global "
-            "rank is ambiguous here. Name its ranks with group_src= or group_dst=, and use "
-            "group.rank() and group.size()."
-        )
-
-    def __contains__(self, rank: object) -> bool:
-        return sys._getframe(2).f_code.co_name == "get_rank" or self._refuse()
-
-    def __getitem__(self, rank: int) -> int:
-        return self._rank
-
-    def __len__(self) -> int:
-        return len(self._job_ranks)
-
-    def __iter__(self) -> Iterator[int]:
-        self._refuse()
-
-    def keys(self) -> Any:
-        callers = sys._getframe(1).f_code.co_name, sys._getframe(2).f_code.co_name
-        return list(self._job_ranks) if self._PROFILERS.intersection(callers) else self._refuse()
-
-    def items(self) -> Any:
-        if sys._getframe(2).f_code.co_name not in self._RECEIVERS:
-            self._refuse()
-        # A receive returns its sender: by its rank here, or as -1 if it is not in this stage.
-        here = {job_rank: rank for rank, job_rank in enumerate(self._inner)}
-        return [(here.get(job_rank, -1), index) for index, job_rank in enumerate(self._job_ranks)]

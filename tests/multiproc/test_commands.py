@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.jobs import ROOT, Job, free_port
+from tests.support.jobs import PROGRAMS, ROOT, Job, free_port
 from tests.support.launchers import mpirun, srun
 from tests.support.manual import PAGES, snippets
 
@@ -21,11 +21,6 @@ SMALLER = {
     r"(per-node=|-np )[3-9]": r"\g<1>2",
 }
 SECOND_HOST = {"--node-rank=0": "--node-rank=1", "RANK=0": "RANK=1"}
-TRAIN = """
-import pathlib, pglife
-with pglife.stage("train") as stage:
-    pathlib.Path(f"rank {stage.rank} of {stage.size}").touch()
-"""
 
 
 def commands():
@@ -49,8 +44,8 @@ def test_ci_runs_the_commands_that_install_or_take_long(command):
     ids=lambda command: command.splitlines()[-1],
 )
 def test_a_command_runs(jobs, command):
-    (jobs.folder / "train.py").write_text(TRAIN)
-    (jobs.folder / "job.py").write_text(snippets(ROOT / "docs/quickstart.md")[0] + TRAIN)
+    (jobs.folder / "train.py").write_text(train := (PROGRAMS / "touch_a_file.py").read_text())
+    (jobs.folder / "job.py").write_text(snippets(ROOT / "docs/quickstart.md")[0] + train)
     (jobs.folder / "examples").symlink_to(ROOT / "examples")
     port = free_port()
     for pattern, smaller in {**SMALLER, "29500": str(port)}.items():

@@ -18,7 +18,7 @@ import pglife
 from pglife._core import leaving, steps
 from tests.support import leaks, training
 from tests.support.counts import assert_flat, settled_counts
-from tests.support.jobs import torchrun
+from tests.support.jobs import PROGRAMS, torchrun
 from tests.support.launchers import MPIRUN, mpirun
 from tests.support.training import caught, total
 
@@ -395,15 +395,7 @@ def test_200_failed_stages_leave_threads_and_descriptors_flat(jobs):
 
 
 def test_torchrun_names_the_culprit_as_the_root_cause(jobs):
-    (jobs.folder / "job.py").write_text(
-        "import atexit, os, time, pglife, torch.distributed as dist\n"
-        "atexit.register(time.sleep, int(os.environ['RANK']))  # the culprit is slow to exit\n"
-        "with pglife.stage('train') as s:\n"
-        "    if s.rank == 1:\n"
-        "        raise ValueError('bad batch')\n"
-        "    dist.barrier()\n"
-    )
-    launcher = jobs.command(torchrun(2, "job.py"))
+    launcher = jobs.command(torchrun(2, PROGRAMS / "slow_culprit.py"))
     assert launcher.wait() == 1
     summary = launcher.output.partition("Root Cause")[2]
     assert re.search(r"rank\s+: 1 ", summary)
@@ -413,14 +405,8 @@ def test_torchrun_names_the_culprit_as_the_root_cause(jobs):
 @pytest.mark.parametrize("name", ["torchrun", *MPIRUN])
 def test_ranks_exit_when_their_launcher_dies(jobs, name):
     library = "CDLL" if name == "mpirun.openmpi" else "PyDLL"  # which keeps the GIL
-    (jobs.folder / "job.py").write_text(
-        "import ctypes, os, pglife\n"
-        "with pglife.stage('train') as s:\n"
-        "    os.write(1, f'pid {os.getpid()} of rank {s.rank}\\n'.encode())\n"
-        f"    ctypes.{library}(None).sleep(100)\n"
-    )
     command = torchrun(2) if name == "torchrun" else [*mpirun(name), "-np", "2", sys.executable]
-    launcher = jobs.command([*command, "job.py"])
+    launcher = jobs.command([*command, PROGRAMS / "sleep_in_c.py", library])
     for rank in range(2):
         launcher.await_text(f"of rank {rank}")
     launcher.signal(signal.SIGKILL)

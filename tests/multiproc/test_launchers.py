@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.jobs import ROOT, Job, free_port, torchrun
+from tests.support.jobs import PROGRAMS, ROOT, Job, free_port, torchrun
 from tests.support.launchers import MPIRUN, mpirun, srun
 from tests.support.training import caught, check_two_stages, two_stages
 
@@ -35,28 +35,12 @@ def test_two_torchrun_agents(jobs):
 
 
 def test_torchrun_restarts_never_read_old_keys(jobs):
-    (jobs.folder / "job.py").write_text(
-        "import os, runpy, pglife\n"
-        "with pglife.stage('a') as s:\n"
-        "    s.barrier()\n"
-        "    if s.rank == 1 and os.environ['TORCHELASTIC_RESTART_COUNT'] == '0':\n"
-        "        os._exit(1)\n"
-        f"runpy.run_path({str(SCRIPT)!r}, run_name='__main__')\n"
-    )
-    jobs.output_of(torchrun(2, "--max-restarts=1", "job.py"), seconds=150)
+    jobs.output_of(torchrun(2, "--max-restarts=1", PROGRAMS / "restarted.py"), seconds=150)
     check_results(jobs, 2)
 
 
 def test_torch_multiprocessing_spawn(jobs):
-    (jobs.folder / "job.py").write_text(
-        "import runpy, torch.multiprocessing, pglife\n"
-        "def worker(rank):\n"
-        "    with pglife.world(rank=rank, world_size=2):\n"
-        f"        runpy.run_path({str(SCRIPT)!r}, run_name='__main__')\n"
-        "if __name__ == '__main__':\n"
-        "    torch.multiprocessing.spawn(worker, nprocs=2)\n"
-    )
-    assert jobs.output_of([sys.executable, "job.py"]) == ""
+    assert jobs.output_of([sys.executable, PROGRAMS / "spawned_by_torch.py"]) == ""
     check_results(jobs, 2)
 
 

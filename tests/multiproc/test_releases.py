@@ -16,6 +16,7 @@ from pglife._torch.adapters import gloo
 from pglife._torch.names import c10d, native
 from tests.support import leaks, training
 from tests.support.accelerators import in_stage, outcome
+from tests.support.jobs import PROGRAMS
 from tests.support.training import RELEASE, caught, check_two_stages, total, two_stages
 
 WARNING = "differs from what pglife knows"
@@ -101,15 +102,7 @@ def test_a_change_costs_one_feature_and_one_warning(jobs, loss):
 
 
 def test_dtensors_names_are_checked_before_the_user_imports_it(jobs):
-    (jobs.folder / "job.py").write_text(
-        "import sys, torch, pglife\n"
-        "torch.__version__ = type(torch.__version__)('2.99.0')\n"
-        "pglife.world()(lambda: None)()\n"
-        "del sys.modules['torch.distributed.tensor'].DTensor\n"
-        "sys.modules['torch.distributed.tensor.debug'] = None\n"
-        "pglife.world()(lambda: print('opened'))()\n"
-    )
-    output = jobs.output_of([sys.executable, "job.py"], cold=True)
+    output = jobs.output_of([sys.executable, PROGRAMS / "dtensor_changes.py"], cold=True)
     assert "lacks torch.distributed.tensor.debug._clear" in output.partition("opened")[0]
     assert "DTensor must not be used in stages of different ranks" in output
 

@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import pglife
+from tests.support.jobs import PROGRAMS
 from tests.support.training import caught, check_two_stages, total, two_stages
 
 
@@ -68,35 +69,15 @@ def test_bad_input(arguments, options, message):
 
 
 def test_a_script_with_no_main_guard_is_told(jobs):
-    (jobs.folder / "job.py").write_text("import pglife\ndef work(): pass\npglife.spawn(work, 1)\n")
-    process = jobs.command([sys.executable, "job.py"])
+    process = jobs.command([sys.executable, PROGRAMS / "no_main_guard.py"])
     assert process.wait() == 1
     assert 'if __name__ == "__main__"' in process.output
 
 
-NOTEBOOK = """
-from jupyter_client.manager import KernelManager
-manager = KernelManager(transport="ipc", ip="kernel")
-manager.start_kernel()
-client = manager.client()
-try:
-    client.start_channels()
-    client.wait_for_ready(60)
-    for cell in (
-        "import pglife\\nSCALE = 3",
-        "def work(base):\\n    with pglife.stage('a') as s:\\n        return base + SCALE * s.rank",
-        "print('first', pglife.spawn(work, 2, args=(1,)))",
-        "SCALE = 5\\nprint('second', pglife.spawn(work, 2, args=(2,)))",
-    ):
-        assert client.execute_interactive(cell, timeout=100)["content"]["status"] == "ok"
-finally:
-    client.stop_channels()
-    manager.shutdown_kernel()
-"""
-
-
 def test_twice_from_a_notebook(jobs):
     pytest.importorskip("ipykernel")
-    output = jobs.output_of([sys.executable, "-c", NOTEBOOK], seconds=200, HOME=jobs.folder)
+    output = jobs.output_of(
+        [sys.executable, PROGRAMS / "twice_in_a_notebook.py"], seconds=200, HOME=jobs.folder
+    )
     assert "first [1, 4]" in output
     assert "second [2, 7]" in output

@@ -132,7 +132,9 @@ class Cluster:
 
     def _is_deadlock(self):
         """A rank has exited from its body, and others wait for it. Nothing here proves that."""
-        outcomes = self.ranks[self.faulty].outcomes.values() if self.fault == "handler-exits" else ()
+        outcomes = (
+            self.ranks[self.faulty].outcomes.values() if self.fault == "handler-exits" else ()
+        )
         finished = (o.scopes[-1] for o in outcomes if o.scopes[-1].counts["exit"])
         return any(each.failure and each.failure.kind == "timeout" for each in finished)
 

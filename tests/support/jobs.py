@@ -20,6 +20,7 @@ from tests.support.leaks import until
 from tests.support.spares import is_python
 
 ROOT = Path(__file__).parents[2]
+PROGRAMS = ROOT / "tests/programs"
 DEADLINE = 90
 # After its message, Py_FatalError frees faulthandler's stack, for which 3.12 needs a Python thread.
 ALARMED = -signal.SIGABRT if sys.version_info < (3, 12) else -signal.SIGSEGV

@@ -1,0 +1,73 @@
+"""The rank table of a group whose stage numbers its ranks differently from the open one.
+
+No global rank can be right for every caller, so looking one up raises. A few of torch's functions
+read the table although the user named no global rank, and they get the true answer. torch passes
+them nothing that others do not get, so they are known by their code objects.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from pglife._errors import UsageError
+from pglife._torch.names import c10d
+
+
+def _codes(*functions: Any) -> set[object]:
+    return {inspect.unwrap(each).__code__ for each in functions if each}
+
+
+_OWN_RANK = _codes(dist.get_rank)
+_SENDER = _codes(dist.recv, dist.recv_object_list)
+_PROFILE = _codes(
+    getattr(c10d, "_get_pg_config", None),
+    getattr(getattr(type(getattr(c10d, "_world", None)), "pg_config_info", None), "fget", None),
+)
+
+
+class ForeignRanks(dict[int, int]):
+    def __init__(
+        self, group: Any, table: dict[int, int], outer: Sequence[int], inner: Sequence[int]
+    ) -> None:
+        self._rank, self._inner = int(group.rank()), inner
+        self._job_ranks: list[int] = (
+            table._job_ranks if isinstance(table, ForeignRanks) else [outer[rank] for rank in table]
+        )
+
+    def __contains__(self, rank: object) -> bool:
+        return _is_read_by(_OWN_RANK) or _refuse()
+
+    def __getitem__(self, rank: int) -> int:
+        return self._rank
+
+    def __len__(self) -> int:
+        return len(self._job_ranks)
+
+    def __iter__(self) -> Iterator[int]:
+        _refuse()
+
+    def keys(self) -> Any:
+        return list(self._job_ranks) if _is_read_by(_PROFILE) else _refuse()
+
+    def items(self) -> Any:
+        if not _is_read_by(_SENDER):
+            _refuse()
+        # A receive returns its sender: by its rank here, or as -1 if it is not in this stage.
+        here = {job_rank: rank for rank, job_rank in enumerate(self._inner)}
+        return [(here.get(job_rank, -1), index) for index, job_rank in enumerate(self._job_ranks)]
+
+
+def _is_read_by(codes: set[object]) -> bool:
+    """Directly, or through one of torch's helpers."""
+    return sys._getframe(2).f_code in codes or sys._getframe(3).f_code in codes
+
+
+def _refuse() -> NoReturn:
+    raise UsageError(
+        "this group belongs to an outer stage that numbers its ranks differently, so a global "
+        "rank is ambiguous here. Name its ranks with group_src= or group_dst=, and use "
+        "group.rank() and group.size()."
+    )

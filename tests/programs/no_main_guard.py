@@ -1,0 +1,8 @@
+import pglife
+
+
+def work():
+    pass
+
+
+pglife.spawn(work, 1)

@@ -1,0 +1,5 @@
+import sys
+
+
+def test_light(tmp_path):
+    assert "torch" not in sys.modules

@@ -1,0 +1,5 @@
+import os
+
+import pytest
+
+pytest.main(["--junitxml=junit" + os.environ["RANK"]])

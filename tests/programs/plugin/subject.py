@@ -1,0 +1,4 @@
+def pick(rank):
+    if rank:
+        return 1
+    return 0
