@@ -109,6 +109,12 @@ def test_a_result_that_cannot_be_shared_fails_every_rank():
 
 
 def test_split_runs_parts_side_by_side(pglife_stage):
+    def get_rank(group):  # the user's own, with the names of torch's
+        return dist.get_group_rank(group, 0)
+
+    def recv(group):
+        return dist.get_global_rank(group, 0)
+
     with pglife.split("rl", {"actor": [2, 0], "learner": [1]}) as s:
         expected = {0: ("actor", 1, 2), 1: ("learner", 0, 1), 2: ("actor", 0, 2)}[s.job_rank]
         assert (s.part, dist.get_rank(), total()) == expected
@@ -118,6 +124,9 @@ def test_split_runs_parts_side_by_side(pglife_stage):
         assert dist.get_rank(s.parent.group) == s.job_rank
         with pytest.raises(UsageError, match="group_src"):
             dist.broadcast(value, src=1, group=s.parent.group)
+        for function in (get_rank, recv):
+            with pytest.raises(UsageError, match="group_src"):
+                function(s.parent.group)
         if s.job_rank == 1:
             dist.send(value + 1, group=s.parent.group, group_dst=2)
         if s.job_rank == 2:

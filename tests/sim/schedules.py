@@ -4,6 +4,7 @@ import random
 
 SIGNALS = "ctrl-c", "handler-raises", "handler-exits"
 FAULTS = "kill", "freeze", *SIGNALS
+KINDS = "raise", "lose-store", *FAULTS
 
 
 def faults_at(scheduler, size, is_users):
@@ -15,8 +16,9 @@ class Listed:
     """The default order, but for a few pre-emptions and a fault, each at its step."""
 
     def __init__(self, switches=(), fault=None, size=None):
-        """With ``size``, it notes what else could have happened at each step."""
+        """With ``size``, it notes what else could have happened after its last pre-emption."""
         self.switches, self._fault, self._size = dict(switches), fault, size
+        self._last = max(self.switches, default=0)
         self.other_switches, self.other_faults = [], []
         self.has_launcher = bool(fault) and fault[1] == "lose-store"
 
@@ -28,13 +30,13 @@ class Listed:
         )
 
     def fault(self, scheduler, is_users):
-        if self._size:
+        if self._size and scheduler.steps > self._last:
             found = faults_at(scheduler, self._size, is_users)
             self.other_faults += [(scheduler.steps, *each) for each in found]
         return self._fault and self._fault[0] == scheduler.steps and self._fault[1:]
 
     def preempts(self, scheduler):
-        if self._size:
+        if self._size and scheduler.steps > self._last:
             others = sum(task is not scheduler.current for task in scheduler.runnable())
             self.other_switches += [(scheduler.steps, index) for index in range(others)]
         return scheduler.steps in self.switches

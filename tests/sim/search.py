@@ -1,23 +1,37 @@
-"""Runs a scenario under many schedules. Each function yields once for each that it has run."""
+"""Runs a scenario under many schedules."""
 
+import contextlib
+import gc
 import logging
+import sys
 
 from tests.sim import schedules
 from tests.sim.cluster import Cluster
 from tests.sim.scenarios import SCENARIOS
 from tests.sim.scheduler import Violation
-from tests.sim.schedules import Listed, Seeded
+from tests.sim.schedules import Listed
+
+
+@contextlib.contextmanager
+def quickly():
+    """Without logs, the text of tracebacks, or frequent collections: a third of the time."""
+    thresholds, sys.tracebacklimit = gc.get_threshold(), 0
+    logging.disable()
+    gc.set_threshold(50_000, 10, 1000)
+    try:
+        yield
+    finally:
+        del sys.tracebacklimit
+        logging.disable(logging.NOTSET)
+        gc.set_threshold(*thresholds)
 
 
 def run(name, size, schedule):
-    logging.disable()
     try:
         Cluster(SCENARIOS[name], size, schedule).run()
     except Exception as error:
         seed = f"{name}/{size}/{schedule}"
         raise Violation(f"{error!r}\nTo replay: python -m tests.sim {seed}") from error
-    finally:
-        logging.disable(logging.NOTSET)
     return schedule
 
 
@@ -26,24 +40,32 @@ def replay(seed):
     run(name, int(size), schedules.parse(text, int(size)))
 
 
-def exhaustive(name, size, *, preemptions, with_fault):
-    """Every schedule with up to so many pre-emptions, and each fault after ``with_fault``."""
+def preempted(name, size, most, switches=()):
+    """Runs every schedule with up to ``most`` pre-emptions, and yields each."""
+    yield (base := run(name, size, Listed(switches, size=size)))
+    for switch in base.other_switches if len(switches) < most else ():
+        yield from preempted(name, size, most, (*switches, switch))
 
-    def explore(switches):
-        last = switches[-1][0] if switches else 0
-        has_more = len(switches) < preemptions or len(switches) <= with_fault
-        yield (base := run(name, size, Listed(switches, size=size if has_more else None)))
-        if len(switches) <= with_fault:
-            for fault in base.other_faults:
-                if fault[0] > last:
-                    yield run(name, size, Listed(switches, fault))
-        if len(switches) < preemptions:
-            for switch in base.other_switches:
-                if switch[0] > last:
-                    yield from explore([*switches, switch])
 
-    return explore([])
+def faulted(name, size, most, kinds=schedules.KINDS):
+    """The same, and after the last pre-emption each fault at each step."""
+    for base in preempted(name, size, most):
+        yield base
+        for fault in (each for each in base.other_faults if each[1] in kinds):
+            yield run(name, size, Listed(base.switches, fault))
 
 
 def seeded(name, size, seeds):
-    return (run(name, size, Seeded(seed, size)) for seed in seeds)
+    return (run(name, size, schedules.Seeded(seed, size)) for seed in seeds)
+
+
+def count(explore, name, size, bound):
+    """How many schedules kept the promises, and the first violation, which ends the search."""
+    number = 0
+    with quickly():
+        try:
+            for _ in explore(name, size, bound):
+                number += 1
+        except Violation as violation:
+            return number, str(violation)
+    return number, ""

@@ -92,7 +92,7 @@ def test_stages_of_its_own(pglife_stage):
     with pytest.raises(pglife.StageMismatchError), pglife.stage(str(pglife_stage.rank)):
         pass
     with pglife.stage("more"):
-        warnings.warn("careful", DeprecationWarning)
+        warnings.warn("careful", DeprecationWarning, stacklevel=1)
         note(f"pid {os.getpid()}")
 
 
@@ -108,4 +108,4 @@ async def test_async(pglife_stage): ...
 
 
 def test_deselected(pglife_stage):
-    assert False
+    pytest.fail("it ran")

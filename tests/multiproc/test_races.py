@@ -1,0 +1,385 @@
+"""Races at entry and exit, each forced into its bad order on real processes.
+
+`tests/sim` has every other order. A wait that must not be sat out is set to an hour, so that it
+would pass the job's deadline.
+"""
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import pglife
+from pglife import PeerFailedError, PeerLostError, StageMismatchError, StageTimeoutError
+from pglife._core import barrier, blobs, connecting, leaving, ops
+from pglife._runtime.stage_groups import StageGroups
+from pglife._store.adapter import GroupStore
+from pglife._torch import registry
+from tests.support import leaks
+from tests.support.accelerators import outcome
+from tests.support.training import caught, runtime_here, total
+
+HOUR = 3600
+
+
+def once(owner, name, *, before=lambda: None, after=lambda: None):
+    """Do something around the next call of a function."""
+    real = getattr(owner, name)
+
+    def patched(*arguments, **options):
+        setattr(owner, name, real)
+        before()
+        result = real(*arguments, **options)
+        after()
+        return result
+
+    setattr(owner, name, patched)
+
+
+def reached(name):
+    Path(name).touch()
+
+
+def after(name):
+    leaks.until(Path(name).exists, name)
+
+
+def when_waiting(doing, act):
+    """Act from another thread, once the main one is in that wait of pglife's."""
+    waits, main = runtime_here().job.waits, threading.get_ident()
+
+    def watch():
+        leaks.until(lambda: getattr(waits.get(main), "doing", "").startswith(doing), doing)
+        act()
+
+    (thread := threading.Thread(target=watch)).start()
+    return thread
+
+
+def signal_self(number):
+    return lambda: os.kill(os.getpid(), number)
+
+
+def fail(error):
+    def raise_it(*_):
+        raise error
+
+    return raise_it
+
+
+def is_stopped(pid):
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"T"
+
+
+def freeze_rank_0():
+    os.kill(pid := runtime_here().job.members[0].pid, signal.SIGSTOP)
+    leaks.until(lambda: is_stopped(pid), "rank 0 to stop")
+
+
+def results_while_stopped(job, stopped):
+    try:
+        return [each.result for each in job if each is not job[stopped]]
+    finally:
+        job[stopped].signal(signal.SIGKILL)
+        job.wait()
+
+
+def evaluate():
+    with pglife.stage("evaluate"):
+        return total()
+
+
+# Entry
+
+
+@pytest.mark.parametrize("code", [0, 3])
+def test_an_exit_from_a_handler_during_entry_is_told_at_once(jobs, code):
+    def train():
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(code))
+        with pglife.world(timeout=HOUR) as world:
+            if world.rank == 1:
+                when_waiting("entering", signal_self(signal.SIGUSR1))
+            else:
+                job, key = runtime_here().job, runtime_here().job.scopes[0].plan.space
+                leaks.until(lambda: job.store.ask(ops.peek(f"{key}.1/exit/result")), "the exit")
+            with pglife.stage("train"):
+                raise AssertionError("the body ran")
+
+    stayed, left = jobs.run(lambda: outcome(train))
+    assert (type(left), left.code) == (SystemExit, code)
+    assert (type(stayed), stayed.ranks) == (PeerFailedError if code else StageMismatchError, (1,))
+    assert code or ("rank 1 (" in str(stayed) and "left the job" in str(stayed))
+
+
+@pytest.mark.parametrize(
+    "step", [(StageGroups, "set_up"), (connecting.Connecting, "run"), (GroupStore, "set")], ids=repr
+)
+def test_an_exception_between_the_go_ahead_and_connecting_fails_only_that_stage(jobs, step):
+    def program():
+        with pglife.world(timeout=HOUR, grace=HOUR) as world:
+            if world.rank == 1:
+                once(*step, before=fail(OSError("too many files")))
+            return outcome(evaluate), evaluate()
+
+    (peer, first), (own, second) = jobs.run(program)
+    assert (type(peer), peer.ranks, type(own)) == (PeerFailedError, (1,), OSError)
+    assert first == second == 2
+
+
+def test_ctrl_c_while_connecting_leaves_no_group_in_the_outer_tables(jobs):
+    def program():
+        with pglife.world(timeout=HOUR, grace=HOUR) as world:
+            before = list(registry.registered_groups())
+            if world.rank == 0:
+                when_waiting("connecting", signal_self(signal.SIGINT))
+            else:
+                once(StageGroups, "set_up", before=lambda: after("gave up"))
+            once(StageGroups, "tear_down", after=lambda: reached("gave up"))
+            error = outcome(evaluate)
+            is_connecting = lambda: any(t.name == "pglife-connect" for t in threading.enumerate())  # noqa: E731
+            leaks.until(lambda: not is_connecting(), "the connecting thread to end")
+            assert list(registry.registered_groups()) == before
+            return pglife.caused_by(error, KeyboardInterrupt), evaluate()
+
+    assert jobs.run(program) == [(True, 2)] * 2
+
+
+@pytest.mark.pglife
+def test_ranks_agree_on_which_group_they_reuse():
+    sends = []
+    for sender in (0, 1):
+        with pglife.stage("send", reuse=True, timeout=20) as s:
+            if s.rank == sender:
+                sends.append(dist.isend(torch.ones(1), 1 - sender))  # never waited for
+            else:
+                dist.recv(torch.zeros(1), sender)
+            dist.barrier()
+    with pglife.stage("sum", reuse=True, timeout=20):
+        assert total() == 2
+
+
+def test_a_groups_timeout_bounds_the_wait_for_a_late_member(jobs):
+    def train():
+        with pglife.stage("train", timeout=HOUR) as s:
+            if s.rank == 1:
+                after("timed out")
+            try:
+                with pglife.group(timeout=0.5):
+                    pass
+            finally:
+                reached("timed out")
+
+    for error in jobs.run(lambda: outcome(train)):
+        assert (type(error), error.ranks) == (StageTimeoutError, (1,))
+        assert "waited 0.5 s for rank 1" in str(error)
+
+
+# Waits on an outer group
+
+
+def on_a_thread(group):
+    def wait():
+        with contextlib.suppress(RuntimeError):
+            total(group=group)
+
+    (thread := threading.Thread(target=wait)).start()
+    thread.join()
+
+
+WAITS = {
+    "collective": lambda group: dist.broadcast(torch.ones(1), group=group, group_src=1),
+    "recv": lambda group: dist.recv(torch.ones(1), group=group, group_src=1),
+    "future": lambda group: (
+        dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future().wait()
+    ),
+    "monitored_barrier": dist.monitored_barrier,
+    "thread": on_a_thread,
+}
+
+
+def actor_and_learner(wait, learn):
+    with pglife.split("rl", {"actor": [0], "learner": [1]}) as s:
+        if s.part == "learner":
+            learn(s)
+        else:
+            print("waiting")
+            WAITS[wait](s.parent.group)
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_the_next_stage_works_after_a_failure_that_cost_an_outer_group(jobs, wait):
+    def learn(s):
+        after("the actor waits")
+        raise MemoryError
+
+    def program():
+        with pglife.world(timeout=HOUR, grace=HOUR) as world:
+            error = outcome(lambda: actor_and_learner(wait, learn))
+            later = outcome(lambda: total(group=world.group))
+            return error, evaluate(), later
+
+    job = jobs.start(program)
+    job[0].await_text("waiting")
+    time.sleep(0.3)  # in which the actor gets from its print into torch
+    (jobs.folder / "the actor waits").touch()
+    for (error, result, later), kind in zip(
+        job.results, (PeerFailedError, MemoryError), strict=True
+    ):
+        assert (type(error), result) == (kind, 2)
+        assert pglife.caused_by(later, MemoryError)
+        assert "had to be aborted" in str(later)
+
+
+@pytest.mark.parametrize("wait", ["future", "monitored_barrier"])
+def test_ctrl_c_ends_a_wait_on_an_outer_group(jobs, wait):
+    def program():
+        with pglife.world(timeout=HOUR, grace=HOUR):
+            learn = lambda s: leaks.until(s.check, "the failure")  # noqa: E731
+            return type(outcome(lambda: actor_and_learner(wait, learn))), evaluate()
+
+    job = jobs.start(program)
+    job[0].await_text("waiting")
+    time.sleep(0.3)  # in which the actor gets from its print into torch
+    job[0].signal(signal.SIGINT)
+    assert job.results == [(KeyboardInterrupt, 2), (PeerFailedError, 2)]
+
+
+# The verdict
+
+
+def open_on_some_ranks():
+    if os.environ["RANK"] == "2":
+        raise ModuleNotFoundError("no module named 'models'")
+    return "weights"
+
+
+class Fragile:
+    def __reduce__(self):
+        return open_on_some_ranks, ()
+
+
+@pytest.mark.parametrize("ranks", [None, [0]])
+def test_a_shared_value_that_one_rank_cannot_unpickle_fails_them_all(jobs, ranks):
+    def program():
+        with pglife.world():
+            return outcome(
+                pglife.stage("a", ranks=ranks, share=True)(lambda: Fragile())
+            ), evaluate()
+
+    found = jobs.run(program, 3)
+    kinds = [PeerFailedError, PeerFailedError, ModuleNotFoundError]
+    assert [(type(error), result) for error, result in found] == [(kind, 3) for kind in kinds]
+
+
+def test_a_death_after_a_failure_does_not_change_its_cause(jobs):
+    def train():
+        with pglife.world(grace=HOUR), pglife.stage("train") as s:
+            total()
+            if s.rank == 1:
+                raise MemoryError
+            caught(leaks.until, s.check, "the failure")
+            reached(f"heard {s.rank}")
+            if s.rank == 3:
+                for rank in (0, 2):
+                    after(f"heard {rank}")
+                signal_self(signal.SIGKILL)()
+            if s.rank == 2:  # it is busy until the death is known, while rank 0 has left before
+                leaks.until(lambda: runtime_here().job.scopes[0].failure, "the death")
+
+    job = jobs.start(lambda: outcome(train), 4)
+    assert [pglife.caused_by(each.result, MemoryError) for each in job[:3]] == [True] * 3
+    job.wait()
+
+
+def test_a_rank_that_dies_in_one_parts_stage_is_not_reported_under_anothers(jobs):
+    def train():
+        with pglife.split("rl", {"actor": [0, 1], "learner": [2]}) as s, pglife.stage(s.part) as t:
+            reached(f"inside {s.job_rank}")
+            if s.part == "learner":
+                after("inside 0")
+                after("inside 1")
+                signal_self(signal.SIGKILL)()
+            leaks.until(t.check, "the failure")
+
+    job = jobs.start(lambda: outcome(train), 3)
+    for error in (job[0].result, job[1].result):
+        assert (type(error), error.ranks, error.stage) == (PeerLostError, (2,), "rl")
+    job.wait()
+
+
+def test_ctrl_c_just_after_a_success_waits_for_nobody(jobs):
+    def program():
+        with pglife.world(timeout=HOUR, grace=HOUR) as world:
+            if world.rank == 1:
+                once(leaving, "vote", after=signal_self(signal.SIGINT))
+            first = type(outcome(evaluate)) if world.rank == 1 else evaluate()
+            return first, evaluate()
+
+    assert jobs.run(program) == [(2, 2), (KeyboardInterrupt, 2)]
+
+
+# Every wait has a bound
+
+
+def test_a_barrier_ends_although_its_last_signer_is_stopped(jobs):
+    def train():
+        with pglife.world(grace=1), pglife.stage("train", timeout=1) as s:
+            if s.rank == 1:
+                job = runtime_here().job
+                count = f"{job.scopes[-1].plan.space}/barrier/1/count"
+                leaks.until(lambda: job.store.ask(ops.peek(count)), "rank 0 to sign")
+                once(barrier, "_conclude", before=signal_self(signal.SIGSTOP))
+            s.barrier()
+
+    (error,) = results_while_stopped(jobs.start(lambda: outcome(train), tidy=False), 1)
+    assert (type(error), error.ranks) == (StageTimeoutError, (1,))
+
+
+@pytest.mark.parametrize(("step", "source"), [("write", 1), ("read", 0)])
+def test_a_large_value_does_not_wait_for_a_frozen_store(jobs, step, source):
+    def train():
+        with pglife.world(grace=1) as world:
+            if world.rank == 1:
+                once(blobs, step, before=freeze_rank_0)
+            pglife.stage("a", ranks=[source], timeout=2, share=True)(lambda: bytes(20 << 20))()
+
+    (error,) = results_while_stopped(jobs.start(lambda: outcome(train), tidy=False), 0)
+    assert (type(error), error.ranks) == (StageTimeoutError, (0,))
+
+
+def test_a_break_from_lockstep_does_not_wait_for_a_frozen_store(jobs):
+    def train():
+        with pglife.world(grace=1), pglife.stage("train", timeout=HOUR, deadline=3) as s:
+            for _ in s.lockstep(range(5)):
+                if s.rank == 1:
+                    freeze_rank_0()
+                    break
+            gc.collect()
+            leaks.until(s.check, "the deadline, which the thread that tells of a break keeps")
+
+    (error,) = results_while_stopped(jobs.start(lambda: outcome(train), tidy=False), 0)
+    assert (type(error), error.ranks) == (StageTimeoutError, (0,))
+
+
+def test_a_finished_loop_keeps_no_keys(jobs):
+    def program():
+        counts = []
+        with pglife.stage("train") as s:
+            for epoch in range(60):
+                for step in s.lockstep(range(2 + s.rank)):
+                    if epoch % 2 and step == s.rank == 0:
+                        break
+                s.barrier()
+                counts.append(runtime_here().job.store.ask(ops.count_keys()))
+        return min(counts[:10]), min(counts[-10:])
+
+    for early, late in jobs.run(program):
+        assert late <= early + 8  # those of the barriers, and of a probe

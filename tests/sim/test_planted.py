@@ -1,0 +1,181 @@
+"""The simulator can fail: it finds each bug that is planted in the protocol's source."""
+
+import inspect
+import re
+import textwrap
+from typing import NamedTuple
+
+import pytest
+
+from pglife._core import barrier, blame, cuts, entry, leaving, life, share
+from pglife._core.connecting import Connecting
+from pglife._core.job import Job
+from pglife._core.loop import Loop
+from pglife._core.scope import Plan
+from tests.sim import search
+from tests.sim.scheduler import Violation
+
+
+class Bug(NamedTuple):
+    function: object
+    right: str
+    wrong: str
+    scenario: str
+    finding: str
+    size: int = 2
+    fault: str = ""  # to try at each step, where seeds would take long to hit the right one
+    also: tuple = ()  # a second function, with its right and wrong text
+
+
+# Each of these puts back a race that release 0.1.1 has.
+RACES = {
+    "an exit during entry counts as success": Bug(
+        blame.interrupt,
+        "if not is_news(job, error):",
+        "if is_success(error) or not is_news(job, error):",
+        "stage",
+        "it took|says|wait",
+        fault="handler-exits",
+        also=(life.leave, "scope.phase is Phase.RUNNING and ", ""),
+    ),
+    "an exception after the go-ahead is not held": Bug(
+        entry.go_ahead,
+        "if result == _WITHDRAWN:\n            raise",
+        "if True:\n            raise",
+        "stage",
+        "it took|says|left",
+    ),
+    "ranks do not compare the groups that they have kept": Bug(
+        entry.agree,
+        " or any(each != kept.encode() for each in first_kept)",
+        "",
+        "reuse",
+        "TransportError",
+    ),
+    "an aborted outer group fails its stage": Bug(
+        cuts.cut, "if len(s.plan.ranks) == len(members)", "if False", "outer_group", "next stage"
+    ),
+    "a shared value is unpickled after the verdict": Bug(
+        life._finish,
+        "commit.commit(job, scope)",
+        "leaving.vote(job, scope); commit.commit(job, scope)",
+        "share_unreadable",
+        "succeeded, and one raised",
+    ),
+    "a later death replaces the cause": Bug(
+        life._after_failure,
+        "blame.to_raise(scope, own, failure)",
+        "blame.to_raise(scope, own, job.failure or failure)",
+        "busy",
+        "disagree",
+        3,
+    ),
+    "a death is reported under the innermost stage of another part": Bug(
+        Job.stage_of, " if rank in each.plan.ranks", "", "split", "not in that stage"
+    ),
+    "Ctrl-C after a success waits for acknowledgements": Bug(
+        life.leave,
+        "if failure := scope.failure:",
+        "if failure := scope.failure or (outcome and blame.describe(job, scope, outcome)):",
+        "stage",
+        "it took",
+    ),
+    "Ctrl-C abandons the thread that connects": Bug(
+        Connecting._run, "if scope.held is not None:", "if True:", "stage", "has left|it took"
+    ),
+    "only the last signer concludes a barrier": Bug(
+        barrier._look,
+        "return _conclude(job, barrier, int(tally or 0), within)",
+        "return None",
+        "barrier",
+        "without a bound",
+        fault="freeze",
+    ),
+    "a large value has no bound": Bug(
+        share._patience,
+        "max(scope.plan.timeout, job.grace)",
+        "1e999",
+        "share",
+        "without a bound",
+        fault="freeze",
+    ),
+    "a break has no bound": Bug(
+        Loop.tell_others, "BRIEFLY / 2", "1e999", "lockstep", "hold the liveness thread"
+    ),
+    "a group's timeout is ignored": Bug(
+        Plan.limits, " if self.group_limit else", " if False else", "late_for_a_group", "it gave"
+    ),
+    "a finished loop keeps its keys": Bug(
+        Loop._end, ", discard=self.keys()", "", "lockstep", "keys are left|it gave"
+    ),
+}
+
+OTHERS = {
+    "the last writer of a verdict wins": Bug(
+        Job.fail,
+        "(verdict,) = self.store.call(ops.claim(keys.verdict(scope.key), offer), within=within)",
+        "self.store.call(ops.put(keys.verdict(scope.key), verdict := offer), within=within)",
+        "retry",
+        "disagree|failed, and",
+    ),
+    "a failure notifies nobody": Bug(
+        Job.fail, "if verdict == offer:", "if False:", "busy", "says|it took|disagree"
+    ),
+    "a failure wakes no wait": Bug(
+        Job.accept, "self.store.wake()", "pass", "barrier", "it took|disagree"
+    ),
+    "a barrier lets go one rank early": Bug(
+        barrier._conclude,
+        "count < len(barrier.ranks)",
+        "count < len(barrier.ranks) - 1",
+        "stage",
+        "it took|disagree|keys are left|says",
+    ),
+    "one vote is enough for a retry": Bug(
+        leaving._count_votes, "all(", "any(", "retry", "swallowed|it took|disagree|says"
+    ),
+    "a victim does not wait for the real cause": Bug(
+        blame._await_real_cause, "scope.failed.wait(2 * BRIEFLY)", "pass", "stage", "TransportError"
+    ),
+    "a stage's keys go before the others have left": Bug(
+        leaving.depart,
+        "parent.remains = own, last",
+        "job.store.call(*map(ops.delete, own + last), within=1)",
+        "stage",
+        "it took|disagree|says|keys are left",
+    ),
+    "a failed stage's keys stay": Bug(
+        leaving.depart, ", discard=last", "", "busy", "keys are left"
+    ),
+    "a held exception is dropped": Bug(
+        life._last_word, "is None:\n", "is None or True:\n", "stage", "swallowed", fault="ctrl-c"
+    ),
+    "a stage is not torn down": Bug(
+        life._tear_down, "groups.tear_down()", "pass", "stage", "has left a group"
+    ),
+}
+BUGS = RACES | OTHERS
+
+
+def plant(patch, function, right, wrong):
+    source, names = textwrap.dedent(inspect.getsource(function)), dict(function.__globals__)
+    assert source.count(right) == 1, "the protocol has changed, so plant this bug anew"
+    exec(compile(source.replace(right, wrong), function.__code__.co_filename, "exec"), names)
+    patch.setattr(function, "__code__", names[function.__name__].__code__)
+
+
+@pytest.mark.parametrize("bug", BUGS.values(), ids=BUGS)
+def test_a_bug_is_found_and_its_seed_replays(bug, monkeypatch):
+    where = bug.scenario, bug.size
+    runs = (
+        search.faulted(*where, 0, [bug.fault]) if bug.fault else search.seeded(*where, range(500))
+    )
+    with monkeypatch.context() as patch, search.quickly():
+        for edit in filter(None, (bug[:3], bug.also)):
+            plant(patch, *edit)
+        with pytest.raises(Violation, match=bug.finding) as found:
+            list(runs)
+        seed = str(found.value).split()[-1]
+        with pytest.raises(Violation, match=f"({bug.finding}).*\n.* {re.escape(seed)}$"):
+            search.replay(seed)
+    search.replay(seed)  # which is harmless without the bug

@@ -1,0 +1,44 @@
+"""The protocol keeps its promises, which `cluster.py` lists, under over 10,000 schedules."""
+
+import re
+
+import pytest
+
+from tests.sim import schedules, search
+from tests.sim.cluster import Cluster
+from tests.sim.scenarios import SCENARIOS
+
+SEEDS = {2: 280, 3: 20, 5: 3}
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_every_schedule_with_one_preemption(name, size):
+    number, violation = search.count(search.preempted, name, size, 1)
+    assert not violation, violation
+    assert number > 10 * size
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_seeded_schedules_with_faults(name):
+    for size, seeds in SEEDS.items():
+        number, violation = search.count(search.seeded, name, size, range(seeds))
+        assert number == seeds, violation
+
+
+def test_every_fault_at_every_step_of_a_stage():
+    with search.quickly():
+        ran = " ".join(map(str, search.faulted("stage", 2, 0)))
+    assert set(re.findall(r":([a-z-]+):", ran)) == set(schedules.KINDS)
+
+
+@pytest.mark.parametrize("text", ["-", "s5", "s6", "7:1,30:0", "9:0,40:freeze:1"])
+def test_a_seed_replays_its_schedule(text):
+    def history():
+        cluster = Cluster(SCENARIOS["retry"], 3, schedule := schedules.parse(text, 3))
+        cluster.run()
+        scheduler, errors = cluster.scheduler, list(map(type, cluster.surfaced))
+        return str(schedule), scheduler.steps, scheduler.now, cluster.fault, errors
+
+    assert history() == history()
+    assert history()[0] == text

@@ -1,0 +1,73 @@
+"""A user's code, which is only type-checked. mypy fails on an ignore that is not needed."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import assert_type
+
+import pglife
+
+
+def blocks(loader: list[torch.Tensor]) -> None:
+    with pglife.world(timeout=timedelta(minutes=5), grace=10) as world:
+        assert_type(world, pglife.Stage)
+    with pglife.stage("train", ranks=range(2), deadline=60) as stage:
+        assert_type(stage.ddp(torch.nn.Linear(1, 1), static_graph=True), DistributedDataParallel)
+        for batch in stage.lockstep(loader):
+            assert_type(batch, torch.Tensor)
+        stage.barrier("saved", timeout=1.5)
+    with pglife.split("rl", {"actor": [0], "learner": (1, 2)}) as stage:
+        assert_type(stage.part, str | None)
+        assert_type(stage.parent, pglife.Stage | None)
+        assert_type(stage.ranks, tuple[int, ...])
+    with pglife.group([0, 1]) as group:
+        assert_type(group, dist.ProcessGroup)
+    assert_type(pglife.current().device, torch.device)
+
+
+@pglife.stage
+def bare(epochs: int) -> float:
+    return epochs / 2
+
+
+@pglife.stage("all", retries=2, retry_on=(OSError, MemoryError))
+def on_all(epochs: int, *, name: str) -> str:
+    return name * epochs
+
+
+@pglife.stage("some", ranks=[0])
+def on_some() -> float:
+    return 0.5
+
+
+@pglife.stage("shared", ranks=[0], share=True)
+def shared() -> float:
+    return 0.5
+
+
+@pglife.world(backend="gloo")
+def main(seed: int) -> int:
+    return seed
+
+
+def results() -> None:
+    assert_type(bare(1), float)
+    assert_type(on_all(1, name="a"), str)
+    assert_type(on_some(), float | None)
+    assert_type(shared(), float)
+    assert_type(pglife.spawn(main, 2, args=(1,)), list[int])
+
+
+def errors(error: pglife.PeerFailedError) -> None:
+    assert_type(pglife.caused_by(error, OSError, MemoryError), bool)
+    assert_type((error.stage, error.ranks, error.traceback), tuple[str, tuple[int, ...], str])
+
+
+def mistakes() -> None:
+    on_all("one", name="a")  # type: ignore[arg-type]
+    main()  # type: ignore[call-arg]
+    pglife.stage("a", timeout="10m")  # type: ignore[call-overload]
+    pglife.stage("a", [0])  # type: ignore[call-overload]
+    pglife.world(retries=1)  # type: ignore[call-arg]
