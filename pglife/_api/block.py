@@ -1,7 +1,9 @@
 """The ``with`` statement's side of a scope."""
 
+import functools
 from types import TracebackType
 
+from pglife._api import exits
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
 from pglife._runtime.options import Request
@@ -25,8 +27,10 @@ class Block:
         runtime, scope = process.enter(self._planner, self._request)
         assert scope is not None  # only a decorator retries
         self._open = runtime, scope
+        exits.after_the_statement(self, functools.partial(runtime.leave_if_open, scope))
         return self._open
 
+    @exits.watched
     def __exit__(
         self,
         kind: type[BaseException] | None,

@@ -23,18 +23,23 @@ class Call:
     def __init__(self, request: Request, function: "functools.partial[Any]") -> None:
         self._request, self._function = request, function
         self._value: Any = None
+        self._scope: Scope | None = None
 
     def run(self) -> Any:
         try:
             life.run(self._enter, self._body, self._leave)
             return self._value
+        except BaseException as error:
+            if self._scope:
+                self._runtime.leave_if_open(self._scope, error)
+            raise
         finally:
-            self._value = None
+            self._value = self._scope = None
 
     def _enter(self, attempt: int) -> Scope | None:
         self._value = None
-        self._runtime, scope = process.enter(plan_stage, self._request, attempt)
-        return scope
+        self._runtime, self._scope = process.enter(plan_stage, self._request, attempt)
+        return self._scope
 
     def _body(self, scope: Scope) -> None:
         self._value = self._function() if scope.plan.members else None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import ParamSpec, TypeVar
 
+from pglife._api import exits
 from pglife._api.handle import Stage, handle_of
 from pglife._errors import UsageError
 from pglife._runtime import opening, options
@@ -37,8 +38,12 @@ class World:
                 opening.require_no_conflict(self._options, runtime.settings)
             opened = runtime or process.open(self._options, implicit=False)
             self._owned.append(runtime is None)
-            return handle_of(opened, opened.job.stack[0])
+            root = opened.job.stack[0]
+            if runtime is None:
+                exits.after_the_statement(self, functools.partial(opened.leave_if_open, root))
+            return handle_of(opened, root)
 
+    @exits.watched
     def __exit__(
         self,
         kind: type[BaseException] | None,

@@ -82,7 +82,10 @@ class Connecting(Generic[T]):
             return  # it was started twice, because the first start was interrupted
         job.connecting[thread] = self._given_up
         try:
-            self._results.append(make())
+            if (failure := job.failure) and _is_hopeless(failure):
+                self._given_up.append(failure)  # its peers may have left their addresses behind
+            else:
+                self._results.append(make())
         except Exception as error:
             self._errors.append(error)
         del job.connecting[thread], make

@@ -13,7 +13,9 @@ from pglife._core.scope import Scope
 from pglife._diagnostics import report
 from pglife._diagnostics.snapshot import Detail, Snapshot
 
-_FOR_A_REPORT = 0.4  # seconds that a timeout's report waits to hear where each rank is
+# Seconds that a timeout's report waits to hear where each rank is. With torch loaded, one garbage
+# collection can hold a rank's watcher for half of that.
+_FOR_A_REPORT = 0.8
 
 
 def survey(

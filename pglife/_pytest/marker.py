@@ -14,6 +14,7 @@ from pglife._text import shown
 
 FIXTURE = "pglife_stage"
 DEADLINE_OPTION = "pglife_deadline"
+RUNNER = "pglife-runner"  # the plugin that runs distributed tests in this process
 
 
 @attrs.frozen(kw_only=True)

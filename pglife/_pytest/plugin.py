@@ -1,30 +1,17 @@
 """What pytest loads in every project that has pglife. The rest loads when a test needs it."""
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
 from pglife._errors import UsageError
 from pglife._pytest import marker
+from pglife._pytest.folder import SharedTmpPath
 from pglife._rendezvous.placement import Process, place
 
 if TYPE_CHECKING:
     from pglife._api.handle import Stage
-
-RUNNER = "pglife-runner"  # the plugin that runs distributed tests in this process
-
-
-class SharedTmpPath:
-    """Registered in ranks only, before collection."""
-
-    @pytest.fixture(name="tmp_path")
-    def _tmp_path(self, request: pytest.FixtureRequest, tmp_path: Path) -> Path:
-        """In a distributed test, one folder for all ranks."""
-        runner = request.config.pluginmanager.get_plugin(RUNNER)
-        shared = runner and marker.is_distributed(request.node)
-        return runner.shared_folder(request.node) if runner and shared else tmp_path
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -52,16 +39,16 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     plugins = session.config.pluginmanager
-    if plugins.has_plugin(RUNNER) or not any(map(marker.is_distributed, session.items)):
+    if plugins.has_plugin(marker.RUNNER) or not any(map(marker.is_distributed, session.items)):
         return
     if _is_launched():
         from pglife._pytest.launched import Launched
 
-        plugins.register(Launched(session.config), RUNNER)
+        plugins.register(Launched(session.config), marker.RUNNER)
     else:
         from pglife._pytest.remote import Remote
 
-        plugins.register(Remote(session), RUNNER)
+        plugins.register(Remote(session), marker.RUNNER)
 
 
 def _is_launched() -> bool:
@@ -77,7 +64,7 @@ def _is_launched() -> bool:
 @pytest.fixture
 def pglife_stage(request: pytest.FixtureRequest) -> "Stage":
     """The test's own ``pglife.Stage``. A test that uses it runs on every rank."""
-    runner = request.config.pluginmanager.get_plugin(RUNNER)
+    runner = request.config.pluginmanager.get_plugin(marker.RUNNER)
     if runner is None or not marker.is_distributed(request.node):
         pytest.fail(
             "pglife: pglife_stage was requested after the test had started in one process. Name "

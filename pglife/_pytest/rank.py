@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pglife._errors import PglifeError
-from pglife._pytest import logs, marker, plugin, results
+from pglife._pytest import marker, results
+from pglife._pytest.folder import SharedTmpPath
 from pglife._rendezvous.placement import Placement
 from pglife._spawn.children import Channel, Message, join_parent
 
@@ -51,7 +52,7 @@ def main() -> None:
         faulthandler.register(STACK_SIGNAL, stacks)
         from pglife._pytest.staging import Staging  # after join_parent, as it imports torch
 
-        plugins = [Rank(placement, channel, order, Staging()), plugin.SharedTmpPath()]
+        plugins = [Rank(placement, channel, order, Staging()), SharedTmpPath()]
         code = pytest.main(order["arguments"], plugins)
     gc.freeze()  # or the interpreter's last collection takes half a second
     sys.exit(code)
@@ -109,7 +110,7 @@ class Rank:
             null = open(os.devnull, "w")  # noqa: SIM115
             session.config.add_cleanup(null.close)
             session.config.get_terminal_writer()._file = null
-        plugins.register(self._staging, plugin.RUNNER)
+        plugins.register(self._staging, marker.RUNNER)
         return (yield)
 
     def pytest_internalerror(self, excrepr: object) -> None:
@@ -132,12 +133,11 @@ class Rank:
         process.assigned = Assignment(self._placement, WorldOptions(grace=GRACE))
         process.open(WorldOptions(backend="gloo"), implicit=False)
         self._channel.send({"event": "ready"})
-        with logs.kept_attached(session.config):
-            while (order := self._channel.receive()[0])["do"] != "stop":
-                is_test = order["do"] == "run"
-                problem = self._run(order["test"]) if is_test else _release(session, order)
-                sys.stdout.flush()
-                self._channel.send({"event": "done", "problem": problem, "whole": world_is_whole()})
+        while (order := self._channel.receive()[0])["do"] != "stop":
+            is_test = order["do"] == "run"
+            problem = self._run(order["test"]) if is_test else _release(session, order)
+            sys.stdout.flush()
+            self._channel.send({"event": "done", "problem": problem, "whole": world_is_whole()})
         with contextlib.suppress(PglifeError):
             process.close(None)
         return True

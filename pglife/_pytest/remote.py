@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 
 import pytest
 
-from pglife._pytest import logs, marker, results
+from pglife._pytest import marker, results
 from pglife._pytest.pool import Broken, Pool
 from pglife._pytest.rank import GRACE
 
@@ -77,11 +77,6 @@ class Remote:
         items = filter(marker.is_distributed, session.items)
         self._files = list(dict.fromkeys(str(item.path) for item in items))
         self._pools: list[Pool] = []  # the last was used last
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        with logs.not_captured() if marker.is_distributed(item) else contextlib.nullcontext():
-            return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:

@@ -208,6 +208,11 @@ class Runtime:
         finally:
             del error  # which would make a cycle with its traceback
 
+    def leave_if_open(self, scope: Scope, error: BaseException) -> None:
+        """For a scope whose exit a signal handler may have cut short, or prevented."""
+        if self.open_stage is scope or (self.is_open and self.job.stack == [scope]):
+            self.leave(scope, error)
+
     # What torch and the threads ask
 
     def _hear_signals(self) -> None:

@@ -5,7 +5,9 @@ would pass the job's deadline.
 """
 
 import contextlib
+import ctypes
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -252,6 +254,34 @@ def test_ctrl_c_ends_a_wait_on_an_outer_group(jobs, wait):
     assert job.results == [(KeyboardInterrupt, 2), (PeerFailedError, 2)]
 
 
+def in_a_block(body):
+    with pglife.stage("train"):
+        body()
+
+
+def in_a_world(body):
+    with pglife.world():
+        body()
+
+
+@pytest.mark.parametrize("run", [in_a_block, in_a_world, lambda body: pglife.stage(body)()])
+def test_a_signal_that_waits_for_a_call_which_then_raises_does_not_skip_the_exit(jobs, run):
+    def body():
+        if dist.get_rank() == 0:
+            leaks.until(pglife.current().check, "the failure")
+        # All in C: the signal comes, and then an error.
+        list(
+            itertools.chain(
+                map(ctypes.PyDLL(None)["raise"], [signal.SIGINT.value]), map(divmod, [1], [0])
+            )
+        )
+
+    def program():
+        return type(outcome(lambda: run(body))), evaluate()
+
+    assert jobs.run(program) == [(PeerFailedError, 2), (KeyboardInterrupt, 2)]
+
+
 # The verdict
 
 
@@ -281,7 +311,7 @@ def test_a_shared_value_that_one_rank_cannot_unpickle_fails_them_all(jobs, ranks
 
 def test_a_death_after_a_failure_does_not_change_its_cause(jobs):
     def train():
-        with pglife.world(grace=HOUR), pglife.stage("train") as s:
+        with pglife.stage("train") as s:
             total()
             if s.rank == 1:
                 raise MemoryError
@@ -291,11 +321,13 @@ def test_a_death_after_a_failure_does_not_change_its_cause(jobs):
                 for rank in (0, 2):
                     after(f"heard {rank}")
                 signal_self(signal.SIGKILL)()
-            if s.rank == 2:  # it is busy until the death is known, while rank 0 has left before
+            if s.rank == 2:  # it alone is busy until the death is known
                 leaks.until(lambda: runtime_here().job.scopes[0].failure, "the death")
 
-    job = jobs.start(lambda: outcome(train), 4)
-    assert [pglife.caused_by(each.result, MemoryError) for each in job[:3]] == [True] * 3
+    job = jobs.start(lambda: (outcome(train), outcome(evaluate)), 4)
+    for first, second in (each.result for each in job[:3]):
+        assert pglife.caused_by(first, MemoryError)
+        assert (type(second), second.ranks) == (PeerLostError, (3,))
     job.wait()
 
 

@@ -135,7 +135,7 @@ class Cluster:
         outcomes = (
             self.ranks[self.faulty].outcomes.values() if self.fault == "handler-exits" else ()
         )
-        finished = (o.scopes[-1] for o in outcomes if o.scopes[-1].counts["exit"])
+        finished = (each.began for each in outcomes if each.began and each.began.counts["exit"])
         return any(each.failure and each.failure.kind == "timeout" for each in finished)
 
     def _lost_the_store(self, rank):

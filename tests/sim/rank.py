@@ -30,6 +30,7 @@ class Outcome:
     """Of one call of a stage, on one rank."""
 
     scopes: list = attrs.field(factory=list)  # its attempts
+    began: object = None  # the last whose body began
     value: object = None
     error: BaseException | None = None
     cause: failure.Failure | None = None  # as the error came out of this stage
@@ -208,6 +209,7 @@ class Rank(Process):
             return outcome.scopes[-1] if life.enter(job, outcome.scopes[-1]) else None
 
         def run(scope):
+            outcome.began = scope
             outcome.value = body(scope) if scope.plan.members else None
 
         def receive(data):
