@@ -87,12 +87,16 @@ def _conclude(
     if count < len(barrier.ranks):
         return None
     if callable(result := barrier.decide):
-        offers = _offers(job.call(ops.peek(barrier.roll), within=within)[0])
-        if len(offers) < len(barrier.ranks):
+        if len(found := offers(job, barrier, within)) < len(barrier.ranks):
             return None
-        result = result(offers)
+        result = result(found)
     claim = ops.claim(barrier.result, OBJECTED if objections else result)
     return bytes(job.call(claim, *map(ops.delete, discard), within=within)[0])
+
+
+def offers(job: Job, barrier: Barrier, within: float) -> dict[int, str]:
+    """By rank, of those that have signed."""
+    return _offers(job.call(ops.peek(barrier.roll), within=within)[0])
 
 
 def _offers(roll: bytes | None) -> dict[int, str]:
@@ -132,7 +136,7 @@ def wait(
     clock, patience = job.clock, max(BRIEFLY, *(each for each, _ in limits or [(math.inf, ())]))
     pending, began = sorted(limits, key=lambda limit: limit[0]), clock.monotonic()
     period = max(scope.plan.timeout, BRIEFLY)
-    look = began + (pending[0][0] if pending else period)
+    look, was_stopped = began + (pending[0][0] if pending else period), False
     with job.waiting(doing, stance=stance, key=barrier.result, need=need):
         while True:
             loops = list(loops_of.loops) if loops_of else []
@@ -147,7 +151,10 @@ def wait(
             for loop in loops:
                 if loop.others_have_gone_on(barrier.result):
                     loop.stop("left the loop")
-            if clock.monotonic() >= look:
+            if clock.monotonic() > look + BRIEFLY and not was_stopped:
+                # This rank has overslept, and perhaps the store or the whole job with it.
+                look, was_stopped = clock.monotonic() + BRIEFLY, True
+            elif clock.monotonic() >= look:
                 limit = pending.pop(0) if pending else None
                 if result := _look(job, scope, barrier, doing, limit):
                     return result

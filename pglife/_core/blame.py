@@ -13,6 +13,7 @@ from pglife._core.scope import Phase, Scope
 from pglife._core.survey import expire
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure, cause_of, chain, raised
+from pglife._diagnostics.places import is_from_a_handler
 from pglife._errors import StageError, UsageError
 from pglife._text import duration, shown
 
@@ -132,9 +133,11 @@ def own_exception(
     for link in _links(scope, error):
         cause = cause_of(link)
         if job.symptom_of(link) or (cause and cause.token == failure.token):
-            return None
+            # A signal can come while such an error is being handled.
+            return error if link is not error and is_from_a_handler(error) else None
     # An aborted operation leaves garbage, and the code that read it is not at fault.
-    if any(each.groups.is_spoilt for each in job.scopes) and not failure.is_a(type(error)):
+    is_spoilt = any(each.groups.is_spoilt for each in job.scopes)
+    if is_spoilt and not (failure.is_a(type(error)) or is_from_a_handler(error)):
         message = (
             "pglife: rank %d raised %s, perhaps on the result of an operation that was aborted."
         )

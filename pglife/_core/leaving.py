@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from pglife._core import entry, keys, ops
-from pglife._core.barrier import GO, Barrier, compare, sign, wait
+from pglife._core.barrier import GO, Barrier, compare, offers, sign, wait
 from pglife._core.job import BRIEFLY, SUCCESS, Job
 from pglife._core.scope import Scope
 from pglife._diagnostics.snapshot import FINISHED, Detail, Stance
@@ -79,8 +79,8 @@ def _acknowledgements(scope: Scope) -> Barrier:
     return Barrier(keys.barrier(scope.key, "ack"), scope.plan.ranks, _count_votes)
 
 
-def _count_votes(offers: dict[int, str]) -> bytes:
-    return Sequel.RETRY.value if all(offers.values()) else Sequel.RAISE.value
+def _count_votes(votes: dict[int, str]) -> bytes:
+    return Sequel.RETRY.value if all(votes.values()) else Sequel.RAISE.value
 
 
 def _departures(scope: Scope) -> Barrier:
@@ -112,7 +112,7 @@ def depart(job: Job, parent: Scope, scope: Scope, *, settled: bool) -> None:
         # A report can be large, so the last to leave deletes it now. The stage's outcome stands;
         # if the store has gone, the next call says so.
         with contextlib.suppress(StageError):
-            within, before = max(scope.plan.patience, job.grace), list(map(ops.delete, own))
+            within, before = max(scope.plan.timeout, job.grace), list(map(ops.delete, own))
             sign(job, _departures(scope), within, before=before, discard=last)
             parent.garbage.difference_update(own, last)
 
@@ -120,7 +120,8 @@ def depart(job: Job, parent: Scope, scope: Scope, *, settled: bool) -> None:
 def sign_for_lost(job: Job, root: Scope, rank: int) -> None:
     """Acknowledge and leave in a dead rank's name, so that nobody waits for it."""
     for barrier in (_acknowledgements(root), _departures(root)):
-        sign(job, barrier, BRIEFLY, rank=rank)
+        if rank not in offers(job, barrier, BRIEFLY):  # or two ranks would each come last
+            sign(job, barrier, BRIEFLY, rank=rank)
 
 
 def leave_job(
