@@ -80,6 +80,15 @@ def sign(
     return _conclude(job, barrier, tally, within, discard)
 
 
+def stand_in(job: Job, barrier: Barrier, lost: int) -> None:
+    """Do what a lost rank has left undone, and no more: a second conclusion could come too late."""
+    roll, tally = job.call(ops.peek(barrier.roll), ops.peek(barrier.count), within=BRIEFLY)
+    if lost not in (came := list(_offers(roll))):
+        sign(job, barrier, BRIEFLY, rank=lost)
+    elif lost == came[-1]:
+        _conclude(job, barrier, int(tally or 0), BRIEFLY)
+
+
 def _conclude(
     job: Job, barrier: Barrier, tally: int, within: float, discard: Sequence[str] = ()
 ) -> bytes | None:
@@ -87,16 +96,12 @@ def _conclude(
     if count < len(barrier.ranks):
         return None
     if callable(result := barrier.decide):
-        if len(found := offers(job, barrier, within)) < len(barrier.ranks):
+        offers = _offers(job.call(ops.peek(barrier.roll), within=within)[0])
+        if len(offers) < len(barrier.ranks):
             return None
-        result = result(found)
+        result = result(offers)
     claim = ops.claim(barrier.result, OBJECTED if objections else result)
     return bytes(job.call(claim, *map(ops.delete, discard), within=within)[0])
-
-
-def offers(job: Job, barrier: Barrier, within: float) -> dict[int, str]:
-    """By rank, of those that have signed."""
-    return _offers(job.call(ops.peek(barrier.roll), within=within)[0])
 
 
 def _offers(roll: bytes | None) -> dict[int, str]:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from pglife._core import entry, keys, ops
-from pglife._core.barrier import GO, Barrier, compare, offers, sign, wait
+from pglife._core.barrier import GO, Barrier, compare, sign, stand_in, wait
 from pglife._core.job import BRIEFLY, SUCCESS, Job
 from pglife._core.scope import Scope
 from pglife._diagnostics.snapshot import FINISHED, Detail, Stance
@@ -120,8 +120,7 @@ def depart(job: Job, parent: Scope, scope: Scope, *, settled: bool) -> None:
 def sign_for_lost(job: Job, root: Scope, rank: int) -> None:
     """Acknowledge and leave in a dead rank's name, so that nobody waits for it."""
     for barrier in (_acknowledgements(root), _departures(root)):
-        if rank not in offers(job, barrier, BRIEFLY):  # or two ranks would each come last
-            sign(job, barrier, BRIEFLY, rank=rank)
+        stand_in(job, barrier, rank)
 
 
 def leave_job(

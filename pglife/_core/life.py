@@ -169,8 +169,8 @@ def _tear_down(job: Job, scope: Scope) -> None:
         with job.lock:  # another thread may be halfway through failing the scope
             if scope.failed.is_set() and job.failure:
                 groups.abort(job.failure.headline)
-        # Twice, since all of the first wait can pass while the process is stopped.
-        if not any(map(groups.await_abort, (job.grace, BRIEFLY))) and job.failure:
+        # In slices, so that a time for which the process is stopped counts for only one.
+        if not any(map(groups.await_abort, [job.grace / 10] * 10 + [BRIEFLY])) and job.failure:
             stuck_too_long(job, job.failure, "the teardown of an aborted group")
     with _holding(scope):
         groups.tear_down()
