@@ -101,7 +101,8 @@ def _behind_symptom(job: Job, scope: Scope, error: BaseException) -> Failure | N
 def _await_real_cause(job: Job, scope: Scope, symptom: Symptom) -> None:
     """A broken connection is a victim's error: give the culprit a moment to be found."""
     if not symptom.timed_out:
-        scope.failed.wait(2 * BRIEFLY)
+        if not scope.failed.wait(2 * BRIEFLY):
+            job.hear(within=job.grace)  # the store may be the reason why no news has come
     elif not job.failure:
         limit = duration(symptom.seconds or scope.plan.timeout)
         expire(job, scope, f"rank {job.rank} waited {limit} in {symptom.doing}")

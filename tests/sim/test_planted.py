@@ -135,7 +135,11 @@ OTHERS = {
         leaving._count_votes, "all(", "any(", "retry", "swallowed|it took|disagree|says"
     ),
     "a victim does not wait for the real cause": Bug(
-        blame._await_real_cause, "scope.failed.wait(2 * BRIEFLY)", "pass", "stage", "TransportError"
+        blame._await_real_cause,
+        "if not scope.failed.wait(2 * BRIEFLY):",
+        "if False:",
+        "stage",
+        "TransportError",
     ),
     "a stage's keys go before the others have left": Bug(
         leaving.depart,
