@@ -1,7 +1,9 @@
 """The ``with`` statement's side of a scope."""
 
 import functools
+from collections.abc import Callable
 from types import TracebackType
+from typing import TypeVar
 
 from pglife._api import exits
 from pglife._core.scope import Scope
@@ -9,6 +11,8 @@ from pglife._errors import UsageError
 from pglife._runtime.options import Request
 from pglife._runtime.process import Planner, process
 from pglife._runtime.runtime import Runtime
+
+T = TypeVar("T")
 
 
 class Block:
@@ -18,17 +22,24 @@ class Block:
         self._request, self._planner = request, planner
         self._open: tuple[Runtime, Scope] | None = None
 
-    def _enter(self) -> tuple[Runtime, Scope]:
+    def _enter(self, give: Callable[[Runtime, Scope], T]) -> T:
         if self._open and self._open[1] in self._open[0].job.stack:
             raise UsageError(
                 f"{self._request.describe()} is already open, and cannot be entered inside "
                 f"itself. Call pglife.{self._request.kind}() again for a nested one."
             )
-        runtime, scope = process.enter(self._planner, self._request)
-        assert scope is not None  # only a decorator retries
-        self._open = runtime, scope
-        exits.after_the_statement(self, functools.partial(runtime.leave_if_open, scope))
-        return self._open
+        exits.unless_it_runs(self, self._leave_if_open)
+        try:
+            process.enter(self._planner, self._request, functools.partial(setattr, self, "_open"))
+            assert self._open is not None
+            return give(*self._open)
+        except BaseException as error:
+            self._leave_if_open(error)
+            raise
+
+    def _leave_if_open(self, error: BaseException) -> None:
+        if self._open:
+            self._open[0].leave_if_open(self._open[1], error)
 
     @exits.watched
     def __exit__(
@@ -41,3 +52,4 @@ class Block:
             raise UsageError(f"{self._request.describe()} was never entered. Use it with `with`.")
         runtime, scope = self._open
         runtime.leave(scope, error)
+        exits.has_run(self)

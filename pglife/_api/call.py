@@ -1,5 +1,6 @@
 """The decorator's side of a stage: its attempts, and its result."""
 
+import collections
 import functools
 import inspect
 import io
@@ -15,6 +16,7 @@ from pglife._errors import UsageError
 from pglife._runtime import options
 from pglife._runtime.options import Request
 from pglife._runtime.process import process
+from pglife._runtime.runtime import Runtime
 from pglife._runtime.stage_groups import plan_stage
 from pglife._text import one_line, shown
 
@@ -23,23 +25,23 @@ class Call:
     def __init__(self, request: Request, function: "functools.partial[Any]") -> None:
         self._request, self._function = request, function
         self._value: Any = None
-        self._scope: Scope | None = None
+        self._planned: collections.deque[tuple[Runtime, Scope]] = collections.deque(maxlen=1)
 
     def run(self) -> Any:
         try:
             life.run(self._enter, self._body, self._leave)
             return self._value
         except BaseException as error:
-            if self._scope:
-                self._runtime.leave_if_open(self._scope, error)
+            for runtime, scope in self._planned:
+                runtime.leave_if_open(scope, error)
             raise
         finally:
-            self._value = self._scope = None
+            self._value = None
+            self._planned.clear()
 
     def _enter(self, attempt: int) -> Scope | None:
         self._value = None
-        self._runtime, self._scope = process.enter(plan_stage, self._request, attempt)
-        return self._scope
+        return process.enter(plan_stage, self._request, self._planned.append, attempt)
 
     def _body(self, scope: Scope) -> None:
         self._value = self._function() if scope.plan.members else None
@@ -48,9 +50,9 @@ class Call:
             raise options.deferred_body(self._function.func, f"pglife.{self._request.kind}")
 
     def _leave(self, scope: Scope, error: BaseException | None) -> bool:
-        share = Share(self._pack, self._unpack) if self._request.share else None
+        share = Share(self._pack, self._unpack, error is not None) if self._request.share else None
         try:
-            return self._runtime.leave(scope, error, share)
+            return self._planned[0][0].leave(scope, error, share)
         finally:
             del error  # or the exception that replaces it would keep its frames and groups
 

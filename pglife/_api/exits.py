@@ -31,12 +31,17 @@ def watched(function: F) -> F:
     return cast(F, _Exit(function))
 
 
-def after_the_statement(manager: Any, leave: Callable[[BaseException], object]) -> None:
-    """In ``__enter__``: call ``leave`` once the ``with`` statement, if there is one, has ended."""
+def unless_it_runs(manager: Any, leave: Callable[[BaseException], object]) -> None:
+    """In ``__enter__``: call ``leave`` if a ``with`` statement ends before ``has_run``."""
 
-    def run() -> None:
+    def run(_: object) -> None:
         with contextlib.suppress(Exception):  # the handler's exception is on its way
-            leave(InterruptedError("a signal handler raised just as the block ended"))
+            leave(InterruptedError("a signal handler raised just as the block began or ended"))
 
     if bound := vars(manager).pop("_bound_exit", lambda: None)():
-        weakref.finalize(bound, run).atexit = False
+        manager._watch = weakref.ref(bound, run)
+
+
+def has_run(manager: Any) -> None:
+    """Python ignores what a handler raises in a weak reference's callback, so spare it that."""
+    manager._watch = None

@@ -12,7 +12,7 @@ from pglife._runtime.side_group import SideGroup, plan_group
 
 class GroupBlock(Block):
     def __enter__(self) -> dist.ProcessGroup:
-        return cast(SideGroup, self._enter()[1].groups).group  # type: ignore[no-any-return]
+        return self._enter(lambda _, scope: cast(SideGroup, scope.groups).group)  # type: ignore[no-any-return]
 
 
 def group(

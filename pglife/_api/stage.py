@@ -27,7 +27,7 @@ class StageBlock(Block):
                 f"{request.describe()} was used with `with`, but retries, retry_on and share need "
                 "a function to call again or a result to send. Use pglife.stage as a decorator."
             )
-        return handle_of(*self._enter())
+        return self._enter(handle_of)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R | None]:
         options.plain_function(function, f"pglife.{self._request.kind}")

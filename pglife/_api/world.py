@@ -40,7 +40,7 @@ class World:
             self._owned.append(runtime is None)
             root = opened.job.stack[0]
             if runtime is None:
-                exits.after_the_statement(self, functools.partial(opened.leave_if_open, root))
+                exits.unless_it_runs(self, functools.partial(opened.leave_if_open, root))
             return handle_of(opened, root)
 
     @exits.watched
@@ -52,6 +52,7 @@ class World:
     ) -> None:
         if self._owned.pop():
             process.close(error)
+            exits.has_run(self)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         options.plain_function(function, "pglife.world")

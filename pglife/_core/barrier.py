@@ -109,11 +109,15 @@ def _offers(roll: bytes | None) -> dict[int, str]:
     return {int(rank): offer for rank, _, offer in lines}
 
 
+def digest_of(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
 def compare(
     job: Job, scope: Scope, barrier: Barrier, text: str, within: float, *more: Op
 ) -> tuple[Sequence[report.Side], list[Any]]:
     """Both sides, if the first to come asked for other than ``text``; and replies to ``more``."""
-    digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+    digest = digest_of(text)
     mine: list[Any] = [digest, job.rank, text[:2000], *places.here()]
     scope.garbage.add(barrier.first)
     claim = ops.claim(barrier.first, json.dumps(mine).encode())

@@ -53,7 +53,8 @@ def _passing_through(scope: Scope, error: BaseException) -> Failure | None:
 
 def describe(job: Job, scope: Scope, error: BaseException, advice: str = "") -> Failure:
     if is_success(error):
-        return report.left(scope.plan.name, job.rank, job.who, id(error))
+        how = "A signal handler called sys.exit() there, while the rank was meeting the others."
+        return report.left(scope.plan.name, job.rank, job.who, how, scope.plan.ranks)
     return raised(error, scope.plan.name, job.rank, job.who, advice)
 
 

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Callable, Sequence
 
 from pglife._core import blame, keys, ops
-from pglife._core.barrier import GO, Barrier, compare, sign, wait
+from pglife._core.barrier import GO, Barrier, compare, digest_of, sign, wait
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import report
@@ -70,7 +70,27 @@ def disagree(job: Job, parent: Scope, scope: Scope, sides: Sequence[report.Side]
         cause = f"rank {leaver.rank} left {what} while others went on to the next stage"
         remedy = "Every rank must enter every stage. Look for a return or exit that only some take."
         job.fail(parent, report.mismatch(parent.plan.name, cause, sides, remedy, leaver.rank))
-    job.check()
+
+
+def abandon(job: Job, parent: Scope, scope: Scope) -> None:
+    """This rank's own exception has ended its entry, to which some ranks may never come.
+
+    Ctrl-C finds those that are still before it, and they go on to other code, as this rank will.
+    """
+    plan = scope.plan
+    barrier = Barrier(keys.barrier(plan.key, "entry"), plan.ranks)
+    note = ops.append(keys.abandoned(plan.key), f"{digest_of(plan.request)} ".encode())
+    with contextlib.suppress(StageError):
+        if sides := compare(job, scope, barrier, plan.request, job.grace, note)[0]:
+            disagree(job, parent, scope, sides)  # a rank that has left would not acknowledge
+
+
+def is_passed_over(job: Job, scope: Scope) -> bool:
+    """Whether the entry failed because others abandoned a request that was not this rank's."""
+    with contextlib.suppress(StageError):
+        (found,) = job.call(ops.peek(keys.abandoned(scope.key)), within=job.grace)
+        return bool(found) and digest_of(scope.plan.request).encode() not in found
+    return False
 
 
 def go_ahead(job: Job, scope: Scope, barrier: Barrier, meet: Callable[[], bytes]) -> bytes:

@@ -76,8 +76,16 @@ def kept(scope: str) -> str:
     return f"{scope}/kept"
 
 
+def abandoned(scope: str) -> str:
+    return f"{scope}/abandoned"
+
+
 def shared(scope: str) -> str:
     return f"{scope}/share"
+
+
+def unshared(scope: str) -> str:
+    return f"{scope}/unshared"
 
 
 def chunk(blob: str, index: int) -> str:

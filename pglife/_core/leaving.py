@@ -51,6 +51,7 @@ def _finish(job: Job, scope: Scope, barrier: Barrier) -> bytes:
         slot = keys.barrier(keys.child(plan.space, scope.counts["enter"] + 1), "entry")
         if sides := compare(job, scope, Barrier(slot, plan.members), entry.LEAVING, within)[0]:
             entry.disagree(job, scope, scope, sides)
+            job.check()
     limits = plan.limits(plan.members) if plan.times_exit else []
     return wait(job, scope, barrier, FINISHED, need, limits, stance=Stance.FINISHED)
 
@@ -92,6 +93,7 @@ def _last_keys(scope: Scope) -> list[str]:
     found = Barrier(keys.barrier(scope.key, "exit"), ()).keys()
     if scope.failure:
         found += _acknowledgements(scope).keys() + _departures(scope).keys()
+        found.append(keys.abandoned(scope.key))
     return found
 
 

@@ -41,8 +41,16 @@ def new_scope(job: Job, plan: Plan, groups: Groups) -> Scope:
     return Scope(plan, groups, job.threads.current(), now, ambient, job.threads.event())
 
 
+def open_scope(job: Job, planned: Callable[[], Scope]) -> Scope | None:
+    """None where the entry failed, and every rank voted to retry."""
+    while not enter(job, scope := planned()):  # each turn takes an exception on another rank
+        if not scope.is_passed_over:
+            return None
+    return scope
+
+
 def enter(job: Job, scope: Scope) -> bool:
-    """Returns False where the entry failed, and every rank voted to retry."""
+    """Returns False where the entry failed, and is to be made again."""
     parent = job.scopes[-1] if job.scopes else scope
     try:
         job.push(scope)
@@ -70,6 +78,7 @@ def leave(
     Returns whether to run it again. Raises if this rank should raise anything but ``error``.
     """
     outcome, sequel = error, Sequel.RAISE
+    at_entry = scope.phase is Phase.ENTERING and len(job.scopes) > 1
     try:
         if scope.plan.ranks:
             if scope.phase is Phase.RUNNING and blame.is_success(error):
@@ -80,12 +89,12 @@ def leave(
             _tear_down(job, scope)
             scope.phase = Phase.TORN_DOWN
             if failure := scope.failure:
-                outcome, sequel = _after_failure(job, scope, error, outcome, failure)
+                outcome, sequel = _after_failure(job, scope, error, outcome, failure, at_entry)
             elif isinstance(outcome, StageError):  # it succeeded before an outer scope failed
                 outcome = error
                 job.withhold()
         _depart(job, scope, settled=sequel is not Sequel.AWAY)
-        if sequel is Sequel.RETRY:
+        if sequel is Sequel.RETRY or scope.is_passed_over:
             job.scopes[-1].held = scope.take_held()
             return True
         if (outcome := _last_word(scope, outcome)) is not None and outcome is not error:
@@ -185,8 +194,9 @@ def _after_failure(
     error: BaseException | None,
     outcome: BaseException | None,
     failure: Failure,
+    at_entry: bool,
 ) -> tuple[BaseException, Sequel]:
-    """Returns what to raise, unless the sequel is a retry."""
+    """Returns what to raise, unless the rank is to enter again."""
     assert outcome is not None
     own, sequel = blame.own_exception(job, scope, outcome, failure), None
     is_leaving = scope.held or (error is not None and blame.is_success(error))
@@ -196,12 +206,19 @@ def _after_failure(
     hurried = failure.kind == "timeout" and not retry and scope is not job.scopes[0]
     try:
         within = _LATECOMER if hurried else job.grace
+        is_own = scope.held is not None or not (own is None or isinstance(own, StageError))
+        if at_entry and is_own and not job.outer_failure(scope):
+            with _holding(scope):
+                entry.abandon(job, job.scopes[-2], scope)
         with _holding(scope):
             sequel = leaving.acknowledge(job, scope, retry=retry, within=within)
         if sequel is None:
             with _holding(scope):
                 sequel = leaving.acknowledge(job, scope, retry=False, within=0)
         plan = scope.plan
+        if at_entry and not (is_own or sequel is Sequel.RETRY or job.outer_failure(scope)):
+            with _holding(scope):
+                scope.is_passed_over = entry.is_passed_over(job, scope)
         if sequel is not Sequel.RETRY:
             job.told = failure.token
         elif job.rank == plan.ranks[0]:

@@ -89,6 +89,7 @@ class Scope:
     expires: float = math.inf
     marks: Sequence[object] = ()  # of the groups of each open scope, at its entry
     held: BaseException | None = None  # raised in a step that must not be left half done
+    is_passed_over: bool = False  # others gave up another request here, so this one is yet to come
     counts: collections.Counter[str] = attrs.field(factory=collections.Counter)
     loops: list[OpenLoop] = attrs.field(factory=list)
     # The keys of the last scope inside: this rank's own, and those that others may still read.

@@ -197,15 +197,11 @@ def silent_store(
     return Failure(kind="timeout", stage=stage, ranks=ranks, report=report, reporter=reporter)
 
 
-def left(stage: str, rank: int, who: str, origin: int) -> Failure:
-    """A clean exit in the middle of a step that the ranks take together."""
-    report = (
-        f"stage {shown(stage)} cannot go on: rank {rank} ({who}) left the job\n"
-        "A signal handler called sys.exit() there, while the rank was meeting the others."
-    )
-    return Failure(
-        kind="mismatch", stage=stage, ranks=[rank], report=report, reporter=rank, origin=origin
-    )
+def left(stage: str, rank: int, who: str, how: str, ranks: Sequence[int]) -> Failure:
+    """A clean exit in the middle of what ``ranks`` do together. That rank prints nothing."""
+    report = f"stage {shown(stage)} cannot go on: rank {rank} ({who}) left the job\n{how}"
+    reporter = next((each for each in ranks if each != rank), rank)
+    return Failure(kind="mismatch", stage=stage, ranks=[rank], report=report, reporter=reporter)
 
 
 def cut(cause: Failure, owner: str) -> Failure:

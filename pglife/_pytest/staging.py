@@ -64,9 +64,9 @@ class Staging:
         test = item.stash[_TEST]
         if not test.entered:
             test.entered = True
-            runtime, scope = process.enter(plan_stage, test.request)
-            assert scope is not None
-            test.open = runtime, scope
+            planned: list[tuple[Runtime, Scope]] = []
+            process.enter(plan_stage, test.request, planned.append)
+            test.open = planned[-1]
             item.addfinalizer(lambda: self.leave(item))
         assert test.open is not None
         return handle_of(*test.open)

@@ -77,7 +77,8 @@ class DefaultGroups(OwnedGroups):
         super().__init__(job, devices)
         self.parent, self.ranks, self.backend = parent, tuple(ranks), backend
         self.rank = ranks.index(job.rank) if job.rank in ranks else -1
-        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+        # A WeakSet's callback is Python, and swallows what a signal handler raises in it.
+        self._wrappers: set[weakref.ref[Any]] = set()
         self.dropped_advice = ""  # about a DDP wrapper that was in trouble when it was freed
         self.default: FollowedGroup | None = None
         self.first_name = 0  # from which torch numbers the groups that are made in it
@@ -92,8 +93,16 @@ class DefaultGroups(OwnedGroups):
         """The job rank of each of torch's global ranks."""
         return self.default.ranks if self.default else self.ranks
 
+    @property
+    def wrappers(self) -> list[Any]:
+        return [each for held in list(self._wrappers) if (each := held()) is not None]
+
+    def add_wrapper(self, wrapper: Any) -> None:
+        self._wrappers.add(weakref.ref(wrapper, self._wrappers.discard))
+        self.dropped_advice = ""
+
     def advice(self) -> str:
-        return next(filter(None, map(wrappers.unreduced, list(self.wrappers))), "")
+        return next(filter(None, map(wrappers.unreduced, self.wrappers)), "")
 
     def close(self, *, settled: bool) -> None:
         self.handle = None

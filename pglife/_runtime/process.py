@@ -24,6 +24,7 @@ from pglife._text import shown
 from pglife._torch.shutdown import before_exit
 
 Planner = Callable[[Services, Request, int], tuple[Plan, Groups]]
+Note = Callable[[tuple[Runtime, Scope]], None]
 
 
 class Process:
@@ -56,13 +57,21 @@ class Process:
             self._opening.release()
 
     def enter(
-        self, planner: Planner, request: Request, attempt: int = 1
-    ) -> tuple[Runtime, Scope | None]:
-        """Open a scope, and the implicit world if there is none. None: it failed, so try again."""
+        self, planner: Planner, request: Request, note: Note, attempt: int = 1
+    ) -> Scope | None:
+        """Open a scope, and the implicit world if there is none. None: it failed, so try again.
+
+        ``note`` is told of the scope before it opens, since a signal can keep this from returning.
+        """
         with self.entering():
             runtime = self.runtime or self.open(WorldOptions(), implicit=True)
-            scope = life.new_scope(runtime.job, *planner(runtime.services, request, attempt))
-            return runtime, scope if life.enter(runtime.job, scope) else None
+
+            def planned() -> Scope:
+                scope = life.new_scope(runtime.job, *planner(runtime.services, request, attempt))
+                note((runtime, scope))
+                return scope
+
+            return life.open_scope(runtime.job, planned)
 
     def open(self, chosen: WorldOptions, *, implicit: bool) -> Runtime:
         runtime, adopted, trace = opening.prepare(

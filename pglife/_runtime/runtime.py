@@ -226,9 +226,7 @@ class Runtime:
         group = getattr(wrapper, "process_group", dist.group.WORLD)
         if isinstance(group, registry.NoGroup):
             group.rank()  # raises the error that a non-member should get
-        _, groups = innermost_stage(self.job)
-        groups.wrappers.add(wrapper)
-        groups.dropped_advice = ""
+        innermost_stage(self.job)[1].add_wrapper(wrapper)
 
     def _note_dropped(self, wrapper: Any) -> None:
         """A function's wrapper is gone before its peers are found waiting for its gradients."""

@@ -34,7 +34,7 @@ class SideGroup(OwnedGroups):
             self.group = dist.new_group(ranks, timeout=timeout, backend=request.backend)
 
     def release_wrappers(self) -> None:
-        for wrapper in list(self._owner.wrappers):
+        for wrapper in self._owner.wrappers:
             if getattr(wrapper, "process_group", None) is self.group:
                 wrappers.retire(wrapper, self._plan.name)
 

@@ -131,9 +131,9 @@ class StageGroups(DefaultGroups):
             self.undo.enter_context(seated(seat, Seat(rank=outer.rank, size=len(outer.ranks))))
 
     def release_wrappers(self) -> None:
-        for wrapper in list(self.wrappers):
+        for wrapper in self.wrappers:
             wrappers.retire(wrapper, self._plan.name)
-        self.wrappers.clear()
+        self._wrappers.clear()
 
     def _end_groups(self) -> None:
         default, self.default = self.default, None

@@ -54,8 +54,8 @@ class Traffic:
         self.waits: dict[int, Wait] = {}  # by thread
         self.communicators: set[int] = set()  # threads that have launched or awaited work
         self._check, self._grace = check, grace
-        self._works: weakref.WeakKeyDictionary[Any, tuple[Lane, list[Operation]]]
-        self._works = weakref.WeakKeyDictionary()
+        # By id. A WeakKeyDictionary's callback is Python, and swallows what a handler raises in it.
+        self._works: dict[int, tuple[Lane, list[Operation], object]] = {}
 
     def hook(self, group: FollowedGroup) -> None:
         # The group holds the hooks in C++, where no collector would find a cycle.
@@ -188,7 +188,8 @@ class Traffic:
         for operation in operations:
             lane.open(operation, lane.adapter.follow(operation, work))
         if work is not None:
-            self._works[work] = lane, operations
+            forget = weakref.ref(work, functools.partial(self._works.pop, id(work)))
+            self._works[id(work)] = lane, operations, forget
 
     def block(self, lane: Lane, op: str, call: Callable[[], Any]) -> Any:
         """For a call that sends and receives from C++, with a timeout of its own."""
@@ -207,7 +208,7 @@ class Traffic:
         thread = threading.get_ident()
         self.end_launch(thread)
         self.communicators.add(thread)
-        lane, operations = self._works.get(work) or (None, [])
+        lane, operations, _ = self._works.get(id(work)) or (None, [], None)
         first = operations[0] if operations else None
         if lane and lane.cut_by:
             raise lane.cut_by()
@@ -228,7 +229,7 @@ class Traffic:
             raise
         finally:
             self.waits.pop(thread, None)
-        if lane and self._works.pop(work, None):
+        if lane and self._works.pop(id(work), None):
             lane.newest.pop(thread, None)
             for operation in operations:
                 lane.adapter.awaited(operation)

@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 import pglife
 from pglife import PeerFailedError, PeerLostError, StageMismatchError, StageTimeoutError
-from pglife._core import barrier, blobs, connecting, leaving, ops
+from pglife._core import barrier, blobs, connecting, entry, leaving, life, ops
 from pglife._runtime.stage_groups import StageGroups
 from pglife._store.adapter import GroupStore
 from pglife._torch import registry
@@ -150,6 +150,48 @@ def test_ctrl_c_while_connecting_leaves_no_group_in_the_outer_tables(jobs):
             leaks.until(lambda: not is_connecting(), "the connecting thread to end")
             assert list(registry.registered_groups()) == before
             return pglife.caused_by(error, KeyboardInterrupt), evaluate()
+
+    assert jobs.run(program) == [(True, 2)] * 2
+
+
+@pytest.mark.parametrize("grace", [HOUR, 0.2])
+def test_ranks_stay_in_step_when_ctrl_c_finds_only_one_at_an_entry(jobs, grace):
+    def program():
+        with pglife.world(timeout=HOUR, grace=grace) as world:
+            if world.rank == 1:
+                when_waiting("entering", signal_self(signal.SIGINT))
+                once(leaving, "acknowledge", **{"before" if grace == HOUR else "after": go_on})
+                assert type(outcome(pglife.stage("epoch")(total))) is KeyboardInterrupt
+            after("interrupted")
+            return evaluate(), evaluate()
+
+    def go_on():
+        reached("interrupted")
+
+    assert jobs.run(program) == [(2, 2)] * 2
+
+
+def test_an_exit_early_in_an_entry_does_not_wait_for_a_rank_that_has_left(jobs):
+    def train():
+        with pglife.world(timeout=HOUR, grace=HOUR), pglife.stage("job") as s:
+            if s.rank == 0:
+                when_waiting("finished", lambda: reached("left"))
+                return
+            after("left")
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+            once(entry, "compare", before=signal_self(signal.SIGTERM))
+            evaluate()
+
+    assert list(map(type, jobs.run(lambda: outcome(train)))) == [StageMismatchError, SystemExit]
+
+
+@pytest.mark.parametrize("run", [lambda: evaluate(), lambda: pglife.stage("train")(total)()])
+def test_ctrl_c_just_after_an_entry_does_not_leave_the_stage_open(jobs, run):
+    def program():
+        with pglife.world(timeout=HOUR, grace=HOUR) as world:
+            if world.rank == 1:
+                once(life, "open_scope", after=signal_self(signal.SIGINT))
+            return pglife.caused_by(outcome(run), KeyboardInterrupt), evaluate()
 
     assert jobs.run(program) == [(True, 2)] * 2
 
@@ -307,6 +349,21 @@ def test_a_shared_value_that_one_rank_cannot_unpickle_fails_them_all(jobs, ranks
     found = jobs.run(program, 3)
     kinds = [PeerFailedError, PeerFailedError, ModuleNotFoundError]
     assert [(type(error), result) for error, result in found] == [(kind, 3) for kind in kinds]
+
+
+@pytest.mark.parametrize("leavers", [[0], [0, 1]])
+def test_a_source_that_exits_shares_no_result(jobs, leavers):
+    @pglife.stage("score", share=True)
+    def score():
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        if dist.get_rank() in leavers:
+            signal.raise_signal(signal.SIGTERM)
+        return 0.9
+
+    source, other = jobs.run(lambda: outcome(score))
+    assert (type(source), source.code) == (SystemExit, 0)
+    assert type(other) is (SystemExit if 1 in leavers else StageMismatchError)
+    assert 1 in leavers or (other.ranks == (0,) and "before it had returned" in str(other))
 
 
 def test_a_death_after_a_failure_does_not_change_its_cause(jobs):

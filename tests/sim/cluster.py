@@ -84,6 +84,8 @@ class Cluster:
         rank, scheduler = self.ranks[target], self.scheduler
         if rank.is_dead and kind != "lose-store":
             return
+        if kind in RAISED and self.scenario.has_signals:
+            return
         self.fault, self.faulty = kind, None if kind == "lose-store" else target
         if kind == "kill":
             self._end(rank)

@@ -201,12 +201,15 @@ class Rank(Process):
         """With ``unpack``, the stage shares its result."""
         job, outcome = self.job, Outcome()
 
-        def enter(attempt):
+        def planned(attempt):
             chosen = plan(attempt)
+            if outcome.scopes and (last := outcome.scopes[-1]).is_passed_over:
+                self.outcomes.pop((last.key, last.plan.name), None)
+                outcome.scopes.pop()
             if attempt == 1:
                 self.outcomes[chosen.key, chosen.name] = outcome
             outcome.scopes.append(life.new_scope(job, chosen, Groups(self, chosen, reuse=reuse)))
-            return outcome.scopes[-1] if life.enter(job, outcome.scopes[-1]) else None
+            return outcome.scopes[-1]
 
         def run(scope):
             outcome.began = scope
@@ -216,9 +219,12 @@ class Rank(Process):
             self.work()
             outcome.value = unpack(data)
 
-        share = unpack and Share(lambda: memoryview(outcome.value), receive)
+        def leave(scope, error):
+            share = unpack and Share(lambda: memoryview(outcome.value), receive, error is not None)
+            return life.leave(job, scope, error, share)
+
         try:
-            life.run(enter, run, lambda scope, error: life.leave(job, scope, error, share))
+            life.run(lambda attempt: life.open_scope(job, lambda: planned(attempt)), run, leave)
         except BaseException as error:
             outcome.error, outcome.cause = error, failure.cause_of(error)
             raise

@@ -18,6 +18,7 @@ class Scenario:
     last_is_guilty: bool = False
     seconds: float = 0.0  # that it spends on purpose
     exposes_world: bool = False  # faults strike in the world's own entry and exit too
+    has_signals: bool = False  # of its own, so no other exception is injected
 
     def culprits(self, size):
         return [size - 1] * self.last_is_guilty
@@ -126,9 +127,22 @@ def reuse(rank, root):
     return rank.stage("all", lambda _: [rank.stage(name, body, reuse=True) for name in "abcd"])
 
 
+@scenario(gives="evaluated", last_is_guilty=True, seconds=1, has_signals=True)
+def ctrl_c_between_stages(rank, root):
+    """Ctrl-C finds the last rank at an entry, to which the others then never come."""
+    with contextlib.suppress(KeyboardInterrupt, PeerFailedError):
+        if is_last(rank):
+            rank.signal = KeyboardInterrupt()
+            rank.stage("epoch", train)
+    return rank.stage("evaluate", lambda scope: train(scope) or "evaluated")
+
+
 @scenario(gives=b"weights")
 def share(rank, root):
-    return rank.stage("a", lambda scope: b"weights", unpack=bytes)
+    value = rank.stage("a", lambda scope: rank.work() or b"weights", unpack=bytes)
+    if value != b"weights":
+        rank.scheduler.violate(f"rank {rank.rank} was given {value!r}")
+    return value
 
 
 @scenario(gives="raised", last_is_guilty=True)

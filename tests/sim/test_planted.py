@@ -151,6 +151,17 @@ OTHERS = {
     "a failed stage's keys stay": Bug(
         leaving.depart, ", discard=last", "", "busy", "keys are left"
     ),
+    "a source that exits shares nothing in silence": Bug(
+        share.Share.commit,
+        "if not data and",
+        "if False and",
+        "share",
+        "given",
+        fault="handler-exits",
+    ),
+    "an entry that others have abandoned is not made again": Bug(
+        entry.is_passed_over, "bool(found)", "False", "ctrl_c_between_stages", "says|it gave"
+    ),
     "a held exception is dropped": Bug(
         life._last_word, "is None:\n", "is None or True:\n", "stage", "swallowed", fault="ctrl-c"
     ),
