@@ -196,18 +196,20 @@ def test_ctrl_c_just_after_an_entry_does_not_leave_the_stage_open(jobs, run):
     assert jobs.run(program) == [(True, 2)] * 2
 
 
-@pytest.mark.pglife
-def test_ranks_agree_on_which_group_they_reuse():
-    sends = []
-    for sender in (0, 1):
-        with pglife.stage("send", reuse=True, timeout=20) as s:
-            if s.rank == sender:
-                sends.append(dist.isend(torch.ones(1), 1 - sender))  # never waited for
-            else:
-                dist.recv(torch.zeros(1), sender)
-            dist.barrier()
-    with pglife.stage("sum", reuse=True, timeout=20):
-        assert total() == 2
+def test_ranks_agree_on_which_group_they_reuse(jobs):
+    def program():
+        sends = []
+        for sender in (0, 1):
+            with pglife.stage("send", reuse=True, timeout=HOUR) as s:
+                if s.rank == sender:
+                    sends.append(dist.isend(torch.ones(1), 1 - sender))  # never waited for
+                else:
+                    dist.recv(torch.zeros(1), sender)
+                dist.barrier()
+        with pglife.stage("sum", reuse=True, timeout=HOUR):
+            return total()
+
+    assert jobs.run(program) == [2, 2]
 
 
 def test_a_groups_timeout_bounds_the_wait_for_a_late_member(jobs):

@@ -3,9 +3,8 @@
 import os
 import sys
 
-import pytest
 import torch.distributed as dist
-from hypothesis import Phase, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import pglife
@@ -63,11 +62,27 @@ def run(tree, ranks, me):
     assert state() == before
 
 
-@pytest.mark.pglife(world_size=4, deadline=200)
-def test_every_rank_gets_the_right_numbers_and_its_state_back(pglife_stage):
-    @settings(max_examples=40, phases=[Phase.generate])
-    @given(trees(4))
-    def check(tree):
-        run(tree, range(4), pglife_stage.rank)
+def test_every_rank_gets_the_right_numbers_and_its_state_back(jobs):
+    def program():
+        ran = []
 
-    check()
+        @settings(
+            derandomize=True,
+            database=None,
+            deadline=None,
+            suppress_health_check=list(HealthCheck),
+            max_examples=40,
+            phases=[Phase.generate],
+        )
+        @given(trees(4))
+        def check(tree):
+            run(tree, range(4), pglife.current().rank)
+            ran.append(tree)
+            print(f"did {len(ran)}.")
+
+        with pglife.stage("trees"):
+            check()
+        return ran
+
+    first, *others = jobs.start(program, 4).follow(f"did {n}." for n in (10, 20, 30)).results
+    assert (len(first), others) == (40, [first] * 3)

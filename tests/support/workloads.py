@@ -1,5 +1,6 @@
 """Ordinary uses of each library. None knows of pglife, and each returns numbers."""
 
+import atexit
 import os
 
 import torch
@@ -220,6 +221,7 @@ def in_a_plain_job(workload):
         numbers = workload()
         kept.barrier().wait()
         globals()["kept"] = kept
+        atexit.register(os._exit, 0)  # plain torch's slow exit is not under test
         return numbers
 
     return program

@@ -1,8 +1,11 @@
 """A process that has imported torch, and forks a rank or a Python command on request.
 
 A rank leaves through the interpreter's own exit, so its hooks and exit code are those of a script.
+Taking torch's modules apart then costs more than most tests do, so a rank that has shown that it
+has left nothing behind skips that last step.
 """
 
+import atexit
 import contextlib
 import faulthandler
 import gc
@@ -59,6 +62,9 @@ def run(order):
         pglife.shutdown()
         leaks.require_none(before)
     Path(order["result"]).write_bytes(pickle.dumps(result))
+    if order["tidy"]:
+        atexit._run_exitfuncs()
+        os._exit(0)
 
 
 if __name__ == "__main__":
