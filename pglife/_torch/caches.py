@@ -25,9 +25,9 @@ def dtensor_clearers() -> list[Callable[[], None]]:
     """Nothing until DTensor is imported, which takes too long to do for every job."""
     if "torch.distributed.tensor" not in sys.modules:
         return []
-    if clear := find(_CLEAR):
+    if not is_known_release() and (clear := find(_CLEAR)):
         return [clear]
-    # Older releases have the caches, but no function that clears them.
+    # Older releases lack that function, and its module warns on a CUDA build without Triton.
     path = "DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear"
     if not (clear := find(f"torch.distributed.tensor:{path}")):
         need(Feature.DTENSOR, _CLEAR)
