@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 
 from pglife._core import keys, ops
+from pglife._core.catching import Catching
 from pglife._core.ops import Op
 from pglife._core.ports import Clock, Store, StoreLost, StoreSilent, Symptom, Threads
 from pglife._core.scope import Phase, Scope, Success
@@ -137,12 +138,11 @@ class Job:
         except StoreLost as error:
             raise self._lose_store(error, within) from None
 
-    @contextlib.contextmanager
-    def reaching_store(self, within: float = math.inf) -> Iterator[None]:
-        try:
-            yield
-        except StoreLost as error:
+    def reaching_store(self, within: float = math.inf) -> contextlib.AbstractContextManager[None]:
+        def lose(error: StoreLost) -> None:
             raise self._lose_store(error, within) from None
+
+        return Catching(StoreLost, lose)
 
     def _lose_store(self, error: StoreLost, within: float) -> Exception:
         """Losing the store, or giving up on it, fails the whole job on this rank."""

@@ -4,14 +4,14 @@ The block, the decorator, ``group``, the world and the pytest fixture all go thr
 handler can raise in any step. Once the body has ended, such an exception is held until the last.
 """
 
-import contextlib
 import itertools
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NoReturn, Protocol
 
 from pglife._core import blame, cuts, entry, leaving
+from pglife._core.catching import Catching
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.leaving import Sequel
 from pglife._core.ports import Groups
@@ -123,13 +123,12 @@ def run(
                 return
 
 
-@contextlib.contextmanager
-def _holding(scope: Scope) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
+def _holding(scope: Scope) -> Catching:
+    def hold(error: BaseException) -> None:
         if scope.held is None or not isinstance(error, StageError):
             scope.held = error
+
+    return Catching(BaseException, hold)
 
 
 def _finish(

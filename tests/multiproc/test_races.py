@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -366,6 +367,26 @@ def test_a_source_that_exits_shares_no_result(jobs, leavers):
     assert (type(source), source.code) == (SystemExit, 0)
     assert type(other) is (SystemExit if 1 in leavers else StageMismatchError)
     assert 1 in leavers or (other.ranks == (0,) and "before it had returned" in str(other))
+
+
+@pytest.mark.parametrize("where", ["collective", "exit"])
+def test_a_failed_stage_frees_its_tensors_with_no_collection(jobs, where):
+    def train(held):
+        with pglife.stage("train") as s:
+            held.append(weakref.ref(activations := torch.ones(1)))
+            s.barrier()
+            if s.rank == 1:
+                raise MemoryError
+            if where == "collective":
+                total(activations.item())
+
+    def program():
+        gc.disable()
+        with contextlib.suppress(MemoryError, PeerFailedError):
+            train(held := [])
+        return [each() for each in held]
+
+    assert jobs.run(program) == [[None]] * 2
 
 
 def test_a_death_after_a_failure_does_not_change_its_cause(jobs):

@@ -69,7 +69,9 @@ def run(order):
 
 if __name__ == "__main__":
     sys.modules["triton"] = None  # which would report at exit that the frozen objects have leaked
-    for name in ("torch._dynamo", "torch.distributed.nn.functional", "cloudpickle", "pytest"):
+    for name in ("_dynamo", "distributed.nn.functional", "utils.flop_counter"):
+        importlib.import_module(f"torch.{name}")
+    for name in ("cloudpickle", "pytest"):
         importlib.import_module(name)
     for name in sys.argv[1:]:
         with contextlib.suppress(ModuleNotFoundError):

@@ -1,0 +1,25 @@
+"""An ``except`` clause that can be used in many places."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+
+@attrs.define
+class Catching:
+    """No generator: from Python 3.12, one that catches an exception makes a cycle with it.
+
+    The cycle would keep the frames of the user's code, and so a failed stage's groups and tensors.
+    """
+
+    kind: type[BaseException]
+    handle: Callable[[Any], None]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if is_caught := isinstance(error, self.kind):
+            self.handle(error)
+        return is_caught
