@@ -1,5 +1,6 @@
 """The manual's shell snippets run, with loopback for their hosts and two ranks for their sizes."""
 
+import itertools
 import json
 import os
 import re
@@ -30,6 +31,15 @@ def commands():
                 yield block
             else:
                 yield from (line.partition("#")[0].strip() for line in block.splitlines())
+
+
+def run_warm(jobs, command, variables):
+    """As a shell would, but from a process that has imported torch."""
+    words = shlex.split(command)
+    own = dict(word.split("=", 1) for word in itertools.takewhile(lambda w: "=" in w, words))
+    program, *arguments = words[len(own) :]
+    start = {"python": [], "torchrun": ["-m", "torch.distributed.run"]}[program]
+    return jobs.command([sys.executable, *start, *arguments], spares=2, **{**variables, **own})
 
 
 @pytest.mark.parametrize("command", [each for each in commands() if each.startswith(RUN_BY_CI)])
@@ -64,10 +74,10 @@ def test_a_command_runs(jobs, command):
     if "srun" in command:  # no SLURM here: each task runs the script with its own variables
         script = f'srun() {{ "$@"; }}\n{command}'
         job = Job(jobs.command(["bash", "-ec", script], **variables, **srun(n, 2)) for n in (0, 1))
+    elif "mpirun" in command:
+        job = Job([jobs.command(["bash", "-ec", command], **variables, MASTER_PORT=port)])
     else:
-        if "mpirun" in command:
-            variables["MASTER_PORT"] = port
-        job = Job(jobs.command(["bash", "-ec", each], **variables) for each in hosts)
+        job = Job(run_warm(jobs, each, variables) for each in hosts)
     assert not any(job.wait(200)), job.output
     if "PGLIFE_TRACE" in command:
         events = json.loads((jobs.folder / "trace.json").read_text())["traceEvents"]
