@@ -109,7 +109,8 @@ class Job:
 
     def check(self) -> None:
         if failure := self.failure:
-            self.told = failure.token
+            with self.lock:  # another thread may have yet to start the aborts, and their alarms
+                self.told = failure.token
             raise failure.error()
 
     def withhold(self) -> None:

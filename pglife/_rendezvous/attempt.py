@@ -135,11 +135,13 @@ class Rendezvous(abc.ABC):
                 server, store, invitation = self._get_invitation(resources)
                 result = self._join(store, invitation)
                 self._conclude(store, invitation, result)
-            except (NotYet, StoreLost) as error:
-                lost = NotYet(f"the store of rank 0 stopped working: {error}")
-                problem = error if isinstance(error, NotYet) else lost
-                self._log(str(problem))
-                raise problem from None
+            # In a variable, either would make a cycle that keeps the frames of the user's code.
+            except NotYet as error:
+                self._log(str(error))
+                raise
+            except StoreLost as error:
+                self._log(problem := f"the store of rank 0 stopped working: {error}")
+                raise NotYet(problem) from None
             members = roster.members_of(result)
             return Session(
                 self.placement, store, server, listener, invitation, members, resources.pop_all()

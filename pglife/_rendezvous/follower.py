@@ -17,25 +17,23 @@ from pglife._text import to_json
 class Follower(Rendezvous):
     def _get_invitation(self, resources: contextlib.ExitStack) -> tuple[None, Store, Invitation]:
         posted = self.posting and postings.posted_address(self.posting)
-        problem = NotYet("rank 0 has not come")
+        problem = "rank 0 has not come"
         for address in [*([posted] if posted else []), *self._advertised()]:
             try:
                 store, invitation = self._knock(address, resources)
             except NotYet as error:
-                problem = error
+                problem = str(error)
                 continue
             if invitation is None:
-                problem = NotYet("a store answers there, but rank 0 has not come to it")
+                problem = "a store answers there, but rank 0 has not come to it"
             elif not self._is_other_job(invitation):
                 return None, store, invitation
             elif self.posting or self.placement.server != "pglife":
-                problem = NotYet(
-                    f"rank 0 has not come, and another job ({invitation.leader}) is there"
-                )
+                problem = f"rank 0 has not come, and another job ({invitation.leader}) is there"
             else:
                 self._refuse(f"another job ({invitation.leader}) holds that port", [self.me.rank])
             store.close()
-        raise problem
+        raise NotYet(problem)
 
     def _join(self, store: Store, invitation: Invitation) -> dict[str, Any]:
         me = self._seen_by(store)

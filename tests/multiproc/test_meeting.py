@@ -1,9 +1,11 @@
 """When ranks come late, twice, or not at all, and when the port is not theirs."""
 
 import contextlib
+import gc
 import os
 import signal
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,8 @@ import torch.multiprocessing
 
 import pglife
 from pglife._cli import inquiry
-from tests.support import leaks
+from pglife._rendezvous.attempt import Rendezvous
+from tests.support import leaks, training
 from tests.support.jobs import Job, by_hand, free_port, stranger
 from tests.support.training import caught, check_two_stages, total, two_stages
 
@@ -134,3 +137,21 @@ def test_a_port_that_another_program_holds(jobs):
         unknown = jobs.start(attempt, MASTER_PORT=port, PGLIFE_RENDEZVOUS_TIMEOUT=0.5)
         refusal(unknown[0], f"another program holds port {port}", "PGLIFE_JOB_ID")
         refusal(unknown[1], "not a torch store")
+
+
+def test_a_rank_that_had_to_try_again_keeps_nothing_of_its_caller(jobs):
+    def train():
+        held = weakref.ref(model := training.model())
+        with pglife.stage("train"):
+            model.eval()
+        return held
+
+    def program():
+        gc.disable()
+        if os.environ["RANK"] == "0":
+            leaks.until(Path("refused").exists, "rank 1's first try")
+        else:
+            Rendezvous._log = lambda *_: Path("refused").touch()
+        return train()() is None
+
+    assert jobs.run(program) == [True, True]
