@@ -1,6 +1,7 @@
 """Writes what users may keep, into the current folder. Run it on two ranks, under a release.
 
-Each folder beside this file holds its output for that release, and is never written again.
+Each folder beside this file holds its output for that release, and is never written again. Use the
+oldest torch, since a DDP wrapper's state can name classes that an earlier torch lacks.
 """
 
 import pickle
