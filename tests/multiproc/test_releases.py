@@ -198,7 +198,7 @@ def test_torchs_debug_mode(jobs):
         assert (type(left), left.ranks) == (pglife.DeadlockError, (1,))
 
 
-@pytest.mark.skipif(RELEASE < (2, 14), reason="torch splits only an accelerator's groups")
+@pytest.mark.skipif(RELEASE < (2, 16), reason="torch splits only an accelerator's groups")
 def test_a_split_gloo_group_belongs_to_its_stage(jobs):
     def body(s):
         group = dist.split_group(split_ranks=[[0, 1], [2]])
