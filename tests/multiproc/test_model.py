@@ -22,6 +22,7 @@ from tests.support.accelerators import (
     backend_of,
     in_stage,
     on,
+    outcome,
     toy,
 )
 from tests.support.jobs import ALARMED, ROOT
@@ -233,13 +234,15 @@ def test_one_backends_error_skips_no_other_abort(accelerator):
 
 @models
 def test_a_group_made_after_the_abort_is_aborted_too(accelerator):
-    def body(s):
-        runtime_here().job.scopes[-1].groups.abort(
-            ""
-        )  # as when a failure comes while the next is being made
-        return leaks.until(backend_of(dist.new_group()).is_aborted, "the abort", 30)
+    aborted = []
 
-    assert accelerator.run(in_stage(body)) == [True, True]
+    def body(s):
+        # As when a failure comes while the next group is being made.
+        runtime_here().job.scopes[-1].groups.abort("")
+        aborted.append(leaks.until(backend_of(dist.new_group()).is_aborted, "the abort", 30))
+        raise ValueError  # a stage whose groups were aborted cannot count on success
+
+    assert accelerator.run(lambda: outcome(in_stage(body)) and aborted) == [[True]] * 2
 
 
 @models
