@@ -1,9 +1,12 @@
 """Train a teacher, distil it into a student, and evaluate both on one rank.
 
 python examples/distil.py
-torchrun --nproc-per-node=2 examples/distil.py
+torchrun --nproc-per-node=2 examples/distil.py runs/distil
+
+Given a folder, it can be interrupted, and goes on from there when it is started again.
 """
 
+import argparse
 from collections.abc import Callable
 
 import torch
@@ -33,22 +36,23 @@ def network(width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 10))
 
 
-def fit(module: nn.Module, data: TensorDataset, loss_of: Loss) -> nn.Module:
+def fit(module: nn.Module, data: TensorDataset, loss_of: Loss, can_resume: bool) -> nn.Module:
     stage = pglife.current()
     model = stage.ddp(module)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     sampler: DistributedSampler[int] = DistributedSampler(data)
     loader = DataLoader(data, max(1, BATCH // stage.size), sampler=sampler)
-    for epoch in range(1, EPOCHS + 1):
+    keep = {"model": model, "optimizer": optimizer} if can_resume else None
+    for epoch in stage.lockstep(range(1, EPOCHS + 1), keep=keep, save_every=60 if keep else None):
         sampler.set_epoch(epoch)
-        for batch in stage.lockstep(loader):
+        for batch in (batches := stage.lockstep(loader)):
             pixels, labels = (each.to(stage.device) for each in batch)
             optimizer.zero_grad()
             loss = loss_of(model(pixels), pixels, labels)
             loss.backward()
             optimizer.step()
-        if stage.rank == 0 and epoch % 10 == 0:
-            print(f"{stage.name}: epoch {epoch}/{EPOCHS}, loss {loss.item():.4f}", flush=True)
+            if stage.rank == 0 and epoch % 10 == 0 and batches.index == len(batches) - 1:
+                print(f"{stage.name}: epoch {epoch}/{EPOCHS}, loss {loss.item():.4f}", flush=True)
     return model
 
 
@@ -60,20 +64,26 @@ def evaluate(models: dict[str, nn.Module], data: TensorDataset) -> dict[str, flo
     return {name: each.float().mean().item() for name, each in hits.items()}
 
 
-def main() -> None:
+def main(folder: str | None) -> None:
+    signals = ["SIGINT", "SIGTERM", "SIGUSR1"] if folder else None
     torch.manual_seed(0)
     train, test = load()
 
-    with pglife.stage("teacher"):
-        model_a = fit(network(256), train, lambda logits, _, y: F.cross_entropy(logits, y))
+    @pglife.stage("teacher", resume=folder, stop_on=signals)
+    def teach(data: TensorDataset) -> nn.Module:
+        return fit(
+            network(256), data, lambda logits, _, y: F.cross_entropy(logits, y), bool(folder)
+        )
+
+    model_a = teach(train)
 
     def imitation(logits: torch.Tensor, pixels: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
         with torch.no_grad():  # the teacher's old wrapper still works, frozen
             targets = F.softmax(model_a(pixels) / TEMPERATURE, dim=1)
         return F.cross_entropy(logits / TEMPERATURE, targets)
 
-    with pglife.stage("student"):
-        model_b = fit(network(32), train, imitation)
+    with pglife.stage("student", resume=folder):
+        model_b = fit(network(32), train, imitation, bool(folder))
 
     accuracies = evaluate({"teacher": model_a, "student": model_b}, test)
     root = pglife.current()
@@ -83,4 +93,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description="Distil a model of handwritten digits.")
+    parser.add_argument("folder", nargs="?", help="where to keep the run's records")
+    main(parser.parse_args().folder)

@@ -1,6 +1,8 @@
 """The exception types. Their facts are attributes, which pickle with them."""
 
+import signal
 from collections.abc import Iterable
+from typing import Any
 
 
 class PglifeError(RuntimeError):
@@ -24,6 +26,16 @@ class RendezvousError(PglifeError):
         super().__init__(report)
         self.address = address
         self.ranks = tuple(ranks)
+
+
+class ResumeError(PglifeError):
+    """A record at ``path`` cannot be written or trusted."""
+
+    __module__ = "pglife"
+
+    def __init__(self, report: str, *, path: str = "") -> None:
+        super().__init__(report)
+        self.path = path
 
 
 class StageError(PglifeError):
@@ -80,3 +92,27 @@ class StageTimeoutError(StageError):
     """A timeout or deadline passed. The message says where each rank was."""
 
     __module__ = "pglife"
+
+
+class Stopped(SystemExit):
+    """The job was asked to stop by ``signal``. The exit code is 128 plus its number."""
+
+    __module__ = "pglife"
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(128 + signal)
+        self.signal = _signal_of(signal)
+
+    def __str__(self) -> str:
+        return f"the job was asked to stop by {signal_name(self.signal)}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (int(self.signal),), vars(self)
+
+
+def _signal_of(number: int) -> int:
+    return next((each for each in signal.Signals if each == number), number)
+
+
+def signal_name(number: int) -> str:
+    return getattr(_signal_of(number), "name", f"signal {number}")

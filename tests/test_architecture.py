@@ -17,7 +17,7 @@ LAYERS = [
     {"_pytest", "_cli"},
     {"_spawn", "_api"},
     {"_runtime"},
-    {"_monitor", "_integrations"},
+    {"_monitor", "_integrations", "_resume"},
     *({name} for name in ("_rendezvous", "_torch", "_store", "_core", "_diagnostics")),
     {"_errors", "_text"},
 ]

@@ -10,6 +10,7 @@ from pglife._core.scope import Scope
 from pglife._errors import UsageError
 from pglife._runtime.options import Request
 from pglife._runtime.process import Planner, process
+from pglife._runtime.resuming import commits_of
 from pglife._runtime.runtime import Runtime
 
 T = TypeVar("T")
@@ -51,5 +52,5 @@ class Block:
         if self._open is None:
             raise UsageError(f"{self._request.describe()} was never entered. Use it with `with`.")
         runtime, scope = self._open
-        runtime.leave(scope, error)
+        runtime.leave(scope, error, commits_of(scope))
         exits.has_run(self)

@@ -13,9 +13,11 @@ from pglife._core import life
 from pglife._core.scope import Scope
 from pglife._core.share import Share
 from pglife._errors import UsageError
+from pglife._resume.call import Invocation
 from pglife._runtime import options
 from pglife._runtime.options import Request
 from pglife._runtime.process import process
+from pglife._runtime.resuming import commits_of, resuming_of
 from pglife._runtime.runtime import Runtime
 from pglife._runtime.stage_groups import plan_stage
 from pglife._text import one_line, shown
@@ -25,6 +27,8 @@ class Call:
     def __init__(self, request: Request, function: "functools.partial[Any]") -> None:
         self._request, self._function = request, function
         self._value: Any = None
+        self._invocation = Invocation(function)
+        self._history = process.history.digest
         self._planned: collections.deque[tuple[Runtime, Scope]] = collections.deque(maxlen=1)
 
     def run(self) -> Any:
@@ -41,18 +45,23 @@ class Call:
 
     def _enter(self, attempt: int) -> Scope | None:
         self._value = None
-        return process.enter(plan_stage, self._request, self._planned.append, attempt)
+        process.history.digest = self._history  # each attempt has the same records
+        note, call = self._planned.append, self._invocation
+        return process.enter(plan_stage, self._request, note, attempt, call)
 
     def _body(self, scope: Scope) -> None:
-        self._value = self._function() if scope.plan.members else None
+        if not scope.plan.members:
+            return
+        resuming = resuming_of(scope)
+        self._value = resuming.run() if resuming else self._function()
         if inspect.iscoroutine(self._value):
             self._value.close()
             raise options.deferred_body(self._function.func, f"pglife.{self._request.kind}")
 
     def _leave(self, scope: Scope, error: BaseException | None) -> bool:
-        share = Share(self._pack, self._unpack, error is not None) if self._request.share else None
+        share = [Share(self._pack, self._unpack, error is not None)] * self._request.share
         try:
-            return self._planned[0][0].leave(scope, error, share)
+            return self._planned[0][0].leave(scope, error, [*commits_of(scope), *share])
         finally:
             del error  # or the exception that replaces it would keep its frames and groups
 

@@ -1,6 +1,6 @@
 """The object that a stage gives its body."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, TypeVar, cast
 
 import attrs
@@ -92,13 +92,33 @@ class Stage:
             )
         return wrap(job, scope, self.devices, module, ddp_options)
 
-    def lockstep(self, iterable: Iterable[T]) -> Lockstep[T]:
+    def wait_for(self, future: T) -> T:
+        """Tie background work to the stage: its exit waits for it, and its failure is the stage's.
+
+        Takes a future of ``concurrent.futures`` or of torch, and gives it back.
+        """
+        self._open("wait_for()")
+        cast(DefaultGroups, self._scope.groups).background.add(future)
+        return future
+
+    def lockstep(
+        self,
+        iterable: Iterable[T],
+        *,
+        keep: Mapping[str, object] | None = None,
+        save_every: options.Duration | None = None,
+    ) -> Lockstep[T]:
         """Iterate until the first member runs out or leaves the loop. Every member calls it.
 
         All stop after the same step, so a ``break`` belongs after that step's collectives.
         ``len()`` is the least length among the members.
+
+        In a stage with ``resume``, the objects in ``keep`` are saved with the loop's position:
+        every ``save_every``, at a stop, and at the end. A later run, or a retry, loads them and
+        goes on from there.
         """
-        return Lockstep(lambda: self._for_members("lockstep()"), iterable)
+        seconds = options.optional_seconds(save_every, "save_every")
+        return Lockstep(lambda: self._for_members("lockstep()"), iterable, keep, seconds)
 
     def _open(self, call: str) -> Job:
         if self._scope not in self._runtime.job.stack:

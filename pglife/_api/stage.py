@@ -9,7 +9,7 @@ from pglife._api.call import Call
 from pglife._api.handle import Stage, handle_of
 from pglife._errors import UsageError
 from pglife._runtime import options
-from pglife._runtime.options import Duration, Ranks, Request
+from pglife._runtime.options import Duration, Folder, Ranks, Request, Signals
 from pglife._runtime.stage_groups import plan_stage
 
 P = ParamSpec("P")
@@ -61,6 +61,9 @@ def stage(  # type: ignore[overload-overlap]
     retries: int = 0,
     retry_on: ExceptionTypes = Exception,
     share: bool = False,
+    resume: Folder | None = None,
+    version: object = None,
+    stop_on: Signals | None = None,
 ) -> _WithResult: ...
 @overload
 def stage(  # type: ignore[overload-overlap]
@@ -74,6 +77,9 @@ def stage(  # type: ignore[overload-overlap]
     retries: int = 0,
     retry_on: ExceptionTypes = Exception,
     share: Literal[True],
+    resume: Folder | None = None,
+    version: object = None,
+    stop_on: Signals | None = None,
 ) -> _WithResult: ...
 @overload
 def stage(
@@ -87,6 +93,9 @@ def stage(
     retries: int = 0,
     retry_on: ExceptionTypes = Exception,
     share: bool = False,
+    resume: Folder | None = None,
+    version: object = None,
+    stop_on: Signals | None = None,
 ) -> StageBlock: ...
 def stage(
     name: str | Callable[..., Any],
@@ -99,6 +108,9 @@ def stage(
     retries: int = 0,
     retry_on: ExceptionTypes = Exception,
     share: bool = False,
+    resume: Folder | None = None,
+    version: object = None,
+    stop_on: Signals | None = None,
 ) -> Any:
     """A named block whose own process group is torch's default. A context manager or a decorator.
 
@@ -113,6 +125,11 @@ def stage(
 
     As a decorator only: the stage runs again up to ``retries`` times after a cause in ``retry_on``,
     and with ``share`` every rank gets the first member's result, with its tensors on the CPU.
+
+    ``resume`` names a folder that every rank can reach. A later run skips a decorated stage that
+    has finished there with the same arguments and ``version``, and a ``lockstep(keep=...)`` loop
+    goes on where it was. A signal in ``stop_on`` makes every rank raise ``Stopped`` after the same
+    step. With ``resume`` those are SIGTERM, SIGUSR1 and SIGUSR2.
     """
     function = name if callable(name) and not isinstance(name, (str, type)) else None
     request = Request.of(
@@ -126,6 +143,9 @@ def stage(
         retries=retries,
         retry_on=retry_on,
         share=share,
+        resume=resume,
+        version=version,
+        stop_on=stop_on,
     )
     block = StageBlock(request, plan_stage)
     return block(function) if function else block

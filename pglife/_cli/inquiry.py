@@ -68,7 +68,7 @@ def _recorded_job(record: records.Record) -> Findings | None:
 
 
 def job_at(text: str) -> Findings:
-    remedy = "Give the job's MASTER_ADDR and MASTER_PORT, as node1:29500."
+    remedy = "Give the job's MASTER_ADDR and MASTER_PORT, as node1:29500, or a folder of records."
     try:
         host, port = parse_address(clean(text))
         if port is None:

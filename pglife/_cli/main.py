@@ -28,13 +28,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
-    text = "show what each rank of a running job is doing"
+    text = "show what each rank of a running job is doing, or the records in a folder"
     status = commands.add_parser("status", help=text, description=text, parents=[common])
     status.add_argument(
         "address",
         nargs="?",
-        metavar="HOST:PORT",
-        help="the job's MASTER_ADDR and MASTER_PORT (default: your jobs on this host)",
+        metavar="HOST:PORT|FOLDER",
+        help="the job's MASTER_ADDR and MASTER_PORT, or a stage's `resume` folder (default: your "
+        "jobs on this host)",
     )
     status.add_argument(
         "--watch", action="store_true", help="refresh until Ctrl-C or the job's end"

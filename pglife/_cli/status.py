@@ -2,11 +2,13 @@
 
 import collections
 import json
+import os
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from pglife._cli import inquiry
+from pglife._cli import folder, inquiry
 from pglife._cli.inquiry import Findings
 from pglife._cli.style import on_terminal, paint
 from pglife._diagnostics import report
@@ -20,12 +22,18 @@ _MOST_LISTED = 3
 
 
 def run(address: str | None, *, watch: bool, stacks: bool, as_json: bool) -> int:
-    def show() -> None:
+    path = _folder_at(address)
+
+    def found() -> str:
+        if path:
+            return json.dumps(folder.as_data(path)) if as_json else folder.as_text(path)
         jobs = [inquiry.job_at(address)] if address is not None else inquiry.local_jobs()
         if as_json:
-            text = json.dumps({"jobs": [as_data(job, stacks) for job in jobs]})
-        else:
-            text = "\n\n".join(as_text(job, stacks) for job in jobs) + "\n" * watch
+            return json.dumps({"jobs": [as_data(job, stacks) for job in jobs]})
+        return "\n\n".join(as_text(job, stacks) for job in jobs)
+
+    def show() -> None:
+        text = found() + "\n" * (watch and not as_json)
         print("\x1b[H\x1b[2J" * (watch and not as_json and on_terminal()) + text, flush=True)
 
     show()
@@ -36,6 +44,16 @@ def run(address: str | None, *, watch: bool, stacks: bool, as_json: bool) -> int
         except UsageError:
             break  # the job has ended
     return 0
+
+
+def _folder_at(text: str | None) -> Path | None:
+    if not (text and text.strip()):
+        return None
+    if os.path.isdir(path := os.path.expanduser(text.strip())):
+        return Path(path).absolute()
+    if os.sep in text and "://" not in text:
+        raise UsageError(f"{shown(text)} is no folder. Give the one that a stage has as `resume`.")
+    return None
 
 
 def as_data(job: Findings, stacks: bool) -> dict[str, Any]:

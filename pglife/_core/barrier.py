@@ -7,7 +7,7 @@ So a barrier costs each rank the same few requests, whatever the job's size.
 import hashlib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import attrs
@@ -24,7 +24,7 @@ from pglife._text import duration, name_ranks, pack_ranks
 Decide = Callable[[dict[int, str]], bytes]
 
 GO, OBJECTED = b"go", b"go, but not all are willing"
-_OBJECTION = 2**32  # rides on the count, which saves reading the roll
+_OBJECTION, _NEWS = 2**21, 2**42  # these ride on the count, which saves reading the roll
 _LOOPS = 0.1  # seconds between looks at the loops that a waiting rank has open
 
 
@@ -67,15 +67,18 @@ def sign(
     *,
     rank: int | None = None,
     objects: bool = False,
+    news: Collection[str] = (),
     before: Sequence[Op] = (),
     discard: Sequence[str] = (),
 ) -> bytes | None:
     """Sign in, for ``rank`` if not for this one. The last to come gets the result at once.
 
-    That is ``OBJECTED`` if any rank ``objects``. The last rank also deletes ``discard``.
+    That is ``OBJECTED`` if any rank ``objects``. If any has ``news``, the result also holds the
+    words of all the news and offers. The last rank deletes ``discard``.
     """
-    line = f"{job.rank if rank is None else rank} {offer}\n".encode()
-    signature = ops.append(barrier.roll, line), ops.add(barrier.count, 1 + objects * _OBJECTION)
+    line = f"{job.rank if rank is None else rank} {' '.join([offer, *news]).strip()}\n".encode()
+    weight = 1 + objects * _OBJECTION + bool(news) * _NEWS
+    signature = ops.append(barrier.roll, line), ops.add(barrier.count, weight)
     tally = job.call(*before, *signature, within=within)[-1]
     return _conclude(job, barrier, tally, within, discard)
 
@@ -92,15 +95,19 @@ def stand_in(job: Job, barrier: Barrier, lost: int) -> None:
 def _conclude(
     job: Job, barrier: Barrier, tally: int, within: float, discard: Sequence[str] = ()
 ) -> bytes | None:
+    has_news, tally = divmod(tally, _NEWS)
     objections, count = divmod(tally, _OBJECTION)
     if count < len(barrier.ranks):
         return None
-    if callable(result := barrier.decide):
+    result, words = OBJECTED if objections else barrier.decide, b""
+    if callable(result) or has_news:
         offers = _offers(job.call(ops.peek(barrier.roll), within=within)[0])
         if len(offers) < len(barrier.ranks):
             return None
-        result = result(offers)
-    claim = ops.claim(barrier.result, OBJECTED if objections else result)
+        result = result(offers) if callable(result) else result
+        if has_news:
+            words = b"\n" + " ".join(sorted(set(" ".join(offers.values()).split()))).encode()
+    claim = ops.claim(barrier.result, result + words)
     return bytes(job.call(claim, *map(ops.delete, discard), within=within)[0])
 
 

@@ -14,7 +14,7 @@ from pglife._core.survey import expire
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure, cause_of, chain, raised
 from pglife._diagnostics.places import is_from_a_handler
-from pglife._errors import StageError, UsageError
+from pglife._errors import ResumeError, StageError, Stopped, UsageError
 from pglife._text import duration, shown
 
 logger = logging.getLogger("pglife")
@@ -23,8 +23,9 @@ _NEVER_RETRIED = (UsageError, KeyboardInterrupt, SystemExit)
 
 
 def is_success(error: BaseException | None) -> bool:
+    """Whether the body has left its groups healthy, so that the ranks can leave in order."""
     if isinstance(error, SystemExit):
-        return error.code in (None, 0)
+        return error.code in (None, 0) or isinstance(error, Stopped)
     return error is None or isinstance(error, GeneratorExit)
 
 
@@ -149,7 +150,8 @@ def own_exception(
 
 
 def to_raise(scope: Scope, own: BaseException | None, failure: Failure) -> BaseException:
-    error = failure.error() if own is None else own
+    is_a_record = isinstance(own, StageError) and failure.is_a(ResumeError)
+    error = failure.error_at_exit() if own is None or is_a_record else own
     attrs.evolve(failure, through=scope.key).tag(error)
     return error
 

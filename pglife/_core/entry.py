@@ -1,10 +1,11 @@
 """How ranks agree to enter a scope, or to make a group: either all connect or none does."""
 
 import contextlib
-import enum
 from collections.abc import Callable, Sequence
 
-from pglife._core import blame, keys, ops
+import attrs
+
+from pglife._core import blame, keys, news, ops, stopping
 from pglife._core.barrier import GO, Barrier, compare, digest_of, sign, wait
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.scope import Scope
@@ -15,9 +16,10 @@ LEAVING = "leaving"  # takes the place of a request, at the entry after a scope'
 _WITHDRAWN = b"withdrawn"
 
 
-class Decision(enum.Enum):
-    CONNECT = enum.auto()
-    REUSE = enum.auto()
+@attrs.frozen(kw_only=True)
+class Decision:
+    reuse: bool = False
+    stop: int = 0  # the signal
 
 
 def agree(job: Job, parent: Scope, scope: Scope) -> Decision:
@@ -41,19 +43,22 @@ def agree(job: Job, parent: Scope, scope: Scope) -> Decision:
 
     def meet() -> bytes:
         before = [ops.delete(key) for key in own]
-        if result := sign(job, barrier, within, objects=objects, before=before, discard=common):
+        wish = stopping.wish(job) if plan.is_stage else ()
+        if result := sign(
+            job, barrier, within, objects=objects, news=wish, before=before, discard=common
+        ):
             return result
         need = barrier.need(parent.plan.space, "enter", parent.counts["enter"])
         doing = f"entering {plan.request.partition(',')[0].removesuffix(')')})"
         return wait(job, scope, barrier, doing, need, plan.limits(plan.ranks), loops_of=parent)
 
-    result = go_ahead(job, scope, barrier, meet)
+    result, words = news.split(go_ahead(job, scope, barrier, meet))
     if not scope.held:
         scope.garbage.difference_update(own, common)
     if plan.deadline is not None:
         scope.expires = job.clock.monotonic() + plan.deadline
         job.alert()
-    return Decision.REUSE if result == GO else Decision.CONNECT
+    return Decision(reuse=result == GO, stop=news.signal_in(words))
 
 
 def disagree(job: Job, parent: Scope, scope: Scope, sides: Sequence[report.Side]) -> None:
@@ -119,7 +124,12 @@ def go_ahead(job: Job, scope: Scope, barrier: Barrier, meet: Callable[[], bytes]
 
 
 def pool(
-    job: Job, scope: Scope, name: str, offer: str, decide: Callable[[dict[int, str]], str]
+    job: Job,
+    scope: Scope,
+    name: str,
+    offer: str,
+    decide: Callable[[dict[int, str]], str],
+    at_least: float = 0,
 ) -> str:
     """Just after its entry, all the scope's ranks learn what one decides from their offers."""
     plan = scope.plan
@@ -128,7 +138,8 @@ def pool(
     scope.garbage.update(barrier.keys())
 
     def meet() -> bytes:
+        limits = [(max(seconds, at_least), ranks) for seconds, ranks in plan.limits(plan.ranks)]
         result = sign(job, barrier, plan.patience, offer)
-        return result or wait(job, scope, barrier, name, None, plan.limits(plan.ranks))
+        return result or wait(job, scope, barrier, name, None, limits)
 
     return go_ahead(job, scope, barrier, meet).removeprefix(GO).decode()

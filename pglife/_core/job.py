@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from pglife._core import keys, ops
+from pglife._core import keys, news, ops
 from pglife._core.catching import Catching
 from pglife._core.ops import Op
 from pglife._core.ports import Clock, Store, StoreLost, StoreSilent, Symptom, Threads
@@ -57,11 +57,16 @@ class Job:
     symptom_of: Callable[[BaseException], Symptom | None]
     listener: Listener = attrs.field(factory=Listener)
     alert: Callable[[], None] = lambda: None  # tells the liveness thread to look again
+    killer_of: Callable[[int], int] = lambda rank: 0  # the signal that ended it, if that is known
 
     # Outermost first. The user's thread replaces these, and never changes them in place.
     stack: Sequence[Scope] = ()
     scopes: Sequence[Scope] = ()  # without those that this rank only passes through
     told: str = ""  # the token of the last failure that was raised to the user
+    has_stopped: bool = False  # it has raised `Stopped`
+    # Any thread or signal handler. Each goes one way, and any signal's number will do.
+    asked: int = 0  # the signal that has asked the job to stop
+    has_spread: bool = False  # the other ranks have been told
     # By thread, and each writes its own.
     waits: dict[int, Waiting] = attrs.field(factory=dict)
     connecting: dict[int, list[Failure]] = attrs.field(factory=dict)  # why to give up, if at all
@@ -84,6 +89,9 @@ class Job:
         """The name of the innermost open scope that the rank enters too."""
         found = (each.plan for each in reversed(self.scopes) if rank in each.plan.ranks)
         return next((plan.name for plan in found), "world")
+
+    def ask_to_stop(self, signal: int) -> None:
+        self.asked = self.asked or signal
 
     # The stack
 
@@ -158,7 +166,9 @@ class Job:
         stage = self.stage_of(ranks[0] if ranks else self.rank)
         if isinstance(error, StoreSilent):
             return report.silent_store(stage, ranks, who, within, self.rank)
-        return report.lost(stage, ranks, who, str(error), reporter=1 if ranks else 0)
+        if not ranks:
+            return report.lost(stage, ranks, who, str(error), reporter=0)
+        return report.lost(stage, ranks, who, str(error), reporter=1, signal=self.killer_of(0))
 
     def notify(self, ranks: Sequence[int]) -> Op:
         return notify(self.key, ranks)
@@ -187,11 +197,11 @@ class Job:
 
     def learn(self, scope: Scope, verdict: bytes | None) -> None:
         if verdict and not scope.verdict:
-            is_success = verdict.startswith(SUCCESS)
-            self.accept(
-                scope,
-                Success(int(verdict[len(SUCCESS) :])) if is_success else Failure.decode(verdict),
-            )
+            if verdict.startswith(SUCCESS):
+                slowest, words = news.split(verdict.removeprefix(SUCCESS))
+                self.accept(scope, Success(int(slowest), news.signal_in(words)))
+            else:
+                self.accept(scope, Failure.decode(verdict))
 
     def accept(self, scope: Scope, verdict: Success | Failure) -> None:
         with self.lock:

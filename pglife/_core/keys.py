@@ -36,6 +36,10 @@ def prober(job: str) -> str:
     return f"{job}/prober"
 
 
+def stop(job: str) -> str:
+    return f"{job}/stop"
+
+
 def trace(job: str) -> str:
     return f"{job}/trace"
 

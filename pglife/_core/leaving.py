@@ -4,9 +4,9 @@ import contextlib
 import enum
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-from pglife._core import entry, keys, ops
+from pglife._core import entry, keys, news, ops
 from pglife._core.barrier import GO, Barrier, compare, sign, stand_in, wait
 from pglife._core.job import BRIEFLY, SUCCESS, Job
 from pglife._core.scope import Scope
@@ -22,29 +22,29 @@ class Sequel(enum.Enum):
     AWAY = b"away"  # they raise, and some rank is still inside
 
 
-def await_all(job: Job, scope: Scope) -> None:
+def await_all(job: Job, scope: Scope, words: Collection[str]) -> news.News:
     """Say that this rank has finished, and wait for the others, with the verdict still open."""
     barrier = Barrier(keys.barrier(scope.key, "finished"), scope.plan.ranks)
     scope.garbage.update(barrier.keys())
-    _finish(job, scope, barrier)
+    return news.split(_finish(job, scope, barrier, words))[1]
 
 
-def vote(job: Job, scope: Scope) -> None:
+def vote(job: Job, scope: Scope, words: Collection[str]) -> None:
     """The same, but the last rank to come writes success."""
     barrier = Barrier(keys.barrier(scope.key, "exit"), scope.plan.ranks, SUCCESS + b"%d" % job.rank)
-    job.learn(scope, _finish(job, scope, barrier))
+    job.learn(scope, _finish(job, scope, barrier, words))
     if scope.failure:
         job.check()
 
 
-def _finish(job: Job, scope: Scope, barrier: Barrier) -> bytes:
+def _finish(job: Job, scope: Scope, barrier: Barrier, words: Collection[str]) -> bytes:
     plan = scope.plan
     within = plan.patience if plan.times_exit else math.inf
     job.check()
     for loop in list(scope.loops):
         loop.stop("left the loop")
     need = barrier.need(plan.key, "exit", scope.count("exit"))
-    if result := sign(job, barrier, within):
+    if result := sign(job, barrier, within, news=words):
         return result
     if plan.members:
         # Leaving takes the place of the next entry, where it meets any rank that goes on.
@@ -153,7 +153,7 @@ def leave_job(
 def sweep(job: Job, root: Scope, more: list[str]) -> None:
     """Delete the world's last keys from a store that outlives it."""
     found = [*more, *_last_keys(root), *_acknowledgements(root).keys(), *_departures(root).keys()]
-    found += [keys.question(job.key, detail) for detail in Detail]
+    found += [keys.stop(job.key), *(keys.question(job.key, detail) for detail in Detail)]
     found += [keys.inbox(job.key, rank) for rank in range(job.size)]  # news may have come late
     with contextlib.suppress(StageError):
         job.call(*map(ops.delete, found), within=BRIEFLY)

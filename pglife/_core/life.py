@@ -7,10 +7,10 @@ handler can raise in any step. Once the body has ended, such an exception is hel
 import itertools
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn, Protocol
 
-from pglife._core import blame, cuts, entry, leaving
+from pglife._core import blame, cuts, entry, leaving, news, records, stopping
 from pglife._core.catching import Catching
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.leaving import Sequel
@@ -18,7 +18,7 @@ from pglife._core.ports import Groups
 from pglife._core.scope import Phase, Plan, Scope, Success
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.places import is_from_a_handler
-from pglife._errors import StageError
+from pglife._errors import StageError, Stopped
 from pglife._text import duration, shown
 
 logger = logging.getLogger("pglife")
@@ -29,11 +29,11 @@ _LATECOMER = 0.2  # seconds more for a rank that has already made the stage time
 class Commit(Protocol):
     """What can fail on one rank after its body, and so must come before the verdict."""
 
-    def prepare(self, job: Job, scope: Scope) -> None:
-        """This rank has finished."""
+    def prepare(self, job: Job, scope: Scope) -> Sequence[str]:
+        """This rank has finished. Gives its news for the others."""
 
-    def commit(self, job: Job, scope: Scope) -> None:
-        """Every rank has finished, and this one has torn the scope down."""
+    def commit(self, job: Job, scope: Scope, words: news.News) -> None:
+        """Every rank has finished, and none was stopped."""
 
 
 def new_scope(job: Job, plan: Plan, groups: Groups) -> Scope:
@@ -54,14 +54,19 @@ def enter(job: Job, scope: Scope) -> bool:
     parent = job.scopes[-1] if job.scopes else scope
     try:
         job.push(scope)
-        decision = entry.Decision.CONNECT
+        decision = entry.Decision()
         if scope.plan.ranks:
             scope.marks = [each.groups.mark() for each in job.scopes]
             parent.raise_held()  # from the end of the attempt before
             decision = entry.agree(job, parent, scope)
-        scope.groups.set_up(scope, reuse=decision is entry.Decision.REUSE)
+            if scope.shelf and not decision.stop:
+                scope.is_skipped = records.consult(job, scope, scope.shelf)
+        if not (decision.stop or scope.is_skipped):
+            scope.groups.set_up(scope, reuse=decision.reuse)
         scope.raise_held()
         scope.phase = Phase.RUNNING
+        if decision.stop:
+            raise stopping.stopped(job, decision.stop)
     except BaseException as error:
         job.push(scope)
         if leave(job, scope, error):
@@ -71,7 +76,7 @@ def enter(job: Job, scope: Scope) -> bool:
 
 
 def leave(
-    job: Job, scope: Scope, error: BaseException | None, commit: Commit | None = None
+    job: Job, scope: Scope, error: BaseException | None, commits: Sequence[Commit] = ()
 ) -> bool:
     """End the scope after its body, which raised ``error`` or not.
 
@@ -83,7 +88,7 @@ def leave(
         if scope.plan.ranks:
             if scope.phase is Phase.RUNNING and blame.is_success(error):
                 scope.phase = Phase.DRAINING
-                outcome = _finish(job, scope, error, commit)
+                outcome = _finish(job, scope, error, commits)
             _decide(job, scope, outcome)
             scope.phase = Phase.DECIDED
             _tear_down(job, scope)
@@ -93,6 +98,8 @@ def leave(
             elif isinstance(outcome, StageError):  # it succeeded before an outer scope failed
                 outcome = error
                 job.withhold()
+            if isinstance(scope.verdict, Success) and scope.verdict.signal:
+                outcome = outcome or stopping.stopped(job, scope.verdict.signal)
         _depart(job, scope, settled=sequel is not Sequel.AWAY)
         if sequel is Sequel.RETRY or scope.is_passed_over:
             job.scopes[-1].held = scope.take_held()
@@ -132,18 +139,20 @@ def _holding(scope: Scope) -> Catching:
 
 
 def _finish(
-    job: Job, scope: Scope, error: BaseException | None, commit: Commit | None
+    job: Job, scope: Scope, error: BaseException | None, commits: Sequence[Commit]
 ) -> BaseException | None:
     """Returns the exception that the rank has to answer for."""
     with _holding(scope):
         job.check()
         scope.groups.drain()
-        if commit and len(scope.plan.ranks) > 1:
-            commit.prepare(job, scope)
-            leaving.await_all(job, scope)
-            scope.groups.tear_down()
-            commit.commit(job, scope)
-        leaving.vote(job, scope)
+        stop = news.stop(error.signal if isinstance(error, Stopped) else 0)
+        if commits:
+            mine = stop or [word for each in commits for word in each.prepare(job, scope)]
+            is_cut_short = scope.is_cut_short or error is not None
+            words = leaving.await_all(job, scope, mine + [news.CUT_SHORT] * is_cut_short)
+            for each in () if news.signal_in(words) else commits:
+                each.commit(job, scope, words)
+        leaving.vote(job, scope, stop)
     # A failure elsewhere takes the place of a clean exit, unless that is a handler's.
     is_a_handlers = isinstance(scope.held, StageError) and error and is_from_a_handler(error)
     try:
@@ -171,6 +180,8 @@ def _decide(job: Job, scope: Scope, outcome: BaseException | None) -> None:
 def _tear_down(job: Job, scope: Scope) -> None:
     groups = scope.groups
     if failure := scope.failure:
+        with _holding(scope):
+            groups.await_background()
         with _holding(scope):
             cuts.cut_unsettled(job, scope, failure)
     with _holding(scope):
@@ -235,6 +246,7 @@ def _depart(job: Job, scope: Scope, *, settled: bool) -> None:
     with _holding(scope):
         scope.groups.close(settled=settled)
     job.pop(scope)
+    scope.shelf = None  # which holds the user's objects
 
 
 def _last_word(scope: Scope, outcome: BaseException | None) -> BaseException | None:
@@ -253,7 +265,9 @@ def _log_end(job: Job, scope: Scope) -> None:
     if job.rank == plan.ranks[0] and logger.isEnabledFor(logging.INFO):
         seconds = duration(job.clock.monotonic() - scope.began)
         outcome = f"failed after {seconds}"
-        if isinstance(verdict, Success):
+        if isinstance(verdict, Success) and (scope.is_skipped or verdict.signal):
+            outcome = f"was {'skipped in' if scope.is_skipped else 'stopped after'} {seconds}"
+        elif isinstance(verdict, Success):
             outcome = f"finished in {seconds}; rank {verdict.slowest} was the slowest"
         logger.info("pglife: stage %s %s", shown(plan.name), outcome)
     job.listener.ended(scope)

@@ -2,8 +2,9 @@
 
 import itertools
 import json
+from collections.abc import Collection
 
-from pglife._core import ops
+from pglife._core import news, ops
 from pglife._core.barrier import GO, Barrier, sign, wait
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ops import Op
@@ -22,8 +23,8 @@ class Loop:
         self._series = f"loop{scope.count('loop')}"
         self._lock = job.threads.lock()  # so that no stop is written once this rank has ended it
         self._is_told = self._is_over = False
-        self.steps = 0
-        self.left = False
+        self.steps = 0  # meetings, of which a step with news takes two
+        self.left = self.has_run_out = False
         self.stopped_by: tuple[int, str] | None = None  # a rank, and why
         scope.loops.append(self)
 
@@ -38,23 +39,27 @@ class Loop:
         barriers = *map(self._step, range(3)), self._ending()
         return list(itertools.chain.from_iterable(map(Barrier.keys, barriers)))
 
-    def advance(self) -> bool:
-        """Whether every member has an item for the next step."""
+    def advance(self, words: Collection[str] = (), aside: str = "") -> news.News | None:
+        """Meet the members, and give their news. None if one of them has ended the loop.
+
+        ``aside`` is a word that matters only if some member has news.
+        """
         job, scope, step = self._job, self._scope, self._step()
         if self._is_over:
-            return False
+            return None
         with all_or_nothing(job, scope):
             number = scope.counts[self._series] = self.steps + 1
-            if not (result := sign(job, step, self._timeout, discard=self._step(0).keys())):
+            spent = self._step(0).keys()
+            if not (result := sign(job, step, self._timeout, aside, news=words, discard=spent)):
                 need = step.need(scope.plan.space, self._series, number)
                 result = wait(job, scope, step, "lockstep", need, [(self._timeout, step.ranks)])
-            if result == GO:
+            if result.startswith(GO):
                 self.steps += 1
-                return True
+                return news.split(result)[1]
             rank, why = json.loads(result)
             self.stopped_by = rank, why
             self._end()
-        return False
+        return None
 
     def stop(self, why: str) -> None:
         if not self._is_over:
@@ -77,6 +82,9 @@ class Loop:
     def leave(self) -> None:
         """For a finaliser: never blocks, and the liveness thread tells the others."""
         self.left = True
+        # The user's own handler may have set a flag, at which the loop gave up its work.
+        for scope in self._job.scopes if self._job.asked else ():
+            scope.is_cut_short = True
         self._job.alert()
 
     def tell_others(self) -> None:

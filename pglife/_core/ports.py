@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -96,6 +96,9 @@ class Groups(Protocol):
     def drain(self) -> None:
         """Wait for the rank's work, and raise if it has not ended well."""
 
+    def await_background(self) -> None:
+        """After a failure, give the rank's saves what is left of ``grace``."""
+
     def tear_down(self) -> None:
         """Undo as much of ``set_up`` as was done. Safe to repeat."""
 
@@ -122,3 +125,45 @@ class Groups(Protocol):
         """Abort one group, whose later use raises. False if work from before ``since`` is lost."""
 
     def await_abort(self, seconds: float, /) -> bool: ...
+
+
+class Shelf(Protocol):
+    """The records of one call of a stage. Each of these may raise."""
+
+    def history(self) -> str:
+        """A word for the records that have come before on this rank."""
+
+    def look(self, history: str, /) -> str:
+        """On the first member, given every rank's history: one line on what it has found."""
+
+    def inspect(self, finding: str, /) -> bool:
+        """On every rank: check its part of that. Gives whether the stage is skipped."""
+
+
+class Draft(Protocol):
+    """One member's side of a record that is being written."""
+
+    def send(self, member: int, data: bytes, /) -> None: ...
+    def receive(self, member: int, /) -> bytes: ...
+
+    def plan(self) -> bytes:
+        """What this member has."""
+
+    def write(self, share: bytes, /) -> bytes:
+        """Put its share on the disk, and give the receipt."""
+
+    # On the first member
+
+    def divide(self, plans: Sequence[bytes], /) -> Sequence[bytes]: ...
+
+    def seal(self, receipts: Sequence[bytes], /) -> None:
+        """Write the list of what the record holds."""
+
+    def publish(self) -> None:
+        """Give the record its name, in one step."""
+
+    def prune(self) -> None:
+        """Delete the progress that came before it."""
+
+    def discard(self) -> None:
+        """Delete it, unless it has its name."""

@@ -9,7 +9,7 @@ from typing import Protocol
 import attrs
 
 from pglife._core import keys
-from pglife._core.ports import Event, Groups
+from pglife._core.ports import Event, Groups, Shelf
 from pglife._diagnostics.failure import Failure
 
 Limit = tuple[float, Sequence[int]]  # seconds, and the ranks that must have come by then
@@ -26,6 +26,7 @@ class Phase(enum.IntEnum):
 @attrs.frozen
 class Success:
     slowest: int
+    signal: int = 0  # if it has stopped a body, and so stops every rank
 
 
 @attrs.frozen(kw_only=True)
@@ -85,11 +86,15 @@ class Scope:
     cuts: dict[str, Failure] = attrs.field(factory=dict)  # groups lost to failures inside it
 
     # The thread that opened it
+    shelf: Shelf | None = None  # with `resume`
     phase: Phase = Phase.ENTERING
     expires: float = math.inf
     marks: Sequence[object] = ()  # of the groups of each open scope, at its entry
     held: BaseException | None = None  # raised in a step that must not be left half done
     is_passed_over: bool = False  # others gave up another request here, so this one is yet to come
+    is_skipped: bool = False  # it has finished in an earlier run, and sets nothing up
+    is_cut_short: bool = False  # by a stop, even if the body then returned
+    keeps: bool = False  # the body is inside its `keep` loop
     counts: collections.Counter[str] = attrs.field(factory=collections.Counter)
     loops: list[OpenLoop] = attrs.field(factory=list)
     # The keys of the last scope inside: this rank's own, and those that others may still read.

@@ -1,11 +1,12 @@
 """The result of a stage with ``share=True``: every rank has it, or the stage fails."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import attrs
 
 from pglife._core import blobs, keys, ops
 from pglife._core.job import Job
+from pglife._core.news import News
 from pglife._core.scope import Scope
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
@@ -17,9 +18,12 @@ class Share:
     unpack: Callable[[bytes], None]  # on every other rank
     is_leaving: bool = False  # by a clean exit, so it has no result and wants none
 
-    def prepare(self, job: Job, scope: Scope) -> None:
-        if not _is_source(job, scope):
-            return
+    def prepare(self, job: Job, scope: Scope) -> Sequence[str]:
+        if _is_source(job, scope) and scope.plan.ranks[1:]:
+            self._offer(job, scope)
+        return ()
+
+    def _offer(self, job: Job, scope: Scope) -> None:
         within = _patience(job, scope)
         if self.is_leaving:
             how = "It called sys.exit() before it had returned the result that the others wait for."
@@ -32,7 +36,8 @@ class Share:
         with job.reaching_store(within):
             blobs.write(job.store, key, data, within)
 
-    def commit(self, job: Job, scope: Scope) -> None:
+    def commit(self, job: Job, scope: Scope, words: News) -> None:
+        scope.groups.tear_down()  # so that the value is unpickled as it would be after the stage
         if _is_source(job, scope) or self.is_leaving:
             return
         with job.reaching_store(within := _patience(job, scope)):

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from pglife._core import blame, entry, keys, ops
-from pglife._core.barrier import GO, Barrier, Decide, compare, sign, wait
+from pglife._core.barrier import GO, Barrier, Decide, compare, digest_of, sign, wait
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import report
@@ -118,6 +118,18 @@ def first_difference(theirs: Sequence[str], mine: Sequence[str]) -> tuple[str, s
         if a.rpartition("\0")[2] != b.rpartition("\0")[2]:
             return a, b
     return None
+
+
+def merged(job: Job, scope: Scope, word: str) -> str:
+    """One word for those of all the members, which is theirs if they have the same."""
+
+    def merge(offers: dict[int, str]) -> bytes:
+        first, *more = sorted(set(offers.values()))
+        return (digest_of(" ".join([first, *more])) if more else first).encode()
+
+    with all_or_nothing(job, scope):
+        scope.count("keep")
+        return _meet_next(job, scope, "keep", "lockstep", scope.plan.timeout, word, merge).decode()
 
 
 def shortest(job: Job, scope: Scope, length: int | None) -> int | None:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from pglife._core import leaving
+from pglife._core import leaving, stopping
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.scope import Phase, Scope
 from pglife._core.survey import expire
@@ -18,7 +18,8 @@ def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Fail
     if not (scopes := job.scopes):
         return
     reporter = next(rank for rank in range(job.size) if rank not in ranks)
-    lost = reason or report.lost(job.stage_of(ranks[0]), ranks, who, why, reporter)
+    stage, signal = job.stage_of(ranks[0]), job.killer_of(ranks[0])
+    lost = reason or report.lost(stage, ranks, who, why, reporter, signal)
     if 0 in ranks and not job.launchers_store:
         job.abandon(lost)  # the store's sockets may live on in that rank's forked workers
         return
@@ -34,7 +35,8 @@ def timed(job: Job) -> list[Scope]:
 
 
 def tend(job: Job) -> None:
-    """See to deadlines, and to loops that were left by a ``break``."""
+    """See to a request to stop, to deadlines, and to loops that were left by a ``break``."""
+    stopping.spread(job)
     for scope in timed(job):
         if job.clock.monotonic() >= scope.expires and not job.failure:
             cause = f"its deadline of {duration(scope.plan.deadline or 0)} passed"

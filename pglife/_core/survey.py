@@ -6,7 +6,7 @@ snapshot that names the counters it saw, so it was taken after the question was 
 
 from collections.abc import Callable, Sequence
 
-from pglife._core import keys, ops
+from pglife._core import keys, ops, stopping
 from pglife._core.job import BRIEFLY, Job, notify
 from pglife._core.ports import Clock, Store
 from pglife._core.scope import Scope
@@ -51,7 +51,9 @@ def read_inbox(job: Job, within: float) -> tuple[int, ...]:
     """For a watcher that has been notified. Gives the latest question at each level of detail."""
     job.call(ops.delete(keys.inbox(job.key, job.rank)), within=within)  # first: news may follow
     questions = (ops.peek(keys.question(job.key, detail)) for detail in Detail)
-    return tuple(int(each or 0) for each in job.hear(*questions, within=within))
+    stop, *asked = job.hear(ops.peek(keys.stop(job.key)), *questions, within=within)
+    stopping.learn(job, stop)
+    return tuple(int(each or 0) for each in asked)
 
 
 def expire(

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from pglife import _errors
-from pglife._errors import PeerFailedError, StageError, UsageError
+from pglife._errors import PeerFailedError, ResumeError, StageError, UsageError
 from pglife._text import as_strings, one_line, printable, shown, to_json
 
 # Exceptions take no weak references, so the cause rides on the exception. As text, so that a
@@ -37,6 +37,7 @@ class Failure:
     types: tuple[str, ...] = attrs.field(default=(), converter=as_strings)  # of the exception
     message: str = ""
     traceback: str = ""
+    path: str = ""  # of a ResumeError
     origin: int = 0  # the raised exception's id() on its own rank
     through: str = ""  # the key of the last scope that the exception came out of
     strands: bool = False  # its rank may have left the others to connect without it
@@ -60,6 +61,12 @@ class Failure:
             error.traceback = printable(self.traceback, 64_000)
         self.tag(error)
         return error
+
+    def error_at_exit(self) -> Exception:
+        """The same, as it comes out of the stage. A record's trouble is every rank's."""
+        if not self.is_a(ResumeError):
+            return self.error()
+        return ResumeError(printable(self.message, 64_000), path=self.path)
 
     def tag(self, error: BaseException) -> None:
         vars(error)[_TAG] = self.encode().decode()
@@ -145,5 +152,6 @@ def raised(error: BaseException, stage: str, rank: int, where: str, advice: str 
         types=types,
         message=message,
         traceback=trace,
+        path=error.path if isinstance(error, ResumeError) else "",
         origin=id(error),
     )

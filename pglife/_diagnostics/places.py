@@ -65,6 +65,11 @@ def is_users(code: CodeType) -> bool:
     return _distance(code.co_filename) < 2
 
 
+def is_own(path: str) -> bool:
+    """Whether the file is the user's, and no installed library's."""
+    return _distance(path) == 0
+
+
 def user_place(stack: Stack) -> tuple[str, str]:
     """``train.py:41`` and its source, for the innermost frame that is most the user's own."""
     return _nearest(reversed(stack))

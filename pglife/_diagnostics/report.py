@@ -8,6 +8,7 @@ import attrs
 from pglife._diagnostics.diagnosis import Deadlock
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
+from pglife._errors import signal_name
 from pglife._text import duration, name_ranks, one_line, shown, table
 
 _MOST_ROWS = 12
@@ -17,6 +18,7 @@ _LOCKSTEP = (
     "`for batch in stage.lockstep(loader)`."
 )
 _SAME_ORDER = "Every member must make the same collective calls, in the same order."
+_REQUESTS = "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT", "SIGXCPU"
 
 Row = tuple[str, str, str]
 
@@ -173,18 +175,30 @@ def mismatch(stage: str, cause: str, sides: Sequence[Side], remedy: str, *blamed
     )
 
 
-def lost(stage: str, ranks: Sequence[int], who: str, why: str, reporter: int) -> Failure:
-    return Failure(
-        kind="lost",
-        stage=stage,
-        ranks=ranks,
-        report=(
-            f"stage {shown(stage)} lost {who}: {why}\n"
-            "The job cannot go on. Look in that host's logs for a crash, the out-of-memory killer "
-            "or a network fault, then start the job again."
-        ),
-        reporter=reporter,
+def lost(
+    stage: str, ranks: Sequence[int], who: str, why: str, reporter: int, signal: int = 0
+) -> Failure:
+    """``signal`` is the one that killed it, if that is known."""
+    name = signal_name(signal)
+    remedy = (
+        "Look in that host's logs for a crash, the out-of-memory killer or a network fault, then "
+        "start the job again."
     )
+    if name == "SIGKILL":
+        remedy = (
+            "That comes from the out-of-memory killer, a scheduler or a person. Look in that "
+            "host's logs, then start the job again."
+        )
+    elif name in _REQUESTS:
+        remedy = (
+            "To have all ranks stop together at that signal, give the stage `resume=` or "
+            f"`stop_on={name!r}`."
+        )
+    elif signal:
+        remedy = "Look in that rank's output for the cause, then start the job again."
+    why += f": it was killed by {name}" if signal else ""
+    report = f"stage {shown(stage)} lost {who}: {why}\nThe job cannot go on. {remedy}"
+    return Failure(kind="lost", stage=stage, ranks=ranks, report=report, reporter=reporter)
 
 
 def silent_store(

@@ -6,7 +6,6 @@ its store calls is brief.
 
 import contextlib
 import math
-import os
 import selectors
 import signal
 import threading
@@ -19,38 +18,43 @@ from pglife._core.job import BRIEFLY, Job
 from pglife._core.life import stuck_too_long
 from pglife._core.scope import Phase, Scope
 from pglife._diagnostics import failure, places
-from pglife._errors import StageError
+from pglife._errors import StageError, signal_name
 from pglife._monitor.glance import Glance
 from pglife._monitor.guard import Guard
+from pglife._monitor.killers import Killers
+from pglife._monitor.launcher import Launcher, is_saving
 from pglife._monitor.lifelines import Lifelines
 from pglife._monitor.sampler import Sampler
 from pglife._monitor.signals import Wakeup
+from pglife._monitor.stop_signals import StopSignals
 from pglife._rendezvous.attempt import Session
-from pglife._rendezvous.process import die_with_parent
 from pglife._text import name_ranks, one_line
+from pglife._torch import saves
 from pglife._torch.groups import REPORTING, groups_of
 from pglife._torch.ledger import Ledger
 
 _SETTLE = 0.05  # seconds for which a wait must last before it counts as blocked
 _OTHER_THREADS = 1.0  # the same for another thread, which may be saving through an outer group
-_LAUNCHERS = ("torchrun", "Open MPI", "MPICH")
 
 
 class Liveness:
-    def __init__(self, job: Job, session: Session, sampler: Sampler) -> None:
-        self._job, self._sampler = job, sampler
+    def __init__(self, job: Job, session: Session, sampler: Sampler, stops: StopSignals) -> None:
+        self._job, self._sampler, self._stops = job, sampler, stops
         self._selector = selectors.PollSelector()
         self.wakeup = Wakeup()
         self._selector.register(self.wakeup.reader, selectors.EVENT_READ)
         self._lifelines = Lifelines(job.members, job.rank, session.listener, self._selector)
-        self._launcher = session.placement.source
-        self._parent = os.getppid() if self._launcher in _LAUNCHERS else None
+        self.launcher = Launcher(job, session.placement.source)
+        me = job.members[job.rank]
+        pids = {m.rank: m.pid for m in job.members if m.machine == me.machine and m is not me}
+        self._killers = Killers(pids, {0, (job.rank + 1) % job.size, (job.rank - 1) % job.size})
+        self._doomed_at = math.inf
         self._stopping = False
         self._interrupted: places.Stack | None = None  # where Ctrl-C found the main thread
         self._stuck: tuple[object, float] = None, 0.0
         self._failed_at = math.inf
         self._last_seen: places.Stack = []
-        job.alert = self.wakeup.poke
+        job.alert, job.killer_of = self.wakeup.poke, self._killers.of
         self.wakeup.install()
         self._thread = threading.Thread(target=self._run, name="pglife-liveness", daemon=True)
         self._thread.start()
@@ -63,12 +67,11 @@ class Liveness:
 
     def close(self) -> None:
         self._lifelines.close()
+        self._killers.close()
         self.wakeup.close()
 
     def _run(self) -> None:
-        # mpirun may fork from a thread that ends early, which the kernel would take for its death.
-        if self._launcher == "torchrun":
-            die_with_parent()
+        self.launcher.arm_last_resort()
         ready: list[object] = []
         guard = Guard(self._job, "liveness thread")
         while not self._stopping:
@@ -81,7 +84,7 @@ class Liveness:
             time.sleep(_SETTLE)
 
     def _sleep(self) -> float:
-        if self._job.failure or self._interrupted:
+        if self._job.failure or self._interrupted or self.launcher.has_died:
             return _SETTLE / 2
         soonest = min((scope.expires for scope in supervision.timed(self._job)), default=math.inf)
         return max(0, min(1, soonest - time.monotonic()))
@@ -89,12 +92,11 @@ class Liveness:
     def _handle(self, ready: list[object]) -> None:
         job = self._job
         signals = self.wakeup.read()
+        self.launcher.heard.update(signals)
+        self._stops.hear(signals)
         for ranks, why in self._lifelines.losses(ready):
             self._report_loss(ranks, why)
-        if self._parent is not None and os.getppid() != self._parent:
-            job.threads.end_process(
-                f"pglife: rank {job.rank} exits, because its launcher has died."
-            )
+        self.launcher.look()
         if signal.SIGINT in signals or self._interrupted:
             # A thread that is computing in C++ may go on to block there, so look until it returns.
             stack = self._sampler.glance(threading.main_thread().ident).stack
@@ -106,8 +108,23 @@ class Liveness:
         if job.failure:
             self._give_reason()
             self._free_blocked_thread()
+            self._obey_signal(job.failure)
         else:
             self._failed_at = math.inf
+
+    def _obey_signal(self, cause: failure.Failure) -> None:
+        """With a rank lost no stop can be agreed, so a signal does what it would have done."""
+        job, number = self._job, self._stops.fatal(self.launcher.heard)
+        is_at_work = job.scopes and job.scopes[-1].phase is Phase.RUNNING and not job.has_stopped
+        if not (number and cause.kind == "lost" and cause.ranks and is_at_work) or is_saving():
+            self._doomed_at = math.inf
+        elif time.monotonic() > self._doomed_at:
+            job.threads.end_process(
+                f"pglife.PeerLostError: {cause.error()}\n"
+                f"pglife: rank {job.rank} exits, because it got {signal_name(number)}."
+            )
+        else:
+            self._doomed_at = min(self._doomed_at, time.monotonic() + BRIEFLY)
 
     def _give_reason(self) -> None:
         if reason := self._job.abandoned:
@@ -184,7 +201,8 @@ class Liveness:
     def _blocking_others(self, glance: Glance, now: float) -> list[Ledger]:
         """The lanes on which other threads have waited for a while, since the failure."""
         self._failed_at = min(self._failed_at, now)
-        waits = [w for t, w in list(self._sampler.traffic.waits.items()) if t != glance.thread]
+        spared = {glance.thread, *saves.savers}
+        waits = [w for t, w in list(self._sampler.traffic.waits.items()) if t not in spared]
         return [
             wait.operation.ledger
             for wait in waits

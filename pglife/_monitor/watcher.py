@@ -17,6 +17,7 @@ from pglife._diagnostics.snapshot import Detail, Snapshot, Snapshots
 from pglife._errors import StageError
 from pglife._monitor.glance import Glance
 from pglife._monitor.guard import Guard
+from pglife._monitor.launcher import Launcher
 from pglife._monitor.sampler import Sampler
 from pglife._store.client import Store, Watch
 from pglife._text import duration, shown, to_json
@@ -34,8 +35,8 @@ _FIRST_LOG = 30.0
 
 
 class Watcher:
-    def __init__(self, job: Job, store: Store, sampler: Sampler) -> None:
-        self._job, self._store, self._sampler = job, store, sampler
+    def __init__(self, job: Job, store: Store, sampler: Sampler, launcher: Launcher) -> None:
+        self._job, self._store, self._sampler, self._launcher = job, store, sampler, launcher
         self._stopping = False
         self._guard = Guard(job, "watcher thread")
         self._declaring: threading.Thread | None = None
@@ -56,17 +57,24 @@ class Watcher:
     def _run(self) -> None:
         try:
             with self._job.reaching_store():
-                while not self._stopping:
-                    with self._guard.turn(StageError, StoreLost, _Stopped):
-                        self._serve(_TICK)
-                        self._look()
-                        continue
-                    time.sleep(_TICK)
+                try:
+                    self._take_turns()
+                except StoreLost:
+                    self._launcher.before_losing_store(lambda: self._stopping or self._job.failure)
+                    raise
         except (StageError, _Stopped):
             pass  # the store is gone, and the job has failed with that
         finally:
             if self._inbox:
                 self._inbox.close()
+
+    def _take_turns(self) -> None:
+        while not self._stopping:
+            with self._guard.turn(StageError, StoreLost, _Stopped):
+                self._serve(_TICK)
+                self._look()
+                continue
+            time.sleep(_TICK)
 
     def _serve(self, seconds: float) -> None:
         """Read the inbox for this long."""

@@ -188,6 +188,6 @@ def is_victim(error: BaseException) -> bool:
 
 def world_is_whole() -> bool:
     runtime = process.runtime
-    return bool(
-        runtime and not (runtime.open_stage or runtime.job.failure or runtime.job.stack[0].cuts)
-    )
+    if runtime is None or runtime.open_stage or runtime.job.asked:
+        return False
+    return not (runtime.job.failure or runtime.job.stack[0].cuts)

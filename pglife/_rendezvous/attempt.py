@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import os
+import random
 import socket
 import time
 from collections.abc import Sequence
@@ -115,7 +116,8 @@ class Rendezvous(abc.ABC):
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(NotYet),
             stop=lambda _: time.monotonic() >= self.deadline,
-            wait=backoff + tenacity.wait_random(0, 0.002),
+            # tenacity's own jitter would move the random state that the user has seeded.
+            wait=lambda state: backoff(state) + random.SystemRandom().uniform(0, 0.002),
             reraise=True,
         )
         with contextlib.ExitStack() as cleanup:

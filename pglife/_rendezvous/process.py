@@ -10,6 +10,7 @@ import struct
 import sys
 from pathlib import Path
 
+from pglife._errors import signal_name
 from pglife._rendezvous.placement import Process
 from pglife._torch.frames import spawn_index
 
@@ -35,8 +36,12 @@ def _hydra_proxy() -> int:
 
 def die_with_parent() -> None:
     """Have the kernel kill this process when its parent dies, for as long as this thread lives."""
+    signal_at_parents_death(signal.SIGKILL)
+
+
+def signal_at_parents_death(number: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
 def start_of(pid: int) -> str | None:
@@ -55,5 +60,4 @@ def describe_exit(code: int) -> str:
     """From a ``subprocess`` return code."""
     if code >= 0:
         return f"exited with code {code}"
-    names = {int(each): each.name for each in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"
+    return f"was killed by {signal_name(-code)}"

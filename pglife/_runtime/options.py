@@ -1,24 +1,37 @@
 """Arguments, checked before anything is created."""
 
 import inspect
+import itertools
 import numbers
 import operator
+import os
+import re
+import signal
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, SupportsIndex
 
 import attrs
 
 from pglife._diagnostics.failure import exception_types, short_name, type_names
-from pglife._errors import UsageError
+from pglife._errors import UsageError, signal_name
+from pglife._monitor.stop_signals import USUAL
 from pglife._rendezvous.values import LONGEST
+from pglife._resume import fingerprints
 from pglife._text import pack_ranks, shown
 from pglife._torch.backends import checked_backend
 
 Duration = float | timedelta
 Ranks = Iterable[SupportsIndex]
+Folder = str | os.PathLike[str]
+Signals = int | str | Iterable[int | str]
 
 _MOST_RANKS = 2**20  # so that an endless iterable is an error, not a hang
+_NO_REQUESTS = {
+    *(signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE),
+    *(signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT),
+}
 
 
 def seconds(value: object, name: str) -> float:
@@ -118,6 +131,39 @@ def disjoint_parts(value: object) -> dict[str, tuple[int, ...]]:
     return dict(sorted(parts.items()))
 
 
+def folder(value: Any, name: str) -> Path:
+    """As it was given. It is made absolute at the stage's entry."""
+    written = os.fsdecode(value) if isinstance(value, (str, bytes, os.PathLike)) else ""
+    if not written.strip() or "\0" in written or re.match(r"[a-z0-9]{2,}://", written):
+        raise UsageError(
+            f"{name}={shown(value)} is no path of a folder. Give one that every rank has mounted, "
+            "such as 'runs/7'."
+        )
+    path = Path(os.path.expanduser(written.strip()))
+    if str(path).startswith("~"):
+        raise UsageError(f"{name}={shown(value)} begins with an unknown user. Give a full path.")
+    return path
+
+
+def signal_list(value: Any, name: str) -> tuple[int, ...]:
+    """One signal or several, each as a number or a name."""
+    is_one = isinstance(value, str) or not isinstance(value, Iterable)
+    found = set()
+    for item in [value] if is_one else itertools.islice(value, signal.NSIG):
+        for word in item.replace(",", " ").upper().split() if isinstance(item, str) else [item]:
+            number = _index(word)
+            if isinstance(word, str):
+                named = signal.Signals.__members__.get(f"SIG{word.removeprefix('SIG')}")
+                number = int(word) if word.isdecimal() else named
+            if number is None or number not in signal.valid_signals() - _NO_REQUESTS:
+                raise UsageError(
+                    f"{name}={shown(value)} holds {shown(word)}, which is no signal that can ask a "
+                    "job to stop. Give one such as signal.SIGTERM or 'SIGUSR1', or a list."
+                )
+            found.add(int(number))
+    return tuple(sorted(found))
+
+
 def plain_function(function: object, what: str) -> Callable[..., Any]:
     if not callable(function) or isinstance(function, type):
         raise UsageError(f"{what} runs a function, and {shown(function)} is none. Give it one.")
@@ -162,6 +208,15 @@ class Request:
         default=(Exception,), metadata={"check": exception_types}
     )
     share: bool = attrs.field(default=False, metadata={"check": flag})
+    resume: Path | None = attrs.field(default=None, metadata={"check": folder})
+    version: str | None = attrs.field(  # its digest
+        default=None, metadata={"check": fingerprints.of_plain_data}
+    )
+    stop_on: tuple[int, ...] | None = attrs.field(default=None, metadata={"check": signal_list})
+
+    @property
+    def signals(self) -> tuple[int, ...]:
+        return USUAL if self.stop_on is None and self.resume else self.stop_on or ()
 
     @classmethod
     def of(cls, kind: str, **given: Any) -> "Request":
@@ -189,6 +244,10 @@ class Request:
         for name in ("backend", "timeout", "deadline", "reuse", "retries", "share"):
             if value := getattr(self, name):
                 arguments.append(f"{name}={value!r}")
+        if self.resume:  # ranks may reach one folder by different paths
+            arguments += ["resume=...", *[f"version=<{self.version}>"] * bool(self.version)]
+        if self.stop_on is not None:
+            arguments.append(f"stop_on=[{', '.join(map(signal_name, self.stop_on))}]")
         if self.retry_on != (Exception,):
             names = sorted({short_name(type_names(kind)[0]) for kind in self.retry_on})
             arguments.append(f"retry_on=({', '.join(names)})")

@@ -1,9 +1,10 @@
 """What a scope owns in torch."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
+from pglife._runtime.background import Background
 from pglife._torch import wrappers
 from pglife._torch.adapters.base import Adapter
 from pglife._torch.groups import Groups
@@ -24,6 +26,7 @@ class OwnedGroups(Groups):
         super().__init__(job.grace)
         self.job, self.devices = job, tuple(devices)
         self.undo = contextlib.ExitStack()
+        self.background = Background(job)
 
     def kept(self) -> str | None:
         return None
@@ -37,7 +40,11 @@ class OwnedGroups(Groups):
     def advice(self) -> str:
         return ""
 
+    def await_background(self) -> None:
+        self.background.finish_after_failure()
+
     def drain(self) -> None:
+        self.background.finish()
         job, lanes = self.job, [lane for lane in self.lanes if not lane.cut_by]
         for operation in (each for lane in lanes if not lane.queued for each in lane.unfinished()):
             if (work := operation.work) is not None:
@@ -56,6 +63,7 @@ class OwnedGroups(Groups):
 
     def tear_down(self) -> None:
         with self.undo:
+            self.background.close()
             self.release_wrappers()
 
     def close(self, *, settled: bool) -> None:
@@ -78,7 +86,7 @@ class DefaultGroups(OwnedGroups):
         self.parent, self.ranks, self.backend = parent, tuple(ranks), backend
         self.rank = ranks.index(job.rank) if job.rank in ranks else -1
         # A WeakSet's callback is Python, and swallows what a signal handler raises in it.
-        self._wrappers: set[weakref.ref[Any]] = set()
+        self._wrappers: dict[int, weakref.ref[Any]] = {}  # by id, oldest first
         self.dropped_advice = ""  # about a DDP wrapper that was in trouble when it was freed
         self.default: FollowedGroup | None = None
         self.first_name = 0  # from which torch numbers the groups that are made in it
@@ -95,10 +103,11 @@ class DefaultGroups(OwnedGroups):
 
     @property
     def wrappers(self) -> list[Any]:
-        return [each for held in list(self._wrappers) if (each := held()) is not None]
+        return [each for held in list(self._wrappers.values()) if (each := held()) is not None]
 
     def add_wrapper(self, wrapper: Any) -> None:
-        self._wrappers.add(weakref.ref(wrapper, self._wrappers.discard))
+        forget = functools.partial(self._wrappers.pop, id(wrapper))
+        self._wrappers[id(wrapper)] = weakref.ref(wrapper, forget)
         self.dropped_advice = ""
 
     def advice(self) -> str:
@@ -118,3 +127,4 @@ def check(job: Job) -> None:
     for scope in job.scopes:
         if fault := scope.groups.fault():
             raise fault.error
+        cast(OwnedGroups, scope.groups).background.check()

@@ -14,9 +14,12 @@ from pglife._core import blame, life
 from pglife._core.ports import Groups
 from pglife._core.scope import Plan, Scope
 from pglife._diagnostics.failure import cause_of
-from pglife._errors import StageError, UsageError
+from pglife._errors import StageError, Stopped, UsageError
+from pglife._resume.call import Invocation
+from pglife._resume.history import History
 from pglife._runtime import opening
 from pglife._runtime.options import Request, WorldOptions
+from pglife._runtime.resuming import Resuming
 from pglife._runtime.runtime import Runtime
 from pglife._runtime.stage_groups import Services
 from pglife._runtime.uncaught import Reporter
@@ -36,6 +39,7 @@ class Process:
         self._opening = threading.RLock()
         self._hooked_in: int | None = None
         self.worlds = 0
+        self.history = History()
         self.assigned: opening.Assignment | None = None
 
     @property
@@ -57,7 +61,12 @@ class Process:
             self._opening.release()
 
     def enter(
-        self, planner: Planner, request: Request, note: Note, attempt: int = 1
+        self,
+        planner: Planner,
+        request: Request,
+        note: Note,
+        attempt: int = 1,
+        call: Invocation | None = None,
     ) -> Scope | None:
         """Open a scope, and the implicit world if there is none. None: it failed, so try again.
 
@@ -65,9 +74,13 @@ class Process:
         """
         with self.entering():
             runtime = self.runtime or self.open(WorldOptions(), implicit=True)
+            runtime.prepare_for(request)
 
             def planned() -> Scope:
                 scope = life.new_scope(runtime.job, *planner(runtime.services, request, attempt))
+                if request.resume and scope.plan.ranks:
+                    shared = runtime.locks, self.history
+                    scope.shelf = Resuming(runtime.job, scope, request, call, *shared)
                 note((runtime, scope))
                 return scope
 
@@ -137,9 +150,12 @@ class Process:
         told, failing = runtime.job.told, not blame.is_success(reporter.fatal or sys.exc_info()[1])
         try:
             self.close(fatal)
-        except StageError as error:
-            cause = cause_of(error)
-            if cause and cause.token != told:  # else the user has seen it, and chose how to exit
+        except Stopped:
+            pass  # this rank had already finished
+        except BaseException as error:  # another rank's, or that of a save
+            if not (cause := cause_of(error)):
+                raise
+            if cause.token != told:  # else the user has seen it, and chose how to exit
                 reporter(type(error), error, None)
                 if not failing:
                     _exit_failed()

@@ -1,10 +1,11 @@
 """An open world on one rank: its job, its threads and its hooks in torch."""
 
 import contextlib
+import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -12,17 +13,19 @@ import torch.distributed as dist
 from pglife._core import blame, keys, leaving, life
 from pglife._core.job import Job
 from pglife._core.scope import Phase, Plan, Scope
-from pglife._errors import UsageError
+from pglife._errors import StageError, UsageError
 from pglife._monitor.liveness import Liveness
 from pglife._monitor.sampler import Sampler
+from pglife._monitor.stop_signals import StopSignals, is_main_thread
 from pglife._monitor.watcher import Watcher
 from pglife._rendezvous import records
 from pglife._rendezvous.attempt import Session
+from pglife._resume.locks import Locks
 from pglife._runtime import support
 from pglife._runtime.disposal import Disposal
 from pglife._runtime.factory import Factory
 from pglife._runtime.hardware import Hardware
-from pglife._runtime.options import WorldOptions
+from pglife._runtime.options import Request, WorldOptions
 from pglife._runtime.owned import innermost_stage
 from pglife._runtime.stage_groups import Services
 from pglife._runtime.system import RealThreads, symptom_of
@@ -30,9 +33,11 @@ from pglife._runtime.timeline import Timeline
 from pglife._runtime.world_groups import WorldGroups
 from pglife._store.connection import show_address
 from pglife._text import shown
-from pglife._torch import recorder, registry, threads, wrappers
+from pglife._torch import recorder, registry, saves, threads, wrappers
 from pglife._torch.patches import Patches
 from pglife._torch.traffic import Traffic
+
+logger = logging.getLogger("pglife")
 
 
 def job_of(session: Session, grace: float) -> Job:
@@ -63,6 +68,7 @@ class Runtime:
         )
         factory = Factory(job, hardware, disposal, session.store.address)
         self.services = Services(job, hardware, factory, disposal, self._hear_signals)
+        self.stop_signals, self.locks = StopSignals(job), Locks(job.key)
         self.on_adopted_destroy: Callable[[], None] = lambda: None
         self._timeline: Timeline | None = None
         self._resources, self._after_fork = contextlib.ExitStack(), contextlib.ExitStack()
@@ -113,6 +119,7 @@ class Runtime:
 
     def _start_threads(self) -> None:
         job, factory = self.job, self.services.factory
+        saves.await_earlier()
         recorder.start_recorder()
         traffic = Traffic(job.check, job.grace)
         patches = Patches(
@@ -127,11 +134,16 @@ class Runtime:
         self._resources.callback(traffic.end_launches)
         self._resources.push(self._after_fork)
         self._after_fork.callback(patches.remove)
+        self._after_fork.callback(self.stop_signals.close)
+        self._after_fork.callback(self.locks.close)
+        patches.protect_saves(
+            lambda: innermost_stage(job)[1].background, self.stop_signals.survived
+        )
         sampler = Sampler(job, traffic, self._advice)
-        self.liveness = Liveness(job, self.session, sampler)
+        self.liveness = Liveness(job, self.session, sampler, self.stop_signals)
         self._after_fork.callback(self.liveness.close)
         self._resources.callback(self.liveness.stop)
-        self.watcher = Watcher(job, self.session.store, sampler)
+        self.watcher = Watcher(job, self.session.store, sampler, self.liveness.launcher)
 
     def _close(self, settled: bool) -> None:
         job, disposal, self.is_open = self.job, self.services.disposal, False
@@ -184,7 +196,7 @@ class Runtime:
             )
 
     def leave(
-        self, scope: Scope, error: BaseException | None, commit: life.Commit | None = None
+        self, scope: Scope, error: BaseException | None, commits: Sequence[life.Commit] = ()
     ) -> bool:
         """As ``life.leave``, after closing what is open inside, which only an error may do."""
         job, request = self.job, scope.plan.request
@@ -204,7 +216,7 @@ class Runtime:
             for inner in reversed(job.stack[job.stack.index(scope) + 1 :]):
                 with contextlib.suppress(Exception):
                     life.leave(job, inner, error)
-            return life.leave(job, scope, error, commit)
+            return life.leave(job, scope, error, commits)
         finally:
             del error  # which would make a cycle with its traceback
 
@@ -217,6 +229,22 @@ class Runtime:
 
     def _hear_signals(self) -> None:
         self.liveness.wakeup.install()
+
+    def prepare_for(self, request: Request) -> None:
+        """Before a stage's entry."""
+        if is_main_thread():
+            self.stop_signals.add(request.signals)
+        elif request.stop_on:
+            raise UsageError(
+                f"{request.describe()} was opened on a thread, and Python lets only the main one "
+                "handle signals. Open it there, or leave stop_on out."
+            )
+        elif request.signals and self.job.rank == 0:
+            message = "pglife: stage %s is not on the main thread, so no signal can stop it."
+            logger.warning(message, shown(request.name))
+        if request.kind != "group":  # a save's thread needs torch's tables to stay as they are
+            with contextlib.suppress(StageError):  # the entry raises it
+                innermost_stage(self.job)[1].background.finish_saves()
 
     def _advice(self) -> str:
         groups = self.job.scopes[-1].groups

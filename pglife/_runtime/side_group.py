@@ -33,6 +33,13 @@ class SideGroup(OwnedGroups):
             ranks = request.ranks and list(request.ranks)
             self.group = dist.new_group(ranks, timeout=timeout, backend=request.backend)
 
+    def drain(self) -> None:
+        self._owner.background.finish_saves(self.group)
+        super().drain()
+
+    def await_background(self) -> None:
+        self._owner.background.linger_on(self.group)
+
     def release_wrappers(self) -> None:
         for wrapper in self._owner.wrappers:
             if getattr(wrapper, "process_group", None) is self.group:

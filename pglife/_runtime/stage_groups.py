@@ -17,7 +17,7 @@ from pglife._runtime.hardware import Hardware
 from pglife._runtime.options import Request
 from pglife._runtime.owned import DefaultGroups, innermost_stage
 from pglife._text import one_line, shown
-from pglife._torch import caches, recorder, registry, wrappers
+from pglife._torch import caches, recorder, registry, saves, wrappers
 from pglife._torch.environment import environment
 from pglife._torch.lanes import FollowedGroup
 
@@ -73,6 +73,7 @@ class StageGroups(DefaultGroups):
         self._become_default(scope, reuse=reuse)
         self._reset_torch()
         self._tell_libraries()
+        self.undo.enter_context(saves.own_helper())
 
     def _become_default(self, scope: Scope, *, reuse: bool) -> None:
         services, plan = self._services, self._plan

@@ -12,7 +12,7 @@ from types import TracebackType
 
 from pglife._core.job import Job
 from pglife._diagnostics.failure import cause_of
-from pglife._errors import StageError
+from pglife._errors import ResumeError, StageError
 from pglife._rendezvous.process import start_of
 from pglife._torch import frames
 
@@ -64,6 +64,8 @@ class Reporter:
         if cause and isinstance(error, StageError) and cause.reporter != job.rank:
             name = type(error).__name__
             text.write(f"pglife.{name}: {cause.headline} (rank {cause.reporter} has the report)\n")
+        elif cause and isinstance(error, ResumeError) and cause.reporter != job.rank:
+            text.write(f"pglife.ResumeError: {error}\n")
         else:
             with contextlib.redirect_stderr(text):
                 self._previous(type(error), error, trace)

@@ -54,6 +54,14 @@ class WorldGroups(StageGroups):
             if group is dist.group.WORLD:
                 self.default = found
 
+    def tear_down(self) -> None:
+        if self.is_adopted:  # all else is left as it is
+            ours = self.background.close()
+            groups = self.take(lambda each: any(each.group is group for group in ours))
+            self._services.disposal.destroy(groups, self._plan.timeout)
+            self._services.disposal.free(groups)
+        super().tear_down()
+
     def abort(self, cause: str, /) -> None:
         self._services.disposal.kept.abort(cause)
         if not self.is_adopted:  # the user's groups are aborted only to end a wait

@@ -8,7 +8,7 @@ import socket
 import sys
 from typing import Any
 
-from pglife._errors import UsageError
+from pglife._errors import Stopped, UsageError
 from pglife._rendezvous.placement import Placement
 from pglife._spawn.children import Channel, join_parent
 from pglife._text import one_line
@@ -44,6 +44,9 @@ def main() -> None:
 
     try:
         result = _run(placement, channel)
+    except Stopped as stopped:
+        channel.send({"event": "done", "failure": None, "signal": stopped.signal})
+        raise
     except BaseException as error:
         who = f"{socket.gethostname()}, pid {os.getpid()}"
         cause = failure.cause_of(error) or failure.raised(error, "world", placement.rank, who)
@@ -55,6 +58,10 @@ def main() -> None:
     channel.send({"event": "done", "failure": None}, result)
 
 
+def _is_clean_exit(error: BaseException | None) -> bool:
+    return isinstance(error, SystemExit) and error.code in (None, 0)
+
+
 def _run(placement: Placement, channel: Channel) -> bytes:
     global importing_main
     channel.send({"event": "ready"})
@@ -64,7 +71,6 @@ def _run(placement: Placement, channel: Channel) -> bytes:
     importing_main = False
     function, args = pickle.loads(payload)
 
-    from pglife._core.blame import is_success
     from pglife._runtime.opening import Assignment
     from pglife._runtime.options import WorldOptions
     from pglife._runtime.process import process
@@ -75,7 +81,7 @@ def _run(placement: Placement, channel: Channel) -> bytes:
     value: Any = None
     try:
         with contextlib.ExitStack() as stack:
-            stack.push(lambda _, error, __: isinstance(error, SystemExit) and is_success(error))
+            stack.push(lambda _, error, __: _is_clean_exit(error))
             value = function(*args)
         if runtime := process.runtime:
             runtime.groups.release_wrappers()  # a live wrapper cannot be unpickled without a group

@@ -18,7 +18,7 @@ from pglife._core.ports import StoreLost
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Detail, Snapshot
-from pglife._errors import UsageError
+from pglife._errors import Stopped, UsageError
 from pglife._rendezvous.process import describe_exit
 from pglife._rendezvous.roster import Invitation
 from pglife._runtime import options
@@ -78,6 +78,8 @@ def spawn(
         children.close(patience)
     if failed := [each for each in outcomes.values() if each.failure]:
         raise _root_cause(failed)
+    if signal := max(each.signal for each in outcomes.values()):
+        raise Stopped(signal)
     return [pickle.loads(outcomes[rank].data) for rank in range(size)]
 
 
@@ -102,6 +104,7 @@ class _Outcome:
     data: bytes = b""  # the pickled result, or exception
     failure: Failure | None = None
     died: bool = False
+    signal: int = 0  # that has stopped it
 
 
 def _collect(
@@ -127,7 +130,7 @@ def _collect(
                 met.add(rank)
             else:
                 failure = message["failure"] and Failure.decode(message["failure"])
-                outcomes[rank] = _Outcome(rank, data, failure)
+                outcomes[rank] = _Outcome(rank, data, failure, signal=message.get("signal", 0))
             if (outcome := outcomes.get(rank)) and outcome.failure:
                 # Ranks that have met stop each other, and one may be writing a checkpoint.
                 wait = 0 if rank not in met else GRACE if outcome.died else 2

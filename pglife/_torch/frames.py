@@ -13,6 +13,10 @@ _DDP = os.path.join("torch", "nn", "parallel", "distributed.py")
 _SPAWN = os.path.join("torch", "multiprocessing", "spawn.py")
 _PRINTING = os.path.join("torch", "_tensor_str.py")
 _FUNCTIONAL = os.path.join("torch", "distributed", "_functional_collectives.py")
+_SAVING = (
+    os.path.join("torch", "serialization.py"),
+    os.path.join("torch", "distributed", "checkpoint", "state_dict_saver.py"),
+)
 
 # Where torch waits for a collective in C++, out of sight of the hook on Work.wait.
 _WAITING_FILES = (
@@ -105,6 +109,11 @@ def context(stack: Iterable[CodeType]) -> Context:
 def public_call(stack: Iterable[CodeType]) -> str:
     """The ``torch.distributed`` function that the stack is in, or ''."""
     return next((code.co_name for code in stack if is_c10d(code)), "")
+
+
+def is_saving(stack: Iterable[CodeType]) -> bool:
+    """Whether the stack is in ``torch.save``, or in the save of a distributed checkpoint."""
+    return any(code.co_name == "save" and code.co_filename.endswith(_SAVING) for code in stack)
 
 
 def is_transport_error(error: BaseException) -> bool:

@@ -122,7 +122,7 @@ class FollowedGroup:
         # A group that was split from a mixed one may have only some of its backends.
         self.lanes = {k: each for k, each in self.lanes.items() if each.backend} or self.lanes
         self.helpers: list[Any] = []  # the gloo groups on which lanes meet first
-        self.is_hooked = self.is_adopted = False
+        self.is_hooked = self.is_adopted = self.is_saving = False
         self.keep: object = None  # whatever must live as long as the group, such as its store
         self.before_abort: Callable[[], None] = lambda: None
         followed[id(group)] = self

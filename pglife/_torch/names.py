@@ -47,6 +47,7 @@ class Feature(enum.Enum):
     """What pglife can do without. A value completes "pglife cannot ..."."""
 
     ABORT = "end a gloo collective that is blocked, which then waits out its timeout"
+    BUCKETS = "restore DDP's buckets, so a resumed run on over two ranks may round differently"
     COMPILER = "keep its checks out of torch.compile"
     CREATION = "check new groups, or give them the stage's timeout and device"
     DTENSOR = "clear DTensor's plans, so DTensor must not be used in stages of different ranks"
@@ -57,6 +58,7 @@ class Feature(enum.Enum):
     OUTER_GROUPS = "name an outer stage's groups to functional collectives"
     PROFILER = "show stages in torch's profiler"
     PROOFS = "prove deadlocks among collectives, which end by their timeout"
+    SAVES = "wait for an async_save at a stage's exit, so pass its future to Stage.wait_for"
     STORE = "bound or interrupt its calls to a store that is frozen, or answer `pglife status`"
     UNHOOKING = "take a DDP wrapper's hooks off while something else holds its reducer"
     UNUSED = "name the parameters that got no gradient"

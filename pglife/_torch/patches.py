@@ -7,8 +7,9 @@ and before 2.14 none for a launch. So these calls are wrapped; each still runs t
 import contextlib
 import functools
 import inspect
+import multiprocessing.process
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from pglife._torch import graphs, names, registry
+from pglife._torch import graphs, names, registry, saves, workers
 from pglife._torch.compiler import untraced
 from pglife._torch.lanes import FollowedGroup, Lane, followed
 from pglife._torch.ledger import family
@@ -75,6 +76,13 @@ class Patches:
 
     def remove(self) -> None:
         self._undo.close()
+
+    def protect_saves(
+        self, owner: Callable[[], saves.Owner], survived: Callable[[], Collection[int]]
+    ) -> None:
+        """``owner`` gives the open stage, and ``survived`` the signals that workers survive."""
+        self._undo.callback(saves.follow(self._wrap, owner))
+        self._wrap(multiprocessing.process.BaseProcess, "start", workers.start, survived)
 
     def follow(self, group: FollowedGroup) -> None:
         """Add what this group needs. A job of hooked gloo groups needs nothing more."""

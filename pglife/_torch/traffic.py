@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from pglife._torch import frames
+from pglife._torch import frames, saves
 from pglife._torch.alarm import Alarm
 from pglife._torch.compiler import untraced
 from pglife._torch.lanes import FollowedGroup, Lane
@@ -115,7 +115,8 @@ class Traffic:
         return operation
 
     def check(self, lane: Lane | None) -> None:
-        self._check()
+        if threading.get_ident() not in saves.savers:
+            self._check()
         if lane is not None:
             lane.raise_fault()
 

@@ -54,8 +54,20 @@ def _is_in_bad_fork():
     return False
 
 
+_seeds = {}
+
+
 def manual_seed_all(seed):
-    """The device has no generator."""
+    """The device has no generator, and only remembers its state."""
+    _seeds.update(dict.fromkeys(range(device_count()), seed % 256))
+
+
+def get_rng_state(device):
+    return torch.tensor([_seeds.get(device.index, 0)], dtype=torch.uint8)
+
+
+def set_rng_state(state, device):
+    _seeds[device.index] = int(state)
 
 
 def get_amp_supported_dtype():

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 import pglife
 from pglife import DeadlockError, PeerFailedError, StageTimeoutError
@@ -32,6 +33,7 @@ from tests.support.accelerators import (
     on,
     outcome,
 )
+from tests.support.runs import anew, ask_to_stop, stopped
 from tests.support.training import caught, ones, total
 
 can_split = pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="needs a newer torch")
@@ -528,3 +530,40 @@ def test_a_live_graph_costs_a_warning_and_not_the_job(accelerator):
     job = accelerator.start(program, tidy=False)
     assert job.results == [2, 2]
     assert job.output.count("A graph that captured the group") == 2
+
+
+@on(OLD, NCCL)
+def test_records_and_saves_of_tensors_on_the_device(accelerator):
+    def run(seed):
+        @pglife.stage("train", resume="run")
+        def train(given):
+            s, state = pglife.current(), {"sum": torch.zeros(2, device=pglife.current().device)}
+            model = s.ddp(given)
+            for item in s.lockstep(range(4), keep={"model": model, "state": state}):
+                state["sum"] = state["sum"] + item
+                if (seed, item) == (1, 1):
+                    ask_to_stop()
+            dcp.async_save(state, checkpoint_id="own")
+            return model, state["sum"]
+
+        torch.manual_seed(seed)
+        with anew():
+            model, found = train(given := torch.nn.Linear(2, 1))
+            device = pglife.current().device
+        assert (found.device, given.weight.device, model.device_ids) == (
+            device,
+            device,
+            [device.index],
+        )
+        generator = torch.get_device_module(device).get_rng_state(device)
+        return found.cpu().tolist(), given.weight.cpu().tolist(), generator.tolist()
+
+    def program():
+        stopped(lambda: run(1))
+        return run(2), run(3)
+
+    for resumed, skipped in accelerator.run(program, tidy=False):
+        assert resumed == skipped
+        assert resumed[0] == [6, 6]
+        assert resumed[2][0] == 1
+    assert (accelerator.jobs.folder / "own/.metadata").exists()

@@ -27,6 +27,8 @@ SECOND_HOST = {"--node-rank=0": "--node-rank=1", "RANK=0": "RANK=1"}
 def commands():
     for page in PAGES:
         for block in snippets(page, "sh"):
+            if "scontrol" in block:
+                continue  # `test_preemption.py` runs it under a real SLURM
             if block.startswith("#!"):
                 yield block
             else:

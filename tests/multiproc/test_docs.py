@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import signal
 import sys
 
 import pytest
@@ -63,8 +64,14 @@ def test_the_manual_shows_the_real_report_of_each_mistake(jobs, path):
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_distil(jobs, size):
-    job = jobs.start(script(ROOT / "examples/distil.py"), size, tidy=False)
-    job.follow(f"{name}: epoch {n}/" for name in ("teacher", "student") for n in (10, 20, 30))
+    milestones = [f"{name}: epoch {n}/" for name in ("teacher", "student") for n in (10, 20, 30)]
+    program = script(ROOT / "examples/distil.py", *["run"] * (size == 1))
+    if size == 1:  # with a folder, and Ctrl-C in the second stage
+        (first,) = jobs.start(program, 1, tidy=False).follow(milestones[:4])
+        first.signal(signal.SIGINT)
+        assert first.wait() == 130, first.output
+        milestones = ["'teacher' is skipped", "'student' goes on from step", milestones[-1]]
+    job = jobs.start(program, size, tidy=False).follow(milestones)
     assert job.results == [None] * size
     accuracies = re.findall(r"(teacher|student): held-out accuracy ([\d.]+)%", job.output)
     assert [(name, float(each) >= 95) for name, each in accuracies] == [

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import random
 import signal
 import time
 import weakref
@@ -13,6 +14,7 @@ import torch.multiprocessing
 
 import pglife
 from pglife._cli import inquiry
+from pglife._rendezvous.attempt import NotYet
 from pglife._rendezvous.attempt import Rendezvous
 from tests.support import leaks, training
 from tests.support.jobs import Job, by_hand, free_port, stranger
@@ -153,5 +155,18 @@ def test_a_rank_that_had_to_try_again_keeps_nothing_of_its_caller(jobs):
         else:
             Rendezvous._log = lambda *_: Path("refused").touch()
         return train()() is None
+
+    assert jobs.run(program) == [True, True]
+
+
+def test_to_meet_leaves_the_users_random_state_alone(jobs):
+    def program():
+        if os.environ["RANK"] == "0":
+            leaks.until(Path("refused").exists, "a try that fails")
+        else:
+            NotYet.__init__ = lambda *_, **__: Path("refused").touch()
+        before = random.getstate()
+        with pglife.stage("a"):
+            return random.getstate() == before
 
     assert jobs.run(program) == [True, True]

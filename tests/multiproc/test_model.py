@@ -240,6 +240,7 @@ def test_a_group_made_after_the_abort_is_aborted_too(accelerator):
         # As when a failure comes while the next group is being made.
         runtime_here().job.scopes[-1].groups.abort("")
         aborted.append(leaks.until(backend_of(dist.new_group()).is_aborted, "the abort", 30))
+        s.barrier()  # or a peer would hear of the failure before it had made the group
         raise ValueError  # a stage whose groups were aborted cannot count on success
 
     assert accelerator.run(lambda: outcome(in_stage(body)) and aborted) == [[True]] * 2

@@ -6,7 +6,8 @@ import contextlib
 from greenlet import GreenletExit
 
 from pglife._diagnostics.failure import chain
-from pglife._errors import StageError
+from pglife._errors import StageError, Stopped
+from tests.sim.disk import Disk
 from tests.sim.groups import Wires
 from tests.sim.rank import GRACE, Boom, Rank
 from tests.sim.scheduler import Scheduler, Violation
@@ -20,7 +21,7 @@ class FromAHandler(Exception):
     pass
 
 
-CAUGHT = StageError, Boom, FromAHandler, KeyboardInterrupt
+CAUGHT = StageError, Boom, FromAHandler, KeyboardInterrupt, Stopped
 RAISED = {
     "raise": Boom,
     "ctrl-c": KeyboardInterrupt,
@@ -33,6 +34,7 @@ class Cluster:
     def __init__(self, scenario, size, schedule):
         self.scenario, self.size, self.has_launcher = scenario, size, schedule.has_launcher
         self.scheduler, self.server = Scheduler(schedule, self._inject), Server()
+        self.disk = Disk(self.scheduler, size)
         self.wires = collections.defaultdict(Wires)
         self.ranks = [Rank(self, rank) for rank in range(size)]
         self.fault, self.faulty, self.error = None, None, None
@@ -168,7 +170,9 @@ class Cluster:
         if self.fault != "handler-exits" and not self._was_struck_outside_the_scenario():
             nexts = [each for (_, name), each in calls.items() if name == "next"]
             errors = [outcome.error for each in nexts for outcome in each.values()]
-            _require(errors == [None] * self.size, f"the next stage does not work: {errors}")
+            expected = Stopped if self.ranks[0].job.has_stopped else type(None)
+            is_right = list(map(type, errors)) == [expected] * self.size
+            _require(is_right, f"the next stage does not work: {errors}")
 
     def _was_struck_outside_the_scenario(self):
         outcomes = self.ranks[self.faulty].outcomes.items() if self.error else ()
@@ -183,7 +187,8 @@ def _check_agreement(name, outcomes):
             _require(cause, f"{name} failed, and a rank raised {outcome.error!r}")
             return len(outcome.scopes), cause.token, cause.headline
         _require(not isinstance(outcome.error, CAUGHT[:2]), f"{name} succeeded, and one raised")
-        return len(outcome.scopes), "succeeded"
+        is_stopped = isinstance(outcome.error, Stopped) or scope.verdict.signal
+        return len(outcome.scopes), "was stopped" if is_stopped else "succeeded"
 
     found = {rank: summary(outcome) for rank, outcome in outcomes.items()}
     _require(len(set(found.values())) == 1, f"the ranks disagree on {name}: {found}")

@@ -70,6 +70,7 @@ class Groups:
         self._rank, self._plan, self._reuse = rank, plan, reuse
         self.group, self.may_be_kept = None, True
         self._is_aborted, self._aborts = False, []
+        self.writer = None  # the thread that is writing a record
 
     def kept(self):
         if not self._reuse:
@@ -106,6 +107,19 @@ class Groups:
 
     def drain(self):
         self._rank.scheduler.step()
+        self.await_record()
+
+    def await_record(self):
+        scheduler, job = self._rank.scheduler, self._rank.job
+        if self.writer:
+            with job.waiting("saving"):
+                scheduler.block(lambda: self.writer not in scheduler.tasks or job.failure)
+        job.check()
+
+    def await_background(self):
+        if (writer := self.writer) and writer in self._rank.scheduler.tasks:
+            scheduler = self._rank.scheduler
+            scheduler.block(lambda: writer not in scheduler.tasks, self._rank.job.grace)
 
     def tear_down(self):
         rank, group, self.group = self._rank, self.group, None
@@ -152,7 +166,7 @@ class Groups:
     def _abort(self):
         if group := self.group:
             group.is_broken = True
-            steps = lambda: (group.before_abort(), group.close())  # noqa: E731
+            steps = lambda: (group.before_abort(), self.await_background(), group.close())  # noqa: E731
             self._aborts.append(self._rank.scheduler.spawn(self._rank, "abort", steps))
 
     def await_abort(self, seconds):

@@ -5,15 +5,27 @@ import math
 
 import attrs
 
-from pglife._core import cuts, keys, leaving, life, ops, steps, supervision, survey
+from pglife._core import (
+    cuts,
+    keys,
+    leaving,
+    life,
+    ops,
+    pacing,
+    steps,
+    stopping,
+    supervision,
+    survey,
+)
 from pglife._core.job import BRIEFLY, Job
-from pglife._core.loop import RAN_OUT, Loop
+from pglife._core.loop import Loop
 from pglife._core.scope import Phase, Plan
 from pglife._core.share import Share
 from pglife._diagnostics import failure
 from pglife._diagnostics.snapshot import Detail, Snapshot, Stance
 from pglife._errors import StageError
 from pglife._text import to_json
+from tests.sim.disk import Shelf
 from tests.sim.groups import Groups, symptom_of
 from tests.sim.scheduler import Event, Lock, Process
 from tests.sim.store import Client
@@ -197,8 +209,8 @@ class Rank(Process):
 
         return self._run(plan, body, **options)
 
-    def _run(self, plan, body, *, reuse=False, unpack=None):
-        """With ``unpack``, the stage shares its result."""
+    def _run(self, plan, body, *, reuse=False, unpack=None, resume=False):
+        """With ``unpack``, the stage shares its result. With ``resume`` it uses the disk."""
         job, outcome = self.job, Outcome()
 
         def planned(attempt):
@@ -209,11 +221,13 @@ class Rank(Process):
             if attempt == 1:
                 self.outcomes[chosen.key, chosen.name] = outcome
             outcome.scopes.append(life.new_scope(job, chosen, Groups(self, chosen, reuse=reuse)))
+            if resume:
+                outcome.scopes[-1].shelf = Shelf(self, outcome.scopes[-1])
             return outcome.scopes[-1]
 
         def run(scope):
             outcome.began = scope
-            outcome.value = body(scope) if scope.plan.members else None
+            outcome.value = body(scope) if scope.plan.members and not scope.is_skipped else None
 
         def receive(data):
             self.work()
@@ -221,7 +235,7 @@ class Rank(Process):
 
         def leave(scope, error):
             share = unpack and Share(lambda: memoryview(outcome.value), receive, error is not None)
-            return life.leave(job, scope, error, share)
+            return life.leave(job, scope, error, list(filter(None, [scope.shelf, share])))
 
         try:
             life.run(lambda attempt: life.open_scope(job, lambda: planned(attempt)), run, leave)
@@ -238,14 +252,37 @@ class Rank(Process):
     def barrier(self, scope):
         steps.barrier(self.job, scope, None, scope.plan.timeout)
 
-    def lockstep(self, scope, items, body, stop_at=None):
+    def lockstep(self, scope, items, body, stop_at=None, source=None):
         """Returns the number of steps. At ``stop_at`` this rank leaves by a ``break``."""
         steps.shortest(self.job, scope, items)
-        loop = Loop(self.job, scope)
-        while loop.steps < items and loop.advance():
+        loop, source = Loop(self.job, scope), source or Items(self, items)
+        while pacing.step(self.job, loop, source):
+            source.done += 1
             body()
-            if loop.steps == stop_at:
+            if source.done == stop_at:
                 loop.leave()
-                return loop.steps
-        loop.stop(RAN_OUT)
-        return loop.steps
+                break
+        return source.done
+
+    def hear_sigterm(self):
+        self.job.ask_to_stop(15)
+        self.alert()
+
+
+class Items:
+    """The core's ``Source``, over so many items."""
+
+    can_put_back, ends_together = True, False
+
+    def __init__(self, rank, count):
+        self.rank, self.count, self.fetched, self.done = rank, count, 0, 0
+
+    def fetch(self):
+        self.fetched += 1
+        return self.fetched <= self.count
+
+    def wishes(self):
+        return stopping.wish(self.rank.job)
+
+    def act(self, words, *, now):
+        pass

@@ -4,7 +4,8 @@ import contextlib
 
 import attrs
 
-from pglife._errors import PeerFailedError, StageError, StageTimeoutError
+from pglife._errors import PeerFailedError, StageError, StageTimeoutError, Stopped
+from tests.sim.disk import FINISHED
 from tests.sim.rank import Boom
 from tests.sim.scheduler import Violation
 
@@ -199,3 +200,58 @@ def late_for_a_group(rank, root):
         rank.stage("group", train, group_limit=(2, scope.plan.members))
 
     return failure_of(lambda: rank.stage("a", body))
+
+
+def stop_of(run):
+    try:
+        run()
+    except Stopped as stopped:
+        return stopped.code
+    return None
+
+
+@scenario(gives=143, seconds=1)
+def stop(rank, root):
+    """The signal finds a rank that is no member, or with two ranks the only one that is none."""
+
+    def body(scope):
+        rank.lockstep(scope, 50, lambda: rank.work(0.01))
+        if not rank.cluster.fault:
+            rank.scheduler.violate("the members were never stopped")
+
+    if is_last(rank):
+        rank.scheduler.timers.append((rank.scheduler.now + 0.015, rank.hear_sigterm))
+    return stop_of(lambda: rank.stage("a", body, ranks=range(rank.job.size - 1)))
+
+
+@scenario(gives=(143, True))
+def stop_and_save(rank, root):
+    """To fetch moves the loader, so the stop waits for a step at which no rank has done so."""
+
+    def body(scope):
+        source = scope.shelf.keep(9, can_put_back=False, save_at=None)
+        rank.lockstep(scope, 9, lambda: is_last(rank) and rank.hear_sigterm(), source=source)
+
+    code = stop_of(lambda: rank.stage("a", body, resume=True))
+    if code and not rank.cluster.fault and list(rank.cluster.disk.records) != [1]:
+        rank.scheduler.violate("a rank has left before the record was whole")
+    return code, bool(rank.cluster.disk.records)
+
+
+@scenario(gives=["ran", "skipped"])
+def resume(rank, root):
+    """A periodic save, one at the loop's end, the finished record, and a call that finds it."""
+    ran = []
+
+    def body(scope):
+        ran[-1] = "ran"
+        source = scope.shelf.keep(2 + rank.rank, can_put_back=True, save_at=1)
+        if rank.lockstep(scope, 2, rank.work, source=source) != 2:
+            rank.scheduler.violate("the loop has lost its place")
+
+    for name in ("a", "again"):
+        ran.append("skipped")
+        rank.stage(name, body, resume=True)
+        if rank.cluster.disk.newest != FINISHED and not rank.cluster.fault:
+            rank.scheduler.violate("the stage has succeeded, and has no record")
+    return ran

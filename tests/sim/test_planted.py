@@ -7,7 +7,18 @@ from typing import NamedTuple
 
 import pytest
 
-from pglife._core import barrier, blame, cuts, entry, leaving, life, share
+from pglife._core import (
+    barrier,
+    blame,
+    cuts,
+    entry,
+    leaving,
+    life,
+    pacing,
+    records,
+    share,
+    stopping,
+)
 from pglife._core.connecting import Connecting
 from pglife._core.job import Job
 from pglife._core.loop import Loop
@@ -164,6 +175,36 @@ OTHERS = {
     ),
     "a held exception is dropped": Bug(
         life._last_word, "is None:\n", "is None or True:\n", "stage", "swallowed", fault="ctrl-c"
+    ),
+    "a record has its name before every share is written": Bug(
+        records.write,
+        "draft.write(shares[0]), *map(draft.receive, others)]",
+        "draft.write(shares[0])]",
+        "resume",
+        "not whole",
+    ),
+    "a record is named before it is sealed": Bug(
+        records.write,
+        "draft.seal(",
+        "draft.publish() or draft.seal(",
+        "resume",
+        "not whole|KeyError",
+    ),
+    "the last record goes before the next is whole": Bug(
+        records.write, "    try:\n", "    try:\n        draft.prune()\n", "resume", "has been lost"
+    ),
+    "a save follows a fetch that cannot be put back": Bug(
+        pacing.step, "news.WAIT * is_late", "''", "stop_and_save", "not whole"
+    ),
+    "a request to stop stays on its rank": Bug(
+        stopping.learn, "if request:", "if False:", "stop", "never stopped"
+    ),
+    "non-members are not told of a stop": Bug(
+        life._finish,
+        "leaving.vote(job, scope, stop)",
+        "leaving.vote(job, scope, ())",
+        "stop",
+        "disagree",
     ),
     "a stage is not torn down": Bug(
         life._tear_down, "groups.tear_down()", "pass", "stage", "has left a group"

@@ -77,9 +77,14 @@ def by_hand(rank, size, port, host="127.0.0.1"):
     return {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": host, "MASTER_PORT": port}
 
 
-def script(path):
+def script(path, *arguments):
     """A program that runs the file as ``__main__``."""
-    return lambda: runpy.run_path(str(path), run_name="__main__") and None
+
+    def program():
+        sys.argv[1:] = arguments
+        runpy.run_path(str(path), run_name="__main__")
+
+    return program
 
 
 def torchrun(size, *arguments):

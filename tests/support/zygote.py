@@ -69,8 +69,10 @@ def run(order):
 
 if __name__ == "__main__":
     sys.modules["triton"] = None  # which would report at exit that the frozen objects have leaked
-    for name in ("_dynamo", "distributed.nn.functional", "utils.flop_counter"):
+    for name in ("_dynamo", "utils.flop_counter"):
         importlib.import_module(f"torch.{name}")
+    for name in ("nn.functional", "checkpoint", "fsdp", "optim"):
+        importlib.import_module(f"torch.distributed.{name}")
     for name in ("cloudpickle", "pytest"):
         importlib.import_module(name)
     for name in sys.argv[1:]:

@@ -1,6 +1,9 @@
 """A user's code, which is only type-checked. mypy fails on an ignore that is not needed."""
 
+import signal
+from concurrent.futures import Future
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -71,3 +74,11 @@ def mistakes() -> None:
     pglife.stage("a", timeout="10m")  # type: ignore[call-overload]
     pglife.stage("a", [0])  # type: ignore[call-overload]
     pglife.world(retries=1)  # type: ignore[call-arg]
+
+
+@pglife.stage("resumed", resume=Path("runs"), version=2, stop_on=[signal.SIGTERM, "USR1"])
+def resumed(future: Future[int]) -> None:
+    stage = pglife.current()
+    assert_type(stage.wait_for(future), Future[int])
+    loop = stage.lockstep(["a"], keep={"log": []}, save_every=60)
+    assert_type((loop.index, next(loop)), tuple[int, str])

@@ -1,0 +1,62 @@
+"""What happens between two steps of a lockstep loop: fetch an item, meet, and save or stop.
+
+A member usually fetches first, so that one meeting shows that all have an item. But a record must
+hold the state from before the fetch. So a member that wants to save or stop meets without one, and
+if another has fetched already and cannot put its item back, all act one step later.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from pglife._core import news, stopping
+from pglife._core.job import Job
+from pglife._core.loop import RAN_OUT, Loop
+
+
+class Source(Protocol):
+    """One member's side of the loop."""
+
+    can_put_back: bool  # to fetch changes nothing that a record holds, or that the user saves
+    ends_together: bool  # its end is saved, so all must know that none has left by a `break`
+
+    def fetch(self) -> bool:
+        """Whether there is an item."""
+
+    def wishes(self) -> Sequence[str]:
+        """Its news: a stop or a save, and whether that has to wait."""
+
+    def act(self, words: news.News, *, now: bool) -> None:
+        """The members have agreed on these, for this step or for the next that allows it."""
+
+
+def step(job: Job, loop: Loop, source: Source) -> bool:
+    """Whether every member has an item for the next step. Raises ``Stopped`` on all, or on none."""
+    wishes = source.wishes()
+    has_item = None if wishes else source.fetch()
+    is_late = has_item is not None and not source.can_put_back
+    if has_item is None or has_item:
+        words = loop.advance(wishes or source.wishes(), news.WAIT * is_late)
+        if words == frozenset():
+            return True
+        if words and news.END not in words:
+            job.ask_to_stop(signal := news.signal_in(words))
+            source.act(words, now=news.WAIT not in words)
+            if signal and news.WAIT not in words:
+                loop.stop("was stopped")
+                raise stopping.stopped(job, signal)
+        else:
+            if has_item is None:
+                source.fetch()  # as in a run with no news, since it may draw random numbers
+            return _end(loop, source, words)
+    if source.fetch() if has_item is None else has_item:
+        words = loop.advance()
+        return words == frozenset() or _end(loop, source, words)
+    return _end(loop, source, loop.advance([news.END]) if source.ends_together else None)
+
+
+def _end(loop: Loop, source: Source, words: news.News | None) -> bool:
+    loop.stop(RAN_OUT)
+    if words:
+        loop.has_run_out = True
+        source.act(frozenset([news.END]), now=True)
+    return False

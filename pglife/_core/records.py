@@ -1,0 +1,50 @@
+"""How ranks agree on what earlier runs have left, and how they leave a record themselves."""
+
+from pglife._core import entry
+from pglife._core.barrier import digest_of
+from pglife._core.job import Job
+from pglife._core.ports import Draft, Shelf
+from pglife._core.scope import Scope
+
+
+def consult(job: Job, scope: Scope, shelf: Shelf) -> bool:
+    """At the entry, before the ranks connect. One rank decides for all whether to skip."""
+
+    def pool(name: str, offer: str) -> str:
+        # A lock may have to be waited for, and a record read through.
+        return entry.pool(job, scope, name, offer, _distinct, at_least=job.grace)
+
+    history = digest_of(pool("history", shelf.history()))
+    is_first = job.rank in scope.plan.members[:1]
+    skips = shelf.inspect(pool("finding", shelf.look(history) if is_first else ""))
+    pool("inspected", "")
+    return skips
+
+
+def _distinct(offers: dict[int, str]) -> str:
+    """The same for any number of ranks that offer the same."""
+    return " ".join(sorted(set(offers.values()) - {""}))
+
+
+def write(draft: Draft, member: int, size: int) -> None:
+    """A record gets its name only once every share is on the disk, and the last stays until then.
+
+    It needs no store, so a save in flight outlives a failure, and the launcher too.
+    """
+    if member:
+        draft.send(0, draft.plan())
+        draft.send(0, draft.write(draft.receive(0)))
+        draft.receive(0)
+        return
+    others = range(1, size)
+    try:
+        shares = draft.divide([draft.plan(), *map(draft.receive, others)])
+        for other in others:
+            draft.send(other, shares[other])
+        draft.seal([draft.write(shares[0]), *map(draft.receive, others)])
+        draft.publish()
+    finally:
+        draft.discard()
+    draft.prune()
+    for other in others:
+        draft.send(other, b"whole")

@@ -1,0 +1,1 @@
+"""Records on disk: what they are called, what they hold, and how that gets there and back."""

@@ -1,0 +1,107 @@
+"""A record as it is written, by DCP's own planner and writer.
+
+``dcp.save`` would run these same steps, but it needs NumPy and torch's tables of groups.
+"""
+
+import collections
+import functools
+import json
+import pickle
+import shutil
+import time
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+from pglife._resume import records, snapshot
+from pglife._resume.records import Record
+from pglife._text import pack_ranks
+from pglife._torch import tensors
+
+
+class Draft:
+    """The core's ``Draft``. It is made on the user's thread, and then used on one other."""
+
+    def __init__(
+        self,
+        path: Path,
+        name: str,
+        record: Record | None,  # on the first member
+        items: Mapping[str, snapshot.Item],
+        divided: Collection[str],
+        group: Any,
+    ) -> None:
+        import torch.distributed.checkpoint as dcp  # which takes a second
+
+        _hush()
+        self.path, self._name, self._record = path, name, record
+        self._items, self._divided, self._group = items, divided, group
+        self._planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+        # Every tensor is on the host already, and copying ahead would initialise a device.
+        self._writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)
+
+    def send(self, member: int, data: bytes, /) -> None:
+        for tensor in (torch.tensor([len(data)]), tensors.from_bytes(data)):
+            self._group.send([tensor], member, 0).wait()
+
+    def receive(self, member: int, /) -> bytes:
+        self._group.recv([size := torch.tensor([0])], member, 0).wait()
+        self._group.recv([data := torch.empty(int(size), dtype=torch.uint8)], member, 0).wait()
+        return tensors.to_bytes(data)
+
+    def plan(self) -> bytes:
+        state, self._index = snapshot.flatten(self._items, self._divided)
+        is_first = self._group.rank() == 0
+        self._planner.set_up_planner(state, self._writer.storage_meta(), is_first)
+        self._writer.set_up_storage_writer(is_first)
+        return pickle.dumps(self._writer.prepare_local_plan(self._planner.create_local_plan()))
+
+    def divide(self, plans: Sequence[bytes], /) -> Sequence[bytes]:
+        shares, self._metadata = self._planner.create_global_plan(list(map(pickle.loads, plans)))
+        return list(map(pickle.dumps, self._writer.prepare_global_plan(shares)))
+
+    def write(self, share: bytes, /) -> bytes:
+        plan = self._planner.finish_plan(pickle.loads(share))
+        results = self._writer.write_data(plan, self._planner).wait()
+        names = {each.storage_data.relative_path for each in results}
+        files = {name: records.receipt_of(self.path / name) for name in names}
+        return pickle.dumps((results, json.dumps([files, self._index])))
+
+    def seal(self, receipts: Sequence[bytes], /) -> None:
+        results, texts = zip(*map(pickle.loads, receipts), strict=True)
+        assert self._record
+        self._writer.finish(self._metadata, list(results))
+        files = {".metadata": records.receipt_of(self.path / ".metadata")}
+        holders = collections.defaultdict(list)
+        for member, (own, index) in enumerate(map(json.loads, texts)):
+            files.update(own)
+            for name, (entry, likeness) in index.items():
+                holders[name, entry, likeness].append(member)
+        items = collections.defaultdict(list)
+        for (name, *rest), members in holders.items():
+            items[name].append([pack_ranks(members), *rest])
+        whole = attrs.evolve(self._record, files=files, items=dict(items), written=time.time())
+        records.seal(self.path, whole)
+
+    def publish(self) -> None:
+        records.publish(self.path, self._name)
+
+    def prune(self) -> None:
+        records.prune(self.path.parent, self._name)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def close(self) -> None:
+        """An exception's frames may keep this, and must not keep the group or the copies."""
+        vars(self).clear()
+
+
+@functools.cache
+def _hush() -> None:
+    """The writer of torch 2.8 warns of a call that it makes itself."""
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated", module=r".*\.checkpoint\.")

@@ -1,0 +1,188 @@
+"""Digests of a stage's arguments. They are the same in every process, whatever its hash seed.
+
+Plain data counts by value, tensors and arrays by content, and all else by type and structure.
+"""
+
+import argparse
+import dataclasses
+import datetime
+import decimal
+import enum
+import functools
+import hashlib
+import inspect
+import numbers
+import os
+import types
+import uuid
+from collections.abc import Iterable, Mapping, MutableSequence, Set
+from typing import Any
+
+import attrs
+import torch
+from torch.utils import data
+
+from pglife._errors import UsageError
+from pglife._text import shown
+from pglife._torch import tensors
+
+_ATOMS = {type(None), bool, int, float, complex, str, bytes}
+_PRINTED = (
+    *(range, slice, bytearray, decimal.Decimal, numbers.Number, uuid.UUID, torch.dtype),
+    *(datetime.date, datetime.time, datetime.timedelta),
+)
+_PARTS = {  # of the datasets that are only containers
+    data.TensorDataset: ("tensors",),
+    data.Subset: ("dataset", "indices"),
+    data.ConcatDataset: ("datasets",),
+    data.DataLoader: ("dataset",),
+}
+
+
+def of_plain_data(value: object, name: str) -> str:
+    walk = _Walk()
+    digest = walk.digest(value)
+    if walk.others:
+        raise UsageError(
+            f"{name}={shown(value)} is not plain data, since it is or holds a "
+            f"{type(walk.others[0]).__name__}. Give a number, a string, or a list or dict of them."
+        )
+    return digest
+
+
+def of_argument(value: object) -> tuple[str, str]:
+    """The digest that counts, and one of what else can be seen, for the log."""
+    walk = _Walk()
+    return walk.digest(value), _hash(map(_details, walk.others))
+
+
+def structure_of(module: torch.nn.Module) -> dict[str, object]:
+    named = *module.named_parameters(), *module.named_buffers()
+    is_lazy = torch.nn.parameter.is_lazy
+    return {name: None if is_lazy(t) else (list(t.shape), str(t.dtype)) for name, t in named}
+
+
+def _hash(parts: Iterable[object]) -> str:
+    return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()[:32]
+
+
+def _name_of(thing: Any) -> str:
+    return f"{thing.__module__}.{thing.__qualname__}".replace("__mp_main__", "__main__")
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.others: list[object] = []  # whose values do not count
+        self._inside: set[int] = set()
+
+    def digest(self, value: Any) -> str:
+        if id(value) in self._inside:
+            return "itself"
+        self._inside.add(id(value))
+        try:
+            return _hash(self._parts(value))
+        finally:
+            self._inside.remove(id(value))
+
+    def _each(self, values: Iterable[object]) -> list[object]:
+        return [each if type(each) in _ATOMS else [self.digest(each)] for each in values]
+
+    def _unordered(self, values: Iterable[object]) -> list[str]:
+        return sorted(map(ascii, self._each(values)))
+
+    def _parts(self, value: Any) -> list[object]:
+        kind = type(value)
+        if kind in _ATOMS:
+            return [value]
+        if isinstance(value, enum.Enum):
+            return [_name_of(kind), self.digest(value.value)]
+        if isinstance(value, (str, os.PathLike)):
+            return [str.__str__(os.fsdecode(value))]
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if hasattr(kind, "__array__") and hasattr(value, "shape"):
+            return self._array(value)
+        if isinstance(value, _PRINTED):
+            return [repr(value)]
+        if hasattr(value, "load_state_dict") or kind.__module__ == "pglife":
+            return self._other(value)
+        if isinstance(value, Mapping):
+            return ["mapping", *self._unordered(value.items())]
+        if isinstance(value, Set):
+            return ["set", *self._unordered(value)]
+        if isinstance(value, (tuple, MutableSequence)):
+            return ["list", *self._each(value)]
+        if (fields := _fields_of(value)) is not None:
+            return [_name_of(kind), self.digest({n: getattr(value, n, None) for n in fields})]
+        return self._other(value)
+
+    def _tensor(self, value: torch.Tensor) -> list[object]:
+        if value.is_sparse:
+            whole = value.coalesce()
+            return [list(value.shape), *self._each([whole.indices(), whole.values()])]
+        if tensors.is_sharded(value) or not tensors.address(value):
+            return self._other(value)  # a shard would depend on the number of ranks
+        return [tensors.digest(value)]
+
+    def _array(self, value: Any) -> list[object]:
+        array, labels = value.__array__(), list(map(str, getattr(value, "columns", ())))
+        if array.dtype.hasobject:
+            return [labels, self.digest(array.tolist())]
+        rows = array.reshape(-1)
+        digest = hashlib.sha256()
+        for start in range(0, len(rows), 2**20):  # it may be mapped from a large file
+            digest.update(rows[start : start + 2**20].tobytes())
+        return [labels, str(array.dtype), array.shape, digest.hexdigest()]
+
+    def _other(self, value: Any) -> list[object]:
+        self.others.append(value)
+        parts: list[object] = [_name_of(type(value))]
+        if isinstance(value, torch.nn.Module):
+            parts.append(structure_of(value))
+        elif isinstance(value, torch.optim.Optimizer):
+            groups = ({**each, "params": len(each["params"])} for each in value.param_groups)
+            parts += self._each(groups)
+        elif isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
+            parts += [value.is_nested or list(value.shape), str(value.dtype)]
+        elif isinstance(value, functools.partial):
+            parts += self._each([value.func, value.args, value.keywords])
+        elif inspect.isroutine(value) or isinstance(value, type):
+            parts.append(_name_of(value) if getattr(value, "__module__", None) else value.__name__)
+        elif isinstance(value, data.Dataset) and hasattr(value, "__len__"):
+            parts.append(len(value))
+        names = (
+            name for kind, names in _PARTS.items() if isinstance(value, kind) for name in names
+        )
+        return parts + self._each([getattr(value, name, None) for name in names])
+
+
+def _fields_of(value: Any) -> Iterable[str] | None:
+    """Those of an object that is only a record of values."""
+    kind = type(value)
+    if dataclasses.is_dataclass(kind):
+        return [each.name for each in dataclasses.fields(kind)]
+    if attrs.has(kind):
+        return list(attrs.fields_dict(kind))
+    if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
+        return list(vars(value))
+    return getattr(kind, "model_fields", None)  # pydantic's
+
+
+def _details(value: Any) -> object:
+    if isinstance(value, torch.nn.Module):
+        return [*map(tensors.sample, value.parameters()), *map(_settings, value.modules())]
+    if isinstance(value, types.FunctionType):
+        return source_of(value)
+    return "" if isinstance(value, type) else _settings(value)
+
+
+def _settings(value: object) -> object:
+    found = getattr(value, "__dict__", {}).items()
+    return sorted((n, each) for n, each in found if type(each) in _ATOMS and str(n)[:1] != "_")
+
+
+def source_of(function: Any) -> str:
+    try:
+        return _hash([inspect.getsource(function)])
+    except (OSError, TypeError):
+        return ""

@@ -1,0 +1,300 @@
+"""Taking the state of a live object, and putting it back in place.
+
+A state is plain containers and tensors. It is loaded by its own structure, not the object's, so a
+fresh optimizer or an empty dict is filled.
+"""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from pglife._text import shown
+from pglife._torch import tensors
+
+State = dict[str, Any]
+
+
+class Misfit(Exception):
+    """The object is not like the one whose state this is."""
+
+
+@attrs.define
+class Marks:
+    """What is known of the tensors in a state, by their addresses."""
+
+    buffers: set[int] = attrs.field(factory=set)  # of models, for which the first rank's will do
+    on_host: set[int] = attrs.field(factory=set)  # their owner moves them to its device
+
+    def note_buffers(self, module: torch.nn.Module) -> None:
+        if next(module.parameters(), None) is not None:
+            self.buffers.update(filter(None, map(tensors.address, module.buffers())))
+
+
+def tensors_in(state: object, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    seen, stack = set(), [(path, state)]
+    while stack:
+        path, value = stack.pop()
+        if isinstance(value, torch.Tensor):
+            yield path, value
+        elif isinstance(value, (dict, list, tuple)) and id(value) not in seen:
+            seen.add(id(value))
+            inner = [(k, v) for k, v in entries_of(value) if isinstance(v, _SEARCHED)]
+            stack += [(f"{path}.{key}", each) for key, each in reversed(inner)]
+
+
+_SEARCHED = torch.Tensor, dict, list, tuple
+
+
+def entries_of(container: Any) -> list[tuple[Any, Any]]:
+    return list(container.items() if isinstance(container, Mapping) else enumerate(container))
+
+
+class Holder:
+    """Of anything with ``state_dict`` and ``load_state_dict``."""
+
+    kind = "object"
+    is_divided = False  # each rank has a part, and with other ranks needs parts of them all
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def capture(self, marks: Marks) -> State:
+        return {"kind": self.kind, **self._capture(marks)}
+
+    def restore(self, state: State) -> None:
+        if state["kind"] != self.kind:
+            raise Misfit(
+                f"it was of the kind {shown(state['kind'])}, and is now {shown(self.kind)}"
+            )
+        self._restore(state)
+
+    def templates(self) -> object:
+        """Live tensors, where the state has those that are laid out like them."""
+        return {}
+
+    def inner(self) -> Iterator["Holder"]:
+        yield self
+
+    def merge(self, state: State, other: State) -> None:
+        """If it is divided: add to ``state`` what this rank needs of another's."""
+
+    def _capture(self, marks: Marks) -> State:
+        return {"state": self.value.state_dict()}
+
+    def _restore(self, state: State) -> None:
+        self.value.load_state_dict(state["state"])
+
+
+class _Generator(Holder):
+    kind = "generator"
+
+    def _capture(self, marks: Marks) -> State:
+        return {"state": self.value.get_state()}
+
+    def _restore(self, state: State) -> None:
+        self.value.set_state(state["state"])
+
+
+class _Tensor(Holder):
+    kind = "tensor"
+
+    def templates(self) -> object:
+        return {"state": self.value, "gradient": self.value}
+
+    def _capture(self, marks: Marks) -> State:
+        gradient = self.value.grad if self.value.is_leaf else None
+        return {"state": self.value.detach(), "gradient": gradient}
+
+    def _restore(self, state: State) -> None:
+        if state["state"].shape != self.value.shape:
+            shapes = list(state["state"].shape), list(self.value.shape)
+            raise Misfit("its shape was {}, and is now {}".format(*shapes))
+        with torch.no_grad():
+            self.value.copy_(state["state"])
+        if self.value.is_leaf:
+            _set_gradient(self.value, state["gradient"])
+
+
+def _set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    tensor.grad = None if gradient is None else gradient.to(tensor.device, tensor.dtype)
+
+
+class _Module(Holder):
+    kind = "module"
+
+    @property
+    def _module(self) -> Any:
+        """A run may wrap it or not."""
+        return self.value.module if isinstance(self.value, DistributedDataParallel) else self.value
+
+    def templates(self) -> object:
+        module = self._module
+        return {"state": module.state_dict(), "gradients": dict(module.named_parameters())}
+
+    def _capture(self, marks: Marks) -> State:
+        module = self._module
+        state = module.state_dict()  # first, since FSDP reshards for it
+        parameters = dict(module.named_parameters())
+        gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+        marks.note_buffers(module)
+        marks.on_host.update(map(tensors.address, [*parameters.values(), *gradients.values()]))
+        return {
+            "state": state,
+            "gradients": gradients,
+            "frozen": [name for name, each in parameters.items() if not each.requires_grad],
+            "evaluating": [name for name, each in module.named_modules() if not each.training],
+            "devices": list(dict.fromkeys(each.device for each in parameters.values())),
+        }
+
+    def _restore(self, state: State) -> None:
+        module, devices = self._module, state["devices"]
+        is_on_host = all(each.device.type == "cpu" for each in module.parameters())
+        if is_on_host and len(devices) == 1 and devices[0].type != "cpu":
+            module.to(devices[0])  # as the stage that is skipped would have
+        module.load_state_dict(state["state"])
+        frozen, evaluating = set(state["frozen"]), set(state["evaluating"])
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad_(name not in frozen)
+            _set_gradient(parameter, state["gradients"].get(name))
+        for name, each in module.named_modules():
+            each.training = name not in evaluating
+
+
+class _Optimizer(Holder):
+    kind = "optimizer"
+
+    @property
+    def _parameters(self) -> list[torch.Tensor]:
+        return [each for group in self.value.param_groups for each in group["params"]]
+
+    @property
+    def _rule(self) -> str:
+        return type(self.value).__name__
+
+    def templates(self) -> object:
+        return {"state": {"state": dict(enumerate(self._parameters))}}
+
+    def _state_dict(self) -> State:
+        return self.value.state_dict()  # type: ignore[no-any-return]
+
+    def _capture(self, marks: Marks) -> State:
+        state = self._state_dict()
+        marks.on_host.update(tensors.address(each) for _, each in tensors_in(state.get("state")))
+        shapes = [list(each.shape) for each in self._parameters]
+        return {"state": state, "rule": self._rule, "shapes": shapes}
+
+    def _restore(self, state: State) -> None:
+        if state["rule"] != self._rule:
+            raise Misfit(f"it was {shown(state['rule'])}, and is now {shown(self._rule)}")
+        if state["shapes"] != [list(each.shape) for each in self._parameters]:
+            raise Misfit("it had parameters of other shapes")
+        super()._restore(state)
+
+
+class _Zero(_Optimizer):
+    """Its own ``state_dict`` needs all of the state gathered on one rank."""
+
+    is_divided = True
+
+    @property
+    def _rule(self) -> str:
+        return f"ZeRO of {type(self.value.optim).__name__}"
+
+    def _own(self) -> dict[int, torch.Tensor]:
+        own = {id(each) for group in self.value.optim.param_groups for each in group["params"]}
+        return {index: each for index, each in enumerate(self._parameters) if id(each) in own}
+
+    def _state_dict(self) -> State:
+        states = self.value.optim.state
+        own = {index: states[each] for index, each in self._own().items() if each in states}
+        return {**torch.optim.Optimizer.state_dict(self.value), "state": own}
+
+    def merge(self, state: State, other: State) -> None:
+        theirs = other["state"]["state"]
+        state["state"]["state"].update({n: theirs[n] for n in self._own().keys() & theirs.keys()})
+
+    def _restore(self, state: State) -> None:
+        whole, own = state["state"], self._own()
+        found = {index: each for index, each in whole["state"].items() if index in own}
+        super()._restore({**state, "state": {**whole, "state": found}})
+
+
+class _Container(Holder):
+    """An entry that is still the object that it was at first is restored in place."""
+
+    kind = "container"
+
+    def __init__(self, value: Any, around: frozenset[int]) -> None:
+        super().__init__(value)
+        found = ((key, holder_of(each, around | {id(value)})) for key, each in entries_of(value))
+        self._slots = {key: holder for key, holder in found if holder}
+
+    def templates(self) -> object:
+        return {"slots": {key: each.templates() for key, each in self._slots.items()}}
+
+    def inner(self) -> Iterator[Holder]:
+        yield self
+        for each in self._slots.values():
+            yield from each.inner()
+
+    def _capture(self, marks: Marks) -> State:
+        entries = dict(entries_of(self.value))
+        same = {key: each for key, each in self._slots.items() if entries.get(key) is each.value}
+        slots = {key: each.capture(marks) for key, each in same.items()}
+        entries.update(dict.fromkeys(same))
+        return {"slots": slots, "entries": entries, "is_mapping": isinstance(self.value, dict)}
+
+    def _restore(self, state: State) -> None:
+        entries = state["entries"]
+        for key, each in state["slots"].items():
+            if key in self._slots:
+                self._slots[key].restore(each)
+                entries[key] = self._slots[key].value
+            else:
+                entries[key] = _bare(key, each)
+        if isinstance(self.value, dict):
+            self.value.clear()
+            for key, each in entries.items():
+                self.value[key] = each
+        elif isinstance(self.value, list):
+            self.value[:] = entries.values()
+
+
+def _bare(key: object, state: State) -> object:
+    """The value of an entry that the container no longer begins with."""
+    if state["kind"] == _Tensor.kind:
+        return state["state"]
+    if state["kind"] != _Container.kind:
+        raise Misfit(f"it has no {state['kind']} under {shown(key)}")
+    entries = {**state["entries"], **{k: _bare(k, each) for k, each in state["slots"].items()}}
+    return entries if state["is_mapping"] else list(entries.values())
+
+
+def is_stateful(value: object) -> bool:
+    has_both = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return has_both and not isinstance(value, type)
+
+
+def holder_of(value: object, around: frozenset[int] = frozenset()) -> Holder | None:
+    """None for what cannot be changed in place."""
+    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    kinds: dict[Any, type[Holder]] = {
+        torch.nn.Module: _Module,
+        zero: _Zero,
+        torch.optim.Optimizer: _Optimizer,
+        torch.Tensor: _Tensor,
+        torch.Generator: _Generator,
+    }
+    if found := next((each for kind, each in kinds.items() if isinstance(value, kind)), None):
+        return found(value)
+    if is_stateful(value):
+        return Holder(value)
+    if isinstance(value, (dict, list)) and id(value) not in around:
+        return _Container(value, around)
+    # A tuple cannot change, but what it holds can.
+    is_open = isinstance(value, tuple) and value and all(holder_of(e, around) for e in value)
+    return _Container(value, around) if is_open else None

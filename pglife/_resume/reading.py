@@ -1,0 +1,187 @@
+"""Loading a record that has been verified. A rank reads what it needs, and waits for nobody."""
+
+import functools
+import io
+import pickle
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from pglife._errors import PglifeError
+from pglife._resume import randomness, records
+from pglife._resume.holders import Holder, Misfit, tensors_in
+from pglife._resume.records import Record
+from pglife._text import name_ranks, one_line, shown, unpack_ranks
+from pglife._torch import tensors
+
+_ANY_RANKS = "random.", "loop", "shared"  # items for which another rank's will do
+
+
+class Reader:
+    def __init__(
+        self, path: Path, record: Record, member: int, size: int, devices: Sequence[torch.device]
+    ) -> None:
+        self.path, self.record = path, record
+        self._member, self._size, self._devices = member, size, devices
+        self.is_resized = size != record.size
+
+    def require_portable(self, but: str) -> None:
+        for name in self.record.items if self.is_resized else ():
+            if not (name.startswith(_ANY_RANKS) or name == but or self._is_alike(name)):
+                remedy = f"Start the job with {self.record.size} ranks in this stage"
+                raise records.misfit(
+                    self.path,
+                    f"{shown(name)} differs between its {self.record.size} ranks, so it cannot be "
+                    f"given to {self._size}",
+                    remedy + ", give the stage share=True" * (name == "result"),
+                )
+
+    def _is_alike(self, name: str) -> bool:
+        rows = self.record.items[name]
+        members = sum(len(unpack_ranks(row[0])) for row in rows)
+        return members == self.record.size and len({row[2] for row in rows}) == 1
+
+    def _entry(self, name: str) -> str | None:
+        rows = self.record.items.get(name, [])
+        if self.is_resized and rows and not name.startswith("random."):
+            return rows[0][1]
+        own = (entry for members, entry, _ in rows if self._member in unpack_ranks(members))
+        return next(own, rows[0][1] if rows and self.is_resized and self._is_alike(name) else None)
+
+    def load(self, name: str, known: Mapping[str, object] | None = None) -> Any:
+        """None if this rank has no such item."""
+        entry = self._entry(name)
+        return self._blamed(name, self._load, entry, {}, [], known or {}) if entry else None
+
+    def random_state(self) -> dict[str, Any]:
+        """A rank that is new keeps its own, unless the ranks all had the same."""
+        found = {kind: self.load(f"random.{kind}") for kind in randomness.KINDS}
+        return {kind: each for kind, each in found.items() if each is not None}
+
+    def restore(
+        self, prefix: str, holders: Mapping[str, Holder], but: Iterable[object] = ()
+    ) -> None:
+        """Put the items with this prefix back into their objects."""
+        names = (name for name in self.record.items if name.startswith(prefix))
+        saved = sorted(name.removeprefix(prefix) for name in names if self._entry(name))
+        if saved != sorted(holders):
+            who = name_ranks([self._member])
+            how = f"{who} had {shown(saved)} then, and has {shown(sorted(holders))} now"
+            raise records.misfit(self.path, how)
+        templates = {
+            path: tensor
+            for name, holder in holders.items()
+            for path, tensor in tensors_in(holder.templates(), prefix + name)
+        }
+        sharded: Any = filter(tensors.is_sharded, templates.values())
+        meshes = list({id(each.device_mesh): each.device_mesh for each in sharded}.values())
+        skipped = set(map(id, but))
+        # Models first, since an optimizer puts its state where their parameters are.
+        for name, holder in sorted(holders.items(), key=lambda each: each[1].kind != "module"):
+            if id(holder.value) not in skipped:
+                self._blamed(name, self._restore, prefix + name, holder, templates, meshes)
+
+    def _blamed(self, name: str, call: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return call(*arguments)
+        except PglifeError:
+            raise
+        except OSError as error:
+            raise records.unusable(self.path, error) from error
+        except Exception as error:
+            why = one_line(" ".join(str(error).split()), 600).rstrip(".")
+            raise records.misfit(self.path, f"{shown(name)} cannot be loaded: {why}") from error
+
+    def _restore(self, name: str, holder: Holder, templates: Any, meshes: list[Any]) -> None:
+        state = self._load(self._entry(name), templates, meshes, {})
+        if holder.is_divided and self.is_resized:
+            for _, entry, _ in self.record.items[name][1:]:
+                holder.merge(state, self._load(entry, templates, meshes, {}))
+        holder.restore(state)
+
+    @functools.cached_property
+    def _metadata(self) -> Any:
+        import torch.distributed.checkpoint as dcp  # which takes a second
+
+        return dcp.FileSystemReader(self.path).read_metadata()
+
+    def _read(self, state: dict[str, Any]) -> None:
+        import torch.distributed.checkpoint as dcp
+
+        reader = dcp.FileSystemReader(self.path)
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+        planner.set_up_planner(state, self._metadata, True)
+        reader.set_up_storage_reader(self._metadata, True)
+        reader.read_data(reader.prepare_local_plan(planner.create_local_plan()), planner).wait()
+
+    def _load(self, entry: Any, templates: Any, meshes: list[Any], known: Mapping[str, Any]) -> Any:
+        size = self._metadata.state_dict_metadata[entry].size
+        self._read({entry: (blob := torch.empty(size, dtype=torch.uint8))})
+        table, pickled = pickle.loads(tensors.to_bytes(blob))
+        made = [self._buffer(row, templates, meshes) for row in table]
+        turns: list[dict[str, Any]] = []  # tensors with the same content have one entry
+        counts: dict[str, int] = {}
+        for row, buffer in zip(table, made, strict=True):
+            turn = counts[row["entry"]] = counts.get(row["entry"], -1) + 1
+            turns += [{}] * (turn == len(turns))
+            turns[turn][row["entry"]] = buffer
+        for state in turns:
+            self._read(state)
+        for row, buffer in zip(table, made, strict=True):
+            buffer.requires_grad_(row["requires_grad"])
+        finders: dict[str, Callable[[Any], object]] = {
+            "tensor": made.__getitem__,
+            "known": known.__getitem__,
+            "device": self._device,
+            "index": lambda place: self._device(place).index,
+            "mesh": functools.partial(_mesh, meshes),
+        }
+        return _Unpickler(pickled, finders).load()
+
+    def _device(self, place: tuple[str, int] | None) -> torch.device:
+        own = self._devices
+        return (
+            own[place[1] % len(own)] if place and own[0].type == place[0] else torch.device("cpu")
+        )
+
+    def _buffer(self, row: dict[str, Any], templates: Any, meshes: list[Any]) -> Any:
+        shape, dtype, path = row["shape"], getattr(torch, row["dtype"]), row["path"]
+        while path and path not in templates:
+            path = path.rpartition(".")[0]
+        like = templates.get(path)
+        is_like = like is not None and not is_lazy(like) and list(like.shape) == shape
+        if is_like and tensors.is_sharded(like):
+            return torch.empty_like(like, dtype=dtype)
+        if "mesh" in row and not is_like and (like is None or tensors.is_sharded(like)):
+            from torch.distributed import tensor as sharded
+
+            placements = [_placement(sharded, each) for each in row["placements"]]
+            mesh = _mesh(meshes, row["mesh"])
+            return sharded.empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
+        device = self._device(row["device"])
+        return torch.empty_strided(shape, row["stride"], dtype=dtype, device=device)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, finders: Mapping[str, Callable[[Any], object]]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._finders = finders
+
+    def persistent_load(self, name: Any) -> object:
+        return self._finders[name[0]](name[1])
+
+
+def _mesh(meshes: list[Any], wanted: tuple[object, ...]) -> Any:
+    for mesh in meshes:
+        if (mesh.ndim, mesh.mesh_dim_names) == wanted:
+            return mesh
+    raise Misfit("it holds a DTensor, and no object that is kept with it has such a mesh")
+
+
+def _placement(sharded: Any, name: int | str) -> Any:
+    if name != "Replicate" and not isinstance(name, int):
+        raise Misfit(f"it holds a DTensor placed by {name}, and no live tensor is like it")
+    return sharded.Replicate() if name == "Replicate" else sharded.Shard(name)

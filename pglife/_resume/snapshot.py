@@ -1,0 +1,182 @@
+"""A rank's values, copied to the host: for each item a pickle, and its tensors beside it.
+
+DCP takes tensors of one name for replicas, and keeps one. So a tensor's name holds the digest of
+its content: ranks share an entry exactly where they have the same bytes.
+"""
+
+import hashlib
+import io
+import pickle
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from pglife._resume.holders import Marks, tensors_in
+from pglife._resume.records import digest_of
+from pglife._text import one_line
+from pglife._torch import tensors
+from pglife._torch.wrappers import RetiredDDP
+
+PROTOCOL = 5
+
+
+class Unpicklable(Exception):
+    def __init__(self, item: str, why: str) -> None:
+        super().__init__(item, why)
+        self.item, self.why = item, why
+
+
+@attrs.frozen(kw_only=True)
+class Context:
+    devices: Sequence[torch.device]
+    size: int
+    marks: Marks = attrs.field(factory=Marks)
+    known: Mapping[int, str] = attrs.field(factory=dict)  # objects that a later run has too
+    has_meshes: bool = True  # a later run will have one for a DTensor
+    blocks: bool = True  # it may wait for a device
+
+
+@attrs.frozen
+class Item:
+    pickled: bytes
+    table: list[dict[str, Any]]  # how to make each tensor
+    copies: list[torch.Tensor]
+    lenient: set[int]  # the rows that may differ between ranks
+
+
+def take(name: str, value: object, context: Context, *, copy: bool = True) -> Item:
+    pickler = _Pickler(buffer := io.BytesIO(), name, value, context)
+    try:
+        pickler.dump(value)
+    except Exception as error:
+        raise Unpicklable(name, one_line(str(error))) from error
+    found = pickler.found if copy else []
+    copies = [each.detach().to("cpu", non_blocking=not context.blocks, copy=True) for each in found]
+    for row, each in zip(pickler.table, copies, strict=False):
+        row["stride"] = list(each.stride())
+    return Item(buffer.getvalue(), pickler.table, copies, pickler.lenient)
+
+
+@attrs.frozen
+class _Index:
+    device: torch.device
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, name: str, value: object, context: Context) -> None:
+        super().__init__(file, PROTOCOL)
+        self._name, self._context = name, context
+        self._paths = {id(each): path for path, each in tensors_in(value, name)}
+        self._rows: dict[int, int] = {}
+        self._shards = 0
+        self.found: list[torch.Tensor] = []
+        self.table: list[dict[str, Any]] = []
+        self.lenient: set[int] = set()
+
+    def persistent_id(self, value: Any) -> object:
+        if id(value) in self._context.known:
+            return "known", self._context.known[id(value)]
+        kind = type(value)
+        if kind is torch.device:
+            return None if value.type == "cpu" else ("device", self._place(value))
+        if kind is _Index:
+            return "index", self._place(value.device)
+        if kind is DeviceMesh:
+            return "mesh", _describe(value)
+        if not issubclass(kind, torch.Tensor):
+            return None
+        is_plain = kind is torch.Tensor and tensors.is_dense(value) and not vars(value)
+        if is_plain or self._is_whole(value):
+            if id(value) not in self._rows:
+                self._add(value)
+            return "tensor", self._rows[id(value)]
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.nn.Module):
+            self._context.marks.note_buffers(value)
+        if isinstance(value, RetiredDDP) and value.device_ids:
+            make, arguments, state = value.__reduce_ex__(PROTOCOL)
+            own = [_Index(torch.device(value.device_type, each)) for each in value.device_ids]
+            return make, arguments, {**state, "device_ids": own, "output_device": None}
+        if tensors.is_sharded(value):
+            layout = value.device_mesh, value.placements, value.shape, value.stride()
+            return from_local, (tensors.local(value), *layout)
+        return NotImplemented
+
+    def _is_whole(self, value: Any) -> bool:
+        """Whether the members' shards add up to it. If not, each keeps its own."""
+        if not tensors.is_sharded(value):
+            return False
+        if not self._context.has_meshes:
+            raise TypeError("a DTensor belongs to its stage, so gather it with full_tensor()")
+        is_partial = any(each.is_partial() for each in value.placements)
+        return not is_partial and value.device_mesh.size() <= self._context.size
+
+    def _place(self, device: torch.device) -> tuple[str, int]:
+        own = self._context.devices
+        return device.type, own.index(device) if device in own else 0
+
+    def _add(self, tensor: Any) -> None:
+        marks, address = self._context.marks, tensors.address(tensor)
+        is_on_host = tensor.device.type == "cpu" or address in marks.on_host
+        row = {
+            "path": self._paths.get(id(tensor), self._name),
+            "shape": list(tensor.shape),
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "device": None if is_on_host else self._place(tensor.device),
+            "requires_grad": tensor.requires_grad,
+        }
+        if tensors.is_sharded(tensor):
+            self._shards += id(tensor) not in self._paths
+            number = 0 if id(tensor) in self._paths else self._shards
+            mesh = digest_of(tensor.device_mesh.mesh.tolist(), number)[:8]
+            row |= {
+                "entry": f"{row['path']}@mesh-{mesh}",
+                "mesh": _describe(tensor.device_mesh),
+                "placements": list(map(_placement, tensor.placements)),
+            }
+        elif address in marks.buffers:
+            self.lenient.add(len(self.table))
+        self._rows[id(tensor)] = len(self.table)
+        self.found.append(tensor)
+        self.table.append(row)
+
+
+def _describe(mesh: DeviceMesh) -> tuple[object, ...]:
+    return mesh.ndim, mesh.mesh_dim_names
+
+
+def _placement(placement: Any) -> int | str:
+    return placement.dim if type(placement).__name__ == "Shard" else type(placement).__name__
+
+
+def from_local(local: torch.Tensor, mesh: Any, placements: Any, shape: Any, stride: Any) -> Any:
+    """Records name this function, so it keeps its name and its home."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
+
+
+def flatten(
+    items: Mapping[str, Item], divided: Collection[str]
+) -> tuple[dict[str, torch.Tensor], dict[str, tuple[str, str]]]:
+    """The state dict for DCP, and each item's entry and likeness. Reads every byte."""
+    state: dict[str, torch.Tensor] = {}
+    entries: dict[str, str] = {}  # by digest
+    index = {}
+    for name, item in items.items():
+        likeness = [hashlib.sha256(item.pickled).hexdigest()]
+        for number, (row, tensor) in enumerate(zip(item.table, item.copies, strict=True)):
+            digest = "" if "mesh" in row else tensors.digest(tensor)
+            if digest:
+                row["entry"] = entries.setdefault(digest, f"{row['path']}@{digest}")
+            state.setdefault(row["entry"], tensor)
+            likeness.append("" if number in item.lenient else digest)
+        blob = tensors.from_bytes(pickle.dumps((item.table, item.pickled), PROTOCOL))
+        state[entry := f"{name}@pickle-{tensors.digest(blob)}"] = blob
+        index[name] = entry, "" if name in divided else digest_of(likeness)
+    return state, index

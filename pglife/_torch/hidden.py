@@ -1,0 +1,82 @@
+"""State that torch keeps out of every ``state_dict``, and that an exact resume depends on."""
+
+import sys
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from pglife._torch import names
+from pglife._torch.names import NATIVE, Feature
+
+REDUCER = tuple(
+    f"{NATIVE}:Reducer.{name}"
+    for name in (
+        *("_rebuild_buckets", "_get_zeros_like_grad_buckets"),
+        *("prepare_for_forward", "prepare_for_backward"),
+    )
+)
+
+
+def has_live_workers(loader: Any) -> bool:
+    """A loader draws its workers' seed only when it starts them."""
+    is_persistent = getattr(loader, "persistent_workers", False)
+    return bool(is_persistent) and getattr(loader, "_iterator", None) is not None
+
+
+def holds_unreduced_gradients(module: torch.nn.Module) -> bool:
+    """Whether FSDP2 is accumulating gradients in buffers of its own."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    for state in (each._get_fsdp_state() for each in module.modules() if isinstance(each, kind)):
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for group in filter(None, groups):
+            held = [group._partial_reduce_output]
+            for each in group.fsdp_params:
+                whole = getattr(each, "_unsharded_param", None)
+                held += [each.unsharded_accumulated_grad, getattr(whole, "grad", None)]
+            if any(each is not None for each in held):
+                return True
+    return False
+
+
+def bucket_order(ddp: Any) -> list[str]:
+    """The parameters as DDP has laid them out since its first backward. All members call this.
+
+    A sum over three ranks or more rounds differently at each place in a bucket.
+    """
+    if not _is_reordered(ddp) or not names.need(Feature.BUCKETS, *REDUCER):
+        return []
+    if ddp.reducer._rebuild_buckets():  # as its next forward would
+        ddp._has_rebuilt_buckets = True
+    if not ddp._has_rebuilt_buckets:
+        return []
+    named = {id(each): name for name, each in ddp.module.named_parameters()}
+    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    return [named[id(each)] for bucket in buckets for each in bucket.parameters()]
+
+
+def restore_buckets(ddp: Any, order: list[str]) -> None:
+    """DDP lays its buckets out in the order of its first backward, so run one in that order."""
+    named = dict(ddp.module.named_parameters())
+    trained = {name for name, each in named.items() if each.requires_grad}
+    if set(order) != trained - set(ddp.parameters_to_ignore) or not _is_reordered(ddp):
+        return
+    if ddp._has_rebuilt_buckets or ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets = True
+        return
+    before = {name: named[name].grad for name in order}
+    with torch.enable_grad():
+        terms = [named[name].sum() for name in reversed(order)]  # the last made runs first
+        ddp.reducer.prepare_for_forward()
+        ddp.reducer.prepare_for_backward([])
+        for name in order:
+            named[name].grad = None
+        torch.autograd.backward(terms, list(map(torch.zeros_like, terms)))
+    for name, gradient in before.items():
+        named[name].grad = gradient
+
+
+def _is_reordered(ddp: DistributedDataParallel) -> bool:
+    is_fixed = ddp.static_graph or ddp.find_unused_parameters
+    is_own = getattr(ddp, "_use_python_reducer", False) or getattr(ddp, "reducer", None) is None
+    return not (is_fixed or is_own) and ddp.process_group.size() > 2

@@ -1,0 +1,67 @@
+"""Looking at tensors without NumPy, and without importing DTensor."""
+
+import contextlib
+import ctypes
+import hashlib
+import sys
+from typing import Any
+
+import torch
+
+_SAMPLED = 1024  # elements
+
+
+def is_sharded(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local(tensor: Any) -> torch.Tensor:
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()  # type: ignore[no-any-return]
+
+
+def address(tensor: torch.Tensor) -> int:
+    """That of its storage. 0 if there is none to read, as with FSDP's freed parameters."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        plain = local(tensor)
+        if type(plain) is torch.Tensor and is_dense(plain) and plain.untyped_storage().size():
+            return plain.untyped_storage().data_ptr()
+    return 0
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    is_odd = tensor.is_quantized or tensor.is_nested or tensor.is_meta
+    return tensor.layout == torch.strided and not is_odd
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count of the changes in place, other than through ``.data``."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+
+
+def digest(tensor: torch.Tensor) -> str:
+    """Of a dense tensor's type, shape and content."""
+    plain, found = _plain(tensor), hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    if plain.numel():
+        found.update((ctypes.c_char * plain.nbytes).from_address(plain.data_ptr()))
+    return found.hexdigest()[:32]
+
+
+def sample(tensor: torch.Tensor) -> str:
+    """A cheap digest, which training changes and a move to another device does not."""
+    if not address(tensor):
+        return ""
+    flat = local(tensor).reshape(-1)
+    return digest(flat[:: len(flat) // _SAMPLED | 1])
+
+
+def from_bytes(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    plain = _plain(tensor)
+    return ctypes.string_at(plain.data_ptr(), plain.nbytes)

@@ -1,0 +1,338 @@
+"""`lockstep(keep=...)`: a job that is stopped or killed, and run again, ends as if untouched."""
+
+import itertools
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import pglife
+from pglife import ResumeError, Stopped, UsageError
+from tests import kills
+from tests.support import pipeline
+from tests.support.runs import anew, ask_to_stop, records_in, stopped
+from tests.support.training import caught
+
+WAYS = {
+    "ddp, scaler and sampler": {},
+    "accumulation": {"accumulate": 3},
+    "fsdp": {"way": "fsdp"},
+    "fsdp with accumulation": {"way": "fsdp", "accumulate": 3},
+    "zero": {"way": "zero", "loader": "shuffle"},
+    "workers": {"loader": "workers"},
+    "persistent workers": {"loader": "persistent"},
+    "a loader's generator": {"loader": "generator"},
+    "stateful loader": {"loader": "stateful"},
+}
+
+
+def interrupted_at(stops, **options):
+    """Gives an untouched run's result, that of one that stops after those steps, and its steps."""
+    ran = []
+
+    def after_step(step):
+        ran.append(step)
+        if step in stops and dist.get_rank() == step % 2:
+            ask_to_stop()
+
+    def run(folder, after_step):
+        pipeline.seed(0)
+        with anew(), pglife.stage("train", resume=folder):
+            return pipeline.train(after_step, **options)
+
+    expected = run("whole", int)
+    for count in range(len(stops) + 1):
+        try:
+            return expected, run("stopped", after_step), ran, count
+        except Stopped:
+            pass
+    raise AssertionError("it never ends")
+
+
+@pytest.mark.parametrize("options", WAYS.values(), ids=WAYS)
+def test_a_stopped_job_ends_with_the_same_bits(jobs, options):
+    tidy = "way" not in options  # FSDP2 and ZeRO hold their groups until they are collected
+    results = jobs.run(lambda: interrupted_at({0, 3, 6}, **options), tidy=tidy)
+    for expected, found, ran, stops in results:
+        assert found == expected
+        assert ran == list(range(12))
+        assert stops >= 2
+
+
+def test_three_ranks_sum_in_the_same_order_after_a_stop(jobs):
+    for expected, found, _, _ in jobs.run(lambda: interrupted_at({0, 5}), 3):
+        assert found == expected
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_killed_job_ends_with_the_same_bits(jobs, seed):
+    expected = kills.start(jobs, "whole", 2).results
+    results, found = kills.survive(jobs, seed, 2, 3)
+    assert results == expected
+    assert found["kills"]
+
+
+def count(folder, after=lambda index: None, items=range(6), **options):
+    """A loop whose state is the list of its items."""
+    state = {}
+    with anew(), pglife.stage("count", resume=folder) as s:
+        for item in (loop := s.lockstep(items, keep={"state": state}, **options)):
+            state.setdefault("items", []).append(item)
+            after(loop.index)
+    return state["items"]
+
+
+def test_a_loop_that_has_ended_yields_nothing_and_fills_an_empty_dict(jobs):
+    def program():
+        return [(count("run", (ran := []).append), ran) for _ in range(2)]
+
+    assert jobs.run(program) == [[([*range(6)], [*range(6)]), ([*range(6)], [])]] * 2
+    assert [each["state"] for each in records_in(jobs.folder / "run")] == ["ended"]
+
+
+def test_only_the_newest_progress_stays(jobs):
+    def program():
+        most = []
+
+        def after(index):
+            pglife.current()._scope.shelf.await_record()
+            dist.barrier()
+            most.append(len(list(Path("run").glob("*/*"))))
+
+        count("run", after, range(8), save_every=1e-6)
+        return most
+
+    assert jobs.run(program) == [[0, 1, 1, 1, 1, 1, 1, 1]] * 2
+
+
+def test_a_retry_goes_on_from_the_last_record(jobs):
+    def program():
+        ran = []
+
+        @pglife.stage("train", resume="run", retries=1)
+        def train():
+            s, state = pglife.current(), {"sum": 0}
+            for item in s.lockstep(range(6), keep={"state": state}, save_every=1e-6):
+                ran.append(item)
+                s._scope.shelf.await_record()
+                s.barrier()
+                state["sum"] += item
+                if (item, s.attempt, s.rank) == (4, 1, 1):
+                    raise OSError
+            return state["sum"]
+
+        return train(), ran
+
+    assert jobs.run(program) == [(15, [0, 1, 2, 3, 4, 4, 5])] * 2
+
+
+@pytest.mark.parametrize("who", [{0}, {0, 1}])
+def test_code_after_a_break_is_not_in_the_record(jobs, who):
+    def run(fails=False):
+        state, ran = {"value": 0}, []
+        with anew(), pglife.stage("train", resume="run") as s:
+            for item in s.lockstep(range(9), keep={"state": state}):
+                state["value"] += 1
+                ran.append(item)
+                if item == 2 and s.rank in who:
+                    break
+            state["value"] *= 10
+            if fails:
+                s.barrier()
+                raise OSError
+        return state["value"], ran
+
+    def program():
+        caught(lambda: run(fails=True))
+        return run(), run()
+
+    assert jobs.run(program) == [((30, [0, 1, 2]), (30, []))] * 2
+
+
+def test_a_loop_that_gives_up_at_the_users_own_flag_has_not_ended(jobs):
+    def run(stops):
+        flag, state = [], {"steps": 0}
+        signal.signal(signal.SIGTERM, lambda *_: flag.append(1))
+
+        @pglife.stage("train", resume="run")
+        def train():
+            for item in pglife.current().lockstep(range(5), keep={"state": (own := dict(state))}):
+                own["steps"] += 1
+                if stops and item == 1:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                if flag:
+                    break
+            return own["steps"]
+
+        with anew():
+            return train()
+
+    assert jobs.run(lambda: (run(True), run(False))) == [(2, 5)] * 2
+
+
+def test_uneven_ranks_end_together_and_say_so(jobs):
+    job = jobs.start(lambda: count("run", items=range(3 + 2 * int(os.environ["RANK"]))))
+    assert job.results == [[0, 1, 2]] * 2
+    assert "rank 1 drops 2 of its batches in stage 'count', because another rank ran" in job.output
+
+
+def test_a_stage_inside_the_loop_is_skipped_at_its_own_step_and_does_not_stop(jobs):
+    def run(ran, stop_at):
+        @pglife.stage("evaluate", ranks=[0], share=True, resume="run")
+        def evaluate():
+            ran.append("evaluate")
+            return torch.rand(()).item()
+
+        scores = []
+        with anew(), pglife.stage("train", resume="run") as s:
+            torch.manual_seed(0)
+            for epoch in s.lockstep(range(3), keep={"scores": scores}):
+                if epoch == stop_at:
+                    ask_to_stop()
+                scores.append(evaluate())
+                for _ in s.lockstep(range(2)):
+                    pass
+                for _ in s.lockstep(range(2)):
+                    ran.append("second loop")
+        return scores
+
+    def program():
+        stopped(lambda: run(first, 1))
+        return run(second, None), first.count("evaluate"), second.count("evaluate")
+
+    first, second = [], []
+    (scores, *counts), other = jobs.run(program)
+    torch.manual_seed(0)
+    assert scores == other[0] == [torch.rand(()).item() for _ in range(3)]
+    assert counts == [2, 1]
+
+
+def test_entries_of_a_dict_are_restored_in_place_only_if_they_were_never_replaced(jobs):
+    def run():
+        model, average = nn.Linear(1, 1, bias=False), torch.zeros(1)
+        state = {"model": model, "average": average, "best": model.state_dict()}
+        with anew(), pglife.stage("train", resume="run") as s:
+            for item in s.lockstep(range(3), keep={"state": state}):
+                nn.init.constant_(model.weight, item)
+                average += item
+                if item == 1:
+                    state["best"] = {"weight": model.weight.detach().clone()}
+                    model.eval().requires_grad_(False)
+        flags = model.training, model.weight.requires_grad
+        return model.weight.item(), average.item(), state["best"]["weight"].item(), flags
+
+    assert jobs.run(lambda: (run(), run()), 1) == [((2, 3, 1, (False, False)),) * 2]
+
+
+@pytest.mark.parametrize(("way", "size"), [("ddp", 3), ("fsdp", 3), ("fsdp", 1), ("zero", 3)])
+def test_another_number_of_ranks_goes_on_from_the_start_of_the_epoch(jobs, way, size):
+    def program(stops):
+        def state():
+            if way == "zero":
+                optimizer.consolidate_state_dict()
+            moments = optimizer.state_dict()["state"] if s.rank == 0 or way != "zero" else {}
+            return pipeline.whole(module.state_dict()), [*map(pipeline.whole, moments.values())]
+
+        with pglife.stage("train", resume="run") as s:
+            module = pipeline.network()
+            if way == "fsdp":
+                module[1] = nn.Identity()
+            model = pipeline.fully_shard(module) if way == "fsdp" else s.ddp(module)
+            optimizer = torch.optim.Adam(model.parameters())
+            if way == "zero":
+                optimizer = pipeline.ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+            try:
+                for epoch in s.lockstep(range(3), keep={"model": model, "optimizer": optimizer}):
+                    for batch in s.lockstep(range(3)):
+                        if not stops:
+                            return epoch, batch, state()
+                        model(torch.randn(4, 6) + s.rank).sum().backward()
+                        optimizer.step()
+                        if (epoch, batch) == (1, 1):
+                            ask_to_stop()
+            except Stopped:
+                return state()
+
+    saved = jobs.run(lambda: program(True), tidy=way == "ddp")[0]
+    job = jobs.start(lambda: program(False), size, tidy=way == "ddp")
+    assert job.results[0] == (1, 0, saved)
+    assert [each[2][0] for each in job.results] == [saved[0]] * size
+    assert "had 2 ranks, so it goes on from the start of step 1" in job.output
+
+
+def test_state_that_differs_by_rank_is_kept_for_each_and_fits_no_other_number(jobs):
+    def program():
+        return count("run", items=[10 + int(os.environ["RANK"])])
+
+    assert jobs.run(program) == jobs.run(program) == [[10], [11]]
+    for error in jobs.run(lambda: caught(program), 3):
+        assert type(error) is ResumeError
+        assert "'keep.state' differs between its 2 ranks, so it cannot be given to 3" in str(error)
+
+
+def adam(width=2):
+    return torch.optim.Adam(nn.Linear(width, 1).parameters())
+
+
+@pytest.mark.parametrize(
+    ("later", "text"),
+    [
+        (lambda: {"a": nn.Linear(3, 1), "b": adam()}, "size mismatch for weight"),
+        (lambda: {"a": nn.Linear(2, 1), "b": adam(3)}, "parameters of other shapes"),
+        (lambda: {"a": nn.Linear(2, 1), "b": {}}, "kind 'optimizer', and is now 'container'"),
+        (lambda: {"a": nn.Linear(2, 1)}, "had ['a', 'b'] then, and has ['a'] now"),
+    ],
+)
+def test_objects_that_no_longer_fit(jobs, later, text):
+    def run(keep):
+        with anew(), pglife.stage("train", resume="run") as s:
+            list(s.lockstep(range(2), keep=keep))
+
+    def program():
+        run({"a": nn.Linear(2, 1), "b": adam()})
+        error = caught(lambda: run(later()))
+        run({"a": nn.Linear(2, 1), "b": adam()})
+        return error
+
+    for error in jobs.run(program):
+        assert type(error) is ResumeError
+        assert text in str(error)
+        assert "`version`" in str(error)
+        assert Path(error.path, "record.json").exists()
+
+
+def test_an_iterable_that_has_become_too_short(jobs):
+    def program():
+        stopped(lambda: count("run", lambda index: index == 3 and ask_to_stop()))
+        return str(caught(lambda: count("run", items=range(2))))
+
+    assert "it ends before step 4" in jobs.run(program, 1)[0]
+
+
+def test_mistakes_with_keep(jobs):
+    def mistake(body, resume="run"):
+        def run():
+            with pglife.stage("train", resume=resume) as s:
+                body(s)
+
+        error = caught(run)
+        assert type(error) is UsageError
+        return str(error)
+
+    def program():
+        def twice(s):
+            list(itertools.chain(loop := s.lockstep([1], keep={}), loop))
+
+        assert "Give the stage `resume`" in mistake(lambda s: s.lockstep([], keep={}), None)
+        assert "nothing to save" in mistake(lambda s: s.lockstep([], save_every=5))
+        assert "no dict with names" in mistake(lambda s: s.lockstep([], keep=[adam()]))
+        assert "keep['step'] is a int" in mistake(lambda s: s.lockstep([], keep={"step": 0}))
+        assert "'a' cannot be pickled" in mistake(lambda s: s.lockstep([], keep={"a": [lambda: 0]}))
+        assert "already has a loop" in mistake(lambda s: [s.lockstep([], keep={}) for _ in "ab"])
+        assert "a second time" in mistake(twice)
+
+    assert jobs.run(program, 1) == [None]

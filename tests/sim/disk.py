@@ -1,0 +1,152 @@
+"""A model of a run's folder, on which the real protocol looks for records and writes them."""
+
+import collections
+import contextlib
+
+from pglife._core import blame, news, records
+from pglife._core.ports import Fault
+from pglife._errors import StageError
+from tests.sim.groups import TransportError, symptom_of
+
+FINISHED = 99  # the number of a finished record, which is newer than any progress
+
+
+class Disk:
+    """Once a record has its name it is whole, and from then on there is always one."""
+
+    def __init__(self, scheduler, size):
+        self._scheduler, self._size = scheduler, size
+        self.drafts = collections.defaultdict(dict)  # each member's step, and then the seal
+        self.records, self.newest = {}, 0
+        self.mail = collections.defaultdict(collections.deque)
+
+    def check(self):
+        for files in self.records.values():
+            steps = {files.get(member) for member in range(self._size)}
+            if "seal" not in files or len(steps) != 1 or None in steps:
+                self._scheduler.violate(f"a record is not whole: {files}")
+        if max(self.records, default=0) < self.newest:
+            self._scheduler.violate("the newest record has been lost")
+        self.newest = max(self.records, default=0)
+
+
+class Draft:
+    def __init__(self, rank, scope, number, step):
+        self._rank, self._disk, self._group = rank, rank.cluster.disk, scope.groups.group
+        self._name, self._number, self._step = (scope.key, number), number, step
+
+    @contextlib.contextmanager
+    def _changing(self):
+        self._rank.scheduler.step()
+        yield self._disk.drafts
+        self._disk.check()
+
+    def send(self, member, data):
+        self._rank.scheduler.step()
+        self._disk.mail[self._name, self._rank.rank, member].append(data)
+
+    def receive(self, member):
+        rank, group = self._rank, self._group
+        box, peer = self._disk.mail[self._name, member, rank.rank], rank.cluster.ranks[member]
+
+        def is_over():
+            return box or peer.is_dead or group.wires.closed & {member, rank.rank}
+
+        has_ended = rank.scheduler.block(is_over, group.timeout)
+        if not box:
+            raise TransportError(timed_out=not has_ended)
+        return box.popleft()
+
+    def plan(self):
+        return b"plan"
+
+    def divide(self, plans):
+        return plans
+
+    def write(self, share):
+        with self._changing() as drafts:
+            drafts[self._name][self._rank.rank] = self._step
+        return b"receipt"
+
+    def seal(self, receipts):
+        with self._changing() as drafts:
+            drafts[self._name]["seal"] = True
+
+    def publish(self):
+        with self._changing() as drafts:
+            self._disk.records[self._number] = drafts.pop(self._name)
+
+    def prune(self):
+        for number in [each for each in self._disk.records if each < self._number]:
+            with self._changing():
+                self._disk.records.pop(number, None)
+
+    def discard(self):
+        with self._changing() as drafts:
+            drafts.pop(self._name, None)
+
+
+class Shelf:
+    """The core's ``Shelf`` and a ``Commit``, and with ``keep`` its ``Source``."""
+
+    ends_together = True
+
+    def __init__(self, rank, scope):
+        self._rank, self._scope, self._disk = rank, scope, rank.cluster.disk
+        self._is_due = False
+
+    def history(self):
+        return ""
+
+    def look(self, history):
+        self._rank.scheduler.step()
+        return str(self._disk.newest)
+
+    def inspect(self, finding):
+        self._rank.work()
+        self._number = int(finding)
+        record = self._disk.records.get(self._number, {})
+        self.done = self._fetched = record.get(self._rank.rank, 0)
+        return self._number == FINISHED
+
+    def keep(self, items, *, can_put_back, save_at):
+        self._items, self.can_put_back, self._save_at = items, can_put_back, save_at
+        return self
+
+    def fetch(self):
+        self._fetched += 1
+        return self._fetched <= self._items
+
+    def wishes(self):
+        self._is_due |= self._rank.rank == 0 and self.done == self._save_at
+        return news.stop(self._rank.job.asked) + [news.SAVE] * self._is_due
+
+    def act(self, words, *, now):
+        self._is_due = not now and (self._is_due or news.SAVE in words)
+        if now:
+            is_exact = self.can_put_back or news.END in words or self._fetched == self.done
+            self._write(self._number + 1, self.done if is_exact else None)
+            if news.signal_in(words):
+                self._scope.groups.await_record()
+
+    def _write(self, number, step):
+        rank, job, scope = self._rank, self._rank.job, self._scope
+        scope.groups.await_record()
+        self._number, draft = number, Draft(rank, scope, number, step)
+
+        def write():
+            try:
+                records.write(draft, rank.rank, job.size)
+            except TransportError as error:
+                with contextlib.suppress(StageError):
+                    blame.declare_fault(job, scope, Fault(error, symptom_of(error)))
+
+        scope.groups.writer = rank.scheduler.spawn(rank, "record", write)
+
+    def prepare(self, job, scope):
+        return ()
+
+    def commit(self, job, scope, words):
+        if not (scope.is_skipped or news.CUT_SHORT in words):
+            self._write(FINISHED, self.done)
+            scope.groups.await_record()

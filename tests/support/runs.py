@@ -1,0 +1,34 @@
+"""Several runs of a job in one process, and what they leave on the disk."""
+
+import contextlib
+import os
+import signal
+
+import pglife
+from pglife._cli import folder
+from pglife._resume.history import History
+from pglife._runtime.process import process
+
+
+@contextlib.contextmanager
+def anew():
+    """A world that knows of earlier ones only what a new process would: their records."""
+    process.history = History()
+    with pglife.world():
+        yield
+
+
+def ask_to_stop(number=signal.SIGTERM):
+    os.kill(os.getpid(), number)
+
+
+def stopped(run):
+    try:
+        run()
+    except pglife.Stopped as error:
+        return error
+    raise AssertionError("it was not stopped")
+
+
+def records_in(path):
+    return folder.as_data(path)["records"]
