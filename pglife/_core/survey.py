@@ -13,9 +13,9 @@ from pglife._core.scope import Scope
 from pglife._diagnostics import report
 from pglife._diagnostics.snapshot import Detail, Snapshot
 
-# Seconds that a timeout's report waits to hear where each rank is. With torch loaded, one garbage
+# Seconds that a report waits to hear where each rank is. With torch loaded, one garbage
 # collection can hold a rank's watcher for half of that.
-_FOR_A_REPORT = 0.8
+FOR_A_REPORT = 0.8
 
 
 def survey(
@@ -67,7 +67,7 @@ def expire(
     if scope.verdict or scope.failed.is_set():
         return
     with job.reaching_store(BRIEFLY):
-        found = survey(job.store, job.clock, job.key, plan.ranks, Detail.PLACE, _FOR_A_REPORT)
+        found = survey(job.store, job.clock, job.key, plan.ranks, Detail.PLACE, FOR_A_REPORT)
     failure = report.timeout(
         plan.name, cause, plan.ranks, found, missing=missing, reporter=job.rank, option=option
     )

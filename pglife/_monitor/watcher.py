@@ -184,8 +184,11 @@ class Watcher:
         self._serve(_BETWEEN_ROUNDS)
         after = self._survey(ranks, Detail.PROOF, 3)
         if not job.failure and (proof := diagnose(before, after)):
+            # A rank that was slow to answer, or to block, may be in the same place by now.
+            rest = [rank for rank in range(job.size) if rank not in after]
+            latest = self._survey(rest, Detail.STATUS, survey.FOR_A_REPORT) if rest else {}
+            failure = report.deadlock(proof, {**others, **latest, **after})
             # This rank need not be in that stage, whose ranks are stuck and so still have it open.
-            failure = report.deadlock(proof, {**others, **after})
             verdict = ops.claim(keys.verdict(proof.stage.key), failure.encode())
             job.store.call(verdict, job.notify(range(job.size)))
 

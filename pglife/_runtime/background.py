@@ -104,9 +104,9 @@ class Background:
                 finally:
                     del error, task
 
-    def finish_saves(self, group: Any = None) -> None:
-        """All of them, or those on ``group``."""
-        self._wait(lambda: self._saves(group and id(group)), lambda: None)
+    def finish_saves(self, group: int | None = None) -> None:
+        """All of them, or those on the group with this id. An exception would keep the group."""
+        self._wait(lambda: self._saves(group), lambda: None)
 
     def _saves(self, group: int | None) -> list[_Task]:
         return [each for each in list(self._tasks) if each.is_save and group in (None, each.group)]
@@ -131,12 +131,12 @@ class Background:
         finally:
             self._has_given_up = True
 
-    def linger_on(self, group: Any) -> None:
-        self._linger(functools.partial(self._saves, id(group)))
+    def linger_on(self, group: int) -> None:
+        self._linger(functools.partial(self._saves, group))
 
     def _spare(self, group: int, then: Callable[[], None]) -> None:
         """Before that group is aborted."""
-        self._linger(functools.partial(self._saves, group))
+        self.linger_on(group)
         then()
 
     def _linger(self, tasks: Callable[[], list[_Task]]) -> None:

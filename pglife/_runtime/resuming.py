@@ -168,7 +168,7 @@ class Resuming:
 
     def await_record(self) -> None:
         if self.is_writing:
-            self.groups.background.finish_saves(self.connect())
+            self.groups.background.finish_saves(id(self.connect()))
         self._job.check()
 
     def connect(self) -> Any:

@@ -34,11 +34,11 @@ class SideGroup(OwnedGroups):
             self.group = dist.new_group(ranks, timeout=timeout, backend=request.backend)
 
     def drain(self) -> None:
-        self._owner.background.finish_saves(self.group)
+        self._owner.background.finish_saves(id(self.group))
         super().drain()
 
     def await_background(self) -> None:
-        self._owner.background.linger_on(self.group)
+        self._owner.background.linger_on(id(self.group))
 
     def release_wrappers(self) -> None:
         for wrapper in self._owner.wrappers:

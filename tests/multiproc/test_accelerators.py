@@ -543,7 +543,8 @@ def test_records_and_saves_of_tensors_on_the_device(accelerator):
                 state["sum"] = state["sum"] + item
                 if (seed, item) == (1, 1):
                     ask_to_stop()
-            dcp.async_save(state, checkpoint_id="own")
+            writer = dcp.FileSystemWriter("own")  # the default group has no backend for the CPU
+            dcp.async_save({"sum": state["sum"].cpu()}, storage_writer=writer)
             return model, state["sum"]
 
         torch.manual_seed(seed)

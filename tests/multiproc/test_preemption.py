@@ -43,7 +43,9 @@ def test_an_elastic_job_comes_back_with_fewer_nodes(jobs):
     port = free_port()
 
     def node(is_host):
-        options = f"is_host={is_host},last_call_timeout=2,keep_alive_max_attempt=60"
+        options = (
+            f"is_host={is_host},last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt=10"
+        )
         flags = [
             *("--nnodes=1:2", "--nproc-per-node=1", "--max-restarts=3", "--local-addr=127.0.0.1"),
             *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf={options}"),

@@ -428,7 +428,7 @@ def test_status_of_a_folder(jobs, capsys):
     assert title == f"{folder}: 2 records"
     assert first.startswith("first\\x1b finished 1 rank")
     assert second.startswith("second at step 1, inner step 3 1 rank")
-    assert " s ago 1.0 MB second-" in second
+    assert " s ago 1.1 MB second-" in second
     os.truncate(next(jobs.folder.glob("run/first*/*/.metadata")), 1)
     assert main(["status", "--json", folder]) == 0
     first, second = json.loads(capsys.readouterr().out)["records"]

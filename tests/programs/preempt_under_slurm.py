@@ -1,6 +1,7 @@
-"""Inside the test's cluster: submits job.sh, and interrupts it in each way that SLURM has."""
+"""Inside the test's cluster: submits job.sh, signals it, and waits for its second run to end."""
 
 import subprocess
+import time
 from pathlib import Path
 
 from tests.support.leaks import until
@@ -14,14 +15,14 @@ def output():
     return "".join(each.read_text() for each in Path().glob("slurm-*.out"))
 
 
-def await_state(state):
-    until(lambda: f"JobState={state} " in ask("scontrol", "show", "job", job), output, 120)
+def state():
+    time.sleep(0.3)  # to ask without a pause would keep the controller busy
+    return ask("scontrol", "show", "job", job)
 
 
 job = ask("sbatch", "--parsable", "job.sh").strip()
 until(lambda: output().count("teacher step 5.") == 2, output, 120)
 ask("scancel", "--signal=USR1", job)
-await_state("PENDING")  # the script has asked for that
-ask("scontrol", "update", f"JobId={job}", "StartTime=now")
-await_state("COMPLETED")
+until(lambda: "JobState=COMPLETED" in state(), lambda: state() + output(), 150)
+assert "Restarts=1" in state()
 print(output())

@@ -93,7 +93,7 @@ class Shelf:
 
     def __init__(self, rank, scope):
         self._rank, self._scope, self._disk = rank, scope, rank.cluster.disk
-        self._is_due = False
+        self._is_due = self._has_ended = False
 
     def history(self):
         return ""
@@ -123,6 +123,7 @@ class Shelf:
 
     def act(self, words, *, now):
         self._is_due = not now and (self._is_due or news.SAVE in words)
+        self._has_ended = news.END in words
         if now:
             is_exact = self.can_put_back or news.END in words or self._fetched == self.done
             self._write(self._number + 1, self.done if is_exact else None)
@@ -148,5 +149,5 @@ class Shelf:
 
     def commit(self, job, scope, words):
         if not (scope.is_skipped or news.CUT_SHORT in words):
-            self._write(FINISHED, self.done)
+            self._write(FINISHED, self.done if self._has_ended else None)
             scope.groups.await_record()

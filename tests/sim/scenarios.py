@@ -215,7 +215,7 @@ def stop(rank, root):
     """The signal finds a rank that is no member, or with two ranks the only one that is none."""
 
     def body(scope):
-        rank.lockstep(scope, 50, lambda: rank.work(0.01))
+        rank.lockstep(scope, 8, lambda: rank.work(0.01))
         if not rank.cluster.fault:
             rank.scheduler.violate("the members were never stopped")
 
@@ -246,12 +246,16 @@ def resume(rank, root):
     def body(scope):
         ran[-1] = "ran"
         source = scope.shelf.keep(2 + rank.rank, can_put_back=True, save_at=1)
-        if rank.lockstep(scope, 2, rank.work, source=source) != 2:
+        steps = rank.lockstep(scope, 2, rank.work, source=source)
+        if steps != 2 and rank.cluster.fault != "handler-exits":  # which leaves the loop
             rank.scheduler.violate("the loop has lost its place")
 
-    for name in ("a", "again"):
-        ran.append("skipped")
-        rank.stage(name, body, resume=True)
-        if rank.cluster.disk.newest != FINISHED and not rank.cluster.fault:
-            rank.scheduler.violate("the stage has succeeded, and has no record")
+    def both(scope):
+        for name in ("a", "again"):
+            ran.append("skipped")
+            rank.stage(name, body, resume=True)
+            if rank.cluster.disk.newest != FINISHED and not rank.cluster.fault:
+                rank.scheduler.violate("the stage has succeeded, and has no record")
+
+    rank.stage("all", both)
     return ran

@@ -68,8 +68,8 @@ RACES = {
     ),
     "a shared value is unpickled after the verdict": Bug(
         life._finish,
-        "commit.commit(job, scope)",
-        "leaving.vote(job, scope); commit.commit(job, scope)",
+        "each.commit(job, scope, words)",
+        "leaving.vote(job, scope, stop); each.commit(job, scope, words)",
         "share_unreadable",
         "succeeded, and one raised",
     ),
@@ -197,7 +197,7 @@ OTHERS = {
         pacing.step, "news.WAIT * is_late", "''", "stop_and_save", "not whole"
     ),
     "a request to stop stays on its rank": Bug(
-        stopping.learn, "if request:", "if False:", "stop", "never stopped"
+        stopping.learn, "if request:", "if False:", "stop", "never stopped", fault="raise"
     ),
     "non-members are not told of a stop": Bug(
         life._finish,
@@ -205,6 +205,9 @@ OTHERS = {
         "leaving.vote(job, scope, ())",
         "stop",
         "disagree",
+    ),
+    "a body that has exited is recorded as finished": Bug(
+        life._finish, " or error is not None", "", "resume", "not whole", fault="handler-exits"
     ),
     "a stage is not torn down": Bug(
         life._tear_down, "groups.tear_down()", "pass", "stage", "has left a group"

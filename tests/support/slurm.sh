@@ -13,12 +13,14 @@ echo "127.0.0.1 localhost cluster a b" > hosts
 mount --bind hosts /etc/hosts
 mkdir state a b
 (umask 077 && head --bytes=128 /dev/urandom > key)
-munged --force --key-file=/run/key --socket=/run/munge --{pid,seed,log}-file=/dev/null
+munged --force --key-file=/run/key --socket=/run/munge --pid-file=/run/munge.pid \
+    --seed-file=/run/seed --log-file=/run/munge.log
 
+# A job that is requeued waits for its credential to expire.
 export SLURM_CONF=/run/slurm.conf
 printf '%s\n' > $SLURM_CONF \
     ClusterName=tests "SlurmctldHost=cluster(127.0.0.1)" SlurmUser=root \
-    AuthInfo=socket=/run/munge StateSaveLocation=/run/state SlurmdSpoolDir=/run/%n \
+    AuthInfo=socket=/run/munge,cred_expire=10 StateSaveLocation=/run/state SlurmdSpoolDir=/run/%n \
     SlurmctldPidFile=/run/controller.pid SlurmdPidFile=/run/%n.pid \
     ProctrackType=proctrack/linuxproc TaskPlugin=task/none SelectType=select/cons_tres \
     SlurmdParameters=config_overrides SchedulerParameters=batch_sched_delay=0,sched_interval=1 \
