@@ -129,7 +129,7 @@ class Invocation:
 
 
 def _stateful(name: str, value: Any, around: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
-    if holders.is_stateful(value) or isinstance(value, torch.Generator):
+    if holders.is_stateful(value) or holders.is_generator(value):
         yield name, value
     elif isinstance(value, (dict, list, tuple)) and id(value) not in around:
         for key, each in holders.entries_of(value):

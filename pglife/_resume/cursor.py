@@ -1,19 +1,23 @@
 """A place in an iterable, which goes on through its own state or by a replay."""
 
 import copy
+import gc
 import itertools
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from pglife._errors import UsageError
 from pglife._resume import randomness
-from pglife._resume.holders import Holder, Marks, Misfit, holder_of, is_stateful
+from pglife._resume.holders import Holder, Marks, Misfit, holder_of, is_generator, is_stateful
 from pglife._torch import hidden
 
 _INERT = range, list, tuple, str, dict, torch.Tensor
 _NOTHING = object()
+_CODE, _DEEPEST = (type, types.FunctionType, types.ModuleType), 3
 
 
 class Cursor:
@@ -23,11 +27,12 @@ class Cursor:
         self.iterable, self._devices = iterable, devices
         self.is_stateful = is_stateful(iterable)
         self.index = 0  # of the next item
+        _refuse_wrapped(iterable, loaders_among(kept, iterable))
         found = [iterable]
         for name in ("dataset", "batch_sampler", "sampler", "generator"):
             found += [getattr(each, name, None) for each in found if _has_parts(each, iterable)]
-        own = [e for e in found[1:] if isinstance(e, torch.Generator) or _is_among(e, kept)]
-        shared = [] if type(iterable) in _INERT else [e for e in kept if type(e) is torch.Generator]
+        own = [e for e in found[1:] if is_generator(e) or _is_among(e, kept)]
+        shared = [] if type(iterable) in _INERT else list(filter(is_generator, kept))
         # What draws its order besides the rank's random state. A replay needs them as they began.
         parts = () if self.is_stateful else {id(each): each for each in [*own, *shared]}.values()
         self._parts: list[Holder] = list(filter(None, map(holder_of, parts)))
@@ -75,6 +80,30 @@ class Cursor:
 
     def own_state(self) -> object:
         return self.iterable.state_dict() if self.is_stateful else None
+
+
+def loaders_among(kept: Sequence[object], but: object) -> list[object]:
+    return [each for each in kept if isinstance(each, DataLoader) and each is not but]
+
+
+def _refuse_wrapped(iterable: object, loaders: list[object]) -> None:
+    """Such a loader would be moved on twice: by its state, and by the replay of its wrapper."""
+    ids = {
+        id(each)
+        for loader in loaders
+        for each in (loader, hidden.iterator_of(loader))
+        if each is not None
+    }
+    level = [iterable] if ids and type(iterable) not in _INERT else []
+    for _ in range(_DEEPEST):
+        near = (each for each in gc.get_referents(*level) if not isinstance(each, _CODE))
+        level = [each for each in near if not (type(each) is dict and "__builtins__" in each)]
+        if not ids.isdisjoint(map(id, level)):
+            raise UsageError(
+                f"lockstep() was given a {type(iterable).__name__} around a loader that is in "
+                "`keep`, and could not tell where that goes on. Give it the loader itself, and put "
+                "enumerate or tqdm around the loop."
+            )
 
 
 def _has_parts(value: object, iterable: object) -> bool:

@@ -4,6 +4,7 @@ Plain data counts by value, tensors and arrays by content, and all else by type 
 """
 
 import argparse
+import contextlib
 import dataclasses
 import datetime
 import decimal
@@ -23,6 +24,7 @@ import torch
 from torch.utils import data
 
 from pglife._errors import UsageError
+from pglife._resume.holders import is_stateful
 from pglife._text import shown
 from pglife._torch import tensors
 
@@ -104,7 +106,7 @@ class _Walk:
             return self._array(value)
         if isinstance(value, _PRINTED):
             return [repr(value)]
-        if hasattr(value, "load_state_dict") or kind.__module__ == "pglife":
+        if is_stateful(value) or kind.__module__ == "pglife":
             return self._other(value)
         if isinstance(value, Mapping):
             return ["mapping", *self._unordered(value.items())]
@@ -148,8 +150,9 @@ class _Walk:
             parts += self._each([value.func, value.args, value.keywords])
         elif inspect.isroutine(value) or isinstance(value, type):
             parts.append(_name_of(value) if getattr(value, "__module__", None) else value.__name__)
-        elif isinstance(value, data.Dataset) and hasattr(value, "__len__"):
-            parts.append(len(value))
+        elif isinstance(value, data.Dataset):
+            with contextlib.suppress(TypeError, NotImplementedError):
+                parts.append(len(value))  # type: ignore[arg-type]
         names = (
             name for kind, names in _PARTS.items() if isinstance(value, kind) for name in names
         )

@@ -4,6 +4,8 @@ A state is plain containers and tensors. It is loaded by its own structure, not 
 fresh optimizer or an empty dict is filled.
 """
 
+import inspect
+import random
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -93,10 +95,21 @@ class _Generator(Holder):
     kind = "generator"
 
     def _capture(self, marks: Marks) -> State:
-        return {"state": self.value.get_state()}
+        value = self.value
+        if hasattr(value, "bit_generator"):
+            return {"state": value.bit_generator.state}
+        return {
+            "state": value.getstate() if isinstance(value, random.Random) else value.get_state()
+        }
 
     def _restore(self, state: State) -> None:
-        self.value.set_state(state["state"])
+        value = self.value
+        if hasattr(value, "bit_generator"):
+            value.bit_generator.state = state["state"]
+        else:
+            (value.setstate if isinstance(value, random.Random) else value.set_state)(
+                state["state"]
+            )
 
 
 class _Tensor(Holder):
@@ -275,22 +288,35 @@ def _bare(key: object, state: State) -> object:
 
 
 def is_stateful(value: object) -> bool:
-    has_both = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return has_both and not isinstance(value, type)
+    """Not by ``hasattr``, to which many a dict of settings says yes."""
+    found = (
+        inspect.getattr_static(value, name, None) for name in ("state_dict", "load_state_dict")
+    )
+    return all(found) and not isinstance(value, type)
+
+
+def is_generator(value: object) -> bool:
+    """Of random numbers."""
+    numpy = sys.modules.get("numpy.random")
+    kinds = torch.Generator, random.Random, (numpy.Generator, numpy.RandomState) if numpy else ()
+    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
 
 
 def holder_of(value: object, around: frozenset[int] = frozenset()) -> Holder | None:
     """None for what cannot be changed in place."""
+    if isinstance(value, (int, float, str)):
+        return None
     zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
     kinds: dict[Any, type[Holder]] = {
         torch.nn.Module: _Module,
         zero: _Zero,
         torch.optim.Optimizer: _Optimizer,
         torch.Tensor: _Tensor,
-        torch.Generator: _Generator,
     }
     if found := next((each for kind, each in kinds.items() if isinstance(value, kind)), None):
         return found(value)
+    if is_generator(value):
+        return _Generator(value)
     if is_stateful(value):
         return Holder(value)
     if isinstance(value, (dict, list)) and id(value) not in around:

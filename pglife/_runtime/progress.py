@@ -14,7 +14,7 @@ from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
 from pglife._resume import randomness, records, snapshot
-from pglife._resume.cursor import Cursor
+from pglife._resume.cursor import Cursor, loaders_among
 from pglife._resume.holders import Holder, Misfit, holder_of
 from pglife._runtime.owned import innermost_stage
 from pglife._runtime.resuming import Save, resuming_of
@@ -78,6 +78,13 @@ class Progress:
                 "or in a stage inside. Run it once, in its own stage, as the outer loop."
             )
         self._outer = cursor = Cursor(iterable, self._kept, self._devices)
+        if any(
+            hidden.iterator_of(each) is not None for each in loaders_among(self._kept, iterable)
+        ):
+            self._say(
+                "keeps a loader that was begun before the loop. An iterator from then will not go "
+                "on from a record: give the loader to lockstep(), or begin it inside the loop."
+            )
         self._history = resuming.records.digest = steps.merged(job, scope, resuming.records.digest)
         resuming.connect()
         if resuming.reader and resuming.reader.record.loop != self._history:

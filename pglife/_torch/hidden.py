@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 from pglife._torch import names
 from pglife._torch.names import NATIVE, Feature
@@ -20,8 +21,13 @@ REDUCER = tuple(
 
 def has_live_workers(loader: Any) -> bool:
     """A loader draws its workers' seed only when it starts them."""
-    is_persistent = getattr(loader, "persistent_workers", False)
-    return bool(is_persistent) and getattr(loader, "_iterator", None) is not None
+    is_persistent = isinstance(loader, DataLoader) and loader.persistent_workers
+    return is_persistent and iterator_of(loader) is not None
+
+
+def iterator_of(loader: Any) -> object:
+    """The last of a loader with persistent workers, or with a state of its own."""
+    return getattr(loader, "_iterator", None)
 
 
 def holds_unreduced_gradients(module: torch.nn.Module) -> bool:

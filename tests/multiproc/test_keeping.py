@@ -313,6 +313,46 @@ def test_an_iterable_that_has_become_too_short(jobs):
     assert "it ends before step 4" in jobs.run(program, 1)[0]
 
 
+def test_generators_of_each_kind_go_on(jobs):
+    def run(folder, stop_at):
+        own = [torch.Generator().manual_seed(1), pipeline.random.Random(1)]
+        own += [pipeline.np.random.default_rng(1), pipeline.np.random.RandomState(1)]
+        items = (own[1].random() + own[2].random() + own[3].rand() for _ in range(4))
+        with anew(), pglife.stage("train", resume=folder) as s:
+            for item in (loop := s.lockstep(items, keep={"own": own, "log": (log := [])})):
+                log.append(item + torch.rand((), generator=own[0]).item())
+                if loop.index == stop_at:
+                    ask_to_stop()
+        return log
+
+    def program():
+        stopped(lambda: run("stopped", 1))
+        return run("stopped", None), run("whole", None)
+
+    ((found, expected),) = jobs.run(program, 1)
+    assert found == expected
+    assert len(set(found)) == 4
+
+
+def test_a_kept_loader_that_could_not_go_on_is_named(jobs):
+    def program():
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        def run(make):
+            loader = StatefulDataLoader(range(3))
+            with pglife.stage("train", resume="run") as s:
+                return len(list(s.lockstep(make(loader), keep={"loader": loader})))
+
+        wrapped = [caught(run, each) for each in (enumerate, lambda x: (e for e in x))]
+        return list(map(str, wrapped)), run(lambda x: x), run(lambda x: iter(x) and range(2))
+
+    job = jobs.start(program, 1, tidy=False)
+    ((errors, direct, beside),) = job.results
+    assert ["around a loader that is in `keep`" in each for each in errors] == [True, True]
+    assert (direct, beside) == (3, 2)
+    assert job.output.count("keeps a loader that was begun before the loop") == 1
+
+
 def test_mistakes_with_keep(jobs):
     def mistake(body, resume="run"):
         def run():
