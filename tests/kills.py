@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pglife
 from tests.support import leaks, pipeline
 from tests.support.jobs import Jobs, Zygote
 
@@ -19,7 +20,11 @@ STEPS = 2 * pipeline.EPOCHS * pipeline.BATCHES
 
 def start(jobs, folder, size):
     def program():
-        digest = pipeline.run(folder, lambda step: print("step", flush=True), save_every=0.001)
+        with pglife.world():
+            print(
+                "step", flush=True
+            )  # a rank that dies before they have met is the launcher's task
+            digest = pipeline.run(folder, lambda step: print("step", flush=True), save_every=0.001)
         gc.collect()  # ZeRO holds its group until then
         return digest
 
@@ -30,7 +35,7 @@ def survive(jobs, seed, size, kills):
     """Gives the job's results, and a count of where the kills fell."""
     chance, folder, found = random.Random(seed), jobs.folder / f"run{seed}", collections.Counter()
     for _ in range(kills):
-        job, steps = start(jobs, folder, size), chance.randrange(2 * STEPS // kills)
+        job, steps = start(jobs, folder, size), 1 + chance.randrange(2 * STEPS // kills)
         has_come = functools.partial(_has_come, job, steps)
         leaks.until(has_come, lambda job=job: job.output)
         time.sleep(chance.random() * 0.05)

@@ -48,7 +48,8 @@ def test_these_all_differ():
         *(rows, rows + 1, rows.double(), rows.view(2, 3), rows.view(3, 2).T, rows.to_sparse()),
         *(rows.bfloat16(), rows.numpy(), rows.numpy() + 1, np.array(["a", None]), np.float32(1)),
         *(Config(0.1), Config(0.2), argparse.Namespace(rate=0.1), datetime.date(2026, 1, 1)),
-        *(Settings(rate=1), Settings(rate=2)),
+        *(Settings(rate=1), Settings(rate=2), nn.Linear(2, 1).requires_grad_(False)),
+        *(type("CFG", (), {"rate": rate}) for rate in (1, 2)),
         *(nn.Linear(2, 1), nn.Linear(3, 1), adam(0.1), adam(0.2), loader(4), loader(5)),
         *(torch.relu, torch.tanh, nn.ReLU, nn.Tanh, loader, adam, signal.SIGTERM, signal.SIGINT),
     ]

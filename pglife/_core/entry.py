@@ -29,6 +29,7 @@ def agree(job: Job, parent: Scope, scope: Scope) -> Decision:
     # Once all have come here they have left the last stage, whose keys can go with this barrier.
     own, common = parent.take_remains()
     scope.garbage.update(barrier.keys(), own, common)
+    job.check()  # or a rank that has given up one stage would seem to differ from the rest
     # The watcher may have been notified before this rank had the scope open.
     more = [ops.peek(keys.verdict(plan.key))]
     if kept:

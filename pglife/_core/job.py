@@ -57,6 +57,7 @@ class Job:
     symptom_of: Callable[[BaseException], Symptom | None]
     listener: Listener = attrs.field(factory=Listener)
     alert: Callable[[], None] = lambda: None  # tells the liveness thread to look again
+    user_handles: Callable[[int], bool] = lambda signal: False
     killer_of: Callable[[int], int] = lambda rank: 0  # the signal that ended it, if that is known
 
     # Outermost first. The user's thread replaces these, and never changes them in place.

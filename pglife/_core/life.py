@@ -33,7 +33,7 @@ class Commit(Protocol):
         """This rank has finished. Gives its news for the others."""
 
     def commit(self, job: Job, scope: Scope, words: news.News) -> None:
-        """Every rank has finished, and none was stopped."""
+        """Every rank has finished, or has been stopped."""
 
 
 def new_scope(job: Job, plan: Plan, groups: Groups) -> Scope:
@@ -147,10 +147,10 @@ def _finish(
         scope.groups.drain()
         stop = news.stop(error.signal if isinstance(error, Stopped) else 0)
         if commits:
-            mine = stop or [word for each in commits for word in each.prepare(job, scope)]
+            mine = stop + [word for each in commits for word in each.prepare(job, scope)]
             is_cut_short = scope.is_cut_short or error is not None
             words = leaving.await_all(job, scope, mine + [news.CUT_SHORT] * is_cut_short)
-            for each in () if news.signal_in(words) else commits:
+            for each in commits:
                 each.commit(job, scope, words)
         leaving.vote(job, scope, stop)
     # A failure elsewhere takes the place of a clean exit, unless that is a handler's.

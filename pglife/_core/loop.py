@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Collection
 
-from pglife._core import news, ops
+from pglife._core import news, ops, stopping
 from pglife._core.barrier import GO, Barrier, sign, wait
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ops import Op
@@ -82,9 +82,7 @@ class Loop:
     def leave(self) -> None:
         """For a finaliser: never blocks, and the liveness thread tells the others."""
         self.left = True
-        # The user's own handler may have set a flag, at which the loop gave up its work.
-        for scope in self._job.scopes if self._job.asked else ():
-            scope.is_cut_short = True
+        stopping.suspect(self._job)
         self._job.alert()
 
     def tell_others(self) -> None:

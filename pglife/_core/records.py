@@ -1,10 +1,15 @@
 """How ranks agree on what earlier runs have left, and how they leave a record themselves."""
 
-from pglife._core import entry
+import contextlib
+
+from pglife._core import blame, entry
 from pglife._core.barrier import digest_of
 from pglife._core.job import Job
-from pglife._core.ports import Draft, Shelf
+from pglife._core.ports import Draft, Fault, Shelf
 from pglife._core.scope import Scope
+from pglife._core.survey import expire
+from pglife._errors import StageError
+from pglife._text import duration
 
 
 def consult(job: Job, scope: Scope, shelf: Shelf) -> bool:
@@ -48,3 +53,15 @@ def write(draft: Draft, member: int, size: int) -> None:
     draft.prune()
     for other in others:
         draft.send(other, b"whole")
+
+
+def declare(job: Job, scope: Scope, fault: Fault) -> None:
+    """On the thread that writes, whose connection to another member has failed."""
+    with contextlib.suppress(StageError):
+        if fault.symptom.timed_out and not job.failure:
+            cause = (
+                f"rank {job.rank} waited {duration(scope.plan.timeout)} for a record's other shares"
+            )
+            expire(job, scope, cause, in_background=True)
+        else:
+            blame.declare_fault(job, scope, fault)

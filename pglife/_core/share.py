@@ -6,7 +6,7 @@ import attrs
 
 from pglife._core import blobs, keys, ops
 from pglife._core.job import Job
-from pglife._core.news import News
+from pglife._core.news import News, signal_in
 from pglife._core.scope import Scope
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
@@ -38,7 +38,7 @@ class Share:
 
     def commit(self, job: Job, scope: Scope, words: News) -> None:
         scope.groups.tear_down()  # so that the value is unpickled as it would be after the stage
-        if _is_source(job, scope) or self.is_leaving:
+        if _is_source(job, scope) or self.is_leaving or signal_in(words):
             return
         with job.reaching_store(within := _patience(job, scope)):
             data = blobs.read(job.store, keys.shared(scope.key), within)

@@ -35,6 +35,13 @@ def wish(job: Job) -> list[str]:
     return news.stop(job.asked) if job.asked and not any(s.keeps for s in job.scopes) else []
 
 
+def suspect(job: Job) -> None:
+    """A loop has been left early. The user's own handler may have set a flag that says so."""
+    if job.asked and not job.has_stopped and job.user_handles(job.asked):
+        for scope in job.scopes:
+            scope.is_cut_short = True
+
+
 def stopped(job: Job, signal: int) -> Stopped:
     """What to raise. Even if the user catches it, no stage that is open now has finished."""
     job.ask_to_stop(signal)

@@ -57,9 +57,18 @@ def read_inbox(job: Job, within: float) -> tuple[int, ...]:
 
 
 def expire(
-    job: Job, scope: Scope, cause: str, missing: Sequence[int] = (), option: str = "timeout"
+    job: Job,
+    scope: Scope,
+    cause: str,
+    missing: Sequence[int] = (),
+    option: str = "timeout",
+    *,
+    in_background: bool = False,
 ) -> None:
-    """Fail the scope for being late, with where each rank is. One rank asks for them all."""
+    """Fail the scope for being late, with where each rank is. One rank asks for them all.
+
+    Of a wait ``in_background`` the answers say nothing, except that those ranks are not stopped.
+    """
     plan, key, mine = scope.plan, keys.expiring(scope.key), b"%d" % job.rank
     scope.garbage.add(key)
     if job.call(ops.claim(key, mine), within=BRIEFLY) != [mine]:
@@ -68,6 +77,8 @@ def expire(
         return
     with job.reaching_store(BRIEFLY):
         found = survey(job.store, job.clock, job.key, plan.ranks, Detail.PLACE, FOR_A_REPORT)
+    if in_background:
+        missing = [rank for rank in plan.members if rank not in found] or plan.members
     failure = report.timeout(
         plan.name, cause, plan.ranks, found, missing=missing, reporter=job.rank, option=option
     )

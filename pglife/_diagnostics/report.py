@@ -194,6 +194,11 @@ def lost(
             "To have all ranks stop together at that signal, give the stage `resume=` or "
             f"`stop_on={name!r}`."
         )
+    elif not ranks:
+        remedy = (
+            "Look in the launcher's output. torchrun dies of a signal, such as SIGUSR1, that "
+            "--signals-to-handle does not list."
+        )
     elif signal:
         remedy = "Look in that rank's output for the cause, then start the job again."
     why += f": it was killed by {name}" if signal else ""

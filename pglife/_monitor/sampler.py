@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
+from typing import Any
 
 import attrs
 
@@ -201,8 +202,15 @@ class Sampler:
 
 def _has_just_waited(glance: Glance) -> bool:
     """Whether an error has ended its wait, so that it only seems to be running."""
-    own = groups_of(glance.scopes[-1]).lanes if glance.scopes else []
-    is_broken = any(lane.is_broken and not lane.cut_by for lane in own)
+    marks: Any = glance.scopes[-1].marks if glance.scopes else ()
+    used = (  # since the innermost scope began
+        lane
+        for scope, (_, before) in zip(glance.scopes, marks, strict=False)
+        for group in groups_of(scope).all
+        if scope is glance.scopes[-1] or group.operations() != before.get(group.key)
+        for lane in group.lanes.values()
+    )
+    is_broken = any(lane.is_broken and not lane.cut_by for lane in used)
     return is_broken or any(lane.fault() for lane in glance.lanes)
 
 

@@ -19,7 +19,7 @@ class _Handler:
 
     @property
     def has_users(self) -> bool:
-        return callable(self.previous) and self.previous is not signal.default_int_handler
+        return _is_users(self.previous)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.job and self._pid == os.getpid():
@@ -37,6 +37,11 @@ class StopSignals:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._handlers: dict[int, _Handler] = {}
+        job.user_handles = self._user_handles
+
+    def _user_handles(self, number: int) -> bool:
+        found = signal.getsignal(number)
+        return found.has_users if isinstance(found, _Handler) else _is_users(found)
 
     def add(self, numbers: Iterable[int]) -> None:
         """On the main thread. The signals hold until ``close``."""
@@ -71,6 +76,10 @@ class StopSignals:
 
 
 _DEADLY = signal.SIG_DFL, signal.default_int_handler
+
+
+def _is_users(handler: object) -> bool:
+    return callable(handler) and handler is not signal.default_int_handler
 
 
 def is_main_thread() -> bool:

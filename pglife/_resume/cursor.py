@@ -27,7 +27,10 @@ class Cursor:
         self.iterable, self._devices = iterable, devices
         self.is_stateful = is_stateful(iterable)
         self.index = 0  # of the next item
-        _refuse_wrapped(iterable, loaders_among(kept, iterable))
+        wrapped = _wrapped_by(iterable)
+        for loader in filter(hidden.is_loading, wrapped):
+            _refuse_wrapped(iterable, loader)
+        self.has_begun = any(map(hidden.has_begun, wrapped))
         found = [iterable]
         for name in ("dataset", "batch_sampler", "sampler", "generator"):
             found += [getattr(each, name, None) for each in found if _has_parts(each, iterable)]
@@ -86,24 +89,30 @@ def loaders_among(kept: Sequence[object], but: object) -> list[object]:
     return [each for each in kept if isinstance(each, DataLoader) and each is not but]
 
 
-def _refuse_wrapped(iterable: object, loaders: list[object]) -> None:
-    """Such a loader would be moved on twice: by its state, and by the replay of its wrapper."""
-    ids = {
-        id(each)
-        for loader in loaders
-        for each in (loader, hidden.iterator_of(loader))
-        if each is not None
-    }
-    level = [iterable] if ids and type(iterable) not in _INERT else []
+def _wrapped_by(iterable: object) -> list[object]:
+    """Itself, and what an ``enumerate``, a ``zip``, a generator or a progress bar holds."""
+    is_plain = type(iterable) in _INERT or isinstance(iterable, DataLoader) or is_stateful(iterable)
+    found = level = [] if is_plain else [iterable]
     for _ in range(_DEEPEST):
+        level = [each for each in level if not (hidden.is_loading(each) or _is_large(each))]
         near = (each for each in gc.get_referents(*level) if not isinstance(each, _CODE))
         level = [each for each in near if not (type(each) is dict and "__builtins__" in each)]
-        if not ids.isdisjoint(map(id, level)):
-            raise UsageError(
-                f"lockstep() was given a {type(iterable).__name__} around a loader that is in "
-                "`keep`, and could not tell where that goes on. Give it the loader itself, and put "
-                "enumerate or tqdm around the loop."
-            )
+        found = found + level
+    return found
+
+
+def _is_large(value: object) -> bool:
+    return isinstance(value, (list, tuple, dict)) and len(value) > 100
+
+
+def _refuse_wrapped(iterable: object, loader: Any) -> None:
+    """A replay of its wrapper would begin with the order of its first pass."""
+    if is_stateful(loader) or hidden.orders_by_itself(loader):
+        raise UsageError(
+            f"lockstep() was given a {type(iterable).__name__} around a loader with a state, a "
+            "generator or persistent workers, whose place a record could not hold. Give it the "
+            "loader itself. Put tqdm around the loop, and use its `index` in place of enumerate."
+        )
 
 
 def _has_parts(value: object, iterable: object) -> bool:

@@ -140,7 +140,7 @@ class _Walk:
         self.others.append(value)
         parts: list[object] = [_name_of(type(value))]
         if isinstance(value, torch.nn.Module):
-            parts.append(structure_of(value))
+            parts += [structure_of(value), [each.requires_grad for each in value.parameters()]]
         elif isinstance(value, torch.optim.Optimizer):
             groups = ({**each, "params": len(each["params"])} for each in value.param_groups)
             parts += self._each(groups)
@@ -168,6 +168,9 @@ def _fields_of(value: Any) -> Iterable[str] | None:
         return list(attrs.fields_dict(kind))
     if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
         return list(vars(value))
+    if kind is type and (names := [name for name in dir(value) if not name.startswith("_")]):
+        found = (inspect.getattr_static(value, name) for name in names)  # `class CFG: lr = 0.1`
+        return None if any(hasattr(type(each), "__get__") for each in found) else names
     return getattr(kind, "model_fields", None)  # pydantic's
 
 
@@ -180,7 +183,7 @@ def _details(value: Any) -> object:
 
 
 def _settings(value: object) -> object:
-    found = getattr(value, "__dict__", {}).items()
+    found = {**vars(type(value)), **getattr(value, "__dict__", {})}.items()
     return sorted((n, each) for n, each in found if type(each) in _ATOMS and str(n)[:1] != "_")
 
 

@@ -203,6 +203,13 @@ class _Optimizer(Holder):
     def _restore(self, state: State) -> None:
         if state["rule"] != self._rule:
             raise Misfit(f"it was {shown(state['rule'])}, and is now {shown(self._rule)}")
+        groups = len(state["state"].get("param_groups", ())), len(self.value.param_groups)
+        if groups[0] != groups[1]:
+            raise Misfit(
+                "it had {} groups of parameters and has {}, so add them before the loop".format(
+                    *groups
+                )
+            )
         if state["shapes"] != [list(each.shape) for each in self._parameters]:
             raise Misfit("it had parameters of other shapes")
         super()._restore(state)

@@ -104,6 +104,23 @@ class Background:
                 finally:
                     del error, task
 
+    def before_record(self) -> Callable[[], BaseException | None]:
+        """Gives what waits for the saves so far, and gives any error of the work so far.
+
+        Another future may last until the loop has ended, so a record does not wait for it.
+        """
+        tasks = list(self._tasks)
+
+        def settle() -> BaseException | None:
+            concurrent.futures.wait([each.future for each in tasks if each.is_save])
+            return next((error for each in tasks if (error := each.error()) is not None), None)
+
+        return settle
+
+    @property
+    def has_other_work(self) -> bool:
+        return bool(_pending([each for each in self._tasks if not each.is_save]))
+
     def finish_saves(self, group: int | None = None) -> None:
         """All of them, or those on the group with this id. An exception would keep the group."""
         self._wait(lambda: self._saves(group), lambda: None)

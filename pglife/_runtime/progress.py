@@ -47,7 +47,7 @@ class Progress:
         self._kept = [each.value for holder in self.holders.values() for each in holder.inner()]
         self._require_picklable()
         self.position = [0, _BEFORE]
-        self.has_ended = False
+        self.has_ended = self._has_warned = False
         self._outer: Cursor | None = None
         self._inner: Cursor | None = None  # while the step's first loop runs
         self._pending: dict[str, Any] | None = None  # a saved place in an inner loop, yet to reach
@@ -155,6 +155,12 @@ class Progress:
         if not self._nests:
             return None
         self._inner = cursor = Cursor(iterable, self._kept, self._devices)
+        if cursor.has_begun and not self._has_warned:
+            self._has_warned = True
+            self._say(
+                "has an inner loop over an iterator that was begun earlier. A later run will begin "
+                "that anew, and so see other data: give lockstep() the loader itself."
+            )
         if not (saved := self._pending):
             return cursor, cursor.begin()
         return cursor, self._begin(
@@ -218,7 +224,11 @@ class Progress:
         if news.END in words:
             resuming.await_record()
             self.has_ended = True
-            resuming.write(self._take(records.ENDED))
+            is_busy = resuming.groups.background.has_other_work
+            if steps.merged(self._job, self._scope, str(is_busy)) == str(False):
+                resuming.write(self._take(records.ENDED))
+            else:  # it has ended only if that work succeeds
+                self._left = self._take(records.ENDED)
         elif not now:
             self._is_due |= news.SAVE in words
         else:

@@ -1,11 +1,10 @@
 """One attempt of a stage with ``resume``: what it finds at its entry, and leaves at its exit."""
 
-import contextlib
 import json
 import logging
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -19,7 +18,7 @@ from pglife._core.job import Job
 from pglife._core.ports import Fault
 from pglife._core.scope import Scope
 from pglife._diagnostics.failure import chain
-from pglife._errors import ResumeError, StageError
+from pglife._errors import ResumeError
 from pglife._resume import randomness, records, snapshot
 from pglife._resume.call import Invocation, NotRecorded
 from pglife._resume.draft import Draft
@@ -41,6 +40,7 @@ Items = Mapping[str, snapshot.Item]
 _AGAIN = "again-"  # a later run cannot skip the body; then the member's number
 _KEPT = "kept"  # it has had a loop with `keep`
 _NOT_LEFT = "not-left"  # it has no state of that loop yet to write
+_NOT_STOPPED = "not-stopped"  # by pglife
 
 
 class KeepLoop(Protocol):
@@ -185,27 +185,33 @@ class Resuming:
         path = self._folder / self._home / f"{records.DRAFT}{self._nonce}-{self._number}"
         name = records.name_of(save.state, self._number)
         draft = Draft(path, name, record, save.items, save.divided, group)
+        earlier = self.groups.background.before_record()
         self._writing = done = Future[None]()
         self.groups.background.add_save(done, group)
         try:
-            threads.in_background("record", lambda _: self._write(draft, done), None)
+            threads.in_background("record", lambda _: self._write(draft, earlier, done), None)
         except BaseException as error:
             blame.interrupt(self._job, self._scope, error)  # it may or may not have begun
             raise
 
-    def _write(self, draft: Draft, done: Future[None]) -> None:
+    def _write(
+        self, draft: Draft, earlier: Callable[[], BaseException | None], done: Future[None]
+    ) -> None:
         """Its trouble fails the stage, so that no rank trains on in the belief that it is saved."""
         job, scope, groups = self._job, self._scope, self.groups
         saves.savers.add(thread := threading.get_ident())
         try:
-            protocol.write(draft, groups.rank, len(groups.ranks))
+            # A later run would not make an earlier save again, and so would lose it.
+            if lost := earlier():
+                job.fail(scope, attrs.evolve(blame.describe(job, scope, lost), origin=0))
+            else:
+                protocol.write(draft, groups.rank, len(groups.ranks))
         except Exception as error:
-            with contextlib.suppress(StageError):
-                if symptom := job.symptom_of(error):
-                    blame.declare_fault(job, scope, Fault(error, symptom))
-                else:
-                    cause = blame.describe(job, scope, self._unwritten(error))
-                    job.fail(scope, attrs.evolve(cause, origin=0))
+            if symptom := job.symptom_of(error):
+                protocol.declare(job, scope, Fault(error, symptom))
+            else:
+                cause = blame.describe(job, scope, self._unwritten(error))
+                job.fail(scope, attrs.evolve(cause, origin=0))
         finally:
             draft.close()
             saves.savers.discard(thread)
@@ -225,6 +231,13 @@ class Resuming:
             return ()
         self._left = self.loop.left_early() if self.loop else None
         words = [_KEPT] * bool(self.loop) + [_NOT_LEFT] * (not self._left)
+        words += [_NOT_STOPPED] * (not job.has_stopped)
+        if scope.is_cut_short and not job.has_stopped:
+            message = (
+                "pglife: rank %d left a loop of stage %s early, after a signal that your own "
+                "handler takes. That may be why, so a later run goes on from the record before."
+            )
+            logger.warning(message, job.rank, shown(scope.plan.name))
         if self._call and self._call.has_returned and not scope.is_cut_short:
             try:
                 self._finished = self._take(self._call)
@@ -242,6 +255,12 @@ class Resuming:
 
     def commit(self, job: Job, scope: Scope, words: news.News) -> None:
         if news.CUT_SHORT in words:
+            if self._left and not words & {
+                _NOT_LEFT,
+                _NOT_STOPPED,
+            }:  # the stop came after a `break`
+                self.write(self._left)
+                self.await_record()
             return
         again = [int(word.removeprefix(_AGAIN)) for word in words if word.startswith(_AGAIN)]
         if self._call and not again:

@@ -1,11 +1,12 @@
 """State that torch keeps out of every ``state_dict``, and that an exact resume depends on."""
 
+import inspect
 import sys
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, dataloader
 
 from pglife._torch import names
 from pglife._torch.names import NATIVE, Feature
@@ -23,6 +24,26 @@ def has_live_workers(loader: Any) -> bool:
     """A loader draws its workers' seed only when it starts them."""
     is_persistent = isinstance(loader, DataLoader) and loader.persistent_workers
     return is_persistent and iterator_of(loader) is not None
+
+
+def is_loading(value: object) -> bool:
+    """Whether it is a loader, or the iterator of one."""
+    return issubclass(type(value), (DataLoader, getattr(dataloader, "_BaseDataLoaderIter", ())))
+
+
+def orders_by_itself(loader: Any) -> bool:
+    """Whether a pass of a loader, or of its iterator, depends on more than the random state."""
+    batches = getattr(loader, "_index_sampler", None)
+    holders = loader, batches, getattr(batches, "sampler", None)
+    is_persistent = any(getattr(loader, f"{each}persistent_workers", False) for each in ("", "_"))
+    return is_persistent or any(getattr(each, "generator", None) is not None for each in holders)
+
+
+def has_begun(value: Any) -> bool:
+    """Whether it is a generator or a loader's iterator that has given an item."""
+    if inspect.isgenerator(value):
+        return inspect.getgeneratorstate(value) == inspect.GEN_SUSPENDED
+    return is_loading(value) and bool(getattr(value, "_num_yielded", 0))
 
 
 def iterator_of(loader: Any) -> object:

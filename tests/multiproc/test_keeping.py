@@ -1,5 +1,6 @@
 """`lockstep(keep=...)`: a job that is stopped or killed, and run again, ends as if untouched."""
 
+import concurrent.futures
 import itertools
 import os
 import signal
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.utils.data import DataLoader
 
 import pglife
 from pglife import ResumeError, Stopped, UsageError
@@ -174,6 +177,52 @@ def test_a_loop_that_gives_up_at_the_users_own_flag_has_not_ended(jobs):
     assert jobs.run(lambda: (run(True), run(False))) == [(2, 5)] * 2
 
 
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_stop_near_a_break_loses_nothing(jobs, when):
+    def run(ran):
+        with anew(), pglife.stage("train", resume="run") as s:
+            for item in s.lockstep(range(9), keep={"state": (state := {})}):
+                ran.append(state.setdefault(item, item))
+                if item == 2:
+                    if when == "before":
+                        ask_to_stop()
+                    break
+            if ran:
+                ask_to_stop()
+            list(s.lockstep(range(2)))
+        return state, ran
+
+    assert jobs.run(lambda: stopped(lambda: run([])) and run([])) == [({0: 0, 1: 1, 2: 2}, [])] * 2
+
+
+@pytest.mark.parametrize("work", ["save", "future"])
+def test_no_record_passes_background_work_that_then_fails(jobs, work):
+    def run(fails):
+        ran, future = [], concurrent.futures.Future()
+
+        class Writer(dcp.FileSystemWriter):
+            def write_data(self, *args):
+                future.result(60)
+                return super().write_data(*args)
+
+        every = 1e-6 if work == "save" else None
+        with anew(), pglife.stage("train", resume="run") as s:
+            for item in s.lockstep(range(2), keep={}, save_every=every):
+                ran.append(item)
+                if item == 0 and work == "save":
+                    dcp.async_save({"a": torch.ones(1)}, storage_writer=Writer("best"))
+                elif item == 0:
+                    s.wait_for(future)
+                elif work == "save":  # a record has been begun by now
+                    future.set_exception(OSError()) if fails else future.set_result(None)
+            if work == "future":
+                future.set_exception(OSError()) if fails else future.set_result(None)
+        return ran
+
+    assert jobs.run(lambda: caught(run, True) and run(False), tidy=False) == [[0, 1]] * 2
+    assert [each["state"] for each in records_in(jobs.folder / "run")] == ["ended"]
+
+
 def test_uneven_ranks_end_together_and_say_so(jobs):
     job = jobs.start(lambda: count("run", items=range(3 + 2 * int(os.environ["RANK"]))))
     assert job.results == [[0, 1, 2]] * 2
@@ -337,18 +386,32 @@ def test_generators_of_each_kind_go_on(jobs):
 def test_a_kept_loader_that_could_not_go_on_is_named(jobs):
     def program():
         from torchdata.stateful_dataloader import StatefulDataLoader
+        from tqdm import tqdm
 
         def run(make):
             loader = StatefulDataLoader(range(3))
             with pglife.stage("train", resume="run") as s:
                 return len(list(s.lockstep(make(loader), keep={"loader": loader})))
 
+        def inner(make, times=1):
+            with pglife.stage("inner", resume="run") as s:
+                return [list(s.lockstep(make())) for _ in s.lockstep(range(times), keep={})]
+
+        seeded = DataLoader(range(3), shuffle=True, generator=torch.Generator())
+        endless, plain = iter(DataLoader(range(9))), DataLoader(range(3), shuffle=True)
         wrapped = [caught(run, each) for each in (enumerate, lambda x: (e for e in x))]
+        wrapped += [
+            caught(inner, lambda w=w: w(seeded))
+            for w in (enumerate, lambda x: tqdm(x, disable=True))
+        ]
+        assert len(inner(lambda: enumerate(plain), 2)) == 2
+        assert len(inner(lambda: itertools.islice(endless, 2), 3)) == 3
         return list(map(str, wrapped)), run(lambda x: x), run(lambda x: iter(x) and range(2))
 
     job = jobs.start(program, 1, tidy=False)
     ((errors, direct, beside),) = job.results
-    assert ["around a loader that is in `keep`" in each for each in errors] == [True, True]
+    assert ["Give it the loader itself" in each for each in errors] == [True] * 4
+    assert job.output.count("over an iterator that was begun earlier") == 1
     assert (direct, beside) == (3, 2)
     assert job.output.count("keeps a loader that was begun before the loop") == 1
 

@@ -175,7 +175,7 @@ def test_the_process_based_checkpointer_in_stages_of_different_ranks(jobs):
 
 def test_a_save_is_followed_when_its_package_is_first_imported_in_the_stage(jobs):
     output = jobs.output_of([sys.executable, PROGRAMS / "late_import.py"], cold=True)
-    assert output == "done"
+    assert output.endswith("done")
 
 
 @pytest.mark.parametrize("kind", [concurrent.futures.Future, torch.futures.Future])

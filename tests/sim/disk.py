@@ -3,9 +3,8 @@
 import collections
 import contextlib
 
-from pglife._core import blame, news, records
+from pglife._core import news, records
 from pglife._core.ports import Fault
-from pglife._errors import StageError
 from tests.sim.groups import TransportError, symptom_of
 
 FINISHED = 99  # the number of a finished record, which is newer than any progress
@@ -139,8 +138,7 @@ class Shelf:
             try:
                 records.write(draft, rank.rank, job.size)
             except TransportError as error:
-                with contextlib.suppress(StageError):
-                    blame.declare_fault(job, scope, Fault(error, symptom_of(error)))
+                records.declare(job, scope, Fault(error, symptom_of(error)))
 
         scope.groups.writer = rank.scheduler.spawn(rank, "record", write)
 

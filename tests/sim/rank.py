@@ -138,8 +138,8 @@ class Rank(Process):
 
     def _snapshot(self, asked):
         waiting = self.job.waits.get(id(self.main))
-        group = self.job.scopes[-1].groups.group if self.job.scopes else None
-        is_waiting = self.blocked_on or (group and group.is_broken and not group.cut_by)
+        groups = filter(None, (each.groups.group for each in self.job.scopes))
+        is_waiting = self.blocked_on or any(each.is_broken and not each.cut_by for each in groups)
         stance = Stance.WAITING if is_waiting else Stance.RUNNING
         return to_json(
             Snapshot(rank=self.rank, answers=asked, stance=waiting.stance if waiting else stance)

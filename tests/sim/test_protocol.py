@@ -32,6 +32,20 @@ def test_every_fault_at_every_step_of_a_stage():
     assert set(re.findall(r":([a-z-]+):", ran)) == set(schedules.KINDS)
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        "ctrl_c_between_stages/2/s52108",
+        "ctrl_c_between_stages/3/s33119",
+        "outer_group/3/s31010",
+        "resume/2/s167159",
+    ],
+)
+def test_a_rare_schedule(seed):
+    name, size, text = seed.split("/")
+    assert search.count(search.seeded, name, int(size), [int(text[1:])]) == (1, "")
+
+
 @pytest.mark.parametrize("text", ["-", "s5", "s6", "7:1,30:0", "9:0,40:freeze:1"])
 def test_a_seed_replays_its_schedule(text):
     def history():
