@@ -82,7 +82,7 @@ class Lockstep(Generic[T]):
 
 
 def _progress_of(scope: Scope) -> Progress | None:
-    return cast(Progress | None, (resuming := resuming_of(scope)) and resuming.loop)
+    return cast("Progress | None", (resuming := resuming_of(scope)) and resuming.loop)
 
 
 class _Source:

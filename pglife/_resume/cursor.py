@@ -25,7 +25,7 @@ class Cursor:
         self, iterable: Any, kept: Sequence[object], devices: Sequence[torch.device]
     ) -> None:
         self.iterable, self._devices = iterable, devices
-        self.is_stateful = is_stateful(iterable)
+        self.is_stateful, self.is_inert = is_stateful(iterable), type(iterable) in _INERT
         self.index = 0  # of the next item
         wrapped = _wrapped_by(iterable)
         for loader in filter(hidden.is_loading, wrapped):
@@ -35,12 +35,12 @@ class Cursor:
         for name in ("dataset", "batch_sampler", "sampler", "generator"):
             found += [getattr(each, name, None) for each in found if _has_parts(each, iterable)]
         own = [e for e in found[1:] if is_generator(e) or _is_among(e, kept)]
-        shared = [] if type(iterable) in _INERT else list(filter(is_generator, kept))
+        shared = [] if self.is_inert else list(filter(is_generator, kept))
         # What draws its order besides the rank's random state. A replay needs them as they began.
         parts = () if self.is_stateful else {id(each): each for each in [*own, *shared]}.values()
         self._parts: list[Holder] = list(filter(None, map(holder_of, parts)))
         is_loader = type(iterable) is DataLoader and not any(_is_among(e, kept) for e in parts)
-        self.can_put_back = type(iterable) in _INERT or is_loader
+        self.can_put_back = self.is_inert or is_loader
 
     @property
     def carries_over(self) -> bool:

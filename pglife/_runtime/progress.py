@@ -185,7 +185,10 @@ class Progress:
             self._inner, self._nests = None, self._has_looped
 
     def fetching(self, cursor: Cursor) -> None:
-        self._random, self._is_fetched = randomness.capture(self._devices), True
+        # To capture takes 0.1 ms, most of it NumPy's, so only where it may be needed.
+        self._is_fetched = cursor.can_put_back and not cursor.is_inert
+        if self._is_fetched or (cursor is self._outer and self._nests):
+            self._random = randomness.capture(self._devices)
         if cursor is self._outer:
             own = copy.deepcopy(cursor.own_state()) if self._nests else None
             history = self._resuming.records.digest

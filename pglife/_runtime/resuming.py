@@ -279,7 +279,7 @@ class Resuming:
 
 
 def resuming_of(scope: Scope) -> Resuming | None:
-    return cast(Resuming | None, scope.shelf)
+    return cast("Resuming | None", scope.shelf)
 
 
 def commits_of(scope: Scope) -> list[life.Commit]:
