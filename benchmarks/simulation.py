@@ -19,6 +19,7 @@ from pglife._core.scope import Plan, Scope
 from pglife._diagnostics import failure
 from pglife._errors import StageError
 from pglife._monitor import watcher
+from pglife._monitor.launcher import Launcher
 from pglife._monitor.sampler import Sampler
 from pglife._runtime.owned import OwnedGroups
 from pglife._runtime.system import RealThreads
@@ -67,7 +68,7 @@ class Simulation:
             self.jobs.append(job)
             job.push(self._scope(job, f"{job.key}/world"))
             sampler = Sampler(job, Traffic(job.check, PATIENCE), str)
-            self._watchers.append(Listener(job, store, sampler))
+            self._watchers.append(Listener(job, store, sampler, Launcher(job, "")))
 
     def close(self) -> None:
         for each in self._watchers:

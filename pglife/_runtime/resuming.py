@@ -1,5 +1,6 @@
 """One attempt of a stage with ``resume``: what it finds at its entry, and leaves at its exit."""
 
+import functools
 import json
 import logging
 import os
@@ -79,6 +80,7 @@ class Resuming:
         self.reader: Reader | None = None  # of the record that it found
         self.loop: KeepLoop | None = None
         self._writing: Future[None] | None = None
+        self._thread: threading.Thread | None = None
         self._result: object = None
         self._finished: Save | None = None
         self._left: Save | None = None
@@ -178,6 +180,9 @@ class Resuming:
     def write(self, save: Save) -> None:
         """In the background, after the last. Every member calls this."""
         self.await_record()
+        if self._writing is None:
+            self.groups.undo.callback(self._let_go)
+        self._let_go()
         self._number += 1
         group, record = self.connect(), None
         if self.groups.rank == 0:
@@ -189,7 +194,8 @@ class Resuming:
         self._writing = done = Future[None]()
         self.groups.background.add_save(done, group)
         try:
-            threads.in_background("record", lambda _: self._write(draft, earlier, done), None)
+            task = functools.partial(self._write, draft, earlier)
+            self._thread = threads.in_background("record", task, done)
         except BaseException as error:
             blame.interrupt(self._job, self._scope, error)  # it may or may not have begun
             raise
@@ -198,24 +204,30 @@ class Resuming:
         self, draft: Draft, earlier: Callable[[], BaseException | None], done: Future[None]
     ) -> None:
         """Its trouble fails the stage, so that no rank trains on in the belief that it is saved."""
-        job, scope, groups = self._job, self._scope, self.groups
         saves.savers.add(thread := threading.get_ident())
         try:
             # A later run would not make an earlier save again, and so would lose it.
             if lost := earlier():
-                job.fail(scope, attrs.evolve(blame.describe(job, scope, lost), origin=0))
+                self._fail(lost, lost)
             else:
-                protocol.write(draft, groups.rank, len(groups.ranks))
+                protocol.write(draft, self.groups.rank, len(self.groups.ranks))
         except Exception as error:
-            if symptom := job.symptom_of(error):
-                protocol.declare(job, scope, Fault(error, symptom))
-            else:
-                cause = blame.describe(job, scope, self._unwritten(error))
-                job.fail(scope, attrs.evolve(cause, origin=0))
+            self._fail(error, self._unwritten(error))
         finally:
             draft.close()
             saves.savers.discard(thread)
             done.set_result(None)
+
+    def _fail(self, error: BaseException, told: BaseException) -> None:
+        job, scope = self._job, self._scope
+        if isinstance(error, Exception) and (symptom := job.symptom_of(error)):
+            protocol.declare(job, scope, Fault(error, symptom))
+        else:
+            job.fail(scope, attrs.evolve(blame.describe(job, scope, told), origin=0))
+
+    def _let_go(self) -> None:
+        thread, self._thread = self._thread, None
+        threads.let_go(thread, not self.is_writing)
 
     def _unwritten(self, error: Exception) -> ResumeError:
         home = self._folder / self._home
@@ -255,10 +267,8 @@ class Resuming:
 
     def commit(self, job: Job, scope: Scope, words: news.News) -> None:
         if news.CUT_SHORT in words:
-            if self._left and not words & {
-                _NOT_LEFT,
-                _NOT_STOPPED,
-            }:  # the stop came after a `break`
+            # A loop that had been left before the stop came has ended all the same.
+            if self._left and words.isdisjoint([_NOT_LEFT, _NOT_STOPPED]):
                 self.write(self._left)
                 self.await_record()
             return

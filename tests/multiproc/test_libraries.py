@@ -2,7 +2,6 @@
 
 import importlib.util
 import re
-import sys
 
 import pytest
 import torch
@@ -172,8 +171,7 @@ def test_finetune_on_a_tiny_model(jobs):
 
     def program():
         pglife.stage("build", ranks=[0])(build)()
-        sys.argv[1:] = ["--model=tiny"]
-        script(ROOT / "examples/finetune.py")()
+        script(ROOT / "examples/finetune.py", "--model=tiny")()
 
     job = jobs.start(program, tidy=False)
     assert job.results == [None] * 2
