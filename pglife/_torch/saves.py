@@ -25,6 +25,7 @@ EXECUTORS = (
     f"{_PACKAGE}._async_thread_executor:_ThreadBasedAsyncCheckpointExecutor",
     f"{_PROCESS}:_ProcessBasedAsyncCheckpointExecutor",
 )
+_DYING = 10.0  # seconds
 
 savers: set[int] = set()  # the threads that are saving, which a failure does not stop at once
 
@@ -133,7 +134,9 @@ def own_helper() -> Iterator[None]:
     try:
         yield
     finally:
-        swap(outer)
+        # torch gives it 5 s, and then signals it without waiting.
+        if process := getattr(swap(outer), "_save_process", None):
+            process.join(_DYING)
 
 
 def await_earlier() -> None:
