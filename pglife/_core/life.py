@@ -274,7 +274,8 @@ def _log_end(job: Job, scope: Scope) -> None:
 
 
 def stuck_too_long(job: Job, cause: Failure, where: str) -> None:
-    error = cause.error()
+    # A peer that was stuck over the same cause may have exited a moment ago, and so be lost.
+    error = next((each.failure for each in reversed(job.scopes) if each.failure), cause).error()
     job.threads.end_process(
         f"pglife.{type(error).__name__}: {error}\n"
         f"pglife: rank {job.rank} exits, because it is still inside {where} after "
