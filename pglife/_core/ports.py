@@ -97,7 +97,7 @@ class Groups(Protocol):
         """Wait for the rank's work, and raise if it has not ended well."""
 
     def await_background(self) -> None:
-        """After a failure, give the rank's saves what is left of ``grace``."""
+        """After a failure, give the rank's saves up to ``grace``."""
 
     def tear_down(self) -> None:
         """Undo as much of ``set_up`` as was done. Safe to repeat."""

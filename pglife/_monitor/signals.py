@@ -7,6 +7,10 @@ import socket
 import threading
 
 
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 class Wakeup:
     """Takes Python's wake-up descriptor, and passes signals on to its owner, such as asyncio."""
 
@@ -19,7 +23,7 @@ class Wakeup:
 
     def install(self) -> None:
         """Safe to repeat: an event loop that has come and gone leaves the descriptor unset."""
-        if threading.current_thread() is threading.main_thread():
+        if is_main_thread():
             previous = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
             if previous != self._writer.fileno():
                 self._previous, self._identity = previous, _identity(previous)

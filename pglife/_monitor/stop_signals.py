@@ -2,12 +2,12 @@
 
 import os
 import signal
-import threading
 from collections.abc import Collection, Iterable
 from types import FrameType
 from typing import Any
 
 from pglife._core.job import Job
+from pglife._monitor.signals import is_main_thread
 
 USUAL = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -80,7 +80,3 @@ _DEADLY = signal.SIG_DFL, signal.default_int_handler
 
 def _is_users(handler: object) -> bool:
     return callable(handler) and handler is not signal.default_int_handler
-
-
-def is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()

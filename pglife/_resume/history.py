@@ -1,6 +1,7 @@
 """What a process knows of its run's records, and what it says about them."""
 
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Mapping
@@ -42,7 +43,7 @@ class History:
 
 def _nearest(key: Key, unused: Mapping[str, Path]) -> list[str]:
     found = []
-    for path, _ in zip(unused.values(), range(_COMPARED), strict=False):
+    for path in itertools.islice(unused.values(), _COMPARED):
         if records.is_from_later(path):
             records.read(path)  # which raises: it may be this call's, under another kind of key
         with contextlib.suppress(ResumeError, OSError):

@@ -62,9 +62,8 @@ class Background:
 
     def add_save(self, future: Future[Any], group: Any, /) -> None:
         task = self._add(_Task(future, is_save=True, group=id(group)))
-        flag = functools.partial(_heed, task)
         for name in ("result", "exception"):
-            setattr(future, name, functools.partial(flag, getattr(Future, name)))
+            setattr(future, name, functools.partial(_heed, task, getattr(Future, name)))
         if (used := followed.get(id(group))) and not used.is_saving:
             used.is_saving, before = True, used.before_abort
             used.before_abort = functools.partial(self._spare, id(group), before)

@@ -16,7 +16,8 @@ from pglife._core.scope import Phase, Plan, Scope
 from pglife._errors import StageError, UsageError
 from pglife._monitor.liveness import Liveness
 from pglife._monitor.sampler import Sampler
-from pglife._monitor.stop_signals import StopSignals, is_main_thread
+from pglife._monitor.signals import is_main_thread
+from pglife._monitor.stop_signals import StopSignals
 from pglife._monitor.watcher import Watcher
 from pglife._rendezvous import records
 from pglife._rendezvous.attempt import Session
