@@ -36,6 +36,7 @@ __all__ = [
     "caused_by",
     "current",
     "group",
+    "protect",
     "shutdown",
     "spawn",
     "split",
@@ -46,6 +47,7 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from pglife._api.group import group
     from pglife._api.handle import Stage
+    from pglife._api.protect import protect
     from pglife._api.stage import split, stage
     from pglife._api.world import current, shutdown, world
     from pglife._diagnostics.failure import caused_by
@@ -57,6 +59,7 @@ else:
         "caused_by": "_diagnostics.failure",
         "current": "_api.world",
         "group": "_api.group",
+        "protect": "_api.protect",
         "shutdown": "_api.world",
         "spawn": "_spawn.parent",
         "split": "_api.stage",

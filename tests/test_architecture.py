@@ -15,7 +15,8 @@ from tests.support.jobs import ROOT
 LAYERS = [
     {"__init__", "__main__"},
     {"_pytest", "_cli"},
-    {"_spawn", "_api"},
+    {"_spawn", "_run"},
+    {"_api"},
     {"_runtime"},
     {"_monitor", "_integrations", "_resume"},
     *({name} for name in ("_rendezvous", "_torch", "_store", "_core", "_diagnostics")),

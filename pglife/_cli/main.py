@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pglife._cli.version import version
 from pglife._errors import PglifeError
 from pglife._rendezvous.values import clean, parse_duration
+from pglife._run import command
 from pglife._text import shown
 
 
@@ -27,6 +28,10 @@ def _parser() -> argparse.ArgumentParser:
         prog="pglife", description="See inside a torch.distributed job.", parents=[common]
     )
     commands = parser.add_subparsers(dest="command", required=True)
+
+    text = "run a command, and protect the torch.distributed scripts that it starts"
+    usage = "pglife run COMMAND [ARGUMENT ...]"
+    commands.add_parser("run", help=text, description=text, usage=usage)
 
     text = "show what each rank of a running job is doing, or the records in a folder"
     status = commands.add_parser("status", help=text, description=text, parents=[common])
@@ -53,9 +58,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):  # its words are not ours
+        return command.run(words[1:])
+    arguments = _parser().parse_args(words)
     as_json = getattr(arguments, "json", False)
     try:
+        if arguments.command == "run":
+            return command.run([])
         if arguments.command == "doctor":
             from pglife._cli import doctor
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import attrs
 
-from pglife._core import keys
+from pglife._core import keys, parting
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import Fault, Symptom
 from pglife._core.scope import Phase, Scope
-from pglife._core.survey import expire
+from pglife._core.survey import expire, lateness
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure, cause_of, chain, raised
 from pglife._diagnostics.places import is_from_a_handler
@@ -94,20 +94,43 @@ def inherit(job: Job, scope: Scope) -> None:
 def _behind_symptom(job: Job, scope: Scope, error: BaseException) -> Failure | None:
     if not (symptom := next(filter(None, map(job.symptom_of, _links(scope, error))), None)):
         return None
-    with contextlib.suppress(StageError), job.waiting(symptom.doing, place=symptom.place):
-        _await_real_cause(job, scope, symptom)
+    find_cause(job, scope, symptom)
     cuts = (cause for each in reversed(job.scopes) for cause in list(each.cuts.values()))
     return next(cuts, None)
+
+
+def find_cause(job: Job, scope: Scope, symptom: Symptom) -> None:
+    with contextlib.suppress(StageError), job.waiting(symptom.doing, place=symptom.place):
+        _await_real_cause(job, scope, symptom)
 
 
 def _await_real_cause(job: Job, scope: Scope, symptom: Symptom) -> None:
     """A broken connection is a victim's error: give the culprit a moment to be found."""
     if not symptom.timed_out:
+        if job.is_protected:
+            parting.blame_those_gone(job, scope, symptom)
         if not scope.failed.wait(2 * BRIEFLY):
             job.hear(within=job.grace)  # the store may be the reason why no news has come
     elif not job.failure:
-        limit = duration(symptom.seconds or scope.plan.timeout)
-        expire(job, scope, f"rank {job.rank} waited {limit} in {symptom.doing}")
+        expire(job, scope, _waited(job, scope, symptom))
+
+
+def _waited(job: Job, scope: Scope, symptom: Symptom) -> str:
+    limit = duration(symptom.seconds or scope.plan.timeout)
+    return f"rank {job.rank} waited {limit} in {symptom.doing}"
+
+
+def in_case(job: Job, scope: Scope, error: BaseException) -> Failure | None:
+    """What to report if ``error``, which a protected script is handling, turns out to matter."""
+    symptom = next(filter(None, map(job.symptom_of, _links(scope, error))), None)
+    if symptom and symptom.timed_out:
+        with contextlib.suppress(StageError), job.waiting(symptom.doing, place=symptom.place):
+            return attrs.evolve(
+                lateness(job, scope, _waited(job, scope, symptom)), origin=id(error)
+            )
+    elif symptom:
+        find_cause(job, scope, symptom)
+    return describe(job, scope, error, scope.groups.advice())
 
 
 def declare_fault(job: Job, scope: Scope, fault: Fault) -> None:

@@ -51,6 +51,7 @@ class Job:
     members: Sequence[Any]  # each prints as its host and process
     launchers_store: str = ""  # its address, unless rank 0 hosts the store
     grace: float
+    is_protected: bool = False  # its ranks leave one by one, and may outlive the store
     store: Store
     clock: Clock
     threads: Threads
@@ -155,9 +156,13 @@ class Job:
         return Catching(StoreLost, lose)
 
     def _lose_store(self, error: StoreLost, within: float) -> Exception:
-        """Losing the store, or giving up on it, fails the whole job on this rank."""
+        """Losing the store, or giving up on it, fails the whole job on this rank.
+
+        A protected one goes on unwatched, since torch's groups need no store once they are made.
+        """
         failure = self._store_failure(error, within)
-        self.abandon(failure)
+        if not self.is_protected:
+            self.abandon(failure)
         return (self.failure or failure).error()
 
     def _store_failure(self, error: StoreLost, within: float) -> Failure:

@@ -8,6 +8,11 @@ def job(nonce: str) -> str:
     return f"pglife/{nonce}"
 
 
+def door(word: str) -> str:
+    """In place of ``INVITATION``, in a store that jobs share by their prefixes."""
+    return f"{INVITATION}/{word}"
+
+
 def slot(job: str, rank: int) -> str:
     return f"{job}/rank/{rank}"
 
@@ -98,6 +103,10 @@ def chunk(blob: str, index: int) -> str:
 
 def expiring(scope: str) -> str:
     return f"{scope}/expiring"
+
+
+def announcer(scope: str) -> str:
+    return f"{scope}/announcer"
 
 
 def logged(scope: str, period: int) -> str:

@@ -58,7 +58,7 @@ def _finish(job: Job, scope: Scope, barrier: Barrier, words: Collection[str]) ->
 
 def acknowledge(job: Job, scope: Scope, *, retry: bool, within: float) -> Sequel:
     """After a failure and this rank's teardown, wait for the others' for ``within`` seconds."""
-    barrier, result = _acknowledgements(scope), None
+    barrier, result = acknowledgements(scope), None
     try:
         # After an outer failure some ranks may never enter. The outer scope waits for them.
         if not job.outer_failure(scope):
@@ -76,7 +76,7 @@ def acknowledge(job: Job, scope: Scope, *, retry: bool, within: float) -> Sequel
     return Sequel(result or Sequel.AWAY.value)
 
 
-def _acknowledgements(scope: Scope) -> Barrier:
+def acknowledgements(scope: Scope) -> Barrier:
     return Barrier(keys.barrier(scope.key, "ack"), scope.plan.ranks, _count_votes)
 
 
@@ -84,7 +84,7 @@ def _count_votes(votes: dict[int, str]) -> bytes:
     return Sequel.RETRY.value if all(votes.values()) else Sequel.RAISE.value
 
 
-def _departures(scope: Scope) -> Barrier:
+def departures(scope: Scope) -> Barrier:
     return Barrier(keys.barrier(scope.key, "left"), scope.plan.ranks, lambda _: GO)
 
 
@@ -92,7 +92,7 @@ def _last_keys(scope: Scope) -> list[str]:
     """The keys that are read to the very end."""
     found = Barrier(keys.barrier(scope.key, "exit"), ()).keys()
     if scope.failure:
-        found += _acknowledgements(scope).keys() + _departures(scope).keys()
+        found += acknowledgements(scope).keys() + departures(scope).keys()
         found.append(keys.abandoned(scope.key))
     return found
 
@@ -115,13 +115,13 @@ def depart(job: Job, parent: Scope, scope: Scope, *, settled: bool) -> None:
         # if the store has gone, the next call says so.
         with contextlib.suppress(StageError):
             within, before = max(scope.plan.timeout, job.grace), list(map(ops.delete, own))
-            sign(job, _departures(scope), within, before=before, discard=last)
+            sign(job, departures(scope), within, before=before, discard=last)
             parent.garbage.difference_update(own, last)
 
 
 def sign_for_lost(job: Job, root: Scope, rank: int) -> None:
     """Acknowledge and leave in a dead rank's name, so that nobody waits for it."""
-    for barrier in (_acknowledgements(root), _departures(root)):
+    for barrier in (acknowledgements(root), departures(root)):
         stand_in(job, barrier, rank)
 
 
@@ -137,7 +137,7 @@ def leave_job(
     stop_watcher()
     if job.rank != 0:  # rank 0 goes on signing for any rank that dies
         stop_liveness()
-    barrier, within, own = _departures(root), BRIEFLY, []
+    barrier, within, own = departures(root), BRIEFLY, []
     if settled:
         own = [*_own_keys(root), keys.inbox(job.key, job.rank), keys.answer(job.key, job.rank)]
         within = job.grace if root.failure else max(root.plan.timeout, job.grace)
@@ -152,7 +152,7 @@ def leave_job(
 
 def sweep(job: Job, root: Scope, more: list[str]) -> None:
     """Delete the world's last keys from a store that outlives it."""
-    found = [*more, *_last_keys(root), *_acknowledgements(root).keys(), *_departures(root).keys()]
+    found = [*more, *_last_keys(root), *acknowledgements(root).keys(), *departures(root).keys()]
     found += [keys.stop(job.key), *(keys.question(job.key, detail) for detail in Detail)]
     found += [keys.inbox(job.key, rank) for rank in range(job.size)]  # news may have come late
     with contextlib.suppress(StageError):

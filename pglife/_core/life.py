@@ -152,7 +152,11 @@ def _finish(
             words = leaving.await_all(job, scope, mine + [news.CUT_SHORT] * is_cut_short)
             for each in commits:
                 each.commit(job, scope, words)
-        leaving.vote(job, scope, stop)
+        if job.is_protected:  # it waits for nobody, and the others are told as it closes
+            job.accept(scope, Success(job.rank))
+            job.check()
+        else:
+            leaving.vote(job, scope, stop)
     # A failure elsewhere takes the place of a clean exit, unless that is a handler's.
     is_a_handlers = isinstance(scope.held, StageError) and error and is_from_a_handler(error)
     try:

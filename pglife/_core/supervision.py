@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from pglife._core import leaving, stopping
+from pglife._core import leaving, parting, stopping
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.scope import Phase, Scope
 from pglife._core.survey import expire
@@ -15,7 +15,9 @@ from pglife._text import duration
 
 def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Failure | None) -> None:
     """``reason`` is what the first of them said before it went."""
-    if not (scopes := job.scopes):
+    if job.is_protected:
+        ranks = parting.without_farewell(job, ranks)
+    if not (ranks and (scopes := job.scopes)):
         return
     reporter = next(rank for rank in range(job.size) if rank not in ranks)
     stage, signal = job.stage_of(ranks[0]), job.killer_of(ranks[0])

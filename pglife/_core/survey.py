@@ -11,6 +11,7 @@ from pglife._core.job import BRIEFLY, Job, notify
 from pglife._core.ports import Clock, Store
 from pglife._core.scope import Scope
 from pglife._diagnostics import report
+from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Detail, Snapshot
 
 # Seconds that a report waits to hear where each rank is. With torch loaded, one garbage
@@ -69,17 +70,28 @@ def expire(
 
     Of a wait ``in_background`` the answers say nothing, except that those ranks are not stopped.
     """
-    plan, key, mine = scope.plan, keys.expiring(scope.key), b"%d" % job.rank
+    key, mine = keys.expiring(scope.key), b"%d" % job.rank
     scope.garbage.add(key)
     if job.call(ops.claim(key, mine), within=BRIEFLY) != [mine]:
         scope.failed.wait(BRIEFLY)
     if scope.verdict or scope.failed.is_set():
         return
+    job.fail(scope, lateness(job, scope, cause, missing, option, in_background), BRIEFLY)
+
+
+def lateness(
+    job: Job,
+    scope: Scope,
+    cause: str,
+    missing: Sequence[int] = (),
+    option: str = "timeout",
+    in_background: bool = False,
+) -> Failure:
+    plan = scope.plan
     with job.reaching_store(BRIEFLY):
         found = survey(job.store, job.clock, job.key, plan.ranks, Detail.PLACE, FOR_A_REPORT)
     if in_background:
         missing = [rank for rank in plan.members if rank not in found] or plan.members
-    failure = report.timeout(
+    return report.timeout(
         plan.name, cause, plan.ranks, found, missing=missing, reporter=job.rank, option=option
     )
-    job.fail(scope, failure, BRIEFLY)

@@ -6,6 +6,7 @@ first has ended, so the ranks that did not move between the two were all in thos
 
 import collections
 import functools
+import sys
 from collections.abc import Iterable
 
 import attrs
@@ -38,6 +39,24 @@ def diagnose(before: Snapshots, after: Snapshots) -> Deadlock | None:
     if not depth:
         return None
     return Deadlock(steady[ranks[0]].stages[depth - 1], tuple(ranks), number)
+
+
+def deserted(waiter: Snapshot, gone: Snapshots, doing: str) -> Deadlock | None:
+    """``waiter``'s connection has broken. The ranks that have left the job without that call."""
+
+    def is_behind(last: Snapshot) -> bool:
+        shared = waiter.progress.keys() & last.progress.keys()
+        counts = (
+            (last.progress[each].get(COLLECTIVE, 0), waiter.progress[each].get(COLLECTIVE, 0))
+            for each in shared
+        )
+        return any(theirs < mine < sys.maxsize for theirs, mine in counts)
+
+    finished = [rank for rank, last in gone.items() if last.stance is Stance.FINISHED]
+    ranks = [rank for rank in finished if is_behind(gone[rank])]
+    if not ranks and waiter.stance is not Stance.RUNNING and doing.startswith(("send", "recv")):
+        ranks = finished
+    return Deadlock(waiter.stages[0], (waiter.rank, *ranks)) if ranks and waiter.stages else None
 
 
 def _mismatch(steady: Snapshots) -> tuple[list[int], int | None]:

@@ -9,7 +9,7 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import CodeType, TracebackType
 
 from pglife._text import one_line
@@ -76,7 +76,12 @@ def user_place(stack: Stack) -> tuple[str, str]:
 
 
 def here() -> tuple[str, str]:
-    return _nearest((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
+    return _nearest(outwards())
+
+
+def outwards() -> Iterator[tuple[CodeType, int]]:
+    """This thread's stack, innermost first."""
+    return ((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
 
 
 def _nearest(outwards: Iterable[tuple[CodeType, int]]) -> tuple[str, str]:

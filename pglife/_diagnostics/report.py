@@ -17,6 +17,10 @@ _LOCKSTEP = (
     "If ranks hold different numbers of batches, iterate with "
     "`for batch in stage.lockstep(loader)`."
 )
+_JOIN = (
+    "If ranks hold different numbers of batches, put the loop under `with model.join():`, or "
+    "iterate with `for batch in pglife.current().lockstep(loader)`."
+)
 _SAME_ORDER = "Every member must make the same collective calls, in the same order."
 _REQUESTS = "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT", "SIGXCPU"
 
@@ -53,14 +57,18 @@ def whereabouts(ranks: Iterable[int], snapshots: Snapshots) -> str:
     return table(rows)
 
 
-def deadlock(proof: Deadlock, snapshots: Snapshots) -> Failure:
+def deadlock(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool = False) -> Failure:
     stuck = [snapshots[rank] for rank in proof.ranks]
     # A rank whose cleanup hangs has hidden the real cause.
-    if handled := next((each.handling for each in stuck if each.handling), None):
+    handler = next((each for each in stuck if each.handling), None)
+    if handler and (handled := handler.handling):
+        advice = "Never sync in" if is_protected else "Leave syncing to the stage's exit, not to"
         note = (
-            f"Rank {handled.ranks[0]} then waited for the others while it handled this. Leave "
-            "syncing to the stage's exit, not to a `finally` or `except` block."
+            f"Rank {handler.rank} then waited for the others while it handled this. {advice} "
+            "a `finally` or `except` block."
         )
+        if is_protected and handler.stance is Stance.FINISHED:
+            note = f"Rank {handler.rank} then left the job, while the others waited for it."
         rows = whereabouts(proof.ranks, snapshots)
         return attrs.evolve(handled, report=f"{handled.report}\n{rows}\n{note}")
     inside = [
@@ -77,7 +85,7 @@ def deadlock(proof: Deadlock, snapshots: Snapshots) -> Failure:
     lines = [
         f"stage {shown(proof.stage.name)} cannot finish: {cause}",
         whereabouts(inside, snapshots),
-        _remedy(stuck),
+        _remedy(stuck, _JOIN if is_protected else _LOCKSTEP),
     ]
     return Failure(
         kind="deadlock",
@@ -99,7 +107,7 @@ def _odd_ones(ranks: Sequence[int], snapshots: Snapshots) -> list[int]:
     return sorted(rank for group in groups if oddness(group) == least for rank in group)
 
 
-def _remedy(stuck: Sequence[Snapshot]) -> str:
+def _remedy(stuck: Sequence[Snapshot], uneven: str) -> str:
     def ranks(chosen: Iterable[Snapshot]) -> str:
         return name_ranks(each.rank for each in chosen).capitalize()
 
@@ -110,12 +118,12 @@ def _remedy(stuck: Sequence[Snapshot]) -> str:
     if syncing := [each for each in stuck if each.stance is Stance.BUFFER_SYNC]:
         return (
             f"{ranks(syncing)} called a DDP model alone, and its forward broadcasts buffers. To "
-            f"evaluate on some ranks only, call `model.module`. {_LOCKSTEP}"
+            f"evaluate on some ranks only, call `model.module`. {uneven}"
         )
     if training and others:
-        return f"{ranks(others)} left the loop first. {_LOCKSTEP}"
+        return f"{ranks(others)} left the loop first. {uneven}"
     if left := [each for each in stuck if each.stance is Stance.FINISHED]:
-        return f"{ranks(left)} left without making that call. {_SAME_ORDER} {_LOCKSTEP}"
+        return f"{ranks(left)} left without making that call. {_SAME_ORDER} {uneven}"
     if any(each.stance is Stance.TRANSFER for each in stuck):
         return (
             "A send waits for its recv, and a recv for its send. Reorder them, or use isend/irecv."

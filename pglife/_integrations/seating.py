@@ -3,12 +3,17 @@
 import contextlib
 from collections.abc import Iterator
 
-from pglife._integrations import accelerate, lightning, rank_zero
+from pglife._integrations import accelerate, lightning, optuna, rank_zero
 from pglife._integrations.seat import Seat
 
 
 @contextlib.contextmanager
 def seated(seat: Seat, outer: Seat) -> Iterator[None]:
     """Enter once the stage's group and variables are in place."""
-    with accelerate.seated(outer), rank_zero.seated(seat, outer), lightning.seated(seat):
+    with (
+        accelerate.seated(outer),
+        rank_zero.seated(seat, outer),
+        lightning.seated(seat),
+        optuna.seated(),
+    ):
         yield

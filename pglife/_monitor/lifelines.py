@@ -7,6 +7,7 @@ A rank that gives up on the store sends its reason here, or its neighbours would
 """
 
 import contextlib
+import copy
 import errno
 import os
 import selectors
@@ -17,6 +18,7 @@ from pglife._diagnostics.failure import Failure
 from pglife._rendezvous.roster import Member, address_of
 from pglife._store.connection import family_of, keep_alive
 
+_GOODBYE = b"goodbye"
 _PROCESS_GONE = (0, errno.ECONNRESET, errno.ECONNREFUSED, errno.EPIPE)
 
 
@@ -42,15 +44,16 @@ class Lifelines:
     def losses(self, ready: Sequence[object]) -> list[tuple[list[int], str]]:
         """Handle the sockets that are ready. Gives the ranks newly lost, with the reason."""
         if self._listener in ready:
-            with contextlib.suppress(OSError):
-                while True:
-                    self._hold(self._listener.accept()[0], None)
+            self._accept()
         for line in [line for line in self._lines if line in ready]:
             if (code := self._read(line)) is None:
                 continue
             self._selector.unregister(line)
             line.close()
-            if (rank := self._lines.pop(line)) is not None:
+            if (rank := self._lines.pop(line)) is not None and self._has_left(rank):
+                self._lost.add(rank)
+                self._connect()
+            elif rank is not None:
                 self._unreachable.append((rank, code))
         losses = []
         while self._unreachable:
@@ -60,13 +63,44 @@ class Lifelines:
                 self._connect()
         return losses
 
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                keep_alive(line := self._listener.accept()[0])
+                self._hold(line, None)
+
     def give_reason(self, failure: Failure) -> None:
         """Tell the ranks that watch this one why it is about to go. Never blocks."""
+        self._tell(failure.encode())
+
+    def say_goodbye(self) -> None:
+        """Tell them that it has left a protected world, and so is no loss."""
+        self._accept()
+        self._tell(_GOODBYE)
+
+    def _has_left(self, rank: int) -> bool:
+        return self._heard.get(rank) == _GOODBYE
+
+    def hand_over(self) -> "Lifelines":
+        """Gives the lines that other ranks hold, which ``close`` then leaves open."""
+        kept = copy.copy(self)
+        kept._lines, kept._selector = {}, selectors.PollSelector()
+        for line in [line for line, rank in self._lines.items() if rank is None]:
+            kept._hold(line, self._lines.pop(line))
+        return kept
+
+    def await_unwatched(self, seconds: float) -> bool:
+        """After ``hand_over`` on rank 0, which every rank watches until it leaves or dies."""
+        if self._lines:
+            self.losses([key.fileobj for key, _ in self._selector.select(seconds)])
+        return not self._lines
+
+    def _tell(self, data: bytes) -> None:
         for line, rank in list(self._lines.items()):
             if rank is None and line not in self._informed:
                 self._informed.add(line)
                 with contextlib.suppress(OSError):
-                    line.send(failure.encode(), socket.MSG_DONTWAIT)
+                    line.send(data, socket.MSG_DONTWAIT)
 
     def reason_of(self, rank: int) -> Failure | None:
         """Why a lost rank went, if it said so and all of that arrived."""

@@ -10,6 +10,7 @@ import selectors
 import signal
 import threading
 import time
+from collections.abc import Callable
 
 import attrs
 
@@ -34,6 +35,7 @@ from pglife._torch.groups import REPORTING, groups_of
 from pglife._torch.ledger import Ledger
 
 _SETTLE = 0.05  # seconds for which a wait must last before it counts as blocked
+_UNASKED = 8  # times as long, before Ctrl-C aborts the groups of a protected script
 _OTHER_THREADS = 1.0  # the same for another thread, which may be saving through an outer group
 
 
@@ -43,7 +45,7 @@ class Liveness:
         self._selector = selectors.PollSelector()
         self.wakeup = Wakeup()
         self._selector.register(self.wakeup.reader, selectors.EVENT_READ)
-        self._lifelines = Lifelines(job.members, job.rank, session.listener, self._selector)
+        self.lifelines = Lifelines(job.members, job.rank, session.listener, self._selector)
         self.launcher = Launcher(job, session.placement.source)
         me = job.members[job.rank]
         pids = {m.rank: m.pid for m in job.members if m.machine == me.machine and m is not me}
@@ -54,6 +56,7 @@ class Liveness:
         self._stuck: tuple[object, float] = None, 0.0
         self._failed_at = math.inf
         self._last_seen: places.Stack = []
+        self.on_failure: Callable[[failure.Failure], None] = lambda cause: None
         job.alert, job.killer_of = self.wakeup.poke, self._killers.of
         self.wakeup.install()
         self._thread = threading.Thread(target=self._run, name="pglife-liveness", daemon=True)
@@ -66,7 +69,7 @@ class Liveness:
         self._give_reason()
 
     def close(self) -> None:
-        self._lifelines.close()
+        self.lifelines.close()
         self._killers.close()
         self.wakeup.close()
 
@@ -94,7 +97,7 @@ class Liveness:
         signals = self.wakeup.read()
         self.launcher.heard.update(signals)
         self._stops.hear(signals)
-        for ranks, why in self._lifelines.losses(ready):
+        for ranks, why in self.lifelines.losses(ready):
             self._report_loss(ranks, why)
         self.launcher.look()
         if signal.SIGINT in signals or self._interrupted:
@@ -105,10 +108,11 @@ class Liveness:
             if self._interrupted:
                 self._interrupt()
         supervision.tend(job)
-        if job.failure:
+        if cause := job.failure:
+            self.on_failure(cause)
             self._give_reason()
             self._free_blocked_thread()
-            self._obey_signal(job.failure)
+            self._obey_signal(cause)
         else:
             self._failed_at = math.inf
 
@@ -128,12 +132,12 @@ class Liveness:
 
     def _give_reason(self) -> None:
         if reason := self._job.abandoned:
-            self._lifelines.give_reason(reason)
+            self.lifelines.give_reason(reason)
 
     def _report_loss(self, ranks: list[int], why: str) -> None:
         member = self._job.members[ranks[0]]
         who = f"{name_ranks(ranks)} ({one_line(member.host) if ranks[1:] else member})"
-        supervision.report_loss(self._job, ranks, who, why, self._lifelines.reason_of(ranks[0]))
+        supervision.report_loss(self._job, ranks, who, why, self.lifelines.reason_of(ranks[0]))
 
     def _interrupt(self) -> None:
         """Python raises KeyboardInterrupt only once the main thread's collective has ended."""
@@ -145,7 +149,7 @@ class Liveness:
         if not (first.in_torch or first.has_queues or first.may_await_a_future):
             self._interrupted = None
             return
-        time.sleep(_SETTLE)
+        self._let_it_finish(first, main)
         second = self._sampler.glance(main)
         handled = self._sampler.handled_exception(second)
         if second.mark != first.mark or second.stack != first.stack or not second.scopes:
@@ -156,6 +160,13 @@ class Liveness:
         place = "  ".join(places.user_place(second.stack))
         cause = attrs.evolve(cause, origin=0, report=f"{cause.headline} at {place}")
         job.fail(second.scopes[-1], cause, BRIEFLY / 2)
+
+    def _let_it_finish(self, first: Glance, thread: int | None) -> None:
+        """A protected script may catch Ctrl-C and save, for which it needs its groups."""
+        for _ in range(_UNASKED if self._job.is_protected else 1):
+            time.sleep(_SETTLE)
+            if self._sampler.glance(thread).mark != first.mark:
+                return
 
     def _blocking(self, glance: Glance, *, queued: bool = True) -> list[Ledger]:
         """The lanes on which the thread may be blocked; if ``queued``, by a device too."""

@@ -131,7 +131,8 @@ class Sampler:
             snapshot = attrs.evolve(snapshot, stance=Stance.RUNNING, doing="")
         handled = self.handled_exception(glance)
         handling = None
-        if isinstance(handled, Exception) and not failure.cause_of(handled):
+        is_own = isinstance(handled, Exception) and not frames.is_transport_error(handled)
+        if handled and is_own and not failure.cause_of(handled):
             handling = failure.raised(handled, job.stage_of(job.rank), job.rank, job.who)
         lasts = [each.last for each in backlogs.values() if each.last]
         last = max(lasts, key=lambda each: each.stamp, default=None)

@@ -187,7 +187,8 @@ class Watcher:
             # A rank that was slow to answer, or to block, may be in the same place by now.
             rest = [rank for rank in range(job.size) if rank not in after]
             latest = self._survey(rest, Detail.STATUS, survey.FOR_A_REPORT) if rest else {}
-            failure = report.deadlock(proof, {**others, **latest, **after})
+            found = {**others, **latest, **after}
+            failure = report.deadlock(proof, found, is_protected=job.is_protected)
             # This rank need not be in that stage, whose ranks are stuck and so still have it open.
             verdict = ops.claim(keys.verdict(proof.stage.key), failure.encode())
             job.store.call(verdict, job.notify(range(job.size)))

@@ -43,7 +43,7 @@ class Staging:
     folder: Path  # the same on every rank
 
     def __init__(self) -> None:
-        self._tests = 0
+        self.tests = 0
 
     def request_for(self, item: pytest.Function) -> Request:
         chosen = marker.options_of(item)
@@ -52,8 +52,8 @@ class Staging:
         )
 
     def begin(self, item: pytest.Function) -> None:
-        self._tests += 1
-        item.stash[_TEST] = _Test(self.request_for(item), self._tests, _has_fixtures(item))
+        self.tests += 1
+        item.stash[_TEST] = _Test(self.request_for(item), self.tests, _has_fixtures(item))
         # Fixtures of a wider scope come first, and so belong to the world.
         definitions = item._fixtureinfo.name2fixturedefs
         names = [name for name in item.fixturenames if name != marker.FIXTURE]

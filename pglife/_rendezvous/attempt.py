@@ -15,7 +15,6 @@ import attrs
 import tenacity
 
 from pglife._core import ops
-from pglife._core.keys import INVITATION
 from pglife._core.ports import StoreLost
 from pglife._errors import RendezvousError
 from pglife._rendezvous import network, postings, roster
@@ -48,7 +47,7 @@ class Session:
     def keys(self) -> list[str]:
         invitation = self.invitation
         return [
-            INVITATION,
+            self.placement.door,
             invitation.result,
             invitation.readers,
             *map(invitation.slot, range(invitation.size)),
@@ -93,6 +92,7 @@ class Rendezvous(abc.ABC):
             node=placement.node,
             local_rank=placement.local_rank,
             is_narrow=placement.one_host,
+            may_narrow=placement.may_narrow,
             **attrs.asdict(holding),
         )
         self.where = (
@@ -189,6 +189,12 @@ class Rendezvous(abc.ABC):
         report = f"the ranks cannot meet at {self.where}: {problem}. Choose another MASTER_PORT."
         raise RendezvousError(report, address=self.where, ranks=ranks)
 
+    def _is_ending(self, store: Store, invitation: Invitation) -> bool:
+        """Whether it is that of a protected world which some rank has left."""
+        return (
+            invitation.is_protected and self._ask(store, ops.peek(invitation.leavers)) is not None
+        )
+
     def _is_other_job(self, invitation: Invitation) -> bool:
         if invitation.job != self.placement.job:
             return True
@@ -233,7 +239,7 @@ class Rendezvous(abc.ABC):
         for numeric in network.resolve(host, max(0.2, self.deadline - time.monotonic())):
             store = resources.enter_context(contextlib.closing(choice.client((numeric, port))))
             try:
-                data = store.ask(ops.peek(INVITATION), min(within, self._patience()))
+                data = store.ask(ops.peek(self.placement.door), min(within, self._patience()))
                 return store, Invitation.decode(data) if data else None
             except (StoreLost, ValueError) as error:
                 problem = f"no store answers there ({error})"
@@ -268,6 +274,8 @@ class Rendezvous(abc.ABC):
         if waited >= self.next_log:
             self.next_log = waited + min(2 * self.next_log, 60)
             message = "pglife: rank %d has waited %s at %s: %s."
+            if self.placement.is_protected:
+                message += " Every rank must be under `pglife run`, or call pglife.protect()."
             logger.warning(message, self.me.rank, duration(waited), self.where, problem)
 
 

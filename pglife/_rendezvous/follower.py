@@ -6,7 +6,6 @@ import time
 from typing import Any
 
 from pglife._core import ops
-from pglife._core.keys import INVITATION
 from pglife._rendezvous import postings
 from pglife._rendezvous.attempt import NotYet, Rendezvous
 from pglife._rendezvous.roster import Invitation, Member
@@ -26,6 +25,8 @@ class Follower(Rendezvous):
                 continue
             if invitation is None:
                 problem = "a store answers there, but rank 0 has not come to it"
+            elif self._is_ending(store, invitation):
+                problem = "rank 0 has not opened the next world"
             elif not self._is_other_job(invitation):
                 return None, store, invitation
             elif self.posting or self.placement.server != "pglife":
@@ -46,11 +47,15 @@ class Follower(Rendezvous):
                 f"rank {me.rank} ({me}) has world size {self.placement.size}, but rank 0 "
                 f"({invitation.leader}) has {invitation.size}. Give every rank the same WORLD_SIZE"
             )
+            if self.placement.is_protected:  # this rank may be one of a later, larger init
+                raise NotYet(problem, [me.rank])
             self._conflict(store, invitation, problem)
         if not decided:
             held = self._ask(store, ops.claim(slot, to_json(me)))
         holder = Member(**json.loads(held)) if held else None
-        if holder and holder.is_same_process(me) and holder.ticket != me.ticket:
+        # A rank of the same job may take the number of one that has yet to destroy its group.
+        is_next = decided and self.placement.is_protected and self.placement.job
+        if holder and (holder.is_same_process(me) or is_next) and holder.ticket != me.ticket:
             raise NotYet("rank 0 has not opened the next world")
         if holder and holder.ticket != me.ticket:
             self._conflict(store, invitation, self._claimed_twice(holder))
@@ -64,7 +69,7 @@ class Follower(Rendezvous):
     def _await_roster(self, store: Store, invitation: Invitation) -> dict[str, Any]:
         with store.watch(invitation.result) as watch:
             while not watch.arrived(0.1):
-                if self._ask(store, ops.peek(INVITATION)) != to_json(invitation):
+                if self._ask(store, ops.peek(self.placement.door)) != to_json(invitation):
                     raise NotYet("rank 0 has not opened a new meeting")
                 if time.monotonic() >= self.deadline:
                     return self._give_up(

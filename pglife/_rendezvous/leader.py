@@ -8,7 +8,6 @@ import time
 from typing import Any
 
 from pglife._core import keys, ops
-from pglife._core.keys import INVITATION
 from pglife._core.ports import StoreLost
 from pglife._errors import RendezvousError
 from pglife._rendezvous import network, postings, roster
@@ -20,8 +19,16 @@ from pglife._store.connection import Address
 from pglife._store.server import Server
 from pglife._text import name_ranks, to_json
 
+_LETTING_GO = 2.0  # seconds for which a protected script waits for a port that a stranger holds
+
+
+class PortTaken(Exception):
+    """For a protected script, which expects torch's error."""
+
 
 class Leader(Rendezvous):
+    _last_ending = 0.0  # when a world that is ending was last seen to hold the port
+
     def _get_invitation(
         self, resources: contextlib.ExitStack
     ) -> tuple[Server | None, Store, Invitation]:
@@ -39,12 +46,12 @@ class Leader(Rendezvous):
             job=placement.job,
             family=placement.family,
             leader=self._seen_by(store),
+            is_protected=placement.is_protected,
         )
         slot = ops.put(invitation.slot(0), to_json(invitation.leader))
-        store.call(slot, ops.put(INVITATION, to_json(invitation)), within=self._patience())
+        store.call(slot, ops.put(placement.door, to_json(invitation)), within=self._patience())
         if server and self.posting:
-            postings.post_address(self.posting, server.address)
-            resources.callback(self.posting.clear)
+            resources.callback(postings.post_address(self.posting, server.address, invitation.key))
         return server, store, invitation
 
     def _serve(self) -> Server:
@@ -52,17 +59,24 @@ class Leader(Rendezvous):
         if self.posting and (posted := postings.posted_address(self.posting)):
             self._refuse_twin(posted)
         try:
-            return Server(host, port or 0)
+            return Server(host, port or 0, is_shared=self.placement.is_protected)
         except OSError as error:
             if error.errno != errno.EADDRINUSE or not port:
                 report = f"rank 0 cannot listen at {self.where}: {error.strerror}."
                 remedy = "Choose another MASTER_ADDR or MASTER_PORT."
                 raise RendezvousError(f"{report} {remedy}", address=self.where, ranks=[0]) from None
         other = self._refuse_twin((host or "127.0.0.1", port))
-        if self.posting:
+        if self.placement.is_protected and (
+            server := Server.of_script(port, self.placement.may_narrow)
+        ):
+            return server
+        if self.posting or self.placement.size == 1:
             return Server(host, 0)
         if other:
             self._refuse(f"another job ({other.leader}) holds that port", [0])
+        waited = time.monotonic() - max(self.began, self._last_ending)
+        if self.placement.is_protected and waited > _LETTING_GO:
+            raise PortTaken(f"another program holds port {port}. Choose another MASTER_PORT.")
         raise NotYet(
             f"rank 0 cannot listen there, because another program holds port {port}. Choose "
             "another MASTER_PORT, or set PGLIFE_JOB_ID so that a job on one host finds a free one"
@@ -72,8 +86,10 @@ class Leader(Rendezvous):
         """Raise if a rank 0 that cannot be told from this one is at ``address``."""
         with contextlib.ExitStack() as resources, contextlib.suppress(NotYet, StoreLost):
             store, invitation = self._knock(address, resources, within=0.5)
-            if invitation and invitation.leader.ticket != self.me.ticket:
-                if self._is_other_job(invitation):
+            if invitation and self._is_ending(store, invitation):
+                self._last_ending = time.monotonic()
+            elif invitation and not self._is_mine(invitation):
+                if self._is_other_job(invitation) or self.placement.size == 1:
                     return invitation
                 # On one host this is a second job, and the first must not be disturbed.
                 spoil = invitation.leader.machine != self.me.machine
@@ -81,6 +97,12 @@ class Leader(Rendezvous):
                     store, invitation, self._claimed_twice(invitation.leader), spoil=spoil
                 )
         return None
+
+    def _is_mine(self, invitation: Invitation) -> bool:
+        """A protected script's server can outlive a meeting."""
+        if self.placement.is_protected:
+            return invitation.leader.is_same_process(self.me)
+        return invitation.leader.ticket == self.me.ticket
 
     def _join(self, store: Store, invitation: Invitation) -> dict[str, Any]:
         came, pause, next_probe = {0: invitation.leader}, 0.001, time.monotonic() + 0.1

@@ -27,7 +27,7 @@ def meet(
     posting = posting or postings.posting_for(placement)
     role = Leader if placement.rank == 0 else Follower
     session = role(placement, posting, timeout, deadline, holding).run()
-    one_host = roster.on_one_host(session.members)
+    one_host = roster.on_one_host(session.members) and all(m.may_narrow for m in session.members)
     if all(member.is_narrow == one_host for member in session.members):
         return session
     # Only now is it known whether loopback is enough, so all meet again, listening accordingly.

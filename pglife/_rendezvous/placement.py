@@ -9,6 +9,7 @@ from typing import Literal
 
 import attrs
 
+from pglife._core import keys
 from pglife._errors import UsageError
 from pglife._rendezvous import nodelist
 from pglife._rendezvous.values import Variables, parse_address
@@ -35,6 +36,9 @@ class Placement:
     server: Literal["pglife", "launcher", "user"] = "pglife"  # who runs the store
     variables: Mapping[str, str] = attrs.field(factory=dict, eq=False)
     warning: str | None = None
+    door: str = keys.INVITATION
+    is_protected: bool = False  # its job may follow another at this address, with other ranks
+    may_narrow: bool = True  # to loopback, if the job turns out to be on one host
 
 
 @attrs.frozen(kw_only=True)
@@ -62,7 +66,7 @@ def place(
         found = Placement(source="arguments", rank=rank, size=world_size)
         found = attrs.evolve(found, local_rank=process.spawn_index)
     else:
-        found = _torchrun(env) or _by_hand(env) or _mpi(env, process) or _srun(env) or _alone(env)
+        found = launched(env, process) or _alone(env, process)
         if rank not in (None, found.rank) or world_size not in (None, found.size):
             given = f"rank={rank}" if rank is not None else f"world_size={world_size}"
             raise UsageError(
@@ -79,6 +83,10 @@ def place(
     family = process.parent if process.spawn_index in (None, found.rank) else None
     found = attrs.evolve(found, family=family, job=env.text("PGLIFE_JOB_ID") or found.job)
     return attrs.evolve(_with_address(found, env, url), variables=env.used)
+
+
+def launched(env: Variables, process: Process) -> Placement | None:
+    return _torchrun(env) or _by_hand(env) or _mpi(env, process) or _srun(env)
 
 
 def _ranked(env: Variables, source: str, rank: str, size: str, local: str, count: str) -> Placement:
@@ -181,7 +189,7 @@ def _uncontradicted(env: Variables, found: Placement, launcher: str) -> Placemen
     return found
 
 
-def _alone(env: Variables) -> Placement:
+def _alone(env: Variables, process: Process) -> Placement:
     if (env.integer("WORLD_SIZE", 1) or 1) > 1:
         remedy = "Start the script with torchrun, srun or mpirun, set RANK, or unset WORLD_SIZE."
         env.reject("WORLD_SIZE", "is set, but nothing gives this process a rank", remedy)
@@ -192,9 +200,14 @@ def _alone(env: Variables) -> Placement:
         f"SLURM allocated {tasks} tasks, but this script was not started with srun, so it runs "
         "as one process. To use them all, run 'srun python script.py'."
     )
-    return Placement(
-        source="a single process", rank=0, size=1, warning=warning * (tasks > 1) or None
-    )
+    warning *= tasks > 1
+    if process.spawn_index == 1:  # so once, and only where there are several
+        warning = (
+            "the workers of mp.spawn have no ranks, so each runs as a job of one, and nothing is "
+            "averaged. Open pglife.world(rank=index, world_size=nprocs) in the worker before its "
+            "first stage, or use pglife.spawn(fn, nprocs)."
+        )
+    return Placement(source="a single process", rank=0, size=1, warning=warning or None)
 
 
 @attrs.frozen(kw_only=True)

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -73,13 +74,21 @@ def posting_for(placement: Placement) -> Posting | None:
     return FilePosting(local.private_directory() / name)
 
 
-def post_address(posting: Posting, address: Address) -> None:
-    posting.post(to_json([network.machine_id(), socket.gethostname(), *address]))
+def post_address(posting: Posting, address: Address, job: str) -> Callable[[], None]:
+    """Gives what takes it down, unless a later job has posted over it."""
+    posting.post(notice := to_json([network.machine_id(), socket.gethostname(), *address, job]))
+
+    def clear() -> None:
+        with contextlib.suppress(RuntimeError):  # the user's store may have gone
+            if posting.read() == notice:
+                posting.clear()
+
+    return clear
 
 
 def posted_address(posting: Posting) -> Address | None:
     try:
-        machine, name, host, port = json.loads(posting.read() or b"")
+        machine, name, host, port, _ = json.loads(posting.read() or b"")
     except (ValueError, TypeError):
         return None
     return (name if machine != network.machine_id() and is_loopback(host) else host), port

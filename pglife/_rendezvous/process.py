@@ -8,6 +8,7 @@ import signal
 import socket
 import struct
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from pglife._errors import signal_name
@@ -54,6 +55,20 @@ def start_of(pid: int) -> str | None:
             os.kill(pid, 0)
             return ""
     return None
+
+
+def parent_of(pid: int) -> int:
+    """0 if it has none, or is gone."""
+    try:
+        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    except (OSError, IndexError):
+        return 0
+
+
+def ancestors() -> Iterator[int]:
+    pid = os.getpid()
+    while pid := parent_of(pid):
+        yield pid
 
 
 def describe_exit(code: int) -> str:

@@ -1,5 +1,6 @@
 """A note on each host of the jobs that run there, for ``pglife status``."""
 
+import contextlib
 import json
 import os
 import sys
@@ -9,7 +10,7 @@ import attrs
 
 from pglife._errors import UsageError
 from pglife._rendezvous import local, network
-from pglife._rendezvous.process import start_of
+from pglife._rendezvous.process import ancestors, start_of
 from pglife._rendezvous.roster import Member
 from pglife._store.connection import Address
 from pglife._text import to_json
@@ -58,3 +59,12 @@ def running() -> Iterator[Record]:
             path.unlink(missing_ok=True)
         elif record.machine == network.machine_id():
             yield record
+
+
+def starter(port: int | None) -> Member | None:
+    """The rank of a running job at that port, if any, from which this process descends."""
+    with contextlib.suppress(OSError, UsageError):
+        jobs = [each for each in running() if port in (None, each.address[1])]
+        ranks = {m.pid: m for job in jobs for m in job.members if m.machine == job.machine}
+        return next((ranks[pid] for pid in ancestors() if pid in ranks), None) if ranks else None
+    return None

@@ -11,7 +11,7 @@ from pglife._core import keys
 from pglife._rendezvous.placement import is_loopback
 from pglife._text import as_strings, one_line
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 @attrs.frozen(kw_only=True)
@@ -39,6 +39,7 @@ class Member:
     device: int | None = None
     worlds: int = 0
     is_narrow: bool = False  # it listens on loopback only
+    may_narrow: bool = True
 
     def __str__(self) -> str:
         return f"{one_line(self.host)}, pid {self.pid}"
@@ -56,6 +57,7 @@ class Invitation:
     job: str | None
     family: int | None
     leader: Member
+    is_protected: bool = False
     protocol: int = PROTOCOL
 
     @staticmethod
@@ -71,6 +73,10 @@ class Invitation:
     @property
     def result(self) -> str:
         return keys.roster(self.key)
+
+    @property
+    def leavers(self) -> str:
+        return keys.part_of(keys.barrier(keys.world(self.key), "left"), "count")
 
     @property
     def readers(self) -> str:

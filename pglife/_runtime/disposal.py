@@ -35,6 +35,8 @@ class Disposal:
         group.before_abort = lambda: None  # its ranks connected long ago
         self._kept[key] = group, registry.entry_of(group.group)
         self.kept.add(group)
+        registry.forget(group.group)
+        group.refuse_use()
 
     def reuse(self, key: object) -> FollowedGroup:
         """The kept group, as torch's default."""
@@ -66,7 +68,7 @@ class Disposal:
         lane = next((lane for lane in each.lanes.values() if lane.queued), None)
         if each.broken:
             return None  # an abort has taken its place
-        if lane is None or lane.is_over or each.is_adopted:
+        if lane is None or lane.is_over or lane.device is None or each.is_adopted:
             run()
         elif self._deadline is None:  # it may first have to wait for work
             lane.raise_fault()

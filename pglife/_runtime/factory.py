@@ -14,6 +14,7 @@ from pglife._core import connecting, keys, steps
 from pglife._core.connecting import Connecting
 from pglife._core.job import Job
 from pglife._core.scope import Scope
+from pglife._diagnostics import places
 from pglife._runtime import support
 from pglife._runtime.connector import Connector
 from pglife._runtime.disposal import Disposal
@@ -21,13 +22,14 @@ from pglife._runtime.hardware import Hardware
 from pglife._runtime.owned import DefaultGroups, innermost_stage
 from pglife._store.connection import Address
 from pglife._torch import backends, creation, names, registry
+from pglife._torch.ended import Origin
 from pglife._torch.groups import groups_of
 from pglife._torch.lanes import FollowedGroup, Lane, followed
 from pglife._torch.names import Feature
 
 
 @attrs.define(kw_only=True)
-class _Draft:
+class Draft:
     """What is known of a group before torch has made it."""
 
     scope: Scope
@@ -47,8 +49,8 @@ class Factory:
         self.connector = Connector(job, store)
         self.follow: Callable[[FollowedGroup], None] = lambda group: None
         self._making: tuple[int, Scope] | None = None
-        self._building: dict[str, _Draft] = {}  # by name, while torch's helper runs
-        self._derived: _Draft | None = None  # until torch registers what it split or shrank
+        self._building: dict[str, Draft] = {}  # by name, while torch's helper runs
+        self._derived: Draft | None = None  # until torch registers what it split or shrank
 
     @contextlib.contextmanager
     def making(self, scope: Scope) -> Iterator[None]:
@@ -59,13 +61,22 @@ class Factory:
         finally:
             self._making = None
 
-    def make_default(self, scope: Scope, backend: str, rank: int) -> FollowedGroup:
-        adapters = backends.adapters_of(backend).values()
-        store = self.connector.store_for(scope, adapters, scope.plan.timeout)
+    def make_default(
+        self, scope: Scope, backend: str, rank: int, options: object = None
+    ) -> FollowedGroup:
+        plan, adapters = scope.plan, backends.adapters_of(backend).values()
+        store = self.connector.store_for(scope, adapters, plan.timeout)
         unseen = () if names.has(Feature.CREATION) else adapters
         with self.making(scope), self.connector.variables(unseen):
-            creation.init_default(backend, rank, len(scope.plan.members), scope.plan.timeout, store)
-        default = groups_of(scope).all[0]
+            creation.init_default(
+                backend=backend,
+                rank=rank,
+                world_size=len(plan.members),
+                timeout=creation.as_timedelta(plan.timeout),
+                store=store,
+                pg_options=options,
+            )
+        default = followed[id(dist.group.WORLD)]
         default.keep = default.keep, store
         return default
 
@@ -98,9 +109,9 @@ class Factory:
             raise creation.refuse_init()
         scope, number = own or scope, None
         if not own:
-            self._free_destroyed_groups(stage)
+            self.free_destroyed_groups(stage)
             number = scope.count("new_group") if call.name.isdigit() else None
-        draft = _Draft(
+        draft = Draft(
             scope=scope,
             ranks=self.job_ranks(call.ranks) or stage.numbering,
             timeout=creation.inherit_timeout(arguments, scope.plan.timeout),
@@ -117,7 +128,7 @@ class Factory:
             self._file(made[0], call.backend, draft)
         return made
 
-    def _free_destroyed_groups(self, stage: DefaultGroups) -> None:
+    def free_destroyed_groups(self, stage: DefaultGroups) -> None:
         """Let go of what the user has destroyed, unless a wrapper would then be its last holder."""
         used = [stage.default_group, *(getattr(w, "process_group", None) for w in stage.wrappers)]
         gone = (each for each in stage.all if not registry.is_registered(each.group))
@@ -125,7 +136,7 @@ class Factory:
         self._disposal.free(stage.take(unused.__contains__))
 
     def _build(
-        self, call: creation.HelperCall, draft: _Draft, number: int | None, *, now: bool
+        self, call: creation.HelperCall, draft: Draft, number: int | None, *, now: bool
     ) -> Any:
         """``now``: connect even a backend that would wait for its first collective."""
         adapters = backends.adapters_of(call.backend).values()
@@ -173,7 +184,7 @@ class Factory:
         taking_part = [parent.ranks[rank] for rank in among]
         name = f"{parent.name}-{zlib.crc32(repr(taking_part).encode())}"
         name = f"{name}-{scope.count(name)}"
-        draft = _Draft(
+        draft = Draft(
             scope=scope,
             ranks=[parent.ranks[rank] for rank in ranks],
             timeout=creation.inherit_timeout(options, scope.plan.timeout),
@@ -202,7 +213,7 @@ class Factory:
             scope.raise_held()
         return made
 
-    def _connect(self, make: Callable[[], Any], draft: _Draft, accelerator: Any) -> Any:
+    def _connect(self, make: Callable[[], Any], draft: Draft, accelerator: Any) -> Any:
         ranks = Connecting[Any](self._job, draft.scope, draft.key, draft.connecting)
         draft.before_abort = ranks.await_all
         if accelerator and draft.device:
@@ -221,22 +232,29 @@ class Factory:
         if group.group_name in self._building or not scope.plan.ranks:
             return
         backend = creation.resolved(registry.backend_of(group))
-        draft = draft or _Draft(
+        draft = draft or Draft(
             scope=self._own_scope() or scope,
             ranks=self.job_ranks(creation.listed_ranks(group, backend)) or stage.numbering,
             timeout=creation.group_timeout(group, backend),
-            device=group.bound_device_id or self._hardware.devices_for(backend)[0],
+            device=group.bound_device_id or self._device_for(backend),
         )
         made = self._file(group, backend, draft)
         if group is dist.group.WORLD:  # shrink_group has replaced it
             stage.default = made
 
-    def _file(self, group: Any, backend: str, draft: _Draft) -> FollowedGroup:
+    def _device_for(self, backend: str) -> torch.device | None:
+        return self._hardware.devices_for(backend)[0]
+
+    def _origin(self, scope: Scope) -> Origin | None:
+        return Origin(scope.plan.name, "  ".join(places.here()).rstrip())
+
+    def _file(self, group: Any, backend: str, draft: Draft) -> FollowedGroup:
         key = keys.group(draft.scope.plan.space, group.group_name)
         made = FollowedGroup(
             group, backend, draft.ranks, key, timeout=draft.timeout, device=draft.device
         )
         made.keep, made.helpers, made.before_abort = draft.keep, draft.helpers, draft.before_abort
+        made.origin = self._origin(draft.scope)
         self.follow(made)
         groups_of(draft.scope).add(made)
         support.warn(self._job.rank)

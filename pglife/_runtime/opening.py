@@ -8,7 +8,7 @@ import attrs
 import torch.distributed as dist
 
 from pglife._errors import UsageError
-from pglife._rendezvous import postings
+from pglife._rendezvous import postings, records
 from pglife._rendezvous.meeting import meet
 from pglife._rendezvous.placement import Placement, is_loopback, place
 from pglife._rendezvous.process import this_process
@@ -23,6 +23,7 @@ from pglife._torch import backends, creation, registry
 logger = logging.getLogger("pglife")
 
 GRACE = 30.0
+_ADOPTED = "an existing group"
 _RENDEZVOUS_TIMEOUT = 600.0
 
 
@@ -81,6 +82,7 @@ def prepare(
         timeline.checked_path(trace)
     if placement.warning:
         logger.warning("pglife: %s", placement.warning)
+    warn_a_helper(placement, worlds)
     assert settings.rendezvous_timeout
     device = hardware.device_in_use(backend) if adopted else None
     holding = Holding(gpus=hardware.identities(backend), device=device, worlds=worlds)
@@ -89,6 +91,20 @@ def prepare(
         # The user's server lives only as long as something refers to it.
         session.resources.callback([registry.default_store()].clear)
     return Runtime(session, settings, implicit=implicit), adopted, trace
+
+
+def warn_a_helper(placement: Placement, worlds: int) -> None:
+    """A process that a rank has started takes that rank's variables for its own."""
+    if worlds or placement.size == 1 or placement.source in ("arguments", "pglife", _ADOPTED):
+        return
+    if starter := records.starter(placement.port):
+        logger.warning(
+            "pglife: this process was started by rank %d of a running job (%s), and has its "
+            "variables. So it takes itself for rank %d of %d, and waits for peers that may never "
+            "come. To run it alone, start it without RANK, WORLD_SIZE and the launcher's "
+            "variables, or open pglife.world(rank=0, world_size=1) in it.",
+            *(starter.rank, starter, placement.rank, placement.size),
+        )
 
 
 def conflicts(options: WorldOptions, settings: WorldOptions) -> list[tuple[str, Any, Any]]:
@@ -123,7 +139,7 @@ def _adopt(env: Variables) -> tuple[Placement, postings.Posting | None]:
     rank, size, store = dist.get_rank(), dist.get_world_size(), registry.default_store()
     local = env.text("LOCAL_RANK") or ""
     found = Placement(
-        source="an existing group",
+        source=_ADOPTED,
         rank=rank,
         size=size,
         local_rank=int(local) if local.isdecimal() else None,

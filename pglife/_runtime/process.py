@@ -2,9 +2,6 @@
 
 import atexit
 import contextlib
-import logging
-import multiprocessing
-import multiprocessing.util
 import os
 import sys
 import threading
@@ -17,7 +14,7 @@ from pglife._diagnostics.failure import cause_of
 from pglife._errors import StageError, Stopped, UsageError
 from pglife._resume.call import Invocation
 from pglife._resume.history import History
-from pglife._runtime import opening
+from pglife._runtime import opening, uncaught
 from pglife._runtime.options import Request, WorldOptions
 from pglife._runtime.resuming import Resuming
 from pglife._runtime.runtime import Runtime
@@ -38,6 +35,7 @@ class Process:
         self._reporter: Reporter | None = None
         self._opening = threading.RLock()
         self._hooked_in: int | None = None
+        self._hand_over: Callable[[], None] = lambda: None
         self.worlds = 0
         self.history = History()
         self.assigned: opening.Assignment | None = None
@@ -54,6 +52,8 @@ class Process:
                 "so open stages from one thread at a time."
             )
         try:
+            if self.runtime and self.runtime.job.is_protected:
+                self._hand_over()
             if self.runtime:
                 self.runtime.require_own_thread()
             yield
@@ -99,6 +99,11 @@ class Process:
         runtime.open(adopted=adopted, trace=trace)
         return runtime
 
+    def protect(self, runtime: Runtime, hand_over: Callable[[], None]) -> None:
+        """Its exit and its forks are the caller's. ``hand_over`` ends it, and leaves its groups."""
+        self._runtime, self.worlds, self._reporter = runtime, runtime.services.ordinal, None
+        self._hand_over = hand_over
+
     def close(self, error: BaseException | None) -> None:
         """Raises if this rank should raise anything but ``error``."""
         if runtime := self.runtime:
@@ -122,20 +127,20 @@ class Process:
             os.register_at_fork(after_in_child=self._after_fork)
         if self._hooked_in != os.getpid():
             atexit.register(self.close_at_exit)
-            if multiprocessing.parent_process():  # a forked child of multiprocessing skips atexit
-                multiprocessing.util.Finalize(None, self.close_at_exit, exitpriority=100)
+            uncaught.at_childs_exit(self.close_at_exit)
         self._hooked_in = os.getpid()
 
     def _after_fork(self) -> None:
         self._opening = threading.RLock()
-        if (runtime := self.runtime) and runtime.pid == os.getppid():
+        runtime = self.runtime
+        if runtime and runtime.pid == os.getppid() and not runtime.job.is_protected:
             runtime.disown()
 
     def close_at_exit(self) -> None:
         self._close_what_is_open()
         before_exit()
         if self._reporter:
-            self._reporter.let_the_culprit_exit_first()
+            self._reporter.before_exit()
 
     def _close_what_is_open(self) -> None:
         runtime, reporter = self.runtime, self._reporter
@@ -158,15 +163,7 @@ class Process:
             if cause.token != told:  # else the user has seen it, and chose how to exit
                 reporter(type(error), error, None)
                 if not failing:
-                    _exit_failed()
-
-
-def _exit_failed() -> None:
-    """An exit handler has no other way to change the exit code."""
-    logging.shutdown()
-    with contextlib.suppress(Exception):
-        sys.stdout.flush()
-    os._exit(1)
+                    uncaught.exit_failed()
 
 
 process = Process()

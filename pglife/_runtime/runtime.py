@@ -1,6 +1,7 @@
 """An open world on one rank: its job, its threads and its hooks in torch."""
 
 import contextlib
+import functools
 import logging
 import os
 import threading
@@ -22,7 +23,7 @@ from pglife._monitor.watcher import Watcher
 from pglife._rendezvous import records
 from pglife._rendezvous.attempt import Session
 from pglife._resume.locks import Locks
-from pglife._runtime import support
+from pglife._runtime import support, whole_job
 from pglife._runtime.disposal import Disposal
 from pglife._runtime.factory import Factory
 from pglife._runtime.hardware import Hardware
@@ -34,7 +35,7 @@ from pglife._runtime.timeline import Timeline
 from pglife._runtime.world_groups import WorldGroups
 from pglife._store.connection import show_address
 from pglife._text import shown
-from pglife._torch import recorder, registry, saves, threads, wrappers
+from pglife._torch import diversion, ended, recorder, registry, saves, threads, wrappers
 from pglife._torch.patches import Patches
 from pglife._torch.traffic import Traffic
 
@@ -49,6 +50,7 @@ def job_of(session: Session, grace: float) -> Job:
         members=session.members,
         launchers_store=show_address(session.store.address) if is_launchers else "",
         grace=grace,
+        is_protected=session.placement.is_protected,
         store=session.store,
         clock=time,
         threads=RealThreads(),
@@ -57,6 +59,8 @@ def job_of(session: Session, grace: float) -> Job:
 
 
 class Runtime:
+    factory_class = Factory
+
     def __init__(self, session: Session, settings: WorldOptions, *, implicit: bool) -> None:
         """``settings`` are those in force, with the defaults filled in."""
         assert settings.grace and settings.devices_per_rank and settings.backend
@@ -67,23 +71,24 @@ class Runtime:
             Hardware(job, settings.backend, settings.devices_per_rank),
             Disposal(job),
         )
-        factory = Factory(job, hardware, disposal, session.store.address)
+        factory = self.factory_class(job, hardware, disposal, session.store.address)
         self.services = Services(job, hardware, factory, disposal, self._hear_signals)
         self.stop_signals, self.locks = StopSignals(job), Locks(job.key)
         self.on_adopted_destroy: Callable[[], None] = lambda: None
         self._timeline: Timeline | None = None
         self._resources, self._after_fork = contextlib.ExitStack(), contextlib.ExitStack()
         self._resources.callback(threads.await_left_behind)  # last, once the store has closed
-        self._resources.push(session.resources)
+        self._kept = self._resources.enter_context(contextlib.ExitStack())  # which may outlive it
+        self._kept.push(session.resources)
 
-    def open(self, *, adopted: bool, trace: str | None) -> None:
-        job, settings, ranks = self.job, self.settings, tuple(range(self.job.size))
-        assert settings.backend and settings.timeout
+    def _plan(self) -> Plan:
+        settings, ranks = self.settings, tuple(range(self.job.size))
+        assert settings.timeout
         request = (
             f"world(backend={settings.backend!r}, devices_per_rank={settings.devices_per_rank})"
         )
-        plan = Plan(
-            key=keys.world(job.key),
+        return Plan(
+            key=keys.world(self.job.key),
             name="world",
             request=request,
             ranks=ranks,
@@ -92,23 +97,30 @@ class Runtime:
             # A rank may work on alone after its last stage, as it may in plain torch.
             times_exit=not self.implicit,
         )
+
+    def _world_groups(self, plan: Plan, *, adopted: bool) -> WorldGroups:
+        assert self.settings.backend
+        self.services.hardware.require(self.settings.backend, plan.ranks)
+        return WorldGroups(
+            self.services,
+            plan,
+            self.settings.backend,
+            is_adopted=adopted,
+            is_implicit=self.implicit,
+            close_world=self._close,
+        )
+
+    def open(self, *, adopted: bool, trace: str | None) -> None:
+        job, plan = self.job, self._plan()
         try:
-            self.services.hardware.require(settings.backend, ranks)
+            self.groups = self._world_groups(plan, adopted=adopted)
             if trace:
                 job.listener = self._timeline = Timeline(job, trace)
             here = [m.rank for m in job.members if m.machine == job.members[job.rank].machine]
             if job.rank == here[0]:
                 address, members = self.session.store.address, self.session.members
-                self._resources.callback(records.register(job.key, address, members))
-            self.groups = WorldGroups(
-                self.services,
-                plan,
-                settings.backend,
-                is_adopted=adopted,
-                is_implicit=self.implicit,
-                close_world=self._close,
-            )
-            root = life.new_scope(job, plan, self.groups)
+                self._kept.callback(records.register(job.key, address, members))
+            self.root = root = life.new_scope(job, plan, self.groups)
             job.push(root)  # or the threads would have nothing to report a death in
             self._start_threads()
         except BaseException:
@@ -122,7 +134,7 @@ class Runtime:
         job, factory = self.job, self.services.factory
         saves.await_earlier()
         recorder.start_recorder()
-        traffic = Traffic(job.check, job.grace)
+        self.traffic = traffic = Traffic(job.check, job.grace)
         patches = Patches(
             traffic,
             factory,
@@ -140,11 +152,22 @@ class Runtime:
         patches.protect_saves(
             lambda: innermost_stage(job)[1].background, self.stop_signals.survived
         )
-        sampler = Sampler(job, traffic, self._advice)
+        self.sampler = sampler = Sampler(job, traffic, self._advice)
         self.liveness = Liveness(job, self.session, sampler, self.stop_signals)
         self._after_fork.callback(self.liveness.close)
         self._resources.callback(self.liveness.stop)
         self.watcher = Watcher(job, self.session.store, sampler, self.liveness.launcher)
+        self._follow_users(patches)
+
+    def _follow_users(self, patches: Patches) -> None:
+        """The user's own init and destroy, and loaders that outlive a stage."""
+        for function, handler in (
+            (dist.init_process_group, whole_job.init),
+            (dist.destroy_process_group, whole_job.destroy),
+        ):
+            undo = diversion.divert(function, functools.partial(handler, self.job))
+            self._after_fork.callback(undo)
+        patches.follow_loaders()
 
     def _close(self, settled: bool) -> None:
         job, disposal, self.is_open = self.job, self.services.disposal, False
@@ -255,6 +278,8 @@ class Runtime:
         group = getattr(wrapper, "process_group", dist.group.WORLD)
         if isinstance(group, registry.NoGroup):
             group.rank()  # raises the error that a non-member should get
+        if isinstance(group, ended.EndedGroup):
+            ended.refuse(group)
         innermost_stage(self.job)[1].add_wrapper(wrapper)
 
     def _note_dropped(self, wrapper: Any) -> None:

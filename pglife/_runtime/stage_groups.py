@@ -1,13 +1,16 @@
 """What a stage or a split sets up: a default group, and libraries that know of it."""
 
+import contextlib
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import torch
 
+from pglife._core import steps
 from pglife._core.job import Job
 from pglife._core.scope import Plan, Scope
+from pglife._integrations import optuna
 from pglife._integrations.seat import Seat
 from pglife._integrations.seating import seated
 from pglife._runtime import support
@@ -17,7 +20,7 @@ from pglife._runtime.hardware import Hardware
 from pglife._runtime.options import Request
 from pglife._runtime.owned import DefaultGroups, innermost_stage
 from pglife._text import one_line, shown
-from pglife._torch import caches, recorder, registry, saves, wrappers
+from pglife._torch import caches, creation, recorder, registry, saves, wrappers
 from pglife._torch.environment import environment
 from pglife._torch.lanes import FollowedGroup
 
@@ -39,6 +42,9 @@ class Services:
 
 
 class StageGroups(DefaultGroups):
+    is_adopted = False
+    _tables: registry.Registry
+
     def __init__(
         self,
         services: Services,
@@ -82,7 +88,7 @@ class StageGroups(DefaultGroups):
         # The same on every member and in every run, so that compile caches hit, and never repeated.
         path = f"{services.ordinal}{plan.space.removeprefix(self.job.key)}"
         self.first_name = int.from_bytes(hashlib.sha256(path.encode()).digest()[:6], "big") * 10**4
-        tables = registry.Registry(self.first_name)
+        self._tables = tables = registry.Registry(self.first_name)
         self.undo.callback(tables.restore)
         self.undo.callback(self._end_groups)
         if not plan.members:
@@ -100,12 +106,35 @@ class StageGroups(DefaultGroups):
             self.default = default
         tables.inherit(outer, plan.members)
 
+    @contextlib.contextmanager
+    def destroying(self) -> Iterator[None]:
+        """Around the user's destroy of the default group, which ends this stage's groups only."""
+        self.background.finish_saves()
+        with self._tables.surviving_destroy():
+            yield
+        optuna.forget()
+        caches.reset_torch(renumbered=False, compiled=self._compiled)
+
+    def make_default_again(self, scope: Scope, options: object) -> None:
+        factory, plan = self._services.factory, self._plan
+        steps.gate(self.job, scope, f"init-{scope.count('init')}", plan.members, None, plan.timeout)
+        self.default = None
+        factory.free_destroyed_groups(self)
+        self.default = factory.make_default(scope, self.backend, self.rank, options)
+        scope.raise_held()
+
+    def set_timeout(self, seconds: float) -> None:
+        """That of the default group's collectives."""
+        if seconds != self._plan.timeout:
+            self._reuse = False
+        creation.set_timeout(self.default_group, seconds)
+
     def _reset_torch(self) -> None:
         outer = self.parent
         is_same = outer and (outer.rank, len(outer.ranks)) == (self.rank, len(self.ranks))
         renumbered = not is_same and self.rank >= 0  # to sit one out leaves compiled code valid
         caches.reset_torch(renumbered=renumbered and outer is not None)
-        compiled = caches.compiled_graphs()
+        self._compiled = compiled = caches.compiled_graphs()
         self.undo.callback(caches.reset_torch, renumbered=renumbered, compiled=compiled)
 
     def _tell_libraries(self) -> None:

@@ -7,6 +7,7 @@ import os
 
 import torch
 
+from pglife._errors import UsageError
 from pglife._rendezvous import network
 from pglife._store import choice
 from pglife._torch import caches, names, recorder, registry, traffic, trials
@@ -19,6 +20,25 @@ _told: set[Feature] = set()
 
 def prepare_torch() -> None:
     """Refuse a torch on which no stage can work, before anything is created."""
+    _examine_torch()
+    # The first DDP imports this, and its default arguments would pin that stage's group for ever.
+    importlib.import_module("torch.distributed.nn.functional")
+
+
+@functools.cache
+def can_protect() -> bool:
+    """A script that ran without pglife must run on any torch."""
+    try:
+        _examine_torch()
+        if names.has(Feature.CREATION):
+            return True
+        raise names.unsupported(names.missing(names.NEEDS[Feature.CREATION]))
+    except UsageError as error:
+        logger.warning("pglife: this process is not protected: %s", error)
+        return False
+
+
+def _examine_torch() -> None:
     names.require_essentials()
     registry.find_tables()
     caches.find_clearers()
@@ -28,8 +48,6 @@ def prepare_torch() -> None:
     is_set_up = any(name.startswith("TORCH_TCPSTORE_") for name in os.environ)
     if (is_set_up or not names.is_known_release()) and not choice.try_own_client():
         names.lost.setdefault(Feature.STORE, "has a store that pglife's own client cannot talk to")
-    # The first DDP imports this, and its default arguments would pin that stage's group for ever.
-    importlib.import_module("torch.distributed.nn.functional")
 
 
 @functools.cache

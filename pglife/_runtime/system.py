@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import posix
 import sys
 import threading
 from collections.abc import Callable
@@ -27,7 +28,7 @@ class RealThreads:
         with contextlib.suppress(Exception):
             os.write(2, f"{message}\n".encode())
             sys.stdout.flush()
-        os._exit(1)
+        posix._exit(1)  # a protected script's `os._exit` first tells the others
 
 
 def symptom_of(error: BaseException) -> Symptom | None:

@@ -52,8 +52,9 @@ class Timeline(Listener):
         self._epoch = time.time() - time.monotonic()
         self._key = keys.trace(job.key)
         self._local = job.members[job.rank].machine == job.members[0].machine
-        if job.rank == 0 and self._path not in _started:
-            _started.add(self._path)
+        is_new = self._path not in _started
+        _started.add(self._path)
+        if job.rank == 0 and is_new:
             name = {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "pglife"}}
             with open(self._path, "wb") as file:
                 file.write(_HEAD + json.dumps(name).encode() + _TAIL)

@@ -1,8 +1,12 @@
 """What a rank prints, and tells torchrun, when an error ends it."""
 
 import contextlib
+import functools
 import io
 import json
+import logging
+import multiprocessing
+import multiprocessing.util
 import os
 import sys
 import time
@@ -11,7 +15,7 @@ from collections.abc import Callable
 from types import TracebackType
 
 from pglife._core.job import Job
-from pglife._diagnostics.failure import cause_of
+from pglife._diagnostics.failure import Failure, cause_of
 from pglife._errors import ResumeError, StageError
 from pglife._rendezvous.process import start_of
 from pglife._torch import frames
@@ -34,23 +38,15 @@ class Reporter:
         if sys.excepthook is self:
             sys.excepthook = self._previous
 
-    def let_the_culprit_exit_first(self) -> None:
-        """An older torchrun finds its root cause among the ranks that have already exited."""
-        job, cause = self._job, self.fatal and cause_of(self.fatal)
-        under_torchrun = os.getpid() == self._pid and os.environ.get("TORCHELASTIC_ERROR_FILE")
-        if not (cause and under_torchrun) or job.rank in cause.ranks:
-            return
-        me, deadline = job.members[job.rank], time.monotonic() + _EXITING
-        culprits = (job.members[rank] for rank in cause.ranks)
-        pids = [each.pid for each in culprits if (each.machine, each.node) == (me.machine, me.node)]
-        while pids and None not in map(start_of, pids) and time.monotonic() < deadline:
-            time.sleep(0.02)
+    def before_exit(self) -> None:
+        if os.getpid() == self._pid and (cause := self.fatal and cause_of(self.fatal)):
+            let_the_culprit_exit_first(self._job, cause)
 
     def __call__(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         job = self._job
-        if os.getpid() != self._pid or hasattr(sys, "ps1") or sys.flags.inspect:
+        if os.getpid() != self._pid or is_interactive():
             self._previous(kind, error, trace)
             return
         victim = frames.is_transport_error(error)
@@ -59,24 +55,60 @@ class Reporter:
             error = job.failure.error().with_traceback(trace)
         self.fatal, cause = error, cause_of(error)
         if job.rank in cause.ranks if cause else not victim:
-            _tell_torchrun(error)
-        text = io.StringIO()
+            tell_torchrun(error)
+        show: Callable[[], object] = functools.partial(self._previous, type(error), error, trace)
         if cause and isinstance(error, StageError) and cause.reporter != job.rank:
             name = type(error).__name__
-            text.write(f"pglife.{name}: {cause.headline} (rank {cause.reporter} has the report)\n")
+            show = saying(f"pglife.{name}: {cause.headline} (rank {cause.reporter} has the report)")
         elif cause and isinstance(error, ResumeError) and cause.reporter != job.rank:
-            text.write(f"pglife.ResumeError: {error}\n")
-        else:
-            with contextlib.redirect_stderr(text):
-                self._previous(type(error), error, trace)
-        prefix = (
-            f"[rank{job.rank}]: " if job.size > 1 and "[rank" not in text.getvalue()[:5] else ""
-        )
-        sys.stderr.write("".join(prefix + line for line in text.getvalue().splitlines(True)))
-        sys.stderr.flush()
+            show = saying(f"pglife.ResumeError: {error}")
+        show_with_rank(job, show)
 
 
-def _tell_torchrun(error: BaseException) -> None:
+def is_interactive() -> bool:
+    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
+
+
+def saying(text: str) -> Callable[[], object]:
+    return lambda: print(text, file=sys.stderr)
+
+
+def show_with_rank(job: Job, show: Callable[[], object]) -> None:
+    """``show`` writes to ``sys.stderr``."""
+    with contextlib.redirect_stderr(text := io.StringIO()):
+        show()
+    prefix = f"[rank{job.rank}]: " if job.size > 1 and "[rank" not in text.getvalue()[:5] else ""
+    sys.stderr.write("".join(prefix + line for line in text.getvalue().splitlines(True)))
+    sys.stderr.flush()
+
+
+def let_the_culprit_exit_first(job: Job, cause: Failure) -> None:
+    """``mp.spawn`` and an older torchrun find the root cause among the ranks that have exited."""
+    is_watched = os.environ.get("TORCHELASTIC_ERROR_FILE") or multiprocessing.parent_process()
+    if not is_watched or job.rank in cause.ranks:
+        return
+    me, deadline = job.members[job.rank], time.monotonic() + _EXITING
+    culprits = (job.members[rank] for rank in cause.ranks)
+    pids = [each.pid for each in culprits if (each.machine, each.node) == (me.machine, me.node)]
+    while pids and None not in map(start_of, pids) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def at_childs_exit(run: Callable[[], None]) -> None:
+    """A forked child of multiprocessing skips atexit."""
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, run, exitpriority=100)
+
+
+def exit_failed() -> None:
+    """An exit handler has no other way to change the exit code."""
+    logging.shutdown()
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    os._exit(1)
+
+
+def tell_torchrun(error: BaseException) -> None:
     """torchrun's root cause is the rank with the earliest error file, in whole seconds."""
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         with contextlib.suppress(Exception):

@@ -15,6 +15,7 @@ from typing import Any
 from pglife._rendezvous import postings
 from pglife._rendezvous.placement import Placement
 from pglife._rendezvous.process import die_with_parent
+from pglife._spawn import strays
 from pglife._store.connection import Address
 
 Message = dict[str, Any]
@@ -61,6 +62,7 @@ class Children:
         self._posting = postings.posting_for(placement_of(self.job, 0, size))
         base = dict(os.environ if environment is None else environment)
         base = {name: value for name, value in base.items() if not name.startswith(_INHERITED)}
+        base |= strays.mark(self.job)
         base.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // size)))
         # This copy of pglife, wherever the child's own path would lead.
         home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
@@ -122,8 +124,8 @@ class Children:
         return postings.posted_address(self._posting) if self._posting else None
 
     def close(self, patience: float = 0) -> None:
-        """Give the processes ``patience`` seconds to exit, then kill them."""
-        deadline = time.monotonic() + patience
+        """Give the processes ``patience`` seconds to exit, then end them and their own."""
+        deadline, started = time.monotonic() + patience, strays.find(self.job)
         try:
             for child in self.processes:
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -133,6 +135,7 @@ class Children:
                 child.kill()
             for child in self.processes:
                 child.wait()
+            strays.end(self.job, started)
             for channel in self.channels:
                 channel.connection.close()
             if self._posting:

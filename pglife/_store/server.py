@@ -1,10 +1,15 @@
 """torch's TCPStore server, on a socket that we bind."""
 
 import contextlib
+import copy
 import os
 import socket
+import stat
+import weakref
 from datetime import timedelta
+from typing import Any
 
+import attrs
 import torch.distributed as dist
 
 from pglife._store.connection import Address, family_of
@@ -19,31 +24,82 @@ def listen(host: str, port: int) -> socket.socket:
     )
 
 
+@attrs.define(eq=False)
+class _Serving:
+    """It ends with the last reference to ``store``."""
+
+    store: dist.TCPStore
+    address: Address
+    descriptor: int | None = None
+    is_narrow: bool = False
+
+
+_shared = weakref.WeakValueDictionary[int, _Serving]()  # by port
+
+
 class Server:
     """Serves from a thread of torch's own, so it answers while this process holds the GIL."""
 
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, *, is_shared: bool = False) -> None:
+        """``is_shared`` with this process's later stores on that port, as torch's own is."""
         # Left to itself, the server binds every interface whatever host it is given.
         with listen(host, port) as sock:
             self.address: Address = (host or "127.0.0.1", sock.getsockname()[1])
-            self._descriptor = sock.detach()
-        self._store: dist.TCPStore | None = dist.TCPStore(
-            *self.address,
-            is_master=True,
-            wait_for_workers=False,
-            timeout=timedelta(seconds=30),
-            master_listen_fd=self._descriptor,
-        )
+            descriptor = sock.detach()
+        store = _serve(self.address, multi_tenant=is_shared, master_listen_fd=descriptor)
+        self._serving: _Serving | None = _Serving(store, self.address, descriptor, bool(host))
+        if is_shared:
+            _shared[self.address[1]] = self._serving
+
+    @staticmethod
+    def of_script(port: int, may_be_narrow: bool) -> "Server | None":
+        """The one that this process already has on that port, for an earlier group or for RPC."""
+        serving = _shared.get(port)
+        if serving is None and _is_listening(port):
+            with contextlib.suppress(RuntimeError):
+                address = "127.0.0.1", port
+                serving = _Serving(_serve(address, multi_tenant=True), address)
+        if serving is None or (serving.is_narrow and not may_be_narrow):
+            return None
+        server = object.__new__(Server)
+        server.address, server._serving = serving.address, serving
+        return server
+
+    def share(self) -> "Server":
+        """It serves until both have closed."""
+        return copy.copy(self)
 
     def close(self) -> None:
-        self._store = None
+        self._serving = None
 
     def disown(self) -> None:
         """In a forked child: let go of the port, which would otherwise outlive the job."""
-        if self._store is not None:
-            _inherited.append(self._store)
+        if serving := self._serving:
+            _inherited.append(serving.store)
+            _shared.pop(self.address[1], None)
             with contextlib.suppress(OSError), open(os.devnull) as null:
-                os.dup2(null.fileno(), self._descriptor, inheritable=False)
+                if serving.descriptor is not None:
+                    os.dup2(null.fileno(), serving.descriptor, inheritable=False)
+
+
+def _serve(address: Address, **options: Any) -> dist.TCPStore:
+    timeout = timedelta(seconds=30)
+    return dist.TCPStore(
+        *address, is_master=True, wait_for_workers=False, timeout=timeout, **options
+    )
+
+
+def _is_listening(port: int) -> bool:
+    for number in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if not stat.S_ISSOCK(os.fstat(number).st_mode):
+                continue
+            # That type keeps Python from changing the mode, which the copy shares.
+            with socket.fromfd(number, socket.AF_INET6, socket.SOCK_NONBLOCK) as sock:
+                listens = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if listens and sock.getsockname()[1:2] == (port,):
+                    return True
+    return False
 
 
 # Freeing a server joins its thread, which a forked child does not have.

@@ -29,6 +29,12 @@ def accelerator_of(backend: str) -> Adapter | None:
     return next((each for each in adapters_of(backend).values() if each.device_type), None)
 
 
+def can_follow(backend: str) -> bool:
+    """Whether it is available, and is gloo or runs on an accelerator."""
+    found = adapters_of(backend).values()
+    return all((e.device_type or e.name == choice.FALLBACK) and e.is_available() for e in found)
+
+
 def default_backend() -> str:
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         name = dist.Backend.default_device_backend_map.get(accelerator.type)

@@ -10,21 +10,23 @@ import torch
 import torch.distributed as dist
 
 from pglife._errors import UsageError
-from pglife._torch import backends, names
+from pglife._torch import backends, diversion, names
 from pglife._torch.adapters.choice import is_default_timeout
 from pglife._torch.names import c10d
 
 
-def init_default(backend: str, rank: int, size: int, timeout: float, store: dist.Store) -> Any:
+def init_default(**arguments: Any) -> None:
     """``init_process_group``, without its habit of wrapping ``sys.excepthook`` once more."""
     hook = sys.excepthook
     try:
-        dist.init_process_group(
-            backend, timeout=as_timedelta(timeout), world_size=size, rank=rank, store=store
-        )
+        with diversion.undiverted():
+            c10d.init_process_group(**arguments)
     finally:
         sys.excepthook = hook
-    return dist.group.WORLD
+
+
+def set_timeout(group: Any, seconds: float) -> None:
+    (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(as_timedelta(seconds), group)
 
 
 def as_timedelta(seconds: float) -> timedelta:
@@ -99,7 +101,7 @@ class HelperCall:
 
 def refuse_init() -> UsageError:
     return UsageError(
-        "init_process_group() was called while pglife owns the default group. Open a "
+        "a new default group was made while pglife owns that. Open a "
         "pglife.stage() instead, which has a new group, or call pglife.shutdown() first."
     )
 

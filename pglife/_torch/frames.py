@@ -136,12 +136,16 @@ def timeout_in(error: BaseException) -> float | None:
     return int(found[1]) / 1000 if found else None
 
 
+def is_spawns(code: CodeType) -> bool:
+    """Whether it is what ``torch.multiprocessing.spawn`` runs in each process."""
+    return code.co_name == "_wrap" and code.co_filename.endswith(_SPAWN)
+
+
 def spawn_index() -> int | None:
     """This process's index, if ``torch.multiprocessing.spawn`` started it."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        code = frame.f_code
-        if code.co_name == "_wrap" and code.co_filename.endswith(_SPAWN):
+        if is_spawns(frame.f_code):
             return frame.f_locals.get("i")
         frame = frame.f_back
     return None

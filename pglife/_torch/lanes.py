@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from pglife._core import ports
 from pglife._text import duration
-from pglife._torch import backends, graphs, names
+from pglife._torch import backends, ended, graphs, names
 from pglife._torch.adapters.base import Adapter, Fault
 from pglife._torch.ledger import Backlog, Ledger, Operation
 from pglife._torch.recorder import Reading
@@ -123,6 +123,7 @@ class FollowedGroup:
         self.lanes = {k: each for k, each in self.lanes.items() if each.backend} or self.lanes
         self.helpers: list[Any] = []  # the gloo groups on which lanes meet first
         self.is_hooked = self.is_adopted = self.is_saving = False
+        self.origin: ended.Origin | None = None  # if its use is refused once it has ended
         self.keep: object = None  # whatever must live as long as the group, such as its store
         self.before_abort: Callable[[], None] = lambda: None
         followed[id(group)] = self
@@ -147,6 +148,10 @@ class FollowedGroup:
     def end(self) -> None:
         for lane in self.lanes.values():
             lane.is_over = True
+
+    def refuse_use(self) -> None:
+        if self.origin:
+            ended.end(self.group, self.origin)
 
     def release(self) -> list[object]:
         """Returns all that holds threads and sockets, to be dropped last first."""

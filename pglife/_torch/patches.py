@@ -84,6 +84,18 @@ class Patches:
         self._undo.callback(saves.follow(self._wrap, owner))
         self._wrap(multiprocessing.process.BaseProcess, "start", workers.start, survived)
 
+    def follow_loaders(self) -> None:
+        def follow_class(start: Call, iterator: Any, loader: Any) -> None:
+            for kind in type(loader).__mro__:
+                if issubclass(kind, torch.utils.data.DataLoader):
+                    self._wrap(kind, "__iter__", workers.iterate)
+            start(iterator, loader)
+
+        self._wrap(torch.utils.data.DataLoader, "__iter__", workers.iterate)
+        # A subclass may have its own, as torchdata's does.
+        self._wrap(names.find(workers.ITERATOR), "__init__", follow_class)
+        self._wrap(multiprocessing.process.BaseProcess, "start", workers.start_in_stage)
+
     def follow(self, group: FollowedGroup) -> None:
         """Add what this group needs. A job of hooked gloo groups needs nothing more."""
         if self._hooks and not group.is_adopted:

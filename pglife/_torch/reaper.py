@@ -2,12 +2,18 @@
 
 import threading
 import time
+from typing import NamedTuple
 
+from pglife._torch import ended, shutdown
 from pglife._torch.lanes import FollowedGroup
 from pglife._torch.threads import in_background
 
 _BACKLOG = 4  # stages whose groups may be waiting to be freed
 _PATIENCE = 1.0  # a destructor that takes longer has a stranded operation, and is left to it
+
+
+class _Hollowing(NamedTuple):
+    group: object  # which the user may still hold
 
 
 class Reaper:
@@ -21,9 +27,15 @@ class Reaper:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         if len(self._threads) >= _BACKLOG:
             self._threads.pop(0).join(_PATIENCE)
-        doomed = []
+        doomed: list[object] = []
         while groups:
-            doomed += groups.pop(0).release()
+            each = groups.pop(0)
+            each.refuse_use()
+            # An abort or a shutdown that still runs may be reading the group's table of backends.
+            lanes = (lane for lane in each.lanes.values() if lane.queued)
+            is_quiet = not any(lane.is_broken or shutdown.is_held(lane) for lane in lanes)
+            group = [_Hollowing(each.group)] * is_quiet
+            doomed += [*each.release(), *group]
         if thread := in_background("reaper", _drop, doomed):
             self._threads.append(thread)
 
@@ -35,4 +47,6 @@ class Reaper:
 
 def _drop(doomed: list[object]) -> None:
     while doomed:
+        if isinstance(doomed[-1], _Hollowing):
+            ended.hollow(doomed[-1].group)
         doomed.pop()

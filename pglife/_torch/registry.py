@@ -11,12 +11,14 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from pglife._errors import UsageError
+from pglife._torch import diversion, ended
 from pglife._torch.foreign import ForeignRanks
 from pglife._torch.names import c10d, native
 
 Entry = dict[str, Any]
 
 TABLES: list[str] = []  # the dicts, lists and sets of torch's `_world`, by attribute
+_INHERITED = ("pg_map", "pg_backend_config", "pg_to_tag", "pg_group_ranks")
 _GLOBALS = ("_backend", "_default_pg_init_method", "_pg_names")
 
 
@@ -56,7 +58,7 @@ class Registry:
         They stay out of ``pg_names``, the list of what ``destroy_process_group()`` shuts down.
         """
         world = c10d._world
-        for name in ("pg_map", "pg_backend_config", "pg_to_tag"):
+        for name in _INHERITED[:-1]:
             getattr(world, name).update(self._tables[name])
         for group, table in self._tables["pg_group_ranks"].items():
             if outer != inner:
@@ -67,6 +69,25 @@ class Registry:
         for tag, groups in self._tables["tags_to_pg"].items():
             if tag and outer == inner:
                 world.tags_to_pg[tag] = list(groups)
+
+    @contextlib.contextmanager
+    def surviving_destroy(self) -> Iterator[None]:
+        """torch's destroy of the default group also forgets the outer groups, and its count."""
+        world = c10d._world
+        count, own = world.group_count, set(world.pg_names)
+        before = {name: getattr(world, name).copy() for name in _INHERITED}
+        tags = {
+            tag: [g for g in groups if g not in own] for tag, groups in world.tags_to_pg.items()
+        }
+        yield
+        world.group_count = count
+        for name, table in before.items():
+            outer = (each for each in table if each in self._tables["pg_map"])
+            getattr(world, name).update({each: table[each] for each in outer})
+        world.tags_to_pg.update({tag: groups for tag, groups in tags.items() if groups})
+        for group in world.pg_map:
+            _register(group)
+        ended.register_again()
 
     def restore(self) -> None:
         world = c10d._world
@@ -138,7 +159,8 @@ def destroy(group: dist.ProcessGroup) -> None:
     end_coalescing(group)
     if group is c10d._world.default_pg:
         c10d._update_default_pg(None)
-    dist.destroy_process_group(group)
+    with diversion.undiverted():
+        dist.destroy_process_group(group)
     forget(group)  # torch may empty a table only when it destroys all groups
 
 
@@ -184,6 +206,7 @@ def entry_of(group: dist.ProcessGroup) -> Entry:
 
 def put_back(group: dist.ProcessGroup, entry: Entry) -> None:
     world = c10d._world
+    ended.revive(group)
     for name, value in entry.items():
         getattr(world, name)[group] = value
     for tag in ("", entry["pg_to_tag"]):

@@ -51,6 +51,10 @@ def shut_down(lane: Lane, shutdown: Callable[[], None], patience: float, grace: 
         )
 
 
+def is_held(lane: Lane) -> bool:
+    return any(each is lane for each, _ in list(_held.values()))
+
+
 def before_exit() -> None:
     """A thread that returns from torch while Python exits aborts the process, so none may."""
     for thread, (lane, limit) in list(_held.items()):

@@ -53,6 +53,7 @@ class Traffic:
         """``check`` raises if the stage has failed."""
         self.waits: dict[int, Wait] = {}  # by thread
         self.communicators: set[int] = set()  # threads that have launched or awaited work
+        self.explain: Callable[[RuntimeError], None] = lambda error: None  # may raise a better one
         self._check, self._grace = check, grace
         # By id. A WeakKeyDictionary's callback is Python, and swallows what a handler raises in it.
         self._works: dict[int, tuple[Lane, list[Operation], object]] = {}
@@ -223,10 +224,13 @@ class Traffic:
                 result = on_a_thread("recv", lambda: wait(work, *args, **kwargs), self._check)
             else:
                 result = wait(work, *args, **kwargs)
-        except RuntimeError:
+        except RuntimeError as error:
             # Only a collective survives a wait that timed out; any other error closes the group.
             if lane and first and (first.is_transfer or lane.queued or work.is_completed()):
                 lane.is_broken = True
+            self.waits.pop(thread, None)
+            if lane:
+                self.explain(error)
             raise
         finally:
             self.waits.pop(thread, None)

@@ -1,4 +1,4 @@
-"""A rank's helper processes live through a signal that their rank lives through.
+"""A rank's workers have the stage's numbers, and live through a signal that it lives through.
 
 torch's loader worker dies of SIGTERM, which makes its rank raise. Nor may it ignore the signal,
 since that is how its rank ends it. So it blocks the signal, and a thread looks at who sent it.
@@ -13,25 +13,62 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch.distributed as dist
+
+from pglife._torch.environment import environment
+
 _TARGETS = {
     ("torch.utils.data._utils.worker", "_worker_loop"),
     ("torchdata.stateful_dataloader.worker", "_worker_loop"),
     ("torch.distributed.checkpoint._async_process_executor", "_checkpointing_subprocess"),
 }
+ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
+_NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+
+def iterate(original: Any, loader: Any) -> Any:
+    """In place of a loader's ``__iter__``. Persistent workers have the numbers of their start."""
+    started = vars(loader).get("_iterator")
+    if hasattr(started, "_workers") and loader.persistent_workers and dist.is_initialized():
+        is_stale = (started._rank, started._world_size) != (dist.get_rank(), dist.get_world_size())
+        if is_stale and not vars(loader).get("_initial_iter_for_state_dict"):
+            loader._iterator = None  # its workers end with the last loop that holds it
+    del started
+    return original(loader)
+
+
+def start_in_stage(original: Any, process: Any) -> None:
+    """In place of ``Process.start``. A fork server has the variables of its own start."""
+    if _is_worker(process) and _method_of(process) == "forkserver":
+        variables = {name: os.environ.get(name) for name in _NUMBERS}
+        process._target = functools.partial(_run_with, variables, process._target)
+    original(process)
+
+
+def _run_with(variables: dict[str, str | None], target: Any, /, *args: Any, **kwargs: Any) -> None:
+    with environment(variables):
+        target(*args, **kwargs)
+
+
+def _is_worker(process: Any) -> bool:
+    target = getattr(process, "_target", None)
+    return (getattr(target, "__module__", None), getattr(target, "__name__", None)) in _TARGETS
+
+
+def _method_of(process: Any) -> str | None:
+    return process._start_method or multiprocessing.get_start_method()
 
 
 def start(survived: Callable[[], Collection[int]], original: Any, process: Any) -> None:
     """In place of ``multiprocessing.Process.start``."""
-    target = getattr(process, "_target", None)
-    name = getattr(target, "__module__", None), getattr(target, "__name__", None)
-    if name not in _TARGETS or not (numbers := survived()) or not hasattr(signal, "sigwaitinfo"):
+    if not _is_worker(process) or not (numbers := survived()) or not hasattr(signal, "sigwaitinfo"):
         return original(process)  # type: ignore[no-any-return]
-    method = process._start_method or multiprocessing.get_start_method()
+    method = _method_of(process)
     if method == "forkserver":  # the server would die, and its workers then leave by themselves
         return original(process)  # type: ignore[no-any-return]
     if method == "spawn":
         multiprocessing.resource_tracker.ensure_running()  # which unblocks SIGTERM
-    process._target = functools.partial(_run, numbers, os.getpid(), target)
+    process._target = functools.partial(_run, numbers, os.getpid(), process._target)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # the child inherits that
     try:
         original(process)

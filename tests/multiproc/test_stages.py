@@ -197,14 +197,6 @@ def test_destroying_the_default_group_ends_only_that_stage(pglife_stage):
         assert total() == 3
 
 
-def test_init_inside_a_stage_is_refused():
-    with pglife.stage("library"):
-        dist.destroy_process_group()
-        with pytest.raises(UsageError, match="pglife owns the default group"):
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    assert total() == 3
-
-
 def test_an_outer_wrapper_trains_in_a_nested_stage_of_the_same_ranks(pglife_stage):
     net = pglife_stage.ddp(training.model())
     with pglife.stage("inner") as s:

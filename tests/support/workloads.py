@@ -176,7 +176,7 @@ def trainer(arguments=None):
     return [arguments.process_index, arguments.world_size, *training.weights(net)]
 
 
-def lightning():
+def lightning(size=None):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -190,7 +190,7 @@ def lightning():
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
-    module, size = Module(), dist.get_world_size()
+    module, size = Module(), size or dist.get_world_size()
     runner = lightning.Trainer(
         accelerator="cpu", strategy="ddp", devices=size, max_epochs=1, barebones=True
     )

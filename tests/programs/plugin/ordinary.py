@@ -13,13 +13,19 @@ from tests.programs.plugin.notes import note
 
 
 @pytest.mark.pglife(world_size=[1, 2])
-def test_sum(pglife_stage, tmp_path):
+def test_sum(pglife_stage, tmp_path, tmp_path_factory):
     value = torch.ones(1)
     dist.all_reduce(value)
     assert value.item() == pglife_stage.size
-    (tmp_path / str(pglife_stage.rank)).touch()
+    folders = [tmp_path, tmp_path_factory.mktemp("data"), tmp_path_factory.mktemp("data")]
+    folders.append(tmp_path_factory.mktemp(f"of{pglife_stage.size}", numbered=False))
+    for folder in folders:
+        (folder / str(pglife_stage.rank)).touch(exist_ok=False)
     dist.barrier()
-    assert len(os.listdir(tmp_path)) == pglife_stage.size
+    assert [len(os.listdir(each)) for each in folders] == [pglife_stage.size] * 4
+    assert folders[1].parent == tmp_path_factory.getbasetemp()
+    if pglife_stage.rank == 0:
+        tmp_path_factory.mktemp("data")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,37 @@
+"""``protect``. It loads little, since it may run in the middle of any import of torch."""
+
+import atexit
+import functools
+import importlib
+import os
+import sys
+from typing import Any
+
+from pglife._torch import diversion
+
+_PROTECTION = "pglife._runtime.protection"
+
+
+def protect() -> None:
+    """From here on ``init_process_group`` opens a stage, which its destroy or the exit ends.
+
+    Every rank must call it, before its init. ``pglife run`` does so in every Python process under
+    a command. A destroy waits for nobody, and only an uncaught exception, a death or a proven
+    deadlock fails the stage. Safe to call twice.
+    """
+    divert()
+    importlib.import_module(_PROTECTION)
+
+
+@functools.cache
+def divert() -> None:
+    dist = importlib.import_module("torch.distributed")
+    launched = dict(os.environ)
+    diversion.divert(dist.init_process_group, lambda *call: _protection().init(launched, *call))
+    diversion.divert(dist.destroy_process_group, lambda *call: _protection().destroy(*call))
+    # Now, so that it runs after the script's own exit handlers, which may use the groups.
+    atexit.register(lambda: _PROTECTION in sys.modules and _protection().at_exit())
+
+
+def _protection() -> Any:
+    return importlib.import_module(_PROTECTION).protection

@@ -1,0 +1,88 @@
+"""How a rank leaves a protected world: alone, and without waiting for a verdict.
+
+It leaves a farewell in the store, a last snapshot that answers every later question. So the others
+can still prove that they wait for it in vain, and can tell its exit from a death.
+"""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+
+import attrs
+
+from pglife._core import keys, leaving, ops
+from pglife._core.barrier import Barrier, sign
+from pglife._core.job import BRIEFLY, Job
+from pglife._core.ports import StoreLost, Symptom
+from pglife._core.scope import Scope
+from pglife._core.survey import FOR_A_REPORT, last_answers, survey
+from pglife._diagnostics import diagnosis, report
+from pglife._diagnostics.failure import Failure
+from pglife._diagnostics.snapshot import Detail, Need, Snapshot
+from pglife._errors import StageError
+from pglife._text import to_json
+
+_FOR_GOOD = (sys.maxsize,) * len(Detail)
+_FIRST = 0.3  # seconds in which any other cause of a broken connection comes to light
+
+
+def need_of(root: Scope) -> Need:
+    """A rank that has left counts as waiting until all have."""
+    return Barrier(root.key, root.plan.ranks).need(root.key, "exit", 1)
+
+
+def part(job: Job, root: Scope, last: Snapshot) -> None:
+    """Call once the rank's watcher has stopped, and before its lifelines close."""
+    farewell = ops.put(
+        keys.answer(job.key, job.rank), to_json(attrs.evolve(last, answers=_FOR_GOOD))
+    )
+    with contextlib.suppress(StageError):
+        sign(job, leaving.departures(root), BRIEFLY, before=[farewell])
+        sign(job, leaving.acknowledgements(root), BRIEFLY)
+
+
+def without_farewell(job: Job, ranks: Sequence[int]) -> list[int]:
+    """Those of the ranks that have died. Without the store, that is known only of its host."""
+    if 0 in ranks and not job.launchers_store:
+        return list(ranks)  # its lifelines would have said that it left
+    try:
+        found = last_answers(job.store, job.key, ranks, 2 * BRIEFLY)
+    except StoreLost:
+        return []
+    return [rank for rank in ranks if rank not in found or found[rank].answers != _FOR_GOOD]
+
+
+def blame_those_gone(job: Job, root: Scope, symptom: Symptom) -> None:
+    """A connection has broken. Fail the world if a rank has left without making that call."""
+    if root.failed.wait(_FIRST):
+        return
+    if job.call(ops.peek(leaving.departures(root).count), within=BRIEFLY) == [None]:
+        return
+    with job.reaching_store(BRIEFLY):
+        found = survey(job.store, job.clock, job.key, root.plan.ranks, Detail.STATUS, FOR_A_REPORT)
+    gone = {rank: each for rank, each in found.items() if each.answers == _FOR_GOOD}
+    if job.rank in found and (proof := diagnosis.deserted(found[job.rank], gone, symptom.doing)):
+        job.fail(root, report.deadlock(proof, found, is_protected=True), BRIEFLY)
+
+
+def fail_afterwards(job: Job, root: Scope, cause: Failure) -> None:
+    """The exception that a rank was handling as it left has turned out to be its end."""
+    verdict = ops.claim(keys.verdict(root.key), cause.encode())
+    with contextlib.suppress(StoreLost):
+        job.store.call(verdict, job.notify(root.plan.ranks), within=BRIEFLY)
+
+
+def has_failed(job: Job, root: Scope) -> bool:
+    """For a rank that has left."""
+    with contextlib.suppress(StoreLost):
+        return job.store.call(ops.peek(keys.verdict(root.key)), within=BRIEFLY) != [None]
+    return False
+
+
+def may_announce(job: Job, root: Scope) -> bool:
+    """True on one rank, the first to ask. Without the store, on the failure's reporter."""
+    mine = b"%d" % job.rank
+    try:
+        return job.store.call(ops.claim(keys.announcer(root.key), mine), within=BRIEFLY) == [mine]
+    except StoreLost:
+        return root.failure is not None and job.rank == root.failure.reporter

@@ -1,0 +1,52 @@
+"""This rank's place in a job that ``init_process_group`` describes. Pure."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from pglife._errors import UsageError
+from pglife._rendezvous.placement import Placement, Process, is_loopback, launched
+from pglife._rendezvous.values import Variables
+
+
+def agents_port(environ: Mapping[str, str]) -> int | None:
+    """That of the store which torchrun's agent hosts, if it does."""
+    port = environ.get("MASTER_PORT", "").strip()
+    is_hosted = environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return int(port) if is_hosted and port.isdecimal() else None
+
+
+def place(environ: Mapping[str, str], process: Process, rank: int, size: int) -> Placement:
+    """Without an address. A launcher says only which job this is, and only if it is all of it."""
+    env = Variables(environ)
+    try:
+        found = launched(env, process)
+    except UsageError:  # the script may read its variables in some other way
+        found = None
+    if found is None or found.size != size:
+        found = Placement(source="arguments", rank=rank, size=size, local_rank=process.spawn_index)
+    return attrs.evolve(
+        found,
+        rank=rank,
+        job=env.text("PGLIFE_JOB_ID") or found.job,
+        family=process.parent if process.spawn_index == rank else None,
+        host=None,
+        warning=None,
+        is_protected=True,
+    )
+
+
+def at(found: Placement, host: str, port: int, agent: int | None) -> Placement:
+    """The script may have other uses for its store, so that listens where the script says."""
+    if port == agent:
+        found = attrs.evolve(found, server="launcher")
+    elif found.size == 1:
+        host = "127.0.0.1"
+    is_local = is_loopback(host)
+    return attrs.evolve(
+        found,
+        host="127.0.0.1" if host.lower() == "localhost" else host,
+        port=port,
+        one_host=is_local and (found.one_host or found.size == 1),
+        may_narrow=is_local,
+    )

@@ -1,0 +1,1 @@
+"""``pglife run``: a command whose Python processes are protected."""

@@ -1,0 +1,56 @@
+"""Replaces this process with the command, whose interpreters load ``site/sitecustomize.py``."""
+
+import errno
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from pglife._text import shown
+
+_SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+
+
+def run(command: Sequence[str]) -> int:
+    """Returns only if the command cannot start, with the shell's exit code for that."""
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        return _refuse(2, "run needs a command, as in: pglife run torchrun --nproc-per-node=8 x.py")
+    program = command[0]
+    if program.endswith(".py") and os.path.isfile(program) and not _names_its_interpreter(program):
+        command = [sys.executable, *command]
+    others = [each for each in [os.environ.get("PYTHONPATH")] if each]
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(
+            command[0],
+            list(command),
+            {**os.environ, "PYTHONPATH": os.pathsep.join([_SITE, *others])},
+        )
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.ENOTDIR):
+            return _refuse(126, f"cannot run {shown(program)}: {error.strerror}.")
+        return _refuse(127, f"{shown(program)} was not found. {_remedy(program)}")
+
+
+def _names_its_interpreter(path: str) -> bool:
+    if os.sep not in path or not os.access(path, os.R_OK | os.X_OK):
+        return False
+    with open(path, "rb") as file:
+        return file.read(2) == b"#!"
+
+
+def _remedy(program: str) -> str:
+    if "=" in program.partition(" ")[0] and not program.startswith("-"):
+        return "Put variables before `pglife run`."
+    if program.startswith("-"):
+        return "Begin with a program, such as python or torchrun."
+    if " " in program.strip():
+        return "Leave out the quotes around the command."
+    return "Check its spelling, the current folder and PATH."
+
+
+def _refuse(code: int, message: str) -> int:
+    print(f"pglife: {message}", file=sys.stderr)
+    return code

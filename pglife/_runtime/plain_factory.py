@@ -1,0 +1,79 @@
+"""Makes the groups of a protected world: exactly as torch would, and follows them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pglife._core import keys, steps
+from pglife._core.scope import Scope
+from pglife._runtime.factory import Draft, Factory
+from pglife._runtime.owned import innermost_stage
+from pglife._torch import backends, creation, recorder
+from pglife._torch.environment import environment
+from pglife._torch.lanes import Lane
+
+
+class PlainFactory(Factory):
+    """A group keeps torch's name, store, timeout and device, and NCCL its handling of errors."""
+
+    def name(self, name: str) -> str:
+        return name
+
+    def create(self, build: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        call, own = creation.HelperCall(build, arguments), self._own_scope()
+        scope, stage = innermost_stage(self._job)
+        make, number = functools.partial(build, **arguments), None
+        if call.ranks:
+            self.free_destroyed_groups(stage)
+            number = scope.count("new_group") if call.name.isdigit() else None
+        timeout = arguments.get("timeout")
+        draft = Draft(
+            scope=scope,
+            ranks=call.ranks or stage.numbering,
+            timeout=timeout.total_seconds() if timeout else scope.plan.timeout,
+            device=arguments.get("device_id"),
+            key=keys.group(scope.plan.space, call.name),
+        )
+        # Libraries make groups of other jobs this way, such as one with an inference server.
+        is_ours = call.is_member and bool(own or call.ranks)
+        self._building = {call.name: draft}
+        try:
+            made = self._build_ours(make, call, draft, number) if is_ours else make()
+        finally:
+            self._building = {}
+        if is_ours and made[0] != dist.GroupMember.NON_GROUP_MEMBER:
+            self._file(made[0], call.backend, draft)
+        return made
+
+    def _build_ours(
+        self, make: Callable[[], Any], call: creation.HelperCall, draft: Draft, number: int | None
+    ) -> Any:
+        adapters = backends.adapters_of(call.backend).values()
+        if len(draft.ranks) > 1 and any(each.connects_when_made for each in adapters):
+            draft.connecting = len(draft.ranks)
+            if call.ranks:
+                steps.gate(self._job, draft.scope, call.name, draft.ranks, number, draft.timeout)
+        on_host = [each for each in adapters if not each.device_type]
+        with self.connector.variables(on_host), environment(recorder.recorder_environment()):
+            if len(on_host) == len(adapters):
+                return self._connect(make, draft, None)
+            return make()  # another thread would have another current device
+
+    def derive(
+        self,
+        parent: Lane,
+        ranks: list[int],
+        among: Sequence[int],
+        make: Callable[..., Any],
+        options: dict[str, Any],
+    ) -> Any:
+        return make(**options)
+
+    def _device_for(self, backend: str) -> torch.device | None:
+        return None  # its first operation will tell
+
+    def _origin(self, scope: Scope) -> None:
+        return None

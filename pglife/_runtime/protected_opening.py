@@ -1,0 +1,89 @@
+"""From a call of ``init_process_group`` to a job that has met."""
+
+import os
+from typing import Any
+
+import attrs
+import torch.distributed as dist
+
+from pglife._core import keys
+from pglife._errors import UsageError
+from pglife._rendezvous import plain, postings
+from pglife._rendezvous.leader import PortTaken
+from pglife._rendezvous.meeting import meet
+from pglife._rendezvous.placement import Placement
+from pglife._rendezvous.process import this_process
+from pglife._rendezvous.roster import Holding
+from pglife._rendezvous.values import Variables
+from pglife._runtime import opening, support, timeline
+from pglife._runtime.options import WorldOptions
+from pglife._runtime.protected_world import ProtectedWorld
+from pglife._torch import backends, creation, init_call
+from pglife._torch.init_call import InitCall
+
+
+def prepare(
+    given: dict[str, Any], launched: dict[str, str], worlds: int
+) -> tuple[ProtectedWorld, str | None] | None:
+    """Gives the world and the trace's path. None: leave the call to torch, errors and all."""
+    env, arguments = Variables(os.environ), dict(given)
+    if arguments.get("backend") is None and env.has("PGLIFE_BACKEND"):
+        arguments["backend"] = opening.backend_from(env)
+    if arguments.get("timeout") is None and (seconds := env.duration("PGLIFE_TIMEOUT")):
+        arguments["timeout"] = creation.as_timedelta(seconds)
+    call = init_call.read(arguments, os.environ)
+    if not (call and call.is_usual and backends.can_follow(call.real_backend)):
+        return None
+    agent = plain.agents_port(launched) or plain.agents_port(os.environ)
+    if not (support.can_protect() and (found := _place(call, agent))):
+        return None
+    (placement, posting), backend = found, call.real_backend
+    timeout = call.timeout or backends.default_timeout(backend)
+    patience = env.duration("PGLIFE_RENDEZVOUS_TIMEOUT") or timeout
+    if (trace := env.text("PGLIFE_TRACE")) and placement.rank == 0:
+        timeline.checked_path(trace)
+    opening.warn_a_helper(placement, worlds)
+    try:
+        session = meet(placement, patience, Holding(worlds=worlds), posting)
+    except PortTaken as error:  # scripts catch torch's error, and try another port
+        raise dist.DistNetworkError(f"{error} (EADDRINUSE: address already in use)") from None
+    session.resources.callback([call.store].clear)  # its server lives as long as it does
+    arguments |= {"rank": call.rank, "world_size": call.size, "store": call.store}
+    arguments.pop("init_method", None)
+    settings = WorldOptions(
+        backend=backend, timeout=timeout, devices_per_rank=1, grace=opening.GRACE
+    )
+    return ProtectedWorld(session, settings, arguments), trace
+
+
+def _place(call: InitCall, agent: int | None) -> tuple[Placement, postings.Posting | None] | None:
+    if call.rank is None or call.size is None or not 0 <= call.rank < call.size:
+        return None
+    found = plain.place(os.environ, this_process(), call.rank, call.size)
+    if call.store is None and not call.file:
+        if not (call.host and call.port and 0 < call.port < 2**16):
+            return None
+        return plain.at(found, call.host, call.port, agent), None
+    found = attrs.evolve(found, job=None, family=None, one_host=call.size == 1)
+    if call.size == 1:
+        return found, None
+    if call.store is not None:
+        return _in_store(found, call.store)
+    try:
+        return found, postings.posting_for(attrs.evolve(found, file=call.file))
+    except UsageError:
+        return None
+
+
+def _in_store(found: Placement, store: Any) -> tuple[Placement, postings.Posting | None]:
+    bare = store
+    while isinstance(bare, dist.PrefixStore):
+        bare = bare.underlying_store
+    if type(bare) is not dist.TCPStore:
+        return found, postings.StorePosting(store)
+    door = keys.INVITATION
+    if bare is not store:  # other jobs may meet there, each under a prefix of its own
+        word = store.compare_set(keys.INVITATION, "", os.urandom(6).hex())
+        door = keys.door(word.decode())
+    found = plain.at(found, bare.host, bare.port, None)
+    return attrs.evolve(found, server="user", door=door), None

@@ -1,0 +1,231 @@
+"""The world of a script that never asked for a stage's rules: torch's groups, only followed."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch.distributed as dist
+
+from pglife._core import blame, keys, life, parting
+from pglife._core.ports import Symptom
+from pglife._core.scope import Phase, Plan, Scope
+from pglife._diagnostics import places
+from pglife._diagnostics.failure import Failure
+from pglife._diagnostics.snapshot import FINISHED, Detail, Snapshot, Stance
+from pglife._errors import StageError
+from pglife._rendezvous.attempt import Session
+from pglife._runtime.lingering import Lingering
+from pglife._runtime.options import WorldOptions
+from pglife._runtime.plain_factory import PlainFactory
+from pglife._runtime.runtime import Runtime
+from pglife._runtime.stage_groups import Services
+from pglife._runtime.world_groups import WorldGroups
+from pglife._store.adapter import native_client
+from pglife._text import printable
+from pglife._torch import creation, frames
+from pglife._torch.lanes import followed
+from pglife._torch.patches import Patches
+
+_RULE = "=" * 30
+
+
+@attrs.frozen(kw_only=True)
+class Exit:
+    """How a rank leaves."""
+
+    destroy: Callable[[], None] | None = None  # None: it goes on using its groups
+    handling: Failure | None = None  # an exception that it is cleaning up after
+    place: tuple[str, str] = "", ""
+
+
+class ProtectedGroups(WorldGroups):
+    def __init__(
+        self,
+        services: Services,
+        plan: Plan,
+        backend: str,
+        close_world: Callable[[bool], None],
+        init: Callable[[], None],
+        snapshot: Callable[[], Snapshot],
+    ) -> None:
+        flags = {"is_adopted": False, "is_implicit": True}
+        super().__init__(services, plan, backend, **flags, close_world=close_world)
+        self._init, self._snapshot = init, snapshot
+        self.exit, self.last = Exit(destroy=self.destroy_all), Snapshot(rank=self.job.rank)
+
+    def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
+        with self._services.factory.making(scope):
+            self._init()
+        self.default = followed.get(id(dist.group.WORLD))
+
+    def drain(self) -> None:
+        """The destroy comes before the farewell, since it may block until a failure ends it."""
+        job, root, leaving = self.job, self.job.scopes[0], self.exit
+        for loop in list(root.loops):
+            loop.stop("left the loop")
+        self.background.finish_saves()
+        if leaving.destroy is None:
+            return
+        root.counts["exit"] = 1
+        waiting = {"key": keys.verdict(root.key), "need": parting.need_of(root)}
+        with job.waiting(FINISHED, stance=Stance.FINISHED, place=leaving.place, **waiting):
+            with contextlib.suppress(StageError), job.reaching_store():
+                self.last = attrs.evolve(self._snapshot(), handling=leaving.handling)
+            self._destroy()
+
+    def _destroy(self) -> None:
+        destroy, self.exit = self.exit.destroy, Exit()
+        if destroy and creation.has_default():
+            destroy()
+
+    def destroy_all(self) -> None:
+        """In the script's stead, and so within a bound."""
+        self._services.disposal.destroy(self.all, self._plan.timeout)
+
+    def tear_down(self) -> None:
+        self.background.close()
+        self._destroy()
+
+
+class ProtectedWorld(Runtime):
+    groups: ProtectedGroups
+    factory_class = PlainFactory
+
+    def __init__(self, session: Session, settings: WorldOptions, arguments: dict[str, Any]) -> None:
+        """``arguments`` are those for torch's init."""
+        super().__init__(session, settings, implicit=False)
+        self._arguments, self._announcing = arguments, threading.RLock()
+        self._has_announced = False
+        self.lingering: Lingering | None = None
+
+    def _plan(self) -> Plan:
+        number = self.services.ordinal
+        name = "world" if number == 1 else f"world {number}"
+        return attrs.evolve(super()._plan(), name=name, request="init_process_group()")
+
+    def _world_groups(self, plan: Plan, *, adopted: bool) -> WorldGroups:
+        assert self.settings.backend
+        return ProtectedGroups(
+            self.services,
+            plan,
+            self.settings.backend,
+            self._close,
+            self._init,
+            lambda: self.sampler.snapshot(Detail.STATUS, (), 0),
+        )
+
+    def _init(self) -> None:
+        """A prefix never used before keeps it from reading the addresses of an earlier group."""
+        plan, arguments = self.job.scopes[0].plan, self._arguments
+        store = arguments.pop("store") or native_client(self.session.store.address, plan.timeout)
+        creation.init_default(
+            store=dist.PrefixStore(keys.for_torch(plan.space), store), **arguments
+        )
+
+    def _follow_users(self, patches: Patches) -> None:
+        self.traffic.explain = self._explain
+        self.liveness.on_failure = self.announce
+
+    def _note_wrapper(self, wrapper: Any) -> None:
+        self.groups.add_wrapper(wrapper)
+
+    # Failures
+
+    def _explain(self, error: RuntimeError) -> None:
+        """Raise the cause of a broken connection, if it can be found. A timeout is the script's."""
+        if not frames.is_transport_error(error) or not (scopes := self.job.scopes):
+            return
+        if not (self.job.failure or frames.is_timeout(error)) and scopes[0].phase is Phase.RUNNING:
+            doing = frames.public_call(reversed([code for code, _ in places.outwards()]))
+            symptom = Symptom(doing=doing or "a collective", place=places.here())
+            blame.find_cause(self.job, scopes[0], symptom)
+        if failure := self.job.failure:
+            self.announce(failure)
+            self.job.told = failure.token
+            raise failure.error() from None
+
+    def declare(self, error: BaseException) -> Failure | None:
+        """``error`` is ending the process. Gives the world's failure."""
+        if scopes := self.job.scopes:
+            with self._announcing:
+                if not frames.is_transport_error(error):  # only this rank knows what it has shown
+                    parting.may_announce(self.job, self.root)
+                blame.declare(self.job, scopes[0], error)
+                if failure := scopes[0].failure:
+                    self.announce(failure, is_shown=_is_of(failure, error))
+            return scopes[0].failure
+        cause = self.groups.last.handling
+        if not (self.lingering and cause and cause.origin == id(error)):
+            return self.root.failure
+        self.announce(cause, is_shown=_is_of(cause, error))
+        parting.fail_afterwards(self.job, self.lingering.root, cause)
+        return cause
+
+    def announce(self, failure: Failure, *, is_shown: bool = False) -> None:
+        """Print the report, on one rank and once. ``is_shown``: Python prints the traceback."""
+        with self._announcing:
+            is_first, self._has_announced = not self._has_announced, True
+            if is_first and parting.may_announce(self.job, self.root):
+                error = failure.error()
+                lines = [each for each in str(error).split("\n") if not is_shown or each[:1] != " "]
+                text = "\n".join(lines).rstrip()
+                with contextlib.suppress(OSError, ValueError):
+                    sys.__stderr__.write(  # type: ignore[union-attr]
+                        f"\n{_RULE} pglife {_RULE}\npglife.{type(error).__name__}: "
+                        f"{printable(text, 64_000)}\n{_RULE}========{_RULE}\n"
+                    )
+                    sys.__stderr__.flush()  # type: ignore[union-attr]
+
+    # Leaving
+
+    def part(self, how: Exit) -> None:
+        """Raises only where the script could otherwise keep a wrong result."""
+        job, self.groups.exit = self.job, how
+        self.root.thread, told = threading.get_ident(), job.told
+        try:
+            life.leave(job, self.root, None)
+        except StageError:
+            failure = self.root.failure
+            if how.destroy is None or (self.groups.is_spoilt and failure and failure.token != told):
+                raise
+
+    def _close(self, settled: bool) -> None:
+        job, root, self.is_open = self.job, self.root, False
+        with self._resources:
+            self._resources.callback(self.services.disposal.finish)
+            self.watcher.stop()
+            if root.failure:
+                self.announce(root.failure)
+            if self._timeline:
+                self._timeline.flush()
+            parting.part(job, root, self.groups.last)
+            self.liveness.stop()
+            self.liveness.lifelines.say_goodbye()
+            self._linger()
+
+    def _linger(self) -> None:
+        job, resources, lifelines = self.job, self._kept.pop_all(), None
+        if job.rank == 0 and (not job.launchers_store or self._timeline):
+            lifelines = self.liveness.lifelines.hand_over()
+            resources.callback(lifelines.close)
+            if self._timeline:
+                resources.callback(self._timeline.collect)
+        else:
+            self.session.listener.close()
+        groups = self.groups
+        self.lingering = Lingering(
+            job, self.root, resources, lifelines, groups.take(), lambda: groups.wrappers
+        )
+
+    def disown(self) -> None:
+        super().disown()
+        self.is_open = False
+        if self.lingering:
+            self.lingering.disown()
+
+
+def _is_of(failure: Failure, error: BaseException) -> bool:
+    return failure.kind == "raised" and failure.origin == id(error)

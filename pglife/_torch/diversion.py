@@ -1,0 +1,74 @@
+"""Takes over the calls of one of torch's functions, under whatever name they were imported.
+
+Replacing the module's attribute would miss ``from torch.distributed import init_process_group``,
+so the function's own code is replaced. This module imports no torch.
+"""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# Is given what to call instead, which takes the same arguments, and the arguments by name.
+Handler = Callable[[Callable[..., Any], dict[str, Any]], Any]
+
+_is_own = contextvars.ContextVar("pglife's own call", default=False)
+_diversions: dict[object, "_Diversion"] = {}
+
+
+def divert(function: Callable[..., Any], handler: Handler) -> Callable[[], None]:
+    """The newest handler comes first. Gives what removes this one."""
+    bare = inspect.unwrap(function)
+    diversion = _diversions[bare] = _diversions.get(bare) or _Diversion(bare)
+    diversion.handlers.append(handler)
+    return functools.partial(diversion.remove, handler)
+
+
+@contextlib.contextmanager
+def undiverted() -> Iterator[None]:
+    token = _is_own.set(True)
+    try:
+        yield
+    finally:
+        _is_own.reset(token)
+
+
+def _entry(*args: Any, _diversion: Any, **kwargs: Any) -> Any:
+    return _diversion.call(args, kwargs)
+
+
+class _Diversion:
+    def __init__(self, function: Any) -> None:
+        self.handlers: list[Handler] = []
+        self._function, self._signature = function, inspect.signature(function)
+        self._original = original = types.FunctionType(function.__code__, function.__globals__)
+        original.__defaults__ = function.__defaults__
+        original.__kwdefaults__ = function.__kwdefaults__
+        function.__signature__ = self._signature
+        function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_diversion": self}
+        function.__code__ = _entry.__code__
+
+    def remove(self, handler: Handler) -> None:
+        self.handlers.remove(handler)
+        if not self.handlers:
+            function = self._function
+            function.__code__ = self._original.__code__
+            function.__kwdefaults__ = self._original.__kwdefaults__
+            del function.__signature__, _diversions[function]
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            arguments = self._signature.bind(*args, **kwargs).arguments
+        except TypeError:
+            arguments = None  # torch's own error has the function's name
+        if arguments is None or _is_own.get():
+            return self._original(*args, **kwargs)
+        return self._pass_on(list(self.handlers), **arguments)
+
+    def _pass_on(self, handlers: list[Handler], /, **arguments: Any) -> Any:
+        if not handlers:
+            return self._original(**arguments)
+        return handlers[-1](functools.partial(self._pass_on, handlers[:-1]), arguments)
