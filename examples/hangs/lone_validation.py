@@ -2,13 +2,13 @@
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
-import pglife
-
-with pglife.stage("train") as stage:
-    model = stage.ddp(torch.nn.BatchNorm1d(4))
-    model(torch.randn(8, 4)).sum().backward()
-    if stage.rank == 0:
-        with torch.no_grad():
-            model.eval()(torch.randn(8, 4))
-    dist.barrier()
+dist.init_process_group("gloo")
+model = DistributedDataParallel(torch.nn.BatchNorm1d(4))
+model(torch.randn(8, 4)).sum().backward()
+if dist.get_rank() == 0:
+    with torch.no_grad():
+        model.eval()(torch.randn(8, 4))
+dist.barrier()
+dist.destroy_process_group()

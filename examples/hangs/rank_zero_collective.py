@@ -3,10 +3,10 @@
 import torch
 import torch.distributed as dist
 
-import pglife
-
-with pglife.stage("train") as stage:
-    loss = torch.rand(1)
-    if stage.rank == 0:
-        dist.all_reduce(loss)
-        print(loss / stage.size)
+dist.init_process_group("gloo")
+loss = torch.rand(1)
+if dist.get_rank() == 0:
+    dist.all_reduce(loss)
+    print(loss / dist.get_world_size())
+dist.barrier()
+dist.destroy_process_group()

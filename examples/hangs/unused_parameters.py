@@ -1,8 +1,8 @@
 """On rank 1, a layer takes no part in the loss."""
 
 import torch
-
-import pglife
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 
 class Model(torch.nn.Module):
@@ -14,7 +14,8 @@ class Model(torch.nn.Module):
         return self.head(self.trunk(inputs)) if with_head else self.trunk(inputs)
 
 
-with pglife.stage("train") as stage:
-    model = stage.ddp(Model())
-    for _ in range(10):
-        model(torch.randn(4), with_head=stage.rank != 1).sum().backward()
+dist.init_process_group("gloo")
+model = DistributedDataParallel(Model())
+for _ in range(10):
+    model(torch.randn(4), with_head=dist.get_rank() != 1).sum().backward()
+dist.destroy_process_group()

@@ -52,7 +52,7 @@ def test_ci_runs_the_commands_that_install_or_take_long(command):
 
 @pytest.mark.parametrize(
     "command",
-    [each for each in commands() if not each.startswith(RUN_BY_CI)],
+    [*dict.fromkeys(each for each in commands() if not each.startswith(RUN_BY_CI))],
     ids=lambda command: command.splitlines()[-1],
 )
 def test_a_command_runs(jobs, command):
@@ -76,7 +76,7 @@ def test_a_command_runs(jobs, command):
     if "srun" in command:  # no SLURM here: each task runs the script with its own variables
         script = f'srun() {{ "$@"; }}\n{command}'
         job = Job(jobs.command(["bash", "-ec", script], **variables, **srun(n, 2)) for n in (0, 1))
-    elif "mpirun" in command:
+    elif command.startswith(("mpirun", "pglife run")):
         job = Job([jobs.command(["bash", "-ec", command], **variables, MASTER_PORT=port)])
     else:
         job = Job(run_warm(jobs, each, variables) for each in hosts)
@@ -85,6 +85,6 @@ def test_a_command_runs(jobs, command):
         events = json.loads((jobs.folder / "trace.json").read_text())["traceEvents"]
         assert {"teacher", "student", "evaluate"} <= {each["name"] for each in events}
     else:
-        size = 1 if command.startswith("python") else 2
+        size = 1 if command.startswith(("python", "pglife run train.py")) else 2
         ranks = sorted(path.name for path in jobs.folder.glob("rank *"))
         assert ranks == [f"rank {rank} of {size}" for rank in range(size)]

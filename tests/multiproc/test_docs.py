@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import pglife
 from tests.support.jobs import ROOT, script
 from tests.support.manual import PAGES, snippets
 
@@ -53,13 +54,21 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("path", HANGS, ids=lambda path: path.stem)
 def test_the_manual_shows_the_real_report_of_each_mistake(jobs, path):
-    job = jobs.start(script(path), 3, tidy=False)
+    def general(text):
+        return re.sub(r"number \d+|\(\S+, pid \d+\)", "", text)
+
+    job = jobs.start(lambda: pglife.protect() or script(path)(), 3, tidy=False)
+    if path.stem == "second_init":
+        assert (job.wait(), job.output.count("trained")) == ([0, 0, 0], 3)
+        return
     assert job.wait() == [1, 1, 1]
-    (reporter,) = [each for each in job if "Traceback" in each.output]
-    lines = [line.partition(": ")[2] for line in reporter.output.splitlines()]
-    last = max(index for index, line in enumerate(lines) if re.match(r"[\w.]+Error: ", line))
-    report = re.sub(r"number \d+", "number N", "\n".join(lines[last:]))
-    assert report in re.sub(r"number \d+", "number N", (ROOT / "docs/failures.md").read_text())
+    (report,) = re.findall(r"=== pglife =+\n(.*?)\n=====", job.output, re.DOTALL)
+    first, *_, last = report.splitlines()
+    shown = (
+        [last] if path.stem == "unused_parameters" else [first, *re.findall(r"  ranks? .*", report)]
+    )
+    manual = general((ROOT / "docs/failures.md").read_text())
+    assert [each for each in [*shown, last] if general(each) not in manual] == []
 
 
 @pytest.mark.parametrize("size", [1, 2])

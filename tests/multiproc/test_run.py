@@ -31,7 +31,7 @@ def address():
     return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
 
 
-def check(jobs, process, workload=workloads.sampler, name="world 2"):
+def check(jobs, process, workload=workloads.join, name="world 2"):
     assert process.wait(250) == 0, process.output
     assert "pglife" not in process.output.replace(str(ROOT), "").replace(sys.prefix, "")
     found = [json.loads(path.read_text()) for path in sorted(jobs.folder.glob("result?.json"))]
@@ -56,7 +56,7 @@ def test_mpirun(jobs, name):
 def test_srun(jobs):
     if not shutil.which("slurmctld") or subprocess.run(["unshare", "--net", "true"]).returncode:
         pytest.skip("needs SLURM, and the right to make namespaces")
-    command = [ROOT / "tests/support/slurm.sh", "srun", "-N2", "-n2", *RUN, SCRIPT, "srun"]
+    command = ["bash", ROOT / "tests/support/slurm.sh", "srun", "-N2", "-n2", *RUN, SCRIPT, "srun"]
     check(jobs, jobs.command(command, MASTER_ADDR="a", MASTER_PORT=29500))
 
 

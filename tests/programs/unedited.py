@@ -27,7 +27,7 @@ def note(numbers):
 def main(rank, size=2):
     for _ in range(2):
         init_process_group("gloo", rank=rank, world_size=size)
-        note(workloads.sampler())
+        note(workloads.join())
         dist.destroy_process_group()
 
 
@@ -35,7 +35,7 @@ def fails(rank):
     init_process_group("gloo", rank=rank, world_size=2)
     if rank == 1:
         raise KeyError("bad batch")
-    workloads.sampler()
+    workloads.join()
 
 
 if __name__ == "__main__":
