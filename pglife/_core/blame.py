@@ -94,14 +94,21 @@ def inherit(job: Job, scope: Scope) -> None:
 def _behind_symptom(job: Job, scope: Scope, error: BaseException) -> Failure | None:
     if not (symptom := next(filter(None, map(job.symptom_of, _links(scope, error))), None)):
         return None
-    find_cause(job, scope, symptom)
+    if silence := find_cause(job, scope, symptom):
+        job.abandon(silence)
     cuts = (cause for each in reversed(job.scopes) for cause in list(each.cuts.values()))
     return next(cuts, None)
 
 
-def find_cause(job: Job, scope: Scope, symptom: Symptom) -> None:
-    with contextlib.suppress(StageError), job.waiting(symptom.doing, place=symptom.place):
-        _await_real_cause(job, scope, symptom)
+def find_cause(job: Job, scope: Scope, symptom: Symptom) -> Failure | None:
+    """Gives the store's silence, where that has not failed the job by itself."""
+    try:
+        with job.waiting(symptom.doing, place=symptom.place):
+            _await_real_cause(job, scope, symptom)
+    except StageError as error:
+        cause = cause_of(error)
+        return cause if cause and cause.kind == "timeout" and not job.failure else None
+    return None
 
 
 def _await_real_cause(job: Job, scope: Scope, symptom: Symptom) -> None:

@@ -36,9 +36,17 @@ def part(job: Job, root: Scope, last: Snapshot) -> None:
     farewell = ops.put(
         keys.answer(job.key, job.rank), to_json(attrs.evolve(last, answers=_FOR_GOOD))
     )
-    with contextlib.suppress(StageError):
-        sign(job, leaving.departures(root), BRIEFLY, before=[farewell])
-        sign(job, leaving.acknowledgements(root), BRIEFLY)
+
+    def sign_off() -> None:
+        with contextlib.suppress(StageError):
+            sign(job, leaving.departures(root), BRIEFLY, before=[farewell])
+            sign(job, leaving.acknowledgements(root), BRIEFLY)
+
+    try:
+        sign_off()
+    except BaseException:  # a signal handler's
+        sign_off()
+        raise
 
 
 def without_farewell(job: Job, ranks: Sequence[int]) -> list[int]:
@@ -62,7 +70,9 @@ def blame_those_gone(job: Job, root: Scope, symptom: Symptom) -> None:
         found = survey(job.store, job.clock, job.key, root.plan.ranks, Detail.STATUS, FOR_A_REPORT)
     gone = {rank: each for rank, each in found.items() if each.answers == _FOR_GOOD}
     if job.rank in found and (proof := diagnosis.deserted(found[job.rank], gone, symptom.doing)):
-        job.fail(root, report.deadlock(proof, found, is_protected=True), BRIEFLY)
+        failure = report.deadlock(proof, found, is_protected=True)
+        culprits = [rank for rank in proof.ranks if rank != job.rank]
+        job.fail(root, attrs.evolve(failure, ranks=culprits), BRIEFLY)
 
 
 def fail_afterwards(job: Job, root: Scope, cause: Failure) -> None:

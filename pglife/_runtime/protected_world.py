@@ -194,17 +194,17 @@ class ProtectedWorld(Runtime):
 
     def _close(self, settled: bool) -> None:
         job, root, self.is_open = self.job, self.root, False
-        with self._resources:
+        with self._resources, contextlib.ExitStack() as steps:  # which run last first
             self._resources.callback(self.services.disposal.finish)
+            steps.callback(self._linger)
+            steps.callback(self.liveness.lifelines.say_goodbye)
+            steps.callback(self.liveness.stop)
+            steps.callback(parting.part, job, root, self.groups.last)
             self.watcher.stop()
             if root.failure:
                 self.announce(root.failure)
             if self._timeline:
                 self._timeline.flush()
-            parting.part(job, root, self.groups.last)
-            self.liveness.stop()
-            self.liveness.lifelines.say_goodbye()
-            self._linger()
 
     def _linger(self) -> None:
         job, resources, lifelines = self.job, self._kept.pop_all(), None

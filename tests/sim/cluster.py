@@ -8,7 +8,7 @@ from greenlet import GreenletExit
 from pglife._diagnostics.failure import chain
 from pglife._errors import StageError, Stopped
 from tests.sim.disk import Disk
-from tests.sim.groups import Wires
+from tests.sim.groups import TransportError, Wires
 from tests.sim.rank import GRACE, Boom, Rank
 from tests.sim.scheduler import Scheduler, Violation
 from tests.sim.schedules import SIGNALS
@@ -58,8 +58,13 @@ class Cluster:
             with self._catching():
                 rank.stage("next", lambda scope: scope.groups.group.all_reduce())
 
+        def alone(world):
+            self.results[rank.rank] = self.scenario.program(rank, world)
+
         with contextlib.suppress(SystemExit), self._catching():
-            rank.world(program)
+            rank.world(alone if self.scenario.is_protected else program)
+        if self.scenario.is_protected:
+            rank.linger()
         others = [t.name for t in self.scheduler.tasks if t.process is rank and t is not rank.main]
         if others and self.fault != "freeze":
             self.scheduler.violate(f"rank {rank.rank} has left threads: {others}")
@@ -73,7 +78,8 @@ class Cluster:
             raise
         except BaseException as error:
             self.surfaced.append(error)
-            if not isinstance(error, CAUGHT):
+            is_torchs = self.scenario.is_protected and isinstance(error, TransportError)
+            if not (isinstance(error, CAUGHT) or is_torchs):
                 raise
 
     def _end(self, rank):
@@ -127,12 +133,24 @@ class Cluster:
             if not self._is_deadlock():
                 self._check_blame(name, outcomes)
             # Without a store, ranks cannot agree. Each then says that it is gone.
-            if not any(self._lost_the_store(rank) for rank in survivors):
+            if self.scenario.is_protected:
+                self._check_protected(outcomes)
+            elif not any(self._lost_the_store(rank) for rank in survivors):
                 _check_agreement(name, outcomes)
         if is_whole:
             self._check_whole_job(calls)
         if self.fault is None:
             self.scenario.check(self)
+
+    def _check_protected(self, outcomes):
+        """Ranks that left before a failure have succeeded."""
+        failed = {rank: each for rank, each in outcomes.items() if each.scopes[-1].failure}
+        if not any(self._lost_the_store(self.ranks[rank]) for rank in outcomes):
+            if failed:
+                _check_agreement("world", failed)
+        elif self.fault == "lose-store" and all(each.began for each in outcomes.values()):
+            is_healthy = not self.scenario.last_is_guilty
+            _require(not (is_healthy and failed), "the loss of the store has failed the script")
 
     def _is_deadlock(self):
         """A rank has exited from its body, and others wait for it. Nothing here proves that."""
@@ -164,7 +182,7 @@ class Cluster:
         is_delivered = self.fault in SIGNALS and not self.ranks[self.faulty].signal
         if is_delivered:
             _require(self.error in self.surfaced, f"{self.error!r} was swallowed")
-        if self.scenario.exposes_world and is_delivered:
+        if self.scenario.is_protected or (self.scenario.exposes_world and is_delivered):
             return
         _require(not self.server.data, f"keys are left: {list(self.server.data)}")
         if self.fault != "handler-exits" and not self._was_struck_outside_the_scenario():

@@ -128,7 +128,7 @@ class Groups:
             rank.kept[group.members], group = group, rank.kept.get(group.members)
         if group:
             rank.groups.remove(group)
-            group.close()
+            rank.lingering.append(group) if rank.job.is_protected else group.close()
         rank.scheduler.step()
 
     def close(self, *, settled):

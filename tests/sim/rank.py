@@ -12,6 +12,7 @@ from pglife._core import (
     life,
     ops,
     pacing,
+    parting,
     steps,
     stopping,
     supervision,
@@ -22,7 +23,7 @@ from pglife._core.loop import Loop
 from pglife._core.scope import Phase, Plan
 from pglife._core.share import Share
 from pglife._diagnostics import failure
-from pglife._diagnostics.snapshot import Detail, Snapshot, Stance
+from pglife._diagnostics.snapshot import COLLECTIVE, OpenStage, Snapshot, Stance
 from pglife._errors import StageError
 from pglife._text import to_json
 from tests.sim.disk import Shelf
@@ -57,6 +58,7 @@ class Rank(Process):
             members=range(cluster.size),
             launchers_store="there" if cluster.has_launcher else "",
             grace=GRACE,
+            is_protected=cluster.scenario.is_protected,
             store=Client(self.scheduler, cluster.server, GRACE),
             clock=self.scheduler,
             threads=self,
@@ -64,7 +66,7 @@ class Rank(Process):
             alert=self.alert,
         )
         self.groups, self.kept, self.blocked_on = set(), {}, None
-        self.outcomes, self.losses = {}, []
+        self.outcomes, self.losses, self.lingering = {}, [], []
         self.is_alerted = self.has_left = False
         self._threads, self._stopping = {}, set()
 
@@ -111,6 +113,8 @@ class Rank(Process):
 
     def close_world(self, settled):
         job, root = self.job, self.job.scopes[0]
+        if job.is_protected:
+            return self._part(root)
         self.groups -= set(self.kept.values())
         stops = {f"stop_{name}": lambda name=name: self._stop(name) for name in self._threads}
         try:
@@ -120,6 +124,26 @@ class Rank(Process):
             self._stop("watcher")
             job.store.close()
             self.has_left = True
+
+    def _part(self, root):
+        """Only the store's host says goodbye on its lifelines here, so the farewells must do."""
+        job, last = self.job, self._snapshot(())
+        self._stop("watcher")
+        try:
+            stance = Stance.RUNNING if root.failure else Stance.FINISHED
+            parting.part(job, root, attrs.evolve(last, stance=stance, doing=stance.name))
+        finally:
+            self._stop("liveness")
+            job.store.close()
+            self.has_left = True
+            for group in self.lingering:
+                group.close()
+
+    def linger(self):
+        others = [each for each in self.cluster.ranks if each is not self]
+        if self.rank == 0 and not self.job.launchers_store:
+            is_over = lambda: all(each.has_left or each.is_dead for each in others)  # noqa: E731
+            self.scheduler.block(is_over, 2 * TIMEOUT, is_interruptible=False)
 
     def _stop(self, name):
         self._stopping.add(name)
@@ -132,18 +156,23 @@ class Rank(Process):
         with contextlib.suppress(StageError), job.reaching_store():
             while job.store.wait(inbox, math.inf, is_stopping, math.inf) and not is_stopping():
                 asked = survey.read_inbox(job, math.inf)
-                if asked[Detail.PLACE] > answered:
-                    answered = asked[Detail.PLACE]
-                    job.store.call(ops.put(keys.answer(job.key, job.rank), self._snapshot(asked)))
+                if sum(asked) > answered:
+                    answered, snapshot = sum(asked), to_json(self._snapshot(asked))
+                    job.store.call(ops.put(keys.answer(job.key, job.rank), snapshot))
 
     def _snapshot(self, asked):
         waiting = self.job.waits.get(id(self.main))
         groups = filter(None, (each.groups.group for each in self.job.scopes))
         is_waiting = self.blocked_on or any(each.is_broken and not each.cut_by for each in groups)
         stance = Stance.WAITING if is_waiting else Stance.RUNNING
-        return to_json(
-            Snapshot(rank=self.rank, answers=asked, stance=waiting.stance if waiting else stance)
-        )
+        stance = waiting.stance if waiting else stance
+        snapshot = Snapshot(rank=self.rank, answers=asked, stance=stance, doing=stance.name)
+        if not self.job.is_protected:
+            return snapshot
+        wires = self.cluster.wires.items()
+        progress = {key: {COLLECTIVE: each.launched[self.rank]} for key, each in wires}
+        world = OpenStage(key=keys.world("job"), name="world")
+        return attrs.evolve(snapshot, progress=progress, stages=(world,))
 
     def alert(self):
         self.is_alerted = True
@@ -155,6 +184,8 @@ class Rank(Process):
             with contextlib.suppress(StageError):
                 while self.losses:
                     lost = self.losses.pop(0)
+                    if lost.has_left and job.is_protected and not lost.rank:
+                        continue
                     who, reason = f"rank {lost.rank}", lost.job.abandoned
                     supervision.report_loss(job, [lost.rank], who, "it ended", reason)
                 supervision.tend(job)

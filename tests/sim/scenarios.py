@@ -4,7 +4,7 @@ import contextlib
 
 import attrs
 
-from pglife._errors import PeerFailedError, StageError, StageTimeoutError, Stopped
+from pglife._errors import DeadlockError, PeerFailedError, StageError, StageTimeoutError, Stopped
 from tests.sim.disk import FINISHED
 from tests.sim.rank import Boom
 from tests.sim.scheduler import Violation
@@ -19,13 +19,17 @@ class Scenario:
     last_is_guilty: bool = False
     seconds: float = 0.0  # that it spends on purpose
     exposes_world: bool = False  # faults strike in the world's own entry and exit too
+    is_protected: bool = False  # it is all of a world, which its ranks leave one by one
     has_signals: bool = False  # of its own, so no other exception is injected
 
     def culprits(self, size):
         return [size - 1] * self.last_is_guilty
 
     def check(self, cluster):
-        if cluster.results != dict.fromkeys(range(cluster.size), self.gives):
+        if self.is_protected and self.last_is_guilty:
+            if list(map(type, cluster.surfaced)) != [DeadlockError] * (cluster.size - 1):
+                raise Violation(f"it raised {cluster.surfaced}")
+        elif cluster.results != dict.fromkeys(range(cluster.size), self.gives):
             raise Violation(f"it gave {cluster.results}, after {cluster.surfaced}")
 
 
@@ -58,6 +62,21 @@ def failure_of(run):
 @scenario(exposes_world=True)
 def world(rank, root):
     rank.work()
+
+
+@scenario(exposes_world=True, is_protected=True, seconds=2)
+def protected(rank, root):
+    """The last rank leaves first, then rank 0, and any others work on."""
+    train(root)
+    rank.work(0 if is_last(rank) else 0.5 + bool(rank.rank))
+
+
+@scenario(exposes_world=True, is_protected=True, last_is_guilty=True, seconds=3)
+def deserted(rank, root):
+    """The last rank leaves without the collective that the others then make."""
+    if not is_last(rank):
+        rank.work(0.1)
+        train(root)
 
 
 @scenario()

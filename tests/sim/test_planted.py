@@ -15,6 +15,7 @@ from pglife._core import (
     leaving,
     life,
     pacing,
+    parting,
     records,
     share,
     stopping,
@@ -208,6 +209,15 @@ OTHERS = {
     ),
     "a body that has exited is recorded as finished": Bug(
         life._finish, " or error is not None", "", "resume", "not whole", fault="handler-exits"
+    ),
+    "a rank that has left a protected world counts as lost": Bug(
+        parting.without_farewell, "!= _FOR_GOOD", "!= ()", "protected", "says"
+    ),
+    "a lost store fails a protected world": Bug(
+        Job._lose_store, "not self.is_protected", "True", "protected", "has failed the script"
+    ),
+    "the rank that waits for one that has left is blamed": Bug(
+        parting.blame_those_gone, "job.rank in found and", "False and", "deserted", "says|raised"
     ),
     "a stage is not torn down": Bug(
         life._tear_down, "groups.tear_down()", "pass", "stage", "has left a group"
