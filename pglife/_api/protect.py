@@ -30,7 +30,7 @@ def divert() -> None:
     diversion.divert(dist.init_process_group, lambda *call: _protection().init(launched, *call))
     diversion.divert(dist.destroy_process_group, lambda *call: _protection().destroy(*call))
     # Now, so that it runs after the script's own exit handlers, which may use the groups.
-    atexit.register(lambda: _PROTECTION in sys.modules and _protection().at_exit())
+    atexit.register(lambda: _PROTECTION in sys.modules and _protection().exits.at_exit())
 
 
 def _protection() -> Any:

@@ -8,6 +8,8 @@ from pglife._errors import UsageError
 from pglife._rendezvous.placement import Placement, Process, is_loopback, launched
 from pglife._rendezvous.values import Variables
 
+_OWN = "the script"
+
 
 def agents_port(environ: Mapping[str, str]) -> int | None:
     """That of the store which torchrun's agent hosts, if it does."""
@@ -16,7 +18,9 @@ def agents_port(environ: Mapping[str, str]) -> int | None:
     return int(port) if is_hosted and port.isdecimal() else None
 
 
-def place(environ: Mapping[str, str], process: Process, rank: int, size: int) -> Placement:
+def place(
+    environ: Mapping[str, str], process: Process, rank: int, size: int, is_agents: bool
+) -> Placement:
     """Without an address. A launcher says only which job this is, and only if it is all of it."""
     env = Variables(environ)
     try:
@@ -24,9 +28,13 @@ def place(environ: Mapping[str, str], process: Process, rank: int, size: int) ->
     except UsageError:  # the script may read its variables in some other way
         found = None
     if found is None or found.size != size:
-        found = Placement(source="arguments", rank=rank, size=size, local_rank=process.spawn_index)
+        found = Placement(source=_OWN, rank=rank, size=size, local_rank=process.spawn_index)
+    # Only such a rank ends with its parent. A rank's helper has the same variables.
+    is_launched = process.parent is None and (found.source != "torchrun" or is_agents)
     return attrs.evolve(
         found,
+        server="launcher" if is_agents else "pglife",
+        source=found.source if is_launched else _OWN,
         rank=rank,
         job=env.text("PGLIFE_JOB_ID") or found.job,
         family=process.parent if process.spawn_index == rank else None,
@@ -36,11 +44,9 @@ def place(environ: Mapping[str, str], process: Process, rank: int, size: int) ->
     )
 
 
-def at(found: Placement, host: str, port: int, agent: int | None) -> Placement:
+def at(found: Placement, host: str, port: int) -> Placement:
     """The script may have other uses for its store, so that listens where the script says."""
-    if port == agent:
-        found = attrs.evolve(found, server="launcher")
-    elif found.size == 1:
+    if found.size == 1 and found.server == "pglife":
         host = "127.0.0.1"
     is_local = is_loopback(host)
     return attrs.evolve(

@@ -65,8 +65,7 @@ def parent_of(pid: int) -> int:
         return 0
 
 
-def ancestors() -> Iterator[int]:
-    pid = os.getpid()
+def ancestors(pid: int) -> Iterator[int]:
     while pid := parent_of(pid):
         yield pid
 

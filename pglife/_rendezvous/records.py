@@ -66,5 +66,9 @@ def starter(port: int | None) -> Member | None:
     with contextlib.suppress(OSError, UsageError):
         jobs = [each for each in running() if port in (None, each.address[1])]
         ranks = {m.pid: m for job in jobs for m in job.members if m.machine == job.machine}
-        return next((ranks[pid] for pid in ancestors() if pid in ranks), None) if ranks else None
+        return (
+            next((ranks[pid] for pid in ancestors(os.getpid()) if pid in ranks), None)
+            if ranks
+            else None
+        )
     return None

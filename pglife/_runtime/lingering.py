@@ -17,7 +17,6 @@ from pglife._torch.lanes import FollowedGroup
 from pglife._torch.reaper import Reaper
 
 _TICK = 0.05
-_FOR_A_PROOF = 1.5  # seconds for which an exit waits, in case others are blocked on this rank
 
 
 class Lingering:
@@ -83,16 +82,15 @@ class Lingering:
         if self._lifelines:
             self._lifelines.close()
 
-    def finish(self, *, is_failing: bool) -> None:
-        """As the process exits. A launcher kills every rank once one has failed."""
+    def finish(self, seconds: float, *, is_last: bool) -> None:
+        """As the process exits, wait that long for the others. ``is_last``: a host stays."""
         job = self.job
         try:
-            if not self._have_all_left(_FOR_A_PROOF):
-                if self.root.failure:
-                    pass  # it has waited for the others' acknowledgements
-                elif parting.has_failed(job, self.root):  # a rank may be saving
+            # A rank that has left after a failure has waited for the acknowledgements.
+            if not (self._have_all_left(seconds) or self.root.failure):
+                if parting.has_failed(job, self.root):  # a launcher would kill a rank that saves
                     self._have_all_left(job.grace)
-                elif self._lifelines and not is_failing:
+                elif self._lifelines and is_last:
                     self._have_all_left(max(self.root.plan.timeout, job.grace))
         finally:
             self._is_given_up = True

@@ -1,6 +1,7 @@
 """Makes the groups of a protected world: exactly as torch would, and follows them."""
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from pglife._runtime.factory import Draft, Factory
 from pglife._runtime.owned import innermost_stage
 from pglife._torch import backends, creation, recorder
 from pglife._torch.environment import environment
-from pglife._torch.lanes import Lane
+from pglife._torch.lanes import FollowedGroup, Lane
 
 
 class PlainFactory(Factory):
@@ -71,6 +72,12 @@ class PlainFactory(Factory):
         options: dict[str, Any],
     ) -> Any:
         return make(**options)
+
+    def _file(self, group: Any, backend: str, draft: Draft) -> FollowedGroup:
+        made = super()._file(group, backend, draft)
+        for lane in made.lanes.values():
+            lane.since = time.time()
+        return made
 
     def _device_for(self, backend: str) -> torch.device | None:
         return None  # its first operation will tell

@@ -59,11 +59,12 @@ def prepare(
 def _place(call: InitCall, agent: int | None) -> tuple[Placement, postings.Posting | None] | None:
     if call.rank is None or call.size is None or not 0 <= call.rank < call.size:
         return None
-    found = plain.place(os.environ, this_process(), call.rank, call.size)
+    is_agents = call.store is None and agent is not None and call.port == agent
+    found = plain.place(os.environ, this_process(), call.rank, call.size, is_agents)
     if call.store is None and not call.file:
         if not (call.host and call.port and 0 < call.port < 2**16):
             return None
-        return plain.at(found, call.host, call.port, agent), None
+        return plain.at(found, call.host, call.port), None
     found = attrs.evolve(found, job=None, family=None, one_host=call.size == 1)
     if call.size == 1:
         return found, None
@@ -85,5 +86,4 @@ def _in_store(found: Placement, store: Any) -> tuple[Placement, postings.Posting
     if bare is not store:  # other jobs may meet there, each under a prefix of its own
         word = store.compare_set(keys.INVITATION, "", os.urandom(6).hex())
         door = keys.door(word.decode())
-    found = plain.at(found, bare.host, bare.port, None)
-    return attrs.evolve(found, server="user", door=door), None
+    return plain.at(attrs.evolve(found, server="user", door=door), bare.host, bare.port), None

@@ -181,6 +181,13 @@ class ProtectedWorld(Runtime):
 
     # Leaving
 
+    def exit_from(self, error: BaseException | None, destroy: Callable[[], None] | None) -> Exit:
+        """``error`` is being handled, and may yet be caught."""
+        handling = None
+        if error is not None and not (isinstance(error, SystemExit) or self.job.failure):
+            handling = blame.in_case(self.job, self.root, error)
+        return Exit(destroy=destroy, handling=handling, place=places.here())
+
     def part(self, how: Exit) -> None:
         """Raises only where the script could otherwise keep a wrong result."""
         job, self.groups.exit = self.job, how
@@ -219,6 +226,10 @@ class ProtectedWorld(Runtime):
         self.lingering = Lingering(
             job, self.root, resources, lifelines, groups.take(), lambda: groups.wrappers
         )
+
+    def free(self) -> bool:
+        """Whether nothing is left of it."""
+        return not self.is_open and (self.lingering is None or self.lingering.free())
 
     def disown(self) -> None:
         super().disown()

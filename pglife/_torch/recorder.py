@@ -62,6 +62,7 @@ class Reading:
 
 
 def parse(entries: list[dict[str, Any]], ledger: Ledger) -> Backlog | None:
+    entries = [entry for entry in entries if entry["time_created_ns"] / 1e9 >= ledger.since]
     threads = frozenset(int(entry.get("thread_id") or 0) for entry in entries)
     if not (entries := [entry for entry in entries if not entry["is_p2p"]]):
         return None

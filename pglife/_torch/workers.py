@@ -10,6 +10,7 @@ import multiprocessing.resource_tracker
 import os
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -48,6 +49,12 @@ def start_in_stage(original: Any, process: Any) -> None:
 def _run_with(variables: dict[str, str | None], target: Any, /, *args: Any, **kwargs: Any) -> None:
     with environment(variables):
         target(*args, **kwargs)
+
+
+def is_in_one() -> bool:
+    """Whether this process is such a worker. The checkpointer's has a default group of its own."""
+    outwards = (frame for frame, _ in traceback.walk_stack(None))
+    return any((f.f_globals.get("__name__"), f.f_code.co_name) in _TARGETS for f in outwards)
 
 
 def _is_worker(process: Any) -> bool:

@@ -184,6 +184,35 @@ def test_a_rank_leaves_while_the_others_go_on(jobs, first, how):
     assert (job.wait(), job.output) == ([0, 0, 0], "")
 
 
+@pytest.mark.parametrize("waits", ["for work", "in a collective"])
+def test_rank_0_does_not_wait_for_its_own_daemons(jobs, waits):
+    def worker():
+        init_process_group("gloo", rank=1)
+        total()
+        time.sleep(200) if waits == "for work" else total()
+
+    def program():
+        torch.multiprocessing.get_context("fork").Process(target=worker, daemon=True).start()
+        init_process_group("gloo")
+        return total()
+
+    driver = jobs.rank(protected(program), by_hand(0, 2, free_port()), tidy=False)
+    assert (driver.result, "pglife" in driver.output) == (2, False)
+
+
+def test_a_save_in_flight_at_the_destroy_is_finished(jobs):
+    def program():
+        import torch.distributed.checkpoint as dcp
+
+        init_process_group("gloo")
+        saving = dcp.async_save({"weights": torch.ones(3)}, checkpoint_id="saved")
+        assert total() == 2
+        destroy_process_group()
+        return saving.done() and Path("saved/.metadata").exists()
+
+    assert start(jobs, program).results[0]
+
+
 def test_a_caught_exception_or_timeout_fails_nothing(jobs):
     def program():
         for trial in range(2):
@@ -457,6 +486,24 @@ def test_a_call_for_a_rank_whose_process_has_ended(jobs, call):
     (jobs.folder / "gone").touch()
     assert job[0].wait() == 1
     assert "Rank 1 left without making that call" in report_of(job)
+
+
+def test_a_later_world_is_judged_by_its_own_collectives(jobs):
+    def program():
+        init_process_group("gloo")
+        assert [total() for _ in range(9)] == [2] * 9
+        destroy_process_group()
+        init_process_group("gloo")
+        for _ in range(1 + rank()):
+            total()
+        destroy_process_group()
+        await_file("never") if rank() else await_file("reported")
+
+    job = start(jobs, program)
+    assert job[1].wait() == 1
+    (jobs.folder / "reported").touch()
+    assert job[0].wait() == 0
+    assert "stage 'world 2' cannot finish: ranks wait for a rank that has left" in report_of(job)
 
 
 def test_a_rank_that_makes_no_new_group_is_named(jobs):
