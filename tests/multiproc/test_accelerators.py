@@ -20,6 +20,7 @@ from pglife._store.client import Watch
 from pglife._torch.traffic import has_hooks
 from tests.support import leaks, training
 from tests.support.accelerators import (
+    ANY,
     COUNTED,
     NCCL,
     NEW,
@@ -568,3 +569,46 @@ def test_records_and_saves_of_tensors_on_the_device(accelerator):
         assert resumed[0] == [6, 6]
         assert resumed[2][0] == 1
     assert (accelerator.jobs.folder / "own/.metadata").exists()
+
+
+# Protected scripts
+
+
+def as_a_plain_script(accelerator, body):
+    def program():
+        pglife.protect()
+        # Not the device that pglife would choose, and only after the init.
+        dist.init_process_group(accelerator.backend)
+        torch.accelerator.set_device_index((dist.get_rank() + 1) % torch.accelerator.device_count())
+        return body()
+
+    return accelerator.start(program, tidy=False)
+
+
+@on(OLD, ANY, NCCL)
+def test_a_protected_script_keeps_its_own_devices(accelerator):
+    def body():
+        device = torch.accelerator.current_device_index()
+        sums = total(), total(group=dist.new_group())
+        bound, after = dist.group.WORLD.bound_device_id, torch.accelerator.current_device_index()
+        if dist.get_rank():
+            dist.destroy_process_group()
+        return sums, bound, after == device
+
+    job = as_a_plain_script(accelerator, body)
+    assert (job.results, job.output) == ([((2, 2), None, True)] * 2, "")
+
+
+@on(OLD, COUNTED, NCCL)
+@pytest.mark.parametrize("ending", ["destroy", "exit"])
+def test_a_protected_script_never_ends_well_on_garbage(accelerator, ending):
+    def body():
+        total()
+        if dist.get_rank() == 0:
+            total()
+        if ending == "destroy":
+            dist.destroy_process_group()
+
+    job = as_a_plain_script(accelerator, body)
+    assert job.wait() == [1, 0], job.output
+    assert job.output.count("ranks wait for a rank that has left") == 1, job.output
