@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import sys
+import weakref
 from typing import Any
 
 from pglife._torch import diversion
@@ -29,7 +30,8 @@ def divert() -> None:
     launched = dict(os.environ)
     diversion.divert(dist.init_process_group, lambda *call: _protection().init(launched, *call))
     diversion.divert(dist.destroy_process_group, lambda *call: _protection().destroy(*call))
-    # Now, so that it runs after the script's own exit handlers, which may use the groups.
+    # Now, so that these run after the script's own finalisers and exit handlers.
+    weakref.finalize(divert, lambda: _PROTECTION in sys.modules and _protection().exits.at_last())
     atexit.register(lambda: _PROTECTION in sys.modules and _protection().exits.at_exit())
 
 

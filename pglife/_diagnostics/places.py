@@ -70,6 +70,11 @@ def is_own(path: str) -> bool:
     return _distance(path) == 0
 
 
+def expects_ctrl_c(stack: Stack) -> bool:
+    """Whether a function of the user's own on the stack names it, as an ``except`` does."""
+    return any(is_own(c.co_filename) and "KeyboardInterrupt" in c.co_names for c, _ in stack)
+
+
 def user_place(stack: Stack) -> tuple[str, str]:
     """``train.py:41`` and its source, for the innermost frame that is most the user's own."""
     return _nearest(reversed(stack))

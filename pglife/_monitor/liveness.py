@@ -53,6 +53,7 @@ class Liveness:
         self._doomed_at = math.inf
         self._stopping = False
         self._interrupted: places.Stack | None = None  # where Ctrl-C found the main thread
+        self._insists = False  # it has come again meanwhile
         self._stuck: tuple[object, float] = None, 0.0
         self._failed_at = math.inf
         self._last_seen: places.Stack = []
@@ -100,6 +101,8 @@ class Liveness:
         for ranks, why in self.lifelines.losses(ready):
             self._report_loss(ranks, why)
         self.launcher.look()
+        if signal.SIGINT in signals:
+            self._insists = self._interrupted is not None or signals.count(signal.SIGINT) > 1
         if signal.SIGINT in signals or self._interrupted:
             # A thread that is computing in C++ may go on to block there, so look until it returns.
             stack = self._sampler.glance(threading.main_thread().ident).stack
@@ -149,6 +152,8 @@ class Liveness:
         if not (first.in_torch or first.has_queues or first.may_await_a_future):
             self._interrupted = None
             return
+        if job.is_protected and not self._insists and places.expects_ctrl_c(first.stack):
+            return
         self._let_it_finish(first, main)
         second = self._sampler.glance(main)
         handled = self._sampler.handled_exception(second)
@@ -162,7 +167,7 @@ class Liveness:
         job.fail(second.scopes[-1], cause, BRIEFLY / 2)
 
     def _let_it_finish(self, first: Glance, thread: int | None) -> None:
-        """A protected script may catch Ctrl-C and save, for which it needs its groups."""
+        """A protected script may save in a `finally`, for which it needs its groups."""
         for _ in range(_UNASKED if self._job.is_protected else 1):
             time.sleep(_SETTLE)
             if self._sampler.glance(thread).mark != first.mark:

@@ -116,6 +116,7 @@ class Sampler:
             ledger = wait.operation.ledger
             launched, backlogs[ledger] = needs.as_if_launched(wait.operation, backlogs[ledger])
         unfinished = [each for backlog in backlogs.values() for each in backlog.unfinished]
+        unfinished = [each for each in unfinished if not each.ledger.is_bounded]
         numbered = sorted((e for e in unfinished if e.number), key=lambda each: each.began)
         awaited, wanted, needs_all = self._awaited(glance, launched, numbered)
         if awaited:
@@ -165,6 +166,8 @@ class Sampler:
         on_host = [each for each in unfinished if not (each.ledger.queued or each.is_transfer)]
         queued = [each for each in unfinished if each.ledger.queued]
         operation, found = wait and wait.operation, list[Operation]()
+        if operation and operation.ledger.is_bounded:
+            return [], [], False
         if glance.is_launching:
             found = [launched] if launched and launched.number else []
         elif wait and (wait.is_bounded or operation is None):

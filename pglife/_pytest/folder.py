@@ -18,6 +18,14 @@ class SharedTmpPath:
         self.made = collections.Counter[str]()  # in that test, by name
         self.is_own = False  # pytest is making a `tmp_path` for this rank
 
+        # pytest warns of a method that is a fixture of this scope.
+        @pytest.fixture(name="tmp_path_factory", scope="session")
+        def factory(tmp_path_factory: pytest.TempPathFactory) -> pytest.TempPathFactory:
+            """In a distributed test, the same folders for all ranks."""
+            return _Factory(self, tmp_path_factory)
+
+        self._tmp_path_factory = factory
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:
         plugins = item.config.pluginmanager
@@ -39,11 +47,6 @@ class SharedTmpPath:
         runner = request.config.pluginmanager.get_plugin(marker.RUNNER)
         shared = runner and marker.is_distributed(request.node)
         return runner.shared_folder(request.node) if runner and shared else tmp_path
-
-    @pytest.fixture(name="tmp_path_factory", scope="session")
-    def _tmp_path_factory(self, tmp_path_factory: pytest.TempPathFactory) -> pytest.TempPathFactory:
-        """In a distributed test, the same folders for all ranks."""
-        return _Factory(self, tmp_path_factory)
 
 
 class _Factory(pytest.TempPathFactory):  # type: ignore[misc]

@@ -274,7 +274,9 @@ class Rendezvous(abc.ABC):
         if waited >= self.next_log:
             self.next_log = waited + min(2 * self.next_log, 60)
             message = "pglife: rank %d has waited %s at %s: %s."
-            if self.placement.is_protected:
+            if self.placement.is_protected and self.me.worlds:
+                message += " A rank that has exited since the last init will never come."
+            elif self.placement.is_protected:
                 message += " Every rank must be under `pglife run`, or call pglife.protect()."
             logger.warning(message, self.me.rank, duration(waited), self.where, problem)
 

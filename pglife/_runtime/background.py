@@ -46,6 +46,10 @@ class Background:
         self._has_given_up = False
 
     @property
+    def is_plain(self) -> bool:
+        return self._job.is_protected
+
+    @property
     def address(self) -> str:
         job = self._job
         return roster.public_address(job.members[job.rank], job.members)

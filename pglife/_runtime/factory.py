@@ -245,8 +245,8 @@ class Factory:
     def _device_for(self, backend: str) -> torch.device | None:
         return self._hardware.devices_for(backend)[0]
 
-    def _origin(self, scope: Scope) -> Origin | None:
-        return Origin(scope.plan.name, "  ".join(places.here()).rstrip())
+    def _origin(self, draft: Draft) -> Origin | None:
+        return Origin(draft.scope.plan.name, "  ".join(places.here()).rstrip(), draft.ranks)
 
     def _file(self, group: Any, backend: str, draft: Draft) -> FollowedGroup:
         key = keys.group(draft.scope.plan.space, group.group_name)
@@ -254,7 +254,7 @@ class Factory:
             group, backend, draft.ranks, key, timeout=draft.timeout, device=draft.device
         )
         made.keep, made.helpers, made.before_abort = draft.keep, draft.helpers, draft.before_abort
-        made.origin = self._origin(draft.scope)
+        made.origin = self._origin(draft)
         self.follow(made)
         groups_of(draft.scope).add(made)
         support.warn(self._job.rank)

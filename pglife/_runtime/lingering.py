@@ -5,22 +5,23 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 from pglife._core import leaving, parting
 from pglife._core.job import Job
 from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
 from pglife._monitor.lifelines import Lifelines
-from pglife._torch import wrappers
+from pglife._torch import shutdown
 from pglife._torch.lanes import FollowedGroup
 from pglife._torch.reaper import Reaper
 
+FOR_A_PROOF = 1.5  # seconds in which ranks that are blocked on this one find that it has left
+_SHUTTING_DOWN = 5.0
 _TICK = 0.05
 
 
 class Lingering:
-    """Its groups stay connected, so that no peer's last call breaks. Rank 0's store stays up."""
+    """Its groups stay connected for a moment, and rank 0's store stays up."""
 
     def __init__(
         self,
@@ -29,25 +30,23 @@ class Lingering:
         resources: contextlib.ExitStack,
         lifelines: Lifelines | None,
         groups: list[FollowedGroup],
-        ddp: Callable[[], list[Any]],
+        is_in_use: Callable[[], object],
     ) -> None:
-        """``lifelines`` are given on a rank that must leave last. ``ddp`` gives live wrappers."""
+        """``lifelines`` are given on a rank that should leave last."""
         self.job, self.root = job, root
-        self._resources, self._lifelines, self._groups, self._ddp = (
-            resources,
-            lifelines,
-            groups,
-            ddp,
-        )
+        self._resources, self._lifelines = resources, lifelines
+        self._groups, self._is_in_use = groups, is_in_use
         self._is_given_up, self._freeing = False, threading.Lock()
         self._thread = threading.Thread(target=self._run, name="pglife-lingering", daemon=True)
         with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread in an exit handler
             self._thread.start()
 
     def _run(self) -> None:
-        self._await_others(math.inf)
+        if not self._await_others(FOR_A_PROOF):
+            self._free_groups()  # as torch would have, which ends a wait that no proof has seen
+            self._await_others(math.inf)
         self._resources.close()
-        self.free()
+        self._free_groups()
 
     def _await_others(self, seconds: float) -> bool:
         deadline, result = time.monotonic() + seconds, leaving.departures(self.root).result
@@ -66,39 +65,47 @@ class Lingering:
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
-    def free(self) -> bool:
-        """Whether nothing is left. A DDP wrapper that frees its own group can deadlock."""
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            return False
+    def _free_groups(self) -> bool:
         with self._freeing:
-            if self._ddp():
-                return False
-            (reaper := Reaper()).free(self._groups)
-            reaper.finish()
-        return True
+            if not self._is_in_use():
+                (reaper := Reaper()).free(self._groups)
+                reaper.finish()
+            return not self._groups
+
+    def free(self) -> bool:
+        """Whether nothing is left."""
+        return not self._thread.is_alive() and self._free_groups()
 
     def disown(self) -> None:
         """In a forked child."""
         if self._lifelines:
             self._lifelines.close()
 
-    def finish(self, seconds: float, *, is_last: bool) -> None:
-        """As the process exits, wait that long for the others. ``is_last``: a host stays."""
-        job = self.job
+    def before_exit(self, seconds: float) -> None:
+        """Wait that long, in case others are blocked on this rank."""
+        # A rank that has left after a failure has waited for the acknowledgements.
+        is_settled = self._have_all_left(seconds) or self.root.failure
+        if not is_settled and parting.has_failed(self.job, self.root):
+            self._have_all_left(self.job.grace)  # a launcher would kill a rank that is saving
+
+    def finish(self, *, is_last: bool) -> None:
+        """After the script's own exit handlers. With ``is_last``, a host waits for the others."""
         try:
-            # A rank that has left after a failure has waited for the acknowledgements.
-            if not (self._have_all_left(seconds) or self.root.failure):
-                if parting.has_failed(job, self.root):  # a launcher would kill a rank that saves
-                    self._have_all_left(job.grace)
-                elif self._lifelines and is_last:
-                    self._have_all_left(max(self.root.plan.timeout, job.grace))
+            with self._freeing:
+                groups = [each for each in reversed(self._groups) if not each.broken]
+                lanes = [(each.group, lane) for each in groups for lane in each.lanes.values()]
+            for group, lane in lanes:
+                if lane.queued and lane.device and not lane.is_over:  # or torch would warn
+                    shutdown.shut_down(lane, group.shutdown, _SHUTTING_DOWN, self.job.grace)
+            if is_last and self._lifelines and not (self.root.failure or self._have_all_left(0)):
+                with self._freeing:
+                    for group, lane in lanes:
+                        if not lane.queued and lane.backend:  # as its exit would
+                            lane.adapter.abort(group, lane.backend, None)
+                self._have_all_left(self.job.grace)
         finally:
             self._is_given_up = True
-            job.store.wake()
+            self.job.store.wake()
             if self._thread.ident is not None:
-                self._thread.join(job.grace)
+                self._thread.join(self.job.grace)
             self._resources.close()
-            for wrapper in self._ddp():
-                wrappers.retire(wrapper, self.root.plan.name)
-            self._ddp = list
-            self.free()

@@ -18,19 +18,20 @@ from pglife._errors import StageError
 from pglife._monitor.signals import is_main_thread
 from pglife._rendezvous.process import ancestors
 from pglife._runtime import uncaught
+from pglife._runtime.lingering import FOR_A_PROOF, Lingering
 from pglife._runtime.process import process
 from pglife._runtime.protected_world import Exit, ProtectedWorld
 from pglife._torch import frames
 from pglife._torch.shutdown import before_exit
 
-_FOR_A_PROOF = 1.5  # seconds for which an exit waits, in case others are blocked on this rank
+_FORKERS = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
 
 
 class Exits:
     def __init__(self, worlds: Callable[[], Sequence[ProtectedWorld]]) -> None:
         self._worlds = worlds
         self._exit = Exit()  # as the last `sys.exit` would have it
-        self._is_failing = self._is_watching = self.has_exited = False
+        self._is_failing = self._is_spoilt = self._is_watching = self.has_exited = False
 
     @property
     def open(self) -> ProtectedWorld | None:
@@ -45,7 +46,9 @@ class Exits:
             self._is_watching = True
             sys.exit = _preceded(sys.exit, self._before_exit)
             os._exit = _preceded(os._exit, self._before_hard_exit)
-        uncaught.at_childs_exit(self.at_exit)
+            os.execv = _preceded(os.execv, self._part_at_once)
+            os.execve = _preceded(os.execve, self._part_at_once)
+        uncaught.at_childs_exit(self._note_fatal)
 
     def _uncaught(self, error: BaseException, show: Callable[[], object]) -> None:
         is_ours = self._worlds() and process.runtime in (None, self.open)
@@ -77,39 +80,56 @@ class Exits:
         error = sys.exc_info()[1] if self._is_failing else None
         if error and frames.is_spawns(sys._getframe(2).f_code):
             self._declare(error)
-        elif world := self.open:
+        elif (world := self.open) and places.is_users(sys._getframe(2).f_code):
             self._exit = world.exit_from(error, None)
 
     def _before_hard_exit(self, status: int) -> None:
         """With 0 the rank has finished, and has not died."""
-        if world := self.open:
-            with contextlib.suppress(StageError):
-                if failure := world.job.failure:
-                    world.announce(failure)
-                elif status == 0:
-                    world.part(Exit(destroy=lambda: None, place=places.here()))
+        if sys._getframe(2).f_globals.get("__name__") in _FORKERS:  # this is a usual exit
+            self._is_failing |= status != 0
+            self.at_exit()
+            self.at_last()
+        elif status == 0 or (self.open and self.open.job.failure):
+            self._part_at_once()
 
-    def at_exit(self) -> None:
-        if self.has_exited or not (worlds := self._worlds()):
-            return
-        self.has_exited, is_spoilt = True, False
+    def _part_at_once(self, *_: object, **__: object) -> None:
+        if (world := self.open) and (failure := world.job.failure):
+            world.announce(failure)
+        elif world:
+            with contextlib.suppress(StageError):
+                world.part(Exit(is_final=True, place=places.here()))
+
+    def _note_fatal(self) -> None:
         if not self._is_failing and (error := _fatal()):
             self._declare(error)
+
+    def at_exit(self) -> None:
+        """The groups stay as they are, since some of the script's exit handlers may come later."""
+        if self.has_exited:
+            return
+        self.has_exited = True
+        self._note_fatal()
         if world := self.open:
             try:
-                world.part(attrs.evolve(self._exit, destroy=world.groups.destroy_all))
+                world.part(attrs.evolve(self._exit, is_final=True))
             except StageError:
-                is_spoilt = not self._is_failing
-        for lingering in filter(None, (each.lingering for each in reversed(worlds))):
-            children, daemons = _started_here(lingering.job)
-            lingering.finish(
-                _FOR_A_PROOF * (not daemons), is_last=not (self._is_failing or children)
-            )
+                self._is_spoilt = not self._is_failing
+        for lingering in self._lingering():
+            has_daemons = _started_here(lingering.job)[1]  # which multiprocessing is about to end
+            lingering.before_exit(0 if has_daemons else FOR_A_PROOF)
+
+    def at_last(self) -> None:
+        for lingering in self._lingering():
+            lingering.finish(is_last=not (self._is_failing or _started_here(lingering.job)[0]))
         before_exit()
-        if self._is_failing and (failure := worlds[-1].root.failure):
-            uncaught.let_the_culprit_exit_first(worlds[-1].job, failure)
-        if is_spoilt:
+        for world in self._worlds()[-1:]:
+            if self._is_failing and world.root.failure:
+                uncaught.let_the_culprit_exit_first(world.job, world.root.failure)
+        if self._is_spoilt:
             uncaught.exit_failed()
+
+    def _lingering(self) -> list[Lingering]:
+        return [each.lingering for each in reversed(self._worlds()) if each.lingering]
 
 
 def _fatal() -> BaseException | None:

@@ -36,7 +36,8 @@ _RULE = "=" * 30
 class Exit:
     """How a rank leaves."""
 
-    destroy: Callable[[], None] | None = None  # None: it goes on using its groups
+    destroy: Callable[[], None] | None = None  # None: torch keeps its groups
+    is_final: bool = False  # the process is exiting
     handling: Failure | None = None  # an exception that it is cleaning up after
     place: tuple[str, str] = "", ""
 
@@ -67,7 +68,7 @@ class ProtectedGroups(WorldGroups):
         for loop in list(root.loops):
             loop.stop("left the loop")
         self.background.finish_saves()
-        if leaving.destroy is None:
+        if not (leaving.destroy or leaving.is_final):
             return
         root.counts["exit"] = 1
         waiting = {"key": keys.verdict(root.key), "need": parting.need_of(root)}
@@ -77,7 +78,7 @@ class ProtectedGroups(WorldGroups):
             self._destroy()
 
     def _destroy(self) -> None:
-        destroy, self.exit = self.exit.destroy, Exit()
+        destroy, self.exit = self.exit.destroy, attrs.evolve(self.exit, destroy=None)
         if destroy and creation.has_default():
             destroy()
 
@@ -196,7 +197,8 @@ class ProtectedWorld(Runtime):
             life.leave(job, self.root, None)
         except StageError:
             failure = self.root.failure
-            if how.destroy is None or (self.groups.is_spoilt and failure and failure.token != told):
+            is_garbage = self.groups.is_spoilt and failure and failure.token != told
+            if is_garbage or not (how.destroy or how.is_final):
                 raise
 
     def _close(self, settled: bool) -> None:
@@ -223,9 +225,12 @@ class ProtectedWorld(Runtime):
         else:
             self.session.listener.close()
         groups = self.groups
-        self.lingering = Lingering(
-            job, self.root, resources, lifelines, groups.take(), lambda: groups.wrappers
-        )
+
+        def is_in_use() -> object:
+            """A DDP wrapper that frees its own group can deadlock."""
+            return groups.exit.is_final or groups.wrappers
+
+        self.lingering = Lingering(job, self.root, resources, lifelines, groups.take(), is_in_use)
 
     def free(self) -> bool:
         """Whether nothing is left of it."""

@@ -50,7 +50,7 @@ class Protection:
             torchs(**given)
         elif world and creation.has_default():
             world.part(world.exit_from(sys.exc_info()[1], functools.partial(torchs, **given)))
-        elif creation.has_default() or not self.exits.has_exited:
+        else:
             torchs(**given)
             self._servers.clear()
 

@@ -40,7 +40,8 @@ def end(job: str, known: dict[int, str | None]) -> None:
     for number in (signal.SIGTERM, *[signal.SIGKILL] * _ROUNDS):
         if not (known := _living(known) | _living(find(job))):
             return
-        for pid in known:
+        # Oldest first, or a shell would go on to its next command.
+        for pid in sorted(known, key=lambda pid: (int(known[pid] or 0), pid)):
             with contextlib.suppress(OSError):
                 os.kill(pid, number)
         deadline = time.monotonic() + _ENDING

@@ -8,6 +8,7 @@ import os
 import struct
 import sys
 import weakref
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import attrs
@@ -34,6 +35,7 @@ _OTHER_USES = (
 class Origin:
     stage: str
     place: str
+    ranks: Sequence[int]  # job ranks
 
 
 # By the id of each ended group. Its class can have no attributes that torch's lacks.
@@ -104,6 +106,10 @@ def end(group: Any, origin: Origin) -> None:
     _register(name)
     if len(_stand_ins) > _MOST_NAMES:
         native._unregister_process_group(_stand_ins.popitem(last=False)[0])
+
+
+def origin_of(group: object) -> Origin | None:
+    return _ended[id(group)][1] if isinstance(group, EndedGroup) else None
 
 
 def revive(group: Any) -> None:

@@ -93,6 +93,7 @@ class Ledger:
         self.queued = queued  # its calls only enqueue work on a device
         self.is_complete = False  # it sees what C++ launches too, so its numbers are everyone's
         self.was_captured = False  # a graph may replay collectives that nobody sees
+        self.is_bounded = False  # a wait on it is left to its timeout
         self.since = 0.0  # the recorder's older entries are those of another group of this name
         self.count = 0
         # The latest collectives, each with the moment at which its launch began.

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from pglife._torch import names
+from pglife._torch import names, shards
 from pglife._torch.environment import environment
 from pglife._torch.names import Feature
 
@@ -32,6 +32,10 @@ savers: set[int] = set()  # the threads that are saving, which a failure does no
 
 class Owner(Protocol):
     """The stage in which a save begins."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a save is only followed, and runs as it would without pglife."""
 
     @property
     def address(self) -> str:
@@ -51,6 +55,7 @@ def follow(wrap: Callable[..., None], owner: Callable[[], Owner]) -> Callable[[]
                 wrap(names.find(each), "execute_save", _execute, owner)
             # It refuses a default group that has no backend for the CPU.
             wrap(sys.modules[_SAVER], "_get_default_group", _with_cpu, owner)
+        wrap(sys.modules.get(_SAVER), "_save_state_dict", shards.save)
 
     if _PACKAGE in sys.modules:
         install()
@@ -89,7 +94,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 def _with_cpu(owner: Callable[[], Owner], default: Callable[[], Any]) -> Any:
     group, caller = default(), sys._getframe(2).f_locals
-    is_alone = caller.get("no_dist")  # then the other members may never come
+    is_alone = caller.get("no_dist") or owner().is_plain  # the other members may never come
     return group if is_alone or names.backend_of(group, "cpu") else owner().side_group()
 
 
@@ -97,7 +102,9 @@ def _execute(owner: Callable[[], Owner], execute: Any, /, *args: Any, **kwargs: 
     given = inspect.signature(execute).bind(*args, **kwargs).arguments
     stage, pool = owner(), args[0]._executor
     group, earlier = given.get("process_group"), []
-    if group is None and not given.get("no_dist"):
+    if group is None and stage.is_plain:
+        group = names.c10d.GroupMember.WORLD
+    elif group is None and not given.get("no_dist"):
         kwargs["process_group"] = group = stage.side_group()
         earlier = stage.saves_on(group)
 
@@ -108,7 +115,7 @@ def _execute(owner: Callable[[], Owner], execute: Any, /, *args: Any, **kwargs: 
 
     begun = pool.submit(begin)  # it has one thread
     # A helper process meets its peers at the address of the group's first rank.
-    is_helped = type(args[0]).__module__ == _PROCESS
+    is_helped = type(args[0]).__module__ == _PROCESS and not stage.is_plain
     variables = {"MASTER_ADDR": stage.address, "DCP_USE_PREFIX_STORE": "0"} if is_helped else {}
     try:
         with environment(variables):

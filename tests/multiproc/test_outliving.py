@@ -81,6 +81,25 @@ def test_a_mesh_a_dtensor_and_a_sharded_model_refuse_to_communicate(destroys):
 
 
 @pytest.mark.pglife(world_size=2, timeout=30)
+def test_a_checkpoint_of_only_some_shards_is_refused(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    def save(name, ranks):
+        pglife.stage(name, ranks=ranks)(dcp.save)(net.state_dict(), checkpoint_id=tmp_path / name)
+
+    def refused():
+        with pytest.raises(pglife.PglifeError, match="shards of job rank 1. .* in stage 'a'"):
+            save("half", [0])
+
+    with pglife.stage("a"):
+        net = workloads.sharded_model(0)
+        refused()
+    refused()
+    save("whole", None)
+    assert [each.name for each in tmp_path.iterdir()] == ["whole"]
+
+
+@pytest.mark.pglife(world_size=2, timeout=30)
 def test_ended_groups_that_are_still_held_have_no_threads_or_sockets():
     kept, counts = [], []
     for _ in range(8):

@@ -5,7 +5,9 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
+import weakref
 from datetime import timedelta
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from torch.distributed import destroy_process_group, init_process_group
 from torch.nn.parallel import DistributedDataParallel
 
 import pglife
+from pglife._core.survey import survey
+from pglife._diagnostics.snapshot import Detail
 from tests.support import leaks, training
 from tests.support.jobs import Job, by_hand, free_port, stranger
 from tests.support.launchers import srun
@@ -205,8 +209,10 @@ def test_a_save_in_flight_at_the_destroy_is_finished(jobs):
         import torch.distributed.checkpoint as dcp
 
         init_process_group("gloo")
+        if rank() == 0:  # so the call must not wait for the others
+            await_file("begun")
         saving = dcp.async_save({"weights": torch.ones(3)}, checkpoint_id="saved")
-        assert total() == 2
+        Path("begun").touch()
         destroy_process_group()
         return saving.done() and Path("saved/.metadata").exists()
 
@@ -249,12 +255,48 @@ def test_nothing_is_left_once_all_have_destroyed(jobs):
 
 def test_the_scripts_exit_handlers_still_have_their_group(jobs):
     def program():
-        atexit.register(destroy_process_group)
-        atexit.register(lambda: Path(f"sum{rank()}").write_text(str(total())))
+        atexit.register(note_total, "early")
+        pglife.protect()
+        weakref.finalize(atexit, note_total, "finaliser")
+        atexit.register(note_total, "late")
         init_process_group("gloo")
 
-    ends_well(jobs, program)
-    assert [path.read_text() for path in jobs.folder.glob("sum?")] == ["2.0"] * 2
+    def note_total(name):
+        Path(f"sum {name} {rank()}").write_text(str(total()))
+
+    job = jobs.start(program, tidy=False)
+    assert (job.wait(), job.output) == ([0, 0], "")
+    assert [path.read_text() for path in jobs.folder.glob("sum *")] == ["2.0"] * 6
+
+
+def test_a_thread_of_a_multiprocessing_child_still_has_its_group(jobs):
+    def save():
+        threading.main_thread().join()
+        Path(f"sum {dist.get_rank()}").write_text(str(total()))
+
+    def worker(index):
+        init_process_group("gloo", rank=index)
+        threading.Thread(target=save).start()
+
+    def program():
+        torch.multiprocessing.start_processes(worker, nprocs=2, start_method="fork")
+
+    parent = jobs.rank(protected(program), by_hand(0, 2, free_port()), tidy=False)
+    assert (parent.wait(), parent.output) == (0, "")
+    assert [path.read_text() for path in jobs.folder.glob("sum *")] == ["2.0"] * 2
+
+
+def test_a_script_may_count_on_a_side_groups_timeout(jobs):
+    def program():
+        init_process_group("gloo")
+        dist.barrier()
+        probe = dist.new_group(timeout=timedelta(seconds=3))
+        if rank() == 0:
+            with pytest.raises(RuntimeError, match="imed out"):
+                dist.barrier(probe)
+        return total()
+
+    assert ends_well(jobs, program) == [2, 2]
 
 
 def test_loader_workers_and_a_fork_with_its_own_group_are_left_alone(jobs):
@@ -265,8 +307,6 @@ def test_loader_workers_and_a_fork_with_its_own_group_are_left_alone(jobs):
         assert total() == 1
 
     def pglife_threads(_=None):
-        import threading
-
         return [each.name for each in threading.enumerate() if "pglife" in each.name]
 
     def program():
@@ -488,6 +528,22 @@ def test_a_call_for_a_rank_whose_process_has_ended(jobs, call):
     assert "Rank 1 left without making that call" in report_of(job)
 
 
+@pytest.mark.parametrize("how", ["destroys", "exits"])
+def test_a_wait_that_no_proof_sees_ends_as_in_plain_torch(jobs, how):
+    def program():
+        init_process_group("gloo")
+        if rank() == 1:
+            dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+        elif how == "destroys":
+            destroy_process_group()
+            await_file("ended")
+
+    job = start(jobs, program)
+    assert job[1].wait(25) == 1
+    (jobs.folder / "ended").touch()
+    assert (job[0].wait(), "Rank 0 left without" in report_of(job)) == (0, True)
+
+
 def test_a_later_world_is_judged_by_its_own_collectives(jobs):
     def program():
         init_process_group("gloo")
@@ -582,16 +638,21 @@ def test_a_script_that_catches_ctrl_c_saves_with_collectives(jobs):
     def program():
         init_process_group("gloo")
         try:
-            print("training", flush=True)
-            time.sleep(60)
+            if rank() == 0:  # which is slow, so that rank 1 gets the signal in its collective
+                leaks.until(lambda: "all_reduce" in status_of_rank_1(), "rank 1 to wait")
+                os.kill(training.runtime_here().job.members[1].pid, signal.SIGINT)
+                time.sleep(1)
+                total()
+                raise KeyboardInterrupt
+            total()
         except KeyboardInterrupt:
             return total()
 
-    job = start(jobs, program)
-    job.await_text("training")
-    for each in job:
-        each.signal(signal.SIGINT)
-    assert job.results == [2, 2]
+    def status_of_rank_1():
+        job = training.runtime_here().job
+        return str(survey(job.store, time, job.key, [1], Detail.PLACE, 1))
+
+    assert ends_well(jobs, program) == [2, 2]
 
 
 def test_status_shows_a_protected_job(jobs):
