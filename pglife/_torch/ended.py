@@ -38,8 +38,19 @@ class Origin:
     ranks: Sequence[int]  # job ranks
 
 
+@attrs.frozen
+class _Facts:
+    """What torch would ask a backend for, and where the group came from."""
+
+    name: str
+    rank: int
+    size: int
+    origin: Origin
+    forget: object  # a weak reference, whose callback removes this
+
+
 # By the id of each ended group. Its class can have no attributes that torch's lacks.
-_ended: dict[int, tuple[str, Origin, object]] = {}
+_ended: dict[int, _Facts] = {}
 # A mesh knows its groups by name, and torch's table of names keeps no group alive.
 _stand_ins: collections.OrderedDict[str, Any] = collections.OrderedDict()
 
@@ -70,11 +81,11 @@ def _hash(group: object) -> int:
 
 
 def _repr(group: object) -> str:
-    return f"<ProcessGroup of stage {shown(_ended[id(group)][1].stage)}, ended>"
+    return f"<ProcessGroup of stage {shown(_ended[id(group)].origin.stage)}, ended>"
 
 
 def refuse(group: object, /, *args: object, **kwargs: object) -> NoReturn:
-    origin = _ended[id(group)][1]
+    origin = _ended[id(group)].origin
     raise UsageError(
         f"this process group was made in stage {shown(origin.stage)}"
         f"{origin.place and f', at {origin.place}'}, and has ended: a group, a DeviceMesh or a "
@@ -85,7 +96,9 @@ def refuse(group: object, /, *args: object, **kwargs: object) -> NoReturn:
 
 
 EndedGroup.__hash__, EndedGroup.__repr__ = _hash, _repr
-EndedGroup.group_name = property(lambda group: _ended[id(group)][0])
+EndedGroup.group_name = property(lambda group: _ended[id(group)].name)
+EndedGroup.rank = lambda group: _ended[id(group)].rank
+EndedGroup.size = lambda group: _ended[id(group)].size
 for _name in vars(dist.ProcessGroup):
     if family(_name) or _name in _OTHER_USES:
         setattr(EndedGroup, _name, refuse)
@@ -95,11 +108,11 @@ def end(group: Any, origin: Origin) -> None:
     """Call once torch no longer has it under its name."""
     if type(group) is not dist.ProcessGroup:  # it has ended, or its class is a backend's own
         return
-    name = str(group.group_name)
-    stand_in = EndedGroup(group.rank(), group.size())
+    name, rank, size = str(group.group_name), group.rank(), group.size()
+    stand_in = EndedGroup(rank, size)
     for each in (group, stand_in):
         forget = weakref.ref(each, functools.partial(_ended.pop, id(each)))
-        _ended[id(each)] = name, origin, forget
+        _ended[id(each)] = _Facts(name, rank, size, origin, forget)
     with contextlib.suppress(TypeError):  # a later torch may lay its groups out differently
         group.__class__ = EndedGroup
     _stand_ins[name] = stand_in
@@ -109,7 +122,7 @@ def end(group: Any, origin: Origin) -> None:
 
 
 def origin_of(group: object) -> Origin | None:
-    return _ended[id(group)][1] if isinstance(group, EndedGroup) else None
+    return _ended[id(group)].origin if isinstance(group, EndedGroup) else None
 
 
 def revive(group: Any) -> None:

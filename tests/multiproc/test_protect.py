@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import posix
 import signal
 import socket
 import sys
@@ -27,7 +28,21 @@ from tests.support.training import total
 
 
 def protected(program):
-    return lambda: pglife.protect() or program()
+    """After the last exit handler it skips taking torch apart, which costs more than most tests."""
+
+    def run():
+        codes = [1]
+        weakref.finalize(sys.modules["os"], lambda: posix._exit(codes[-1]))
+        pglife.protect()
+        try:
+            result = program()
+        except SystemExit as exiting:
+            codes.append(exiting.code)
+            raise
+        codes.append(0)
+        return result
+
+    return run
 
 
 def start(jobs, program, size=2, **variables):
@@ -36,8 +51,9 @@ def start(jobs, program, size=2, **variables):
 
 def ends_well(jobs, program, size=2, **variables):
     job = start(jobs, program, size, **variables)
-    assert (job.results, job.output)[1] == ""
-    return job.results
+    results, lines = job.results, job.output.splitlines()
+    assert [each for each in lines if "global rank changed" not in each] == []  # as in plain torch
+    return results
 
 
 def await_file(name):
@@ -251,6 +267,18 @@ def test_nothing_is_left_once_all_have_destroyed(jobs):
         return True
 
     assert ends_well(jobs, program) == [True, True]
+
+
+def test_a_script_that_never_destroys_exits_in_silence(jobs):
+    def program():
+        pglife.protect()
+        init_process_group("gloo")
+        globals()["kept"] = net = DistributedDataParallel(training.model())
+        return training.train(net, rank(), 2)
+
+    job = jobs.start(program, tidy=False)
+    training.assert_close(job.results, [training.alone()] * 2)
+    assert job.output == ""
 
 
 def test_the_scripts_exit_handlers_still_have_their_group(jobs):
@@ -597,12 +625,11 @@ def test_a_killed_rank_is_named_and_a_busy_one_still_saves(jobs, dead):
 @pytest.mark.parametrize("how", ["bare", "destroys"])
 def test_a_timeout_says_where_the_late_rank_is(jobs, how):
     def body():
-        dist.distributed_c10d._set_pg_timeout(timedelta(milliseconds=300))
         if rank() == 1:
             leaks.until(lambda: training.runtime_here().job.failure, "the failure")
         total()
 
-    job = start(jobs, ending(how, body))
+    job = start(jobs, ending(how, body), PGLIFE_TIMEOUT=5, PGLIFE_RENDEZVOUS_TIMEOUT=60)
     assert job.wait() == [1, 1]
     assert all(each in report_of(job) for each in ("StageTimeoutError", "Rank 1 did not get there"))
 

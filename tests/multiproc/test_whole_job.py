@@ -91,6 +91,7 @@ def test_an_init_that_does_not_fit_is_refused(arguments, message):
                 dist.destroy_process_group()
 
 
+@pytest.mark.skipif(training.RELEASE == (2, 8), reason="its gloo keeps a group's first timeout")
 def test_the_scripts_timeout_bounds_its_collectives():
     with pytest.raises(pglife.StageTimeoutError), pglife.stage("old") as s:
         dist.init_process_group("gloo", timeout=timedelta(milliseconds=200))
