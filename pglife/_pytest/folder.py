@@ -1,6 +1,7 @@
 """``tmp_path`` and ``tmp_path_factory`` in a distributed test."""
 
 import collections
+import sys
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,9 @@ class SharedTmpPath:
         self.made = collections.Counter[str]()  # in that test, by name
         self.is_own = False  # pytest is making a `tmp_path` for this rank
 
-        # pytest warns of a method that is a fixture of this scope.
-        @pytest.fixture(name="tmp_path_factory", scope="session")
-        def factory(tmp_path_factory: pytest.TempPathFactory) -> pytest.TempPathFactory:
-            """In a distributed test, the same folders for all ranks."""
-            return _Factory(self, tmp_path_factory)
-
-        self._tmp_path_factory = factory
+    def pytest_addhooks(self, pluginmanager: pytest.PytestPluginManager) -> None:
+        """pytest warns of a method that is a session's fixture, so that one is the module's."""
+        pluginmanager.register(sys.modules[__name__])
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -47,6 +44,15 @@ class SharedTmpPath:
         runner = request.config.pluginmanager.get_plugin(marker.RUNNER)
         shared = runner and marker.is_distributed(request.node)
         return runner.shared_folder(request.node) if runner and shared else tmp_path
+
+
+@pytest.fixture(name="tmp_path_factory", scope="session")
+def _tmp_path_factory(
+    pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory
+) -> pytest.TempPathFactory:
+    """In a distributed test, the same folders for all ranks."""
+    plugins = pytestconfig.pluginmanager.get_plugins()
+    return _Factory(next(p for p in plugins if isinstance(p, SharedTmpPath)), tmp_path_factory)
 
 
 class _Factory(pytest.TempPathFactory):  # type: ignore[misc]

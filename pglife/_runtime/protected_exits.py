@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 
 from pglife._core.job import Job
+from pglife._core.scope import Phase
 from pglife._diagnostics import places
 from pglife._diagnostics.failure import Failure, cause_of
 from pglife._errors import StageError
@@ -35,7 +36,9 @@ class Exits:
 
     @property
     def open(self) -> ProtectedWorld | None:
-        return next((each for each in self._worlds() if each.is_open), None)
+        """Not while it opens or closes, in the midst of which a signal's handler may ask."""
+        running = (w for w in self._worlds() if w.is_open and w.job.stack)
+        return next((each for each in running if each.root.phase is Phase.RUNNING), None)
 
     def watch(self) -> None:
         """As a world opens."""

@@ -49,7 +49,10 @@ def test_links_lead_somewhere(page):
         assert path.exists()
         with contextlib.suppress(UnicodeDecodeError):
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in ["", *(h.lower().replace("`", "").replace(" ", "-") for h in headings)]
+            assert anchor in [
+                "",
+                *(re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings),
+            ]
 
 
 @pytest.mark.parametrize("path", HANGS, ids=lambda path: path.stem)

@@ -35,7 +35,12 @@ def notes(pytester):
 
 def test_ordinary_pytest_features_on_one_warm_pool(project, pytester):
     result = project(
-        "ordinary", "--junitxml=junit.xml", "-k", "not deselected", test_later="later_module"
+        "ordinary",
+        "--junitxml=junit.xml",
+        "-Werror::pytest.PytestWarning",
+        "-k",
+        "not deselected",
+        test_later="later_module",
     )
     result.assert_outcomes(passed=10, skipped=3, errors=5, deselected=1)
     for line in (

@@ -2,9 +2,7 @@
 
 import os
 import re
-import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import pytest
 
 from tests.support import pipeline
 from tests.support.jobs import PROGRAMS, ROOT, free_port, torchrun
+from tests.support.launchers import beside_slurm
 from tests.support.manual import snippets
 
 HELD = 5
@@ -67,12 +66,8 @@ def test_an_elastic_job_comes_back_with_fewer_nodes(jobs):
 @pytest.fixture
 def slurm(jobs):
     """Runs a command beside a cluster of its own, and gives its output."""
-    if not all(map(shutil.which, ["slurmctld", "slurmd", "sbatch", "munged", "ip"])):
-        pytest.skip("SLURM is not installed")
-    if subprocess.run(["unshare", "--net", "true"], capture_output=True, timeout=30).returncode:
-        pytest.skip("cannot make namespaces")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    script = ["bash", ROOT / "tests/support/slurm.sh"]
+    script = beside_slurm()
     return lambda *command: jobs.output_of([*script, *command], 280, PATH=path)
 
 

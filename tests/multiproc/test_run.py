@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import pytest
 
 from tests.support import workloads
 from tests.support.jobs import PROGRAMS, ROOT, free_port, torchrun
-from tests.support.launchers import MPIRUN, mpirun
+from tests.support.launchers import MPIRUN, beside_slurm, mpirun
 
 RUN = [Path(sys.executable).with_name("pglife"), "run"]
 SCRIPT = PROGRAMS / "unedited.py"
@@ -54,9 +53,7 @@ def test_mpirun(jobs, name):
 
 
 def test_srun(jobs):
-    if not shutil.which("slurmctld") or subprocess.run(["unshare", "--net", "true"]).returncode:
-        pytest.skip("needs SLURM, and the right to make namespaces")
-    command = ["bash", ROOT / "tests/support/slurm.sh", "srun", "-N2", "-n2", *RUN, SCRIPT, "srun"]
+    command = [*beside_slurm(), "srun", "-N2", "-n2", *RUN, SCRIPT, "srun"]
     check(jobs, jobs.command(command, MASTER_ADDR="a", MASTER_PORT=29500))
 
 

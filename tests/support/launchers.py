@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +20,15 @@ def mpirun(name):
     if not shutil.which(name):
         pytest.skip(f"{name} is not installed")
     return [name, *MPIRUN[name]]
+
+
+def beside_slurm():
+    """What runs a command beside a cluster of its own."""
+    if not all(map(shutil.which, ["slurmctld", "slurmd", "sbatch", "munged", "ip"])):
+        pytest.skip("SLURM is not installed")
+    if subprocess.run(["unshare", "--net", "true"], capture_output=True, timeout=30).returncode:
+        pytest.skip("cannot make namespaces")
+    return ["bash", Path(__file__).with_name("slurm.sh")]
 
 
 def srun(rank, size, step=0):
