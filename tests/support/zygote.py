@@ -52,7 +52,10 @@ def run(order):
         importlib.import_module("tests.support.hosts").enter(order["namespace"])
     if order["command"]:
         os.setsid()
-    if command := spares.stand_by(order["spares"]) or order["command"]:
+    command = spares.stand_by(order["spares"]) or order["command"]
+    # After a fork torch replaces its thread pool at first use, which autograd's threads race to do.
+    torch.set_num_threads(1)
+    if command:
         spares.run(command)
         return
     program = pickle.loads(Path(order["program"]).read_bytes())
