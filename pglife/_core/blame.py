@@ -6,20 +6,23 @@ from collections.abc import Iterator
 
 import attrs
 
-from pglife._core import keys, parting
+from pglife._core import keys, ops
+from pglife._core.barrier import Barrier
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import Fault, Symptom
 from pglife._core.scope import Phase, Scope
-from pglife._core.survey import expire, lateness
-from pglife._diagnostics import report
+from pglife._core.survey import FOR_A_REPORT, expire, lateness, survey
+from pglife._diagnostics import diagnosis, report
 from pglife._diagnostics.failure import Failure, cause_of, chain, raised
 from pglife._diagnostics.places import is_from_a_handler
+from pglife._diagnostics.snapshot import Detail
 from pglife._errors import ResumeError, StageError, Stopped, UsageError
 from pglife._text import duration, shown
 
 logger = logging.getLogger("pglife")
 
 _NEVER_RETRIED = (UsageError, KeyboardInterrupt, SystemExit)
+_FIRST = 0.3  # seconds in which any other cause of a broken connection comes to light
 
 
 def is_success(error: BaseException | None) -> bool:
@@ -115,11 +118,27 @@ def _await_real_cause(job: Job, scope: Scope, symptom: Symptom) -> None:
     """A broken connection is a victim's error: give the culprit a moment to be found."""
     if not symptom.timed_out:
         if job.is_protected:
-            parting.blame_those_gone(job, scope, symptom)
+            _blame_those_gone(job, scope, symptom)
         if not scope.failed.wait(2 * BRIEFLY):
             job.hear(within=job.grace)  # the store may be the reason why no news has come
     elif not job.failure:
         expire(job, scope, _waited(job, scope, symptom))
+
+
+def _blame_those_gone(job: Job, root: Scope, symptom: Symptom) -> None:
+    """Fail a protected world if a rank has left it without making the call that broke."""
+    if root.failed.wait(_FIRST):
+        return
+    departures = Barrier(keys.barrier(root.key, "left"), ())
+    if job.call(ops.peek(departures.count), within=BRIEFLY) == [None]:
+        return
+    with job.reaching_store(BRIEFLY):
+        found = survey(job.store, job.clock, job.key, root.plan.ranks, Detail.STATUS, FOR_A_REPORT)
+    gone = {rank: each for rank, each in found.items() if each.is_farewell}
+    if job.rank in found and (proof := diagnosis.deserted(found[job.rank], gone, symptom.doing)):
+        failure = report.deadlock(proof, found, is_protected=True)
+        culprits = [rank for rank in proof.ranks if rank != job.rank]
+        job.fail(root, attrs.evolve(failure, ranks=culprits), BRIEFLY)
 
 
 def _waited(job: Job, scope: Scope, symptom: Symptom) -> str:

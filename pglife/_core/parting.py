@@ -5,7 +5,6 @@ can still prove that they wait for it in vain, and can tell its exit from a deat
 """
 
 import contextlib
-import sys
 from collections.abc import Sequence
 
 import attrs
@@ -13,17 +12,13 @@ import attrs
 from pglife._core import keys, leaving, ops
 from pglife._core.barrier import Barrier, sign
 from pglife._core.job import BRIEFLY, Job
-from pglife._core.ports import StoreLost, Symptom
+from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
-from pglife._core.survey import FOR_A_REPORT, last_answers, survey
-from pglife._diagnostics import diagnosis, report
+from pglife._core.survey import last_answers
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.snapshot import Detail, Need, Snapshot
+from pglife._diagnostics.snapshot import FOR_GOOD, Need, Snapshot
 from pglife._errors import StageError
 from pglife._text import to_json
-
-_FOR_GOOD = (sys.maxsize,) * len(Detail)
-_FIRST = 0.3  # seconds in which any other cause of a broken connection comes to light
 
 
 def need_of(root: Scope) -> Need:
@@ -34,7 +29,7 @@ def need_of(root: Scope) -> Need:
 def part(job: Job, root: Scope, last: Snapshot) -> None:
     """Call once the rank's watcher has stopped, and before its lifelines close."""
     farewell = ops.put(
-        keys.answer(job.key, job.rank), to_json(attrs.evolve(last, answers=_FOR_GOOD))
+        keys.answer(job.key, job.rank), to_json(attrs.evolve(last, answers=FOR_GOOD))
     )
 
     def sign_off() -> None:
@@ -57,22 +52,7 @@ def without_farewell(job: Job, ranks: Sequence[int]) -> list[int]:
         found = last_answers(job.store, job.key, ranks, 2 * BRIEFLY)
     except StoreLost:
         return []
-    return [rank for rank in ranks if rank not in found or found[rank].answers != _FOR_GOOD]
-
-
-def blame_those_gone(job: Job, root: Scope, symptom: Symptom) -> None:
-    """A connection has broken. Fail the world if a rank has left without making that call."""
-    if root.failed.wait(_FIRST):
-        return
-    if job.call(ops.peek(leaving.departures(root).count), within=BRIEFLY) == [None]:
-        return
-    with job.reaching_store(BRIEFLY):
-        found = survey(job.store, job.clock, job.key, root.plan.ranks, Detail.STATUS, FOR_A_REPORT)
-    gone = {rank: each for rank, each in found.items() if each.answers == _FOR_GOOD}
-    if job.rank in found and (proof := diagnosis.deserted(found[job.rank], gone, symptom.doing)):
-        failure = report.deadlock(proof, found, is_protected=True)
-        culprits = [rank for rank in proof.ranks if rank != job.rank]
-        job.fail(root, attrs.evolve(failure, ranks=culprits), BRIEFLY)
+    return [rank for rank in ranks if rank not in found or not found[rank].is_farewell]
 
 
 def fail_afterwards(job: Job, root: Scope, cause: Failure) -> None:

@@ -2,6 +2,7 @@
 
 import enum
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,9 @@ class Detail(enum.IntEnum):
     PLACE = 0  # where the rank is: microseconds
     PROOF = 1  # what a blocked rank waits for: reads the flight recorder
     STATUS = 2  # the same for any rank, with its stack
+
+
+FOR_GOOD = (sys.maxsize,) * len(Detail)  # the answers of a rank that has left the job
 
 
 class Stance(enum.IntEnum):
@@ -75,6 +79,10 @@ class Snapshot:
     advice: str = ""
     last: str = ""  # its latest collective
     stack: str = ""
+
+    @property
+    def is_farewell(self) -> bool:
+        return self.answers == FOR_GOOD
 
     @staticmethod
     def decode(data: bytes) -> "Snapshot":

@@ -189,8 +189,11 @@ def test_a_rank_leaves_while_the_others_go_on(jobs, first, how):
             if first == 0:  # it stays for the store's sake
                 atexit.register(Path("gone").touch)
             if how == "os._exit":
+                for each in others:  # as in plain torch, they connect through rank 0's store
+                    await_file(f"paired{each}")
                 Path("gone").touch()
             return {"sys.exit": sys.exit, "os._exit": os._exit}.get(how, int)(0)
+        Path(f"paired{rank()}").touch()
         await_file("gone")
         if first or how != "os._exit":  # a new group needs the store
             pair = dist.new_group(others, use_local_synchronization=True)

@@ -211,13 +211,13 @@ OTHERS = {
         life._finish, " or error is not None", "", "resume", "not whole", fault="handler-exits"
     ),
     "a rank that has left a protected world counts as lost": Bug(
-        parting.without_farewell, "!= _FOR_GOOD", "!= ()", "protected", "says"
+        parting.without_farewell, "not found[rank].is_farewell", "True", "protected", "says"
     ),
     "a lost store fails a protected world": Bug(
         Job._lose_store, "not self.is_protected", "True", "protected", "has failed the script"
     ),
     "the rank that waits for one that has left is blamed": Bug(
-        parting.blame_those_gone, "job.rank in found and", "False and", "deserted", "says|raised"
+        blame._blame_those_gone, "job.rank in found and", "False and", "deserted", "says|raised"
     ),
     "a stage is not torn down": Bug(
         life._tear_down, "groups.tear_down()", "pass", "stage", "has left a group"
