@@ -74,6 +74,15 @@ class Stage:
         job, scope = self._for_members("barrier()")
         steps.barrier(job, scope, name, seconds or scope.plan.timeout)
 
+    def any(self, flag: object) -> bool:
+        """Whether ``flag`` is true on any member. Every member calls it, and gets the same answer.
+
+        Use it to skip a batch or to stop early on all ranks together. It goes through the store,
+        so it can never pair with a collective.
+        """
+        job, scope = self._for_members("any()")
+        return steps.any_of(job, scope, options.truth(flag))
+
     def check(self) -> None:
         """Raise now if the stage has failed on another rank. Never blocks."""
         owned.check(self._open("check()"))

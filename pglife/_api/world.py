@@ -83,6 +83,8 @@ def world(
     init_method: str | None = None,
     devices_per_rank: int = _One(1),
     grace: Duration = _Default(opening.GRACE),  # noqa: B008
+    warn_after: Duration | None = None,
+    strict: bool | None = None,
 ) -> World:
     """The job's default group, as a context manager or a decorator. Gives the root ``Stage``.
 
@@ -92,7 +94,9 @@ def world(
 
     Entry blocks until every rank has come, for ``rendezvous_timeout`` at most. ``timeout`` bounds
     each collective and each wait for a member, and stages inherit it. After a failure, ranks wait
-    up to ``grace`` for one that is still at work.
+    up to ``grace`` for one that is still at work. After ``warn_after``, 30 s by default, the job
+    logs whom it waits for. With ``strict``, ranks compare each collective before it starts, and
+    their DDP replicas at a stage's end.
     """
     return World(
         WorldOptions.of(
@@ -106,6 +110,8 @@ def world(
             if isinstance(devices_per_rank, _One)
             else options.whole(devices_per_rank, "devices_per_rank", 1),
             grace=None if isinstance(grace, _Default) else options.seconds(grace, "grace"),
+            warn_after=warn_after,
+            strict=strict,
         )
     )
 

@@ -108,6 +108,6 @@ def _job_in_store(address: Address) -> Findings:
 
 def _ask(store: Store, world: str, job: Findings) -> Findings:
     ranks = range(job.size)
-    fresh = survey.survey(store, time, world, ranks, Detail.STATUS, _ANSWERS, patience=_PATIENCE)
+    fresh = survey.survey(store, time, world, ranks, Detail.CONDITION, _ANSWERS, patience=_PATIENCE)
     stale = survey.last_answers(store, world, [r for r in ranks if r not in fresh], _PATIENCE)
     return attrs.evolve(job, fresh=fresh, stale=stale)

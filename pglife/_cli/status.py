@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from pglife._cli import folder, inquiry
 from pglife._cli.inquiry import Findings
 from pglife._cli.style import on_terminal, paint
-from pglife._diagnostics import report
+from pglife._diagnostics import delays, pace, report
 from pglife._diagnostics.snapshot import Snapshot
 from pglife._errors import UsageError
 from pglife._rendezvous.roster import Member
@@ -74,12 +76,17 @@ def as_data(job: Findings, stacks: bool) -> dict[str, Any]:
             "seconds": known.still,
             "place": known.place,
             "source": known.source,
+            "condition": known.condition
+            if member.rank in job.fresh
+            else delays.silence_of(member.rank, job.fresh),
+            "share_waiting": known.pace and known.pace.share,
             **({"stack": known.stack} if stacks else {}),
         }
 
     state = "frozen" if job.frozen else "meeting" if job.meeting else "running"
     summary = {"address": job.address, "command": job.command, "size": job.size, "state": state}
-    return {**summary, "ranks": [of_rank(member) for member in job.members]}
+    slow = [attrs.asdict(found) for _, found in _paces(job) if found]
+    return {**summary, "slow": slow, "ranks": [of_rank(member) for member in job.members]}
 
 
 def as_text(job: Findings, stacks: bool) -> str:
@@ -95,12 +102,29 @@ def as_text(job: Findings, stacks: bool) -> str:
     rows = table([_row(job, ranks) for ranks in folded]).split("\n")
     is_odd = len(folded[0]) < len(folded[-1])
     lines += [paint(rows[0], "yellow") if is_odd else rows[0], *rows[1:]]
+    for paces, slow in _paces(job):
+        lines.append(f"  time spent waiting for other ranks: {pace.shares(paces)}")
+        lines += [paint(f"  {slow}", "yellow")] if slow else []
     if stacks:
         alike = collections.defaultdict(list)
         for rank in (rank for ranks in folded for rank in ranks if rank in job.fresh):
             alike[job.fresh[rank].stack].append(rank)
         lines += [f"\n{name_ranks(ranks)}:\n{printable(stack)}" for stack, ranks in alike.items()]
     return "\n".join(lines)
+
+
+def _paces(job: Findings) -> list[tuple[dict[int, pace.Pace], pace.Slow | None]]:
+    """For each stage or part that has run long enough to tell."""
+    alike: dict[str, dict[int, pace.Pace]] = collections.defaultdict(dict)
+    for rank, snapshot in job.fresh.items():
+        if snapshot.pace and snapshot.pace.is_telling:
+            alike[snapshot.pace.space][rank] = snapshot.pace
+    hosts = {member.rank: member.host for member in job.members}
+    is_whole = len(job.fresh) == job.size  # or a silent rank may be the slow one
+    return [
+        (paces, pace.find_slow(paces, {r: hosts[r] for r in paces}) if is_whole else None)
+        for paces in alike.values()
+    ]
 
 
 def _stages(job: Findings) -> list[str]:
@@ -129,15 +153,17 @@ def _row(job: Findings, ranks: list[int]) -> tuple[str, ...]:
     who = name_ranks(ranks), _listed([each.host for each in members])
     pids = f"pid {_listed([str(each.pid) for each in members])}"
     if first := job.fresh.get(ranks[0]):
-        doing = report.activity(first) + (
-            f", after {first.last}" * bool(first.last and not first.doing)
-        )
+        doing = report.activity(first)
+        if not first.doing:
+            doing = "running" + f", after {first.last}" * bool(first.last)
+            doing += f" ({first.condition})" * bool(first.condition)
         still = duration(max(job.fresh[rank].still for rank in ranks))
         return *who, pids, one_line(doing), still, one_line(first.place), one_line(first.source)
+    why = " or ".join(dict.fromkeys(delays.silence_of(rank, job.fresh) for rank in ranks))
     if last := job.stale.get(ranks[0]):
         doing = f"busy; last seen {'in ' * bool(last.doing)}{report.activity(last)}"
-        return *who, pids, doing, "", one_line(last.place), one_line(last.source)
-    return *who, pids, "busy: no answer", "", "", ""
+        return *who, pids, doing, "", one_line(last.place), one_line(f"{last.source}  (now {why})")
+    return *who, pids, f"busy: no answer, {why}", "", "", ""
 
 
 def _listed(values: Sequence[str]) -> str:

@@ -18,7 +18,7 @@ from pglife._core.ports import Clock, Store, StoreLost, StoreSilent, Symptom, Th
 from pglife._core.scope import Phase, Scope, Success
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.snapshot import Need, Stance
+from pglife._diagnostics.snapshot import Need, Snapshots, Stance
 
 BRIEFLY = 1.0  # seconds given to the store where someone is already out of patience
 SUCCESS = b"ok "  # followed by the last rank to finish
@@ -40,7 +40,7 @@ class Waiting:
 class Listener:
     """Is told of what a timeline shows."""
 
-    def waited(self, what: Waiting) -> None: ...
+    def waited(self, doing: str, began: float, ended: float) -> None: ...
     def ended(self, scope: Scope) -> None: ...
 
 
@@ -60,6 +60,7 @@ class Job:
     alert: Callable[[], None] = lambda: None  # tells the liveness thread to look again
     user_handles: Callable[[int], bool] = lambda signal: False
     killer_of: Callable[[int], int] = lambda rank: 0  # the signal that ended it, if that is known
+    posted: Callable[[], Snapshots] = dict  # this rank's, for the report of a loss
 
     # Outermost first. The user's thread replaces these, and never changes them in place.
     stack: Sequence[Scope] = ()
@@ -139,7 +140,7 @@ class Job:
                 self.waits[thread] = outer
             else:
                 del self.waits[thread]
-            self.listener.waited(what)
+            self.listener.waited(doing, what.began, self.clock.monotonic())
 
     # The store
 
@@ -174,7 +175,7 @@ class Job:
             return report.silent_store(stage, ranks, who, within, self.rank)
         if not ranks:
             return report.lost(stage, ranks, who, str(error), reporter=0)
-        return report.lost(stage, ranks, who, str(error), reporter=1, signal=self.killer_of(0))
+        return report.lost(stage, ranks, who, str(error), 1, self.killer_of(0), self.posted())
 
     def notify(self, ranks: Sequence[int]) -> Op:
         return notify(self.key, ranks)
@@ -204,8 +205,8 @@ class Job:
     def learn(self, scope: Scope, verdict: bytes | None) -> None:
         if verdict and not scope.verdict:
             if verdict.startswith(SUCCESS):
-                slowest, words = news.split(verdict.removeprefix(SUCCESS))
-                self.accept(scope, Success(int(slowest), news.signal_in(words)))
+                last, words = news.split(verdict.removeprefix(SUCCESS))
+                self.accept(scope, Success(int(last), news.signal_in(words)))
             else:
                 self.accept(scope, Failure.decode(verdict))
 

@@ -41,6 +41,10 @@ def prober(job: str) -> str:
     return f"{job}/prober"
 
 
+def warner(job: str, space: str) -> str:
+    return f"{job}/warner/{space.removeprefix(job)}"
+
+
 def stop(job: str) -> str:
     return f"{job}/stop"
 
@@ -107,10 +111,6 @@ def expiring(scope: str) -> str:
 
 def announcer(scope: str) -> str:
     return f"{scope}/announcer"
-
-
-def logged(scope: str, period: int) -> str:
-    return f"{scope}/logged/{period}"
 
 
 # Those of the members that share a default group

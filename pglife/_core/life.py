@@ -272,7 +272,8 @@ def _log_end(job: Job, scope: Scope) -> None:
         if isinstance(verdict, Success) and (scope.is_skipped or verdict.signal):
             outcome = f"was {'skipped in' if scope.is_skipped else 'stopped after'} {seconds}"
         elif isinstance(verdict, Success):
-            outcome = f"finished in {seconds}; rank {verdict.slowest} was the slowest"
+            slowest = scope.slow[0] if scope.slow else verdict.last
+            outcome = f"finished in {seconds}; rank {slowest} was the slowest"
         logger.info("pglife: stage %s %s", shown(plan.name), outcome)
     job.listener.ended(scope)
 

@@ -11,6 +11,8 @@ from pglife._core.ops import Op
 from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
 from pglife._core.steps import all_or_nothing, numbered
+from pglife._diagnostics import places
+from pglife._diagnostics.snapshot import Stance
 
 RAN_OUT, LEFT = "ran out", "left the loop"
 
@@ -26,6 +28,7 @@ class Loop:
         self.steps = 0  # meetings, of which a step with news takes two
         self.left = self.has_run_out = False
         self.stopped_by: tuple[int, str] | None = None  # a rank, and why
+        self.begun_at = list(places.outwards())[::-1]
         scope.loops.append(self)
 
     def _step(self, offset: int = 1) -> Barrier:
@@ -52,7 +55,8 @@ class Loop:
             spent = self._step(0).keys()
             if not (result := sign(job, step, self._timeout, aside, news=words, discard=spent)):
                 need = step.need(scope.plan.space, self._series, number)
-                result = wait(job, scope, step, "lockstep", need, [(self._timeout, step.ranks)])
+                limits = [(self._timeout, step.ranks)]
+                result = wait(job, scope, step, "lockstep", need, limits, stance=Stance.STEP)
             if result.startswith(GO):
                 self.steps += 1
                 return news.split(result)[1]

@@ -11,6 +11,7 @@ import attrs
 from pglife._core import keys
 from pglife._core.ports import Event, Groups, Shelf
 from pglife._diagnostics.failure import Failure
+from pglife._diagnostics.places import Stack
 
 Limit = tuple[float, Sequence[int]]  # seconds, and the ranks that must have come by then
 
@@ -25,7 +26,7 @@ class Phase(enum.IntEnum):
 
 @attrs.frozen
 class Success:
-    slowest: int
+    last: int  # the rank that finished last
     signal: int = 0  # if it has stopped a body, and so stops every rank
 
 
@@ -65,6 +66,8 @@ class Plan:
 
 class OpenLoop(Protocol):
     left: bool
+    steps: int
+    begun_at: Stack
 
     def stop(self, why: str) -> None: ...
     def tell_others(self) -> None: ...
@@ -100,6 +103,7 @@ class Scope:
     # The keys of the last scope inside: this rank's own, and those that others may still read.
     remains: tuple[Sequence[str], Sequence[str]] = (), ()
 
+    slow: Sequence[int] = ()  # any thread; the ranks last found to keep the others waiting
     # Keys that nobody reads once all have finished. Any thread adds those that it writes.
     garbage: set[str] = attrs.field(factory=set)
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from pglife._core import blame, entry, keys, ops
-from pglife._core.barrier import GO, Barrier, Decide, compare, digest_of, sign, wait
+from pglife._core.barrier import GO, OBJECTED, Barrier, Decide, compare, digest_of, sign, wait
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import report
@@ -36,13 +36,14 @@ def _meet_next(
     offer: str = "",
     decide: Decide | bytes = GO,
     stance: Stance = Stance.WAITING,
+    objects: bool = False,
 ) -> bytes:
     """Hold the series' current barrier, which deletes the keys of the one before."""
     number = scope.counts[series]
     current, previous = numbered(scope, series, number, decide), numbered(scope, series, number - 1)
     spent = [previous.first, *previous.keys()]
     scope.garbage.update(current.keys())
-    if not (result := sign(job, current, timeout, offer, discard=spent)):
+    if not (result := sign(job, current, timeout, offer, objects=objects, discard=spent)):
         need, limits = current.need(scope.plan.space, series, number), [(timeout, current.ranks)]
         result = wait(job, scope, current, doing, need, limits, stance=stance, loops_of=scope)
     scope.garbage.difference_update(spent)
@@ -62,6 +63,12 @@ def barrier(job: Job, scope: Scope, name: str | None, timeout: float) -> None:
             remedy = "Every member must reach the same barriers, in the same order."
             _differ(job, scope, "ranks are at different barriers", sides, remedy)
         _meet_next(job, scope, "barrier", doing, timeout, stance=Stance.BARRIER)
+
+
+def any_of(job: Job, scope: Scope, flag: bool) -> bool:
+    with all_or_nothing(job, scope):
+        scope.count("any")
+        return _meet_next(job, scope, "any", "any()", scope.plan.timeout, objects=flag) == OBJECTED
 
 
 def same_group(job: Job, scope: Scope, name: str, ranks: Sequence[int], timeout: float) -> Barrier:

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 
 from pglife._core import leaving, parting, stopping
 from pglife._core.job import BRIEFLY, Job
+from pglife._core.ports import StoreLost
 from pglife._core.scope import Phase, Scope
-from pglife._core.survey import expire
+from pglife._core.survey import expire, survey
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
-from pglife._errors import StageError
+from pglife._diagnostics.snapshot import Detail
+from pglife._errors import StageError, signal_name
 from pglife._text import duration
+
+_ASKING = 0.3  # seconds in which the others say what they had posted
 
 
 def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Failure | None) -> None:
@@ -21,8 +25,14 @@ def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Fail
         return
     reporter = next(rank for rank in range(job.size) if rank not in ranks)
     stage, signal = job.stage_of(ranks[0]), job.killer_of(ranks[0])
-    lost = reason or report.lost(stage, ranks, who, why, reporter, signal)
-    if 0 in ranks and not job.launchers_store:
+    has_store = bool(0 not in ranks or job.launchers_store)
+    others = job.posted()
+    if has_store and signal_name(signal) == "SIGABRT" and not (reason or job.failure):
+        living = [rank for rank in range(job.size) if rank not in ranks]
+        with contextlib.suppress(StoreLost):
+            others = survey(job.store, job.clock, job.key, living, Detail.PLACE, _ASKING)
+    lost = reason or report.lost(stage, ranks, who, why, reporter, signal, others)
+    if not has_store:
         job.abandon(lost)  # the store's sockets may live on in that rank's forked workers
         return
     job.fail(scopes[0], lost, 2 * BRIEFLY)

@@ -90,8 +90,19 @@ def lateness(
     plan = scope.plan
     with job.reaching_store(BRIEFLY):
         found = survey(job.store, job.clock, job.key, plan.ranks, Detail.PLACE, FOR_A_REPORT)
+        chain = report.chain_of(plan.ranks, found, missing, job.rank, option)
+        if not chain <= set(plan.ranks):  # a rank waits on an outer group
+            rest = sorted(set(range(job.size)).difference(plan.ranks))
+            found |= survey(job.store, job.clock, job.key, rest, Detail.PLACE, FOR_A_REPORT)
     if in_background:
         missing = [rank for rank in plan.members if rank not in found] or plan.members
     return report.timeout(
-        plan.name, cause, plan.ranks, found, missing=missing, reporter=job.rank, option=option
+        plan.name,
+        cause,
+        plan.ranks,
+        found,
+        missing=missing,
+        reporter=job.rank,
+        option=option,
+        is_protected=job.is_protected,
     )

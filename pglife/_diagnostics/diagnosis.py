@@ -7,15 +7,14 @@ first has ended, so the ranks that did not move between the two were all in thos
 import collections
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import attrs
 
+from pglife._diagnostics.calls import ROOTED, Call, Term, difference
 from pglife._diagnostics.snapshot import COLLECTIVE, Need, OpenStage, Snapshot, Snapshots, Stance
 from pglife._text import unpack_ranks
 
-# These can finish on one rank before every rank has started them, and may be mid-transfer.
-_ROOTED = ("broadcast", "gather", "scatter", "reduce")
 _QUIET = 0.25  # of one core
 
 
@@ -23,14 +22,20 @@ _QUIET = 0.25  # of one core
 class Deadlock:
     stage: OpenStage  # the innermost that holds every rank of the proof
     ranks: tuple[int, ...]
-    number: int | None = None  # set if the ranks are in different collectives of this number
+    ends: tuple[int, ...] = ()  # of a cycle, those that wait for each other directly
+    # If the ranks' collectives of one number cannot match:
+    number: int | None = None
+    term: Term | None = None
+    calls: Mapping[int, Call] = attrs.field(factory=dict)
 
 
 def diagnose(before: Snapshots, after: Snapshots) -> Deadlock | None:
     steady = {r: now for r, now in after.items() if r in before and before[r].mark == now.mark}
-    ranks, number = _mismatch(steady)
-    if not ranks:
-        ranks = _cycle({r: now for r, now in steady.items() if _is_blocked(before[r], now)})
+    ends, (number, term, calls) = list[int](), _mismatch(steady) or _unlike(before, steady)
+    if not (ranks := sorted(calls)):
+        blocked = {r: now for r, now in steady.items() if _is_blocked(before[r], now)}
+        ranks = _cycle(blocked)
+        ends = _mutual({rank: blocked[rank] for rank in ranks})
     if not ranks:
         ranks = _left_behind(before, steady)
     paths = [[stage.key for stage in steady[rank].stages] for rank in ranks]
@@ -38,7 +43,9 @@ def diagnose(before: Snapshots, after: Snapshots) -> Deadlock | None:
     depth = sum(len(set(keys)) == 1 for keys in zip(*paths, strict=False))
     if not depth:
         return None
-    return Deadlock(steady[ranks[0]].stages[depth - 1], tuple(ranks), number)
+    return Deadlock(
+        steady[ranks[0]].stages[depth - 1], tuple(ranks), tuple(ends), number, term, calls
+    )
 
 
 def deserted(waiter: Snapshot, gone: Snapshots, doing: str) -> Deadlock | None:
@@ -59,15 +66,48 @@ def deserted(waiter: Snapshot, gone: Snapshots, doing: str) -> Deadlock | None:
     return Deadlock(waiter.stages[0], (waiter.rank, *ranks)) if ranks and waiter.stages else None
 
 
-def _mismatch(steady: Snapshots) -> tuple[list[int], int | None]:
-    ops: dict[tuple[int, str], dict[int, str]] = collections.defaultdict(dict)
+def suspect(snapshots: Snapshots) -> Deadlock | None:
+    """What would be a deadlock, but for other threads that may yet break it."""
+    alone = {rank: attrs.evolve(each, alone=True) for rank, each in snapshots.items()}
+    later = {rank: attrs.evolve(each, clock=each.clock + 1) for rank, each in alone.items()}
+    found = diagnose(alone, later)
+    return found if found and not all(snapshots[rank].alone for rank in found.ranks) else None
+
+
+Mismatch = tuple[int | None, Term | None, Mapping[int, Call]]
+
+
+def _mismatch(steady: Snapshots) -> Mismatch | None:
+    """Unfinished collectives of different kinds."""
+    alike: dict[tuple[int, str], dict[int, Call]] = collections.defaultdict(dict)
     for rank, snapshot in steady.items():
+        known = {(call.number, call.owner): call for call in snapshot.calls if not call.is_transfer}
         for need in snapshot.pending:
-            ops[need.number, need.owner][rank] = need.op
-    for (number, _), by_rank in sorted(ops.items()):
-        if len(set(by_rank.values())) > 1:
-            return sorted(by_rank), number
-    return [], None
+            at = need.number, need.owner
+            alike[at][rank] = attrs.evolve(known.get(at) or Call(op=""), op=need.op)
+    for (number, _), calls in sorted(alike.items()):
+        if difference(calls.values(), [Term.OP]):
+            return number, Term.OP, calls
+    return None
+
+
+def _unlike(before: Snapshots, steady: Snapshots) -> Mismatch:
+    """A collective that is stuck, and that its ranks gave different roots, dtypes or sizes."""
+    alike: dict[tuple[int, str, object], dict[int, Call]] = collections.defaultdict(dict)
+    for rank, snapshot in steady.items():
+        for call in (each for each in snapshot.calls if each.number and not each.is_transfer):
+            alike[call.number, call.owner, call.value(Term.OP)][rank] = call
+    for (number, _, op), calls in sorted(alike.items(), key=lambda item: item[0][0]):
+        stuck = [r for r, call in calls.items() if call.is_pending and call in before[r].calls]
+        if not stuck:
+            continue
+        # A receiver's larger tensor can work by luck, so only a call that all have made is stuck.
+        has_all = len(calls) == len(unpack_ranks(calls[stuck[0]].ranks))
+        is_idle = all(_is_quiet(before[rank], steady[rank]) for rank in stuck)
+        amounts = [Term.DTYPE, Term.SIZE] if op not in ROOTED or (has_all and is_idle) else []
+        if term := difference(calls.values(), [Term.ROOT, *amounts]):
+            return number, term, calls
+    return None, None, {}
 
 
 def _left_behind(before: Snapshots, steady: Snapshots) -> list[int]:
@@ -95,8 +135,12 @@ def _is_blocked(then: Snapshot, now: Snapshot) -> bool:
         return False
     if now.needs_all:
         return True  # a wait for a device spins, so the CPU says nothing
-    rooted = any(need.counter == COLLECTIVE and need.op in _ROOTED for need in now.needs)
-    return not (now.inferred or rooted) or now.cpu - then.cpu < _QUIET * (now.clock - then.clock)
+    rooted = any(need.counter == COLLECTIVE and need.op in ROOTED for need in now.needs)
+    return not (now.inferred or rooted) or _is_quiet(then, now)
+
+
+def _is_quiet(then: Snapshot, now: Snapshot) -> bool:
+    return now.needs_all or now.cpu - then.cpu < _QUIET * (now.clock - then.clock)
 
 
 def lacking(need: Need, snapshots: Snapshots) -> frozenset[int]:
@@ -138,3 +182,16 @@ def _cycle(blocked: Snapshots) -> list[int]:
         return found
 
     return min((sorted(reach(needs)) for needs, _ in alike), key=len, default=[])
+
+
+def _mutual(cycle: Snapshots) -> list[int]:
+    """Those that wait for a rank which waits for them. The rest only wait behind such a pair."""
+    alike: dict[tuple[Need, ...], list[int]] = collections.defaultdict(list)
+    for rank, snapshot in cycle.items():
+        alike[snapshot.needs].append(rank)
+    awaited = {
+        needs: {cycle[rank].needs for need in needs for rank in lacking(need, cycle)}
+        for needs in alike
+    }
+    paired = (a for a in alike if any(a in awaited[b] for b in awaited[a]))
+    return sorted(rank for needs in paired for rank in alike[needs])

@@ -1,5 +1,6 @@
 """Finding the user's own line in a stack."""
 
+import ast
 import functools
 import importlib.util
 import inspect
@@ -18,6 +19,7 @@ Stack = list[tuple[CodeType, int]]  # outermost first
 
 PGLIFE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(getattr(importlib.util.find_spec("torch"), "origin", "\0/")) + os.sep
+_MODULE = os.path.join(_TORCH, "nn", "modules", "module.py")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -70,6 +72,11 @@ def is_own(path: str) -> bool:
     return _distance(path) == 0
 
 
+def is_a_librarys(path: str) -> bool:
+    """Whether the file is of an installed package other than torch."""
+    return _distance(path) == 1 or is_test_runner(path)
+
+
 def expects_ctrl_c(stack: Stack) -> bool:
     """Whether a function of the user's own on the stack names it, as an ``except`` does."""
     return any(is_own(c.co_filename) and "KeyboardInterrupt" in c.co_names for c, _ in stack)
@@ -105,3 +112,26 @@ def _nearest(outwards: Iterable[tuple[CodeType, int]]) -> tuple[str, str]:
 def format_stack(stack: Stack) -> str:
     frames = [(code.co_filename, line, code.co_name, None) for code, line in stack[-60:]]
     return "".join(traceback.format_list(frames)).rstrip()
+
+
+def loops(stack: Stack) -> tuple[str, ...]:
+    """The ``for`` and ``while`` loops that the stack is in, outermost first, outside any model."""
+    outside = itertools.takewhile(lambda each: each[0].co_filename != _MODULE, stack)
+    return tuple(
+        f"{os.path.basename(code.co_filename)}:{first}"
+        for code, line in outside
+        if is_users(code)
+        for first, last in _loops_in(code.co_filename)
+        if code.co_firstlineno <= first <= (line or 0) <= last
+    )
+
+
+@functools.lru_cache(16)
+def _loops_in(path: str) -> list[tuple[int, int]]:
+    """The first and last line of each."""
+    try:
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(path))))
+    except (SyntaxError, ValueError, RecursionError):  # the file has changed since it was loaded
+        return []
+    kinds = ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
+    return sorted((each.lineno, each.end_lineno or 0) for each in nodes if isinstance(each, kinds))

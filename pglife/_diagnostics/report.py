@@ -1,10 +1,12 @@
 """From findings to text: the cause, then ranks folded by place, then one remedy. Pure."""
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
+from pglife._diagnostics import advice, chains
+from pglife._diagnostics.calls import Call, Term
 from pglife._diagnostics.diagnosis import Deadlock
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
@@ -12,25 +14,16 @@ from pglife._errors import signal_name
 from pglife._text import duration, name_ranks, one_line, shown, table
 
 _MOST_ROWS = 12
-_APART = {Stance.BUFFER_SYNC: 0, Stance.FINISHED: 1, Stance.BARRIER: 1}
-_LOCKSTEP = (
-    "If ranks hold different numbers of batches, iterate with "
-    "`for batch in stage.lockstep(loader)`."
-)
-_JOIN = (
-    "If ranks hold different numbers of batches, put the loop under `with model.join():`, or "
-    "iterate with `for batch in pglife.current().lockstep(loader)`."
-)
-_SAME_ORDER = "Every member must make the same collective calls, in the same order."
+_APART = {Stance.BUFFER_SYNC: 0, Stance.FINISHED: 1, Stance.BARRIER: 1, Stance.STEP: 1}
 _REQUESTS = "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT", "SIGXCPU"
 
 Row = tuple[str, str, str]
 
 
 def activity(snapshot: Snapshot) -> str:
-    doing = snapshot.doing or "running"
+    doing = snapshot.doing or snapshot.condition or "running"
     both = snapshot.context and snapshot.context != doing
-    return one_line(f"{doing}, {snapshot.context}" if both else doing)
+    return one_line(f"{doing}, {snapshot.context}" if both else doing, 400)
 
 
 def _row(snapshot: Snapshot | None) -> Row:
@@ -39,16 +32,23 @@ def _row(snapshot: Snapshot | None) -> Row:
     return activity(snapshot), one_line(snapshot.place), one_line(snapshot.source)
 
 
-def fold(ranks: Iterable[int], snapshots: Snapshots) -> list[tuple[list[int], Row]]:
-    """Ranks in the same place together, the odd ones out first."""
+def _fold(rows: Mapping[int, Row]) -> list[tuple[list[int], Row]]:
     places = collections.defaultdict(list)
-    for rank in sorted(ranks):
-        places[_row(snapshots.get(rank))].append(rank)
+    for rank in sorted(rows):
+        places[rows[rank]].append(rank)
     return sorted(((ranks, row) for row, ranks in places.items()), key=lambda each: len(each[0]))
 
 
+def fold(ranks: Iterable[int], snapshots: Snapshots) -> list[tuple[list[int], Row]]:
+    """Ranks in the same place together, the odd ones out first."""
+    return _fold({rank: _row(snapshots.get(rank)) for rank in ranks})
+
+
 def whereabouts(ranks: Iterable[int], snapshots: Snapshots) -> str:
-    folded = fold(ranks, snapshots)
+    return _table(fold(ranks, snapshots))
+
+
+def _table(folded: Sequence[tuple[list[int], Row]]) -> str:
     rows = [(name_ranks(ranks), *row) for ranks, row in folded]
     if len(rows) > _MOST_ROWS:
         hidden = [rank for ranks, _ in folded[_MOST_ROWS - 2 : -1] for rank in ranks]
@@ -57,14 +57,26 @@ def whereabouts(ranks: Iterable[int], snapshots: Snapshots) -> str:
     return table(rows)
 
 
+def _in_call(snapshot: Snapshot, call: Call, *, whole: bool) -> Snapshot:
+    """The rank, shown at a call that need not be the one that it waits in."""
+    doing = call.describe() if whole else call.op.removesuffix("_coalesced")
+    if call.thread:
+        snapshot = attrs.evolve(snapshot, context=f"on thread {shown(call.thread)}")
+    if call.place:
+        snapshot = attrs.evolve(snapshot, place=call.place, source=call.source)
+    elif whole and not call.is_pending:
+        snapshot = attrs.evolve(snapshot, context="finished, and went on to")
+    return attrs.evolve(snapshot, doing=doing) if whole or call.thread else snapshot
+
+
 def deadlock(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool = False) -> Failure:
     stuck = [snapshots[rank] for rank in proof.ranks]
     # A rank whose cleanup hangs has hidden the real cause.
     handler = next((each for each in stuck if each.handling), None)
     if handler and (handled := handler.handling):
-        advice = "Never sync in" if is_protected else "Leave syncing to the stage's exit, not to"
+        never = "Never sync in" if is_protected else "Leave syncing to the stage's exit, not to"
         note = (
-            f"Rank {handler.rank} then waited for the others while it handled this. {advice} "
+            f"Rank {handler.rank} then waited for the others while it handled this. {never} "
             "a `finally` or `except` block."
         )
         if is_protected and handler.stance is Stance.FINISHED:
@@ -76,16 +88,23 @@ def deadlock(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool = Fals
         for rank, each in snapshots.items()
         if any(stage.key == proof.stage.key for stage in each.stages)
     ]
-    cause = "ranks wait for each other"
-    if proof.number is not None:
-        cause = f"ranks are in different collectives (number {proof.number} of the group)"
+    cause, term = "ranks wait for each other", proof.term
+    whole = term not in (None, Term.OP)
+    seen = {
+        rank: _in_call(snapshots[rank], call, whole=whole) for rank, call in proof.calls.items()
+    }
+    seen = {**snapshots, **seen}
+    culprits = _odd_ones(proof.ends or proof.ranks, seen)
+    if term:
+        cause = f"{_differing(term)} (number {proof.number} of the group)"
     elif any(each.stance is Stance.FINISHED for each in stuck):
         cause = "ranks wait for a rank that has left it"
-    culprits = _odd_ones(proof.ranks, snapshots)
+    if term and whole:
+        culprits = _minority({rank: call.value(term) for rank, call in proof.calls.items()})
     lines = [
         f"stage {shown(proof.stage.name)} cannot finish: {cause}",
-        whereabouts(inside, snapshots),
-        _remedy(stuck, _JOIN if is_protected else _LOCKSTEP),
+        whereabouts(inside, seen),
+        advice.for_deadlock(proof, snapshots, is_protected=is_protected),
     ]
     return Failure(
         kind="deadlock",
@@ -107,28 +126,36 @@ def _odd_ones(ranks: Sequence[int], snapshots: Snapshots) -> list[int]:
     return sorted(rank for group in groups if oddness(group) == least for rank in group)
 
 
-def _remedy(stuck: Sequence[Snapshot], uneven: str) -> str:
-    def ranks(chosen: Iterable[Snapshot]) -> str:
-        return name_ranks(each.rank for each in chosen).capitalize()
+def _differing(term: Term) -> str:
+    if term is Term.OP:
+        return "ranks are in different collectives"
+    return f"ranks gave one collective different {term.value}"
 
-    if advice := next((each.advice for each in stuck if each.advice), ""):
-        return one_line(advice, 2000)
-    training = [each for each in stuck if each.stance is Stance.BACKWARD]
-    others = [each for each in stuck if each.stance is not Stance.BACKWARD]
-    if syncing := [each for each in stuck if each.stance is Stance.BUFFER_SYNC]:
-        return (
-            f"{ranks(syncing)} called a DDP model alone, and its forward broadcasts buffers. To "
-            f"evaluate on some ranks only, call `model.module`. {uneven}"
-        )
-    if training and others:
-        return f"{ranks(others)} left the loop first. {uneven}"
-    if left := [each for each in stuck if each.stance is Stance.FINISHED]:
-        return f"{ranks(left)} left without making that call. {_SAME_ORDER} {uneven}"
-    if any(each.stance is Stance.TRANSFER for each in stuck):
-        return (
-            "A send waits for its recv, and a recv for its send. Reorder them, or use isend/irecv."
-        )
-    return f"{_SAME_ORDER} Look for a branch that only some ranks take."
+
+def _minority(values: Mapping[int, object]) -> list[int]:
+    """In a tie, all of them."""
+    counts = collections.Counter(value for value in values.values() if value is not None)
+    least = min(counts.values(), default=0)
+    return sorted(rank for rank, value in values.items() if counts[value] == least)
+
+
+def odd_first(
+    stage: str, cause: str, rows: Mapping[int, Row], values: Mapping[int, object], remedy: str
+) -> Failure:
+    """A mismatch, for which the ranks with the rarest of the ``values`` are blamed."""
+    odd = _minority(values)
+    folded = sorted(_fold(rows), key=lambda each: each[0][0] not in odd)
+    report = f"stage {shown(stage)} cannot go on: {cause}\n{_table(folded)}\n{remedy}"
+    return Failure(kind="mismatch", stage=stage, ranks=odd, report=report, reporter=odd[0])
+
+
+def calls_differ(stage: str, term: Term, calls: Mapping[int, Call]) -> Failure:
+    rows = {r: _row(_in_call(Snapshot(rank=r), call, whole=True)) for r, call in calls.items()}
+    values = {rank: call.value(term) for rank, call in calls.items()}
+    remedy = advice.FOR_TERM[term]
+    if len({call.thread for call in calls.values()}) > 1:
+        remedy = advice.FOR_THREADS
+    return odd_first(stage, _differing(term), rows, values, remedy)
 
 
 def timeout(
@@ -140,22 +167,31 @@ def timeout(
     missing: Sequence[int] = (),
     reporter: int,
     option: str = "timeout",
+    is_protected: bool = False,
 ) -> Failure:
-    """``missing`` are the ranks known to be late; without them, those that are not waiting."""
-    waiting = {rank for rank, each in snapshots.items() if each.stance is not Stance.RUNNING}
-    finished = [
-        rank for rank in ranks if rank in waiting and snapshots[rank].stance is Stance.FINISHED
-    ]
-    late = missing or [rank for rank in ranks if rank not in waiting] or finished or ranks
+    """``missing`` are the ranks known to be late; without them, whom the reporter waits for."""
+    chain = chain_of(ranks, snapshots, missing, reporter, option)
+    stances = {rank: snapshots[rank].stance for rank in chain if rank in snapshots}
+    finished = sorted(rank for rank in stances if stances[rank] is Stance.FINISHED)
+    late = chains.ends(chain, snapshots) or missing or finished or sorted(chain)
+    if missing:  # some of them may only be waiting
+        cause = cause.replace(name_ranks(missing), name_ranks(late), 1)
     lines = [
         f"stage {shown(stage)} timed out: {cause}",
-        whereabouts(ranks, snapshots),
-        f"{name_ranks(late).capitalize()} did not get there in time. If that is only slow, raise "
-        f"`{option}`, or give one rank's long work a stage of its own with `ranks=[...]`.",
+        whereabouts(chain.union(ranks), snapshots),
+        advice.for_timeout(late, snapshots, option, is_protected),
     ]
     return Failure(
         kind="timeout", stage=stage, ranks=late, report="\n".join(lines), reporter=reporter
     )
+
+
+def chain_of(
+    ranks: Sequence[int], snapshots: Snapshots, missing: Sequence[int], reporter: int, option: str
+) -> set[int]:
+    waits = reporter in snapshots and snapshots[reporter].stance is not Stance.RUNNING
+    start = missing or ([reporter] if waits and option == "timeout" else ranks)
+    return chains.reached(start, ranks, snapshots)
 
 
 @attrs.frozen
@@ -184,15 +220,35 @@ def mismatch(stage: str, cause: str, sides: Sequence[Side], remedy: str, *blamed
 
 
 def lost(
-    stage: str, ranks: Sequence[int], who: str, why: str, reporter: int, signal: int = 0
+    stage: str,
+    ranks: Sequence[int],
+    who: str,
+    why: str,
+    reporter: int,
+    signal: int = 0,
+    others: Snapshots | None = None,
 ) -> Failure:
-    """``signal`` is the one that killed it, if that is known."""
+    """``signal`` is the one that killed it, if that is known. ``others`` are survivors."""
     name = signal_name(signal)
     remedy = (
         "Look in that host's logs for a crash, the out-of-memory killer or a network fault, then "
         "start the job again."
     )
-    if name == "SIGKILL":
+    posted = {
+        rank: _in_call(each, attrs.evolve(each.calls[-1], is_pending=True), whole=True)
+        for rank, each in (others or {}).items()
+        if each.calls and each.stance is not Stance.RUNNING
+    }
+    rows = ""
+    if posted and (name == "SIGABRT" or not signal):
+        rows = f"The others had posted:\n{whereabouts(posted, posted)}\n"
+        aborts = (
+            "gloo aborts a process that is sent more than its tensor holds, so compare the sizes. "
+            "PGLIFE_STRICT=1 does that before each call."
+        )
+        unsure = f"If that rank's output ends in gloo::EnforceNotMet: {aborts} If not: {remedy}"
+        remedy = advice.two_threads(posted.values()) or (aborts if signal else unsure)
+    elif name == "SIGKILL":
         remedy = (
             "That comes from the out-of-memory killer, a scheduler or a person. Look in that "
             "host's logs, then start the job again."
@@ -210,7 +266,7 @@ def lost(
     elif signal:
         remedy = "Look in that rank's output for the cause, then start the job again."
     why += f": it was killed by {name}" if signal else ""
-    report = f"stage {shown(stage)} lost {who}: {why}\nThe job cannot go on. {remedy}"
+    report = f"stage {shown(stage)} lost {who}: {why}\n{rows}The job cannot go on. {remedy}"
     return Failure(kind="lost", stage=stage, ranks=ranks, report=report, reporter=reporter)
 
 

@@ -8,13 +8,16 @@ from typing import Any
 
 import attrs
 
+from pglife._diagnostics.calls import Call
 from pglife._diagnostics.failure import Failure
+from pglife._diagnostics.pace import Pace
 
 
 class Detail(enum.IntEnum):
     PLACE = 0  # where the rank is: microseconds
     PROOF = 1  # what a blocked rank waits for: reads the flight recorder
     STATUS = 2  # the same for any rank, with its stack
+    CONDITION = 3  # and what the kernel says of it, which takes a moment
 
 
 FOR_GOOD = (sys.maxsize,) * len(Detail)  # the answers of a rank that has left the job
@@ -30,6 +33,8 @@ class Stance(enum.IntEnum):
     TRANSFER = enum.auto()
     BACKWARD = enum.auto()
     BUFFER_SYNC = enum.auto()
+    FORWARD = enum.auto()  # of an FSDP model
+    STEP = enum.auto()  # between two of a lockstep loop
 
 
 @attrs.frozen(kw_only=True)
@@ -51,12 +56,13 @@ class OpenStage:
     age: float = 0.0
     part: str | None = None
     is_stage: bool = True  # else the block of a ``group``
+    is_member: bool = True
 
 
 @attrs.frozen(kw_only=True)
 class Snapshot:
     rank: int
-    answers: tuple[int, ...] = (0, 0, 0)  # the latest question at each level of detail
+    answers: tuple[int, ...] = (0,) * len(Detail)  # the latest question at each level of detail
     stages: tuple[OpenStage, ...] = ()  # outermost first
     stance: Stance = attrs.field(default=Stance.RUNNING, converter=Stance)
     doing: str = ""  # for display, as are the next three
@@ -68,6 +74,8 @@ class Snapshot:
     blocked: bool = False
     inferred: bool = False  # it is inside torch and idle, rather than seen to wait
     alone: bool = True  # no other thread of it may communicate
+    companion: str = ""  # else one that may, and where it is
+    awaits: Need | None = None  # roughly, and known without the flight recorder
     needs: tuple[Need, ...] = ()  # it goes on when any one of these is met
     needs_all: bool = False  # or only when all of them are
     pending: tuple[Need, ...] = ()  # its unfinished collectives
@@ -76,7 +84,20 @@ class Snapshot:
     clock: float = 0.0
     cpu: float = 0.0  # of the whole process but its watcher
     handling: Failure | None = None  # an exception that it is cleaning up after
+    calls: tuple[Call, ...] = ()  # its latest and its unfinished
+    pace: Pace | None = None
+    condition: str = ""  # such as "sleeping"
+    neighbours: Mapping[str, str] = attrs.field(factory=dict)  # the state of each rank on its host
+    # The evidence for a remedy
     advice: str = ""
+    through: str = ""  # a function of torch that it is in, and that hides its collectives
+    sharing: str = ""  # two threads that have just used one group
+    loops: tuple[str, ...] = ()  # those of its code that it is in, outermost first
+    paced: Mapping[str, str] = attrs.field(factory=dict)  # by loop, the stage of its lockstep
+    uses_any: bool = False
+    is_async: bool = False  # it waits on a Work that it was given
+    is_joined: bool = False  # it has run out of batches under join()
+    is_evaluating: bool = False
     last: str = ""  # its latest collective
     stack: str = ""
 
@@ -91,7 +112,10 @@ class Snapshot:
         fields["stages"] = tuple(OpenStage(**each) for each in fields["stages"])
         for name in ("needs", "pending", "queued"):
             fields[name] = tuple(Need(**each) for each in fields[name])
-        fields["handling"] = fields["handling"] and Failure(**fields["handling"])
+        fields["calls"] = tuple(Call(**each) for each in fields["calls"])
+        fields["loops"] = tuple(fields["loops"])
+        for name, kind in (("handling", Failure), ("awaits", Need), ("pace", Pace)):
+            fields[name] = fields[name] and kind(**fields[name])
         return Snapshot(**fields)
 
 
@@ -99,3 +123,4 @@ Snapshots = Mapping[int, Snapshot]
 
 FINISHED = "finished"
 COLLECTIVE = "collective"
+LAUNCHED = "launched"  # counts the collectives that pglife has seen, which may not be all

@@ -1,6 +1,5 @@
 """The user's thread, seen from another in microseconds."""
 
-import contextlib
 import time
 from collections.abc import Sequence
 
@@ -9,10 +8,11 @@ import attrs
 from pglife._core.job import Job, Waiting
 from pglife._core.scope import Scope
 from pglife._diagnostics import places
-from pglife._monitor import threads
+from pglife._monitor import kernel, threads
 from pglife._torch import frames
 from pglife._torch.frames import Sync
 from pglife._torch.groups import groups_of
+from pglife._torch.indirect import Futures
 from pglife._torch.lanes import Lane
 from pglife._torch.traffic import Traffic, Wait
 
@@ -33,9 +33,8 @@ class Glance:
 
     @property
     def may_await_a_future(self) -> bool:
-        """A guess, from the name of the call into C that it is in."""
-        at = threads.instruction(self.thread)
-        return at is not None and frames.method_at(*at) == "wait"
+        """One that pglife cannot trace to an operation, which a callback may yet complete."""
+        return [code for code, _ in self.stack[-1:]] == [Futures.wait.__code__]
 
     @property
     def is_launching(self) -> bool:
@@ -68,17 +67,12 @@ def glance_at(job: Job, traffic: Traffic, thread: int | None) -> Glance:
     if wait and (stack[-1:] != [wait.caller] if wait.caller else has_left):
         wait = None
     waiting = None if has_left else waiting
-    inferred = not (wait or waiting) and frames.may_be_waiting([code for code, _ in stack[-2:]])
+    inferred = not (wait or waiting) and any(frames.may_be_waiting(c) for c, _ in stack[-1:])
     mark = (
         [(each.key, [group.operations() for group in groups_of(each).all]) for each in scopes],
+        [loop.steps for each in scopes for loop in list(each.loops)],
         wait and wait.began,
         waiting and waiting.began,
-        inferred and _thread_time(thread),
+        inferred and kernel.cpu_time(thread),
     )
     return Glance(scopes, thread, stack, wait, None if wait else waiting, inferred, mark)
-
-
-def _thread_time(thread: int) -> float:
-    with contextlib.suppress(AttributeError, OSError):
-        return time.clock_gettime(time.pthread_getcpuclockid(thread))
-    return 1.0

@@ -4,9 +4,10 @@ import sys
 
 import attrs
 
-from pglife._diagnostics.snapshot import COLLECTIVE, Need
+from pglife._diagnostics.snapshot import COLLECTIVE, LAUNCHED, Need
+from pglife._text import pack_ranks
 from pglife._torch.frames import Sync
-from pglife._torch.ledger import Backlog, Ledger, Operation
+from pglife._torch.ledger import MONITORED, Backlog, Ledger, Operation
 
 
 def of(operation: Operation) -> Need:
@@ -16,19 +17,19 @@ def of(operation: Operation) -> Need:
         return _of_transfer(operation, operation.peer, operation.number)
     return Need(
         owner=ledger.key,
-        counter=COLLECTIVE,
+        counter=MONITORED if operation.op == MONITORED else COLLECTIVE,
         number=operation.number,
         ranks=ledger.packed_ranks,
-        op=operation.op,
+        op=operation.op.removesuffix("_coalesced"),
     )
 
 
 def of_host_transfer(operation: Operation) -> list[Need]:
-    """It needs one more of its opposite than have been used up. Tags are not compared."""
+    """It needs one more of its opposite, with its tag, than have been used up."""
     ledger = operation.ledger
     peers = range(len(ledger.ranks)) if operation.peer is None else [operation.peer]
     return [
-        _of_transfer(operation, peer, ledger.completed[f"{operation.op} {peer}"] + 1)
+        _of_transfer(operation, peer, ledger.completed[operation.counter(operation.op, peer)] + 1)
         for peer in peers
         if peer != ledger.rank
     ]
@@ -38,11 +39,27 @@ def _of_transfer(operation: Operation, peer: int, number: int) -> Need:
     ledger, opposite = operation.ledger, "recv" if operation.op == "send" else "send"
     return Need(
         owner=ledger.key,
-        counter=f"{opposite} {ledger.rank}",
+        counter=operation.counter(opposite, ledger.rank),
         number=number,
         ranks=str(ledger.ranks[peer]),
         op=operation.op,
     )
+
+
+def roughly(operation: Operation) -> Need:
+    """Good enough to follow a chain of waits, and no part of a proof."""
+    ledger = operation.ledger
+    if operation.op == MONITORED:
+        return of(operation)
+    if operation.is_transfer:
+        peers = ledger.ranks if operation.peer is None else [ledger.ranks[operation.peer]]
+        return Need(owner=ledger.key, counter="", number=1, ranks=pack_ranks(peers))
+    number = operation.index or ledger.count + 1
+    return Need(owner=ledger.key, counter=LAUNCHED, number=number, ranks=ledger.packed_ranks)
+
+
+def launched(ledger: Ledger) -> dict[str, int]:
+    return {LAUNCHED: ledger.count, MONITORED: ledger.monitored}
 
 
 def of_sync(sync: Sync | None, queued: list[Operation]) -> list[Operation]:
@@ -54,14 +71,15 @@ def of_sync(sync: Sync | None, queued: list[Operation]) -> list[Operation]:
 
 def is_comparable(operation: Operation) -> bool:
     """Whether a collective of another name at its number is a mistake."""
-    return not operation.is_transfer and "coalesced" not in operation.op
+    is_plain = operation.ledger.is_complete or "coalesced" not in operation.op
+    return is_plain and not operation.is_transfer
 
 
 def as_if_launched(operation: Operation, backlog: Backlog) -> tuple[Operation, Backlog]:
     """An operation whose launch has not returned, with its number, and the backlog that has it."""
     ledger = operation.ledger
     if operation.is_transfer:
-        number = ledger.posted[f"{operation.op} {operation.peer}"] + 1
+        number = ledger.posted[operation.counter()] + 1
     elif backlog.count is None:
         return operation, backlog
     elif backlog.last and backlog.last.stamp > operation.stamp:  # the recorder has it already
@@ -77,13 +95,14 @@ def progress(ledger: Ledger, backlog: Backlog) -> dict[str, int]:
     counters = dict(ledger.posted)
     for each in backlog.unfinished:
         if each.is_transfer:  # one may still be in its launch
-            counter = f"{each.op} {each.peer}"
+            counter = each.counter()
             counters[counter] = max(counters.get(counter, 0), each.number)
-    if anyone := counters.get("recv None"):
-        for peer in range(len(ledger.ranks)):
-            counters[f"recv {peer}"] = counters.get(f"recv {peer}", 0) + anyone
+    for name, anyone in [each for each in counters.items() if each[0].startswith("recv None")]:
+        for counter in (name.replace("None", str(peer)) for peer in range(len(ledger.ranks))):
+            counters[counter] = counters.get(counter, 0) + anyone
     if ledger.was_captured:
         peers = range(len(ledger.ranks))
         counters = {f"{op} {peer}": sys.maxsize for op in ("send", "recv") for peer in peers}
     # With collectives that nobody has counted, no rank can be said to lack one.
-    return {**counters, COLLECTIVE: sys.maxsize if backlog.count is None else backlog.count}
+    count = sys.maxsize if backlog.count is None else backlog.count
+    return {**counters, **launched(ledger), COLLECTIVE: count}

@@ -1,7 +1,6 @@
 """Looks at this rank from another thread, and takes its snapshots."""
 
 import hashlib
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
@@ -14,20 +13,23 @@ from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import failure, places
 from pglife._diagnostics.snapshot import Detail, Need, OpenStage, Snapshot, Stance
-from pglife._monitor import needs, threads
+from pglife._monitor import companions, condition, evidence, needs, threads
 from pglife._monitor.glance import Glance, glance_at
+from pglife._monitor.meter import Meter
 from pglife._monitor.stalls import DEVICE_STEP, Stalls
-from pglife._torch import frames
+from pglife._torch import frames, saves
 from pglife._torch.frames import Context, Sync
 from pglife._torch.groups import REPORTING, groups_of
-from pglife._torch.ledger import Backlog, Ledger, Operation, family
+from pglife._torch.ledger import MONITORED, Backlog, Ledger, Operation, family
 from pglife._torch.recorder import Reading
 from pglife._torch.traffic import Traffic
 
 _STANCES: dict[object, Stance] = {
     Context.BACKWARD: Stance.BACKWARD,
     Context.BUFFER_SYNC: Stance.BUFFER_SYNC,
+    Context.FORWARD: Stance.FORWARD,
     "barrier": Stance.BARRIER,
+    MONITORED: Stance.BARRIER,
     "send": Stance.TRANSFER,
     "recv": Stance.TRANSFER,
 }
@@ -37,7 +39,7 @@ class Sampler:
     def __init__(self, job: Job, traffic: Traffic, advice: Callable[[], str]) -> None:
         self._job, self.traffic, self._advice = job, traffic, advice
         self._read: tuple[object, dict[Ledger, Backlog]] = None, {}
-        self.stalls = Stalls()
+        self.stalls, self.meter = Stalls(), Meter(job)
 
     def glance(self, thread: int | None = None) -> Glance:
         return glance_at(self._job, self.traffic, thread)
@@ -63,6 +65,19 @@ class Sampler:
         found = (each for backlog in self.backlogs(glance).values() for each in backlog.unfinished)
         return sorted(found, key=lambda each: each.began)
 
+    def others_wait(self, glance: Glance, seconds: float) -> bool:
+        """Whether another of the user's threads has been in a wait for so long."""
+        spared, long_ago = {glance.thread, *saves.savers}, time.monotonic() - seconds
+        waits = list(self.traffic.waits.items())
+        return any(each.began < long_ago for thread, each in waits if thread not in spared)
+
+    def posted(self) -> dict[int, Snapshot]:
+        """This rank, if it is in an operation or has just failed in one. On any thread."""
+        glance = self.glance()
+        snapshot = _as_seen(Snapshot(rank=self._job.rank), glance)
+        snapshot = _with_latest(attrs.evolve(snapshot, stance=Stance.WAITING), glance)
+        return {self._job.rank: snapshot} if snapshot.calls else {}
+
     def handled_exception(self, glance: Glance) -> BaseException | None:
         found = threads.handled_exception(glance.thread)
         return None if any(scope.ambient == id(found) for scope in glance.scopes) else found
@@ -70,30 +85,35 @@ class Sampler:
     def snapshot(self, detail: Detail, answers: tuple[int, ...], still: float) -> Snapshot:
         """Call on the watcher's thread, whose own CPU time is left out."""
         job, glance, now = self._job, self.glance(), time.monotonic()
-        place, source = (glance.waiting and glance.waiting.place) or places.user_place(glance.stack)
         began = glance.wait or glance.waiting
         blocked = bool(glance.in_torch or (glance.waiting and glance.waiting.need))
+        blocked = blocked or self.others_wait(glance, 0)  # enough for a mismatch
         stall = self.stalls.at(glance)
         snapshot = Snapshot(
             rank=job.rank,
             answers=answers,
             stages=tuple(_open_stage(scope, now) for scope in glance.scopes),
-            place=place,
-            source=source,
             still=now - began.began if began else still,
             mark=hashlib.sha256(repr(glance.mark).encode()).hexdigest()[:16],
             blocked=not job.failure and (blocked or bool(stall and stall.oldest)),
             inferred=glance.inferred,
+            progress=_progress(glance, {}),
+            pace=self.meter.pace(glance),
         )
-        snapshot = _as_seen(snapshot, glance)
+        snapshot = _with_latest(_as_seen(snapshot, glance), glance)
         if snapshot.stance is Stance.RUNNING and (holding := self.stalls.holding(glance)):
             snapshot = _in_operation(snapshot, holding, _context(glance.stack))
         if not job.failure and _has_just_waited(glance):
             snapshot = self._where_it_waited(snapshot, glance)
-        if detail is Detail.STATUS:
+        if detail >= Detail.STATUS:
             snapshot = attrs.evolve(snapshot, stack=places.format_stack(glance.stack))
-        if detail is Detail.STATUS or (detail is Detail.PROOF and snapshot.blocked):
+        if detail >= Detail.STATUS or (detail is Detail.PROOF and snapshot.blocked):
             snapshot = self._with_proof(snapshot, glance)
+        if detail is Detail.CONDITION:
+            found = condition.of(glance) if snapshot.stance is Stance.RUNNING else ""
+            snapshot = attrs.evolve(
+                snapshot, condition=found, neighbours=condition.of_neighbours(job)
+            )
         cpu = time.process_time() - time.thread_time()
         return attrs.evolve(snapshot, clock=time.monotonic(), cpu=cpu)
 
@@ -120,7 +140,8 @@ class Sampler:
         numbered = sorted((e for e in unfinished if e.number), key=lambda each: each.began)
         awaited, wanted, needs_all = self._awaited(glance, launched, numbered)
         if awaited:
-            snapshot = _in_operation(snapshot, awaited[0], _context(glance.stack))
+            mine = [each for each in awaited if each.thread in (0, glance.thread)] or awaited
+            snapshot = _in_operation(snapshot, mine[0], _context(glance.stack))
         elif queued := [each for each in numbered if each.ledger.queued]:
             # It may block in a call that pglife does not know, or not yet at all.
             snapshot = (
@@ -138,8 +159,16 @@ class Sampler:
         lasts = [each.last for each in backlogs.values() if each.last]
         last = max(lasts, key=lambda each: each.stamp, default=None)
         own, long_ago = groups_of(glance.scopes[-1]).lanes, time.monotonic() - REPORTING
+        finished = (e for b in backlogs.values() for e in b.latest if not e.ledger.is_bounded)
+        recorded = (each.threads for each in backlogs.values())
+        companion = companions.find(
+            glance.thread, self.traffic.communicators.union(job.waits, *recorded)
+        )
         proof = attrs.evolve(
-            snapshot,
+            evidence.of_loops(snapshot, glance, glance.stack),
+            calls=evidence.calls(
+                glance, finished, [e for e in unfinished if e.number or e.is_transfer]
+            ),
             needs=tuple(wanted),
             needs_all=needs_all,
             pending=tuple(needs.of(each) for each in numbered if needs.is_comparable(each)),
@@ -149,7 +178,8 @@ class Sampler:
                 if each.ledger.queued and each.ledger in own and each.began < long_ago
             ),
             progress=_progress(glance, backlogs),
-            alone=self._is_alone(glance, backlogs),
+            alone=not companion,
+            companion=companion,
             handling=handling,
             advice=self._advice() if wait or glance.waiting else "",
             last=f"{last.op} #{last.number}" if last else "",
@@ -170,11 +200,16 @@ class Sampler:
             return [], [], False
         if glance.is_launching:
             found = [launched] if launched and launched.number else []
+        elif wait and wait.is_for_any:
+            is_sure = not any(lane.is_bounded and lane.launches for lane in glance.lanes)
+            return on_host, list(map(needs.of, on_host)) * is_sure, False
         elif wait and (wait.is_bounded or operation is None):
             pass  # it ends by itself, or is work that pglife did not see launched
         elif operation and not operation.ledger.queued:
             if operation.is_transfer:
                 return [], needs.of_host_transfer(operation), False
+            if operation.op == MONITORED:
+                return [], [needs.of(operation)], False
             return on_host, list(map(needs.of, on_host)), False
         elif waiting and not waiting.drains:
             answered = not waiting.key or self._job.store.call(ops.peek(waiting.key))[0]
@@ -186,22 +221,6 @@ class Sampler:
             sync = Sync.STREAM if is_barrier else glance.sync(DEVICE_STEP)
             found = needs.of_sync(sync, queued)
         return found, list(map(needs.of, found)), bool(found)
-
-    def _is_alone(self, glance: Glance, backlogs: Mapping[Ledger, Backlog]) -> bool:
-        """A thread may communicate if it has, or unless it is a daemon or an idle pool worker."""
-        recorded = (each.threads for each in backlogs.values())
-        known = self.traffic.communicators.union(self._job.waits, *recorded)
-        by_ident = {thread.ident: thread for thread in threading.enumerate()}
-        for ident, code in threads.innermost_codes().items():
-            thread = by_ident.get(ident)
-            if ident == glance.thread or (thread and thread.name.startswith("pglife-")):
-                continue
-            idle = code.co_name in ("_worker", "_shutdown") and (
-                code.co_filename.endswith(("futures/thread.py", "threading.py"))
-            )
-            if not idle and (thread is None or not thread.daemon or ident in known):
-                return False
-        return True
 
 
 def _has_just_waited(glance: Glance) -> bool:
@@ -227,6 +246,7 @@ def _open_stage(scope: Scope, now: float) -> OpenStage:
         age=now - scope.began,
         part=plan.part_name,
         is_stage=plan.is_stage,
+        is_member=bool(plan.members),
     )
 
 
@@ -240,14 +260,41 @@ def _stance(op: str, context: Context) -> Stance:
 
 def _as_seen(snapshot: Snapshot, glance: Glance) -> Snapshot:
     context, doing, stance = _context(glance.stack), "", Stance.RUNNING
+    codes, operation = [code for code, _ in glance.stack], glance.wait and glance.wait.operation
     if glance.waiting:
         doing, stance = glance.waiting.doing, glance.waiting.stance
-    elif glance.wait and (operation := glance.wait.operation) and operation.is_transfer:
+    elif operation and operation.is_transfer:
         doing, stance = operation.describe(), _stance(operation.op, context)
     elif glance.in_torch:
-        call = frames.public_call(code for code, _ in glance.stack)
-        doing, stance = call or context.value or "a collective", _stance(family(call), context)
-    return attrs.evolve(snapshot, stance=stance, doing=doing, context=context.value)
+        call = frames.public_call(codes)
+        doing = call or context.value or (operation.op if operation else "a collective")
+        stance = _stance(family(call) or call, context)
+    place, source = (glance.waiting and glance.waiting.place) or places.user_place(glance.stack)
+    return attrs.evolve(
+        snapshot,
+        stance=stance,
+        doing=doing,
+        context=context.value,
+        place=place,
+        source=source,
+        through=frames.hiding_call(codes),
+    )
+
+
+def _with_latest(snapshot: Snapshot, glance: Glance) -> Snapshot:
+    """With the operation that the thread waits for, or has failed in. That needs no recorder."""
+    failed = (lane.failed_in for lane in glance.lanes if not lane.cut_by)
+    operation = (glance.wait and glance.wait.operation) or next(filter(None, failed), None)
+    need = glance.waiting and glance.waiting.need
+    if not operation and glance.in_torch:  # only hooks have seen it
+        found = (each for lane in glance.lanes if not lane.queued for each in lane.unfinished())
+        operation = next((each for each in found if not each.is_transfer), None)
+    return attrs.evolve(
+        snapshot,
+        awaits=need or (needs.roughly(operation) if operation else None),
+        calls=evidence.calls(glance, (), [operation] if operation else []),
+        sharing=evidence.sharing(glance),
+    )
 
 
 def _in_operation(snapshot: Snapshot, operation: Operation, context: Context) -> Snapshot:
@@ -256,14 +303,17 @@ def _in_operation(snapshot: Snapshot, operation: Operation, context: Context) ->
     if place:
         snapshot = attrs.evolve(snapshot, place=place, source=source)
         context = _context(operation.stack)
+        through = snapshot.through or frames.hiding_call(code for code, _ in operation.stack)
+        snapshot = attrs.evolve(snapshot, through=through)
     if context is Context.NONE and operation.in_backward:
         context = Context.BACKWARD
     stance = _stance(operation.op, context)
-    return attrs.evolve(snapshot, stance=stance, doing=operation.describe(), context=context.value)
+    doing = operation.describe().removesuffix("_coalesced")
+    return attrs.evolve(snapshot, stance=stance, doing=doing, context=context.value)
 
 
 def _progress(glance: Glance, backlogs: Mapping[Ledger, Backlog]) -> dict[str, dict[str, int]]:
-    progress = {}
+    progress = {lane.key: needs.launched(lane) for lane in glance.lanes}
     for scope in glance.scopes:
         progress[scope.plan.space] = dict(scope.counts)
         progress[scope.key] = {"exit": scope.counts["exit"]}

@@ -68,6 +68,15 @@ def innermost_codes() -> dict[int, CodeType]:
     return {thread: frame.f_code for thread, frame in _read(_call(sys._current_frames))[0].items()}
 
 
+def receiver(thread: int, method: CodeType) -> Any:
+    """The ``self`` of the thread's innermost call of this method, or None."""
+    innermost = map(methodcaller("get", thread), _call(sys._current_frames))
+    outwards: Iterator[Any] = accumulate(chain(innermost, repeat("f_back")), getattr)
+    found = [frame for frame in _read(takewhile(bool, outwards)) if frame.f_code is method]
+    values = map(methodcaller("get", "self"), map(attrgetter("f_locals"), found[:1]))
+    return next(iter(_read(values)), None)
+
+
 def handled_exception(thread: int) -> BaseException | None:
     found: object = _read(_call(sys._current_exceptions))[0].get(thread)  # type: ignore[attr-defined,unused-ignore]
     found = found[1] if isinstance(found, tuple) else found  # a triple before Python 3.12

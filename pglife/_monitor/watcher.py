@@ -1,7 +1,6 @@
 """The thread that follows the store: reads verdicts, answers questions and looks for deadlock."""
 
 import contextlib
-import logging
 import math
 import threading
 import time
@@ -19,23 +18,25 @@ from pglife._monitor.glance import Glance
 from pglife._monitor.guard import Guard
 from pglife._monitor.launcher import Launcher
 from pglife._monitor.sampler import Sampler
+from pglife._monitor.timekeeper import Timekeeper
 from pglife._store.client import Store, Watch
-from pglife._text import duration, shown, to_json
+from pglife._text import to_json
 from pglife._torch.adapters import base
 from pglife._torch.groups import groups_of
 from pglife._torch.traffic import Wait
-
-logger = logging.getLogger("pglife")
 
 _TICK = 0.2
 _FIRST_PROBE = 0.3  # seconds of standing still; the gaps then grow
 _LONGEST_GAP = 10.0
 _BETWEEN_ROUNDS = 0.2
-_FIRST_LOG = 30.0
 
 
 class Watcher:
-    def __init__(self, job: Job, store: Store, sampler: Sampler, launcher: Launcher) -> None:
+    def __init__(
+        self, job: Job, store: Store, sampler: Sampler, launcher: Launcher, timekeeper: Timekeeper
+    ) -> None:
+        """It stops ``timekeeper`` with itself."""
+        self._timekeeper = timekeeper
         self._job, self._store, self._sampler, self._launcher = job, store, sampler, launcher
         self._stopping = False
         self._guard = Guard(job, "watcher thread")
@@ -44,11 +45,12 @@ class Watcher:
         self._answered = (0,) * len(Detail)
         self._mark: object = None
         self._since = time.monotonic()  # when the user's thread last moved
-        self._next_probe = self._next_log = math.inf  # in seconds of standing still
+        self._next_probe = math.inf  # in seconds of standing still
         self._thread = threading.Thread(target=self._run, name="pglife-watcher", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
+        self._timekeeper.stop()
         self._stopping = True
         self._job.store.wake()
         for thread in filter(None, (self._thread, self._declaring)):
@@ -111,9 +113,6 @@ class Watcher:
             wait = glance.wait or glance.waiting
             self._mark, self._since = glance.mark, max(wait.began, now - _TICK) if wait else now
             self._next_probe = _FIRST_PROBE
-            self._next_log = min(
-                _FIRST_LOG, *(scope.plan.timeout for scope in glance.scopes), math.inf
-            )
         return now - self._since
 
     def _look(self) -> None:
@@ -126,10 +125,8 @@ class Watcher:
         if still < _FIRST_PROBE:
             return
         stalled = self._sampler.stalls.look(glance, still)
-        waits = glance.in_torch or (glance.waiting and glance.waiting.need)
-        if (waits or stalled) and still >= self._next_log:
-            self._log(glance.scopes[-1])
-            self._next_log = still + min(still, 600)
+        waits = glance.in_torch or bool(glance.waiting and glance.waiting.need)
+        waits = waits or self._sampler.others_wait(glance, _FIRST_PROBE)
         if (waits or stalled) and still >= self._next_probe:
             self._probe(still)
 
@@ -192,28 +189,6 @@ class Watcher:
             # This rank need not be in that stage, whose ranks are stuck and so still have it open.
             verdict = ops.claim(keys.verdict(proof.stage.key), failure.encode())
             job.store.call(verdict, job.notify(range(job.size)))
-
-    def _log(self, scope: Scope) -> None:
-        """Say whom this rank waits for, unless another waiting rank has just done so."""
-        job = self._job
-        key = keys.logged(scope.key, int(time.time() / self._next_log))
-        scope.garbage.add(key)
-        if self._store.ask(ops.add(key)) > 1:
-            return
-        ranks = scope.plan.ranks
-        snapshots = self._survey(ranks, Detail.PLACE, 0.3)
-        mine = snapshots.get(job.rank)
-        if job.failure or not mine or not mine.doing:
-            return
-        others = [r for r in ranks if r not in snapshots or snapshots[r].doing != mine.doing]
-        logger.warning(
-            "pglife: rank %d has waited %s in stage %s (%s) for:\n%s",
-            job.rank,
-            duration(mine.still),
-            shown(scope.plan.name),
-            report.activity(mine),
-            report.whereabouts(others or ranks, snapshots),
-        )
 
 
 def _find_fault(glance: Glance) -> tuple[Scope, Fault] | None:

@@ -24,6 +24,7 @@ class Options:
     timeout: float | None
     deadline: float
     isolate: bool
+    strict: bool | None
 
 
 def is_distributed(item: pytest.Item) -> bool:
@@ -94,6 +95,7 @@ def _checked(item: pytest.Function) -> Options:
         timeout=options.optional_seconds(values.get("timeout"), "timeout"),
         deadline=deadline or ini.duration(DEADLINE_OPTION) or 60.0,
         isolate=options.flag(values.get("isolate", False), "isolate"),
+        strict=options.flag(values["strict"], "strict") if "strict" in values else None,
     )
 
 

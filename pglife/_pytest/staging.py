@@ -66,7 +66,10 @@ class Staging:
             test.entered = True
             planned: list[tuple[Runtime, Scope]] = []
             process.enter(plan_stage, test.request, planned.append)
-            test.open = planned[-1]
+            test.open = runtime, _ = planned[-1]
+            if (is_strict := marker.given(item).get("strict")) is not None:
+                runtime.strictness.switch(is_strict)
+                item.addfinalizer(lambda: runtime.strictness.switch(bool(runtime.settings.strict)))
             item.addfinalizer(lambda: self.leave(item))
         assert test.open is not None
         return handle_of(*test.open)

@@ -11,7 +11,7 @@ from pglife._core import keys
 from pglife._rendezvous.placement import is_loopback
 from pglife._text import as_strings, one_line
 
-PROTOCOL = 3
+PROTOCOL = 4
 
 
 @attrs.frozen(kw_only=True)

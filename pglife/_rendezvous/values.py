@@ -9,6 +9,7 @@ from pglife._text import shown
 
 LONGEST = 100 * 365 * 86400.0  # torch's clocks overflow a little later
 
+_YES, _NO = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)"
 _UNITS = {
     **dict.fromkeys(("ms", "msec"), 0.001),
@@ -85,6 +86,12 @@ class Variables:
             bounds = f"from {low} to {high}" if high < 2**32 else f"of {low} or more"
             self.reject(name, f"is not a whole number {bounds}", "Correct it or unset it.")
         return int(value)
+
+    def flag(self, name: str) -> bool:
+        value = (self.text(name) or "0").lower()
+        if value not in _YES + _NO:
+            self.reject(name, "is neither on nor off", "Give 1 or 0.")
+        return value in _YES
 
     def duration(self, name: str) -> float | None:
         value = self.text(name)

@@ -15,7 +15,7 @@ from pglife._rendezvous.process import this_process
 from pglife._rendezvous.roster import Holding
 from pglife._rendezvous.values import Variables
 from pglife._runtime import hardware, support, timeline
-from pglife._runtime.options import WorldOptions
+from pglife._runtime.options import WARN_AFTER, WorldOptions
 from pglife._runtime.runtime import Runtime
 from pglife._text import shown
 from pglife._torch import backends, creation, registry
@@ -75,6 +75,8 @@ def prepare(
         init_method=options.init_method,
         devices_per_rank=options.devices_per_rank or 1,
         grace=options.grace or GRACE,
+        warn_after=options.warn_after or env.duration("PGLIFE_WARN_AFTER") or WARN_AFTER,
+        strict=env.flag("PGLIFE_STRICT") if options.strict is None else options.strict,
     )
     require_no_conflict(options, settings)
     trace = env.text("PGLIFE_TRACE")

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 import numbers
 import operator
 import os
@@ -27,6 +28,7 @@ Ranks = Iterable[SupportsIndex]
 Folder = str | os.PathLike[str]
 Signals = int | str | Iterable[int | str]
 
+WARN_AFTER = 30.0
 _MOST_RANKS = 2**20  # so that an endless iterable is an error, not a hang
 _NO_REQUESTS = {
     *(signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE),
@@ -65,6 +67,17 @@ def whole(value: object, name: str, least: int = 0) -> int:
             f"{name}={shown(value)} is not a whole number of {least} or more. Give one that is."
         )
     return number
+
+
+def truth(value: Any) -> bool:
+    """Of one value. A list of flags would count as true whatever it held."""
+    is_many = isinstance(value, Iterable) and not hasattr(value, "shape")
+    if is_many or callable(value) or math.prod(getattr(value, "shape", ())) != 1:
+        raise UsageError(
+            f"flag={shown(value)} is not one truth value. Give one, such as `not loss.isfinite()` "
+            "or `flags.any()`."
+        )
+    return bool(value)
 
 
 def positive(value: object, name: str) -> int:
@@ -270,6 +283,8 @@ class WorldOptions:
     init_method: str | None = attrs.field(default=None, metadata={"check": text})
     devices_per_rank: int | None = None
     grace: float | None = None
+    warn_after: float | None = attrs.field(default=None, metadata={"check": seconds})
+    strict: bool | None = attrs.field(default=None, metadata={"check": flag})
 
     @classmethod
     def of(cls, **given: Any) -> "WorldOptions":

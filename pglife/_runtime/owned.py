@@ -40,6 +40,9 @@ class OwnedGroups(Groups):
     def advice(self) -> str:
         return ""
 
+    def review(self) -> None:
+        """Last in ``drain``, while the wrappers are whole."""
+
     def await_background(self) -> None:
         self.background.finish_after_failure()
 
@@ -59,6 +62,7 @@ class OwnedGroups(Groups):
         check(job)
         if advice := self.advice():
             raise UsageError(advice)
+        self.review()
         self.release_wrappers()
 
     def tear_down(self) -> None:

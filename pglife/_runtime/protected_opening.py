@@ -16,7 +16,7 @@ from pglife._rendezvous.process import this_process
 from pglife._rendezvous.roster import Holding
 from pglife._rendezvous.values import Variables
 from pglife._runtime import opening, support, timeline
-from pglife._runtime.options import WorldOptions
+from pglife._runtime.options import WARN_AFTER, WorldOptions
 from pglife._runtime.protected_world import ProtectedWorld
 from pglife._torch import backends, creation, init_call
 from pglife._torch.init_call import InitCall
@@ -40,6 +40,7 @@ def prepare(
     (placement, posting), backend = found, call.real_backend
     timeout = call.timeout or backends.default_timeout(backend)
     patience = env.duration("PGLIFE_RENDEZVOUS_TIMEOUT") or timeout
+    warn_after, strict = env.duration("PGLIFE_WARN_AFTER") or WARN_AFTER, env.flag("PGLIFE_STRICT")
     if (trace := env.text("PGLIFE_TRACE")) and placement.rank == 0:
         timeline.checked_path(trace)
     opening.warn_a_helper(placement, worlds)
@@ -51,7 +52,12 @@ def prepare(
     arguments |= {"rank": call.rank, "world_size": call.size, "store": call.store}
     arguments.pop("init_method", None)
     settings = WorldOptions(
-        backend=backend, timeout=timeout, devices_per_rank=1, grace=opening.GRACE
+        backend=backend,
+        timeout=timeout,
+        devices_per_rank=1,
+        grace=opening.GRACE,
+        warn_after=warn_after,
+        strict=strict,
     )
     return ProtectedWorld(session, settings, arguments), trace
 

@@ -70,6 +70,8 @@ class ProtectedGroups(WorldGroups):
         self.background.finish_saves()
         if not (leaving.destroy or leaving.is_final):
             return
+        if not leaving.handling:
+            self.review()
         root.counts["exit"] = 1
         waiting = {"key": keys.verdict(root.key), "need": parting.need_of(root)}
         with job.waiting(FINISHED, stance=Stance.FINISHED, place=leaving.place, **waiting):
@@ -197,7 +199,10 @@ class ProtectedWorld(Runtime):
             life.leave(job, self.root, None)
         except StageError:
             failure = self.root.failure
-            is_garbage = self.groups.is_spoilt and failure and failure.token != told
+            is_wrong = self.groups.is_spoilt or (
+                self.settings.strict and failure and failure.kind == "mismatch"
+            )
+            is_garbage = is_wrong and failure and failure.token != told
             if is_garbage or not (how.destroy or how.is_final):
                 raise
 

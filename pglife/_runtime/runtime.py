@@ -19,6 +19,7 @@ from pglife._monitor.liveness import Liveness
 from pglife._monitor.sampler import Sampler
 from pglife._monitor.signals import is_main_thread
 from pglife._monitor.stop_signals import StopSignals
+from pglife._monitor.timekeeper import Timekeeper
 from pglife._monitor.watcher import Watcher
 from pglife._rendezvous import records
 from pglife._rendezvous.attempt import Session
@@ -27,9 +28,10 @@ from pglife._runtime import support, whole_job
 from pglife._runtime.disposal import Disposal
 from pglife._runtime.factory import Factory
 from pglife._runtime.hardware import Hardware
-from pglife._runtime.options import Request, WorldOptions
+from pglife._runtime.options import WARN_AFTER, Request, WorldOptions
 from pglife._runtime.owned import innermost_stage
 from pglife._runtime.stage_groups import Services
+from pglife._runtime.strictness import Strictness
 from pglife._runtime.system import RealThreads, symptom_of
 from pglife._runtime.timeline import Timeline
 from pglife._runtime.world_groups import WorldGroups
@@ -72,7 +74,7 @@ class Runtime:
             Disposal(job),
         )
         factory = self.factory_class(job, hardware, disposal, session.store.address)
-        self.services = Services(job, hardware, factory, disposal, self._hear_signals)
+        self.services = Services(job, hardware, factory, disposal, self._hear_signals, self._review)
         self.stop_signals, self.locks = StopSignals(job), Locks(job.key)
         self.on_adopted_destroy: Callable[[], None] = lambda: None
         self._timeline: Timeline | None = None
@@ -139,11 +141,14 @@ class Runtime:
             traffic,
             factory,
             hooks=support.has_hooks(),
-            wrapped=self._note_wrapper,
+            wrapped=self._note_wrapped,
             dropped=self._note_dropped,
             shutting_down=self._note_destroy,
         )
         factory.follow = patches.follow
+        self.strictness = Strictness(job, traffic, patches)
+        self.strictness.switch(bool(self.settings.strict))
+        traffic.waited = self._timeline.waited if self._timeline else None
         self._resources.callback(traffic.end_launches)
         self._resources.push(self._after_fork)
         self._after_fork.callback(patches.remove)
@@ -156,7 +161,11 @@ class Runtime:
         self.liveness = Liveness(job, self.session, sampler, self.stop_signals)
         self._after_fork.callback(self.liveness.close)
         self._resources.callback(self.liveness.stop)
-        self.watcher = Watcher(job, self.session.store, sampler, self.liveness.launcher)
+        job.posted, is_traced = sampler.posted, self._timeline is not None
+        after = self.settings.warn_after or WARN_AFTER
+        self._timekeeper = keeper = Timekeeper(job, sampler, after, is_traced=is_traced)
+        self._resources.callback(keeper.stop)
+        self.watcher = Watcher(job, self.session.store, sampler, self.liveness.launcher, keeper)
         self._follow_users(patches)
 
     def _follow_users(self, patches: Patches) -> None:
@@ -274,6 +283,16 @@ class Runtime:
         groups = self.job.scopes[-1].groups
         return groups.advice() or getattr(groups, "dropped_advice", "")
 
+    def _review(self, scope: Scope) -> None:
+        """This rank has finished the stage."""
+        self.strictness.compare_replicas(scope)
+        self._timekeeper.look_for_slow(scope)
+
+    def _note_wrapped(self, wrapper: Any, module: Any) -> None:
+        self._note_wrapper(wrapper)
+        if module is not None:
+            self.strictness.note_wrapper(wrapper, module)
+
     def _note_wrapper(self, wrapper: Any) -> None:
         group = getattr(wrapper, "process_group", dist.group.WORLD)
         if isinstance(group, registry.NoGroup):
@@ -284,6 +303,7 @@ class Runtime:
 
     def _note_dropped(self, wrapper: Any) -> None:
         """A function's wrapper is gone before its peers are found waiting for its gradients."""
+        self.strictness.note_dropped(wrapper)
         if self.job.stack and (advice := wrappers.unreduced(wrapper)):
             innermost_stage(self.job)[1].dropped_advice = advice
 

@@ -34,6 +34,7 @@ class Services:
     factory: Factory
     disposal: Disposal
     hear_signals: Callable[[], None]
+    review: Callable[[Scope], None]
 
     @property
     def ordinal(self) -> int:
@@ -159,6 +160,9 @@ class StageGroups(DefaultGroups):
                 renumbered=self.ranks != tuple(range(job.size)),
             )
             self.undo.enter_context(seated(seat, Seat(rank=outer.rank, size=len(outer.ranks))))
+
+    def review(self) -> None:
+        self._services.review(self.job.scopes[-1])
 
     def release_wrappers(self) -> None:
         for wrapper in self.wrappers:

@@ -9,11 +9,12 @@ import fcntl
 import json
 import logging
 import os
+import threading
 import time
 from typing import Any
 
 from pglife._core import keys, ops
-from pglife._core.job import BRIEFLY, Job, Listener, Waiting
+from pglife._core.job import BRIEFLY, Job, Listener
 from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
@@ -23,6 +24,7 @@ logger = logging.getLogger("pglife")
 
 _HEAD, _TAIL = b'{"traceEvents":[\n', b"\n]}\n"
 _SHORTEST_WAIT = 0.001  # or a lockstep loop would add an event for every step
+_MOST_HELD = 10_000  # events
 _started: set[str] = set()  # a later world of this process adds to the file
 
 
@@ -50,6 +52,7 @@ class Timeline(Listener):
         self._job, self._path = job, os.path.abspath(os.path.expanduser(path))
         self._events: list[dict[str, Any]] = []
         self._epoch = time.time() - time.monotonic()
+        self._writing = threading.RLock()  # a file's lock keeps out only other processes
         self._key = keys.trace(job.key)
         self._local = job.members[job.rank].machine == job.members[0].machine
         is_new = self._path not in _started
@@ -61,8 +64,8 @@ class Timeline(Listener):
         self._add("M", "thread_name", args={"name": f"rank {job.rank}"})
         self._add("M", "thread_sort_index", args={"sort_index": job.rank})
 
-    def span(self, category: str, name: str, began: float, **details: object) -> None:
-        start, end = self._micros(began), self._micros(time.monotonic())
+    def span(self, category: str, name: str, began: float, ended: float, **details: object) -> None:
+        start, end = self._micros(began), self._micros(ended)
         self._add("X", name, cat=category, ts=start, dur=end - start, args=details)
 
     def mark(self, category: str, name: str, **details: object) -> None:
@@ -87,16 +90,18 @@ class Timeline(Listener):
 
     def _write(self, data: bytes) -> None:
         try:
-            with open(self._path, "r+b") as file:
+            with self._writing, open(self._path, "r+b") as file:
                 fcntl.lockf(file, fcntl.LOCK_EX)
                 file.seek(-len(_TAIL), os.SEEK_END)
                 file.write(data + _TAIL)
         except OSError as error:
             logger.warning("pglife: cannot write the trace to %s: %s", shown(self._path), error)
 
-    def waited(self, what: Waiting) -> None:
-        if time.monotonic() - what.began >= _SHORTEST_WAIT:
-            self.span("wait", f"wait: {what.doing}", what.began)
+    def waited(self, doing: str, began: float, ended: float) -> None:
+        if ended - began >= _SHORTEST_WAIT:
+            self.span("wait", f"wait: {doing}", began, ended)
+        if len(self._events) > _MOST_HELD:
+            self.flush()
 
     def ended(self, scope: Scope) -> None:
         plan, failure = scope.plan, scope.failure
@@ -107,6 +112,7 @@ class Timeline(Listener):
             "stage",
             plan.name,
             scope.began,
+            time.monotonic(),
             attempt=plan.attempt,
             member=bool(plan.members),
             part=plan.part_name and one_line(plan.part_name),

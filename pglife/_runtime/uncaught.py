@@ -12,6 +12,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from types import TracebackType
 
 from pglife._core.job import Job
@@ -20,7 +21,7 @@ from pglife._errors import ResumeError, StageError
 from pglife._rendezvous.process import start_of
 from pglife._torch import frames
 
-_EXITING = 5.0  # seconds
+_EXITING, _EARLIER = 5.0, 2  # seconds
 
 
 class Reporter:
@@ -87,11 +88,29 @@ def let_the_culprit_exit_first(job: Job, cause: Failure) -> None:
     is_watched = os.environ.get("TORCHELASTIC_ERROR_FILE") or multiprocessing.parent_process()
     if not is_watched or job.rank in cause.ranks:
         return
+    if cause.kind in ("timeout", "deadlock"):
+        _speak_for(job, cause)
     me, deadline = job.members[job.rank], time.monotonic() + _EXITING
     culprits = (job.members[rank] for rank in cause.ranks)
     pids = [each.pid for each in culprits if (each.machine, each.node) == (me.machine, me.node)]
     while pids and None not in map(start_of, pids) and time.monotonic() < deadline:
         time.sleep(0.02)
+
+
+def _speak_for(job: Job, cause: Failure) -> None:
+    """A late rank has not raised, and torchrun is about to end it. Its folder is beside ours."""
+    me, own = job.members[job.rank], Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    for each in (job.members[rank] for rank in cause.ranks):
+        path = own.parent.parent / str(each.local_rank) / own.name
+        is_beside = (each.machine, each.node, own.parent.name) == (
+            me.machine,
+            me.node,
+            str(me.local_rank),
+        )
+        if is_beside and not path.exists():
+            _write(path, cause.error(), _EARLIER)
+    if own.name and not own.exists():  # where torchrun can name only this rank, it says why
+        _write(own, cause.error(), 0)
 
 
 def at_childs_exit(run: Callable[[], None]) -> None:
@@ -111,11 +130,14 @@ def exit_failed() -> None:
 def tell_torchrun(error: BaseException) -> None:
     """torchrun's root cause is the rank with the earliest error file, in whole seconds."""
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        with contextlib.suppress(Exception):
-            details = {
-                "py_callstack": "".join(traceback.format_exception(error)),
-                "timestamp": str(int(time.time()) - 2),
-            }
-            summary = traceback.format_exception_only(error)[0].partition("\n")[0]
-            with open(path, "w") as file:
-                json.dump({"message": {"message": summary, "extraInfo": details}}, file)
+        _write(Path(path), error, _EARLIER)
+
+
+def _write(path: Path, error: BaseException, earlier: int) -> None:
+    with contextlib.suppress(Exception):
+        details = {
+            "py_callstack": "".join(traceback.format_exception(error)),
+            "timestamp": str(int(time.time()) - earlier),
+        }
+        summary = traceback.format_exception_only(error)[0].partition("\n")[0]
+        path.write_text(json.dumps({"message": {"message": summary, "extraInfo": details}}))

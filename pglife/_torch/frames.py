@@ -12,18 +12,21 @@ _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
 _DDP = os.path.join("torch", "nn", "parallel", "distributed.py")
 _SPAWN = os.path.join("torch", "multiprocessing", "spawn.py")
 _PRINTING = os.path.join("torch", "_tensor_str.py")
-_FUNCTIONAL = os.path.join("torch", "distributed", "_functional_collectives.py")
+_DISTRIBUTED = os.path.join("torch", "distributed", "")
+_FSDP = os.path.join(_DISTRIBUTED, "fsdp", "")
+_JOIN = os.path.join(_DISTRIBUTED, "algorithms", "join.py")
 _SAVING = (
     os.path.join("torch", "serialization.py"),
     os.path.join("torch", "distributed", "checkpoint", "state_dict_saver.py"),
 )
 
 # Where torch waits for a collective in C++, out of sight of the hook on Work.wait.
-_WAITING_FILES = (
-    _DDP,
-    _FUNCTIONAL,
-    os.path.join("torch", "distributed", "utils.py"),
-    os.path.join("torch", "futures", "__init__.py"),
+_WAITING_FILES = (_DDP, os.path.join(_DISTRIBUTED, "utils.py"))
+# Functions that do not look like collectives, and that scripts therefore call on one rank.
+_HIDING = (
+    *("full_tensor", "redistribute", "distribute_tensor", "consolidate_state_dict", "unshard"),
+    *("save", "async_save", "load", "summon_full_params", "clip_grad_norm_", "optim_state_dict"),
+    *(f"{verb}_{of}state_dict" for verb in ("get", "set") for of in ("", "model_", "optimizer_")),
 )
 _TRANSPORT_TEXT = (
     "gloo/transport",
@@ -37,14 +40,26 @@ _TRANSPORT_TEXT = (
 _TRANSPORT_TYPES = ("DistBackendError", "DistNetworkError", "DistStoreError")
 
 
-def may_be_waiting(stack: list[CodeType]) -> bool:
-    """Whether the innermost of these frames is one that blocks on collectives from C++."""
-    if not stack:
-        return False
-    innermost = stack[-1]
-    if innermost.co_filename.endswith(os.path.join("torch", "_ops.py")):
-        return len(stack) > 1 and stack[-2].co_filename.endswith(_FUNCTIONAL)
+def may_be_waiting(innermost: CodeType) -> bool:
+    """Whether this is a frame that blocks on collectives from C++."""
     return runs_backward(innermost) or innermost.co_filename.endswith(_WAITING_FILES)
+
+
+def hiding_call(stack: Iterable[CodeType]) -> str:
+    """The outermost function of torch on the stack that hides its collectives, or ''."""
+    for code in stack:
+        if _DISTRIBUTED in code.co_filename and code.co_name in _HIDING:
+            return f"{'dcp.' * code.co_name.endswith(('save', 'load'))}{code.co_name}"
+        if _FSDP in code.co_filename and code.co_name == "_pre_state_dict_hook":
+            return "state_dict"
+        if _FSDP in code.co_filename and code.co_name.endswith(("pre_forward", "pre_backward")):
+            break
+    return ""
+
+
+def is_joined(stack: Iterable[CodeType]) -> bool:
+    """Whether it stands in for a rank that has run out of batches under ``Join``."""
+    return any(code.co_name == "__exit__" and code.co_filename.endswith(_JOIN) for code in stack)
 
 
 def runs_backward(code: CodeType) -> bool:
@@ -69,10 +84,10 @@ def sync_at(code: CodeType, offset: int) -> Sync | None:
         return Sync.SOME if code.co_filename.endswith("streams.py") else Sync.DEVICE
     if code.co_filename.endswith(_PRINTING):
         return Sync.STREAM
-    return _SYNCS.get(method_at(code, offset))
+    return _SYNCS.get(_method_at(code, offset))
 
 
-def method_at(code: CodeType, offset: int) -> str:
+def _method_at(code: CodeType, offset: int) -> str:
     """The method that this instruction calls with no arguments, or ''. It is loaded just before."""
     done = [each for each in dis.get_instructions(code) if each.offset <= offset]
     if not done or done[-1].opname not in _CALLING or done[-1].arg != 0:
@@ -92,6 +107,7 @@ class Context(enum.Enum):
     BACKWARD = "backward"
     CONSTRUCTOR = "DDP constructor"
     BUFFER_SYNC = "DDP buffer sync"
+    FORWARD = "FSDP forward"
 
 
 def context(stack: Iterable[CodeType]) -> Context:
@@ -103,6 +119,8 @@ def context(stack: Iterable[CodeType]) -> Context:
             found = Context.CONSTRUCTOR
         elif code.co_filename.endswith(_DDP) and code.co_name == "_sync_buffers":
             found = Context.BUFFER_SYNC
+        elif found is Context.NONE and _FSDP in code.co_filename and "pre_forward" in code.co_name:
+            found = Context.FORWARD
     return found
 
 

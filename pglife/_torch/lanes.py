@@ -36,7 +36,9 @@ class Lane(Ledger):
         self.backend = backend.wrapped_pg if self.meets_first else backend
         self._has_sequence = adapter.sequence(self.backend) is not None
         self.connections: set[object] = {"all"} if self.sequence() else set()
+        self._first = self.sequence()  # the members of an adopted group may differ in it
         self.newest: dict[int, tuple[Operation, Any]] = {}  # by thread, with its Work
+        self.is_hooked = self.posts_transfers = False
         self.is_broken = False  # it has failed, or is being aborted
         self.is_over = False  # it has been aborted or shut down
         self.cut_by: Callable[[], Exception] | None = None  # gives what its use now raises
@@ -47,6 +49,16 @@ class Lane(Ledger):
 
     def sequence(self) -> int:
         return (self._has_sequence and self.adapter.sequence(self.backend)) or 0
+
+    def next_number(self) -> int:
+        """For the collective about to be launched. The same on every member, or 0."""
+        if self.is_hooked or not self._has_sequence:
+            return self.count + 1
+        counts = self.adapter.sequence_has_transfers
+        number = self.sequence() - self._first - self.skew - self.transfers * bool(counts) + 1
+        # Another thread may be halfway through the launch of a transfer.
+        is_unsure = self.posts_transfers and (counts is None or len(self.threads) > 1)
+        return 0 if is_unsure else number
 
     def backlog(self, reading: Reading) -> Backlog:
         found = self.adapter.backlog(self.backend, self, reading)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +12,11 @@ from typing import Any
 import attrs
 
 from pglife._text import pack_ranks
+from pglife._torch.terms import Terms
+
+MONITORED = "monitored_barrier"
+LATEST = 4
+_TAGS = 61  # transfers are counted by their tag's remainder, so that the counters stay few
 
 # Calls that pair with each other get one name, however torch spells them. Longest first.
 _FAMILIES = {
@@ -39,9 +45,12 @@ class Operation:
     peer: int | None = None  # a rank of the group; None for a collective, or for any sender
     # The same on every rank: among the collectives, or among the like transfers with that peer.
     number: int = 0  # 0 where that is not known
+    index: int = 0  # among the collectives that were seen
+    terms: Terms = Terms()  # noqa: RUF009
+    thread: int = 0  # that launched it
     began: float = attrs.field(factory=time.monotonic)
     stamp: float = attrs.field(factory=time.time)  # on the flight recorder's clock
-    stack: Sequence[tuple[CodeType, int]] = ()  # that launched it on a device, outermost first
+    stack: Sequence[tuple[CodeType, int]] = ()  # of its launch, where a wait would not show it
     in_backward: bool = False
     awaited: bool = False
     work: Any = None  # held only where nothing else tells when it ends
@@ -50,6 +59,11 @@ class Operation:
     @property
     def is_transfer(self) -> bool:
         return self.op in ("send", "recv")
+
+    def counter(self, op: str | None = None, peer: int | None = None) -> str:
+        """Counts the transfers like this one, or those of ``op`` with ``peer`` and its tag."""
+        tag = 0 if self.ledger.queued else self.terms.tag % _TAGS  # only gloo heeds tags
+        return f"{op or self.op} {self.peer if op is None else peer}" + f" {tag}" * bool(tag)
 
     @property
     def holds_up_device(self) -> bool:
@@ -61,7 +75,8 @@ class Operation:
         if not self.is_transfer:
             return self.op
         peer = "any rank" if self.peer is None else f"rank {self.ledger.ranks[self.peer]}"
-        return f"send to {peer}" if self.op == "send" else f"recv from {peer}"
+        tag = f" with tag {self.terms.tag}" * bool(self.terms.tag)
+        return f"send to {peer}{tag}" if self.op == "send" else f"recv from {peer}{tag}"
 
     def is_finished(self) -> bool:
         has_ended = self.has_ended
@@ -79,8 +94,12 @@ class Operation:
 class Backlog:
     unfinished: list[Operation]  # oldest first
     count: int | None  # of the collectives launched; None if that is not known
-    last: Operation | None = None
+    latest: Sequence[Operation] = ()  # a few collectives, finished or not, oldest first
     threads: frozenset[int] = frozenset()  # those known to have launched any
+
+    @property
+    def last(self) -> Operation | None:
+        return self.latest[-1] if self.latest else None
 
 
 class Ledger:
@@ -95,7 +114,11 @@ class Ledger:
         self.was_captured = False  # a graph may replay collectives that nobody sees
         self.is_bounded = False  # a wait on it is left to its timeout
         self.since = 0.0  # the recorder's older entries are those of another group of this name
-        self.count = 0
+        self.count = self.transfers = 0
+        self.monitored = 0  # calls of monitored_barrier, which has a count of its own
+        self.skew = 0  # what the backend's sequence holds that was never seen launched
+        self.threads: set[int] = set()  # that were seen to launch
+        self.failed_in: Operation | None = None
         # The latest collectives, each with the moment at which its launch began.
         self.recent: collections.deque[tuple[float, Operation]] = collections.deque(maxlen=256)
         self.posted: collections.Counter[str] = collections.Counter()
@@ -108,28 +131,29 @@ class Ledger:
 
     @property
     def launches(self) -> int:
-        return self.count + sum(list(self.posted.values()))
+        return self.count + self.transfers
 
     def number(self, operation: Operation) -> None:
         with self._lock:
             if operation.is_transfer:
-                self.posted[counter := f"{operation.op} {operation.peer}"] += 1
+                self.posted[counter := operation.counter()] += 1
+                self.transfers += 1
                 operation.number = 0 if operation.peer is None else self.posted[counter]
             else:
                 self.count += 1
+                operation.index = self.count
                 operation.number = self.count if self.is_complete else 0
                 self.recent.append((operation.stamp, operation))
                 operation.stamp = time.time()
 
-    @property
-    def last(self) -> Operation | None:
-        return self.recent[-1][1] if self.recent else None
-
-    def stack_at(self, stamp: float) -> Sequence[tuple[CodeType, int]]:
-        """That of the launch which was under way at this moment, if one was seen."""
+    def latest(self, count: int = LATEST) -> list[Operation]:
         with self._lock:
-            found = (each for began, each in self.recent if began <= stamp <= each.stamp)
-            return next((each.stack for each in found), ())
+            return [each for _, each in itertools.islice(reversed(self.recent), count)][::-1]
+
+    def launch_at(self, stamp: float) -> Operation | None:
+        """The one that was under way at this moment, if it was seen."""
+        with self._lock:
+            return next((each for began, each in self.recent if began <= stamp <= each.stamp), None)
 
     def open(self, operation: Operation, has_ended: Callable[[], bool] | None) -> None:
         """Follow the operation until it ends, and let go of the older ones that have."""

@@ -51,6 +51,7 @@ class Feature(enum.Enum):
     COMPILER = "keep its checks out of torch.compile"
     CREATION = "check new groups, or give them the stage's timeout and device"
     DTENSOR = "clear DTensor's plans, so DTensor must not be used in stages of different ranks"
+    FUNCTIONAL = "see a wait in DTensor or in compiled code, which ends by its timeout"
     GUARD = "refuse training through a DDP wrapper whose stage has ended"
     MOVING = "move the inputs of a DDP wrapper whose stage has ended"
     NAMES = "keep the hashed names of groups apart from stage to stage"

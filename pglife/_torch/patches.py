@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from pglife._torch import graphs, names, registry, saves, workers
+from pglife._torch import graphs, indirect, names, registry, saves, terms, workers
 from pglife._torch.compiler import untraced
 from pglife._torch.lanes import FollowedGroup, Lane, followed
 from pglife._torch.ledger import family
@@ -45,7 +45,7 @@ class Creator(Protocol):
 class Patches:
     """Installs the wrappers.
 
-    ``wrapped`` is told of each DDP wrapper, and ``dropped`` of each that is being freed.
+    ``wrapped`` is told of each DDP wrapper and its module, and ``dropped`` of each that is freed.
     ``shutting_down(group, shutdown)`` decides when a group's own ``shutdown`` runs.
     """
 
@@ -55,7 +55,7 @@ class Patches:
         creator: Creator,
         *,
         hooks: bool,
-        wrapped: Callable[[DistributedDataParallel], None],
+        wrapped: Callable[[DistributedDataParallel, Any], None],
         dropped: Callable[[DistributedDataParallel], None],
         shutting_down: Callable[[Any, Callable[[], None]], None],
     ) -> None:
@@ -71,6 +71,8 @@ class Patches:
             "shutdown",
             lambda shutdown, group: shutting_down(group, functools.partial(shutdown, group)),
         )
+        indirect.Futures(traffic).follow(self._wrap)
+        self._undo.callback(indirect.follow_functional(traffic))
         self._follow_creation()
         self._follow_wrappers(wrapped, dropped)
 
@@ -97,19 +99,23 @@ class Patches:
         self._wrap(multiprocessing.process.BaseProcess, "start", workers.start_in_stage)
 
     def follow(self, group: FollowedGroup) -> None:
-        """Add what this group needs. A job of hooked gloo groups needs nothing more."""
+        """Add what this group needs. A hook is told of no tag, so transfers are always wrapped."""
         if self._hooks and not group.is_adopted:
             self._traffic.hook(group)
+            self.follow_launches("send", "recv")
         else:
-            for name in list(vars(dist.ProcessGroup)):
-                if family(name):
-                    self._wrap(dist.ProcessGroup, name, self._launch, name)
+            self.follow_launches()
         for device_type, lane in group.lanes.items():
             if lane.queued:
                 self._wrap(dist.ProcessGroup, "barrier", _on_own_device)
                 for kind in graphs.graph_classes(device_type):
                     self._wrap(kind, "capture_begin", graphs.begin_capture)
                     self._wrap(kind, "capture_end", graphs.end_capture)
+
+    def follow_launches(self, *only: str) -> None:
+        for name in list(vars(dist.ProcessGroup)):
+            if (op := family(name)) and (op in only or not only):
+                self._wrap(dist.ProcessGroup, name, self._launch, name)
 
     def _wrap(self, owner: Any, name: str, around: Call, *leading: object) -> None:
         """Once only, and not at all where this torch has no such call."""
@@ -129,16 +135,23 @@ class Patches:
     # Launches
 
     def _launch(self, name: str, launch: Call, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        each = followed.get(id(group))
-        if each is None or each.is_hooked:
+        if (each := followed.get(id(group))) is None:
             self._traffic.check(None)
             return launch(group, *args, **kwargs)
+        op = family(name)
+        given = terms.of_call(op, args, kwargs)
+        if each.is_hooked:
+            self._traffic.given[thread := threading.get_ident()] = given
+            try:
+                return launch(group, *args, **kwargs)
+            finally:
+                self._traffic.given.pop(thread, None)
         values, peer = (*args, *kwargs.values()), None
         if name in _PEERS:
             peer = args[1] if args[1:] else kwargs.get(_PEERS[name])
         device = functools.partial(_device_in, values)
         lane, is_async = each.lane_for(device), getattr(values and values[-1], "asyncOp", True)
-        operation = self._traffic.before(lane, family(name), peer, is_async, device)
+        operation = self._traffic.before(lane, op, peer, given, is_async, device)
         try:
             work = launch(group, *args, **kwargs)
         finally:
@@ -151,7 +164,10 @@ class Patches:
         if (each := followed.get(id(group))) is None:
             return call()
         lane = each.lane_for(lambda: torch.device("cpu"))
-        return self._traffic.block(lane, "monitored_barrier", call)
+        # Where its caller gives no timeout, torch passes its default one.
+        timeout = args[0] if args else kwargs.get("timeout")
+        is_bounded = timeout not in (None, dist.constants.default_pg_timeout)
+        return self._traffic.monitored_barrier(lane, call, is_bounded)
 
     def _start_batch(self, start: Call, group: Any, device: torch.device) -> Any:
         if (each := followed.get(id(group))) is None:
@@ -227,14 +243,14 @@ class Patches:
 
     # DDP
 
-    def _follow_wrappers(self, wrapped: Callable[[Any], None], dropped: Call) -> None:
+    def _follow_wrappers(self, wrapped: Call, dropped: Call) -> None:
         def setstate(original: Call, ddp: Any, state: object) -> None:
-            wrapped(ddp)
+            wrapped(ddp, None)
             original(ddp, state)
 
         def registered(parent: object, name: str, child: object) -> None:
             if name == "module" and isinstance(parent, DistributedDataParallel):
-                wrapped(parent)
+                wrapped(parent, child)
 
         self._wrap(DistributedDataParallel, "__setstate__", setstate)
         wrapper_class: Any = DistributedDataParallel

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from pglife._torch import names
+from pglife._torch import names, terms
 from pglife._torch.environment import environment
-from pglife._torch.ledger import Backlog, Ledger, Operation, family
+from pglife._torch.ledger import LATEST, Backlog, Ledger, Operation, family
 from pglife._torch.names import Feature
 
 _SIZE = "TORCH_FR_BUFFER_SIZE"
@@ -74,19 +74,24 @@ def parse(entries: list[dict[str, Any]], ledger: Ledger) -> Backlog | None:
         if not (entry["retired"] or entry["state"] == "completed")
         and entry["collective_seq_id"] not in mute
     ]
-    last = _operation(max(reversed(entries), key=lambda each: each["collective_seq_id"]), ledger)
-    return Backlog(unfinished, last.number, last, threads)
+    numbered = {entry["collective_seq_id"]: entry for entry in entries}
+    latest = [_operation(numbered[number], ledger) for number in sorted(numbered)[-LATEST:]]
+    return Backlog(unfinished, latest[-1].number, latest, threads)
 
 
 def _operation(entry: dict[str, Any], ledger: Ledger) -> Operation:
     name, stamp = entry["profiling_name"].rpartition(":")[2], entry["time_created_ns"] / 1e9
+    op, seen = family(name) or name, ledger.launch_at(stamp)
+    root = seen.terms.root if seen and seen.op == op else None
     return Operation(
         ledger=ledger,
-        op=family(name) or name,
+        op=op,
         number=entry["collective_seq_id"],
+        terms=terms.of_entry(op, entry)._replace(root=root),
+        thread=seen.thread if seen else 0,
         began=time.monotonic() - (time.time() - stamp),
         stamp=stamp,
-        stack=ledger.stack_at(stamp),
+        stack=seen.stack if seen else (),
         in_backward=entry.get("thread_name", "").startswith("pt_autograd"),
     )
 

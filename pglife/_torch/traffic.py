@@ -12,18 +12,19 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 
-from pglife._torch import frames, saves
+from pglife._torch import frames, saves, terms
 from pglife._torch.alarm import Alarm
 from pglife._torch.compiler import untraced
 from pglife._torch.lanes import FollowedGroup, Lane
-from pglife._torch.ledger import Operation, family
+from pglife._torch.ledger import MONITORED, Ledger, Operation, family
+from pglife._torch.terms import Terms
 from pglife._torch.threads import on_a_thread
 
 _DEEPEST = 32  # frames
@@ -38,6 +39,7 @@ class Wait(NamedTuple):
     began: float
     operation: Operation | None  # None if pglife did not see it launched
     is_bounded: bool = False  # by a timeout of the caller's
+    is_for_any: bool = False  # for some unfinished work on the host, without saying which
     is_launch: bool = False
     connecting: Alarm | None = None
     # No hook says that a launch has raised, so it is under way only while its caller is here.
@@ -54,6 +56,9 @@ class Traffic:
         self.waits: dict[int, Wait] = {}  # by thread
         self.communicators: set[int] = set()  # threads that have launched or awaited work
         self.explain: Callable[[RuntimeError], None] = lambda error: None  # may raise a better one
+        self.compare: Callable[[Lane, Operation], None] | None = None  # raises to stop a launch
+        self.waited: Callable[[str, float, float], None] | None = None  # for the timeline
+        self.given: dict[int, Terms] = {}  # by thread, what Python knows and a hook is not told
         self._check, self._grace = check, grace
         # By id. A WeakKeyDictionary's callback is Python, and swallows what a handler raises in it.
         self._works: dict[int, tuple[Lane, list[Operation], object]] = {}
@@ -67,7 +72,7 @@ class Traffic:
         group.group.register_post_hook(_HOOK, functools.partial(self._post_hook, launching))
         group.is_hooked = True
         for lane in group.lanes.values():
-            lane.is_complete = lane.adapter.shows_all_work
+            lane.is_hooked, lane.is_complete = True, lane.adapter.shows_all_work
 
     @untraced
     def _pre_hook(
@@ -79,9 +84,11 @@ class Traffic:
         device, caller = functools.partial(_device_of, args), sys._getframe().f_back
         lane = group.lane_for(device)
         peer = args.root if op in ("send", "recv") and args.root >= 0 else None
-        operation = self.before(lane, op, peer, args.async_op, device, caller)
+        given = self.given.pop(thread, None)
+        found = given or terms.of_hook(op, args)
+        operation = self.before(lane, op, peer, found, args.async_op, device, caller)
         operation.in_backward = caller is None or frames.runs_backward(caller.f_code)
-        is_returned = operation.is_transfer or (caller and frames.is_c10d(caller.f_code))
+        is_returned = given or operation.is_transfer or (caller and frames.is_c10d(caller.f_code))
         launching[thread] = lane, operation, bool(args.async_op and is_returned)
 
     @untraced
@@ -98,6 +105,7 @@ class Traffic:
         lane: Lane,
         op: str,
         peer: int | None,
+        given: Terms,
         is_async: bool,
         device: Device,
         caller: FrameType | None = None,
@@ -107,11 +115,16 @@ class Traffic:
         if lane.batch is None:  # an exception would leave the batch open
             self.check(lane)
         self.communicators.add(thread)
-        operation = Operation(ledger=lane, op=op, peer=peer)
-        if lane.queued:  # the thread will be somewhere else by the time that it blocks
+        operation = Operation(ledger=lane, op=op, peer=peer, terms=given, thread=thread)
+        lane.threads.add(thread)
+        lane.posts_transfers |= operation.is_transfer
+        # The thread will be somewhere else by the time that it blocks, or nobody looks at it.
+        if lane.queued or len(lane.threads) > 1 or thread != threading.main_thread().ident:
             outwards = itertools.islice(traceback.walk_stack(sys._getframe()), _DEEPEST)
             operation.stack = [(frame.f_code, line) for frame, line in outwards][::-1]
         if lane.batch is None:
+            if self.compare and not operation.is_transfer:
+                self.compare(lane, operation)
             self._begin_launch(lane, operation, is_async, device, caller)
         return operation
 
@@ -193,23 +206,59 @@ class Traffic:
             forget = weakref.ref(work, functools.partial(self._works.pop, id(work)))
             self._works[id(work)] = lane, operations, forget
 
-    def block(self, lane: Lane, op: str, call: Callable[[], Any]) -> Any:
-        """For a call that sends and receives from C++, with a timeout of its own."""
+    def monitored_barrier(self, lane: Lane, call: Callable[[], Any], is_bounded: bool) -> Any:
+        """It sends and receives from C++."""
         self.check(lane)
-        thread, operation = threading.get_ident(), Operation(ledger=lane, op=op)
-        self.waits[thread] = Wait(operation.began, operation, is_bounded=True)
+        lane.monitored, before = lane.monitored + 1, lane.sequence()
+        operation = Operation(ledger=lane, op=MONITORED, number=lane.monitored)
         try:
-            return call()
+            return self._during(Wait(operation.began, operation, is_bounded), call)
         except RuntimeError:
-            lane.is_broken = True
+            lane.is_broken, lane.failed_in = True, operation
             raise
         finally:
+            lane.skew += lane.sequence() - before
+
+    def _during(self, wait: Wait, call: Callable[[], Any]) -> Any:
+        self.end_launch(thread := threading.get_ident())
+        self.communicators.add(thread)
+        self.waits[thread] = wait
+        try:
+            return call()
+        finally:
             self.waits.pop(thread, None)
+            if self.waited and thread == threading.main_thread().ident:
+                doing = wait.operation.describe() if wait.operation else "a collective"
+                self.waited(doing, wait.began, time.monotonic())
+
+    def operations_of(self, work: Any) -> list[Operation]:
+        return self._works.get(id(work), (None, []))[1]
+
+    def wait_for_any(self, call: Callable[[], Any]) -> Any:
+        try:
+            return self._during(Wait(time.monotonic(), None, is_for_any=True), call)
+        except RuntimeError as error:
+            self.explain(error)
+            raise
+
+    def wait_for(self, operations: Sequence[Operation], call: Callable[[], Any]) -> Any:
+        """For a future, which cannot be done before they have all ended."""
+        first = next((each for each in operations if each.has_ended), operations[0])
+        if (lane := cast(Lane, first.ledger)).cut_by:
+            raise lane.cut_by()
+        try:
+            result = self._during(Wait(time.monotonic(), first), call)
+        except RuntimeError as error:
+            if frames.is_transport_error(error):  # and not a callback's own
+                lane.is_broken, lane.failed_in = True, first
+                self.explain(error)
+            raise
+        for each in operations:
+            if each.ledger.queued:
+                _note_awaited(each.ledger, each)
+        return result
 
     def wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
-        thread = threading.get_ident()
-        self.end_launch(thread)
-        self.communicators.add(thread)
         lane, operations, _ = self._works.get(id(work)) or (None, [], None)
         first = operations[0] if operations else None
         if lane and lane.cut_by:
@@ -217,35 +266,31 @@ class Traffic:
         if lane and first and lane.queued and first.op == "barrier":
             lane.awaited_until = max(lane.awaited_until, first.stamp)  # this wait blocks the host
         is_bounded = bool(args[0] if args else kwargs.get("timeout"))
-        self.waits[thread] = Wait(time.monotonic(), first, is_bounded)
+        call = functools.partial(wait, work, *args, **kwargs)
+        if first and first.op == "recv" and first.peer is None and not first.ledger.queued:
+            # It is on no connection, so closing them all does not end it.
+            call = functools.partial(on_a_thread, "recv", call, self._check)
         try:
-            if first and first.op == "recv" and first.peer is None and not first.ledger.queued:
-                # It is on no connection, so closing them all does not end it.
-                result = on_a_thread("recv", lambda: wait(work, *args, **kwargs), self._check)
-            else:
-                result = wait(work, *args, **kwargs)
+            result = self._during(Wait(time.monotonic(), first, is_bounded), call)
         except RuntimeError as error:
             # Only a collective survives a wait that timed out; any other error closes the group.
             if lane and first and (first.is_transfer or lane.queued or work.is_completed()):
-                lane.is_broken = True
-            self.waits.pop(thread, None)
+                lane.is_broken, lane.failed_in = True, first
             if lane:
                 self.explain(error)
             raise
-        finally:
-            self.waits.pop(thread, None)
         if lane and self._works.pop(id(work), None):
-            lane.newest.pop(thread, None)
+            lane.newest.pop(threading.get_ident(), None)
             for operation in operations:
                 lane.adapter.awaited(operation)
                 if lane.queued:
                     _note_awaited(lane, operation)
                 if operation.is_transfer:
-                    lane.completed[f"{operation.op} {operation.peer}"] += 1
+                    lane.completed[operation.counter()] += 1
         return result
 
 
-def _note_awaited(lane: Lane, operation: Operation) -> None:
+def _note_awaited(lane: Ledger, operation: Operation) -> None:
     if torch.accelerator.current_stream().stream_id == 0:
         operation.awaited = True
         if not operation.is_transfer:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from pglife._torch import loading
 from pglife._torch.environment import environment
 
 _TARGETS = {
@@ -43,7 +44,10 @@ def start_in_stage(original: Any, process: Any) -> None:
     if _is_worker(process) and _method_of(process) == "forkserver":
         variables = {name: os.environ.get(name) for name in _NUMBERS}
         process._target = functools.partial(_run_with, variables, process._target)
-    original(process)
+    if _is_worker(process) and _target_of(process).__name__ == "_worker_loop":
+        with loading.answering(process):
+            return original(process)  # type: ignore[no-any-return]
+    return original(process)  # type: ignore[no-any-return]
 
 
 def _run_with(variables: dict[str, str | None], target: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -57,8 +61,16 @@ def is_in_one() -> bool:
     return any((f.f_globals.get("__name__"), f.f_code.co_name) in _TARGETS for f in outwards)
 
 
-def _is_worker(process: Any) -> bool:
+def _target_of(process: Any) -> Any:
+    """Without what pglife has put around it."""
     target = getattr(process, "_target", None)
+    while isinstance(target, functools.partial) and target.func in (_run_with, loading.run):
+        target = target.args[-1]
+    return target
+
+
+def _is_worker(process: Any) -> bool:
+    target = _target_of(process)
     return (getattr(target, "__module__", None), getattr(target, "__name__", None)) in _TARGETS
 
 

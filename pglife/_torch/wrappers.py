@@ -12,6 +12,7 @@ from torch.nn.parallel import distributed as ddp_module
 
 from pglife._errors import UsageError
 from pglife._text import shown
+from pglife._torch import tensors
 from pglife._torch.names import Feature, has
 
 # Everything through which a wrapper reaches its group.
@@ -147,12 +148,27 @@ def require_reduced(ddp: Any, inputs: object = None) -> None:
 def verified_state(module: torch.nn.Module, buffers: bool) -> list[str]:
     """One line for each tensor that DDP needs to be the same on every rank."""
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-    tensors: list[tuple[str, str, torch.Tensor]]
-    tensors = [("parameter", *item) for item in module.named_parameters()]
-    tensors += [("buffer", *item) for item in module.named_buffers() if buffers]
+    found: list[tuple[str, str, torch.Tensor]]
+    found = [("parameter", *item) for item in module.named_parameters()]
+    found += [("buffer", *item) for item in module.named_buffers() if buffers]
     return [
         f"{kind} {name}\0{list(tensor.shape)}, {str(tensor.dtype).removeprefix('torch.')}"
         + (", frozen" if kind == "parameter" and not tensor.requires_grad else "")
-        for kind, name, tensor in tensors
+        for kind, name, tensor in found
         if name not in ignored and not torch.nn.parameter.is_lazy(tensor)
+    ]
+
+
+def replicated(ddp: Any) -> list[str]:
+    """The parameters that should be the same on every rank. None where a hook lets them drift."""
+    hooks = (getattr(hook, "__name__", "") for hook, _ in getattr(ddp, "_comm_hooks", ()))
+    is_local = any(name in ("post_localSGD_hook", "noop_hook") for name in hooks)
+    return [] if is_local or not ddp.require_backward_grad_sync else list(_reduced_names(ddp))
+
+
+def checksums(module: torch.nn.Module, names: list[str]) -> list[str]:
+    found = dict(module.named_parameters())
+    parts = {name: tensors.local(found[name]) for name in names if name in found}
+    return [
+        f"{name}\0{tensors.digest(each)}" for name, each in parts.items() if tensors.address(each)
     ]

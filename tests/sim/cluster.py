@@ -36,6 +36,7 @@ class Cluster:
         self.scheduler, self.server = Scheduler(schedule, self._inject), Server()
         self.disk = Disk(self.scheduler, size)
         self.wires = collections.defaultdict(Wires)
+        self.sizes = collections.defaultdict(set)  # of each call that `strict` has let through
         self.ranks = [Rank(self, rank) for rank in range(size)]
         self.fault, self.faulty, self.error = None, None, None
         self.results, self.surfaced, self._finished = {}, [], 0

@@ -64,6 +64,7 @@ class Rank(Process):
             threads=self,
             symptom_of=symptom_of,
             alert=self.alert,
+            killer_of=lambda lost: cluster.scenario.killer,
         )
         self.groups, self.kept, self.blocked_on = set(), {}, None
         self.outcomes, self.losses, self.lingering = {}, [], []

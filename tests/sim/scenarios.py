@@ -1,10 +1,21 @@
 """Users' programs. Each runs on every rank inside the world, and a healthy stage follows it."""
 
 import contextlib
+import signal
 
 import attrs
 
-from pglife._errors import DeadlockError, PeerFailedError, StageError, StageTimeoutError, Stopped
+from pglife._core import keys, steps
+from pglife._core.strict import Comparisons
+from pglife._diagnostics.calls import Call
+from pglife._errors import (
+    DeadlockError,
+    PeerFailedError,
+    StageError,
+    StageMismatchError,
+    StageTimeoutError,
+    Stopped,
+)
 from tests.sim.disk import FINISHED
 from tests.sim.rank import Boom
 from tests.sim.scheduler import Violation
@@ -21,8 +32,12 @@ class Scenario:
     exposes_world: bool = False  # faults strike in the world's own entry and exit too
     is_protected: bool = False  # it is all of a world, which its ranks leave one by one
     has_signals: bool = False  # of its own, so no other exception is injected
+    may_tie: bool = False  # if only two ranks have compared, both are blamed
+    killer: int = 0  # the signal of which a rank dies
 
     def culprits(self, size):
+        if self.may_tie:
+            return list(range(size))
         return [size - 1] * self.last_is_guilty
 
     def check(self, cluster):
@@ -178,6 +193,45 @@ def share_unreadable(rank, root):
 @scenario()
 def barrier(rank, root):
     rank.stage("a", lambda scope: (rank.barrier(scope), rank.barrier(scope)))
+
+
+@scenario(gives=[False, True, True])
+def any_of(rank, root):
+    flags = False, is_last(rank), True
+    return rank.stage("a", lambda scope: [steps.any_of(rank.job, scope, each) for each in flags])
+
+
+def strictly(rank, scope, sizes):
+    comparisons = Comparisons(window=1)
+    for number, size in enumerate(sizes):
+        call = Call(op="all_reduce", tensors=[("float32", [size])])
+        key = keys.step(scope.plan.space, "call", number)
+        comparisons.same_call(rank.job, scope, key, scope.plan.members, call)
+        rank.cluster.sizes[number].add(size)
+        if len(rank.cluster.sizes[number]) > 1:
+            rank.scheduler.violate("calls that differ were launched")
+        train(scope)
+
+
+@scenario()
+def strict(rank, root):
+    rank.stage("a", lambda scope: strictly(rank, scope, [1, 2]))
+
+
+@scenario(gives=True, may_tie=True)
+def strict_and_unlike(rank, root):
+    size = rank.job.size
+    try:
+        rank.stage("a", lambda scope: strictly(rank, scope, [1 + is_last(rank)]))
+    except StageMismatchError as error:
+        return error.ranks == ((0, 1) if size == 2 else (size - 1,))
+    return None
+
+
+@scenario(killer=signal.SIGABRT)
+def aborted(rank, root):
+    """The report of such a death asks the others what they had posted."""
+    rank.stage("a", train)
 
 
 @scenario(gives=(1, 1, []))

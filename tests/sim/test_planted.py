@@ -18,12 +18,15 @@ from pglife._core import (
     parting,
     records,
     share,
+    steps,
     stopping,
+    strict,
 )
 from pglife._core.connecting import Connecting
 from pglife._core.job import Job
 from pglife._core.loop import Loop
 from pglife._core.scope import Plan
+from pglife._core.strict import Comparisons
 from tests.sim import search
 from tests.sim.scheduler import Violation
 
@@ -218,6 +221,13 @@ OTHERS = {
     ),
     "the rank that waits for one that has left is blamed": Bug(
         blame._blame_those_gone, "job.rank in found and", "False and", "deserted", "says|raised"
+    ),
+    "any() ignores the flag": Bug(steps.any_of, "objects=flag", "objects=False", "any_of", "gave"),
+    "a call that differs is launched": Bug(
+        Comparisons.same_call, "first != mine and", "False and", "strict_and_unlike", "launched"
+    ),
+    "the keys of an old comparison stay": Bug(
+        strict._offer, ", *map(ops.delete, spent)", "", "strict", "keys are left"
     ),
     "a stage is not torn down": Bug(
         life._tear_down, "groups.tear_down()", "pass", "stage", "has left a group"

@@ -35,6 +35,7 @@ class Adapter:
     refuses_sharing: ClassVar[bool] = False  # it cannot run two ranks on one device
     takes_any_store: ClassVar[bool] = False  # else its threads need one that needs no GIL
     shows_all_work: ClassVar[bool] = True  # a hook sees when each of its operations ends
+    sequence_has_transfers: ClassVar[bool | None] = None  # None where that is not known
     batches_by_thread: ClassVar[bool] = True  # an open batch takes in all the thread's later calls
 
     def __init__(self, name: str, device_type: str | None) -> None:
@@ -125,7 +126,7 @@ class Adapter:
     def backlog(self, backend: Any, ledger: Ledger, reading: recorder.Reading) -> Backlog:
         seen = ledger.unfinished()
         if ledger.is_complete:
-            return Backlog(seen, ledger.count, ledger.last)
+            return Backlog(seen, ledger.count, ledger.latest())
         if self._is_unused(backend, ledger):
             return Backlog(seen, 0)
         dump = functools.partial(self.dump, backend)

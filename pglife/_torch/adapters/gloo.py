@@ -17,7 +17,7 @@ _UNUSED_TAG = 0x7FFF_FF00  # a tag picks its context by remainder, and there is 
 class Gloo(Adapter):
     interface_variable = "GLOO_SOCKET_IFNAME"
     connects_when_made = True
-    takes_any_store = True
+    takes_any_store = sequence_has_transfers = True
     batches_by_thread = False
 
     def environment(self, interface: str | None) -> dict[str, str]:
@@ -39,9 +39,10 @@ class Gloo(Adapter):
         operation.finish()
 
     def _is_unused(self, backend: Any, ledger: Ledger) -> bool:
-        """gloo's sequence may count transfers too."""
         sequence = self.sequence(backend)
-        return not ledger.count and sequence is not None and sequence <= ledger.launches
+        return (
+            not ledger.count and sequence is not None and sequence <= ledger.launches + ledger.skew
+        )
 
     def fault(self, backend: Any, ledger: Ledger, timeout: Callable[[], float]) -> Fault | None:
         return None

@@ -55,6 +55,7 @@ class _Nccl(Adapter):
 
 
 class OldNccl(_Nccl):
+    sequence_has_transfers = False
     shows_all_work = False  # a call without async_op gives no Work
     ERRORS = (f"{NATIVE}:ProcessGroupNCCL.get_error",)
     SPARING = (

@@ -1,0 +1,94 @@
+"""``strict``: the members of a group compare what they are about to do.
+
+The first to come writes its side, and each later one compares its own. Nobody waits, so no call
+blocks that did not before. A rank that differs never launches, and so the calls that do all match.
+"""
+
+import collections
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from pglife._core import ops
+from pglife._core.barrier import Barrier, digest_of
+from pglife._core.job import Job
+from pglife._core.scope import Scope
+from pglife._core.steps import first_difference
+from pglife._diagnostics import advice, calls, report
+from pglife._diagnostics.calls import Call
+from pglife._diagnostics.failure import Failure
+from pglife._text import shown, to_json
+
+_GATHERING = 1.5  # seconds that a report waits for the sides of later ranks
+
+
+class Comparisons:
+    """Those on one group. Each deletes the keys of an old one."""
+
+    def __init__(self, window: int = 16) -> None:
+        """A rank that is further behind than ``window`` calls compares with nobody."""
+        self._window = window
+        self._held: collections.deque[tuple[Scope, list[str]]] = collections.deque()
+
+    def same_call(self, job: Job, scope: Scope, key: str, ranks: Sequence[int], call: Call) -> None:
+        """Fail the scope if an earlier member's call differs."""
+        barrier, spent = Barrier(key, ranks), list[str]()
+        if len(self._held) >= self._window:
+            holder, spent = self._held.popleft()
+        self._held.append((scope, [barrier.first, barrier.roll]))
+        first = _offer(job, scope, barrier, mine := to_json(call), mine, spent)
+        if spent:
+            holder.garbage.difference_update(spent)
+        if first != mine and (term := calls.difference([Call(**json.loads(first)), call])):
+            sides = {rank: Call(**each) for rank, each in _sides(job, scope, barrier).items()}
+            term = calls.difference(sides.values()) or term
+            _fail(job, scope, report.calls_differ(scope.plan.name, term, sides or {job.rank: call}))
+
+
+def same_replica(
+    job: Job, scope: Scope, key: str, ranks: Sequence[int], lines: Sequence[str], place: str
+) -> None:
+    """Fail the scope if an earlier member's model differs. A line is a name, a NUL and a digest."""
+    barrier, text = Barrier(key, ranks), "\n".join(lines)
+    mine = text.encode(errors="backslashreplace")[: ops.MAX_VALUE]
+    first = _offer(job, scope, barrier, mine, to_json(digest_of(text)[:8]), [])
+    theirs, own = (each.decode(errors="replace").split("\n") for each in (first, mine))
+    if pair := first_difference(theirs, own):
+        name = pair[1].partition("\0")[0]
+        cause = f"the replicas of a DDP model differ, first in parameter {shown(name)}"
+        sides = _sides(job, scope, barrier)
+        rows = {
+            rank: (f"checksum {each}", f"wrapped at {place}", "") for rank, each in sides.items()
+        }
+        _fail(job, scope, report.odd_first(scope.plan.name, cause, rows, sides, advice.FOR_DRIFT))
+
+
+def _offer(
+    job: Job, scope: Scope, barrier: Barrier, whole: bytes, side: bytes, spent: Sequence[str]
+) -> bytes:
+    job.check()
+    scope.garbage.update([barrier.first, barrier.roll])
+    requests = (
+        ops.append(barrier.roll, b"%d %s\n" % (job.rank, side)),
+        ops.claim(barrier.first, whole),
+    )
+    return bytes(job.call(*requests, *map(ops.delete, spent), within=scope.plan.timeout)[1])
+
+
+def _sides(job: Job, scope: Scope, barrier: Barrier) -> dict[int, Any]:
+    """Only the others' sides tell whether the first rank is the odd one."""
+    deadline = job.clock.monotonic() + _GATHERING
+    with job.waiting("comparing calls"):
+        while True:
+            (roll,) = job.call(ops.peek(barrier.roll), within=scope.plan.timeout)
+            lines = (line.partition(b" ") for line in (roll or b"").splitlines())
+            sides = {int(rank): json.loads(side) for rank, _, side in lines}
+            is_over = len(sides) == len(barrier.ranks) or job.clock.monotonic() > deadline
+            if is_over or scope.failed.wait(0.02):
+                job.check()
+                return sides
+
+
+def _fail(job: Job, scope: Scope, failure: Failure) -> None:
+    job.fail(scope, failure)
+    job.check()

@@ -1,0 +1,194 @@
+"""The one remedy that the evidence points to. Pure."""
+
+from collections.abc import Iterable, Sequence
+
+from pglife._diagnostics.calls import Call, Term
+from pglife._diagnostics.diagnosis import Deadlock
+from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
+from pglife._text import name_ranks, one_line, shown, unpack_ranks
+
+_SAME_ORDER = "Every member must make the same collective calls, in the same order."
+_BRANCH = f"{_SAME_ORDER} Look for a branch that only some ranks take."
+_ALIKE = (
+    "Every member must give tensors of the same shape and dtype. Pad a shorter batch, or gather "
+    "it with all_gather_object."
+)
+FOR_TERM = {
+    Term.OP: _BRANCH,
+    Term.ROOT: "Every member must name the same rank as `src` or `dst`.",
+    Term.DTYPE: "Every member must give tensors of the same dtype. Convert them before the call.",
+    Term.SIZE: _ALIKE,
+    Term.SHAPE: _ALIKE,
+    Term.REDUCTION: "Every member must give the same `op`.",
+}
+FOR_THREADS = (
+    "Threads on one group run in another order on each rank. Give each a group of its own."
+)
+FOR_DRIFT = (
+    "DDP averages only gradients. Look for a learning rate, a schedule, a skipped step or a change "
+    "to the weights that is not the same on every rank."
+)
+_TRAINING = (Stance.BACKWARD, Stance.FORWARD, Stance.BUFFER_SYNC)
+
+
+def _ranks(chosen: Iterable[Snapshot]) -> str:
+    return name_ranks(each.rank for each in chosen).capitalize()
+
+
+def for_deadlock(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool) -> str:
+    stuck = [snapshots[rank] for rank in proof.ends or proof.ranks]
+    if known := next((each.advice for each in stuck if each.advice), ""):
+        return one_line(known, 2000)
+    remedies = (
+        two_threads(stuck),
+        _called_alone(stuck, proof),
+        _in_a_loop(stuck, "pglife.current()" if is_protected else "stage", is_protected),
+        FOR_TERM[proof.term] if proof.term not in (None, Term.OP) else "",
+        _of_transfers(stuck),
+    )
+    if remedy := next(filter(None, remedies), ""):
+        return remedy
+    if left := [each for each in stuck if each.stance is Stance.FINISHED]:
+        return f"{_ranks(left)} left without making that call. {_SAME_ORDER}"
+    return _BRANCH
+
+
+def two_threads(ranks: Iterable[Snapshot]) -> str:
+    sharing = [each for each in ranks if each.sharing]
+    if not sharing:
+        return ""
+    return (
+        f"Two threads of {name_ranks(each.rank for each in sharing)} use one group: "
+        f"{one_line(sharing[0].sharing, 400)}. {FOR_THREADS}"
+    )
+
+
+def _called_alone(stuck: Sequence[Snapshot], proof: Deadlock) -> str:
+    """A call that hides its collectives, as ``full_tensor()`` does."""
+    callers = [each for each in stuck if each.through]
+    if not callers or len(callers) == len(stuck):
+        return ""
+    first = callers[0]
+    said = f"{_ranks(callers)} called {first.through}() alone, but every rank must call it."
+    if any(not stage.is_member for each in stuck for stage in each.stages):
+        return (
+            f"{said} Stage {shown(proof.stage.name)} has only some of them, so call it before that "
+            "stage, and pass the result in."
+        )
+    return f"{said} Move the call out of the branch, and leave there only what uses its result."
+
+
+def _split_of(stuck: Sequence[Snapshot]) -> str:
+    """The key of a split in whose different parts these ranks are."""
+    for level in zip(*(each.stages for each in stuck), strict=False):
+        if len({stage.part for stage in level}) > 1:
+            return str(level[0].key)
+    return ""
+
+
+def _repeats(each: Snapshot) -> bool:
+    """Whether it waits in a kind of call that has just succeeded."""
+    done = {(call.owner, call.op) for call in each.calls if not call.is_pending}
+    is_again = any((call.owner, call.op) in done for call in each.calls if call.is_pending)
+    return is_again and each.stance not in (Stance.FINISHED, Stance.STEP) and not each.is_joined
+
+
+def _in_a_loop(stuck: Sequence[Snapshot], stage: str, is_protected: bool) -> str:
+    training = [each for each in stuck if each.stance in _TRAINING and not each.is_joined]
+    looping = [each for each in training or filter(_repeats, stuck) if each.loops]
+    if len(training) == len(stuck) == len(looping) and len({e.stance for e in stuck}) == 1:
+        return ""
+    alone = _evaluates_alone(training)
+    if not looping or (alone and any(each.is_evaluating for each in training)):
+        return alone
+    first = max(looping, key=lambda each: (each.stance is Stance.BACKWARD, len(each.loops)))
+    loop, split = first.loops[-1], _split_of(stuck)
+    stage += ".parent" * bool(split)
+    is_paced = loop in first.paced and not (split and first.paced[loop].startswith(split))
+    if joined := [each for each in stuck if each.is_joined]:
+        return (
+            f"{_ranks(joined)} ran out of batches, and join() stands in only for the collectives "
+            f"of the model itself. Move that call out of the loop, or use `{stage}.lockstep`."
+        )
+    gone = [each for each in stuck if loop not in each.loops]
+    if gone and is_paced:
+        return (
+            f"{_ranks(gone)} left the loop in the middle of a step. A `break` belongs after the "
+            "step's collectives."
+        )
+    if gone:
+        may_join = is_protected and first.stance is not Stance.FORWARD and first in training
+        return (
+            f"{_ranks(gone)} left the loop first. If ranks hold different numbers of batches, "
+            f"{'put the loop under `with model.join():`, or ' * may_join}"
+            f"iterate with `for batch in {stage}.lockstep(loader)`. {alone}"
+        ).rstrip()
+    skipping = [each for each in stuck if each.stance is not first.stance]
+    if not (skipping and training):
+        return ""
+    what = "backward" if first.stance is Stance.BACKWARD else "forward"
+    remedy = f"To skip a batch on all ranks together, write `if {stage}.any(condition): continue`."
+    if first.uses_any:
+        remedy = "Some condition for skipping is decided by each rank alone. Look for that branch."
+    return f"{_ranks(skipping)} skipped this step's {what}. {remedy}"
+
+
+def _evaluates_alone(training: Sequence[Snapshot]) -> str:
+    if syncing := [each for each in training if each.stance is Stance.BUFFER_SYNC]:
+        return (
+            f"{_ranks(syncing)} called a DDP model alone, and its forward broadcasts buffers. To "
+            "evaluate on some ranks only, call `model.module`."
+        )
+    if gathering := [e for e in training if e.stance is Stance.FORWARD and not e.loops]:
+        return (
+            f"{_ranks(gathering)} called an FSDP model alone, and its forward gathers the weights. "
+            "Every rank must call it."
+        )
+    return ""
+
+
+def _of_transfers(stuck: Sequence[Snapshot]) -> str:
+    waiting = [each for each in stuck if each.stance is Stance.TRANSFER]
+    posted = {
+        (call.owner, call.op, each.rank, peer): call
+        for each in stuck
+        for call in each.calls
+        if call.is_transfer and call.is_pending
+        for peer in unpack_ranks(call.ranks)
+    }
+    for (owner, op, sender, receiver), send in posted.items():
+        recv: Call | None = posted.get((owner, "recv", receiver, sender))
+        if op == "send" and recv and recv.tag != send.tag:
+            return (
+                f"Rank {sender} sends with tag {send.tag}, and rank {receiver} receives with tag "
+                f"{recv.tag}. Give both the same `tag`."
+            )
+    if not waiting:
+        return ""
+    if len(waiting) < len(stuck):
+        others = (each for each in stuck if each.stance is not Stance.TRANSFER)
+        wanted = "recv" if waiting[0].doing.startswith("send") else "send"
+        left = all(e.stance in (Stance.FINISHED, Stance.TRANSFER) for e in stuck)
+        how = "left without making that call" if left else "went on without that call"
+        return f"{_ranks(others)} {how}: the matching {wanted} is missing."
+    if all(each.is_async for each in waiting):
+        return "Each rank waits for one that has yet to post its side. Post all before any wait."
+    return "A send waits for its recv, and a recv for its send. Reorder them, or use isend/irecv."
+
+
+def for_timeout(late: Sequence[int], snapshots: Snapshots, option: str, is_protected: bool) -> str:
+    who, seen = name_ranks(late).capitalize(), [snapshots[r] for r in late if r in snapshots]
+    stances = {each.stance for each in seen}
+    if stances == {Stance.FINISHED}:
+        return f"{who} left without making that call. {_SAME_ORDER}"
+    if stances - {Stance.RUNNING}:
+        return two_threads(seen) or (
+            f"{who} did not get there in time, and no rank is at work of its own. If a transfer is "
+            f"only slow, raise `{option}`. Otherwise compare the calls above."
+        )
+    remedy = f"{who} did not get there in time. If that is only slow, raise `{option}`"
+    # A stage of its own would hang too if that work needs the other ranks.
+    is_local = len(seen) == len(late) == 1 and not (seen[0].through or seen[0].context)
+    if is_local and option == "timeout" and not is_protected and len(snapshots) > 1:
+        remedy += ", or give long work that needs no collective a stage with `ranks=[...]`"
+    return f"{remedy}."

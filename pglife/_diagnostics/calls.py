@@ -1,0 +1,80 @@
+"""What ranks gave to one collective, and how that differs. Pure."""
+
+import enum
+import math
+from collections.abc import Collection, Iterable, Sequence
+
+import attrs
+
+# These can finish on one rank before every rank has started them, and may be mid-transfer.
+ROOTED = ("broadcast", "gather", "scatter", "reduce")
+_MOST_TENSORS = 4
+
+Tensors = tuple[tuple[str, tuple[int, ...] | None], ...]
+
+
+class Term(enum.Enum):
+    """A value completes "ranks gave one collective different ..."."""
+
+    OP = "operations"
+    ROOT = "roots"
+    DTYPE = "dtypes"
+    SIZE = "sizes"
+    SHAPE = "shapes"
+    REDUCTION = "reduce ops"
+
+
+def _as_tensors(values: Iterable[tuple[object, Sequence[int] | None]]) -> Tensors:
+    return tuple(
+        (str(dtype).removeprefix("torch."), None if shape is None else tuple(map(int, shape)))
+        for dtype, shape in values
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Call:
+    """An operation as one rank launched it. What is not known is empty."""
+
+    owner: str = ""  # the key of its group's backend
+    number: int = 0
+    ranks: str = ""  # packed job ranks: the group's, or a transfer's peers
+    op: str
+    root: int | None = None  # as the user counts it, in the default group
+    tensors: Tensors = attrs.field(default=(), converter=_as_tensors)
+    reduction: str = ""
+    tag: int = 0
+    is_pending: bool = False
+    thread: str = ""  # its name, unless it is the one that opened the stage
+    place: str = ""
+    source: str = ""
+
+    @property
+    def is_transfer(self) -> bool:
+        return self.op in ("send", "recv")
+
+    def value(self, term: Term) -> object:
+        """None if it is not known, or may rightly differ."""
+        shapes = [shape for _, shape in self.tensors if shape is not None]
+        values = {
+            Term.OP: self.op.removesuffix("_coalesced"),
+            Term.ROOT: self.root,
+            Term.DTYPE: frozenset(dtype for dtype, _ in self.tensors) or None,
+            Term.SIZE: sum(map(math.prod, shapes)) if shapes else None,
+            Term.SHAPE: tuple(shapes) or None,
+            Term.REDUCTION: self.reduction or None,
+        }
+        return values[term]
+
+    def describe(self) -> str:
+        shown = [f"{dtype}{'' if shape is None else list(shape)}" for dtype, shape in self.tensors]
+        if len(shown) > _MOST_TENSORS:
+            shown[_MOST_TENSORS:] = [f"... {self.value(Term.SIZE)} values in all"]
+        if self.root is not None:
+            shown.append(f"{'src' if self.op in ('broadcast', 'scatter') else 'dst'}={self.root}")
+        shown += [f"op={self.reduction}"] * bool(self.reduction)
+        return f"{self.value(Term.OP)}({', '.join(shown)})"
+
+
+def difference(calls: Collection[Call], terms: Iterable[Term] = Term) -> Term | None:
+    """The first of the ``terms`` that two of the calls are known to differ in."""
+    return next((t for t in terms if len({each.value(t) for each in calls} - {None}) > 1), None)

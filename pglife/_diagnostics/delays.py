@@ -1,0 +1,62 @@
+"""The text of a warning that the job stands still. Pure."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from pglife._diagnostics import chains, diagnosis, report
+from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
+from pglife._text import duration, name_ranks, one_line, shown
+
+
+def silence_of(rank: int, snapshots: Snapshots) -> str:
+    """Why a rank gives no answer, as far as another on its host can tell."""
+    state = next(filter(None, (each.neighbours.get(str(rank)) for each in snapshots.values())), "")
+    if state in ("computing", "sleeping"):  # so its watcher would run, if it could
+        return "holding the GIL"
+    return state or "stopped, or holding the GIL"
+
+
+def _order(each: Snapshot) -> tuple[object, ...]:
+    """Of two ranks that wait in different stages or parts, the lesser reports."""
+    inner = each.stages[-1]
+    return not inner.is_member, -len(each.stages), inner.key, inner.part or ""
+
+
+def warning(me: int, size: int, ranks: Sequence[int], snapshots: Snapshots, after: float) -> str:
+    """Empty if it is no longer true, or is another rank's to give. ``ranks`` are the stage's."""
+    mine = snapshots.get(me)
+    if not (mine and mine.stages):
+        return ""
+    still = [each for each in snapshots.values() if each.stages and each.still > after / 2]
+    waiting = [each for each in still if each.stance is not Stance.RUNNING]
+    if any(_order(each) < _order(mine) for each in waiting):
+        return ""
+    seen = dict(snapshots)
+    for rank in set(range(size)) - seen.keys():
+        seen[rank] = Snapshot(rank=rank, condition=silence_of(rank, snapshots))
+    stage = shown(mine.stages[-1].name)
+    if mine.stance is Stance.RUNNING:  # in a lockstep loop
+        held = [each for each in waiting if each.rank in ranks]
+        if not held:
+            if any(snapshots[r].still <= after / 2 for r in ranks if r in snapshots):
+                return ""
+            said = (
+                f"no rank has finished a lockstep step of stage {stage} for {duration(mine.still)}"
+            )
+            return f"{said}:\n{report.whereabouts(ranks, seen)}"
+        mine = max(held, key=lambda each: each.still)
+    chain = chains.reached([mine.rank], ranks, seen)
+    late = chains.ends(chain, seen) or sorted(chain - {mine.rank}) or ranks
+    lines = [
+        f"rank {mine.rank} has waited {duration(mine.still)} in stage {stage} "
+        f"({report.activity(attrs.evolve(mine, condition=''))}) for:",
+        report.whereabouts(late, seen),
+    ]
+    if cycle := diagnosis.suspect(snapshots):
+        busy = next(snapshots[rank] for rank in cycle.ranks if not snapshots[rank].alone)
+        lines.append(
+            f"{name_ranks(cycle.ranks).capitalize()} wait for each other. That is a deadlock, "
+            f"unless {one_line(busy.companion)} of rank {busy.rank} ends it."
+        )
+    return "\n".join(lines)

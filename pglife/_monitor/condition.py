@@ -1,0 +1,32 @@
+"""What a rank that waits for no other is doing instead."""
+
+import time
+
+from pglife._core.job import Job
+from pglife._monitor import kernel, threads
+from pglife._monitor.glance import Glance
+from pglife._torch import frames, loading
+
+_A_MOMENT = 0.03  # seconds
+
+
+def of(glance: Glance) -> str:
+    fetching = next((code for code, _ in glance.stack if loading.is_fetching(code)), None)
+    if fetching and (found := loading.awaited_worker(threads.receiver(glance.thread, fetching))):
+        number, worker = found
+        facts = f"pid {worker.pid}", kernel.state_of(worker.pid), loading.line_of(worker)
+        return f"waiting for DataLoader worker {number} ({', '.join(filter(None, facts))})"
+    if glance.has_queues and (at := threads.instruction(glance.thread)) and frames.sync_at(*at):
+        return "waiting for its device"
+    # A thread that runs Python is asleep just now, since this one has the GIL.
+    before = kernel.cpu_time(glance.thread)
+    time.sleep(_A_MOMENT)
+    state = kernel.state_of_thread(glance.thread)
+    return "computing" if kernel.cpu_time(glance.thread) - before > _A_MOMENT / 10 else state
+
+
+def of_neighbours(job: Job) -> dict[str, str]:
+    """For those that cannot answer."""
+    me = job.members[job.rank]
+    here = (each for each in job.members if each.machine == me.machine and each is not me)
+    return {str(each.rank): kernel.state_of(each.pid) for each in here}

@@ -1,0 +1,89 @@
+"""What a snapshot says of a rank's calls and loops, from which a report picks its remedy."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import attrs
+
+from pglife._diagnostics import places
+from pglife._diagnostics.calls import Call
+from pglife._diagnostics.snapshot import Snapshot
+from pglife._monitor.glance import Glance
+from pglife._text import pack_ranks, shown
+from pglife._torch import frames
+from pglife._torch.ledger import Operation
+
+_MOST_CALLS = 64
+_LATELY = 16  # collectives
+
+
+def call_of(operation: Operation, own: int, numbering: Sequence[int], **more: Any) -> Call:
+    """``own`` is the stage's thread, and ``numbering`` the job ranks of the default group."""
+    ledger, terms = operation.ledger, operation.terms
+    ranks, root = ledger.packed_ranks, terms.root
+    if operation.peer is not None:
+        ranks = pack_ranks(ledger.ranks[operation.peer : operation.peer + 1])
+    if root is not None and 0 <= root < len(ledger.ranks):
+        root = ledger.ranks[root]
+        # Only where every member counts alike, or parts of a split would seem to differ.
+        root = numbering.index(root) if set(ledger.ranks) <= set(numbering) else root
+    place, source = places.user_place(list(operation.stack))
+    fields = {"owner": ledger.key, "number": operation.number, "ranks": ranks}
+    return Call(
+        **{**fields, "place": place, "source": source, **more},
+        op=operation.op,
+        root=root,
+        tensors=terms.tensors,
+        reduction=terms.reduce_op,
+        tag=terms.tag,
+        thread="" if operation.thread in (0, own) else _name_of(operation.thread),
+    )
+
+
+def _name_of(ident: int) -> str:
+    """Empty for one that Python did not start, such as autograd's."""
+    found = (each for each in threading.enumerate() if each.ident == ident)
+    return next((each.name for each in found if not each.name.startswith("Dummy-")), "")
+
+
+def calls(
+    glance: Glance, finished: Iterable[Operation], pending: Sequence[Operation]
+) -> tuple[Call, ...]:
+    """Oldest first."""
+    pending = pending[:_MOST_CALLS]
+    is_open = {(each.ledger, each.number) for each in pending if not each.is_transfer}
+    done = [each for each in finished if (each.ledger, each.number) not in is_open]
+    found = [(each, False) for each in sorted(done, key=lambda each: each.stamp)[-_MOST_CALLS:]]
+    found += [(each, True) for each in pending]
+    numbering = next((s.plan.members for s in reversed(glance.scopes) if s.plan.is_stage), ())
+    return tuple(call_of(each, glance.thread, numbering, is_pending=flag) for each, flag in found)
+
+
+def sharing(glance: Glance) -> str:
+    """Two threads that have both just launched collectives on one group."""
+    for lane in (each for each in glance.lanes if len(each.threads) > 1):
+        latest = {each.thread: each for each in lane.latest(_LATELY)}
+        named = {ident: name for ident in latest if (name := _name_of(ident))}
+        if len(named) > 1:
+            stacks = {i: latest[i].stack or glance.stack * (i == glance.thread) for i in named}
+            lines = {ident: places.user_place(list(stacks[ident]))[0] for ident in named}
+            both = (f"{shown(named[i])}{f' at {lines[i]}' * bool(lines[i])}" for i in named)
+            return " and ".join(sorted(both)[:2])
+    return ""
+
+
+def of_loops(snapshot: Snapshot, glance: Glance, stack: places.Stack) -> Snapshot:
+    """``stack`` is that of the call which the rank waits for."""
+    codes, scopes = [code for code, _ in stack], glance.scopes
+    begun = ((places.loops(loop.begun_at), s.key) for s in scopes for loop in list(s.loops))
+    wrappers = (each for scope in scopes for each in getattr(scope.groups, "wrappers", ()))
+    return attrs.evolve(
+        snapshot,
+        loops=places.loops(stack),
+        paced={loops[-1]: key for loops, key in begun if loops},
+        uses_any=any(scope.counts.get("any") for scope in scopes),
+        is_async=glance.wait is not None and not frames.public_call(codes),
+        is_joined=frames.is_joined(codes),
+        is_evaluating=any(not each.module.training for each in wrappers if hasattr(each, "module")),
+    )

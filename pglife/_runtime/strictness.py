@@ -1,0 +1,121 @@
+"""``strict``: has each collective compared before its launch, and DDP's replicas at the end."""
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import torch
+
+from pglife._core import keys, strict
+from pglife._core.barrier import digest_of
+from pglife._core.job import Job
+from pglife._core.scope import Scope
+from pglife._diagnostics import places
+from pglife._errors import StageError
+from pglife._monitor import evidence
+from pglife._runtime.owned import innermost_stage
+from pglife._torch import saves, wrappers
+from pglife._torch.lanes import Lane, followed
+from pglife._torch.ledger import Operation
+from pglife._torch.patches import Patches
+from pglife._torch.traffic import Traffic
+
+
+@attrs.define
+class _Replica:
+    wrapper: int  # its id, while it lives
+    module: "weakref.ref[torch.nn.Module]"
+    scope: str
+    key: str
+    ranks: tuple[int, ...]
+    place: str
+    # As its wrapper was freed: the parameters that must agree, and their checksums.
+    names: list[str] = attrs.field(factory=list)
+    lines: list[str] = attrs.field(factory=list)
+
+
+class Strictness:
+    def __init__(self, job: Job, traffic: Traffic, patches: Patches) -> None:
+        self._job, self._traffic, self._patches = job, traffic, patches
+        self._lanes = weakref.WeakKeyDictionary[Lane, strict.Comparisons]()
+        self._replicas: list[_Replica] = []
+
+    def switch(self, is_on: bool) -> None:
+        self._traffic.compare = self._compare if is_on else None
+        if is_on:  # a hook is told of no reduce op
+            self._patches.follow_launches()
+
+    def _compare(self, lane: Lane, operation: Operation) -> None:
+        job, number = self._job, lane.next_number()
+        is_real = not (torch.compiler.is_compiling() or threading.get_ident() in saves.savers)
+        if not (is_real and number and lane.ranks[1:] and (scope := self._scope_of(lane))):
+            return
+        place, source = places.here()
+        numbering = innermost_stage(job)[1].numbering
+        call = evidence.call_of(operation, scope.thread, numbering, place=place, source=source)
+        call = attrs.evolve(call, owner="", ranks="")
+        if lane not in self._lanes:
+            self._lanes[lane] = strict.Comparisons()
+        with self._unless_unwatched():
+            key = keys.step(lane.key, "call", number)
+            self._lanes[lane].same_call(job, scope, key, lane.ranks, call)
+
+    def _scope_of(self, lane: Lane) -> Scope | None:
+        """The innermost that all its ranks enter."""
+        scopes = reversed(self._job.scopes)
+        found = (
+            s for s in scopes if s.plan.ranks == lane.ranks or {*s.plan.ranks} >= {*lane.ranks}
+        )
+        return next(found, None)
+
+    @contextlib.contextmanager
+    def _unless_unwatched(self) -> Iterator[None]:
+        """A protected script goes on once the store has gone."""
+        try:
+            yield
+        except StageError:
+            if self._job.failure:
+                raise
+
+    def note_wrapper(self, wrapper: Any, module: torch.nn.Module) -> None:
+        """As it is being built."""
+        group = followed.get(id(getattr(wrapper, "process_group", None)))
+        if not (self._traffic.compare and group and group.ranks[1:]):
+            return
+        scope, is_open = innermost_stage(self._job)[0], {each.key for each in self._job.scopes}
+        # The stage's last word on a module counts, so an earlier wrapper of it is forgotten.
+        kept = (each for each in self._replicas if each.scope in is_open)
+        self._replicas = [each for each in kept if each.module() is not module]
+        series = f"replica-{digest_of(group.key)}"
+        key = keys.step(scope.key, series, scope.count(series))
+        place = "  ".join(places.here())
+        self._replicas.append(
+            _Replica(id(wrapper), weakref.ref(module), scope.key, key, group.ranks, place)
+        )
+
+    def note_dropped(self, wrapper: Any) -> None:
+        """A function's model is freed before its stage ends."""
+        for each in self._replicas:
+            if each.wrapper == id(wrapper):
+                each.wrapper, is_whole = 0, hasattr(wrapper, "reducer") and not self._job.failure
+                each.names = wrappers.replicated(wrapper) if is_whole else []
+                each.lines = wrappers.checksums(wrapper.module, each.names) if is_whole else []
+
+    def compare_replicas(self, scope: Scope) -> None:
+        """Once the rank has finished the stage, unless an exit has cut a step short."""
+        mine = [each for each in self._replicas if each.scope == scope.key]
+        self._replicas = [each for each in self._replicas if each.scope != scope.key]
+        if not mine or id(sys.exc_info()[1]) != scope.ambient:
+            return
+        living = {id(each): each for each in innermost_stage(self._job)[1].wrappers}
+        for each in mine:
+            wrapper, module = living.get(each.wrapper), each.module()
+            names = wrappers.replicated(wrapper) if wrapper is not None else each.names
+            lines = each.lines if module is None else wrappers.checksums(module, names)
+            if lines:
+                with self._unless_unwatched():
+                    strict.same_replica(self._job, scope, each.key, each.ranks, lines, each.place)
