@@ -132,7 +132,7 @@ def thread_seconds() -> dict[int, tuple[str, float]]:
 
 
 def watching_share() -> float:
-    """The time that the watcher and the sentinel take while DDP trains, as a part of the whole."""
+    """The time that pglife's threads take while DDP trains, as a part of the whole."""
     with pglife.stage("train"):
         model, batch = ten_millisecond_model()
         net = DistributedDataParallel(model)

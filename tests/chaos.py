@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import attrs
@@ -25,12 +26,26 @@ import torch
 import torch.distributed as dist
 
 import pglife
+from tests.support import oddities, waits
 from tests.support.jobs import Jobs, Zygote
 from tests.support.training import total
 
 ROUNDS = 12
-OPERATIONS = ("sum", "ddp", "ring", "lockstep", "barrier", "group")
-FAULTS = {"none": 4, "raise": 4, "wrong stage": 2, "skip": 1, "stop": 1}
+# Those that are quick to set up, in any stage.
+WAITS = (*waits.CALLS, "backward", "full_tensor", "fsdp_forward", "fsdp_backward", "zero_step")
+OPERATIONS = {
+    **dict.fromkeys(("sum", "ddp", "ring", "lockstep", "barrier", "group"), 40),
+    **dict.fromkeys(WAITS, 5),
+    **dict.fromkeys(oddities.HEALTHY, 2),
+}
+FAULTS = {
+    "none": 4,
+    "raise": 4,
+    "wrong stage": 2,
+    "skip": 4,
+    "stop": 1,
+    **dict.fromkeys(oddities.MISTAKES, 0.6),
+}
 
 
 class Boom(Exception):
@@ -60,6 +75,7 @@ class Fault:
     node: Node
     step: int
     delay: float
+    wait: str  # the one that is skipped
     spent: bool = False
 
 
@@ -73,7 +89,7 @@ def draw_tree(draws, ranks, name, depth=2, retried=False):
             [
                 draw_tree(draws, part, f"{name}.{index}{step}", depth - 1, node.retried)
                 if depth and draws.random() < 0.4
-                else draws.choice(OPERATIONS)
+                else draws.choices(list(OPERATIONS), list(OPERATIONS.values()))[0]
                 for step in range(draws.randint(0, 3))
             ]
         )
@@ -86,10 +102,11 @@ def draw_round(draws, size, name):
     node = draws.choice(list(tree.walk()))
     index = draws.randrange(len(node.parts))
     ranks = node.outer if kind == "wrong stage" else node.parts[index]
-    if kind in ("wrong stage", "skip") and len(ranks) == 1:
+    if kind not in ("none", "stop") and len(ranks) == 1:
         kind = "raise"
     step, delay = draws.randint(0, len(node.bodies[index])), draws.uniform(0, 0.03)
-    return tree, Fault(kind, draws.choice(ranks), node, step, delay)
+    rank = ranks[-1] if kind == "skip" or kind in oddities.MISTAKES else draws.choice(ranks)
+    return tree, Fault(kind, rank, node, step, delay, draws.choice(WAITS))
 
 
 def operate(operation, s):
@@ -109,6 +126,11 @@ def operate(operation, s):
         assert [total() for _ in s.lockstep(range(2))] == [s.size] * 2
     elif operation == "barrier":
         s.barrier()
+        dist.barrier()
+    elif operation in WAITS and s.size > 1:
+        waits.WAITS[operation](s)()
+    elif operation in oddities.HEALTHY and s.size > 1:
+        oddities.HEALTHY[operation](s)
     elif operation == "group":
         with pglife.group() as side:
             assert total(group=side) == s.size
@@ -144,9 +166,13 @@ def strike(fault, s):
         time.sleep(fault.delay * (fault.delay < 0.015))
         raise Boom
     if fault.kind == "skip":
+        call = waits.WAITS[fault.wait](s)
         if fault.rank != s.job_rank:
-            total()
+            call()
         s.barrier()  # or a later collective would stand in for the skipped one
+    if fault.kind in oddities.MISTAKES:
+        oddities.MISTAKES[fault.kind](s)
+        s.barrier()
 
 
 def signal_self(script):
@@ -154,7 +180,7 @@ def signal_self(script):
     return subprocess.Popen(["sh", "-c", script.replace("PID", str(os.getpid()))])
 
 
-def check_round(tree, fault, me, entered):
+def check_round(tree, fault, me, entered, is_strict):
     stopper = error = None
     if fault.kind == "stop" and fault.rank == me:
         pause = 40 * fault.delay
@@ -174,15 +200,17 @@ def check_round(tree, fault, me, entered):
         if me == fault.rank
         else pglife.PeerFailedError,
         "wrong stage": pglife.StageMismatchError,
-        "skip": pglife.DeadlockError,
+        **dict.fromkeys(["skip", *oddities.MISTAKES], pglife.DeadlockError),
+        "root": pglife.StageMismatchError if is_strict else pglife.DeadlockError,
     }.get(fault.kind)
-    context = (
-        f"round {tree.name}, {fault.kind} on rank {fault.rank} in {fault.node.name}: {error!r}"
-    )
+    context = f"round {tree.name}, {fault.kind} ({fault.wait}) on rank {fault.rank}: {error!r}"
     assert (error and type(error)) is expected, context
     if isinstance(error, pglife.StageError):
         assert fault.rank in error.ranks, context
-        assert fault.kind == "wrong stage" or len(error.ranks) == 1, context
+        # Of two ranks that merely disagree, neither is the odd one.
+        is_a_barrier = fault.kind == "skip" and fault.wait.endswith("barrier")
+        is_a_tie = is_a_barrier or fault.kind in ("wrong stage", "root", "tag")
+        assert len(error.ranks) <= 1 + is_a_tie, context
 
 
 def plan(seed):
@@ -196,9 +224,10 @@ def plan(seed):
 def program(seed):
     draws, size, rounds, ending, victim = plan(seed)
     me, entered, delay = int(os.environ["RANK"]), set(), draws.uniform(0, 0.1)
-    with pglife.world():
+    warnings.filterwarnings("ignore", ".* is deprecated")
+    with pglife.world(strict=(is_strict := seed % 3 == 0)):
         for tree, fault in rounds:
-            check_round(tree, fault, me, entered)
+            check_round(tree, fault, me, entered, is_strict)
         if not ending:
             return entered, None, None
     finished = 0

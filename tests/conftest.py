@@ -29,7 +29,9 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Tests that share processes which are slow to start go to the same xdist worker."""
     for item in items:
-        if item.get_closest_marker("pglife"):
+        if item.path.name == "test_waits.py":  # they are many, and mostly wait
+            item.add_marker(pytest.mark.xdist_group("waits"))
+        elif item.get_closest_marker("pglife"):
             item.add_marker(pytest.mark.xdist_group("pool"))
         elif item.path.name == "test_libraries.py":
             item.add_marker(pytest.mark.xdist_group("libraries"))

@@ -70,6 +70,8 @@ def _called_alone(stuck: Sequence[Snapshot], proof: Deadlock) -> str:
         return ""
     first = callers[0]
     said = f"{_ranks(callers)} called {first.through}() alone, but every rank must call it."
+    if len(others := [each for each in stuck if not each.through]) < len(callers):
+        said = f"{_ranks(others)} did not call {first.through}(), but every rank must call it."
     if any(not stage.is_member for each in stuck for stage in each.stages):
         return (
             f"{said} Stage {shown(proof.stage.name)} has only some of them, so call it before that "
@@ -90,11 +92,16 @@ def _repeats(each: Snapshot) -> bool:
     """Whether it waits in a kind of call that has just succeeded."""
     done = {(call.owner, call.op) for call in each.calls if not call.is_pending}
     is_again = any((call.owner, call.op) in done for call in each.calls if call.is_pending)
-    return is_again and each.stance not in (Stance.FINISHED, Stance.STEP) and not each.is_joined
+    return is_again and each.stance not in (Stance.FINISHED, Stance.STEP)
 
 
 def _in_a_loop(stuck: Sequence[Snapshot], stage: str, is_protected: bool) -> str:
-    training = [each for each in stuck if each.stance in _TRAINING and not each.is_joined]
+    if joined := [each for each in stuck if each.is_joined]:
+        return (
+            f"{_ranks(joined)} ran out of batches, and join() stands in only for the collectives "
+            f"of the model itself. Move any other out of the loop, or use `{stage}.lockstep`."
+        )
+    training = [each for each in stuck if each.stance in _TRAINING]
     looping = [each for each in training or filter(_repeats, stuck) if each.loops]
     if len(training) == len(stuck) == len(looping) and len({e.stance for e in stuck}) == 1:
         return ""
@@ -105,11 +112,6 @@ def _in_a_loop(stuck: Sequence[Snapshot], stage: str, is_protected: bool) -> str
     loop, split = first.loops[-1], _split_of(stuck)
     stage += ".parent" * bool(split)
     is_paced = loop in first.paced and not (split and first.paced[loop].startswith(split))
-    if joined := [each for each in stuck if each.is_joined]:
-        return (
-            f"{_ranks(joined)} ran out of batches, and join() stands in only for the collectives "
-            f"of the model itself. Move that call out of the loop, or use `{stage}.lockstep`."
-        )
     gone = [each for each in stuck if loop not in each.loops]
     if gone and is_paced:
         return (

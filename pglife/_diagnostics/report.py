@@ -119,7 +119,8 @@ def _odd_ones(ranks: Sequence[int], snapshots: Snapshots) -> list[int]:
     """The minority. In a tie, those that have left the common work; failing that, all of them."""
 
     def oddness(group: list[int]) -> tuple[int, int]:
-        return len(group), _APART.get(snapshots[group[0]].stance, 2)
+        first = snapshots[group[0]]
+        return len(group), 0 if first.through else _APART.get(first.stance, 2)
 
     groups = [group for group, _ in fold(ranks, snapshots)]
     least = min(map(oddness, groups))

@@ -9,14 +9,15 @@ from pglife._monitor import threads
 from pglife._text import shown
 
 
-def find(own: int, communicators: Collection[int]) -> str:
-    """One that may, with its place. Empty if the thread ``own`` is alone."""
+def find(own: int, idents: Collection[int], native_ids: Collection[int]) -> str:
+    """One that may, with its place. Empty if ``own`` is alone. Those listed have communicated."""
     by_ident = {thread.ident: thread for thread in threading.enumerate()}
     for ident in threads.innermost_codes():
         thread, stack = by_ident.get(ident), threads.stack(ident)
         if ident == own or not stack or (thread and thread.name.startswith("pglife-")):
             continue
-        if not _is_idle(stack) and (ident in communicators or _may_act(thread, stack)):
+        is_known = ident in idents or (thread and thread.native_id in native_ids)
+        if not _is_idle(stack) and (is_known or _may_act(thread, stack)):
             place = places.user_place(stack)[0]
             return f"thread {shown(thread.name if thread else ident)}{f' at {place}' * bool(place)}"
     return ""

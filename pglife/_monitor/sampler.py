@@ -161,9 +161,8 @@ class Sampler:
         own, long_ago = groups_of(glance.scopes[-1]).lanes, time.monotonic() - REPORTING
         finished = (e for b in backlogs.values() for e in b.latest if not e.ledger.is_bounded)
         recorded = (each.threads for each in backlogs.values())
-        companion = companions.find(
-            glance.thread, self.traffic.communicators.union(job.waits, *recorded)
-        )
+        known = set(job.waits).union(*recorded)
+        companion = companions.find(glance.thread, known, self.traffic.communicators)
         proof = attrs.evolve(
             evidence.of_loops(snapshot, glance, glance.stack),
             calls=evidence.calls(

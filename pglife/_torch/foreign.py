@@ -12,7 +12,9 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from pglife._diagnostics import places
 from pglife._errors import UsageError
+from pglife._torch import frames
 from pglife._torch.names import c10d
 
 
@@ -66,6 +68,12 @@ def _is_read_by(codes: set[object]) -> bool:
 
 
 def _refuse() -> NoReturn:
+    if call := frames.hiding_call(reversed([code for code, _ in places.outwards()])):
+        raise UsageError(
+            f"{call}() was called on an object of an outer stage, which has other ranks or numbers "
+            "them differently. Every rank of that stage must call it, so call it there, and pass "
+            "the result in."
+        )
     raise UsageError(
         "this group belongs to an outer stage that numbers its ranks differently, so a global "
         "rank is ambiguous here. Name its ranks with group_src= or group_dst=, and use "

@@ -116,6 +116,7 @@ class Ledger:
         self.since = 0.0  # the recorder's older entries are those of another group of this name
         self.count = self.transfers = 0
         self.monitored = 0  # calls of monitored_barrier, which has a count of its own
+        self.before_monitored: int | None = None  # the backend's sequence, during such a call
         self.skew = 0  # what the backend's sequence holds that was never seen launched
         self.threads: set[int] = set()  # that were seen to launch
         self.failed_in: Operation | None = None

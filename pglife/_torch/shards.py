@@ -48,5 +48,6 @@ def _require_all(group: object, savers: tuple[int, ...]) -> None:
         raise UsageError(
             f"this checkpoint would lack the shards of job {name_ranks(missing)}. It holds tensors "
             f"that were sharded in stage {shown(origin.stage)}, and those ranks are not saving "
-            "here. Save them in that stage, or take their full state dict there."
+            "here. Save them in that stage, or take their full state dict there. Every rank of it "
+            "must make that call."
         )

@@ -54,7 +54,8 @@ class Traffic:
     def __init__(self, check: Callable[[], None], grace: float) -> None:
         """``check`` raises if the stage has failed."""
         self.waits: dict[int, Wait] = {}  # by thread
-        self.communicators: set[int] = set()  # threads that have launched or awaited work
+        # Threads that have launched or awaited work, by the kernel's id: an ident is soon reused.
+        self.communicators: set[int] = set()
         self.explain: Callable[[RuntimeError], None] = lambda error: None  # may raise a better one
         self.compare: Callable[[Lane, Operation], None] | None = None  # raises to stop a launch
         self.waited: Callable[[str, float, float], None] | None = None  # for the timeline
@@ -114,14 +115,13 @@ class Traffic:
         self.end_launch(thread)
         if lane.batch is None:  # an exception would leave the batch open
             self.check(lane)
-        self.communicators.add(thread)
+        self.communicators.add(threading.get_native_id())
         operation = Operation(ledger=lane, op=op, peer=peer, terms=given, thread=thread)
         lane.threads.add(thread)
         lane.posts_transfers |= operation.is_transfer
         # The thread will be somewhere else by the time that it blocks, or nobody looks at it.
         if lane.queued or len(lane.threads) > 1 or thread != threading.main_thread().ident:
-            outwards = itertools.islice(traceback.walk_stack(sys._getframe()), _DEEPEST)
-            operation.stack = [(frame.f_code, line) for frame, line in outwards][::-1]
+            operation.stack = _stack()
         if lane.batch is None:
             if self.compare and not operation.is_transfer:
                 self.compare(lane, operation)
@@ -209,19 +209,20 @@ class Traffic:
     def monitored_barrier(self, lane: Lane, call: Callable[[], Any], is_bounded: bool) -> Any:
         """It sends and receives from C++."""
         self.check(lane)
-        lane.monitored, before = lane.monitored + 1, lane.sequence()
+        lane.monitored += 1
+        lane.before_monitored = before = lane.sequence()
         operation = Operation(ledger=lane, op=MONITORED, number=lane.monitored)
         try:
             return self._during(Wait(operation.began, operation, is_bounded), call)
         except RuntimeError:
-            lane.is_broken, lane.failed_in = True, operation
+            _note_failed(lane, operation)
             raise
         finally:
-            lane.skew += lane.sequence() - before
+            lane.skew, lane.before_monitored = lane.skew + lane.sequence() - before, None
 
     def _during(self, wait: Wait, call: Callable[[], Any]) -> Any:
         self.end_launch(thread := threading.get_ident())
-        self.communicators.add(thread)
+        self.communicators.add(threading.get_native_id())
         self.waits[thread] = wait
         try:
             return call()
@@ -250,7 +251,7 @@ class Traffic:
             result = self._during(Wait(time.monotonic(), first), call)
         except RuntimeError as error:
             if frames.is_transport_error(error):  # and not a callback's own
-                lane.is_broken, lane.failed_in = True, first
+                _note_failed(lane, first)
                 self.explain(error)
             raise
         for each in operations:
@@ -275,7 +276,7 @@ class Traffic:
         except RuntimeError as error:
             # Only a collective survives a wait that timed out; any other error closes the group.
             if lane and first and (first.is_transfer or lane.queued or work.is_completed()):
-                lane.is_broken, lane.failed_in = True, first
+                _note_failed(lane, first)
             if lane:
                 self.explain(error)
             raise
@@ -288,6 +289,16 @@ class Traffic:
                 if operation.is_transfer:
                     lane.completed[operation.counter()] += 1
         return result
+
+
+def _stack() -> list[tuple[CodeType, int]]:
+    outwards = itertools.islice(traceback.walk_stack(sys._getframe(1)), _DEEPEST)
+    return [(frame.f_code, line) for frame, line in outwards][::-1]
+
+
+def _note_failed(lane: Lane, operation: Operation) -> None:
+    operation.stack = operation.stack or _stack()
+    lane.is_broken, lane.failed_in = True, operation
 
 
 def _note_awaited(lane: Ledger, operation: Operation) -> None:

@@ -1,8 +1,12 @@
 """Correct programs are never accused. Each delay is long enough for the ranks to be probed."""
 
+import asyncio
 import concurrent.futures
+import contextlib
 import ctypes
+import itertools
 import random
+import subprocess
 import threading
 import time
 from datetime import timedelta
@@ -92,25 +96,87 @@ def test_a_chain_of_waits_over_several_groups(pglife_stage, pause):
         assert pglife_stage.rank not in pair or total(group=group) == 2
 
 
-@pytest.mark.parametrize("kind", ["thread", "pool"])
+def test_a_cycle_through_a_wait_with_a_timeout_of_its_own(pglife_stage):
+    if pglife_stage.rank == 0:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        with pytest.raises(RuntimeError):
+            work.wait(timedelta(seconds=1.5))
+        for peer in (1, 2):
+            dist.send(torch.ones(1), peer)
+        work.wait()
+    else:
+        dist.recv(torch.ones(1), 0)
+        assert total() == 3
+
+
+def test_a_monitored_barrier_with_a_timeout_of_its_own(pglife_stage):
+    probe = dist.new_group()
+    if pglife_stage.rank == 0:
+        with pytest.raises(RuntimeError, match="monitoredBarrier"):
+            dist.monitored_barrier(probe, timedelta(seconds=1.5))
+    assert total() == 3
+
+
+def test_outstanding_work_while_a_rank_waits_for_something_else(pglife_stage):
+    if pglife_stage.rank == 0:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        subprocess.run(["sleep", "1.5"], check=True)
+    pglife_stage.barrier()
+    work.wait() if pglife_stage.rank == 0 else total()
+    assert total() == 3
+
+
+def test_tags_that_match_in_another_order(pglife_stage, pause):
+    values = [torch.zeros(1) for _ in range(3)]
+    tags = [1, 62, 7]  # two of which share a counter
+    works = [
+        dist.irecv(value, 0, tag=tag)
+        for value, tag in zip(values, tags, strict=True)
+        if dist.get_rank()
+    ]
+    pause()
+    for tag, peer in itertools.product(reversed(tags), [1, 2] * (not works)):
+        dist.send(torch.tensor([float(tag)]), peer, tag=tag)
+    assert not works or [w.wait() and v.item() for w, v in zip(works, values, strict=True)] == tags
+
+
+def test_a_receiver_with_room_to_spare(pglife_stage, pause):
+    """gloo fills the start of it, and scripts have come to rely on that."""
+    value = torch.ones(2) if pglife_stage.rank == 0 else torch.zeros(3)
+    pause()
+    dist.broadcast(value, 0)
+    assert value.sum() == 2
+
+
+@contextlib.contextmanager
+def soon(kind, call):
+    """Another thread makes the call in 1.5 s."""
+
+    def later():
+        time.sleep(1.5)
+        call()
+
+    if kind == "pool":
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            yield pool.submit(later)
+        return
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        loop.call_later(1.5, lambda: (call(), loop.stop()))
+        thread = threading.Thread(target=loop.run_forever if kind == "event loop" else later)
+        thread = threading.Timer(1.5, call) if kind == "timer" else thread
+        thread.daemon = kind != "thread"
+        thread.start()
+        yield
+        thread.join(30)
+
+
+@pytest.mark.parametrize("kind", ["thread", "pool", "daemon", "timer", "event loop"])
 def test_a_second_thread_ends_the_wait(pglife_stage, kind):
     """The main threads alone are in a cycle."""
     other, sums = dist.new_group(), []
     first, second = (None, other) if pglife_stage.rank else (other, None)
-
-    def later():
-        time.sleep(1.5)
-        sums.append(total(group=second))
-
-    if kind == "thread":
-        thread = threading.Thread(target=later)
-        thread.start()
+    with soon(kind, lambda: sums.append(total(group=second))):
         sums.append(total(group=first))
-        thread.join(30)
-    else:
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            pool.submit(later)
-            sums.append(total(group=first))
     assert sums == [3, 3]
 
 

@@ -654,7 +654,7 @@ def test_ctrl_c_ends_a_hang_that_cannot_be_proven(jobs):
     def program():
         init_process_group("gloo")
         print("hanging", flush=True)
-        dist.recv(torch.ones(1), 0, tag=2) if rank() else dist.send(torch.ones(1), 1, tag=1)
+        dist.irecv(torch.ones(1), 1 - rank()).wait(timedelta(hours=1))
 
     job = start(jobs, program)
     job.await_text("hanging")

@@ -11,9 +11,20 @@ import torch
 import torch.distributed as dist
 
 from pglife._store import choice
-from pglife._torch import caches, frames, names, recorder, registry, traffic, trials, wrappers
+from pglife._torch import (
+    caches,
+    frames,
+    indirect,
+    names,
+    recorder,
+    registry,
+    traffic,
+    trials,
+    wrappers,
+)
 from pglife._torch.adapters.gloo import close_pairs
-from pglife._torch.lanes import FollowedGroup
+from pglife._torch.lanes import FollowedGroup, followed
+from pglife._torch.traffic import Traffic
 from tests.support import leaks, training
 from tests.support.training import RELEASE, caught, total
 
@@ -121,3 +132,23 @@ def test_a_wrapper_reaches_its_group_only_through_what_is_released(plain):
         return held <= set(wrappers._RELEASED) and state <= set(vars(net))
 
     assert plain(body) == [True, True]
+
+
+@pytest.mark.pglife(world_size=2)
+def test_gloos_sequence_counts_each_transfer_once(pglife_stage):
+    (lane,) = followed[id(pglife_stage.group)].lanes.values()
+    before = lane.sequence()
+    (dist.recv if pglife_stage.rank else dist.send)(torch.ones(1), 1 - pglife_stage.rank)
+    assert (lane.sequence() - before, lane.adapter.sequence_has_transfers) == (1, True)
+
+
+def test_a_functional_collective_can_be_given_a_kernel():
+    op = torch.ops._c10d_functional.wait_tensor.default
+    assert not names.missing(indirect.KERNELS)
+    assert not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+    undo = indirect.follow_functional(traffic := Traffic(lambda: None, 1))
+    try:
+        assert (op(torch.ones(1)).item(), len(traffic.communicators)) == (1, 1)
+    finally:
+        undo()
+    assert not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)

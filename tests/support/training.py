@@ -1,6 +1,8 @@
 """A small, exact training problem: any number of ranks should reach the weights that one does."""
 
+import contextlib
 import random
+import threading
 import time
 
 import torch
@@ -93,3 +95,16 @@ def caught(function, *args):
     except BaseException as error:
         return error
     raise AssertionError("nothing was raised")
+
+
+@contextlib.contextmanager
+def companion():
+    """A thread that runs the user's code, and so might end a cycle of waits."""
+    is_over = threading.Event()
+    thread = threading.Thread(target=lambda: is_over.wait(300), name="heartbeat", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join(30)

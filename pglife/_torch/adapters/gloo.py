@@ -39,7 +39,8 @@ class Gloo(Adapter):
         operation.finish()
 
     def _is_unused(self, backend: Any, ledger: Ledger) -> bool:
-        sequence = self.sequence(backend)
+        sequence = ledger.before_monitored
+        sequence = self.sequence(backend) if sequence is None else sequence
         return (
             not ledger.count and sequence is not None and sequence <= ledger.launches + ledger.skew
         )
