@@ -14,7 +14,7 @@ from pglife._text import name_ranks, one_line, shown
 from pglife._torch.backends import accelerator_of
 
 _BY_HAND = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_OURS = ("BACKEND", "TIMEOUT", "RENDEZVOUS_TIMEOUT", "JOB_ID", "TRACE")
+_OURS = ("BACKEND", "TIMEOUT", "RENDEZVOUS_TIMEOUT", "JOB_ID", "TRACE", "WARN_AFTER", "STRICT")
 
 
 @attrs.frozen(kw_only=True)
