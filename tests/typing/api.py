@@ -14,13 +14,14 @@ import pglife
 
 
 def blocks(loader: list[torch.Tensor]) -> None:
-    with pglife.world(timeout=timedelta(minutes=5), grace=10) as world:
+    with pglife.world(timeout=timedelta(minutes=5), grace=10, warn_after=5, strict=True) as world:
         assert_type(world, pglife.Stage)
     with pglife.stage("train", ranks=range(2), deadline=60) as stage:
         assert_type(stage.ddp(torch.nn.Linear(1, 1), static_graph=True), DistributedDataParallel)
         for batch in stage.lockstep(loader):
             assert_type(batch, torch.Tensor)
         stage.barrier("saved", timeout=1.5)
+        assert_type(stage.any(batch.isnan()), bool)
     with pglife.split("rl", {"actor": [0], "learner": (1, 2)}) as stage:
         assert_type(stage.part, str | None)
         assert_type(stage.parent, pglife.Stage | None)
