@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import json
 import socket
 import time
@@ -12,7 +13,7 @@ import attrs
 from pglife._core import ops, survey
 from pglife._core.keys import INVITATION
 from pglife._core.ports import StoreLost, StoreSilent
-from pglife._diagnostics.snapshot import Detail, Snapshot
+from pglife._diagnostics.snapshot import Snapshot
 from pglife._errors import UsageError
 from pglife._rendezvous import network, records, roster
 from pglife._rendezvous.roster import Invitation, Member
@@ -108,6 +109,7 @@ def _job_in_store(address: Address) -> Findings:
 
 def _ask(store: Store, world: str, job: Findings) -> Findings:
     ranks = range(job.size)
-    fresh = survey.survey(store, time, world, ranks, Detail.CONDITION, _ANSWERS, patience=_PATIENCE)
+    ask = functools.partial(survey.survey, store, time, world, within=_ANSWERS, patience=_PATIENCE)
+    fresh = survey.conditions(ask, ranks)
     stale = survey.last_answers(store, world, [r for r in ranks if r not in fresh], _PATIENCE)
     return attrs.evolve(job, fresh=fresh, stale=stale)

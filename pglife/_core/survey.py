@@ -18,6 +18,8 @@ from pglife._diagnostics.snapshot import Detail, Snapshot
 # collection can hold a rank's watcher for half of that.
 FOR_A_REPORT = 0.8
 
+Found = dict[int, Snapshot]
+
 
 def survey(
     store: Store,
@@ -39,6 +41,17 @@ def survey(
         latest = last_answers(store, job, [r for r in ranks if r not in answers], patience)
         answers |= {rank: each for rank, each in latest.items() if each.answers[detail] >= number}
     return answers
+
+
+def conditions(ask: Callable[[Sequence[int], Detail], Found], ranks: Sequence[int]) -> Found:
+    """``ask`` is a survey. A rank's answer may have been replaced by one to a smaller question."""
+    found = ask(ranks, Detail.CONDITION)
+    for _ in range(3):
+        if lesser := [
+            r for r, s in found.items() if s.detail < Detail.CONDITION and not s.is_farewell
+        ]:
+            found |= ask(lesser, Detail.CONDITION)
+    return found
 
 
 def last_answers(

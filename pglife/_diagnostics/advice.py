@@ -41,7 +41,7 @@ def for_deadlock(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool) -
         return one_line(known, 2000)
     remedies = (
         two_threads(stuck),
-        _called_alone(stuck, proof),
+        _called_alone(stuck, proof, snapshots),
         _in_a_loop(stuck, "pglife.current()" if is_protected else "stage", is_protected),
         FOR_TERM[proof.term] if proof.term not in (None, Term.OP) else "",
         _of_transfers(stuck),
@@ -63,12 +63,13 @@ def two_threads(ranks: Iterable[Snapshot]) -> str:
     )
 
 
-def _called_alone(stuck: Sequence[Snapshot], proof: Deadlock) -> str:
+def _called_alone(stuck: Sequence[Snapshot], proof: Deadlock, snapshots: Snapshots) -> str:
     """A call that hides its collectives, as ``full_tensor()`` does."""
     callers = [each for each in stuck if each.through]
     if not callers or len(callers) == len(stuck):
         return ""
     first = callers[0]
+    callers = [each for each in snapshots.values() if each.through == first.through]
     said = f"{_ranks(callers)} called {first.through}() alone, but every rank must call it."
     if len(others := [each for each in stuck if not each.through]) < len(callers):
         said = f"{_ranks(others)} did not call {first.through}(), but every rank must call it."

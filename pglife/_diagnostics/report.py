@@ -120,7 +120,9 @@ def _odd_ones(ranks: Sequence[int], snapshots: Snapshots) -> list[int]:
 
     def oddness(group: list[int]) -> tuple[int, int]:
         first = snapshots[group[0]]
-        return len(group), 0 if first.through else _APART.get(first.stance, 2)
+        if first.through:  # its callers may be at different collectives inside it
+            return sum(each.through == first.through for each in snapshots.values()), 0
+        return len(group), _APART.get(first.stance, 2)
 
     groups = [group for group, _ in fold(ranks, snapshots)]
     least = min(map(oddness, groups))

@@ -63,6 +63,7 @@ class OpenStage:
 class Snapshot:
     rank: int
     answers: tuple[int, ...] = (0,) * len(Detail)  # the latest question at each level of detail
+    detail: int = Detail.PLACE
     stages: tuple[OpenStage, ...] = ()  # outermost first
     stance: Stance = attrs.field(default=Stance.RUNNING, converter=Stance)
     doing: str = ""  # for display, as are the next three

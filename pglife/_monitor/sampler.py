@@ -92,6 +92,7 @@ class Sampler:
         snapshot = Snapshot(
             rank=job.rank,
             answers=answers,
+            detail=detail,
             stages=tuple(_open_stage(scope, now) for scope in glance.scopes),
             still=now - began.began if began else still,
             mark=hashlib.sha256(repr(glance.mark).encode()).hexdigest()[:16],

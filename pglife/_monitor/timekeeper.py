@@ -1,6 +1,7 @@
 """The thread that only warns: of a job that stands still, and of a rank that slows it down."""
 
 import contextlib
+import functools
 import logging
 import random
 import threading
@@ -64,7 +65,7 @@ class Timekeeper:
         self._sampler.meter.sample(glance, due)
         if glance.mark != self._mark:
             self._mark, self._since = glance.mark, time.monotonic()
-            timeouts = (scope.plan.timeout for scope in glance.scopes)
+            timeouts = (scope.plan.timeout for scope in glance.scopes if not scope.plan.members)
             self._next_warning = min([self._warn_after, *timeouts])
             self._let_go()
         if self._job.failure or not (scope := measured(glance.scopes)):
@@ -73,7 +74,9 @@ class Timekeeper:
             glance
         ):
             after, self._next_warning = self._next_warning, 2 * still
-            self._warn_of_stall(glance.scopes[-1], after)
+            # A timeout's report says as much, and must not wait for these slower answers.
+            if abs(still - scope.plan.patience) > _ANSWERS + BRIEFLY:
+                self._warn_of_stall(glance.scopes[-1], after)
         age, last = time.monotonic() - scope.began, self._looked[1] * (self._looked[0] == scope.key)
         if age > last + min(max(last, self._warn_after), _LONGEST_GAP):
             self._looked = scope.key, age
@@ -95,7 +98,9 @@ class Timekeeper:
             if job.store.call(ops.claim(self._held, mine), within=BRIEFLY) != [mine]:
                 self._held = ""
                 return
-            found = self._survey(range(job.size), Detail.CONDITION, _ANSWERS)
+            found = survey.conditions(
+                functools.partial(self._survey, within=_ANSWERS), range(job.size)
+            )
         except StoreSilent:
             if job.rank == next(iter(set(plan.ranks) - {0}), 0):
                 self._warn_of_store(plan.name)

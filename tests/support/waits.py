@@ -134,6 +134,9 @@ def zero_consolidation(s):
 
 @wait
 def compiled(s):
+    from torch._inductor import config
+
+    config.compile_threads = 1  # or torch 2.8 starts a pool of processes
     tqdm.tqdm.monitor_interval = 0  # or the compiler's progress bar leaves a thread
     step = torch.compile(
         lambda x: functional.all_reduce(x, "sum", dist.group.WORLD) + 1,
