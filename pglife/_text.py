@@ -13,7 +13,7 @@ _MOST_RUNS = 8
 
 def printable(text: str, limit: int = 16_000) -> str:
     """Escape control characters, and cut the middle out of text longer than ``limit``."""
-    if len(text) > limit:
+    if len(text) > limit + 30:  # or the note of the cut would make it longer
         half = limit // 2
         text = f"{text[:half]} [... {len(text) - 2 * half:,} characters cut ...] {text[-half:]}"
     return _UNSAFE.sub(lambda match: ascii(match.group())[1:-1], text)

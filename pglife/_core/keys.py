@@ -41,6 +41,10 @@ def prober(job: str) -> str:
     return f"{job}/prober"
 
 
+def suspicion(job: str) -> str:
+    return f"{job}/suspicion"
+
+
 def warner(job: str, space: str) -> str:
     return f"{job}/warner/{space.removeprefix(job)}"
 

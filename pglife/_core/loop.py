@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from pglife._core import news, ops, stopping
 from pglife._core.barrier import GO, Barrier, sign, wait
@@ -28,7 +28,7 @@ class Loop:
         self.steps = 0  # meetings, of which a step with news takes two
         self.left = self.has_run_out = False
         self.stopped_by: tuple[int, str] | None = None  # a rank, and why
-        self.begun_at = list(places.outwards())[::-1]
+        self._begun_at = list(places.outwards())[::-1]
         scope.loops.append(self)
 
     def _step(self, offset: int = 1) -> Barrier:
@@ -103,4 +103,11 @@ class Loop:
     def others_have_gone_on(self, result: str) -> bool:
         peeks = ops.peek(self._step().count), ops.peek(result)
         stepping, finished = self._job.call(*peeks, within=self._timeout)
-        return bool(stepping) and not finished
+        if not stepping or finished:
+            return False
+        # From the loop's own body, this is a call that the others have skipped.
+        return not set(self.sources()).intersection(places.loops(list(places.outwards())[::-1]))
+
+    def sources(self) -> Sequence[str]:
+        """The loops in the user's code that take their items from this one."""
+        return places.loops(self._begun_at, fetching=True)

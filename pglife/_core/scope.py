@@ -11,7 +11,6 @@ import attrs
 from pglife._core import keys
 from pglife._core.ports import Event, Groups, Shelf
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.places import Stack
 
 Limit = tuple[float, Sequence[int]]  # seconds, and the ranks that must have come by then
 
@@ -67,11 +66,11 @@ class Plan:
 class OpenLoop(Protocol):
     left: bool
     steps: int
-    begun_at: Stack
 
     def stop(self, why: str) -> None: ...
     def tell_others(self) -> None: ...
     def others_have_gone_on(self, result: str) -> bool: ...
+    def sources(self) -> Sequence[str]: ...
     def keys(self) -> list[str]: ...
 
 

@@ -68,7 +68,9 @@ def barrier(job: Job, scope: Scope, name: str | None, timeout: float) -> None:
 def any_of(job: Job, scope: Scope, flag: bool) -> bool:
     with all_or_nothing(job, scope):
         scope.count("any")
-        return _meet_next(job, scope, "any", "any()", scope.plan.timeout, objects=flag) == OBJECTED
+        timeout = scope.plan.timeout
+        result = _meet_next(job, scope, "any", "any()", timeout, stance=Stance.ANY, objects=flag)
+    return result == OBJECTED
 
 
 def same_group(job: Job, scope: Scope, name: str, ranks: Sequence[int], timeout: float) -> Barrier:

@@ -5,20 +5,21 @@ blocks that did not before. A rank that differs never launches, and so the calls
 """
 
 import collections
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pglife._core import ops
 from pglife._core.barrier import Barrier, digest_of
 from pglife._core.job import Job
 from pglife._core.scope import Scope
-from pglife._core.steps import first_difference
 from pglife._diagnostics import advice, calls, report
 from pglife._diagnostics.calls import Call
 from pglife._diagnostics.failure import Failure
 from pglife._text import shown, to_json
 
+_MOST_SUMS = 20_000  # which fit in one value of the store
 _GATHERING = 1.5  # seconds that a report waits for the sides of later ranks
 
 
@@ -46,15 +47,15 @@ class Comparisons:
 
 
 def same_replica(
-    job: Job, scope: Scope, key: str, ranks: Sequence[int], lines: Sequence[str], place: str
+    job: Job, scope: Scope, key: str, ranks: Sequence[int], sums: Mapping[str, str], place: str
 ) -> None:
-    """Fail the scope if an earlier member's model differs. A line is a name, a NUL and a digest."""
-    barrier, text = Barrier(key, ranks), "\n".join(lines)
-    mine = text.encode(errors="backslashreplace")[: ops.MAX_VALUE]
-    first = _offer(job, scope, barrier, mine, to_json(digest_of(text)[:8]), [])
-    theirs, own = (each.decode(errors="replace").split("\n") for each in (first, mine))
-    if pair := first_difference(theirs, own):
-        name = pair[1].partition("\0")[0]
+    """Fail the scope if an earlier member's model differs. ``sums`` has a checksum by name."""
+    barrier, whole = Barrier(key, ranks), to_json(dict(itertools.islice(sums.items(), _MOST_SUMS)))
+    first = json.loads(
+        _offer(job, scope, barrier, whole, to_json(digest_of(whole.decode())[:8]), [])
+    )
+    if differing := next((each for each in sums if first.get(each, sums[each]) != sums[each]), ""):
+        name = differing.partition("\0")[0]
         cause = f"the replicas of a DDP model differ, first in parameter {shown(name)}"
         sides = _sides(job, scope, barrier)
         rows = {

@@ -10,7 +10,7 @@ from pglife._core import keys, ops, stopping
 from pglife._core.job import BRIEFLY, Job, notify
 from pglife._core.ports import Clock, Store
 from pglife._core.scope import Scope
-from pglife._diagnostics import report
+from pglife._diagnostics import chains, report
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Detail, Snapshot
 
@@ -107,6 +107,10 @@ def lateness(
         if not chain <= set(plan.ranks):  # a rank waits on an outer group
             rest = sorted(set(range(job.size)).difference(plan.ranks))
             found |= survey(job.store, job.clock, job.key, rest, Detail.PLACE, FOR_A_REPORT)
+        suspected, chain = None, report.chain_of(plan.ranks, found, missing, job.rank, option)
+        if not (in_background or chains.ends(chain, found)):  # they all wait for each other
+            (data,) = job.store.call(ops.peek(keys.suspicion(job.key)), within=BRIEFLY)
+            suspected = data and Failure.decode(data)
     if in_background:
         missing = [rank for rank in plan.members if rank not in found] or plan.members
     return report.timeout(
@@ -118,4 +122,5 @@ def lateness(
         reporter=job.rank,
         option=option,
         is_protected=job.is_protected,
+        suspected=suspected,
     )

@@ -18,7 +18,7 @@ FOR_TERM = {
     Term.ROOT: "Every member must name the same rank as `src` or `dst`.",
     Term.DTYPE: "Every member must give tensors of the same dtype. Convert them before the call.",
     Term.SIZE: _ALIKE,
-    Term.SHAPE: _ALIKE,
+    Term.SHAPE: "Every member must give tensors of the same shape, not only of the same size.",
     Term.REDUCTION: "Every member must give the same `op`.",
 }
 FOR_THREADS = (
@@ -35,14 +35,17 @@ def _ranks(chosen: Iterable[Snapshot]) -> str:
     return name_ranks(each.rank for each in chosen).capitalize()
 
 
-def for_deadlock(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool) -> str:
+def for_deadlock(
+    proof: Deadlock, snapshots: Snapshots, blamed: Sequence[int], *, is_protected: bool
+) -> str:
     stuck = [snapshots[rank] for rank in proof.ends or proof.ranks]
     if known := next((each.advice for each in stuck if each.advice), ""):
         return one_line(known, 2000)
     remedies = (
         two_threads(stuck),
         _called_alone(stuck, proof, snapshots),
-        _in_a_loop(stuck, "pglife.current()" if is_protected else "stage", is_protected),
+        _of_any(stuck),
+        _in_a_loop(stuck, blamed, "pglife.current()" if is_protected else "stage", is_protected),
         FOR_TERM[proof.term] if proof.term not in (None, Term.OP) else "",
         _of_transfers(stuck),
     )
@@ -96,7 +99,23 @@ def _repeats(each: Snapshot) -> bool:
     return is_again and each.stance not in (Stance.FINISHED, Stance.STEP)
 
 
-def _in_a_loop(stuck: Sequence[Snapshot], stage: str, is_protected: bool) -> str:
+def _of_any(stuck: Sequence[Snapshot]) -> str:
+    """Unless some rank has left the loop, which is then the cause."""
+    asking = [each for each in stuck if each.stance is Stance.ANY]
+    others = [each for each in stuck if each.stance is not Stance.ANY]
+    if not (asking and others) or any(set(asking[0].loops) - set(e.loops) for e in others):
+        return ""
+    if any(each.is_training and each.uses_any for each in others):
+        return ""  # they may have skipped a backward, and gone on to the next step's any()
+    return (
+        f"{_ranks(asking)} called any(), and {name_ranks(each.rank for each in others)} did not. "
+        "Every member must call it each time: outside any branch, and before any `continue`."
+    )
+
+
+def _in_a_loop(
+    stuck: Sequence[Snapshot], blamed: Sequence[int], stage: str, is_protected: bool
+) -> str:
     if joined := [each for each in stuck if each.is_joined]:
         return (
             f"{_ranks(joined)} ran out of batches, and join() stands in only for the collectives "
@@ -104,9 +123,10 @@ def _in_a_loop(stuck: Sequence[Snapshot], stage: str, is_protected: bool) -> str
         )
     training = [each for each in stuck if each.stance in _TRAINING]
     looping = [each for each in training or filter(_repeats, stuck) if each.loops]
-    if len(training) == len(stuck) == len(looping) and len({e.stance for e in stuck}) == 1:
+    if len(training) == len(stuck) == len(looping) and len({e.loops for e in stuck}) == 1:
         return ""
-    alone = _evaluates_alone(training)
+    is_odd = bool(training) and all(each.rank in blamed for each in training)
+    alone = _evaluates_alone(training) if is_odd or not looping else ""
     if not looping or (alone and any(each.is_evaluating for each in training)):
         return alone
     first = max(looping, key=lambda each: (each.stance is Stance.BACKWARD, len(each.loops)))
@@ -126,10 +146,15 @@ def _in_a_loop(stuck: Sequence[Snapshot], stage: str, is_protected: bool) -> str
             f"{'put the loop under `with model.join():`, or ' * may_join}"
             f"iterate with `for batch in {stage}.lockstep(loader)`. {alone}"
         ).rstrip()
-    skipping = [each for each in stuck if each.stance is not first.stance]
+    skipping = [each for each in stuck if each not in training]
     if not (skipping and training):
         return ""
-    what = "backward" if first.stance is Stance.BACKWARD else "forward"
+    what = "forward" if first.stance is Stance.FORWARD else "backward"
+    if is_odd and all(each.rank not in blamed for each in skipping):
+        return (
+            f"{_ranks(training)} began a {what} that the others left out of this step. Every "
+            f"member must run as many, and use no_sync() in the same steps. {alone}"
+        ).rstrip()
     remedy = f"To skip a batch on all ranks together, write `if {stage}.any(condition): continue`."
     if first.uses_any:
         remedy = "Some condition for skipping is decided by each rank alone. Look for that branch."

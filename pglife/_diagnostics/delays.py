@@ -6,7 +6,7 @@ import attrs
 
 from pglife._diagnostics import chains, diagnosis, report
 from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
-from pglife._text import duration, name_ranks, one_line, shown
+from pglife._text import duration, shown
 
 
 def silence_of(rank: int, snapshots: Snapshots) -> str:
@@ -53,10 +53,6 @@ def warning(me: int, size: int, ranks: Sequence[int], snapshots: Snapshots, afte
         f"({report.activity(attrs.evolve(mine, condition=''))}) for:",
         report.whereabouts(late, seen),
     ]
-    if cycle := diagnosis.suspect(snapshots):
-        busy = next(snapshots[rank] for rank in cycle.ranks if not snapshots[rank].alone)
-        lines.append(
-            f"{name_ranks(cycle.ranks).capitalize()} wait for each other. That is a deadlock, "
-            f"unless {one_line(busy.companion)} of rank {busy.rank} ends it."
-        )
+    if cycle := diagnosis.suspect(snapshots, snapshots):
+        lines.append(report.unproven(cycle, snapshots))
     return "\n".join(lines)

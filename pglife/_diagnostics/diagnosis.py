@@ -66,12 +66,12 @@ def deserted(waiter: Snapshot, gone: Snapshots, doing: str) -> Deadlock | None:
     return Deadlock(waiter.stages[0], (waiter.rank, *ranks)) if ranks and waiter.stages else None
 
 
-def suspect(snapshots: Snapshots) -> Deadlock | None:
+def suspect(before: Snapshots, after: Snapshots) -> Deadlock | None:
     """What would be a deadlock, but for other threads that may yet break it."""
-    alone = {rank: attrs.evolve(each, alone=True) for rank, each in snapshots.items()}
-    later = {rank: attrs.evolve(each, clock=each.clock + 1) for rank, each in alone.items()}
-    found = diagnose(alone, later)
-    return found if found and not all(snapshots[rank].alone for rank in found.ranks) else None
+    first = {rank: attrs.evolve(each, alone=True) for rank, each in before.items()}
+    later = {r: attrs.evolve(each, alone=True, clock=each.clock + 1) for r, each in after.items()}
+    found = diagnose(first, later)
+    return found if found and not all(after[rank].alone for rank in found.ranks) else None
 
 
 Mismatch = tuple[int | None, Term | None, Mapping[int, Call]]

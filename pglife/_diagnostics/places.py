@@ -72,11 +72,6 @@ def is_own(path: str) -> bool:
     return _distance(path) == 0
 
 
-def is_a_librarys(path: str) -> bool:
-    """Whether the file is of an installed package other than torch."""
-    return _distance(path) == 1 or is_test_runner(path)
-
-
 def expects_ctrl_c(stack: Stack) -> bool:
     """Whether a function of the user's own on the stack names it, as an ``except`` does."""
     return any(is_own(c.co_filename) and "KeyboardInterrupt" in c.co_names for c, _ in stack)
@@ -114,24 +109,30 @@ def format_stack(stack: Stack) -> str:
     return "".join(traceback.format_list(frames)).rstrip()
 
 
-def loops(stack: Stack) -> tuple[str, ...]:
-    """The ``for`` and ``while`` loops that the stack is in, outermost first, outside any model."""
+def loops(stack: Stack, *, fetching: bool = False) -> tuple[str, ...]:
+    """The loops that the stack is in, outermost first, and outside any model.
+
+    With ``fetching``, only those that are asking for their next item.
+    """
     outside = itertools.takewhile(lambda each: each[0].co_filename != _MODULE, stack)
     return tuple(
         f"{os.path.basename(code.co_filename)}:{first}"
         for code, line in outside
         if is_users(code)
-        for first, last in _loops_in(code.co_filename)
-        if code.co_firstlineno <= first <= (line or 0) <= last
+        for first, header, last in _loops_in(code.co_filename)
+        if code.co_firstlineno <= first <= (line or 0) <= (header if fetching else last)
     )
 
 
 @functools.lru_cache(16)
-def _loops_in(path: str) -> list[tuple[int, int]]:
-    """The first and last line of each."""
+def _loops_in(path: str) -> list[tuple[int, int, int]]:
+    """The first line of each, the last of its header, and its last."""
     try:
         nodes = ast.walk(ast.parse("".join(linecache.getlines(path))))
     except (SyntaxError, ValueError, RecursionError):  # the file has changed since it was loaded
         return []
     kinds = ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
-    return sorted((each.lineno, each.end_lineno or 0) for each in nodes if isinstance(each, kinds))
+    found = [each for each in nodes if isinstance(each, kinds)]
+    heads = (getattr(each, "iter", getattr(each, "test", each)) for each in found)
+    pairs = zip(found, heads, strict=True)
+    return sorted((e.lineno, head.end_lineno or 0, e.end_lineno or 0) for e, head in pairs)

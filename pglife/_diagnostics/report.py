@@ -14,7 +14,7 @@ from pglife._errors import signal_name
 from pglife._text import duration, name_ranks, one_line, shown, table
 
 _MOST_ROWS = 12
-_APART = {Stance.BUFFER_SYNC: 0, Stance.FINISHED: 1, Stance.BARRIER: 1, Stance.STEP: 1}
+_APART = Stance.FINISHED, Stance.BARRIER, Stance.STEP, Stance.ANY
 _REQUESTS = "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT", "SIGXCPU"
 
 Row = tuple[str, str, str]
@@ -94,7 +94,7 @@ def deadlock(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool = Fals
         rank: _in_call(snapshots[rank], call, whole=whole) for rank, call in proof.calls.items()
     }
     seen = {**snapshots, **seen}
-    culprits = _odd_ones(proof.ends or proof.ranks, seen)
+    culprits = _odd_ones(proof, seen)
     if term:
         cause = f"{_differing(term)} (number {proof.number} of the group)"
     elif any(each.stance is Stance.FINISHED for each in stuck):
@@ -104,7 +104,7 @@ def deadlock(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool = Fals
     lines = [
         f"stage {shown(proof.stage.name)} cannot finish: {cause}",
         whereabouts(inside, seen),
-        advice.for_deadlock(proof, snapshots, is_protected=is_protected),
+        advice.for_deadlock(proof, snapshots, culprits, is_protected=is_protected),
     ]
     return Failure(
         kind="deadlock",
@@ -115,18 +115,43 @@ def deadlock(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool = Fals
     )
 
 
-def _odd_ones(ranks: Sequence[int], snapshots: Snapshots) -> list[int]:
+def unproven(proof: Deadlock, snapshots: Snapshots) -> str:
+    busy = next(snapshots[rank] for rank in proof.ranks if not snapshots[rank].alone)
+    return (
+        f"{name_ranks(proof.ranks).capitalize()} wait for each other. That is a deadlock, unless "
+        f"{one_line(busy.companion)} of rank {busy.rank} ends it."
+    )
+
+
+def suspicion(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool) -> Failure:
+    """What a timeout will report, below a first line of its own."""
+    found = deadlock(proof, snapshots, is_protected=is_protected)
+    *rows, remedy = found.report.split("\n")[1:]
+    return attrs.evolve(found, report="\n".join([*rows, unproven(proof, snapshots), remedy]))
+
+
+def _odd_ones(proof: Deadlock, snapshots: Snapshots) -> list[int]:
     """The minority. In a tie, those that have left the common work; failing that, all of them."""
 
-    def oddness(group: list[int]) -> tuple[int, int]:
-        first = snapshots[group[0]]
-        if first.through:  # its callers may be at different collectives inside it
-            return sum(each.through == first.through for each in snapshots.values()), 0
-        return len(group), _APART.get(first.stance, 2)
+    def side(each: Snapshot) -> object:
+        return each.through or each.is_training or _row(each)
 
-    groups = [group for group, _ in fold(ranks, snapshots)]
-    least = min(map(oddness, groups))
-    return sorted(rank for group in groups if oddness(group) == least for rank in group)
+    def oddness(each: Snapshot) -> tuple[int, ...]:
+        call = proof.calls.get(each.rank)
+        is_alone = each.through or (each.stance is Stance.BUFFER_SYNC and each.is_evaluating)
+        kind = 0 if is_alone else 1 if each.stance in _APART else 2
+        return votes[call.value(Term.OP)] if call else 0, sides[side(each)], kind
+
+    stuck = {rank: snapshots[rank] for rank in proof.ends or proof.ranks}
+    # A rank outside the proof counts if it has made the same call, or is further on in the same.
+    alike = {r: s for r, s in snapshots.items() if r in stuck or s.through or s.is_training}
+    sides = collections.Counter(map(side, alike.values()))
+    at = {(call.owner, call.number) for call in proof.calls.values()}
+    made = {r: c for r, s in snapshots.items() for c in s.calls if (c.owner, c.number) in at}
+    ops = (each.value(Term.OP) for each in {**made, **proof.calls}.values() if not each.is_transfer)
+    votes = collections.Counter(ops)
+    least = min(map(oddness, stuck.values()))
+    return sorted(rank for rank, each in stuck.items() if oddness(each) == least)
 
 
 def _differing(term: Term) -> str:
@@ -171,12 +196,14 @@ def timeout(
     reporter: int,
     option: str = "timeout",
     is_protected: bool = False,
+    suspected: Failure | None = None,
 ) -> Failure:
     """``missing`` are the ranks known to be late; without them, whom the reporter waits for."""
     chain = chain_of(ranks, snapshots, missing, reporter, option)
     stances = {rank: snapshots[rank].stance for rank in chain if rank in snapshots}
     finished = sorted(rank for rank in stances if stances[rank] is Stance.FINISHED)
     late = chains.ends(chain, snapshots) or missing or finished or sorted(chain)
+    late = suspected.ranks if suspected else late
     if missing:  # some of them may only be waiting
         cause = cause.replace(name_ranks(missing), name_ranks(late), 1)
     lines = [
@@ -184,6 +211,7 @@ def timeout(
         whereabouts(chain.union(ranks), snapshots),
         advice.for_timeout(late, snapshots, option, is_protected),
     ]
+    lines[1:] = [suspected.report] if suspected else lines[1:]
     return Failure(
         kind="timeout", stage=stage, ranks=late, report="\n".join(lines), reporter=reporter
     )

@@ -35,6 +35,7 @@ class Stance(enum.IntEnum):
     BUFFER_SYNC = enum.auto()
     FORWARD = enum.auto()  # of an FSDP model
     STEP = enum.auto()  # between two of a lockstep loop
+    ANY = enum.auto()
 
 
 @attrs.frozen(kw_only=True)
@@ -101,6 +102,12 @@ class Snapshot:
     is_evaluating: bool = False
     last: str = ""  # its latest collective
     stack: str = ""
+
+    @property
+    def is_training(self) -> bool:
+        """Whether it waits in some part of a step. Its peers may be in another part of the same."""
+        is_forward = self.stance in (Stance.FORWARD, Stance.BUFFER_SYNC) and not self.is_evaluating
+        return is_forward or self.stance is Stance.BACKWARD
 
     @property
     def is_farewell(self) -> bool:

@@ -1,12 +1,20 @@
 """A rank's other threads, any of which may yet make the call that its peers wait for."""
 
-import functools
+import gc
+import logging
+import sys
 import threading
+import types
 from collections.abc import Collection
+from typing import Any
 
 from pglife._diagnostics import places
 from pglife._monitor import threads
 from pglife._text import shown
+
+_DEEPEST, _WIDEST = 7, 2000  # of the search for the user's code among what a thread holds
+_PLUMBING = "_stderr", "_invoke_excepthook"
+_LEAVES = type, types.FunctionType, types.ModuleType, types.FrameType, logging.Logger
 
 
 def find(own: int, idents: Collection[int], native_ids: Collection[int]) -> str:
@@ -38,10 +46,29 @@ def _may_act(thread: threading.Thread | None, stack: places.Stack) -> bool:
         return True
     if any(places.is_users(code) for code, _ in stack):
         return False
-    if isinstance(thread, threading.Timer):  # what it will run is not on its stack yet
-        function: object = thread.function
-        while isinstance(function, functools.partial):
-            function = function.func
-        code = getattr(function, "__code__", None)
-        return code is None or not places.is_a_librarys(code.co_filename)
-    return any(code.co_name == "run_forever" for code, _ in stack)  # nor is an event loop's
+    names = {code.co_name for code, _ in stack}
+    if not names.isdisjoint(("_feed", "_pin_memory_loop")):  # these only carry a loader's data
+        return False
+    return "run_forever" in names or _holds_own_code(thread)
+
+
+def _holds_own_code(thread: threading.Thread) -> bool:
+    """What a timer, a pool, a listener or a server will call is not on its stack yet."""
+    level = [value for name, value in vars(thread).items() if name not in _PLUMBING]
+    seen: set[int] = set()
+    for _ in range(_DEEPEST):
+        level = [each for each in level if id(each) not in seen][:_WIDEST]
+        seen.update(map(id, level))
+        if any(map(_is_own, level)):
+            return True
+        level = gc.get_referents(*(each for each in level if not issubclass(type(each), _LEAVES)))
+    return False
+
+
+def _is_own(value: Any) -> bool:
+    if type(value) is types.FunctionType:
+        is_torchs = str(value.__module__).startswith("torch.distributed")
+        return is_torchs or places.is_own(value.__code__.co_filename)
+    module = (value if issubclass(type(value), type) else type(value)).__module__
+    path = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return module == "__main__" or (isinstance(path, str) and places.is_own(path))

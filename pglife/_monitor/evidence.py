@@ -73,15 +73,13 @@ def sharing(glance: Glance) -> str:
     return ""
 
 
-def of_loops(snapshot: Snapshot, glance: Glance, stack: places.Stack) -> Snapshot:
-    """``stack`` is that of the call which the rank waits for."""
-    codes, scopes = [code for code, _ in stack], glance.scopes
-    begun = ((places.loops(loop.begun_at), s.key) for s in scopes for loop in list(s.loops))
+def of_loops(snapshot: Snapshot, glance: Glance) -> Snapshot:
+    codes, scopes = [code for code, _ in glance.stack], glance.scopes
     wrappers = (each for scope in scopes for each in getattr(scope.groups, "wrappers", ()))
     return attrs.evolve(
         snapshot,
-        loops=places.loops(stack),
-        paced={loops[-1]: key for loops, key in begun if loops},
+        loops=places.loops(glance.stack),
+        paced={at: s.key for s in scopes for loop in list(s.loops) for at in loop.sources()},
         uses_any=any(scope.counts.get("any") for scope in scopes),
         is_async=glance.wait is not None and not frames.public_call(codes),
         is_joined=frames.is_joined(codes),

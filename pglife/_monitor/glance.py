@@ -1,5 +1,6 @@
 """The user's thread, seen from another in microseconds."""
 
+import threading
 import time
 from collections.abc import Sequence
 
@@ -9,11 +10,12 @@ from pglife._core.job import Job, Waiting
 from pglife._core.scope import Scope
 from pglife._diagnostics import places
 from pglife._monitor import kernel, threads
-from pglife._torch import frames
+from pglife._torch import frames, loading, saves
 from pglife._torch.frames import Sync
 from pglife._torch.groups import groups_of
 from pglife._torch.indirect import Futures
 from pglife._torch.lanes import Lane
+from pglife._torch.ledger import Operation
 from pglife._torch.traffic import Traffic, Wait
 
 
@@ -26,6 +28,7 @@ class Glance:
     waiting: Waiting | None  # inside pglife
     inferred: bool  # in a part of torch that waits from C++
     mark: tuple[object, ...]
+    delegated: Operation | None  # a collective on a thread that this one seems to wait for
 
     @property
     def in_torch(self) -> bool:
@@ -75,4 +78,14 @@ def glance_at(job: Job, traffic: Traffic, thread: int | None) -> Glance:
         waiting and waiting.began,
         inferred and kernel.cpu_time(thread),
     )
-    return Glance(scopes, thread, stack, wait, None if wait else waiting, inferred, mark)
+    delegated = None if wait or waiting else _delegated(stack, traffic)
+    return Glance(scopes, thread, stack, wait, None if wait else waiting, inferred, mark, delegated)
+
+
+def _delegated(stack: places.Stack, traffic: Traffic) -> Operation | None:
+    """In a join, a queue or a future. That is a guess, and so no part of a proof."""
+    is_blocked = any(code.co_filename == threading.__file__ for code, _ in stack[-1:])
+    if not is_blocked or any(loading.is_fetching(code) for code, _ in stack):
+        return None
+    found = (w.operation for t, w in list(traffic.waits.items()) if t not in saves.savers)
+    return next((each for each in found if each and not each.is_transfer), None)

@@ -99,6 +99,8 @@ class Meter:
 def _waits(glance: Glance, due: float) -> bool:
     if wait := glance.wait or (glance.waiting and glance.waiting.need and glance.waiting):
         return wait.began <= due
+    if glance.delegated:
+        return True
     if glance.has_queues:
         return bool((at := threads.instruction(glance.thread)) and frames.sync_at(*at))
     return glance.inferred and kernel.state_of_thread(glance.thread) == "sleeping"

@@ -165,7 +165,7 @@ class Sampler:
         known = set(job.waits).union(*recorded)
         companion = companions.find(glance.thread, known, self.traffic.communicators)
         proof = attrs.evolve(
-            evidence.of_loops(snapshot, glance, glance.stack),
+            evidence.of_loops(snapshot, glance),
             calls=evidence.calls(
                 glance, finished, [e for e in unfinished if e.number or e.is_transfer]
             ),
@@ -269,6 +269,8 @@ def _as_seen(snapshot: Snapshot, glance: Glance) -> Snapshot:
         call = frames.public_call(codes)
         doing = call or context.value or (operation.op if operation else "a collective")
         stance = _stance(family(call) or call, context)
+    elif glance.delegated:
+        doing, stance = f"{glance.delegated.op} on another thread", Stance.WAITING
     place, source = (glance.waiting and glance.waiting.place) or places.user_place(glance.stack)
     return attrs.evolve(
         snapshot,
@@ -284,7 +286,11 @@ def _as_seen(snapshot: Snapshot, glance: Glance) -> Snapshot:
 def _with_latest(snapshot: Snapshot, glance: Glance) -> Snapshot:
     """With the operation that the thread waits for, or has failed in. That needs no recorder."""
     failed = (lane.failed_in for lane in glance.lanes if not lane.cut_by)
-    operation = (glance.wait and glance.wait.operation) or next(filter(None, failed), None)
+    operation = (
+        (glance.wait and glance.wait.operation)
+        or glance.delegated
+        or next(filter(None, failed), None)
+    )
     need = glance.waiting and glance.waiting.need
     if not operation and glance.in_torch:  # only hooks have seen it
         found = (each for lane in glance.lanes if not lane.queued for each in lane.unfinished())

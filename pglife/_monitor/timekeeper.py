@@ -84,7 +84,7 @@ class Timekeeper:
 
     def _is_held(self, glance: Glance) -> bool:
         stall = self._sampler.stalls.at(glance)
-        is_waiting = glance.wait or (glance.waiting and glance.waiting.need)
+        is_waiting = glance.wait or glance.delegated or (glance.waiting and glance.waiting.need)
         in_a_loop = any(not each.left for scope in glance.scopes for each in list(scope.loops))
         return bool(is_waiting or glance.inferred or (stall and stall.is_stuck) or in_a_loop)
 

@@ -11,7 +11,8 @@ from pglife._core.job import Job
 from pglife._core.ports import Fault, StoreLost
 from pglife._core.scope import Scope
 from pglife._diagnostics import report
-from pglife._diagnostics.diagnosis import diagnose
+from pglife._diagnostics.diagnosis import diagnose, suspect
+from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Detail, Snapshot, Snapshots
 from pglife._errors import StageError
 from pglife._monitor.glance import Glance
@@ -154,13 +155,16 @@ class Watcher:
             holder = self._store.ask(ops.swap(key, holder, mine))
         if holder != mine:
             return
+        suspected = ops.delete(keys.suspicion(job.key))
         try:
             snapshots = self._survey(range(job.size), Detail.PLACE, 0.3)
             blocked = [rank for rank, each in snapshots.items() if each.blocked]
-            if len(blocked) > 1:
-                self._prove(blocked, snapshots)
+            found = self._prove(blocked, snapshots) if len(blocked) > 1 else None
+            if found and (scopes := job.scopes):
+                scopes[0].garbage.add(keys.suspicion(job.key))
+                suspected = ops.put(keys.suspicion(job.key), found.encode())
         finally:
-            job.store.call(ops.delete(key))
+            job.store.call(suspected, ops.delete(key))
 
     def _survey(self, ranks: Sequence[int], detail: Detail, within: float) -> dict[int, Snapshot]:
         job, allowed = self._job, within + len(ranks) / 500
@@ -175,7 +179,8 @@ class Watcher:
             pause=self._serve,
         )
 
-    def _prove(self, ranks: list[int], others: Snapshots) -> None:
+    def _prove(self, ranks: list[int], others: Snapshots) -> Failure | None:
+        """Gives what would be a deadlock, but for a thread that may yet end it."""
         job = self._job
         before = self._survey(ranks, Detail.PROOF, 3)
         self._serve(_BETWEEN_ROUNDS)
@@ -189,6 +194,9 @@ class Watcher:
             # This rank need not be in that stage, whose ranks are stuck and so still have it open.
             verdict = ops.claim(keys.verdict(proof.stage.key), failure.encode())
             job.store.call(verdict, job.notify(range(job.size)))
+        elif not job.failure and (proof := suspect(before, after)):
+            return report.suspicion(proof, {**others, **after}, is_protected=job.is_protected)
+        return None
 
 
 def _find_fault(glance: Glance) -> tuple[Scope, Fault] | None:

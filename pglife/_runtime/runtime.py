@@ -148,6 +148,7 @@ class Runtime:
         factory.follow = patches.follow
         self.strictness = Strictness(job, traffic, patches)
         self.strictness.switch(bool(self.settings.strict))
+        self._after_fork.callback(self.strictness.switch, False)
         traffic.waited = self._timeline.waited if self._timeline else None
         self._resources.callback(traffic.end_launches)
         self._resources.push(self._after_fork)

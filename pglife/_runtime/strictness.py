@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import attrs
@@ -18,36 +18,40 @@ from pglife._diagnostics import places
 from pglife._errors import StageError
 from pglife._monitor import evidence
 from pglife._runtime.owned import innermost_stage
-from pglife._torch import saves, wrappers
+from pglife._torch import replicas, saves
 from pglife._torch.lanes import Lane, followed
 from pglife._torch.ledger import Operation
 from pglife._torch.patches import Patches
+from pglife._torch.replicas import Replica
 from pglife._torch.traffic import Traffic
 
 
 @attrs.define
-class _Replica:
-    wrapper: int  # its id, while it lives
-    module: "weakref.ref[torch.nn.Module]"
+class _Wrapped:
+    replica: Replica
     scope: str
     key: str
     ranks: tuple[int, ...]
     place: str
-    # As its wrapper was freed: the parameters that must agree, and their checksums.
-    names: list[str] = attrs.field(factory=list)
-    lines: list[str] = attrs.field(factory=list)
 
 
 class Strictness:
     def __init__(self, job: Job, traffic: Traffic, patches: Patches) -> None:
         self._job, self._traffic, self._patches = job, traffic, patches
         self._lanes = weakref.WeakKeyDictionary[Lane, strict.Comparisons]()
-        self._replicas: list[_Replica] = []
+        self._undo = contextlib.ExitStack()
+        self._replicas: list[_Wrapped] = []
 
     def switch(self, is_on: bool) -> None:
         self._traffic.compare = self._compare if is_on else None
-        if is_on:  # a hook is told of no reduce op
-            self._patches.follow_launches()
+        self._undo.close()
+        if is_on:
+            self._patches.follow_launches()  # a hook is told of no reduce op
+            self._undo.callback(replicas.after_each_step(self._note_step).remove)
+
+    def _note_step(self, stepped: Collection[int]) -> None:
+        for each in self._replicas:
+            each.replica.note_step(stepped)
 
     def _compare(self, lane: Lane, operation: Operation) -> None:
         job, number = self._job, lane.next_number()
@@ -89,21 +93,17 @@ class Strictness:
         scope, is_open = innermost_stage(self._job)[0], {each.key for each in self._job.scopes}
         # The stage's last word on a module counts, so an earlier wrapper of it is forgotten.
         kept = (each for each in self._replicas if each.scope in is_open)
-        self._replicas = [each for each in kept if each.module() is not module]
+        self._replicas = [each for each in kept if each.replica.module() is not module]
         series = f"replica-{digest_of(group.key)}"
         key = keys.step(scope.key, series, scope.count(series))
         place = "  ".join(places.here())
         self._replicas.append(
-            _Replica(id(wrapper), weakref.ref(module), scope.key, key, group.ranks, place)
+            _Wrapped(Replica(wrapper, module), scope.key, key, group.ranks, place)
         )
 
     def note_dropped(self, wrapper: Any) -> None:
-        """A function's model is freed before its stage ends."""
-        for each in self._replicas:
-            if each.wrapper == id(wrapper):
-                each.wrapper, is_whole = 0, hasattr(wrapper, "reducer") and not self._job.failure
-                each.names = wrappers.replicated(wrapper) if is_whole else []
-                each.lines = wrappers.checksums(wrapper.module, each.names) if is_whole else []
+        for each in self._replicas if not self._job.failure else ():
+            each.replica.note_dropped(wrapper)
 
     def compare_replicas(self, scope: Scope) -> None:
         """Once the rank has finished the stage, unless an exit has cut a step short."""
@@ -111,11 +111,7 @@ class Strictness:
         self._replicas = [each for each in self._replicas if each.scope != scope.key]
         if not mine or id(sys.exc_info()[1]) != scope.ambient:
             return
-        living = {id(each): each for each in innermost_stage(self._job)[1].wrappers}
         for each in mine:
-            wrapper, module = living.get(each.wrapper), each.module()
-            names = wrappers.replicated(wrapper) if wrapper is not None else each.names
-            lines = each.lines if module is None else wrappers.checksums(module, names)
-            if lines:
+            if sums := each.replica.checksums():
                 with self._unless_unwatched():
-                    strict.same_replica(self._job, scope, each.key, each.ranks, lines, each.place)
+                    strict.same_replica(self._job, scope, each.key, each.ranks, sums, each.place)

@@ -12,7 +12,6 @@ from torch.nn.parallel import distributed as ddp_module
 
 from pglife._errors import UsageError
 from pglife._text import shown
-from pglife._torch import tensors
 from pglife._torch.names import Feature, has
 
 # Everything through which a wrapper reaches its group.
@@ -156,19 +155,4 @@ def verified_state(module: torch.nn.Module, buffers: bool) -> list[str]:
         + (", frozen" if kind == "parameter" and not tensor.requires_grad else "")
         for kind, name, tensor in found
         if name not in ignored and not torch.nn.parameter.is_lazy(tensor)
-    ]
-
-
-def replicated(ddp: Any) -> list[str]:
-    """The parameters that should be the same on every rank. None where a hook lets them drift."""
-    hooks = (getattr(hook, "__name__", "") for hook, _ in getattr(ddp, "_comm_hooks", ()))
-    is_local = any(name in ("post_localSGD_hook", "noop_hook") for name in hooks)
-    return [] if is_local or not ddp.require_backward_grad_sync else list(_reduced_names(ddp))
-
-
-def checksums(module: torch.nn.Module, names: list[str]) -> list[str]:
-    found = dict(module.named_parameters())
-    parts = {name: tensors.local(found[name]) for name in names if name in found}
-    return [
-        f"{name}\0{tensors.digest(each)}" for name, each in parts.items() if tensors.address(each)
     ]

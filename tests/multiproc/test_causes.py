@@ -1,9 +1,13 @@
 """A report blames the end of the chain of waits, and advises only what its evidence supports."""
 
+import concurrent.futures
 import contextlib
+import logging
+import queue
 import re
 import signal
 import threading
+from logging.handlers import QueueListener
 
 import pytest
 import torch
@@ -272,6 +276,87 @@ def test_any_takes_one_truth_value(pglife_stage, flag):
 
 
 @three
+@pytest.mark.parametrize("short", [0, 1, 2])
+@pytest.mark.parametrize("then", ["finish", "barrier", "skip"])
+def test_a_model_with_buffers_spreads_the_others_over_a_step(short, then):
+    def body(s):
+        net, is_short = s.ddp(nn.BatchNorm1d(4)), s.rank == short
+        for step in s.lockstep(range(5)) if then == "skip" else range(4 - is_short):
+            if (step, is_short) != (3, True):
+                net(torch.randn(2, 4)).sum().backward()
+        if then == "barrier":
+            dist.barrier()
+
+    text = remedy(body, (short,))
+    assert text.startswith(f"Rank {short} {'skipped' if then == 'skip' else 'left the loop'}"), text
+    assert "model.module" not in text
+
+
+@three
+def test_a_backward_too_many():
+    def body(s):
+        net = s.ddp(training.model())
+        for step in s.lockstep(range(5)):
+            with contextlib.nullcontext() if (step, s.rank) == (3, 0) else net.no_sync():
+                net(torch.ones(1, 4)).sum().backward()
+
+    assert remedy(body, (0,)).startswith("Rank 0 began a backward that the others left out")
+
+
+@three
+@pytest.mark.parametrize("call", ["any", "barrier"])
+@pytest.mark.parametrize("is_skipped", [False, True])
+def test_a_call_that_one_rank_makes_or_skips_does_not_end_the_loop(call, is_skipped):
+    def body(s):
+        for step in s.lockstep(range(5)):
+            if ((step, s.rank) == (2, 1)) != is_skipped:
+                s.any(False) if call == "any" else s.barrier()
+        saved.append(step)
+
+    saved = []
+    text = remedy(body, (1,))
+    assert (saved, "called any(), and" in text) == ([], call == "any")
+
+
+@three
+def test_lockstep_is_recognised_behind_a_progress_bar(monkeypatch):
+    monkeypatch.setattr(tqdm.tqdm, "monitor_interval", 0)
+
+    def body(s):
+        net = s.ddp(training.model())
+        for step in tqdm.tqdm(s.lockstep(range(5)), disable=True):
+            if (step, s.rank) == (3, 1):
+                break
+            net(torch.ones(1, 4)).sum().backward()
+
+    assert "lockstep" not in remedy(body, (1,))
+
+
+@three
+def test_a_timeout_tells_the_cycle_that_a_thread_kept_from_being_proven():
+    def body(s):
+        with training.companion():
+            steps(s, s.ddp(training.model()), range(3 + (s.rank != 2)))
+            s.barrier()
+
+    text = report(body, (2,), StageTimeoutError, timeout=4)
+    assert ("unless thread 'heartbeat'" in text, "Rank 2 left the loop" in text) == (True, True)
+
+
+@three
+def test_a_rank_whose_other_thread_waits_is_not_blamed():
+    def body(s):
+        if s.rank == 1:
+            leaks.until(s.check, "the failure")
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pool.submit(total).result() if s.rank == 0 else None
+
+    assert "rank 0 all_reduce on another thread" in report(
+        body, (1,), StageTimeoutError, deadline=2
+    )
+
+
+@three
 def test_a_break_in_the_middle_of_a_step():
     def body(s):
         net = s.ddp(training.model())
@@ -389,5 +474,7 @@ def test_a_librarys_daemon_hides_no_deadlock():
     """Not even one that has the id of a thread that aborted a group."""
     for _ in range(2):
         monitor = tqdm.TMonitor(tqdm.tqdm, 60)
+        (listener := QueueListener(queue.Queue(), logging.NullHandler())).start()
         report(lambda s: s.rank == 2 or total(), (2,))
         monitor.exit()
+        listener.stop()

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import itertools
+import multiprocessing.pool
 import random
 import subprocess
 import threading
@@ -160,6 +161,11 @@ def soon(kind, call):
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             yield pool.submit(later)
         return
+    if kind == "callback":
+        with contextlib.closing(multiprocessing.pool.ThreadPool(1)) as pool:
+            yield pool.apply_async(time.sleep, [1.5], callback=lambda _: call())
+        pool.join()
+        return
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         loop.call_later(1.5, lambda: (call(), loop.stop()))
         thread = threading.Thread(target=loop.run_forever if kind == "event loop" else later)
@@ -170,7 +176,7 @@ def soon(kind, call):
         thread.join(30)
 
 
-@pytest.mark.parametrize("kind", ["thread", "pool", "daemon", "timer", "event loop"])
+@pytest.mark.parametrize("kind", ["thread", "pool", "daemon", "timer", "event loop", "callback"])
 def test_a_second_thread_ends_the_wait(pglife_stage, kind):
     """The main threads alone are in a cycle."""
     other, sums = dist.new_group(), []

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import pglife
 from pglife import StageMismatchError, UsageError
@@ -133,6 +134,7 @@ def train(s, rate, net=None):
 def test_replicas_that_have_drifted(kept):
     def body(s):
         net = train(s, 0.2 if s.rank == 1 else 0.1)
+        net.requires_grad_(False)  # as a teacher would be
         held.append({"wrapper": net, "module": net.module}.get(kept))
 
     held = []
@@ -149,6 +151,22 @@ def test_replicas_that_agree_or_need_not(pglife_stage):
         normed = s.ddp(nn.BatchNorm1d(4))
         normed(torch.randn(3, 4) + s.rank).sum().backward()
     assert training.weights(net) != training.weights(again)
+
+
+CHANGES = {
+    "best weights": lambda s, net: s.rank or net.load_state_dict(training.model(1).state_dict()),
+    "export": lambda s, net: s.rank or net.half(),
+    "sharding": lambda s, net: fully_shard(net, mesh=waits.mesh(s)),
+}
+
+
+@strictly
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_training_is_no_drift(change):
+    with pglife.stage("train") as s:
+        net = train(s, 0.1)
+        CHANGES[change](s, net.module)
+    assert total() == 3
 
 
 @pytest.mark.pglife(world_size=3)
