@@ -244,6 +244,9 @@ def _after_failure(
 
 
 def _depart(job: Job, scope: Scope, *, settled: bool) -> None:
+    for loop in list(scope.loops):
+        with _holding(scope):
+            loop.close()
     if scope.plan.ranks and len(job.scopes) > 1:
         with _holding(scope):
             leaving.depart(job, job.scopes[-2], scope, settled=settled)

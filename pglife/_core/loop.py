@@ -75,13 +75,17 @@ class Loop:
 
     def _end(self, *before: Op) -> None:
         """The last member to end the loop deletes its keys."""
-        with self._lock:
-            self._is_over = True
+        self.close()
         sign(self._job, self._ending(), self._timeout, before=before, discard=self.keys())
         if not self.steps:  # then some member may never begin it
             self._scope.garbage.update(self.keys())
         self._scope.loops.remove(self)
         self._scope.counts.pop(self._series, None)
+
+    def close(self) -> None:
+        """From here on no other thread writes its keys, so they can be deleted."""
+        with self._lock:
+            self._is_over = True
 
     def leave(self) -> None:
         """For a finaliser: never blocks, and the liveness thread tells the others."""

@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Sequence
 
-from pglife._core import leaving, parting, stopping
+from pglife._core import keys, leaving, ops, parting, stopping
 from pglife._core.job import BRIEFLY, Job
-from pglife._core.ports import StoreLost
+from pglife._core.ports import StoreLost, StoreSilent
 from pglife._core.scope import Phase, Scope
 from pglife._core.survey import expire, survey
 from pglife._diagnostics import report
@@ -17,15 +17,17 @@ from pglife._text import duration
 _ASKING = 0.3  # seconds in which the others say what they had posted
 
 
-def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Failure | None) -> None:
-    """``reason`` is what the first of them said before it went."""
+def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Failure | None) -> bool:
+    """``reason`` is what the first of them said before it went. False: call this again."""
     if job.is_protected:
         ranks = parting.without_farewell(job, ranks)
     if not (ranks and (scopes := job.scopes)):
-        return
+        return True
+    has_store = bool(0 not in ranks or job.launchers_store)
+    if has_store and not (reason or _has_heard_the_end(job, scopes[0])):
+        return False
     reporter = next(rank for rank in range(job.size) if rank not in ranks)
     stage, signal = job.stage_of(ranks[0]), job.killer_of(ranks[0])
-    has_store = bool(0 not in ranks or job.launchers_store)
     others = job.posted()
     if has_store and signal_name(signal) == "SIGABRT" and not (reason or job.failure):
         living = [rank for rank in range(job.size) if rank not in ranks]
@@ -34,11 +36,22 @@ def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Fail
     lost = reason or report.lost(stage, ranks, who, why, reporter, signal, others)
     if not has_store:
         job.abandon(lost)  # the store's sockets may live on in that rank's forked workers
-        return
+        return True
     job.fail(scopes[0], lost, 2 * BRIEFLY)
     with contextlib.suppress(StageError):
         for rank in ranks:
             leaving.sign_for_lost(job, scopes[0], rank)
+    return True
+
+
+def _has_heard_the_end(job: Job, root: Scope) -> bool:
+    """Once this rank has finished, another may have left rightly. Only the verdict tells."""
+    if root.counts.get("exit") and not (root.verdict or job.is_protected):
+        try:
+            job.learn(root, job.store.call(ops.peek(keys.verdict(root.key)), within=BRIEFLY / 2)[0])
+        except StoreLost as error:
+            return not isinstance(error, StoreSilent)
+    return True
 
 
 def timed(job: Job) -> list[Scope]:

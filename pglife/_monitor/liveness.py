@@ -51,6 +51,7 @@ class Liveness:
         pids = {m.rank: m.pid for m in job.members if m.machine == me.machine and m is not me}
         self._killers = Killers(pids, {0, (job.rank + 1) % job.size, (job.rank - 1) % job.size})
         self._doomed_at = math.inf
+        self._unreported: list[tuple[list[int], str]] = []  # while the store is silent
         self._stopping = False
         self._interrupted: places.Stack | None = None  # where Ctrl-C found the main thread
         self._insists = False  # it has come again meanwhile
@@ -98,8 +99,8 @@ class Liveness:
         signals = self.wakeup.read()
         self.launcher.heard.update(signals)
         self._stops.hear(signals)
-        for ranks, why in self.lifelines.losses(ready):
-            self._report_loss(ranks, why)
+        losses, self._unreported = [*self._unreported, *self.lifelines.losses(ready)], []
+        self._unreported = [each for each in losses if not self._report_loss(*each)]
         self.launcher.look()
         if signal.SIGINT in signals:
             self._insists = self._interrupted is not None or signals.count(signal.SIGINT) > 1
@@ -137,10 +138,12 @@ class Liveness:
         if reason := self._job.abandoned:
             self.lifelines.give_reason(reason)
 
-    def _report_loss(self, ranks: list[int], why: str) -> None:
+    def _report_loss(self, ranks: list[int], why: str) -> bool:
         member = self._job.members[ranks[0]]
         who = f"{name_ranks(ranks)} ({one_line(member.host) if ranks[1:] else member})"
-        supervision.report_loss(self._job, ranks, who, why, self.lifelines.reason_of(ranks[0]))
+        return supervision.report_loss(
+            self._job, ranks, who, why, self.lifelines.reason_of(ranks[0])
+        )
 
     def _interrupt(self) -> None:
         """Python raises KeyboardInterrupt only once the main thread's collective has ended."""

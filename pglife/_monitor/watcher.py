@@ -19,7 +19,6 @@ from pglife._monitor.glance import Glance
 from pglife._monitor.guard import Guard
 from pglife._monitor.launcher import Launcher
 from pglife._monitor.sampler import Sampler
-from pglife._monitor.timekeeper import Timekeeper
 from pglife._store.client import Store, Watch
 from pglife._text import to_json
 from pglife._torch.adapters import base
@@ -33,11 +32,7 @@ _BETWEEN_ROUNDS = 0.2
 
 
 class Watcher:
-    def __init__(
-        self, job: Job, store: Store, sampler: Sampler, launcher: Launcher, timekeeper: Timekeeper
-    ) -> None:
-        """It stops ``timekeeper`` with itself."""
-        self._timekeeper = timekeeper
+    def __init__(self, job: Job, store: Store, sampler: Sampler, launcher: Launcher) -> None:
         self._job, self._store, self._sampler, self._launcher = job, store, sampler, launcher
         self._stopping = False
         self._guard = Guard(job, "watcher thread")
@@ -51,7 +46,6 @@ class Watcher:
         self._thread.start()
 
     def stop(self) -> None:
-        self._timekeeper.stop()
         self._stopping = True
         self._job.store.wake()
         for thread in filter(None, (self._thread, self._declaring)):

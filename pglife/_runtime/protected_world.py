@@ -214,7 +214,7 @@ class ProtectedWorld(Runtime):
             steps.callback(self.liveness.lifelines.say_goodbye)
             steps.callback(self.liveness.stop)
             steps.callback(parting.part, job, root, self.groups.last)
-            self.watcher.stop()
+            self._stop_watching()
             if root.failure:
                 self.announce(root.failure)
             if self._timeline:

@@ -166,7 +166,7 @@ class Runtime:
         after = self.settings.warn_after or WARN_AFTER
         self._timekeeper = keeper = Timekeeper(job, sampler, after, is_traced=is_traced)
         self._resources.callback(keeper.stop)
-        self.watcher = Watcher(job, self.session.store, sampler, self.liveness.launcher, keeper)
+        self.watcher = Watcher(job, self.session.store, sampler, self.liveness.launcher)
         self._follow_users(patches)
 
     def _follow_users(self, patches: Patches) -> None:
@@ -185,18 +185,23 @@ class Runtime:
         with self._resources:
             self._resources.callback(disposal.finish)
             self._resources.callback(self.services.factory.connector.close)
-            self._resources.callback(self.watcher.stop)
+            self._resources.callback(self._stop_watching)
             if not disposal.kept.await_abort(job.grace) and job.failure:
                 life.stuck_too_long(job, job.failure, "the teardown of an aborted group")
             disposal.drop_kept(root.plan.timeout)
             if self._timeline:
                 self._timeline.flush()
-            stops = {"stop_watcher": self.watcher.stop, "stop_liveness": self.liveness.stop}
+            stops = {"stop_watcher": self._stop_watching, "stop_liveness": self.liveness.stop}
             is_last = leaving.leave_job(job, root, settled=settled, **stops)
             if self._timeline and job.rank == 0:
                 self._timeline.collect()
             if is_last and self.session.server is None:
                 leaving.sweep(job, root, self.session.keys())
+
+    def _stop_watching(self) -> None:
+        """Both threads write keys, which must not come back once they are deleted."""
+        self._timekeeper.stop()
+        self.watcher.stop()
 
     def disown(self) -> None:
         """In a forked child: drop the sockets, so that the parent's death closes them."""

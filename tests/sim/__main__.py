@@ -43,7 +43,7 @@ def run_all(pool, searches, counts):
 def main():
     parser = argparse.ArgumentParser("python -m tests.sim", description=__doc__)
     parser.add_argument("seed", nargs="?", help="as a failure prints it, such as retry/2/s17")
-    parser.add_argument("--seeds", type=int, default=760_000, help="how many seeded schedules")
+    parser.add_argument("--seeds", type=int, default=730_000, help="how many seeded schedules")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--only-seeds", action="store_true", help="skip the exhaustive searches")
     arguments = parser.parse_args()

@@ -188,7 +188,8 @@ class Rank(Process):
                     if lost.has_left and job.is_protected and not lost.rank:
                         continue
                     who, reason = f"rank {lost.rank}", lost.job.abandoned
-                    supervision.report_loss(job, [lost.rank], who, "it ended", reason)
+                    if not supervision.report_loss(job, [lost.rank], who, "it ended", reason):
+                        self.losses.append(lost)
                 supervision.tend(job)
                 self._release_main()
             scopes = supervision.timed(job)

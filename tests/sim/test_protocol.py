@@ -37,8 +37,10 @@ def test_every_fault_at_every_step_of_a_stage():
     [
         "ctrl_c_between_stages/2/s52108",
         "ctrl_c_between_stages/3/s33119",
+        "lockstep/2/s304389",
         "outer_group/3/s31010",
         "resume/2/s167159",
+        "world/4/s697582",
     ],
 )
 def test_a_rare_schedule(seed):
