@@ -24,22 +24,25 @@ def group(way: str, store: dist.Store, turn: int) -> Iterator[None]:
         return
     dist.set_debug_level(dist.DebugLevel.DETAIL if way == "detail" else dist.DebugLevel.OFF)
     init(store, f"{way} {turn}")
+    dist.set_debug_level(dist.DebugLevel.OFF)  # the group keeps its checks
     kept = dist.group.WORLD  # a wrapper that frees its own group can deadlock
     yield
     dist.barrier()
     dist.destroy_process_group()
-    dist.set_debug_level(dist.DebugLevel.OFF)
     del kept
 
 
-def measure(model: torch.nn.Module, batch: torch.Tensor) -> tuple[float, float]:
+def measure(model: torch.nn.Module, batch: torch.Tensor, way: str) -> tuple[float, float]:
     """A step that also reduces its loss for the log, and that reduction alone."""
 
     def step() -> None:
         (loss := net(batch).sum()).backward()
-        dist.all_reduce(loss.detach())
+        for each in [loss.detach(), *(p.grad for p in model.parameters() if by_hand)]:
+            dist.all_reduce(each)
+        model.zero_grad()
 
-    net, value = DistributedDataParallel(model), torch.ones(1)
+    by_hand = way in ("strict", "detail")  # under DETAIL, torch's DDP crashes on gloo
+    net, value = model if by_hand else DistributedDataParallel(model), torch.ones(1)
     steps = [timed(step) for _ in range(10)][2:]
     calls = [timed(lambda: dist.all_reduce(value)) for _ in range(40)]
     return statistics.median(steps), statistics.median(calls)
@@ -50,10 +53,10 @@ def take_turns() -> Turns:
     turns: Turns = {f"{way} {work}": [] for way in WAYS for work in ("step", "call")}
     with group("plain", store, -1):
         model, batch = ten_millisecond_model()
-    for turn in range(sized(120)):
+    for turn in range(sized(100)):
         for way in WAYS[turn % 4 :] + WAYS[: turn % 4]:
             with group(way, store, turn):
-                step, call = measure(model, batch)
+                step, call = measure(model, batch, way)
             turns[f"{way} step"].append(step)
             turns[f"{way} call"].append(call)
     pglife.world()(dist.barrier)()  # rank 0 holds the plain store until all have finished with it

@@ -22,7 +22,9 @@ from pglife._text import duration, shown
 
 logger = logging.getLogger("pglife")
 
-_PERIOD, _TRACED = 0.1, 0.02  # mean seconds between samples, and the same for a timeline
+# Mean seconds between samples: in a young stage, which has few so far; later; and for a timeline.
+_EARLY, _LATER, _TRACED = 0.1, 0.25, 0.02
+_YOUNG = 8.0
 _ANSWERS = 2.0  # seconds, after which a rank counts as silent
 _LONGEST_GAP = 300.0  # seconds between two looks for a slow rank
 
@@ -30,7 +32,7 @@ _LONGEST_GAP = 300.0  # seconds between two looks for a slow rank
 class Timekeeper:
     def __init__(self, job: Job, sampler: Sampler, warn_after: float, *, is_traced: bool) -> None:
         self._job, self._sampler, self._warn_after = job, sampler, warn_after
-        self._period = _TRACED if is_traced else _PERIOD
+        self._is_traced = is_traced
         self._stopping = threading.Event()
         self._mark: object = None
         self._since, self._next_warning = time.monotonic(), warn_after
@@ -48,7 +50,7 @@ class Timekeeper:
         draws = random.Random()  # so that the samples keep step with no loop
         try:
             while True:
-                due = time.monotonic() + (pause := self._period * draws.uniform(0.5, 1.5))
+                due = time.monotonic() + (pause := self._period() * draws.uniform(0.5, 1.5))
                 if self._stopping.wait(pause):
                     return
                 with contextlib.suppress(StoreLost):
@@ -59,6 +61,10 @@ class Timekeeper:
             logger.exception("pglife: rank %d gives no more warnings of delays.", self._job.rank)
         finally:
             self._let_go()
+
+    def _period(self) -> float:
+        is_young = any(time.monotonic() - each.began < _YOUNG for each in self._job.scopes[-1:])
+        return _TRACED if self._is_traced else _EARLY if is_young else _LATER
 
     def _turn(self, due: float) -> None:
         glance = self._sampler.glance()
