@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from pglife._diagnostics import report
 from pglife._diagnostics.diagnosis import diagnose
+from pglife._diagnostics.rows import whereabouts
 from pglife._diagnostics.snapshot import COLLECTIVE, Need, OpenStage, Snapshot, Stance
 from pglife._text import name_ranks, one_line, pack_ranks, printable, unpack_ranks
 
@@ -124,7 +125,7 @@ def test_ranks_in_one_place_fold_and_the_odd_one_comes_first():
         for rank in range(64)
     }
     snapshots[7] = Snapshot(rank=7, stance=Stance.BARRIER, doing="barrier", place="a.py:9")
-    assert report.whereabouts(range(64), snapshots).split("\n") == [
+    assert whereabouts(range(64), snapshots).split("\n") == [
         "  rank 7           barrier     a.py:9",
         "  ranks 0-6, 8-63  all_reduce  a.py:1",
     ]

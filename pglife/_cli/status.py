@@ -13,7 +13,8 @@ import attrs
 from pglife._cli import folder, inquiry
 from pglife._cli.inquiry import Findings
 from pglife._cli.style import on_terminal, paint
-from pglife._diagnostics import delays, pace, report
+from pglife._diagnostics import delays, pace
+from pglife._diagnostics.rows import activity, fold
 from pglife._diagnostics.snapshot import Snapshot
 from pglife._errors import UsageError
 from pglife._rendezvous.roster import Member
@@ -143,9 +144,9 @@ def _stages(job: Findings) -> list[str]:
 
 
 def _fold(job: Findings) -> list[list[int]]:
-    folded = [ranks for ranks, _ in report.fold(job.fresh, job.fresh)]
+    folded = [ranks for ranks, _ in fold(job.fresh, job.fresh)]
     silent = [rank for rank in range(job.size) if rank not in job.fresh]
-    return sorted([ranks for ranks, _ in report.fold(silent, job.stale)] + folded, key=len)
+    return sorted([ranks for ranks, _ in fold(silent, job.stale)] + folded, key=len)
 
 
 def _row(job: Findings, ranks: list[int]) -> tuple[str, ...]:
@@ -153,7 +154,7 @@ def _row(job: Findings, ranks: list[int]) -> tuple[str, ...]:
     who = name_ranks(ranks), _listed([each.host for each in members])
     pids = f"pid {_listed([str(each.pid) for each in members])}"
     if first := job.fresh.get(ranks[0]):
-        doing = report.activity(first)
+        doing = activity(first)
         if not first.doing:
             doing = "running" + f", after {first.last}" * bool(first.last)
             doing += f" ({first.condition})" * bool(first.condition)
@@ -161,7 +162,7 @@ def _row(job: Findings, ranks: list[int]) -> tuple[str, ...]:
         return *who, pids, one_line(doing), still, one_line(first.place), one_line(first.source)
     why = " or ".join(dict.fromkeys(delays.silence_of(rank, job.fresh) for rank in ranks))
     if last := job.stale.get(ranks[0]):
-        doing = f"busy; last seen {'in ' * bool(last.doing)}{report.activity(last)}"
+        doing = f"busy; last seen {'in ' * bool(last.doing)}{activity(last)}"
         return *who, pids, doing, "", one_line(last.place), one_line(f"{last.source}  (now {why})")
     return *who, pids, f"busy: no answer, {why}", "", "", ""
 

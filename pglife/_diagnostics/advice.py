@@ -140,13 +140,13 @@ def _in_a_loop(
             "step's collectives."
         )
     if gone:
-        may_join = is_protected and first.stance is not Stance.FORWARD and first in training
+        may_join = is_protected and first.stance is not Stance.FORWARD and bool(training)
         return (
             f"{_ranks(gone)} left the loop first. If ranks hold different numbers of batches, "
             f"{'put the loop under `with model.join():`, or ' * may_join}"
             f"iterate with `for batch in {stage}.lockstep(loader)`. {alone}"
         ).rstrip()
-    skipping = [each for each in stuck if each not in training]
+    skipping = [each for each in stuck if each.stance not in _TRAINING]
     if not (skipping and training):
         return ""
     what = "forward" if first.stance is Stance.FORWARD else "backward"
@@ -167,7 +167,7 @@ def _evaluates_alone(training: Sequence[Snapshot]) -> str:
             f"{_ranks(syncing)} called a DDP model alone, and its forward broadcasts buffers. To "
             "evaluate on some ranks only, call `model.module`."
         )
-    if gathering := [e for e in training if e.stance is Stance.FORWARD and not e.loops]:
+    if gathering := [e for e in training if e.stance is Stance.FORWARD]:
         return (
             f"{_ranks(gathering)} called an FSDP model alone, and its forward gathers the weights. "
             "Every rank must call it."

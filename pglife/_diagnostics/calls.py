@@ -39,7 +39,8 @@ class Call:
     number: int = 0
     ranks: str = ""  # packed job ranks: the group's, or a transfer's peers
     op: str
-    root: int | None = None  # as the user counts it, in the default group
+    root: int | None = None  # a job rank
+    given_root: int | None = None  # for display: as its default group counts, which may change
     tensors: Tensors = attrs.field(default=(), converter=_as_tensors)
     reduction: str = ""
     tag: int = 0
@@ -70,7 +71,9 @@ class Call:
         if len(shown) > _MOST_TENSORS:
             shown[_MOST_TENSORS:] = [f"... {self.value(Term.SIZE)} values in all"]
         if self.root is not None:
-            shown.append(f"{'src' if self.op in ('broadcast', 'scatter') else 'dst'}={self.root}")
+            shown.append(
+                f"{'src' if self.op in ('broadcast', 'scatter') else 'dst'}={self.given_root}"
+            )
         shown += [f"op={self.reduction}"] * bool(self.reduction)
         return f"{self.value(Term.OP)}({', '.join(shown)})"
 

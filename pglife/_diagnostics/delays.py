@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import attrs
 
 from pglife._diagnostics import chains, diagnosis, report
+from pglife._diagnostics.rows import activity, whereabouts
 from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
 from pglife._text import duration, shown
 
@@ -44,14 +45,14 @@ def warning(me: int, size: int, ranks: Sequence[int], snapshots: Snapshots, afte
             said = (
                 f"no rank has finished a lockstep step of stage {stage} for {duration(mine.still)}"
             )
-            return f"{said}:\n{report.whereabouts(ranks, seen)}"
+            return f"{said}:\n{whereabouts(ranks, seen)}"
         mine = max(held, key=lambda each: each.still)
     chain = chains.reached([mine.rank], ranks, seen)
     late = chains.ends(chain, seen) or sorted(chain - {mine.rank}) or ranks
     lines = [
         f"rank {mine.rank} has waited {duration(mine.still)} in stage {stage} "
-        f"({report.activity(attrs.evolve(mine, condition=''))}) for:",
-        report.whereabouts(late, seen),
+        f"({activity(attrs.evolve(mine, condition=''))}) for:",
+        whereabouts(late, seen),
     ]
     if cycle := diagnosis.suspect(snapshots, snapshots):
         lines.append(report.unproven(cycle, snapshots))

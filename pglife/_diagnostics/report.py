@@ -1,72 +1,20 @@
 """From findings to text: the cause, then ranks folded by place, then one remedy. Pure."""
 
-import collections
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
 from pglife._diagnostics import advice, chains
 from pglife._diagnostics.calls import Call, Term
+from pglife._diagnostics.culprits import minority, odd_ones
 from pglife._diagnostics.diagnosis import Deadlock
 from pglife._diagnostics.failure import Failure
+from pglife._diagnostics.rows import Row, as_table, fold_rows, in_call, row_of, whereabouts
 from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
 from pglife._errors import signal_name
 from pglife._text import duration, name_ranks, one_line, shown, table
 
-_MOST_ROWS = 12
-_APART = Stance.FINISHED, Stance.BARRIER, Stance.STEP, Stance.ANY
 _REQUESTS = "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT", "SIGXCPU"
-
-Row = tuple[str, str, str]
-
-
-def activity(snapshot: Snapshot) -> str:
-    doing = snapshot.doing or snapshot.condition or "running"
-    both = snapshot.context and snapshot.context != doing
-    return one_line(f"{doing}, {snapshot.context}" if both else doing, 400)
-
-
-def _row(snapshot: Snapshot | None) -> Row:
-    if snapshot is None:
-        return "busy or stopped: no answer", "", ""
-    return activity(snapshot), one_line(snapshot.place), one_line(snapshot.source)
-
-
-def _fold(rows: Mapping[int, Row]) -> list[tuple[list[int], Row]]:
-    places = collections.defaultdict(list)
-    for rank in sorted(rows):
-        places[rows[rank]].append(rank)
-    return sorted(((ranks, row) for row, ranks in places.items()), key=lambda each: len(each[0]))
-
-
-def fold(ranks: Iterable[int], snapshots: Snapshots) -> list[tuple[list[int], Row]]:
-    """Ranks in the same place together, the odd ones out first."""
-    return _fold({rank: _row(snapshots.get(rank)) for rank in ranks})
-
-
-def whereabouts(ranks: Iterable[int], snapshots: Snapshots) -> str:
-    return _table(fold(ranks, snapshots))
-
-
-def _table(folded: Sequence[tuple[list[int], Row]]) -> str:
-    rows = [(name_ranks(ranks), *row) for ranks, row in folded]
-    if len(rows) > _MOST_ROWS:
-        hidden = [rank for ranks, _ in folded[_MOST_ROWS - 2 : -1] for rank in ranks]
-        summary = (name_ranks(hidden), f"{len(rows) - _MOST_ROWS + 1} other places", "", "")
-        rows[_MOST_ROWS - 2 : -1] = [summary]
-    return table(rows)
-
-
-def _in_call(snapshot: Snapshot, call: Call, *, whole: bool) -> Snapshot:
-    """The rank, shown at a call that need not be the one that it waits in."""
-    doing = call.describe() if whole else call.op.removesuffix("_coalesced")
-    if call.thread:
-        snapshot = attrs.evolve(snapshot, context=f"on thread {shown(call.thread)}")
-    if call.place:
-        snapshot = attrs.evolve(snapshot, place=call.place, source=call.source)
-    elif whole and not call.is_pending:
-        snapshot = attrs.evolve(snapshot, context="finished, and went on to")
-    return attrs.evolve(snapshot, doing=doing) if whole or call.thread else snapshot
 
 
 def deadlock(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool = False) -> Failure:
@@ -90,17 +38,15 @@ def deadlock(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool = Fals
     ]
     cause, term = "ranks wait for each other", proof.term
     whole = term not in (None, Term.OP)
-    seen = {
-        rank: _in_call(snapshots[rank], call, whole=whole) for rank, call in proof.calls.items()
-    }
+    seen = {rank: in_call(snapshots[rank], call, whole=whole) for rank, call in proof.calls.items()}
     seen = {**snapshots, **seen}
-    culprits = _odd_ones(proof, seen)
+    culprits = odd_ones(proof, seen)
     if term:
         cause = f"{_differing(term)} (number {proof.number} of the group)"
     elif any(each.stance is Stance.FINISHED for each in stuck):
         cause = "ranks wait for a rank that has left it"
     if term and whole:
-        culprits = _minority({rank: call.value(term) for rank, call in proof.calls.items()})
+        culprits = minority({rank: call.value(term) for rank, call in proof.calls.items()})
     lines = [
         f"stage {shown(proof.stage.name)} cannot finish: {cause}",
         whereabouts(inside, seen),
@@ -130,55 +76,24 @@ def suspicion(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool) -> F
     return attrs.evolve(found, report="\n".join([*rows, unproven(proof, snapshots), remedy]))
 
 
-def _odd_ones(proof: Deadlock, snapshots: Snapshots) -> list[int]:
-    """The minority. In a tie, those that have left the common work; failing that, all of them."""
-
-    def side(each: Snapshot) -> object:
-        return each.through or each.is_training or _row(each)
-
-    def oddness(each: Snapshot) -> tuple[int, ...]:
-        call = proof.calls.get(each.rank)
-        is_alone = each.through or (each.stance is Stance.BUFFER_SYNC and each.is_evaluating)
-        kind = 0 if is_alone else 1 if each.stance in _APART else 2
-        return votes[call.value(Term.OP)] if call else 0, sides[side(each)], kind
-
-    stuck = {rank: snapshots[rank] for rank in proof.ends or proof.ranks}
-    # A rank outside the proof counts if it has made the same call, or is further on in the same.
-    alike = {r: s for r, s in snapshots.items() if r in stuck or s.through or s.is_training}
-    sides = collections.Counter(map(side, alike.values()))
-    at = {(call.owner, call.number) for call in proof.calls.values()}
-    made = {r: c for r, s in snapshots.items() for c in s.calls if (c.owner, c.number) in at}
-    ops = (each.value(Term.OP) for each in {**made, **proof.calls}.values() if not each.is_transfer)
-    votes = collections.Counter(ops)
-    least = min(map(oddness, stuck.values()))
-    return sorted(rank for rank, each in stuck.items() if oddness(each) == least)
-
-
 def _differing(term: Term) -> str:
     if term is Term.OP:
         return "ranks are in different collectives"
     return f"ranks gave one collective different {term.value}"
 
 
-def _minority(values: Mapping[int, object]) -> list[int]:
-    """In a tie, all of them."""
-    counts = collections.Counter(value for value in values.values() if value is not None)
-    least = min(counts.values(), default=0)
-    return sorted(rank for rank, value in values.items() if counts[value] == least)
-
-
 def odd_first(
     stage: str, cause: str, rows: Mapping[int, Row], values: Mapping[int, object], remedy: str
 ) -> Failure:
     """A mismatch, for which the ranks with the rarest of the ``values`` are blamed."""
-    odd = _minority(values)
-    folded = sorted(_fold(rows), key=lambda each: each[0][0] not in odd)
-    report = f"stage {shown(stage)} cannot go on: {cause}\n{_table(folded)}\n{remedy}"
+    odd = minority(values)
+    folded = sorted(fold_rows(rows), key=lambda each: each[0][0] not in odd)
+    report = f"stage {shown(stage)} cannot go on: {cause}\n{as_table(folded)}\n{remedy}"
     return Failure(kind="mismatch", stage=stage, ranks=odd, report=report, reporter=odd[0])
 
 
 def calls_differ(stage: str, term: Term, calls: Mapping[int, Call]) -> Failure:
-    rows = {r: _row(_in_call(Snapshot(rank=r), call, whole=True)) for r, call in calls.items()}
+    rows = {r: row_of(in_call(Snapshot(rank=r), call, whole=True)) for r, call in calls.items()}
     values = {rank: call.value(term) for rank, call in calls.items()}
     remedy = advice.FOR_TERM[term]
     if len({call.thread for call in calls.values()}) > 1:
@@ -266,7 +181,7 @@ def lost(
         "start the job again."
     )
     posted = {
-        rank: _in_call(each, attrs.evolve(each.calls[-1], is_pending=True), whole=True)
+        rank: in_call(each, attrs.evolve(each.calls[-1], is_pending=True), whole=True)
         for rank, each in (others or {}).items()
         if each.calls and each.stance is not Stance.RUNNING
     }

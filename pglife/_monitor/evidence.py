@@ -26,14 +26,13 @@ def call_of(operation: Operation, own: int, numbering: Sequence[int], **more: An
         ranks = pack_ranks(ledger.ranks[operation.peer : operation.peer + 1])
     if root is not None and 0 <= root < len(ledger.ranks):
         root = ledger.ranks[root]
-        # Only where every member counts alike, or parts of a split would seem to differ.
-        root = numbering.index(root) if set(ledger.ranks) <= set(numbering) else root
     place, source = places.user_place(list(operation.stack))
     fields = {"owner": ledger.key, "number": operation.number, "ranks": ranks}
     return Call(
         **{**fields, "place": place, "source": source, **more},
         op=operation.op,
         root=root,
+        given_root=numbering.index(root) if root in numbering else root,
         tensors=terms.tensors,
         reduction=terms.reduce_op,
         tag=terms.tag,

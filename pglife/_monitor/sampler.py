@@ -2,8 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Mapping, Sequence
-from types import CodeType
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -13,26 +12,16 @@ from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import failure, places
 from pglife._diagnostics.snapshot import Detail, Need, OpenStage, Snapshot, Stance
-from pglife._monitor import companions, condition, evidence, needs, threads
+from pglife._monitor import activity, companions, condition, evidence, needs, threads
 from pglife._monitor.glance import Glance, glance_at
 from pglife._monitor.meter import Meter
 from pglife._monitor.stalls import DEVICE_STEP, Stalls
-from pglife._torch import frames, saves
+from pglife._torch import frames
 from pglife._torch.frames import Context, Sync
 from pglife._torch.groups import REPORTING, groups_of
-from pglife._torch.ledger import MONITORED, Backlog, Ledger, Operation, family
+from pglife._torch.ledger import MONITORED, Backlog, Ledger, Operation
 from pglife._torch.recorder import Reading
 from pglife._torch.traffic import Traffic
-
-_STANCES: dict[object, Stance] = {
-    Context.BACKWARD: Stance.BACKWARD,
-    Context.BUFFER_SYNC: Stance.BUFFER_SYNC,
-    Context.FORWARD: Stance.FORWARD,
-    "barrier": Stance.BARRIER,
-    MONITORED: Stance.BARRIER,
-    "send": Stance.TRANSFER,
-    "recv": Stance.TRANSFER,
-}
 
 
 class Sampler:
@@ -65,17 +54,11 @@ class Sampler:
         found = (each for backlog in self.backlogs(glance).values() for each in backlog.unfinished)
         return sorted(found, key=lambda each: each.began)
 
-    def others_wait(self, glance: Glance, seconds: float) -> bool:
-        """Whether another of the user's threads has been in a wait for so long."""
-        spared, long_ago = {glance.thread, *saves.savers}, time.monotonic() - seconds
-        waits = list(self.traffic.waits.items())
-        return any(each.began < long_ago for thread, each in waits if thread not in spared)
-
     def posted(self) -> dict[int, Snapshot]:
         """This rank, if it is in an operation or has just failed in one. On any thread."""
         glance = self.glance()
-        snapshot = _as_seen(Snapshot(rank=self._job.rank), glance)
-        snapshot = _with_latest(attrs.evolve(snapshot, stance=Stance.WAITING), glance)
+        snapshot = activity.as_seen(Snapshot(rank=self._job.rank), glance)
+        snapshot = activity.with_latest(attrs.evolve(snapshot, stance=Stance.WAITING), glance)
         return {self._job.rank: snapshot} if snapshot.calls else {}
 
     def handled_exception(self, glance: Glance) -> BaseException | None:
@@ -87,7 +70,7 @@ class Sampler:
         job, glance, now = self._job, self.glance(), time.monotonic()
         began = glance.wait or glance.waiting
         blocked = bool(glance.in_torch or (glance.waiting and glance.waiting.need))
-        blocked = blocked or self.others_wait(glance, 0)  # enough for a mismatch
+        blocked = blocked or glance.delegated is not None  # enough for a mismatch
         stall = self.stalls.at(glance)
         snapshot = Snapshot(
             rank=job.rank,
@@ -101,9 +84,9 @@ class Sampler:
             progress=_progress(glance, {}),
             pace=self.meter.pace(glance),
         )
-        snapshot = _with_latest(_as_seen(snapshot, glance), glance)
+        snapshot = activity.with_latest(activity.as_seen(snapshot, glance), glance)
         if snapshot.stance is Stance.RUNNING and (holding := self.stalls.holding(glance)):
-            snapshot = _in_operation(snapshot, holding, _context(glance.stack))
+            snapshot = activity.in_operation(snapshot, holding, activity.context_of(glance.stack))
         if not job.failure and _has_just_waited(glance):
             snapshot = self._where_it_waited(snapshot, glance)
         if detail >= Detail.STATUS:
@@ -124,7 +107,7 @@ class Sampler:
             assert stall.holding
             place, source = stall.place
             snapshot = attrs.evolve(snapshot, place=place, source=source)
-            return _in_operation(snapshot, stall.holding, Context.NONE)
+            return activity.in_operation(snapshot, stall.holding, Context.NONE)
         if snapshot.stance is Stance.RUNNING:
             return attrs.evolve(snapshot, stance=Stance.WAITING, doing="a collective")
         return snapshot
@@ -142,11 +125,11 @@ class Sampler:
         awaited, wanted, needs_all = self._awaited(glance, launched, numbered)
         if awaited:
             mine = [each for each in awaited if each.thread in (0, glance.thread)] or awaited
-            snapshot = _in_operation(snapshot, mine[0], _context(glance.stack))
+            snapshot = activity.in_operation(snapshot, mine[0], activity.context_of(glance.stack))
         elif queued := [each for each in numbered if each.ledger.queued]:
             # It may block in a call that pglife does not know, or not yet at all.
             snapshot = (
-                _in_operation(snapshot, queued[0], _context(glance.stack))
+                activity.in_operation(snapshot, queued[0], activity.context_of(glance.stack))
                 if not (wait or glance.waiting)
                 else snapshot
             )
@@ -248,74 +231,6 @@ def _open_stage(scope: Scope, now: float) -> OpenStage:
         is_stage=plan.is_stage,
         is_member=bool(plan.members),
     )
-
-
-def _context(stack: Sequence[tuple[CodeType, int]]) -> Context:
-    return frames.context(code for code, _ in stack)
-
-
-def _stance(op: str, context: Context) -> Stance:
-    return _STANCES.get(context) or _STANCES.get(op) or Stance.WAITING
-
-
-def _as_seen(snapshot: Snapshot, glance: Glance) -> Snapshot:
-    context, doing, stance = _context(glance.stack), "", Stance.RUNNING
-    codes, operation = [code for code, _ in glance.stack], glance.wait and glance.wait.operation
-    if glance.waiting:
-        doing, stance = glance.waiting.doing, glance.waiting.stance
-    elif operation and operation.is_transfer:
-        doing, stance = operation.describe(), _stance(operation.op, context)
-    elif glance.in_torch:
-        call = frames.public_call(codes)
-        doing = call or context.value or (operation.op if operation else "a collective")
-        stance = _stance(family(call) or call, context)
-    elif glance.delegated:
-        doing, stance = f"{glance.delegated.op} on another thread", Stance.WAITING
-    place, source = (glance.waiting and glance.waiting.place) or places.user_place(glance.stack)
-    return attrs.evolve(
-        snapshot,
-        stance=stance,
-        doing=doing,
-        context=context.value,
-        place=place,
-        source=source,
-        through=frames.hiding_call(codes),
-    )
-
-
-def _with_latest(snapshot: Snapshot, glance: Glance) -> Snapshot:
-    """With the operation that the thread waits for, or has failed in. That needs no recorder."""
-    failed = (lane.failed_in for lane in glance.lanes if not lane.cut_by)
-    operation = (
-        (glance.wait and glance.wait.operation)
-        or glance.delegated
-        or next(filter(None, failed), None)
-    )
-    need = glance.waiting and glance.waiting.need
-    if not operation and glance.in_torch:  # only hooks have seen it
-        found = (each for lane in glance.lanes if not lane.queued for each in lane.unfinished())
-        operation = next((each for each in found if not each.is_transfer), None)
-    return attrs.evolve(
-        snapshot,
-        awaits=need or (needs.roughly(operation) if operation else None),
-        calls=evidence.calls(glance, (), [operation] if operation else []),
-        sharing=evidence.sharing(glance),
-    )
-
-
-def _in_operation(snapshot: Snapshot, operation: Operation, context: Context) -> Snapshot:
-    """At the line that launched it, if that is known."""
-    place, source = places.user_place(list(operation.stack))
-    if place:
-        snapshot = attrs.evolve(snapshot, place=place, source=source)
-        context = _context(operation.stack)
-        through = snapshot.through or frames.hiding_call(code for code, _ in operation.stack)
-        snapshot = attrs.evolve(snapshot, through=through)
-    if context is Context.NONE and operation.in_backward:
-        context = Context.BACKWARD
-    stance = _stance(operation.op, context)
-    doing = operation.describe().removesuffix("_coalesced")
-    return attrs.evolve(snapshot, stance=stance, doing=doing, context=context.value)
 
 
 def _progress(glance: Glance, backlogs: Mapping[Ledger, Backlog]) -> dict[str, dict[str, int]]:

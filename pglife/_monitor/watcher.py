@@ -121,7 +121,7 @@ class Watcher:
             return
         stalled = self._sampler.stalls.look(glance, still)
         waits = glance.in_torch or bool(glance.waiting and glance.waiting.need)
-        waits = waits or self._sampler.others_wait(glance, _FIRST_PROBE)
+        waits = waits or glance.delegated is not None
         if (waits or stalled) and still >= self._next_probe:
             self._probe(still)
 

@@ -41,7 +41,7 @@ def answering(process: Any) -> Iterator[None]:
 
 def run(questions: Connection, answers: Connection, target: Any, /, *args: Any, **kw: Any) -> None:
     def answer(worker: int) -> None:
-        with contextlib.suppress(OSError, EOFError):
+        with contextlib.suppress(OSError, EOFError, ValueError):  # the last as the worker ends
             while questions.recv_bytes():
                 outwards = traceback.walk_stack(sys._current_frames()[worker])
                 stack = [(frame.f_code, line) for frame, line in outwards][::-1]

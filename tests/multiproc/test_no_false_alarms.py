@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import pglife
 from tests.support import training
 from tests.support.training import total
 
@@ -139,6 +140,17 @@ def test_tags_that_match_in_another_order(pglife_stage, pause):
     for tag, peer in itertools.product(reversed(tags), [1, 2] * (not works)):
         dist.send(torch.tensor([float(tag)]), peer, tag=tag)
     assert not works or [w.wait() and v.item() for w, v in zip(works, values, strict=True)] == tags
+
+
+def test_a_broadcast_that_is_outstanding_while_ranks_are_numbered_anew(pglife_stage):
+    value, rank = torch.ones(1), pglife_stage.rank
+    time.sleep(1.2 * (rank == 1))
+    work = dist.broadcast(value, 1, async_op=True)
+    if rank == 0:
+        work.wait()
+    with pglife.stage("rotated", ranks=[1, 2, 0]):
+        assert total() == 3
+    assert work.wait()
 
 
 def test_a_receiver_with_room_to_spare(pglife_stage, pause):

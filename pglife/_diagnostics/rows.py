@@ -1,0 +1,63 @@
+"""A table of where ranks are, with those in one place folded. Pure."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+
+import attrs
+
+from pglife._diagnostics.calls import Call
+from pglife._diagnostics.snapshot import Snapshot, Snapshots
+from pglife._text import name_ranks, one_line, shown, table
+
+_MOST_ROWS = 12
+
+Row = tuple[str, str, str]
+
+
+def activity(snapshot: Snapshot) -> str:
+    doing = snapshot.doing or snapshot.condition or "running"
+    both = snapshot.context and snapshot.context != doing
+    return one_line(f"{doing}, {snapshot.context}" if both else doing, 400)
+
+
+def row_of(snapshot: Snapshot | None) -> Row:
+    if snapshot is None:
+        return "busy or stopped: no answer", "", ""
+    return activity(snapshot), one_line(snapshot.place), one_line(snapshot.source)
+
+
+def fold_rows(rows: Mapping[int, Row]) -> list[tuple[list[int], Row]]:
+    places = collections.defaultdict(list)
+    for rank in sorted(rows):
+        places[rows[rank]].append(rank)
+    return sorted(((ranks, row) for row, ranks in places.items()), key=lambda each: len(each[0]))
+
+
+def fold(ranks: Iterable[int], snapshots: Snapshots) -> list[tuple[list[int], Row]]:
+    """Ranks in the same place together, the odd ones out first."""
+    return fold_rows({rank: row_of(snapshots.get(rank)) for rank in ranks})
+
+
+def whereabouts(ranks: Iterable[int], snapshots: Snapshots) -> str:
+    return as_table(fold(ranks, snapshots))
+
+
+def as_table(folded: Sequence[tuple[list[int], Row]]) -> str:
+    rows = [(name_ranks(ranks), *row) for ranks, row in folded]
+    if len(rows) > _MOST_ROWS:
+        hidden = [rank for ranks, _ in folded[_MOST_ROWS - 2 : -1] for rank in ranks]
+        summary = (name_ranks(hidden), f"{len(rows) - _MOST_ROWS + 1} other places", "", "")
+        rows[_MOST_ROWS - 2 : -1] = [summary]
+    return table(rows)
+
+
+def in_call(snapshot: Snapshot, call: Call, *, whole: bool) -> Snapshot:
+    """The rank, shown at a call that need not be the one that it waits in."""
+    doing = call.describe() if whole else call.op.removesuffix("_coalesced")
+    if call.thread:
+        snapshot = attrs.evolve(snapshot, context=f"on thread {shown(call.thread)}")
+    if call.place:
+        snapshot = attrs.evolve(snapshot, place=call.place, source=call.source)
+    elif whole and not call.is_pending:
+        snapshot = attrs.evolve(snapshot, context="finished, and went on to")
+    return attrs.evolve(snapshot, doing=doing) if whole or call.thread else snapshot

@@ -1,0 +1,94 @@
+"""What a snapshot says that a rank is doing, and where."""
+
+from collections.abc import Sequence
+from types import CodeType
+
+import attrs
+
+from pglife._diagnostics import places
+from pglife._diagnostics.snapshot import Snapshot, Stance
+from pglife._monitor import evidence, needs
+from pglife._monitor.glance import Glance
+from pglife._torch import frames
+from pglife._torch.frames import Context
+from pglife._torch.ledger import MONITORED, Operation, family
+
+_STANCES: dict[object, Stance] = {
+    Context.BACKWARD: Stance.BACKWARD,
+    Context.BUFFER_SYNC: Stance.BUFFER_SYNC,
+    Context.FORWARD: Stance.FORWARD,
+    "barrier": Stance.BARRIER,
+    MONITORED: Stance.BARRIER,
+    "send": Stance.TRANSFER,
+    "recv": Stance.TRANSFER,
+}
+
+
+def context_of(stack: Sequence[tuple[CodeType, int]]) -> Context:
+    return frames.context(code for code, _ in stack)
+
+
+def _stance(op: str, context: Context) -> Stance:
+    return _STANCES.get(context) or _STANCES.get(op) or Stance.WAITING
+
+
+def as_seen(snapshot: Snapshot, glance: Glance) -> Snapshot:
+    context, doing, stance = context_of(glance.stack), "", Stance.RUNNING
+    codes, operation = [code for code, _ in glance.stack], glance.wait and glance.wait.operation
+    if glance.waiting:
+        doing, stance = glance.waiting.doing, glance.waiting.stance
+    elif operation and operation.is_transfer:
+        doing, stance = operation.describe(), _stance(operation.op, context)
+    elif glance.in_torch:
+        call = frames.public_call(codes)
+        doing = call or context.value or (operation.op if operation else "a collective")
+        stance = _stance(family(call) or call, context)
+    elif glance.delegated:
+        doing, stance = f"{glance.delegated.op} on another thread", Stance.WAITING
+    place, source = (glance.waiting and glance.waiting.place) or places.user_place(glance.stack)
+    return attrs.evolve(
+        snapshot,
+        stance=stance,
+        doing=doing,
+        context=context.value,
+        place=place,
+        source=source,
+        through=frames.hiding_call(codes),
+    )
+
+
+def with_latest(snapshot: Snapshot, glance: Glance) -> Snapshot:
+    """With the operation that the thread waits for, or has failed in. That needs no recorder."""
+    failed = (lane.failed_in for lane in glance.lanes if not lane.cut_by)
+    operation = (
+        (glance.wait and glance.wait.operation)
+        or glance.delegated
+        or next(filter(None, failed), None)
+    )
+    need = glance.waiting and glance.waiting.need
+    if not operation and glance.in_torch:  # only hooks have seen it
+        found = (each for lane in glance.lanes if not lane.queued for each in lane.unfinished())
+        operation = next((each for each in found if not each.is_transfer), None)
+    return attrs.evolve(
+        snapshot,
+        awaits=need or (needs.roughly(operation) if operation else None),
+        calls=evidence.calls(
+            glance, (), [operation] if operation and not operation.ledger.queued else []
+        ),
+        sharing=evidence.sharing(glance),
+    )
+
+
+def in_operation(snapshot: Snapshot, operation: Operation, context: Context) -> Snapshot:
+    """At the line that launched it, if that is known."""
+    place, source = places.user_place(list(operation.stack))
+    if place:
+        snapshot = attrs.evolve(snapshot, place=place, source=source)
+        context = context_of(operation.stack)
+        through = snapshot.through or frames.hiding_call(code for code, _ in operation.stack)
+        snapshot = attrs.evolve(snapshot, through=through)
+    if context is Context.NONE and operation.in_backward:
+        context = Context.BACKWARD
+    stance = _stance(operation.op, context)
+    doing = operation.describe().removesuffix("_coalesced")
+    return attrs.evolve(snapshot, stance=stance, doing=doing, context=context.value)
