@@ -1,6 +1,6 @@
 """A seeded soak: random programs with random faults, several jobs at a time.
 
-    python -m tests.chaos --stages 5000 --faults 1000
+    python -m tests.chaos --stages 4000 --faults 2000
 
 A job is a series of rounds. Each round is a tree of stages with one fault or none, and a job can
 end with a kill or a Ctrl-C. Every rank draws the same plan, and so knows what should happen.
@@ -206,6 +206,10 @@ def check_round(tree, fault, me, entered, is_strict):
     context = f"round {tree.name}, {fault.kind} ({fault.wait}) on rank {fault.rank}: {error!r}"
     assert (error and type(error)) is expected, context
     if isinstance(error, pglife.StageError):
+        members = next(part for part in [*fault.node.parts, [fault.rank]] if fault.rank in part)
+        if (fault.kind, fault.wait, len(members)) == ("skip", "full_tensor", 2):
+            assert error.ranks == (members[0],), context  # of two, it is the one that gathers alone
+            return
         assert fault.rank in error.ranks, context
         # Of two ranks that merely disagree, neither is the odd one.
         is_a_barrier = fault.kind == "skip" and fault.wait.endswith("barrier")
@@ -264,7 +268,9 @@ def run_job(jobs, seed):
         assert max(finished) - min(finished) <= (victim == 0), finished
     else:
         entered = [each[0] for each in job.results]
-        assert all("starting attempt" in line for line in job.output.splitlines()), job.output
+        # gloo itself logs a monitored barrier that is aborted.
+        lines = (each for each in job.output.splitlines() if "monitoredBarrier" not in each)
+        assert all("starting attempt" in line for line in lines), job.output
     tally = collections.Counter(fault.kind for _, fault in rounds if fault.kind != "none")
     return tally + collections.Counter({"stages": len(set().union(*entered)), ending: bool(ending)})
 
@@ -286,7 +292,7 @@ def soak(seeds, enough):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    for name, default in {"stages": 5000, "faults": 1000, "seed": 0, "jobs": 3}.items():
+    for name, default in {"stages": 4000, "faults": 2000, "seed": 0, "jobs": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     chosen = parser.parse_args()
     os.environ["RES_OPTIONS"] = "attempts:0"

@@ -8,7 +8,7 @@ from pglife._diagnostics.diagnosis import Deadlock
 from pglife._diagnostics.rows import row_of
 from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
 
-_APART = Stance.FINISHED, Stance.BARRIER, Stance.STEP, Stance.ANY
+_APART = Stance.FINISHED, Stance.BARRIER, Stance.STEP
 
 
 def odd_ones(proof: Deadlock, snapshots: Snapshots) -> list[int]:
@@ -20,7 +20,7 @@ def odd_ones(proof: Deadlock, snapshots: Snapshots) -> list[int]:
     def oddness(each: Snapshot) -> tuple[int, ...]:
         call = proof.calls.get(each.rank)
         is_alone = each.through or (each.stance is Stance.BUFFER_SYNC and each.is_evaluating)
-        kind = 0 if is_alone else 1 if each.stance in _APART else 2
+        kind = 0 if is_alone else 1 if each.stance in _APART else 3 - (each.stance is Stance.ANY)
         return votes[call.value(Term.OP)] if call else 0, sides[side(each)], kind
 
     stuck = {rank: snapshots[rank] for rank in proof.ends or proof.ranks}
