@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -32,7 +33,9 @@ def address():
 
 def check(jobs, process, workload=workloads.join, name="world 2"):
     assert process.wait(250) == 0, process.output
-    assert "pglife" not in process.output.replace(str(ROOT), "").replace(sys.prefix, "")
+    # Lightning starts rank 1 only once rank 0 is at its init, and imports can take that long.
+    output = re.sub("pglife: rank 0 has waited .* did not come yet.*", "", process.output)
+    assert "pglife" not in output.replace(str(ROOT), "").replace(sys.prefix, "")
     found = [json.loads(path.read_text()) for path in sorted(jobs.folder.glob("result?.json"))]
     alone = jobs.start(workloads.in_a_plain_job(workload), tidy=False)
     alone.wait(250)
