@@ -64,7 +64,8 @@ class Timekeeper:
 
     def _period(self) -> float:
         is_young = any(time.monotonic() - each.began < _YOUNG for each in self._job.scopes[-1:])
-        return _TRACED if self._is_traced else _EARLY if is_young else _LATER
+        at_rest = min((time.monotonic() - self._since) / 4, 2 * _LATER)  # long steps need fewer
+        return _TRACED if self._is_traced else max(_EARLY if is_young else _LATER, at_rest)
 
     def _turn(self, due: float) -> None:
         glance = self._sampler.glance()
