@@ -5,7 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-NAMES = "cost", "diagnosing", "faults", "protecting", "resuming", "scale", "testing"
+NAMES = "testing", "cost", "diagnosing", "faults", "protecting", "resuming", "scale"
 
 
 def run(name: str) -> None:
