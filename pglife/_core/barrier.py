@@ -86,7 +86,7 @@ def sign(
 def stand_in(job: Job, barrier: Barrier, lost: int) -> None:
     """Do what a lost rank has left undone, and no more: a second conclusion could come too late."""
     roll, tally = job.call(ops.peek(barrier.roll), ops.peek(barrier.count), within=BRIEFLY)
-    if lost not in (came := list(_offers(roll))):
+    if lost not in (came := list(offers_in(roll))):
         sign(job, barrier, BRIEFLY, rank=lost)
     elif lost == came[-1]:
         _conclude(job, barrier, int(tally or 0), BRIEFLY)
@@ -101,7 +101,7 @@ def _conclude(
         return None
     result, words = OBJECTED if objections else barrier.decide, b""
     if callable(result) or has_news:
-        offers = _offers(job.call(ops.peek(barrier.roll), within=within)[0])
+        offers = offers_in(job.call(ops.peek(barrier.roll), within=within)[0])
         if len(offers) < len(barrier.ranks):
             return None
         result = result(offers) if callable(result) else result
@@ -111,7 +111,7 @@ def _conclude(
     return bytes(job.call(claim, *map(ops.delete, discard), within=within)[0])
 
 
-def _offers(roll: bytes | None) -> dict[int, str]:
+def offers_in(roll: bytes | None) -> dict[int, str]:
     lines = (line.partition(" ") for line in (roll or b"").decode().splitlines())
     return {int(rank): offer for rank, _, offer in lines}
 
@@ -183,7 +183,7 @@ def _look(
     """The last rank may have been stopped between signing and writing the result."""
     within = BRIEFLY if limit else math.inf
     roll, tally = job.call(ops.peek(barrier.roll), ops.peek(barrier.count), within=within)
-    came = _offers(roll)
+    came = offers_in(roll)
     if limit and (missing := [rank for rank in limit[1] if rank not in came]):
         cause = f"waited {duration(limit[0])} for {name_ranks(missing)} ({doing})"
         expire(job, scope, cause, missing)

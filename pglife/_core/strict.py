@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pglife._core import ops
-from pglife._core.barrier import Barrier, digest_of
+from pglife._core.barrier import Barrier, digest_of, offers_in
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import advice, calls, report
@@ -82,8 +82,7 @@ def _sides(job: Job, scope: Scope, barrier: Barrier) -> dict[int, Any]:
     with job.waiting("comparing calls"):
         while True:
             (roll,) = job.call(ops.peek(barrier.roll), within=scope.plan.timeout)
-            lines = (line.partition(b" ") for line in (roll or b"").splitlines())
-            sides = {int(rank): json.loads(side) for rank, _, side in lines}
+            sides = {rank: json.loads(side) for rank, side in offers_in(roll).items()}
             is_over = len(sides) == len(barrier.ranks) or job.clock.monotonic() > deadline
             if is_over or scope.failed.wait(0.02):
                 job.check()

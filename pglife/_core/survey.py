@@ -107,7 +107,8 @@ def lateness(
         if not chain <= set(plan.ranks):  # a rank waits on an outer group
             rest = sorted(set(range(job.size)).difference(plan.ranks))
             found |= survey(job.store, job.clock, job.key, rest, Detail.PLACE, FOR_A_REPORT)
-        suspected, chain = None, report.chain_of(plan.ranks, found, missing, job.rank, option)
+            chain = report.chain_of(plan.ranks, found, missing, job.rank, option)
+        suspected = None
         if not (in_background or chains.ends(chain, found)):  # they all wait for each other
             (data,) = job.store.call(ops.peek(keys.suspicion(job.key)), within=BRIEFLY)
             suspected = data and Failure.decode(data)

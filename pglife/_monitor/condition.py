@@ -5,7 +5,7 @@ import time
 from pglife._core.job import Job
 from pglife._monitor import kernel, threads
 from pglife._monitor.glance import Glance
-from pglife._torch import frames, loading
+from pglife._torch import loading
 
 _A_MOMENT = 0.03  # seconds
 
@@ -16,7 +16,7 @@ def of(glance: Glance) -> str:
         number, worker = found
         facts = f"pid {worker.pid}", kernel.state_of(worker.pid), loading.line_of(worker)
         return f"waiting for DataLoader worker {number} ({', '.join(filter(None, facts))})"
-    if glance.has_queues and (at := threads.instruction(glance.thread)) and frames.sync_at(*at):
+    if glance.has_queues and glance.is_at_a_sync:
         return "waiting for its device"
     # A thread that runs Python is asleep just now, since this one has the GIL.
     before = kernel.cpu_time(glance.thread)

@@ -55,7 +55,7 @@ def calls(
     done = [each for each in finished if (each.ledger, each.number) not in is_open]
     found = [(each, False) for each in sorted(done, key=lambda each: each.stamp)[-_MOST_CALLS:]]
     found += [(each, True) for each in pending]
-    numbering = next((s.plan.members for s in reversed(glance.scopes) if s.plan.is_stage), ())
+    numbering = stage.plan.members if (stage := glance.stage) else ()
     return tuple(call_of(each, glance.thread, numbering, is_pending=flag) for each, flag in found)
 
 

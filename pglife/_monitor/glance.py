@@ -52,6 +52,16 @@ class Glance:
         """Whether it has put work on a device, and so may block in any call that reads one."""
         return any(lane.queued and (lane.launches or lane.sequence()) for lane in self.lanes)
 
+    @property
+    def stage(self) -> Scope | None:
+        """The innermost scope that is not the block of a ``group``."""
+        return next((each for each in reversed(self.scopes) if each.plan.is_stage), None)
+
+    @property
+    def is_at_a_sync(self) -> bool:
+        """At this instant, where ``sync`` asks for one call that has lasted."""
+        return bool((at := threads.instruction(self.thread)) and frames.sync_at(*at))
+
     def sync(self, seconds: float) -> Sync | None:
         """The wait for a device, if any, that the thread has now been in for this long."""
         if self.waiting and self.waiting.drains:

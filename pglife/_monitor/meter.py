@@ -5,17 +5,15 @@ Timing each wait would cost every step, and would miss those in C++, such as a b
 
 import collections
 import time
-from collections.abc import Sequence
 
 import attrs
 
 from pglife._core.job import Job
-from pglife._core.scope import Phase, Scope
+from pglife._core.scope import Phase
 from pglife._diagnostics import places
 from pglife._diagnostics.pace import Pace
-from pglife._monitor import kernel, threads
+from pglife._monitor import kernel
 from pglife._monitor.glance import Glance
-from pglife._torch import frames
 
 _MEMORY = 600.0  # seconds, after which older samples count for half
 _MOST_LINES = 6
@@ -36,10 +34,6 @@ class _Tally:
         self.lines = {line: seconds / 2 for line, seconds in self.lines.items()}
 
 
-def measured(scopes: Sequence[Scope]) -> Scope | None:
-    return next((each for each in reversed(scopes) if each.plan.is_stage), None)
-
-
 class Meter:
     """One thread samples, and any reads."""
 
@@ -54,7 +48,7 @@ class Meter:
         now, is_still = time.monotonic(), glance.mark == self._mark
         seconds, self._at, self._mark = now - self._at, now, glance.mark
         self._tallies = {s.key: self._tallies.get(s.key) or _Tally() for s in glance.scopes}
-        scope = measured(glance.scopes)
+        scope = glance.stage
         if not (scope and scope.plan.members[1:] and glance.scopes[-1].phase is Phase.RUNNING):
             return
         tally, waits = self._tallies[scope.key], _waits(glance, due)
@@ -81,7 +75,7 @@ class Meter:
             self._unseen = self._unseen[0] if self._unseen else now, now
 
     def pace(self, glance: Glance) -> Pace | None:
-        scope = measured(glance.scopes)
+        scope = glance.stage
         if not (scope and (tally := self._tallies.get(scope.key)) and tally.seconds):
             return None
         lines = collections.Counter(
@@ -102,5 +96,5 @@ def _waits(glance: Glance, due: float) -> bool:
     if glance.delegated:
         return True
     if glance.has_queues:
-        return bool((at := threads.instruction(glance.thread)) and frames.sync_at(*at))
+        return glance.is_at_a_sync
     return glance.inferred and kernel.state_of_thread(glance.thread) == "sleeping"

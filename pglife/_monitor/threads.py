@@ -24,9 +24,7 @@ _T = TypeVar("_T")
 
 def stack(thread: int) -> Stack:
     """Empty if there is no such thread."""
-    innermost = map(methodcaller("get", thread), _call(sys._current_frames))
-    outwards: Iterator[Any] = accumulate(chain(innermost, repeat("f_back")), getattr)
-    return _read(map(attrgetter("f_code", "f_lineno"), takewhile(bool, outwards)))[::-1]
+    return _read(map(attrgetter("f_code", "f_lineno"), _outwards(thread)))[::-1]
 
 
 def instruction(thread: int) -> tuple[CodeType, int] | None:
@@ -70,9 +68,7 @@ def innermost_codes() -> dict[int, CodeType]:
 
 def receiver(thread: int, method: CodeType) -> Any:
     """The ``self`` of the thread's innermost call of this method, or None."""
-    innermost = map(methodcaller("get", thread), _call(sys._current_frames))
-    outwards: Iterator[Any] = accumulate(chain(innermost, repeat("f_back")), getattr)
-    found = [frame for frame in _read(takewhile(bool, outwards)) if frame.f_code is method]
+    found = [frame for frame in _read(_outwards(thread)) if frame.f_code is method]
     values = map(methodcaller("get", "self"), map(attrgetter("f_locals"), found[:1]))
     return next(iter(_read(values)), None)
 
@@ -81,6 +77,13 @@ def handled_exception(thread: int) -> BaseException | None:
     found: object = _read(_call(sys._current_exceptions))[0].get(thread)  # type: ignore[attr-defined,unused-ignore]
     found = found[1] if isinstance(found, tuple) else found  # a triple before Python 3.12
     return found if isinstance(found, BaseException) else None
+
+
+def _outwards(thread: int) -> Iterator[Any]:
+    """Its frames, innermost first. Nothing is read until ``_read`` asks."""
+    innermost = map(methodcaller("get", thread), _call(sys._current_frames))
+    outwards: Iterator[Any] = accumulate(chain(innermost, repeat("f_back")), getattr)
+    return takewhile(bool, outwards)
 
 
 def _call(function: Callable[[], _T]) -> Iterator[_T]:

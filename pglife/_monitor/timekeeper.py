@@ -16,7 +16,6 @@ from pglife._diagnostics import delays, pace
 from pglife._diagnostics.snapshot import Detail, Snapshot
 from pglife._monitor import condition
 from pglife._monitor.glance import Glance
-from pglife._monitor.meter import measured
 from pglife._monitor.sampler import Sampler
 from pglife._text import duration, shown
 
@@ -75,7 +74,7 @@ class Timekeeper:
             timeouts = (scope.plan.timeout for scope in glance.scopes if not scope.plan.members)
             self._next_warning = min([self._warn_after, *timeouts])
             self._let_go()
-        if self._job.failure or not (scope := measured(glance.scopes)):
+        if self._job.failure or not (scope := glance.stage):
             return
         if (still := time.monotonic() - self._since) >= self._next_warning and self._is_held(
             glance

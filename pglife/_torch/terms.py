@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-_ROOTED = ("broadcast", "gather", "scatter", "reduce")
+from pglife._diagnostics.calls import ROOTED
+
 _RECORDED = ("all_reduce", "all_gather", "broadcast", "reduce")  # whose inputs are alike
 _DTYPES = {
     "Half": "float16",
@@ -45,7 +46,7 @@ def of_hook(op: str, args: Any) -> Terms:
     if op in ("send", "recv", "barrier"):
         return Terms()
     outputs = args.output_tensors if "_" in op or op == "scatter" else ()
-    root = args.root if op in _ROOTED else None
+    root = args.root if op in ROOTED else None
     return Terms(_of(op, args.input_tensors, outputs, False), root)
 
 
@@ -61,7 +62,7 @@ def of_call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Terms:
         found = value if isinstance(value, list) else [value]
         lists.append(found[0] if found and isinstance(found[0], list) else found)
     rest = [*args[len(lists) :], *kwargs.values()]
-    root = getattr(rest[0], "rootRank", rest[0]) if rest and op in _ROOTED else None
+    root = getattr(rest[0], "rootRank", rest[0]) if rest and op in ROOTED else None
     tensors = []
     if lists and not any(isinstance(each, (torch.Tensor, list)) for each in kwargs.values()):
         is_even = len(lists) == 4 and not any(lists[2:])  # all_to_all_single with no splits

@@ -147,12 +147,12 @@ def require_reduced(ddp: Any, inputs: object = None) -> None:
 def verified_state(module: torch.nn.Module, buffers: bool) -> list[str]:
     """One line for each tensor that DDP needs to be the same on every rank."""
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-    found: list[tuple[str, str, torch.Tensor]]
-    found = [("parameter", *item) for item in module.named_parameters()]
-    found += [("buffer", *item) for item in module.named_buffers() if buffers]
+    tensors: list[tuple[str, str, torch.Tensor]]
+    tensors = [("parameter", *item) for item in module.named_parameters()]
+    tensors += [("buffer", *item) for item in module.named_buffers() if buffers]
     return [
         f"{kind} {name}\0{list(tensor.shape)}, {str(tensor.dtype).removeprefix('torch.')}"
         + (", frozen" if kind == "parameter" and not tensor.requires_grad else "")
-        for kind, name, tensor in found
+        for kind, name, tensor in tensors
         if name not in ignored and not torch.nn.parameter.is_lazy(tensor)
     ]
