@@ -5,7 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-NAMES = "testing", "cost", "diagnosing", "faults", "protecting", "resuming", "scale"
+NAMES = "testing", "cost", "diagnosing", "faults", "protecting", "resuming", "teams", "scale"
 
 
 def run(name: str) -> None:

@@ -36,6 +36,7 @@ __all__ = [
     "caused_by",
     "current",
     "group",
+    "map",
     "protect",
     "shutdown",
     "spawn",
@@ -47,6 +48,7 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from pglife._api.group import group
     from pglife._api.handle import Stage
+    from pglife._api.map import map
     from pglife._api.protect import protect
     from pglife._api.stage import split, stage
     from pglife._api.world import current, shutdown, world
@@ -59,6 +61,7 @@ else:
         "caused_by": "_diagnostics.failure",
         "current": "_api.world",
         "group": "_api.group",
+        "map": "_api.map",
         "protect": "_api.protect",
         "shutdown": "_api.world",
         "spawn": "_spawn.parent",

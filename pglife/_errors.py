@@ -43,6 +43,9 @@ class StageError(PglifeError):
 
     __module__ = "pglife"
 
+    index: int | None = None
+    """That of the item, in an error from ``pglife.map``."""
+
     def __init__(self, report: str, *, stage: str = "", ranks: Iterable[int] = ()) -> None:
         super().__init__(report)
         self.stage = stage

@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch.distributed as dist
 
-from pglife._core import blobs, ops
+from pglife._core import ops
 from pglife._core.ports import StoreLost, StoreSilent
 from pglife._store.client import Store
 from pglife._store.connection import NotAStore
@@ -66,13 +66,6 @@ def test_a_wait_can_be_stopped_and_leaves_its_connection_usable(store):
     assert store.wait("k", 200, stop.is_set) is None
     timer.join()
     assert store.call(ops.put("k", b"1"), ops.peek("k")) == [None, b"1"]
-
-
-def test_a_blob_outgrows_one_value(store):
-    data = bytes(range(256)) * 40_000
-    blobs.write(store, "blob", memoryview(data), 30)
-    assert blobs.read(store, "blob", 30) == data
-    assert store.ask(ops.count_keys()) == len(blobs.keys_of("blob", len(data)))
 
 
 def test_a_write_to_a_dead_server_fails_at_once(kind):

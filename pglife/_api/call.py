@@ -3,51 +3,55 @@
 import collections
 import functools
 import inspect
-import io
-import pickle
 from typing import Any
 
-import torch
-
 from pglife._core import life
+from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._core.share import Share
-from pglife._errors import UsageError
 from pglife._resume.call import Invocation
 from pglife._runtime import options
 from pglife._runtime.options import Request
-from pglife._runtime.process import process
+from pglife._runtime.process import Planner, process
 from pglife._runtime.resuming import commits_of, resuming_of
 from pglife._runtime.runtime import Runtime
 from pglife._runtime.stage_groups import plan_stage
-from pglife._text import one_line, shown
+from pglife._runtime.teams.delivery import Delivery, packed
+from pglife._text import shown
 
 
 class Call:
-    def __init__(self, request: Request, function: "functools.partial[Any]") -> None:
-        self._request, self._function = request, function
+    def __init__(
+        self,
+        request: Request,
+        function: "functools.partial[Any]",
+        planner: Planner = plan_stage,
+        repeat: int = 0,
+    ) -> None:
+        self._request, self._function, self._planner = request, function, planner
         self._value: Any = None
-        self._invocation = Invocation(function)
+        self._delivery: Delivery | None = None
+        self._invocation = Invocation(function, repeat)
         self._history = process.history.digest
         self._planned: collections.deque[tuple[Runtime, Scope]] = collections.deque(maxlen=1)
 
     def run(self) -> Any:
         try:
             life.run(self._enter, self._body, self._leave)
-            return self._value
+            return self._shared(self._delivery) if self._delivery else self._value
         except BaseException as error:
             for runtime, scope in self._planned:
                 runtime.leave_if_open(scope, error)
             raise
         finally:
-            self._value = None
+            self._value = self._delivery = None
             self._planned.clear()
 
     def _enter(self, attempt: int) -> Scope | None:
-        self._value = None
+        self._value = self._delivery = None
         process.history.digest = self._history  # each attempt has the same records
         note, call = self._planned.append, self._invocation
-        return process.enter(plan_stage, self._request, note, attempt, call)
+        return process.enter(self._planner, self._request, note, attempt, call)
 
     def _body(self, scope: Scope) -> None:
         if not scope.plan.members:
@@ -59,23 +63,27 @@ class Call:
             raise options.deferred_body(self._function.func, f"pglife.{self._request.kind}")
 
     def _leave(self, scope: Scope, error: BaseException | None) -> bool:
-        share = [Share(self._pack, self._unpack, error is not None)] * self._request.share
+        runtime = self._planned[0][0]
         try:
-            return self._planned[0][0].leave(scope, error, [*commits_of(scope), *share])
+            commits = [*commits_of(scope), *self._sharing(runtime.job, error)]
+            return runtime.leave(scope, error, commits)
         finally:
             del error  # or the exception that replaces it would keep its frames and groups
 
-    def _pack(self) -> memoryview:
-        buffer = io.BytesIO()
-        try:
-            torch.save(self._value, buffer, pickle_protocol=pickle.HIGHEST_PROTOCOL)
-        except Exception as error:
-            raise UsageError(
-                f"stage {shown(self._request.name)} has share=True, but its result, a "
-                f"{type(self._value).__name__}, cannot be pickled: {one_line(str(error))}. Return "
-                "plain data, such as a state dict."
-            ) from error
-        return buffer.getbuffer()
+    def _sharing(self, job: Job, error: BaseException | None) -> list[life.Commit]:
+        request = self._request
+        if not request.share and request.items is None:
+            return []
+        what = f"stage {shown(request.name)} has share=True"
+        self._delivery = Delivery(job, self._value, functools.partial(packed, what=what))
+        return [Share(self._delivery, error is not None)]
 
-    def _unpack(self, data: bytes) -> None:
-        self._value = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+    def _shared(self, delivery: Delivery) -> Any:
+        """The first member's value; of a split, each part's by name; of a map, each team's."""
+        request, plan = self._request, self._planned[0][1].plan
+        if not (values := [delivery.values[rank] for rank in plan.firsts]):
+            return None  # the rank is no member of the enclosing stage
+        if request.parts:
+            found = dict(zip(sorted(request.parts), values, strict=True))
+            return {name: found[name] for name in request.parts}
+        return values[0] if request.items is None else values

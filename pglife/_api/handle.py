@@ -1,7 +1,7 @@
 """The object that a stage gives its body."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 import attrs
 import torch
@@ -17,9 +17,13 @@ from pglife._errors import UsageError
 from pglife._runtime import options, owned
 from pglife._runtime.owned import DefaultGroups
 from pglife._runtime.runtime import Runtime
+from pglife._runtime.teams.transferring import Transfers
 from pglife._text import shown
 
 T = TypeVar("T")
+MaybeNone: TypeAlias = (
+    Any  # as in typeshed: a type checker allows a test for None, and asks for none
+)
 
 
 @attrs.define(kw_only=True, eq=False, on_setattr=attrs.setters.frozen)
@@ -39,12 +43,16 @@ class Stage:
     job_rank: int
     part: str | None
     """In a split, the name of this rank's part."""
+    parts: Mapping[str, tuple[int, ...]] = attrs.field(repr=False)
+    """In a split, each part's ranks in the parent's numbering. Otherwise empty."""
     attempt: int
     """Counts from 1."""
-    parent: "Stage | None" = attrs.field(repr=False)
+    parent: "Stage | MaybeNone" = attrs.field(repr=False)
+    """The enclosing stage. None at the root."""
     devices: tuple[torch.device, ...] = attrs.field(repr=False)
     _runtime: Runtime = attrs.field(repr=False)
     _scope: Scope = attrs.field(repr=False)
+    _transfers: Transfers = attrs.field(repr=False)
 
     @property
     def member(self) -> bool:
@@ -59,7 +67,7 @@ class Stage:
         return self.devices[0]
 
     @property
-    def group(self) -> dist.ProcessGroup | None:
+    def group(self) -> dist.ProcessGroup | MaybeNone:
         """The stage's default group. None on a non-member."""
         return cast(DefaultGroups, self._scope.groups).default_group
 
@@ -100,6 +108,33 @@ class Stage:
                 "pglife.current(), or before entering that stage."
             )
         return wrap(job, scope, self.devices, module, ddp_options)
+
+    def transfer(
+        self,
+        state: torch.nn.Module | Mapping[str, Any],
+        *,
+        source: str,
+        to: str | Iterable[str] | None = None,
+    ) -> None:
+        """In a split, copy a module's weights and buffers, or a dict of tensors, between parts.
+
+        Every member of the part ``source`` and of the parts ``to``, by default all others, calls it
+        with its own object. The receivers' are changed in place, whatever the wrapping, sharding or
+        precision on either side. On any other part it does nothing.
+        """
+        _, scope = self._for_members("transfer()")
+        if not self.parts:
+            raise UsageError(
+                f"transfer() was called on stage {shown(self.name)}, which has no parts. Call it "
+                "on the stage that pglife.split() gives, which is a nested stage's `parent`."
+            )
+        (source,) = options.part_names(options.text(source, "source"), "source", self.parts)
+        others = sorted(self.parts.keys() - {source})
+        receivers = others if to is None else options.part_names(to, "to", self.parts)
+        if source in receivers:
+            raise UsageError(f"to={shown(to)} holds the source. Name only the parts that receive.")
+        if receivers and scope.plan.part_name in (source, *receivers):
+            self._transfers.run(state, source, receivers)
 
     def wait_for(self, future: T) -> T:
         """Tie background work to the stage: its exit waits for it, and its failure is the stage's.
@@ -161,17 +196,20 @@ def handle_of(runtime: Runtime, scope: Scope) -> Stage:
     """The same object each time, for an open world, stage or split."""
     groups, plan = cast(DefaultGroups, scope.groups), scope.plan
     if groups.handle is None:
-        parent = next((each for each in runtime.job.stack if each.groups is groups.parent), None)
+        outer = groups.parent.parent if groups.parent and groups.parent.is_unseen else groups.parent
+        parent = next((each for each in runtime.job.stack if each.groups is outer), None)
         groups.handle = Stage(
             name=plan.name,
             rank=groups.rank,
             ranks=groups.ranks,
             job_rank=runtime.job.rank,
             part=plan.part_name,
+            parts=dict(groups.parts),
             attempt=plan.attempt,
             parent=handle_of(runtime, parent) if parent else None,
             devices=groups.devices,
             runtime=runtime,
             scope=scope,
+            transfers=Transfers(runtime.job, scope),
         )
     return cast(Stage, groups.handle)

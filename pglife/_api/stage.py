@@ -25,7 +25,8 @@ class StageBlock(Block):
         if request.retries or request.share or request.retry_on != (Exception,):
             raise UsageError(
                 f"{request.describe()} was used with `with`, but retries, retry_on and share need "
-                "a function to call again or a result to send. Use pglife.stage as a decorator."
+                f"a function to call again or a result to send. Use pglife.{request.kind} as a "
+                "decorator."
             )
         return self._enter(handle_of)
 
@@ -151,6 +152,23 @@ def stage(
     return block(function) if function else block
 
 
+class _WithResults(Protocol):
+    """A split whose decorated function gives each part's result, by name."""
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, dict[str, R]]: ...
+
+
+@overload
+def split(  # type: ignore[overload-overlap]
+    name: str,
+    parts: Mapping[str, Ranks],
+    *,
+    backend: str | None = None,
+    timeout: Duration | None = None,
+    deadline: Duration | None = None,
+    share: Literal[True],
+) -> _WithResults: ...
+@overload
 def split(
     name: str,
     parts: Mapping[str, Ranks],
@@ -158,11 +176,24 @@ def split(
     backend: str | None = None,
     timeout: Duration | None = None,
     deadline: Duration | None = None,
-) -> StageBlock:
+    share: bool = False,
+) -> StageBlock: ...
+def split(
+    name: str,
+    parts: Mapping[str, Ranks],
+    *,
+    backend: str | None = None,
+    timeout: Duration | None = None,
+    deadline: Duration | None = None,
+    share: bool = False,
+) -> Any:
     """A stage whose disjoint ``parts`` run side by side, each with its own default group.
 
     ``Stage.part`` names this rank's part; a rank in none is a non-member. The parts end together,
-    and a failure in one fails them all. ``Stage.parent.group`` carries traffic between them.
+    and a failure in one fails them all. ``Stage.transfer`` copies weights between them, and
+    ``Stage.parent.group`` carries any other traffic.
+
+    As a decorator with ``share``, every rank gets a dict of the result of each part's first member.
     """
     request = Request.of(
         "split",
@@ -171,5 +202,6 @@ def split(
         backend=backend,
         timeout=timeout,
         deadline=deadline,
+        share=share,
     )
     return StageBlock(request, plan_stage)

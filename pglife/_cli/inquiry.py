@@ -10,10 +10,11 @@ from collections.abc import Mapping
 
 import attrs
 
-from pglife._core import ops, survey
+from pglife._core import ops, queue, survey
 from pglife._core.keys import INVITATION
 from pglife._core.ports import StoreLost, StoreSilent
 from pglife._diagnostics.snapshot import Snapshot
+from pglife._diagnostics.tally import Tally
 from pglife._errors import UsageError
 from pglife._rendezvous import network, records, roster
 from pglife._rendezvous.roster import Invitation, Member
@@ -36,6 +37,7 @@ class Findings:
     members: tuple[Member, ...]  # fewer than ``size`` while the ranks are meeting
     fresh: Mapping[int, Snapshot] = attrs.field(factory=dict)
     stale: Mapping[int, Snapshot] = attrs.field(factory=dict)
+    tallies: Mapping[str, Tally] = attrs.field(factory=dict)  # by the key of each open map
     meeting: bool = False
     frozen: bool = False  # its store does not answer
 
@@ -112,4 +114,6 @@ def _ask(store: Store, world: str, job: Findings) -> Findings:
     ask = functools.partial(survey.survey, store, time, world, within=_ANSWERS, patience=_PATIENCE)
     fresh = survey.conditions(ask, ranks)
     stale = survey.last_answers(store, world, [r for r in ranks if r not in fresh], _PATIENCE)
-    return attrs.evolve(job, fresh=fresh, stale=stale)
+    maps = {s.key: s.items for each in fresh.values() for s in each.stages if s.items is not None}
+    tallies = {key: queue.tally(store, key, items, _PATIENCE) for key, items in maps.items()}
+    return attrs.evolve(job, fresh=fresh, stale=stale, tallies=tallies)

@@ -87,7 +87,12 @@ def as_data(job: Findings, stacks: bool) -> dict[str, Any]:
     state = "frozen" if job.frozen else "meeting" if job.meeting else "running"
     summary = {"address": job.address, "command": job.command, "size": job.size, "state": state}
     slow = [attrs.asdict(found) for _, found in _paces(job) if found]
-    return {**summary, "slow": slow, "ranks": [of_rank(member) for member in job.members]}
+    stages = {stage.key: stage for each in job.fresh.values() for stage in each.stages}
+    maps = [
+        {"name": s.name, **attrs.asdict(tally), "seconds_left": tally.seconds_left(s.age)}
+        for s, tally in ((stages[key], each) for key, each in job.tallies.items())
+    ]
+    return {**summary, "slow": slow, "maps": maps, "ranks": list(map(of_rank, job.members))}
 
 
 def as_text(job: Findings, stacks: bool) -> str:
@@ -139,6 +144,7 @@ def _stages(job: Findings) -> list[str]:
         f"{'  ' * depth}stage {shown(stage.name)}, attempt {stage.attempt}, open for "
         + duration(stage.age)
         + (f", on {name_ranks(inside[key])}" if len(inside[key]) < len(job.fresh) else "")
+        + (f": {job.tallies[key].text(stage.age)}" if key in job.tallies else "")
         for key, (depth, stage) in sorted(found.items())
     ]
 

@@ -178,8 +178,8 @@ def own_exception(
         return error
     if failure.ranks == (job.rank,):
         for link in chain(error):
-            if id(link) == failure.origin:
-                return link
+            if id(link) == failure.origin:  # after which a signal may have come
+                return error if is_from_a_handler(error) else link
     if (cause := _passing_through(scope, error)) is not None:
         return None if isinstance(error, StageError) and cause.token != failure.token else error
     for link in _links(scope, error):

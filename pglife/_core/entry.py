@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from pglife._core import blame, keys, news, ops, stopping
-from pglife._core.barrier import GO, Barrier, compare, digest_of, sign, wait
+from pglife._core.barrier import GO, Barrier, Decide, compare, digest_of, sign, wait
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import report
@@ -70,6 +70,11 @@ def disagree(job: Job, parent: Scope, scope: Scope, sides: Sequence[report.Side]
             "Every rank must enter the same stages and groups in the same order, with the same "
             "options. To run one on some ranks only, give them all the same `ranks=[...]`."
         )
+        if scope.plan.items is not None:
+            remedy = (
+                "Every rank must call the same maps, with the same options and the same items in "
+                "the same order. Make the list in a stage with `share=True`, or sort and seed it."
+            )
         job.fail(scope, report.mismatch(scope.plan.name, cause, sides, remedy))
     else:
         what = "the job" if parent is job.scopes[0] else "it"
@@ -133,14 +138,26 @@ def pool(
     at_least: float = 0,
 ) -> str:
     """Just after its entry, all the scope's ranks learn what one decides from their offers."""
+    result = gather(job, scope, name, offer, lambda offers: GO + decide(offers).encode(), at_least)
+    return result.removeprefix(GO).decode()
+
+
+def gather(
+    job: Job,
+    scope: Scope,
+    name: str,
+    offer: str = "",
+    decide: Decide | bytes = GO,
+    at_least: float = 0,
+) -> bytes:
+    """All the scope's ranks meet outside its body. Then either all connect or none does."""
     plan = scope.plan
-    key = keys.barrier(plan.key, name)
-    barrier = Barrier(key, plan.ranks, lambda offers: GO + decide(offers).encode())
+    barrier = Barrier(keys.barrier(plan.key, name), plan.ranks, decide)
     scope.garbage.update(barrier.keys())
 
     def meet() -> bytes:
         limits = [(max(seconds, at_least), ranks) for seconds, ranks in plan.limits(plan.ranks)]
-        result = sign(job, barrier, plan.patience, offer)
+        result = sign(job, barrier, max(plan.timeout, job.grace), offer)
         return result or wait(job, scope, barrier, name, None, limits)
 
-    return go_ahead(job, scope, barrier, meet).removeprefix(GO).decode()
+    return go_ahead(job, scope, barrier, meet)

@@ -19,6 +19,7 @@ from pglife._core.scope import Phase, Scope, Success
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Need, Snapshots, Stance
+from pglife._diagnostics.tally import Tally
 
 BRIEFLY = 1.0  # seconds given to the store where someone is already out of patience
 SUCCESS = b"ok "  # followed by the last rank to finish
@@ -42,6 +43,7 @@ class Listener:
 
     def waited(self, doing: str, began: float, ended: float) -> None: ...
     def ended(self, scope: Scope) -> None: ...
+    def counted(self, scope: Scope, tally: Tally) -> None: ...
 
 
 @attrs.define(kw_only=True, eq=False)

@@ -97,16 +97,8 @@ def abandoned(scope: str) -> str:
     return f"{scope}/abandoned"
 
 
-def shared(scope: str) -> str:
-    return f"{scope}/share"
-
-
-def unshared(scope: str) -> str:
-    return f"{scope}/unshared"
-
-
-def chunk(blob: str, index: int) -> str:
-    return f"{blob}/{index}"
+def tally(scope: str, count: str) -> str:
+    return f"{scope}/tally/{count}"
 
 
 def expiring(scope: str) -> str:

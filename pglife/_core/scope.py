@@ -41,6 +41,9 @@ class Plan:
     timeout: float
     part: int = 0
     part_name: str | None = None
+    firsts: Sequence[int] = ()  # the first member of each part
+    items: int | None = None  # how many a map has
+    is_item: bool = False
     attempt: int = 1
     attempts: int = 1
     retry_on: tuple[type[BaseException], ...] = (Exception,)

@@ -1,57 +1,53 @@
-"""The result of a stage with ``share=True``: every rank has it, or the stage fails."""
+"""The results of a stage with ``share=True``, or of a map: every rank has them, or it fails.
 
-from collections.abc import Callable, Sequence
+They travel through a process group, so that nothing read from the store is ever unpickled.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
 
 import attrs
 
-from pglife._core import blobs, keys, ops
+from pglife._core import entry
 from pglife._core.job import Job
 from pglife._core.news import News, signal_in
 from pglife._core.scope import Scope
 from pglife._diagnostics import report
-from pglife._diagnostics.failure import Failure
+
+_UNSHARED = "unshared-"  # followed by a rank that has no result
+
+
+class Courier(Protocol):
+    def pack(self) -> None:
+        """On the first member of each part."""
+
+    def deliver(self, scope: Scope, /, *, is_wanted: bool) -> None:
+        """On all the scope's ranks, which have just met: connect, and pass the values round."""
 
 
 @attrs.frozen
 class Share:
-    pack: Callable[[], memoryview]  # on the first member
-    unpack: Callable[[bytes], None]  # on every other rank
+    courier: Courier
     is_leaving: bool = False  # by a clean exit, so it has no result and wants none
 
     def prepare(self, job: Job, scope: Scope) -> Sequence[str]:
-        if _is_source(job, scope) and scope.plan.ranks[1:]:
-            self._offer(job, scope)
+        if job.rank not in scope.plan.members[:1] or not scope.plan.ranks[1:]:
+            return ()
+        if self.is_leaving:
+            return [f"{_UNSHARED}{job.rank}"]
+        self.courier.pack()
         return ()
 
-    def _offer(self, job: Job, scope: Scope) -> None:
-        within = _patience(job, scope)
-        if self.is_leaving:
-            how = "It called sys.exit() before it had returned the result that the others wait for."
-            cause = report.left(scope.plan.name, job.rank, job.who, how, scope.plan.ranks)
-            scope.garbage.add(key := keys.unshared(scope.key))
-            job.call(ops.put(key, cause.encode()), within=within)
-            return
-        data, key = self.pack(), keys.shared(scope.key)
-        scope.garbage.update(blobs.keys_of(key, len(data)))
-        with job.reaching_store(within):
-            blobs.write(job.store, key, data, within)
-
     def commit(self, job: Job, scope: Scope, words: News) -> None:
-        scope.groups.tear_down()  # so that the value is unpickled as it would be after the stage
-        if _is_source(job, scope) or self.is_leaving or signal_in(words):
+        plan = scope.plan
+        scope.groups.tear_down()  # so that a value is unpickled as it would be after the stage
+        gone = [int(word.removeprefix(_UNSHARED)) for word in words if word.startswith(_UNSHARED)]
+        if signal_in(words) or not plan.ranks[1:] or (gone and self.is_leaving):
             return
-        with job.reaching_store(within := _patience(job, scope)):
-            data = blobs.read(job.store, keys.shared(scope.key), within)
-        if not data and (cause := job.call(ops.peek(keys.unshared(scope.key)), within=within)[0]):
-            job.fail(scope, Failure.decode(cause))
-        job.check()  # after a failure, the source may have deleted some of it
-        self.unpack(data)
-
-
-def _is_source(job: Job, scope: Scope) -> bool:
-    return job.rank in scope.plan.members[:1]
-
-
-def _patience(job: Job, scope: Scope) -> float:
-    """Every member has finished, so even a non-member has nothing more to wait for."""
-    return max(scope.plan.timeout, job.grace)
+        if gone:
+            how = "It called sys.exit() before it had returned the result that the others wait for."
+            who = str(job.members[min(gone)])
+            job.fail(scope, report.left(plan.name, min(gone), who, how, plan.ranks))
+            job.check()
+        entry.gather(job, scope, "share", at_least=job.grace)
+        self.courier.deliver(scope, is_wanted=not self.is_leaving)

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+import attrs
+
 from pglife._core import blame, entry, keys, ops
 from pglife._core.barrier import GO, OBJECTED, Barrier, Decide, compare, digest_of, sign, wait
 from pglife._core.job import Job
@@ -23,28 +25,47 @@ def all_or_nothing(job: Job, scope: Scope) -> Iterator[None]:
         raise
 
 
-def numbered(scope: Scope, series: str, number: int | str, decide: Decide | bytes = GO) -> Barrier:
-    return Barrier(keys.step(scope.plan.space, series, number), scope.plan.members, decide)
+@attrs.frozen
+class Among:
+    """The ranks that take a step together, and the prefix of its keys."""
+
+    space: str
+    ranks: Sequence[int]
 
 
-def _meet_next(
+def numbered(
+    scope: Scope,
+    series: str,
+    number: int | str,
+    among: Among | None = None,
+    decide: Decide | bytes = GO,
+) -> Barrier:
+    among = among or Among(scope.plan.space, scope.plan.members)
+    return Barrier(keys.step(among.space, series, number), among.ranks, decide)
+
+
+def meet_next(
     job: Job,
     scope: Scope,
     series: str,
     doing: str,
-    timeout: float,
     offer: str = "",
     decide: Decide | bytes = GO,
     stance: Stance = Stance.WAITING,
+    *,
+    timeout: float | None = None,
     objects: bool = False,
+    among: Among | None = None,
 ) -> bytes:
     """Hold the series' current barrier, which deletes the keys of the one before."""
-    number = scope.counts[series]
-    current, previous = numbered(scope, series, number, decide), numbered(scope, series, number - 1)
+    number, timeout = scope.counts[series], timeout or scope.plan.timeout
+    current = numbered(scope, series, number, among, decide)
+    previous = numbered(scope, series, number - 1, among)
     spent = [previous.first, *previous.keys()]
     scope.garbage.update(current.keys())
     if not (result := sign(job, current, timeout, offer, objects=objects, discard=spent)):
-        need, limits = current.need(scope.plan.space, series, number), [(timeout, current.ranks)]
+        need = current.need((among or scope.plan).space, series, number)
+        limits = [(timeout, current.ranks)]
         result = wait(job, scope, current, doing, need, limits, stance=stance, loops_of=scope)
     scope.garbage.difference_update(spent)
     return result
@@ -62,15 +83,25 @@ def barrier(job: Job, scope: Scope, name: str | None, timeout: float) -> None:
         if sides := compare(job, scope, current, f"barrier({name!r})", timeout)[0]:
             remedy = "Every member must reach the same barriers, in the same order."
             _differ(job, scope, "ranks are at different barriers", sides, remedy)
-        _meet_next(job, scope, "barrier", doing, timeout, stance=Stance.BARRIER)
+        meet_next(job, scope, "barrier", doing, stance=Stance.BARRIER, timeout=timeout)
 
 
 def any_of(job: Job, scope: Scope, flag: bool) -> bool:
     with all_or_nothing(job, scope):
         scope.count("any")
-        timeout = scope.plan.timeout
-        result = _meet_next(job, scope, "any", "any()", timeout, stance=Stance.ANY, objects=flag)
+        result = meet_next(job, scope, "any", "any()", stance=Stance.ANY, objects=flag)
     return result == OBJECTED
+
+
+def tell(job: Job, scope: Scope, doing: str, word: str) -> str:
+    """The members meet, and learn the first one's word."""
+
+    def first(offers: dict[int, str]) -> bytes:
+        return GO + offers[scope.plan.members[0]].encode()
+
+    with all_or_nothing(job, scope):
+        scope.count("tell")
+        return meet_next(job, scope, "tell", doing, word, first).removeprefix(GO).decode()
 
 
 def same_group(job: Job, scope: Scope, name: str, ranks: Sequence[int], timeout: float) -> Barrier:
@@ -138,7 +169,7 @@ def merged(job: Job, scope: Scope, word: str) -> str:
 
     with all_or_nothing(job, scope):
         scope.count("keep")
-        return _meet_next(job, scope, "keep", "lockstep", scope.plan.timeout, word, merge).decode()
+        return meet_next(job, scope, "keep", "lockstep", word, merge).decode()
 
 
 def shortest(job: Job, scope: Scope, length: int | None) -> int | None:
@@ -150,5 +181,5 @@ def shortest(job: Job, scope: Scope, length: int | None) -> int | None:
     with all_or_nothing(job, scope):
         scope.count("length")
         offer = "" if length is None else str(length)
-        result = _meet_next(job, scope, "length", "lockstep", scope.plan.timeout, offer, least)
+        result = meet_next(job, scope, "length", "lockstep", offer, least)
     return None if int(result) < 0 else int(result)

@@ -44,6 +44,7 @@ def for_deadlock(
     remedies = (
         two_threads(stuck),
         _called_alone(stuck, proof, snapshots),
+        _of_crossing(stuck),
         _of_any(stuck),
         _in_a_loop(stuck, blamed, "pglife.current()" if is_protected else "stage", is_protected),
         FOR_TERM[proof.term] if proof.term not in (None, Term.OP) else "",
@@ -97,6 +98,16 @@ def _repeats(each: Snapshot) -> bool:
     done = {(call.owner, call.op) for call in each.calls if not call.is_pending}
     is_again = any((call.owner, call.op) in done for call in each.calls if call.is_pending)
     return is_again and each.stance not in (Stance.FINISHED, Stance.STEP)
+
+
+def _of_crossing(stuck: Sequence[Snapshot]) -> str:
+    if not any(each.stance is Stance.CROSSING for each in stuck):
+        return ""
+    others = [each for each in stuck if each.stance is not Stance.CROSSING]
+    return f"{_ranks(others)} did not call transfer(). " * bool(others) + (
+        "Every member of the source and of each part in `to` must make each call, with the same "
+        "`source` and `to`."
+    )
 
 
 def _of_any(stuck: Sequence[Snapshot]) -> str:

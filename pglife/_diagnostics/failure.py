@@ -38,6 +38,7 @@ class Failure:
     message: str = ""
     traceback: str = ""
     path: str = ""  # of a ResumeError
+    index: int | None = None  # of the item of a map
     origin: int = 0  # the raised exception's id() on its own rank
     through: str = ""  # the key of the last scope that the exception came out of
     strands: bool = False  # its rank may have left the others to connect without it
@@ -55,6 +56,8 @@ class Failure:
         error = _ERRORS[self.kind](
             printable(self.report, 64_000), stage=self.stage, ranks=self.ranks
         )
+        if self.index is not None:
+            error.index = self.index
         if isinstance(error, PeerFailedError):
             error.type = one_line(short_name(self.types[0]))
             error.message = printable(self.message, 64_000)

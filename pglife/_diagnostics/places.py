@@ -28,17 +28,20 @@ def stack_of_traceback(trace: TracebackType | None) -> Stack:
 
 
 def is_from_a_handler(error: BaseException) -> bool:
-    """Whether a signal handler raised it. Python passes one the frame that it interrupts."""
+    return signal_behind(error) is not None
+
+
+def signal_behind(error: BaseException) -> int | None:
+    """That whose handler raised it, or 0 if unknown. A handler gets the frame before its own."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for interrupted, frame in itertools.pairwise(frames):
         _, more, _, values = inspect.getargvalues(frame)
         rest = values.get(more or "")
-        if any(
-            each is interrupted
-            for each in (*values.values(), *(rest if type(rest) is tuple else ()))
-        ):
-            return True
-    return False
+        given = (0, *values.values(), *(rest if type(rest) is tuple else ()))
+        for before, each in itertools.pairwise(given):
+            if each is interrupted:
+                return before if type(before) is int else 0
+    return None
 
 
 def has_left_pglife(stack: Stack) -> bool:

@@ -36,6 +36,7 @@ class Stance(enum.IntEnum):
     FORWARD = enum.auto()  # of an FSDP model
     STEP = enum.auto()  # between two of a lockstep loop
     ANY = enum.auto()
+    CROSSING = enum.auto()  # at the start of a `Stage.transfer`
 
 
 @attrs.frozen(kw_only=True)
@@ -58,6 +59,7 @@ class OpenStage:
     part: str | None = None
     is_stage: bool = True  # else the block of a ``group``
     is_member: bool = True
+    items: int | None = None  # how many a map has
 
 
 @attrs.frozen(kw_only=True)

@@ -230,14 +230,14 @@ def _open_stage(scope: Scope, now: float) -> OpenStage:
         part=plan.part_name,
         is_stage=plan.is_stage,
         is_member=bool(plan.members),
+        items=plan.items,
     )
 
 
 def _progress(glance: Glance, backlogs: Mapping[Ledger, Backlog]) -> dict[str, dict[str, int]]:
     progress = {lane.key: needs.launched(lane) for lane in glance.lanes}
     for scope in glance.scopes:
-        progress[scope.plan.space] = dict(scope.counts)
-        progress[scope.key] = {"exit": scope.counts["exit"]}
+        progress[scope.plan.space] = progress[scope.key] = dict(scope.counts)
     for ledger, backlog in backlogs.items():
         progress[ledger.key] = needs.progress(ledger, backlog)
     return progress

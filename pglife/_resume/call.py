@@ -21,8 +21,9 @@ class NotRecorded(Exception):
 class Invocation:
     """What it knows of the time before the body is from the first attempt."""
 
-    def __init__(self, function: "functools.partial[Any]") -> None:
-        self.function = function
+    def __init__(self, function: "functools.partial[Any]", repeat: int = 0) -> None:
+        """For an item of a map, ``repeat`` counts those like it so far, from 1."""
+        self.function, self.repeat = function, repeat
         self.has_returned = False
         self._surroundings: Surroundings | None = None
 

@@ -58,6 +58,14 @@ def of_argument(value: object) -> tuple[str, str]:
     return walk.digest(value), _hash(map(_details, walk.others))
 
 
+def of_items(items: Any, count: int) -> list[str]:
+    """A cheap digest for each item of a map. None is read from what may load it lazily."""
+    if not (isinstance(items, list | tuple | range) or hasattr(items, "shape")):
+        return [""] * count
+    sketch = _Sketch()
+    return [sketch.digest(items[index]) for index in range(count)]
+
+
 def structure_of(module: torch.nn.Module) -> dict[str, object]:
     named = *module.named_parameters(), *module.named_buffers()
     is_lazy = torch.nn.parameter.is_lazy
@@ -157,6 +165,27 @@ class _Walk:
             name for kind, names in _PARTS.items() if isinstance(value, kind) for name in names
         )
         return parts + self._each([getattr(value, name, None) for name in names])
+
+
+class _Sketch(_Walk):
+    """Only samples tensors and arrays, and looks once at what several items share."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: dict[int, tuple[object, str]] = {}  # held, so that no id comes again
+
+    def digest(self, value: Any) -> str:
+        if id(value) not in self._known:
+            self._known[id(value)] = value, super().digest(value)
+        return self._known[id(value)][1]
+
+    def _tensor(self, value: torch.Tensor) -> list[object]:
+        is_whole = tensors.address(value) and not tensors.is_sharded(value)
+        return [list(value.shape), tensors.sample(value)] if is_whole else self._other(value)
+
+    def _array(self, value: Any) -> list[object]:
+        array = value.__array__()
+        return [array.shape, *super()._array(array.flat[:: array.size // 1024 | 1])]
 
 
 def _fields_of(value: Any) -> Iterable[str] | None:

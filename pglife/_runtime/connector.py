@@ -29,9 +29,10 @@ class Connector:
         self._interface = network.gloo_interface(address)
         self._native: dict[float, dist.Store] = {}  # by timeout
 
-    def store_for(self, scope: Scope, adapters: Collection[Adapter], timeout: float) -> dist.Store:
-        job, plan = self._job, scope.plan
-        prefix = keys.for_torch(plan.space)
+    def store_for(
+        self, scope: Scope, space: str, adapters: Collection[Adapter], timeout: float
+    ) -> dist.Store:
+        job, plan, prefix = self._job, scope.plan, keys.for_torch(space)
         if all(each.takes_any_store for each in adapters):
             call = functools.partial(job.call, within=max(plan.timeout, BRIEFLY))
             await_key = functools.partial(connecting.await_key, job)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pglife._core.job import BRIEFLY, Job
 from pglife._torch import registry, shutdown
@@ -14,21 +14,30 @@ from pglife._torch.reaper import Reaper
 logger = logging.getLogger("pglife")
 
 
+class Kind(NamedTuple):
+    """Stages that are alike in this can pass a group on."""
+
+    ranks: tuple[int, ...]
+    backend: str
+    timeout: float
+    owner: str  # the key of the map whose items they are
+
+
 class Disposal:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._reaper = Reaper()
         self.kept = Groups(job.grace)  # those that wait to be reused
-        self._kept: dict[object, tuple[FollowedGroup, registry.Entry]] = {}
+        self._kept: dict[Kind, tuple[FollowedGroup, registry.Entry]] = {}
         self._deadline: float | None = None  # while pglife, and not the user, destroys groups
 
-    def kept_key(self, key: object) -> str | None:
+    def kept_key(self, key: Kind) -> str | None:
         """That of the healthy group, if any, that is kept for this kind of stage."""
         group = self._kept.get(key, [None])[0]
         is_healthy = group and not group.broken and not any(e.fault() for e in group.lanes.values())
         return group.key if group and is_healthy else None
 
-    def keep(self, key: object, group: FollowedGroup, timeout: float) -> None:
+    def keep(self, key: Kind, group: FollowedGroup, timeout: float) -> None:
         self._drop_kept([key] if key in self._kept else [], timeout)
         for lane in group.lanes.values():
             lane.tidy()
@@ -38,7 +47,7 @@ class Disposal:
         registry.forget(group.group)
         group.refuse_use()
 
-    def reuse(self, key: object) -> FollowedGroup:
+    def reuse(self, key: Kind) -> FollowedGroup:
         """The kept group, as torch's default."""
         group, entry = self._kept.pop(key)
         self.kept.take(lambda each: each is group)
@@ -78,10 +87,10 @@ class Disposal:
             shutdown.shut_down(lane, run, patience, self._job.grace)
         return each.end()
 
-    def drop_kept(self, timeout: float) -> None:
-        self._drop_kept(list(self._kept), timeout)
+    def drop_kept(self, timeout: float, owner: str | None = None) -> None:
+        self._drop_kept([key for key in self._kept if owner in (None, key.owner)], timeout)
 
-    def _drop_kept(self, keys: list[object], timeout: float) -> None:
+    def _drop_kept(self, keys: list[Kind], timeout: float) -> None:
         groups = []
         for key in keys:
             group, entry = self._kept.pop(key)

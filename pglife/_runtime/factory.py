@@ -28,6 +28,15 @@ from pglife._torch.lanes import FollowedGroup, Lane, followed
 from pglife._torch.names import Feature
 
 
+@attrs.frozen
+class Span:
+    """The ranks of a default group, the prefix of its keys, and its timeout."""
+
+    space: str
+    ranks: Sequence[int]
+    timeout: float
+
+
 @attrs.define(kw_only=True)
 class Draft:
     """What is known of a group before torch has made it."""
@@ -49,6 +58,7 @@ class Factory:
         self.connector = Connector(job, store)
         self.follow: Callable[[FollowedGroup], None] = lambda group: None
         self._making: tuple[int, Scope] | None = None
+        self._span: Span | None = None  # while a default group is made
         self._building: dict[str, Draft] = {}  # by name, while torch's helper runs
         self._derived: Draft | None = None  # until torch registers what it split or shrank
 
@@ -62,23 +72,31 @@ class Factory:
             self._making = None
 
     def make_default(
-        self, scope: Scope, backend: str, rank: int, options: object = None
+        self, scope: Scope, backend: str, options: object = None, span: Span | None = None
     ) -> FollowedGroup:
+        """That of the scope's members, or of ``span``."""
         plan, adapters = scope.plan, backends.adapters_of(backend).values()
-        store = self.connector.store_for(scope, adapters, plan.timeout)
-        unseen = () if names.has(Feature.CREATION) else adapters
-        with self.making(scope), self.connector.variables(unseen):
-            creation.init_default(
-                backend=backend,
-                rank=rank,
-                world_size=len(plan.members),
-                timeout=creation.as_timedelta(plan.timeout),
-                store=store,
-                pg_options=options,
-            )
+        self._span = span = span or Span(plan.space, plan.members, plan.timeout)
+        try:
+            store = self.connector.store_for(scope, span.space, adapters, span.timeout)
+            unseen = () if names.has(Feature.CREATION) else adapters
+            with self.making(scope), self.connector.variables(unseen):
+                creation.init_default(
+                    backend=backend,
+                    rank=span.ranks.index(self._job.rank),
+                    world_size=len(span.ranks),
+                    timeout=creation.as_timedelta(span.timeout),
+                    store=store,
+                    pg_options=options,
+                )
+        finally:
+            self._span = None
         default = followed[id(dist.group.WORLD)]
         default.keep = default.keep, store
         return default
+
+    def _space(self, scope: Scope) -> str:
+        return (self._span or scope.plan).space
 
     def _own_scope(self) -> Scope | None:
         making = self._making
@@ -89,14 +107,17 @@ class Factory:
     def name(self, name: str) -> str:
         """A hashed name repeats from stage to stage, and so does a count that torch has reset."""
         scope, stage = innermost_stage(self._job)
-        if not scope.plan.ranks or (name.isdigit() and int(name) >= stage.first_name):
+        is_fresh = name.isdigit() and (self._span or int(name) >= stage.first_name)
+        if is_fresh or not scope.plan.ranks:
             return name
         unique = scope.plan.space.removeprefix("pglife/").replace("/", "-")
         return f"{unique}-{name}-{scope.count(name)}"
 
     def job_ranks(self, ranks: list[int]) -> list[int]:
-        numbering = innermost_stage(self._job)[1].numbering
-        return [numbering[rank] for rank in ranks]
+        """No ranks stand for all, as they do in torch."""
+        span = self._span
+        numbering = span.ranks if span else innermost_stage(self._job)[1].numbering
+        return [numbering[rank] for rank in ranks] or list(numbering)
 
     def helper_made(self, helper: Any) -> None:
         for draft in self._building.values():
@@ -113,9 +134,9 @@ class Factory:
             number = scope.count("new_group") if call.name.isdigit() else None
         draft = Draft(
             scope=scope,
-            ranks=self.job_ranks(call.ranks) or stage.numbering,
+            ranks=self.job_ranks(call.ranks),
             timeout=creation.inherit_timeout(arguments, scope.plan.timeout),
-            key=keys.group(scope.plan.space, call.name),
+            key=keys.group(self._space(scope), call.name),
         )
         with call.among_members_only():
             if not call.is_member:
@@ -143,7 +164,8 @@ class Factory:
         accelerator = backends.accelerator_of(call.backend)
         if accelerator:
             draft.device = call.device or self._hardware.devices_for(call.backend)[0]
-        draft.keep = store = self.connector.store_for(draft.scope, adapters, draft.timeout)
+        space = self._space(draft.scope)
+        draft.keep = store = self.connector.store_for(draft.scope, space, adapters, draft.timeout)
         now = now and accelerator is not None and len(draft.ranks) > 1
         bound = accelerator and accelerator.connects_when_made
 
@@ -234,12 +256,12 @@ class Factory:
         backend = creation.resolved(registry.backend_of(group))
         draft = draft or Draft(
             scope=self._own_scope() or scope,
-            ranks=self.job_ranks(creation.listed_ranks(group, backend)) or stage.numbering,
+            ranks=self.job_ranks(creation.listed_ranks(group, backend)),
             timeout=creation.group_timeout(group, backend),
             device=group.bound_device_id or self._device_for(backend),
         )
         made = self._file(group, backend, draft)
-        if group is dist.group.WORLD:  # shrink_group has replaced it
+        if group is dist.group.WORLD and not self._span:  # shrink_group has replaced it
             stage.default = made
 
     def _device_for(self, backend: str) -> torch.device | None:
@@ -249,7 +271,7 @@ class Factory:
         return Origin(draft.scope.plan.name, "  ".join(places.here()).rstrip(), draft.ranks)
 
     def _file(self, group: Any, backend: str, draft: Draft) -> FollowedGroup:
-        key = keys.group(draft.scope.plan.space, group.group_name)
+        key = keys.group(self._space(draft.scope), group.group_name)
         made = FollowedGroup(
             group, backend, draft.ranks, key, timeout=draft.timeout, device=draft.device
         )

@@ -1,5 +1,6 @@
 """Arguments, checked before anything is created."""
 
+import contextlib
 import inspect
 import itertools
 import math
@@ -8,7 +9,7 @@ import operator
 import os
 import re
 import signal
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, SupportsIndex
@@ -29,6 +30,7 @@ Folder = str | os.PathLike[str]
 Signals = int | str | Iterable[int | str]
 
 WARN_AFTER = 30.0
+MOST_ITEMS = 10**6
 _MOST_RANKS = 2**20  # so that an endless iterable is an error, not a hang
 _NO_REQUESTS = {
     *(signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE),
@@ -141,7 +143,37 @@ def disjoint_parts(value: object) -> dict[str, tuple[int, ...]]:
                     f"parts {shown(owners[rank])} and {shown(name)} overlap: both hold rank "
                     f"{rank}. Give each rank to one part at most."
                 )
-    return dict(sorted(parts.items()))
+    return parts
+
+
+def part_names(value: Any, name: str, parts: Collection[str]) -> list[str]:
+    """One name or several."""
+    is_one = isinstance(value, str) or not isinstance(value, Iterable)
+    found = [value] if is_one else list(itertools.islice(value, _MOST_RANKS))
+    if not found or not all(isinstance(each, str) and each in parts for each in found):
+        raise UsageError(
+            f"{name}={shown(value)} does not name a part of the split. Its parts are "
+            f"{shown(list(parts))}."
+        )
+    return sorted({text(each, name) for each in found})
+
+
+def item_count(items: Any) -> int:
+    """Of what has the same item at each index on every rank, and can be read in any order."""
+    is_indexed = hasattr(items, "__len__") and hasattr(items, "__getitem__")
+    if not is_indexed or hasattr(items, "keys") or getattr(items, "ndim", 1) == 0:
+        remedy = "sorted(items)" if isinstance(items, Set) else "list(items)"
+        raise UsageError(
+            f"items is a {type(items).__name__}, and not a sequence from which a team can take "
+            f"any item by its index. Give one, such as {remedy}."
+        )
+    with contextlib.suppress(OverflowError):
+        if len(items) <= MOST_ITEMS:
+            return len(items)
+    raise UsageError(
+        f"items={shown(items)} is longer than the {MOST_ITEMS:,} that a map takes. Put several "
+        "pieces of work in each item."
+    )
 
 
 def folder(value: Any, name: str) -> Path:
@@ -206,7 +238,7 @@ def _check(kind: type, fields: list[Any]) -> list[Any]:
 
 @attrs.frozen(kw_only=True, field_transformer=_check)
 class Request:
-    """What ``stage``, ``split`` or ``group`` was asked for."""
+    """What ``stage``, ``split``, ``map`` or ``group`` was asked for."""
 
     kind: str
     name: str = attrs.field(default="", metadata={"check": text})
@@ -226,6 +258,9 @@ class Request:
         default=None, metadata={"check": fingerprints.of_plain_data}
     )
     stop_on: tuple[int, ...] | None = attrs.field(default=None, metadata={"check": signal_list})
+    items: int | None = None  # how many a map has
+    sketch: str = ""  # a digest of them
+    ranks_each: int = attrs.field(default=1, metadata={"check": positive})
 
     @property
     def signals(self) -> tuple[int, ...]:
@@ -235,6 +270,12 @@ class Request:
     def of(cls, kind: str, **given: Any) -> "Request":
         """From the user's arguments, whose types are wider than the fields'."""
         return cls(kind=kind, **given)
+
+    def of_an_item(self) -> "Request":
+        """The map itself hears the signals."""
+        alike = {"reuse": True, "share": True, "stop_on": (), "items": None, "ranks_each": 1}
+        resume = self.resume and self.resume.absolute()  # an item may change the directory
+        return attrs.evolve(self, kind="stage", resume=resume, **alike)  # type: ignore[arg-type]
 
     def require_within(self, size: int, enclosing: str) -> None:
         lists = {f"parts[{shown(name)}]": ranks for name, ranks in (self.parts or {}).items()}
@@ -250,8 +291,10 @@ class Request:
         """The call as it could have been written. Ranks agree on a stage by comparing this."""
         arguments = [repr(self.name)] * (self.kind != "group")
         if self.parts:
-            parts = (f"{name!r}: {_listed(ranks)}" for name, ranks in self.parts.items())
+            parts = (f"{name!r}: {_listed(ranks)}" for name, ranks in sorted(self.parts.items()))
             arguments.append(f"{{{', '.join(parts)}}}")
+        if self.items is not None:
+            arguments.append(f"<{self.items} items, {self.sketch}>, ranks_each={self.ranks_each}")
         if self.ranks:
             arguments.append(f"ranks={_listed(self.ranks)}")
         for name in ("backend", "timeout", "deadline", "reuse", "retries", "share"):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -77,6 +77,8 @@ class OwnedGroups(Groups):
 class DefaultGroups(OwnedGroups):
     """Those of a world, a stage or a split, one of which is torch's default."""
 
+    is_unseen = False  # it is no stage's `parent`
+
     def __init__(
         self,
         job: Job,
@@ -94,6 +96,7 @@ class DefaultGroups(OwnedGroups):
         self.dropped_advice = ""  # about a DDP wrapper that was in trouble when it was freed
         self.default: FollowedGroup | None = None
         self.first_name = 0  # from which torch numbers the groups that are made in it
+        self.parts: Mapping[str, tuple[int, ...]] = {}  # of a split, in its parent's numbering
         self.handle: Any = None  # the user's `Stage`, while it is open
 
     @property

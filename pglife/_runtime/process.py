@@ -78,7 +78,7 @@ class Process:
 
             def planned() -> Scope:
                 scope = life.new_scope(runtime.job, *planner(runtime.services, request, attempt))
-                if request.resume and scope.plan.ranks:
+                if request.resume and scope.plan.ranks and request.items is None:
                     shared = runtime.locks, self.history
                     scope.shelf = Resuming(runtime.job, scope, request, call, *shared)
                 note((runtime, scope))

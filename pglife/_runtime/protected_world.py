@@ -58,7 +58,7 @@ class ProtectedGroups(WorldGroups):
         self.exit, self.last = Exit(destroy=self.destroy_all), Snapshot(rank=self.job.rank)
 
     def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
-        with self._services.factory.making(scope):
+        with self.services.factory.making(scope):
             self._init()
         self.default = followed.get(id(dist.group.WORLD))
 
@@ -86,7 +86,7 @@ class ProtectedGroups(WorldGroups):
 
     def destroy_all(self) -> None:
         """In the script's stead, and so within a bound."""
-        self._services.disposal.destroy(self.all, self._plan.timeout)
+        self.services.disposal.destroy(self.all, self._plan.timeout)
 
     def tear_down(self) -> None:
         self.background.close()

@@ -92,7 +92,9 @@ class Resuming:
         return self.records.digest
 
     def look(self, history: str, /) -> str:
-        plans = [each.plan for each in self._job.scopes[1:] if each.plan.is_stage]
+        # An item goes by its map's name, since its own holds an index that may change.
+        plans = [e.plan for e in self._job.scopes[1:] if e.plan.is_stage and not e.plan.is_item]
+        repeat = [self._call.repeat] if self._call and self._call.repeat else []
         loops = filter(None, (each.loop for each in map(resuming_of, self._job.scopes) if each))
         arguments, notes = self._call.digests if self._call else ({}, {})
         key = Key(
@@ -102,15 +104,15 @@ class Resuming:
             version=self._version,
             is_call=self._call is not None,
             arguments=arguments,
-            position=[number for loop in loops for number in loop.position],
+            position=[number for loop in loops for number in loop.position] + repeat,
             history=history,
         )
-        with self._using_folder():
+        with _using(self._folder):
             self._locks.hold(self._folder)
             records.prune(home := self._folder / key.home)
             path = records.newest(home)
             found = (path, records.read(path)) if path else None
-            self.records.explain(self._folder, key, notes, found)
+            self.records.explain(self._folder, key, self._scope.plan, notes, found)
         # Work that is done again may come out otherwise, so what follows it must run again too.
         is_done = found and found[1].state != records.PROGRESS
         token = found[1].token if found and is_done else os.urandom(8).hex()
@@ -123,7 +125,7 @@ class Resuming:
         self._number, groups = records.number_of(name or ""), self.groups
         self.records.digest = self._home
         if groups.rank >= 0:
-            with self._using_folder():
+            with _using(self._folder):
                 self._locks.require_shared(self._folder, f"rank {self._job.rank} ({self._job.who})")
                 if name:
                     record = records.read(path := self._folder / self._home / name)
@@ -133,12 +135,6 @@ class Resuming:
                     self.reader.require_portable(but="result" if self._shares else "")
                     records.verify(path, record, groups.rank, len(groups.ranks))
         return bool(name == records.FINISHED)
-
-    def _using_folder(self) -> Catching:
-        def explain(error: OSError) -> None:
-            raise records.unusable(self._folder, error) from error
-
-        return Catching(OSError, explain)
 
     # The body
 
@@ -286,6 +282,18 @@ class Resuming:
             self.write(save)
             self.await_record()
         self.records.digest = digest_of(before, self._token)
+
+
+def _using(folder: Path) -> Catching:
+    def explain(error: OSError) -> None:
+        raise records.unusable(folder, error) from error
+
+    return Catching(OSError, explain)
+
+
+def claim_folder(locks: Locks, given: Path) -> None:
+    with _using(folder := Path(os.path.realpath(given))):
+        locks.hold(folder)
 
 
 def resuming_of(scope: Scope) -> Resuming | None:

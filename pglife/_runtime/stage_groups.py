@@ -1,6 +1,7 @@
 """What a stage or a split sets up: a default group, and libraries that know of it."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,7 +15,7 @@ from pglife._integrations import optuna
 from pglife._integrations.seat import Seat
 from pglife._integrations.seating import seated
 from pglife._runtime import support
-from pglife._runtime.disposal import Disposal
+from pglife._runtime.disposal import Disposal, Kind
 from pglife._runtime.factory import Factory
 from pglife._runtime.hardware import Hardware
 from pglife._runtime.options import Request
@@ -25,7 +26,7 @@ from pglife._torch.environment import environment
 from pglife._torch.lanes import FollowedGroup
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Services:
     """What an open world has for all its scopes."""
 
@@ -36,10 +37,15 @@ class Services:
     hear_signals: Callable[[], None]
     review: Callable[[Scope], None]
 
-    @property
+    @functools.cached_property
     def ordinal(self) -> int:
         """Counts the worlds that the job's processes have been in."""
         return int(max(member.worlds for member in self.job.members)) + 1
+
+    def first_name(self, space: str) -> int:
+        """The same on every member and in every run, so that compile caches hit. Never repeated."""
+        path = f"{self.ordinal}{space.removeprefix(self.job.key)}"
+        return int.from_bytes(hashlib.sha256(path.encode()).digest()[:6], "big") * 10**4
 
 
 class StageGroups(DefaultGroups):
@@ -58,13 +64,14 @@ class StageGroups(DefaultGroups):
     ) -> None:
         devices = services.hardware.devices_for(backend if plan.members else None)
         super().__init__(services.job, devices, parent, ranks, backend)
-        self._services, self._plan, self._reuse = services, plan, reuse
-        self._kind = tuple(plan.members), backend, plan.timeout  # of group that it can reuse
+        self.services, self._plan, self._reuse = services, plan, reuse
+        owner = services.job.scopes[-1].key if plan.is_item else ""
+        self._kind = Kind(tuple(plan.members), backend, plan.timeout, owner)
 
     def kept(self) -> str | None:
         if not self._reuse:
             return None
-        return self._services.disposal.kept_key(self._kind) if self._plan.members else ""
+        return self.services.disposal.kept_key(self._kind) if self._plan.members else ""
 
     def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
         plan = self._plan
@@ -73,22 +80,20 @@ class StageGroups(DefaultGroups):
         if recorder.is_profiling():  # a range is slow to open even when nobody records it
             name = f"pglife.stage: {one_line(plan.name)}"
             self.undo.enter_context(torch.profiler.record_function(name))
-        self._services.hear_signals()
+        self.services.hear_signals()
         if not reuse:
             part = plan.part if plan.members else None
-            self._services.hardware.require_together(self.backend, scope, part)
+            self.services.hardware.require_together(self.backend, scope, part)
         self._become_default(scope, reuse=reuse)
         self._reset_torch()
         self._tell_libraries()
         self.undo.enter_context(saves.own_helper())
 
     def _become_default(self, scope: Scope, *, reuse: bool) -> None:
-        services, plan = self._services, self._plan
+        services, plan = self.services, self._plan
         outer = self.parent.numbering if self.parent else ()
         self.undo.callback(lambda: services.disposal.free(self.take()))
-        # The same on every member and in every run, so that compile caches hit, and never repeated.
-        path = f"{services.ordinal}{plan.space.removeprefix(self.job.key)}"
-        self.first_name = int.from_bytes(hashlib.sha256(path.encode()).digest()[:6], "big") * 10**4
+        self.first_name = services.first_name(plan.space)
         self._tables = tables = registry.Registry(self.first_name)
         self.undo.callback(tables.restore)
         self.undo.callback(self._end_groups)
@@ -100,12 +105,14 @@ class StageGroups(DefaultGroups):
             )
         else:
             services.hardware.bind(self.backend)
-            if reuse:
-                self.add(default := services.disposal.reuse(self._kind))
-            else:
-                default = services.factory.make_default(scope, self.backend, self.rank)
-            self.default = default
+            self.default = self._make_default(scope, reuse=reuse)
         tables.inherit(outer, plan.members)
+
+    def _make_default(self, scope: Scope, *, reuse: bool) -> FollowedGroup | None:
+        if not reuse:
+            return self.services.factory.make_default(scope, self.backend)
+        self.add(default := self.services.disposal.reuse(self._kind))
+        return default
 
     @contextlib.contextmanager
     def destroying(self) -> Iterator[None]:
@@ -117,11 +124,11 @@ class StageGroups(DefaultGroups):
         caches.reset_torch(renumbered=False, compiled=self._compiled)
 
     def make_default_again(self, scope: Scope, options: object) -> None:
-        factory, plan = self._services.factory, self._plan
+        factory, plan = self.services.factory, self._plan
         steps.gate(self.job, scope, f"init-{scope.count('init')}", plan.members, None, plan.timeout)
         self.default = None
         factory.free_destroyed_groups(self)
-        self.default = factory.make_default(scope, self.backend, self.rank, options)
+        self.default = factory.make_default(scope, self.backend, options)
         scope.raise_held()
 
     def set_timeout(self, seconds: float) -> None:
@@ -162,7 +169,7 @@ class StageGroups(DefaultGroups):
             self.undo.enter_context(seated(seat, Seat(rank=outer.rank, size=len(outer.ranks))))
 
     def review(self) -> None:
-        self._services.review(self.job.scopes[-1])
+        self.services.review(self.job.scopes[-1])
 
     def release_wrappers(self) -> None:
         for wrapper in self.wrappers:
@@ -171,7 +178,7 @@ class StageGroups(DefaultGroups):
 
     def _end_groups(self) -> None:
         default, self.default = self.default, None
-        disposal, timeout = self._services.disposal, self._plan.timeout
+        disposal, timeout = self.services.disposal, self._plan.timeout
         if default and self._reuse and default.ranks == self.ranks and _is_reusable(default):
             self.take(lambda each: each is default)
             disposal.keep(self._kind, default, timeout)
@@ -184,18 +191,42 @@ def _is_reusable(default: FollowedGroup) -> bool:
     return registry.is_registered(default.group) and not default.broken and is_idle
 
 
-def plan_stage(services: Services, request: Request, attempt: int) -> tuple[Plan, StageGroups]:
+def plan_stage(
+    services: Services, request: Request, attempt: int, item: int | None = None
+) -> tuple[Plan, StageGroups]:
     """Checks the request against the enclosing stage. Nothing is created."""
-    job = services.job
-    enclosing, parent = innermost_stage(job)
-    outer = parent.ranks
-    if outer:  # a rank that is in no part of a split does not know the size
-        request.require_within(len(outer), enclosing.plan.name)
-    parts = request.parts or {"": request.ranks or tuple(range(len(outer)))}
-    lists = [tuple(outer[rank] for rank in ranks) if outer else () for ranks in parts.values()]
-    index = next((index for index, ranks in enumerate(lists) if job.rank in ranks), None)
-    ranks = lists[index or 0] if index is not None or not request.parts else ()
-    backend, enters = request.backend or parent.backend, parent.rank >= 0
+    enclosing, parent = innermost_stage(services.job)
+    if parent.ranks:  # a rank that is in no part of a split does not know the size
+        request.require_within(len(parent.ranks), enclosing.plan.name)
+    names = sorted(request.parts or ())
+    parts = [(request.parts or {})[name] for name in names]
+    whole = [request.ranks or range(len(parent.ranks))]
+    plan, ranks, backend = plan_parts(services, request, parts or whole)
+    name = request.name if item is None else f"{request.name}[{item}]"
+    plan = attrs.evolve(
+        plan,
+        name=name,
+        request=plan.request if item is None else f"stage({name!r})",
+        part_name=names[plan.part] if names and plan.members else None,
+        is_item=item is not None,
+        attempt=attempt,
+        attempts=request.retries + 1,
+        retry_on=request.retry_on,
+    )
+    ranks = ranks if plan.members or not names else ()
+    groups = StageGroups(services, plan, parent, ranks, backend, reuse=request.reuse)
+    groups.parts = request.parts or {}
+    return plan, groups
+
+
+def plan_parts(
+    services: Services, request: Request, parts: Sequence[Sequence[int]]
+) -> tuple[Plan, Sequence[int], str]:
+    """Also gives the job ranks of this rank's part, or else of the first, and the backend."""
+    job, (enclosing, parent) = services.job, innermost_stage(services.job)
+    outer, backend, enters = parent.ranks, request.backend or parent.backend, parent.rank >= 0
+    lists = [tuple(outer[rank] for rank in ranks) for ranks in parts] if outer else [()]
+    index = next((index for index, ranks in enumerate(lists) if job.rank in ranks), -1)
     for each in lists if enters else ():
         services.hardware.require(backend, each)
     plan = Plan(
@@ -203,13 +234,10 @@ def plan_stage(services: Services, request: Request, attempt: int) -> tuple[Plan
         name=request.name,
         request=request.describe(),
         ranks=outer if enters else (),
-        members=() if index is None else ranks,
+        members=() if index < 0 else lists[index],
         timeout=request.timeout or enclosing.plan.timeout,
-        part=-1 if index is None else index,
-        part_name=list(parts)[index] if request.parts and index is not None else None,
-        attempt=attempt,
-        attempts=request.retries + 1,
-        retry_on=request.retry_on,
+        part=index,
+        firsts=[ranks[0] for ranks in lists] if enters else (),
         deadline=request.deadline,
     )
-    return plan, StageGroups(services, plan, parent, ranks, backend, reuse=request.reuse)
+    return plan, lists[max(index, 0)], backend

@@ -17,6 +17,7 @@ from pglife._core import keys, ops
 from pglife._core.job import BRIEFLY, Job, Listener
 from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
+from pglife._diagnostics.tally import Tally
 from pglife._errors import UsageError
 from pglife._text import one_line, shown
 
@@ -119,6 +120,10 @@ class Timeline(Listener):
             failed=failure is not None,
         )
         self.flush()
+
+    def counted(self, scope: Scope, tally: Tally) -> None:
+        counts = {"done": tally.done, "failed": tally.failed, "running": tally.running}
+        self._add("C", scope.plan.name, cat="map", ts=self._micros(time.monotonic()), args=counts)
 
     def _micros(self, moment: float) -> int:
         return round((self._epoch + moment) * 1e6)

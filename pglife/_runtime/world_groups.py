@@ -46,10 +46,10 @@ class WorldGroups(StageGroups):
                 ranks,
                 keys.group(scope.plan.space, group.group_name),
                 timeout=creation.group_timeout(group, backend),
-                device=group.bound_device_id or self._services.hardware.devices_for(backend)[0],
+                device=group.bound_device_id or self.services.hardware.devices_for(backend)[0],
             )
             found.is_adopted = True
-            self._services.factory.follow(found)
+            self.services.factory.follow(found)
             self.add(found)
             if group is dist.group.WORLD:
                 self.default = found
@@ -58,17 +58,17 @@ class WorldGroups(StageGroups):
         if self.is_adopted:  # all else is left as it is
             ours = self.background.close()
             groups = self.take(lambda each: any(each.group is group for group in ours))
-            self._services.disposal.destroy(groups, self._plan.timeout)
-            self._services.disposal.free(groups)
+            self.services.disposal.destroy(groups, self._plan.timeout)
+            self.services.disposal.free(groups)
         super().tear_down()
 
     def abort(self, cause: str, /) -> None:
-        self._services.disposal.kept.abort(cause)
+        self.services.disposal.kept.abort(cause)
         if not self.is_adopted:  # the user's groups are aborted only to end a wait
             super().abort(cause)
 
     def reprieve(self) -> None:
-        self._services.disposal.kept.reprieve()
+        self.services.disposal.kept.reprieve()
         super().reprieve()
 
     def release_wrappers(self) -> None:

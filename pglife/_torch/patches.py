@@ -206,7 +206,7 @@ class Patches:
 
         def attach(original: Call, group: Any, config: Any, ranks: list[int]) -> Any:
             # torch warns when a process's rank changes, and names its dump by that rank.
-            return original(group, config, creator.job_ranks(ranks))
+            return original(group, config, ranks and creator.job_ranks(ranks))
 
         def spare_outer_groups(destroy: Call, /, *args: Any, **kwargs: Any) -> Any:
             with registry.without_outer_groups():

@@ -224,6 +224,12 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   });
   m.impl("as_strided", at::native::as_strided_tensorimpl);
   m.impl("view", at::native::view);
+  m.impl("set_.source_Storage", [](at::Tensor& self, at::Storage storage) -> at::Tensor& {
+    int64_t size = storage.nbytes() / self.itemsize();
+    self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
+    self.unsafeGetTensorImpl()->set_sizes_contiguous({size});
+    return self;
+  });
   m.impl("_reshape_alias", at::native::_reshape_alias);
   m.impl("record_stream", [](at::Tensor&, at::Stream) {});
 }

@@ -1,6 +1,7 @@
 """Every Python snippet of the manual runs, and so do the examples."""
 
 import contextlib
+import importlib.util
 import re
 import signal
 import sys
@@ -18,6 +19,8 @@ HANGS = sorted((ROOT / "examples/hangs").glob("*.py"))
 def test_the_snippets_of_a_page_run_as_one_script(jobs, page):
     path = jobs.folder / "test_page.py"
     path.write_text("\n".join(each for each in snippets(page) if "# Hangs" not in each))
+    if "import optuna" in path.read_text() and not importlib.util.find_spec("optuna"):
+        pytest.skip("needs the `libraries` extra")
     if page.name == "testing.md":
         assert "3 passed" in jobs.output_of([sys.executable, "-m", "pytest"], seconds=200)
     elif page.name == "launching.md":
@@ -98,3 +101,23 @@ def test_trials(jobs):
     serial, paired = job.output.removeprefix("one trial at a time").split("\ntwo trials at a time")
     assert re.findall(r"rate (\S+) +diverged", serial) == ["30", "300"]
     assert serial == paired
+
+
+def test_cross_validation_is_interrupted_and_goes_on_with_other_teams(jobs):
+    program = script(ROOT / "examples/cross_validate.py", "run")
+    first = jobs.start(program, 2, tidy=False)
+    first[0].await_text("fold[")
+    first[1].signal(signal.SIGTERM)
+    assert first.wait() == [143, 143], first.output
+    second = jobs.start(program, 1, tidy=False)
+    assert second.results == [None]
+    before, after = (re.findall(r"^fold\[(\d)\]", each.output, re.M) for each in (first, second))
+    assert before and after and sorted(before + after) == list("01234")
+    assert float(re.findall(r"over 5 folds: ([\d.]+)%", second.output)[0]) > 95
+
+
+def test_the_actors_and_a_sharded_learner_learn(jobs):
+    job = jobs.start(script(ROOT / "examples/actor_learner.py"), 4)
+    assert job.results == [None] * 4
+    before, after = map(int, re.findall(r"(\d+) steps at first, and then (\d+)", job.output)[0])
+    assert before < 30 and after > 70

@@ -22,8 +22,9 @@ import torch.distributed as dist
 
 import pglife
 from pglife import PeerFailedError, PeerLostError, StageMismatchError, StageTimeoutError
-from pglife._core import barrier, blobs, connecting, entry, leaving, life, ops
+from pglife._core import barrier, connecting, entry, leaving, life, ops
 from pglife._runtime.stage_groups import StageGroups
+from pglife._runtime.teams import delivery
 from pglife._store.adapter import GroupStore
 from pglife._torch import registry
 from tests.support import leaks
@@ -455,12 +456,12 @@ def test_a_barrier_ends_although_its_last_signer_is_stopped(jobs):
     assert (type(error), error.ranks) == (StageTimeoutError, (1,))
 
 
-@pytest.mark.parametrize(("step", "source"), [("write", 1), ("read", 0)])
+@pytest.mark.parametrize(("step", "source"), [("_send", 1), ("_receive", 0)])
 def test_a_large_value_does_not_wait_for_a_frozen_store(jobs, step, source):
     def train():
         with pglife.world(grace=1) as world:
             if world.rank == 1:
-                once(blobs, step, before=freeze_rank_0)
+                once(delivery, step, before=freeze_rank_0)
             pglife.stage("a", ranks=[source], timeout=2, share=True)(lambda: bytes(20 << 20))()
 
     (error,) = results_while_stopped(jobs.start(lambda: outcome(train), tidy=False), 0)

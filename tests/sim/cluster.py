@@ -37,6 +37,8 @@ class Cluster:
         self.disk = Disk(self.scheduler, size)
         self.wires = collections.defaultdict(Wires)
         self.sizes = collections.defaultdict(set)  # of each call that `strict` has let through
+        self.raisers = set()  # which the schedule decides
+        self.parcels = {}  # by the rank that shares each
         self.ranks = [Rank(self, rank) for rank in range(size)]
         self.fault, self.faulty, self.error = None, None, None
         self.results, self.surfaced, self._finished = {}, [], 0
@@ -166,7 +168,7 @@ class Cluster:
         return is_at_stake and (rank.job.abandoned or self.server.is_lost)
 
     def _check_blame(self, name, outcomes):
-        guilty = {self.faulty, *self.scenario.culprits(self.size)}
+        guilty = {self.faulty, *self.raisers, *self.scenario.culprits(self.size)}
         for rank, outcome in outcomes.items():
             if cause := outcome.cause:
                 _require(set(cause.ranks) <= guilty, f"in {name}, {rank} says: {cause.headline}")

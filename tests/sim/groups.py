@@ -70,6 +70,7 @@ class Groups:
         self._rank, self._plan, self._reuse = rank, plan, reuse
         self.group, self.may_be_kept = None, True
         self._is_aborted, self._aborts = False, []
+        self.bridge = None  # of ranks from several parts
         self.writer = None  # the thread that is writing a record
 
     def kept(self):
@@ -82,14 +83,25 @@ class Groups:
         rank, plan = self._rank, self._plan
         rank.scheduler.step()
         if plan.members:
-            self.group = rank.kept.pop(plan.members) if reuse else self._connect(scope)
+            self.group = (
+                rank.kept.pop(plan.members)
+                if reuse
+                else self._connect(scope, plan.space, plan.members)
+            )
             if self._is_aborted:
-                self._abort()
+                self._abort(self.group)
 
-    def _connect(self, scope):
+    def make_bridge(self, scope, ranks):
+        self.bridge = self._connect(scope, keys.barrier(scope.key, "bridge"), ranks)
+        if self._is_aborted:
+            self._abort(self.bridge)
+        scope.raise_held()
+        return self.bridge
+
+    def _connect(self, scope, space, ranks):
         rank, plan, job = self._rank, self._plan, self._rank.job
-        group = Group(rank, keys.group(plan.space, "0"), plan.members, plan.timeout)
-        addresses = {each: f"{keys.for_torch(plan.space)}{each}" for each in plan.members}
+        group = Group(rank, keys.group(space, "0"), ranks, plan.timeout)
+        addresses = {each: f"{keys.for_torch(space)}{each}" for each in ranks}
 
         def make():
             scope.garbage.add(mine := addresses.pop(job.rank))
@@ -100,9 +112,9 @@ class Groups:
             connecting.require_wanted(job)
             rank.groups.add(group)
 
-        ranks = Connecting(job, scope, group.key, len(plan.members))
-        group.before_abort = ranks.await_all
-        ranks.run(make) if plan.members[1:] else rank.groups.add(group)
+        peers = Connecting(job, scope, group.key, len(ranks))
+        group.before_abort = peers.await_all
+        peers.run(make) if ranks[1:] else rank.groups.add(group)
         return group
 
     def drain(self):
@@ -129,6 +141,10 @@ class Groups:
         if group:
             rank.groups.remove(group)
             rank.lingering.append(group) if rank.job.is_protected else group.close()
+        if bridge := self.bridge:
+            self.bridge = None
+            rank.groups.remove(bridge)
+            bridge.close()
         rank.scheduler.step()
 
     def close(self, *, settled):
@@ -155,16 +171,17 @@ class Groups:
     def abort(self, cause):
         if not self._is_aborted:
             self._is_aborted = True
-            self._abort()
+            self._abort(self.group)
+            self._abort(self.bridge)
 
     def cut(self, key, error, since):
         if self.group and self.group.key == key and not self._is_aborted:
             self.group.cut_by = error
-            self._abort()
+            self._abort(self.group)
         return True
 
-    def _abort(self):
-        if group := self.group:
+    def _abort(self, group):
+        if group:
             group.is_broken = True
             steps = lambda: (group.before_abort(), self.await_background(), group.close())  # noqa: E731
             self._aborts.append(self._rank.scheduler.spawn(self._rank, "abort", steps))

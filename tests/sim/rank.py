@@ -32,6 +32,7 @@ from tests.sim.scheduler import Event, Lock, Process
 from tests.sim.store import Client
 
 TIMEOUT, GRACE = 20.0, 6.0
+OF_THE_PLAN = "deadline", "group_limit", "items"
 
 
 class Boom(Exception):
@@ -163,7 +164,9 @@ class Rank(Process):
 
     def _snapshot(self, asked):
         waiting = self.job.waits.get(id(self.main))
-        groups = filter(None, (each.groups.group for each in self.job.scopes))
+        groups = filter(
+            None, (g for e in self.job.scopes for g in (e.groups.group, e.groups.bridge))
+        )
         is_waiting = self.blocked_on or any(each.is_broken and not each.cut_by for each in groups)
         stance = Stance.WAITING if is_waiting else Stance.RUNNING
         stance = waiting.stance if waiting else stance
@@ -223,7 +226,7 @@ class Rank(Process):
         parent = self.job.stack[-1]
         lists = [tuple(each) for each in parts or [ranks or parent.plan.members]]
         part = next((index for index, each in enumerate(lists) if self.rank in each), -1)
-        more = {name: options.pop(name) for name in ("deadline", "group_limit") if name in options}
+        more = {name: options.pop(name) for name in OF_THE_PLAN if name in options}
 
         def plan(attempt):
             return Plan(
@@ -234,6 +237,7 @@ class Rank(Process):
                 members=lists[part] if part >= 0 else (),
                 timeout=timeout,
                 part=part,
+                firsts=[each[0] for each in lists],
                 attempt=attempt,
                 attempts=retries + 1,
                 retry_on=(Boom,),
@@ -262,12 +266,8 @@ class Rank(Process):
             outcome.began = scope
             outcome.value = body(scope) if scope.plan.members and not scope.is_skipped else None
 
-        def receive(data):
-            self.work()
-            outcome.value = unpack(data)
-
         def leave(scope, error):
-            share = unpack and Share(lambda: memoryview(outcome.value), receive, error is not None)
+            share = unpack and Share(Courier(self, outcome, unpack), error is not None)
             return life.leave(job, scope, error, list(filter(None, [scope.shelf, share])))
 
         try:
@@ -300,6 +300,24 @@ class Rank(Process):
     def hear_sigterm(self):
         self.job.ask_to_stop(15)
         self.alert()
+
+
+@attrs.frozen
+class Courier:
+    """The core's. The outcome's value becomes what ``unpack`` makes of every part's."""
+
+    rank: Rank
+    outcome: Outcome
+    unpack: object
+
+    def pack(self):
+        self.rank.cluster.parcels[self.rank.rank] = self.outcome.value
+
+    def deliver(self, scope, *, is_wanted):
+        scope.groups.make_bridge(scope, scope.plan.ranks).all_reduce()
+        if is_wanted:
+            self.rank.work()
+            self.outcome.value = self.unpack(*map(self.rank.cluster.parcels.get, scope.plan.firsts))
 
 
 class Items:

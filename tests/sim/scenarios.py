@@ -5,7 +5,8 @@ import signal
 
 import attrs
 
-from pglife._core import keys, steps
+from pglife._core import keys, queue, steps
+from pglife._core.crossing import Crossing
 from pglife._core.strict import Comparisons
 from pglife._diagnostics.calls import Call
 from pglife._errors import (
@@ -174,7 +175,7 @@ def ctrl_c_between_stages(rank, root):
 
 @scenario(gives=b"weights")
 def share(rank, root):
-    value = rank.stage("a", lambda scope: rank.work() or b"weights", unpack=bytes)
+    value = rank.stage("a", lambda scope: rank.work() or b"weights", unpack=lambda data: data)
     if value != b"weights":
         rank.scheduler.violate(f"rank {rank.rank} was given {value!r}")
     return value
@@ -188,6 +189,89 @@ def share_unreadable(rank, root):
         return data
 
     return failure_of(lambda: rank.stage("a", lambda scope: b"weights", ranks=[0], unpack=unpack))
+
+
+@attrs.define
+class Worker:
+    """The team's last member raises in item 0."""
+
+    rank: object
+    outcomes: dict = attrs.field(factory=dict)
+
+    def run(self, index):
+        def body(scope):
+            if index == 0 and self.rank.rank == scope.plan.members[-1]:
+                self.rank.cluster.raisers.add(self.rank.rank)
+                raise Boom
+            train(scope)
+
+        self.outcomes[index] = "ran"
+        self.rank.stage(f"item {index}", body, reuse=True)
+        return False
+
+    def note_failure(self, index, cause):
+        self.outcomes[index] = "failed"
+
+
+def mapped(rank, teams):
+    count = len(teams) + 1
+
+    def body(scope):
+        queue.work_through(rank.job, scope, worker := Worker(rank))
+        return worker.outcomes
+
+    def merge(*outcomes):
+        found = sorted(pair for each in outcomes for pair in each.items())
+        if [index for index, _ in found] != list(range(count)):
+            rank.scheduler.violate(f"an item was lost, or ran twice: {found}")
+        return [outcome for _, outcome in found]
+
+    return rank.stage("map", body, parts=teams, items=count, unpack=merge)
+
+
+@scenario(gives=["failed", "ran", "ran"])
+def map_on_two_teams(rank, root):
+    return mapped(rank, [[0], range(1, rank.job.size)])
+
+
+@scenario(gives=["failed", "ran"])
+def map_on_one_team(rank, root):
+    return mapped(rank, [range(rank.job.size)])
+
+
+def transfer(rank, scope, plan, shape="[2]"):
+    """Gives the plan's name."""
+    crossing = Crossing(rank.job, scope, "transfer()", scope.plan.ranks)
+    with crossing.all_or_nothing():
+        if not (plan := crossing.common_plan(plan)):
+            crossing.require_same({"weight": shape})
+            crossing.before_connecting("", lambda offers: "")
+            scope.groups.make_bridge(scope, scope.plan.ranks)
+            plan = crossing.approve()
+        rank.cluster.sizes["transfer"].add(shape)
+        if len(rank.cluster.sizes["transfer"]) > 1:
+            rank.scheduler.violate("tensors that differ were overwritten")
+        scope.groups.bridge.all_reduce()
+    return plan
+
+
+@scenario(gives=True)
+def transfers(rank, root):
+    def body(scope):
+        return (plan := transfer(rank, scope, "")) == transfer(rank, scope, plan)
+
+    return rank.stage("rl", body, parts=[[0], range(1, rank.job.size)])
+
+
+@scenario(gives="refused", may_tie=True)
+def transfer_of_another_shape(rank, root):
+    def body(scope):
+        transfer(rank, scope, "", f"[{2 + is_last(rank)}]")
+
+    try:
+        return rank.stage("rl", body, parts=[[0], range(1, rank.job.size)])
+    except StageMismatchError:
+        return "refused"
 
 
 @scenario()

@@ -16,6 +16,7 @@ from pglife._core import (
     life,
     pacing,
     parting,
+    queue,
     records,
     share,
     steps,
@@ -23,6 +24,7 @@ from pglife._core import (
     strict,
 )
 from pglife._core.connecting import Connecting
+from pglife._core.crossing import Crossing
 from pglife._core.job import Job
 from pglife._core.loop import Loop
 from pglife._core.scope import Plan
@@ -107,8 +109,8 @@ RACES = {
         fault="freeze",
     ),
     "a large value has no bound": Bug(
-        share._patience,
-        "max(scope.plan.timeout, job.grace)",
+        entry.gather,
+        "max(plan.timeout, job.grace)",
         "1e999",
         "share",
         "without a bound",
@@ -167,9 +169,9 @@ OTHERS = {
         leaving.depart, ", discard=last", "", "busy", "keys are left"
     ),
     "a source that exits shares nothing in silence": Bug(
-        share.Share.commit,
-        "if not data and",
-        "if False and",
+        share.Share.prepare,
+        "if self.is_leaving:",
+        "if False:",
         "share",
         "given",
         fault="handler-exits",
@@ -221,6 +223,15 @@ OTHERS = {
     ),
     "the rank that waits for one that has left is blamed": Bug(
         blame._blame_those_gone, "job.rank in found and", "False and", "deserted", "says|raised"
+    ),
+    "two teams take one item": Bug(
+        queue._take, '"taken")', '"taken" + plan.space)', "map_on_two_teams", "ran twice"
+    ),
+    "a map swallows a handler's exception": Bug(
+        queue._of_the_item, "is_the_items and", "", "map_on_one_team", "swallowed"
+    ),
+    "a transfer does not compare its tensors": Bug(
+        Crossing.require_same, "theirs != mine", "False", "transfer_of_another_shape", "differ"
     ),
     "any() ignores the flag": Bug(steps.any_of, "objects=flag", "objects=False", "any_of", "gave"),
     "a call that differs is launched": Bug(

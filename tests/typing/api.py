@@ -24,7 +24,12 @@ def blocks(loader: list[torch.Tensor]) -> None:
         assert_type(stage.any(batch.isnan()), bool)
     with pglife.split("rl", {"actor": [0], "learner": (1, 2)}) as stage:
         assert_type(stage.part, str | None)
-        assert_type(stage.parent, pglife.Stage | None)
+        assert_type(stage.parts["actor"], tuple[int, ...])
+        dist.barrier(stage.parent.group)
+        stage.parent.group.size()
+        stage.parent.gruop  # type: ignore[union-attr]  # noqa: B018
+        stage.transfer(torch.nn.Linear(1, 1), source="learner", to=["actor"])
+        stage.transfer({"weight": torch.ones(1)}, source="learner")
         assert_type(stage.ranks, tuple[int, ...])
     with pglife.group([0, 1]) as group:
         assert_type(group, dist.ProcessGroup)
@@ -56,7 +61,16 @@ def main(seed: int) -> int:
     return seed
 
 
+@pglife.split("parts", {"a": [0], "b": [1]}, share=True)
+def of_parts() -> float:
+    return 0.5
+
+
 def results() -> None:
+    assert_type(of_parts(), dict[str, float])
+    assert_type(pglife.map(bare, range(3), ranks_each=2), list[float])
+    assert_type(pglife.map(bare, [1], return_exceptions=True), list[float | pglife.StageError])
+    pglife.map(bare, (each for each in [1]))  # type: ignore[call-overload]
     assert_type(bare(1), float)
     assert_type(on_all(1, name="a"), str)
     assert_type(on_some(), float | None)

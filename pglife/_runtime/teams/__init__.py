@@ -1,0 +1,1 @@
+"""What crosses from one set of ranks to another: results, weights, and the items of a map."""

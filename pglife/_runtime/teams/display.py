@@ -1,0 +1,56 @@
+"""A map's progress, from its first rank: one line on a terminal, and the log."""
+
+import contextlib
+import logging
+import os
+import shutil
+import sys
+import threading
+import time
+
+from pglife._core import queue
+from pglife._core.job import BRIEFLY, Job
+from pglife._core.ports import StoreLost
+from pglife._core.scope import Scope
+from pglife._diagnostics.tally import Tally
+from pglife._text import shown
+
+logger = logging.getLogger("pglife")
+
+_DRAWN, _LOGGED = 0.5, 10.0  # seconds between two lines
+
+
+class Display:
+    """On a thread, since the rank's own may spend hours in one item."""
+
+    def __init__(self, job: Job, scope: Scope) -> None:
+        self._job, self._scope = job, scope
+        self._draws = bool(sys.stderr and sys.stderr.isatty()) and os.environ.get("TERM") != "dumb"
+        self._logged: tuple[float, Tally | None] = scope.began, None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="pglife-progress", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stopping.set()
+        self._thread.join(2 * BRIEFLY)
+
+    def _run(self) -> None:
+        with contextlib.suppress(StoreLost, OSError):
+            while not self._stopping.wait(_DRAWN if self._draws else _LOGGED):
+                self._show(is_last=False)
+            self._show(is_last=True)
+
+    def _show(self, *, is_last: bool) -> None:
+        scope, now = self._scope, time.monotonic()
+        tally = queue.tally(self._job.store, scope.key, scope.plan.items or 0, self._job.grace)
+        text = f"pglife: map {shown(scope.plan.name)}: {tally.text(now - scope.began)}"
+        if self._draws:  # the cursor goes back, so that other output replaces the line
+            line = text if is_last else text[: shutil.get_terminal_size().columns - 1]
+            print(f"\r\x1b[K{line}", end="\n" if is_last else "\r", file=sys.stderr, flush=True)
+        then, before = self._logged
+        if is_last or (tally != before and now - then >= _LOGGED):
+            self._logged = now, tally
+            # That work was skipped is always said, as it is of a stage.
+            is_due = is_last and tally.skipped and not self._draws
+            logger.log(logging.WARNING if is_due else logging.INFO, "%s", text)

@@ -1,0 +1,27 @@
+"""The random state of a map's items, which depends on the caller's and not on the team."""
+
+import hashlib
+import os
+import random
+import sys
+from collections.abc import Sequence
+
+import torch
+
+
+def draw() -> list[int]:
+    """From Python, NumPy and torch. So a second map starts from other states."""
+    numpy = sys.modules.get("numpy.random")  # which nobody has seeded, unless it is imported
+    return [
+        random.getrandbits(62),
+        int.from_bytes(numpy.bytes(8) if numpy else os.urandom(8), "big"),
+        int(torch.randint(2**62, (), device="cpu")),
+    ]
+
+
+def seed(drawn: Sequence[int], index: int) -> None:
+    python, for_numpy, for_torch = (hashlib.sha256(b"%d %d" % (e, index)).digest() for e in drawn)
+    random.seed(python)
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.seed(int.from_bytes(for_numpy[:4], "big"))
+    torch.manual_seed(int.from_bytes(for_torch[:8], "big"))
