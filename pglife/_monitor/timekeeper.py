@@ -136,8 +136,9 @@ class Timekeeper:
     def look_for_slow(self, scope: Scope) -> None:
         """On the first member. Also on the user's thread, before that rank leaves the stage."""
         job, members = self._job, scope.plan.members
-        own = self._sampler.meter.pace(self._sampler.glance())
-        if members[:1] != (job.rank,) or not (own and own.is_telling) or job.failure:
+        if members[:1] != (job.rank,) or scope.plan.items is not None or job.failure:
+            return  # between a map's items, none of the user's code runs
+        if not ((own := self._sampler.meter.pace(self._sampler.glance())) and own.is_telling):
             return
         with contextlib.suppress(StoreLost, _Stopped):
             found = self._survey(members, Detail.PLACE, survey.FOR_A_REPORT)
