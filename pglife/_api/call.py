@@ -9,7 +9,7 @@ from pglife._core import life
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._core.share import Share
-from pglife._resume.call import Invocation
+from pglife._resume.call import Invocation, Likeness
 from pglife._runtime import options
 from pglife._runtime.options import Request
 from pglife._runtime.process import Planner, process
@@ -26,12 +26,12 @@ class Call:
         request: Request,
         function: "functools.partial[Any]",
         planner: Planner = plan_stage,
-        repeat: int = 0,
+        item: Likeness | None = None,
     ) -> None:
         self._request, self._function, self._planner = request, function, planner
         self._value: Any = None
         self._delivery: Delivery | None = None
-        self._invocation = Invocation(function, repeat)
+        self._invocation = Invocation(function, item)
         self._history = process.history.digest
         self._planned: collections.deque[tuple[Runtime, Scope]] = collections.deque(maxlen=1)
 

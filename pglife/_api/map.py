@@ -17,6 +17,7 @@ from pglife._core.scope import Scope
 from pglife._diagnostics.failure import Failure
 from pglife._errors import StageError
 from pglife._resume import fingerprints, randomness
+from pglife._resume.call import Likeness
 from pglife._resume.records import digest_of
 from pglife._runtime import options
 from pglife._runtime.options import Duration, Folder, Request
@@ -137,11 +138,12 @@ class _Map:
     def __init__(
         self, request: Request, fn: Callable[[Any], Any], items: Items[Any], sketches: Sequence[str]
     ) -> None:
-        self._request, self._fn, self._items, self._sketches = request, fn, items, sketches
+        self._request, self._fn, self._items = request, fn, items
         self._of_items = request.of_an_item()
         self._outcomes: dict[int, _Outcome] = {}
-        seen = collections.Counter[str]()
-        self._repeats = [seen.update([each]) or seen[each] for each in sketches]
+        # The first are the same on every rank, and the second are for records.
+        self._roughly = _counted(sketches)
+        self._closely = _counted(fingerprints.of_items(items, len(items), closely=True))
 
     def outcomes(self) -> list[_Outcome] | None:
         before = process.history.digest
@@ -169,7 +171,9 @@ class _Map:
         try:
             queue.work_through(job, scope, self)
         finally:
-            seeds.seed(self._drawn, -1)  # for generators that the stage does not know to be in use
+            seeds.seed(
+                self._drawn, "after"
+            )  # for generators that the stage does not know to be in use
             randomness.restore(state, groups.devices)
         return self._outcomes
 
@@ -188,11 +192,19 @@ class _Map:
         scope.raise_held()
 
     def run(self, index: int, /) -> bool:
+        likeness, read = self._closely[index], functools.partial(self._items.__getitem__, index)
+        try:
+            function = functools.partial(self._fn, item := read())
+            if not likeness.digest:
+                (digest,) = fingerprints.of_items([item], 1, closely=True)
+                likeness = Likeness(digest, likeness.repeat)
+        except Exception:  # it is read again in its stage, which that fails
+            function = functools.partial(lambda: self._fn(read()))
         # With `resume` the item is in its own key. Without, it must be in those of stages inside.
-        which = [] if self._request.resume else [self._sketches[index], self._repeats[index]]
+        which = () if self._request.resume else likeness
         process.history.digest = before = digest_of(self._history, *which)
-        function = functools.partial(self._fn, self._items[index])
-        call = _Item(self._of_items, function, index, self._repeats[index], self._drawn)
+        seed = functools.partial(seeds.seed, self._drawn, tuple(self._roughly[index]))
+        call = _Item(self._of_items, function, index, likeness, seed)
         outcome = _Outcome()
         if self._groups.rank == 0:
             self._outcomes[index] = outcome
@@ -207,6 +219,26 @@ class _Map:
             outcome.failure = attrs.evolve(cause, index=index, origin=0).encode()
 
 
+def _counted(digests: Sequence[str]) -> list[Likeness]:
+    seen = collections.Counter[str]()
+    return [Likeness(each, seen.update([each]) or seen[each]) for each in digests]
+
+
+def _fresh(value: Any, copies: dict[int, Any]) -> Any:
+    """With new dicts and lists, so that ``config.pop("rate")`` does not reach a retry."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if type(value) is dict:
+        copies.setdefault(id(value), {}).update(
+            (key, _fresh(each, copies)) for key, each in value.items()
+        )
+    elif type(value) is list:
+        copies.setdefault(id(value), []).extend(_fresh(each, copies) for each in value)
+    elif type(value) is tuple:
+        return tuple(_fresh(each, copies) for each in value)
+    return copies.get(id(value), value)
+
+
 class _Item(Call):
     """Its ``Commit`` copies the result, which a later item on the team might change."""
 
@@ -217,14 +249,18 @@ class _Item(Call):
         request: Request,
         function: "functools.partial[Any]",
         index: int,
-        repeat: int,
-        drawn: Sequence[int],
+        likeness: Likeness,
+        seed: Callable[[], None],
     ) -> None:
-        super().__init__(request, function, functools.partial(plan_stage, item=index), repeat)
-        self._index, self._drawn = index, drawn
+        super().__init__(request, function, functools.partial(plan_stage, item=index), likeness)
+        self._given, self._seed = function, seed
 
     def _body(self, scope: Scope) -> None:
-        seeds.seed(self._drawn, self._index)
+        self._seed()
+        given = self._given
+        arguments = *given.args[:-1], *_fresh(given.args[-1:], {})
+        self._function = functools.partial(given.func, *arguments, **given.keywords)
+        self._invocation.function = self._function
         self.is_skipped = scope.is_skipped
         super()._body(scope)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import attrs
 
 from pglife._errors import UsageError
-from pglife._rendezvous import devices, roster
+from pglife._rendezvous import devices
 from pglife._rendezvous.placement import Placement, Process, place
 from pglife._rendezvous.roster import Member
 from pglife._rendezvous.values import Variables
@@ -79,7 +79,7 @@ def flags(facts: Sequence[Facts], members: Sequence[Member]) -> Iterator[Flag]:
         yield Flag(
             True, f"the chosen interface does not exist on {name_ranks(ranks)}", f"{choose}."
         )
-    if not roster.on_one_host(members) and (
+    if len({each.machine for each in members}) > 1 and (
         ranks := [each.rank for each in facts if each.loopback]
     ):
         problem = f"the job spans hosts, but {name_ranks(ranks)} would use a loopback interface"

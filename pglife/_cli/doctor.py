@@ -87,16 +87,17 @@ def _examine(report: _Report, placement: Placement, timeout: float) -> None:
     session = meet(placement, timeout, roster.Holding(gpus=hardware.identities(backend)))
     report.seconds_to_meet = time.monotonic() - began
     with session.resources:
+        members = session.members.some(range(len(session.members)), timeout)
         try:
             report.ranks = _exchange(session, _facts(session, backend), timeout)
         except StoreLost as error:
             raise RendezvousError(f"the store stopped working: {error}. Try again.") from None
-    report.flags += checks.flags(report.ranks, session.members)
+    report.flags += checks.flags(report.ranks, members)
 
 
 def _facts(session: Session, backend: str) -> Facts:
     me, env = session.members[session.placement.rank], Variables(os.environ)
-    address, device = roster.public_address(me, session.members), "cpu"
+    address, device = session.members.public_address, "cpu"
     gloo = env.text("GLOO_SOCKET_IFNAME") or network.gloo_interface(address)
     interface = gloo or network.interface_of(address) or "unknown"
     existing = {name for _, name in socket.if_nameindex()}

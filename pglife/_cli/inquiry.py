@@ -10,16 +10,16 @@ from collections.abc import Mapping
 
 import attrs
 
-from pglife._core import ops, queue, survey
+from pglife._core import keys, ops, queue, survey
 from pglife._core.keys import INVITATION
 from pglife._core.ports import StoreLost, StoreSilent
 from pglife._diagnostics.snapshot import Snapshot
 from pglife._diagnostics.tally import Tally
 from pglife._errors import UsageError
-from pglife._rendezvous import network, records, roster
+from pglife._rendezvous import network, records
 from pglife._rendezvous.roster import Invitation, Member
 from pglife._rendezvous.values import clean, parse_address
-from pglife._store.client import Store
+from pglife._store.client import Store, slack_for
 from pglife._store.connection import Address, show_address
 from pglife._text import one_line, shown
 
@@ -55,11 +55,12 @@ def local_jobs() -> list[Findings]:
 
 
 def _recorded_job(record: records.Record) -> Findings | None:
+    known = {each.rank: each for each in record.members}
     job = Findings(
         address=show_address(record.address),
         command=record.command,
-        size=len(record.members),
-        members=record.members,
+        size=record.size,
+        members=tuple(known.get(rank) or Member.unknown(rank) for rank in range(record.size)),
     )
     with contextlib.closing(Store(record.address)) as store:
         try:
@@ -100,20 +101,23 @@ def _job_in_store(address: Address) -> Findings:
         invitation = Invitation.decode(data)
         job = Findings(address=show_address(address), size=invitation.size, members=())
         result = json.loads(store.ask(ops.peek(invitation.result), _PATIENCE) or b"{}")
-        if "members" in result:
-            return _ask(store, invitation.key, attrs.evolve(job, members=roster.members_of(result)))
-        slots = store.call(
-            *(ops.peek(invitation.slot(r)) for r in range(invitation.size)), within=_PATIENCE
-        )
-        members = tuple(Member(**json.loads(slot)) for slot in slots if slot)
-        return attrs.evolve(job, members=members, meeting=True)
+        if "summary" in result:
+            return _ask(store, invitation.key, job)
+        return attrs.evolve(job, members=_members(store, invitation.key, job.size), meeting=True)
+
+
+def _members(store: Store, world: str, size: int) -> tuple[Member, ...]:
+    peeks = (ops.peek(keys.slot(world, rank)) for rank in range(size))
+    return tuple(map(Member.decode, filter(None, store.call(*peeks, within=_PATIENCE))))
 
 
 def _ask(store: Store, world: str, job: Findings) -> Findings:
-    ranks = range(job.size)
+    ranks, store.slack = range(job.size), slack_for(job.size)
+    if len(members := _members(store, world, job.size)) < job.size:
+        raise StoreLost("it has just ended")
     ask = functools.partial(survey.survey, store, time, world, within=_ANSWERS, patience=_PATIENCE)
     fresh = survey.conditions(ask, ranks)
     stale = survey.last_answers(store, world, [r for r in ranks if r not in fresh], _PATIENCE)
     maps = {s.key: s.items for each in fresh.values() for s in each.stages if s.items is not None}
     tallies = {key: queue.tally(store, key, items, _PATIENCE) for key, items in maps.items()}
-    return attrs.evolve(job, fresh=fresh, stale=stale, tallies=tallies)
+    return attrs.evolve(job, members=members, fresh=fresh, stale=stale, tallies=tallies)

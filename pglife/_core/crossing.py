@@ -65,14 +65,15 @@ class Crossing:
                     f"the tensor {shown(name)} is not the same on every rank of a transfer",
                     theirs=report.Side(int(rank), _has(part, theirs.get(name))),
                     mine=_has(lines[1], mine.get(name)),
-                    remedy="Give every part an object with the same names and shapes.",
+                    remedy="Give every part the same names and shapes. A module's names lose "
+                    "the prefixes of its wrappers, and a dict's do not.",
                 )
 
     def before_connecting(self, offer: str, decide: Callable[[dict[int, str]], str]) -> str:
         """All the ranks learn what one decides. Then either all connect or none does."""
         scope = self._scope
         barrier = steps.numbered(scope, self._series, scope.counts[self._series] + 1, self._among)
-        scope.garbage.update(barrier.keys())
+        scope.garbage.update(barrier.keys(self._job.rank))
 
         def meet() -> bytes:
             return GO + self._meet(offer, lambda offers: GO + decide(offers).encode()).encode()

@@ -10,7 +10,7 @@ from pglife._core.barrier import GO, Barrier, Decide, compare, digest_of, sign, 
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import report
-from pglife._errors import StageError
+from pglife._errors import StageError, UsageError
 
 LEAVING = "leaving"  # takes the place of a request, at the entry after a scope's last
 _WITHDRAWN = b"withdrawn"
@@ -28,7 +28,7 @@ def agree(job: Job, parent: Scope, scope: Scope) -> Decision:
     barrier, within = Barrier(keys.barrier(plan.key, "entry"), plan.ranks), plan.patience
     # Once all have come here they have left the last stage, whose keys can go with this barrier.
     own, common = parent.take_remains()
-    scope.garbage.update(barrier.keys(), own, common)
+    scope.garbage.update(own, common)
     job.check()  # or a rank that has given up one stage would seem to differ from the rest
     # The watcher may have been notified before this rank had the scope open.
     more = [ops.peek(keys.verdict(plan.key))]
@@ -41,10 +41,11 @@ def agree(job: Job, parent: Scope, scope: Scope) -> Decision:
         disagree(job, parent, scope, sides)
     job.check()
     objects = kept is None or any(each != kept.encode() for each in first_kept)
+    shortage = news.shortage(job.rank, "" if kept else scope.groups.shortage())
 
     def meet() -> bytes:
         before = [ops.delete(key) for key in own]
-        wish = stopping.wish(job) if plan.is_stage else ()
+        wish = [*shortage, *(stopping.wish(job) if plan.is_stage else ())]
         if result := sign(
             job, barrier, within, objects=objects, news=wish, before=before, discard=common
         ):
@@ -55,11 +56,19 @@ def agree(job: Job, parent: Scope, scope: Scope) -> Decision:
 
     result, words = news.split(go_ahead(job, scope, barrier, meet))
     if not scope.held:
-        scope.garbage.difference_update(own, common)
+        scope.garbage.difference_update(own, common, [barrier.first])
+    require_headroom(scope, words)
     if plan.deadline is not None:
         scope.expires = job.clock.monotonic() + plan.deadline
         job.alert()
     return Decision(reuse=result == GO, stop=news.signal_in(words))
+
+
+def require_headroom(scope: Scope, words: news.News) -> None:
+    """Raises on all the ranks that have met, before any has begun to connect."""
+    if short := news.shortages_in(words):
+        scope.raise_held()
+        raise UsageError(report.shortage(short))
 
 
 def disagree(job: Job, parent: Scope, scope: Scope, sides: Sequence[report.Side]) -> None:
@@ -153,7 +162,7 @@ def gather(
     """All the scope's ranks meet outside its body. Then either all connect or none does."""
     plan = scope.plan
     barrier = Barrier(keys.barrier(plan.key, name), plan.ranks, decide)
-    scope.garbage.update(barrier.keys())
+    scope.garbage.update(barrier.keys(job.rank))
 
     def meet() -> bytes:
         limits = [(max(seconds, at_least), ranks) for seconds, ranks in plan.limits(plan.ranks)]

@@ -14,14 +14,20 @@ import attrs
 from pglife._core import keys, news, ops
 from pglife._core.catching import Catching
 from pglife._core.ops import Op
-from pglife._core.ports import Clock, Store, StoreLost, StoreSilent, Symptom, Threads
+from pglife._core.ports import Clock, Links, Store, StoreLost, StoreSilent, Symptom, Threads
 from pglife._core.scope import Phase, Scope, Success
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Need, Snapshots, Stance
 from pglife._diagnostics.tally import Tally
 
-BRIEFLY = 1.0  # seconds given to the store where someone is already out of patience
+
+class _Hurry(float):
+    """Seconds that ``Job.call`` does not stretch."""
+
+
+BRIEFLY: float = _Hurry(1)  # given to the store where someone is already out of patience
+_AT_ONCE = 512  # inboxes in one request
 SUCCESS = b"ok "  # followed by the last rank to finish
 
 
@@ -55,6 +61,7 @@ class Job:
     grace: float
     is_protected: bool = False  # its ranks leave one by one, and may outlive the store
     store: Store
+    links: Links
     clock: Clock
     threads: Threads
     symptom_of: Callable[[BaseException], Symptom | None]
@@ -146,7 +153,13 @@ class Job:
 
     # The store
 
+    @property
+    def pause(self) -> float:
+        """For how long the store's host may stand still, however short a stage's limits are."""
+        return max(self.grace / 3, 1.0)
+
     def call(self, *requests: Op, within: float) -> list[Any]:
+        within = within if isinstance(within, _Hurry) else max(within, self.pause)
         try:
             return self.store.call(*requests, within=within)
         except StoreLost as error:
@@ -179,7 +192,7 @@ class Job:
             return report.lost(stage, ranks, who, str(error), reporter=0)
         return report.lost(stage, ranks, who, str(error), 1, self.killer_of(0), self.posted())
 
-    def notify(self, ranks: Sequence[int]) -> Op:
+    def notify(self, ranks: Sequence[int]) -> list[Op]:
         return notify(self.key, ranks)
 
     # Verdicts
@@ -193,7 +206,7 @@ class Job:
         try:  # without the lock, since the store may be slow
             (verdict,) = self.store.call(ops.claim(keys.verdict(scope.key), offer), within=within)
             if verdict == offer:
-                self.store.call(self.notify(scope.plan.ranks), within=within)
+                self.store.call(*self.notify(scope.plan.ranks), within=within)
             is_told = True
             self.learn(scope, verdict)
         except StoreLost as error:
@@ -202,7 +215,7 @@ class Job:
         finally:
             if not (is_told or self.abandoned):  # a handler has raised in between
                 with contextlib.suppress(StoreLost):
-                    self.store.call(self.notify(scope.plan.ranks), within=BRIEFLY)
+                    self.store.call(*self.notify(scope.plan.ranks), within=BRIEFLY)
 
     def learn(self, scope: Scope, verdict: bytes | None) -> None:
         if verdict and not scope.verdict:
@@ -224,6 +237,7 @@ class Job:
                 each.groups.abort(verdict.headline)
                 each.failed.set()
         self.store.wake()
+        self.links.wake()
         self.alert()
 
     def abandon(self, failure: Failure) -> None:
@@ -233,7 +247,7 @@ class Job:
         if not scopes[0].verdict:
             verdict = ops.claim(keys.verdict(scopes[0].key), failure.encode())
             with contextlib.suppress(StoreLost):
-                self.store.call(verdict, self.notify(range(self.size)), within=0.05)
+                self.store.call(verdict, *self.notify(range(self.size)), within=0.05)
         with self.lock:
             self.accept(scopes[0], failure)
             self.abandoned = scopes[0].failure
@@ -243,7 +257,11 @@ class Job:
         """Read what has become of the open scopes. Gives the replies to ``more``."""
         scopes = self.scopes
         names = (key for s in scopes for key in (keys.verdict(s.key), keys.cuts(s.plan.space)))
-        replies = self.call(*map(ops.peek, names), *more, within=within)
+        loops = [loop for scope in scopes for loop in list(scope.loops)]
+        stops = (ops.peek(loop.stop_key) for loop in loops)
+        replies = self.call(*map(ops.peek, names), *more, *stops, within=within)
+        for loop in reversed(loops):
+            loop.learn(replies.pop())
         for index, scope in enumerate(scopes):
             self.learn(scope, replies[2 * index])
         for index, scope in enumerate(scopes):
@@ -265,6 +283,7 @@ class Job:
             self.fail(scope, cause)
 
 
-def notify(job: str, ranks: Sequence[int]) -> Op:
+def notify(job: str, ranks: Sequence[int]) -> list[Op]:
     """Wakes the watchers of these ranks."""
-    return ops.put_all([keys.inbox(job, rank) for rank in ranks], b"1")
+    some = (ranks[start : start + _AT_ONCE] for start in range(0, len(ranks), _AT_ONCE))
+    return [ops.put_all([keys.inbox(job, rank) for rank in each], b"1") for each in some]

@@ -21,6 +21,15 @@ def roster(job: str) -> str:
     return f"{job}/roster"
 
 
+def arrivals(job: str) -> str:
+    return f"{job}/arrivals"
+
+
+def counter(job: str) -> str:
+    """Of the ranks that are missing from the meeting."""
+    return f"{job}/counter"
+
+
 def readers(job: str) -> str:
     return f"{job}/readers"
 
@@ -35,6 +44,10 @@ def question(job: str, detail: int) -> str:
 
 def answer(job: str, rank: int) -> str:
     return f"{job}/answer/{rank}"
+
+
+def answer_body(job: str, rank: int) -> str:
+    return f"{answer(job, rank)}/body"
 
 
 def prober(job: str) -> str:
@@ -81,7 +94,7 @@ def barrier(scope: str, name: str) -> str:
 
 
 def part_of(barrier: str, name: str) -> str:
-    """``first``, ``roll``, ``count`` or ``result``."""
+    """``first``, ``count``, ``result``, or a page of the roll."""
     return f"{barrier}/{name}"
 
 

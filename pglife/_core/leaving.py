@@ -7,25 +7,27 @@ import math
 from collections.abc import Callable, Collection
 
 from pglife._core import entry, keys, news, ops
-from pglife._core.barrier import GO, Barrier, compare, sign, stand_in, wait
+from pglife._core.barrier import OBJECTED, Barrier, comparing, sign, stand_in, wait
 from pglife._core.job import BRIEFLY, SUCCESS, Job
 from pglife._core.scope import Scope
 from pglife._diagnostics.snapshot import FINISHED, Detail, Stance
 from pglife._errors import StageError
+
+_OF_A_RANK = keys.inbox, keys.answer, keys.answer_body
 
 
 class Sequel(enum.Enum):
     """What follows a failure."""
 
     RETRY = b"retry"
-    RAISE = b"raise"
+    RAISE = OBJECTED
     AWAY = b"away"  # they raise, and some rank is still inside
 
 
 def await_all(job: Job, scope: Scope, words: Collection[str]) -> news.News:
     """Say that this rank has finished, and wait for the others, with the verdict still open."""
     barrier = Barrier(keys.barrier(scope.key, "finished"), scope.plan.ranks)
-    scope.garbage.update(barrier.keys())
+    scope.garbage.update(barrier.keys(job.rank))
     return news.split(_finish(job, scope, barrier, words))[1]
 
 
@@ -44,25 +46,30 @@ def _finish(job: Job, scope: Scope, barrier: Barrier, words: Collection[str]) ->
     for loop in list(scope.loops):
         loop.stop("left the loop")
     need = barrier.need(plan.key, "exit", scope.count("exit"))
-    if result := sign(job, barrier, within, news=words):
+    # Leaving takes the place of the next entry, where it meets any rank that goes on.
+    slot = keys.barrier(keys.child(plan.space, scope.counts["enter"] + 1), "entry")
+    claim, sides_of = comparing(job, scope, Barrier(slot, plan.members), entry.LEAVING)
+    before, first = [claim] * (len(plan.members) > 1), list[bytes]()
+    if not before:
+        scope.garbage.discard(claim.arguments[0])
+    if result := sign(job, barrier, within, news=words, before=before, replies=first):
         return result
-    if plan.members:
-        # Leaving takes the place of the next entry, where it meets any rank that goes on.
-        slot = keys.barrier(keys.child(plan.space, scope.counts["enter"] + 1), "entry")
-        if sides := compare(job, scope, Barrier(slot, plan.members), entry.LEAVING, within)[0]:
-            entry.disagree(job, scope, scope, sides)
-            job.check()
+    if first and (sides := sides_of(first[0])):
+        entry.disagree(job, scope, scope, sides)
+        job.check()
     limits = plan.limits(plan.members) if plan.times_exit else []
     return wait(job, scope, barrier, FINISHED, need, limits, stance=Stance.FINISHED)
 
 
-def acknowledge(job: Job, scope: Scope, *, retry: bool, within: float) -> Sequel:
+def acknowledge(
+    job: Job, scope: Scope, *, retry: bool, within: float, again: bool = False
+) -> Sequel:
     """After a failure and this rank's teardown, wait for the others' for ``within`` seconds."""
     barrier, result = acknowledgements(scope), None
     try:
         # After an outer failure some ranks may never enter. The outer scope waits for them.
         if not job.outer_failure(scope):
-            result = sign(job, barrier, max(within, BRIEFLY), "y" * retry)
+            result = sign(job, barrier, max(within, BRIEFLY), objects=not retry, again=again)
         if not result:
             with job.waiting("waiting for the others after a failure"), job.reaching_store(within):
                 stop = functools.partial(job.outer_failure, scope)
@@ -73,24 +80,21 @@ def acknowledge(job: Job, scope: Scope, *, retry: bool, within: float) -> Sequel
         (result,) = job.hear(claim, within=BRIEFLY if has_waited else max(within, BRIEFLY))
     except StageError:
         pass  # the store is gone
-    return Sequel(result or Sequel.AWAY.value)
+    return Sequel(news.split(result or Sequel.AWAY.value)[0])
 
 
 def acknowledgements(scope: Scope) -> Barrier:
-    return Barrier(keys.barrier(scope.key, "ack"), scope.plan.ranks, _count_votes)
-
-
-def _count_votes(votes: dict[int, str]) -> bytes:
-    return Sequel.RETRY.value if all(votes.values()) else Sequel.RAISE.value
+    return Barrier(keys.barrier(scope.key, "ack"), scope.plan.ranks, Sequel.RETRY.value)
 
 
 def departures(scope: Scope) -> Barrier:
-    return Barrier(keys.barrier(scope.key, "left"), scope.plan.ranks, lambda _: GO)
+    return Barrier(keys.barrier(scope.key, "left"), scope.plan.ranks)
 
 
 def _last_keys(scope: Scope) -> list[str]:
     """The keys that are read to the very end."""
-    found = Barrier(keys.barrier(scope.key, "exit"), ()).keys()
+    first, last = (Barrier(keys.barrier(scope.key, n), scope.plan.ranks) for n in ("entry", "exit"))
+    found = [first.first, *first.keys(), *last.keys()]
     if scope.failure:
         found += acknowledgements(scope).keys() + departures(scope).keys()
         found.append(keys.abandoned(scope.key))
@@ -139,7 +143,7 @@ def leave_job(
         stop_liveness()
     barrier, within, own = departures(root), BRIEFLY, []
     if settled:
-        own = [*_own_keys(root), keys.inbox(job.key, job.rank), keys.answer(job.key, job.rank)]
+        own = [*_own_keys(root), *(name(job.key, job.rank) for name in _OF_A_RANK)]
         within = job.grace if root.failure else max(root.plan.timeout, job.grace)
     try:
         with contextlib.suppress(StageError), job.reaching_store(within):

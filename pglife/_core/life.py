@@ -228,7 +228,7 @@ def _after_failure(
             sequel = leaving.acknowledge(job, scope, retry=retry, within=within)
         if sequel is None:
             with _holding(scope):
-                sequel = leaving.acknowledge(job, scope, retry=False, within=0)
+                sequel = leaving.acknowledge(job, scope, retry=False, within=0, again=True)
         plan = scope.plan
         if at_entry and not (is_own or sequel is Sequel.RETRY or job.outer_failure(scope)):
             with _holding(scope):

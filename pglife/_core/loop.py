@@ -1,16 +1,16 @@
 """A lockstep loop: before each step the members meet. One that has no item writes the stop."""
 
-import itertools
+import contextlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from pglife._core import news, ops, stopping
-from pglife._core.barrier import GO, Barrier, sign, wait
+from pglife._core import keys, news, ops, stopping
+from pglife._core.barrier import Barrier, sign
 from pglife._core.job import BRIEFLY, Job
-from pglife._core.ops import Op
 from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
 from pglife._core.steps import all_or_nothing, numbered
+from pglife._core.tree import Step
 from pglife._diagnostics import places
 from pglife._diagnostics.snapshot import Stance
 
@@ -23,60 +23,89 @@ class Loop:
             each.stop(LEFT)
         self._job, self._scope, self._timeout = job, scope, scope.plan.timeout
         self._series = f"loop{scope.count('loop')}"
+        self.stop_key = keys.step(scope.plan.space, self._series, "stop")
         self._lock = job.threads.lock()  # so that no stop is written once this rank has ended it
         self._is_told = self._is_over = False
+        self._stop: tuple[int, int, str] | None = None  # any thread: a step, a rank, and why
         self.steps = 0  # meetings, of which a step with news takes two
         self.left = self.has_run_out = False
         self.stopped_by: tuple[int, str] | None = None  # a rank, and why
         self._begun_at = list(places.outwards())[::-1]
         scope.loops.append(self)
 
-    def _step(self, offset: int = 1) -> Barrier:
-        return numbered(self._scope, self._series, self.steps + offset)
+    def _next(self) -> Step:
+        return Step(
+            job=self._job,
+            scope=self._scope,
+            series=self._series,
+            number=self.steps + 1,
+            stance=Stance.STEP,
+            doing="lockstep",
+            stop=self.stop_key,
+            is_off=self._is_off,
+        )
 
     def _ending(self) -> Barrier:
         return numbered(self._scope, self._series, "end")
 
     def keys(self) -> list[str]:
         """Those that may exist while this rank has not ended the loop."""
-        barriers = *map(self._step, range(3)), self._ending()
-        return list(itertools.chain.from_iterable(map(Barrier.keys, barriers)))
+        return [self.stop_key, *self._ending().keys()]
 
     def advance(self, words: Collection[str] = (), aside: str = "") -> news.News | None:
         """Meet the members, and give their news. None if one of them has ended the loop.
 
         ``aside`` is a word that matters only if some member has news.
         """
-        job, scope, step = self._job, self._scope, self._step()
+        job, scope = self._job, self._scope
         if self._is_over:
             return None
         with all_or_nothing(job, scope):
-            number = scope.counts[self._series] = self.steps + 1
-            spent = self._step(0).keys()
-            if not (result := sign(job, step, self._timeout, aside, news=words, discard=spent)):
-                need = step.need(scope.plan.space, self._series, number)
-                limits = [(self._timeout, step.ranks)]
-                result = wait(job, scope, step, "lockstep", need, limits, stance=Stance.STEP)
-            if result.startswith(GO):
-                self.steps += 1
-                return news.split(result)[1]
-            rank, why = json.loads(result)
-            self.stopped_by = rank, why
+            scope.counts[self._series] = self.steps + 1
+            # The watcher may have been notified before this rank had begun the loop.
+            if not self._is_off(not self.steps):
+                found = self._next().meet([*words, *[news.ANY] * bool(words), *aside.split()])
+                if found is not None:
+                    self.steps += 1
+                    return found - {news.ANY} if news.ANY in found else frozenset()
+            assert self._stop
+            self.stopped_by = self._stop[1:]
             self._end()
         return None
+
+    def _is_off(self, asks: bool) -> bool:
+        if asks and not self._stop and len(self._scope.plan.members) > 1:
+            self.learn(self._job.call(ops.peek(self.stop_key), within=self._timeout)[0])
+        return self._stop is not None and self._stop[0] == self.steps + 1
+
+    def learn(self, stop: bytes | None) -> None:
+        """On any thread. The stop may be for the step after the one that this rank waits in."""
+        if stop and not self._stop:
+            number, rank, why = json.loads(stop)
+            self._stop = number, rank, why
+            self._job.links.wake()
 
     def stop(self, why: str) -> None:
         if not self._is_over:
             with all_or_nothing(self._job, self._scope):
-                self._end(self._stop(why))
+                self._tell(why, lambda *each: self._job.call(*each, within=self._timeout))
+                self._end()
 
-    def _stop(self, why: str) -> Op:
-        return ops.claim(self._step().result, json.dumps([self._job.rank, why]).encode())
+    def _tell(self, why: str, call: Callable[..., list[bytes]]) -> None:
+        """The first to stop the loop notifies the others."""
+        job, members = self._job, self._scope.plan.members
+        if not (self._is_told or self._stop or len(members) == 1):
+            (first,) = call(
+                ops.claim(self.stop_key, json.dumps([self.steps + 1, job.rank, why]).encode())
+            )
+            if json.loads(first)[1] == job.rank:
+                call(*job.notify(members))
+        self._is_told = True
 
-    def _end(self, *before: Op) -> None:
+    def _end(self) -> None:
         """The last member to end the loop deletes its keys."""
         self.close()
-        sign(self._job, self._ending(), self._timeout, before=before, discard=self.keys())
+        sign(self._job, self._ending(), self._timeout, discard=self.keys())
         if not self.steps:  # then some member may never begin it
             self._scope.garbage.update(self.keys())
         self._scope.loops.remove(self)
@@ -95,19 +124,15 @@ class Loop:
 
     def tell_others(self) -> None:
         """On that thread, which a frozen store must not hold. It tries again at its next turn."""
-        with self._lock:
-            if self._is_told or self._is_over:
-                return
-            try:
-                self._job.store.call(self._stop(LEFT), within=BRIEFLY / 2)
-                self._is_told = True
-            except StoreLost:
-                self._scope.garbage.add(self._step().result)  # it may yet arrive
+        with self._lock, contextlib.suppress(StoreLost):
+            if not self._is_over:
+                self._scope.garbage.add(self.stop_key)  # it may arrive after the loop's end
+                self._tell(LEFT, lambda *each: self._job.store.call(*each, within=BRIEFLY / 2))
+                self._scope.garbage.discard(self.stop_key)
 
-    def others_have_gone_on(self, result: str) -> bool:
-        peeks = ops.peek(self._step().count), ops.peek(result)
-        stepping, finished = self._job.call(*peeks, within=self._timeout)
-        if not stepping or finished:
+    def others_have_gone_on(self, has_ended: Callable[[], object]) -> bool:
+        """For a rank that waits elsewhere. If that wait ``has_ended``, they did so rightly."""
+        if not self._next().has_begun_elsewhere() or has_ended():
             return False
         # From the loop's own body, this is a call that the others have skipped.
         return not set(self.sources()).intersection(places.loops(list(places.outwards())[::-1]))

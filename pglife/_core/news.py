@@ -8,7 +8,8 @@ SAVE = "save"  # a periodic save is due
 WAIT = "wait"  # but not at this step
 END = "end"  # a member of a loop that keeps has run out
 CUT_SHORT = "cut-short"  # a body did not complete, so the stage has not finished
-_STOP = "stop-"
+ANY = "any"  # some member has news, or a flag that is true
+_STOP, _SHORT = "stop-", "short-"
 
 
 def split(result: bytes) -> tuple[bytes, News]:
@@ -24,3 +25,13 @@ def signal_in(news: Collection[str]) -> int:
     """That of the stop which the news asks for, or 0."""
     numbers = (int(word.removeprefix(_STOP)) for word in news if word.startswith(_STOP))
     return min(numbers, default=0)
+
+
+def shortage(rank: int, what: str) -> list[str]:
+    """The rank has too few descriptors or threads for another group."""
+    return [f"{_SHORT}{what}-{rank}"] if what else []
+
+
+def shortages_in(news: Collection[str]) -> dict[int, str]:
+    found = (word.split("-") for word in news if word.startswith(_SHORT))
+    return {int(rank): what for _, what, rank in found}

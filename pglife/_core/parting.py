@@ -14,11 +14,10 @@ from pglife._core.barrier import Barrier, sign
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
-from pglife._core.survey import last_answers
+from pglife._core.survey import answer, last_answers
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import FOR_GOOD, Need, Snapshot
 from pglife._errors import StageError
-from pglife._text import to_json
 
 
 def need_of(root: Scope) -> Need:
@@ -28,19 +27,17 @@ def need_of(root: Scope) -> Need:
 
 def part(job: Job, root: Scope, last: Snapshot) -> None:
     """Call once the rank's watcher has stopped, and before its lifelines close."""
-    farewell = ops.put(
-        keys.answer(job.key, job.rank), to_json(attrs.evolve(last, answers=FOR_GOOD))
-    )
+    farewell = answer(job, attrs.evolve(last, answers=FOR_GOOD))
 
-    def sign_off() -> None:
+    def sign_off(*, again: bool) -> None:
         with contextlib.suppress(StageError):
-            sign(job, leaving.departures(root), BRIEFLY, before=[farewell])
-            sign(job, leaving.acknowledgements(root), BRIEFLY)
+            sign(job, leaving.departures(root), BRIEFLY, again=again, before=farewell)
+            sign(job, leaving.acknowledgements(root), BRIEFLY, objects=True, again=True)
 
     try:
-        sign_off()
+        sign_off(again=False)
     except BaseException:  # a signal handler's
-        sign_off()
+        sign_off(again=True)
         raise
 
 
@@ -59,7 +56,7 @@ def fail_afterwards(job: Job, root: Scope, cause: Failure) -> None:
     """The exception that a rank was handling as it left has turned out to be its end."""
     verdict = ops.claim(keys.verdict(root.key), cause.encode())
     with contextlib.suppress(StoreLost):
-        job.store.call(verdict, job.notify(root.plan.ranks), within=BRIEFLY)
+        job.store.call(verdict, *job.notify(root.plan.ranks), within=BRIEFLY)
 
 
 def has_failed(job: Job, root: Scope) -> bool:

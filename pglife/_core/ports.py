@@ -39,6 +39,21 @@ class Store(Protocol):
         """End every call in progress, and refuse new ones."""
 
 
+class Links(Protocol):
+    """Messages straight from rank to rank. Of one rank's on one topic, only the latest is kept."""
+
+    def send(self, rank: int, topic: str, message: str, stop: Callable[[], object]) -> None:
+        """Lost in silence if that rank has gone, or if ``stop`` comes true while it connects."""
+
+    def latest(self, rank: int, topic: str) -> str:
+        """Empty if ``wait`` has taken in none."""
+
+    def wait(self, within: float, /) -> None:
+        """Until a message or a ``wake``, at the latest."""
+
+    def wake(self) -> None: ...
+
+
 class Clock(Protocol):
     def monotonic(self) -> float: ...
     def sleep(self, seconds: float, /) -> None: ...
@@ -90,6 +105,9 @@ class Groups(Protocol):
 
     def kept(self) -> str | None:
         """The key of the group that it could reuse; '' if it needs none, None if it will not."""
+
+    def shortage(self) -> str:
+        """What the rank has too few of to make its group, if anything."""
 
     def set_up(self, scope: Any, /, *, reuse: bool) -> None: ...
 

@@ -3,16 +3,28 @@
 import collections
 import enum
 import math
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import attrs
 
 from pglife._core import keys
 from pglife._core.ports import Event, Groups, Shelf
 from pglife._diagnostics.failure import Failure
+from pglife._text import pack_ranks
 
 Limit = tuple[float, Sequence[int]]  # seconds, and the ranks that must have come by then
+
+
+_BRANCHES = 8
+
+
+class Tree(NamedTuple):
+    """One member's place among the others."""
+
+    parent: int | None
+    children: Sequence[int]
+    ranks: str  # all of them, packed
 
 
 class Phase(enum.IntEnum):
@@ -69,10 +81,12 @@ class Plan:
 class OpenLoop(Protocol):
     left: bool
     steps: int
+    stop_key: str
 
     def stop(self, why: str) -> None: ...
     def tell_others(self) -> None: ...
-    def others_have_gone_on(self, result: str) -> bool: ...
+    def learn(self, stop: bytes | None) -> None: ...
+    def others_have_gone_on(self, has_ended: Callable[[], object]) -> bool: ...
     def close(self) -> None: ...
     def sources(self) -> Sequence[str]: ...
     def keys(self) -> list[str]: ...
@@ -100,6 +114,7 @@ class Scope:
     is_passed_over: bool = False  # others gave up another request here, so this one is yet to come
     is_skipped: bool = False  # it has finished in an earlier run, and sets nothing up
     is_cut_short: bool = False  # by a stop, even if the body then returned
+    _tree: Tree | None = None
     keeps: bool = False  # the body is inside its `keep` loop
     counts: collections.Counter[str] = attrs.field(factory=collections.Counter)
     loops: list[OpenLoop] = attrs.field(factory=list)
@@ -121,6 +136,14 @@ class Scope:
     def count(self, counter: str) -> int:
         self.counts[counter] += 1
         return self.counts[counter]
+
+    def tree(self, rank: int) -> Tree:
+        if self._tree is None:
+            place = (members := self.plan.members).index(rank)
+            parent = members[(place - 1) // _BRANCHES] if place else None
+            children = members[place * _BRANCHES + 1 :][:_BRANCHES]
+            self._tree = Tree(parent, children, pack_ranks(members))
+        return self._tree
 
     def next_key(self) -> str:
         return keys.child(self.plan.space, self.count("enter"))

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from pglife._core import blame, entry, keys, ops
-from pglife._core.barrier import GO, OBJECTED, Barrier, Decide, compare, digest_of, sign, wait
+from pglife._core import blame, entry, keys, news, ops
+from pglife._core.barrier import GO, Barrier, Decide, compare, digest_of, sign, wait
 from pglife._core.job import Job
 from pglife._core.scope import Scope
+from pglife._core.tree import Step
 from pglife._diagnostics import report
 from pglife._diagnostics.snapshot import Stance
 from pglife._text import shown
@@ -54,7 +55,6 @@ def meet_next(
     stance: Stance = Stance.WAITING,
     *,
     timeout: float | None = None,
-    objects: bool = False,
     among: Among | None = None,
 ) -> bytes:
     """Hold the series' current barrier, which deletes the keys of the one before."""
@@ -62,8 +62,8 @@ def meet_next(
     current = numbered(scope, series, number, among, decide)
     previous = numbered(scope, series, number - 1, among)
     spent = [previous.first, *previous.keys()]
-    scope.garbage.update(current.keys())
-    if not (result := sign(job, current, timeout, offer, objects=objects, discard=spent)):
+    scope.garbage.update(current.keys(job.rank))
+    if not (result := sign(job, current, timeout, offer, discard=spent)):
         need = current.need((among or scope.plan).space, series, number)
         limits = [(timeout, current.ranks)]
         result = wait(job, scope, current, doing, need, limits, stance=stance, loops_of=scope)
@@ -88,9 +88,11 @@ def barrier(job: Job, scope: Scope, name: str | None, timeout: float) -> None:
 
 def any_of(job: Job, scope: Scope, flag: bool) -> bool:
     with all_or_nothing(job, scope):
-        scope.count("any")
-        result = meet_next(job, scope, "any", "any()", stance=Stance.ANY, objects=flag)
-    return result == OBJECTED
+        number = scope.count("any")
+        step = Step(
+            job=job, scope=scope, series="any", number=number, stance=Stance.ANY, doing="any()"
+        )
+        return bool(step.meet([news.ANY] * flag))
 
 
 def tell(job: Job, scope: Scope, doing: str, word: str) -> str:
@@ -117,19 +119,26 @@ def same_group(job: Job, scope: Scope, name: str, ranks: Sequence[int], timeout:
 
 
 def gate(
-    job: Job, scope: Scope, name: str, ranks: Sequence[int], number: int | None, timeout: float
+    job: Job,
+    scope: Scope,
+    name: str,
+    ranks: Sequence[int],
+    number: int | None,
+    timeout: float,
+    shortage: str = "",
 ) -> None:
     """Wait until all of a new group's ranks are about to connect, which then takes moments."""
     gate = same_group(job, scope, name, ranks, timeout)
     need = gate.need(scope.plan.space, "new_group", number) if number else None
-    scope.garbage.update(gate.keys())
+    scope.garbage.update(gate.keys(job.rank))
 
     def meet() -> bytes:
-        result = sign(job, gate, timeout)
+        result = sign(job, gate, timeout, news=news.shortage(job.rank, shortage))
         return result or wait(job, scope, gate, "new_group", need, [(timeout, ranks)])
 
     with all_or_nothing(job, scope):
-        entry.go_ahead(job, scope, gate, meet)
+        result = entry.go_ahead(job, scope, gate, meet)
+    entry.require_headroom(scope, news.split(result)[1])
 
 
 def same_model(job: Job, scope: Scope, tensors: Sequence[str]) -> None:

@@ -18,7 +18,7 @@ def spread(job: Job) -> None:
     key, mine = keys.stop(job.key), b"%d %d" % (job.asked, job.rank)
     with contextlib.suppress(StoreLost):
         if job.store.call(ops.claim(key, mine), within=BRIEFLY / 2) == [mine]:
-            job.store.call(job.notify(range(job.size)), within=BRIEFLY / 2)
+            job.store.call(*job.notify(range(job.size)), within=BRIEFLY / 2)
             message = "pglife: rank %d got %s, so the job stops at its next step or stage."
             logger.warning(message, job.rank, signal_name(job.asked))
         job.has_spread = True

@@ -36,7 +36,7 @@ class Comparisons:
         barrier, spent = Barrier(key, ranks), list[str]()
         if len(self._held) >= self._window:
             holder, spent = self._held.popleft()
-        self._held.append((scope, [barrier.first, barrier.roll]))
+        self._held.append((scope, [barrier.first, barrier.page_of(job.rank)]))
         first = _offer(job, scope, barrier, mine := to_json(call), mine, spent)
         if spent:
             holder.garbage.difference_update(spent)
@@ -68,9 +68,9 @@ def _offer(
     job: Job, scope: Scope, barrier: Barrier, whole: bytes, side: bytes, spent: Sequence[str]
 ) -> bytes:
     job.check()
-    scope.garbage.update([barrier.first, barrier.roll])
+    scope.garbage.update([barrier.first, barrier.page_of(job.rank)])
     requests = (
-        ops.append(barrier.roll, b"%d %s\n" % (job.rank, side)),
+        ops.append(barrier.page_of(job.rank), b"%d %s\n" % (job.rank, side)),
         ops.claim(barrier.first, whole),
     )
     return bytes(job.call(*requests, *map(ops.delete, spent), within=scope.plan.timeout)[1])
@@ -81,8 +81,8 @@ def _sides(job: Job, scope: Scope, barrier: Barrier) -> dict[int, Any]:
     deadline = job.clock.monotonic() + _GATHERING
     with job.waiting("comparing calls"):
         while True:
-            (roll,) = job.call(ops.peek(barrier.roll), within=scope.plan.timeout)
-            sides = {rank: json.loads(side) for rank, side in offers_in(roll).items()}
+            offers = offers_in(job, barrier, scope.plan.timeout)
+            sides = {rank: json.loads(side) for rank, side in offers.items()}
             is_over = len(sides) == len(barrier.ranks) or job.clock.monotonic() > deadline
             if is_over or scope.failed.wait(0.02):
                 job.check()

@@ -63,9 +63,19 @@ def tend(job: Job) -> None:
     """See to a request to stop, to deadlines, and to loops that were left by a ``break``."""
     stopping.spread(job)
     for scope in timed(job):
-        if job.clock.monotonic() >= scope.expires and not job.failure:
+        late = job.clock.monotonic() - scope.expires
+        if late >= 0 and not job.failure and (late > job.pause or not _is_paused(job)):
             cause = f"its deadline of {duration(scope.plan.deadline or 0)} passed"
-            expire(job, scope, cause, option="deadline")
+            expire(job, scope, cause, option="deadline", within=BRIEFLY)
         for loop in list(scope.loops):
             if loop.left:
                 loop.tell_others()
+
+
+def _is_paused(job: Job) -> bool:
+    """Then the stage can fail, and be retried, only once the store's host has woken."""
+    try:
+        job.store.call(ops.ping(), within=BRIEFLY / 2)
+    except StoreLost as error:
+        return isinstance(error, StoreSilent)
+    return False

@@ -6,7 +6,7 @@ from pglife._diagnostics.snapshot import Need, Snapshots, Stance
 from pglife._text import unpack_ranks
 
 
-def _behind(need: Need, snapshots: Snapshots) -> list[int]:
+def behind(need: Need, snapshots: Snapshots) -> list[int]:
     """The ranks that are not known to have done their part."""
 
     def has_done(rank: int) -> bool:
@@ -25,7 +25,7 @@ def reached(start: Iterable[int], ranks: Sequence[int], snapshots: Snapshots) ->
         each = snapshots.get(todo.pop())
         if each and each.stance is not Stance.RUNNING and each.awaits not in seen:
             seen.add(each.awaits)
-            todo += set(_behind(each.awaits, snapshots) if each.awaits else ranks) - found
+            todo += set(behind(each.awaits, snapshots) if each.awaits else ranks) - found
             found.update(todo)
     return found
 

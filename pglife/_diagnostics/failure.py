@@ -1,6 +1,5 @@
 """A stage's first cause, as every rank sees it."""
 
-import json
 import os
 import traceback
 from collections.abc import Iterable, Iterator
@@ -9,7 +8,16 @@ import attrs
 
 from pglife import _errors
 from pglife._errors import PeerFailedError, ResumeError, StageError, UsageError
-from pglife._text import as_strings, one_line, printable, shown, to_json
+from pglife._text import (
+    as_strings,
+    from_json,
+    one_line,
+    pack_ranks,
+    printable,
+    shown,
+    to_json,
+    unpack_ranks,
+)
 
 # Exceptions take no weak references, so the cause rides on the exception. As text, so that a
 # pickled exception needs nothing of pglife.
@@ -23,8 +31,9 @@ _ERRORS: dict[str, type[StageError]] = {
 }
 
 
-def _as_ranks(ranks: Iterable[int]) -> tuple[int, ...]:
-    return tuple(ranks)
+def _as_ranks(ranks: Iterable[int] | str) -> tuple[int, ...]:
+    """Errors that were pickled before 0.2 hold a list, and later ones packed text."""
+    return tuple(unpack_ranks(ranks) if isinstance(ranks, str) else ranks)
 
 
 @attrs.frozen(kw_only=True)
@@ -45,11 +54,11 @@ class Failure:
     token: str = attrs.field(factory=lambda: os.urandom(6).hex())
 
     def encode(self) -> bytes:
-        return to_json(self)
+        return to_json({**attrs.asdict(self, recurse=False), "ranks": pack_ranks(self.ranks)})
 
     @staticmethod
     def decode(data: bytes | str) -> "Failure":
-        return Failure(**json.loads(data))
+        return from_json(data, lambda fields: Failure(**fields), "a stage's verdict")
 
     def error(self) -> StageError:
         """What a rank raises when the fault is not its own exception."""

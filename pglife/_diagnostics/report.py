@@ -240,3 +240,12 @@ def cut(cause: Failure, owner: str) -> Failure:
         "used again, so open a new stage or group."
     )
     return attrs.evolve(cause, report=f"{cause.report}\n{note}", origin=0)
+
+
+def shortage(lacking: Mapping[int, str]) -> str:
+    what = lacking[min(lacking)]
+    limit = "`ulimit -n`" if what == "descriptors" else "`ulimit -u`, or the container's `pids.max`"
+    return (
+        f"job {name_ranks(rank for rank in lacking if lacking[rank] == what)} would run out of "
+        f"{what} in making another process group. Raise {limit}, or end some groups first."
+    )

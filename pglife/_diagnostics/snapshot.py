@@ -1,7 +1,7 @@
 """What one rank is doing at one moment."""
 
 import enum
-import json
+import hashlib
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,7 @@ import attrs
 from pglife._diagnostics.calls import Call
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.pace import Pace
+from pglife._text import from_json, to_json
 
 
 class Detail(enum.IntEnum):
@@ -115,18 +116,63 @@ class Snapshot:
     def is_farewell(self) -> bool:
         return self.answers == FOR_GOOD
 
+    def encode(self) -> tuple[bytes, bytes]:
+        """Its head, and a body that is the same for ranks in the same place."""
+        fields = attrs.asdict(self)
+        own = {name: fields.pop(name) for name in _OWN}
+        own["ages"] = [each.pop("age") for each in fields["stages"]]
+        body = to_json(fields)
+        return to_json({**own, "body": body_digest(body)}), body
+
     @staticmethod
-    def decode(data: bytes) -> "Snapshot":
-        fields: dict[str, Any] = json.loads(data)
-        fields["answers"] = tuple(fields["answers"])
+    def decode(body: bytes) -> "Snapshot":
+        """Without what its head holds."""
+        return from_json(body, Snapshot._of, "a rank's snapshot")
+
+    @staticmethod
+    def _of(fields: dict[str, Any]) -> "Snapshot":
         fields["stages"] = tuple(OpenStage(**each) for each in fields["stages"])
         for name in ("needs", "pending", "queued"):
             fields[name] = tuple(Need(**each) for each in fields[name])
         fields["calls"] = tuple(Call(**each) for each in fields["calls"])
         fields["loops"] = tuple(fields["loops"])
-        for name, kind in (("handling", Failure), ("awaits", Need), ("pace", Pace)):
+        for name, kind in (("handling", Failure), ("awaits", Need)):
             fields[name] = fields[name] and kind(**fields[name])
-        return Snapshot(**fields)
+        return Snapshot(rank=0, **fields)
+
+
+_OWN = "rank", "answers", "still", "mark", "clock", "cpu", "pace", "neighbours"
+
+
+@attrs.frozen
+class Head:
+    """What is one rank's alone, and the digest of the rest."""
+
+    body: str
+    ages: list[float]
+    own: dict[str, Any]
+
+    @property
+    def answers(self) -> tuple[int, ...]:
+        return tuple(self.own["answers"])
+
+    @staticmethod
+    def decode(data: bytes) -> "Head":
+        def build(fields: dict[str, Any]) -> Head:
+            own = {name: fields[name] for name in _OWN}
+            own |= {"answers": tuple(own["answers"]), "pace": own["pace"] and Pace(**own["pace"])}
+            return Head(fields["body"], fields["ages"], own)
+
+        return from_json(data, build, "a rank's answer")
+
+    def on(self, body: Snapshot) -> Snapshot:
+        aged = zip(body.stages, self.ages, strict=True)
+        stages = tuple(attrs.evolve(stage, age=age) for stage, age in aged)
+        return attrs.evolve(body, stages=stages, **self.own)
+
+
+def body_digest(body: bytes) -> str:
+    return hashlib.sha256(body).hexdigest()[:16]
 
 
 Snapshots = Mapping[int, Snapshot]

@@ -5,6 +5,7 @@ import time
 from pglife._core.job import Job
 from pglife._monitor import kernel, threads
 from pglife._monitor.glance import Glance
+from pglife._rendezvous.directory import directory_of
 from pglife._torch import loading
 
 _A_MOMENT = 0.03  # seconds
@@ -27,6 +28,5 @@ def of(glance: Glance) -> str:
 
 def of_neighbours(job: Job) -> dict[str, str]:
     """For those that cannot answer."""
-    me = job.members[job.rank]
-    here = (each for each in job.members if each.machine == me.machine and each is not me)
+    here = (each for each in directory_of(job).here if each.rank != job.rank)
     return {str(each.rank): kernel.state_of(each.pid) for each in here}

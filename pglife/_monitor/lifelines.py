@@ -15,7 +15,8 @@ import socket
 from collections.abc import Sequence
 
 from pglife._diagnostics.failure import Failure
-from pglife._rendezvous.roster import Member, address_of
+from pglife._rendezvous.directory import Directory
+from pglife._rendezvous.roster import address_of
 from pglife._store.connection import family_of, keep_alive
 
 _GOODBYE = b"goodbye"
@@ -25,7 +26,7 @@ _PROCESS_GONE = (0, errno.ECONNRESET, errno.ECONNREFUSED, errno.EPIPE)
 class Lifelines:
     def __init__(
         self,
-        members: Sequence[Member],
+        members: Directory,
         rank: int,
         listener: socket.socket,
         selector: selectors.BaseSelector,
@@ -45,7 +46,7 @@ class Lifelines:
         """Handle the sockets that are ready. Gives the ranks newly lost, with the reason."""
         if self._listener in ready:
             self._accept()
-        for line in [line for line in self._lines if line in ready]:
+        for line in [each for each in ready if each in self._lines]:
             if (code := self._read(line)) is None:
                 continue
             self._selector.unregister(line)
@@ -128,9 +129,9 @@ class Lifelines:
 
     def _lose(self, rank: int, code: int) -> tuple[list[int], str]:
         ranks, why = [rank], "its process ended without leaving the job"
-        machine = self._members[rank].machine
-        if code not in _PROCESS_GONE and machine != self._members[self._rank].machine:
-            ranks = [member.rank for member in self._members if member.machine == machine]
+        beside = self._members.summary.machines.beside(rank)
+        if code not in _PROCESS_GONE and self._rank not in beside:
+            ranks = beside
             why = f"its host cannot be reached ({os.strerror(code)})"
         self._lost.update(ranks)
         return ranks, why
@@ -141,11 +142,13 @@ class Lifelines:
             around = ((self._rank + direction * step) % size for step in range(1, size))
             wanted.add(next((rank for rank in around if rank not in self._lost), 0))
         for rank in wanted - self._lost - {self._rank} - set(self._lines.values()):
-            host = address_of(self._members[rank], self._members[self._rank])
+            if not (member := self._members[rank]).lifeline:
+                continue  # the store has gone, and with it that rank's address
+            host = address_of(member, self._members[self._rank])
             line = socket.socket(family_of(host))
             line.setblocking(False)
             keep_alive(line)
-            code = line.connect_ex((host, self._members[rank].lifeline))
+            code = line.connect_ex((host, member.lifeline))
             if code in (0, errno.EINPROGRESS):
                 self._hold(line, rank)
             else:

@@ -45,10 +45,9 @@ class Liveness:
         self._selector = selectors.PollSelector()
         self.wakeup = Wakeup()
         self._selector.register(self.wakeup.reader, selectors.EVENT_READ)
-        self.lifelines = Lifelines(job.members, job.rank, session.listener, self._selector)
+        self.lifelines = Lifelines(session.members, job.rank, session.listener, self._selector)
         self.launcher = Launcher(job, session.placement.source)
-        me = job.members[job.rank]
-        pids = {m.rank: m.pid for m in job.members if m.machine == me.machine and m is not me}
+        pids = {each.rank: each.pid for each in session.members.here if each.rank != job.rank}
         self._killers = Killers(pids, {0, (job.rank + 1) % job.size, (job.rank - 1) % job.size})
         self._doomed_at = math.inf
         self._unreported: list[tuple[list[int], str]] = []  # while the store is silent

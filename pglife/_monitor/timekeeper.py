@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Sequence
 
+import attrs
+
 from pglife._core import keys, ops, survey
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import StoreLost, StoreSilent
@@ -17,6 +19,7 @@ from pglife._diagnostics.snapshot import Detail, Snapshot
 from pglife._monitor import condition
 from pglife._monitor.glance import Glance
 from pglife._monitor.sampler import Sampler
+from pglife._rendezvous.directory import directory_of
 from pglife._text import duration, shown
 
 logger = logging.getLogger("pglife")
@@ -143,9 +146,10 @@ class Timekeeper:
         with contextlib.suppress(StoreLost, _Stopped):
             found = self._survey(members, Detail.PLACE, survey.FOR_A_REPORT)
             paces = {r: s.pace for r, s in found.items() if s.pace and s.pace.space == own.space}
-            slow = pace.find_slow(paces, {rank: job.members[rank].host for rank in members})
-            if slow is None:
+            hosts = list(directory_of(job).summary.machines)
+            if not (slow := pace.find_slow(paces, {rank: str(hosts[rank]) for rank in members})):
                 return
+            slow = attrs.evolve(slow, host=job.members[slow.ranks[0]].host)
             for each in job.scopes:
                 each.slow = slow.ranks
             if not self._named.issuperset(slow.ranks):
@@ -157,8 +161,8 @@ class Timekeeper:
             if self._stopping.wait(seconds):
                 raise _Stopped
 
-        job, allowed = self._job, within + len(ranks) / 500
-        return survey.survey(job.store, job.clock, job.key, ranks, detail, allowed, pause=pause)
+        job = self._job
+        return survey.survey(job.store, job.clock, job.key, ranks, detail, within, pause=pause)
 
 
 class _Stopped(Exception):

@@ -20,7 +20,6 @@ from pglife._monitor.guard import Guard
 from pglife._monitor.launcher import Launcher
 from pglife._monitor.sampler import Sampler
 from pglife._store.client import Store, Watch
-from pglife._text import to_json
 from pglife._torch.adapters import base
 from pglife._torch.groups import groups_of
 from pglife._torch.traffic import Wait
@@ -28,6 +27,7 @@ from pglife._torch.traffic import Wait
 _TICK = 0.2
 _FIRST_PROBE = 0.3  # seconds of standing still; the gaps then grow
 _LONGEST_GAP = 10.0
+_FOR_EACH = 0.002  # seconds more for each rank, so that probes never keep the store busy
 _BETWEEN_ROUNDS = 0.2
 
 
@@ -39,6 +39,7 @@ class Watcher:
         self._declaring: threading.Thread | None = None
         self._inbox: Watch | None = None
         self._answered = (0,) * len(Detail)
+        self._slack = job.size * _FOR_EACH
         self._mark: object = None
         self._since = time.monotonic()  # when the user's thread last moved
         self._next_probe = math.inf  # in seconds of standing still
@@ -98,8 +99,8 @@ class Watcher:
             old = fresh == [Detail.PLACE] and still > _LONGEST_GAP
             if snapshot.blocked and (Detail.PROOF in fresh or old):
                 # A probe has this wait in it, and any rank that blocks later starts another.
-                self._next_probe = still + max(_FIRST_PROBE, min(still, _LONGEST_GAP))
-            job.store.call(ops.put(keys.answer(job.key, job.rank), to_json(snapshot)))
+                self._next_probe = still + self._slack + max(_FIRST_PROBE, min(still, _LONGEST_GAP))
+            job.store.call(*survey.answer(job, snapshot))
 
     def _track(self, glance: Glance) -> float:
         """For how long the user's thread has stood still."""
@@ -107,7 +108,7 @@ class Watcher:
         if glance.mark != self._mark:
             wait = glance.wait or glance.waiting
             self._mark, self._since = glance.mark, max(wait.began, now - _TICK) if wait else now
-            self._next_probe = _FIRST_PROBE
+            self._next_probe = _FIRST_PROBE + self._slack / 4
         return now - self._since
 
     def _look(self) -> None:
@@ -144,8 +145,8 @@ class Watcher:
         key, mine = keys.prober(job.key), b"%d" % job.rank
         holder = self._store.ask(ops.claim(key, mine))
         # The holder may have asked before this rank was blocked, so try again soon.
-        self._next_probe = still + max(_TICK, min(still / 4, _LONGEST_GAP))
-        if holder != mine and still > 3 * _LONGEST_GAP:  # it may have been stopped
+        self._next_probe = still + self._slack + max(_TICK, min(still / 4, _LONGEST_GAP))
+        if holder != mine and still > 3 * (_LONGEST_GAP + self._slack):  # it may have been stopped
             holder = self._store.ask(ops.swap(key, holder, mine))
         if holder != mine:
             return
@@ -161,14 +162,14 @@ class Watcher:
             job.store.call(suspected, ops.delete(key))
 
     def _survey(self, ranks: Sequence[int], detail: Detail, within: float) -> dict[int, Snapshot]:
-        job, allowed = self._job, within + len(ranks) / 500
+        job = self._job
         return survey.survey(
             job.store,
             job.clock,
             job.key,
             ranks,
             detail,
-            allowed,
+            within,
             patience=math.inf,
             pause=self._serve,
         )
@@ -187,7 +188,7 @@ class Watcher:
             failure = report.deadlock(proof, found, is_protected=job.is_protected)
             # This rank need not be in that stage, whose ranks are stuck and so still have it open.
             verdict = ops.claim(keys.verdict(proof.stage.key), failure.encode())
-            job.store.call(verdict, job.notify(range(job.size)))
+            job.store.call(verdict, *job.notify(range(job.size)))
         elif not job.failure and (proof := suspect(before, after)):
             return report.suspicion(proof, {**others, **after}, is_protected=job.is_protected)
         return None

@@ -16,7 +16,7 @@ from pglife._diagnostics import places
 from pglife._diagnostics.failure import cause_of
 from pglife._errors import PeerFailedError, PglifeError, StageError
 from pglife._pytest import marker
-from pglife._runtime.options import Request
+from pglife._runtime.options import LONGEST_TEXT, Request
 from pglife._runtime.process import process
 from pglife._runtime.runtime import Runtime
 from pglife._runtime.stage_groups import plan_stage
@@ -48,7 +48,11 @@ class Staging:
     def request_for(self, item: pytest.Function) -> Request:
         chosen = marker.options_of(item)
         return Request(
-            kind="stage", name=item.name, backend=chosen.backend, timeout=chosen.timeout, reuse=True
+            kind="stage",
+            name=item.name[:LONGEST_TEXT],
+            backend=chosen.backend,
+            timeout=chosen.timeout,
+            reuse=True,
         )
 
     def begin(self, item: pytest.Function) -> None:

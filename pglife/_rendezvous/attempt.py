@@ -14,17 +14,27 @@ from typing import Any, NoReturn
 import attrs
 import tenacity
 
-from pglife._core import ops
+from pglife._core import keys, ops
 from pglife._core.ports import StoreLost
 from pglife._errors import RendezvousError
 from pglife._rendezvous import network, postings, roster
+from pglife._rendezvous.directory import Directory, Summary
+from pglife._rendezvous.links import Links
 from pglife._rendezvous.placement import Placement, is_loopback
 from pglife._rendezvous.roster import Invitation, Member
 from pglife._store import choice
-from pglife._store.client import Store
+from pglife._store.client import Store, slack_for
 from pglife._store.connection import Address, show_address
 from pglife._store.server import Server, listen
-from pglife._text import duration, name_ranks, one_line, printable, to_json
+from pglife._text import (
+    duration,
+    name_ranks,
+    one_line,
+    pack_ranks,
+    printable,
+    to_json,
+    unpack_ranks,
+)
 
 logger = logging.getLogger("pglife")
 
@@ -41,7 +51,8 @@ class Session:
     server: Server | None
     listener: socket.socket
     invitation: Invitation
-    members: tuple[Member, ...]
+    members: Directory
+    links: Links
     resources: contextlib.ExitStack
 
     def keys(self) -> list[str]:
@@ -50,6 +61,7 @@ class Session:
             self.placement.door,
             invitation.result,
             invitation.readers,
+            keys.arrivals(invitation.key),
             *map(invitation.slot, range(invitation.size)),
         ]
 
@@ -82,6 +94,7 @@ class Rendezvous(abc.ABC):
         self.placement, self.posting = placement, posting
         self.timeout, self.deadline = timeout, deadline
         self.began = time.monotonic()
+        self.slack = slack_for(placement.size)
         self.next_log = min(10.0, timeout / 2)
         self.me = Member(
             rank=placement.rank,
@@ -121,22 +134,22 @@ class Rendezvous(abc.ABC):
             reraise=True,
         )
         with contextlib.ExitStack() as cleanup:
-            listener = cleanup.enter_context(listen(self._bound_host(), 0))
-            self.me = attrs.evolve(self.me, lifeline=listener.getsockname()[1])
+            listeners = [cleanup.enter_context(listen(self._bound_host(), 0)) for _ in range(2)]
+            lifeline, links = (each.getsockname()[1] for each in listeners)
+            self.me = attrs.evolve(self.me, lifeline=lifeline, links=links)
             try:
-                session = retrying(self._try, listener)
+                session = retrying(self._try, *listeners)
             except NotYet as problem:
                 report = self._late(str(problem))
                 raise RendezvousError(report, address=self.where, ranks=problem.ranks) from None
             session.resources.push(cleanup.pop_all())
             return session
 
-    def _try(self, listener: socket.socket) -> Session:
+    def _try(self, listener: socket.socket, for_links: socket.socket) -> Session:
         with contextlib.ExitStack() as resources:
             try:
                 server, store, invitation = self._get_invitation(resources)
-                result = self._join(store, invitation)
-                self._conclude(store, invitation, result)
+                members = self.meet_in(store, invitation)
             # In a variable, either would make a cycle that keeps the frames of the user's code.
             except NotYet as error:
                 self._log(str(error))
@@ -144,35 +157,39 @@ class Rendezvous(abc.ABC):
             except StoreLost as error:
                 self._log(problem := f"the store of rank 0 stopped working: {error}")
                 raise NotYet(problem) from None
-            members = roster.members_of(result)
+            links = Links(invitation.key, self.me.rank, members, for_links)
+            resources.callback(links.close)
+            store.slack = self.slack
+            held = resources.pop_all()
             return Session(
-                self.placement, store, server, listener, invitation, members, resources.pop_all()
+                self.placement, store, server, listener, invitation, members, links, held
             )
 
-    def _conclude(self, store: Store, invitation: Invitation, result: dict[str, Any]) -> None:
-        if not result:
+    def meet_in(self, store: Store, invitation: Invitation) -> Directory:
+        if not (result := self._join(store, invitation)):
             raise NotYet("rank 0 has not opened a new meeting")
+        members = None
+        if "summary" in result:
+            summary, within = Summary(**result["summary"]), _ANSWER + self.slack
+            members = Directory(summary, store, invitation.key, self.me.rank, within)
         with contextlib.suppress(StoreLost):
             self._ask(store, ops.add(invitation.readers))
-        if "members" in result:
-            return
+        if members is not None:
+            return members
+        ranks = unpack_ranks(result["ranks"])
         if self.me.rank == 0:
             # After a conflict, more ranks of the clashing host are likely on their way.
-            came = (
-                invitation.size + 1
-                if result["conflict"]
-                else invitation.size - len(result["ranks"])
-            )
+            came = invitation.size + 1 if result["conflict"] else invitation.size - len(ranks)
             with contextlib.suppress(StoreLost):
                 await_readers(store, invitation, came, time.monotonic() + _LINGER)
-        raise RendezvousError(printable(result["error"]), address=self.where, ranks=result["ranks"])
+        raise RendezvousError(printable(result["error"]), address=self.where, ranks=ranks)
 
     def _conflict(
         self, store: Store, invitation: Invitation, problem: str, spoil: bool = True
     ) -> NoReturn:
         """Raise, and fail the meeting too if it is still open. A running job is left alone."""
         report = f"the ranks cannot meet at {self.where}: {problem}."
-        error = {"error": report, "ranks": [self.me.rank], "conflict": True}
+        error = {"error": report, "ranks": str(self.me.rank), "conflict": True}
         spoilt = spoil and self._decide(store, invitation, error) == error
         # A launcher's store keeps the invitations of dead attempts. Only a live one is read.
         if self.placement.server != "pglife" and not (spoilt and store.wait(invitation.readers, 1)):
@@ -214,7 +231,7 @@ class Rendezvous(abc.ABC):
             "started, and with this address and size"
         )
         return self._decide(
-            store, invitation, {"error": report, "ranks": missing, "conflict": False}
+            store, invitation, {"error": report, "ranks": pack_ranks(missing), "conflict": False}
         )
 
     def _decide(
@@ -228,7 +245,7 @@ class Rendezvous(abc.ABC):
         slots = store.call(
             *(ops.peek(invitation.slot(rank)) for rank in ranks), within=self._patience()
         )
-        came.update((r, Member(**json.loads(s))) for r, s in zip(ranks, slots, strict=True) if s)
+        came.update((r, Member.decode(s)) for r, s in zip(ranks, slots, strict=True) if s)
         return [rank for rank in ranks if rank not in came]
 
     def _knock(
@@ -239,7 +256,9 @@ class Rendezvous(abc.ABC):
         for numeric in network.resolve(host, max(0.2, self.deadline - time.monotonic())):
             store = resources.enter_context(contextlib.closing(choice.client((numeric, port))))
             try:
-                data = store.ask(ops.peek(self.placement.door), min(within, self._patience()))
+                data = store.ask(
+                    ops.peek(self.placement.door), min(within + self.slack, self._patience())
+                )
                 return store, Invitation.decode(data) if data else None
             except (StoreLost, ValueError) as error:
                 problem = f"no store answers there ({error})"
@@ -264,7 +283,7 @@ class Rendezvous(abc.ABC):
         return store.ask(request, self._patience())
 
     def _patience(self) -> float:
-        return max(0.25, min(_ANSWER, self.deadline - time.monotonic()))
+        return max(0.25, min(_ANSWER, self.deadline - time.monotonic())) + self.slack
 
     def _late(self, problem: str) -> str:
         return f"the ranks did not meet at {self.where} within {duration(self.timeout)}: {problem}."

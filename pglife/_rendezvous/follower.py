@@ -5,7 +5,7 @@ import json
 import time
 from typing import Any
 
-from pglife._core import ops
+from pglife._core import keys, ops
 from pglife._rendezvous import postings
 from pglife._rendezvous.attempt import NotYet, Rendezvous
 from pglife._rendezvous.roster import Invitation, Member
@@ -51,8 +51,9 @@ class Follower(Rendezvous):
                 raise NotYet(problem, [me.rank])
             self._conflict(store, invitation, problem)
         if not decided:
-            held = self._ask(store, ops.claim(slot, to_json(me)))
-        holder = Member(**json.loads(held)) if held else None
+            arrival = ops.claim(slot, to_json(me)), ops.add(keys.arrivals(invitation.key))
+            held, _ = store.call(*arrival, within=self._patience())
+        holder = Member.decode(held) if held else None
         # A rank of the same job may take the number of one that has yet to destroy its group.
         is_next = decided and self.placement.is_protected and self.placement.job
         if holder and (holder.is_same_process(me) or is_next) and holder.ticket != me.ticket:
@@ -68,11 +69,13 @@ class Follower(Rendezvous):
 
     def _await_roster(self, store: Store, invitation: Invitation) -> dict[str, Any]:
         with store.watch(invitation.result) as watch:
-            while not watch.arrived(0.1):
+            while not watch.arrived(min(0.1 + self.slack, self.deadline - time.monotonic())):
                 if self._ask(store, ops.peek(self.placement.door)) != to_json(invitation):
                     raise NotYet("rank 0 has not opened a new meeting")
                 if time.monotonic() >= self.deadline:
-                    return self._give_up(
-                        store, invitation, self._missing(store, invitation, {}) or [0]
-                    )
+                    # The first to give up reads the slots, and any other only if that one does not.
+                    is_first = self._ask(store, ops.add(keys.counter(invitation.key))) == 1
+                    if is_first or not watch.arrived(self._patience()):
+                        missing = self._missing(store, invitation, {}) or [0]
+                        return self._give_up(store, invitation, missing)
         return dict(json.loads(self._ask(store, ops.peek(invitation.result)) or b"{}"))

@@ -10,8 +10,9 @@ from typing import Any
 from pglife._core import keys, ops
 from pglife._core.ports import StoreLost
 from pglife._errors import RendezvousError
-from pglife._rendezvous import network, postings, roster
+from pglife._rendezvous import network, postings
 from pglife._rendezvous.attempt import NotYet, Rendezvous
+from pglife._rendezvous.directory import Summary
 from pglife._rendezvous.roster import Invitation
 from pglife._store import choice
 from pglife._store.client import Store
@@ -107,15 +108,20 @@ class Leader(Rendezvous):
     def _join(self, store: Store, invitation: Invitation) -> dict[str, Any]:
         came, pause, next_probe = {0: invitation.leader}, 0.001, time.monotonic() + 0.1
         while True:
-            missing = self._missing(store, invitation, came)
-            if not missing:
-                members = roster.with_local_ranks([came[rank] for rank in range(invitation.size)])
-                return self._decide(store, invitation, {"members": members})
-            if decided := self._ask(store, ops.peek(invitation.result)):
+            peeks = ops.peek(keys.arrivals(invitation.key)), ops.peek(invitation.result)
+            arrivals, decided = store.call(*peeks, within=self._patience())
+            if decided:
                 return dict(json.loads(decided))
-            if time.monotonic() >= self.deadline:
-                return self._give_up(store, invitation, missing)
-            self._log(f"{name_ranks(missing)} did not come yet")
+            # The slots are read only once they may all be there, or to say which are not.
+            is_late = time.monotonic() >= self.deadline
+            is_due = is_late or time.monotonic() - self.began >= self.next_log
+            if is_due or int(arrivals or 0) >= invitation.size - 1:
+                if not (missing := self._missing(store, invitation, came)):
+                    summary = Summary.of([came[rank] for rank in range(invitation.size)])
+                    return self._decide(store, invitation, {"summary": summary})
+                if is_late:
+                    return self._give_up(store, invitation, missing)
+                self._log(f"{name_ranks(missing)} did not come yet")
             if not self.placement.one_host and time.monotonic() > next_probe:
                 self._look_for_twin()
                 next_probe = time.monotonic() + 0.5

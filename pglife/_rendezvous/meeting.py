@@ -1,8 +1,8 @@
 """How ranks meet.
 
 Rank 0 puts an invitation in the store, which names a prefix never used before. Every rank claims
-its slot there, and rank 0 writes the roster. A store can outlive a world, so an invitation may be
-stale: a rank trusts only a roster that holds its own ticket, and moves on when a new one comes.
+its slot there, and rank 0 writes a summary of them. A store can outlive a world, so an invitation
+may be stale: a rank trusts only one whose slot holds its own ticket, and moves on to a new one.
 """
 
 import time
@@ -27,8 +27,8 @@ def meet(
     posting = posting or postings.posting_for(placement)
     role = Leader if placement.rank == 0 else Follower
     session = role(placement, posting, timeout, deadline, holding).run()
-    one_host = roster.on_one_host(session.members) and all(m.may_narrow for m in session.members)
-    if all(member.is_narrow == one_host for member in session.members):
+    one_host = session.members.summary.may_narrow
+    if session.members.summary.is_settled:
         return session
     # Only now is it known whether loopback is enough, so all meet again, listening accordingly.
     session.abandon(deadline)

@@ -12,7 +12,7 @@ import attrs
 from pglife._core import keys
 from pglife._errors import UsageError
 from pglife._rendezvous import nodelist
-from pglife._rendezvous.values import Variables, parse_address
+from pglife._rendezvous.values import MOST_RANKS, Variables, parse_address
 from pglife._text import shown
 
 _DEFAULT_PORT = 29500
@@ -73,6 +73,11 @@ def place(
                 f"{given} was given alone, and {found.source} makes this rank {found.rank} of "
                 f"{found.size}. Give both rank and world_size, or neither."
             )
+    if found.size > MOST_RANKS:
+        raise UsageError(
+            f"a world of {found.size:,} ranks (from {found.source}) is above the limit of "
+            f"{MOST_RANKS:,}. Check the size."
+        )
     if found.rank >= found.size:
         read = ", ".join(f"{name}={shown(value)}" for name, value in env.used.items())
         raise UsageError(
@@ -95,7 +100,7 @@ def _ranked(env: Variables, source: str, rank: str, size: str, local: str, count
         source=source,
         rank=env.integer(rank) or 0,
         size=total,
-        local_rank=env.integer(local),
+        local_rank=env.local_rank(local),
         one_host=env.integer(count, 1) == total,
         several_hosts=(env.integer(count, 1) or total) < total,
     )

@@ -10,6 +10,7 @@ import attrs
 
 from pglife._errors import UsageError
 from pglife._rendezvous import local, network
+from pglife._rendezvous.directory import Directory
 from pglife._rendezvous.process import ancestors, start_of
 from pglife._rendezvous.roster import Member
 from pglife._store.connection import Address
@@ -24,10 +25,11 @@ class Record:
     pid: int
     started: str  # with the pid, tells the process from a later one with its number
     machine: str
-    members: tuple[Member, ...]
+    size: int
+    members: tuple[Member, ...]  # those on this host
 
 
-def register(world: str, address: Address, members: tuple[Member, ...]) -> Callable[[], None]:
+def register(world: str, address: Address, members: Directory) -> Callable[[], None]:
     """Returns what removes the record. A job runs on without one where none can be written."""
     record = Record(
         world=world,
@@ -36,7 +38,8 @@ def register(world: str, address: Address, members: tuple[Member, ...]) -> Calla
         pid=os.getpid(),
         started=start_of(os.getpid()) or "",
         machine=network.machine_id(),
-        members=members,
+        size=len(members),
+        members=tuple(members.here),
     )
     try:
         path = local.private_directory() / f"job-{world.rpartition('/')[2]}.json"

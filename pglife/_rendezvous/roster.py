@@ -1,7 +1,6 @@
 """Who is in the job."""
 
 import collections
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +8,9 @@ import attrs
 
 from pglife._core import keys
 from pglife._rendezvous.placement import is_loopback
-from pglife._text import as_strings, one_line
+from pglife._text import as_strings, from_json, one_line
 
-PROTOCOL = 4
+PROTOCOL = 5
 
 
 @attrs.frozen(kw_only=True)
@@ -20,6 +19,7 @@ class Holding:
 
     gpus: tuple[str, ...] = attrs.field(default=(), converter=as_strings)  # those that it sees
     device: int | None = None  # the index of the one that it uses, if its group is adopted
+    gpus_wanted: int = 1
     worlds: int = 0  # how many worlds it has been in
 
 
@@ -35,14 +35,25 @@ class Member:
     address: str = "127.0.0.1"  # this end of its connection to the store
     store_address: str = "127.0.0.1"  # and the other end
     lifeline: int = 0  # a port that is open for as long as it lives
+    links: int = 0  # one for the messages of other ranks
     gpus: tuple[str, ...] = attrs.field(default=(), converter=as_strings)
+    gpus_wanted: int = 1
     device: int | None = None
     worlds: int = 0
     is_narrow: bool = False  # it listens on loopback only
     may_narrow: bool = True
 
+    @staticmethod
+    def unknown(rank: int) -> "Member":
+        """One that the store can no longer be asked about."""
+        return Member(rank=rank, host="another host", machine="", pid=0, ticket="")
+
+    @staticmethod
+    def decode(data: bytes) -> "Member":
+        return from_json(data, lambda fields: Member(**fields), "a rank's claim")
+
     def __str__(self) -> str:
-        return f"{one_line(self.host)}, pid {self.pid}"
+        return one_line(self.host) + f", pid {self.pid}" * bool(self.pid)
 
     def is_same_process(self, other: "Member") -> bool:
         return (self.machine, self.pid) == (other.machine, other.pid)
@@ -62,10 +73,13 @@ class Invitation:
 
     @staticmethod
     def decode(data: bytes) -> "Invitation":
-        fields = json.loads(data)
-        if fields.get("protocol") != PROTOCOL:
+        if from_json(data, lambda fields: fields.get("protocol"), "an invitation") != PROTOCOL:
             raise ValueError("the job there runs another version of pglife")
-        return Invitation(**{**fields, "leader": Member(**fields["leader"])})
+
+        def build(fields: dict[str, Any]) -> Invitation:
+            return Invitation(**{**fields, "leader": Member(**fields["leader"])})
+
+        return from_json(data, build, "an invitation")
 
     def slot(self, rank: int) -> str:
         return keys.slot(self.key, rank)
@@ -83,10 +97,6 @@ class Invitation:
         return keys.readers(self.key)
 
 
-def members_of(result: dict[str, Any]) -> tuple[Member, ...]:
-    return tuple(Member(**fields) for fields in result["members"])
-
-
 def with_local_ranks(members: Sequence[Member]) -> list[Member]:
     """Where the launcher gave no local rank, number the ranks of each host in order."""
     seen: collections.Counter[str] = collections.Counter()
@@ -98,18 +108,8 @@ def with_local_ranks(members: Sequence[Member]) -> list[Member]:
     return numbered
 
 
-def on_one_host(members: Sequence[Member]) -> bool:
-    return len({member.machine for member in members}) == 1
-
-
 def address_of(member: Member, viewer: Member) -> str:
     """Where ``viewer`` reaches ``member``. One that met over loopback is on the store's host."""
     if member.machine != viewer.machine and is_loopback(member.address):
         return viewer.store_address
     return member.address
-
-
-def public_address(member: Member, members: Sequence[Member]) -> str:
-    """Where the job's other hosts reach ``member``, or loopback if there are none."""
-    remote = next((other for other in members if other.machine != member.machine), None)
-    return address_of(member, remote) if remote else "127.0.0.1"

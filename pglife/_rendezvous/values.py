@@ -8,6 +8,7 @@ from pglife._errors import UsageError
 from pglife._text import shown
 
 LONGEST = 100 * 365 * 86400.0  # torch's clocks overflow a little later
+MOST_RANKS = 2**20  # which a barrier's count can hold
 
 _YES, _NO = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)"
@@ -30,7 +31,8 @@ def clean(value: str) -> str:
 
 def parse_duration(text: str) -> float:
     """Seconds from ``90``, ``90s``, ``10m``, ``1h30m``, ``1:30:00`` or SLURM's ``2-12:00:00``."""
-    text = text.lower()
+    if len(text := text.lower()) > 100:
+        raise ValueError("is not a duration")
     if re.fullmatch(rf"{_NUMBER}(e[+-]?\d+)?", text, re.ASCII):
         seconds = float(text)
     elif clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)", text, re.ASCII):
@@ -40,7 +42,7 @@ def parse_duration(text: str) -> float:
         raise ValueError("could mean minutes and seconds, or hours and minutes")
     else:
         term = rf"({_NUMBER})\s*([a-z]+)\s*"
-        terms = re.findall(term, text, re.ASCII) if len(text) < 100 else []
+        terms = re.findall(term, text, re.ASCII)
         if not terms or re.sub(term, "", text) or any(unit not in _UNITS for _, unit in terms):
             raise ValueError("is not a duration")
         seconds = sum(float(number) * _UNITS[unit] for number, unit in terms)
@@ -86,6 +88,10 @@ class Variables:
             bounds = f"from {low} to {high}" if high < 2**32 else f"of {low} or more"
             self.reject(name, f"is not a whole number {bounds}", "Correct it or unset it.")
         return int(value)
+
+    def local_rank(self, name: str) -> int | None:
+        """Several trainers set -1 for none."""
+        return None if clean(self._environ.get(name, "")) == "-1" else self.integer(name)
 
     def flag(self, name: str) -> bool:
         value = (self.text(name) or "0").lower()

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,12 +18,18 @@ class NotRecorded(Exception):
     """Says why a later run cannot skip the stage, and how to mend that."""
 
 
+class Likeness(NamedTuple):
+    """What tells an item of a map from the others."""
+
+    digest: str
+    repeat: int  # counts those with that digest so far, from 1
+
+
 class Invocation:
     """What it knows of the time before the body is from the first attempt."""
 
-    def __init__(self, function: "functools.partial[Any]", repeat: int = 0) -> None:
-        """For an item of a map, ``repeat`` counts those like it so far, from 1."""
-        self.function, self.repeat = function, repeat
+    def __init__(self, function: "functools.partial[Any]", item: "Likeness | None" = None) -> None:
+        self.function, self.item = function, item
         self.has_returned = False
         self._surroundings: Surroundings | None = None
 
@@ -43,7 +49,8 @@ class Invocation:
         found = {name: fingerprints.of_argument(each) for name, each in self._arguments.items()}
         notes = {f"argument {name}": each[1] for name, each in found.items()}
         notes["source"] = fingerprints.source_of(self.function.func)
-        return {name: each[0] for name, each in found.items()}, notes
+        item = {"the item": self.item.digest} if self.item else {}
+        return {name: each[0] for name, each in found.items()} | item, notes
 
     @functools.cached_property
     def holders(self) -> dict[str, Holder]:

@@ -10,6 +10,7 @@ import datetime
 import decimal
 import enum
 import functools
+import gc
 import hashlib
 import inspect
 import numbers
@@ -28,6 +29,7 @@ from pglife._resume.holders import is_stateful
 from pglife._text import shown
 from pglife._torch import tensors
 
+_DEEPEST = 4  # objects, each inside the last
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _PRINTED = (
     *(range, slice, bytearray, decimal.Decimal, numbers.Number, uuid.UUID, torch.dtype),
@@ -58,11 +60,14 @@ def of_argument(value: object) -> tuple[str, str]:
     return walk.digest(value), _hash(map(_details, walk.others))
 
 
-def of_items(items: Any, count: int) -> list[str]:
-    """A cheap digest for each item of a map. None is read from what may load it lazily."""
+def of_items(items: Any, count: int, *, closely: bool = False) -> list[str]:
+    """A cheap digest for each item of a map. None is read from what may load it lazily.
+
+    ``closely``: the attributes of objects count too, although ranks may rightly differ in them.
+    """
     if not (isinstance(items, list | tuple | range) or hasattr(items, "shape")):
         return [""] * count
-    sketch = _Sketch()
+    sketch = _CloseSketch() if closely else _Sketch()
     return [sketch.digest(items[index]) for index in range(count)]
 
 
@@ -186,6 +191,34 @@ class _Sketch(_Walk):
     def _array(self, value: Any) -> list[object]:
         array = value.__array__()
         return [array.shape, *super()._array(array.flat[:: array.size // 1024 | 1])]
+
+
+class _CloseSketch(_Sketch):
+    """Tells ``Ridge(1)`` from ``Ridge(10)``, and one closure from another."""
+
+    _depth = 0
+
+    def _other(self, value: Any) -> list[object]:
+        parts = super()._other(value)
+        if self._depth == _DEEPEST or isinstance(value, type | types.ModuleType | torch.Tensor):
+            return parts
+        if isinstance(value, torch.nn.Module):  # whose weights may be drawn anew in each run
+            return parts + list(map(_settings, value.modules()))
+        if isinstance(value, types.FunctionType):
+            cells = [gc.get_referents(each) for each in value.__closure__ or ()]
+            state: list[object] = [cells, value.__defaults__, value.__kwdefaults__]
+        else:
+            slots = (
+                n
+                for n in dir(type(value))
+                if inspect.ismemberdescriptor(getattr(type(value), n, None))
+            )
+            state = [getattr(value, "__dict__", None), [getattr(value, n, None) for n in slots]]
+        self._depth += 1
+        try:
+            return parts + self._each(state)
+        finally:
+            self._depth -= 1
 
 
 def _fields_of(value: Any) -> Iterable[str] | None:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from pglife._core.job import Job
 from pglife._errors import UsageError
-from pglife._rendezvous import roster
+from pglife._rendezvous.directory import directory_of
 from pglife._text import shown
 from pglife._torch import registry
 from pglife._torch.lanes import followed
@@ -51,8 +51,7 @@ class Background:
 
     @property
     def address(self) -> str:
-        job = self._job
-        return roster.public_address(job.members[job.rank], job.members)
+        return directory_of(self._job).public_address
 
     def side_group(self, purpose: str = "saves") -> Any:
         """A gloo group of the members. All of them call this, and the first call waits for all."""

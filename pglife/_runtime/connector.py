@@ -13,7 +13,8 @@ from pglife._core import connecting, keys
 from pglife._core.connecting import Connecting
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.scope import Scope
-from pglife._rendezvous import network, roster
+from pglife._rendezvous import network
+from pglife._rendezvous.directory import directory_of
 from pglife._store.adapter import GroupStore, native_client
 from pglife._store.connection import Address
 from pglife._text import duration
@@ -25,7 +26,7 @@ from pglife._torch.environment import environment
 class Connector:
     def __init__(self, job: Job, store: Address) -> None:
         self._job, self._store = job, store
-        address = roster.public_address(job.members[job.rank], job.members)
+        address = directory_of(job).public_address
         self._interface = network.gloo_interface(address)
         self._native: dict[float, dist.Store] = {}  # by timeout
 

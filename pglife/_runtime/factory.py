@@ -15,7 +15,7 @@ from pglife._core.connecting import Connecting
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import places
-from pglife._runtime import support
+from pglife._runtime import headroom, support
 from pglife._runtime.connector import Connector
 from pglife._runtime.disposal import Disposal
 from pglife._runtime.hardware import Hardware
@@ -182,7 +182,10 @@ class Factory:
         draft.connecting = len(draft.ranks) if blocks else 1
         if len(draft.ranks) > 1 and not self._own_scope():
             if blocks:
-                steps.gate(self._job, draft.scope, call.name, draft.ranks, number, draft.timeout)
+                short = headroom.shortage(call.backend, len(draft.ranks), self._disposal)
+                steps.gate(
+                    self._job, draft.scope, call.name, draft.ranks, number, draft.timeout, short
+                )
             else:
                 steps.same_group(self._job, draft.scope, call.name, draft.ranks, draft.timeout)
         self._building = {call.name: draft}

@@ -12,6 +12,7 @@ from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
 from pglife._rendezvous import devices
+from pglife._rendezvous.directory import directory_of
 from pglife._rendezvous.roster import Member
 from pglife._torch import backends
 
@@ -34,7 +35,7 @@ class Hardware:
         """``backend`` is the world's. If it runs on an accelerator, the roster lists those."""
         self._job, self._per_rank = job, per_rank
         self._worlds = backends.accelerator_of(backend)
-        self._is_users = per_rank == 1 and devices.chosen_apart(job.members)
+        self._is_users = per_rank == 1 and directory_of(job).summary.chosen_apart
 
     def devices_for(self, backend: str | None) -> tuple[torch.device, ...]:
         """``backend`` is None for a non-member. It is ``require`` that refuses too few."""
@@ -57,8 +58,9 @@ class Hardware:
 
     def require(self, backend: str, ranks: Sequence[int]) -> None:
         """Before a scope is entered: raise on every rank if the roster shows that it cannot run."""
-        if self._worlds and not self._is_users:
-            self._require_of(backend, [self._job.members[rank] for rank in ranks])
+        members = directory_of(self._job)
+        if self._worlds and not (self._is_users or members.summary.has_own_gpus):
+            self._require_of(backend, members.some(ranks, self._job.grace))
 
     def require_together(self, backend: str, scope: Scope, part: int | None) -> None:
         """The same once it is entered, where the roster lists no devices. All its ranks call this.
@@ -70,9 +72,10 @@ class Hardware:
 
         def decide(offers: dict[int, str]) -> str:
             parts: dict[int, list[Member]] = {}
-            for rank in sorted(rank for rank in offers if offers[rank]):
-                index, gpus = json.loads(offers[rank])
-                parts.setdefault(index, []).append(attrs.evolve(self._job.members[rank], gpus=gpus))
+            ranks = sorted(rank for rank in offers if offers[rank])
+            for member in directory_of(self._job).some(ranks, self._job.grace):
+                index, gpus = json.loads(offers[member.rank])
+                parts.setdefault(index, []).append(attrs.evolve(member, gpus=gpus))
             try:
                 for members in parts.values():
                     self._require_of(backend, members)

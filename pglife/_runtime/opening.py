@@ -87,7 +87,8 @@ def prepare(
     warn_a_helper(placement, worlds)
     assert settings.rendezvous_timeout
     device = hardware.device_in_use(backend) if adopted else None
-    holding = Holding(gpus=hardware.identities(backend), device=device, worlds=worlds)
+    gpus, wanted = hardware.identities(backend), options.devices_per_rank or 1
+    holding = Holding(gpus=gpus, gpus_wanted=wanted, device=device, worlds=worlds)
     session = meet(placement, settings.rendezvous_timeout, holding, posting)
     if adopted:
         # The user's server lives only as long as something refers to it.

@@ -19,7 +19,7 @@ import attrs
 from pglife._diagnostics.failure import exception_types, short_name, type_names
 from pglife._errors import UsageError, signal_name
 from pglife._monitor.stop_signals import USUAL
-from pglife._rendezvous.values import LONGEST
+from pglife._rendezvous.values import LONGEST, MOST_RANKS
 from pglife._resume import fingerprints
 from pglife._text import pack_ranks, shown
 from pglife._torch.backends import checked_backend
@@ -31,7 +31,8 @@ Signals = int | str | Iterable[int | str]
 
 WARN_AFTER = 30.0
 MOST_ITEMS = 10**6
-_MOST_RANKS = 2**20  # so that an endless iterable is an error, not a hang
+DEEPEST = 64  # scopes inside a world, each of which holds a group
+LONGEST_TEXT = 10_000  # characters, since each report and snapshot holds the names
 _NO_REQUESTS = {
     *(signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE),
     *(signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT),
@@ -57,7 +58,8 @@ def optional_seconds(value: object, name: str) -> float | None:
 
 def _index(value: Any) -> int | None:
     try:
-        return None if isinstance(value, bool) else operator.index(value)
+        is_flag = isinstance(value, bool) or "bool" in str(getattr(value, "dtype", ""))
+        return None if is_flag else operator.index(value)
     except TypeError:
         return None
 
@@ -95,6 +97,11 @@ def flag(value: object, name: str) -> bool:
 def text(value: object, name: str) -> str:
     if not isinstance(value, str):
         raise UsageError(f"{name}={shown(value)} is not a string. Give one, such as 'train'.")
+    if len(value) > LONGEST_TEXT:
+        raise UsageError(
+            f"{name}={shown(value[:40] + '...')} has {len(value):,} characters, and the limit is "
+            f"{LONGEST_TEXT:,}. Give a shorter one."
+        )
     return str.__str__(value)  # the plain text of a subclass, such as an enum's member
 
 
@@ -112,7 +119,10 @@ def rank_list(value: Any, name: str) -> tuple[int, ...]:
         rank = _index(item)
         if rank is None:
             problem = f"holds {shown(item)}, which is not an integer. Give whole numbers"
-        elif not 0 <= rank < _MOST_RANKS:
+            problem += ", and for a mask its nonzero()" * (
+                "bool" in str(getattr(item, "dtype", type(item)))
+            )
+        elif not 0 <= rank < MOST_RANKS:
             problem = f"holds {rank}, which is out of range. Ranks count from 0 to the size less 1"
         elif rank in ranks:
             problem = f"holds rank {rank} twice. Name each rank once"
@@ -149,7 +159,7 @@ def disjoint_parts(value: object) -> dict[str, tuple[int, ...]]:
 def part_names(value: Any, name: str, parts: Collection[str]) -> list[str]:
     """One name or several."""
     is_one = isinstance(value, str) or not isinstance(value, Iterable)
-    found = [value] if is_one else list(itertools.islice(value, _MOST_RANKS))
+    found = [value] if is_one else list(itertools.islice(value, MOST_RANKS))
     if not found or not all(isinstance(each, str) and each in parts for each in found):
         raise UsageError(
             f"{name}={shown(value)} does not name a part of the split. Its parts are "

@@ -31,6 +31,9 @@ class OwnedGroups(Groups):
     def kept(self) -> str | None:
         return None
 
+    def shortage(self) -> str:
+        return ""
+
     def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
         raise NotImplementedError
 

@@ -17,6 +17,7 @@ from pglife._diagnostics import places
 from pglife._diagnostics.failure import Failure, cause_of
 from pglife._errors import StageError
 from pglife._monitor.signals import is_main_thread
+from pglife._rendezvous.directory import directory_of
 from pglife._rendezvous.process import ancestors
 from pglife._runtime import uncaught
 from pglife._runtime.lingering import FOR_A_PROOF, Lingering
@@ -147,7 +148,7 @@ def _fatal() -> BaseException | None:
 def _started_here(job: Job) -> tuple[bool, bool]:
     """Whether other ranks descend from this one, and are daemons. They may end only when it has."""
     me = job.members[job.rank]
-    pids = {each.pid for each in job.members if each.machine == me.machine}
+    pids = {each.pid for each in directory_of(job).here}
     daemons = {each.pid for each in multiprocessing.active_children() if each.daemon}
     return any(me.pid in ancestors(pid) for pid in pids), bool(pids & daemons)
 

@@ -94,7 +94,7 @@ class Resuming:
     def look(self, history: str, /) -> str:
         # An item goes by its map's name, since its own holds an index that may change.
         plans = [e.plan for e in self._job.scopes[1:] if e.plan.is_stage and not e.plan.is_item]
-        repeat = [self._call.repeat] if self._call and self._call.repeat else []
+        repeat = [self._call.item.repeat] if self._call and self._call.item else []
         loops = filter(None, (each.loop for each in map(resuming_of, self._job.scopes) if each))
         arguments, notes = self._call.digests if self._call else ({}, {})
         key = Key(

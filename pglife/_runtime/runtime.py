@@ -28,7 +28,7 @@ from pglife._runtime import support, whole_job
 from pglife._runtime.disposal import Disposal
 from pglife._runtime.factory import Factory
 from pglife._runtime.hardware import Hardware
-from pglife._runtime.options import WARN_AFTER, Request, WorldOptions
+from pglife._runtime.options import DEEPEST, WARN_AFTER, Request, WorldOptions
 from pglife._runtime.owned import innermost_stage
 from pglife._runtime.stage_groups import Services
 from pglife._runtime.strictness import Strictness
@@ -36,7 +36,7 @@ from pglife._runtime.system import RealThreads, symptom_of
 from pglife._runtime.timeline import Timeline
 from pglife._runtime.world_groups import WorldGroups
 from pglife._store.connection import show_address
-from pglife._text import shown
+from pglife._text import one_line, shown
 from pglife._torch import diversion, ended, recorder, registry, saves, threads, wrappers
 from pglife._torch.patches import Patches
 from pglife._torch.traffic import Traffic
@@ -54,6 +54,7 @@ def job_of(session: Session, grace: float) -> Job:
         grace=grace,
         is_protected=session.placement.is_protected,
         store=session.store,
+        links=session.links,
         clock=time,
         threads=RealThreads(),
         symptom_of=symptom_of,
@@ -118,8 +119,7 @@ class Runtime:
             self.groups = self._world_groups(plan, adopted=adopted)
             if trace:
                 job.listener = self._timeline = Timeline(job, trace)
-            here = [m.rank for m in job.members if m.machine == job.members[job.rank].machine]
-            if job.rank == here[0]:
+            if job.rank == self.session.members.here[0].rank:
                 address, members = self.session.store.address, self.session.members
                 self._kept.callback(records.register(job.key, address, members))
             self.root = root = life.new_scope(job, plan, self.groups)
@@ -208,6 +208,7 @@ class Runtime:
         session = self.session
         session.store.disown()
         session.listener.close()
+        session.links.close()
         if session.server:
             session.server.disown()
         self._after_fork.close()
@@ -271,6 +272,12 @@ class Runtime:
 
     def prepare_for(self, request: Request) -> None:
         """Before a stage's entry."""
+        if len(self.job.stack) > DEEPEST:
+            raise UsageError(
+                f"{one_line(request.describe())} would be inside {DEEPEST} other stages and "
+                "groups, which is the limit. Look for a recursion without end, or for stages "
+                "that are entered and never left."
+            )
         if is_main_thread():
             self.stop_signals.add(request.signals)
         elif request.stop_on:

@@ -5,6 +5,7 @@ from typing import Any
 import torch.distributed as dist
 
 from pglife._core.scope import Plan, Scope
+from pglife._runtime import headroom
 from pglife._runtime.options import Request
 from pglife._runtime.owned import DefaultGroups, OwnedGroups, innermost_stage
 from pglife._runtime.stage_groups import Services
@@ -19,6 +20,13 @@ class SideGroup(OwnedGroups):
     ) -> None:
         super().__init__(services.job, owner.devices)
         self._services, self._plan, self._owner, self._request = services, plan, owner, request
+
+    def shortage(self) -> str:
+        request, owner = self._request, self._owner
+        ranks, backend = request.ranks or range(len(owner.ranks)), request.backend or owner.backend
+        return headroom.shortage(backend, len(ranks), self._services.disposal) * (
+            owner.rank in ranks
+        )
 
     def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
         services, request, owner = self._services, self._request, self._owner

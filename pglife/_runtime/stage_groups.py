@@ -14,7 +14,8 @@ from pglife._core.scope import Plan, Scope
 from pglife._integrations import optuna
 from pglife._integrations.seat import Seat
 from pglife._integrations.seating import seated
-from pglife._runtime import support
+from pglife._rendezvous.directory import directory_of
+from pglife._runtime import headroom, support
 from pglife._runtime.disposal import Disposal, Kind
 from pglife._runtime.factory import Factory
 from pglife._runtime.hardware import Hardware
@@ -38,9 +39,14 @@ class Services:
     review: Callable[[Scope], None]
 
     @functools.cached_property
+    def nodes(self) -> list[int]:
+        """That of each rank."""
+        return list(directory_of(self.job).summary.nodes)
+
+    @property
     def ordinal(self) -> int:
         """Counts the worlds that the job's processes have been in."""
-        return int(max(member.worlds for member in self.job.members)) + 1
+        return directory_of(self.job).summary.worlds + 1
 
     def first_name(self, space: str) -> int:
         """The same on every member and in every run, so that compile caches hit. Never repeated."""
@@ -72,6 +78,11 @@ class StageGroups(DefaultGroups):
         if not self._reuse:
             return None
         return self.services.disposal.kept_key(self._kind) if self._plan.members else ""
+
+    def shortage(self) -> str:
+        size = len(self._plan.members)
+        is_made = size and not (self.is_adopted or self.job.is_protected)
+        return headroom.shortage(self.backend, size, self.services.disposal) if is_made else ""
 
     def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
         plan = self._plan
@@ -150,7 +161,7 @@ class StageGroups(DefaultGroups):
         support.warn(job.rank)
         if rank < 0:
             return
-        hosts = [(job.members[each].machine, job.members[each].node) for each in self.ranks]
+        hosts = list(map(self.services.nodes.__getitem__, self.ranks))
         values = {
             "RANK": rank,
             "WORLD_SIZE": len(hosts),

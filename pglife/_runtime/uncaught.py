@@ -18,7 +18,9 @@ from types import TracebackType
 from pglife._core.job import Job
 from pglife._diagnostics.failure import Failure, cause_of
 from pglife._errors import ResumeError, StageError
+from pglife._rendezvous.directory import directory_of
 from pglife._rendezvous.process import start_of
+from pglife._rendezvous.roster import Member
 from pglife._torch import frames
 
 _EXITING, _EARLIER = 5.0, 2  # seconds
@@ -91,16 +93,20 @@ def let_the_culprit_exit_first(job: Job, cause: Failure) -> None:
     if cause.kind in ("timeout", "deadlock"):
         _speak_for(job, cause)
     me, deadline = job.members[job.rank], time.monotonic() + _EXITING
-    culprits = (job.members[rank] for rank in cause.ranks)
+    culprits = _on_this_host(job, cause)
     pids = [each.pid for each in culprits if (each.machine, each.node) == (me.machine, me.node)]
     while pids and None not in map(start_of, pids) and time.monotonic() < deadline:
         time.sleep(0.02)
 
 
+def _on_this_host(job: Job, cause: Failure) -> list[Member]:
+    return [each for each in directory_of(job).here if each.rank in cause.ranks]
+
+
 def _speak_for(job: Job, cause: Failure) -> None:
     """A late rank has not raised, and torchrun is about to end it. Its folder is beside ours."""
     me, own = job.members[job.rank], Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
-    for each in (job.members[rank] for rank in cause.ranks):
+    for each in _on_this_host(job, cause):
         path = own.parent.parent / str(each.local_rank) / own.name
         is_beside = (each.machine, each.node, own.parent.name) == (
             me.machine,

@@ -18,11 +18,17 @@ _TICK = 0.1  # the kernel may give a signal to another thread, and so not wake t
 _BATCH = 512  # requests in one write, so that unread replies cannot pile up without bound
 
 
+def slack_for(size: int) -> float:
+    """Seconds for which a call may queue behind those that the other ranks make at once."""
+    return size / 2000
+
+
 class Store:
     """Lends a connection to each call, so that one thread's wait never blocks another."""
 
     def __init__(self, address: Address) -> None:
         self.address = address
+        self.slack = 0.0  # which each call gets beyond its bound
         self._lock = threading.RLock()  # a signal handler may re-enter
         self._idle: list[Connection] = []
         self._lent: set[Connection] = set()
@@ -35,7 +41,7 @@ class Store:
 
         Raises ``StoreSilent`` after ``within`` seconds, ``StoreLost`` if the store is gone.
         """
-        deadline, requests = time.monotonic() + within, tuple(map(wire.encode, ops))
+        deadline, requests = time.monotonic() + within + self.slack, tuple(map(wire.encode, ops))
         connection, reusable = self._borrow(), False
         try:
             if self._classic is None:

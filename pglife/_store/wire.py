@@ -12,6 +12,7 @@ from operator import methodcaller
 from typing import Any, NamedTuple
 
 from pglife._core.ops import Op
+from pglife._core.ports import StoreLost
 
 Reader = Callable[[int], bytes]
 
@@ -21,6 +22,7 @@ KEY_ARRIVED, WAIT_CANCELLED = b"\0", b"\1"
 _VALIDATE, _SET, _COMPARE_SET, _GET, _ADD, _WAIT, _COUNT, _DELETE = 0, 1, 2, 3, 4, 6, 7, 8
 _APPEND, _MULTI_SET, _PING = 9, 11, 13
 _SIZE = struct.Struct("=Q")
+_LONGEST = 2**32  # bytes, which only appends could reach
 _MAGIC = 0x3C85F7CE
 _ABSENT = b"\0pglife: no such key\0"
 
@@ -46,7 +48,9 @@ def _number(read: Reader) -> int:
 
 
 def _value(read: Reader) -> bytes:
-    return read(_number(read))
+    if not 0 <= (size := _number(read)) <= _LONGEST:
+        raise StoreLost(f"it announced a value of {size:,} bytes, and so is no torch store")
+    return read(size)
 
 
 def greeting(nonce: bytes) -> bytes:

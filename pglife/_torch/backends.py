@@ -67,7 +67,7 @@ def checked_backend(
             problem = "does not give one backend for each device, as in 'cpu:gloo,cuda:nccl'"
         else:
             return backend
-    usable = ", ".join(repr(name) for name in choice.known_names() if _is_usable(name))
+    usable = ", ".join(repr(name) for name in choice.known_names() if can_follow(name))
     raise UsageError(f"{source}={shown(value)} {problem}. Use one of {usable}.")
 
 

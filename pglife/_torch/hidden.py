@@ -2,15 +2,18 @@
 
 import inspect
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, dataloader
 
-from pglife._torch import names
+from pglife._torch import names, tensors
 from pglife._torch.names import NATIVE, Feature
 
+_COMPOSED = "torch.distributed._composable_state:_module_state_mapping"
+_COPIES = "sharded_param", "_unsharded_param", "_sharded_post_forward_param"
 REDUCER = tuple(
     f"{NATIVE}:Reducer.{name}"
     for name in (
@@ -53,17 +56,33 @@ def iterator_of(loader: Any) -> object:
 
 def holds_unreduced_gradients(module: torch.nn.Module) -> bool:
     """Whether FSDP2 is accumulating gradients in buffers of its own."""
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    for state in (each._get_fsdp_state() for each in module.modules() if isinstance(each, kind)):
-        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        for group in filter(None, groups):
-            held = [group._partial_reduce_output]
-            for each in group.fsdp_params:
-                whole = getattr(each, "_unsharded_param", None)
-                held += [each.unsharded_accumulated_grad, getattr(whole, "grad", None)]
-            if any(each is not None for each in held):
-                return True
+    for _, group in _fsdp_groups(module.modules()):
+        held = [group._partial_reduce_output]
+        for each in group.fsdp_params:
+            whole = getattr(each, "_unsharded_param", None)
+            held += [each.unsharded_accumulated_grad, getattr(whole, "grad", None)]
+        if any(each is not None for each in held):
+            return True
     return False
+
+
+def reshard(given: Iterable[torch.Tensor]) -> None:
+    """Each FSDP2 module that owns one of these. After a forward it may hold a second copy."""
+    owners = list(_fsdp_groups(list(names.find(_COMPOSED, ()))))
+    addresses = set(map(tensors.address, given if owners else ())) - {0}
+    for module, group in owners:
+        copies = (getattr(each, name, None) for each in group.fsdp_params for name in _COPIES)
+        if any(each is not None and tensors.address(each) in addresses for each in copies):
+            module.reshard()
+
+
+def _fsdp_groups(modules: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    for module in (each for each in modules if isinstance(each, kind)):
+        state = module._get_fsdp_state()
+        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+            if group:
+                yield module, group
 
 
 def bucket_order(ddp: Any) -> list[str]:

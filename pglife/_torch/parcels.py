@@ -31,6 +31,8 @@ def pack(value: object) -> Parcel:
 
     class Packer(pickle.Pickler):
         def persistent_id(self, found: Any) -> object:
+            if isinstance(found, torch.Tensor) and not tensors.is_whole(found):
+                raise TypeError("it holds a DTensor, of which this rank has only a part")
             if not isinstance(found, torch.storage.TypedStorage | torch.UntypedStorage):
                 return None
             storage = getattr(found, "_untyped_storage", found)

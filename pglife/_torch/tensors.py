@@ -15,6 +15,12 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def is_whole(tensor: Any) -> bool:
+    """Whether this rank holds all its values."""
+    found = enumerate(tensor.placements) if is_sharded(tensor) else ()
+    return all(how.is_replicate() or tensor.device_mesh.size(dim) == 1 for dim, how in found)
+
+
 def local(tensor: Any) -> torch.Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()  # type: ignore[no-any-return]
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from pglife._errors import UsageError
 from pglife._text import shown
-from pglife._torch import tensors
+from pglife._torch import hidden, tensors
 
 _WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module"  # of compiled and checkpointed modules
 
@@ -77,15 +77,16 @@ def _dim(placement: Any) -> int | None:
 
 
 def weights_of(state: object, *, is_written: bool) -> dict[str, Weight]:
-    """Sorted by name. FSDP2 modules are resharded, or one of their two copies would be stale."""
+    """Sorted by name."""
     if not isinstance(state, nn.Module | Mapping):
         raise UsageError(
             f"transfer() was given a {type(state).__name__}. Give it a module, or a dict of "
             "tensors such as {'weight': tensor}."
         )
+    hidden.reshard(_held(state))
     found: dict[str, Weight] = {}
     for name, each in _named(state, "", is_written):
-        if found.setdefault(name, weight := _weight(name, each)) is not weight:
+        if found.setdefault(name, weight := _weight(name, each, is_written)) is not weight:
             raise _refuse(name, "is the name of two tensors", "Give each a name of its own")
     if not found:
         raise UsageError(
@@ -93,6 +94,14 @@ def weights_of(state: object, *, is_written: bool) -> dict[str, Weight]:
             "place, so every part must give tensors of the right shapes."
         )
     return dict(sorted(found.items()))
+
+
+def _held(state: object) -> Iterator[torch.Tensor]:
+    if isinstance(state, Mapping):
+        for each in state.values():
+            yield from _held(each)
+    elif isinstance(state, nn.Module | torch.Tensor):
+        yield from state.parameters() if isinstance(state, nn.Module) else [state]
 
 
 def _named(state: Any, prefix: str, is_written: bool) -> Iterator[tuple[str, Any]]:
@@ -110,8 +119,6 @@ def _of_module(module: nn.Module, prefix: str, is_written: bool) -> Iterator[tup
     for path, each in module.named_modules(remove_duplicate=False):
         if isinstance(each, nn.parallel.DistributedDataParallel | nn.DataParallel):
             replicated.add(_words(path))
-        elif fsdp and isinstance(each, fsdp.FSDPModule):
-            each.reshard()
         elif fsdp and isinstance(each, fsdp.FullyShardedDataParallel):
             problem = "is a FullyShardedDataParallel, whose weights are flattened"
             raise _refuse(prefix + path or "the module", problem, "Use fully_shard")
@@ -132,7 +139,7 @@ def _words(path: str) -> tuple[str, ...]:
     return tuple(word for word in path.split(".") if word and word not in _WRAPPERS)
 
 
-def _weight(name: str, value: Any) -> Weight:
+def _weight(name: str, value: Any, is_written: bool) -> Weight:
     if not isinstance(value, torch.Tensor):
         problem = f"is a {type(value).__name__}, which cannot be changed in place"
         raise _refuse(name, problem, "Put it in a tensor, or leave it out")
@@ -142,6 +149,13 @@ def _weight(name: str, value: Any) -> Weight:
         raise _refuse(name, "is partitioned by DeepSpeed", "Give a dict of gathered tensors")
     if not tensors.is_dense(local := tensors.local(value)):
         raise _refuse(name, "is sparse, nested or quantized", "Give dense tensors")
+    if type(local) is torch.Tensor and local.numel() and not local.untyped_storage().size():
+        problem = "is a copy that FSDP gathers for a forward and then frees"
+        raise _refuse(name, problem, "Give the module itself")
+    if is_written and any(
+        n > 1 and not step for n, step in zip(local.shape, local.stride(), strict=True)
+    ):
+        raise _refuse(name, "is expanded, and so cannot be written", "Make it contiguous")
     return Weight(name, value, local)
 
 

@@ -19,6 +19,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import pglife
 from pglife import (
@@ -136,6 +137,62 @@ def test_each_item_has_its_retries():
     assert found[:3] == [2, 4, 6] and [each.type for each in found[3:]] == ["OSError", "KeyError"]
 
 
+@pooled
+def test_a_retry_gets_the_item_as_it_was_given():
+    def work(item):
+        rate = item["optimizer"].pop("rate", 0)
+        return rate / (pglife.current().attempt - 1)
+
+    items = [{"optimizer": {"rate": rate}} for rate in (1, 2)]
+    assert pglife.map(work, items, retries=1) == pglife.map(work, items, retries=1) == [1, 2]
+
+
+@pooled
+def test_an_item_that_cannot_be_read_fails_alone():
+    class Files:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return 2 // (index - 1)
+
+    first, error, last = pglife.map(abs, Files(), return_exceptions=True)
+    assert (first, error.index, error.type, last) == (2, 1, "ZeroDivisionError", 2)
+
+
+@pooled
+def test_a_shard_does_not_pass_for_a_result():
+    def work(item=None):
+        return fully_shard(nn.Linear(4, 4)).state_dict()
+
+    (error,) = pglife.map(work, [0], ranks_each=2, return_exceptions=True)
+    for each in (error, caught(pglife.stage("a", share=True)(work))):
+        assert pglife.caused_by(each, UsageError) and "has only a part" in str(each)
+
+
+class Settings:
+    def __init__(self, rate):
+        self.optimizer = {"rate": rate}
+
+
+OBJECTS = {
+    "attributes": (Settings, lambda item: item.optimizer["rate"]),
+    "modules": (lambda rate: nn.Sequential(nn.Dropout(rate)), lambda item: item[0].p),
+    "closures": (lambda rate: lambda: rate, lambda item: item()),
+}
+
+
+@pytest.mark.parametrize("kind", OBJECTS)
+def test_items_that_are_objects_keep_their_own_records(jobs, kind):
+    def program(rates):
+        (make, read), ran = OBJECTS[kind], []
+        work = lambda item: ran.append(read(item)) or read(item)  # noqa: E731
+        return pglife.map(work, list(map(make, rates)), resume="run"), ran
+
+    jobs.run(lambda: program([0.1, 0.2]), 1)
+    assert jobs.run(lambda: program([0.3, 0.1, 0.2]), 1) == [([0.3, 0.1, 0.2], [0.3])]
+
+
 def draws(item=None):
     return random.random(), np.random.rand(), torch.rand(()).item()
 
@@ -155,6 +212,8 @@ def test_an_items_random_state_does_not_depend_on_its_team(pglife_stage):
         assert pglife.stage("fewer", ranks=ranks, share=True)(sweep)()[:2] == (first, second)
     assert len({number for each in first + second for number in each}) == 36
     assert sweep()[2] == after
+    seed(pglife_stage.rank)
+    assert pglife.map(draws, [9, 0, 1])[1:] == first[:2]
 
 
 @pooled

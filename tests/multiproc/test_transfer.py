@@ -149,13 +149,28 @@ def test_a_receiver_keeps_its_dtype_and_its_memory(dtype):
 
 
 @pooled
-def test_a_sharded_actor_that_has_run_a_forward_uses_the_new_weights():
+@pytest.mark.parametrize("given", ["the module", "its parts", "an old state dict"])
+def test_a_sharded_actor_that_has_run_a_forward_uses_the_new_weights(given):
     tokens = torch.arange(5)
     with pglife.split("rl", HALVES) as s, torch.no_grad():
         model = Net(1) if s.part == "learner" else fully_shard(Net(2), reshard_after_forward=False)
+        parts = {**dict(model.named_children()), "scale": model.scale}
+        state = {"the module": model, "its parts": parts}.get(given) or model.state_dict()
         model.eval()(tokens)
-        s.transfer(model, source="learner")
+        s.transfer(state, source="learner")
         assert torch.equal(model(tokens), Net(1).eval()(tokens))
+        if s.part == "actor":
+            with pytest.raises(UsageError, match="a copy that FSDP gathers"):
+                s.transfer(dict(model.named_parameters()), source="learner")
+
+
+@pooled
+def test_an_actor_under_autocast_uses_the_new_weights():
+    with pglife.split("rl", HALVES) as s, torch.autocast("cpu"):
+        nn.init.constant_((model := nn.Linear(1, 1, bias=False)).weight, s.part == "learner")
+        model(torch.ones(1))
+        s.transfer(model, source="learner")
+        assert model(torch.ones(1)).item() == 1
 
 
 @pooled
@@ -215,7 +230,7 @@ def test_later_calls_reuse_the_plan_until_a_tensor_changes(monkeypatch):
 DIFFERENT = {
     "'w' is not the same.*float\\[3\\]": lambda: {"a": torch.ones(2), "w": torch.ones(3)},
     "'v' is not the same.*no such tensor": lambda: {"a": torch.ones(2), "v": torch.ones(2)},
-    "'w' is not the same.*integer": lambda: {"a": torch.ones(2), "w": torch.ones(2).long()},
+    "'w' is not the same.*int64": lambda: {"a": torch.ones(2), "w": torch.ones(2).long()},
     "'a' and 'w' are two tensors in the source": lambda: dict.fromkeys("aw", torch.ones(2)),
 }
 
@@ -280,6 +295,7 @@ def test_bad_arguments(pglife_stage):
         refuses("no memory yet", nn.LazyLinear(2))
         refuses("sparse", {"w": torch.ones(2).to_sparse()})
         if s.part == "actor":
+            refuses("is expanded", {"w": torch.ones(1).expand(2)})
             refuses("no parameter or buffer to write into", Converting(2, 2))
         s.transfer(good, source="learner")
     with pytest.raises(Exception) as raised, pglife.split("rl", HALVES) as s:

@@ -6,7 +6,7 @@ import contextlib
 from greenlet import GreenletExit
 
 from pglife._diagnostics.failure import chain
-from pglife._errors import StageError, Stopped
+from pglife._errors import StageError, Stopped, UsageError
 from tests.sim.disk import Disk
 from tests.sim.groups import TransportError, Wires
 from tests.sim.rank import GRACE, Boom, Rank
@@ -21,7 +21,7 @@ class FromAHandler(Exception):
     pass
 
 
-CAUGHT = StageError, Boom, FromAHandler, KeyboardInterrupt, Stopped
+CAUGHT = StageError, Boom, FromAHandler, KeyboardInterrupt, Stopped, UsageError
 RAISED = {
     "raise": Boom,
     "ctrl-c": KeyboardInterrupt,
@@ -37,6 +37,7 @@ class Cluster:
         self.disk = Disk(self.scheduler, size)
         self.wires = collections.defaultdict(Wires)
         self.sizes = collections.defaultdict(set)  # of each call that `strict` has let through
+        self.has_had_enough = False  # the scenario has brought a fault of its own
         self.raisers = set()  # which the schedule decides
         self.parcels = {}  # by the rank that shares each
         self.ranks = [Rank(self, rank) for rank in range(size)]
@@ -93,7 +94,7 @@ class Cluster:
 
     def _inject(self, kind, target):
         rank, scheduler = self.ranks[target], self.scheduler
-        if rank.is_dead and kind != "lose-store":
+        if self.has_had_enough or (rank.is_dead and kind != "lose-store"):
             return
         if kind in RAISED and self.scenario.has_signals:
             return

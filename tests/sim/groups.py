@@ -79,6 +79,9 @@ class Groups:
         group = self._rank.kept.get(self._plan.members)
         return group and group.key if self._plan.members else ""
 
+    def shortage(self):
+        return self._rank.shortage
+
     def set_up(self, scope, *, reuse):
         rank, plan = self._rank, self._plan
         rank.scheduler.step()

@@ -10,7 +10,6 @@ from pglife._core import (
     keys,
     leaving,
     life,
-    ops,
     pacing,
     parting,
     steps,
@@ -25,14 +24,14 @@ from pglife._core.share import Share
 from pglife._diagnostics import failure
 from pglife._diagnostics.snapshot import COLLECTIVE, OpenStage, Snapshot, Stance
 from pglife._errors import StageError
-from pglife._text import to_json
 from tests.sim.disk import Shelf
 from tests.sim.groups import Groups, symptom_of
+from tests.sim.links import Links
 from tests.sim.scheduler import Event, Lock, Process
 from tests.sim.store import Client
 
 TIMEOUT, GRACE = 20.0, 6.0
-OF_THE_PLAN = "deadline", "group_limit", "items"
+OF_THE_PLAN = "deadline", "group_limit", "items", "retry_on"
 
 
 class Boom(Exception):
@@ -61,6 +60,7 @@ class Rank(Process):
             grace=GRACE,
             is_protected=cluster.scenario.is_protected,
             store=Client(self.scheduler, cluster.server, GRACE),
+            links=Links(self),
             clock=self.scheduler,
             threads=self,
             symptom_of=symptom_of,
@@ -69,6 +69,7 @@ class Rank(Process):
         )
         self.groups, self.kept, self.blocked_on = set(), {}, None
         self.outcomes, self.losses, self.lingering = {}, [], []
+        self.shortage = ""
         self.is_alerted = self.has_left = False
         self._threads, self._stopping = {}, set()
 
@@ -159,8 +160,8 @@ class Rank(Process):
             while job.store.wait(inbox, math.inf, is_stopping, math.inf) and not is_stopping():
                 asked = survey.read_inbox(job, math.inf)
                 if sum(asked) > answered:
-                    answered, snapshot = sum(asked), to_json(self._snapshot(asked))
-                    job.store.call(ops.put(keys.answer(job.key, job.rank), snapshot))
+                    answered, snapshot = sum(asked), self._snapshot(asked)
+                    job.store.call(*survey.answer(job, snapshot))
 
     def _snapshot(self, asked):
         waiting = self.job.waits.get(id(self.main))
@@ -172,7 +173,8 @@ class Rank(Process):
         stance = waiting.stance if waiting else stance
         snapshot = Snapshot(rank=self.rank, answers=asked, stance=stance, doing=stance.name)
         if not self.job.is_protected:
-            return snapshot
+            counts = {each.plan.space: dict(each.counts) for each in self.job.scopes}
+            return attrs.evolve(snapshot, progress=counts)
         wires = self.cluster.wires.items()
         progress = {key: {COLLECTIVE: each.launched[self.rank]} for key, each in wires}
         world = OpenStage(key=keys.world("job"), name="world")
@@ -240,8 +242,7 @@ class Rank(Process):
                 firsts=[each[0] for each in lists],
                 attempt=attempt,
                 attempts=retries + 1,
-                retry_on=(Boom,),
-                **more,
+                **{"retry_on": (Boom,), **more},
             )
 
         return self._run(plan, body, **options)

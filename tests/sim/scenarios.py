@@ -16,6 +16,7 @@ from pglife._errors import (
     StageMismatchError,
     StageTimeoutError,
     Stopped,
+    UsageError,
 )
 from tests.sim.disk import FINISHED
 from tests.sim.rank import Boom
@@ -348,6 +349,45 @@ def deadline(rank, root):
         rank.work(4 if is_last(rank) else 0)
 
     return failure_of(lambda: rank.stage("a", body, deadline=2))
+
+
+@scenario(gives=2, may_tie=True, seconds=4)
+def paused_host(rank, root):
+    """The store stands still for longer than a brief call, while a deadline passes."""
+    server, scheduler = rank.cluster.server, rank.scheduler
+
+    def pause():
+        if not rank.cluster.fault:
+            server.is_frozen = rank.cluster.has_had_enough = True
+            scheduler.timers.append((scheduler.now + 1.7, server.thaw))
+
+    def body(scope):
+        if scope.plan.attempt == 1:
+            if rank.rank == 0:
+                scheduler.timers.append((scheduler.now + 0.9, pause))
+            rank.work(3)
+        return scope.plan.attempt
+
+    return rank.stage("a", body, deadline=1, retries=1, retry_on=(StageTimeoutError,))
+
+
+@scenario(gives=True, may_tie=True)
+def out_of_threads(rank, root):
+    rank.shortage = "threads" * is_last(rank)
+    try:
+        return rank.stage("a", train)
+    except UsageError as error:
+        return f"rank {rank.job.size - 1} would run out of threads" in str(error)
+    finally:
+        rank.shortage = ""
+
+
+@scenario(gives="timeout", last_is_guilty=True, seconds=4)
+def late_for_a_step(rank, root):
+    def body(scope):
+        rank.lockstep(scope, 2, lambda: rank.work(4 if is_last(rank) else 0))
+
+    return failure_of(lambda: rank.stage("a", body, timeout=2))
 
 
 @scenario(gives="timeout", last_is_guilty=True, seconds=4)

@@ -38,6 +38,9 @@ class Server:
             self.data[key] = desired
         return self.data.get(key, expected)
 
+    def ping(self):
+        return b"ping"
+
     def peek(self, key):
         return self.data.get(key) or None
 

@@ -22,6 +22,7 @@ from pglife._core import (
     steps,
     stopping,
     strict,
+    supervision,
 )
 from pglife._core.connecting import Connecting
 from pglife._core.crossing import Crossing
@@ -149,7 +150,11 @@ OTHERS = {
         "it took|disagree|keys are left|says",
     ),
     "one vote is enough for a retry": Bug(
-        leaving._count_votes, "all(", "any(", "retry", "swallowed|it took|disagree|says"
+        leaving.acknowledge,
+        "objects=not retry",
+        "objects=False",
+        "retry",
+        "swallowed|it took|disagree|says",
     ),
     "a victim does not wait for the real cause": Bug(
         blame._await_real_cause,
@@ -233,7 +238,16 @@ OTHERS = {
     "a transfer does not compare its tensors": Bug(
         Crossing.require_same, "theirs != mine", "False", "transfer_of_another_shape", "differ"
     ),
-    "any() ignores the flag": Bug(steps.any_of, "objects=flag", "objects=False", "any_of", "gave"),
+    "a loop's stop notifies nobody": Bug(
+        Loop._tell, "call(*job.notify(members))", "pass", "lockstep", "it took|says"
+    ),
+    "a stop ends the step before its own": Bug(
+        Loop._is_off, " and self._stop[0] == self.steps + 1", "", "lockstep", "it gave|took|says", 3
+    ),
+    "a deadline does not wait for a paused store": Bug(
+        supervision.tend, "late > job.pause or", "True or", "paused_host", "no answer"
+    ),
+    "any() ignores the flag": Bug(steps.any_of, "[news.ANY] * flag", "[]", "any_of", "gave"),
     "a call that differs is launched": Bug(
         Comparisons.same_call, "first != mine and", "False and", "strict_and_unlike", "launched"
     ),

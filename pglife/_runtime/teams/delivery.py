@@ -25,7 +25,7 @@ def packed(value: object, what: str) -> Parcel:
     except Exception as error:
         raise UsageError(
             f"{what}, but its result, a {type(value).__name__}, cannot be pickled: "
-            f"{one_line(str(error))}. Return plain data, such as a state dict."
+            f"{one_line(str(error))}. Return plain data, such as a full state dict."
         ) from error
 
 

@@ -7,6 +7,7 @@ import attrs
 
 from pglife._core.scope import Plan, Scope
 from pglife._errors import UsageError
+from pglife._rendezvous.directory import directory_of
 from pglife._runtime.options import Request
 from pglife._runtime.owned import innermost_stage
 from pglife._runtime.stage_groups import Services, StageGroups, plan_parts
@@ -19,6 +20,9 @@ class TeamGroups(StageGroups):
     """It has no default group, and its items pass one on until it ends."""
 
     is_unseen = True
+
+    def shortage(self) -> str:
+        return ""
 
     def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
         plan, disposal = scope.plan, self.services.disposal
@@ -53,7 +57,8 @@ def plan_map(services: Services, request: Request, attempt: int) -> tuple[Plan, 
             f"{shown(enclosing.plan.name)}, so some would have no team. Give one of "
             f"{shown(fitting)}, or call map() in a stage with fewer `ranks`."
         )
-    hosts = [(job.members[rank].machine, job.members[rank].node) for rank in parent.ranks]
+    nodes = list(directory_of(job).summary.nodes)
+    hosts = [nodes[rank] for rank in parent.ranks]
     plan, ranks, backend = plan_parts(services, request, teams_of(hosts, request.ranks_each))
     # An item's timeout is its own. A team then waits this long for a member that is late.
     timeout = max(plan.timeout, enclosing.plan.timeout)

@@ -19,8 +19,8 @@ def draw() -> list[int]:
     ]
 
 
-def seed(drawn: Sequence[int], index: int) -> None:
-    python, for_numpy, for_torch = (hashlib.sha256(b"%d %d" % (e, index)).digest() for e in drawn)
+def seed(drawn: Sequence[int], item: object) -> None:
+    python, for_numpy, for_torch = (hashlib.sha256(f"{e} {item}".encode()).digest() for e in drawn)
     random.seed(python)
     if numpy := sys.modules.get("numpy.random"):
         numpy.seed(int.from_bytes(for_numpy[:4], "big"))

@@ -186,6 +186,7 @@ class Transfers:
         if not is_source:  # so that a backward through the old weights raises, as after a copy_
             written = (each.tensor for each in weights.values())
             torch.autograd.graph.increment_version([e for e in written if not e.is_inference()])
+            torch.clear_autocast_cache()  # which holds casts of the old ones
         if bridge.device.type != "cpu":  # an aborted broadcast leaves garbage, and raises nothing
             with self._job.waiting("waiting for the GPU", drains=True):
                 Adapter.drain(bridge.device)
@@ -193,10 +194,8 @@ class Transfers:
 
 
 def _form(tensor: torch.Tensor) -> str:
-    """What must agree. A cast from floats to whole numbers would lose the weights in silence."""
-    kind = (
-        "complex" if tensor.is_complex() else "float" if tensor.is_floating_point() else "integer"
-    )
+    """What must agree. Only a cast between floats keeps the values."""
+    kind = "float" if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
     return f"{kind}{list(tensor.shape)}"
 
 

@@ -77,6 +77,10 @@ class Adapter:
         """The variables under which its constructor must run."""
         return {}
 
+    def descriptors(self, size: int) -> int:
+        """How many a group of this size is sure to need."""
+        return 0
+
     def connect(self, backend: Any, device: torch.device) -> None:
         """Do now what the first collective would. Blocks until every rank has, and for good."""
         if not self.connects_when_made:

@@ -1,6 +1,7 @@
 """gloo, whose calls block on the host and time out by themselves."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -22,6 +23,9 @@ class Gloo(Adapter):
 
     def environment(self, interface: str | None) -> dict[str, str]:
         return {self.interface_variable: interface} if interface else {}
+
+    def descriptors(self, size: int) -> int:
+        return 0 if os.environ.get("TORCH_GLOO_LAZY_INIT") else size - 1
 
     def connects_for(self, operation: Operation, batched: bool) -> object:
         return None

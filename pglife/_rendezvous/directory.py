@@ -1,0 +1,104 @@
+"""A rank's view of the job's members: a summary of all, and the few that it has had to look up."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import attrs
+
+from pglife._core import keys, ops
+from pglife._core.job import BRIEFLY, Job
+from pglife._core.ports import Store, StoreLost
+from pglife._errors import UsageError
+from pglife._rendezvous import devices
+from pglife._rendezvous.hosts import Hosts
+from pglife._rendezvous.roster import Member, address_of, with_local_ranks
+
+
+def _as_hosts(value: Any) -> Hosts:
+    return value if isinstance(value, Hosts) else Hosts(**value)
+
+
+@attrs.frozen(kw_only=True)
+class Summary:
+    """What rank 0 makes of all the members."""
+
+    size: int
+    machines: Hosts = attrs.field(converter=_as_hosts)
+    nodes: Hosts = attrs.field(converter=_as_hosts)  # the same, but each launcher's count apart
+    worlds: int  # the most that a member has been in
+    stranger: int  # a rank on another machine than rank 0's, or 0
+    may_narrow: bool  # loopback is enough
+    is_settled: bool  # and every member listens accordingly
+    has_own_gpus: bool  # so that any stage's members have
+    chosen_apart: bool  # each is on a GPU of its own already
+
+    @staticmethod
+    def of(members: Sequence[Member]) -> "Summary":
+        machines, has_own_gpus = Hosts.of(each.machine for each in members), False
+        may_narrow = machines.count == 1 and all(each.may_narrow for each in members)
+        with contextlib.suppress(UsageError):
+            devices.require_own_gpus(with_local_ranks(members), members[0].gpus_wanted)
+            has_own_gpus = True
+        return Summary(
+            size=len(members),
+            machines=machines,
+            nodes=Hosts.of((each.machine, each.node) for each in members),
+            worlds=max(each.worlds for each in members),
+            stranger=next((each.rank for each in members if each.machine != members[0].machine), 0),
+            may_narrow=may_narrow,
+            is_settled=all(each.is_narrow == may_narrow for each in members),
+            has_own_gpus=has_own_gpus,
+            chosen_apart=devices.chosen_apart(members),
+        )
+
+
+class Directory(Sequence[Member]):
+    """For any thread. It has at once the members that a report needs when the store has gone."""
+
+    def __init__(self, summary: Summary, store: Store, job: str, rank: int, within: float) -> None:
+        self.summary, self._store, self._job, self._rank = summary, store, job, rank
+        self._known: dict[int, Member] = {}
+        around = ((rank + step) % summary.size for step in (-1, 1))
+        self._fetch({0, summary.stranger, *around, *summary.machines.beside(rank)}, within)
+
+    def __len__(self) -> int:
+        return self.summary.size
+
+    def __getitem__(self, rank: int) -> Member:  # type: ignore[override]
+        if not 0 <= rank < len(self):
+            raise IndexError(rank)
+        return self._known.get(rank) or self.some([rank], BRIEFLY)[0]
+
+    def some(self, ranks: Sequence[int], within: float) -> list[Member]:
+        with contextlib.suppress(StoreLost):
+            self._fetch(ranks, within)
+        return [self._known.get(rank) or Member.unknown(rank) for rank in ranks]
+
+    def _fetch(self, ranks: Iterable[int], within: float) -> None:
+        if not (wanted := [rank for rank in ranks if rank not in self._known]):
+            return
+        peeks = (ops.peek(keys.slot(self._job, rank)) for rank in wanted)
+        for slot in filter(None, self._store.call(*peeks, within=within)):
+            member = Member.decode(slot)
+            if member.local_rank is None:
+                local = self.summary.machines.beside(member.rank).index(member.rank)
+                member = attrs.evolve(member, local_rank=local)
+            self._known[member.rank] = member
+
+    @property
+    def here(self) -> list[Member]:
+        """Those on this rank's machine, with itself."""
+        return [self[rank] for rank in self.summary.machines.beside(self._rank)]
+
+    @property
+    def public_address(self) -> str:
+        """Where the job's other hosts reach this rank, or loopback if there are none."""
+        me, summary = self[self._rank], self.summary
+        remote = summary.stranger if me.machine == self[0].machine else 0
+        return address_of(me, self[remote]) if summary.stranger else "127.0.0.1"
+
+
+def directory_of(job: Job) -> Directory:
+    assert isinstance(job.members, Directory)
+    return job.members

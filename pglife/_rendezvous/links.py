@@ -1,0 +1,120 @@
+"""Short messages straight from rank to rank, for what would cost the store too much.
+
+A rank connects to another when it first has something to tell it. Nothing reads but a thread that
+waits, and only the latest message from each rank on each topic is kept.
+"""
+
+import contextlib
+import errno
+import json
+import select
+import socket
+import threading
+from collections.abc import Callable, Sequence
+
+from pglife._rendezvous.roster import Member, address_of
+from pglife._store.connection import family_of, keep_alive
+
+_TICK = 0.1  # the kernel may give a signal to another thread, and so not wake the main one
+_LONGEST = 2**16  # bytes in a message
+
+
+class Links:
+    """The core's."""
+
+    def __init__(
+        self, job: str, rank: int, members: Sequence[Member], listener: socket.socket
+    ) -> None:
+        self._job, self._rank, self._members, self._listener = job, rank, members, listener
+        self._outgoing: dict[int, socket.socket] = {}
+        self._incoming: dict[socket.socket, bytes] = {}  # each with the start of its next line
+        self._latest: dict[tuple[int, str], str] = {}
+        self._lock = threading.RLock()
+        self._bell, self._ringer = socket.socketpair()
+        for each in (listener, self._bell, self._ringer):
+            each.setblocking(False)
+
+    def send(self, rank: int, topic: str, message: str, stop: Callable[[], object]) -> None:
+        line = json.dumps([self._job, self._rank, topic, message]).encode() + b"\n"
+        for _ in range(2):  # a connection may have broken since its last use
+            with contextlib.suppress(OSError):
+                if self._connected(rank, stop).send(line) == len(line):
+                    return
+            if broken := self._outgoing.pop(rank, None):
+                broken.close()
+
+    def _connected(self, rank: int, stop: Callable[[], object]) -> socket.socket:
+        if known := self._outgoing.get(rank):
+            return known
+        host = address_of(member := self._members[rank], self._members[self._rank])
+        with contextlib.ExitStack() as stack:
+            link = stack.enter_context(socket.socket(family_of(host)))
+            link.setblocking(False)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            keep_alive(link)  # which also bounds the wait below
+            if (code := link.connect_ex((host, member.links))) not in (0, errno.EINPROGRESS):
+                raise OSError(code)
+            (poller := select.poll()).register(link, select.POLLOUT)
+            while not (poller.poll(1000 * _TICK) or stop()):
+                pass
+            self._outgoing[rank] = link
+            stack.pop_all()
+        return link
+
+    def latest(self, rank: int, topic: str) -> str:
+        return self._latest.get((rank, topic), "")
+
+    def wait(self, within: float, /) -> None:
+        poller, found = select.poll(), {}
+        for each in (self._listener, self._bell, *self._incoming):
+            if (number := each.fileno()) >= 0:
+                poller.register(number, select.POLLIN)
+                found[number] = each
+        ready = poller.poll(1000 * max(0, min(within, _TICK)))
+        with self._lock:
+            for each in (found[number] for number, _ in ready):
+                if each in self._incoming:
+                    self._read(each)
+                    continue
+                with contextlib.suppress(OSError):
+                    each.recv(4096) if each is self._bell else self._accept()
+
+    def _accept(self) -> None:
+        link = self._listener.accept()[0]
+        self._incoming[link] = b""
+        link.setblocking(False)
+        keep_alive(link)
+        self._read(link)
+
+    def _read(self, link: socket.socket) -> None:
+        """It peeks first, so that a signal handler that raises in here loses no message."""
+        try:
+            data = link.recv(_LONGEST, socket.MSG_PEEK)
+            *lines, rest = (self._incoming[link] + data).split(b"\n")
+            if data and len(rest) < _LONGEST:
+                self._latest.update(parse(self._job, line) for line in lines)
+                self._incoming[link] = rest
+                link.recv(len(data))
+                return
+        except BlockingIOError:
+            return
+        except (OSError, ValueError):
+            pass
+        del self._incoming[link]  # its rank has gone, or it is a stranger's
+        link.close()
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._ringer.send(b"!")
+
+    def close(self) -> None:
+        ends = self._listener, self._bell, self._ringer
+        for each in (*ends, *self._outgoing.values(), *self._incoming):
+            each.close()
+
+
+def parse(job: str, line: bytes) -> tuple[tuple[int, str], str]:
+    match json.loads(line[:_LONGEST]) if line.count(b"[") < 10 else None:
+        case [str() as key, int() as rank, str() as topic, str() as message] if key == job:
+            return (rank, topic), message
+    raise ValueError("it is no message from a rank of this job")

@@ -1,0 +1,51 @@
+"""Whether a rank can make one more group. gloo aborts or hangs if it runs out halfway."""
+
+import ctypes
+import os
+import resource
+
+from pglife._runtime.disposal import Disposal
+from pglife._torch import backends
+
+_OWN = 4  # descriptors for the group's listener and loop, and for the store
+_THREADS = 4  # gloo's three, and the one that connects
+
+_libc = ctypes.CDLL(None)
+
+
+def shortage(backend: str, size: int, disposal: Disposal) -> str:
+    """``descriptors``, ``threads``, or nothing."""
+    needed = _OWN + sum(each.descriptors(size) for each in backends.adapters_of(backend).values())
+    if _lack(needed):
+        disposal.finish()  # the last stages' groups may be about to free some
+        return _lack(needed)
+    return ""
+
+
+def _lack(descriptors: int) -> str:
+    try:
+        used = len(os.listdir("/dev/fd")) - 1
+    except OSError:
+        return "descriptors"
+    if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < used + descriptors:
+        return "descriptors"
+    return "" if _can_start(_THREADS) else "threads"
+
+
+def _can_start(count: int) -> bool:
+    """Only trying covers each limit. These threads need no GIL, and so take microseconds."""
+    gate, started = ctypes.create_string_buffer(64), list[ctypes.c_void_p]()
+    _libc.sem_init(gate, 0, 0)
+    try:
+        for _ in range(count):
+            if _libc.pthread_create(
+                ctypes.byref(each := ctypes.c_void_p()), None, _libc.sem_wait, gate
+            ):
+                return False
+            started.append(each)
+        return True
+    finally:
+        for _ in range(count):
+            _libc.sem_post(gate)
+        for each in started:
+            _libc.pthread_join(each, None)
