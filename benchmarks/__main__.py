@@ -5,7 +5,17 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-NAMES = "testing", "cost", "diagnosing", "faults", "protecting", "resuming", "teams", "scale"
+NAMES = (
+    "testing",
+    "cost",
+    "diagnosing",
+    "faults",
+    "protecting",
+    "resuming",
+    "teams",
+    "scale",
+    "peer",
+)
 
 
 def run(name: str) -> None:

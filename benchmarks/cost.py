@@ -40,13 +40,27 @@ def init(store: dist.Store, prefix: str) -> None:
 
 def empty_stages() -> Turns:
     store, hook = live_store(), sys.excepthook
-    turns: Turns = {"plain": [], "latency": [], "throughput": [], "reuse": []}
+    turns: Turns = {
+        "plain": [],
+        "latency": [],
+        "throughput": [],
+        "reuse": [],
+        "between": [],
+        "init": [],
+    }
 
     def by_hand(prefix: str) -> None:
         init(store, prefix)
         dist.barrier()
         dist.destroy_process_group()
         sys.excepthook = hook
+
+    def init_alone(prefix: str) -> float:
+        by_hand(f"{prefix} before")  # which brings the ranks together
+        seconds = timed(lambda: init(store, prefix))
+        dist.barrier()
+        dist.destroy_process_group()
+        return seconds
 
     def stage(reuse: bool = False) -> None:
         with pglife.stage("empty", reuse=reuse):
@@ -59,6 +73,7 @@ def empty_stages() -> Turns:
 
     for turn in range(sized(7)):
         by_hand(f"warm {turn}")
+        turns["init"].append(statistics.median(init_alone(f"init {turn} {n}") for n in range(9)))
         turns["plain"].append(
             sum(timed(functools.partial(by_hand, f"{turn} {n}")) for n in range(30)) / 30
         )
@@ -67,6 +82,9 @@ def empty_stages() -> Turns:
             turns["throughput"].append(sum(timed(stage) for _ in range(200)) / 200)
             stage(reuse=True)
             turns["reuse"].append(sum(timed(lambda: stage(True)) for _ in range(200)) / 200)
+            turns["between"].append(
+                sum(stage() or timed(lambda: stage(True)) for _ in range(50)) / 50
+            )
     by_hand("last")
     return turns
 
@@ -233,11 +251,15 @@ def main() -> None:
     heading("Work", "pglife", "Baseline", "Ratio (quartiles)", "Target")
     for size in (2, 4):
         turns = run_ranks(empty_stages, size)[0]
-        compare(f"One empty stage, {size} ranks", turns["latency"], turns["plain"], "0.5x")
+        compare(f"One empty stage, {size} ranks", turns["latency"], turns["plain"], "0.15x")
         compare(
-            f"200 back to back, each, {size} ranks", turns["throughput"], turns["plain"], "0.5x"
+            f"200 back to back, each, {size} ranks", turns["throughput"], turns["plain"], "0.15x"
         )
-        compare(f"With `reuse=True`, {size} ranks", turns["reuse"], turns["plain"], "0.1x")
+        compare(f"torch's init alone, {size} ranks", turns["init"], turns["plain"], "")
+        compare(f"With `reuse=True`, {size} ranks", turns["reuse"], turns["plain"], "0.05x")
+        compare(
+            f"The same after a plain one, {size} ranks", turns["between"], turns["plain"], "0.05x"
+        )
     turns = run_ranks(steps, 2)[0]
     compare("A DDP step in a stage", turns["stage"], turns["plain"], "1.01x")
     share = max(run_ranks(watching_share, 2).values())

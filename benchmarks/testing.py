@@ -101,9 +101,28 @@ def seconds_of_each_test(count: int, source: str) -> list[float]:
         Path(folder, "conftest.py").write_text(CLOCK.format(benchmark=os.getpid()))
         command = [sys.executable, "-m", "pytest", "-q"]
         run = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
-        if run.returncode or f"{count} passed" not in run.stdout:
+        if run.returncode or "skipped" in run.stdout:
             raise RuntimeError(run.stdout[-3000:])
         return [*map(float, Path(folder, "seconds").read_text().split())]
+
+
+AFTER_A_FAILURE = """
+@pytest.mark.parametrize("number", range({count}))
+def test(pglife_stage, number):
+    body()
+    if number == 0:
+        time.sleep(3)  # as the tests before a failure would take
+    elif number % 2:
+        pytest.xfail("on purpose")
+"""
+
+
+def after_a_failure() -> None:
+    """A failed test's teardown, which ends its ranks, counts with the test after it."""
+    seconds = seconds_of_each_test(sized(20, 4), f"import time{AFTER_A_FAILURE}")
+    pairs = [sum(seconds[start : start + 2]) for start in range(1, len(seconds) - 1, 2)]
+    times = f"{show(statistics.median(seconds[2::2]))}, and {show(statistics.median(pairs))}"
+    print(f"\nThe next test after a failed one, and the two together: {times}. Target: 0.3 s")
 
 
 def main() -> None:
@@ -120,6 +139,7 @@ def main() -> None:
         ratios = [theirs / ours for theirs, ours in zip(later[name], later["pglife"], strict=False)]
         times = (show(statistics.median(each[name])) for each in (first, later))
         row(name, *times, "" if name == "pglife" else spread(ratios))
+    after_a_failure()
 
 
 if __name__ == "__main__":

@@ -52,6 +52,18 @@ def test_the_first_source_wins(variables, expected):
     assert (found.source, found.rank, found.size, found.host) == expected
 
 
+def test_a_local_rank_of_minus_one_is_none():
+    found = place(
+        {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "LOCAL_RANK": " -1"}, Process()
+    )
+    assert (found.rank, found.local_rank) == (1, None)
+
+
+def test_a_world_has_a_limit():
+    with pytest.raises(UsageError, match="2,000,000 ranks .* above the limit of 1,048,576"):
+        place({"RANK": "1", "WORLD_SIZE": "2000000", "MASTER_ADDR": "a"}, Process())
+
+
 def test_arguments_beat_variables():
     found = place(BY_HAND, Process(), rank=3, world_size=4, init_method="tcp://[::1]:99")
     assert (found.rank, found.size, found.host, found.port) == (3, 4, "::1", 99)

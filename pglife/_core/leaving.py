@@ -48,13 +48,12 @@ def _finish(job: Job, scope: Scope, barrier: Barrier, words: Collection[str]) ->
     need = barrier.need(plan.key, "exit", scope.count("exit"))
     # Leaving takes the place of the next entry, where it meets any rank that goes on.
     slot = keys.barrier(keys.child(plan.space, scope.counts["enter"] + 1), "entry")
-    claim, sides_of = comparing(job, scope, Barrier(slot, plan.members), entry.LEAVING)
-    before, first = [claim] * (len(plan.members) > 1), list[bytes]()
-    if not before:
-        scope.garbage.discard(claim.arguments[0])
+    has_peers, first = len(plan.members) > 1, list[bytes]()
+    comparison = has_peers and comparing(job, scope, Barrier(slot, plan.members), entry.LEAVING)
+    before = [comparison[0]] if comparison else []
     if result := sign(job, barrier, within, news=words, before=before, replies=first):
         return result
-    if first and (sides := sides_of(first[0])):
+    if comparison and (sides := comparison[1](first[0])):
         entry.disagree(job, scope, scope, sides)
         job.check()
     limits = plan.limits(plan.members) if plan.times_exit else []

@@ -103,8 +103,12 @@ def _nearest(outwards: Iterable[tuple[CodeType, int]]) -> tuple[str, str]:
                 break
     if not path:
         return "", ""
-    source = linecache.getline(path, number or 0).strip()
-    return one_line(f"{os.path.basename(path)}:{number}"), one_line(source, 100)
+    return _shown(path, number, linecache.getline(path, number or 0))
+
+
+@functools.lru_cache(256)
+def _shown(path: str, number: int, source: str) -> tuple[str, str]:
+    return one_line(f"{os.path.basename(path)}:{number}"), one_line(source.strip(), 100)
 
 
 def format_stack(stack: Stack) -> str:

@@ -5,7 +5,8 @@ import fcntl
 import os
 import struct
 from collections.abc import Mapping
-from pathlib import Path
+
+from pglife._rendezvous.process import status_of
 
 _INFO = struct.Struct("Q52xi")  # of `struct pidfd_info`, the mask and the exit status
 _GET_INFO, _EXIT = 0xC040FF0B, 1 << 3
@@ -22,10 +23,7 @@ class Killers:
 
     def of(self, rank: int) -> int:
         """0 if none did, or if its parent has already taken the news."""
-        status = 0
-        with contextlib.suppress(OSError, LookupError):
-            stat = Path(f"/proc/{self._pids[rank]}/stat").read_bytes()
-            status = int(stat.rpartition(b")")[2].split()[49])
+        status = (rank in self._pids and status_of(self._pids[rank])) or 0
         with contextlib.suppress(OSError, LookupError):
             found = fcntl.ioctl(self._held[rank], _GET_INFO, _INFO.pack(_EXIT, 0))
             status = status or _INFO.unpack(found)[1]

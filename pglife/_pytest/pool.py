@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 
 from pglife._pytest import rank as rank_module
 from pglife._pytest import stacks
+from pglife._pytest.forks import Forks
 from pglife._rendezvous.process import describe_exit
 from pglife._spawn.children import Children, Message
 from pglife._text import duration, name_ranks, printable
@@ -30,6 +32,7 @@ class Pool:
         self.size, self._folder, self._config = size, folder, config
         self.inbox: list[tuple[int, Message]] = []
         self.nodes: Sequence[object] = ()  # those whose fixtures the ranks hold, outermost first
+        self.has_ranks, self._has_imported = True, False
         self._cleanup = contextlib.ExitStack()
         self._readers = []
         outputs = None
@@ -39,7 +42,7 @@ class Pool:
             outputs = [[keep(path.open("ab")) for path in pair] for pair in paths]
             self._readers = [[keep(path.open("rb")) for path in pair] for pair in paths]
         environment = {n: v for n, v in os.environ.items() if not n.startswith("COV_CORE_")}
-        self._children = Children(
+        self._children = self._parents = Children(
             rank_module.__name__,
             size,
             environment={**environment, "PYTHONUNBUFFERED": "1"},
@@ -47,7 +50,7 @@ class Pool:
             directory=str(config.invocation_params.dir),
         )
 
-    def start(self, files: Sequence[str]) -> None:
+    def start(self, files: Sequence[str], *, may_fork: bool) -> None:
         """Blocks until the ranks have collected ``files`` and met."""
         plugins = self._config.pluginmanager
         arguments = [*map(str, self._config.invocation_params.args)]
@@ -61,7 +64,36 @@ class Pool:
             "coverage": _coverage_settings(),
         }
         self._children.send(order)
+        self.until(lambda: self.all_sent("collected"), time.monotonic(), lambda: _STARTING)
+        if may_fork and all(said["can fork"] for _, said in self.messages("collected")):
+            self.renew()
+        else:
+            self.send(do="serve")
+            self.until(lambda: self.all_sent("ready"), time.monotonic(), lambda: _STARTING)
+
+    def renew(self) -> None:
+        """Fork new ranks, and wait until they have met."""
+        folder = Path(tempfile.mkdtemp(prefix="ranks", dir=self._folder))
+        for path in self._folder.glob("stacks*"):
+            os.truncate(path, 0)
+        try:
+            self._children, self.inbox = Forks(self._parents, {"folder": str(folder)}), []
+        except (EOFError, OSError) as error:
+            raise Broken(f"a rank could not be started: {error!r}") from None
+        self.has_ranks = True
         self.until(lambda: self.all_sent("ready"), time.monotonic(), lambda: _STARTING)
+
+    @property
+    def can_renew(self) -> bool:
+        is_forked = self._children is not self._parents
+        return is_forked and all(each.poll() is None for each in self._parents.processes)
+
+    def look_ahead(self) -> None:
+        """Once a test has imported what is slow to, the parents do so for the next ranks."""
+        is_due = not self._has_imported and any(said["slow"] for _, said in self.messages("done"))
+        if is_due and self.can_renew:
+            self._has_imported = True
+            self._parents.send({"do": "import", "module": rank_module.SLOW})
 
     def send(self, **order: object) -> None:
         self.inbox = []
@@ -94,7 +126,7 @@ class Pool:
                 raise Broken(", ".join(f"rank {r} {describe_exit(c)}" for r, c in codes.items()))
 
     def is_alive(self) -> bool:
-        return all(child.poll() is None for child in self._children.processes)
+        return self.has_ranks and all(each.poll() is None for each in self._children.processes)
 
     def output(self) -> list[tuple[int, str, str]]:
         """What each rank has written to each stream since the last call."""
@@ -105,14 +137,22 @@ class Pool:
             if (data := reader.read())
         ]
 
-    def close(self, *, gently: bool) -> None:
-        """``gently``: first let the ranks end their sessions, which saves their coverage."""
+    def dismiss(self, *, gently: bool, is_last: bool = False) -> None:
+        """End the ranks. ``gently``: first let them leave the world, and save their coverage."""
+        if not self.has_ranks:
+            return
+        self.has_ranks = False
         try:
             if gently:
-                self.send(do="stop")
+                self.send(do="stop", last=is_last)
         finally:
             self._children.close(_ENDING if gently else 0)
-            self._cleanup.close()
+
+    def close(self, *, gently: bool) -> None:
+        with self._cleanup:
+            if self._children is not self._parents:
+                self._cleanup.callback(self._parents.close)
+            self.dismiss(gently=gently, is_last=True)
 
     def _stacks(self, ranks: list[int]) -> str:
         paths = {rank: self._folder / f"stacks{rank}" for rank in ranks}

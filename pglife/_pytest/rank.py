@@ -12,10 +12,11 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import pytest
 
 from pglife._errors import PglifeError
-from pglife._pytest import marker, results
+from pglife._pytest import forks, marker, results
 from pglife._pytest.folder import SharedTmpPath
 from pglife._rendezvous.placement import Placement
 from pglife._spawn.children import Channel, Message, join_parent
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 # A real-time signal, which no test is likely to use, asks for the stacks.
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 GRACE = 10.0
+SLOW = "torch._dynamo"  # which the first DDP or optimizer imports, in over a second
 
 # What the pytest process alone does: choosing tests, starting workers, writing reports, debugging.
 _OVERRIDES: dict[str, object] = {
@@ -47,12 +49,13 @@ def main() -> None:
     sys.path[:] = order["path"]
     with (
         open(Path(order["folder"], f"stacks{placement.rank}"), "a") as stacks,
-        _covered(order["coverage"]),
+        contextlib.ExitStack() as ending,
     ):
+        ending.enter_context(_covered(order["coverage"]))
         faulthandler.register(STACK_SIGNAL, stacks)
         from pglife._pytest.staging import Staging  # after join_parent, as it imports torch
 
-        plugins = [Rank(placement, channel, order, Staging()), SharedTmpPath()]
+        plugins = [Rank(placement, channel, order, Staging(), ending), SharedTmpPath()]
         code = pytest.main(order["arguments"], plugins)
     gc.freeze()  # or the interpreter's last collection takes half a second
     sys.exit(code)
@@ -85,8 +88,14 @@ def _covered(settings: dict[str, Any] | None) -> Iterator[None]:
 
 class Rank:
     def __init__(
-        self, placement: Placement, channel: Channel, order: Message, staging: "Staging"
+        self,
+        placement: Placement,
+        channel: Channel,
+        order: Message,
+        staging: "Staging",
+        ending: contextlib.ExitStack,
     ) -> None:
+        self._ending, self._threads = ending, forks.thread_count()
         self._placement, self._channel, self._order = placement, channel, order
         self._staging, staging.folder = staging, Path(order["folder"])
         self._items: dict[str, pytest.Item] = {}
@@ -130,17 +139,35 @@ class Rank:
         from pglife._runtime.options import WorldOptions
         from pglife._runtime.process import process
 
-        process.assigned = Assignment(self._placement, WorldOptions(grace=GRACE))
+        self._channel.send({"event": "collected", "can fork": forks.can_fork(self._threads)})
+        process.assigned = Assignment(self._become_a_rank(), WorldOptions(grace=GRACE))
         process.open(WorldOptions(backend="gloo"), implicit=False)
         self._channel.send({"event": "ready"})
         while (order := self._channel.receive()[0])["do"] != "stop":
             is_test = order["do"] == "run"
             problem = self._run(order["test"]) if is_test else _release(session, order)
             sys.stdout.flush()
-            self._channel.send({"event": "done", "problem": problem, "whole": world_is_whole()})
+            said = {"problem": problem, "whole": world_is_whole(), "slow": SLOW in sys.modules}
+            self._channel.send({"event": "done", **said})
         with contextlib.suppress(PglifeError):
             process.close(None)
+        if not order["last"]:  # what the session has set up must stay, for the next fork
+            self._ending.close()
+            sys.stdout.flush()
+            os._exit(0)
         return True
+
+    def _become_a_rank(self) -> Placement:
+        import torch
+
+        gc.freeze()  # or a fork's first collection would copy most of its parent's pages
+        self._channel, order = forks.serve(self._channel)
+        if order["do"] != "fork":
+            return self._placement
+        self._staging.folder = Path(order["folder"])
+        # After a fork torch replaces its pool at first use, which autograd's threads race to do.
+        torch.set_num_threads(torch.get_num_threads())
+        return attrs.evolve(self._placement, job=order["job"])
 
     def _run(self, address: str) -> str:
         if (item := self._items.get(address)) is None:

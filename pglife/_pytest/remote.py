@@ -91,7 +91,7 @@ class Remote:
     def _set_up(self, item: pytest.Function) -> None:
         chosen = marker.options_of(item)
         warm = [] if chosen.isolate else [p for p in self._pools if p.size == chosen.world_size]
-        pool = next(filter(Pool.is_alive, warm), None)
+        pool = next((each for each in warm if each.is_alive() or each.can_renew), None)
         is_new = pool is None
         if pool is None:
             if len(self._pools) >= _MOST_POOLS:
@@ -100,9 +100,13 @@ class Remote:
             pool = Pool(self._config, chosen.world_size, factory.mktemp("pglife"))
         self._pools = [*(each for each in self._pools if each is not pool), pool]
         run = item.stash[_RUN] = _Run(item, chosen, pool)
-        if is_new:
-            with run.guarded():
-                pool.start([str(item.path)] if chosen.isolate else self._files)
+        with run.guarded():
+            if is_new:
+                files = [str(item.path)] if chosen.isolate else self._files
+                pool.start(files, may_fork=not chosen.isolate)
+            elif not pool.is_alive():
+                pool.dismiss(gently=False)
+                pool.renew()
         pool.nodes, run.began = item.listchain()[:-1], time.monotonic()
         pool.send(do="run", test=marker.address(item))
         run.wait(run.is_set_up)
@@ -133,13 +137,15 @@ class Remote:
                 with contextlib.suppress(pytest.fail.Exception):
                     run.wait(run.is_over)
             _pass_on_details(run)
+            run.pool.look_ahead()
             whole = all(message["whole"] for _, message in run.pool.messages("done"))
             if run.broken or run.options.isolate or not whole or results.spoils_pool(run.reports()):
-                problems += self._retire(run.pool, item, gently=not run.broken)
+                stays = nextitem is not None and run.pool.can_renew
+                problems += self._retire(run.pool, item, gently=not run.broken, stays=stays)
         for pool in list(self._pools):
-            if nextitem is None or not pool.is_alive():
+            if nextitem is None or not (pool.is_alive() or pool.can_renew):
                 problems += self._retire(pool, item)
-            else:
+            elif pool.is_alive():
                 problems += self._release(pool, item, nextitem.listchain())
         yield
         if problems:
@@ -163,13 +169,19 @@ class Remote:
         done = pool.messages("done")
         return [f"[rank {rank}] {said['problem']}" for rank, said in done if said["problem"]]
 
-    def _retire(self, pool: Pool, item: pytest.Item, *, gently: bool = True) -> list[str]:
+    def _retire(
+        self, pool: Pool, item: pytest.Item, *, gently: bool = True, stays: bool = False
+    ) -> list[str]:
+        """``stays``: only its ranks end, and the next test forks new ones."""
         gently = gently and pool.is_alive()
         problems = self._release(pool, item, []) if gently else []
         if pool in self._pools:
-            self._pools.remove(pool)
             _attach_output(item, pool)
-            pool.close(gently=gently)
+            if stays:
+                pool.dismiss(gently=gently)
+            else:
+                self._pools.remove(pool)
+                pool.close(gently=gently)
         return problems
 
     @pytest.hookimpl(wrapper=True, trylast=True)

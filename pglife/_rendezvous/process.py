@@ -45,24 +45,32 @@ def signal_at_parents_death(number: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
+def facts_of(pid: int) -> list[bytes]:
+    """The fields of its ``stat``, from its state on. Empty if it is gone."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
 def start_of(pid: int) -> str | None:
     """When the process began, in the kernel's units. None if it is gone."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return None if state == b"Z" else fields[18].decode()
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.kill(pid, 0)
-            return ""
+    if facts := facts_of(pid):
+        return None if facts[0] == b"Z" else facts[19].decode()
+    with contextlib.suppress(OSError):
+        os.kill(pid, 0)
+        return ""
     return None
 
 
 def parent_of(pid: int) -> int:
     """0 if it has none, or is gone."""
-    try:
-        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-    except (OSError, IndexError):
-        return 0
+    return int(facts[1]) if (facts := facts_of(pid)) else 0
+
+
+def status_of(pid: int) -> int | None:
+    """As ``wait`` would give it. None once its parent has taken that."""
+    return int(facts[49]) if len(facts := facts_of(pid)) > 49 else None
 
 
 def ancestors(pid: int) -> Iterator[int]:

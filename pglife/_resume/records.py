@@ -104,12 +104,12 @@ def read(path: Path) -> Record:
         if digest_of(found["record"]) != found["digest"]:
             raise ValueError("it has been altered")
         return Record(**{**found["record"], "key": Key(**found["record"]["key"])})
-    except (FileNotFoundError, ValueError, TypeError, KeyError) as error:
+    except (FileNotFoundError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise damaged(path, f"{LIST} cannot be read ({one_line(str(error))})") from None
 
 
 def is_from_later(path: Path) -> bool:
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         return bool(json.loads((path / LIST).read_bytes())["format"] > FORMAT)
     return False
 

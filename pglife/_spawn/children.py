@@ -55,11 +55,7 @@ class Children:
         outputs: Sequence[Any] | None = None,
         directory: str | None = None,
     ) -> None:
-        self.job = f"local-{os.urandom(8).hex()}"
-        self.processes: list[subprocess.Popen[bytes]] = []
-        self.channels: list[Channel] = []
-        self._living: dict[Any, int] = {}  # ranks, by connection
-        self._posting = postings.posting_for(placement_of(self.job, 0, size))
+        self._begin(size)
         base = dict(os.environ if environment is None else environment)
         base = {name: value for name, value in base.items() if not name.startswith(_INHERITED)}
         base |= strays.mark(self.job)
@@ -73,8 +69,7 @@ class Children:
         try:
             for rank in range(size):
                 ours, theirs = Pipe()
-                self.channels.append(Channel(ours))
-                self._living[ours] = rank
+                self._add_channel(rank, ours)
                 numbers = {
                     "RANK": rank,
                     "LOCAL_RANK": rank,
@@ -96,6 +91,18 @@ class Children:
         except BaseException:
             self.close()
             raise
+
+    def _begin(self, size: int) -> None:
+        self.job = self._marked = f"local-{os.urandom(8).hex()}"
+        self.processes: list[Any] = []
+        self.channels: list[Channel] = []
+        self._living: dict[Any, int] = {}  # ranks, by connection
+        self._spared: set[int] = set()  # of the processes that have the mark
+        self._posting = postings.posting_for(placement_of(self.job, 0, size))
+
+    def _add_channel(self, rank: int, connection: Connection) -> None:
+        self.channels.append(Channel(connection))
+        self._living[connection] = rank
 
     def send(self, message: Message, attachment: bytes = b"") -> None:
         for channel in self.channels:
@@ -125,7 +132,7 @@ class Children:
 
     def close(self, patience: float = 0) -> None:
         """Give the processes ``patience`` seconds to exit, then end them and their own."""
-        deadline, started = time.monotonic() + patience, strays.find(self.job)
+        deadline, started = time.monotonic() + patience, strays.find(self._marked)
         try:
             for child in self.processes:
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -135,7 +142,7 @@ class Children:
                 child.kill()
             for child in self.processes:
                 child.wait()
-            strays.end(self.job, started)
+            strays.end(self._marked, started, self._spared)
             for channel in self.channels:
                 channel.connection.close()
             if self._posting:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from pglife._rendezvous.process import parent_of, start_of
@@ -35,10 +36,11 @@ def _is_marked(pid: int, job: str) -> bool:
     return False
 
 
-def end(job: str, known: dict[int, str | None]) -> None:
+def end(job: str, known: dict[int, str | None], spared: Collection[int] = ()) -> None:
     """SIGTERM comes first, which lets multiprocessing's tracker remove what the others leave."""
     for number in (signal.SIGTERM, *[signal.SIGKILL] * _ROUNDS):
-        if not (known := _living(known) | _living(find(job))):
+        found = _living(known) | _living(find(job))
+        if not (known := {pid: start for pid, start in found.items() if pid not in spared}):
             return
         # Oldest first, or a shell would go on to its next command.
         for pid in sorted(known, key=lambda pid: (int(known[pid] or 0), pid)):

@@ -1,5 +1,7 @@
 """Backends as users write them: ``gloo``, a registered name, or ``cpu:gloo,cuda:nccl``."""
 
+import functools
+
 import torch
 import torch.distributed as dist
 
@@ -11,6 +13,11 @@ from pglife._torch.adapters.base import Adapter
 
 def adapters_of(backend: str) -> dict[str, Adapter]:
     """By device type. A backend that serves several is listed once, under its first."""
+    return _adapters_of(backend, len(dist.Backend.backend_list))
+
+
+@functools.cache
+def _adapters_of(backend: str, registered: int) -> dict[str, Adapter]:
     found: dict[str, tuple[str, Adapter]] = {}
     for item in backend.split(","):
         device, _, name = item.rpartition(":")

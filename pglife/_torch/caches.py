@@ -1,6 +1,7 @@
 """State that torch derives from the default group. Stale, it gives wrong results."""
 
 import contextlib
+import functools
 import gc
 import importlib
 import sys
@@ -18,13 +19,17 @@ def find_clearers() -> None:
     if not is_known_release():
         with contextlib.suppress(ImportError):
             importlib.import_module("torch.distributed.tensor")
+    _clearers.cache_clear()
     dtensor_clearers()
 
 
 def dtensor_clearers() -> list[Callable[[], None]]:
     """Nothing until DTensor is imported, which takes too long to do for every job."""
-    if "torch.distributed.tensor" not in sys.modules:
-        return []
+    return _clearers() if "torch.distributed.tensor" in sys.modules else []
+
+
+@functools.cache
+def _clearers() -> list[Callable[[], None]]:
     if not is_known_release() and (clear := find(_CLEAR)):
         return [clear]
     # Older releases lack that function, and its module warns on a CUDA build without Triton.

@@ -28,6 +28,8 @@ _PEERS = {"send": "dstRank", "recv": "srcRank"}
 
 Call = Callable[..., Any]
 
+_signature = functools.lru_cache(4)(inspect.signature)
+
 
 class Creator(Protocol):
     """Is told of each step by which torch makes a group."""
@@ -113,6 +115,9 @@ class Patches:
                     self._wrap(kind, "capture_end", graphs.end_capture)
 
     def follow_launches(self, *only: str) -> None:
+        if (None, "launches", only) in self._wrapped:
+            return
+        self._wrapped.add((None, "launches", only))
         for name in list(vars(dist.ProcessGroup)):
             if (op := family(name)) and (op in only or not only):
                 self._wrap(dist.ProcessGroup, name, self._launch, name)
@@ -193,7 +198,7 @@ class Patches:
         creator = self._creator
 
         def helper(build: Call, /, *args: Any, **kwargs: Any) -> Any:
-            arguments = inspect.signature(build).bind(*args, **kwargs).arguments
+            arguments = _signature(build).bind(*args, **kwargs).arguments
             return creator.create(build, dict(arguments))
 
         def register(original: Call, name: str, group: Any) -> None:

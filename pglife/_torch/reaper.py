@@ -8,7 +8,7 @@ from pglife._torch import ended, shutdown
 from pglife._torch.lanes import FollowedGroup
 from pglife._torch.threads import in_background
 
-_BACKLOG = 4  # stages whose groups may be waiting to be freed
+_BACKLOG = 8  # stages whose groups may be waiting to be freed
 _PATIENCE = 1.0  # a destructor that takes longer has a stranded operation, and is left to it
 
 

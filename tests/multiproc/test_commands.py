@@ -11,13 +11,15 @@ from pathlib import Path
 import pytest
 
 from tests.support.jobs import PROGRAMS, ROOT, Job, free_port
-from tests.support.launchers import mpirun, srun
+from tests.support.launchers import beside_slurm, mpirun
 from tests.support.manual import PAGES, snippets
 
 RUN_BY_CI = ("scripts/example", "scripts/test", "pip install", "python benchmarks")
 SMALLER = {
     r"--host \S+": "--host localhost:2",
     r"node1|trainer-0": "127.0.0.1",
+    r"#SBATCH --gpus.*\n": "",
+    r"ntasks-per-node=\d": "ntasks-per-node=1",
     r"(?<=--nnodes=2)(.*)per-node=\d+": r"\1per-node=1",
     r"(per-node=|-np )[3-9]": r"\g<1>2",
 }
@@ -27,7 +29,7 @@ SECOND_HOST = {"--node-rank=0": "--node-rank=1", "RANK=0": "RANK=1"}
 def commands():
     for page in PAGES:
         for block in snippets(page, "sh"):
-            if "scontrol" in block:
+            if "--requeue" in block:
                 continue  # `test_preemption.py` runs it under a real SLURM
             if block.startswith("#!"):
                 yield block
@@ -73,9 +75,11 @@ def test_a_command_runs(jobs, command):
         "PET_LOCAL_ADDR": "127.0.0.1",
         "PET_MASTER_PORT": port,
     }
-    if "srun" in command:  # no SLURM here: each task runs the script with its own variables
-        script = f'srun() {{ "$@"; }}\n{command}'
-        job = Job(jobs.command(["bash", "-ec", script], **variables, **srun(n, 2)) for n in (0, 1))
+    if "srun" in command:
+        script = command if command.startswith("#!") else f"#!/bin/bash\n#SBATCH -N2\n{command}"
+        (jobs.folder / "job.sh").write_text(script)
+        submit = "sbatch job.sh && while squeue -h | grep -q .; do sleep 0.3; done; cat slurm-*"
+        job = Job([jobs.command([*beside_slurm(), "bash", "-ec", submit], **variables)])
     elif command.startswith(("mpirun", "pglife run")):
         job = Job([jobs.command(["bash", "-ec", command], **variables, MASTER_PORT=port)])
     else:

@@ -12,13 +12,14 @@ import pglife
 from tests.support.jobs import ROOT, script
 from tests.support.manual import PAGES, snippets
 
+ELSEWHERE = "# Hangs", "# ray", "# submitit"  # below, and in tests/slow
 HANGS = sorted((ROOT / "examples/hangs").glob("*.py"))
 
 
 @pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
 def test_the_snippets_of_a_page_run_as_one_script(jobs, page):
     path = jobs.folder / "test_page.py"
-    path.write_text("\n".join(each for each in snippets(page) if "# Hangs" not in each))
+    path.write_text("\n".join(each for each in snippets(page) if not each.startswith(ELSEWHERE)))
     if "import optuna" in path.read_text() and not importlib.util.find_spec("optuna"):
         pytest.skip("needs the `libraries` extra")
     if page.name == "testing.md":

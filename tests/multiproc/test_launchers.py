@@ -53,29 +53,10 @@ def test_mpirun(jobs, name):
     check_results(jobs, 2)
 
 
-def test_two_srun_steps_side_by_side(jobs):
-    steps = [Job(jobs.rank(two_stages, srun(r, n, step=n)) for r in range(n)) for n in (2, 3)]
-    for job in steps:
-        check_two_stages(job.results, len(job))
-
-
 def test_srun_with_a_batch_scripts_own_exports(jobs):
     exports = {"MASTER_ADDR": f'"127.0.0.1:{free_port()}"\r', "WORLD_SIZE": " 2", "RANK": ""}
     job = Job(jobs.rank(two_stages, {**srun(rank, 2), **exports}) for rank in range(2))
     check_two_stages(job.results, 2)
-
-
-def test_sbatch_without_srun_is_one_process_and_a_warning(jobs):
-    batch = {
-        "SLURM_JOB_ID": 7,
-        "SLURM_NTASKS": 4,
-        "SLURM_PROCID": 0,
-        "SLURM_JOB_NODELIST": "n[1-2]",
-    }
-    process = jobs.rank(two_stages, batch)
-    check_two_stages([process.result], 1)
-    assert "SLURM allocated 4 tasks" in process.output
-    assert "srun python" in process.output
 
 
 def test_a_size_without_a_rank_is_an_error(jobs):

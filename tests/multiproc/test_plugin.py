@@ -132,6 +132,15 @@ def test_isolate_and_pytest_timeout(project, pytester):
     assert first == third != isolated
 
 
+@pytest.mark.parametrize("has_thread", [False, True])
+def test_new_ranks_are_forks_unless_collecting_has_started_a_thread(project, pytester, has_thread):
+    (pytester.path / "a thread").write_text("yes" * has_thread)
+    project("forked").assert_outcomes(passed=2, failed=2)
+    collectors, ranks, draws = zip(*map(str.split, notes(pytester)), strict=True)
+    assert (len(set(collectors)), len(set(ranks)), len(set(draws))) == (1 + 2 * has_thread, 3, 1)
+    assert not any(map(leaks.is_alive, collectors + ranks))
+
+
 def test_xdist_and_coverage(project, pytester):
     for workers in ("0", "2"):
         result = project("covered", "-n", workers, "--cov=subject", subject="subject")

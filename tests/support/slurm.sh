@@ -23,6 +23,7 @@ printf '%s\n' > $SLURM_CONF \
     AuthInfo=socket=/run/munge,cred_expire=10 StateSaveLocation=/run/state SlurmdSpoolDir=/run/%n \
     SlurmctldPidFile=/run/controller.pid SlurmdPidFile=/run/%n.pid \
     ProctrackType=proctrack/linuxproc TaskPlugin=task/none SelectType=select/cons_tres \
+    SelectTypeParameters=CR_CPU \
     SlurmdParameters=config_overrides SchedulerParameters=batch_sched_delay=0,sched_interval=1 \
     "NodeName=a NodeHostname=cluster NodeAddr=127.0.0.1 Port=16001 CPUs=4" \
     "NodeName=b NodeHostname=cluster NodeAddr=127.0.0.1 Port=16002 CPUs=4" \

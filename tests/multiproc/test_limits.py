@@ -1,0 +1,163 @@
+"""Input past a limit is refused at once, on every rank, and the job goes on."""
+
+import contextlib
+import os
+import resource
+import signal
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import pglife
+from pglife import StageTimeoutError, UsageError
+from pglife._core import ops
+from tests.support import leaks
+from tests.support.accelerators import outcome
+from tests.support.training import caught, runtime_here, total
+
+pooled = pytest.mark.pglife(world_size=3)
+
+
+def next_stage():
+    return pglife.stage("next")(total)()
+
+
+def test_stages_nest_64_deep_and_no_deeper(jobs):
+    def program():
+        with contextlib.ExitStack() as stack:
+            for _ in range(64):
+                stack.enter_context(pglife.stage("deep"))
+            return outcome(next_stage), outcome(pglife.group().__enter__), total()
+
+    for *errors, size in jobs.run(program):
+        assert size == 2
+        assert all(type(e) is UsageError and "inside 64 other stages" in str(e) for e in errors)
+
+
+def use_up_descriptors(stack):
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, before)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (leaks.resources()[1] + 2, before[1]))
+
+
+def use_up_threads(stack):
+    """Their stacks no longer fit. A limit on their number would not bind root."""
+    over, before = threading.Event(), resource.getrlimit(resource.RLIMIT_AS)
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    stack.callback(resource.setrlimit, resource.RLIMIT_AS, before)
+    resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + 2**24, before[1]))
+    with contextlib.suppress(RuntimeError):
+        for _ in range(100):
+            (thread := threading.Thread(target=over.wait)).start()
+            stack.callback(thread.join)
+    stack.callback(over.set)
+
+
+MAKING = {
+    "a stage": next_stage,
+    "a side group": lambda: pglife.group().__enter__(),
+    "new_group": dist.new_group,
+}
+
+
+@pytest.mark.parametrize("what", ["descriptors", "threads"])
+def test_a_rank_that_cannot_make_another_group(jobs, what):
+    def program():
+        errors = []
+        with pglife.world() as world:
+            next_stage()
+            for make in MAKING.values():
+                with contextlib.ExitStack() as stack:
+                    if world.rank == 1:
+                        leaks.resources()
+                        {"descriptors": use_up_descriptors, "threads": use_up_threads}[what](stack)
+                    errors.append(caught(make).with_traceback(None))
+            return errors, next_stage()
+
+    for errors, size in jobs.run(program, 3):
+        assert size == 3 and list(map(type, errors)) == [UsageError] * 3
+        assert all(f"job rank 1 would run out of {what}" in str(each) for each in errors)
+
+
+@pooled
+def test_a_name_has_a_limit(pglife_stage):
+    long = "x" * 10**7
+    for call in (
+        lambda: pglife.stage(long),
+        lambda: pglife.split("a", {long: [0]}),
+        lambda: pglife.map(abs, [1], name=long),
+        lambda: pglife_stage.barrier(long),
+    ):
+        with pytest.raises(UsageError, match="has 10,000,000 characters, and the limit is 10,000"):
+            call()
+    assert pglife.stage("\N{SNOWMAN}" * 10_000)(total)() == 3
+
+
+@pooled
+def test_a_mask_is_not_taken_for_ranks():
+    for mask in (torch.tensor([False, True]), np.array([False, True]), [False, True]):
+        with pytest.raises(UsageError, match="not an integer.*for a mask its nonzero"):
+            pglife.stage("a", ranks=mask)
+    with pytest.raises(UsageError, match="retries=tensor.True. is not a whole number"):
+        pglife.stage("a", retries=torch.tensor(True))
+    with pglife.stage("a", ranks=torch.tensor([False, True]).nonzero()) as s:
+        assert s.ranks == (1,)
+
+
+@pooled
+def test_no_message_recommends_a_backend_that_cannot_work():
+    advice = str(caught(lambda: pglife.stage("a", backend="glue"))).partition("Use one of")[2]
+    assert advice == " 'gloo'." or (torch.cuda.is_available() and "fake" not in advice)
+
+
+@pooled
+@pytest.mark.parametrize("timeout", [1e-9, 1e-3])
+def test_a_tiny_timeout_fails_its_stage_and_not_the_world(timeout):
+    @pglife.stage("hasty", timeout=timeout)
+    def hasty():
+        time.sleep(0.1 * dist.get_rank())
+        return total()
+
+    for _ in range(2):
+        assert type(caught(hasty)) is StageTimeoutError
+        assert next_stage() == 3
+
+
+@pooled
+def test_a_healthy_loop_asks_the_store_nothing(pglife_stage, monkeypatch):
+    asked, call = [], (store := runtime_here().job.store).call
+    main = threading.get_ident()
+    for step in pglife_stage.lockstep(range(30)):
+        if step == 1:
+
+            def counted(*requests, **options):
+                asked.extend(requests * (threading.get_ident() == main))
+                return call(*requests, **options)
+
+            monkeypatch.setattr(store, "call", counted)
+        assert pglife_stage.any(step % 3 == pglife_stage.rank == 1) == (step % 3 == 1)
+        assert not asked
+    assert step == 29 and ops.Op in map(type, asked)
+
+
+def test_a_deadline_that_passes_while_the_stores_host_is_paused_is_retried(jobs):
+    @pglife.stage("train", deadline=1, retries=1)
+    def train():
+        stage = pglife.current()
+        total()
+        if (stage.attempt, stage.rank) == (1, 0):
+            print("pausing")
+            os.kill(os.getpid(), signal.SIGSTOP)
+            leaks.until(stage.check, "the deadline")
+        return total(), stage.attempt
+
+    job = jobs.start(train)
+    job[0].await_text("pausing")
+    time.sleep(3.5)  # the pause itself
+    job[0].signal(signal.SIGCONT)
+    assert job.results == [(2, 2)] * 2
