@@ -17,7 +17,7 @@ from torch import nn
 
 import pglife
 
-FOLDS, EPOCHS, BATCH = 5, 15, 64
+FOLDS, EPOCHS, BATCH = 5, 10, 64
 
 
 def fit(

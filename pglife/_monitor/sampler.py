@@ -195,7 +195,7 @@ class Sampler:
                 return [], [needs.of(operation)], False
             return on_host, list(map(needs.of, on_host)), False
         elif waiting and not waiting.drains:
-            answered = not waiting.key or self._job.store.call(ops.peek(waiting.key))[0]
+            answered = waiting.key and self._job.store.call(ops.peek(waiting.key))[0]
             return [], [waiting.need] if waiting.need and not answered else [], False
         elif glance.inferred and on_host:
             return on_host, list(map(needs.of, on_host)), False

@@ -17,6 +17,7 @@ from pglife._pytest.forks import Forks
 from pglife._rendezvous.process import describe_exit
 from pglife._spawn.children import Children, Message
 from pglife._text import duration, name_ranks, printable
+from pglife._torch.imports import SLOW
 
 _STARTING = 300.0  # importing torch on a loaded machine, and collecting
 _ENDING = 60.0  # a rank that is killed before it has ended loses its coverage
@@ -93,7 +94,7 @@ class Pool:
         is_due = not self._has_imported and any(said["slow"] for _, said in self.messages("done"))
         if is_due and self.can_renew:
             self._has_imported = True
-            self._parents.send({"do": "import", "module": rank_module.SLOW})
+            self._parents.send({"do": "import", "module": SLOW})
 
     def send(self, **order: object) -> None:
         self.inbox = []

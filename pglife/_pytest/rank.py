@@ -20,6 +20,7 @@ from pglife._pytest import forks, marker, results
 from pglife._pytest.folder import SharedTmpPath
 from pglife._rendezvous.placement import Placement
 from pglife._spawn.children import Channel, Message, join_parent
+from pglife._torch.imports import SLOW
 
 if TYPE_CHECKING:
     from pglife._pytest.staging import Staging
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 # A real-time signal, which no test is likely to use, asks for the stacks.
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 GRACE = 10.0
-SLOW = "torch._dynamo"  # which the first DDP or optimizer imports, in over a second
 
 # What the pytest process alone does: choosing tests, starting workers, writing reports, debugging.
 _OVERRIDES: dict[str, object] = {

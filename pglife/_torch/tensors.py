@@ -22,7 +22,8 @@ def is_whole(tensor: Any) -> bool:
 
 
 def local(tensor: Any) -> torch.Tensor:
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()  # type: ignore[no-any-return]
+    """With no operation on a DTensor, which would cache a plan for a mesh that may have ended."""
+    return (tensor._local_tensor if is_sharded(tensor) else tensor).detach()  # type: ignore[no-any-return]
 
 
 def address(tensor: torch.Tensor) -> int:

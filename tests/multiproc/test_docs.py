@@ -12,7 +12,7 @@ import pglife
 from tests.support.jobs import ROOT, script
 from tests.support.manual import PAGES, snippets
 
-ELSEWHERE = "# Hangs", "# ray", "# submitit"  # below, and in tests/slow
+ELSEWHERE = "# ray", "# submitit"  # in tests/slow
 HANGS = sorted((ROOT / "examples/hangs").glob("*.py"))
 
 
@@ -31,8 +31,7 @@ def test_the_snippets_of_a_page_run_as_one_script(jobs, page):
 
 
 def test_the_readmes_plain_script_does_not_finish(jobs):
-    (source,) = [each for each in snippets(PAGES[0]) if "# Hangs" in each]
-    (path := jobs.folder / "plain.py").write_text(source)
+    path = ROOT / re.search(r"examples/hangs/\S+", PAGES[0].read_text())[0]
 
     def program():
         import torch.distributed as dist

@@ -306,13 +306,13 @@ def test_the_last_to_come_to_new_group_does_not_connect_to_a_rank_that_withdrew(
 ):
     sign = steps.sign
 
-    def rank_1_last(job, barrier, *arguments):
+    def rank_1_last(job, barrier, *arguments, **options):
         if "/group/" not in barrier.key:
-            return sign(job, barrier, *arguments)
+            return sign(job, barrier, *arguments, **options)
         if job.rank == 1:
             (tmp_path / "coming").touch()
             assert job.store.wait(barrier.result, 30)
-        result = sign(job, barrier, *arguments)
+        result = sign(job, barrier, *arguments, **options)
         (tmp_path / "signed").touch()
         return result
 

@@ -15,9 +15,10 @@ def faults_at(scheduler, size, is_users):
 class Listed:
     """The default order, but for a few pre-emptions and a fault, each at its step."""
 
-    def __init__(self, switches=(), fault=None, size=None):
-        """With ``size``, it notes what else could have happened after its last pre-emption."""
+    def __init__(self, switches=(), fault=None, size=None, *, branches=False):
+        """After its last pre-emption it notes other ``branches``, and with ``size`` the faults."""
         self.switches, self._fault, self._size = dict(switches), fault, size
+        self._branches = branches
         self._last = max(self.switches, default=0)
         self.other_switches, self.other_faults = [], []
         self.has_launcher = bool(fault) and fault[1] == "lose-store"
@@ -36,7 +37,7 @@ class Listed:
         return self._fault and self._fault[0] == scheduler.steps and self._fault[1:]
 
     def preempts(self, scheduler):
-        if self._size and scheduler.steps > self._last:
+        if self._branches and scheduler.steps > self._last:
             others = sum(task is not scheduler.current for task in scheduler.runnable())
             self.other_switches += [(scheduler.steps, index) for index in range(others)]
         return scheduler.steps in self.switches

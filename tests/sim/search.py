@@ -40,16 +40,17 @@ def replay(seed):
     run(name, int(size), schedules.parse(text, int(size)))
 
 
-def preempted(name, size, most, switches=()):
+def preempted(name, size, most, switches=(), *, notes_faults=False):
     """Runs every schedule with up to ``most`` pre-emptions, and yields each."""
-    yield (base := run(name, size, Listed(switches, size=size)))
-    for switch in base.other_switches if len(switches) < most else ():
-        yield from preempted(name, size, most, (*switches, switch))
+    schedule = Listed(switches, size=notes_faults and size, branches=len(switches) < most)
+    yield run(name, size, schedule)
+    for switch in schedule.other_switches:
+        yield from preempted(name, size, most, (*switches, switch), notes_faults=notes_faults)
 
 
 def faulted(name, size, most, kinds=schedules.KINDS):
     """The same, and after the last pre-emption each fault at each step."""
-    for base in preempted(name, size, most):
+    for base in preempted(name, size, most, notes_faults=True):
         yield base
         for fault in (each for each in base.other_faults if each[1] in kinds):
             yield run(name, size, Listed(base.switches, fault))
