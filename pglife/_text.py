@@ -97,6 +97,8 @@ def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:
 
 
 def duration(seconds: float) -> str:
+    if 0 < seconds < 0.01:
+        return f"{seconds:.1g} s"
     if seconds < 120:
         return f"{round(seconds, 2 if seconds < 10 else None):g} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

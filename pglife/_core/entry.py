@@ -11,6 +11,7 @@ from pglife._core.job import BRIEFLY, Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import report
 from pglife._errors import StageError, UsageError
+from pglife._text import shown
 
 LEAVING = "leaving"  # takes the place of a request, at the entry after a scope's last
 _WITHDRAWN = b"withdrawn"
@@ -51,7 +52,8 @@ def agree(job: Job, parent: Scope, scope: Scope) -> Decision:
         ):
             return result
         need = barrier.need(parent.plan.space, "enter", parent.counts["enter"])
-        doing = f"entering {plan.request.partition(',')[0].removesuffix(')')})"
+        kind, _, given = plan.request.partition("(")
+        doing = f"entering {kind}({shown(plan.name) * given.startswith(repr(plan.name))})"
         return wait(job, scope, barrier, doing, need, plan.limits(plan.ranks), loops_of=parent)
 
     result, words = news.split(go_ahead(job, scope, barrier, meet))

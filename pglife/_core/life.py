@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn, Protocol
 
-from pglife._core import blame, cuts, entry, leaving, news, records, stopping
+from pglife._core import blame, cuts, entry, leaving, news, records, stopping, survey
 from pglife._core.catching import Catching
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.leaving import Sequel
@@ -145,6 +145,9 @@ def _finish(
     with _holding(scope):
         job.check()
         scope.groups.drain()
+        if job.clock.monotonic() >= scope.expires:  # the liveness thread may have yet to wake
+            survey.pass_deadline(job, scope)
+            job.check()
         stop = news.stop(error.signal if isinstance(error, Stopped) else 0)
         if commits:
             mine = stop + [word for each in commits for word in each.prepare(job, scope)]

@@ -7,12 +7,11 @@ from pglife._core import keys, leaving, ops, parting, stopping
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import StoreLost, StoreSilent
 from pglife._core.scope import Phase, Scope
-from pglife._core.survey import expire, survey
+from pglife._core.survey import pass_deadline, survey
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Detail
 from pglife._errors import StageError, signal_name
-from pglife._text import duration
 
 _ASKING = 0.3  # seconds in which the others say what they had posted
 
@@ -65,8 +64,7 @@ def tend(job: Job) -> None:
     for scope in timed(job):
         late = job.clock.monotonic() - scope.expires
         if late >= 0 and not job.failure and (late > job.pause or not _is_paused(job)):
-            cause = f"its deadline of {duration(scope.plan.deadline or 0)} passed"
-            expire(job, scope, cause, option="deadline", within=BRIEFLY)
+            pass_deadline(job, scope, BRIEFLY)
         for loop in list(scope.loops):
             if loop.left:
                 loop.tell_others()

@@ -15,7 +15,7 @@ from pglife._core.scope import Scope
 from pglife._diagnostics import chains, report
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Detail, Head, Need, Snapshot, body_digest
-from pglife._text import name_ranks
+from pglife._text import duration, name_ranks
 
 # Seconds that a report waits to hear where each rank is. With torch loaded, one garbage
 # collection can hold a rank's watcher for half of that.
@@ -132,6 +132,14 @@ def expire(
     if scope.verdict or scope.failed.is_set():
         return
     job.fail(scope, lateness(job, scope, cause, missing, option, in_background, need), BRIEFLY)
+
+
+def pass_deadline(job: Job, scope: Scope, within: float = 0) -> None:
+    """If nobody could say so for a while, then the store's host has stood still."""
+    plan, is_long_past = scope.plan, job.clock.monotonic() > scope.expires + BRIEFLY
+    host = [0] * (is_long_past and not job.launchers_store and 0 in plan.ranks)
+    cause = f"its deadline of {duration(plan.deadline or 0)} passed"
+    expire(job, scope, cause, host, "deadline", within=within)
 
 
 def lateness(

@@ -80,6 +80,7 @@ class Step:
     def _await(self, rank: int, way: str, need: Need, began: float) -> News | None:
         job, scope, clock = self.job, self.scope, self.job.clock
         limit, look, was_stopped = began + scope.plan.timeout, began + _A_WHILE, False
+        nudged: set[int] = set()
         while (found := self._from(rank, way)) is None:
             job.check()
             if self.is_off(False):
@@ -91,20 +92,22 @@ class Step:
                 expire(job, scope, f"{cause} ({self.doing})", [rank], need=need)
                 limit = math.inf
             elif now >= look:
-                look = self._look(rank, way)
+                look = self._look(rank, way, nudged)
             else:
                 job.links.wait(min(look, limit) - now)
         return found
 
-    def _look(self, rank: int, way: str) -> float:
+    def _look(self, rank: int, way: str, nudged: set[int]) -> float:
         """A loop whose iterator was kept has been left, if others go on in it. Gives the next."""
         job, scope = self.job, self.scope
-        if self.stop:
-            for child in scope.tree(job.rank)[1]:
-                if self._from(child, _UP) is None:
-                    self._send(child, _NUDGE)
-            return math.inf
-        for loop in list(scope.loops):
-            if loop.others_have_gone_on(lambda: self._from(rank, way) is not None):
+        for child in scope.tree(job.rank)[1] if self.stop else ():
+            if self._from(child, _UP) is None and child not in nudged:
+                self._send(child, _NUDGE)
+                nudged.add(child)
+        others = [loop for loop in scope.loops if loop.stop_key != self.stop]
+        for loop in others:
+            if loop.others_have_gone_on(
+                lambda: self._from(rank, way) is not None or self.is_off(True)
+            ):
                 loop.stop("left the loop")
-        return job.clock.monotonic() + _A_WHILE if scope.loops else math.inf
+        return job.clock.monotonic() + _A_WHILE if others else math.inf

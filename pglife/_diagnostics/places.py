@@ -122,13 +122,18 @@ def loops(stack: Stack, *, fetching: bool = False) -> tuple[str, ...]:
     With ``fetching``, only those that are asking for their next item.
     """
     outside = itertools.takewhile(lambda each: each[0].co_filename != _MODULE, stack)
-    return tuple(
-        f"{os.path.basename(code.co_filename)}:{first}"
-        for code, line in outside
-        if is_users(code)
-        for first, header, last in _loops_in(code.co_filename)
-        if code.co_firstlineno <= first <= (line or 0) <= (header if fetching else last)
-    )
+    found: list[str] = []
+    for code, line in reversed([each for each in outside if is_users(each[0])]):
+        here = [
+            f"{os.path.basename(code.co_filename)}:{first}"
+            for first, header, last in _loops_in(code.co_filename)
+            if code.co_firstlineno <= first <= (line or 0) <= (header if fetching else last)
+        ]
+        found[:0] = here
+        passes_items_on = code.co_flags & inspect.CO_GENERATOR or code.co_name == "__next__"
+        if fetching and here and not passes_items_on:
+            break  # its caller may be on a loop's first line too, as in a comprehension
+    return tuple(found)
 
 
 @functools.lru_cache(16)

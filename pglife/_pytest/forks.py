@@ -1,7 +1,10 @@
 """New ranks in milliseconds: each is a fork of one that has collected the tests, and run none."""
 
+import atexit
 import contextlib
+import gc
 import importlib
+import io
 import os
 import random
 import signal
@@ -15,21 +18,46 @@ from pathlib import Path
 from pglife._rendezvous.process import die_with_parent, start_of, status_of
 from pglife._spawn.children import Channel, Children, Message
 
-_HARMLESS = "/dev/null", "/dev/pts/", "/dev/tty", "/dev/shm/", "/dev/urandom", "/dev/zero"
+_BUFFERED = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
+_is_leaving: list[bool] = []
 
 
-def thread_count() -> int:
-    return len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0
+def holdings() -> set[object]:
+    """What a fork would share with its parent, or would lack. Nothing is known but on Linux.
 
-
-def can_fork(threads: int) -> bool:
-    """Not once it has more than so many threads, as OpenMP starts, or has opened a device."""
-    opened = []
-    for path in Path("/proc/self/fd").glob("*"):
+    That is threads, such as OpenMP's, open files, sockets and devices, shared memory and children.
+    """
+    if sys.platform != "linux":
+        return {object()}
+    found: set[object] = {*os.listdir("/proc/self/task")}
+    for path in list(Path("/proc/self/fd").iterdir()):
         with contextlib.suppress(OSError):
-            opened.append(os.readlink(path))
-    has_device = any(each.startswith("/dev/") and not each.startswith(_HARMLESS) for each in opened)
-    return 0 < thread_count() <= threads and not has_device
+            found.add(os.readlink(path))
+    maps = Path("/proc/self/maps").read_bytes().splitlines()
+    found.update(line for line in maps if line.split()[1] == b"rw-s")
+    with contextlib.suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        found.add("a child")
+    return found - {os.devnull}
+
+
+def leave() -> None:
+    """Run a fork's exit handlers, but none that it has inherited: the next fork needs those."""
+    _is_leaving.append(True)
+    atexit._run_exitfuncs()
+
+
+def flush_files() -> None:
+    """Those that tests have left open, for an exit that finalises no object."""
+    for each in (sys.stdout, *(e for e in gc.get_objects() if type(e) in _BUFFERED)):
+        with contextlib.suppress(OSError, ValueError):
+            each.flush()
+
+
+def _last_of_its_own() -> None:
+    if _is_leaving:
+        flush_files()
+        os._exit(0)
 
 
 def serve(channel: Channel) -> tuple[Channel, Message]:
@@ -43,8 +71,10 @@ def serve(channel: Channel) -> tuple[Channel, Message]:
         if last:  # until now, the pool could read how it had ended
             os.waitpid(last, 0)
         sys.stdout.flush()
+        gc.freeze()  # or the fork's first collection would copy most of its parent's pages
         if not (last := os.fork()):
             die_with_parent()
+            atexit.register(_last_of_its_own)  # handlers run newest first
             random.setstate(state)  # which Python has just seeded anew
             channel.connection.close()
             os.set_inheritable(descriptor, False)

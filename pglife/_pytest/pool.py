@@ -145,7 +145,7 @@ class Pool:
         self.has_ranks = False
         try:
             if gently:
-                self.send(do="stop", last=is_last)
+                self.send(do="stop", last=is_last or self._children is self._parents)
         finally:
             self._children.close(_ENDING if gently else 0)
 

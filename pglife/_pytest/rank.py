@@ -57,6 +57,7 @@ def main() -> None:
 
         plugins = [Rank(placement, channel, order, Staging(), ending), SharedTmpPath()]
         code = pytest.main(order["arguments"], plugins)
+    forks.flush_files()
     gc.freeze()  # or the interpreter's last collection takes half a second
     sys.exit(code)
 
@@ -95,7 +96,7 @@ class Rank:
         staging: "Staging",
         ending: contextlib.ExitStack,
     ) -> None:
-        self._ending, self._threads = ending, forks.thread_count()
+        self._ending, self._held = ending, forks.holdings()
         self._placement, self._channel, self._order = placement, channel, order
         self._staging, staging.folder = staging, Path(order["folder"])
         self._items: dict[str, pytest.Item] = {}
@@ -139,7 +140,7 @@ class Rank:
         from pglife._runtime.options import WorldOptions
         from pglife._runtime.process import process
 
-        self._channel.send({"event": "collected", "can fork": forks.can_fork(self._threads)})
+        self._channel.send({"event": "collected", "can fork": forks.holdings() <= self._held})
         process.assigned = Assignment(self._become_a_rank(), WorldOptions(grace=GRACE))
         process.open(WorldOptions(backend="gloo"), implicit=False)
         self._channel.send({"event": "ready"})
@@ -153,14 +154,12 @@ class Rank:
             process.close(None)
         if not order["last"]:  # what the session has set up must stay, for the next fork
             self._ending.close()
-            sys.stdout.flush()
-            os._exit(0)
+            forks.leave()
         return True
 
     def _become_a_rank(self) -> Placement:
         import torch
 
-        gc.freeze()  # or a fork's first collection would copy most of its parent's pages
         self._channel, order = forks.serve(self._channel)
         if order["do"] != "fork":
             return self._placement

@@ -12,6 +12,8 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 
+from pglife._core.catching import Catching
+from pglife._errors import UsageError
 from pglife._rendezvous.roster import Member, address_of
 from pglife._store.connection import family_of, keep_alive
 
@@ -37,7 +39,7 @@ class Links:
     def send(self, rank: int, topic: str, message: str, stop: Callable[[], object]) -> None:
         line = json.dumps([self._job, self._rank, topic, message]).encode() + b"\n"
         for _ in range(2):  # a connection may have broken since its last use
-            with contextlib.suppress(OSError):
+            with Catching(OSError, _unless_it_is_ours):
                 if self._connected(rank, stop).send(line) == len(line):
                     return
             if broken := self._outgoing.pop(rank, None):
@@ -76,7 +78,7 @@ class Links:
                 if each in self._incoming:
                     self._read(each)
                     continue
-                with contextlib.suppress(OSError):
+                with Catching(OSError, _unless_it_is_ours):
                     each.recv(4096) if each is self._bell else self._accept()
 
     def _accept(self) -> None:
@@ -111,6 +113,15 @@ class Links:
         ends = self._listener, self._bell, self._ringer
         for each in (*ends, *self._outgoing.values(), *self._incoming):
             each.close()
+
+
+def _unless_it_is_ours(error: OSError) -> None:
+    """Any other error means that the other rank has gone, or that there is nothing to read."""
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        raise UsageError(
+            "this rank has run out of descriptors, and needs one for a connection to another. "
+            "Raise `ulimit -n`, or close some files."
+        ) from error
 
 
 def parse(job: str, line: bytes) -> tuple[tuple[int, str], str]:

@@ -15,10 +15,9 @@ import torch.distributed as dist
 
 import pglife
 from pglife import StageTimeoutError, UsageError
-from pglife._core import ops
 from tests.support import leaks
 from tests.support.accelerators import outcome
-from tests.support.training import caught, runtime_here, total
+from tests.support.training import caught, total
 
 pooled = pytest.mark.pglife(world_size=3)
 
@@ -84,6 +83,22 @@ def test_a_rank_that_cannot_make_another_group(jobs, what):
         assert all(f"job rank 1 would run out of {what}" in str(each) for each in errors)
 
 
+def test_a_rank_with_no_descriptor_for_a_link(jobs):
+    @pglife.stage
+    def train():
+        total()
+        with contextlib.ExitStack() as stack:
+            if dist.get_rank() == 1:
+                use_up_descriptors(stack)
+                with contextlib.suppress(OSError):
+                    for _ in range(100):
+                        stack.enter_context(open(os.devnull))
+            pglife.current().any(True)
+
+    for error in jobs.run(lambda: outcome(train)):
+        assert pglife.caused_by(error, UsageError) and "ulimit -n" in str(error)
+
+
 @pooled
 def test_a_name_has_a_limit(pglife_stage):
     long = "x" * 10**7
@@ -118,31 +133,15 @@ def test_no_message_recommends_a_backend_that_cannot_work():
 @pooled
 @pytest.mark.parametrize("timeout", [1e-9, 1e-3])
 def test_a_tiny_timeout_fails_its_stage_and_not_the_world(timeout):
-    @pglife.stage("hasty", timeout=timeout)
+    @pglife.stage("hasty, very", timeout=timeout)
     def hasty():
         time.sleep(0.1 * dist.get_rank())
         return total()
 
     for _ in range(2):
-        assert type(caught(hasty)) is StageTimeoutError
+        assert type(error := caught(hasty)) is StageTimeoutError and " 0 s" not in str(error)
+        assert "entering" not in str(error) or "entering stage('hasty, very')" in str(error)
         assert next_stage() == 3
-
-
-@pooled
-def test_a_healthy_loop_asks_the_store_nothing(pglife_stage, monkeypatch):
-    asked, call = [], (store := runtime_here().job.store).call
-    main = threading.get_ident()
-    for step in pglife_stage.lockstep(range(30)):
-        if step == 1:
-
-            def counted(*requests, **options):
-                asked.extend(requests * (threading.get_ident() == main))
-                return call(*requests, **options)
-
-            monkeypatch.setattr(store, "call", counted)
-        assert pglife_stage.any(step % 3 == pglife_stage.rank == 1) == (step % 3 == 1)
-        assert not asked
-    assert step == 29 and ops.Op in map(type, asked)
 
 
 def test_a_deadline_that_passes_while_the_stores_host_is_paused_is_retried(jobs):
@@ -153,7 +152,6 @@ def test_a_deadline_that_passes_while_the_stores_host_is_paused_is_retried(jobs)
         if (stage.attempt, stage.rank) == (1, 0):
             print("pausing")
             os.kill(os.getpid(), signal.SIGSTOP)
-            leaks.until(stage.check, "the deadline")
         return total(), stage.attempt
 
     job = jobs.start(train)

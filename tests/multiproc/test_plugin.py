@@ -132,12 +132,17 @@ def test_isolate_and_pytest_timeout(project, pytester):
     assert first == third != isolated
 
 
-@pytest.mark.parametrize("has_thread", [False, True])
-def test_new_ranks_are_forks_unless_collecting_has_started_a_thread(project, pytester, has_thread):
-    (pytester.path / "a thread").write_text("yes" * has_thread)
+@pytest.mark.parametrize("held", ["nothing", "a thread", "a file"])
+def test_ranks_are_forks_unless_collecting_leaves_what_they_cannot_share(project, pytester, held):
+    (pytester.path / "holds").write_text(held)
     project("forked").assert_outcomes(passed=2, failed=2)
     collectors, ranks, draws = zip(*map(str.split, notes(pytester)), strict=True)
-    assert (len(set(collectors)), len(set(ranks)), len(set(draws))) == (1 + 2 * has_thread, 3, 1)
+    assert (len(set(collectors)), len(set(ranks)), len(set(draws))) == (
+        1 if held == "nothing" else 3,
+        3,
+        1,
+    )
+    assert len(list(pytester.path.glob("exit after it *"))) == 2
     assert not any(map(leaks.is_alive, collectors + ranks))
 
 

@@ -3,6 +3,7 @@
 Each runs the manual's snippet, in a network of its own.
 """
 
+import importlib.util
 import sys
 
 import pytest
@@ -19,7 +20,8 @@ train = functools.partial(engine_job.train, os.getcwd())
 
 
 def script_with(jobs, engine, *more):
-    pytest.importorskip(engine)
+    if not importlib.util.find_spec(engine):
+        pytest.skip("needs the `engines` extra")
     (found,) = [each for each in snippets(ROOT / "docs/launching.md") if f"# {engine}" in each]
     (path := jobs.folder / "job.py").write_text("\n".join([JOB, *more, found]))
     return path
@@ -44,5 +46,5 @@ def test_ray_train(jobs):
 
 
 def test_submitit(jobs):
-    jobs.output_of([*beside_slurm(), sys.executable, script_with(jobs, "submitit")], 280)
+    jobs.output_of([*beside_slurm(), sys.executable, script_with(jobs, "submitit")], 120)
     require_one_preparation_and_the_right_weights(jobs.folder)

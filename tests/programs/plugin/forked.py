@@ -1,3 +1,4 @@
+import atexit
 import os
 import random
 import tempfile
@@ -8,8 +9,11 @@ import pytest
 
 COLLECTOR, FOLDER, SEEN = os.getpid(), tempfile.TemporaryDirectory(), []
 random.seed(0)
-if Path("a thread").read_text():
-    threading.Thread(target=threading.Event().wait, daemon=True).start()
+HELD = {
+    "nothing": lambda: None,
+    "a thread": lambda: threading.Thread(target=threading.Event().wait, daemon=True).start(),
+    "a file": lambda: open("holds"),  # noqa: SIM115
+}[Path("holds").read_text()]()
 
 
 @pytest.mark.parametrize("end", ["raises", "dies", "passes"])
@@ -18,8 +22,9 @@ def test_it_starts_as_it_was_collected(pglife_stage, tmp_path, end):
     pglife_stage.barrier()
     SEEN.append((tmp_path / "file").touch())
     if pglife_stage.rank == 0:
-        with open("notes", "a") as notes:
-            print(COLLECTOR, os.getpid(), random.random(), file=notes)
+        SEEN.append(notes := open("notes", "a"))  # noqa: SIM115
+        print(COLLECTOR, os.getpid(), random.random(), file=notes, flush=end == "dies")
+        atexit.register(Path(f"exit after it {end}").touch)
         assert end != "raises"
         if end == "dies":
             os._exit(3)
