@@ -35,9 +35,9 @@ def signal_behind(error: BaseException) -> int | None:
     """That whose handler raised it, or 0 if unknown. A handler gets the frame before its own."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for interrupted, frame in itertools.pairwise(frames):
-        _, more, _, values = inspect.getargvalues(frame)
+        names, more, _, values = inspect.getargvalues(frame)
         rest = values.get(more or "")
-        given = (0, *values.values(), *(rest if type(rest) is tuple else ()))
+        given = (0, *map(values.get, names), *(rest if type(rest) is tuple else ()))
         for before, each in itertools.pairwise(given):
             if each is interrupted:
                 return before if type(before) is int else 0

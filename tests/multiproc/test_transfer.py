@@ -154,9 +154,11 @@ def test_a_sharded_actor_that_has_run_a_forward_uses_the_new_weights(given):
     tokens = torch.arange(5)
     with pglife.split("rl", HALVES) as s, torch.no_grad():
         model = Net(1) if s.part == "learner" else fully_shard(Net(2), reshard_after_forward=False)
+        model.eval()(tokens)  # at which torch 2.8 moves uneven shards
+        old = model.state_dict()
         parts = {**dict(model.named_children()), "scale": model.scale}
-        state = {"the module": model, "its parts": parts}.get(given) or model.state_dict()
-        model.eval()(tokens)
+        state = {"the module": model, "its parts": parts}.get(given, old)
+        model(tokens)
         s.transfer(state, source="learner")
         assert torch.equal(model(tokens), Net(1).eval()(tokens))
         if s.part == "actor":
