@@ -91,7 +91,7 @@ def steps() -> dict[str, list[float]]:
 
 
 def die() -> None:
-    time.sleep(0.05)  # by when the others wait in their backward
+    time.sleep(0.05)  # by when the others wait in their all-reduce
     moment.value = time.monotonic()
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -101,27 +101,24 @@ def is_last() -> bool:
 
 
 def loss_in_pglife() -> float | None:
-    with contextlib.suppress(pglife.PeerLostError), pglife.stage("train") as stage:
-        net = stage.ddp(nn.Linear(4, 4))
+    with contextlib.suppress(pglife.PeerLostError), pglife.stage("train"):
         for number in range(4):
-            die() if number == 3 and is_last() else net(torch.ones(4)).sum().backward()
+            die() if number == 3 and is_last() else dist.all_reduce(torch.ones(4))
         return None
     return time.monotonic() - moment.value
 
 
 def loss_in_torchft() -> float | None:
-    """Until the step that cannot be committed has returned."""
-    with replica(store := live_store(), nn.Linear(4, 4)) as (manager, net, optimizer):
+    """Through its manager, since the hook of its DDP raises at a failed all-reduce."""
+    with replica(store := live_store(), nn.Linear(4, 4)) as (manager, _, _):
         for number in range(4):
-            optimizer.zero_grad()
-            if number == 3 and is_last():
-                manager.wait_quorum()
-                die()
-            net(torch.ones(4)).sum().backward()
-            optimizer.step()
-        seconds = time.monotonic() - moment.value
+            manager.start_quorum()
+            manager.wait_quorum()
+            die() if number == 3 and is_last() else manager.allreduce(torch.ones(4)).wait()
+            if not manager.should_commit():
+                return time.monotonic() - moment.value if number == 3 else None
         del store
-        return seconds if manager.errored() else None
+        return None
 
 
 def slowest(job: Callable[[], float | None], size: int) -> float:

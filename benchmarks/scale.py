@@ -68,7 +68,7 @@ def size_of(number: float) -> str:
 
 
 def main() -> None:
-    service = seconds_a_request()
+    service, projected = seconds_a_request(), {}
     heading("Work", "Ranks", "Requests, bytes", "The busiest rank", "Largest value", "Time")
     for size in (sized(1024, 32), 16_384)[: sized(2, 1)]:
         with Cluster(size, service) as cluster:
@@ -77,6 +77,13 @@ def main() -> None:
                 mean = f"{cost.mean('requests'):.1f}, {size_of(cost.mean('size'))}"
                 most = f"{cost.most('requests'):,}, {size_of(cost.most('size'))}"
                 row(work, f"{size:,}", mean, most, size_of(cost.largest), show(cost.seconds))
+                # Counts for each rank are constant, and the store serves one request at a time.
+                projected[work] = cost.seconds * (
+                    PROJECTED / size if name != "step" else 6 / 5
+                )  # levels
+    print()
+    for work, seconds in projected.items():
+        print(f"{work}, at {PROJECTED:,} ranks: {show(seconds)}")
     print(f"\nThe real store's thread takes {service * 1e6:.1f} us for a request.")
     (few, small), (many, large) = (run_ranks(torchs_own, size)[1] for size in (2, 4))
     for size in (16_384, PROJECTED):
