@@ -217,6 +217,8 @@ class _CloseSketch(_Sketch):
         self._depth += 1
         try:
             return parts + self._each(state)
+        except Exception:  # it holds something that cannot be read, such as a closed file
+            return parts
         finally:
             self._depth -= 1
 

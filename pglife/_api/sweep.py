@@ -1,0 +1,178 @@
+"""One call of ``pglife.map``: its own stage, and that of each item."""
+
+import collections
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import attrs
+
+from pglife._api.call import Call
+from pglife._core import entry, life, queue
+from pglife._core.job import Job
+from pglife._core.news import News
+from pglife._core.scope import Scope
+from pglife._diagnostics.failure import Failure
+from pglife._resume import fingerprints, randomness
+from pglife._resume.call import Likeness
+from pglife._resume.records import digest_of
+from pglife._runtime.options import Request
+from pglife._runtime.process import process
+from pglife._runtime.resuming import claim_folder
+from pglife._runtime.stage_groups import StageGroups, plan_stage
+from pglife._runtime.teams import seeds
+from pglife._runtime.teams.delivery import packed
+from pglife._runtime.teams.layout import plan_map
+from pglife._text import shown
+from pglife._torch import parcels
+
+
+@attrs.define
+class Outcome:
+    value: Any = None
+    failure: bytes = b""
+    history: str = ""  # the records that the item has used, if any
+
+
+class Sweep:
+    """The core's ``Worker``. A team's first member holds the outcomes of its items."""
+
+    def __init__(
+        self, request: Request, fn: Callable[[Any], Any], items: Any, sketches: Sequence[str]
+    ) -> None:
+        self._request, self._fn, self._items = request, fn, items
+        self._of_items = request.of_an_item()
+        self._outcomes: dict[int, Outcome] = {}
+        # The first are the same on every rank, and the second are for records.
+        self._roughly = _counted(sketches)
+        self._closely = _counted(fingerprints.of_items(items, len(items), closely=True))
+
+    def outcomes(self) -> list[Outcome] | None:
+        before = process.history.digest
+        try:
+            teams = Call(self._request, functools.partial(self._work), plan_map).run()
+        finally:
+            process.history.digest = before
+        if teams is None:
+            return None
+        found = {index: each for team in teams for index, each in team.items()}
+        outcomes = [found[index] for index in range(len(found))]
+        if any(each.history for each in outcomes):
+            process.history.digest = digest_of(self._history, [each.history for each in outcomes])
+        return outcomes
+
+    def _work(self) -> dict[int, Outcome]:
+        assert process.runtime
+        job = process.runtime.job
+        scope = job.scopes[-1]
+        self._groups = groups = cast(StageGroups, scope.groups)
+        self._agree(job, scope)
+        if self._request.resume and groups.rank == 0:  # or each item would fail by itself
+            claim_folder(process.runtime.locks, self._request.resume)
+        state = randomness.capture(groups.devices)
+        try:
+            queue.work_through(job, scope, self)
+        finally:
+            seeds.seed(self._drawn, "after")  # for devices that are not the stage's
+            randomness.restore(state, groups.devices)
+        return self._outcomes
+
+    def _agree(self, job: Job, scope: Scope) -> None:
+        """On the earlier records, and on the seeds. A team's nth member takes the nth rank's."""
+        givers, drawn = scope.plan.ranks[: self._request.ranks_each], seeds.draw()
+
+        def decide(offers: dict[int, str]) -> str:
+            found = {rank: json.loads(offer) for rank, offer in offers.items()}
+            history = digest_of(sorted({each[0] for each in found.values()}))
+            return json.dumps([history, [found[rank][1] for rank in givers]])
+
+        offer = json.dumps([process.history.digest, drawn * (job.rank in givers)])
+        self._history, all_drawn = json.loads(entry.pool(job, scope, "start", offer, decide))
+        self._drawn = all_drawn[self._groups.rank]
+        scope.raise_held()
+
+    def run(self, index: int, /) -> bool:
+        likeness, read = self._closely[index], functools.partial(self._items.__getitem__, index)
+        try:
+            function = functools.partial(self._fn, item := read())
+            if not likeness.digest:
+                (digest,) = fingerprints.of_items([item], 1, closely=True)
+                likeness = Likeness(digest, likeness.repeat)
+        except Exception:  # it is read again in its stage, which that fails
+            function = functools.partial(lambda: self._fn(read()))
+        # With `resume` the item is in its own key. Without, it must be in those of stages inside.
+        which = () if self._request.resume else likeness
+        process.history.digest = before = digest_of(self._history, *which)
+        seed = functools.partial(seeds.seed, self._drawn, tuple(self._roughly[index]))
+        call = _Item(self._of_items, function, index, likeness, seed)
+        outcome = Outcome()
+        if self._groups.rank == 0:
+            self._outcomes[index] = outcome
+        try:
+            outcome.value = call.run()
+        finally:
+            outcome.history = process.history.digest * (process.history.digest != before)
+        return call.is_skipped
+
+    def note_failure(self, index: int, cause: Failure, /) -> None:
+        if outcome := self._outcomes.get(index):
+            outcome.failure = attrs.evolve(cause, index=index, origin=0).encode()
+
+
+def _counted(digests: Sequence[str]) -> list[Likeness]:
+    seen = collections.Counter[str]()
+    return [Likeness(each, seen.update([each]) or seen[each]) for each in digests]
+
+
+def _fresh(value: Any, copies: dict[int, Any]) -> Any:
+    """With new dicts and lists, so that ``config.pop("rate")`` does not reach a retry."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if type(value) is dict:
+        copies.setdefault(id(value), {}).update(
+            (key, _fresh(each, copies)) for key, each in value.items()
+        )
+    elif type(value) is list:
+        copies.setdefault(id(value), []).extend(_fresh(each, copies) for each in value)
+    elif type(value) is tuple:
+        return tuple(_fresh(each, copies) for each in value)
+    return copies.get(id(value), value)
+
+
+class _Item(Call):
+    """Its ``Commit`` copies the result, which a later item on the team might change."""
+
+    is_skipped = False
+
+    def __init__(
+        self,
+        request: Request,
+        function: "functools.partial[Any]",
+        index: int,
+        likeness: Likeness,
+        seed: Callable[[], None],
+    ) -> None:
+        super().__init__(request, function, functools.partial(plan_stage, item=index), likeness)
+        self._given, self._seed = function, seed
+
+    def _body(self, scope: Scope) -> None:
+        self._seed()
+        given = self._given
+        arguments = *given.args[:-1], *_fresh(given.args[-1:], {})
+        self._function = functools.partial(given.func, *arguments, **given.keywords)
+        self._invocation.function = self._function
+        self.is_skipped = scope.is_skipped
+        super()._body(scope)
+
+    def _sharing(self, job: Job, error: BaseException | None) -> list[life.Commit]:
+        return [self]
+
+    def prepare(self, job: Job, scope: Scope) -> Sequence[str]:
+        if job.rank == scope.plan.members[0]:
+            parcel = packed(self._value, f"stage {shown(scope.plan.name)} is an item of a map")
+            self._value = parcels.unpack(parcel.copy())
+        return ()
+
+    def commit(self, job: Job, scope: Scope, words: News) -> None:
+        pass
