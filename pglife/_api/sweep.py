@@ -143,7 +143,7 @@ def _fresh(value: Any, copies: dict[int, Any]) -> Any:
 class _Item(Call):
     """Its ``Commit`` copies the result, which a later item on the team might change."""
 
-    is_skipped = False
+    is_skipped = needs_all = False
 
     def __init__(
         self,

@@ -29,6 +29,10 @@ _LATECOMER = 0.2  # seconds more for a rank that has already made the stage time
 class Commit(Protocol):
     """What can fail on one rank after its body, and so must come before the verdict."""
 
+    @property
+    def needs_all(self) -> bool:
+        """If not, ``prepare`` is all of it, which saves a barrier."""
+
     def prepare(self, job: Job, scope: Scope) -> Sequence[str]:
         """This rank has finished. Gives its news for the others."""
 
@@ -149,8 +153,8 @@ def _finish(
             survey.pass_deadline(job, scope)
             job.check()
         stop = news.stop(error.signal if isinstance(error, Stopped) else 0)
-        if commits:
-            mine = stop + [word for each in commits for word in each.prepare(job, scope)]
+        mine = stop + [word for each in commits for word in each.prepare(job, scope)]
+        if any(each.needs_all for each in commits):
             is_cut_short = scope.is_cut_short or error is not None
             words = leaving.await_all(job, scope, mine + [news.CUT_SHORT] * is_cut_short)
             for each in commits:

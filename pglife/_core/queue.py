@@ -52,14 +52,14 @@ def work_through(job: Job, scope: Scope, worker: Worker) -> None:
 
 def _take(job: Job, scope: Scope, *, after_failure: bool) -> int:
     plan = scope.plan
-    if after_failure and plan.members[1:]:  # a member may still be at work, and hold up the next
-        steps.tell(job, scope, "waiting for its team", "")
+    if after_failure:  # a member may still be at work, and hold up the next item
+        steps.tell(job, scope, "item", "waiting for its team")
     job.check()
-    offer = ""
+    taken = []
     if job.rank == plan.members[0]:
-        (taken,) = job.call(ops.add(keys.tally(scope.key, "taken")), within=plan.timeout)
-        offer = str(taken - 1)
-    return int(steps.tell(job, scope, "taking an item", offer) if plan.members[1:] else offer)
+        taken = job.call(ops.add(keys.tally(scope.key, "taken")), within=plan.timeout)
+    (count,) = steps.tell(job, scope, "item", "taking an item", list(map(str, taken)))
+    return int(count) - 1
 
 
 def _of_the_item(job: Job, scope: Scope, error: BaseException) -> Failure | None:

@@ -27,6 +27,8 @@ class Courier(Protocol):
 
 @attrs.frozen
 class Share:
+    needs_all = True
+
     courier: Courier
     is_leaving: bool = False  # by a clean exit, so it has no result and wants none
 

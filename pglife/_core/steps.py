@@ -87,23 +87,22 @@ def barrier(job: Job, scope: Scope, name: str | None, timeout: float) -> None:
 
 
 def any_of(job: Job, scope: Scope, flag: bool) -> bool:
+    return bool(tell(job, scope, "any", "any()", [news.ANY] * flag, Stance.ANY))
+
+
+def tell(
+    job: Job,
+    scope: Scope,
+    series: str,
+    doing: str,
+    words: Sequence[str] = (),
+    stance: Stance = Stance.WAITING,
+) -> news.News:
+    """The members meet without the store, and learn each other's words."""
     with all_or_nothing(job, scope):
-        number = scope.count("any")
-        step = Step(
-            job=job, scope=scope, series="any", number=number, stance=Stance.ANY, doing="any()"
-        )
-        return bool(step.meet([news.ANY] * flag))
-
-
-def tell(job: Job, scope: Scope, doing: str, word: str) -> str:
-    """The members meet, and learn the first one's word."""
-
-    def first(offers: dict[int, str]) -> bytes:
-        return GO + offers[scope.plan.members[0]].encode()
-
-    with all_or_nothing(job, scope):
-        scope.count("tell")
-        return meet_next(job, scope, "tell", doing, word, first).removeprefix(GO).decode()
+        number = scope.count(series)
+        step = Step(job=job, scope=scope, series=series, number=number, stance=stance, doing=doing)
+        return step.meet(words) or frozenset()
 
 
 def same_group(job: Job, scope: Scope, name: str, ranks: Sequence[int], timeout: float) -> Barrier:

@@ -63,6 +63,8 @@ class Save:
 class Resuming:
     """The core's ``Shelf`` and a ``Commit``."""
 
+    needs_all = True
+
     def __init__(
         self,
         job: Job,

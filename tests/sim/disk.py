@@ -142,6 +142,8 @@ class Shelf:
 
         scope.groups.writer = rank.scheduler.spawn(rank, "record", write)
 
+    needs_all = True
+
     def prepare(self, job, scope):
         return ()
 

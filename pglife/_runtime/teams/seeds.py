@@ -24,4 +24,6 @@ def seed(drawn: Sequence[int], item: object) -> None:
     random.seed(python)
     if numpy := sys.modules.get("numpy.random"):
         numpy.seed(int.from_bytes(for_numpy[:4], "big"))
-    torch.manual_seed(int.from_bytes(for_torch[:8], "big"))
+    # For each kind of device that it might have, torch formats the stack, which takes a while.
+    generators = torch if torch.accelerator.current_accelerator() else torch.default_generator
+    generators.manual_seed(int.from_bytes(for_torch[:8], "big"))
