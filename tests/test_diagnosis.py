@@ -103,7 +103,7 @@ def test_a_cycle_needs_every_link_to_be_seen_blocked_and_alone():
         {"alone": False},
         {"blocked": False},
         {"mark": "moved"},
-        {"inferred": True, "cpu": 1, "clock": 1},
+        {"inferred": True, "is_idle": False},
     ):
         assert diagnose(snapshots, {**snapshots, 1: attrs.evolve(snapshots[1], **change)}) is None
     assert diagnose(snapshots, {rank: snapshots[rank] for rank in (0, 2, 3)}) is None

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from pglife import ResumeError
 from pglife._core import ops
 from pglife._core.ports import StoreLost
+from pglife._diagnostics import folds
 from pglife._diagnostics.calls import Call
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.pace import Pace
@@ -45,6 +46,10 @@ SNAPSHOT = Snapshot(
 MESSAGES = {
     "a stage's verdict": (Failure.decode, FAILURE.encode()),
     "a rank's answer": (Head.decode, SNAPSHOT.encode()[0]),
+    "the answers of a page": (
+        folds.decode,
+        folds.encode(dict.fromkeys([3, 4], Head.decode(SNAPSHOT.encode()[0])), int),
+    ),
     "a rank's snapshot": (Snapshot.decode, SNAPSHOT.encode()[1]),
     "a rank's claim": (Member.decode, to_json(MEMBER)),
     "an invitation|another version": (
@@ -87,7 +92,7 @@ def test_control_messages(what, data):
 
 def test_control_messages_come_back_as_they_were_sent():
     head, body = SNAPSHOT.encode()
-    assert Head.decode(head).on(Snapshot.decode(body)) == SNAPSHOT
+    assert Head.decode(head).on(Snapshot.decode(body), 3) == SNAPSHOT
     assert attrs.evolve(SNAPSHOT, rank=4, still=2.0).encode()[1] == body
     assert Failure.decode(FAILURE.encode()) == FAILURE
 

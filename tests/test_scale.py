@@ -1,7 +1,7 @@
 """What a rank sends does not grow with the job, and neither does any value in the store."""
 
 from pglife import DeadlockError, PeerFailedError, StageTimeoutError
-from pglife._core import barrier
+from pglife._core import pages
 from pglife._diagnostics.snapshot import Snapshot
 from tests.sim.large import Cluster
 
@@ -29,7 +29,7 @@ def costs(size, decoded):
 def test_eight_times_the_ranks_cost_each_no_more(monkeypatch):
     decoded, decode = [], Snapshot.decode
     monkeypatch.setattr(Snapshot, "decode", lambda data: decoded.append(data) or decode(data))
-    monkeypatch.setattr(barrier, "_PAGE", 16)
+    monkeypatch.setattr(pages, "RANKS", 16)
     small, large = costs(32, decoded), costs(256, decoded)
     for name in WORK:
         for measure in ("requests", "size"):

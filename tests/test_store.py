@@ -59,6 +59,27 @@ def test_a_write_ends_a_wait_and_a_peek_does_not(store, write):
         assert watch.arrived(30)
 
 
+def test_a_ring_ends_each_earlier_watch_and_no_later_one(store):
+    with store.watch_for_ring("k", bool) as first, store.watch("own") as own:
+        store.await_any([own, first], 0.02)
+        assert not first.arrived(0)
+        store.call(*ops.ring("k"))
+        with store.watch_for_ring("k", bool) as second:  # which deletes the key
+            store.await_any([own, first], 200)
+            assert first.arrived(30) and not second.arrived(0.02) and not own.arrived(0)
+            store.call(*ops.ring("k"))
+            assert second.arrived(30)
+    assert store.call(ops.put("k", b"1"), ops.peek("k")) == [None, b"1"]
+
+
+def test_a_watch_ends_with_its_store(store):
+    with store.watch("k") as watch:
+        assert not watch.arrived(0)
+        store.close()
+        with pytest.raises(StoreLost):
+            watch.arrived(30)
+
+
 def test_a_wait_can_be_stopped_and_leaves_its_connection_usable(store):
     stop = threading.Event()
     timer = threading.Timer(0.05, lambda: (stop.set(), store.wake()))

@@ -13,7 +13,7 @@ from typing import Any
 
 import attrs
 
-from pglife._core import keys, ops
+from pglife._core import keys, ops, pages
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ops import Op
 from pglife._core.scope import Limit, Scope
@@ -27,7 +27,6 @@ Decide = Callable[[dict[int, str]], bytes]
 GO, OBJECTED = b"go", b"go, but not all are willing"
 _OBJECTION, _NEWS = 2**21, 2**42  # these ride on the count, which saves reading the roll
 _ALL_CAME = b"all came"
-_PAGE = 512  # ranks
 _LOOPS = 0.1  # seconds between looks at the loops that a waiting rank has open
 
 
@@ -52,7 +51,7 @@ class Barrier:
 
     @property
     def _pages(self) -> int:
-        return 1 + len(self.ranks) // _PAGE
+        return 1 + len(self.ranks) // pages.RANKS
 
     @property
     def count(self) -> str:

@@ -11,7 +11,7 @@ from pglife._core.barrier import Barrier
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import Fault, Symptom
 from pglife._core.scope import Phase, Scope
-from pglife._core.survey import FOR_A_REPORT, expire, lateness, survey
+from pglife._core.survey import FOR_A_REPORT, ask, expire, lateness
 from pglife._diagnostics import diagnosis, report
 from pglife._diagnostics.failure import Failure, cause_of, chain, raised
 from pglife._diagnostics.places import is_from_a_handler
@@ -133,7 +133,7 @@ def _blame_those_gone(job: Job, root: Scope, symptom: Symptom) -> None:
     if job.call(ops.peek(departures.count), within=BRIEFLY) == [None]:
         return
     with job.reaching_store(BRIEFLY):
-        found = survey(job.store, job.clock, job.key, root.plan.ranks, Detail.STATUS, FOR_A_REPORT)
+        found = ask(job, root.plan.ranks, Detail.STATUS, FOR_A_REPORT)
     gone = {rank: each for rank, each in found.items() if each.is_farewell}
     if job.rank in found and (proof := diagnosis.deserted(found[job.rank], gone, symptom.doing)):
         failure = report.deadlock(proof, found, is_protected=True)

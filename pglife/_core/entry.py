@@ -14,7 +14,7 @@ from pglife._errors import StageError, UsageError
 from pglife._text import shown
 
 LEAVING = "leaving"  # takes the place of a request, at the entry after a scope's last
-_WITHDRAWN = b"withdrawn"
+WITHDRAWN = b"withdrawn"
 
 
 @attrs.frozen(kw_only=True)
@@ -125,16 +125,16 @@ def go_ahead(job: Job, scope: Scope, barrier: Barrier, meet: Callable[[], bytes]
         result = meet()
     except BaseException as error:
         blame.interrupt(job, scope, error)
-        result = _WITHDRAWN
+        result = WITHDRAWN
         if not (job.failure and job.failure.kind == "lost"):
             with contextlib.suppress(StageError):
-                (result,) = job.call(ops.claim(barrier.result, _WITHDRAWN), within=BRIEFLY)
-        if result == _WITHDRAWN:
+                (result,) = job.call(ops.claim(barrier.result, WITHDRAWN), within=BRIEFLY)
+        if result == WITHDRAWN:
             raise
         if blame.is_news(job, error):
             scope.held = error
         job.withhold()
-    if result == _WITHDRAWN:
+    if result == WITHDRAWN:
         job.hear(within=job.grace)
         job.check()
     return result

@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from pglife._core import keys, news, ops
+from pglife._core import inbox, keys, news, ops
 from pglife._core.catching import Catching
 from pglife._core.ops import Op
 from pglife._core.ports import Clock, Links, Store, StoreLost, StoreSilent, Symptom, Threads
@@ -27,7 +27,6 @@ class _Hurry(float):
 
 
 BRIEFLY: float = _Hurry(1)  # given to the store where someone is already out of patience
-_AT_ONCE = 512  # inboxes in one request
 SUCCESS = b"ok "  # followed by the last rank to finish
 
 
@@ -193,7 +192,7 @@ class Job:
         return report.lost(stage, ranks, who, str(error), 1, self.killer_of(0), self.posted())
 
     def notify(self, ranks: Sequence[int]) -> list[Op]:
-        return notify(self.key, ranks)
+        return inbox.notify(self.key, ranks, self.size)
 
     # Verdicts
 
@@ -281,9 +280,3 @@ class Job:
             is_harmless = scope.groups.cut(group, report.cut(cause, scope.plan.name).error, since)
         if not is_harmless:
             self.fail(scope, cause)
-
-
-def notify(job: str, ranks: Sequence[int]) -> list[Op]:
-    """Wakes the watchers of these ranks."""
-    some = (ranks[start : start + _AT_ONCE] for start in range(0, len(ranks), _AT_ONCE))
-    return [ops.put_all([keys.inbox(job, rank) for rank in each], b"1") for each in some]

@@ -30,12 +30,33 @@ def counter(job: str) -> str:
     return f"{job}/counter"
 
 
+def all_came(job: str) -> str:
+    return f"{job}/all-came"
+
+
+def summary(job: str, page: int) -> str:
+    """A page goes by its first rank."""
+    return f"{job}/summary/{page}"
+
+
+def hardware(job: str, digest: str) -> str:
+    return f"{job}/hardware/{digest}"
+
+
 def readers(job: str) -> str:
     return f"{job}/readers"
 
 
 def inbox(job: str, rank: int) -> str:
     return f"{job}/inbox/{rank}"
+
+
+def everyone(job: str) -> str:
+    return f"{job}/inbox/all"
+
+
+def rings(key: str) -> str:
+    return f"{key}/rings"
 
 
 def question(job: str, detail: int) -> str:
@@ -48,6 +69,14 @@ def answer(job: str, rank: int) -> str:
 
 def answer_body(job: str, rank: int) -> str:
     return f"{answer(job, rank)}/body"
+
+
+def to_fold(job: str) -> str:
+    return f"{job}/question/fold"
+
+
+def fold(job: str, page: int) -> str:
+    return f"{job}/fold/{page}"
 
 
 def prober(job: str) -> str:

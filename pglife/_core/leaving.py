@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Collection
 
-from pglife._core import entry, keys, news, ops
+from pglife._core import entry, keys, news, ops, pages
 from pglife._core.barrier import OBJECTED, Barrier, comparing, sign, stand_in, wait
 from pglife._core.job import BRIEFLY, SUCCESS, Job
 from pglife._core.scope import Scope
@@ -158,5 +158,8 @@ def sweep(job: Job, root: Scope, more: list[str]) -> None:
     found = [*more, *_last_keys(root), *acknowledgements(root).keys(), *departures(root).keys()]
     found += [keys.stop(job.key), *(keys.question(job.key, detail) for detail in Detail)]
     found += [keys.inbox(job.key, rank) for rank in range(job.size)]  # news may have come late
+    if folds := [keys.fold(job.key, page.start) for page in pages.of(job.size)]:
+        everyone = keys.everyone(job.key)
+        found += [*folds, keys.to_fold(job.key), everyone, keys.rings(everyone)]
     with contextlib.suppress(StageError):
         job.call(*map(ops.delete, found), within=BRIEFLY)

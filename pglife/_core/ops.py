@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from pglife._core.keys import rings
+
 MAX_VALUE = 8 * 2**20  # the server drops a connection that sends more
 
 
@@ -45,6 +47,11 @@ def peek(key: str) -> Op:
 
 def delete(key: str) -> Op:
     return Op("delete", (key,))
+
+
+def ring(key: str) -> list[Op]:
+    """Ends each ``watch_for_ring``. The count is for a client that can only poll."""
+    return [add(rings(key)), put(key, b"1")]
 
 
 def count_keys() -> Op:

@@ -18,6 +18,13 @@ class StoreSilent(StoreLost):
     """The store did not answer in time. It may be frozen."""
 
 
+class Watch(Protocol):
+    """A standing wait, which costs the store nothing more while it lasts."""
+
+    def arrived(self, within: float, /) -> bool: ...
+    def close(self) -> None: ...
+
+
 class Store(Protocol):
     """For any number of threads."""
 
@@ -31,6 +38,15 @@ class Store(Protocol):
 
         ``patience`` bounds the reading of a value that has come.
         """
+
+    def watch(self, key: str, stop: Callable[[], object] = ...) -> Watch:
+        """For the key to exist."""
+
+    def watch_for_ring(self, key: str, stop: Callable[[], object]) -> Watch:
+        """For the first ``ring`` after this has returned, if not for an earlier one."""
+
+    def await_any(self, watches: Sequence[Any], within: float) -> None:
+        """Until one has arrived or been stopped, at the latest."""
 
     def wake(self) -> None:
         """End the waits whose ``stop`` has come true."""

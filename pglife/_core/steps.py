@@ -67,7 +67,8 @@ def meet_next(
         need = current.need((among or scope.plan).space, series, number)
         limits = [(timeout, current.ranks)]
         result = wait(job, scope, current, doing, need, limits, stance=stance, loops_of=scope)
-    scope.garbage.difference_update(spent)
+    if result != entry.WITHDRAWN:  # whose writer deletes nothing
+        scope.garbage.difference_update(spent)
     return result
 
 

@@ -7,7 +7,7 @@ from pglife._core import keys, leaving, ops, parting, stopping
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import StoreLost, StoreSilent
 from pglife._core.scope import Phase, Scope
-from pglife._core.survey import pass_deadline, survey
+from pglife._core.survey import ask, pass_deadline
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Detail
@@ -31,7 +31,7 @@ def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Fail
     if has_store and signal_name(signal) == "SIGABRT" and not (reason or job.failure):
         living = [rank for rank in range(job.size) if rank not in ranks]
         with contextlib.suppress(StoreLost):
-            others = survey(job.store, job.clock, job.key, living, Detail.PLACE, _ASKING)
+            others = ask(job, living, Detail.PLACE, _ASKING)
     lost = reason or report.lost(stage, ranks, who, why, reporter, signal, others)
     if not has_store:
         job.abandon(lost)  # the store's sockets may live on in that rank's forked workers

@@ -2,17 +2,20 @@
 
 A rank's watcher waits on its inbox. A question is a counter that has gone up, and an answer is a
 snapshot that names the counters it saw, so it was taken after the question was asked. Its head is
-short, and its body is read from only one of the ranks that have the same.
+short, and its body is read from only one of the ranks that have the same. In a large job the heads
+are folded first, a page at a time.
 """
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from pglife._core import keys, ops, stopping
-from pglife._core.job import BRIEFLY, Job, notify
+from pglife._core import keys, ops, pages, stopping
+from pglife._core.inbox import notify
+from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import Clock, Store
 from pglife._core.scope import Scope
-from pglife._diagnostics import chains, report
+from pglife._diagnostics import chains, folds, report
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Detail, Head, Need, Snapshot, body_digest
 from pglife._text import duration, name_ranks
@@ -21,6 +24,7 @@ from pglife._text import duration, name_ranks
 # collection can hold a rank's watcher for half of that.
 FOR_A_REPORT = 0.8
 _EACH = 0.002  # seconds more for each rank that is asked
+_FOLDING = 0.15  # seconds, which leaves half of the shortest survey for reading each rank
 _TRIES = 3
 
 Found = dict[int, Snapshot]
@@ -31,6 +35,21 @@ def for_a_report(size: int) -> float:
     return FOR_A_REPORT + size * _EACH
 
 
+def for_answers(count: int) -> float:
+    """The least that so many ranks take to answer."""
+    return count * _EACH / 5
+
+
+def for_folds(size: int) -> float:
+    """After which a page that lacks some ranks will not get them."""
+    return _FOLDING + size * _EACH / 2
+
+
+def ask(job: Job, ranks: Sequence[int], detail: Detail, within: float, **options: Any) -> Found:
+    """A survey by one of the job's ranks."""
+    return survey(job.store, job.clock, job.key, ranks, detail, within, size=job.size, **options)
+
+
 def survey(
     store: Store,
     clock: Clock,
@@ -39,19 +58,48 @@ def survey(
     detail: Detail,
     within: float,
     *,
+    size: int = 0,
     patience: float = BRIEFLY,
     pause: Callable[[float], object] | None = None,
-) -> dict[int, Snapshot]:
-    """Fresh snapshots of those ``ranks`` that answer in time. ``patience`` bounds each call."""
-    deadline, interval = clock.monotonic() + within + len(ranks) * _EACH, 0.001
-    asking = ops.add(keys.question(job, detail)), *notify(job, ranks)
-    number, *_ = store.call(*asking, within=patience)
-    answers: dict[int, Snapshot] = {}
+) -> Found:
+    """Fresh snapshots of those ``ranks`` that answer in time. ``patience`` bounds each call.
+
+    Given the job's ``size``, it may take folds, whose times and paces hold for the ranks together.
+    """
+    began, is_folded = clock.monotonic(), pages.is_most(len(ranks), size)
+    deadline, interval = began + within + (size if is_folded else len(ranks)) * _EACH, 0.001
+    question, waking = ops.add(keys.question(job, detail)), notify(job, ranks, size)
+    number, *_ = store.call(question, *([] if is_folded else waking), within=patience)
+    pause, answers = pause or clock.sleep, Found()
+
+    def is_fresh(seen: Sequence[int]) -> bool:
+        return bool(seen[detail] >= number)
+
+    if is_folded:
+        store.call(
+            ops.put(keys.to_fold(job), b"%d %d" % (detail, number)), *waking, within=patience
+        )
+        heads, wanted = dict[int, Head](), set(ranks)
+        pause(for_answers(size))
+        while wanted and clock.monotonic() < began + for_folds(size):
+            pause(for_answers(size) / 4)
+            fresh = {r: h for r, h in _folded(store, job, wanted, patience) if is_fresh(h.answers)}
+            heads |= fresh
+            wanted -= fresh.keys()
+        answers = _with_bodies(store, job, heads, patience)
     while len(answers) < len(ranks) and clock.monotonic() < deadline:
         silent = [rank for rank in ranks if rank not in answers]
-        (pause or clock.sleep)((interval := min(2 * interval, 0.05)) + len(silent) * _EACH / 5)
-        answers |= last_answers(store, job, silent, patience, lambda seen: seen[detail] >= number)
+        pause(
+            (interval := min(2 * interval, 0.05)) + for_answers(len(silent) + size // 4 * is_folded)
+        )
+        answers |= last_answers(store, job, silent, patience, is_fresh)
     return answers
+
+
+def _folded(store: Store, job: str, ranks: set[int], patience: float) -> list[tuple[int, Head]]:
+    peeks = (ops.peek(keys.fold(job, page)) for page in {pages.first(rank) for rank in ranks})
+    found = map(folds.decode, filter(None, store.call(*peeks, within=patience)))
+    return [(rank, head) for heads in found for rank, head in heads.items() if rank in ranks]
 
 
 def answer(job: Job, snapshot: Snapshot) -> list[ops.Op]:
@@ -60,14 +108,14 @@ def answer(job: Job, snapshot: Snapshot) -> list[ops.Op]:
     return [ops.put(keys.answer_body(*own), body), ops.put(keys.answer(*own), head)]
 
 
-def conditions(ask: Callable[[Sequence[int], Detail], Found], ranks: Sequence[int]) -> Found:
-    """``ask`` is a survey. A rank's answer may have been replaced by one to a smaller question."""
-    found = ask(ranks, Detail.CONDITION)
+def conditions(asking: Callable[[Sequence[int], Detail], Found], ranks: Sequence[int]) -> Found:
+    """A rank's answer to the survey may have been replaced by one to a smaller question."""
+    found = asking(ranks, Detail.CONDITION)
     for _ in range(3):
         if lesser := [
             r for r, s in found.items() if s.detail < Detail.CONDITION and not s.is_farewell
         ]:
-            found |= ask(lesser, Detail.CONDITION)
+            found |= asking(lesser, Detail.CONDITION)
     return found
 
 
@@ -77,12 +125,21 @@ def last_answers(
     ranks: Sequence[int],
     patience: float,
     is_fresh: Callable[[Sequence[int]], bool] = bool,
-) -> dict[int, Snapshot]:
+) -> Found:
+    heads = heads_of(store, job, ranks, patience)
+    fresh = {rank: head for rank, head in heads.items() if is_fresh(head.answers)}
+    return _with_bodies(store, job, fresh, patience)
+
+
+def heads_of(store: Store, job: str, ranks: Sequence[int], patience: float) -> dict[int, Head]:
     found = store.call(*(ops.peek(keys.answer(job, rank)) for rank in ranks), within=patience)
-    heads = {rank: Head.decode(data) for rank, data in zip(ranks, found, strict=True) if data}
+    return {rank: Head.decode(data) for rank, data in zip(ranks, found, strict=True) if data}
+
+
+def _with_bodies(store: Store, job: str, heads: Mapping[int, Head], patience: float) -> Found:
     alike: dict[str, list[int]] = collections.defaultdict(list)
-    for rank in (rank for rank, head in heads.items() if is_fresh(head.answers)):
-        alike[heads[rank].body].append(rank)
+    for rank, head in heads.items():
+        alike[head.body].append(rank)
     answers: dict[int, Snapshot] = {}
     for _ in range(_TRIES):  # a rank may have answered again meanwhile
         if not (alike := {digest: some for digest, some in alike.items() if some}):
@@ -93,7 +150,7 @@ def last_answers(
         ):
             if data and body_digest(data) == digest:
                 body = Snapshot.decode(data)
-                answers |= {rank: heads[rank].on(body) for rank in some}
+                answers |= {rank: heads[rank].on(body, rank) for rank in some}
                 some.clear()
             else:
                 some.pop()
@@ -153,13 +210,13 @@ def lateness(
 ) -> Failure:
     plan = scope.plan
     with job.reaching_store(BRIEFLY):
-        found = survey(job.store, job.clock, job.key, plan.ranks, Detail.PLACE, FOR_A_REPORT)
+        found = ask(job, plan.ranks, Detail.PLACE, FOR_A_REPORT)
         if need and job.rank not in (behind := chains.behind(need, found)):
             cause, missing = cause.replace(name_ranks(missing), name_ranks(behind), 1), behind
         chain = report.chain_of(plan.ranks, found, missing, job.rank, option)
         if not chain <= set(plan.ranks):  # a rank waits on an outer group
             rest = sorted(set(range(job.size)).difference(plan.ranks))
-            found |= survey(job.store, job.clock, job.key, rest, Detail.PLACE, FOR_A_REPORT)
+            found |= ask(job, rest, Detail.PLACE, FOR_A_REPORT)
             chain = report.chain_of(plan.ranks, found, missing, job.rank, option)
         suspected = None
         if not (in_background or chains.ends(chain, found)):  # they all wait for each other

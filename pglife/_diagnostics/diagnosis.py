@@ -15,8 +15,6 @@ from pglife._diagnostics.calls import ROOTED, Call, Term, difference
 from pglife._diagnostics.snapshot import COLLECTIVE, Need, OpenStage, Snapshot, Snapshots, Stance
 from pglife._text import unpack_ranks
 
-_QUIET = 0.25  # of one core
-
 
 @attrs.frozen
 class Deadlock:
@@ -69,7 +67,7 @@ def deserted(waiter: Snapshot, gone: Snapshots, doing: str) -> Deadlock | None:
 def suspect(before: Snapshots, after: Snapshots) -> Deadlock | None:
     """What would be a deadlock, but for other threads that may yet break it."""
     first = {rank: attrs.evolve(each, alone=True) for rank, each in before.items()}
-    later = {r: attrs.evolve(each, alone=True, clock=each.clock + 1) for r, each in after.items()}
+    later = {r: attrs.evolve(each, alone=True, is_idle=True) for r, each in after.items()}
     found = diagnose(first, later)
     return found if found and not all(after[rank].alone for rank in found.ranks) else None
 
@@ -103,7 +101,7 @@ def _unlike(before: Snapshots, steady: Snapshots) -> Mismatch:
             continue
         # A receiver's larger tensor can work by luck, so only a call that all have made is stuck.
         has_all = len(calls) == len(unpack_ranks(calls[stuck[0]].ranks))
-        is_idle = all(_is_quiet(before[rank], steady[rank]) for rank in stuck)
+        is_idle = all(steady[rank].needs_all or steady[rank].is_idle for rank in stuck)
         amounts = [Term.DTYPE, Term.SIZE] if op not in ROOTED or (has_all and is_idle) else []
         if term := difference(calls.values(), [Term.ROOT, *amounts]):
             return number, term, calls
@@ -136,11 +134,7 @@ def _is_blocked(then: Snapshot, now: Snapshot) -> bool:
     if now.needs_all:
         return True  # a wait for a device spins, so the CPU says nothing
     rooted = any(need.counter == COLLECTIVE and need.op in ROOTED for need in now.needs)
-    return not (now.inferred or rooted) or _is_quiet(then, now)
-
-
-def _is_quiet(then: Snapshot, now: Snapshot) -> bool:
-    return now.needs_all or now.cpu - then.cpu < _QUIET * (now.clock - then.clock)
+    return not (now.inferred or rooted) or now.is_idle
 
 
 def lacking(need: Need, snapshots: Snapshots) -> frozenset[int]:

@@ -86,8 +86,7 @@ class Snapshot:
     pending: tuple[Need, ...] = ()  # its unfinished collectives
     queued: tuple[Need, ...] = ()  # what its device must finish before it can leave its stage
     progress: Mapping[str, Mapping[str, int]] = attrs.field(factory=dict)  # by owner and counter
-    clock: float = 0.0
-    cpu: float = 0.0  # of the whole process but its watcher
+    is_idle: bool = False  # since the last round, its process has used little of the CPU
     handling: Failure | None = None  # an exception that it is cleaning up after
     calls: tuple[Call, ...] = ()  # its latest and its unfinished
     pace: Pace | None = None
@@ -119,6 +118,7 @@ class Snapshot:
     def encode(self) -> tuple[bytes, bytes]:
         """Its head, and a body that is the same for ranks in the same place."""
         fields = attrs.asdict(self)
+        del fields["rank"]
         own = {name: fields.pop(name) for name in _OWN}
         own["ages"] = [each.pop("age") for each in fields["stages"]]
         body = to_json(fields)
@@ -141,34 +141,36 @@ class Snapshot:
         return Snapshot(rank=0, **fields)
 
 
-_OWN = "rank", "answers", "still", "mark", "clock", "cpu", "pace", "neighbours"
+_OWN = "answers", "still", "mark", "is_idle", "pace", "neighbours"
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Head:
-    """What is one rank's alone, and the digest of the rest."""
+    """What may be one rank's alone, and the digest of the rest."""
 
     body: str
     ages: list[float]
-    own: dict[str, Any]
-
-    @property
-    def answers(self) -> tuple[int, ...]:
-        return tuple(self.own["answers"])
+    answers: tuple[int, ...]
+    still: float
+    mark: str
+    is_idle: bool
+    pace: Pace | None
+    neighbours: Mapping[str, str]
 
     @staticmethod
     def decode(data: bytes) -> "Head":
-        def build(fields: dict[str, Any]) -> Head:
-            own = {name: fields[name] for name in _OWN}
-            own |= {"answers": tuple(own["answers"]), "pace": own["pace"] and Pace(**own["pace"])}
-            return Head(fields["body"], fields["ages"], own)
+        return from_json(data, Head.of, "a rank's answer")
 
-        return from_json(data, build, "a rank's answer")
+    @staticmethod
+    def of(fields: dict[str, Any]) -> "Head":
+        pace = fields["pace"] and Pace(**fields["pace"])
+        return attrs.evolve(Head(**fields), answers=tuple(fields["answers"]), pace=pace)
 
-    def on(self, body: Snapshot) -> Snapshot:
+    def on(self, body: Snapshot, rank: int) -> Snapshot:
         aged = zip(body.stages, self.ages, strict=True)
         stages = tuple(attrs.evolve(stage, age=age) for stage, age in aged)
-        return attrs.evolve(body, stages=stages, **self.own)
+        own = {name: getattr(self, name) for name in _OWN}
+        return attrs.evolve(body, rank=rank, stages=stages, **own)
 
 
 def body_digest(body: bytes) -> str:

@@ -66,7 +66,6 @@ class Sampler:
         return None if any(scope.ambient == id(found) for scope in glance.scopes) else found
 
     def snapshot(self, detail: Detail, answers: tuple[int, ...], still: float) -> Snapshot:
-        """Call on the watcher's thread, whose own CPU time is left out."""
         job, glance, now = self._job, self.glance(), time.monotonic()
         began = glance.wait or glance.waiting
         blocked = bool(glance.in_torch or (glance.waiting and glance.waiting.need))
@@ -98,8 +97,7 @@ class Sampler:
             snapshot = attrs.evolve(
                 snapshot, condition=found, neighbours=condition.of_neighbours(job)
             )
-        cpu = time.process_time() - time.thread_time()
-        return attrs.evolve(snapshot, clock=time.monotonic(), cpu=cpu)
+        return snapshot
 
     def _where_it_waited(self, snapshot: Snapshot, glance: Glance) -> Snapshot:
         """A backend's watchdog lets the thread go on, but it was among those that waited."""

@@ -161,8 +161,7 @@ class Timekeeper:
             if self._stopping.wait(seconds):
                 raise _Stopped
 
-        job = self._job
-        return survey.survey(job.store, job.clock, job.key, ranks, detail, within, pause=pause)
+        return survey.ask(self._job, ranks, detail, within, pause=pause)
 
 
 class _Stopped(Exception):

@@ -6,7 +6,11 @@ import threading
 import time
 from collections.abc import Sequence
 
-from pglife._core import blame, keys, ops, survey
+import attrs
+
+from pglife._core import blame, keys, ops, pages, survey
+from pglife._core.folding import Folder
+from pglife._core.inbox import Inbox
 from pglife._core.job import Job
 from pglife._core.ports import Fault, StoreLost
 from pglife._core.scope import Scope
@@ -19,7 +23,8 @@ from pglife._monitor.glance import Glance
 from pglife._monitor.guard import Guard
 from pglife._monitor.launcher import Launcher
 from pglife._monitor.sampler import Sampler
-from pglife._store.client import Store, Watch
+from pglife._rendezvous.directory import directory_of
+from pglife._store.client import Store
 from pglife._torch.adapters import base
 from pglife._torch.groups import groups_of
 from pglife._torch.traffic import Wait
@@ -29,6 +34,7 @@ _FIRST_PROBE = 0.3  # seconds of standing still; the gaps then grow
 _LONGEST_GAP = 10.0
 _FOR_EACH = 0.002  # seconds more for each rank, so that probes never keep the store busy
 _BETWEEN_ROUNDS = 0.2
+_IDLE = 0.25  # of one core
 
 
 class Watcher:
@@ -37,7 +43,11 @@ class Watcher:
         self._stopping = False
         self._guard = Guard(job, "watcher thread")
         self._declaring: threading.Thread | None = None
-        self._inbox: Watch | None = None
+        self._inbox = Inbox(store, job.key, job.rank, job.size, lambda: self._stopping)
+        page, hosts = pages.led_by(job.rank, job.size), directory_of(job).summary.machines
+        self._folder = Folder(job, page, hosts.host_of) if page else None
+        self._told = "", ""  # the sampler's last mark, and the one that answers have for it
+        self._used: list[tuple[float, float]] = []  # the clock and the CPU time at recent answers
         self._answered = (0,) * len(Detail)
         self._slack = job.size * _FOR_EACH
         self._mark: object = None
@@ -63,8 +73,7 @@ class Watcher:
         except (StageError, _Stopped):
             pass  # the store is gone, and the job has failed with that
         finally:
-            if self._inbox:
-                self._inbox.close()
+            self._inbox.close()
 
     def _take_turns(self) -> None:
         while not self._stopping:
@@ -76,14 +85,15 @@ class Watcher:
 
     def _serve(self, seconds: float) -> None:
         """Read the inbox for this long."""
-        job, deadline = self._job, time.monotonic() + seconds
-        key = keys.inbox(job.key, job.rank)
+        deadline, folder = time.monotonic() + seconds, self._folder
         while not self._stopping:
-            self._inbox = self._inbox or self._store.watch(key, lambda: self._stopping)
-            if self._inbox.arrived(max(0, deadline - time.monotonic())):
-                self._inbox.close()
-                self._inbox = None
+            until = min(deadline, folder.due) if folder else deadline
+            if self._inbox.has_news(max(0, until - time.monotonic())):
                 self._catch_up()
+                if folder:
+                    folder.listen()
+            if folder and time.monotonic() >= folder.due:
+                folder.work()
             if time.monotonic() >= deadline:
                 return
         raise _Stopped
@@ -100,7 +110,17 @@ class Watcher:
             if snapshot.blocked and (Detail.PROOF in fresh or old):
                 # A probe has this wait in it, and any rank that blocks later starts another.
                 self._next_probe = still + self._slack + max(_FIRST_PROBE, min(still, _LONGEST_GAP))
+            if snapshot.mark != self._told[0]:  # so it is the same on ranks that stand still alike
+                self._told = snapshot.mark, "-".join(map(str, asked))
+            snapshot = attrs.evolve(snapshot, mark=self._told[1], is_idle=self._is_idle())
             job.store.call(*survey.answer(job, snapshot))
+
+    def _is_idle(self) -> bool:
+        """The process without this thread, since its last answer that can be a round ago."""
+        now, cpu = time.monotonic(), time.process_time() - time.thread_time()
+        old = [each for each in self._used if now - each[0] >= _BETWEEN_ROUNDS]
+        self._used = [*old[-1:], *self._used[len(old) :], (now, cpu)]
+        return bool(old) and cpu - old[-1][1] < _IDLE * (now - old[-1][0])
 
     def _track(self, glance: Glance) -> float:
         """For how long the user's thread has stood still."""
@@ -162,17 +182,7 @@ class Watcher:
             job.store.call(suspected, ops.delete(key))
 
     def _survey(self, ranks: Sequence[int], detail: Detail, within: float) -> dict[int, Snapshot]:
-        job = self._job
-        return survey.survey(
-            job.store,
-            job.clock,
-            job.key,
-            ranks,
-            detail,
-            within,
-            patience=math.inf,
-            pause=self._serve,
-        )
+        return survey.ask(self._job, ranks, detail, within, patience=math.inf, pause=self._serve)
 
     def _prove(self, ranks: list[int], others: Snapshots) -> Failure | None:
         """Gives what would be a deadlock, but for a thread that may yet end it."""

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import attrs
 import tenacity
 
-from pglife._core import keys, ops
+from pglife._core import keys, ops, pages
 from pglife._core.ports import StoreLost
 from pglife._errors import RendezvousError
 from pglife._rendezvous import network, postings, roster
@@ -62,6 +62,8 @@ class Session:
             invitation.result,
             invitation.readers,
             keys.arrivals(invitation.key),
+            keys.all_came(invitation.key),
+            *(keys.summary(invitation.key, page.start) for page in pages.of(invitation.size)),
             *map(invitation.slot, range(invitation.size)),
         ]
 
@@ -237,7 +239,9 @@ class Rendezvous(abc.ABC):
     def _decide(
         self, store: Store, invitation: Invitation, result: dict[str, Any]
     ) -> dict[str, Any]:
-        return dict(json.loads(self._ask(store, ops.claim(invitation.result, to_json(result)))))
+        waking = [ops.put(keys.all_came(invitation.key), b"1")] if pages.of(invitation.size) else []
+        claim = ops.claim(invitation.result, to_json(result))
+        return dict(json.loads(store.call(claim, *waking, within=self._patience())[0]))
 
     def _missing(self, store: Store, invitation: Invitation, came: dict[int, Member]) -> list[int]:
         """Adds new arrivals to ``came``, and returns the rest."""

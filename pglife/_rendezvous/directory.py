@@ -12,7 +12,7 @@ from pglife._core.ports import Store, StoreLost
 from pglife._errors import UsageError
 from pglife._rendezvous import devices
 from pglife._rendezvous.hosts import Hosts
-from pglife._rendezvous.roster import Member, address_of, with_local_ranks
+from pglife._rendezvous.roster import Invitation, Member, address_of, with_local_ranks
 
 
 def _as_hosts(value: Any) -> Hosts:
@@ -21,7 +21,7 @@ def _as_hosts(value: Any) -> Hosts:
 
 @attrs.frozen(kw_only=True)
 class Summary:
-    """What rank 0 makes of all the members."""
+    """What the meeting makes of all the members, or of those on some machines."""
 
     size: int
     machines: Hosts = attrs.field(converter=_as_hosts)
@@ -34,22 +34,41 @@ class Summary:
     chosen_apart: bool  # each is on a GPU of its own already
 
     @staticmethod
-    def of(members: Sequence[Member]) -> "Summary":
+    def of(members: Sequence[Member], invitation: Invitation) -> "Summary":
         machines, has_own_gpus = Hosts.of(each.machine for each in members), False
-        may_narrow = machines.count == 1 and all(each.may_narrow for each in members)
+        leader, is_one_host = (
+            invitation.leader,
+            (machines.count, len(members)) == (1, invitation.size),
+        )
+        may_narrow = is_one_host and all(each.may_narrow for each in members)
         with contextlib.suppress(UsageError):
-            devices.require_own_gpus(with_local_ranks(members), members[0].gpus_wanted)
+            devices.require_own_gpus(with_local_ranks(members), leader.gpus_wanted)
             has_own_gpus = True
         return Summary(
             size=len(members),
             machines=machines,
             nodes=Hosts.of((each.machine, each.node) for each in members),
             worlds=max(each.worlds for each in members),
-            stranger=next((each.rank for each in members if each.machine != members[0].machine), 0),
+            stranger=next((each.rank for each in members if each.machine != leader.machine), 0),
             may_narrow=may_narrow,
             is_settled=all(each.is_narrow == may_narrow for each in members),
             has_own_gpus=has_own_gpus,
             chosen_apart=devices.chosen_apart(members),
+        )
+
+    @staticmethod
+    def joined(parts: Sequence["Summary"]) -> "Summary":
+        """Of ranks that follow each other, where no two parts share a machine or a GPU."""
+        return Summary(
+            size=sum(each.size for each in parts),
+            machines=Hosts.of((n, host) for n, each in enumerate(parts) for host in each.machines),
+            nodes=Hosts.of((n, node) for n, each in enumerate(parts) for node in each.nodes),
+            worlds=max(each.worlds for each in parts),
+            stranger=next((each.stranger for each in parts if each.stranger), 0),
+            may_narrow=all(each.may_narrow for each in parts),
+            is_settled=all(each.is_settled for each in parts),
+            has_own_gpus=all(each.has_own_gpus for each in parts),
+            chosen_apart=all(each.chosen_apart for each in parts),
         )
 
 

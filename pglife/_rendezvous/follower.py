@@ -5,8 +5,8 @@ import json
 import time
 from typing import Any
 
-from pglife._core import keys, ops
-from pglife._rendezvous import postings
+from pglife._core import keys, ops, pages
+from pglife._rendezvous import postings, summaries
 from pglife._rendezvous.attempt import NotYet, Rendezvous
 from pglife._rendezvous.roster import Invitation, Member
 from pglife._store.client import Store
@@ -65,10 +65,16 @@ class Follower(Rendezvous):
             if result.get("conflict") and self.placement.server == "pglife":
                 return dict(result)
             raise NotYet("rank 0 has not opened a new meeting")
-        return self._await_roster(store, invitation)
+        if not (page := pages.led_by(me.rank, invitation.size)):
+            return self._await(store, invitation, invitation.result)
+        if result := self._await(store, invitation, keys.all_came(invitation.key)):
+            return result
+        with summaries.offered(store, invitation, page, self._patience()):
+            return self._await(store, invitation, invitation.result)
 
-    def _await_roster(self, store: Store, invitation: Invitation) -> dict[str, Any]:
-        with store.watch(invitation.result) as watch:
+    def _await(self, store: Store, invitation: Invitation, key: str) -> dict[str, Any]:
+        """Gives the meeting's result, if it has one by then."""
+        with store.watch(key) as watch:
             while not watch.arrived(min(0.1 + self.slack, self.deadline - time.monotonic())):
                 if self._ask(store, ops.peek(self.placement.door)) != to_json(invitation):
                     raise NotYet("rank 0 has not opened a new meeting")

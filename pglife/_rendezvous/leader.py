@@ -7,10 +7,10 @@ import os
 import time
 from typing import Any
 
-from pglife._core import keys, ops
+from pglife._core import keys, ops, pages
 from pglife._core.ports import StoreLost
 from pglife._errors import RendezvousError
-from pglife._rendezvous import network, postings
+from pglife._rendezvous import network, postings, summaries
 from pglife._rendezvous.attempt import NotYet, Rendezvous
 from pglife._rendezvous.directory import Summary
 from pglife._rendezvous.roster import Invitation
@@ -107,6 +107,7 @@ class Leader(Rendezvous):
 
     def _join(self, store: Store, invitation: Invitation) -> dict[str, Any]:
         came, pause, next_probe = {0: invitation.leader}, 0.001, time.monotonic() + 0.1
+        page, counted = pages.led_by(0, invitation.size), -1
         while True:
             peeks = ops.peek(keys.arrivals(invitation.key)), ops.peek(invitation.result)
             arrivals, decided = store.call(*peeks, within=self._patience())
@@ -115,9 +116,18 @@ class Leader(Rendezvous):
             # The slots are read only once they may all be there, or to say which are not.
             is_late = time.monotonic() >= self.deadline
             is_due = is_late or time.monotonic() - self.began >= self.next_log
-            if is_due or int(arrivals or 0) >= invitation.size - 1:
+            absent = invitation.size - 1 - int(arrivals or 0)
+            if page and absent <= 0 and not is_late:
+                if result := self._by_pages(store, invitation, page):
+                    return result
+                page = None
+            if page and is_due and not is_late and absent != counted:  # they are still coming
+                self._log(f"{(counted := absent):,} of {invitation.size:,} ranks did not come yet")
+            elif is_due or absent <= 0:
                 if not (missing := self._missing(store, invitation, came)):
-                    summary = Summary.of([came[rank] for rank in range(invitation.size)])
+                    summary = Summary.of(
+                        [came[rank] for rank in range(invitation.size)], invitation
+                    )
                     return self._decide(store, invitation, {"summary": summary})
                 if is_late:
                     return self._give_up(store, invitation, missing)
@@ -126,6 +136,12 @@ class Leader(Rendezvous):
                 self._look_for_twin()
                 next_probe = time.monotonic() + 0.5
             time.sleep(pause := min(pause * 1.5, 0.05))
+
+    def _by_pages(self, store: Store, invitation: Invitation, page: range) -> dict[str, Any] | None:
+        self._ask(store, ops.put(keys.all_came(invitation.key), b"1"))
+        with summaries.offered(store, invitation, page, self._patience()):
+            summary = summaries.gather(store, invitation, self._patience())
+            return self._decide(store, invitation, {"summary": summary}) if summary else None
 
     def _look_for_twin(self) -> None:
         """A second host that claims rank 0 serves a store that nobody dials."""

@@ -2,9 +2,10 @@
 
 import contextlib
 import math
+import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pglife._core.ops import Op, peek
@@ -65,6 +66,23 @@ class Store:
 
     def watch(self, key: str, stop: Callable[[], object] = lambda: False) -> "Watch":
         return Watch(self, key, stop)
+
+    def watch_for_ring(self, key: str, stop: Callable[[], object]) -> "Watch":
+        """A write ends every wait that the server has, so others may delete the key at once."""
+        watch = Watch(self, key, stop)
+        try:
+            watch.renew()
+        except BaseException:
+            watch.close()
+            raise
+        return watch
+
+    def await_any(self, watches: Sequence["Watch"], within: float) -> None:
+        if not any(each.arrived(0) or each._cancelled for each in watches):
+            poller = select.poll()
+            for connection in filter(None, (each._connection for each in watches)):
+                poller.register(connection.socket, select.POLLIN)
+            poller.poll(1000 * min(within, 3600))
 
     def wait(
         self,
@@ -147,13 +165,25 @@ class Watch:
         if self._connection is None:
             self._connection = self._store._borrow()
             self._connection.send(wire.wait(self._key), deadline=deadline + _SENDING)
-            with self._store._lock:
-                self._sent = True
-                self._store._watches.add(self)
-                self.reconsider()
+            self._stand()
         if not (self._arrived or self._cancelled):
             self._read(self._connection, deadline)
+        elif self._store._closed and not (self._arrived or self._stop()):
+            raise StoreLost("the connection is closed")
         return self._arrived
+
+    def renew(self) -> None:
+        """Delete the key, and return once the server has the wait for it."""
+        self._connection = self._store._borrow()
+        requests = [wire.delete(self._key), wire.wait_now(self._key)]
+        _, self._arrived = self._connection.exchange(requests, math.inf)
+        self._stand()
+
+    def _stand(self) -> None:
+        with self._store._lock:
+            self._sent = True
+            self._store._watches.add(self)
+            self.reconsider()
 
     def reconsider(self) -> None:
         if self._stop():

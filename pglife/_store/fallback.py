@@ -7,10 +7,11 @@ import math
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from pglife._core.ops import Op
+from pglife._core import keys
+from pglife._core.ops import Op, peek
 from pglife._core.ports import StoreLost
 from pglife._store import wire
 from pglife._store.adapter import native_client
@@ -44,6 +45,12 @@ class TorchStore(Store):
     def watch(self, key: str, stop: Callable[[], object] = lambda: False) -> Watch:
         return _Poll(self, key, stop)
 
+    def watch_for_ring(self, key: str, stop: Callable[[], object]) -> Watch:
+        return _RingPoll(self, keys.rings(key), stop)
+
+    def await_any(self, watches: Sequence[Watch], within: float) -> None:
+        time.sleep(min(within, _LONGEST_PAUSE))
+
     def route(self) -> tuple[str, str]:
         return self._route
 
@@ -69,9 +76,21 @@ class _Poll(Watch):
     def arrived(self, within: float) -> bool:
         deadline = time.monotonic() + within
         while not self._arrived:
-            (self._arrived,) = self._store.run([wire.wait(self._key)])
+            self._arrived = self._look()
             if self._arrived or self._stop() or (left := deadline - time.monotonic()) <= 0:
                 break
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             time.sleep(min(self._pause, left))
         return self._arrived
+
+    def _look(self) -> bool:
+        return bool(self._store.run([wire.wait(self._key)])[0])
+
+
+class _RingPoll(_Poll):
+    def __init__(self, store: TorchStore, key: str, stop: Callable[[], object]) -> None:
+        super().__init__(store, key, stop)
+        self._count = store.ask(peek(key))
+
+    def _look(self) -> bool:
+        return bool(self._store.ask(peek(self._key)) != self._count)

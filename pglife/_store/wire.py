@@ -134,6 +134,17 @@ def wait(key: str) -> Request:
     return Request(struct.pack("=BQ", _WAIT, 1) + _key(key), methodcaller("check", [key]))
 
 
+def wait_now(key: str) -> Request:
+    """A ``wait`` and a ping. Gives whether the key has arrived before the echo."""
+
+    def reply(read: Reader) -> bool:
+        has_arrived = read(1) == KEY_ARRIVED
+        read(3 + has_arrived)
+        return has_arrived
+
+    return Request(wait(key).data + ping().data, wait(key).through, reply)
+
+
 _ENCODERS: dict[str, Callable[..., Request]] = {
     each.__name__: each
     for each in (put, put_all, append, add, swap, peek, delete, count_keys, ping)

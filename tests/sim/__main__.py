@@ -3,6 +3,7 @@
 import argparse
 import collections
 import concurrent.futures
+import contextlib
 import sys
 import time
 
@@ -16,16 +17,22 @@ EXHAUSTIVE = [
     (search.preempted, 2, 2),
     (search.preempted, 3, 1),
 ]
-SEEDED_SIZES = [2] * 16 + [3] * 3 + [4]
+SEEDED = [
+    *[(search.seeded, 2)] * 14,
+    *[(search.seeded, 3)] * 3,
+    (search.seeded, 4),
+    (search.seeded_in_pages, 3),
+    (search.seeded_in_pages, 4),
+]
 BATCH = 100
 
 
 def seeded(total, first):
     names = list(SCENARIOS)
     for index, seed in enumerate(range(first, first + total, BATCH)):
-        size = SEEDED_SIZES[index // len(names) % len(SEEDED_SIZES)]
+        explore, size = SEEDED[index // len(names) % len(SEEDED)]
         seeds = range(seed, min(seed + BATCH, first + total))
-        yield search.seeded, names[index % len(names)], size, seeds
+        yield explore, names[index % len(names)], size, seeds
 
 
 def run_all(pool, searches, counts):
@@ -46,9 +53,11 @@ def main():
     parser.add_argument("--seeds", type=int, default=730_000, help="how many seeded schedules")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--only-seeds", action="store_true", help="skip the exhaustive searches")
+    parser.add_argument("--paged", action="store_true", help="replay with two ranks on a page")
     arguments = parser.parse_args()
     if arguments.seed:
-        return search.replay(arguments.seed)
+        with search.paged() if arguments.paged else contextlib.nullcontext():
+            return search.replay(arguments.seed)
     bounded = [] if arguments.only_seeds else EXHAUSTIVE
     searches = [(explore, name, *rest) for explore, *rest in bounded for name in SCENARIOS]
     began, counts = time.monotonic(), collections.Counter()

@@ -15,7 +15,7 @@ from unittest import mock
 import attrs
 from greenlet import greenlet
 
-from pglife._core import keys, life
+from pglife._core import keys, life, ops
 from pglife._core.job import Job
 from pglife._core.loop import Loop
 from pglife._core.scope import Plan
@@ -23,7 +23,7 @@ from pglife._diagnostics.calls import Call
 from pglife._diagnostics.snapshot import COLLECTIVE, Need, OpenStage, Snapshot, Stance
 from pglife._errors import StageError
 from pglife._monitor import watcher
-from pglife._rendezvous import attempt, follower, leader
+from pglife._rendezvous import attempt, follower, leader, summaries
 from pglife._rendezvous.placement import Placement
 from pglife._rendezvous.roster import Holding
 from pglife._store import wire
@@ -42,6 +42,8 @@ class Clock:
     def __init__(self):
         self.now, self._hub = 0.0, greenlet.getcurrent()
         self._due, self._numbers = [], itertools.count()
+
+    process_time = thread_time = float
 
     def monotonic(self):
         return self.now
@@ -115,12 +117,12 @@ class Rank:
         self.traffic, self.blocked_in = Traffic(), None
         self._woken, self._mail, self._latest = [], [], {}
 
-    def call(self, *ops, within=math.inf):
+    def call(self, *requests, within=math.inf):
         cluster, clock = self.cluster, self.clock
-        ended = cluster.serve(len(ops))
-        replies = cluster.server.run(ops)
-        self.traffic.requests += len(ops)
-        for op, reply in zip(ops, replies, strict=True):
+        ended = cluster.serve(len(requests))
+        replies = cluster.server.run(requests)
+        self.traffic.requests += len(requests)
+        for op, reply in zip(requests, replies, strict=True):
             self.traffic.size += (
                 len(wire.encode(op).data) + 8 + len(reply if type(reply) is bytes else "")
             )
@@ -142,18 +144,24 @@ class Rank:
         self.cluster.serve(1)
         self.traffic.requests += 1
         self.traffic.size += len(wire.wait(key).data) + 1
+        return Watch(self, key, lambda: key in self.cluster.server.data, stop)
 
-        def arrived(within):
-            deadline, data = self.clock.now + within, self.cluster.server.data
-            while key not in data and not stop() and self.clock.now < deadline:
-                self.clock.wait(self.cluster.waiters[key], deadline - self.clock.now, self._woken)
-            return key in data
+    def watch_for_ring(self, key, stop):
+        puts = self.cluster.server.puts
+        watch = attrs.evolve(self.watch(key, stop), has_come=lambda: puts[key] > seen)
+        seen = puts[key]
+        self.call(ops.delete(key), ops.ping())
+        return watch
 
-        return Watch(arrived)
+    def await_any(self, watches, within):
+        deadline, waiters = self.clock.now + within, self.cluster.waiters
+        while not any(w.has_come() or w.stop() for w in watches) and self.clock.now < deadline:
+            *own, last = (waiters[each.key] for each in watches)
+            self.clock.wait(last, deadline - self.clock.now, self._woken, *own)
 
     def wait(self, key, within, stop=bool, patience=1.0):
         if self.watch(key, stop).arrived(within):
-            return self.ask(attempt.ops.peek(key), patience) or b""
+            return self.ask(ops.peek(key), patience) or b""
         return None
 
     def wake(self):
@@ -203,7 +211,6 @@ class Rank:
             place=f"train.py:{len(op)}",
             still=still,
             mark=f"{op}{self.rank}",
-            clock=self.clock.now,
             progress={group: {COLLECTIVE: 16}},
             **({**waiting, "calls": (call,)} if op else {}),
         )
@@ -262,8 +269,15 @@ class Rank:
 
 @attrs.frozen
 class Watch(contextlib.AbstractContextManager):
-    arrived: object
+    store: Rank
+    key: str
+    has_come: object
+    stop: object
     close = __exit__ = lambda *_: None
+
+    def arrived(self, within):
+        self.store.await_any([self], within)
+        return self.has_come()
 
 
 class Event:
@@ -296,7 +310,10 @@ class Cluster(contextlib.ExitStack):
             return types.SimpleNamespace(start=lambda: self.clock.spawn(target))
 
         for owner, name, value in [
-            *((each, "time", self.clock) for each in (attempt, leader, follower, watcher)),
+            *(
+                (each, "time", self.clock)
+                for each in (attempt, leader, follower, summaries, watcher)
+            ),
             (attempt.choice, "client", lambda address: self.knocking),
             (attempt.network, "resolve", lambda host, within: [host]),
             (attempt.network, "machine_id", str),

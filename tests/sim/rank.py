@@ -11,12 +11,15 @@ from pglife._core import (
     leaving,
     life,
     pacing,
+    pages,
     parting,
     steps,
     stopping,
     supervision,
     survey,
 )
+from pglife._core.folding import Folder
+from pglife._core.inbox import Inbox
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.loop import Loop
 from pglife._core.scope import Phase, Plan
@@ -155,13 +158,21 @@ class Rank(Process):
 
     def _watch(self):
         job, answered = self.job, 0
-        inbox, is_stopping = keys.inbox(job.key, job.rank), lambda: "watcher" in self._stopping
+        inbox = Inbox(job.store, job.key, job.rank, job.size, lambda: "watcher" in self._stopping)
+        page = pages.led_by(job.rank, job.size)
+        folder = page and Folder(job, page, int)
         with contextlib.suppress(StageError), job.reaching_store():
-            while job.store.wait(inbox, math.inf, is_stopping, math.inf) and not is_stopping():
-                asked = survey.read_inbox(job, math.inf)
-                if sum(asked) > answered:
-                    answered, snapshot = sum(asked), self._snapshot(asked)
-                    job.store.call(*survey.answer(job, snapshot))
+            while "watcher" not in self._stopping:
+                within = max(folder.due - self.scheduler.now, 1e-6) if folder else math.inf
+                if inbox.has_news(within) and "watcher" not in self._stopping:
+                    asked = survey.read_inbox(job, math.inf)
+                    if sum(asked) > answered:
+                        answered, snapshot = sum(asked), self._snapshot(asked)
+                        job.store.call(*survey.answer(job, snapshot))
+                    if folder:
+                        folder.listen()
+                if folder and self.scheduler.now >= folder.due:
+                    folder.work()
 
     def _snapshot(self, asked):
         waiting = self.job.waits.get(id(self.main))

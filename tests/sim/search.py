@@ -4,7 +4,9 @@ import contextlib
 import gc
 import logging
 import sys
+from unittest import mock
 
+from pglife._core import pages, scope
 from tests.sim import schedules
 from tests.sim.cluster import Cluster
 from tests.sim.scenarios import SCENARIOS
@@ -26,11 +28,18 @@ def quickly():
         gc.set_threshold(*thresholds)
 
 
+@contextlib.contextmanager
+def paged():
+    """Three ranks are then a large job, with two pages and a deep tree."""
+    with mock.patch.object(pages, "RANKS", 2), mock.patch.object(scope, "_BRANCHES", 1):
+        yield
+
+
 def run(name, size, schedule):
     try:
         Cluster(SCENARIOS[name], size, schedule).run()
     except Exception as error:
-        seed = f"{name}/{size}/{schedule}"
+        seed = f"{name}/{size}/{schedule}" + " --paged" * (pages.RANKS == 2)
         raise Violation(f"{error!r}\nTo replay: python -m tests.sim {seed}") from error
     return schedule
 
@@ -58,6 +67,11 @@ def faulted(name, size, most, kinds=schedules.KINDS):
 
 def seeded(name, size, seeds):
     return (run(name, size, schedules.Seeded(seed, size)) for seed in seeds)
+
+
+def seeded_in_pages(name, size, seeds):
+    with paged():
+        yield from seeded(name, size, seeds)
 
 
 def count(explore, name, size, bound):

@@ -1,5 +1,6 @@
 """A model of the TCPStore, which can be frozen and lost."""
 
+import collections
 import math
 
 from pglife._core.ports import StoreLost, StoreSilent
@@ -7,7 +8,7 @@ from pglife._core.ports import StoreLost, StoreSilent
 
 class Server:
     def __init__(self):
-        self.data = {}
+        self.data, self.puts = {}, collections.Counter()
         self.is_lost = self.is_frozen = False
         self.unread = []  # what came while it was frozen, each with a list for the replies
 
@@ -22,6 +23,7 @@ class Server:
 
     def put(self, key, value):
         self.data[key] = value
+        self.puts[key] += 1
 
     def put_all(self, keys, value):
         self.data.update(dict.fromkeys(keys, value))
@@ -46,6 +48,27 @@ class Server:
 
     def delete(self, key):
         return int(self.data.pop(key, None) is not None)
+
+
+class Watch:
+    def __init__(self, client, has_come, stop):
+        self._client, self._has_come, self._stop = client, has_come, stop
+
+    def is_over(self):
+        return self._stop() or self._client._is_gone() or self._has_arrived()
+
+    def _has_arrived(self):
+        return self._has_come() and not self._client._server.is_frozen
+
+    def arrived(self, within):
+        if within:
+            self._client.await_any([self], within)
+        if self._client._is_gone():
+            raise StoreLost("it closed the connection")
+        return self._has_arrived()
+
+    def close(self):
+        pass
 
 
 class Client:
@@ -90,6 +113,19 @@ class Client:
         if key not in data or server.is_frozen:
             return None
         return self.call(("peek", (key,)), within=patience)[0] or b""
+
+    def watch(self, key, stop=bool):
+        return Watch(self, lambda: key in self._server.data, stop)
+
+    def watch_for_ring(self, key, stop):
+        self.call(("delete", (key,)))
+        server, seen = self._server, self._server.puts[key]
+        is_there = key in server.data
+        return Watch(self, lambda: is_there or server.puts[key] > seen, stop)
+
+    def await_any(self, watches, within):
+        self._scheduler.step()
+        self._scheduler.block(lambda: any(each.is_over() for each in watches), within)
 
     def wake(self):
         self._wakes += 1

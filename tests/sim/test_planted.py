@@ -58,7 +58,7 @@ RACES = {
     ),
     "an exception after the go-ahead is not held": Bug(
         entry.go_ahead,
-        "if result == _WITHDRAWN:\n            raise",
+        "if result == WITHDRAWN:\n            raise",
         "if True:\n            raise",
         "stage",
         "it took|says|left",

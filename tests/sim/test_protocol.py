@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from pglife._core import barrier, scope
 from tests.sim import schedules, search
 from tests.sim.cluster import Cluster
 from tests.sim.scenarios import SCENARIOS
@@ -27,14 +26,10 @@ def test_seeded_schedules_with_faults(name):
         assert number == seeds, violation
 
 
-@pytest.mark.parametrize(
-    "name", ["any_of", "lockstep", "late_for_a_step", "late_for_a_group", "retry"]
-)
-def test_deep_trees_and_rolls_of_several_pages(name, monkeypatch):
-    monkeypatch.setattr(scope, "_BRANCHES", 1)
-    monkeypatch.setattr(barrier, "_PAGE", 2)
-    number, violation = search.count(search.seeded, name, 3, range(40))
-    assert number == 40, violation
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_deep_trees_and_several_pages(name):
+    number, violation = search.count(search.seeded_in_pages, name, 3, range(15))
+    assert number == 15, violation
 
 
 def test_every_fault_at_every_step_of_a_stage():
