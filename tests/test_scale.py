@@ -34,5 +34,7 @@ def test_eight_times_the_ranks_cost_each_no_more(monkeypatch):
     for name in WORK:
         for measure in ("requests", "size"):
             assert large[name].mean(measure) <= 1.2 * small[name].mean(measure), (name, measure)
+        # The busiest rank pays a few requests for each page, and none for each rank.
+        assert large[name].most("requests") - small[name].most("requests") <= (16 - 2) * 13, name
         assert large[name].largest <= 1.1 * small[name].largest, name
     assert large["step"].most("requests") == 0 < large["step"].most("messages") <= 9

@@ -240,6 +240,8 @@ class Rank:
         )
         life.enter(self.job, self._scope(keys.world(invitation.key), "world", TIMEOUT))
         watcher.Watcher(self.job, self, self, None)
+        while self.clock.now < self.cluster.free_at + 3 * HOP:  # the watchers' first look counts
+            self.clock.sleep(self.cluster.free_at + 4 * HOP - self.clock.now)
 
     def _scope(self, key, name, timeout):
         ranks = range(self.job.size)
@@ -303,7 +305,7 @@ class Cluster(contextlib.ExitStack):
     def __init__(self, size, seconds_a_request):
         super().__init__()
         self.clock, self.server, self._service = Clock(), Server(), seconds_a_request
-        self.waiters, self._free_at, self.largest = collections.defaultdict(list), 0.0, 0
+        self.waiters, self.free_at, self.largest = collections.defaultdict(list), 0.0, 0
         self.ranks = [Rank(self, rank) for rank in range(size)]
 
         def thread(target, **_):
@@ -324,8 +326,8 @@ class Cluster(contextlib.ExitStack):
 
     def serve(self, count):
         """Gives the time at which the replies arrive."""
-        self._free_at = max(self._free_at, self.clock.now + HOP) + count * self._service
-        return self._free_at + HOP
+        self.free_at = max(self.free_at, self.clock.now + HOP) + count * self._service
+        return self.free_at + HOP
 
     def _on_all(self, task):
         began, self.largest, self.results = self.clock.now, 0, {}

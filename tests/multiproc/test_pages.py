@@ -1,0 +1,86 @@
+"""The ways of a large job, on five ranks with two on a page."""
+
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import pglife
+from pglife._core import pages
+from pglife._diagnostics import folds
+from pglife._store import choice
+from pglife._store.fallback import TorchStore
+from tests.support.training import caught, total
+
+SIZE = 5
+
+
+def in_pages(program):
+    def paged():
+        pages.RANKS = 2
+        return program()
+
+    return paged
+
+
+def raises():
+    if dist.get_rank() == 3:
+        raise OSError("mine")
+    total()
+
+
+def deadlocks():
+    dist.broadcast(torch.ones(1), 0) if dist.get_rank() == 3 else total()
+
+
+@pytest.mark.parametrize("client", ["ours", "torch's"])
+def test_each_fault_names_its_rank_and_the_next_stage_works(jobs, client):
+    def program():
+        read, decode = [], folds.decode
+        folds.decode = lambda data: read.append(data) or decode(data)
+        if client == "torch's":
+            choice.client = TorchStore
+        errors = [caught(pglife.stage("a")(body)) for body in (raises, deadlocks)]
+        return errors, pglife.stage("b")(total)(), bool(read)
+
+    errors, totals, folded = zip(*jobs.run(in_pages(program), SIZE), strict=True)
+    assert totals == (SIZE,) * SIZE and any(folded)
+    for rank, (raised, stuck) in enumerate(errors):
+        assert type(raised) is OSError if rank == 3 else raised.ranks == (3,)
+        assert type(stuck) is pglife.DeadlockError and stuck.ranks == (3,)
+        assert "ranks 0-2, 4" in str(stuck)
+
+
+def test_a_page_whose_first_rank_is_stopped_is_still_in_the_report(jobs):
+    def train():
+        with pglife.world(grace=2), pglife.stage("train") as s:
+            total()
+            if s.rank == 2:
+                signal.raise_signal(signal.SIGSTOP)
+            s.barrier(timeout=1)
+
+    job = jobs.start(in_pages(lambda: caught(train)), SIZE, tidy=False)
+    for rank in (0, 1, 3, 4):
+        error = job[rank].result
+        assert (type(error), error.ranks) == (pglife.StageTimeoutError, (2,))
+        assert "ranks 0-1, 3-4" in str(error)
+    job[2].signal(signal.SIGCONT)
+    assert isinstance(job[2].result, pglife.StageError)
+
+
+def test_a_world_leaves_no_key(jobs):
+    def program():
+        dist.init_process_group("gloo")
+        store, counts = dist.distributed_c10d._get_default_store(), []
+        for _ in range(3):
+            dist.barrier()
+            counts.append(store.num_keys())
+            dist.barrier()
+            with pglife.world():
+                assert type(caught(pglife.stage("a")(deadlocks))) is pglife.DeadlockError
+        dist.barrier()
+        return counts
+
+    for counts in jobs.run(in_pages(program), SIZE, tidy=False, GLOO_SOCKET_IFNAME="lo"):
+        assert len(set(counts)) == 1
