@@ -37,6 +37,7 @@ _TRANSPORT_TEXT = (
     "NCCL Async Error",
     "monitoredBarrier",
 )
+_TIMEOUT_TEXT = "timed out", "connect timeout", "failed to pass monitoredbarrier"
 _TRANSPORT_TYPES = ("DistBackendError", "DistNetworkError", "DistStoreError")
 
 
@@ -145,7 +146,7 @@ def is_transport_error(error: BaseException) -> bool:
 
 def is_timeout(error: BaseException) -> bool:
     text = str(error).lower()
-    return "timed out" in text or "failed to pass monitoredbarrier" in text
+    return any(each in text for each in _TIMEOUT_TEXT)
 
 
 def timeout_in(error: BaseException) -> float | None:

@@ -15,9 +15,10 @@ import torch.distributed as dist
 
 import pglife
 from pglife import StageTimeoutError, UsageError
+from pglife._store.adapter import GroupStore
 from tests.support import leaks
 from tests.support.accelerators import outcome
-from tests.support.training import caught, total
+from tests.support.training import caught, runtime_here, total
 
 pooled = pytest.mark.pglife(world_size=3)
 
@@ -142,6 +143,22 @@ def test_a_tiny_timeout_fails_its_stage_and_not_the_world(timeout):
         assert type(error := caught(hasty)) is StageTimeoutError and " 0 s" not in str(error)
         assert "entering" not in str(error) or "entering stage('hasty, very')" in str(error)
         assert next_stage() == 3
+
+
+@pytest.mark.pglife(world_size=2)
+def test_a_timeout_while_gloo_connects_is_the_stages_timeout(monkeypatch):
+    def publish_and_stall(*args):
+        publish(*args)
+        leaks.until(lambda: runtime_here().job.failure, "its peer to give up")
+
+    publish = GroupStore.set
+    if dist.get_rank() == 1:
+        monkeypatch.setattr(GroupStore, "set", publish_and_stall)
+    for _ in range(8):  # their random ports decide which of them dials
+        dist.barrier()
+        assert type(caught(pglife.stage("hasty", timeout=0.05)(total))) is StageTimeoutError
+    monkeypatch.undo()
+    assert next_stage() == 2
 
 
 def test_a_deadline_that_passes_while_the_stores_host_is_paused_is_retried(jobs):
