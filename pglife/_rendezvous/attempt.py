@@ -38,7 +38,7 @@ from pglife._text import (
 
 logger = logging.getLogger("pglife")
 
-_ANSWER = 2.0  # seconds that one try gives the other end
+ANSWER = 2.0  # seconds that one try gives the other end
 _LINGER = 1.5  # seconds that rank 0 keeps a failed meeting's store up, for the others to read why
 
 
@@ -172,7 +172,7 @@ class Rendezvous(abc.ABC):
             raise NotYet("rank 0 has not opened a new meeting")
         members = None
         if "summary" in result:
-            summary, within = Summary(**result["summary"]), _ANSWER + self.slack
+            summary, within = Summary(**result["summary"]), ANSWER + self.slack
             members = Directory(summary, store, invitation.key, self.me.rank, within)
         with contextlib.suppress(StoreLost):
             self._ask(store, ops.add(invitation.readers))
@@ -253,7 +253,7 @@ class Rendezvous(abc.ABC):
         return [rank for rank in ranks if rank not in came]
 
     def _knock(
-        self, address: Address, resources: contextlib.ExitStack, within: float = _ANSWER
+        self, address: Address, resources: contextlib.ExitStack, within: float = ANSWER
     ) -> tuple[Store, Invitation | None]:
         host, port = address
         problem = f"the name {one_line(host)} does not resolve"
@@ -287,7 +287,7 @@ class Rendezvous(abc.ABC):
         return store.ask(request, self._patience())
 
     def _patience(self) -> float:
-        return max(0.25, min(_ANSWER, self.deadline - time.monotonic())) + self.slack
+        return max(0.25, min(ANSWER, self.deadline - time.monotonic())) + self.slack
 
     def _late(self, problem: str) -> str:
         return f"the ranks did not meet at {self.where} within {duration(self.timeout)}: {problem}."
@@ -305,7 +305,5 @@ class Rendezvous(abc.ABC):
 
 
 def await_readers(store: Store, invitation: Invitation, count: int, deadline: float) -> None:
-    while (
-        store.ask(ops.add(invitation.readers, 0), _ANSWER) < count and time.monotonic() < deadline
-    ):
+    while store.ask(ops.add(invitation.readers, 0), ANSWER) < count and time.monotonic() < deadline:
         time.sleep(0.005)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pglife._core import keys, ops, pages
 from pglife._rendezvous import postings, summaries
-from pglife._rendezvous.attempt import NotYet, Rendezvous
+from pglife._rendezvous.attempt import ANSWER, NotYet, Rendezvous
 from pglife._rendezvous.roster import Invitation, Member
 from pglife._store.client import Store
 from pglife._text import to_json
@@ -74,11 +74,17 @@ class Follower(Rendezvous):
 
     def _await(self, store: Store, invitation: Invitation, key: str) -> dict[str, Any]:
         """Gives the meeting's result, if it has one by then."""
+        deadline, may_linger = self.deadline, bool(pages.of(invitation.size))
         with store.watch(key) as watch:
-            while not watch.arrived(min(0.1 + self.slack, self.deadline - time.monotonic())):
+            while not watch.arrived(min(0.1 + self.slack, deadline - time.monotonic())):
                 if self._ask(store, ops.peek(self.placement.door)) != to_json(invitation):
                     raise NotYet("rank 0 has not opened a new meeting")
-                if time.monotonic() >= self.deadline:
+                if time.monotonic() >= deadline and may_linger:
+                    # If all have come, rank 0 may be waiting for a page, or doing that page's work.
+                    came = self._ask(store, ops.add(keys.arrivals(invitation.key), 0))
+                    deadline += (came >= invitation.size - 1) * 3 * (ANSWER + self.slack)
+                    may_linger = False
+                if time.monotonic() >= deadline:
                     # The first to give up reads the slots, and any other only if that one does not.
                     is_first = self._ask(store, ops.add(keys.counter(invitation.key))) == 1
                     if is_first or not watch.arrived(self._patience()):

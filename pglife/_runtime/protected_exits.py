@@ -23,7 +23,7 @@ from pglife._runtime import uncaught
 from pglife._runtime.lingering import FOR_A_PROOF, Lingering
 from pglife._runtime.process import process
 from pglife._runtime.protected_world import Exit, ProtectedWorld
-from pglife._torch import frames
+from pglife._torch import frames, traffic
 from pglife._torch.shutdown import before_exit
 
 _FORKERS = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
@@ -126,6 +126,7 @@ class Exits:
         for lingering in self._lingering():
             lingering.finish(is_last=not (self._is_failing or _started_here(lingering.job)[0]))
         before_exit()
+        traffic.unhook_all()
         for world in self._worlds()[-1:]:
             if self._is_failing and world.root.failure:
                 uncaught.let_the_culprit_exit_first(world.job, world.root.failure)

@@ -24,6 +24,7 @@ from pglife._torch.alarm import Alarm
 from pglife._torch.compiler import untraced
 from pglife._torch.lanes import FollowedGroup, Lane
 from pglife._torch.ledger import MONITORED, Ledger, Operation, family
+from pglife._torch.names import c10d
 from pglife._torch.terms import Terms
 from pglife._torch.threads import on_a_thread
 
@@ -46,8 +47,17 @@ class Wait(NamedTuple):
     caller: tuple[CodeType, int] | None = None
 
 
+def unhook_all() -> None:
+    """At exit. torch frees a group that nobody destroyed after Python, when a hook would crash."""
+    for group in list(c10d._world.pg_map) if has_hooks() else ():
+        if isinstance(group, dist.ProcessGroup):
+            cast(Any, group).unregister_pre_hook(_HOOK)
+            cast(Any, group).unregister_post_hook(_HOOK)
+
+
 def has_hooks() -> bool:
-    return all(hasattr(dist.ProcessGroup, f"register_{when}_hook") for when in ("pre", "post"))
+    names = (f"{un}register_{when}_hook" for un in ("", "un") for when in ("pre", "post"))
+    return all(hasattr(dist.ProcessGroup, name) for name in names)
 
 
 class Traffic:

@@ -1,5 +1,7 @@
 """The ways of a large job, on five ranks with two on a page."""
 
+import contextlib
+import os
 import signal
 
 import pytest
@@ -9,8 +11,11 @@ import torch.distributed as dist
 import pglife
 from pglife._core import pages
 from pglife._diagnostics import folds
+from pglife._rendezvous import summaries
 from pglife._store import choice
 from pglife._store.fallback import TorchStore
+from tests.multiproc.test_meeting import has_come
+from tests.support import leaks
 from tests.support.training import caught, total
 
 SIZE = 5
@@ -67,6 +72,18 @@ def test_a_page_whose_first_rank_is_stopped_is_still_in_the_report(jobs):
         assert "ranks 0-1, 3-4" in str(error)
     job[2].signal(signal.SIGCONT)
     assert isinstance(job[2].result, pglife.StageError)
+
+
+def test_all_that_came_in_time_meet_though_a_pages_first_rank_is_silent(jobs):
+    def program():
+        if os.environ["RANK"] == "2":
+            summaries.offered = lambda *_: contextlib.nullcontext()
+        if os.environ["RANK"] == "4":  # it comes last, and has little patience
+            leaks.until(lambda: has_come(int(os.environ["MASTER_PORT"]), 4), "the others")
+            os.environ["PGLIFE_RENDEZVOUS_TIMEOUT"] = "1"
+        return pglife.stage("a")(total)()
+
+    assert jobs.run(in_pages(program), SIZE, tidy=False) == [SIZE] * SIZE
 
 
 def test_a_world_leaves_no_key(jobs):
