@@ -43,6 +43,8 @@ from pglife._torch.traffic import Traffic
 
 logger = logging.getLogger("pglife")
 
+_CALLS_AT_ONCE = 6  # to the store: the standing waits of the watcher, and one for each thread
+
 
 def job_of(session: Session, grace: float) -> Job:
     is_launchers = session.placement.server == "launcher"
@@ -158,6 +160,7 @@ class Runtime:
         patches.protect_saves(
             lambda: innermost_stage(job)[1].background, self.stop_signals.survived
         )
+        self.session.store.reserve(_CALLS_AT_ONCE)
         self.sampler = sampler = Sampler(job, traffic, self._advice)
         self.liveness = Liveness(job, self.session, sampler, self.stop_signals)
         self._after_fork.callback(self.liveness.close)

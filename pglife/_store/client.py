@@ -106,6 +106,12 @@ class Store:
             for watch in list(self._watches):
                 watch.reconsider()
 
+    def reserve(self, count: int) -> None:
+        """Take descriptors now, for when the process has none. Each connects at its first use."""
+        with self._lock:
+            for _ in range(count - len(self._idle) - len(self._lent)):
+                self._idle.insert(0, Connection(self.address))
+
     def route(self) -> tuple[str, str]:
         """This host's address and the store's, as an answered connection has them."""
         sock = self._idle[-1].socket

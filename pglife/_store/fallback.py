@@ -51,6 +51,9 @@ class TorchStore(Store):
     def await_any(self, watches: Sequence[Watch], within: float) -> None:
         time.sleep(min(within, _LONGEST_PAUSE))
 
+    def reserve(self, count: int) -> None:
+        """All threads share torch's one connection."""
+
     def route(self) -> tuple[str, str]:
         return self._route
 

@@ -84,16 +84,31 @@ def test_a_rank_that_cannot_make_another_group(jobs, what):
         assert all(f"job rank 1 would run out of {what}" in str(each) for each in errors)
 
 
+def use_up_every_descriptor(stack):
+    use_up_descriptors(stack)
+    with contextlib.suppress(OSError):
+        for _ in range(100):
+            stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+
+
+def test_ranks_with_no_descriptor_are_still_watched(jobs):
+    @pglife.stage
+    def train():
+        with contextlib.ExitStack() as stack:
+            use_up_every_descriptor(stack)
+            dist.barrier() if dist.get_rank() else total()
+
+    for error in jobs.run(lambda: outcome(train)):
+        assert type(error) is pglife.DeadlockError
+
+
 def test_a_rank_with_no_descriptor_for_a_link(jobs):
     @pglife.stage
     def train():
         total()
         with contextlib.ExitStack() as stack:
             if dist.get_rank() == 1:
-                use_up_descriptors(stack)
-                with contextlib.suppress(OSError):
-                    for _ in range(100):
-                        stack.enter_context(open(os.devnull))
+                use_up_every_descriptor(stack)
             pglife.current().any(True)
 
     for error in jobs.run(lambda: outcome(train)):

@@ -99,5 +99,6 @@ def test_a_world_leaves_no_key(jobs):
         dist.barrier()
         return counts
 
-    for counts in jobs.run(in_pages(program), SIZE, tidy=False, GLOO_SOCKET_IFNAME="lo"):
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_FR_BUFFER_SIZE": 2000}  # for torch 2.8
+    for counts in jobs.run(in_pages(program), SIZE, tidy=False, **variables):
         assert len(set(counts)) == 1
