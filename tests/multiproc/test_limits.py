@@ -91,12 +91,16 @@ def use_up_every_descriptor(stack):
             stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
 
-def test_ranks_with_no_descriptor_are_still_watched(jobs):
+def test_a_rank_with_no_descriptor_is_still_watched(jobs):
     @pglife.stage
     def train():
         with contextlib.ExitStack() as stack:
+            if dist.get_rank() == 0:
+                return total()
             use_up_every_descriptor(stack)
-            dist.barrier() if dist.get_rank() else total()
+            for key in "ab":  # as two of its threads may be in the store at any moment
+                stack.enter_context(runtime_here().job.store.watch(key)).arrived(0)
+            return dist.barrier()
 
     for error in jobs.run(lambda: outcome(train)):
         assert type(error) is pglife.DeadlockError
