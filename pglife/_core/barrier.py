@@ -35,6 +35,7 @@ class Barrier:
     key: str
     ranks: Sequence[int]
     decide: Decide | bytes = GO  # the result, or what works it out from the offers
+    has_stand_ins: bool = False  # others sign for a rank that is lost
 
     @property
     def first(self) -> str:
@@ -61,9 +62,15 @@ class Barrier:
     def result(self) -> str:
         return keys.part_of(self.key, "result")
 
+    @property
+    def last(self) -> str | None:
+        """Says who signed last, where that is needed and the roll's pages cannot tell."""
+        return keys.part_of(self.key, "last") if self.has_stand_ins and self._pages > 1 else None
+
     def keys(self, rank: int | None = None) -> list[str]:
         """All, or those that this rank writes. Without ``first``, which is ``compare``'s."""
-        return [*(self.pages if rank is None else [self.page_of(rank)]), self.count, self.result]
+        roll = self.pages if rank is None else [self.page_of(rank)]
+        return [*roll, self.count, self.result, *filter(None, [self.last])]
 
     def need(self, owner: str, counter: str, number: int) -> Need:
         return Need(owner=owner, counter=counter, number=number, ranks=pack_ranks(self.ranks))
@@ -93,18 +100,20 @@ def sign(
     line = f"{rank} {' '.join([offer, *news]).strip()}\n".encode()
     weight = 1 + objects * _OBJECTION + bool(news or again) * _NEWS
     signature = ops.append(barrier.page_of(rank), line), ops.add(barrier.count, weight)
-    *found, _, tally = job.call(*before, *signature, within=within)
+    noted = [ops.put(last, b"%d" % rank)] if (last := barrier.last) else []
+    *found, _, tally = job.call(*before, *noted, *signature, within=within)
     if replies is not None:
-        replies += found
+        replies += found[: len(before)]
     return _conclude(job, barrier, tally, within, discard)
 
 
 def stand_in(job: Job, barrier: Barrier, lost: int) -> None:
     """Do what a lost rank has left undone, and no more: a second conclusion could come too late."""
-    page, tally = job.call(ops.peek(barrier.page_of(lost)), ops.peek(barrier.count), within=BRIEFLY)
+    wanted = filter(None, (barrier.page_of(lost), barrier.count, barrier.last))
+    page, tally, *last = job.call(*map(ops.peek, wanted), within=BRIEFLY)
     if lost not in (came := list(_offers_on(page))):
         sign(job, barrier, BRIEFLY, rank=lost, objects=True, again=True)
-    elif lost == came[-1]:
+    elif lost == came[-1] and last in ([], [b"%d" % lost]):
         _conclude(job, barrier, int(tally or 0), BRIEFLY)
 
 

@@ -83,11 +83,12 @@ def acknowledge(
 
 
 def acknowledgements(scope: Scope) -> Barrier:
-    return Barrier(keys.barrier(scope.key, "ack"), scope.plan.ranks, Sequel.RETRY.value)
+    key = keys.barrier(scope.key, "ack")
+    return Barrier(key, scope.plan.ranks, Sequel.RETRY.value, has_stand_ins=True)
 
 
 def departures(scope: Scope) -> Barrier:
-    return Barrier(keys.barrier(scope.key, "left"), scope.plan.ranks)
+    return Barrier(keys.barrier(scope.key, "left"), scope.plan.ranks, has_stand_ins=True)
 
 
 def _last_keys(scope: Scope) -> list[str]:

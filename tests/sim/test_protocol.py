@@ -32,6 +32,12 @@ def test_deep_trees_and_several_pages(name):
     assert number == 15, violation
 
 
+@pytest.mark.parametrize("seed", ["transfers/4/s162359", "aborted/4/s290953"])
+def test_the_last_rank_of_a_page_is_not_taken_for_the_last_of_all(seed):
+    name, size, number = seed.split("/")
+    assert search.count(search.seeded_in_pages, name, int(size), [int(number[1:])]) == (1, "")
+
+
 def test_every_fault_at_every_step_of_a_stage():
     with search.quickly():
         ran = " ".join(map(str, search.faulted("stage", 2, 0)))
