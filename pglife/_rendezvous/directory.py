@@ -36,10 +36,8 @@ class Summary:
     @staticmethod
     def of(members: Sequence[Member], invitation: Invitation) -> "Summary":
         machines, has_own_gpus = Hosts.of(each.machine for each in members), False
-        leader, is_one_host = (
-            invitation.leader,
-            (machines.count, len(members)) == (1, invitation.size),
-        )
+        leader = invitation.leader
+        is_one_host = machines.count == 1 and len(members) == invitation.size
         may_narrow = is_one_host and all(each.may_narrow for each in members)
         with contextlib.suppress(UsageError):
             devices.require_own_gpus(with_local_ranks(members), leader.gpus_wanted)

@@ -16,6 +16,7 @@ from pglife._store import choice
 from pglife._store.fallback import TorchStore
 from tests.multiproc.test_meeting import has_come
 from tests.support import leaks
+from tests.support.counts import keys_before_each
 from tests.support.training import caught, total
 
 SIZE = 5
@@ -87,17 +88,12 @@ def test_all_that_came_in_time_meet_though_a_pages_first_rank_is_silent(jobs):
 
 
 def test_a_world_leaves_no_key(jobs):
+    def deadlock():
+        with pglife.world():
+            assert type(caught(pglife.stage("a")(deadlocks))) is pglife.DeadlockError
+
     def program():
-        dist.init_process_group("gloo")
-        store, counts = dist.distributed_c10d._get_default_store(), []
-        for _ in range(3):
-            dist.barrier()
-            counts.append(store.num_keys())
-            dist.barrier()
-            with pglife.world():
-                assert type(caught(pglife.stage("a")(deadlocks))) is pglife.DeadlockError
-        dist.barrier()
-        return counts
+        return keys_before_each(deadlock)
 
     variables = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_FR_BUFFER_SIZE": 2000}  # for torch 2.8
     for counts in jobs.run(in_pages(program), SIZE, tidy=False, **variables):

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pglife
 from tests.support import leaks, training
-from tests.support.counts import assert_flat, settled_counts
+from tests.support.counts import assert_flat, keys_before_each, settled_counts
 from tests.support.jobs import Job, free_port
 from tests.support.training import caught, check_two_stages, total, two_stages
 
@@ -138,15 +138,7 @@ def test_300_stages_leave_threads_descriptors_and_keys_flat(jobs):
 
 def test_a_world_leaves_no_key_in_a_store_that_outlives_it(jobs):
     def program():
-        dist.init_process_group("gloo")
-        store, counts = dist.distributed_c10d._get_default_store(), []
-        for _ in range(3):
-            dist.barrier()
-            counts.append(store.num_keys())
-            dist.barrier()
-            pglife.world()(two_stages)()
-        dist.barrier()
-        return counts
+        return keys_before_each(lambda: pglife.world()(two_stages)())
 
     for counts in jobs.run(program, tidy=False, GLOO_SOCKET_IFNAME="lo"):
         assert len(set(counts)) == 1

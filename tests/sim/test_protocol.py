@@ -28,8 +28,8 @@ def test_seeded_schedules_with_faults(name):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_deep_trees_and_several_pages(name):
-    number, violation = search.count(search.seeded_in_pages, name, 3, range(15))
-    assert number == 15, violation
+    number, violation = search.count(search.seeded_in_pages, name, 3, range(40))
+    assert number == 40, violation
 
 
 @pytest.mark.parametrize("seed", ["transfers/4/s162359", "aborted/4/s290953"])

@@ -14,6 +14,19 @@ def settled_counts():
     return counts
 
 
+def keys_before_each(run):
+    """Those in the store of the script's own group, before each of three runs."""
+    dist.init_process_group("gloo")
+    store, counts = dist.distributed_c10d._get_default_store(), []
+    for _ in range(3):
+        dist.barrier()
+        counts.append(store.num_keys())
+        dist.barrier()
+        run()
+    dist.barrier()
+    return counts
+
+
 def assert_flat(early, late):
     """A rank's pool of store connections, and the keys of a probe, vary by a few."""
     assert all(after <= before + 8 for before, after in zip(early, late, strict=True)), (
