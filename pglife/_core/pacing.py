@@ -32,25 +32,33 @@ class Source(Protocol):
 def step(job: Job, loop: Loop, source: Source) -> bool:
     """Whether every member has an item for the next step. Raises ``Stopped`` on all, or on none."""
     wishes = source.wishes()
-    has_item = None if wishes else source.fetch()
-    is_late = has_item is not None and not source.can_put_back
-    if has_item is None or has_item:
-        words = loop.advance(wishes or source.wishes(), news.WAIT * is_late)
-        if words == frozenset():
-            return True
-        if words and news.END not in words:
-            job.ask_to_stop(signal := news.signal_in(words))
-            source.act(words, now=news.WAIT not in words)
-            if signal and news.WAIT not in words:
-                loop.stop("was stopped")
-                raise stopping.stopped(job, signal)
-        else:
-            if has_item is None:
-                source.fetch()  # as in a run with no news, since it may draw random numbers
-            return _end(loop, source, words)
-    if source.fetch() if has_item is None else has_item:
-        words = loop.advance()
-        return words == frozenset() or _end(loop, source, words)
+    has_fetched = not wishes
+    if has_fetched and not source.fetch():
+        return _run_out(loop, source)
+    is_late = has_fetched and not source.can_put_back
+    words = loop.advance(wishes or source.wishes(), news.WAIT * is_late)
+    if words == frozenset():
+        return True
+    if words is None or news.END in words:
+        if not has_fetched:
+            source.fetch()  # as in a run with no news, since it may draw random numbers
+        return _end(loop, source, words)
+    _act(job, loop, source, words)
+    if not (has_fetched or source.fetch()):
+        return _run_out(loop, source)
+    words = loop.advance()
+    return words == frozenset() or _end(loop, source, words)
+
+
+def _act(job: Job, loop: Loop, source: Source, words: news.News) -> None:
+    job.ask_to_stop(signal := news.signal_in(words))
+    source.act(words, now=news.WAIT not in words)
+    if signal and news.WAIT not in words:
+        loop.stop("was stopped")
+        raise stopping.stopped(job, signal)
+
+
+def _run_out(loop: Loop, source: Source) -> bool:
     return _end(loop, source, loop.advance([news.END]) if source.ends_together else None)
 
 

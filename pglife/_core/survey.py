@@ -10,6 +10,8 @@ import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import attrs
+
 from pglife._core import keys, ops, pages, stopping
 from pglife._core.inbox import notify
 from pglife._core.job import BRIEFLY, Job
@@ -66,40 +68,60 @@ def survey(
 
     Given the job's ``size``, it may take folds, whose times and paces hold for the ranks together.
     """
-    began, is_folded = clock.monotonic(), pages.is_most(len(ranks), size)
-    deadline, interval = began + within + (size if is_folded else len(ranks)) * _EACH, 0.001
-    question, waking = ops.add(keys.question(job, detail)), notify(job, ranks, size)
-    number, *_ = store.call(question, *([] if is_folded else waking), within=patience)
-    pause, answers = pause or clock.sleep, Found()
+    asking = _Survey(store, clock, job, ranks, detail, patience, pause or clock.sleep)
+    return asking.in_pages(size, within) if pages.is_most(len(ranks), size) else asking.each(within)
 
-    def is_fresh(seen: Sequence[int]) -> bool:
-        return bool(seen[detail] >= number)
 
-    if is_folded:
-        store.call(
-            ops.put(keys.to_fold(job), b"%d %d" % (detail, number)), *waking, within=patience
-        )
-        heads, wanted = dict[int, Head](), set(ranks)
-        pause(for_answers(size))
-        while wanted and clock.monotonic() < began + for_folds(size):
-            pause(for_answers(size) / 4)
-            fresh = {r: h for r, h in _folded(store, job, wanted, patience) if is_fresh(h.answers)}
-            heads |= fresh
+@attrs.define
+class _Survey:
+    store: Store
+    clock: Clock
+    job: str
+    ranks: Sequence[int]
+    detail: Detail
+    patience: float
+    pause: Callable[[float], object]
+    number: int = 0  # of its question
+
+    def each(self, within: float) -> Found:
+        deadline = self.clock.monotonic() + within + len(self.ranks) * _EACH
+        self._ask(*notify(self.job, self.ranks))
+        return self._complete({}, deadline)
+
+    def in_pages(self, size: int, within: float) -> Found:
+        began, heads, wanted = self.clock.monotonic(), dict[int, Head](), set(self.ranks)
+        self._ask()
+        to_fold = ops.put(keys.to_fold(self.job), b"%d %d" % (self.detail, self.number))
+        self.store.call(to_fold, *notify(self.job, self.ranks, size), within=self.patience)
+        self.pause(for_answers(size))
+        while wanted and self.clock.monotonic() < began + for_folds(size):
+            self.pause(for_answers(size) / 4)
+            heads |= (fresh := self._folded(wanted))
             wanted -= fresh.keys()
-        answers = _with_bodies(store, job, heads, patience)
-    while len(answers) < len(ranks) and clock.monotonic() < deadline:
-        silent = [rank for rank in ranks if rank not in answers]
-        pause(
-            (interval := min(2 * interval, 0.05)) + for_answers(len(silent) + size // 4 * is_folded)
-        )
-        answers |= last_answers(store, job, silent, patience, is_fresh)
-    return answers
+        answers = _with_bodies(self.store, self.job, heads, self.patience)
+        return self._complete(answers, began + within + size * _EACH, for_answers(size // 4))
 
+    def _ask(self, *waking: ops.Op) -> None:
+        question = ops.add(keys.question(self.job, self.detail))
+        self.number, *_ = self.store.call(question, *waking, within=self.patience)
 
-def _folded(store: Store, job: str, ranks: set[int], patience: float) -> list[tuple[int, Head]]:
-    peeks = (ops.peek(keys.fold(job, page)) for page in {pages.first(rank) for rank in ranks})
-    found = map(folds.decode, filter(None, store.call(*peeks, within=patience)))
-    return [(rank, head) for heads in found for rank, head in heads.items() if rank in ranks]
+    def _is_fresh(self, seen: Sequence[int]) -> bool:
+        return seen[self.detail] >= self.number
+
+    def _folded(self, ranks: set[int]) -> dict[int, Head]:
+        peeks = (ops.peek(keys.fold(self.job, page)) for page in set(map(pages.first, ranks)))
+        found = map(folds.decode, filter(None, self.store.call(*peeks, within=self.patience)))
+        heads = {rank: head for page in found for rank, head in page.items()}
+        return {r: head for r, head in heads.items() if r in ranks and self._is_fresh(head.answers)}
+
+    def _complete(self, answers: Found, deadline: float, slack: float = 0) -> Found:
+        """Read the answers of the other ranks, each from its own key."""
+        interval = 0.001
+        while len(answers) < len(self.ranks) and self.clock.monotonic() < deadline:
+            silent = [rank for rank in self.ranks if rank not in answers]
+            self.pause((interval := min(2 * interval, 0.05)) + for_answers(len(silent)) + slack)
+            answers |= last_answers(self.store, self.job, silent, self.patience, self._is_fresh)
+        return answers
 
 
 def answer(job: Job, snapshot: Snapshot) -> list[ops.Op]:
