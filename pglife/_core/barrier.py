@@ -1,4 +1,4 @@
-"""The one way in which ranks wait for each other: entry, exit, barriers, steps and votes.
+"""How ranks wait for each other in the store: entry, exit, barriers and votes.
 
 Each rank signs a roll and counts itself, and the last writes the result that the rest wait for.
 So a barrier costs each rank the same few requests, whatever the job's size. The roll has pages of

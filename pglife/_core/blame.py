@@ -135,7 +135,8 @@ def _blame_those_gone(job: Job, root: Scope, symptom: Symptom) -> None:
     with job.reaching_store(BRIEFLY):
         found = ask(job, root.plan.ranks, Detail.STATUS, FOR_A_REPORT)
     gone = {rank: each for rank, each in found.items() if each.is_farewell}
-    if job.rank in found and (proof := diagnosis.deserted(found[job.rank], gone, symptom.doing)):
+    own, is_transfer = found.get(job.rank), symptom.is_transfer
+    if own and (proof := diagnosis.deserted(own, gone, is_transfer=is_transfer)):
         failure = report.deadlock(proof, found, is_protected=True)
         culprits = [rank for rank in proof.ranks if rank != job.rank]
         job.fail(root, attrs.evolve(failure, ranks=culprits), BRIEFLY)

@@ -70,11 +70,12 @@ class Job:
     killer_of: Callable[[int], int] = lambda rank: 0  # the signal that ended it, if that is known
     posted: Callable[[], Snapshots] = dict  # this rank's, for the report of a loss
 
-    # Outermost first. The user's thread replaces these, and never changes them in place.
+    # Outermost first. Only the user's thread alters these, and never in place.
     stack: Sequence[Scope] = ()
     scopes: Sequence[Scope] = ()  # without those that this rank only passes through
-    told: str = ""  # the token of the last failure that was raised to the user
     has_stopped: bool = False  # it has raised `Stopped`
+    # The token of the last failure that was raised to the user, by whichever thread raised it.
+    told: str = ""
     # Any thread or signal handler. Each goes one way, and any signal's number will do.
     asked: int = 0  # the signal that has asked the job to stop
     has_spread: bool = False  # the other ranks have been told

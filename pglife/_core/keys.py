@@ -88,7 +88,7 @@ def suspicion(job: str) -> str:
 
 
 def warner(job: str, space: str) -> str:
-    return f"{job}/warner/{space.removeprefix(job)}"
+    return f"{job}/warner{space.removeprefix(job)}"
 
 
 def stop(job: str) -> str:

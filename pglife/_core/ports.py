@@ -98,7 +98,8 @@ class Threads(Protocol):
 class Symptom:
     """An error of a connection, which may well be another rank's fault."""
 
-    doing: str
+    doing: str  # for display
+    is_transfer: bool = False
     place: tuple[str, str] | None = None
     timed_out: bool = False
     seconds: float | None = None  # for which it waited, if that is known

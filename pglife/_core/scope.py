@@ -105,7 +105,7 @@ class Scope:
     verdict: Success | Failure | None = None
     cuts: dict[str, Failure] = attrs.field(factory=dict)  # groups lost to failures inside it
 
-    # The thread that opened it
+    # The thread that opened it, or the finaliser of a loop that it has dropped
     shelf: Shelf | None = None  # with `resume`
     phase: Phase = Phase.ENTERING
     expires: float = math.inf

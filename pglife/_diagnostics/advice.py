@@ -206,7 +206,7 @@ def _of_transfers(stuck: Sequence[Snapshot]) -> str:
         return ""
     if len(waiting) < len(stuck):
         others = (each for each in stuck if each.stance is not Stance.TRANSFER)
-        wanted = "recv" if waiting[0].doing.startswith("send") else "send"
+        wanted = "recv" if waiting[0].op == "send" else "send"
         left = all(e.stance in (Stance.FINISHED, Stance.TRANSFER) for e in stuck)
         how = "left without making that call" if left else "went on without that call"
         return f"{_ranks(others)} {how}: the matching {wanted} is missing."

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from pglife._diagnostics.calls import Term
 from pglife._diagnostics.diagnosis import Deadlock
-from pglife._diagnostics.rows import row_of
 from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
 
 _APART = Stance.FINISHED, Stance.BARRIER, Stance.STEP
@@ -15,7 +14,7 @@ def odd_ones(proof: Deadlock, snapshots: Snapshots) -> list[int]:
     """The minority. In a tie, those that have left the common work; failing that, all of them."""
 
     def side(each: Snapshot) -> object:
-        return each.through or each.is_training or row_of(each)
+        return each.through or each.is_training or (each.stance, each.op, each.place)
 
     def oddness(each: Snapshot) -> tuple[int, ...]:
         call = proof.calls.get(each.rank)

@@ -46,7 +46,7 @@ def diagnose(before: Snapshots, after: Snapshots) -> Deadlock | None:
     )
 
 
-def deserted(waiter: Snapshot, gone: Snapshots, doing: str) -> Deadlock | None:
+def deserted(waiter: Snapshot, gone: Snapshots, *, is_transfer: bool) -> Deadlock | None:
     """``waiter``'s connection has broken. The ranks that have left the job without that call."""
 
     def is_behind(last: Snapshot) -> bool:
@@ -59,7 +59,7 @@ def deserted(waiter: Snapshot, gone: Snapshots, doing: str) -> Deadlock | None:
 
     finished = [rank for rank, last in gone.items() if last.stance is Stance.FINISHED]
     ranks = [rank for rank in finished if is_behind(gone[rank])]
-    if not ranks and waiter.stance is not Stance.RUNNING and doing.startswith(("send", "recv")):
+    if not ranks and waiter.stance is not Stance.RUNNING and is_transfer:
         ranks = finished
     return Deadlock(waiter.stages[0], (waiter.rank, *ranks)) if ranks and waiter.stages else None
 

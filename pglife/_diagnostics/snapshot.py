@@ -70,9 +70,10 @@ class Snapshot:
     detail: int = Detail.PLACE
     stages: tuple[OpenStage, ...] = ()  # outermost first
     stance: Stance = attrs.field(default=Stance.RUNNING, converter=Stance)
-    doing: str = ""  # for display, as are the next three
+    op: str = ""  # the operation or the function of torch that it waits in
+    place: str = ""  # a file and line
+    doing: str = ""  # for display, as are the next two
     context: str = ""
-    place: str = ""
     source: str = ""
     still: float = 0.0  # seconds since it last moved
     mark: str = ""  # changes whenever it moves

@@ -33,22 +33,25 @@ def _stance(op: str, context: Context) -> Stance:
 
 
 def as_seen(snapshot: Snapshot, glance: Glance) -> Snapshot:
-    context, doing, stance = context_of(glance.stack), "", Stance.RUNNING
+    context, op, doing, stance = context_of(glance.stack), "", "", Stance.RUNNING
     codes, operation = [code for code, _ in glance.stack], glance.wait and glance.wait.operation
     if glance.waiting:
         doing, stance = glance.waiting.doing, glance.waiting.stance
     elif operation and operation.is_transfer:
-        doing, stance = operation.describe(), _stance(operation.op, context)
+        op, doing, stance = operation.op, operation.describe(), _stance(operation.op, context)
     elif glance.in_torch:
         call = frames.public_call(codes)
-        doing = call or context.value or (operation.op if operation else "a collective")
+        op = family(call) or call or (operation.op if operation else "")
+        doing = call or context.value or op or "a collective"
         stance = _stance(family(call) or call, context)
     elif glance.delegated:
-        doing, stance = f"{glance.delegated.op} on another thread", Stance.WAITING
+        op, stance = glance.delegated.op, Stance.WAITING
+        doing = f"{op} on another thread"
     place, source = (glance.waiting and glance.waiting.place) or places.user_place(glance.stack)
     return attrs.evolve(
         snapshot,
         stance=stance,
+        op=op,
         doing=doing,
         context=context.value,
         place=place,
@@ -89,6 +92,6 @@ def in_operation(snapshot: Snapshot, operation: Operation, context: Context) -> 
         snapshot = attrs.evolve(snapshot, through=through)
     if context is Context.NONE and operation.in_backward:
         context = Context.BACKWARD
-    stance = _stance(operation.op, context)
+    stance, op = _stance(operation.op, context), operation.op.removesuffix("_coalesced")
     doing = operation.describe().removesuffix("_coalesced")
-    return attrs.evolve(snapshot, stance=stance, doing=doing, context=context.value)
+    return attrs.evolve(snapshot, stance=stance, op=op, doing=doing, context=context.value)

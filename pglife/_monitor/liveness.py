@@ -1,7 +1,7 @@
 """The thread that follows the kernel and the clock: deaths, Ctrl-C, deadlines, and stuck waits.
 
-It is apart from the watcher because it must go on working while the store is frozen, so each of
-its store calls is brief.
+It is apart from the watcher because it must go on working while the store is frozen, so its store
+calls are brief. Only a cut may wait for ``grace``, since giving up on one would fail the whole job.
 """
 
 import contextlib

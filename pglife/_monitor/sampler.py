@@ -132,7 +132,7 @@ class Sampler:
                 else snapshot
             )
         elif glance.inferred:
-            snapshot = attrs.evolve(snapshot, stance=Stance.RUNNING, doing="")
+            snapshot = attrs.evolve(snapshot, stance=Stance.RUNNING, op="", doing="")
         handled = self.handled_exception(glance)
         handling = None
         is_own = isinstance(handled, Exception) and not frames.is_transport_error(handled)

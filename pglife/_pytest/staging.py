@@ -152,8 +152,13 @@ class Staging:
         if failure is None:
             return error
         if failure.is_a(pytest.skip.Exception):
-            return marker.skipped(f"rank {failure.ranks[0]} skipped: {failure.message}")
+            reason = f"rank {failure.ranks[0]} skipped: {failure.message}"
+            return _SkippedElsewhere(reason, _use_item_location=True)
         return failure.error().with_traceback(_outside_pglife(error.__traceback__))
+
+
+class _SkippedElsewhere(pytest.skip.Exception):  # type: ignore[name-defined,misc]
+    """Another rank has skipped the test."""
 
 
 def _has_fixtures(item: pytest.Function) -> bool:
@@ -186,11 +191,9 @@ def _is_skipped(item: pytest.Item) -> bool:
 
 def is_victim(error: BaseException) -> bool:
     """Whether this only reports that another rank failed, which that rank reports itself."""
-    if isinstance(error, pytest.skip.Exception):
-        return bool(re.match(r"rank \d+ skipped: ", error.msg or ""))
     stack = places.stack_of_traceback(error.__traceback__)
     bystander = isinstance(error, StageError) and not any(places.is_users(c) for c, _ in stack)
-    return bystander or isinstance(error, PeerFailedError)
+    return bystander or isinstance(error, PeerFailedError | _SkippedElsewhere)
 
 
 def world_is_whole() -> bool:

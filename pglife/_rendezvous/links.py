@@ -32,8 +32,8 @@ class Links:
         self._incoming: dict[socket.socket, bytes] = {}  # each with the start of its next line
         self._latest: dict[tuple[int, str], str] = {}
         self._lock = threading.RLock()
-        self._bell, self._ringer = socket.socketpair()
-        for each in (listener, self._bell, self._ringer):
+        self._woken, self._waker = socket.socketpair()
+        for each in (listener, self._woken, self._waker):
             each.setblocking(False)
 
     def send(self, rank: int, topic: str, message: str, stop: Callable[[], object]) -> None:
@@ -68,7 +68,7 @@ class Links:
 
     def wait(self, within: float, /) -> None:
         poller, found = select.poll(), {}
-        for each in (self._listener, self._bell, *self._incoming):
+        for each in (self._listener, self._woken, *self._incoming):
             if (number := each.fileno()) >= 0:
                 poller.register(number, select.POLLIN)
                 found[number] = each
@@ -79,7 +79,7 @@ class Links:
                     self._read(each)
                     continue
                 with Catching(OSError, _unless_it_is_ours):
-                    each.recv(4096) if each is self._bell else self._accept()
+                    each.recv(4096) if each is self._woken else self._accept()
 
     def _accept(self) -> None:
         link = self._listener.accept()[0]
@@ -107,10 +107,10 @@ class Links:
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):
-            self._ringer.send(b"!")
+            self._waker.send(b"!")
 
     def close(self) -> None:
-        ends = self._listener, self._bell, self._ringer
+        ends = self._listener, self._woken, self._waker
         for each in (*ends, *self._outgoing.values(), *self._incoming):
             each.close()
 

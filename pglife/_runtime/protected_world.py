@@ -27,6 +27,7 @@ from pglife._store.adapter import native_client
 from pglife._text import printable
 from pglife._torch import creation, frames
 from pglife._torch.lanes import followed
+from pglife._torch.ledger import is_transfer
 from pglife._torch.patches import Patches
 
 _RULE = "=" * 30
@@ -142,8 +143,10 @@ class ProtectedWorld(Runtime):
         if not frames.is_transport_error(error) or not (scopes := self.job.scopes):
             return
         if not (self.job.failure or frames.is_timeout(error)) and scopes[0].phase is Phase.RUNNING:
-            doing = frames.public_call(reversed([code for code, _ in places.outwards()]))
-            symptom = Symptom(doing=doing or "a collective", place=places.here())
+            call = frames.public_call(reversed([code for code, _ in places.outwards()]))
+            symptom = Symptom(
+                doing=call or "a collective", is_transfer=is_transfer(call), place=places.here()
+            )
             blame.find_cause(self.job, scopes[0], symptom)
         if failure := self.job.failure:
             self.announce(failure)

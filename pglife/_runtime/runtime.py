@@ -167,8 +167,8 @@ class Runtime:
         self._resources.callback(self.liveness.stop)
         job.posted, is_traced = sampler.posted, self._timeline is not None
         after = self.settings.warn_after or WARN_AFTER
-        self._timekeeper = keeper = Timekeeper(job, sampler, after, is_traced=is_traced)
-        self._resources.callback(keeper.stop)
+        self._timekeeper = Timekeeper(job, sampler, after, is_traced=is_traced)
+        self._resources.callback(self._timekeeper.stop)
         self.watcher = Watcher(job, self.session.store, sampler, self.liveness.launcher)
         self._follow_users(patches)
 

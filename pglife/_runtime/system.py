@@ -12,6 +12,7 @@ from typing import NoReturn
 from pglife._core.ports import Symptom
 from pglife._diagnostics import places
 from pglife._torch import frames, threads
+from pglife._torch.ledger import is_transfer
 
 
 class RealThreads:
@@ -36,8 +37,10 @@ def symptom_of(error: BaseException) -> Symptom | None:
         return None
     stack = places.stack_of_traceback(error.__traceback__)
     codes = [code for code, _ in stack]
+    call = frames.public_call(codes)
     return Symptom(
-        doing=frames.public_call(codes) or frames.context(codes).value or "a collective",
+        doing=call or frames.context(codes).value or "a collective",
+        is_transfer=is_transfer(call),
         place=places.user_place(stack),
         timed_out=frames.is_timeout(error),
         seconds=frames.timeout_in(error),

@@ -14,7 +14,7 @@ from pglife._core import ports
 from pglife._text import duration
 from pglife._torch import backends, ended, graphs, names
 from pglife._torch.adapters.base import Adapter, Fault
-from pglife._torch.ledger import Backlog, Ledger, Operation
+from pglife._torch.ledger import Backlog, Ledger, Operation, is_transfer
 from pglife._torch.recorder import Reading
 
 
@@ -87,7 +87,12 @@ class Lane(Ledger):
         else:
             text = "a connection failed, or a peer aborted it"
         error = dist.DistBackendError(f"{self.adapter.title} group {self.name}: {text}")
-        symptom = ports.Symptom(doing=fault.op, timed_out=fault.timed_out, seconds=self.timeout)
+        symptom = ports.Symptom(
+            doing=fault.op,
+            is_transfer=is_transfer(fault.op),
+            timed_out=fault.timed_out,
+            seconds=self.timeout,
+        )
         return ports.Fault(error, symptom)
 
     def raise_fault(self) -> None:

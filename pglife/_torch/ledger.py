@@ -38,6 +38,10 @@ def family(name: str) -> str:
     return f"{found}_coalesced" if found and "coalesced" in bare else found
 
 
+def is_transfer(name: str) -> bool:
+    return family(name) in ("send", "recv")
+
+
 @attrs.define(kw_only=True, eq=False)
 class Operation:
     ledger: "Ledger"

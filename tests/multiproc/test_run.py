@@ -88,12 +88,7 @@ def test_torchrun_names_the_culprit_and_may_be_given_another_port(jobs):
 
 
 def test_a_script_that_imports_pglife_before_torch(jobs):
-    code = (
-        "from pglife import stage; import torch.distributed as dist, pglife\n"
-        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
-        "print(pglife.current().name, stage('a')(dist.get_world_size)())"
-    )
-    process = run(jobs, sys.executable, "-c", code)
+    process = run(jobs, sys.executable, PROGRAMS / "pglife_first.py")
     assert (process.wait(), process.output) == (0, "world 1")
 
 

@@ -227,7 +227,7 @@ OTHERS = {
         Job._lose_store, "not self.is_protected", "True", "protected", "has failed the script"
     ),
     "the rank that waits for one that has left is blamed": Bug(
-        blame._blame_those_gone, "job.rank in found and", "False and", "deserted", "says|raised"
+        blame._blame_those_gone, "if own and", "if False and", "deserted", "says|raised"
     ),
     "two teams take one item": Bug(
         queue._take, '"taken")', '"taken" + plan.space)', "map_on_two_teams", "ran twice"
