@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pglife._diagnostics import report
-from pglife._diagnostics.diagnosis import diagnose
+from pglife._diagnostics.culprits import odd_ones
+from pglife._diagnostics.diagnosis import Deadlock, diagnose
 from pglife._diagnostics.rows import whereabouts
 from pglife._diagnostics.snapshot import COLLECTIVE, Need, OpenStage, Snapshot, Stance
 from pglife._text import name_ranks, one_line, pack_ranks, printable, unpack_ranks
@@ -139,3 +140,16 @@ def test_packed_ranks_keep_their_order(ranks):
 def test_long_lists_and_control_characters():
     assert name_ranks(range(0, 100, 2)).endswith("14, ... (50 in all)")
     assert one_line("a\n\x1b\x85é") == "a\\n\\x1b\\x85é"
+
+
+def test_ranks_in_one_call_are_one_side_whatever_its_text():
+    def at(rank, stance, op, doing):
+        return Snapshot(rank=rank, stance=stance, op=op, doing=doing, place=f"train.py:{len(op)}")
+
+    ranks = [
+        at(0, Stance.TRANSFER, "send", "send to rank 1"),
+        at(1, Stance.TRANSFER, "send", "send to rank 2"),
+        at(2, Stance.WAITING, "all_reduce", "all_reduce"),
+    ]
+    proof = Deadlock(OpenStage(key="world", name="world"), (0, 1, 2))
+    assert odd_ones(proof, dict(enumerate(ranks))) == [2]

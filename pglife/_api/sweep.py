@@ -14,6 +14,7 @@ from pglife._core.job import Job
 from pglife._core.news import News
 from pglife._core.scope import Scope
 from pglife._diagnostics.failure import Failure
+from pglife._diagnostics.places import raise_if_a_handlers
 from pglife._resume import fingerprints, randomness
 from pglife._resume.call import Likeness
 from pglife._resume.records import digest_of
@@ -99,7 +100,8 @@ class Sweep:
             if not likeness.digest:
                 (digest,) = fingerprints.of_items([item], 1, closely=True)
                 likeness = Likeness(digest, likeness.repeat)
-        except Exception:  # it is read again in its stage, which that fails
+        except Exception as error:  # it is read again in its stage, which that fails
+            raise_if_a_handlers(error)
             function = functools.partial(lambda: self._fn(read()))
         # With `resume` the item is in its own key. Without, it must be in those of stages inside.
         which = () if self._request.resume else likeness

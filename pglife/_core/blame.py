@@ -1,6 +1,7 @@
 """Whose fault an exception is, and what this rank then raises."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 
@@ -59,7 +60,8 @@ def describe(job: Job, scope: Scope, error: BaseException, advice: str = "") -> 
     if is_success(error):
         how = "A signal handler called sys.exit() there, while the rank was meeting the others."
         return report.left(scope.plan.name, job.rank, job.who, how, scope.plan.ranks)
-    return raised(error, scope.plan.name, job.rank, job.who, advice)
+    where = scope.plan.name, job.rank, job.who
+    return job.threads.undisturbed(functools.partial(raised, error, *where, advice))
 
 
 def interrupt(job: Job, scope: Scope, error: BaseException) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import attrs
 
 from pglife._core.ops import Op
+from pglife._diagnostics.failure import Failure
 
 
 class StoreLost(Exception):
@@ -90,6 +91,9 @@ class Threads(Protocol):
 
     def start(self, name: str, task: Callable[[], None], /) -> Callable[[bool], None]:
         """Gives what lets go of the thread, given whether its task has ended."""
+
+    def undisturbed(self, call: Callable[[], Failure], /) -> Failure:
+        """For code that swallows exceptions. What a signal handler raises meanwhile comes out."""
 
     def end_process(self, message: str, /) -> None: ...
 

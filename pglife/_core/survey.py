@@ -131,9 +131,12 @@ def answer(job: Job, snapshot: Snapshot) -> list[ops.Op]:
 
 
 def conditions(asking: Callable[[Sequence[int], Detail], Found], ranks: Sequence[int]) -> Found:
-    """A rank's answer to the survey may have been replaced by one to a smaller question."""
-    found = asking(ranks, Detail.CONDITION)
-    for _ in range(3):
+    """Only the smallest question tells who is silent, since a busy rank is slow to answer this one.
+
+    An answer may also have been replaced by one to a smaller question.
+    """
+    found = asking(ranks, Detail.PLACE)
+    for _ in range(4):
         if lesser := [
             r for r, s in found.items() if s.detail < Detail.CONDITION and not s.is_farewell
         ]:

@@ -31,6 +31,15 @@ def is_from_a_handler(error: BaseException) -> bool:
     return signal_behind(error) is not None
 
 
+def raise_if_a_handlers(error: BaseException) -> None:
+    """For an ``except`` clause that would swallow it, or take it for a fault of something else."""
+    try:
+        if is_from_a_handler(error):
+            raise error
+    finally:
+        del error  # which would make a cycle with its traceback
+
+
 def signal_behind(error: BaseException) -> int | None:
     """That whose handler raised it, or 0 if unknown. A handler gets the frame before its own."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pglife._diagnostics.places import raise_if_a_handlers
 from pglife._resume import fingerprints, holders, randomness, snapshot
 from pglife._resume.holders import Holder
 from pglife._resume.outliving import Surroundings
@@ -94,6 +95,7 @@ class Invocation:
         try:
             states = {name: each.capture(context.marks) for name, each in self.holders.items()}
         except Exception as error:
+            raise_if_a_handlers(error)
             raise NotRecorded(
                 f"the state of an argument cannot be taken: {shown(error)}. Make that object "
                 "inside the stage."

@@ -24,6 +24,7 @@ import attrs
 import torch
 from torch.utils import data
 
+from pglife._diagnostics.places import raise_if_a_handlers
 from pglife._errors import UsageError
 from pglife._resume.holders import is_stateful
 from pglife._text import shown
@@ -217,7 +218,8 @@ class _CloseSketch(_Sketch):
         self._depth += 1
         try:
             return parts + self._each(state)
-        except Exception:  # it holds something that cannot be read, such as a closed file
+        except Exception as error:  # it holds something that cannot be read, such as a closed file
+            raise_if_a_handlers(error)
             return parts
         finally:
             self._depth -= 1

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from pglife._diagnostics.places import raise_if_a_handlers
 from pglife._errors import PglifeError
 from pglife._resume import randomness, records
 from pglife._resume.holders import Holder, Misfit, tensors_in
@@ -89,9 +90,10 @@ class Reader:
             return call(*arguments)
         except PglifeError:
             raise
-        except OSError as error:
-            raise records.unusable(self.path, error) from error
         except Exception as error:
+            raise_if_a_handlers(error)
+            if isinstance(error, OSError):
+                raise records.unusable(self.path, error) from error
             why = one_line(" ".join(str(error).split()), 600).rstrip(".")
             raise records.misfit(self.path, f"{shown(name)} cannot be loaded: {why}") from error
 

@@ -14,6 +14,7 @@ import attrs
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from pglife._diagnostics.places import raise_if_a_handlers
 from pglife._resume.holders import Marks, tensors_in
 from pglife._resume.records import digest_of
 from pglife._text import one_line
@@ -52,6 +53,7 @@ def take(name: str, value: object, context: Context, *, copy: bool = True) -> It
     try:
         pickler.dump(value)
     except Exception as error:
+        raise_if_a_handlers(error)
         raise Unpicklable(name, one_line(str(error))) from error
     found = pickler.found if copy else []
     copies = [each.detach().to("cpu", non_blocking=not context.blocks, copy=True) for each in found]

@@ -11,8 +11,12 @@ from typing import NoReturn
 
 from pglife._core.ports import Symptom
 from pglife._diagnostics import places
+from pglife._diagnostics.failure import Failure
+from pglife._monitor.signals import is_main_thread
 from pglife._torch import frames, threads
 from pglife._torch.ledger import is_transfer
+
+_FOR_A_LOCK = 1.0  # seconds, after which the call may be waiting for one that this thread holds
 
 
 class RealThreads:
@@ -24,6 +28,18 @@ class RealThreads:
         return functools.partial(
             threads.let_go, threads.in_background(name, lambda _: task(), None)
         )
+
+    def undisturbed(self, call: Callable[[], Failure], /) -> Failure:
+        """Handlers run on the main thread alone."""
+        found: list[Failure] = []
+        if is_main_thread():
+            thread = threads.in_background("describe", lambda _: found.append(call()), None)
+            try:
+                if thread:
+                    thread.join(_FOR_A_LOCK)
+            finally:
+                threads.let_go(thread, bool(found))
+        return found[0] if found else call()
 
     def end_process(self, message: str, /) -> NoReturn:
         with contextlib.suppress(Exception):

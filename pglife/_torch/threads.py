@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from pglife._diagnostics.places import raise_if_a_handlers
+
 _left_behind: list[threading.Thread] = []
 
 
@@ -14,7 +16,8 @@ def in_background(
     thread = threading.Thread(target=task, args=(argument,), name=f"pglife-{name}", daemon=True)
     try:
         thread.start()
-    except RuntimeError:  # Python 3.12 starts no thread in an exit handler
+    except RuntimeError as error:  # Python 3.12 starts no thread in an exit handler
+        raise_if_a_handlers(error)
         task(argument)
         return None
     return thread

@@ -17,7 +17,9 @@ import torch
 import torch.distributed as dist
 
 import pglife
+from pglife._monitor import condition, timekeeper
 from tests.multiproc.test_protect import start
+from tests.multiproc.test_races import once
 from tests.support import leaks, training
 from tests.support.training import total
 
@@ -82,6 +84,18 @@ def test_the_report_says_what_the_late_rank_is_doing(jobs, doing):
         r"rank [01] has waited .* in stage 'train' \(recv from rank .\) for:", cause
     )
     assert re.match(f" rank 2 {doing}", row), row
+
+
+def test_a_rank_that_is_slow_to_say_what_it_does_is_not_said_to_hold_the_gil(jobs):
+    def program():
+        with pglife.stage("train") as s:
+            if s.rank:
+                once(condition, "of", before=lambda: time.sleep(1.2 * timekeeper._ANSWERS))
+                sleep()
+            total()
+
+    found = first_warnings(jobs.start(program, PGLIFE_WARN_AFTER="2s"))
+    assert re.search("rank 1 (sleeping|computing) test_delays.py", found[0]), found
 
 
 def test_one_rank_reports_for_all_at_growing_intervals(jobs):

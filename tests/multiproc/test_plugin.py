@@ -135,7 +135,7 @@ def test_isolate_and_pytest_timeout(project, pytester):
 @pytest.mark.parametrize("held", ["nothing", "a thread", "a file"])
 def test_ranks_are_forks_unless_collecting_leaves_what_they_cannot_share(project, pytester, held):
     (pytester.path / "holds").write_text(held)
-    project("forked").assert_outcomes(passed=2, failed=2)
+    project("forked", conftest="inattentive").assert_outcomes(passed=2, failed=2)
     collectors, ranks, draws = zip(*map(str.split, notes(pytester)), strict=True)
     assert (len(set(collectors)), len(set(ranks)), len(set(draws))) == (
         1 if held == "nothing" else 3,

@@ -4,6 +4,8 @@
 would pass the job's deadline.
 """
 
+import collections
+import concurrent.futures
 import contextlib
 import ctypes
 import gc
@@ -23,6 +25,8 @@ import torch.distributed as dist
 import pglife
 from pglife import PeerFailedError, PeerLostError, StageMismatchError, StageTimeoutError
 from pglife._core import barrier, connecting, entry, leaving, life, ops
+from pglife._monitor import threads
+from pglife._resume import snapshot
 from pglife._runtime.stage_groups import StageGroups
 from pglife._runtime.teams import delivery
 from pglife._store.adapter import GroupStore
@@ -326,6 +330,102 @@ def test_a_signal_that_waits_for_a_call_which_then_raises_does_not_skip_the_exit
         return type(outcome(lambda: run(body))), evaluate()
 
     assert jobs.run(program) == [(PeerFailedError, 2), (KeyboardInterrupt, 2)]
+
+
+class Preempted(RuntimeError):
+    pass
+
+
+class Signalling(OSError):
+    """Has a handler raise on the main thread, at its ``nth`` reading."""
+
+    def __init__(self, nth=1):
+        self._readings, self._nth, self._handled = itertools.count(1), nth, threading.Event()
+        signal.signal(signal.SIGUSR1, self._handle)
+
+    def _handle(self, *_):
+        self._handled.set()
+        raise Preempted
+
+    def __str__(self):
+        if next(self._readings) == self._nth:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            assert self._handled.wait(30)
+        return "unreadable"
+
+    def __reduce__(self):
+        return str, (str(self),)
+
+
+@pytest.mark.parametrize("nth", [1, 2], ids=["message", "traceback"])
+def test_a_handlers_exception_is_not_lost_while_another_is_described(jobs, nth):
+    @pglife.stage("train", retries=1, retry_on=OSError)
+    def train():
+        if (pglife.current().attempt, dist.get_rank()) == (1, 1):
+            raise Signalling(nth)
+
+    def program():
+        return type(caught(train)).__name__, evaluate()
+
+    assert jobs.run(program) == [("PeerFailedError", 2), ("Preempted", 2)]
+
+
+def test_an_exception_that_needs_a_lock_of_its_thread_is_still_described(jobs):
+    def program():
+        class Locking(Exception):
+            def __str__(self):
+                with lock:
+                    return "under the lock"
+
+        with (lock := threading.RLock()):
+            error = caught(pglife.stage("train")(lambda: dist.get_rank() and fail(Locking())()))
+        return str(error).partition("\n")[0].endswith("under the lock")
+
+    assert jobs.run(program) == [True, True]
+
+
+class Lazy(collections.UserList):
+    def __getitem__(self, index):
+        return str(self.data[index])
+
+
+READINGS = {
+    "result": lambda value: delivery.packed(value, "it is shared"),
+    "state": lambda value: snapshot.take("x", value, snapshot.Context(devices=[], size=1)),
+    "item": lambda value: pglife.map(len, Lazy([value])),
+}
+
+
+@pytest.mark.parametrize("what", READINGS)
+def test_a_handlers_exception_is_not_taken_for_a_fault_of_what_was_being_read(jobs, what):
+    def program():
+        return type(caught(lambda: READINGS[what](Signalling()))).__name__
+
+    assert jobs.run(program, 1) == ["Preempted"]
+
+
+def test_a_second_ctrl_c_ends_the_join_of_a_thread_that_is_in_a_collective(jobs):
+    @pglife.stage("train", timeout=HOUR)
+    def train():
+        if dist.get_rank():
+            leaks.until(pglife.current().check, "the failure")
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            try:
+                pool.submit(total)
+                leaks.until(lambda: runtime_here().services.traffic.waits, "the collective")
+                signal.raise_signal(signal.SIGINT)
+            finally:
+                main = threading.get_ident()
+                threading.Thread(target=interrupt_the_join, args=(main,)).start()
+
+    def interrupt_the_join(main):
+        leaks.until(lambda: "join" in [code.co_name for code, _ in threads.stack(main)], "the join")
+        signal.pthread_kill(main, signal.SIGINT)
+
+    def program():
+        return type(outcome(train)), evaluate()
+
+    assert jobs.run(program) == [(KeyboardInterrupt, 2), (PeerFailedError, 2)]
 
 
 # The verdict

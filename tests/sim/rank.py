@@ -93,6 +93,9 @@ class Rank(Process):
         self.scheduler.step()
         return lambda has_ended: has_ended and self._join(thread)
 
+    def undisturbed(self, call):
+        return call()
+
     def end_process(self, message):
         self.scheduler.violate(f"the last resort ended a rank: {message}")
 
