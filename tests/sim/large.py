@@ -191,6 +191,9 @@ class Rank:
     def lock(self):
         return contextlib.nullcontext()
 
+    def undisturbed(self, call):
+        return call()
+
     def glance(self):
         wait = self.blocked_in and types.SimpleNamespace(began=self.began, is_launch=False)
         fields = {"wait": wait, "in_torch": bool(wait), "waiting": None, "delegated": None}
