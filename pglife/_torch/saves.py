@@ -9,6 +9,7 @@ import contextlib
 import importlib.abc
 import importlib.util
 import inspect
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ EXECUTORS = (
 _DYING = 10.0  # seconds
 
 savers: set[int] = set()  # the threads that are saving, which a failure does not stop at once
+_port = contextlib.ExitStack()  # that of the helper of the save that is just beginning
 
 
 class Owner(Protocol):
@@ -55,6 +57,7 @@ def follow(wrap: Callable[..., None], owner: Callable[[], Owner]) -> Callable[[]
                 wrap(names.find(each), "execute_save", _execute, owner)
             # It refuses a default group that has no backend for the CPU.
             wrap(sys.modules[_SAVER], "_get_default_group", _with_cpu, owner)
+            wrap(sys.modules[_PROCESS], "get_free_port", _kept_free, owner)
         wrap(sys.modules.get(_SAVER), "_save_state_dict", shards.save)
 
     if _PACKAGE in sys.modules:
@@ -98,6 +101,20 @@ def _with_cpu(owner: Callable[[], Owner], default: Callable[[], Any]) -> Any:
     return group if is_alone or names.backend_of(group, "cpu") else owner().side_group()
 
 
+def _kept_free(owner: Callable[[], Owner], find: Callable[[], int]) -> int:
+    """The helper listens only once it has imported torch, and any connection could take its port.
+
+    Linux gives a bound port to none of those, and yet lets the helper have it.
+    """
+    port = find()
+    if sys.platform == "linux" and not owner().is_plain:
+        with contextlib.suppress(OSError):
+            held = _port.enter_context(socket.socket())
+            held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            held.bind(("", port))
+    return port
+
+
 def _execute(owner: Callable[[], Owner], execute: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(execute).bind(*args, **kwargs).arguments
     stage, pool = owner(), args[0]._executor
@@ -121,8 +138,11 @@ def _execute(owner: Callable[[], Owner], execute: Any, /, *args: Any, **kwargs: 
         with environment(variables):
             future = execute(*args, **kwargs)
     except BaseException:
+        _port.close()
         begun.add_done_callback(lambda done: savers.discard(done.result()))
         raise
+    port = _port.pop_all()
+    future.add_done_callback(lambda _: port.close())
     future.add_done_callback(lambda _: savers.discard(begun.result()))
     stage.add_save(future, group)
     return future

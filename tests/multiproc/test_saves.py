@@ -1,7 +1,9 @@
 """No checkpoint that plain torch would complete is lost."""
 
 import concurrent.futures
+import importlib
 import signal
+import socket
 import sys
 import threading
 from pathlib import Path
@@ -15,6 +17,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import pglife
 from pglife import PeerFailedError, StageTimeoutError, UsageError
+from pglife._torch import saves
 from tests.support import leaks
 from tests.support.jobs import PROGRAMS, torchrun
 from tests.support.training import caught, runtime_here, total
@@ -161,7 +164,17 @@ def test_a_save_that_a_failed_rank_never_began_holds_nobody(jobs):
 
 
 def test_the_process_based_checkpointer_in_stages_of_different_ranks(jobs):
+    def take_its_port(init):
+        def intrude(self, pg_init_info):
+            with socket.socket() as stranger, pytest.raises(OSError, match="in use"):
+                stranger.bind(("127.0.0.1", pg_init_info.tcp_store_master_port))
+            init(self, pg_init_info)
+
+        return intrude
+
     def program():
+        helper = importlib.import_module(saves._PROCESS)._AsyncCheckpointProcess
+        helper.__init__ = take_its_port(helper.__init__)
         for name, ranks in (("a", [1]), ("b", [1, 0])):
             with pglife.stage(name, ranks=ranks) as s:
                 if s.member:
