@@ -268,7 +268,7 @@ def test_after_a_failure_the_next_collective_raises(accelerator, call):
         if s.rank == 0:
             raise ValueError
         caught(await_failure, s)
-        leaks.resources()  # which waits for the abort
+        leaks.await_freeing()
         for _ in range(2):
             with contextlib.suppress(RuntimeError):
                 calls[call]()

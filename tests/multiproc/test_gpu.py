@@ -40,7 +40,7 @@ def test_memory_returns_to_its_first_level(pglife_stage):
     def used():
         with pglife.stage("train") as s:
             train(s, nn.Linear(4, 100_000))
-        leaks.resources()
+        leaks.await_freeing()
         gc.collect()
         torch.cuda.empty_cache()
         free, whole = torch.cuda.mem_get_info()

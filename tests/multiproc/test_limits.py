@@ -74,7 +74,7 @@ def test_a_rank_that_cannot_make_another_group(jobs, what):
             for make in MAKING.values():
                 with contextlib.ExitStack() as stack:
                     if world.rank == 1:
-                        leaks.resources()
+                        leaks.await_freeing()
                         {"descriptors": use_up_descriptors, "threads": use_up_threads}[what](stack)
                     errors.append(caught(make).with_traceback(None))
             return errors, next_stage()

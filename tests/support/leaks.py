@@ -51,12 +51,30 @@ def require_none(before, kinds=("threads", "sockets", "processes", "variables"))
     assert not any(leaked.values()), f"leaked: {leaked}"
 
 
-def resources():
-    """Native threads and descriptors, once the groups that are being freed have gone."""
+def await_freeing():
     for thread in threading.enumerate():
         if thread.name in ("pglife-reaper", "pglife-abort"):
             thread.join(30)
-    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+
+def resources():
+    """Native threads and descriptors, once the groups that are being freed have gone."""
+    await_freeing()
+    others = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
+    return 1 + sum(map(_stays, others)), len(os.listdir("/proc/self/fd"))
+
+
+def _stays(task):
+    """A join returns while the kernel still has the thread, which then runs until it is gone."""
+
+    def rest():
+        try:
+            state = Path(f"/proc/self/task/{task}/stat").read_bytes().rpartition(b")")[2].split()[0]
+        except OSError:
+            return "gone"
+        return state == b"S" and "asleep"
+
+    return until(rest, f"thread {task} to rest") == "asleep"
 
 
 def until(condition, what, seconds=60):
