@@ -1,6 +1,7 @@
 """``pglife.protect()``: plain scripts that end well still do, and those that hang no longer do."""
 
 import atexit
+import fcntl
 import os
 import posix
 import signal
@@ -688,12 +689,15 @@ def test_a_script_that_catches_ctrl_c_saves_with_collectives(jobs):
 def test_status_shows_a_protected_job(jobs):
     def program():
         init_process_group("gloo")
-        print(os.environ["MASTER_PORT"], "is up", flush=True)
-        await_file("seen")
+        with open("gate") as gate:  # ranks that polled could be seen on different lines
+            print(os.environ["MASTER_PORT"], "is up", flush=True) or fcntl.flock(
+                gate, fcntl.LOCK_SH
+            )
 
-    job = start(jobs, program)
-    job.await_text("is up")
-    address = f"127.0.0.1:{job[0].output.split()[0]}"
-    output = jobs.output_of([sys.executable, "-m", "pglife", "status", address])
-    (jobs.folder / "seen").touch()
+    with open(jobs.folder / "gate", "w") as gate:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        job = start(jobs, program)
+        job.await_text("is up")
+        address = f"127.0.0.1:{job[0].output.split()[0]}"
+        output = jobs.output_of([sys.executable, "-m", "pglife", "status", address])
     assert ("ranks 0-1" in output, "world" in output, job.wait()) == (True, True, [0, 0]), output
