@@ -689,10 +689,9 @@ def test_a_script_that_catches_ctrl_c_saves_with_collectives(jobs):
 def test_status_shows_a_protected_job(jobs):
     def program():
         init_process_group("gloo")
+        port = os.environ["MASTER_PORT"]
         with open("gate") as gate:  # ranks that polled could be seen on different lines
-            print(os.environ["MASTER_PORT"], "is up", flush=True) or fcntl.flock(
-                gate, fcntl.LOCK_SH
-            )
+            print(port, "is up", flush=True) or fcntl.flock(gate, fcntl.LOCK_SH)
 
     with open(jobs.folder / "gate", "w") as gate:
         fcntl.flock(gate, fcntl.LOCK_EX)
