@@ -58,9 +58,10 @@ def options_of(item: pytest.Function) -> Options:
     return chosen
 
 
-def skipped(reason: str) -> BaseException:
+def skipped(reason: str, kind: Any = pytest.skip.Exception) -> BaseException:
     """A skip that is reported at the test's line, not at ours."""
-    return pytest.skip.Exception(reason, _use_item_location=True)
+    error: BaseException = kind(reason, _use_item_location=True)
+    return error
 
 
 def _checked(item: pytest.Function) -> Options:

@@ -153,7 +153,7 @@ class Staging:
             return error
         if failure.is_a(pytest.skip.Exception):
             reason = f"rank {failure.ranks[0]} skipped: {failure.message}"
-            return _SkippedElsewhere(reason, _use_item_location=True)
+            return marker.skipped(reason, _SkippedElsewhere)
         return failure.error().with_traceback(_outside_pglife(error.__traceback__))
 
 

@@ -84,7 +84,7 @@ def fail(error):
 
 
 def is_stopped(pid):
-    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"T"
+    return leaks.state_of(pid) == "T"
 
 
 def freeze_rank_0():

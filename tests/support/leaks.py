@@ -27,11 +27,16 @@ def children():
     return found
 
 
-def is_alive(pid):
+def state_of(entry):
+    """The kernel's letter for a process or thread in /proc, or "gone"."""
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
+        return Path(f"/proc/{entry}/stat").read_bytes().rpartition(b")")[2].split()[0].decode()
     except OSError:
-        return False
+        return "gone"
+
+
+def is_alive(pid):
+    return state_of(pid) not in ("Z", "gone")
 
 
 def census():
@@ -68,13 +73,9 @@ def _stays(task):
     """A join returns while the kernel still has the thread, which then runs until it is gone."""
 
     def rest():
-        try:
-            state = Path(f"/proc/self/task/{task}/stat").read_bytes().rpartition(b")")[2].split()[0]
-        except OSError:
-            return "gone"
-        return state == b"S" and "asleep"
+        return (state := state_of(f"self/task/{task}")) in ("S", "gone") and state
 
-    return until(rest, f"thread {task} to rest") == "asleep"
+    return until(rest, f"thread {task} to rest") == "S"
 
 
 def until(condition, what, seconds=60):
