@@ -11,6 +11,7 @@ from pglife._core import news, pacing, steps, stopping
 from pglife._core.job import Job
 from pglife._core.loop import RAN_OUT, Loop
 from pglife._core.scope import Phase, Scope
+from pglife._diagnostics.handlers import is_from_a_handler
 from pglife._errors import Stopped, UsageError
 from pglife._resume.cursor import Cursor
 from pglife._resume.holders import is_stateful
@@ -188,11 +189,12 @@ class _Steps(Iterator[T]):
         self._loop.leave()
         try:
             self._source.end()
-        except Exception as error:
-            message = "pglife: a later run will not know that this loop has ended: %s"
-            logger.info(message, shown(error))
-        except BaseException as error:  # a signal handler's, which Python would ignore here
-            self._scope.held = error
+        except BaseException as error:
+            if isinstance(error, Exception) and not is_from_a_handler(error):
+                message = "pglife: a later run will not know that this loop has ended: %s"
+                logger.info(message, shown(error))
+            else:  # a signal handler's, which Python would ignore here
+                self._scope.held = error
 
     def _log_dropped(self, rank: int, stage: str, loop: Loop) -> None:
         steps = self._count.steps

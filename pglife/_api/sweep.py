@@ -14,7 +14,7 @@ from pglife._core.job import Job
 from pglife._core.news import News
 from pglife._core.scope import Scope
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.places import raise_if_a_handlers
+from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._resume import fingerprints, randomness
 from pglife._resume.call import Likeness
 from pglife._resume.records import digest_of

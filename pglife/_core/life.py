@@ -17,7 +17,7 @@ from pglife._core.leaving import Sequel
 from pglife._core.ports import Groups
 from pglife._core.scope import Phase, Plan, Scope, Success
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.places import is_from_a_handler
+from pglife._diagnostics.handlers import is_from_a_handler
 from pglife._errors import StageError, Stopped
 from pglife._text import duration, shown
 

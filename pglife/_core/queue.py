@@ -11,8 +11,9 @@ from pglife._core import blame, keys, ops, steps
 from pglife._core.job import Job
 from pglife._core.ports import Store
 from pglife._core.scope import Scope
-from pglife._diagnostics import places, report
+from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure, cause_of
+from pglife._diagnostics.handlers import signal_behind
 from pglife._diagnostics.tally import COUNTS, Tally
 from pglife._errors import Stopped, signal_name
 
@@ -64,7 +65,7 @@ def _take(job: Job, scope: Scope, *, after_failure: bool) -> int:
 
 def _of_the_item(job: Job, scope: Scope, error: BaseException) -> Failure | None:
     """None for what must end the job: Ctrl-C, an exit, or what a signal's handler has raised."""
-    cause, signal = cause_of(error), places.signal_behind(error)
+    cause, signal = cause_of(error), signal_behind(error)
     if not (isinstance(error, Exception) and cause and keys.is_inside(cause.through, scope.key)):
         return None
     is_the_items = signal is None or signal_name(signal) in _ABOUT_THE_ITEM

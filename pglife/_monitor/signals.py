@@ -1,10 +1,11 @@
 """Hearing of a signal at once, while the main thread is in a collective and cannot run handlers."""
 
-import contextlib
 import os
 import signal
 import socket
 import threading
+
+from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 
 
 def is_main_thread() -> bool:
@@ -29,7 +30,7 @@ class Wakeup:
                 self._previous, self._identity = previous, _identity(previous)
 
     def poke(self) -> None:
-        with contextlib.suppress(OSError):
+        with Ignoring(OSError):
             self._writer.send(b"\0")
 
     def read(self) -> bytes:
@@ -39,7 +40,7 @@ class Wakeup:
         except BlockingIOError:
             return b""
         if numbers and (previous := self._still_open()) >= 0:
-            with contextlib.suppress(OSError):
+            with Ignoring(OSError):
                 os.write(previous, numbers)
         return numbers
 
@@ -68,6 +69,7 @@ _kept: list[Wakeup] = []
 def _identity(descriptor: int) -> tuple[int, int] | None:
     try:
         found = os.fstat(descriptor)
-    except OSError:
+    except OSError as error:
+        raise_if_a_handlers(error)
         return None
     return found.st_dev, found.st_ino

@@ -9,6 +9,7 @@ from typing import Any
 
 from pglife._core import keys, ops, pages
 from pglife._core.ports import StoreLost
+from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import RendezvousError
 from pglife._rendezvous import network, postings, summaries
 from pglife._rendezvous.attempt import NotYet, Rendezvous
@@ -62,6 +63,7 @@ class Leader(Rendezvous):
         try:
             return Server(host, port or 0, is_shared=self.placement.is_protected)
         except OSError as error:
+            raise_if_a_handlers(error)
             if error.errno != errno.EADDRINUSE or not port:
                 report = f"rank 0 cannot listen at {self.where}: {error.strerror}."
                 remedy = "Choose another MASTER_ADDR or MASTER_PORT."

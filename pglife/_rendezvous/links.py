@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from pglife._core.catching import Catching
+from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._errors import UsageError
 from pglife._rendezvous.roster import Member, address_of
 from pglife._store.connection import family_of, keep_alive
@@ -100,13 +101,13 @@ class Links:
                 return
         except BlockingIOError:
             return
-        except (OSError, ValueError):
-            pass
+        except (OSError, ValueError) as error:
+            raise_if_a_handlers(error)
         del self._incoming[link]  # its rank has gone, or it is a stranger's
         link.close()
 
     def wake(self) -> None:
-        with contextlib.suppress(OSError):
+        with Ignoring(OSError):
             self._waker.send(b"!")
 
     def close(self) -> None:
@@ -117,6 +118,7 @@ class Links:
 
 def _unless_it_is_ours(error: OSError) -> None:
     """Any other error means that the other rank has gone, or that there is nothing to read."""
+    raise_if_a_handlers(error)
     if error.errno in (errno.EMFILE, errno.ENFILE):
         raise UsageError(
             "this rank has run out of descriptors, and needs one for a connection to another. "

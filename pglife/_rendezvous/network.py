@@ -9,6 +9,7 @@ import struct
 import threading
 from pathlib import Path
 
+from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._rendezvous.placement import is_loopback
 from pglife._store.connection import family_of
 
@@ -22,7 +23,7 @@ def resolve(host: str, within: float) -> list[str]:
     found: list[str] = []
 
     def look_up() -> None:
-        with contextlib.suppress(OSError, UnicodeError):
+        with Ignoring(OSError, UnicodeError):
             entries = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
             found.extend(dict.fromkeys(str(entry[4][0]) for entry in sorted(entries)))
 
@@ -36,7 +37,8 @@ def is_local(address: str) -> bool:
     try:
         with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
             probe.bind((address, 0))
-    except OSError:
+    except OSError as error:
+        raise_if_a_handlers(error)
         return False
     return True
 
@@ -46,7 +48,8 @@ def machine_id() -> str:
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot[:13]}-{os.stat('/proc/self/ns/net').st_ino}"
-    except OSError:
+    except OSError as error:
+        raise_if_a_handlers(error)
         return socket.gethostname()
 
 
@@ -54,13 +57,13 @@ def interface_of(address: str) -> str | None:
     if is_loopback(address):
         return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
     wanted = ipaddress.ip_address(address.partition("%")[0]).packed
-    with contextlib.suppress(OSError):
+    with Ignoring(OSError):
         for line in Path("/proc/net/if_inet6").read_text().splitlines():
             if line.startswith(wanted.hex() + " "):
                 return line.split()[-1]
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
+            with Ignoring(OSError):
                 reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
                 if reply[20:24] == wanted:
                     return name

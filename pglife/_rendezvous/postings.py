@@ -1,6 +1,5 @@
 """Where rank 0 posts its address when the others cannot know it beforehand."""
 
-import contextlib
 import hashlib
 import json
 import os
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from pglife._core import keys
+from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import UsageError
 from pglife._rendezvous import local, network
 from pglife._rendezvous.placement import Placement, is_loopback
@@ -31,12 +31,12 @@ class FilePosting:
         local.write_whole(self.path, notice)
 
     def read(self) -> bytes | None:
-        with contextlib.suppress(OSError):
+        with Ignoring(OSError):
             return self.path.read_bytes()
         return None
 
     def clear(self) -> None:
-        with contextlib.suppress(OSError):
+        with Ignoring(OSError):
             self.path.unlink()
 
 
@@ -79,7 +79,7 @@ def post_address(posting: Posting, address: Address, job: str) -> Callable[[], N
     posting.post(notice := to_json([network.machine_id(), socket.gethostname(), *address, job]))
 
     def clear() -> None:
-        with contextlib.suppress(RuntimeError):  # the user's store may have gone
+        with Ignoring(RuntimeError):  # the user's store may have gone
             if posting.read() == notice:
                 posting.clear()
 

@@ -1,6 +1,5 @@
 """Processes as the kernel sees them: their parents, their starts and their ends."""
 
-import contextlib
 import ctypes
 import multiprocessing
 import os
@@ -11,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._errors import signal_name
 from pglife._rendezvous.placement import Process
 from pglife._torch.frames import spawn_index
@@ -31,7 +31,8 @@ def _hydra_proxy() -> int:
         with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as sock:
             credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         return int(struct.unpack("3i", credentials)[0])
-    except (KeyError, ValueError, OSError, AttributeError):
+    except (KeyError, ValueError, OSError, AttributeError) as error:
+        raise_if_a_handlers(error)
         return os.getppid()
 
 
@@ -49,7 +50,8 @@ def facts_of(pid: int) -> list[bytes]:
     """The fields of its ``stat``, from its state on. Empty if it is gone."""
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
+    except OSError as error:
+        raise_if_a_handlers(error)
         return []
 
 
@@ -57,7 +59,7 @@ def start_of(pid: int) -> str | None:
     """When the process began, in the kernel's units. None if it is gone."""
     if facts := facts_of(pid):
         return None if facts[0] == b"Z" else facts[19].decode()
-    with contextlib.suppress(OSError):
+    with Ignoring(OSError):
         os.kill(pid, 0)
         return ""
     return None

@@ -1,6 +1,5 @@
 """A note on each host of the jobs that run there, for ``pglife status``."""
 
-import contextlib
 import json
 import os
 import sys
@@ -8,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
+from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._errors import UsageError
 from pglife._rendezvous import local, network
 from pglife._rendezvous.directory import Directory
@@ -44,7 +44,8 @@ def register(world: str, address: Address, members: Directory) -> Callable[[], N
     try:
         path = local.private_directory() / f"job-{world.rpartition('/')[2]}.json"
         local.write_whole(path, to_json(record))
-    except (OSError, UsageError):
+    except (OSError, UsageError) as error:
+        raise_if_a_handlers(error)
         return lambda: None
     return lambda: path.unlink(missing_ok=True)
 
@@ -56,7 +57,8 @@ def running() -> Iterator[Record]:
             fields = json.loads(path.read_bytes())
             members = tuple(Member(**each) for each in fields["members"])
             record = Record(**{**fields, "address": tuple(fields["address"]), "members": members})
-        except (OSError, ValueError, TypeError, KeyError):
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise_if_a_handlers(error)
             continue
         if start_of(record.pid) != record.started:
             path.unlink(missing_ok=True)
@@ -66,7 +68,7 @@ def running() -> Iterator[Record]:
 
 def starter(port: int | None) -> Member | None:
     """The rank of a running job at that port, if any, from which this process descends."""
-    with contextlib.suppress(OSError, UsageError):
+    with Ignoring(OSError, UsageError):
         jobs = [each for each in running() if port in (None, each.address[1])]
         ranks = {m.pid: m for job in jobs for m in job.members if m.machine == job.machine}
         return (

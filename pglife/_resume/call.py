@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pglife._diagnostics.places import raise_if_a_handlers
+from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._resume import fingerprints, holders, randomness, snapshot
 from pglife._resume.holders import Holder
 from pglife._resume.outliving import Surroundings

@@ -24,7 +24,7 @@ import attrs
 import torch
 from torch.utils import data
 
-from pglife._diagnostics.places import raise_if_a_handlers
+from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import UsageError
 from pglife._resume.holders import is_stateful
 from pglife._text import shown
@@ -256,5 +256,6 @@ def _settings(value: object) -> object:
 def source_of(function: Any) -> str:
     try:
         return _hash([inspect.getsource(function)])
-    except (OSError, TypeError):
+    except (OSError, TypeError) as error:
+        raise_if_a_handlers(error)
         return ""

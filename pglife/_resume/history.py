@@ -1,6 +1,5 @@
 """What a process knows of its run's records, and what it says about them."""
 
-import contextlib
 import itertools
 import logging
 import time
@@ -8,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pglife._core.scope import Plan
+from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import ResumeError
 from pglife._resume import records
 from pglife._resume.records import Key, Record, shown_path
@@ -58,7 +58,7 @@ class History:
         for path in itertools.islice(unused.values(), _COMPARED):
             if records.is_from_later(path):
                 records.read(path)  # which raises: it may be this call's, under another kind of key
-            with contextlib.suppress(ResumeError, OSError):
+            with Ignoring(ResumeError, OSError):
                 other = records.read(path).key
                 is_same = (other.arguments, other.position) == (key.arguments, key.position)
                 if other.stage == key.stage and (is_same or not is_item):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import tenacity
 
+from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import ResumeError
 from pglife._resume.records import shown_path
 from pglife._text import one_line
@@ -101,6 +102,7 @@ def _lock(descriptor: int, byte: int, how: int) -> bool | None:
     except (BlockingIOError, PermissionError):
         return False
     except OSError as error:
+        raise_if_a_handlers(error)
         if error.errno not in _UNSUPPORTED:
             raise
         return None

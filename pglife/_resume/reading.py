@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from pglife._diagnostics.places import raise_if_a_handlers
+from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import PglifeError
 from pglife._resume import randomness, records
 from pglife._resume.holders import Holder, Misfit, tensors_in

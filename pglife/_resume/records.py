@@ -1,6 +1,5 @@
 """The folder of a run: each call of a stage has a home in it for its records. Imports no torch."""
 
-import contextlib
 import errno
 import hashlib
 import json
@@ -13,6 +12,7 @@ from typing import Any
 
 import attrs
 
+from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import ResumeError
 from pglife._text import one_line, shown, to_json
 
@@ -109,7 +109,7 @@ def read(path: Path) -> Record:
 
 
 def is_from_later(path: Path) -> bool:
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+    with Ignoring(OSError, ValueError, TypeError, KeyError, RecursionError):
         return bool(json.loads((path / LIST).read_bytes())["format"] > FORMAT)
     return False
 
@@ -171,7 +171,7 @@ def prune(home: Path, name: str = "") -> None:
 def _sync(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # some file systems cannot sync a folder
+        with Ignoring(OSError):  # some file systems cannot sync a folder
             os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -14,7 +14,7 @@ import attrs
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from pglife._diagnostics.places import raise_if_a_handlers
+from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._resume.holders import Marks, tensors_in
 from pglife._resume.records import digest_of
 from pglife._text import one_line

@@ -10,6 +10,7 @@ from pglife._core import leaving, parting
 from pglife._core.job import Job
 from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
+from pglife._diagnostics.handlers import Ignoring
 from pglife._monitor.lifelines import Lifelines
 from pglife._torch import shutdown
 from pglife._torch.lanes import FollowedGroup
@@ -38,7 +39,7 @@ class Lingering:
         self._groups, self._is_in_use = groups, is_in_use
         self._is_given_up, self._freeing = False, threading.Lock()
         self._thread = threading.Thread(target=self._run, name="pglife-lingering", daemon=True)
-        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread in an exit handler
+        with Ignoring(RuntimeError):  # Python 3.12 starts no thread in an exit handler
             self._thread.start()
 
     def _run(self) -> None:

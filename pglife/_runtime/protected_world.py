@@ -14,6 +14,7 @@ from pglife._core.ports import Symptom
 from pglife._core.scope import Phase, Plan, Scope
 from pglife._diagnostics import places
 from pglife._diagnostics.failure import Failure
+from pglife._diagnostics.handlers import Ignoring
 from pglife._diagnostics.snapshot import FINISHED, Detail, Snapshot, Stance
 from pglife._errors import StageError
 from pglife._rendezvous.attempt import Session
@@ -178,7 +179,7 @@ class ProtectedWorld(Runtime):
                 error = failure.error()
                 lines = [each for each in str(error).split("\n") if not is_shown or each[:1] != " "]
                 text = "\n".join(lines).rstrip()
-                with contextlib.suppress(OSError, ValueError):
+                with Ignoring(OSError, ValueError):
                     sys.__stderr__.write(  # type: ignore[union-attr]
                         f"\n{_RULE} pglife {_RULE}\npglife.{type(error).__name__}: "
                         f"{printable(text, 64_000)}\n{_RULE}========{_RULE}\n"

@@ -19,6 +19,7 @@ from pglife._core.job import Job
 from pglife._core.ports import Fault
 from pglife._core.scope import Scope
 from pglife._diagnostics.failure import chain
+from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import ResumeError
 from pglife._resume import randomness, records, snapshot
 from pglife._resume.call import Invocation, NotRecorded
@@ -288,6 +289,7 @@ class Resuming:
 
 def _using(folder: Path) -> Catching:
     def explain(error: OSError) -> None:
+        raise_if_a_handlers(error)
         raise records.unusable(folder, error) from error
 
     return Catching(OSError, explain)

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
+from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._rendezvous import postings
 from pglife._rendezvous.placement import Placement
 from pglife._rendezvous.process import die_with_parent
@@ -106,7 +107,7 @@ class Children:
 
     def send(self, message: Message, attachment: bytes = b"") -> None:
         for channel in self.channels:
-            with contextlib.suppress(OSError):  # its death is reported by `listen`
+            with Ignoring(OSError):  # its death is reported by `listen`
                 channel.send(message, attachment)
 
     def listen(self, seconds: float) -> Iterator[tuple[int, Message | None, bytes]]:
@@ -115,14 +116,15 @@ class Children:
             rank = self._living[connection]
             try:
                 yield rank, *self.channels[rank].receive()
-            except (EOFError, OSError):
+            except (EOFError, OSError) as error:
+                raise_if_a_handlers(error)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self.processes[rank].wait(0.05)
         # A rank's forked workers can hold its channel open, so ask the process itself.
         for connection, rank in list(self._living.items()):
             if self.processes[rank].poll() is not None:
                 del self._living[connection]
-                with contextlib.suppress(EOFError, OSError):
+                with Ignoring(EOFError, OSError):
                     while connection.poll():
                         yield rank, *self.channels[rank].receive()
                 yield rank, None, b""

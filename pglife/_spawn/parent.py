@@ -17,6 +17,7 @@ from pglife._core.keys import INVITATION
 from pglife._core.ports import StoreLost
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
+from pglife._diagnostics.handlers import Ignoring
 from pglife._diagnostics.snapshot import Detail, Snapshot
 from pglife._errors import Stopped, UsageError
 from pglife._rendezvous.process import describe_exit
@@ -124,7 +125,7 @@ def _collect(
                     rank, b"", report.lost("world", [rank], who, why, 0), True
                 )
             elif message["event"] == "ready":
-                with contextlib.suppress(OSError):
+                with Ignoring(OSError):
                     children.channels[rank].send(order, payload)
             elif message["event"] == "met":
                 met.add(rank)
@@ -147,7 +148,7 @@ def _root_cause(failed: list[_Outcome]) -> BaseException:
             text = each.failure.report.replace(shown("world"), shown(failure.stage), 1)
             return attrs.evolve(failure, report=text).error()
         if failure.kind == "raised" and failure.ranks == (each.rank,) and each.data:
-            with contextlib.suppress(Exception):
+            with Ignoring(Exception):
                 error = pickle.loads(each.data)
                 if isinstance(error, Exception):
                     error.__cause__ = failure.error()  # which holds the rank and its traceback

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pglife._core.ports import StoreLost, StoreSilent
+from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._store import wire
 
 Address = tuple[str, int]
@@ -67,6 +68,7 @@ class Connection:
                 data = wire.greeting(self._nonce) + data
             self._write(data)
         except OSError as error:
+            raise_if_a_handlers(error)
             raise StoreLost(error.strerror or str(error)) from None
 
     def greet(self, deadline: float) -> None:
@@ -83,11 +85,11 @@ class Connection:
 
     def nudge(self, data: bytes) -> None:
         """Send a byte from any thread, while another waits for a reply."""
-        with contextlib.suppress(OSError):
+        with Ignoring(OSError):
             self.socket.send(data)
 
     def interrupt(self) -> None:
-        with contextlib.suppress(OSError):
+        with Ignoring(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
@@ -127,6 +129,7 @@ class Connection:
             try:
                 chunk = self.socket.recv(1 << 16)
             except OSError as error:
+                raise_if_a_handlers(error)
                 raise StoreLost(error.strerror or str(error)) from None
             if not chunk:
                 raise StoreLost("it closed the connection")

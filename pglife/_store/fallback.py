@@ -13,6 +13,7 @@ from typing import Any
 from pglife._core import keys
 from pglife._core.ops import Op, peek
 from pglife._core.ports import StoreLost
+from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._store import wire
 from pglife._store.adapter import native_client
 from pglife._store.client import Store, Watch
@@ -39,6 +40,7 @@ class TorchStore(Store):
             if not requests or not requests[-1].reply:  # a write succeeds against a dead server
                 wire.ping().through(client)
         except (OSError, RuntimeError) as error:
+            raise_if_a_handlers(error)
             raise StoreLost(str(error).partition("\n")[0]) from None
         return replies
 

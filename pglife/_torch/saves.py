@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Protocol
 
+from pglife._diagnostics.handlers import Ignoring
 from pglife._torch import names, shards
 from pglife._torch.environment import environment
 from pglife._torch.names import Feature
@@ -108,7 +109,7 @@ def _kept_free(owner: Callable[[], Owner], find: Callable[[], int]) -> int:
     """
     port = find()
     if sys.platform == "linux" and not owner().is_plain:
-        with contextlib.suppress(OSError):
+        with Ignoring(OSError):
             held = _port.enter_context(socket.socket())
             held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             held.bind(("", port))

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from pglife._diagnostics.places import raise_if_a_handlers
+from pglife._diagnostics.handlers import raise_if_a_handlers
 
 _left_behind: list[threading.Thread] = []
 

@@ -1,6 +1,5 @@
 """DDP wrappers after their stage: no group, no hooks, and no silent training."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel import distributed as ddp_module
 
+from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import UsageError
 from pglife._text import shown
 from pglife._torch.names import Feature, has
@@ -105,7 +105,7 @@ def _refuse_training(parameters: list[torch.Tensor], stage: str, gradient: objec
             torch.autograd.graph.get_gradient_edge(p).node for p in parameters if p.requires_grad
         ]
     # torch raises where autograd.grad() asks for one of the parameters, which also reaches it.
-    with contextlib.suppress(RuntimeError):
+    with Ignoring(RuntimeError):
         if not any(map(torch._C._will_engine_execute_node, nodes)):
             return
     raise _ended(stage, "this backward would give its parameters gradients that no rank averages")

@@ -12,6 +12,7 @@ import gc
 import itertools
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -402,6 +403,42 @@ def test_a_handlers_exception_is_not_taken_for_a_fault_of_what_was_being_read(jo
         return type(caught(lambda: READINGS[what](Signalling()))).__name__
 
     assert jobs.run(program, 1) == ["Preempted"]
+
+
+def alarm_in(method, file):
+    """Has a handler raise a TimeoutError as that file of pglife's next calls a socket's method."""
+
+    def handle(*_):
+        raise TimeoutError("the alarm's")
+
+    def patched(*arguments):
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and sys._getframe(1).f_code.co_filename.endswith(file):
+            delattr(socket.socket, method)
+            signal.raise_signal(signal.SIGALRM)
+        return real(*arguments)
+
+    real = getattr(socket.socket, method)
+    signal.signal(signal.SIGALRM, handle)
+    setattr(socket.socket, method, patched)
+
+
+@pytest.mark.parametrize("method", ["send", "recv"])
+@pytest.mark.parametrize("file", ["connection.py", "links.py"])
+def test_a_handlers_oserror_is_not_taken_for_a_sockets(jobs, method, file):
+    @pglife.stage("train")
+    def train():
+        stage = pglife.current()
+        if stage.rank == 1:
+            alarm_in(method, file)
+        stage.any(False)
+        stage.barrier()
+
+    def program():
+        error = caught(train)
+        return type(error).__name__, "the alarm's" in str(error), evaluate()
+
+    assert jobs.run(program) == [("PeerFailedError", True, 2), ("TimeoutError", True, 2)]
 
 
 def test_a_second_ctrl_c_ends_the_join_of_a_thread_that_is_in_a_collective(jobs):

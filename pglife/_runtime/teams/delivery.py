@@ -8,7 +8,7 @@ import torch
 
 from pglife._core.job import Job
 from pglife._core.scope import Scope
-from pglife._diagnostics.places import raise_if_a_handlers
+from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import UsageError
 from pglife._runtime.teams.bridge import Bridge
 from pglife._text import one_line

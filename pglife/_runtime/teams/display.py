@@ -1,6 +1,5 @@
 """A map's progress, from its first rank: one line on a terminal, and the log."""
 
-import contextlib
 import logging
 import os
 import shutil
@@ -12,6 +11,7 @@ from pglife._core import queue
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
+from pglife._diagnostics.handlers import Ignoring
 from pglife._diagnostics.tally import Tally
 from pglife._text import shown
 
@@ -36,7 +36,7 @@ class Display:
         self._thread.join(2 * BRIEFLY)
 
     def _run(self) -> None:
-        with contextlib.suppress(StoreLost, OSError):
+        with Ignoring(StoreLost, OSError):
             while not self._stopping.wait(_DRAWN if self._draws else _LOGGED):
                 self._show(is_last=False)
             self._show(is_last=True)

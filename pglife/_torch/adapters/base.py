@@ -13,6 +13,7 @@ import attrs
 import torch
 import torch.distributed as dist
 
+from pglife._diagnostics.handlers import Ignoring
 from pglife._torch import graphs, recorder
 from pglife._torch.ledger import Backlog, Ledger, Operation
 
@@ -154,7 +155,7 @@ class Adapter:
 
     def timeout(self, backend: Any) -> float | None:
         """The backend's own, which the user may have changed since it was made."""
-        with contextlib.suppress(AttributeError, RuntimeError):
+        with Ignoring(AttributeError, RuntimeError):
             return float(backend.options._timeout.total_seconds())
         return None
 
@@ -170,7 +171,7 @@ class Adapter:
         if backend is not None:
             backend.abort()  # which the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL may not pass on
         if device is not None:  # torch's default abort does nothing, and says nothing
-            with contextlib.suppress(RuntimeError):
+            with Ignoring(RuntimeError):
                 self.drain(device)
 
     def shut_down(self, shutdown: Callable[[], None], device: torch.device) -> None:
