@@ -488,12 +488,17 @@ def test_progress_shows_in_the_log_the_status_and_the_timeline(jobs, capsys):
 
 def test_progress_is_one_line_on_a_terminal(jobs):
     def program():
+        def read_to(end):
+            """A terminal may pass one write on in several pieces."""
+            text = b""
+            while not text.endswith(end):
+                text += reader.read(1)
+            return text
+
         screen, terminal = pty.openpty()
         with open(terminal, "w") as sys.stderr, open(screen, "rb", buffering=0) as reader:
-            (first,) = pglife.map(lambda item: reader.read(200), [0], name="a\x1b[2J")
-            seen = first
-            while b"\n" not in seen:
-                seen += reader.read(200)
+            (first,) = pglife.map(lambda item: read_to(b"running\r"), [0], name="a\x1b[2J")
+            seen = first + read_to(b"\n")
         sys.stderr = sys.__stderr__
         return first, seen
 
