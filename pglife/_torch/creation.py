@@ -84,8 +84,14 @@ class HelperCall:
 
     def build(self, store: dist.Store | None = None, device: torch.device | None = None) -> Any:
         """With ``device``, the backend connects on it before this returns."""
-        given = {"store": store} if store else {}
-        return self._build(**{**self.arguments, **given, "device_id": self.device or device})
+        given: dict[str, Any] = {"store": store} if store else {}
+        least = max(each.least_to_connect for each in backends.adapters_of(self.backend).values())
+        if is_short := (timeout := self.arguments.get("timeout") or least) < least:
+            given["timeout"] = least
+        made = self._build(**{**self.arguments, **given, "device_id": self.device or device})
+        if is_short and made[0] != dist.GroupMember.NON_GROUP_MEMBER:
+            set_timeout(made[0], timeout.total_seconds())
+        return made
 
     @contextlib.contextmanager
     def among_members_only(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ import resource
 import signal
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch.distributed as dist
 import pglife
 from pglife import StageTimeoutError, UsageError
 from pglife._store.adapter import GroupStore
+from pglife._torch import creation
 from tests.support import leaks
 from tests.support.accelerators import outcome
 from tests.support.training import caught, runtime_here, total
@@ -162,6 +164,25 @@ def test_a_tiny_timeout_fails_its_stage_and_not_the_world(timeout):
         assert type(error := caught(hasty)) is StageTimeoutError and " 0 s" not in str(error)
         assert "entering" not in str(error) or "entering stage('hasty, very')" in str(error)
         assert next_stage() == 3
+
+
+@pytest.mark.parametrize(("seconds", "to_connect"), [(0.001, 0.1), (5, 5)])
+def test_gloo_gets_time_to_connect_and_then_the_groups_own_timeout(jobs, seconds, to_connect):
+    def program():
+        def spying(call, build, arguments):
+            def spy(**options):
+                given.append(options["timeout"].total_seconds())
+                return build(**options)
+
+            init(call, spy, arguments)
+
+        init, given = creation.HelperCall.__init__, []
+        with pglife.stage("a"):
+            creation.HelperCall.__init__ = spying
+            group = dist.new_group(timeout=timedelta(seconds=seconds))
+            return given, creation.group_timeout(group, "gloo")
+
+    assert jobs.run(program, 1) == [([to_connect], seconds)]
 
 
 @pytest.mark.pglife(world_size=2)

@@ -32,6 +32,7 @@ class Adapter:
     interface_variable: ClassVar[str] = ""  # the one with which users choose a network interface
     default_timeout: ClassVar[timedelta] = dist.constants.default_pg_timeout
     connects_when_made: ClassVar[bool] = False  # else at its first operation
+    least_to_connect: ClassVar[timedelta] = timedelta()  # a shorter timeout is set only afterwards
     has_watchdog: ClassVar[bool] = False  # whose timeouts `fault` reports
     refuses_sharing: ClassVar[bool] = False  # it cannot run two ranks on one device
     takes_any_store: ClassVar[bool] = False  # else its threads need one that needs no GIL

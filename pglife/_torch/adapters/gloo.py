@@ -18,6 +18,8 @@ _UNUSED_TAG = 0x7FFF_FF00  # a tag picks its context by remainder, and there is 
 class Gloo(Adapter):
     interface_variable = "GLOO_SOCKET_IFNAME"
     connects_when_made = True
+    # It can crash if a peer connects just as it gives up, and a peer takes some milliseconds.
+    least_to_connect = timedelta(seconds=0.1)
     takes_any_store = sequence_has_transfers = True
     batches_by_thread = False
 
