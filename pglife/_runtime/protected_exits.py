@@ -34,6 +34,7 @@ class Exits:
         self._worlds = worlds
         self._exit = Exit()  # as the last `sys.exit` would have it
         self._is_failing = self._is_spoilt = self._is_watching = self.has_exited = False
+        self._is_spawned = False  # known once it fails
 
     @property
     def open(self) -> ProtectedWorld | None:
@@ -83,6 +84,7 @@ class Exits:
         self._is_failing = code is not None and not (isinstance(code, int) and code == 0)
         error = sys.exc_info()[1] if self._is_failing else None
         if error and frames.is_spawns(sys._getframe(2).f_code):
+            self._is_spawned = True
             self._declare(error)
         elif (world := self.open) and places.is_users(sys._getframe(2).f_code):
             self._exit = world.exit_from(error, None)
@@ -129,7 +131,9 @@ class Exits:
         traffic.unhook_all()
         for world in self._worlds()[-1:]:
             if self._is_failing and world.root.failure:
-                uncaught.let_the_culprit_exit_first(world.job, world.root.failure)
+                uncaught.let_the_culprit_exit_first(
+                    world.job, world.root.failure, is_spawned=self._is_spawned
+                )
         if self._is_spoilt:
             uncaught.exit_failed()
 

@@ -19,7 +19,7 @@ from pglife._core.job import Job
 from pglife._diagnostics.failure import Failure, cause_of
 from pglife._errors import ResumeError, StageError
 from pglife._rendezvous.directory import directory_of
-from pglife._rendezvous.process import start_of
+from pglife._rendezvous.process import facts_of, start_of
 from pglife._rendezvous.roster import Member
 from pglife._torch import frames
 
@@ -85,8 +85,11 @@ def show_with_rank(job: Job, show: Callable[[], object]) -> None:
     sys.stderr.flush()
 
 
-def let_the_culprit_exit_first(job: Job, cause: Failure) -> None:
-    """``mp.spawn`` and an older torchrun find the root cause among the ranks that have exited."""
+def let_the_culprit_exit_first(job: Job, cause: Failure, *, is_spawned: bool = False) -> None:
+    """``mp.spawn`` and an older torchrun find the root cause among the ranks that have exited.
+
+    ``mp.spawn`` takes the lowest of them, so its ranks stay until it has reaped the culprit.
+    """
     is_watched = os.environ.get("TORCHELASTIC_ERROR_FILE") or multiprocessing.parent_process()
     if not is_watched or job.rank in cause.ranks:
         return
@@ -95,7 +98,8 @@ def let_the_culprit_exit_first(job: Job, cause: Failure) -> None:
     me, deadline = job.members[job.rank], time.monotonic() + _EXITING
     culprits = _on_this_host(job, cause)
     pids = [each.pid for each in culprits if (each.machine, each.node) == (me.machine, me.node)]
-    while pids and None not in map(start_of, pids) and time.monotonic() < deadline:
+    is_there = facts_of if is_spawned else lambda pid: start_of(pid) is not None
+    while pids and all(map(is_there, pids)) and time.monotonic() < deadline:
         time.sleep(0.02)
 
 

@@ -73,8 +73,9 @@ def test_lightnings_own_launcher(jobs):
     check(jobs, process, workloads.lightning, "world")
 
 
-def test_the_report_under_mp_spawn(jobs):
-    process = run(jobs, SCRIPT, "fails", **address())
+@pytest.mark.parametrize("way", ["fails", "fails, seen late"])
+def test_the_report_under_mp_spawn(jobs, way):
+    process = run(jobs, SCRIPT, way, **address())
     assert process.wait() == 1
     assert process.output.count("PeerFailedError: stage 'world' failed: rank 1") == 1
     assert "Process 1 terminated with the following error" in process.output

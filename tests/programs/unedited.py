@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch.distributed as dist
@@ -46,5 +47,10 @@ if __name__ == "__main__":
         mp.spawn(main, nprocs=2)
     elif way == "fails":
         mp.start_processes(fails, nprocs=2, start_method="fork")
+    elif way == "fails, seen late":
+        context = mp.start_processes(fails, nprocs=2, start_method="fork", join=False)
+        for each, seconds in zip(reversed(context.processes), (60, 1), strict=True):
+            wait([each.sentinel], seconds)
+        context.join(60)
     else:
         note(workloads.lightning(2) if way == "lightning" else workloads.trainer())
