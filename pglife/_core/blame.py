@@ -213,8 +213,9 @@ def may_retry(job: Job, scope: Scope, own: BaseException | None, failure: Failur
     plan = scope.plan
     if plan.attempt == plan.attempts or failure.kind in ("lost", "mismatch"):
         return False
-    # The next attempt would need the outer group that this one has cost.
-    cuts = (cause for each in job.scopes for cause in list(each.cuts.values()))
+    # The next attempt would need the outer group that this one has cost. Its own are made anew.
+    outer = (each for each in job.scopes if each is not scope)
+    cuts = (cause for each in outer for cause in list(each.cuts.values()))
     if failure.is_a(*_NEVER_RETRIED) or any(cause.token == failure.token for cause in cuts):
         return False
     is_own = own is not None and not isinstance(own, StageError)

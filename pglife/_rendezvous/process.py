@@ -59,10 +59,15 @@ def start_of(pid: int) -> str | None:
     """When the process began, in the kernel's units. None if it is gone."""
     if facts := facts_of(pid):
         return None if facts[0] == b"Z" else facts[19].decode()
+    return "" if is_unreaped(pid) else None
+
+
+def is_unreaped(pid: int) -> bool:
+    """It runs, or its parent has yet to take its status. This needs no ``/proc``."""
     with Ignoring(OSError):
         os.kill(pid, 0)
-        return ""
-    return None
+        return True
+    return False
 
 
 def parent_of(pid: int) -> int:

@@ -19,7 +19,7 @@ from pglife._core.job import Job
 from pglife._diagnostics.failure import Failure, cause_of
 from pglife._errors import ResumeError, StageError
 from pglife._rendezvous.directory import directory_of
-from pglife._rendezvous.process import facts_of, start_of
+from pglife._rendezvous.process import is_unreaped, start_of
 from pglife._rendezvous.roster import Member
 from pglife._torch import frames
 
@@ -98,7 +98,7 @@ def let_the_culprit_exit_first(job: Job, cause: Failure, *, is_spawned: bool = F
     me, deadline = job.members[job.rank], time.monotonic() + _EXITING
     culprits = _on_this_host(job, cause)
     pids = [each.pid for each in culprits if (each.machine, each.node) == (me.machine, me.node)]
-    is_there = facts_of if is_spawned else lambda pid: start_of(pid) is not None
+    is_there = is_unreaped if is_spawned else lambda pid: start_of(pid) is not None
     while pids and all(map(is_there, pids)) and time.monotonic() < deadline:
         time.sleep(0.02)
 

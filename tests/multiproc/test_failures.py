@@ -24,6 +24,7 @@ from pglife import (
     UsageError,
 )
 from pglife._core import steps
+from pglife._torch import groups
 from pglife._torch.traffic import has_hooks
 from tests.support import leaks, training
 from tests.support.training import caught, ones, total
@@ -373,6 +374,26 @@ def test_a_retry_runs_again_on_every_rank(pglife_stage, caplog):
     )
 
 
+def test_a_retry_follows_an_abort_that_is_slow(monkeypatch):
+    run_abort = groups._run_abort
+
+    def slowly(steps):
+        time.sleep(0.5)  # as on a loaded host
+        run_abort(steps)
+
+    monkeypatch.setattr(groups, "_run_abort", slowly)
+
+    @pglife.stage("flaky", retries=1)
+    def flaky():
+        s = pglife.current()
+        if s.rank == s.attempt == 1:
+            time.sleep(0.2)  # until the others are blocked
+            raise OSError
+        return total(), s.attempt
+
+    assert flaky() == (3, 2)
+
+
 @pytest.mark.parametrize(
     ("error", "attempts"), [(OSError(), 3), (ValueError(), 1), (UsageError("x"), 1)]
 )
@@ -402,6 +423,25 @@ def test_a_second_culprit_can_veto_the_retry(pglife_stage):
     assert type(error) is [OSError, ValueError, PeerFailedError][pglife_stage.rank]
     assert pglife.caused_by(error, OSError)
     assert seen == [1]
+
+
+def test_a_failure_that_costs_a_group_is_retried_by_the_stage_that_owns_it():
+    seen = []
+
+    @pglife.stage("inner", retries=1)
+    def inner(outer):
+        s = pglife.current()
+        seen.append((outer.attempt, s.attempt))
+        if s.rank == outer.attempt == 1:
+            s.barrier()
+            raise OSError
+        work = dist.all_reduce(value := ones(1), group=outer.group, async_op=True)
+        s.barrier()
+        work.wait()
+        return value.item()
+
+    assert pglife.stage("outer", retries=1)(lambda: inner(pglife.current()))() == 3
+    assert seen == [(1, 1), (2, 1)]
 
 
 def test_a_mismatch_is_not_retried():

@@ -150,6 +150,24 @@ def outer_group(rank, root):
     return first, "cut" if root.cuts else "whole"
 
 
+@scenario(gives=2, last_is_guilty=True, seconds=1)
+def retry_after_a_slow_abort(rank, root):
+    """The others are still blocked when their liveness threads look, and so cut their own group."""
+
+    def body(scope):
+        if scope.plan.attempt == 1:
+            group = scope.groups.group
+            before = group.before_abort
+            group.before_abort = lambda: (before(), rank.scheduler.sleep(0.3))
+            if is_last(rank):
+                rank.work(0.1)
+                raise Boom
+        train(scope)
+        return scope.plan.attempt
+
+    return rank.stage("a", body, retries=1)
+
+
 @scenario(gives=[False, False, False, True])
 def reuse(rank, root):
     """Rank 0 cannot keep the first group, and rank 1 not the second. All keep the third."""

@@ -254,6 +254,9 @@ OTHERS = {
     "the keys of an old comparison stay": Bug(
         strict._offer, ", *map(ops.delete, spent)", "", "strict", "keys are left"
     ),
+    "a cut of the stage's own group vetoes its retry": Bug(
+        blame.may_retry, " if each is not scope", "", "retry_after_a_slow_abort", "it gave"
+    ),
     "a stage is not torn down": Bug(
         life._tear_down, "groups.tear_down()", "pass", "stage", "has left a group"
     ),
