@@ -12,6 +12,8 @@ from measuring import heading, row, show, sized, spread  # isort: skip
 
 BODY = """
 import pytest, torch, torch.distributed as dist
+# Left to DDP, this import pins the group, whose threads can then abort the process as it exits.
+import torch.distributed.nn.functional
 
 def body():
     net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
