@@ -34,7 +34,7 @@ class Pool:
         self.inbox: list[tuple[int, Message]] = []
         self.nodes: Sequence[object] = ()  # those whose fixtures the ranks hold, outermost first
         self.has_ranks, self._has_imported = True, False
-        self._dead: list[int] = []
+        self.dead: list[int] = []
         self._cleanup = contextlib.ExitStack()
         self._readers = []
         outputs = None
@@ -82,7 +82,7 @@ class Pool:
             self._children, self.inbox = Forks(self._parents, {"folder": str(folder)}), []
         except (EOFError, OSError) as error:
             raise Broken(f"a rank could not be started: {error!r}") from None
-        self.has_ranks, self._dead = True, []
+        self.has_ranks, self.dead = True, []
         self.until(lambda: self.all_sent("ready"), time.monotonic(), lambda: _STARTING)
 
     @property
@@ -118,14 +118,14 @@ class Pool:
                     f"only slow, raise its `deadline`.\n\n{self._stacks(late)}"
                 )
             # What was said before a death still counts, so that it falls in the right phase.
-            if not self._hear(0 if self._dead else left) and self._dead:
-                codes = {rank: self._children.processes[rank].returncode for rank in self._dead}
+            if not self._hear(0 if self.dead else left) and self.dead:
+                codes = {rank: self._children.processes[rank].returncode for rank in self.dead}
                 raise Broken(", ".join(f"rank {r} {describe_exit(c)}" for r, c in codes.items()))
 
     def _hear(self, seconds: float) -> bool:
         heard = list(self._children.listen(seconds))
         self.inbox += [(rank, message) for rank, message, _ in heard if message is not None]
-        self._dead += [rank for rank, message, _ in heard if message is None]
+        self.dead += [rank for rank, message, _ in heard if message is None]
         return bool(heard)
 
     def is_alive(self) -> bool:

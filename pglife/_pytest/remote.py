@@ -37,7 +37,12 @@ class _Run:
         return self._reports
 
     def is_set_up(self) -> bool:
-        return self.pool.all_sent("set up") or self.is_over()
+        return self.pool.all_sent("set up") or self.has_died_since_setup() or self.is_over()
+
+    def has_died_since_setup(self) -> bool:
+        """A death belongs to the dead rank's phase, however far the others have come."""
+        set_up, done = ({rank for rank, _ in self.pool.messages(e)} for e in ("set up", "done"))
+        return bool(self.pool.dead) and set(self.pool.dead) <= set_up - done
 
     def is_over(self) -> bool:
         done = self.pool.messages("done")
@@ -110,7 +115,7 @@ class Remote:
         pool.nodes, run.began = item.listchain()[:-1], time.monotonic()
         pool.send(do="run", test=marker.address(item))
         run.wait(run.is_set_up)
-        if results.ends_in_setup(run.reports()):
+        if results.ends_in_setup(run.reports()) and not run.has_died_since_setup():
             _call(item)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -120,7 +125,7 @@ class Remote:
         report = yield
         if (run := item.stash.get(_RUN, None)) is None:
             return report
-        if not call.excinfo and not run.broken:
+        if not (call.excinfo or run.broken or run.has_died_since_setup()):
             results.merge(report, results.decisive(run.reports(), call.when), run.pool.size)
         if call.when == "teardown":
             del item.stash[_RUN]

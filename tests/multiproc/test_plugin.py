@@ -24,7 +24,9 @@ def project(pytester, jobs):
         place(pytester.path, test_it=source, **files)
         command = [sys.executable, "-m", "pytest", f"--basetemp={jobs.folder}/temp", "-rA"]
         process = jobs.command([*command, *arguments], cwd=pytester.path, spares=24, COLUMNS=200)
-        return pytest.RunResult(process.wait(250), process.output.splitlines(), [], 0)
+        code = process.wait(250)
+        print(process.output)  # for the report, if an assertion about it fails
+        return pytest.RunResult(code, process.output.splitlines(), [], 0)
 
     return run
 
@@ -88,7 +90,7 @@ def test_a_failure_is_the_culprits_and_later_tests_get_new_ranks(project, pytest
 def test_crashes_hangs_and_deadlocks_fail_one_test_each(project, pytester):
     pytester.makeini("[pytest]\npglife_deadline = 2s")
     result = project("crashes_and_hangs")
-    result.assert_outcomes(failed=5, passed=1)
+    result.assert_outcomes(failed=6, passed=1)
     result.stdout.fnmatch_lines(
         [
             "pglife: rank 1 was killed by SIGKILL",

@@ -1,15 +1,28 @@
 import os
 import sys
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
 
+@pytest.mark.pglife(deadline=60)
 def test_crash(pglife_stage):
     if pglife_stage.rank:
         print("last words")
         os.kill(os.getpid(), 9)
+
+
+@pytest.fixture
+def late(pglife_stage):
+    if not pglife_stage.rank:
+        time.sleep(100)
+
+
+@pytest.mark.pglife(deadline=60)
+def test_crash_before_another_rank_is_set_up(late):
+    os.kill(os.getpid(), 9)
 
 
 def test_hang(pglife_stage):
