@@ -52,5 +52,9 @@ class Block:
         if self._open is None:
             raise UsageError(f"{self._request.describe()} was never entered. Use it with `with`.")
         runtime, scope = self._open
-        runtime.leave(scope, error, commits_of(scope))
+        try:
+            runtime.leave(scope, error, commits_of(scope))
+        except BaseException as raised:
+            self._leave_if_open(raised)
+            raise
         exits.has_run(self)

@@ -14,6 +14,10 @@ from typing import Any, TypeVar, cast
 F = TypeVar("F", bound=Callable[..., None])
 
 
+class UnseenError(Exception):
+    """Stands for the handler's exception, and is of no type that a user's code would test for."""
+
+
 class _Exit:
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
@@ -36,7 +40,7 @@ def unless_it_runs(manager: Any, leave: Callable[[BaseException], object]) -> No
 
     def run(_: object) -> None:
         with contextlib.suppress(Exception):  # the handler's exception is on its way
-            leave(InterruptedError("a signal handler raised just as the block began or ended"))
+            leave(UnseenError("a signal handler raised just as the block began or ended"))
 
     if bound := vars(manager).pop("_bound_exit", lambda: None)():
         manager._watch = weakref.ref(bound, run)

@@ -24,7 +24,7 @@ class World:
 
     def __init__(self, chosen: WorldOptions) -> None:
         self._options = chosen
-        self._owned: list[bool] = []
+        self._leaves: list[Callable[[BaseException], None] | None] = []  # None: not its world
 
     def __enter__(self) -> Stage:
         with process.entering():
@@ -37,10 +37,11 @@ class World:
             if runtime:
                 opening.require_no_conflict(self._options, runtime.settings)
             opened = runtime or process.open(self._options, implicit=False)
-            self._owned.append(runtime is None)
             root = opened.job.stack[0]
-            if runtime is None:
-                exits.unless_it_runs(self, functools.partial(opened.leave_if_open, root))
+            leave = None if runtime else functools.partial(opened.leave_if_open, root)
+            self._leaves.append(leave)
+            if leave:
+                exits.unless_it_runs(self, leave)
             return handle_of(opened, root)
 
     @exits.watched
@@ -50,8 +51,13 @@ class World:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        if self._owned.pop():
-            process.close(error)
+        *self._leaves, leave = self._leaves  # no call, after which a handler could run
+        if leave:
+            try:
+                process.close(error)
+            except BaseException as raised:
+                leave(raised)
+                raise
             exits.has_run(self)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:

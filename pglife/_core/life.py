@@ -17,7 +17,7 @@ from pglife._core.leaving import Sequel
 from pglife._core.ports import Groups
 from pglife._core.scope import Phase, Plan, Scope, Success
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.handlers import is_from_a_handler
+from pglife._diagnostics.handlers import Ignoring, is_from_a_handler
 from pglife._errors import StageError, Stopped
 from pglife._text import duration, shown
 
@@ -47,21 +47,36 @@ def new_scope(job: Job, plan: Plan, groups: Groups) -> Scope:
 
 def open_scope(job: Job, planned: Callable[[], Scope]) -> Scope | None:
     """None where the entry failed, and every rank voted to retry."""
-    while not enter(job, scope := planned()):  # each turn takes an exception on another rank
+    while not enter(job, scope := _plan(planned)):  # each turn takes an exception on another rank
         if not scope.is_passed_over:
             return None
     return scope
+
+
+def _plan(planned: Callable[[], Scope]) -> Scope:
+    """What a handler raises meanwhile is held for the entry, where the others learn of it."""
+    try:
+        return planned()
+    except BaseException as error:
+        if not isinstance(error, Exception) or is_from_a_handler(error):
+            with Ignoring(Exception):  # a request that is refused has no entry
+                scope = planned()
+                scope.held = error
+                return scope
+        raise
 
 
 def enter(job: Job, scope: Scope) -> bool:
     """Returns False where the entry failed, and is to be made again."""
     parent = job.scopes[-1] if job.scopes else scope
     try:
+        parent.admit(scope)
         job.push(scope)
         decision = entry.Decision()
         if scope.plan.ranks:
             scope.marks = [each.groups.mark() for each in job.scopes]
             parent.raise_held()  # from the end of the attempt before
+            scope.raise_held()
             decision = entry.agree(job, parent, scope)
             if scope.shelf and not decision.stop:
                 scope.is_skipped = records.consult(job, scope, scope.shelf)
@@ -72,6 +87,7 @@ def enter(job: Job, scope: Scope) -> bool:
         if decision.stop:
             raise stopping.stopped(job, decision.stop)
     except BaseException as error:
+        parent.admit(scope)
         job.push(scope)
         if leave(job, scope, error):
             return False

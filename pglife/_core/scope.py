@@ -146,7 +146,12 @@ class Scope:
         return self._tree
 
     def next_key(self) -> str:
-        return keys.child(self.plan.space, self.count("enter"))
+        return keys.child(self.plan.space, self.counts["enter"] + 1)
+
+    def admit(self, inner: "Scope") -> None:
+        """Use up the key that ``inner`` was planned with. Safe to repeat."""
+        if inner.key == self.next_key():
+            self.count("enter")
 
     def take_remains(self) -> tuple[Sequence[str], Sequence[str]]:
         remains, self.remains = self.remains, ((), ())

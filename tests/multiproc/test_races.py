@@ -9,6 +9,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import gc
+import inspect
 import itertools
 import os
 import signal
@@ -201,6 +202,85 @@ def test_ctrl_c_just_after_an_entry_does_not_leave_the_stage_open(jobs, run):
             return pglife.caused_by(outcome(run), KeyboardInterrupt), evaluate()
 
     assert jobs.run(program) == [(True, 2)] * 2
+
+
+def signal_at_a_call(index, first, last, number):
+    """At that call from the function ``first`` on, or else at ``last``, which it notes."""
+    calls = []
+
+    def look(frame, event, _):
+        name = frame.f_code.co_name
+        is_ours = frame.f_globals.get("__name__", "").startswith("pglife.")
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR  # a finaliser may be closing it
+        if event == "call" and is_ours and not is_generator and (calls or name == first):
+            calls.append(name)
+            if name == last:
+                reached(f"{last} is next")
+            if len(calls) > index or name == last:
+                sys.setprofile(None)
+                signal.raise_signal(number)
+
+    sys.setprofile(look)
+
+
+def block_of(opener, body=lambda: None):
+    with opener():
+        body()
+
+
+@pytest.mark.parametrize(
+    ("opener", "planner", "last", "raised"),
+    [
+        (lambda: pglife.stage("train"), "plan_stage", "new_scope", KeyboardInterrupt),
+        (pglife.group, "plan_group", "new_scope", TimeoutError),
+    ],
+    ids=["stage", "group"],
+)
+def test_a_signal_while_an_entry_is_planned_fails_it(jobs, opener, planner, last, raised):
+    def program():
+        signal.signal(signal.SIGALRM, fail(raised))
+        with pglife.world(timeout=HOUR, grace=HOUR) as world:
+            for index in range(500):
+                if world.rank == 1:
+                    signal_at_a_call(index, planner, last, signal.SIGALRM)
+                error = outcome(lambda: block_of(opener))
+                assert type(error) is (raised if world.rank == 1 else PeerFailedError), error
+                assert pglife.caused_by(error, raised)
+                if world.any(Path(f"{last} is next").exists()):
+                    return index > 5, evaluate()
+
+    assert jobs.run(program) == [(True, 2)] * 2
+
+
+def test_a_rank_that_a_signal_keeps_from_an_entry_has_not_used_its_turn(jobs):
+    def program():
+        with pglife.world(timeout=HOUR, grace=HOUR) as world:
+            if world.rank == 1:
+                once(life, "enter", before=signal_self(signal.SIGINT))
+                assert type(outcome(pglife.stage("epoch")(total))) is KeyboardInterrupt
+            return evaluate()
+
+    assert jobs.run(program) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "opener", [lambda: pglife.stage("train"), pglife.world], ids=["stage", "world"]
+)
+def test_a_signal_as_a_block_ends_is_the_cause_on_every_rank(jobs, opener):
+    def program():
+        def body():
+            if dist.get_rank() == 1:
+                signal_at_a_call(index, "__exit__", "_finish", signal.SIGINT)
+
+        causes = []
+        for index in (0, 1, 2, 3):  # noqa: B007
+            error = outcome(lambda: block_of(opener, body))
+            causes.append([k for k in (KeyboardInterrupt, OSError) if pglife.caused_by(error, k)])
+        return causes
+
+    waiter, culprit = jobs.run(program)
+    assert culprit == [[KeyboardInterrupt]] * 4
+    assert waiter == [[], *culprit[1:]]  # at the first instruction, nothing can see it
 
 
 def test_ranks_agree_on_which_group_they_reuse(jobs):

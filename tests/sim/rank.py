@@ -261,12 +261,14 @@ class Rank(Process):
 
         return self._run(plan, body, **options)
 
-    def _run(self, plan, body, *, reuse=False, unpack=None, resume=False):
+    def _run(self, plan, body, *, reuse=False, unpack=None, resume=False, slow_plan=False):
         """With ``unpack``, the stage shares its result. With ``resume`` it uses the disk."""
         job, outcome = self.job, Outcome()
 
         def planned(attempt):
             chosen = plan(attempt)
+            if slow_plan:
+                self.scheduler.step()
             if outcome.scopes and (last := outcome.scopes[-1]).is_passed_over:
                 self.outcomes.pop((last.key, last.plan.name), None)
                 outcome.scopes.pop()

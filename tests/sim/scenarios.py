@@ -118,6 +118,11 @@ def retry(rank, root):
 
 
 @scenario()
+def planning(rank, root):
+    rank.stage("a", train, slow_plan=True)
+
+
+@scenario()
 def nesting(rank, root):
     rank.stage("outer", lambda outer: (rank.stage("inner", train), train(outer)))
 

@@ -257,6 +257,9 @@ OTHERS = {
     "a cut of the stage's own group vetoes its retry": Bug(
         blame.may_retry, " if each is not scope", "", "retry_after_a_slow_abort", "it gave"
     ),
+    "a signal while an entry is planned is kept from the others": Bug(
+        life._plan, " or is_from_a_handler(error)", "", "planning", "says", fault="handler-raises"
+    ),
     "a stage is not torn down": Bug(
         life._tear_down, "groups.tear_down()", "pass", "stage", "has left a group"
     ),
