@@ -20,7 +20,7 @@ LAYERS = [
     {"_runtime"},
     {"_monitor", "_integrations", "_resume"},
     *({name} for name in ("_rendezvous", "_torch", "_store", "_core", "_diagnostics")),
-    {"_errors", "_text"},
+    {"_errors", "_text", "_timing"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 SOURCES = sorted((ROOT / "pglife").rglob("*.py"))

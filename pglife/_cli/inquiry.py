@@ -22,9 +22,7 @@ from pglife._rendezvous.values import clean, parse_address
 from pglife._store.client import Store, slack_for
 from pglife._store.connection import Address, show_address
 from pglife._text import one_line, shown
-
-_PATIENCE = 0.5  # seconds for the store to answer
-_ANSWERS = 1.2  # and for the ranks, whose flight recorders may be full
+from pglife._timing import timing
 
 
 @attrs.frozen(kw_only=True)
@@ -80,7 +78,7 @@ def job_at(text: str) -> Findings:
     except ValueError as error:
         raise UsageError(f"{shown(text)} {error}. {remedy}") from None
     problem = "the name does not resolve"
-    for numeric in network.resolve(host, 2 * _PATIENCE):
+    for numeric in network.resolve(host, 2 * timing.status_store):
         try:
             return _job_in_store((numeric, port))
         except StoreSilent:
@@ -96,11 +94,11 @@ def job_at(text: str) -> Findings:
 
 def _job_in_store(address: Address) -> Findings:
     with contextlib.closing(Store(address)) as store:
-        if not (data := store.ask(ops.peek(INVITATION), _PATIENCE)):
+        if not (data := store.ask(ops.peek(INVITATION), timing.status_store)):
             raise ValueError("a torch store answers, but no pglife world is open in it")
         invitation = Invitation.decode(data)
         job = Findings(address=show_address(address), size=invitation.size, members=())
-        result = json.loads(store.ask(ops.peek(invitation.result), _PATIENCE) or b"{}")
+        result = json.loads(store.ask(ops.peek(invitation.result), timing.status_store) or b"{}")
         if "summary" in result:
             return _ask(store, invitation.key, job)
         return attrs.evolve(job, members=_members(store, invitation.key, job.size), meeting=True)
@@ -108,16 +106,27 @@ def _job_in_store(address: Address) -> Findings:
 
 def _members(store: Store, world: str, size: int) -> tuple[Member, ...]:
     peeks = (ops.peek(keys.slot(world, rank)) for rank in range(size))
-    return tuple(map(Member.decode, filter(None, store.call(*peeks, within=_PATIENCE))))
+    return tuple(map(Member.decode, filter(None, store.call(*peeks, within=timing.status_store))))
 
 
 def _ask(store: Store, world: str, job: Findings) -> Findings:
     ranks, store.slack = range(job.size), slack_for(job.size)
     if len(members := _members(store, world, job.size)) < job.size:
         raise StoreLost("it has just ended")
-    ask = functools.partial(survey.survey, store, time, world, within=_ANSWERS, patience=_PATIENCE)
+    ask = functools.partial(
+        survey.survey,
+        store,
+        time,
+        world,
+        within=timing.status_answers,
+        patience=timing.status_store,
+    )
     fresh = survey.conditions(ask, ranks)
-    stale = survey.last_answers(store, world, [r for r in ranks if r not in fresh], _PATIENCE)
+    stale = survey.last_answers(
+        store, world, [r for r in ranks if r not in fresh], timing.status_store
+    )
     maps = {s.key: s.items for each in fresh.values() for s in each.stages if s.items is not None}
-    tallies = {key: queue.tally(store, key, items, _PATIENCE) for key, items in maps.items()}
+    tallies = {
+        key: queue.tally(store, key, items, timing.status_store) for key, items in maps.items()
+    }
     return attrs.evolve(job, members=members, fresh=fresh, stale=stale, tallies=tallies)

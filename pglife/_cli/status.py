@@ -19,8 +19,8 @@ from pglife._diagnostics.snapshot import Snapshot
 from pglife._errors import UsageError
 from pglife._rendezvous.roster import Member
 from pglife._text import duration, name_ranks, one_line, printable, shown, table
+from pglife._timing import timing
 
-_REFRESH = 1.0
 _MOST_LISTED = 3
 
 
@@ -41,7 +41,7 @@ def run(address: str | None, *, watch: bool, stacks: bool, as_json: bool) -> int
 
     show()
     while watch:
-        time.sleep(_REFRESH)
+        time.sleep(timing.status_refresh)
         try:
             show()
         except UsageError:

@@ -21,13 +21,13 @@ from pglife._core.survey import expire, for_a_report
 from pglife._diagnostics import places, report
 from pglife._diagnostics.snapshot import Need, Stance
 from pglife._text import duration, from_json, name_ranks, pack_ranks
+from pglife._timing import timing
 
 Decide = Callable[[dict[int, str]], bytes]
 
 GO, OBJECTED = b"go", b"go, but not all are willing"
 _OBJECTION, _NEWS = 2**21, 2**42  # these ride on the count, which saves reading the roll
 _ALL_CAME = b"all came"
-_LOOPS = 0.1  # seconds between looks at the loops that a waiting rank has open
 
 
 @attrs.frozen
@@ -201,7 +201,7 @@ def wait(
     with job.waiting(doing, stance=stance, key=barrier.result, need=need):
         while True:
             loops = list(loops_of.loops) if loops_of else []
-            seconds = min(look - clock.monotonic(), _LOOPS if loops else math.inf)
+            seconds = min(look - clock.monotonic(), timing.loop_check if loops else math.inf)
             with job.reaching_store(patience):
                 result = job.store.wait(
                     barrier.result, max(seconds, 0), lambda: job.failure, patience

@@ -12,18 +12,18 @@ from pglife._core.barrier import Barrier
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import Fault, Symptom
 from pglife._core.scope import Phase, Scope
-from pglife._core.survey import FOR_A_REPORT, ask, expire, lateness
+from pglife._core.survey import ask, expire, lateness
 from pglife._diagnostics import diagnosis, report
 from pglife._diagnostics.failure import Failure, cause_of, chain, raised
 from pglife._diagnostics.handlers import is_from_a_handler
 from pglife._diagnostics.snapshot import Detail
 from pglife._errors import ResumeError, StageError, Stopped, UsageError
 from pglife._text import duration, shown
+from pglife._timing import timing
 
 logger = logging.getLogger("pglife")
 
 _NEVER_RETRIED = (UsageError, KeyboardInterrupt, SystemExit)
-_FIRST = 0.3  # seconds in which any other cause of a broken connection comes to light
 
 
 def is_success(error: BaseException | None) -> bool:
@@ -129,13 +129,13 @@ def _await_real_cause(job: Job, scope: Scope, symptom: Symptom) -> None:
 
 def _blame_those_gone(job: Job, root: Scope, symptom: Symptom) -> None:
     """Fail a protected world if a rank has left it without making the call that broke."""
-    if root.failed.wait(_FIRST):
+    if root.failed.wait(timing.real_cause):
         return
     departures = Barrier(keys.barrier(root.key, "left"), ())
     if job.call(ops.peek(departures.count), within=BRIEFLY) == [None]:
         return
     with job.reaching_store(BRIEFLY):
-        found = ask(job, root.plan.ranks, Detail.STATUS, FOR_A_REPORT)
+        found = ask(job, root.plan.ranks, Detail.STATUS, timing.report_answers)
     gone = {rank: each for rank, each in found.items() if each.is_farewell}
     own, is_transfer = found.get(job.rank), symptom.is_transfer
     if own and (proof := diagnosis.deserted(own, gone, is_transfer=is_transfer)):

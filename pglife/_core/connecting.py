@@ -14,12 +14,9 @@ from pglife._core.survey import expire
 from pglife._diagnostics.failure import Failure
 from pglife._errors import StageError
 from pglife._text import duration
+from pglife._timing import timing
 
 T = TypeVar("T")
-
-_CONNECTING = 10.0  # seconds that an abort waits for peers which are still connecting
-_NO_HOPE = 0.5  # seconds to wait for a connecting peer that has probably gone
-_TICK = 0.05
 
 
 class Connecting(Generic[T]):
@@ -51,11 +48,12 @@ class Connecting(Generic[T]):
         while has_ended is None:
             try:
                 let_go = let_go or job.threads.start("connect", lambda: self._connect(tasks))
-                while not (self._given_up or self._done.wait(_TICK)):
+                while not (self._given_up or self._done.wait(timing.poll)):
                     self._consider_giving_up(job.clock.monotonic() > began + timeout, timeout)
                 if self._given_up:
                     job.store.wake()
-                let_go(is_done := self._done.is_set() or self._done.wait(_NO_HOPE / 2))
+                is_done = self._done.is_set() or self._done.wait(timing.lost_connecting_peer / 2)
+                let_go(is_done)
                 has_ended = is_done
             except BaseException as error:
                 if blame.is_news(job, error):
@@ -100,20 +98,21 @@ class Connecting(Generic[T]):
             expire(job, job.scopes[-1], f"rank {job.rank} did not connect in {duration(timeout)}")
         if failure := job.failure:
             self._noticed = min(self._noticed, now := job.clock.monotonic())
-            if is_late or now - self._noticed > (_NO_HOPE if _is_hopeless(failure) else job.grace):
+            patience = timing.lost_connecting_peer if _is_hopeless(failure) else job.grace
+            if is_late or now - self._noticed > patience:
                 self._given_up.append(failure)
 
     def await_all(self) -> None:
         """Before an abort. A rank cut off while it connects leaves its other peers waiting."""
         job, pause = self._job, 0.001
-        deadline = job.clock.monotonic() + min(_CONNECTING, job.grace / 2)
+        deadline = job.clock.monotonic() + min(timing.connecting_peers, job.grace / 2)
         with contextlib.suppress(StoreLost):
             while self._size > 1 and not isinstance(self._scope.verdict, Success):
-                (count,) = job.store.call(ops.peek(self._count), within=_NO_HOPE)
+                (count,) = job.store.call(ops.peek(self._count), within=timing.lost_connecting_peer)
                 is_vain = job.failure and _is_hopeless(job.failure)
                 if int(count or 0) >= self._size or is_vain or job.clock.monotonic() > deadline:
                     return
-                job.clock.sleep(pause := min(2 * pause, _TICK))
+                job.clock.sleep(pause := min(2 * pause, timing.poll))
 
 
 def _is_hopeless(failure: Failure) -> bool:

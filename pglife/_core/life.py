@@ -20,10 +20,9 @@ from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.handlers import Ignoring, is_from_a_handler
 from pglife._errors import StageError, Stopped
 from pglife._text import duration, shown
+from pglife._timing import timing
 
 logger = logging.getLogger("pglife")
-
-_LATECOMER = 0.2  # seconds more for a rank that has already made the stage time out
 
 
 class Commit(Protocol):
@@ -242,7 +241,7 @@ def _after_failure(
     # timeout, that wait is left to the world's end.
     hurried = failure.kind == "timeout" and not retry and scope is not job.scopes[0]
     try:
-        within = _LATECOMER if hurried else job.grace
+        within = timing.latecomer if hurried else job.grace
         is_own = scope.held is not None or not (own is None or isinstance(own, StageError))
         if at_entry and is_own and not job.outer_failure(scope):
             with _holding(scope):

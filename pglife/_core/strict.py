@@ -18,9 +18,9 @@ from pglife._diagnostics import advice, calls, report
 from pglife._diagnostics.calls import Call
 from pglife._diagnostics.failure import Failure
 from pglife._text import shown, to_json
+from pglife._timing import timing
 
 _MOST_SUMS = 20_000  # which fit in one value of the store
-_GATHERING = 1.5  # seconds that a report waits for the sides of later ranks
 
 
 class Comparisons:
@@ -78,7 +78,7 @@ def _offer(
 
 def _sides(job: Job, scope: Scope, barrier: Barrier) -> dict[int, Any]:
     """Only the others' sides tell whether the first rank is the odd one."""
-    deadline = job.clock.monotonic() + _GATHERING
+    deadline = job.clock.monotonic() + timing.strict_gathering
     with job.waiting("comparing calls"):
         while True:
             offers = offers_in(job, barrier, scope.plan.timeout)

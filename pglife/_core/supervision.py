@@ -12,8 +12,7 @@ from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Detail
 from pglife._errors import StageError, signal_name
-
-_ASKING = 0.3  # seconds in which the others say what they had posted
+from pglife._timing import timing
 
 
 def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Failure | None) -> bool:
@@ -31,7 +30,7 @@ def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Fail
     if has_store and signal_name(signal) == "SIGABRT" and not (reason or job.failure):
         living = [rank for rank in range(job.size) if rank not in ranks]
         with contextlib.suppress(StoreLost):
-            others = ask(job, living, Detail.PLACE, _ASKING)
+            others = ask(job, living, Detail.PLACE, timing.death_answers)
     lost = reason or report.lost(stage, ranks, who, why, reporter, signal, others)
     if not has_store:
         job.abandon(lost)  # the store's sockets may live on in that rank's forked workers

@@ -21,12 +21,8 @@ from pglife._diagnostics import chains, folds, report
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Detail, Head, Need, Snapshot, body_digest
 from pglife._text import duration, name_ranks
+from pglife._timing import timing
 
-# Seconds that a report waits to hear where each rank is. With torch loaded, one garbage
-# collection can hold a rank's watcher for half of that.
-FOR_A_REPORT = 0.8
-_EACH = 0.002  # seconds more for each rank that is asked
-_FOLDING = 0.15  # seconds, which leaves half of the shortest survey for reading each rank
 _TRIES = 3
 
 Found = dict[int, Snapshot]
@@ -34,17 +30,17 @@ Found = dict[int, Snapshot]
 
 def for_a_report(size: int) -> float:
     """The longest that a survey of so many ranks takes for that."""
-    return FOR_A_REPORT + size * _EACH
+    return timing.report_answers + size * timing.answers_per_rank
 
 
 def for_answers(count: int) -> float:
     """The least that so many ranks take to answer."""
-    return count * _EACH / 5
+    return count * timing.answers_per_rank / 5
 
 
 def for_folds(size: int) -> float:
     """After which a page that lacks some ranks will not get them."""
-    return _FOLDING + size * _EACH / 2
+    return timing.folding + size * timing.answers_per_rank / 2
 
 
 def ask(job: Job, ranks: Sequence[int], detail: Detail, within: float, **options: Any) -> Found:
@@ -84,7 +80,7 @@ class _Survey:
     number: int = 0  # of its question
 
     def each(self, within: float) -> Found:
-        deadline = self.clock.monotonic() + within + len(self.ranks) * _EACH
+        deadline = self.clock.monotonic() + within + len(self.ranks) * timing.answers_per_rank
         self._ask(*notify(self.job, self.ranks))
         return self._complete({}, deadline)
 
@@ -99,7 +95,8 @@ class _Survey:
             heads |= (fresh := self._folded(wanted))
             wanted -= fresh.keys()
         answers = _with_bodies(self.store, self.job, heads, self.patience)
-        return self._complete(answers, began + within + size * _EACH, for_answers(size // 4))
+        deadline = began + within + size * timing.answers_per_rank
+        return self._complete(answers, deadline, for_answers(size // 4))
 
     def _ask(self, *waking: ops.Op) -> None:
         question = ops.add(keys.question(self.job, self.detail))
@@ -119,7 +116,8 @@ class _Survey:
         interval = 0.001
         while len(answers) < len(self.ranks) and self.clock.monotonic() < deadline:
             silent = [rank for rank in self.ranks if rank not in answers]
-            self.pause((interval := min(2 * interval, 0.05)) + for_answers(len(silent)) + slack)
+            interval = min(2 * interval, timing.poll)
+            self.pause(interval + for_answers(len(silent)) + slack)
             answers |= last_answers(self.store, self.job, silent, self.patience, self._is_fresh)
         return answers
 
@@ -210,7 +208,7 @@ def expire(
     key, mine = keys.expiring(scope.key), b"%d" % job.rank
     scope.garbage.add(key)
     if job.call(ops.claim(key, mine), within=within) != [mine]:
-        scope.failed.wait(BRIEFLY + 2 * job.size * _EACH)
+        scope.failed.wait(BRIEFLY + 2 * job.size * timing.answers_per_rank)
     if scope.verdict or scope.failed.is_set():
         return
     job.fail(scope, lateness(job, scope, cause, missing, option, in_background, need), BRIEFLY)
@@ -235,13 +233,13 @@ def lateness(
 ) -> Failure:
     plan = scope.plan
     with job.reaching_store(BRIEFLY):
-        found = ask(job, plan.ranks, Detail.PLACE, FOR_A_REPORT)
+        found = ask(job, plan.ranks, Detail.PLACE, timing.report_answers)
         if need and job.rank not in (behind := chains.behind(need, found)):
             cause, missing = cause.replace(name_ranks(missing), name_ranks(behind), 1), behind
         chain = report.chain_of(plan.ranks, found, missing, job.rank, option)
         if not chain <= set(plan.ranks):  # a rank waits on an outer group
             rest = sorted(set(range(job.size)).difference(plan.ranks))
-            found |= ask(job, rest, Detail.PLACE, FOR_A_REPORT)
+            found |= ask(job, rest, Detail.PLACE, timing.report_answers)
             chain = report.chain_of(plan.ranks, found, missing, job.rank, option)
         suspected = None
         if not (in_background or chains.ends(chain, found)):  # they all wait for each other

@@ -15,9 +15,9 @@ from pglife._core.scope import Scope
 from pglife._core.survey import expire
 from pglife._diagnostics.snapshot import Need, Stance
 from pglife._text import duration, name_ranks
+from pglife._timing import timing
 
 _UP, _DOWN, _NUDGE = "up", "down", "nudge"
-_A_WHILE = 0.1  # seconds, after which a rank tells those that it waits for, and looks at its loops
 
 
 @attrs.frozen(kw_only=True)
@@ -79,7 +79,7 @@ class Step:
 
     def _await(self, rank: int, way: str, need: Need, began: float) -> News | None:
         job, scope, clock = self.job, self.scope, self.job.clock
-        limit, look, was_stopped = began + scope.plan.timeout, began + _A_WHILE, False
+        limit, look, was_stopped = began + scope.plan.timeout, began + timing.tree_nudge, False
         nudged: set[int] = set()
         while (found := self._from(rank, way)) is None:
             job.check()
@@ -110,4 +110,4 @@ class Step:
                 lambda: self._from(rank, way) is not None or self.is_off(True)
             ):
                 loop.stop("left the loop")
-        return job.clock.monotonic() + _A_WHILE if others else math.inf
+        return job.clock.monotonic() + timing.tree_nudge if others else math.inf

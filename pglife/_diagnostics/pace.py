@@ -12,9 +12,10 @@ from collections.abc import Mapping
 import attrs
 
 from pglife._text import name_ranks, one_line
+from pglife._timing import timing
 
 _TOO_MUCH = 0.2  # of the job's time
-_FEWEST_STEPS, _SHORTEST = 8, 2.0  # seconds
+_FEWEST_STEPS = 8
 _CHANCE = 3.3  # standard errors
 
 
@@ -34,7 +35,7 @@ class Pace:
 
     @property
     def is_telling(self) -> bool:
-        return self.steps >= _FEWEST_STEPS and self.seconds >= _SHORTEST
+        return self.steps >= _FEWEST_STEPS and self.seconds >= timing.shortest_pace_window
 
     @property
     def variance(self) -> float:

@@ -6,9 +6,8 @@ from pglife._core.job import Job
 from pglife._monitor import kernel, threads
 from pglife._monitor.glance import Glance
 from pglife._rendezvous.directory import directory_of
+from pglife._timing import timing
 from pglife._torch import loading
-
-_A_MOMENT = 0.03  # seconds
 
 
 def of(glance: Glance) -> str:
@@ -21,9 +20,10 @@ def of(glance: Glance) -> str:
         return "waiting for its device"
     # A thread that runs Python is asleep just now, since this one has the GIL.
     before = kernel.cpu_time(glance.thread)
-    time.sleep(_A_MOMENT)
+    time.sleep(timing.cpu_sample)
     state = kernel.state_of_thread(glance.thread)
-    return "computing" if kernel.cpu_time(glance.thread) - before > _A_MOMENT / 10 else state
+    used = kernel.cpu_time(glance.thread) - before
+    return "computing" if used > timing.cpu_sample / 10 else state
 
 
 def of_neighbours(job: Job) -> dict[str, str]:

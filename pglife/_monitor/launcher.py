@@ -16,6 +16,7 @@ from pglife._core.job import Job
 from pglife._monitor import threads
 from pglife._rendezvous.process import signal_at_parents_death
 from pglife._text import duration
+from pglife._timing import timing
 from pglife._torch import frames, saves
 
 logger = logging.getLogger("pglife")
@@ -25,7 +26,6 @@ _REQUESTS = {
     *(signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
     *(signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU),
 }
-_STRAGGLING = 0.2  # seconds by which a signal may reach the launcher before it reaches the rank
 _UNUSED_SIGNAL = 16  # SIGSTKFLT
 
 
@@ -69,11 +69,11 @@ class Launcher:
         """On the watcher's thread. Groups need no store, so a save through them can go on."""
         began = time.monotonic()
         while self._job.launchers_store and not give_up() and self._is_excused(began):
-            time.sleep(_STRAGGLING / 4)
+            time.sleep(timing.straggling_signal / 4)
 
     def _is_excused(self, since: float) -> bool:
         job, seconds = self._job, time.monotonic() - since
-        if seconds < _STRAGGLING:
+        if seconds < timing.straggling_signal:
             return True
         if seconds > job.grace or not (job.asked or self.heard & _REQUESTS or is_saving()):
             return False

@@ -30,13 +30,12 @@ from pglife._monitor.signals import Wakeup
 from pglife._monitor.stop_signals import StopSignals
 from pglife._rendezvous.attempt import Session
 from pglife._text import name_ranks, one_line
+from pglife._timing import timing
 from pglife._torch import saves
-from pglife._torch.groups import REPORTING, groups_of
+from pglife._torch.groups import groups_of
 from pglife._torch.ledger import Ledger
 
-_SETTLE = 0.05  # seconds for which a wait must last before it counts as blocked
-_UNASKED = 8  # times as long, before Ctrl-C aborts the groups of a protected script
-_OTHER_THREADS = 1.0  # the same for another thread, which may be saving through an outer group
+_UNASKED = 8  # times `timing.blocked_after`, before Ctrl-C aborts the groups of a protected script
 
 
 class Liveness:
@@ -85,11 +84,11 @@ class Liveness:
                 ready = [key.fileobj for key, _ in self._selector.select(self._sleep())]
                 continue
             ready = []
-            time.sleep(_SETTLE)
+            time.sleep(timing.blocked_after)
 
     def _sleep(self) -> float:
         if self._job.failure or self._interrupted or self.launcher.has_died:
-            return _SETTLE / 2
+            return timing.blocked_after / 2
         soonest = min((scope.expires for scope in supervision.timed(self._job)), default=math.inf)
         return max(0, min(1, soonest - time.monotonic()))
 
@@ -171,7 +170,7 @@ class Liveness:
     def _let_it_finish(self, first: Glance, thread: int | None) -> None:
         """A protected script may save in a `finally`, for which it needs its groups."""
         for _ in range(_UNASKED if self._job.is_protected else 1):
-            time.sleep(_SETTLE)
+            time.sleep(timing.blocked_after)
             if self._sampler.glance(thread).mark != first.mark:
                 return
 
@@ -204,10 +203,10 @@ class Liveness:
         blocked_for = now - self._stuck[1]
         if not (cause and glance.scopes and glance.scopes[-1].phase < Phase.DECIDED):
             return
-        # Work that has finished on a device may not have been reported yet.
-        blocking = (
-            [] if blocked_for < _SETTLE else self._blocking(glance, queued=blocked_for > REPORTING)
-        )
+        blocking = []
+        if blocked_for >= timing.blocked_after:
+            # Work that has finished on a device may not have been reported yet.
+            blocking = self._blocking(glance, queued=blocked_for > timing.device_reporting)
         for scope, group in _owners(glance, blocking + self._blocking_others(glance, now)):
             cuts.cut(job, scope, group, cause)
         is_held = blocking or any(groups_of(scope).is_aborting for scope in glance.scopes)
@@ -224,7 +223,8 @@ class Liveness:
         return [
             wait.operation.ledger
             for wait in waits
-            if wait.operation and now - max(wait.began, self._failed_at) > _OTHER_THREADS
+            if wait.operation
+            and now - max(wait.began, self._failed_at) > timing.other_thread_blocked_after
         ]
 
 

@@ -14,8 +14,8 @@ from pglife._diagnostics import places
 from pglife._diagnostics.pace import Pace
 from pglife._monitor import kernel
 from pglife._monitor.glance import Glance
+from pglife._timing import timing
 
-_MEMORY = 600.0  # seconds, after which older samples count for half
 _MOST_LINES = 6
 
 
@@ -62,7 +62,7 @@ class Meter:
         else:
             line = places.user_place(glance.stack)
             tally.lines[line] = tally.lines.get(line, 0) + seconds
-        if tally.seconds > _MEMORY:
+        if tally.seconds > timing.sample_half_life:
             tally.halve()
         self._show(now, waits and glance.inferred, is_still)
 

@@ -15,10 +15,11 @@ from pglife._diagnostics.snapshot import Detail, Need, OpenStage, Snapshot, Stan
 from pglife._monitor import activity, companions, condition, evidence, needs, threads
 from pglife._monitor.glance import Glance, glance_at
 from pglife._monitor.meter import Meter
-from pglife._monitor.stalls import DEVICE_STEP, Stalls
+from pglife._monitor.stalls import Stalls
+from pglife._timing import timing
 from pglife._torch import frames
 from pglife._torch.frames import Context, Sync
-from pglife._torch.groups import REPORTING, groups_of
+from pglife._torch.groups import groups_of
 from pglife._torch.ledger import MONITORED, Backlog, Ledger, Operation
 from pglife._torch.recorder import Reading
 from pglife._torch.traffic import Traffic
@@ -140,7 +141,8 @@ class Sampler:
             handling = failure.raised(handled, job.stage_of(job.rank), job.rank, job.who)
         lasts = [each.last for each in backlogs.values() if each.last]
         last = max(lasts, key=lambda each: each.stamp, default=None)
-        own, long_ago = groups_of(glance.scopes[-1]).lanes, time.monotonic() - REPORTING
+        own = groups_of(glance.scopes[-1]).lanes
+        long_ago = time.monotonic() - timing.device_reporting
         finished = (e for b in backlogs.values() for e in b.latest if not e.ledger.is_bounded)
         recorded = (each.threads for each in backlogs.values())
         known = set(job.waits).union(*recorded)
@@ -199,7 +201,7 @@ class Sampler:
             return on_host, list(map(needs.of, on_host)), False
         elif queued:
             is_barrier = operation and operation.op == "barrier"
-            sync = Sync.STREAM if is_barrier else glance.sync(DEVICE_STEP)
+            sync = Sync.STREAM if is_barrier else glance.sync(timing.device_step)
             found = needs.of_sync(sync, queued)
         return found, list(map(needs.of, found)), bool(found)
 

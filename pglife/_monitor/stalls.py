@@ -7,13 +7,10 @@ import attrs
 from pglife._diagnostics import places
 from pglife._monitor import threads
 from pglife._monitor.glance import Glance
-from pglife._torch.groups import REPORTING
+from pglife._timing import timing
 from pglife._torch.lanes import Lane
 from pglife._torch.ledger import Operation
 from pglife._torch.recorder import Reading
-
-DEVICE_STEP = 1.0  # seconds: a healthy rank often waits this long for its device
-_A_WHILE = 0.1
 
 
 @attrs.frozen
@@ -37,7 +34,7 @@ class Stalls:
     def look(self, glance: Glance, still: float) -> bool:
         """Whether the device is stuck, given that the thread has stood still for so long."""
         lanes = [lane for lane in glance.lanes if lane.queued]
-        step = min([DEVICE_STEP, *(lane.timeout / 4 for lane in lanes)])
+        step = min([timing.device_step, *(lane.timeout / 4 for lane in lanes)])
         last, now = self.at(glance), time.monotonic()
         if still < step or not glance.has_queues or (last and last.oldest is None):
             return False
@@ -64,13 +61,14 @@ class Stalls:
         if not (glance.has_queues and any(scope.plan.deadline for scope in glance.scopes)):
             return None
         # A deadline can pass before the first look.
-        found = (each for each in _queued(glance) if time.monotonic() - each.began > _A_WHILE)
+        long_ago = time.monotonic() - timing.queued_after
+        found = (each for each in _queued(glance) if each.began < long_ago)
         return next((each for each in found if each.holds_up_device), None)
 
     def before_fault(self, lane: Lane) -> Stall | None:
         """The stall that the lane's timeout or error has just ended, if that was seen."""
         stall = self._last_held
-        is_recent = time.monotonic() - stall.seen < DEVICE_STEP + 2 * REPORTING
+        is_recent = time.monotonic() - stall.seen < timing.device_step + 2 * timing.device_reporting
         return stall if stall.holding and stall.holding.ledger is lane and is_recent else None
 
 

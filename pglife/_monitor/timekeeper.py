@@ -21,14 +21,9 @@ from pglife._monitor.glance import Glance
 from pglife._monitor.sampler import Sampler
 from pglife._rendezvous.directory import directory_of
 from pglife._text import duration, shown
+from pglife._timing import timing
 
 logger = logging.getLogger("pglife")
-
-# Mean seconds between samples: in a young stage, which has few so far; later; and for a timeline.
-_EARLY, _LATER, _TRACED = 0.1, 0.25, 0.02
-_YOUNG = 8.0
-_ANSWERS = 2.0  # seconds, after which a rank counts as silent
-_LONGEST_GAP = 300.0  # seconds between two looks for a slow rank
 
 
 class Timekeeper:
@@ -65,9 +60,12 @@ class Timekeeper:
             self._let_go()
 
     def _period(self) -> float:
-        is_young = any(time.monotonic() - each.began < _YOUNG for each in self._job.scopes[-1:])
-        at_rest = min((time.monotonic() - self._since) / 4, 2 * _LATER)  # long steps need fewer
-        return _TRACED if self._is_traced else max(_EARLY if is_young else _LATER, at_rest)
+        if self._is_traced:
+            return timing.traced_sample
+        now = time.monotonic()
+        is_young = any(now - each.began < timing.young_stage for each in self._job.scopes[-1:])
+        at_rest = min((now - self._since) / 4, 2 * timing.later_sample)  # long steps need fewer
+        return max(timing.early_sample if is_young else timing.later_sample, at_rest)
 
     def _turn(self, due: float) -> None:
         glance = self._sampler.glance()
@@ -84,10 +82,10 @@ class Timekeeper:
         ):
             after, self._next_warning = self._next_warning, 2 * still
             # A timeout's report says as much, and must not wait for these slower answers.
-            if abs(still - scope.plan.patience) > _ANSWERS + BRIEFLY:
+            if abs(still - scope.plan.patience) > timing.slow_rank_answers + BRIEFLY:
                 self._warn_of_stall(glance.scopes[-1], after)
         age, last = time.monotonic() - scope.began, self._looked[1] * (self._looked[0] == scope.key)
-        if age > last + min(max(last, self._warn_after), _LONGEST_GAP):
+        if age > last + min(max(last, self._warn_after), timing.longest_slow_rank_gap):
             self._looked = scope.key, age
             self.look_for_slow(scope)
 
@@ -108,7 +106,7 @@ class Timekeeper:
                 self._held = ""
                 return
             found = survey.conditions(
-                functools.partial(self._survey, within=_ANSWERS), range(job.size)
+                functools.partial(self._survey, within=timing.slow_rank_answers), range(job.size)
             )
         except StoreSilent:
             if job.rank == next(iter(set(plan.ranks) - {0}), 0):
@@ -144,7 +142,7 @@ class Timekeeper:
         if not ((own := self._sampler.meter.pace(self._sampler.glance())) and own.is_telling):
             return
         with contextlib.suppress(StoreLost, _Stopped):
-            found = self._survey(members, Detail.PLACE, survey.FOR_A_REPORT)
+            found = self._survey(members, Detail.PLACE, timing.report_answers)
             paces = {r: s.pace for r, s in found.items() if s.pace and s.pace.space == own.space}
             hosts = list(directory_of(job).summary.machines)
             if not (slow := pace.find_slow(paces, {rank: str(hosts[rank]) for rank in members})):

@@ -25,15 +25,11 @@ from pglife._monitor.launcher import Launcher
 from pglife._monitor.sampler import Sampler
 from pglife._rendezvous.directory import directory_of
 from pglife._store.client import Store
+from pglife._timing import timing
 from pglife._torch.adapters import base
 from pglife._torch.groups import groups_of
 from pglife._torch.traffic import Wait
 
-_TICK = 0.2
-_FIRST_PROBE = 0.3  # seconds of standing still; the gaps then grow
-_LONGEST_GAP = 10.0
-_FOR_EACH = 0.002  # seconds more for each rank, so that probes never keep the store busy
-_BETWEEN_ROUNDS = 0.2
 _IDLE = 0.25  # of one core
 
 
@@ -49,7 +45,7 @@ class Watcher:
         self._told = "", ""  # the sampler's last mark, and the one that answers have for it
         self._used: list[tuple[float, float]] = []  # the clock and the CPU time at recent answers
         self._answered = (0,) * len(Detail)
-        self._slack = job.size * _FOR_EACH
+        self._slack = job.size * timing.probe_gap_per_rank
         self._mark: object = None
         self._since = time.monotonic()  # when the user's thread last moved
         self._next_probe = math.inf  # in seconds of standing still
@@ -78,10 +74,10 @@ class Watcher:
     def _take_turns(self) -> None:
         while not self._stopping:
             with self._guard.turn(StageError, StoreLost, _Stopped):
-                self._serve(_TICK)
+                self._serve(timing.watcher_tick)
                 self._look()
                 continue
-            time.sleep(_TICK)
+            time.sleep(timing.watcher_tick)
 
     def _serve(self, seconds: float) -> None:
         """Read the inbox for this long."""
@@ -106,10 +102,11 @@ class Watcher:
             self._answered = asked
             still = self._track(self._sampler.glance())
             snapshot = self._sampler.snapshot(max(fresh), asked, still)
-            old = fresh == [Detail.PLACE] and still > _LONGEST_GAP
+            old = fresh == [Detail.PLACE] and still > timing.longest_probe_gap
             if snapshot.blocked and (Detail.PROOF in fresh or old):
                 # A probe has this wait in it, and any rank that blocks later starts another.
-                self._next_probe = still + self._slack + max(_FIRST_PROBE, min(still, _LONGEST_GAP))
+                gap = max(timing.first_probe, min(still, timing.longest_probe_gap))
+                self._next_probe = still + self._slack + gap
             if snapshot.mark != self._told[0]:  # so it is the same on ranks that stand still alike
                 self._told = snapshot.mark, "-".join(map(str, asked))
             snapshot = attrs.evolve(snapshot, mark=self._told[1], is_idle=self._is_idle())
@@ -118,7 +115,7 @@ class Watcher:
     def _is_idle(self) -> bool:
         """The process without this thread, since its last answer that can be a round ago."""
         now, cpu = time.monotonic(), time.process_time() - time.thread_time()
-        old = [each for each in self._used if now - each[0] >= _BETWEEN_ROUNDS]
+        old = [each for each in self._used if now - each[0] >= timing.between_probe_rounds]
         self._used = [*old[-1:], *self._used[len(old) :], (now, cpu)]
         return bool(old) and cpu - old[-1][1] < _IDLE * (now - old[-1][0])
 
@@ -127,8 +124,9 @@ class Watcher:
         now = time.monotonic()
         if glance.mark != self._mark:
             wait = glance.wait or glance.waiting
-            self._mark, self._since = glance.mark, max(wait.began, now - _TICK) if wait else now
-            self._next_probe = _FIRST_PROBE + self._slack / 4
+            self._mark = glance.mark
+            self._since = max(wait.began, now - timing.watcher_tick) if wait else now
+            self._next_probe = timing.first_probe + self._slack / 4
         return now - self._since
 
     def _look(self) -> None:
@@ -138,7 +136,7 @@ class Watcher:
         if self._job.failure or not glance.scopes:
             return
         self._declare_faults(glance)
-        if still < _FIRST_PROBE:
+        if still < timing.first_probe:
             return
         stalled = self._sampler.stalls.look(glance, still)
         waits = glance.in_torch or bool(glance.waiting and glance.waiting.need)
@@ -165,14 +163,16 @@ class Watcher:
         key, mine = keys.prober(job.key), b"%d" % job.rank
         holder = self._store.ask(ops.claim(key, mine))
         # The holder may have asked before this rank was blocked, so try again soon.
-        self._next_probe = still + self._slack + max(_TICK, min(still / 4, _LONGEST_GAP))
-        if holder != mine and still > 3 * (_LONGEST_GAP + self._slack):  # it may have been stopped
+        gap = max(timing.watcher_tick, min(still / 4, timing.longest_probe_gap))
+        self._next_probe = still + self._slack + gap
+        is_overdue = still > 3 * (timing.longest_probe_gap + self._slack)
+        if holder != mine and is_overdue:  # it may have been stopped
             holder = self._store.ask(ops.swap(key, holder, mine))
         if holder != mine:
             return
         suspected = ops.delete(keys.suspicion(job.key))
         try:
-            snapshots = self._survey(range(job.size), Detail.PLACE, 0.3)
+            snapshots = self._survey(range(job.size), Detail.PLACE, timing.probe_answers)
             blocked = [rank for rank, each in snapshots.items() if each.blocked]
             found = self._prove(blocked, snapshots) if len(blocked) > 1 else None
             if found and (scopes := job.scopes):
@@ -187,13 +187,13 @@ class Watcher:
     def _prove(self, ranks: list[int], others: Snapshots) -> Failure | None:
         """Gives what would be a deadlock, but for a thread that may yet end it."""
         job = self._job
-        before = self._survey(ranks, Detail.PROOF, 3)
-        self._serve(_BETWEEN_ROUNDS)
-        after = self._survey(ranks, Detail.PROOF, 3)
+        before = self._survey(ranks, Detail.PROOF, timing.proof_answers)
+        self._serve(timing.between_probe_rounds)
+        after = self._survey(ranks, Detail.PROOF, timing.proof_answers)
         if not job.failure and (proof := diagnose(before, after)):
             # A rank that was slow to answer, or to block, may be in the same place by now.
             rest = [rank for rank in range(job.size) if rank not in after]
-            latest = self._survey(rest, Detail.STATUS, survey.FOR_A_REPORT) if rest else {}
+            latest = self._survey(rest, Detail.STATUS, timing.report_answers) if rest else {}
             found = {**others, **latest, **after}
             failure = report.deadlock(proof, found, is_protected=job.is_protected)
             # This rank need not be in that stage, whose ranks are stuck and so still have it open.

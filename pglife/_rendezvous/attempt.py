@@ -35,11 +35,9 @@ from pglife._text import (
     to_json,
     unpack_ranks,
 )
+from pglife._timing import timing
 
 logger = logging.getLogger("pglife")
-
-ANSWER = 2.0  # seconds that one try gives the other end
-_LINGER = 1.5  # seconds that rank 0 keeps a failed meeting's store up, for the others to read why
 
 
 @attrs.frozen
@@ -127,7 +125,7 @@ class Rendezvous(abc.ABC):
         """The meeting's result: the roster, or an error."""
 
     def run(self) -> Session:
-        backoff = tenacity.wait_exponential(multiplier=0.002, max=0.25)
+        backoff = tenacity.wait_exponential(multiplier=0.002, max=timing.longest_meeting_retry)
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(NotYet),
             stop=lambda _: time.monotonic() >= self.deadline,
@@ -172,7 +170,7 @@ class Rendezvous(abc.ABC):
             raise NotYet("rank 0 has not opened a new meeting")
         members = None
         if "summary" in result:
-            summary, within = Summary(**result["summary"]), ANSWER + self.slack
+            summary, within = Summary(**result["summary"]), timing.meeting_answer + self.slack
             members = Directory(summary, store, invitation.key, self.me.rank, within)
         with contextlib.suppress(StoreLost):
             self._ask(store, ops.add(invitation.readers))
@@ -183,7 +181,7 @@ class Rendezvous(abc.ABC):
             # After a conflict, more ranks of the clashing host are likely on their way.
             came = invitation.size + 1 if result["conflict"] else invitation.size - len(ranks)
             with contextlib.suppress(StoreLost):
-                await_readers(store, invitation, came, time.monotonic() + _LINGER)
+                await_readers(store, invitation, came, time.monotonic() + timing.failed_meeting)
         raise RendezvousError(printable(result["error"]), address=self.where, ranks=ranks)
 
     def _conflict(
@@ -253,7 +251,7 @@ class Rendezvous(abc.ABC):
         return [rank for rank in ranks if rank not in came]
 
     def _knock(
-        self, address: Address, resources: contextlib.ExitStack, within: float = ANSWER
+        self, address: Address, resources: contextlib.ExitStack, within: float
     ) -> tuple[Store, Invitation | None]:
         host, port = address
         problem = f"the name {one_line(host)} does not resolve"
@@ -287,7 +285,7 @@ class Rendezvous(abc.ABC):
         return store.ask(request, self._patience())
 
     def _patience(self) -> float:
-        return max(0.25, min(ANSWER, self.deadline - time.monotonic())) + self.slack
+        return max(0.25, min(timing.meeting_answer, self.deadline - time.monotonic())) + self.slack
 
     def _late(self, problem: str) -> str:
         return f"the ranks did not meet at {self.where} within {duration(self.timeout)}: {problem}."
@@ -305,5 +303,6 @@ class Rendezvous(abc.ABC):
 
 
 def await_readers(store: Store, invitation: Invitation, count: int, deadline: float) -> None:
-    while store.ask(ops.add(invitation.readers, 0), ANSWER) < count and time.monotonic() < deadline:
+    readers = ops.add(invitation.readers, 0)
+    while store.ask(readers, timing.meeting_answer) < count and time.monotonic() < deadline:
         time.sleep(0.005)

@@ -7,10 +7,11 @@ from typing import Any
 
 from pglife._core import keys, ops, pages
 from pglife._rendezvous import postings, summaries
-from pglife._rendezvous.attempt import ANSWER, NotYet, Rendezvous
+from pglife._rendezvous.attempt import NotYet, Rendezvous
 from pglife._rendezvous.roster import Invitation, Member
 from pglife._store.client import Store
 from pglife._text import to_json
+from pglife._timing import timing
 
 
 class Follower(Rendezvous):
@@ -19,7 +20,7 @@ class Follower(Rendezvous):
         problem = "rank 0 has not come"
         for address in [*([posted] if posted else []), *self._advertised()]:
             try:
-                store, invitation = self._knock(address, resources)
+                store, invitation = self._knock(address, resources, timing.meeting_answer)
             except NotYet as error:
                 problem = str(error)
                 continue
@@ -82,7 +83,8 @@ class Follower(Rendezvous):
                 if time.monotonic() >= deadline and may_linger:
                     # If all have come, rank 0 may be waiting for a page, or doing that page's work.
                     came = self._ask(store, ops.add(keys.arrivals(invitation.key), 0))
-                    deadline += (came >= invitation.size - 1) * 3 * (ANSWER + self.slack)
+                    if came >= invitation.size - 1:
+                        deadline += 3 * (timing.meeting_answer + self.slack)
                     may_linger = False
                 if time.monotonic() >= deadline:
                     # The first to give up reads the slots, and any other only if that one does not.

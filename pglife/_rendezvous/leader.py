@@ -20,8 +20,7 @@ from pglife._store.client import Store
 from pglife._store.connection import Address
 from pglife._store.server import Server
 from pglife._text import name_ranks, to_json
-
-_LETTING_GO = 2.0  # seconds for which a protected script waits for a port that a stranger holds
+from pglife._timing import timing
 
 
 class PortTaken(Exception):
@@ -41,7 +40,7 @@ class Leader(Rendezvous):
             store = resources.enter_context(contextlib.closing(choice.client(server.address)))
             self._ask(store, ops.ping())
         else:
-            store, _ = self._knock(self._advertised()[0], resources)
+            store, _ = self._knock(self._advertised()[0], resources, timing.meeting_answer)
         invitation = Invitation(
             key=keys.job(os.urandom(6).hex()),
             size=placement.size,
@@ -78,7 +77,7 @@ class Leader(Rendezvous):
         if other:
             self._refuse(f"another job ({other.leader}) holds that port", [0])
         waited = time.monotonic() - max(self.began, self._last_ending)
-        if self.placement.is_protected and waited > _LETTING_GO:
+        if self.placement.is_protected and waited > timing.port_release:
             raise PortTaken(f"another program holds port {port}. Choose another MASTER_PORT.")
         raise NotYet(
             f"rank 0 cannot listen there, because another program holds port {port}. Choose "
@@ -136,8 +135,8 @@ class Leader(Rendezvous):
                 self._log(f"{name_ranks(missing)} did not come yet")
             if not self.placement.one_host and time.monotonic() > next_probe:
                 self._look_for_twin()
-                next_probe = time.monotonic() + 0.5
-            time.sleep(pause := min(pause * 1.5, 0.05))
+                next_probe = time.monotonic() + timing.rival_search_gap
+            time.sleep(pause := min(pause * 1.5, timing.poll))
 
     def _by_pages(self, store: Store, invitation: Invitation, page: range) -> dict[str, Any] | None:
         self._ask(store, ops.put(keys.all_came(invitation.key), b"1"))

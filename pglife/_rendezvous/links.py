@@ -17,8 +17,8 @@ from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._errors import UsageError
 from pglife._rendezvous.roster import Member, address_of
 from pglife._store.connection import family_of, keep_alive
+from pglife._timing import timing
 
-_TICK = 0.1  # the kernel may give a signal to another thread, and so not wake the main one
 _LONGEST = 2**16  # bytes in a message
 
 
@@ -58,7 +58,7 @@ class Links:
             if (code := link.connect_ex((host, member.links))) not in (0, errno.EINPROGRESS):
                 raise OSError(code)
             (poller := select.poll()).register(link, select.POLLOUT)
-            while not (poller.poll(1000 * _TICK) or stop()):
+            while not (poller.poll(1000 * timing.signal_tick) or stop()):
                 pass
             self._outgoing[rank] = link
             stack.pop_all()
@@ -73,7 +73,7 @@ class Links:
             if (number := each.fileno()) >= 0:
                 poller.register(number, select.POLLIN)
                 found[number] = each
-        ready = poller.poll(1000 * max(0, min(within, _TICK)))
+        ready = poller.poll(1000 * max(0, min(within, timing.signal_tick)))
         with self._lock:
             for each in (found[number] for number, _ in ready):
                 if each in self._incoming:

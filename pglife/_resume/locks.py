@@ -18,17 +18,17 @@ from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import ResumeError
 from pglife._resume.records import shown_path
 from pglife._text import one_line
+from pglife._timing import timing
 
 logger = logging.getLogger("pglife")
 
 _TURN, _CLAIM = 0, 1  # bytes of the file: for a moment, and for as long as a job uses the folder
-_PATIENCE = 3.0  # seconds for the last job's ranks to exit, or for another host to see a file
 _MOST = 64  # folders, so that one for each trial does not use up the descriptors
 _UNSUPPORTED = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP
 
 _patiently = tenacity.retry(
     retry=tenacity.retry_if_exception_type(ResumeError),
-    stop=tenacity.stop_after_delay(_PATIENCE),
+    stop=lambda state: (state.seconds_since_start or 0) >= timing.folder_lock,
     wait=tenacity.wait_exponential(0.01, max=0.2),
     reraise=True,
 )

@@ -17,10 +17,9 @@ from pglife._core.job import Job
 from pglife._errors import UsageError
 from pglife._rendezvous.directory import directory_of
 from pglife._text import shown
+from pglife._timing import timing
 from pglife._torch import registry
 from pglife._torch.lanes import followed
-
-_TICK = 0.05
 
 
 @attrs.define(eq=False)
@@ -141,7 +140,7 @@ class Background:
             with job.waiting("waiting for its background work"):
                 while (pending := _pending(tasks())) and not job.failure:
                     check()
-                    concurrent.futures.wait(pending, _TICK)
+                    concurrent.futures.wait(pending, timing.poll)
         job.check()
 
     def finish_after_failure(self) -> None:
@@ -163,7 +162,7 @@ class Background:
         while (found := _pending(tasks())) and time.monotonic() < deadline:
             if self._has_given_up:
                 return
-            concurrent.futures.wait(found, _TICK)
+            concurrent.futures.wait(found, timing.poll)
 
     def close(self) -> list[Any]:
         """Gives the side groups."""

@@ -12,13 +12,10 @@ from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
 from pglife._diagnostics.handlers import Ignoring
 from pglife._monitor.lifelines import Lifelines
+from pglife._timing import timing
 from pglife._torch import shutdown
 from pglife._torch.lanes import FollowedGroup
 from pglife._torch.reaper import Reaper
-
-FOR_A_PROOF = 1.5  # seconds in which ranks that are blocked on this one find that it has left
-_SHUTTING_DOWN = 5.0
-_TICK = 0.05
 
 
 class Lingering:
@@ -43,7 +40,7 @@ class Lingering:
             self._thread.start()
 
     def _run(self) -> None:
-        if not self._await_others(FOR_A_PROOF):
+        if not self._await_others(timing.proof_of_leaving):
             self._free_groups()  # as torch would have, which ends a wait that no proof has seen
             self._await_others(math.inf)
         self._resources.close()
@@ -52,7 +49,7 @@ class Lingering:
     def _await_others(self, seconds: float) -> bool:
         deadline, result = time.monotonic() + seconds, leaving.departures(self.root).result
         if self._lifelines:
-            while not self._lifelines.await_unwatched(_TICK):
+            while not self._lifelines.await_unwatched(timing.poll):
                 if self._is_given_up or time.monotonic() > deadline:
                     return False
             return True
@@ -97,7 +94,9 @@ class Lingering:
                 lanes = [(each.group, lane) for each in groups for lane in each.lanes.values()]
             for group, lane in lanes:
                 if lane.queued and lane.device and not lane.is_over:  # or torch would warn
-                    shutdown.shut_down(lane, group.shutdown, _SHUTTING_DOWN, self.job.grace)
+                    shutdown.shut_down(
+                        lane, group.shutdown, timing.shutdown_at_exit, self.job.grace
+                    )
             if is_last and self._lifelines and not (self.root.failure or self._have_all_left(0)):
                 with self._freeing:
                     for group, lane in lanes:

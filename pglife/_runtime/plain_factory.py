@@ -11,11 +11,10 @@ import torch.distributed as dist
 from pglife._core import keys, steps
 from pglife._runtime.factory import Draft, Factory
 from pglife._runtime.owned import innermost_stage
+from pglife._timing import timing
 from pglife._torch import backends, creation, recorder
 from pglife._torch.environment import environment
 from pglife._torch.lanes import FollowedGroup, Lane
-
-_A_PROBE = 60.0  # seconds: a script may count on a side group's timeout that is shorter
 
 
 class PlainFactory(Factory):
@@ -78,7 +77,9 @@ class PlainFactory(Factory):
         made = super()._file(group, backend, draft)
         for lane in made.lanes.values():
             lane.since = time.time()
-            lane.is_bounded = draft.timeout < min(_A_PROBE, draft.scope.plan.timeout)
+            lane.is_bounded = draft.timeout < min(
+                timing.deliberate_timeout, draft.scope.plan.timeout
+            )
         return made
 
     def _device_for(self, backend: str) -> torch.device | None:

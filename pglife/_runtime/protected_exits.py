@@ -20,9 +20,10 @@ from pglife._monitor.signals import is_main_thread
 from pglife._rendezvous.directory import directory_of
 from pglife._rendezvous.process import ancestors
 from pglife._runtime import uncaught
-from pglife._runtime.lingering import FOR_A_PROOF, Lingering
+from pglife._runtime.lingering import Lingering
 from pglife._runtime.process import process
 from pglife._runtime.protected_world import Exit, ProtectedWorld
+from pglife._timing import timing
 from pglife._torch import frames, traffic
 from pglife._torch.shutdown import before_exit
 
@@ -122,7 +123,7 @@ class Exits:
                 self._is_spoilt = not self._is_failing
         for lingering in self._lingering():
             has_daemons = _started_here(lingering.job)[1]  # which multiprocessing is about to end
-            lingering.before_exit(0 if has_daemons else FOR_A_PROOF)
+            lingering.before_exit(0 if has_daemons else timing.proof_of_leaving)
 
     def at_last(self) -> None:
         for lingering in self._lingering():

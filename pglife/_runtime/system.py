@@ -13,10 +13,9 @@ from pglife._core.ports import Symptom
 from pglife._diagnostics import places
 from pglife._diagnostics.failure import Failure
 from pglife._monitor.signals import is_main_thread
+from pglife._timing import timing
 from pglife._torch import frames, threads
 from pglife._torch.ledger import is_transfer
-
-_FOR_A_LOCK = 1.0  # seconds, after which the call may be waiting for one that this thread holds
 
 
 class RealThreads:
@@ -36,7 +35,7 @@ class RealThreads:
             thread = threads.in_background("describe", lambda _: found.append(call()), None)
             try:
                 if thread:
-                    thread.join(_FOR_A_LOCK)
+                    thread.join(timing.held_lock)
             finally:
                 threads.let_go(thread, bool(found))
         return found[0] if found else call()

@@ -21,11 +21,11 @@ from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._diagnostics.tally import Tally
 from pglife._errors import UsageError
 from pglife._text import one_line, shown
+from pglife._timing import timing
 
 logger = logging.getLogger("pglife")
 
 _HEAD, _TAIL = b'{"traceEvents":[\n', b"\n]}\n"
-_SHORTEST_WAIT = 0.001  # or a lockstep loop would add an event for every step
 _MOST_HELD = 10_000  # events
 _started: set[str] = set()  # a later world of this process adds to the file
 
@@ -101,7 +101,7 @@ class Timeline(Listener):
             logger.warning("pglife: cannot write the trace to %s: %s", shown(self._path), error)
 
     def waited(self, doing: str, began: float, ended: float) -> None:
-        if ended - began >= _SHORTEST_WAIT:
+        if ended - began >= timing.shortest_traced_wait:
             self.span("wait", f"wait: {doing}", began, ended)
         if len(self._events) > _MOST_HELD:
             self.flush()

@@ -21,9 +21,10 @@ from pglife._errors import ResumeError, StageError
 from pglife._rendezvous.directory import directory_of
 from pglife._rendezvous.process import is_unreaped, start_of
 from pglife._rendezvous.roster import Member
+from pglife._timing import timing
 from pglife._torch import frames
 
-_EXITING, _EARLIER = 5.0, 2  # seconds
+_EARLIER = 2  # seconds
 
 
 class Reporter:
@@ -95,7 +96,7 @@ def let_the_culprit_exit_first(job: Job, cause: Failure, *, is_spawned: bool = F
         return
     if cause.kind in ("timeout", "deadlock"):
         _speak_for(job, cause)
-    me, deadline = job.members[job.rank], time.monotonic() + _EXITING
+    me, deadline = job.members[job.rank], time.monotonic() + timing.culprit_exit
     culprits = _on_this_host(job, cause)
     pids = [each.pid for each in culprits if (each.machine, each.node) == (me.machine, me.node)]
     is_there = is_unreaped if is_spawned else lambda pid: start_of(pid) is not None

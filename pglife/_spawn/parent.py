@@ -28,10 +28,9 @@ from pglife._spawn import child
 from pglife._spawn.children import Children, Message
 from pglife._store import choice
 from pglife._text import duration, one_line, shown
+from pglife._timing import timing
 
 R = TypeVar("R")
-
-_INTERRUPTED = 0.5  # seconds for ranks to act on the terminal's Ctrl-C themselves
 
 
 def spawn(
@@ -73,7 +72,7 @@ def spawn(
             raise _overdue(children, limit).error()
         patience = min(GRACE, began + limit - time.monotonic()) if len(outcomes) == size else 0
     except KeyboardInterrupt:
-        patience = _INTERRUPTED
+        patience = timing.own_interrupt
         raise
     finally:
         children.close(patience)

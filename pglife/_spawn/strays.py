@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pglife._diagnostics.handlers import Ignoring
 from pglife._rendezvous.process import parent_of, start_of
+from pglife._timing import timing
 
 _VARIABLE = "_PGLIFE_STARTED_BY"
-_ENDING = 1.0  # seconds
 _ROUNDS = 5  # one may start another meanwhile
 
 
@@ -46,7 +46,7 @@ def end(job: str, known: dict[int, str | None], spared: Collection[int] = ()) ->
         for pid in sorted(known, key=lambda pid: (int(known[pid] or 0), pid)):
             with Ignoring(OSError):
                 os.kill(pid, number)
-        deadline = time.monotonic() + _ENDING
+        deadline = time.monotonic() + timing.stray_exit
         while _living(known) and time.monotonic() < deadline:
             time.sleep(0.005)
 

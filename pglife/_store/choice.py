@@ -9,8 +9,7 @@ from pglife._store.client import Store
 from pglife._store.connection import Address
 from pglife._store.fallback import TorchStore
 from pglife._store.server import Server
-
-_PATIENCE = 2.0
+from pglife._timing import timing
 
 _kind: type[Store] = Store
 
@@ -40,13 +39,13 @@ def _speaks(store: Store) -> bool:
         *(ops.claim("a", b"late"), ops.swap("a", b"xy", b"new"), ops.count_keys()),
     )
     expected = [None, None, None, b"xy", b"z", None, 2, 1, b"xy", b"new", 3]
-    if store.call(*requests, within=_PATIENCE) != expected:
+    if store.call(*requests, within=timing.store_trial) != expected:
         return False
     if store.wait("d", 0.01) is not None:  # which is cancelled
         return False
     with store.watch("d") as watch:
         early = watch.arrived(0.01)
-        store.call(ops.peek("d"), within=_PATIENCE)
+        store.call(ops.peek("d"), within=timing.store_trial)
         early = early or watch.arrived(0.01)
-        store.call(ops.claim("d", b"1"), within=_PATIENCE)
-        return not early and watch.arrived(_PATIENCE)
+        store.call(ops.claim("d", b"1"), within=timing.store_trial)
+        return not early and watch.arrived(timing.store_trial)

@@ -12,10 +12,8 @@ from pglife._core.ops import Op, peek
 from pglife._core.ports import StoreLost
 from pglife._store import wire
 from pglife._store.connection import Address, Connection
+from pglife._timing import timing
 
-_SENDING = 30.0  # seconds to connect, by when the kernel has given up on a host
-_CANCELLING = 0.25  # seconds for the store to confirm that a wait has ended
-_TICK = 0.1  # the kernel may give a signal to another thread, and so not wake the main one
 _BATCH = 512  # requests in one write, so that unread replies cannot pile up without bound
 
 
@@ -93,7 +91,8 @@ class Store:
     ) -> bytes | None:
         """The key's value, or None if the time passes or ``stop`` comes true first."""
         deadline = time.monotonic() + within
-        tick = _TICK if threading.current_thread() is threading.main_thread() else math.inf
+        is_main = threading.current_thread() is threading.main_thread()
+        tick = timing.signal_tick if is_main else math.inf
         with self.watch(key, stop) as watch:
             while not watch.arrived(max(0, min(tick, deadline - time.monotonic()))):
                 if stop() or time.monotonic() >= deadline:
@@ -170,7 +169,7 @@ class Watch:
         deadline = time.monotonic() + within
         if self._connection is None:
             self._connection = self._store._borrow()
-            self._connection.send(wire.wait(self._key), deadline=deadline + _SENDING)
+            self._connection.send(wire.wait(self._key), deadline=deadline + timing.store_connect)
             self._stand()
         if not (self._arrived or self._cancelled):
             self._read(self._connection, deadline)
@@ -203,7 +202,7 @@ class Watch:
             self._cancel()
         try:
             # Merely hanging up can race with the key's arrival, and the server then complains.
-            deadline = time.monotonic() + _CANCELLING
+            deadline = time.monotonic() + timing.store_cancel
             with contextlib.suppress(StoreLost):
                 while self._cancelled and not self._confirmed and self._read(connection, deadline):
                     pass

@@ -18,9 +18,7 @@ from pglife._store import wire
 from pglife._store.adapter import native_client
 from pglife._store.client import Store, Watch
 from pglife._store.connection import Address
-
-_CONNECTING = 10.0  # seconds
-_LONGEST_PAUSE = 0.05
+from pglife._timing import timing
 
 
 class TorchStore(Store):
@@ -35,7 +33,7 @@ class TorchStore(Store):
 
     def run(self, requests: list[wire.Request], within: float = math.inf) -> list[Any]:
         try:
-            client = self._connect(min(within, _CONNECTING))
+            client = self._connect(min(within, timing.torch_store_connect))
             replies = [request.through(client) for request in requests]
             if not requests or not requests[-1].reply:  # a write succeeds against a dead server
                 wire.ping().through(client)
@@ -51,7 +49,7 @@ class TorchStore(Store):
         return _RingPoll(self, keys.rings(key), stop)
 
     def await_any(self, watches: Sequence[Watch], within: float) -> None:
-        time.sleep(min(within, _LONGEST_PAUSE))
+        time.sleep(min(within, timing.poll))
 
     def reserve(self, count: int) -> None:
         """All threads share torch's one connection."""
@@ -70,7 +68,7 @@ class TorchStore(Store):
                 # With nobody listening, torch's constructor goes on trying, and prints each try.
                 with socket.create_connection(self.address, seconds) as probe:
                     self._route = probe.getsockname()[0], probe.getpeername()[0]
-                client = self._client = native_client(self.address, _CONNECTING)
+                client = self._client = native_client(self.address, timing.torch_store_connect)
             return client
 
 
@@ -84,7 +82,7 @@ class _Poll(Watch):
             self._arrived = self._look()
             if self._arrived or self._stop() or (left := deadline - time.monotonic()) <= 0:
                 break
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            self._pause = min(2 * self._pause, timing.poll)
             time.sleep(min(self._pause, left))
         return self._arrived
 

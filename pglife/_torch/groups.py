@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from pglife._core.ports import Fault
 from pglife._core.scope import Scope
+from pglife._timing import timing
 from pglife._torch.adapters.gloo import close_pairs
 from pglife._torch.alarm import Alarm
 from pglife._torch.lanes import FollowedGroup, Lane
@@ -18,9 +19,6 @@ from pglife._torch.recorder import Reading
 from pglife._torch.threads import in_background
 
 logger = logging.getLogger("pglife")
-
-_FINISHING = 0.1  # seconds given to work that may be about to finish
-REPORTING = 1.5  # seconds within which a device's backend reports work that has finished
 
 
 class Groups:
@@ -134,10 +132,11 @@ class Groups:
                 elif unfinished := _unfinished(each, lanes, mark, reading):
                     found.append(each.key)
                     queued = all(operation.ledger.queued for operation in unfinished)
-                    patience = max(patience, (REPORTING if queued else _FINISHING) + pause)
+                    needed = timing.device_reporting if queued else timing.work_finishing
+                    patience = max(patience, needed + pause)
             if time.monotonic() - began >= patience:
                 return found
-            time.sleep(pause := min(2 * pause, _FINISHING))
+            time.sleep(pause := min(2 * pause, timing.work_finishing))
         return []
 
 

@@ -13,8 +13,7 @@ from typing import Any
 
 from pglife._diagnostics import places
 from pglife._diagnostics.handlers import Ignoring
-
-_ANSWERING = 0.3  # seconds
+from pglife._timing import timing
 
 
 def is_fetching(code: CodeType) -> bool:
@@ -62,6 +61,6 @@ def line_of(worker: Any) -> str:
         while hear.poll(0):  # an answer that came too late
             hear.recv_bytes()
         ask.send_bytes(b"?")
-        if hear.poll(_ANSWERING):
+        if hear.poll(timing.loader_answer):
             return str(hear.recv_bytes().decode(errors="replace").strip())
     return ""

@@ -4,12 +4,12 @@ import threading
 import time
 from typing import NamedTuple
 
+from pglife._timing import timing
 from pglife._torch import ended, shutdown
 from pglife._torch.lanes import FollowedGroup
 from pglife._torch.threads import in_background
 
 _BACKLOG = 8  # stages whose groups may be waiting to be freed
-_PATIENCE = 1.0  # a destructor that takes longer has a stranded operation, and is left to it
 
 
 class _Hollowing(NamedTuple):
@@ -26,7 +26,7 @@ class Reaper:
             return
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         if len(self._threads) >= _BACKLOG:
-            self._threads.pop(0).join(_PATIENCE)
+            self._threads.pop(0).join(timing.group_destructor)
         doomed: list[object] = []
         while groups:
             each = groups.pop(0)
@@ -40,7 +40,7 @@ class Reaper:
             self._threads.append(thread)
 
     def finish(self) -> None:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + timing.group_destructor
         while self._threads:
             self._threads.pop().join(max(0, deadline - time.monotonic()))
 

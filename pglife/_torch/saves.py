@@ -17,6 +17,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from pglife._diagnostics.handlers import Ignoring
+from pglife._timing import timing
 from pglife._torch import names, shards
 from pglife._torch.environment import environment
 from pglife._torch.names import Feature
@@ -27,7 +28,6 @@ EXECUTORS = (
     f"{_PACKAGE}._async_thread_executor:_ThreadBasedAsyncCheckpointExecutor",
     f"{_PROCESS}:_ProcessBasedAsyncCheckpointExecutor",
 )
-_DYING = 10.0  # seconds
 
 savers: set[int] = set()  # the threads that are saving, which a failure does not stop at once
 _port = contextlib.ExitStack()  # that of the helper of the save that is just beginning
@@ -164,7 +164,7 @@ def own_helper() -> Iterator[None]:
     finally:
         # torch gives it 5 s, and then signals it without waiting.
         if process := getattr(swap(outer), "_save_process", None):
-            process.join(_DYING)
+            process.join(timing.saver_exit)
 
 
 def await_earlier() -> None:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from pglife._text import duration
+from pglife._timing import timing
 from pglife._torch import graphs
 from pglife._torch.alarm import Alarm
 from pglife._torch.lanes import Lane
@@ -14,7 +15,6 @@ from pglife._torch.threads import in_background
 
 logger = logging.getLogger("pglife")
 
-_BRIEFLY = 1.0  # seconds
 
 _held: dict[threading.Thread, tuple[Lane, float]] = {}
 
@@ -35,7 +35,7 @@ def shut_down(lane: Lane, shutdown: Callable[[], None], patience: float, grace: 
         deadline = time.monotonic() + patience
         if thread := in_background("shutdown", run, None):
             _held[thread] = lane, limit
-            thread.join(min(patience, _BRIEFLY))
+            thread.join(min(patience, timing.quick_shutdown))
             if thread.is_alive():
                 gc.collect()  # a graph that is garbage holds it too
                 thread.join(max(0, deadline - time.monotonic()))
@@ -60,6 +60,6 @@ def before_exit() -> None:
     for thread, (lane, limit) in list(_held.items()):
         if thread.is_alive():
             graphs.keep_for_ever(lane.adapter.device_type or "")
-            thread.join(_BRIEFLY)
+            thread.join(timing.quick_shutdown)
         if thread.is_alive():
             Alarm(limit, lane.stuck("the shutdown of", limit))

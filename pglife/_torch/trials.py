@@ -10,13 +10,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pglife._timing import timing
 from pglife._torch import names, recorder, traffic
 from pglife._torch.adapters.gloo import Gloo, close_pairs
 from pglife._torch.environment import environment
 from pglife._torch.ledger import Ledger, family
 from pglife._torch.names import Feature
 
-_PATIENCE = timedelta(seconds=5)
 _NAME = "pglife-trial"
 
 
@@ -43,7 +43,7 @@ def try_gloo(loopback: str | None) -> bool:
         names.lost.setdefault(Feature.PROOFS, "records collectives in another way")
     with contextlib.suppress(Exception):
         close_pairs(backends[0])
-    deadline = time.monotonic() + _PATIENCE.total_seconds() / 2
+    deadline = time.monotonic() + timing.backend_trial / 2
     while not blocked.is_completed() and time.monotonic() < deadline:
         time.sleep(0.002)
     if not blocked.is_completed():
@@ -57,7 +57,8 @@ def try_gloo(loopback: str | None) -> bool:
 
 def _connect() -> tuple[Any, list[Any]]:
     store = dist.HashStore()
-    make = functools.partial(dist.ProcessGroupGloo, store, size=2, timeout=_PATIENCE)
+    timeout = timedelta(seconds=timing.backend_trial)
+    make = functools.partial(dist.ProcessGroupGloo, store, size=2, timeout=timeout)
     with concurrent.futures.ThreadPoolExecutor(2, "pglife-trial") as pool:
         backends: list[Any] = list(pool.map(make, range(2)))
     backends[0].options.group_name = _NAME

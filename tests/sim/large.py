@@ -29,6 +29,7 @@ from pglife._rendezvous.roster import Holding
 from pglife._store import wire
 from pglife._store.client import slack_for
 from pglife._text import pack_ranks
+from pglife._timing import timing
 from tests.sim.store import Server
 
 GPUS = 8  # and so ranks, on each host
@@ -323,7 +324,8 @@ class Cluster(contextlib.ExitStack):
             (attempt.network, "resolve", lambda host, within: [host]),
             (attempt.network, "machine_id", str),
             (watcher, "threading", types.SimpleNamespace(Thread=thread)),
-            (watcher, "_TICK", max(0.2, size / 4000)),  # a tick sends nothing, and takes real time
+            # A tick sends nothing, and takes real time.
+            (timing, "watcher_tick", max(0.2, size / 4000)),
         ]:
             self.enter_context(mock.patch.object(owner, name, value))
 

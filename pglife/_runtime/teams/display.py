@@ -14,10 +14,9 @@ from pglife._core.scope import Scope
 from pglife._diagnostics.handlers import Ignoring
 from pglife._diagnostics.tally import Tally
 from pglife._text import shown
+from pglife._timing import timing
 
 logger = logging.getLogger("pglife")
-
-_DRAWN, _LOGGED = 0.5, 10.0  # seconds between two lines
 
 
 class Display:
@@ -37,7 +36,8 @@ class Display:
 
     def _run(self) -> None:
         with Ignoring(StoreLost, OSError):
-            while not self._stopping.wait(_DRAWN if self._draws else _LOGGED):
+            gap = timing.progress_drawn if self._draws else timing.progress_logged
+            while not self._stopping.wait(gap):
                 self._show(is_last=False)
             self._show(is_last=True)
 
@@ -49,7 +49,7 @@ class Display:
             line = text if is_last else text[: shutil.get_terminal_size().columns - 1]
             print(f"\r\x1b[K{line}", end="\n" if is_last else "\r", file=sys.stderr, flush=True)
         then, before = self._logged
-        if is_last or (tally != before and now - then >= _LOGGED):
+        if is_last or (tally != before and now - then >= timing.progress_logged):
             self._logged = now, tally
             # That work was skipped is always said, as it is of a stage.
             is_due = is_last and tally.skipped and not self._draws
