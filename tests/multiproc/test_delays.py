@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 
 import pglife
-from pglife._monitor import condition, timekeeper
+from pglife._monitor import condition
+from pglife._timing import timing
 from tests.multiproc.test_protect import start
 from tests.multiproc.test_races import once
 from tests.support import leaks, training
@@ -90,7 +91,7 @@ def test_a_rank_that_is_slow_to_say_what_it_does_is_not_said_to_hold_the_gil(job
     def program():
         with pglife.stage("train") as s:
             if s.rank:
-                once(condition, "of", before=lambda: time.sleep(1.2 * timekeeper._ANSWERS))
+                once(condition, "of", before=lambda: time.sleep(1.2 * timing.slow_rank_answers))
                 sleep()
             total()
 
