@@ -8,7 +8,7 @@ from tests.support import leaks
 from tests.support.accelerators import MODELS, Accelerator
 from tests.support.jobs import Jobs, Zygote
 
-pytest_plugins = ["pytester"]
+pytest_plugins = ["pytester", "tests.support.costs"]
 collect_ignore = ["slow"]  # unless it is named, as scripts/test-slow does
 
 os.environ["RES_OPTIONS"] = "attempts:0"  # torch looks no names up

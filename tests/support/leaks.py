@@ -18,12 +18,11 @@ def sockets():
     return {name for name in found if name.startswith("socket:")}
 
 
-def children():
+def children(pid="self"):
     found = set()
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            if int(path.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.add(int(path.parent.name))
+    for task in os.listdir(f"/proc/{pid}/task"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # the thread has ended
+            found.update(map(int, Path(f"/proc/{pid}/task/{task}/children").read_text().split()))
     return found
 
 
