@@ -2,6 +2,9 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <cstring>
+#include <utility>
+
 #include "common/support.h"
 #include "cuda/devices.h"
 
@@ -11,10 +14,27 @@ namespace {
 constexpr int kNvmlSuccess = 0;
 constexpr int kNvmlNotSupported = 3;
 
-// torch looks up many functions that it never calls, so only a call is a gap.
-CUresult missing_driver_function() {
-  complain("missing function of the driver, which was looked up by name");
+// torch looks up many functions that it never calls, so only a call is a gap. Each name gets a stub
+// of its own, which can then say what was missing.
+constexpr size_t kStubs = 256;
+std::mutex stubs_mutex;
+const char* stub_names[kStubs];
+
+template <size_t index>
+CUresult stub() {
+  complain("missing function %s", stub_names[index]);
   return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+template <size_t... indices>
+void* stub_for(const char* name, std::index_sequence<indices...>) {
+  static constexpr CUresult (*stubs[])() = {&stub<indices>...};
+  Lock lock(stubs_mutex);
+  for (size_t index = 0; index < kStubs; ++index) {
+    if (!stub_names[index]) stub_names[index] = strdup(name);
+    if (strcmp(stub_names[index], name) == 0) return reinterpret_cast<void*>(stubs[index]);
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -28,7 +48,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
                                              unsigned long long,
                                              cudaDriverEntryPointQueryResult* status) {
   *function = dlsym(RTLD_DEFAULT, name);
-  if (!*function) *function = reinterpret_cast<void*>(&missing_driver_function);
+  if (!*function) *function = stub_for(name, std::make_index_sequence<kStubs>());
   if (status) *status = cudaDriverEntryPointSuccess;
   return cudaSuccess;
 }
@@ -77,6 +97,18 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
   *context = reinterpret_cast<CUcontext>(number);
   return CUDA_SUCCESS;
 }
+
+#if CUDA_VERSION >= 12090
+// This driver logs nothing.
+CUresult cuLogsRegisterCallback(CUlogsCallback, void*, CUlogsCallbackHandle* handle) {
+  if (handle) *handle = nullptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle) {
+  return CUDA_SUCCESS;
+}
+#endif
 
 int nvmlInit() {
   return kNvmlSuccess;

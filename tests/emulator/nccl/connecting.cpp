@@ -17,7 +17,7 @@ constexpr uint64_t bit(int index) {
   return uint64_t{1} << index;
 }
 
-// Only an all-reduce can use a tree, and a broadcast or a reduce always uses the ring
+// Only an all-reduce can use the tree, and a broadcast or a reduce always uses the ring
 // (graph/tuning.cc, ncclTopoTuneModel).
 Algorithm algorithm_of(const Operation& operation) {
   const bool has_choice = operation.communicator->settings.several_algorithms;

@@ -9,8 +9,8 @@ namespace emulator {
 void launch(const Operations& operations);
 
 // A collective of a single rank is a plain copy on the stream. It connects nothing, an abort does
-// not affect it, and neither it nor its graph holds the communicator up (enqueue.cc, taskAppend;
-// device/onerank.cu, ncclLaunchOneRank).
+// not affect it, and neither it nor a graph of it holds the communicator up (enqueue.cc,
+// taskAppend; device/onerank.cu, ncclLaunchOneRank).
 void launch_for_one_rank(const Operation& operation);
 
 }  // namespace emulator

@@ -53,7 +53,7 @@ struct Settings {
 };
 
 // NCCL reads each of its own variables once in a process, at the first use (include/param.h,
-// NCCL_PARAM), so a later change has no effect.
+// NCCL_PARAM), so by default a later change has no effect.
 
 // See init.cc, initTransportsRank. With 0, collectives connect as the communicator is made. Sends
 // and receives connect at their first use whatever this says (enqueue.cc, p2pTaskAppend).
