@@ -1,20 +1,15 @@
-import importlib
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import leaks
-from tests.support.accelerators import MODELS, Accelerator
 from tests.support.jobs import Jobs, Zygote
 
-pytest_plugins = ["pytester", "tests.support.costs"]
+pytest_plugins = ["pytester", "tests.support.accelerator_fixtures", "tests.support.costs"]
 collect_ignore = ["slow"]  # unless it is named, as scripts/test-slow does
 
 os.environ["RES_OPTIONS"] = "attempts:0"  # torch looks no names up
-
-if os.environ.get("PGLIFE_BACKEND", "").endswith("model"):
-    importlib.import_module("tests.model.toy")
 
 settings.register_profile(
     "seeded",
@@ -49,20 +44,6 @@ def zygote():
 def jobs(zygote, tmp_path):
     with Jobs(zygote, tmp_path) as jobs:
         yield jobs
-
-
-@pytest.fixture(scope="session")
-def toy_zygote():
-    zygote = Zygote("tests.model.toy")
-    yield zygote
-    zygote.close()
-
-
-@pytest.fixture
-def accelerator(backend, zygote, toy_zygote, tmp_path):
-    """Starts jobs on ``backend``, with which the test is parametrised."""
-    with Jobs(toy_zygote if backend in MODELS else zygote, tmp_path) as jobs:
-        yield Accelerator(jobs, backend)
 
 
 @pytest.fixture(autouse=True)

@@ -23,8 +23,6 @@ from tests.support.accelerators import (
     ANY,
     COUNTED,
     NCCL,
-    NEW,
-    OLD,
     await_failure,
     backend_of,
     compute,
@@ -123,7 +121,7 @@ def test_batched_and_coalesced_work_is_no_false_timeout(accelerator):
     assert results == [(1, [2, 2], 2), (0, [2, 2], 2)]
 
 
-@on(OLD, NEW, NCCL)
+@on(NCCL)
 @pytest.mark.skipif(not hasattr(dist.ProcessGroup, "set_timeout"), reason="needs a newer torch")
 def test_a_timeout_that_the_user_raises_later_is_honoured(accelerator):
     def body(s):
@@ -177,7 +175,7 @@ MISTAKES = {
 }
 
 
-@on(OLD, NEW, COUNTED, NCCL)
+@on(COUNTED, NCCL)
 @pytest.mark.parametrize("mistake", MISTAKES)
 @pytest.mark.parametrize("wait", WAITS)
 def test_a_deadlock_is_proven_wherever_the_rank_blocks(accelerator, wait, mistake):
@@ -198,7 +196,7 @@ def reduce_alone(s):
         float(value)
 
 
-@on(OLD, NEW, COUNTED, NCCL)
+@on(COUNTED, NCCL)
 def test_a_rank_that_left_is_a_deadlock_also_for_a_wait_that_pglife_does_not_know(accelerator):
     errors = accelerator.failures(reduce_alone)
     assert_all(errors, DeadlockError, (1,), "dist.all_reduce(value)", "rank 1 finished")
@@ -229,7 +227,7 @@ def busy_with_items_on_the_cpu(value):
         other.item()
 
 
-@on(OLD, NEW, COUNTED, NCCL)
+@on(COUNTED, NCCL)
 @pytest.mark.parametrize("busy", [busy_with_the_device, busy_with_items_on_the_cpu])
 def test_queued_work_that_holds_nothing_up_is_no_deadlock(accelerator, busy):
     def body(s):
@@ -379,7 +377,7 @@ def test_an_adopted_world_with_and_without_set_device(accelerator, chosen, expec
     assert accelerator.run(program, tidy=False) == [([each], each, each) for each in expected]
 
 
-@on(OLD, NEW, NCCL)
+@on(NCCL)
 @pytest.mark.parametrize("world", ["own", "gloo"])
 def test_a_shared_device_is_refused_on_every_rank(accelerator, world):
     def program():
@@ -395,7 +393,7 @@ def test_a_shared_device_is_refused_on_every_rank(accelerator, world):
         assert "ranks 0-1 would share GPU" in str(error)
 
 
-@on(OLD, NCCL)
+@on(NCCL)
 def test_a_gloo_job_leaves_the_accelerator_alone_until_a_stage_asks(accelerator):
     def program():
         module = torch.get_device_module()
@@ -533,7 +531,7 @@ def test_a_live_graph_costs_a_warning_and_not_the_job(accelerator):
     assert job.output.count("A graph that captured the group") == 2
 
 
-@on(OLD, NCCL)
+@on(NCCL)
 def test_records_and_saves_of_tensors_on_the_device(accelerator):
     def run(seed):
         @pglife.stage("train", resume="run")
@@ -585,7 +583,7 @@ def as_a_plain_script(accelerator, body):
     return accelerator.start(program, tidy=False)
 
 
-@on(OLD, ANY, NCCL)
+@on(ANY, NCCL)
 def test_a_protected_script_keeps_its_own_devices(accelerator):
     def body():
         device = torch.accelerator.current_device_index()
@@ -599,7 +597,7 @@ def test_a_protected_script_keeps_its_own_devices(accelerator):
     assert (job.results, job.output) == ([((2, 2), None, True)] * 2, "")
 
 
-@on(OLD, COUNTED, NCCL)
+@on(COUNTED, NCCL)
 @pytest.mark.parametrize("ending", ["destroy", "exit"])
 def test_a_protected_script_never_ends_well_on_garbage(accelerator, ending):
     def body():

@@ -16,8 +16,7 @@ import pglife
 from tests.support import leaks
 from tests.support.accelerators import (
     ANY,
-    NEW,
-    OLD,
+    NCCL,
     await_failure,
     backend_of,
     in_stage,
@@ -28,10 +27,10 @@ from tests.support.accelerators import (
 from tests.support.jobs import ALARMED, ROOT
 from tests.support.training import caught, ones, runtime_here, total
 
-models = on(OLD, NEW, ANY)
+models = on(ANY, NCCL)
 
 
-@on(NEW or OLD)
+@on(NCCL)
 def test_the_tests_of_failures(accelerator):
     """On the model of this torch's own NCCL."""
     arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/multiproc/test_failures.py"
@@ -48,7 +47,7 @@ def stop_pglifes_threads():
     runtime.liveness.stop()
 
 
-@on(OLD, NEW)
+@on(NCCL)
 def test_the_model_kills_the_process_as_plain_torch_does(accelerator):
     """Or the tests of pglife's settings would show nothing."""
 
@@ -64,7 +63,7 @@ def test_the_model_kills_the_process_as_plain_torch_does(accelerator):
     job.wait()
 
 
-@on(OLD, NEW)
+@on(NCCL)
 @pytest.mark.parametrize("obstacle", ["the GIL", "no threads"])
 def test_a_timeout_needs_neither_the_gil_nor_pglifes_threads(accelerator, obstacle):
     def body(s):
@@ -128,7 +127,7 @@ def test_a_hung_abort_ends_the_rank_with_the_cause(accelerator, where):
     assert "rank 0" in job[1].output.partition("ValueError: bad batch")[0]
 
 
-@on(OLD)
+@on(NCCL)
 def test_a_hung_abort_does_not_end_a_rank_that_is_saving(accelerator):
     def save(s, value):
         for part in range(40):
@@ -155,7 +154,7 @@ def test_a_stuck_connect_at_entry_is_a_timeout(accelerator):
         assert "did not connect in 1 s" in str(error)
 
 
-@on(OLD, ANY)
+@on(ANY, NCCL)
 @pytest.mark.parametrize(
     ("threads", "code", "text"),
     [(True, 1, "waited 1 s in connecting"), (False, ALARMED, "because connecting its")],
@@ -174,7 +173,7 @@ def test_a_stuck_connect_at_a_first_collective_ends_the_rank(accelerator, thread
     assert text in job.output
 
 
-@on(OLD)
+@on(NCCL)
 def test_first_receives_that_wait_for_each_other_are_named(accelerator):
     def body(s):
         toy().set_connects_pairs(True)
@@ -214,7 +213,7 @@ def test_groups_are_aborted_side_by_side(accelerator):
     assert all(pglife.caused_by(each, ValueError) for each in accelerator.failures(body))
 
 
-@on(OLD, NEW)
+@on(NCCL)
 def test_one_backends_error_skips_no_other_abort(accelerator):
     def body(s):
         older, host = dist.new_group(), dist.new_group(backend="gloo")
@@ -274,7 +273,7 @@ def test_a_group_that_its_user_aborts_is_no_failure(accelerator):
     assert accelerator.run(in_stage(body)) == [2, 2]
 
 
-@on(OLD, NEW)
+@on(NCCL)
 def test_an_exception_inside_a_batch_never_lets_a_later_stage_join_it(accelerator):
     def body(s):
         dist.batch_isend_irecv([dist.P2POp(dist.isend, ones(2, 2).t(), 1 - s.rank)])

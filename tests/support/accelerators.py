@@ -1,4 +1,7 @@
-"""Jobs on an accelerator: on a model of NCCL, or on NCCL itself where there is a GPU."""
+"""Jobs on an accelerator: on NCCL, with a real GPU or the emulator, and on a made-up backend.
+
+The ``accelerator`` fixture is in accelerator_fixtures.py.
+"""
 
 import functools
 import gc
@@ -11,32 +14,73 @@ import torch
 import torch.distributed as dist
 
 import pglife
+from pglife._torch.adapters import nccl
 from pglife._torch.traffic import has_hooks
+from tests.emulator import controls, environment
 from tests.support.jobs import Job, by_hand, free_port
 from tests.support.training import caught, total
 
-MODELS = "oldmodel", "newmodel", "anymodel"
+NCCL = pytest.param("nccl", marks=pytest.mark.gpu)
+ANY = "anymodel"  # tests/model, which stands for any other accelerator's backend
+COUNTED = ANY if has_hooks() else None  # Without the hooks, nothing counts its collectives.
 
-OLD, ANY, NCCL = "oldmodel", "anymodel", pytest.param("nccl", marks=pytest.mark.gpu)
-# NCCL2 came with the hooks, and without them nothing counts another backend's collectives.
-NEW, COUNTED = ("newmodel", ANY) if has_hooks() else (None, None)
+# Whether "nccl" means NCCL2 on this torch, and not the old ProcessGroupNCCL.
+IS_NCCL2 = dist.is_nccl_available() and nccl.kind_of("nccl") is nccl.Nccl2
 
 
 def on(*backends):
     return pytest.mark.parametrize("backend", [each for each in backends if each])
 
 
-everywhere = on(OLD, NEW, ANY, NCCL)
+everywhere = on(ANY, NCCL)
+
+# For a test that needs tests.emulator.controls. It uses the emulator even where there is a GPU.
+emulator_only = pytest.mark.emulator_only
+
+# For a test of what the emulator cannot compute.
+real_gpu_only = pytest.mark.real_gpu_only
+
+# Runs a test with each of the emulator's guesses one way, and then with each the other way. A real
+# GPU, where there is one, takes the place of the usual way.
+both_ways = pytest.mark.parametrize("way", ["usual", pytest.param("other", marks=emulator_only)])
+
+
+@functools.cache
+def real_gpus():
+    """Return how many real GPUs torch can use here."""
+    if controls.is_loaded() or not dist.is_nccl_available():
+        return 0
+    return torch.cuda.device_count()
 
 
 class Accelerator:
-    def __init__(self, jobs, backend):
-        self.jobs, self.backend, self.is_model = jobs, backend, backend in MODELS
-        self.devices = 8 if self.is_model else torch.cuda.device_count()
+    """Starts the jobs of one test. ``way`` is the emulator's, and is None off the emulator."""
+
+    def __init__(self, jobs, backend, way=None):
+        self.jobs = jobs
+        self.backend = backend
+        self.way = way
+        self.is_model = backend == ANY
+        self.is_emulated = way is not None
+        self.is_real = not (self.is_model or self.is_emulated)
         self.visible = "TOY_VISIBLE" if self.is_model else "CUDA_VISIBLE_DEVICES"
         # The first use of a real device, and each real communicator, takes seconds.
-        self.timeout = 2 if self.is_model else 20
-        self.need(1)
+        self.timeout = 20 if self.is_real else 2
+        if self.is_model:
+            self.devices = 8
+        elif self.is_emulated:
+            self.devices = environment.GPUS
+        else:
+            self.devices = real_gpus()
+
+    @property
+    def emulator_folder(self):
+        """The folder for the emulator's files and torch's dumps, which goes when the test ends."""
+        return self.jobs.folder / "emulator"
+
+    def take_complaints(self):
+        """Return the emulator's complaints so far. Any that nobody takes fail the test."""
+        return environment.take_complaints(self.emulator_folder)
 
     def __getstate__(self):
         """A rank's program may refer to this, but starts no jobs."""
@@ -49,7 +93,7 @@ class Accelerator:
     def start(self, program, size=2, *, tidy=True, each=lambda rank: {}, **variables):
         port, common = free_port(), {"PGLIFE_BACKEND": self.backend, "TMPDIR": self.jobs.folder}
 
-        def environment(rank):
+        def variables_of(rank):
             sharing = {}
             if size > self.devices:  # NCCL takes them for hosts of their own, with a GPU each
                 sharing = {"NCCL_HOSTID": f"host{rank}", "NCCL_SOCKET_IFNAME": "lo"}
@@ -57,7 +101,7 @@ class Accelerator:
             own = {**by_hand(rank, size, port), "LOCAL_RANK": rank, **each(rank)}
             return {**common, **sharing, **own, **variables}
 
-        return Job(self.jobs.rank(program, environment(rank), tidy=tidy) for rank in range(size))
+        return Job(self.jobs.rank(program, variables_of(rank), tidy=tidy) for rank in range(size))
 
     def run(self, program, size=2, **options):
         return self.start(program, size, **options).results
@@ -91,7 +135,7 @@ def in_stage(body, grace=30, **options):
 
 
 def toy():
-    """The model's knobs, in a rank that has it."""
+    """The model's knobs, in a rank that has it. The emulator's are in tests.emulator.controls."""
     return sys.modules["toy_native"]
 
 

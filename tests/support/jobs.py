@@ -95,14 +95,15 @@ def torchrun(size, *arguments):
 
 
 class Zygote:
-    def __init__(self, *modules):
+    def __init__(self, *modules, variables=()):
         """Those of ``modules`` that are installed are imported too."""
+        threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         self.process = subprocess.Popen(
             [sys.executable, "-u", "-m", "tests.support.zygote", *modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            env={**os.environ, **threads, **dict(variables)},
             cwd=ROOT,
         )
 
@@ -184,6 +185,7 @@ class Job(list):
 class Jobs:
     def __init__(self, zygote, folder):
         self._zygote, self.folder = zygote, folder
+        self.variables = {}  # Every rank and command gets these, unless it is given others.
         self._forked, self._commands = [], []
         self._names = itertools.count()
 
@@ -201,11 +203,12 @@ class Jobs:
         return forked
 
     def _fork(self, stem, environment, **order):
+        environment = {**self.variables, **dict(environment)}
         pid = self._zygote.ask(
             {
                 **{name: str(stem.with_suffix(f".{name}")) for name in ("program", "result")},
                 "output": str(stem.with_suffix(".out")),
-                "environment": {name: str(value) for name, value in dict(environment).items()},
+                "environment": {name: str(value) for name, value in environment.items()},
                 "folder": str(self.folder),
                 "namespace": None,
                 "command": None,
@@ -225,7 +228,7 @@ class Jobs:
     def command(self, arguments, *, cwd=None, cold=False, spares=4, **variables):
         """Unless it is ``cold``, a Python command and its first children have imported torch."""
         stem = self._stem()
-        variables = {"OMP_NUM_THREADS": 1, "PYTHONPATH": ROOT, **variables}
+        variables = {"OMP_NUM_THREADS": 1, "PYTHONPATH": ROOT, **self.variables, **variables}
         if is_python(arguments) and not cold:
             order = {"command": list(map(str, arguments)), "folder": str(cwd or self.folder)}
             self._commands.append(self._fork(stem, variables, spares=spares, **order))
