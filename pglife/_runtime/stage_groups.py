@@ -22,7 +22,7 @@ from pglife._runtime.hardware import Hardware
 from pglife._runtime.options import Request
 from pglife._runtime.owned import DefaultGroups, innermost_stage
 from pglife._text import one_line, shown
-from pglife._torch import caches, creation, recorder, registry, saves, wrappers
+from pglife._torch import backends, caches, creation, recorder, registry, relay, saves, wrappers
 from pglife._torch.environment import environment
 from pglife._torch.lanes import FollowedGroup
 
@@ -116,8 +116,14 @@ class StageGroups(DefaultGroups):
             )
         else:
             services.hardware.bind(self.backend)
+            self._serve_other_devices()
             self.default = self._make_default(scope, reuse=reuse)
         tables.inherit(outer, plan.members)
+
+    def _serve_other_devices(self) -> None:
+        adapter = backends.accelerator_of(self.backend)
+        if adapter and adapter.serves_one_device and len(self.devices) > 1:
+            self.undo.enter_context(relay.installed())
 
     def _make_default(self, scope: Scope, *, reuse: bool) -> FollowedGroup | None:
         if not reuse:

@@ -38,6 +38,7 @@ class WorldGroups(StageGroups):
 
     def _adopt(self, scope: Scope) -> None:
         self.undo.callback(lambda: [each.release() for each in self.take()])
+        self._serve_other_devices()
         for group, (named, ranks) in registry.registered_groups().items():
             backend = creation.resolved(named)
             found = FollowedGroup(

@@ -15,6 +15,7 @@ _PRINTING = os.path.join("torch", "_tensor_str.py")
 _DISTRIBUTED = os.path.join("torch", "distributed", "")
 _FSDP = os.path.join(_DISTRIBUTED, "fsdp", "")
 _JOIN = os.path.join(_DISTRIBUTED, "algorithms", "join.py")
+_RELAY = os.path.join("pglife", "_torch", "relay.py")
 _SAVING = (
     os.path.join("torch", "serialization.py"),
     os.path.join("torch", "distributed", "checkpoint", "state_dict_saver.py"),
@@ -69,6 +70,12 @@ def runs_backward(code: CodeType) -> bool:
 
 def is_c10d(code: CodeType) -> bool:
     return code.co_filename.endswith(_C10D)
+
+
+def past_relay(frame: FrameType | None) -> FrameType | None:
+    """Return the frame that launched a collective, as if no kernel of ``relay`` stood between."""
+    kernel = frame and frame.f_back  # the frame itself is torch's `redispatch`
+    return kernel.f_back if kernel and kernel.f_code.co_filename.endswith(_RELAY) else frame
 
 
 class Sync(enum.Enum):

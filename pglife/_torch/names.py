@@ -59,6 +59,7 @@ class Feature(enum.Enum):
     OUTER_GROUPS = "name an outer stage's groups to functional collectives"
     PROFILER = "show stages in torch's profiler"
     PROOFS = "prove deadlocks among collectives, which end by their timeout"
+    RELAY = "run a collective on a rank's second device, where the backend serves only one"
     SAVES = "wait for an async_save at a stage's exit, so pass its future to Stage.wait_for"
     STORE = "bound or interrupt its calls to a store that is frozen, or answer `pglife status`"
     UNHOOKING = "take a DDP wrapper's hooks off while something else holds its reducer"

@@ -92,7 +92,8 @@ class Traffic:
         launching.pop(thread := threading.get_ident(), None)
         if (group := held()) is None or group.group is None or not (op := family(args.name.name)):
             return
-        device, caller = functools.partial(_device_of, args), sys._getframe().f_back
+        device = functools.partial(_device_of, args)
+        caller = frames.past_relay(sys._getframe().f_back)
         lane = group.lane_for(device)
         peer = args.root if op in ("send", "recv") and args.root >= 0 else None
         given = self.given.pop(thread, None)

@@ -11,10 +11,10 @@ from pglife._runtime.process import process
 
 
 @contextlib.contextmanager
-def anew():
+def anew(**options):
     """A world that knows of earlier ones only what a new process would: their records."""
     process.history = History()
-    with pglife.world():
+    with pglife.world(**options):
         yield
 
 

@@ -35,6 +35,7 @@ class Adapter:
     least_to_connect: ClassVar[timedelta] = timedelta()  # a shorter timeout is set only afterwards
     has_watchdog: ClassVar[bool] = False  # whose timeouts `fault` reports
     refuses_sharing: ClassVar[bool] = False  # it cannot run two ranks on one device
+    serves_one_device: ClassVar[bool] = False  # a group refuses tensors on any other
     takes_any_store: ClassVar[bool] = False  # else its threads need one that needs no GIL
     shows_all_work: ClassVar[bool] = True  # a hook sees when each of its operations ends
     sequence_has_transfers: ClassVar[bool | None] = None  # None where that is not known

@@ -84,6 +84,7 @@ class OldNccl(_Nccl):
 
 class Nccl2(_Nccl):
     connects_when_made = True
+    serves_one_device = True
     batches_by_thread = False
     ERRORS = (f"{NATIVE}:ProcessGroupNCCL2.get_error",)
 
