@@ -155,19 +155,33 @@ class _Module(Holder):
         gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         marks.note_buffers(module)
         marks.on_host.update(map(tensors.address, [*parameters.values(), *gradients.values()]))
-        return {
+        captured = {
             "state": state,
             "gradients": gradients,
             "frozen": [name for name, each in parameters.items() if not each.requires_grad],
             "evaluating": [name for name, each in module.named_modules() if not each.training],
             "devices": list(dict.fromkeys(each.device for each in parameters.values())),
         }
+        if len(captured["devices"]) > 1:
+            captured["spread"] = {name: each.device for name, each in _tensors_of(module)}
+        return captured
+
+    def _move(self, state: State) -> None:
+        """Move a module off the CPU, as the stage that is skipped would have."""
+        module = self._module
+        devices = state["devices"]
+        if any(each.device.type != "cpu" for each in module.parameters()):
+            return
+        if len(devices) == 1 and devices[0].type != "cpu":
+            module.to(devices[0])
+        spread = state.get("spread", {})
+        for name, tensor in _tensors_of(module):
+            if name in spread:
+                tensor.data = tensor.data.to(spread[name])
 
     def _restore(self, state: State) -> None:
-        module, devices = self._module, state["devices"]
-        is_on_host = all(each.device.type == "cpu" for each in module.parameters())
-        if is_on_host and len(devices) == 1 and devices[0].type != "cpu":
-            module.to(devices[0])  # as the stage that is skipped would have
+        module = self._module
+        self._move(state)
         module.load_state_dict(state["state"])
         frozen, evaluating = set(state["frozen"]), set(state["evaluating"])
         for name, parameter in module.named_parameters():
@@ -175,6 +189,10 @@ class _Module(Holder):
             _set_gradient(parameter, state["gradients"].get(name))
         for name, each in module.named_modules():
             each.training = name not in evaluating
+
+
+def _tensors_of(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [*module.named_parameters(), *module.named_buffers()]
 
 
 class _Optimizer(Holder):

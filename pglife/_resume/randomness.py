@@ -1,4 +1,4 @@
-"""A rank's random state: Python's, NumPy's, and torch's on the CPU and on the rank's devices."""
+"""A rank's random state: Python's, NumPy's, and torch's on the CPU and on the accelerator."""
 
 import random
 import sys
@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 
-KINDS = "python", "numpy", "torch", "devices"
+from pglife._resume import placing
+from pglife._torch import seeding
+
+# "devices" are the stage's own. "other_devices" are the rest, which in a gloo world is all of them.
+# Until the accelerator is first used it has no state, but only "pending_seeds".
+KINDS = "python", "numpy", "torch", "devices", "other_devices", "pending_seeds"
+_OPTIONAL = "other_devices", "pending_seeds"
 
 
 def capture(devices: Sequence[torch.device]) -> dict[str, Any]:
@@ -17,11 +23,21 @@ def capture(devices: Sequence[torch.device]) -> dict[str, Any]:
         "python": random.getstate(),
         "numpy": numpy and numpy.get_state(legacy=False),
         "torch": torch.get_rng_state(),
-        "devices": {
-            (each.type, place): torch.get_device_module(each).get_rng_state(each)
-            for place, each in enumerate(accelerators)
-        },
+        "devices": {(each.type, place): _state_of(each) for place, each in enumerate(accelerators)},
+        "other_devices": [(each, _state_of(each)) for each in _other_devices(devices)],
+        "pending_seeds": seeding.pending_seeds(),
     }
+
+
+def _other_devices(own: Sequence[torch.device]) -> list[torch.device]:
+    """That of the local rank is last, so that it prevails in a later run with fewer devices."""
+    others = [each for each in seeding.initialised_devices() if each not in own]
+    local_rank = placing.local_rank()
+    return sorted(others, key=lambda each: each.index == local_rank)
+
+
+def _state_of(device: torch.device) -> Any:
+    return torch.get_device_module(device).get_rng_state(device)
 
 
 def restore(state: Mapping[str, Any], devices: Sequence[torch.device]) -> None:
@@ -32,11 +48,24 @@ def restore(state: Mapping[str, Any], devices: Sequence[torch.device]) -> None:
         __import__("numpy").random.set_state(state["numpy"])
     if "torch" in state:
         torch.set_rng_state(state["torch"])
+    seeding.repeat_seeds(state.get("pending_seeds", []))
+    for device, found in state.get("other_devices", ()):
+        if device.type != "cpu":  # which stands for a device that this run does not have
+            _set_state(device, found)
     for place, each in enumerate(devices):
         if (found := state.get("devices", {}).get((each.type, place))) is not None:
-            torch.get_device_module(each).set_rng_state(found, each)
+            _set_state(each, found)
+
+
+def _set_state(device: torch.device, state: torch.Tensor) -> None:
+    module = torch.get_device_module(device)
+    # To read a state initialises the accelerator. Without that, torch would put the new state
+    # off until first use, and then overwrite it with any earlier `manual_seed`.
+    module.get_rng_state(device)
+    module.set_rng_state(state, device)
 
 
 def as_items(state: Mapping[str, Any]) -> dict[str, Any]:
     """One for each kind, since ranks may share one seed and not another."""
-    return {f"random.{kind}": state[kind] for kind in KINDS}
+    kinds = (kind for kind in KINDS if kind not in _OPTIONAL or state.get(kind))
+    return {f"random.{kind}": state[kind] for kind in kinds}

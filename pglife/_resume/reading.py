@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import PglifeError
-from pglife._resume import randomness, records
+from pglife._resume import placing, randomness, records
 from pglife._resume.holders import Holder, Misfit, tensors_in
 from pglife._resume.records import Record
 from pglife._text import name_ranks, one_line, shown, unpack_ranks
@@ -122,7 +122,7 @@ class Reader:
     def _load(self, entry: Any, templates: Any, meshes: list[Any], known: Mapping[str, Any]) -> Any:
         size = self._metadata.state_dict_metadata[entry].size
         self._read({entry: (blob := torch.empty(size, dtype=torch.uint8))})
-        table, pickled = pickle.loads(tensors.to_bytes(blob))
+        table, pickled, *places = pickle.loads(tensors.to_bytes(blob))
         made = [self._buffer(row, templates, meshes) for row in table]
         turns: list[dict[str, Any]] = []  # tensors with the same content have one entry
         counts: dict[str, int] = {}
@@ -134,20 +134,20 @@ class Reader:
             self._read(state)
         for row, buffer in zip(table, made, strict=True):
             buffer.requires_grad_(row["requires_grad"])
+
+        def device(named: int | placing.Place) -> torch.device:
+            # Up to release 0.2.3, the pickle held the place itself.
+            place = places[named] if isinstance(named, int) else named
+            return placing.device_at(place, self._devices)
+
         finders: dict[str, Callable[[Any], object]] = {
             "tensor": made.__getitem__,
             "known": known.__getitem__,
-            "device": self._device,
-            "index": lambda place: self._device(place).index,
+            "device": device,
+            "index": lambda named: device(named).index,
             "mesh": functools.partial(_mesh, meshes),
         }
         return _Unpickler(pickled, finders).load()
-
-    def _device(self, place: tuple[str, int] | None) -> torch.device:
-        own = self._devices
-        return (
-            own[place[1] % len(own)] if place and own[0].type == place[0] else torch.device("cpu")
-        )
 
     def _buffer(self, row: dict[str, Any], templates: Any, meshes: list[Any]) -> Any:
         shape, dtype, path = row["shape"], getattr(torch, row["dtype"]), row["path"]
@@ -163,7 +163,7 @@ class Reader:
             placements = [_placement(sharded, each) for each in row["placements"]]
             mesh = _mesh(meshes, row["mesh"])
             return sharded.empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
-        device = self._device(row["device"])
+        device = placing.device_at(row["device"], self._devices)
         return torch.empty_strided(shape, row["stride"], dtype=dtype, device=device)
 
 

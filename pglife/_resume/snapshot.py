@@ -15,6 +15,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from pglife._diagnostics.handlers import raise_if_a_handlers
+from pglife._resume import placing
 from pglife._resume.holders import Marks, tensors_in
 from pglife._resume.records import digest_of
 from pglife._text import one_line
@@ -46,6 +47,9 @@ class Item:
     table: list[dict[str, Any]]  # how to make each tensor
     copies: list[torch.Tensor]
     lenient: set[int]  # the rows that may differ between ranks
+    # The devices that the pickle names. They stand apart, so that ranks' pickles can be alike.
+    places: list[placing.Place]
+    arrivals: list[torch.Event]  # the copies are whole only once these have happened
 
 
 def take(name: str, value: object, context: Context, *, copy: bool = True) -> Item:
@@ -56,10 +60,19 @@ def take(name: str, value: object, context: Context, *, copy: bool = True) -> It
         raise_if_a_handlers(error)
         raise Unpicklable(name, one_line(str(error))) from error
     found = pickler.found if copy else []
-    copies = [each.detach().to("cpu", non_blocking=not context.blocks, copy=True) for each in found]
+    copies = [_copy_to_host(each, context) for each in found]
     for row, each in zip(pickler.table, copies, strict=False):
         row["stride"] = list(each.stride())
-    return Item(buffer.getvalue(), pickler.table, copies, pickler.lenient)
+    devices = {each.device for each in found if each.device.type != "cpu"}
+    pending = () if context.blocks else devices
+    arrivals = [torch.accelerator.current_stream(each).record_event() for each in pending]
+    return Item(buffer.getvalue(), pickler.table, copies, pickler.lenient, pickler.places, arrivals)
+
+
+def _copy_to_host(tensor: torch.Tensor, context: Context) -> torch.Tensor:
+    if tensor.device.type != "cpu" and context.blocks:
+        return tensor.detach().cpu()  # which the monitor knows for a wait, as it does not `to`
+    return tensor.detach().to("cpu", non_blocking=not context.blocks, copy=True)
 
 
 @attrs.frozen
@@ -77,15 +90,16 @@ class _Pickler(pickle.Pickler):
         self.found: list[torch.Tensor] = []
         self.table: list[dict[str, Any]] = []
         self.lenient: set[int] = set()
+        self.places: list[placing.Place] = []
 
     def persistent_id(self, value: Any) -> object:
         if id(value) in self._context.known:
             return "known", self._context.known[id(value)]
         kind = type(value)
         if kind is torch.device:
-            return None if value.type == "cpu" else ("device", self._place(value))
+            return None if value.type == "cpu" else ("device", self._number_of(value))
         if kind is _Index:
-            return "index", self._place(value.device)
+            return "index", self._number_of(value.device)
         if kind is DeviceMesh:
             return "mesh", _describe(value)
         if not issubclass(kind, torch.Tensor):
@@ -118,9 +132,13 @@ class _Pickler(pickle.Pickler):
         is_partial = any(each.is_partial() for each in value.placements)
         return not is_partial and value.device_mesh.size() <= self._context.size
 
-    def _place(self, device: torch.device) -> tuple[str, int]:
-        own = self._context.devices
-        return device.type, own.index(device) if device in own else 0
+    def _place(self, device: torch.device) -> placing.Place:
+        return placing.place_of(device, self._context.devices)
+
+    def _number_of(self, device: torch.device) -> int:
+        """Add the device to ``places``, and return its position there."""
+        self.places.append(self._place(device))
+        return len(self.places) - 1
 
     def _add(self, tensor: Any) -> None:
         marks, address = self._context.marks, tensors.address(tensor)
@@ -178,7 +196,8 @@ def flatten(
                 row["entry"] = entries.setdefault(digest, f"{row['path']}@{digest}")
             state.setdefault(row["entry"], tensor)
             likeness.append("" if number in item.lenient else digest)
-        blob = tensors.from_bytes(pickle.dumps((item.table, item.pickled), PROTOCOL))
+        parts = (item.table, item.pickled, *item.places)
+        blob = tensors.from_bytes(pickle.dumps(parts, PROTOCOL))
         state[entry := f"{name}@pickle-{tensors.digest(blob)}"] = blob
         index[name] = entry, "" if name in divided else digest_of(likeness)
     return state, index

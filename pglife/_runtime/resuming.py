@@ -29,6 +29,7 @@ from pglife._resume.holders import Holder
 from pglife._resume.locks import Locks
 from pglife._resume.reading import Reader
 from pglife._resume.records import Key, Record, digest_of
+from pglife._runtime import owned
 from pglife._runtime.options import Request
 from pglife._runtime.owned import DefaultGroups
 from pglife._text import shown
@@ -179,6 +180,7 @@ class Resuming:
     def write(self, save: Save) -> None:
         """In the background, after the last. Every member calls this."""
         self.await_record()
+        self._require_sound(save)
         if self._writing is None:
             self.groups.undo.callback(self._let_go)
         self._let_go()
@@ -198,6 +200,19 @@ class Resuming:
         except BaseException as error:
             blame.interrupt(self._job, self._scope, error)  # it may or may not have begun
             raise
+
+    def _require_sound(self, save: Save) -> None:
+        """Wait until the copies have reached the host, and raise if they may hold garbage.
+
+        An abort releases a device's queued work with garbage in its tensors. But the failure or
+        the backend's fault is known before that, so copies that are whole before either are good.
+        """
+        arrivals = [each for item in save.items.values() for each in item.arrivals]
+        if arrivals:
+            with self._job.waiting("waiting for the GPU"):
+                for each in arrivals:
+                    each.synchronize()
+        owned.check(self._job)
 
     def _write(
         self, draft: Draft, earlier: Callable[[], BaseException | None], done: Future[None]
