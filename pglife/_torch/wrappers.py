@@ -45,13 +45,23 @@ class RetiredDDP(DistributedDataParallel):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.device_ids and has(Feature.MOVING):
-            device = torch.device(self.device_type, self.device_ids[0])
+            device = self._input_device(self.device_ids[0])
             moved, named = ddp_module._to_kwargs(inputs, kwargs, device, False)
             inputs, kwargs = (moved[0], named[0]) if moved else (inputs, kwargs)
         output = self.module(*inputs, **kwargs)
         if torch.is_grad_enabled() and has(Feature.GUARD):
             self._guard(output)
         return output
+
+    def _input_device(self, index: int) -> torch.device:
+        """That of ``device_ids``, unless the module has left it, as a shared result does."""
+        named = torch.device(self.device_type, index)
+        device = named
+        for parameter in self.module.parameters():
+            device = parameter.device
+            if device == named:
+                break
+        return device
 
     @_never_compiled
     def _guard(self, output: object) -> None:

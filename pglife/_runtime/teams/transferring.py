@@ -161,10 +161,14 @@ class Transfers:
         flying: collections.deque[tuple[Any, torch.Tensor, Sequence[_Copy]]] = collections.deque()
         spare: dict[int, torch.Tensor] = {}
         largest = max((bucket.size for bucket, _ in plan.steps), default=0)
+        # An abort leaves garbage in a queued broadcast's tensor, so that must not be a weight.
+        is_queued = bridge.device.type != "cpu"
 
         def land() -> None:
             work, data, copies = flying.popleft()
             work.wait()
+            if copies and is_queued:
+                self._require_sound(bridge.device)
             for each in copies:
                 with torch.inference_mode(weights[each.name].local.is_inference()):
                     each.in_weight(weights).copy_(each.in_bucket(data))
@@ -172,7 +176,8 @@ class Transfers:
         for number, (bucket, copies) in enumerate(plan.steps):
             if len(flying) == _IN_FLIGHT:
                 land()
-            if (data := _in_place(bucket, copies, weights, bridge.device)) is not None:
+            data = None if is_queued else _in_place(bucket, copies, weights, bridge.device)
+            if data is not None:
                 copies = copies[1:]
             else:
                 if (slot := number % _IN_FLIGHT) not in spare:
@@ -187,10 +192,16 @@ class Transfers:
             written = (each.tensor for each in weights.values())
             torch.autograd.graph.increment_version([e for e in written if not e.is_inference()])
             torch.clear_autocast_cache()  # which holds casts of the old ones
-        if bridge.device.type != "cpu":  # an aborted broadcast leaves garbage, and raises nothing
+        if is_queued:
             with self._job.waiting("waiting for the GPU", drains=True):
                 Adapter.drain(bridge.device)
             owned.check(self._job)
+
+    def _require_sound(self, device: torch.device) -> None:
+        """Wait for the broadcast that was last awaited, and raise if an abort has released it."""
+        with self._job.waiting("waiting for the GPU"):
+            torch.accelerator.current_stream(device).synchronize()
+        owned.check(self._job)
 
 
 def _form(tensor: torch.Tensor) -> str:
