@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 from pglife._diagnostics.handlers import Ignoring
 from pglife._timing import timing
-from pglife._torch import names, shards
+from pglife._torch import names, save_errors, shards
 from pglife._torch.environment import environment
 from pglife._torch.names import Feature
 
@@ -60,6 +60,9 @@ def follow(wrap: Callable[..., None], owner: Callable[[], Owner]) -> Callable[[]
             wrap(sys.modules[_SAVER], "_get_default_group", _with_cpu, owner)
             wrap(sys.modules[_PROCESS], "get_free_port", _kept_free, owner)
         wrap(sys.modules.get(_SAVER), "_save_state_dict", shards.save)
+        if save_errors.is_needed():
+            wrap(sys.modules[save_errors.UTILS], save_errors.SUMMARISE, save_errors.summarise)
+            wrap(names.find(save_errors.HELPER), "__init__", save_errors.start_helper)
 
     if _PACKAGE in sys.modules:
         install()

@@ -1,0 +1,52 @@
+"""Lets the ranks of a distributed checkpoint tell each other of an error.
+
+DCP pickles a summary of the error's traceback. From Python 3.13 on, such a summary holds code
+objects, which cannot be pickled. Unless torch takes them out, as 2.11 does not, the rank that
+failed raises a TypeError, and the others wait for it until their timeout.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from pglife._torch import names
+
+UTILS = "torch.distributed.checkpoint.utils"
+SUMMARISE = "_wrap_exception"
+HELPER = "torch.distributed.checkpoint._async_process_executor:_AsyncCheckpointProcess"
+SERVE = "_checkpointing_subprocess"
+
+
+def summarise(original: Callable[..., Any], error: BaseException) -> Any:
+    """In place of the function that pairs an error with the summary of its traceback."""
+    wrapped = original(error)
+    for frame in wrapped[1]:
+        if hasattr(frame, "_code"):
+            frame._code = None
+    return wrapped
+
+
+def is_needed() -> bool:
+    """Whether this torch leaves code in the summary."""
+    original = getattr(sys.modules.get(UTILS), SUMMARISE, None)
+    if original is None:
+        return False
+    try:
+        raise ValueError
+    except ValueError as error:
+        return any(getattr(frame, "_code", None) for frame in original(error)[1])
+
+
+def start_helper(start: Callable[..., None], helper: Any, /, *args: Any, **kwargs: Any) -> None:
+    """In place of the constructor of the process-based checkpointer, whose child needs it too."""
+    setattr(helper, SERVE, _serve)
+    start(helper, *args, **kwargs)
+
+
+def _serve(*args: Any, **kwargs: Any) -> None:
+    """The body of the helper process."""
+    serve = names.find(f"{HELPER}.{SERVE}")
+    utils = sys.modules[UTILS]
+    setattr(utils, SUMMARISE, functools.partial(summarise, getattr(utils, SUMMARISE)))
+    serve(*args, **kwargs)

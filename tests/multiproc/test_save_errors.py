@@ -1,0 +1,34 @@
+"""A save that fails on one rank ends on all. torch 2.11 with Python 3.13 would wait for ever."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.checkpoint import CheckpointException, async_save
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
+import pglife
+from pglife._torch import names, save_errors
+
+
+@pytest.mark.parametrize("way", AsyncCheckpointerType, ids=lambda way: way.value)
+def test_every_rank_learns_why_a_save_has_failed(jobs, way):
+    (jobs.folder / "file").touch()
+
+    def program():
+        with pglife.stage("train") as stage:
+            folder = Path("file/a" if stage.rank == 1 else "a")
+            future = async_save(
+                {"w": torch.ones(2)}, checkpoint_id=folder, async_checkpointer_type=way
+            )
+            error = future.exception(timeout=80)
+        return type(error), str(error)
+
+    for kind, text in jobs.run(program, tidy=False, GLOO_SOCKET_IFNAME="lo"):
+        assert kind is CheckpointException
+        assert "NotADirectoryError" in text
+
+
+def test_torch_has_the_names_that_are_wrapped():
+    summarise = f"{save_errors.UTILS}:{save_errors.SUMMARISE}"
+    assert names.missing([summarise, f"{save_errors.HELPER}.{save_errors.SERVE}"]) == []
