@@ -83,7 +83,10 @@ if __name__ == "__main__":
             importlib.import_module(name)
     for name in pglife.__all__:
         getattr(pglife, name)
+    # Some releases ask here whether there is a GPU. Asking CUDA would leave it dead in each rank.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     torch._dynamo.reset()  # which imports more, in each rank's first stage
+    del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     torch.set_num_threads(1)
     gc.freeze()
     run(serve())
