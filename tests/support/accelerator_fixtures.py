@@ -99,6 +99,7 @@ def accelerator(request, backend, way, tmp_path):
     accelerator = Accelerator(jobs, backend, way if is_emulated else None)
     accelerator.emulator_folder.mkdir()
     jobs.variables.update(environment.file_variables(accelerator.emulator_folder))
+    jobs.variables["CUDA_MODULE_LOADING"] = "LAZY"  # Older releases set it, which is no leak.
     if is_emulated:
         jobs.variables.update(environment.loader_variables())
         jobs.variables.update(environment.guesses(way))

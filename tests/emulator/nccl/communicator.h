@@ -41,6 +41,9 @@ struct Communicator {
   void wait_until(const std::function<bool()>& condition,
                   std::optional<std::chrono::milliseconds> poll = std::nullopt) const;
 
+  // Says whether an abort or a revoke has asked the calls that are connecting to give up.
+  bool is_cut_off() const { return abort_flag || revoke_is_recent; }
+
   // What ncclCommGetAsyncError gives.
   ncclResult_t async_error() const;
 
@@ -66,6 +69,10 @@ struct Communicator {
   std::atomic<bool> is_revoked{false};
   std::atomic<bool> finalize_was_called{false};
   std::atomic<bool> is_being_freed{false};
+
+  // A revoke clears the abort flag again. NCCL's connecting calls spin on the flag, and cannot miss
+  // it. Here they sleep, so this stays set for them, until a split or a shrink connects anew.
+  std::atomic<bool> revoke_is_recent{false};
 
   // What an abort or a destroy waits for.
   std::atomic<int> background_calls{0};

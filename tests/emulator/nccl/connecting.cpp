@@ -84,7 +84,7 @@ std::optional<Connection> connection_for(const Operation& operation) {
 // A non-blocking communicator connects on a thread of NCCL's, which an abort ends and joins
 // (group.cc, ncclGroupJobAbort).
 bool is_interrupted(const Communicator& communicator) {
-  if (!communicator.abort_flag) return false;
+  if (!communicator.is_cut_off()) return false;
   return !communicator.is_blocking || communicator.settings.abort_ends_connecting;
 }
 
@@ -103,7 +103,9 @@ ncclResult_t retry_in_vain(const Communicator& communicator) {
 ncclResult_t await_peers(const Communicator& communicator, const std::function<bool()>& have_come,
                          const Communicator* parent) {
   // An abort that does not end the call has still closed its sockets, so no peer can end it either.
-  const auto is_cut_off = [&] { return communicator.abort_flag || (parent && parent->abort_flag); };
+  const auto is_cut_off = [&] {
+    return communicator.is_cut_off() || (parent && parent->is_cut_off());
+  };
   const auto is_ended = [&] {
     return is_interrupted(communicator) || (parent && is_interrupted(*parent));
   };

@@ -5,9 +5,9 @@
 
 namespace emulator {
 
-// Waits for something that peers must do. Only an abort of `communicator`, or of the parent that
-// it is being split from, can end the wait early. A peer's death or abort cannot, because the rank
-// sits in accept() on a socket of its own (bootstrap.cc, socketAccept).
+// Waits for something that peers must do. Only an abort or a revoke of `communicator`, or of the
+// parent that it is being split from, can end the wait early. A peer's death or abort cannot,
+// because the rank sits in accept() on a socket of its own (bootstrap.cc, socketAccept).
 ncclResult_t await_peers(const Communicator& communicator, const std::function<bool()>& have_come,
                          const Communicator* parent = nullptr);
 

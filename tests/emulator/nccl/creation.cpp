@@ -100,6 +100,7 @@ ncclResult_t split(const Communicator& parent, SplitChoice own, const std::strin
 
 // A non-blocking split or shrink returns success at once, and its parent is then in progress.
 ncclResult_t submit_for_parent(const CommunicatorPtr& parent, std::function<ncclResult_t()> run) {
+  parent->revoke_is_recent = false;
   const ncclResult_t result = submit(Job{parent, std::move(run)});
   return result == ncclInProgress ? ncclSuccess : result;
 }

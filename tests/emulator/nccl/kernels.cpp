@@ -105,7 +105,11 @@ void run_transfers(const Operations& transfers) {
 }
 
 void run_kernel(const Operations& operations) {
-  Lock lock(operations[0].communicator->kernel_mutex);
+  Communicator& communicator = *operations[0].communicator;
+  if (communicator.own_seat().has_freed) {
+    complain("use after free of communicator %p, by a kernel", communicator.handle);
+  }
+  Lock lock(communicator.kernel_mutex);
   Operations transfers;
   for (const Operation& operation : operations) {
     if (operation.is_transfer()) {

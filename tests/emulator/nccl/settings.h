@@ -10,10 +10,11 @@ namespace emulator {
 // These are read as each communicator is made. Each bool is a guess, or depends on the hardware,
 // and tests/emulator/environment.py has a profile for each way.
 struct Settings {
-  // Whether an abort from another thread ends a blocking communicator's call that is connecting.
-  // Every wait on a socket checks the abort flag (misc/socket.cc, ncclSocketAccept). But the abort
-  // frees the communicator without waiting for that call (init.cc, ncclCommAbort), and the manual
-  // forbids it and says that the call "might hang forever" (Communicators, "Fault Tolerance").
+  // Whether an abort or a revoke from another thread ends a blocking communicator's call that is
+  // connecting. Every wait on a socket checks the abort flag (misc/socket.cc, ncclSocketAccept).
+  // But the abort frees the communicator without waiting for that call (init.cc, ncclCommAbort),
+  // and the manual forbids it and says that the call "might hang forever" (Communicators, "Fault
+  // Tolerance").
   bool abort_ends_connecting = variable("EMULATOR_ABORT_ENDS_CONNECTING", 1);
 
   // Whether a rank's abort also ends the same collective on its host's other ranks, with garbage
@@ -22,10 +23,10 @@ struct Settings {
   // on the ring, the size and the transport.
   bool abort_spreads = variable("EMULATOR_ABORT_SPREADS", 0);
 
-  // Whether an abort waits until the host's other ranks have aborted, finalized or died. It joins
-  // the proxy thread (init.cc, commFree), which serves connected peers until they hang up unless
-  // cuMem host memory is in use (proxy.cc, ncclProxyService). The manual requires "all active
-  // ranks" to call it (API, ncclCommAbort).
+  // Whether an abort or a revoke waits until the host's other ranks have aborted, finalized or
+  // died. It joins the proxy thread (init.cc, commFree), which serves connected peers until they
+  // hang up unless cuMem host memory is in use (proxy.cc, ncclProxyService). The manual requires
+  // "all active ranks" to call it (API, ncclCommAbort).
   bool abort_waits = variable("EMULATOR_ABORT_WAITS", 0);
 
   // The same for a destroy, which the manual calls "an intra-node collective call" (API,

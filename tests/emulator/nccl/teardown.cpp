@@ -69,6 +69,17 @@ ncclResult_t reclaim(Communicator& communicator, bool waits_for_host) {
   return ncclSuccess;
 }
 
+// A revoke joins the proxy thread, as an abort does (init.cc, commRevokeAsync).
+ncclResult_t revoke(Communicator& communicator) {
+  await_kernels(communicator);
+  hang_up(communicator);
+  if (communicator.settings.abort_waits && communicator.is_initialised) {
+    await_ranks_of_this_host(communicator);
+  }
+  end_kernels(communicator);
+  return ncclSuccess;
+}
+
 // NCCL has no lock here, so two threads that free one communicator corrupt memory.
 bool claim_freeing(Communicator& communicator, const char* call) {
   if (!communicator.is_being_freed.exchange(true)) return true;
@@ -135,7 +146,8 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
 }
 
 // A revoke ends the kernels as an abort does, but frees nothing and does not wait for graphs. It
-// counts as the finalize (init.cc, ncclCommRevoke and commRevokeAsync).
+// counts as the finalize, so a later abort does not wait for them either (init.cc, ncclCommRevoke
+// and commReclaim).
 ncclResult_t ncclCommRevoke(ncclComm_t handle, int) {
   if (!handle) return ncclSuccess;
   trace("ncclCommRevoke of communicator %p", handle);
@@ -143,13 +155,10 @@ ncclResult_t ncclCommRevoke(ncclComm_t handle, int) {
   if (!communicator || communicator->is_being_freed) return ncclInvalidArgument;
   if (communicator->finalize_was_called.exchange(true)) return ncclInvalidArgument;
   communicator->is_revoked = true;
+  communicator->revoke_is_recent = true;
   raise_abort_flag(*communicator);
   communicator->wait_until([&] { return communicator->background_calls == 0; });
-  return submit(Job{communicator, [=] {
-                      end_kernels(*communicator);
-                      hang_up(*communicator);
-                      return ncclSuccess;
-                    }});
+  return submit(Job{communicator, [=] { return revoke(*communicator); }});
 }
 
 }  // extern "C"
