@@ -32,6 +32,10 @@ class Timing:
     other_thread_blocked_after: float = 1.0
     # A healthy rank often waits this long for its device.
     device_step: float = 1.0
+    # After a failure, how long a thread must stand in a call of torch to count as blocked in it.
+    device_blocked_after: float = 0.3
+    # The longest that the liveness thread sleeps.
+    liveness_tick: float = 1.0
     # How old an operation on a device must be before it counts as held up in the queue.
     queued_after: float = 0.1
     # How long a thread's CPU time is watched, to tell whether it computes.
@@ -133,6 +137,12 @@ class Timing:
     work_finishing: float = 0.1
     # Within this, a device's backend reports work that has finished.
     device_reporting: float = 1.5
+    # For the work that a rank has queued to finish, before it tells the others of its exception.
+    queued_before_failure: float = 3.0
+    # For queued work to finish, or be reported, before it is aborted. NCCL2 reports once a second.
+    device_settling: float = 1.2
+    # For a few bytes to be copied from a device whose queue is stuck.
+    device_sample: float = 2.0
     # For a shutdown or an abort of a group that has nothing to wait for.
     quick_shutdown: float = 1.0
     # For a protected script's group to shut down as the process exits.

@@ -81,6 +81,9 @@ def declare(job: Job, scope: Scope, error: BaseException) -> None:
             declare_fault(job, each, fault)
     if not (job.failure or cause):
         cause = _behind_symptom(job, scope, error)
+    if not (job.failure or cause):
+        # The peers still match this rank's last collectives, so its results stay whole.
+        scope.groups.await_queued()
     if not job.failure:
         cause = cause or describe(job, scope, error, scope.groups.advice())
         if scope.phase is Phase.ENTERING:

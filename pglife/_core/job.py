@@ -66,6 +66,7 @@ class Job:
     symptom_of: Callable[[BaseException], Symptom | None]
     listener: Listener = attrs.field(factory=Listener)
     alert: Callable[[], None] = lambda: None  # tells the liveness thread to look again
+    free_devices: Callable[[], None] = lambda: None  # begins the aborts that are held back
     user_handles: Callable[[int], bool] = lambda signal: False
     killer_of: Callable[[int], int] = lambda rank: 0  # the signal that ended it, if that is known
     posted: Callable[[], Snapshots] = dict  # this rank's, for the report of a loss
@@ -279,5 +280,6 @@ class Job:
             inside = self.scopes[self.scopes.index(scope) + 1 :]
             since = inside[0].began if inside else math.inf
             is_harmless = scope.groups.cut(group, report.cut(cause, scope.plan.name).error, since)
+        self.alert()
         if not is_harmless:
             self.fail(scope, cause)

@@ -304,12 +304,14 @@ def _log_end(job: Job, scope: Scope) -> None:
 
 
 def stuck_too_long(job: Job, cause: Failure, where: str) -> None:
+    exit_with_report(job, cause, f"it is still inside {where} after {duration(job.grace)}")
+
+
+def exit_with_report(job: Job, cause: Failure, why: str) -> None:
     # A peer that was stuck over the same cause may have exited a moment ago, and so be lost.
     error = next((each.failure for each in reversed(job.scopes) if each.failure), cause).error()
     job.threads.end_process(
-        f"pglife.{type(error).__name__}: {error}\n"
-        f"pglife: rank {job.rank} exits, because it is still inside {where} after "
-        f"{duration(job.grace)}."
+        f"pglife.{type(error).__name__}: {error}\npglife: rank {job.rank} exits, because {why}."
     )
 
 

@@ -135,6 +135,9 @@ class Groups(Protocol):
     def drain(self) -> None:
         """Wait for the rank's work, and raise if it has not ended well."""
 
+    def await_queued(self) -> None:
+        """Before this rank fails the scope, give the work that it has queued time to finish."""
+
     def await_background(self) -> None:
         """After a failure, give the rank's saves up to ``grace``."""
 

@@ -141,6 +141,23 @@ def gate(
     entry.require_headroom(scope, news.split(result)[1])
 
 
+def first_call(
+    job: Job, scope: Scope, owner: Scope, key: str, ranks: Sequence[int], doing: str, timeout: float
+) -> None:
+    """Wait until the ranks have all come to a call in which a group of ``owner`` connects them.
+
+    The backend would wait for them just as long, and nothing could interrupt it.
+    """
+    gate = Barrier(key, ranks)
+    owner.garbage.update(gate.keys(job.rank))
+
+    def meet() -> bytes:
+        return sign(job, gate, timeout) or wait(job, scope, gate, doing, None, [(timeout, ranks)])
+
+    with all_or_nothing(job, scope):
+        entry.go_ahead(job, scope, gate, meet)
+
+
 def same_model(job: Job, scope: Scope, tensors: Sequence[str]) -> None:
     """Fail the stage if the members' tensors differ. Each is a name, a NUL and what must agree."""
     job.check()

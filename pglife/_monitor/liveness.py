@@ -23,8 +23,10 @@ from pglife._errors import StageError, signal_name
 from pglife._monitor.glance import Glance
 from pglife._monitor.guard import Guard
 from pglife._monitor.killers import Killers
+from pglife._monitor.last_resort import LastResort
 from pglife._monitor.launcher import Launcher, is_saving
 from pglife._monitor.lifelines import Lifelines
+from pglife._monitor.release import Release
 from pglife._monitor.sampler import Sampler
 from pglife._monitor.signals import Wakeup
 from pglife._monitor.stop_signals import StopSignals
@@ -39,8 +41,18 @@ _UNASKED = 8  # times `timing.blocked_after`, before Ctrl-C aborts the groups of
 
 
 class Liveness:
-    def __init__(self, job: Job, session: Session, sampler: Sampler, stops: StopSignals) -> None:
+    def __init__(
+        self,
+        job: Job,
+        session: Session,
+        sampler: Sampler,
+        stops: StopSignals,
+        release: Release,
+        last_resort: LastResort,
+    ) -> None:
         self._job, self._sampler, self._stops = job, sampler, stops
+        self._release = release
+        self._last_resort = last_resort
         self._selector = selectors.PollSelector()
         self.wakeup = Wakeup()
         self._selector.register(self.wakeup.reader, selectors.EVENT_READ)
@@ -87,16 +99,22 @@ class Liveness:
             time.sleep(timing.blocked_after)
 
     def _sleep(self) -> float:
-        if self._job.failure or self._interrupted or self.launcher.has_died:
+        if (
+            self._job.failure
+            or self._interrupted
+            or self.launcher.has_died
+            or self._release.is_busy
+        ):
             return timing.blocked_after / 2
         soonest = min((scope.expires for scope in supervision.timed(self._job)), default=math.inf)
-        return max(0, min(1, soonest - time.monotonic()))
+        return max(0, min(timing.liveness_tick, soonest - time.monotonic()))
 
     def _handle(self, ready: list[object]) -> None:
         job = self._job
         signals = self.wakeup.read()
         self.launcher.heard.update(signals)
         self._stops.hear(signals)
+        self._release.threads.hear(signals)
         losses, self._unreported = [*self._unreported, *self.lifelines.losses(ready)], []
         self._unreported = [each for each in losses if not self._report_loss(*each)]
         self.launcher.look()
@@ -110,6 +128,8 @@ class Liveness:
             if self._interrupted:
                 self._interrupt()
         supervision.tend(job)
+        self._last_resort.feed()
+        self._release.tend()
         if cause := job.failure:
             self.on_failure(cause)
             self._give_reason()
@@ -209,7 +229,9 @@ class Liveness:
             blocking = self._blocking(glance, queued=blocked_for > timing.device_reporting)
         for scope, group in _owners(glance, blocking + self._blocking_others(glance, now)):
             cuts.cut(job, scope, group, cause)
-        is_held = blocking or any(groups_of(scope).is_aborting for scope in glance.scopes)
+        if now - self._release.aborted_at <= job.grace:
+            return  # `grace` counts from the abort, however long the thread had waited before
+        is_held = blocking or self._release.is_busy
         if is_held and glance.has_queues and glance.sync(job.grace):
             stuck_too_long(job, cause, "a wait for its device")
         if blocking and glance.in_torch and blocked_for > job.grace:

@@ -79,7 +79,8 @@ def as_if_launched(operation: Operation, backlog: Backlog) -> tuple[Operation, B
     """An operation whose launch has not returned, with its number, and the backlog that has it."""
     ledger = operation.ledger
     if operation.is_transfer:
-        number = ledger.posted[operation.counter()] + 1
+        # One in a batch was numbered as it was added.
+        number = operation.number or ledger.posted[operation.counter()] + 1
     elif backlog.count is None:
         return operation, backlog
     elif backlog.last and backlog.last.stamp > operation.stamp:  # the recorder has it already

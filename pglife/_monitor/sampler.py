@@ -38,7 +38,7 @@ class Sampler:
         """Let go of work that has ended, and of launches that have raised."""
         for lane in glance.lanes:
             lane.tidy()
-        for thread, wait in list(self.traffic.waits.items()):
+        for thread, wait in [*self.traffic.waits.items(), *self.traffic.launches.items()]:
             if wait.caller and wait.caller not in threads.stack(thread):
                 self.traffic.end_launch(thread, wait)
 

@@ -28,7 +28,7 @@ from pglife._store.client import Store
 from pglife._timing import timing
 from pglife._torch.adapters import base
 from pglife._torch.groups import groups_of
-from pglife._torch.traffic import Wait
+from pglife._torch.traffic import Traffic, Wait
 
 _IDLE = 0.25  # of one core
 
@@ -153,7 +153,7 @@ class Watcher:
                 blame.declare_fault(self._job, *found)
 
         is_busy = self._declaring and self._declaring.is_alive()
-        if not is_busy and (found := _find_fault(glance)):
+        if not is_busy and (found := _find_fault(glance, self._sampler.traffic)):
             self._declaring = threading.Thread(target=declare, name="pglife-fault", daemon=True)
             self._declaring.start()
 
@@ -204,21 +204,23 @@ class Watcher:
         return None
 
 
-def _find_fault(glance: Glance) -> tuple[Scope, Fault] | None:
+def _find_fault(glance: Glance, traffic: Traffic) -> tuple[Scope, Fault] | None:
+    launch = traffic.launches.get(glance.thread)
+    if launch and launch.caller and glance.stack[-1:] != [launch.caller]:
+        launch = None  # it has raised
     for scope in glance.scopes:
-        if fault := scope.groups.fault() or _late_launch(scope, glance.wait):
+        if fault := scope.groups.fault() or _late_launch(scope, launch):
             scope.groups.is_spoilt = True
             return scope, fault
     return None
 
 
 def _late_launch(scope: Scope, wait: Wait | None) -> Fault | None:
-    """No watchdog times a connect, and a barrier blocks before there is any work to time."""
+    """No watchdog times a launch, and NCCL may connect in any that needs a new algorithm."""
     if not (wait and wait.is_launch and (operation := wait.operation)):
         return None
     for lane in groups_of(scope).lanes:
-        is_timed = wait.connecting or (lane.queued and not lane.adapter.has_watchdog)
-        if lane is operation.ledger and is_timed and time.monotonic() - wait.began > lane.timeout:
+        if lane is operation.ledger and time.monotonic() - wait.began > lane.timeout:
             op = "connecting" if wait.connecting else operation.op
             return lane.describe(base.Fault(timed_out=True, op=op))
     return None

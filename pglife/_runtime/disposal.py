@@ -27,7 +27,7 @@ class Disposal:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._reaper = Reaper()
-        self.kept = Groups(job.grace)  # those that wait to be reused
+        self.kept = Groups(job.grace, are_idle=True)  # those that wait to be reused
         self._kept: dict[Kind, tuple[FollowedGroup, registry.Entry]] = {}
         self._deadline: float | None = None  # while pglife, and not the user, destroys groups
 
@@ -77,14 +77,22 @@ class Disposal:
         lane = next((lane for lane in each.lanes.values() if lane.queued), None)
         if each.broken:
             return None  # an abort has taken its place
-        if lane is None or lane.is_over or lane.device is None or each.is_adopted:
+        if lane is None or lane.is_over:
             run()
-        elif self._deadline is None:  # it may first have to wait for work
+            return each.end()
+        job = self._job
+        if self._deadline is None:  # the user's call may first have to wait for work
+            patience = lane.timeout + job.grace
             lane.raise_fault()
-            shutdown.shut_down(lane, run, lane.timeout + self._job.grace, self._job.grace)
+            shutdown.await_work(lane, patience)
         else:
             patience = max(BRIEFLY, self._deadline - time.monotonic())
-            shutdown.shut_down(lane, run, patience, self._job.grace)
+        if not lane.claim_end():
+            return None  # an abort has just taken its place
+        if lane.device is None or each.is_adopted:
+            run()
+        else:
+            shutdown.shut_down(lane, run, patience, job.grace)
         return each.end()
 
     def drop_kept(self, timeout: float, owner: str | None = None) -> None:

@@ -1,6 +1,7 @@
 """Makes every process group of an open world, whoever asks torch for it, and files it."""
 
 import contextlib
+import functools
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +23,7 @@ from pglife._runtime.hardware import Hardware
 from pglife._runtime.owned import DefaultGroups, innermost_stage
 from pglife._store.connection import Address
 from pglife._torch import backends, creation, names, registry
+from pglife._torch.adapters.base import EVERYONE
 from pglife._torch.ended import Origin
 from pglife._torch.groups import groups_of
 from pglife._torch.lanes import FollowedGroup, Lane, followed
@@ -47,6 +49,8 @@ class Draft:
     device: torch.device | None = None
     key: str = ""
     connecting: int = 1  # how many ranks wait for each other while it is made
+    is_warmed_up: bool = False  # pglife has run its first collective
+    is_lazy: bool = False  # torch was given no device on which to make its communicator at once
     before_abort: Callable[[], None] = lambda: None
     keep: object = None
     helpers: list[Any] = attrs.field(factory=list)
@@ -141,13 +145,17 @@ class Factory:
         with call.among_members_only():
             if not call.is_member:
                 return call.build()
-            # Most jobs never use the world's own group, and a communicator takes much memory.
-            made = self._build(
-                call, draft, number, now=bool(own and own is not self._job.scopes[0])
-            )
+            made = self._build(call, draft, number, now=self._connects_at_once(call, own))
         if made[0] != dist.GroupMember.NON_GROUP_MEMBER:
             self._file(made[0], call.backend, draft)
         return made
+
+    def _connects_at_once(self, call: creation.HelperCall, own: Scope | None) -> bool:
+        """Whether the group runs a first collective as it is made, when all its ranks are there."""
+        if own:  # most jobs never use the world's own group, and connections take much memory
+            return own is not self._job.scopes[0]
+        accelerator = backends.accelerator_of(call.backend)
+        return accelerator is not None and accelerator.connects_when_made
 
     def free_destroyed_groups(self, stage: DefaultGroups) -> None:
         """Let go of what the user has destroyed, unless a wrapper would then be its last holder."""
@@ -167,6 +175,8 @@ class Factory:
         space = self._space(draft.scope)
         draft.keep = store = self.connector.store_for(draft.scope, space, adapters, draft.timeout)
         now = now and accelerator is not None and len(draft.ranks) > 1
+        draft.is_warmed_up = now
+        draft.is_lazy = call.device is None
         bound = accelerator and accelerator.connects_when_made
 
         def make() -> Any:
@@ -223,11 +233,12 @@ class Factory:
             # The old NCCL would guess the device from the rank.
             if (
                 parent.device
-                and "all" not in parent.connections
+                and not parent.adapter.connects_when_made
+                and EVERYONE not in parent.connections
                 and len(among) == len(parent.ranks)
             ):
                 parent.adapter.connect(parent.backend, parent.device)
-                parent.connections.add("all")
+                parent.connections.add(EVERYONE)
             return make(**options)
 
         steps.gate(self._job, scope, name, taking_part, None, draft.timeout)
@@ -273,6 +284,14 @@ class Factory:
     def _origin(self, draft: Draft) -> Origin | None:
         return Origin(draft.scope.plan.name, "  ".join(places.here()).rstrip(), draft.ranks)
 
+    def _prepare_lanes(self, group: FollowedGroup, draft: Draft) -> None:
+        for lane in (each for each in group.lanes.values() if each.queued):
+            lane.times_replays = True
+            if draft.is_warmed_up:
+                lane.uncounted = lane.sequence()
+            if draft.is_lazy:
+                lane.meet = functools.partial(_meet_for_first_call, self._job)
+
     def _file(self, group: Any, backend: str, draft: Draft) -> FollowedGroup:
         key = keys.group(self._space(draft.scope), group.group_name)
         made = FollowedGroup(
@@ -280,6 +299,7 @@ class Factory:
         )
         made.keep, made.helpers, made.before_abort = draft.keep, draft.helpers, draft.before_abort
         made.origin = self._origin(draft)
+        self._prepare_lanes(made, draft)
         self.follow(made)
         groups_of(draft.scope).add(made)
         support.warn(self._job.rank)
@@ -287,3 +307,13 @@ class Factory:
             registry.forget(group)
             draft.scope.raise_held()
         return made
+
+
+def _meet_for_first_call(job: Job, lane: Lane, pair: Sequence[int], doing: str) -> None:
+    """``pair`` are two of the group's ranks, or none for all of them."""
+    scopes = job.scopes
+    ranks = [lane.ranks[each] for each in pair] or lane.ranks
+    owner = next((each for each in scopes if lane in groups_of(each).lanes), None)
+    if owner is not None and len(ranks) > 1:
+        key = keys.step(lane.key, "first", "-".join(map(str, pair)) or "all")
+        steps.first_call(job, scopes[-1], owner, key, ranks, doing, lane.timeout)

@@ -93,7 +93,7 @@ class Lingering:
                 groups = [each for each in reversed(self._groups) if not each.broken]
                 lanes = [(each.group, lane) for each in groups for lane in each.lanes.values()]
             for group, lane in lanes:
-                if lane.queued and lane.device and not lane.is_over:  # or torch would warn
+                if lane.queued and lane.device and lane.claim_end():  # or torch would warn
                     shutdown.shut_down(
                         lane, group.shutdown, timing.shutdown_at_exit, self.job.grace
                     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -13,10 +14,13 @@ from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
 from pglife._runtime.background import Background
+from pglife._timing import timing
 from pglife._torch import wrappers
+from pglife._torch.aborts.draining import Draining, devices_of
 from pglife._torch.adapters.base import Adapter
-from pglife._torch.groups import Groups
+from pglife._torch.groups import Groups, groups_of
 from pglife._torch.lanes import FollowedGroup
+from pglife._torch.recorder import Reading
 
 
 class OwnedGroups(Groups):
@@ -45,6 +49,21 @@ class OwnedGroups(Groups):
 
     def review(self) -> None:
         """Last in ``drain``, while the wrappers are whole."""
+
+    def await_queued(self) -> None:
+        job = self.job
+        lanes = [lane for scope in job.scopes for lane in groups_of(scope).lanes if lane.queued]
+        if not any(lane.may_have_work(Reading()) for lane in lanes):
+            return
+        deadline = time.monotonic() + min(timing.queued_before_failure, job.grace)
+        with job.waiting("waiting for the GPU"), Draining(devices_of(lanes)) as draining:
+            while not (draining.has_drained(timing.poll) or job.failure):
+                if time.monotonic() > deadline:
+                    return
+
+    def await_abort(self, seconds: float, /) -> bool:
+        self.job.free_devices()
+        return super().await_abort(seconds)
 
     def await_background(self) -> None:
         self.background.finish_after_failure()

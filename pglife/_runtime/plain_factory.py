@@ -82,6 +82,9 @@ class PlainFactory(Factory):
             )
         return made
 
+    def _prepare_lanes(self, group: FollowedGroup, draft: Draft) -> None:
+        """Its calls wait, and time out, only as they do in plain torch."""
+
     def _device_for(self, backend: str) -> torch.device | None:
         return None  # its first operation will tell
 

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch.distributed as dist
 
-from pglife._core import blame, keys, life, parting
+from pglife._core import blame, keys, leaving, life, parting
 from pglife._core.ports import Symptom
 from pglife._core.scope import Phase, Plan, Scope
 from pglife._diagnostics import places
@@ -18,6 +18,7 @@ from pglife._diagnostics.handlers import Ignoring
 from pglife._diagnostics.snapshot import FINISHED, Detail, Snapshot, Stance
 from pglife._errors import StageError
 from pglife._rendezvous.attempt import Session
+from pglife._runtime import uncaught
 from pglife._runtime.lingering import Lingering
 from pglife._runtime.options import WorldOptions
 from pglife._runtime.plain_factory import PlainFactory
@@ -66,19 +67,19 @@ class ProtectedGroups(WorldGroups):
 
     def drain(self) -> None:
         """The destroy comes before the farewell, since it may block until a failure ends it."""
-        job, root, leaving = self.job, self.job.scopes[0], self.exit
+        job, root, how = self.job, self.job.scopes[0], self.exit
         for loop in list(root.loops):
             loop.stop("left the loop")
         self.background.finish_saves()
-        if not (leaving.destroy or leaving.is_final):
+        if not (how.destroy or how.is_final):
             return
-        if not leaving.handling:
+        if not how.handling:
             self.review()
         root.counts["exit"] = 1
         waiting = {"key": keys.verdict(root.key), "need": parting.need_of(root)}
-        with job.waiting(FINISHED, stance=Stance.FINISHED, place=leaving.place, **waiting):
+        with job.waiting(FINISHED, stance=Stance.FINISHED, place=how.place, **waiting):
             with contextlib.suppress(StageError), job.reaching_store():
-                self.last = attrs.evolve(self._snapshot(), handling=leaving.handling)
+                self.last = attrs.evolve(self._snapshot(), handling=how.handling)
             self._destroy()
 
     def _destroy(self) -> None:
@@ -151,8 +152,34 @@ class ProtectedWorld(Runtime):
             blame.find_cause(self.job, scopes[0], symptom)
         if failure := self.job.failure:
             self.announce(failure)
+            self._before_raising()
             self.job.told = failure.token
             raise failure.error() from None
+
+    def _before_raising(self) -> None:
+        super()._before_raising()
+        self.release.finish()
+        self._at_garbage()
+
+    def _at_garbage(self) -> None:
+        """Plain torch would hang here, and then end the process. So no handler expects garbage.
+
+        One that saves in a ``finally`` would empty its file before it came to a spoilt tensor.
+        """
+        job = self.job
+        is_fatal = any(lane.adapter.kills_at_an_error() for lane in self.groups.lanes)
+        if not (is_fatal and self.release.has_garbage and (failure := job.failure)):
+            return
+        self.announce(failure)
+        self.groups.await_background()
+        leaving.acknowledge(job, self.root, retry=False, within=job.grace)
+        if job.rank in failure.ranks:
+            uncaught.tell_torchrun(failure.error())
+        uncaught.let_the_culprit_exit_first(job, failure)
+        job.threads.end_process(
+            f"pglife: rank {job.rank} ends with the {type(failure.error()).__name__} that was "
+            "reported. It runs no more of the script, since the abort has spoilt its tensors."
+        )
 
     def declare(self, error: BaseException) -> Failure | None:
         """``error`` is ending the process. Gives the world's failure."""

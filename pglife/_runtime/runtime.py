@@ -15,7 +15,9 @@ from pglife._core import blame, keys, leaving, life
 from pglife._core.job import Job
 from pglife._core.scope import Phase, Plan, Scope
 from pglife._errors import StageError, UsageError
+from pglife._monitor.last_resort import LastResort
 from pglife._monitor.liveness import Liveness
+from pglife._monitor.release import Release
 from pglife._monitor.sampler import Sampler
 from pglife._monitor.signals import is_main_thread
 from pglife._monitor.stop_signals import StopSignals
@@ -138,7 +140,11 @@ class Runtime:
         job, factory = self.job, self.services.factory
         saves.await_earlier()
         recorder.start_recorder()
-        self.traffic = traffic = Traffic(job.check, job.grace)
+        self._last_resort = last_resort = LastResort(job)
+        self._resources.callback(last_resort.close)
+        self.traffic = traffic = Traffic(self._check_call, last_resort.cover, job.grace)
+        self.release = Release(job, traffic, self._at_garbage)
+        job.free_devices = self.release.end_stage
         patches = Patches(
             traffic,
             factory,
@@ -162,7 +168,9 @@ class Runtime:
         )
         self.session.store.reserve(_CALLS_AT_ONCE)
         self.sampler = sampler = Sampler(job, traffic, self._advice)
-        self.liveness = Liveness(job, self.session, sampler, self.stop_signals)
+        self.liveness = Liveness(
+            job, self.session, sampler, self.stop_signals, self.release, last_resort
+        )
         self._after_fork.callback(self.liveness.close)
         self._resources.callback(self.liveness.stop)
         job.posted, is_traced = sampler.posted, self._timeline is not None
@@ -270,6 +278,18 @@ class Runtime:
 
     # What torch and the threads ask
 
+    def _check_call(self) -> None:
+        """Before a launch, and after a call that an abort may have ended."""
+        if self.job.failure:
+            self._before_raising()
+        self.job.check()
+
+    def _before_raising(self) -> None:
+        self.release.before_raising()
+
+    def _at_garbage(self) -> None:
+        """A thread is about to raise, and tensors may be spoilt. A stage lets it go on."""
+
     def _hear_signals(self) -> None:
         self.liveness.wakeup.install()
 
@@ -281,6 +301,7 @@ class Runtime:
                 "groups, which is the limit. Look for a recursion without end, or for stages "
                 "that are entered and never left."
             )
+        self._last_resort.begin_stage()
         if is_main_thread():
             self.stop_signals.add(request.signals)
         elif request.stop_on:

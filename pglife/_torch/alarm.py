@@ -20,7 +20,7 @@ class _Event(ctypes.Structure):
     """``struct sigevent``."""
 
     _fields_ = (
-        ("argument", ctypes.c_char_p),
+        ("argument", ctypes.c_void_p),
         ("signal", ctypes.c_int),
         ("notify", ctypes.c_int),
         ("function", ctypes.c_void_p),
@@ -33,31 +33,57 @@ def _librt() -> Any:
     return ctypes.CDLL("librt.so.1", use_errno=True)
 
 
+def fatal_error() -> Any:
+    """The C function that prints its argument and ends the process."""
+    return ctypes.pythonapi.Py_FatalError
+
+
+def timer_setting(seconds: float) -> Any:
+    """The ``struct itimerspec`` that makes a timer expire once. Zero stops it."""
+    whole, part = divmod(seconds, 1)
+    return (ctypes.c_long * 4)(0, 0, int(whole), int(part * 1e9))
+
+
+class KernelTimer:
+    """Calls a C function with one argument, on a new thread. It starts stopped."""
+
+    def __init__(self, function: Any, argument: int) -> None:
+        event = _Event(argument, 0, _SIGEV_THREAD, ctypes.cast(function, ctypes.c_void_p))
+        self._id = ctypes.c_void_p()
+        if _librt().timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._id)):
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+
+    def set(self, seconds: float) -> float:
+        """Gives the seconds that it had left, which is zero if it was stopped or had expired."""
+        before = timer_setting(0)
+        _librt().timer_settime(self._id, 0, timer_setting(seconds), before)
+        return float(before[2] + before[3] / 1e9)
+
+    def native_set(self, setting: Any) -> tuple[Any, ...]:
+        """The C call that applies a ``timer_setting``: the function, and its arguments."""
+        return _librt().timer_settime, self._id.value, 0, ctypes.addressof(setting), 0
+
+    def delete(self) -> None:
+        _librt().timer_delete(self._id)
+
+
 class Alarm:
     """Ends the process with ``reason`` unless it is cancelled within ``seconds``. Linux only."""
 
     def __init__(self, seconds: float, reason: str) -> None:
         self._seconds, self._lock, self._pid = seconds, threading.RLock(), os.getpid()
-        self._timer: ctypes.c_void_p | None = None
+        self._timer: KernelTimer | None = None
         if sys.platform != "linux":
             return
-        fatal = ctypes.cast(ctypes.pythonapi.Py_FatalError, ctypes.c_void_p)
-        self._event = _Event(reason.encode(errors="backslashreplace"), 0, _SIGEV_THREAD, fatal)
-        timer = ctypes.c_void_p()
-        if _librt().timer_create(
-            time.CLOCK_MONOTONIC, ctypes.byref(self._event), ctypes.byref(timer)
-        ):
-            raise OSError(code := ctypes.get_errno(), os.strerror(code))
-        self._timer = timer
+        self._reason = ctypes.create_string_buffer(reason.encode(errors="backslashreplace"))
+        self._timer = KernelTimer(fatal_error(), ctypes.addressof(self._reason))
         _armed.add(self)
         self.restart()
 
     def restart(self) -> None:
-        whole, part = divmod(self._seconds, 1)
-        setting = (ctypes.c_long * 4)(0, 0, int(whole), int(part * 1e9))
         with self._lock:
             if self._timer is not None:
-                _librt().timer_settime(self._timer, 0, setting, None)
+                self._timer.set(self._seconds)
 
     def cancel(self) -> None:
         if os.getpid() != self._pid:  # a forked child has no timers
@@ -65,7 +91,7 @@ class Alarm:
         with self._lock:
             timer, self._timer = self._timer, None
             if timer is not None:
-                _librt().timer_delete(timer)
+                timer.delete()
         _armed.discard(self)
 
     def __enter__(self) -> "Alarm":

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from pglife._torch.names import Feature, find, is_known_release, need
 
 _CLEAR = "torch.distributed.tensor.debug:_clear_sharding_prop_cache"
+TRACED = "torch._dynamo.convert_frame:input_codes.seen"
 
 
 def find_clearers() -> None:
@@ -58,8 +59,15 @@ def reset_torch(*, renumbered: bool, compiled: int | None = None) -> None:
     for clear in dtensor_clearers():
         clear()
     # Compiled code has the rank and the size baked in.
-    if (renumbered or names_groups) and (dynamo := sys.modules.get("torch._dynamo")):
-        dynamo.reset()
+    if (renumbered or names_groups) and _has_traced():
+        sys.modules["torch._dynamo"].reset()
+
+
+def _has_traced() -> bool:
+    """Whether Dynamo holds any code. Its reset imports Inductor, which takes seconds."""
+    if "torch._dynamo" not in sys.modules:
+        return False
+    return bool(find(TRACED, default=True))
 
 
 def _has_meshes() -> bool:

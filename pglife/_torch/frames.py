@@ -36,6 +36,7 @@ _TRANSPORT_TEXT = (
     "NCCL communicator was aborted",
     "NCCL operation timed out",
     "NCCL Async Error",
+    "NCCL Last Error:",
     "monitoredBarrier",
 )
 _TIMEOUT_TEXT = "timed out", "connect timeout", "failed to pass monitoredbarrier"

@@ -1,36 +1,37 @@
 """The groups of one stage, and how they end after a failure."""
 
-import contextlib
 import functools
-import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
+
+import torch
 
 from pglife._core.ports import Fault
 from pglife._core.scope import Scope
 from pglife._timing import timing
+from pglife._torch.aborts.abort import Abort, start_steps
 from pglife._torch.adapters.gloo import close_pairs
-from pglife._torch.alarm import Alarm
 from pglife._torch.lanes import FollowedGroup, Lane
 from pglife._torch.ledger import Operation
 from pglife._torch.recorder import Reading
-from pglife._torch.threads import in_background
-
-logger = logging.getLogger("pglife")
 
 
 class Groups:
     """The user's thread adds and releases; any thread may abort."""
 
-    def __init__(self, grace: float) -> None:
+    devices: tuple[torch.device, ...] = ()
+
+    def __init__(self, grace: float, *, are_idle: bool = False) -> None:
+        """Unless the groups ``are_idle``, the abort of one on a device is only requested."""
         self._grace = grace
+        self._are_idle = are_idle
         self.all: list[FollowedGroup] = []
         self.is_spoilt = False  # work was cut short on a device, and may have left garbage
         self._cause: str | None = None  # once it has been aborted
-        self._aborts: list[threading.Thread] = []
-        self._alarms: list[Alarm] = []
+        self._aborts: list[Abort] = []
+        self._helpers: list[threading.Thread] = []  # those that close the groups of the debug mode
         self._lock = threading.RLock()
 
     @property
@@ -39,7 +40,12 @@ class Groups:
 
     @property
     def is_aborting(self) -> bool:
-        return any(thread.is_alive() for thread in self._aborts)
+        is_closing = any(thread.is_alive() for thread in self._helpers)
+        return is_closing or any(each.is_held or each.is_running for each in self._aborts)
+
+    @property
+    def held_aborts(self) -> list[Abort]:
+        return [each for each in self._aborts if each.is_held]
 
     def add(self, group: FollowedGroup) -> None:
         with self._lock:
@@ -56,7 +62,7 @@ class Groups:
         return taken
 
     def abort(self, cause: str, /) -> None:
-        """End every operation, now and on groups added later. Returns at once."""
+        """Abort every group, now and as more are added. Returns at once."""
         with self._lock:
             if self._cause is None:
                 self._cause = cause
@@ -78,31 +84,35 @@ class Groups:
 
     def _abort(self, group: FollowedGroup, cause: str) -> None:
         """Side by side, because one communicator's abort can wait for another's kernels."""
-        # The threads hold the objects themselves, since the group may be released meanwhile.
-        tasks = [functools.partial(close_pairs, helper) for helper in group.helpers]
+        for helper in group.helpers:
+            if thread := start_steps(group.before_abort, functools.partial(close_pairs, helper)):
+                self._helpers.append(thread)
         for lane in group.lanes.values():
             lane.is_broken = True
-            if lane.is_over:
-                continue
-            alarm = None
-            if lane.queued:
-                self.is_spoilt = self.is_spoilt or lane.may_be_busy()
-                seconds = lane.timeout + self._grace
-                alarm = Alarm(seconds, f"{lane.stuck('the abort of', seconds)} Before: {cause}")
-                self._alarms.append(alarm)
-            tasks.append(functools.partial(_abort_lane, lane, group.group, lane.backend, alarm))
-        for task in tasks:
-            if thread := in_background("abort", _run_abort, (group.before_abort, task)):
-                self._aborts.append(thread)
+            if lane.claim_end():
+                abort = Abort(group, lane, cause, self._grace)
+                if self._are_idle or not lane.queued:
+                    abort.start()
+                self._aborts = [*self._aborts, abort]
 
     def reprieve(self) -> None:
         """The rank is seen to be at work of its own, which an abort that hangs must not end."""
-        for alarm in self._alarms:
-            alarm.restart()
+        for each in self._aborts:
+            each.reprieve()
+
+    def reset_graphs(self) -> None:
+        """An abort waits for the graphs that captured its group, which can never run again."""
+        for each in self._aborts:
+            while each.lane.graphs:
+                graph = each.lane.graphs.pop()
+                if reset := getattr(graph, "reset", None):
+                    reset()
 
     def await_abort(self, seconds: float, /) -> bool:
         deadline = time.monotonic() + seconds
-        for thread in self._aborts:
+        for each in self._aborts:
+            each.join(deadline - time.monotonic())
+        for thread in self._helpers:
             thread.join(max(0, deadline - time.monotonic()))
         return not self.is_aborting
 
@@ -153,19 +163,3 @@ def _unfinished(
     return [
         each for found in lists for each in found if each.began >= since or not each.is_transfer
     ]
-
-
-def _run_abort(steps: tuple[Callable[[], None], ...]) -> None:
-    for step in steps:
-        try:
-            step()
-        except Exception:
-            logger.exception("pglife: aborting a process group failed.")
-
-
-def _abort_lane(lane: Lane, group: Any, backend: Any, alarm: Alarm | None) -> None:
-    with alarm or contextlib.nullcontext():
-        if lane.device is not None:
-            lane.adapter.bind(lane.device)
-        lane.adapter.abort(group, backend, lane.device)
-    lane.is_over = True

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from pglife._core import ports
 from pglife._text import duration
 from pglife._torch import backends, ended, graphs, names
-from pglife._torch.adapters.base import Adapter, Fault
+from pglife._torch.adapters.base import EVERYONE, Adapter, Fault
 from pglife._torch.ledger import Backlog, Ledger, Operation, is_transfer
 from pglife._torch.recorder import Reading
 
@@ -35,12 +35,17 @@ class Lane(Ledger):
         self.meets_first = hasattr(backend, "wrapped_pg")
         self.backend = backend.wrapped_pg if self.meets_first else backend
         self._has_sequence = adapter.sequence(self.backend) is not None
-        self.connections: set[object] = {"all"} if self.sequence() else set()
+        self.connections: set[object] = {EVERYONE} if self.sequence() else set()
         self._first = self.sequence()  # the members of an adopted group may differ in it
         self.newest: dict[int, tuple[Operation, Any]] = {}  # by thread, with its Work
         self.is_hooked = self.posts_transfers = False
         self.is_broken = False  # it has failed, or is being aborted
+        self.is_ending = False  # an abort or a shutdown has claimed it
         self.is_over = False  # it has been aborted or shut down
+        self.callers: set[int] = set()  # the threads that are inside a call of a device's backend
+        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have captured it
+        # Waits for two of its ranks, or for all, before a call that makes their communicator.
+        self.meet: Callable[[Lane, Sequence[int], str], None] | None = None
         self.cut_by: Callable[[], Exception] | None = None  # gives what its use now raises
 
     @property
@@ -49,6 +54,17 @@ class Lane(Ledger):
 
     def sequence(self) -> int:
         return (self._has_sequence and self.adapter.sequence(self.backend)) or 0
+
+    def operations(self) -> int:
+        """A count that moves with every operation, those that C++ launches too."""
+        return self.launches + self.sequence()
+
+    def claim_end(self) -> bool:
+        """True for one caller. An abort beside a shutdown would free the communicator twice."""
+        with self._lock:
+            is_first = not (self.is_ending or self.is_over)
+            self.is_ending = True
+        return is_first
 
     def next_number(self) -> int:
         """For the collective about to be launched. The same on every member, or 0."""
@@ -74,11 +90,19 @@ class Lane(Ledger):
             return None
         return self.adapter.fault(backend, self, lambda: self.timeout)
 
-    def may_be_busy(self) -> bool:
-        """Asks the device nothing. A recorder's sequence starts with pglife's own connect."""
-        if self.is_complete:
-            return self.oldest() is not None
-        return bool(self.launches) or self.sequence() > 1
+    def may_have_work(self, reading: Reading) -> bool:
+        """False only where all that was launched on the device is known to have finished."""
+        backend = self.backend
+        if backend is None:  # the user has destroyed the group, and its ledger is gone
+            return not self.is_over or self.is_broken
+        if self.unfinished() or self.adapter.fault(backend, self, lambda: self.timeout):
+            return True
+        if self.is_complete or (not self.launches and self.sequence() == self._first):
+            return False
+        found = self.backlog(reading)
+        # The recorder never says that coalesced work has finished, nor anything of a batch's.
+        is_known = found.count is not None and found.last and "coalesced" not in found.last.op
+        return bool(found.unfinished) or not is_known or self.transfers > self.completed.total()
 
     def describe(self, fault: Fault) -> ports.Fault:
         """With an error like torch's, which is taken for a symptom until no cause is found."""
@@ -151,7 +175,7 @@ class FollowedGroup:
 
     def operations(self) -> int:
         """A count that moves with every operation, those that C++ launches too."""
-        return sum(lane.launches + lane.sequence() for lane in self.lanes.values())
+        return sum(lane.operations() for lane in self.lanes.values())
 
     def lane_for(self, device: Callable[[], torch.device | None]) -> Lane:
         """``device`` gives an operation's, which costs a little and is rarely needed."""

@@ -15,6 +15,7 @@ from pglife._text import pack_ranks
 from pglife._torch.terms import Terms
 
 MONITORED = "monitored_barrier"
+REPLAY = "graph replay"
 LATEST = 4
 _TAGS = 61  # transfers are counted by their tag's remainder, so that the counters stay few
 
@@ -116,9 +117,11 @@ class Ledger:
         self.queued = queued  # its calls only enqueue work on a device
         self.is_complete = False  # it sees what C++ launches too, so its numbers are everyone's
         self.was_captured = False  # a graph may replay collectives that nobody sees
+        self.times_replays = False  # plain torch does not, so only a stage's own groups do
         self.is_bounded = False  # a wait on it is left to its timeout
         self.since = 0.0  # the recorder's older entries are those of another group of this name
         self.count = self.transfers = 0
+        self.uncounted = 0  # collectives that pglife launched to connect, which the recorder counts
         self.monitored = 0  # calls of monitored_barrier, which has a count of its own
         self.before_monitored: int | None = None  # the backend's sequence, during such a call
         self.skew = 0  # what the backend's sequence holds that was never seen launched

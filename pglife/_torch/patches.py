@@ -17,11 +17,14 @@ import torch.distributed as dist
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from pglife._torch import graphs, indirect, names, registry, saves, terms, workers
+from pglife._torch import diversion, graphs, indirect, names, registry, saves, terms, workers
+from pglife._torch.aborts import garbage, saving
+from pglife._torch.adapters.base import EVERYONE
 from pglife._torch.compiler import untraced
 from pglife._torch.lanes import FollowedGroup, Lane, followed
 from pglife._torch.ledger import family
 from pglife._torch.names import Feature, c10d, native
+from pglife._torch.replays import Replays
 from pglife._torch.traffic import Traffic
 
 _PEERS = {"send": "dstRank", "recv": "srcRank"}
@@ -63,6 +66,7 @@ class Patches:
     ) -> None:
         self._traffic, self._creator, self._hooks = traffic, creator, hooks
         self._undo, self._wrapped = contextlib.ExitStack(), set[tuple[object, str, object]]()
+        self._replays = Replays(traffic)
         self._wrap(dist.Work, "wait", traffic.wait)
         self._wrap(dist.ProcessGroup, "_start_coalescing", self._start_batch)
         self._wrap(dist.ProcessGroup, "_end_coalescing", self._end_batch)
@@ -111,8 +115,16 @@ class Patches:
             if lane.queued:
                 self._wrap(dist.ProcessGroup, "barrier", _on_own_device)
                 for kind in graphs.graph_classes(device_type):
-                    self._wrap(kind, "capture_begin", graphs.begin_capture)
-                    self._wrap(kind, "capture_end", graphs.end_capture)
+                    self._wrap(kind, "capture_begin", self._replays.begin_capture)
+                    self._wrap(kind, "capture_end", self._replays.end_capture)
+                    self._wrap(kind, "replay", self._replays.replay)
+                self._wait_before_saves(device_type)
+
+    def _wait_before_saves(self, device_type: str) -> None:
+        if (torch.save, device_type, None) not in self._wrapped:
+            self._wrapped.add((torch.save, device_type, None))
+            handler = functools.partial(saving.save_when_ready, device_type, garbage.require_sound)
+            self._undo.callback(diversion.divert(torch.save, handler))
 
     def follow_launches(self, *only: str) -> None:
         if (None, "launches", only) in self._wrapped:
@@ -180,6 +192,7 @@ class Patches:
         lane = each.lane_for(lambda: device)
         try:
             self._traffic.check(lane)
+            self._traffic.await_peers(lane, None)
         except BaseException:
             registry.end_coalescing(group)
             raise
@@ -267,9 +280,13 @@ class Patches:
 
 def _note_abort(abort: Call, group: Any) -> None:
     """The errors of a group that its user aborts are no failure."""
-    if each := followed.get(id(group)):
-        for lane in each.lanes.values():
-            lane.is_over = lane.is_over or (lane.queued and not lane.is_broken)
+    each = followed.get(id(group))
+    lanes = [lane for lane in each.lanes.values() if lane.queued] if each else []
+    if any(lane.is_broken and lane.is_ending for lane in lanes):
+        return  # pglife aborts it, once that can release no garbage unseen
+    for lane in lanes:
+        lane.claim_end()
+        lane.is_over = True
     abort(group)
 
 
@@ -277,7 +294,7 @@ def _on_own_device(barrier: Call, group: Any, /, *args: Any, **kwargs: Any) -> A
     """As a group's first operation, a barrier would guess the device from the rank."""
     each, given = followed.get(id(group)), (*args, *kwargs.values())
     if each and given and getattr(given[0], "device_ids", None) == []:
-        fresh = (lane for lane in each.lanes.values() if "all" not in lane.connections)
+        fresh = (lane for lane in each.lanes.values() if EVERYONE not in lane.connections)
         given[0].device_ids = [lane.device.index for lane in fresh if lane.device]
     return barrier(group, *args, **kwargs)
 

@@ -64,7 +64,9 @@ class Reading:
 def parse(entries: list[dict[str, Any]], ledger: Ledger) -> Backlog | None:
     entries = [entry for entry in entries if entry["time_created_ns"] / 1e9 >= ledger.since]
     threads = frozenset(int(entry.get("thread_id") or 0) for entry in entries)
-    if not (entries := [entry for entry in entries if not entry["is_p2p"]]):
+    entries = [entry for entry in entries if not entry["is_p2p"]]
+    entries = [entry for entry in entries if entry["collective_seq_id"] > ledger.uncounted]
+    if not entries:
         return None
     # Entries of coalesced work never retire, so they say nothing of what is unfinished.
     mute = {each["collective_seq_id"] for each in entries if "coalesced" in each["profiling_name"]}
@@ -86,7 +88,7 @@ def _operation(entry: dict[str, Any], ledger: Ledger) -> Operation:
     return Operation(
         ledger=ledger,
         op=op,
-        number=entry["collective_seq_id"],
+        number=entry["collective_seq_id"] - ledger.uncounted,
         terms=terms.of_entry(op, entry)._replace(root=root),
         thread=seen.thread if seen else 0,
         began=time.monotonic() - (time.time() - stamp),

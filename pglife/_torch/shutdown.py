@@ -9,14 +9,27 @@ from collections.abc import Callable
 from pglife._text import duration
 from pglife._timing import timing
 from pglife._torch import graphs
+from pglife._torch.aborts.draining import Draining, devices_of
 from pglife._torch.alarm import Alarm
 from pglife._torch.lanes import Lane
+from pglife._torch.recorder import Reading
 from pglife._torch.threads import in_background
 
 logger = logging.getLogger("pglife")
 
 
 _held: dict[threading.Thread, tuple[Lane, float]] = {}
+
+
+def await_work(lane: Lane, patience: float) -> None:
+    """A shutdown waits for the group's work too, but cannot be aborted if that never finishes."""
+    if lane.device is None or not lane.operations():
+        return
+    deadline = time.monotonic() + patience
+    with Draining(devices_of([lane])) as draining:
+        while not (draining.has_drained(timing.poll) or lane.is_broken):
+            if time.monotonic() > deadline or not lane.may_have_work(Reading()):
+                return
 
 
 def shut_down(lane: Lane, shutdown: Callable[[], None], patience: float, grace: float) -> None:
@@ -38,12 +51,15 @@ def shut_down(lane: Lane, shutdown: Callable[[], None], patience: float, grace: 
             thread.join(min(patience, timing.quick_shutdown))
             if thread.is_alive():
                 gc.collect()  # a graph that is garbage holds it too
-                thread.join(max(0, deadline - time.monotonic()))
+            while thread.is_alive() and time.monotonic() < deadline:
+                if lane.is_broken:  # it waits for peers, which have `grace` to abort theirs
+                    deadline = min(deadline, time.monotonic() + grace + timing.quick_shutdown)
+                thread.join(timing.poll)
     for each in [each for each in _held if not each.is_alive()]:
         del _held[each]
     if errors:
         raise errors.pop()
-    if thread in _held:
+    if thread in _held and not lane.is_broken:
         logger.warning(
             "pglife: rank %d goes on, although its %s group has not shut down after %s. A graph "
             "that captured the group keeps it and its memory. Delete such graphs inside the stage.",

@@ -20,10 +20,11 @@ import torch
 import torch.distributed as dist
 
 from pglife._torch import frames, saves, terms
+from pglife._torch.adapters.base import EVERYONE
 from pglife._torch.alarm import Alarm
 from pglife._torch.compiler import untraced
 from pglife._torch.lanes import FollowedGroup, Lane
-from pglife._torch.ledger import MONITORED, Ledger, Operation, family
+from pglife._torch.ledger import MONITORED, REPLAY, Ledger, Operation, family
 from pglife._torch.names import c10d
 from pglife._torch.terms import Terms
 from pglife._torch.threads import on_a_thread
@@ -61,9 +62,14 @@ def has_hooks() -> bool:
 
 
 class Traffic:
-    def __init__(self, check: Callable[[], None], grace: float) -> None:
-        """``check`` raises if the stage has failed."""
+    def __init__(
+        self, check: Callable[[], None], cover: Callable[[Lane], None], grace: float
+    ) -> None:
+        """``check`` raises if the stage has failed. ``cover`` is told of launches on a device."""
         self.waits: dict[int, Wait] = {}  # by thread
+        # By thread, every launch on a device. Those that need the other ranks are waits too.
+        self.launches: dict[int, Wait] = {}
+        self._cover = cover
         # Threads that have launched or awaited work, by the kernel's id: an ident is soon reused.
         self.communicators: set[int] = set()
         self.explain: Callable[[RuntimeError], None] = lambda error: None  # may raise a better one
@@ -101,7 +107,8 @@ class Traffic:
         operation = self.before(lane, op, peer, found, args.async_op, device, caller)
         operation.in_backward = caller is None or frames.runs_backward(caller.f_code)
         is_returned = given or operation.is_transfer or (caller and frames.is_c10d(caller.f_code))
-        launching[thread] = lane, operation, bool(args.async_op and is_returned)
+        has_work = args.async_op or op == "barrier"  # NCCL2 blocks in the wait for a barrier
+        launching[thread] = lane, operation, bool(has_work and is_returned)
 
     @untraced
     def _post_hook(self, launching: dict[int, Any], args: Any) -> None:
@@ -136,6 +143,8 @@ class Traffic:
         if lane.batch is None:
             if self.compare and not operation.is_transfer:
                 self.compare(lane, operation)
+            if lane.meet:
+                self.await_peers(lane, operation)
             self._begin_launch(lane, operation, is_async, device, caller)
         return operation
 
@@ -145,6 +154,28 @@ class Traffic:
         if lane is not None:
             lane.raise_fault()
 
+    def await_peers(self, lane: Lane, operation: Operation | None) -> None:
+        """Before a call that makes a communicator, wait for its ranks where that can be ended.
+
+        ``operation`` is None as a batch begins.
+        """
+        ranks = lane.adapter.communicator_for(operation)
+        if ranks is None or lane.meet is None:
+            return
+        if ranks and operation:
+            is_made = operation.peer in lane.connections
+        else:
+            is_made = EVERYONE in lane.connections or lane.sequence() > 0
+        if is_made:
+            return
+        thread = threading.get_ident()
+        if operation:
+            self.waits[thread] = Wait(operation.began, operation, is_launch=True)
+        try:
+            lane.meet(lane, ranks, operation.describe() if operation else "a batch of transfers")
+        finally:
+            self.waits.pop(thread, None)
+
     def _begin_launch(
         self,
         lane: Lane,
@@ -153,31 +184,41 @@ class Traffic:
         device: Device,
         caller: FrameType | None,
     ) -> None:
-        alarm, blocks = None, lane.meets_first and not operation.is_transfer
+        blocks = lane.meets_first and not operation.is_transfer
+        if not (blocks or lane.queued):
+            return
+        thread = threading.get_ident()
+        alarm = None
         if lane.queued:
             blocks = blocks or (operation.op == "barrier" and not is_async)
-            connection = lane.adapter.connects_for(operation, lane.batch is not None)
-            if connection is not None and connection not in lane.connections:
+            if _must_connect(lane, operation):
                 if (found := device()) and found.index is not None:
                     lane.device = found
                 seconds = lane.timeout + self._grace
                 alarm = Alarm(seconds, lane.stuck("connecting", seconds))
+            self._cover(lane)
+        place = caller and (caller.f_code, caller.f_lineno)
+        launch = Wait(time.monotonic(), operation, is_launch=True, connecting=alarm, caller=place)
+        if lane.queued:
+            self.launches[thread] = launch
+            lane.callers.add(thread)
         if alarm or blocks:
-            place = caller and (caller.f_code, caller.f_lineno)
-            self.waits[threading.get_ident()] = Wait(
-                operation.began, operation, is_launch=True, connecting=alarm, caller=place
-            )
+            self.waits[thread] = launch
 
     def end_launch(self, thread: int, only: Wait | None = None) -> None:
-        wait = only or self.waits.get(thread)
-        if wait and wait.is_launch:
-            if self.waits.get(thread) is wait:
-                self.waits.pop(thread, None)
-            if wait.connecting:
-                wait.connecting.cancel()
+        launch = only or self.launches.get(thread) or self.waits.get(thread)
+        if not (launch and launch.is_launch):
+            return
+        if self.waits.get(thread) is launch:
+            self.waits.pop(thread, None)
+        if self.launches.get(thread) is launch and launch.operation:
+            self.launches.pop(thread, None)
+            cast(Lane, launch.operation.ledger).callers.discard(thread)
+        if launch.connecting:
+            launch.connecting.cancel()
 
     def end_launches(self) -> None:
-        for thread in list(self.waits):
+        for thread in [*self.waits, *self.launches]:
             self.end_launch(thread)
 
     def after(self, lane: Lane, operation: Operation, work: Any, is_async: bool) -> None:
@@ -188,23 +229,43 @@ class Traffic:
             return
         self._follow(lane, [operation], work)
         if lane.queued:
-            lane.connections.add(lane.adapter.connects_for(operation, False))
+            lane.connections.update(lane.adapter.connections_for(operation, False))
             if not is_async:
                 _note_awaited(lane, operation)
+            self._require_whole(lane)
+
+    def after_replay(self, lane: Lane) -> None:
+        if lane.is_over:
+            return
+        self._cover(lane)
+        thread = threading.get_ident()
+        operation = Operation(ledger=lane, op=REPLAY, thread=thread, stack=_stack())
+        lane.open(operation, lane.adapter.stream_reaches_here())
+        _note_awaited(lane, operation)
+        self._require_whole(lane)
+
+    def _require_whole(self, lane: Lane) -> None:
+        """After a call on a device, which an abort may have ended without an error."""
+        if lane.is_broken:
+            self.check(lane)
 
     def end_batch(self, lane: Lane, end: Callable[[], Any]) -> Any:
         """The batch has one Work, which stands for each operation in it."""
         batch = lane.batch or []
         try:
             if batch:
-                self._begin_launch(lane, batch[0], True, lambda: None, None)
+                first = next((each for each in batch if _must_connect(lane, each)), batch[0])
+                self._begin_launch(lane, first, True, lambda: None, None)
             work = end()
         finally:
             lane.batch = None
             self.end_launch(threading.get_ident())
+        for operation in batch:
+            lane.connections.update(lane.adapter.connections_for(operation, True))
         if batch:
-            lane.connections.add(lane.adapter.connects_for(batch[0], True))
             self._follow(lane, batch, work)
+        if lane.queued:
+            self._require_whole(lane)
         return work
 
     def _follow(self, lane: Lane, operations: list[Operation], work: Any) -> None:
@@ -268,6 +329,8 @@ class Traffic:
         for each in operations:
             if each.ledger.queued:
                 _note_awaited(each.ledger, each)
+        if lane.queued:
+            self._require_whole(lane)
         return result
 
     def wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -283,6 +346,8 @@ class Traffic:
             # It is on no connection, so closing them all does not end it.
             call = functools.partial(on_a_thread, "recv", call, self._check)
         try:
+            if lane and lane.queued:
+                lane.callers.add(threading.get_ident())
             result = self._during(Wait(time.monotonic(), first, is_bounded), call)
         except RuntimeError as error:
             # Only a collective survives a wait that timed out; any other error closes the group.
@@ -291,6 +356,9 @@ class Traffic:
             if lane:
                 self.explain(error)
             raise
+        finally:
+            if lane:
+                lane.callers.discard(threading.get_ident())
         if lane and self._works.pop(id(work), None):
             lane.newest.pop(threading.get_ident(), None)
             for operation in operations:
@@ -299,7 +367,14 @@ class Traffic:
                     _note_awaited(lane, operation)
                 if operation.is_transfer:
                     lane.completed[operation.counter()] += 1
+        if lane and lane.queued:
+            self._require_whole(lane)
         return result
+
+
+def _must_connect(lane: Lane, operation: Operation) -> bool:
+    needed = lane.adapter.connections_for(operation, lane.batch is not None)
+    return not lane.connections.issuperset(needed)
 
 
 def _stack() -> list[tuple[CodeType, int]]:

@@ -131,6 +131,9 @@ class Groups:
                 scheduler.block(lambda: self.writer not in scheduler.tasks or job.failure)
         job.check()
 
+    def await_queued(self):
+        self._rank.scheduler.step()  # another rank's failure, or a signal, may come meanwhile
+
     def await_background(self):
         if (writer := self.writer) and writer in self._rank.scheduler.tasks:
             scheduler = self._rank.scheduler

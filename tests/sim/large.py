@@ -107,6 +107,7 @@ class Rank:
 
     is_spoilt, slack = False, 0.0
     kept = fault = mark = await_background = tear_down = drain = hold_the_thread = lambda _: None
+    await_queued = lambda _: None  # noqa: E731
     shortage = advice = lambda _: ""
     set_up = close = abort = tidy = lambda *_, **__: None
     await_abort = lambda *_: True  # noqa: E731

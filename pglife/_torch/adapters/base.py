@@ -17,6 +17,8 @@ from pglife._diagnostics.handlers import Ignoring
 from pglife._torch import graphs, recorder
 from pglife._torch.ledger import Backlog, Ledger, Operation
 
+EVERYONE = "all"
+
 
 @attrs.frozen
 class Fault:
@@ -86,12 +88,21 @@ class Adapter:
 
     def connect(self, backend: Any, device: torch.device) -> None:
         """Do now what the first collective would. Blocks until every rank has, and for good."""
-        if not self.connects_when_made:
-            backend.allreduce([torch.zeros(1, device=device)]).wait()
+        backend.allreduce([torch.zeros(1, device=device)]).wait()
 
-    def connects_for(self, operation: Operation, batched: bool) -> object:
-        """Names the connection that the operation makes if it is the first to need it, or None."""
-        return operation.peer if operation.is_transfer and not batched else "all"
+    def connections_for(self, operation: Operation, batched: bool) -> tuple[object, ...]:
+        """Names the connections that an operation makes, if it is the first to need them.
+
+        It then blocks the host until its peers have come. ``EVERYONE`` is the whole group's.
+        """
+        return (operation.peer if operation.is_transfer and not batched else EVERYONE,)
+
+    def communicator_for(self, operation: Operation | None) -> tuple[int, ...] | None:
+        """The group's ranks that make a communicator for an operation, if it is the first.
+
+        Empty for all of them. No abort can end that wait. ``operation`` is None for a batch.
+        """
+        return None
 
     # List pending work
 
@@ -100,7 +111,7 @@ class Adapter:
         if self.device_type is None:
             return None
         if work is None:
-            return self._stream_reaches_here()
+            return self.stream_reaches_here()
         if self._gives_results:
             try:
                 # Unlike the work, this holds no tensors and asks the device nothing.
@@ -113,9 +124,9 @@ class Adapter:
     def awaited(self, operation: Operation) -> None:
         """``Work.wait`` has returned, which on a device means only that the stream waits."""
         if operation.work is not None:  # which would keep its tensors
-            operation.has_ended, operation.work = self._stream_reaches_here(), None
+            operation.has_ended, operation.work = self.stream_reaches_here(), None
 
-    def _stream_reaches_here(self) -> Callable[[], bool]:
+    def stream_reaches_here(self) -> Callable[[], bool]:
         event = torch.accelerator.current_stream().record_event()
         return functools.partial(graphs.unless_capturing, event.query, False)
 
@@ -143,7 +154,7 @@ class Adapter:
         return attrs.evolve(recorded, unfinished=recorded.unfinished + transfers)
 
     def _is_unused(self, backend: Any, ledger: Ledger) -> bool:
-        return self.sequence(backend) == ledger.count == 0
+        return ledger.count == 0 and self.sequence(backend) == ledger.uncounted
 
     def dump(self, backend: Any, only_active: bool) -> bytes | None:
         return recorder.dump_of(backend.name(), only_active)
@@ -166,6 +177,18 @@ class Adapter:
     @staticmethod
     def drain(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
+
+    def native_synchronize(self, device: torch.device) -> list[tuple[Any, ...]]:
+        """The C calls that wait for the device, each with its arguments. Empty if unknown."""
+        return []
+
+    def kills_at_an_error(self) -> bool:
+        """Whether plain torch ends the process when the work of such a group fails."""
+        return False
+
+    def interrupt_calls(self, backend: Any) -> bool:
+        """Make the threads inside the backend return, if its abort would not. Gives whether so."""
+        return False
 
     def abort(self, group: Any, backend: Any, device: torch.device | None) -> None:
         """End every operation. On a thread of its own, because it can hang."""

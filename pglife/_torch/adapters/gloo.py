@@ -29,8 +29,8 @@ class Gloo(Adapter):
     def descriptors(self, size: int) -> int:
         return 0 if os.environ.get("TORCH_GLOO_LAZY_INIT") else size - 1
 
-    def connects_for(self, operation: Operation, batched: bool) -> object:
-        return None
+    def connections_for(self, operation: Operation, batched: bool) -> tuple[object, ...]:
+        return ()
 
     def follow(self, operation: Operation, work: Any) -> Callable[[], bool] | None:
         if work is None:

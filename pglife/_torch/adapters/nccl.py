@@ -2,31 +2,37 @@
 
 torch's watchdog stays the judge of timeouts. It needs no GIL and no recorder, sees every
 operation, and knows of ``set_timeout`` and of the extra time that the compiler asks for. pglife
-only changes what it then does: it aborts the communicator, and spares the process.
+only changes what it then does, which is nothing: an abort of its own would release garbage.
 """
 
+import contextlib
+import ctypes
+import functools
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from pglife._torch import graphs, names, recorder
-from pglife._torch.adapters.base import Adapter, Fault
-from pglife._torch.ledger import Ledger, Operation
+from pglife._torch.adapters.base import EVERYONE, Adapter, Fault
+from pglife._torch.ledger import REPLAY, Ledger, Operation
 from pglife._torch.names import NATIVE, Feature
 
 NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
 DEFAULT_TIMEOUT = dist.constants.default_pg_nccl_timeout or dist.constants.default_pg_timeout
+LOG_LEVEL = "FLAGS_caffe2_log_level"
+_ERRORS_ONLY = 2
 
 
 class _Nccl(Adapter):
     interface_variable = "NCCL_SOCKET_IFNAME"
     default_timeout = DEFAULT_TIMEOUT
     has_watchdog = refuses_sharing = True
-    ERRORS: tuple[str, ...]  # the names through which an abort by the watchdog is seen
-    SPARING: tuple[tuple[str, str], ...] = (("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"),)
+    ERRORS: tuple[str, ...]  # the names through which the watchdog's findings are seen
+    SPARING: tuple[tuple[str, str], ...] = (("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"),)
 
     @property
     def title(self) -> str:
@@ -38,17 +44,30 @@ class _Nccl(Adapter):
         return [f"{each}@{host}" if host else each for each in super().identities()]
 
     def environment(self, interface: str | None) -> dict[str, str]:
-        # An abort that pglife could not see would leave the job training on garbage.
+        # A timeout that pglife could not see would leave the job hanging.
         sparing = dict(self.SPARING) if names.need(Feature.NCCL_ERRORS, *self.ERRORS) else {}
         return sparing | recorder.recorder_environment()
 
     def fault(self, backend: Any, ledger: Ledger, timeout: Callable[[], float]) -> Fault | None:
         ask = getattr(backend, "get_error", None)
         if ask is None or (error := ask().name) == "SUCCESS":
+            oldest = ledger.oldest() if ledger.times_replays else None
+            if oldest and oldest.op == REPLAY:  # which the watchdog knows nothing of
+                return super().fault(backend, ledger, timeout)
             return None
         if getattr(backend.options, "enable_reconfigure", False):
             return None  # such a group's errors are its owner's to mend
         return Fault(timed_out=error == "TIMEOUT", op=ledger.stalled_in)
+
+    def native_synchronize(self, device: torch.device) -> list[tuple[Any, ...]]:
+        prefix = "hip" if torch.version.hip else "cuda"
+        set_device = _function(f"{prefix}SetDevice")
+        synchronize = _function(f"{prefix}DeviceSynchronize")
+        return [(set_device, device.index), (synchronize,)] if set_device and synchronize else []
+
+    def kills_at_an_error(self) -> bool:
+        waits = _setting("BLOCKING_WAIT", "0").lower() in ("1", "y", "yes", "t", "true")
+        return not waits and _setting("ASYNC_ERROR_HANDLING", "3") not in ("0", "2")
 
     def abort(self, group: Any, backend: Any, device: torch.device | None) -> None:
         backend.abort()
@@ -62,7 +81,7 @@ class OldNccl(_Nccl):
         *_Nccl.SPARING,
         # After a dump, the first group's monitor aborts the process.
         ("TORCH_NCCL_DUMP_ON_TIMEOUT", "0"),
-        # The watchdog would sleep for a minute before it aborts the communicator.
+        # After an error, the watchdog would sleep for a minute, and an abort would wait for it.
         ("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0"),
     )
     DUMP = f"{NATIVE}:_dump_nccl_trace"
@@ -70,6 +89,17 @@ class OldNccl(_Nccl):
     def environment(self, interface: str | None) -> dict[str, str]:
         names.need(Feature.PROOFS, self.DUMP)
         return super().environment(interface)
+
+    def connections_for(self, operation: Operation, batched: bool) -> tuple[object, ...]:
+        if not operation.is_transfer:
+            return (EVERYONE,)
+        communicator = EVERYONE if batched else operation.peer
+        return communicator, (communicator, operation.op, operation.peer)
+
+    def communicator_for(self, operation: Operation | None) -> tuple[int, ...] | None:
+        if operation is None or not operation.is_transfer:
+            return ()
+        return _pair_of(operation)
 
     def follow(self, operation: Operation, work: Any) -> Callable[[], bool] | None:
         return None if work is None else super().follow(operation, work)
@@ -88,9 +118,72 @@ class Nccl2(_Nccl):
     batches_by_thread = False
     ERRORS = (f"{NATIVE}:ProcessGroupNCCL2.get_error",)
 
-    def connects_for(self, operation: Operation, batched: bool) -> object:
-        by_pair = self.name == "nccl-lazy" and operation.is_transfer and not batched
-        return operation.peer if by_pair else None
+    def connections_for(self, operation: Operation, batched: bool) -> tuple[object, ...]:
+        if not operation.is_transfer:
+            return (EVERYONE,)
+        direction = operation.op, operation.peer
+        if self.name == "nccl-lazy" and not batched:
+            return operation.peer, (operation.peer, *direction)
+        return (direction,)
+
+    def communicator_for(self, operation: Operation | None) -> tuple[int, ...] | None:
+        if self.name == "nccl-lazy" and operation is not None and operation.is_transfer:
+            return _pair_of(operation)
+        return None
+
+    def interrupt_calls(self, backend: Any) -> bool:
+        """NCCL2's abort needs a mutex that each call holds, and NCCL connects inside first calls.
+
+        Revoking the communicator makes them return, and leaves it to be freed by the abort.
+        """
+        revoke = _function("ncclCommRevoke")
+        communicator = getattr(backend, "comm_ptr", 0)
+        if not (revoke and communicator):
+            return False
+        # After an error, a blocking wait is already on its way to free the communicator.
+        if backend.get_error().name == "SUCCESS":
+            revoke(ctypes.c_void_p(communicator), 0)
+        return True
+
+    def abort(self, group: Any, backend: Any, device: torch.device | None) -> None:
+        backend.abort()
+        # Without a shutdown, the destructor warns of a leak. The shutdown warns of failed work.
+        with _without_warnings():
+            backend.shutdown()
+
+
+def _pair_of(transfer: Operation) -> tuple[int, ...] | None:
+    own = transfer.ledger.rank
+    return None if transfer.peer is None else tuple(sorted({own, transfer.peer}))
+
+
+def _setting(name: str, default: str) -> str:
+    return os.environ.get(f"TORCH_NCCL_{name}") or os.environ.get(f"NCCL_{name}") or default
+
+
+@functools.cache
+def _function(name: str) -> Any:
+    """The C function that torch would call, or None. torch loads some libraries for itself only."""
+    libraries = ctypes.CDLL(None), ctypes.CDLL(torch._C.__file__)
+    return next((getattr(each, name) for each in libraries if hasattr(each, name)), None)
+
+
+_quiet = threading.Lock()
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """torch's C++ logs only errors meanwhile. It has no call that sets the level."""
+    level = ctypes.c_int()
+    with contextlib.suppress(ValueError):
+        level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), LOG_LEVEL)
+    with _quiet:
+        before = level.value
+        level.value = max(before, _ERRORS_ONLY)
+        try:
+            yield
+        finally:
+            level.value = before
 
 
 def kind_of(name: str) -> type[Adapter]:

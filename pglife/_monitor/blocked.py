@@ -1,0 +1,126 @@
+"""Which of the user's threads are blocked on a device, and making them raise once it is free."""
+
+import _thread
+import signal
+import threading
+import time
+from collections.abc import Callable, Collection
+from types import CodeType
+from typing import NamedTuple
+
+from pglife._monitor import threads
+from pglife._torch import frames
+from pglife._torch.aborts import interruption
+from pglife._torch.aborts.blocking import Blocker, blocker_at, writes_before_it_can_raise
+from pglife._torch.traffic import Traffic
+
+
+class _Position(NamedTuple):
+    instruction: tuple[CodeType, int]
+    since: float
+
+
+class BlockedThreads:
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
+        self._lock = threading.RLock()
+        self._positions: dict[int, _Position] = {}
+        self._interrupted: dict[int, _Position] = {}
+        self._heard: dict[int, float] = {}  # when each signal last came
+
+    def look(self) -> None:
+        """Note where each thread is. One that is found there again has stood still."""
+        now = time.monotonic()
+        own = {each.ident for each in threading.enumerate() if each.name.startswith("pglife-")}
+        with self._lock:
+            positions = {}
+            for thread in threads.innermost_codes().keys() - own:
+                if (instruction := threads.instruction(thread)) is None:
+                    continue
+                before = self._positions.get(thread)
+                since = before.since if before and before.instruction == instruction else now
+                if thread == threading.main_thread().ident:  # only it can tell a loop from a call
+                    since = max(since, now - threads.seconds_in_one_call(thread))
+                positions[thread] = _Position(instruction, since)
+            self._positions = positions
+
+    def forget(self) -> None:
+        with self._lock:
+            self._positions = {}
+
+    def blocked(self, blocker: Blocker, seconds: float) -> list[int]:
+        """The threads that have stood in such a call for this long."""
+        long_ago = time.monotonic() - seconds
+        return [
+            thread
+            for thread, position in list(self._positions.items())
+            if position.since <= long_ago and blocker_at(*position.instruction) is blocker
+        ]
+
+    def in_a_backend(self, seconds: float) -> list[int]:
+        """The threads that have been this long in a launch or a wait of a device's backend."""
+        long_ago = time.monotonic() - seconds
+        calls = [*self._traffic.launches.items(), *self._traffic.waits.items()]
+        return [
+            thread
+            for thread, call in calls
+            if call.operation and call.operation.ledger.queued and call.began <= long_ago
+            if call.caller is None or threads.stack(thread)[-1:] == [call.caller]
+        ]
+
+    def cannot_raise_in_time(self, thread: int) -> bool:
+        position = self._positions.get(thread)
+        return position is not None and writes_before_it_can_raise(*position.instruction)
+
+    def interrupt(self, thread: int, kind: type[Exception], make: Callable[[], Exception]) -> None:
+        """Have the thread raise what ``make`` gives, as soon as its call returns."""
+        position = self._positions.get(thread)
+        if position is None or threads.instruction(thread) != position.instruction:
+            return
+        signals = self._unhandled_signals(thread)
+        if any(signal.getsignal(each) is signal.default_int_handler for each in signals):
+            return  # Python raises KeyboardInterrupt there
+
+        def make_after_handlers() -> Exception:
+            error = make()
+            # Python began the first handler, and this exception took its place at once.
+            for number in signals[:1]:
+                _thread.interrupt_main(signal.Signals(number))
+            return error
+
+        self._interrupted[thread] = position
+        interruption.interrupt(thread, kind, make_after_handlers)
+
+    def spare(self, candidates: Collection[int]) -> None:
+        """Those of these threads that are still in the same call were not waiting for a device."""
+        self.look()
+        for thread in candidates:
+            before, now = self._interrupted.get(thread), self._positions.get(thread)
+            if before and now and before.instruction == now.instruction:
+                interruption.withdraw(thread)
+
+    def is_still_blocked(self, thread: int) -> bool:
+        position = self._interrupted.get(thread)
+        return position is not None and threads.instruction(thread) == position.instruction
+
+    def spare_backward(self) -> None:
+        """A backward is about to raise by itself. A second exception would land in a handler."""
+        for thread, position in list(self._interrupted.items()):
+            if frames.runs_backward(position.instruction[0]):
+                interruption.withdraw(thread)
+
+    def hear(self, signals: Collection[int]) -> None:
+        """Python runs the handler of a signal only once the main thread's call has returned."""
+        main = threading.main_thread().ident
+        if signals and main is not None:
+            threads.seconds_in_one_call(main)  # which counts from when it is first asked
+            self._heard.update(dict.fromkeys(signals, time.monotonic()))
+
+    def _unhandled_signals(self, thread: int) -> list[int]:
+        if thread != threading.main_thread().ident:
+            return []
+        began = time.monotonic() - threads.seconds_in_one_call(thread)
+        found = [n for n, at in self._heard.items() if at > began and callable(signal.getsignal(n))]
+        if isinstance(threads.handled_exception(thread), KeyboardInterrupt):
+            found = [number for number in found if number != signal.SIGINT]
+        return sorted(found)

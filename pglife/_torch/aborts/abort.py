@@ -1,0 +1,90 @@
+"""The abort of one backend, which runs on a thread of its own because it can hang."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from pglife._timing import timing
+from pglife._torch.alarm import Alarm
+from pglife._torch.lanes import FollowedGroup, Lane
+from pglife._torch.threads import in_background
+
+logger = logging.getLogger("pglife")
+
+
+class Abort:
+    """It is held until ``start``. Any thread may start it."""
+
+    def __init__(self, group: FollowedGroup, lane: Lane, cause: str, grace: float) -> None:
+        self.lane = lane
+        self.requested_at = time.monotonic()
+        self._cause = cause
+        self._grace = grace
+        self._before = group.before_abort
+        # The abort holds the objects itself, since the group may be released meanwhile.
+        self._group: Any = group.group
+        self._backend: Any = lane.backend
+        self._lock = threading.RLock()
+        self._alarm: Alarm | None = None
+        self._thread: threading.Thread | None = None
+        self.is_held = True
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def start(self) -> None:
+        with self._lock:
+            if not self.is_held:
+                return
+            lane = self.lane
+            # A graph that captured the group holds its abort up until the stage ends.
+            if lane.queued and not lane.was_captured:
+                seconds = lane.timeout + self._grace
+                reason = f"{lane.stuck('the abort of', seconds)} Before: {self._cause}"
+                self._alarm = Alarm(seconds, reason)
+            self._thread = start_steps(self._before, self._abort)
+            self.is_held = False
+
+    def join(self, seconds: float) -> None:
+        if self._thread is not None:
+            self._thread.join(max(0, seconds))
+
+    def reprieve(self) -> None:
+        """Start the last resort's time again."""
+        if self._alarm is not None:
+            self._alarm.restart()
+
+    def _abort(self) -> None:
+        lane = self.lane
+        group, self._group = self._group, None
+        backend, self._backend = self._backend, None
+        with self._alarm or contextlib.nullcontext():
+            if lane.device is not None:
+                lane.adapter.bind(lane.device)
+            if lane.queued and lane.callers and lane.adapter.interrupt_calls(backend):
+                self._await_callers()
+            lane.adapter.abort(group, backend, lane.device)
+        lane.is_over = True
+
+    def _await_callers(self) -> None:
+        """A call that fails may free the communicator itself, so it must leave first."""
+        deadline = time.monotonic() + self._grace / 2
+        while self.lane.callers and time.monotonic() < deadline:
+            time.sleep(timing.poll / 5)
+
+
+def start_steps(*steps: Callable[[], None]) -> threading.Thread | None:
+    """Run the steps of an abort on a new thread. One that raises does not stop the rest."""
+
+    def run(_: object) -> None:
+        for step in steps:
+            try:
+                step()
+            except Exception:
+                logger.exception("pglife: aborting a process group failed.")
+
+    return in_background("abort", run, None)

@@ -1,0 +1,76 @@
+"""Finding the tensors that a device can write to, and reading a little of each."""
+
+import gc
+from collections.abc import Collection
+
+import torch
+
+from pglife._diagnostics.handlers import Ignoring
+from pglife._torch import tensors
+
+_PIECE = 1024  # bytes, of which a sample has three
+_POOLED_STREAMS = 32
+
+
+def live_tensors(devices: Collection[torch.device]) -> list[torch.Tensor]:
+    """Those on the devices, and those in pinned memory, which a queued copy may yet fill."""
+    gc.unfreeze()  # or the collector would not list what the user has frozen
+    everything = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    with torch._C.DisableTorchFunctionSubclass():
+        found = [each for each in everything if _is_reachable_from(each, devices)]
+        # Python has no object for a gradient until somebody asks for it.
+        gradients = [each.grad for each in found if each.is_leaf and each.grad is not None]
+        found += [each for each in gradients if _is_reachable_from(each, devices)]
+    return list({id(each): each for each in found}.values())
+
+
+def _is_reachable_from(tensor: torch.Tensor, devices: Collection[torch.device]) -> bool:
+    with Ignoring(RuntimeError, NotImplementedError, AttributeError):
+        plain = _unwrapped(tensor)
+        wraps_others = type(plain).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if wraps_others or not tensors.is_dense(plain) or plain.numel() == 0:
+            return False
+        if plain.device not in devices and not (plain.is_cpu and plain.is_pinned()):
+            return False
+        return plain.untyped_storage().nbytes() > 0  # FSDP frees that of its parameters
+    return False
+
+
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if tensors.is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """The same for tensors that are views of each other."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return int(_unwrapped(tensor).untyped_storage()._cdata)
+
+
+def sample(tensor: torch.Tensor) -> bytes | None:
+    """The first, middle and last bytes of its memory, or None if they cannot be read.
+
+    These are plain copies on the current stream. A kernel might have to be loaded first, which
+    waits for the whole device.
+    """
+    with Ignoring(RuntimeError, NotImplementedError), torch._C.DisableTorchFunctionSubclass():
+        plain = _unwrapped(tensor)
+        steps = zip(plain.shape, plain.stride(), strict=True)
+        elements = 1 + sum((size - 1) * stride for size, stride in steps)
+        first = int(plain.storage_offset()) * plain.element_size()
+        length = elements * plain.element_size()
+        memory = torch.empty(0, dtype=torch.uint8, device=plain.device)
+        memory = memory.set_(plain.untyped_storage())[first : first + length]
+        pieces = [memory]
+        if length > 3 * _PIECE:
+            pieces = [memory[:_PIECE], memory[length // 2 :][:_PIECE], memory[-_PIECE:]]
+        return b"".join(map(tensors.to_bytes, pieces))
+    return None
+
+
+def use_idle_stream(device: torch.device) -> None:
+    """Give this thread a stream that is not stuck. torch hands out the same few again and again."""
+    for _ in range(_POOLED_STREAMS):
+        stream = torch.Stream(device)
+        if stream.query():
+            break
+    torch.accelerator.set_stream(stream)

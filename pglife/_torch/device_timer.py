@@ -1,0 +1,137 @@
+"""The last resort for a stuck device, when no thread of pglife can run.
+
+Some of torch's syncs hold the GIL while they wait. A timer alone would also end a rank that holds
+the GIL for healthy work, so this one asks the device first, and does so without Python: it starts
+the alarm, synchronizes the device, and stops the alarm if that returns.
+"""
+
+import ctypes
+import functools
+import mmap
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from pglife._torch.alarm import KernelTimer, fatal_error, timer_setting
+
+NativeCall = tuple[Any, ...]  # a C function, and its arguments as integers
+
+_STACK = 2**20  # bytes for each call
+_LONGEST_REASON = 8192  # bytes
+
+
+@functools.cache
+def _libc() -> Any:
+    return ctypes.CDLL(None)
+
+
+class _Context(ctypes.Structure):
+    """``ucontext_t``, whose first fields are the same on x86-64 and on Arm."""
+
+    _fields_ = (
+        ("flags", ctypes.c_ulong),
+        ("next", ctypes.c_void_p),
+        ("stack", ctypes.c_void_p),
+        ("stack_flags", ctypes.c_int),
+        ("stack_size", ctypes.c_size_t),
+        ("rest", ctypes.c_char * 8192),
+    )
+
+
+class _NativeCalls:
+    """Calls of C functions that one thread makes in order, once, and then exits.
+
+    A timer's thread calls one function with one argument. That is ``setcontext``, and each
+    context of ``makecontext`` names the one that follows it.
+    """
+
+    def __init__(self, calls: Sequence[NativeCall]) -> None:
+        libc = _libc()
+        calls = [*calls, (libc.pthread_exit, 0)]
+        self._contexts = [_Context() for _ in calls]
+        self._stacks = mmap.mmap(-1, _STACK * len(calls), flags=mmap.MAP_PRIVATE)
+        stacks = ctypes.addressof(ctypes.c_char.from_buffer(self._stacks))
+        for index, (function, *arguments) in enumerate(calls):
+            context = self._contexts[index]
+            libc.getcontext(ctypes.byref(context))
+            context.stack = stacks + index * _STACK
+            context.stack_size = _STACK
+            is_last = index == len(calls) - 1
+            context.next = None if is_last else ctypes.addressof(self._contexts[index + 1])
+            values = map(ctypes.c_void_p, arguments)
+            libc.makecontext(ctypes.byref(context), function, len(arguments), *values)
+
+    @property
+    def first(self) -> int:
+        return ctypes.addressof(self._contexts[0])
+
+
+class DeviceTimer:
+    """Ends the process if it is not fed in time, and a device then stays busy. Linux only."""
+
+    def __init__(self, patience: float) -> None:
+        """``patience`` is how long the devices get, once the time has run out."""
+        self._lock = threading.RLock()
+        self._reason = ctypes.create_string_buffer(_LONGEST_REASON)
+        self._start = timer_setting(patience)
+        self._stop = timer_setting(0)
+        self._alarm: KernelTimer | None = None
+        self._timer: KernelTimer | None = None
+        self._calls: _NativeCalls | None = None
+        self._synchronize: Sequence[NativeCall] = ()
+        self._is_running = False
+        self._has_expired = False
+        self._is_closed = sys.platform != "linux"
+
+    def feed(self, seconds: float, synchronize: Sequence[NativeCall], reason: str) -> None:
+        """Start the time again. ``synchronize`` are the calls that wait for the devices."""
+        with self._lock:
+            if self._is_closed:
+                return
+            self.pause()
+            self._reason.value = reason.encode(errors="backslashreplace")[: _LONGEST_REASON - 1]
+            if self._timer is None or synchronize != self._synchronize:
+                self._delete_timer()
+                self._timer = self._make_timer(synchronize)
+            self._timer.set(seconds)
+            self._is_running = True
+
+    def pause(self) -> None:
+        with self._lock:
+            if self._alarm is not None:
+                self._alarm.set(0)
+            if self._timer is None:
+                return
+            has_expired = self._is_running and self._timer.set(0) == 0
+            self._is_running = False
+            if has_expired:
+                _in_use.append((self, self._calls))  # its thread may still be making them
+                self._has_expired = True
+                self._delete_timer()
+
+    def _make_timer(self, synchronize: Sequence[NativeCall]) -> KernelTimer:
+        if self._alarm is None:
+            self._alarm = KernelTimer(fatal_error(), ctypes.addressof(self._reason))
+        start = self._alarm.native_set(self._start)
+        stop = self._alarm.native_set(self._stop)
+        self._synchronize = synchronize
+        self._calls = _NativeCalls([start, *synchronize, stop])
+        return KernelTimer(_libc().setcontext, self._calls.first)
+
+    def _delete_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.delete()
+            self._timer = None
+
+    def close(self) -> None:
+        with self._lock:
+            self.pause()
+            self._is_closed = True
+            self._delete_timer()
+            if self._alarm is not None and not self._has_expired:
+                self._alarm.delete()
+            self._alarm = None
+
+
+_in_use: list[object] = []

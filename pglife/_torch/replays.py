@@ -1,0 +1,48 @@
+"""Follows the graphs that have captured a group's operations, whose replays no hook sees."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from pglife._errors import UsageError
+from pglife._torch import graphs
+from pglife._torch.lanes import Lane, followed
+from pglife._torch.traffic import Traffic
+
+Call = Callable[..., Any]
+
+
+class Replays:
+    """Its methods wrap those of a graph's class."""
+
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
+        self._counts: weakref.WeakKeyDictionary[Any, dict[Lane, int]] = weakref.WeakKeyDictionary()
+        self._captured: weakref.WeakKeyDictionary[Any, list[Lane]] = weakref.WeakKeyDictionary()
+
+    def begin_capture(self, begin: Call, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+        lanes = (lane for group in list(followed.values()) for lane in group.lanes.values())
+        self._counts[graph] = {lane: lane.operations() for lane in lanes if lane.queued}
+        return graphs.begin_capture(begin, graph, *args, **kwargs)
+
+    def end_capture(self, end: Call, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+        before = self._counts.pop(graph, {})
+        self._captured[graph] = [lane for lane in before if lane.operations() != before[lane]]
+        for lane in self._captured[graph]:
+            lane.was_captured = True
+            lane.graphs.add(graph)
+        return graphs.end_capture(end, graph, *args, **kwargs)
+
+    def replay(self, replay: Call, graph: Any) -> Any:
+        lanes = self._captured.get(graph, ())
+        for lane in lanes:
+            self._traffic.check(lane)
+            if lane.is_broken:
+                raise UsageError(
+                    "this graph captured operations of a process group that was aborted when its "
+                    "stage failed, so a replay would give garbage. Capture it again in this stage."
+                )
+        result = replay(graph)
+        for lane in lanes:
+            self._traffic.after_replay(lane)
+        return result
