@@ -1,1 +1,1 @@
-"""A model of NCCL, not NCCL: its behaviour, on a device that is made of threads."""
+"""A made-up accelerator and its backend, on which the generic adapter is tested."""

@@ -30,16 +30,20 @@ namespace toy {
 constexpr auto kToy = c10::DeviceType::PrivateUse1;
 constexpr int kDevices = 8;
 
-inline std::atomic<bool> capturing{false}, capture_spoilt{false}, touched{false};
+inline std::atomic<bool> capturing{false};
+inline std::atomic<bool> capture_spoilt{false};
+inline std::atomic<bool> touched{false};
 inline thread_local c10::DeviceIndex current_device = 0;
 inline thread_local int64_t current_stream = 0;
 
 // The host burns a core while it waits for the device. The device's own waits cost little.
 inline void spin(const std::function<bool()>& until) {
-  while (!until()) sched_yield();
+  while (!until())
+    sched_yield();
 }
 inline void idle(const std::function<bool()>& until) {
-  while (!until()) usleep(500);
+  while (!until())
+    usleep(500);
 }
 
 class Stream {
@@ -50,14 +54,17 @@ class Stream {
     if (!std::exchange(running_, true)) std::thread([this] { run(); }).detach();
     return ++enqueued;
   }
-  std::atomic<int64_t> enqueued{0}, done{0};
+
+  std::atomic<int64_t> enqueued{0};
+  std::atomic<int64_t> done{0};
 
  private:
   void run() {
     for (std::function<void()> kernel;; ++done) {
       {
         std::lock_guard<std::mutex> lock(mutex_);
-        if (!(running_ = !kernels_.empty())) return;
+        running_ = !kernels_.empty();
+        if (!running_) return;
         kernel = std::move(kernels_.front());
         kernels_.pop_front();
       }
@@ -92,7 +99,9 @@ struct Event {
   void block(int64_t id) const {
     if (!reached()) stream(id).enqueue([*this] { idle([&] { return reached(); }); });
   }
-  void synchronize() const { spin([&] { return reached(); }); }
+  void synchronize() const {
+    spin([&] { return reached(); });
+  }
   Stream* on;
   int64_t ticket;
 };
@@ -102,15 +111,18 @@ inline void synchronize_device() {
   std::unique_lock<std::mutex> lock(streams_mutex);
   const int64_t count = streams.size();
   lock.unlock();
-  for (int64_t id = 0; id < count; ++id) ends.emplace_back(id);
-  for (auto& end : ends) end.synchronize();
+  for (int64_t id = 0; id < count; ++id)
+    ends.emplace_back(id);
+  for (auto& end : ends)
+    end.synchronize();
 }
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   using Device = c10::Device;
   using Index = c10::DeviceIndex;
   static c10::Stream wrap(Device device, int64_t id) {
-    return c10::Stream(c10::Stream::UNSAFE, Device(kToy, device.has_index() ? device.index() : current_device), id);
+    const Index index = device.has_index() ? device.index() : current_device;
+    return c10::Stream(c10::Stream::UNSAFE, Device(kToy, index), id);
   }
   c10::DeviceType type() const override { return kToy; }
   Device getDevice() const override { return {kToy, current_device}; }
@@ -120,7 +132,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   Device exchangeDevice(Device device) const override {
     auto old = getDevice();
-    return setDevice(device), old;
+    setDevice(device);
+    return old;
   }
   Index deviceCount() const noexcept override { return kDevices; }
   c10::Stream getStream(Device device) const override { return wrap(device, current_stream); }
@@ -136,11 +149,15 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& on, Index, c10::EventFlag) const override {
     delete static_cast<Event*>(std::exchange(*event, new Event(on.id())));
   }
-  void destroyEvent(void* event, Index) const noexcept override { delete static_cast<Event*>(event); }
+  void destroyEvent(void* event, Index) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
   void block(void* event, const c10::Stream& on) const override {
     if (event) static_cast<Event*>(event)->block(on.id());
   }
-  bool queryEvent(void* event) const override { return !event || static_cast<Event*>(event)->query(); }
+  bool queryEvent(void* event) const override {
+    return !event || static_cast<Event*>(event)->query();
+  }
   void synchronizeEvent(void* event) const override {
     if (event) static_cast<Event*>(event)->synchronize();
   }
@@ -157,7 +174,9 @@ struct Allocator final : at::Allocator {
     TORCH_CHECK_WITH(OutOfMemoryError, bytes < 1 << 30, "the toy device is out of memory");
     return {calloc(bytes + 1, 1), c10::Device(kToy, current_device)};
   }
-  void copy_data(void* to, const void* from, size_t bytes) const override { memcpy(to, from, bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    memcpy(to, from, bytes);
+  }
 };
 inline Allocator allocator;
 REGISTER_ALLOCATOR(kToy, &allocator);
@@ -171,24 +190,27 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 
 // The same memory, as a CPU tensor that owns nothing.
 inline at::Tensor raw(const at::Tensor& tensor) {
-  return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), at::dtype(tensor.scalar_type()));
+  return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(),
+                       at::dtype(tensor.scalar_type()));
 }
 
-inline at::Tensor empty_strided(
-    c10::IntArrayRef size, c10::IntArrayRef stride, std::optional<at::ScalarType> dtype,
-    std::optional<at::Layout>, std::optional<at::Device> device, std::optional<bool>) {
+inline at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
+                                std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+                                std::optional<at::Device> device, std::optional<bool>) {
   c10::OptionalDeviceGuard guard(device);
   const c10::DispatchKeySet keys(c10::DispatchKey::PrivateUse1);
-  return at::detail::empty_strided_generic(size, stride, &allocator, keys, c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(size, stride, &allocator, keys,
+                                           c10::dtype_or_default(dtype));
 }
 
-inline at::Tensor empty(
-    c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout,
-    std::optional<at::Device> device, std::optional<bool> pinned, std::optional<at::MemoryFormat>) {
+inline at::Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dtype,
+                        std::optional<at::Layout> layout, std::optional<at::Device> device,
+                        std::optional<bool> pinned, std::optional<at::MemoryFormat>) {
   return empty_strided(size, c10::contiguous_strides(size), dtype, layout, device, pinned);
 }
 
-inline const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef size, std::optional<at::MemoryFormat>) {
+inline const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef size,
+                                std::optional<at::MemoryFormat>) {
   auto* impl = self.unsafeGetTensorImpl();
   const size_t bytes = (self.storage_offset() + c10::multiply_integers(size)) * self.element_size();
   if (auto& storage = self.storage(); bytes > storage.nbytes()) {

@@ -1,22 +1,19 @@
-"""Importing this makes "toy" the process's accelerator, for good, and registers three backends.
+"""Importing this makes "toy" the process's accelerator, for good, and registers `anymodel`.
 
-`oldmodel` and `newmodel` behave as torch's two NCCL backends do, and run under their adapters.
-`anymodel` stands for any other accelerator's: it has no watchdog, and goes on after an abort.
+That backend stands for those that only pglife's generic adapter serves. NCCL itself runs on
+tests/emulator.
 
 As `torch.toy`, this is also the device's module. TOY_VISIBLE lists the devices that it shows.
 """
 
-import functools
 import importlib
 import os
-import pickle
 import sys
 import types
 
 import torch
 import torch.distributed as dist
 
-from pglife._torch.adapters import choice, nccl
 from tests.model.build import built
 
 sys.path.append(str(built()))
@@ -94,29 +91,9 @@ if torch.__version__ < "2.9":  # which has no autograd fallback for a device tha
     _library.fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")
 
 
-def _create(kind, options, _):
-    ranks = options.group_rank, options.group_size
-    return native.Model(kind, options.store, *ranks, options.timeout, options.group_id)
+def _create(options, _):
+    return native.Model(options.store, options.group_rank, options.group_size, options.timeout)
 
 
-for _kind in ("old", "new", "any"):
-    _make = functools.partial(_create, _kind)
-    dist.Backend.register_backend(f"{_kind}model", _make, extended_api=True, devices=["toy"])
+dist.Backend.register_backend("anymodel", _create, extended_api=True, devices=["toy"])
 dist.Backend.default_device_backend_map["toy"] = "anymodel"
-
-
-def dump(includeStackTraces, onlyActive):
-    return pickle.dumps({"entries": native.entries(onlyActive)})
-
-
-class Old(nccl.OldNccl):
-    ERRORS, DUMP = ("toy_native:Model.get_error",), f"{__name__}:dump"
-
-
-class New(nccl.Nccl2):
-    ERRORS = Old.ERRORS
-
-
-_ADAPTERS = {"oldmodel": Old("oldmodel", "toy"), "newmodel": New("newmodel", "toy")}
-_adapter_for = choice.adapter_for
-choice.adapter_for = lambda name, device: _ADAPTERS.get(name) or _adapter_for(name, device)
