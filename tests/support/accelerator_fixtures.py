@@ -17,6 +17,7 @@ if os.environ.get("PGLIFE_BACKEND") == ANY:
 def pytest_configure(config):
     config.addinivalue_line("markers", "emulator_only: uses the emulator even if there is a GPU")
     config.addinivalue_line("markers", "real_gpu_only: needs what the emulator cannot compute")
+    config.addinivalue_line("markers", "whole_gpu: another test on the same GPU would disturb it")
 
 
 def _backend_of(item):
