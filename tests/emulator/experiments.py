@@ -11,10 +11,8 @@ import pytest
 import torch
 
 from tests.emulator import plain_nccl
+from tests.emulator.report import NOT_TRIED
 from tests.support.leaks import state_of, until
-
-# A failure that begins with this says nothing about the behaviour.
-NOT_TRIED = "The experiment did not finish"
 
 
 class Call:
