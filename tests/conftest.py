@@ -1,10 +1,17 @@
+import contextlib
+import functools
+import gc
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import leaks
-from tests.support.jobs import Jobs, Zygote
+from pglife._pytest import marker
+from tests.support import leaks, timings
+from tests.support.accelerators import real_gpus
+from tests.support.jobs import NO_GPUS, Jobs, Zygote
+from tests.support.pools import WarmChildren
 
 pytest_plugins = ["pytester", "tests.support.accelerator_fixtures", "tests.support.costs"]
 collect_ignore = ["slow"]  # unless it is named, as scripts/test-slow does
@@ -23,31 +30,75 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share processes which are slow to start go to the same xdist worker."""
-    for item in items:
-        if item.path.name == "test_waits.py":  # they are many, and mostly wait
-            item.add_marker(pytest.mark.xdist_group("waits"))
-        elif item.get_closest_marker("pglife"):
-            item.add_marker(pytest.mark.xdist_group("pool"))
-        elif item.path.name == "test_libraries.py":
-            item.add_marker(pytest.mark.xdist_group("libraries"))
+    """A worker starts a pool for each size that it meets, so each rare size goes to one worker."""
+    for item in filter(marker.is_distributed, items):
+        size = marker.given(item).get("world_size", 2)
+        if size != 3:  # Most pooled tests have three ranks, so every worker runs some of those.
+            item.add_marker(pytest.mark.xdist_group(f"pool-of-{size}"))
+
+
+def pytest_collection_finish(session):
+    from pglife._pytest import pool  # which must come after tests.support.pools
+
+    gc.freeze()  # so that no later collection walks through torch's modules
+    pooled = filter(marker.is_distributed, session.items)
+    if not (any(map(may_use_gpus, pooled)) and real_gpus()):
+        pool.Children = functools.partial(WarmChildren, shared_zygote, NO_GPUS)
+
+
+def pytest_report_header():
+    return f"torch {torch.__version__}"
+
+
+def may_use_gpus(item):
+    return bool(item.get_closest_marker("gpu") or os.environ.get("PGLIFE_BACKEND"))
+
+
+def pytest_unconfigure():
+    if shared_zygote.cache_info().currsize:
+        shared_zygote().close()
+
+
+@functools.cache
+def shared_zygote():
+    """The pools need it too, and they are started outside any fixture."""
+    return Zygote()
 
 
 @pytest.fixture(scope="session")
 def zygote():
-    zygote = Zygote()
-    yield zygote
-    zygote.close()
+    return shared_zygote()
 
 
 @pytest.fixture
-def jobs(zygote, tmp_path):
+def jobs(request, zygote, tmp_path):
     with Jobs(zygote, tmp_path) as jobs:
+        jobs.has_quick_exits = not request.node.get_closest_marker("whole_exit")
+        if not may_use_gpus(request.node):
+            jobs.variables.update(NO_GPUS)
         yield jobs
 
 
 @pytest.fixture(autouse=True)
-def no_leaks(request):
+def hidden_gpus(request):
+    """On a host with a GPU, the processes that a test starts would otherwise choose NCCL."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not may_use_gpus(request.node):
+            for name, value in NO_GPUS.items():
+                patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def quick_timings(request):
+    is_multiproc = "multiproc" in request.node.nodeid.split("/")
+    is_quick = is_multiproc and not request.node.get_closest_marker("real_timings")
+    with timings.quickened() if is_quick else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_leaks(request, hidden_gpus):
     """In a pooled rank the world's own sockets and threads come and go, and are not the test's."""
     before = leaks.census()
     yield

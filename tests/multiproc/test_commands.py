@@ -52,6 +52,7 @@ def test_ci_runs_the_commands_that_install_or_take_long(command):
     assert any(command in line for line in lines if not line.startswith("#"))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "command",
     [*dict.fromkeys(each for each in commands() if not each.startswith(RUN_BY_CI))],

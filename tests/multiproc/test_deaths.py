@@ -93,6 +93,7 @@ def test_a_death_while_a_group_connects(jobs, victim, size):
     job.wait()
 
 
+@pytest.mark.whole_exit
 def test_a_receive_from_any_rank_ends_too(jobs):
     def train():
         with pglife.stage("train") as s:
@@ -213,6 +214,7 @@ def test_ctrl_c_while_a_backward_computes_and_then_blocks(jobs):
     assert "KeyboardInterrupt" in job[0].output
 
 
+@pytest.mark.whole_exit
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_handler_can_save_through_collectives(jobs, number):
     def program():
@@ -292,6 +294,7 @@ def test_a_rank_that_returns_between_stages(jobs):
     assert "rank 1 left the job" in job.output
 
 
+@pytest.mark.whole_exit
 def test_an_error_after_the_last_stage_fails_every_rank(jobs):
     def program():
         with pglife.stage("a") as s:

@@ -214,6 +214,7 @@ HEALTHY = {
 
 
 @three
+@pytest.mark.real_timings
 @pytest.mark.parametrize("case", HEALTHY)
 def test_no_rank_is_named(caplog, case):
     (end,) = warnings_of(caplog, lambda s: train(s, lambda step: HEALTHY[case](s.rank, step)))

@@ -77,6 +77,7 @@ def test_the_manual_shows_the_real_report_of_each_mistake(jobs, path):
     assert [each for each in [*shown, last] if general(each) not in manual] == []
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("size", [1, 2])
 def test_distil(jobs, size):
     milestones = [f"{name}: epoch {n}/" for name in ("teacher", "student") for n in (10, 20, 30)]
@@ -95,6 +96,7 @@ def test_distil(jobs, size):
     ]
 
 
+@pytest.mark.extended
 def test_trials(jobs):
     job = jobs.start(script(ROOT / "examples/trials.py"), 4)
     assert job.results == [None] * 4
@@ -103,6 +105,7 @@ def test_trials(jobs):
     assert serial == paired
 
 
+@pytest.mark.extended
 def test_cross_validation_is_interrupted_and_goes_on_with_other_teams(jobs):
     program = script(ROOT / "examples/cross_validate.py", "run")
     first = jobs.start(program, 2, tidy=False)
@@ -116,6 +119,7 @@ def test_cross_validation_is_interrupted_and_goes_on_with_other_teams(jobs):
     assert float(re.findall(r"over 5 folds: ([\d.]+)%", second.output)[0]) > 95
 
 
+@pytest.mark.extended
 def test_the_actors_and_a_sharded_learner_learn(jobs):
     job = jobs.start(script(ROOT / "examples/actor_learner.py"), 4)
     assert job.results == [None] * 4

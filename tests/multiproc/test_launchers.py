@@ -9,6 +9,8 @@ from tests.support.jobs import PROGRAMS, ROOT, Job, free_port, torchrun
 from tests.support.launchers import MPIRUN, mpirun, srun
 from tests.support.training import caught, check_two_stages, two_stages
 
+pytestmark = pytest.mark.extended
+
 SCRIPT = ROOT / "tests/support/two_stages.py"
 
 

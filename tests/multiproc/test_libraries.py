@@ -12,6 +12,8 @@ from pglife._torch import caches
 from tests.support import training, workloads
 from tests.support.jobs import ROOT, Zygote, script
 
+pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("libraries")]
+
 NEEDS = {
     **dict.fromkeys(("sampler", "join", "no_sync", "comm_hook", "zero", "dtensor"), "torch"),
     **dict.fromkeys(("fsdp2", "checkpoint", "compiled", "compiled_dtensor", "profiler"), "torch"),

@@ -20,7 +20,7 @@ import pglife
 from tests.support import training
 from tests.support.training import total
 
-pytestmark = pytest.mark.pglife(world_size=3)
+pytestmark = [pytest.mark.pglife(world_size=3), pytest.mark.real_timings]
 
 
 @pytest.fixture(params=[1, 2])

@@ -13,6 +13,8 @@ from tests.support.jobs import PROGRAMS, ROOT, free_port, torchrun
 from tests.support.launchers import beside_slurm
 from tests.support.manual import snippets
 
+pytestmark = pytest.mark.extended
+
 HELD = 5
 
 

@@ -273,6 +273,7 @@ def test_nothing_is_left_once_all_have_destroyed(jobs):
     assert ends_well(jobs, program) == [True, True]
 
 
+@pytest.mark.whole_exit
 def test_a_script_that_never_destroys_exits_in_silence(jobs):
     def program():
         pglife.protect()
@@ -285,6 +286,7 @@ def test_a_script_that_never_destroys_exits_in_silence(jobs):
     assert job.output == ""
 
 
+@pytest.mark.whole_exit
 def test_the_scripts_exit_handlers_still_have_their_group(jobs):
     def program():
         atexit.register(note_total, "early")

@@ -46,20 +46,24 @@ def test_torchrun(jobs):
     check(jobs, run(jobs, *torchrun(2, SCRIPT, "env")))
 
 
+@pytest.mark.extended
 def test_mp_spawn_from_a_bare_script(jobs):
     check(jobs, run(jobs, SCRIPT, "spawn", **address()))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", MPIRUN)
 def test_mpirun(jobs, name):
     check(jobs, jobs.command([*mpirun(name), "-np", 2, *RUN, SCRIPT, name], **address()))
 
 
+@pytest.mark.extended
 def test_srun(jobs):
     command = [*beside_slurm(), "srun", "-N2", "-n2", *RUN, SCRIPT, "srun"]
     check(jobs, jobs.command(command, MASTER_ADDR="a", MASTER_PORT=29500))
 
 
+@pytest.mark.extended
 def test_accelerate_launch_with_the_trainer(jobs):
     require("transformers")
     options = ["--multi_gpu", "--num_processes=2", f"--main_process_port={free_port()}"]
@@ -67,12 +71,14 @@ def test_accelerate_launch_with_the_trainer(jobs):
     check(jobs, run(jobs, *launch, SCRIPT, "trainer"), workloads.trainer, "world")
 
 
+@pytest.mark.extended
 def test_lightnings_own_launcher(jobs):
     require("lightning")
     process = run(jobs, sys.executable, SCRIPT, "lightning", **address())
     check(jobs, process, workloads.lightning, "world")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("way", ["fails", "fails, seen late"])
 def test_the_report_under_mp_spawn(jobs, way):
     process = run(jobs, SCRIPT, way, **address())

@@ -67,6 +67,7 @@ def tidily(program):
     return run
 
 
+@pytest.mark.whole_exit
 @pytest.mark.parametrize("group", ["none", "new", "block", "default"])
 def test_the_exit_waits_for_a_save(jobs, group):
     def program():

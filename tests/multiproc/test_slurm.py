@@ -6,15 +6,16 @@ import sys
 
 import pytest
 
-from tests.support.jobs import PROGRAMS, Jobs
+from tests.support.jobs import NO_GPUS, PROGRAMS, Jobs
 from tests.support.launchers import beside_slurm
 
-pytestmark = pytest.mark.xdist_group("slurm")
+pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("slurm")]
 
 
 @pytest.fixture(scope="module")
 def folder(zygote, tmp_path_factory):
     with Jobs(zygote, tmp_path_factory.mktemp("slurm")) as jobs:
+        jobs.variables.update(NO_GPUS)
         print(jobs.output_of([*beside_slurm(), sys.executable, PROGRAMS / "slurm_jobs.py"], 280))
     return jobs.folder
 

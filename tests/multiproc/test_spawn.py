@@ -74,6 +74,7 @@ def test_a_script_with_no_main_guard_is_told(jobs):
     assert 'if __name__ == "__main__"' in process.output
 
 
+@pytest.mark.extended
 def test_twice_from_a_notebook(jobs):
     pytest.importorskip("ipykernel")
     output = jobs.output_of(

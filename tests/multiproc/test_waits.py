@@ -47,6 +47,7 @@ def test_the_last_rank_is_blamed(pglife_stage, wait, mistake):
     assert getattr(error, "ranks", (2,)) == (2,), error
 
 
+@pytest.mark.real_timings
 def test_a_rank_that_is_only_late_is_no_mistake(pglife_stage, wait):
     with pglife.stage("train") as s:
         call = WAITS[wait](s)

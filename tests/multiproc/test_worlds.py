@@ -102,6 +102,7 @@ def test_destroying_an_adopted_group_ends_the_implicit_world(jobs):
     assert job.output == ""
 
 
+@pytest.mark.whole_exit
 @pytest.mark.parametrize("late", [0, 1])
 def test_a_job_that_never_cleans_up_exits_silently(jobs, late):
     def program():

@@ -11,6 +11,7 @@ from tests.sim.scenarios import SCENARIOS
 SEEDS = {2: 280, 3: 20, 5: 3}
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_every_schedule_with_one_preemption(name, size):

@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import leaks
-from tests.support.pools import is_pooled_rank
+from tests.support.pools import IS_POOLED_RANK
 
 
 def pytest_addoption(parser):
@@ -27,7 +27,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     name = config.getoption("costs")
-    if not name or is_pooled_rank():
+    if not name or IS_POOLED_RANK:
         return
     path = config.invocation_params.dir / name
     if not hasattr(config, "workerinput"):
@@ -47,7 +47,7 @@ class Recorder:
         cost = {
             "test": item.nodeid,
             "wall": round(time.monotonic() - began, 2),
-            "cpu": round(cpu_time_of_tree(os.getpid()) - used, 2),
+            "cpu": round(max(0, cpu_time_of_tree(os.getpid()) - used), 2),
         }
         with self._path.open("a") as file:
             file.write(json.dumps(cost) + "\n")

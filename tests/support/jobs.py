@@ -14,14 +14,17 @@ import sys
 import threading
 from pathlib import Path
 
+import attrs
 import cloudpickle
 
+from pglife._timing import timing
 from tests.support.leaks import until
 from tests.support.spares import is_python
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / "tests/programs"
 DEADLINE = 90
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 # After its message, Py_FatalError frees faulthandler's stack, for which 3.12 needs a Python thread.
 ALARMED = -signal.SIGABRT if sys.version_info < (3, 12) else -signal.SIGSEGV
 
@@ -188,6 +191,7 @@ class Jobs:
         self.variables = {}  # Every rank and command gets these, unless it is given others.
         self._forked, self._commands = [], []
         self._names = itertools.count()
+        self.has_quick_exits = False  # Whether processes skip torch's static C++ destructors.
 
     def _stem(self):
         stem = self.folder / f"process{next(self._names)}"
@@ -212,6 +216,8 @@ class Jobs:
                 "folder": str(self.folder),
                 "namespace": None,
                 "command": None,
+                "timings": attrs.asdict(timing),
+                "quick exit": self.has_quick_exits,
                 **order,
             }
         )

@@ -79,10 +79,9 @@ def _stays(task):
 
 def until(condition, what, seconds=60):
     """Wait for something that must happen, and return it."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, (
-            f"waited {seconds} s for {what() if callable(what) else what}"
-        )
-        time.sleep(0.005)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"waited {seconds} s for {what() if callable(what) else what}"
+        time.sleep(min(0.005 + waited / 20, 0.04))
     return result

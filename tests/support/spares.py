@@ -27,7 +27,7 @@ def stand_by(count):
                 other.close()
             _spares.clear()
             with theirs:
-                return _become(theirs)
+                return become(theirs)
         theirs.close()
         _spares.append((pid, ours))
     if count:
@@ -35,7 +35,8 @@ def stand_by(count):
     return None
 
 
-def _become(channel):
+def become(channel):
+    """Wait for ``hand_over``, take on its streams and environment, and return its command."""
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # one for the whole group is not ours
     data, descriptors, *_ = socket.recv_fds(channel, 1 << 20, 16)
     signal.signal(signal.SIGINT, handler)
@@ -64,20 +65,25 @@ def _execute_child(self, *arguments):
     if shell or prepare or not _spares or not is_python(command):
         return _start_interpreter(self, *arguments)
     given = {0: pipes[0], 1: pipes[3], 2: pipes[5], **{each: each for each in passed}}
+    descriptors = {target: target if source == -1 else source for target, source in given.items()}
+    self.pid, channel = _spares.pop()
+    hand_over(channel, command, environment, folder, descriptors, new_session=arguments[21])
+    self._child_created = True
+    return self._close_pipe_fds(*pipes)
+
+
+def hand_over(channel, command, environment, folder, descriptors, *, new_session=False):
+    """Give a spare its command. ``descriptors`` maps the spare's numbers to this process's."""
     order = {
         "command": list(map(str, command)),
         "environment": dict(os.environ if environment is None else environment),
         "folder": os.path.abspath(folder or "."),
-        "targets": list(given),
-        "session": arguments[21],
+        "targets": list(descriptors),
+        "session": new_session,
     }
-    sources = [target if source == -1 else source for target, source in given.items()]
-    self.pid, channel = _spares.pop()
     with channel:
-        socket.send_fds(channel, [json.dumps(order).encode()], sources)
+        socket.send_fds(channel, [json.dumps(order).encode()], list(descriptors.values()))
         channel.recv(1)  # which ends once the spare has its session and its streams
-    self._child_created = True
-    return self._close_pipe_fds(*pipes)
 
 
 def is_python(command):

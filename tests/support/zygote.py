@@ -7,6 +7,7 @@ has left nothing behind skips that last step.
 
 import atexit
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import importlib
@@ -14,14 +15,16 @@ import json
 import os
 import pickle
 import signal
+import socket
 import sys
+import weakref
 from pathlib import Path
 
 import torch
 
 import pglife
 from pglife._rendezvous.process import die_with_parent
-from tests.support import leaks, spares
+from tests.support import leaks, spares, timings
 
 
 def serve():
@@ -38,10 +41,16 @@ def serve():
 
 
 def run(order):
-    if not order["command"]:
-        die_with_parent()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if "spare" in order:
+        run_as_a_spare(order["spare"])
+        return
+    if not order["command"]:
+        die_with_parent()
+    if order["quick exit"]:
+        skip_static_destructors()
+    timings.assign(order["timings"])
     output = os.open(order["output"], os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
@@ -70,13 +79,41 @@ def run(order):
         os._exit(0)
 
 
+def run_as_a_spare(address):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as channel:
+        channel.connect(address)
+        command = spares.become(channel)
+    skip_static_destructors()
+    sys.stdin = open(os.devnull)  # noqa: SIM115
+    torch.set_num_threads(1)
+    spares.run(command)
+
+
+def skip_static_destructors():
+    """End the process after Python's exit, before C++ unregisters each of torch's operators.
+
+    The C library runs its exit handlers newest first, so whatever this process makes from now on is
+    still destroyed.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)
+
+
+def keep_operators_at_exit():
+    """Each rank would otherwise unregister the operators that torch's imports have defined."""
+    for finalizer in list(weakref.finalize._registry):
+        finalizer.atexit = False
+
+
 if __name__ == "__main__":
+    gc.disable()  # Imports make little garbage, and collections would take a fifth of their time.
     sys.modules["triton"] = None  # which would report at exit that the frozen objects have leaked
     for name in ("_dynamo", "utils.flop_counter"):
         importlib.import_module(f"torch.{name}")
     for name in ("nn.functional", "checkpoint", "fsdp", "optim"):
         importlib.import_module(f"torch.distributed.{name}")
-    for name in ("cloudpickle", "pytest"):
+    for name in ("cloudpickle", "hypothesis", "pytest"):
         importlib.import_module(name)
     for name in sys.argv[1:]:
         with contextlib.suppress(ModuleNotFoundError):
@@ -88,5 +125,7 @@ if __name__ == "__main__":
     torch._dynamo.reset()  # which imports more, in each rank's first stage
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     torch.set_num_threads(1)
+    keep_operators_at_exit()
     gc.freeze()
+    gc.enable()
     run(serve())
