@@ -1,8 +1,8 @@
 """Lets the ranks of a distributed checkpoint tell each other of an error.
 
-DCP pickles a summary of the error's traceback. From Python 3.13 on, such a summary holds code
-objects, which cannot be pickled. Unless torch takes them out, as 2.11 does not, the rank that
-failed raises a TypeError, and the others wait for it until their timeout.
+DCP pickles a summary of the error's traceback. In Python after 3.13.0, such a summary can hold
+code objects, which cannot be pickled. torch 2.11 leaves them in, so the rank that failed raises a
+TypeError, and the others wait for it until their timeout.
 """
 
 import functools

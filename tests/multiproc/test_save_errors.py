@@ -1,4 +1,4 @@
-"""A save that fails on one rank ends on all. torch 2.11 with Python 3.13 would wait for ever."""
+"""A save that fails on one rank ends on all. torch 2.11 hung there with Python 3.13.16."""
 
 from pathlib import Path
 

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 import pglife
 from pglife._torch import seeding
+from tests.support import leaks
 from tests.support.accelerators import NCCL, compute, on, outcome
 from tests.support.runs import anew, ask_to_stop, records_in, stopped
 from tests.support.training import companion, runtime_here
@@ -151,13 +152,15 @@ def test_the_record_of_a_loop_that_was_left_waits_for_its_copies(accelerator, wo
 
 
 @on(NCCL)
-def test_no_record_is_written_of_what_a_timeout_has_released(accelerator):
-    def hide_faults_from_other_threads():
+@pytest.mark.parametrize("timeout_comes", ["during the copy", "before the copy"])
+def test_no_record_is_written_after_a_timeout(accelerator, timeout_comes):
+    def await_a_fault_that_only_this_thread_sees():
         """As if pglife's watcher were slower than the rank, which it can be."""
         groups = runtime_here().job.scopes[-1].groups
         fault = groups.fault
         main = threading.main_thread()
         groups.fault = lambda: fault() if threading.current_thread() is main else None
+        leaks.until(fault, "the timeout")
 
     def train():
         with pglife.stage("train", resume="run", timeout=accelerator.timeout) as stage:
@@ -165,9 +168,12 @@ def test_no_record_is_written_of_what_a_timeout_has_released(accelerator):
             value = torch.zeros(4, device=stage.device)
             for each in groups:
                 dist.all_reduce(value, group=each)
-            hide_faults_from_other_threads()
             for _ in stage.lockstep(range(1), keep={"value": value}):
-                dist.all_reduce(value, group=groups[stage.rank])
+                work = dist.all_reduce(value, group=groups[stage.rank], async_op=True)
+                if timeout_comes == "during the copy":
+                    work.wait()
+                else:
+                    await_a_fault_that_only_this_thread_sees()
 
     def program():
         with companion():  # with which no deadlock can be proven
