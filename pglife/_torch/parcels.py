@@ -51,7 +51,8 @@ def pack(value: object) -> Parcel:
 
     stream = io.BytesIO()
     Packer(stream, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_in_the_pickle).dump(value)
-    return Parcel(stream.getbuffer(), storages, arrays)
+    # Python 3.12 crashes if it collects a cycle that holds a BytesIO and a view of its buffer.
+    return Parcel(bytearray(stream.getbuffer()), storages, arrays)
 
 
 def unpack(parcel: Parcel) -> Any:
