@@ -95,6 +95,10 @@ class Timing:
     answers_per_rank: float = 0.002
     # For a page's answers to be folded. It leaves half of the shortest survey to read each rank.
     folding: float = 0.15
+    # Between a rank's looks for members that have gone, while it waits for them to be shielded.
+    shield_look: float = 0.5
+    # How long the other members get to shield themselves from an abort, once the store is gone.
+    shield_without_store: float = 2.0
     # For any other cause of a broken connection to come to light.
     real_cause: float = 0.3
     # How long an abort waits for peers that are still connecting.
@@ -145,6 +149,8 @@ class Timing:
     device_sample: float = 2.0
     # For a shutdown or an abort of a group that has nothing to wait for.
     quick_shutdown: float = 1.0
+    # For a group that the user destroys in a stage. Its shutdown then goes on in the background.
+    users_shutdown: float = 5.0
     # For a protected script's group to shut down as the process exits.
     shutdown_at_exit: float = 5.0
     # A group's destructor that takes longer has a stranded operation, and is left to it.

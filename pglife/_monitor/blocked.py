@@ -9,6 +9,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from pglife._monitor import threads
+from pglife._timing import timing
 from pglife._torch import frames
 from pglife._torch.aborts import interruption
 from pglife._torch.aborts.blocking import Blocker, blocker_at, writes_before_it_can_raise
@@ -44,29 +45,27 @@ class BlockedThreads:
                 positions[thread] = _Position(instruction, since)
             self._positions = positions
 
-    def forget(self) -> None:
-        with self._lock:
-            self._positions = {}
-
-    def blocked(self, blocker: Blocker, seconds: float) -> list[int]:
-        """The threads that have stood in such a call for this long."""
-        long_ago = time.monotonic() - seconds
+    def in_a_call(self, blocker: Blocker, since: float) -> list[int]:
+        """The threads that have stood in such a call since that moment, or longer."""
         return [
             thread
             for thread, position in list(self._positions.items())
-            if position.since <= long_ago and blocker_at(*position.instruction) is blocker
+            if position.since <= since and blocker_at(*position.instruction) is blocker
         ]
 
-    def in_a_backend(self, seconds: float) -> list[int]:
-        """The threads that have been this long in a launch or a wait of a device's backend."""
-        long_ago = time.monotonic() - seconds
+    def in_a_backend(self) -> list[int]:
+        """The threads that are in a launch or a wait of a device's backend."""
         calls = [*self._traffic.launches.items(), *self._traffic.waits.items()]
         return [
             thread
             for thread, call in calls
-            if call.operation and call.operation.ledger.queued and call.began <= long_ago
+            if call.operation and call.operation.ledger.queued
             if call.caller is None or threads.stack(thread)[-1:] == [call.caller]
         ]
+
+    def is_any_saving(self) -> bool:
+        stacks = map(threads.stack, list(self._positions))
+        return any(frames.is_torch_save(code) for stack in stacks for code, _ in stack)
 
     def cannot_raise_in_time(self, thread: int) -> bool:
         position = self._positions.get(thread)
@@ -91,15 +90,16 @@ class BlockedThreads:
         self._interrupted[thread] = position
         interruption.interrupt(thread, kind, make_after_handlers)
 
-    def spare(self, candidates: Collection[int]) -> None:
-        """Those of these threads that are still in the same call were not waiting for a device."""
-        self.look()
-        for thread in candidates:
-            before, now = self._interrupted.get(thread), self._positions.get(thread)
-            if before and now and before.instruction == now.instruction:
-                interruption.withdraw(thread)
+    def spare(self, unsure: Collection[int]) -> None:
+        """Those of these threads that do not wake with the device were not waiting for it."""
+        deadline = time.monotonic() + timing.quick_shutdown
+        while any(map(self._has_not_moved, unsure)) and time.monotonic() < deadline:
+            time.sleep(timing.poll)
+        for thread in filter(self._has_not_moved, unsure):
+            interruption.withdraw(thread)
+        self._positions = {}
 
-    def is_still_blocked(self, thread: int) -> bool:
+    def _has_not_moved(self, thread: int) -> bool:
         position = self._interrupted.get(thread)
         return position is not None and threads.instruction(thread) == position.instruction
 

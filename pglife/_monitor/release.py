@@ -1,8 +1,13 @@
-"""Decides when the held aborts of a device begin, and keeps their garbage from the user.
+"""Begins the held aborts of a device, and keeps their garbage from the user.
 
-``pglife/_torch/aborts`` says why they are held. They begin when the stage ends, when a thread is
-blocked on the stuck device, or ``grace`` after the failure. Until then, the rank's own work goes
-on undisturbed.
+``pglife/_torch/aborts`` says why they are held. If no work is stuck, they begin at once. Otherwise
+the rank takes these steps, on a thread of their own:
+
+1. It lets a ``torch.save`` that is under way finish, for up to ``grace``.
+2. It makes every use of a tensor wait, and samples each one.
+3. It arranges for the threads that are blocked on the device to raise as they wake.
+4. It waits until the group's other members have done the same.
+5. It aborts, waits for the device, and lets the tensors that have not changed be used again.
 """
 
 import functools
@@ -15,8 +20,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from pglife._core import shielding
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.life import exit_with_report, stuck_too_long
+from pglife._core.shielding import Peers, Shield
 from pglife._diagnostics.failure import Failure
 from pglife._errors import UsageError
 from pglife._monitor.blocked import BlockedThreads
@@ -33,6 +40,94 @@ from pglife._torch.recorder import Reading
 from pglife._torch.traffic import Traffic
 
 logger = logging.getLogger("pglife")
+
+
+class Release:
+    """The liveness thread calls ``tend``, and the user's threads the rest."""
+
+    def __init__(self, job: Job, traffic: Traffic, at_garbage: Callable[[], None]) -> None:
+        """``at_garbage`` runs on a thread that is about to raise, once tensors are spoilt."""
+        self._job = job
+        self._traffic = traffic
+        self._at_garbage = at_garbage
+        self.threads = BlockedThreads(traffic)
+        self._lock = threading.RLock()
+        self._thread: threading.Thread | None = None
+        self._verdict: _Verdict | None = None  # of the latest release
+        self._quarantines: list[Quarantine] = []  # since the last stage ended
+
+    @property
+    def has_garbage(self) -> bool:
+        return any(each.has_garbage for each in self._quarantines)
+
+    @property
+    def aborted_at(self) -> float:
+        """When the latest aborts began. Infinite while any are held."""
+        if _held(self._job):
+            return math.inf
+        return self._verdict.aborted_at if self._verdict else -math.inf
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether aborts are held, or have yet to free the device."""
+        return bool(_held(self._job)) or self._is_under_way
+
+    @property
+    def _is_under_way(self) -> bool:
+        return self._verdict is not None and not self._verdict.is_in
+
+    def tend(self) -> None:
+        if not graphs.is_capturing():  # a look at the device would spoil the capture
+            self._begin()
+
+    def finish(self) -> None:
+        """Begin the held aborts, and wait until the device is free."""
+        while verdict := self._begin():  # an outer group may be cut meanwhile
+            verdict.wait()
+
+    def end_stage(self) -> None:
+        """The same, on the stage's own thread, which will run none of its work any more."""
+        if self._verdict is None and not _held(self._job):
+            return
+        self._traffic.end_launch(threading.get_ident())  # one that has raised
+        self.finish()
+        for scope in self._job.scopes:
+            groups_of(scope).reset_graphs()
+        quarantines, self._quarantines = self._quarantines, []
+        for each in quarantines:
+            each.drop_gradients()
+        if thread := self._thread:
+            thread.join(2 * timing.quick_shutdown)
+
+    def before_raising(self) -> None:
+        """A launch or a wait is about to raise the failure."""
+        if interruption.is_in_backward():
+            self.threads.spare_backward()
+
+    def error_for_garbage(self, failure: Failure) -> Exception:
+        """What a thread raises, while the stage is open, where it would have got garbage."""
+        self._at_garbage()
+        self._job.told = failure.token
+        return failure.error()
+
+    def _begin(self) -> "_Verdict | None":
+        """Gives the verdict that is still to come, if any."""
+        job = self._job
+        with self._lock:
+            if self._is_under_way:
+                return self._verdict
+            if not (held := _held(job)):
+                return None
+            # A group can be cut after the stage that failed has ended.
+            cuts = [cause for scope in job.scopes for cause in list(scope.cuts.values())]
+            cause = job.failure or cuts[-1]
+            self._verdict = verdict = _Verdict(job, cause)
+            error = functools.partial(_error_for_use, weakref.ref(self), weakref.ref(job), cause)
+            quarantine = Quarantine(_devices(job, held), verdict.wait, error)
+            self._quarantines.append(quarantine)
+            steps = _Steps(job, self, held, cause, verdict, quarantine)
+            self._thread = threads.in_background("abort", steps.run, None)
+        return verdict
 
 
 class _Verdict:
@@ -59,137 +154,148 @@ class _Verdict:
                 stuck_too_long(job, self._cause, "the teardown of an aborted group")
 
 
-class Release:
-    """The liveness thread calls ``tend``, and the user's threads the rest."""
+class _Steps:
+    """One release."""
 
-    def __init__(self, job: Job, traffic: Traffic, at_garbage: Callable[[], None]) -> None:
-        """``at_garbage`` runs on a thread that is about to raise, once tensors are spoilt."""
+    def __init__(
+        self,
+        job: Job,
+        release: Release,
+        held: list[Abort],
+        cause: Failure,
+        verdict: _Verdict,
+        quarantine: Quarantine,
+    ) -> None:
         self._job = job
-        self._traffic = traffic
-        self._at_garbage = at_garbage
-        self.threads = BlockedThreads(traffic)
-        self._lock = threading.RLock()
-        self._thread: threading.Thread | None = None
-        self._verdict: _Verdict | None = None  # of the latest release
-        self._quarantines: list[Quarantine] = []  # since the last stage ended
-        self._next_reading = 0.0
+        self._release = release
+        self._threads = release.threads
+        self._held = held
+        self._lanes = [each.lane for each in held]
+        self._cause = cause
+        self._verdict = verdict
+        self._quarantine = quarantine
+        self._began = min(each.requested_at for each in held)
+        self._unsure: list[int] = []  # threads told to raise that may be at work of their own
 
-    @property
-    def has_garbage(self) -> bool:
-        return any(each.has_garbage for each in self._quarantines)
-
-    @property
-    def aborted_at(self) -> float:
-        """When the latest aborts began. Infinite while any are held."""
-        if self._held():
-            return math.inf
-        return self._verdict.aborted_at if self._verdict else -math.inf
-
-    @property
-    def _is_under_way(self) -> bool:
-        return self._verdict is not None and not self._verdict.is_in
-
-    @property
-    def is_busy(self) -> bool:
-        """Whether aborts are held, or have yet to free the device."""
-        return bool(self._held()) or self._is_under_way
-
-    def tend(self) -> None:
-        held = self._held()
-        if not held and not self._is_under_way:
-            self.threads.forget()
-            return
-        self.threads.look()
-        if held and not self._is_under_way and self._is_due(held):
-            self._begin()
-
-    def finish(self) -> None:
-        """Begin the held aborts, and wait until the device is free."""
-        while verdict := self._begin():  # an outer group may be cut meanwhile
-            verdict.wait()
-
-    def end_stage(self) -> None:
-        """The same, on the stage's own thread, which will run none of its work any more."""
-        if self._verdict is None and not self._held():
-            return
-        self._traffic.end_launch(threading.get_ident())  # one that has raised
-        self.finish()
-        for scope in self._job.scopes:
-            groups_of(scope).reset_graphs()
-        quarantines, self._quarantines = self._quarantines, []
-        for each in quarantines:
-            each.drop_gradients()
-        if thread := self._thread:
-            thread.join(2 * timing.quick_shutdown)
-
-    def before_raising(self) -> None:
-        """A launch or a wait is about to raise the failure."""
-        if interruption.is_in_backward():
-            self.threads.spare_backward()
-
-    def _held(self) -> list[Abort]:
-        return [each for scope in self._job.scopes for each in groups_of(scope).held_aborts]
-
-    def _is_due(self, held: list[Abort]) -> bool:
-        if graphs.is_capturing():
-            return False
-        now = time.monotonic()
-        waited = now - min(each.requested_at for each in held)
-        if waited > self._job.grace:
-            return True
-        if self.threads.in_a_backend(timing.device_blocked_after):
-            return True
-        if waited < timing.device_settling or now < self._next_reading:
-            return False
-        if not self.threads.blocked(Blocker.DEVICE, timing.device_blocked_after):
-            return False
-        # A thread that waits only for the device's own computing may be about to save its result.
-        self._next_reading = now + timing.device_blocked_after
-        return _may_have_work([each.lane for each in held])
-
-    def _begin(self) -> _Verdict | None:
-        """Gives the verdict that is still to come, if any."""
-        with self._lock:
-            if self._is_under_way:
-                return self._verdict
-            if not (held := self._held()):
-                return None
-            cause = self._cause()
-            self._verdict = verdict = _Verdict(self._job, cause)
-        release = functools.partial(self._run, held, cause, verdict)
-        self._thread = threads.in_background("abort", release, None)
-        return verdict
-
-    def _cause(self) -> Failure:
-        """A group can be cut after the stage that failed has ended."""
-        cuts = [cause for scope in self._job.scopes for cause in list(scope.cuts.values())]
-        return self._job.failure or cuts[-1]
-
-    def _run(self, held: list[Abort], cause: Failure, verdict: _Verdict, _: object) -> None:
-        unsure: list[int] = []
+    def run(self, _: object) -> None:
         try:
-            for device in devices_of(each.lane for each in held)[:1]:
+            for device in devices_of(self._lanes)[:1]:
                 torch.accelerator.set_device_index(device)
-            if not self._settles(held):
-                unsure = self._release_stuck_work(held, cause, verdict)
-            self._start(held, verdict)
+            if self._settles():
+                self._declare_shielded(self._lanes)
+                self._abort(self._held)
+            else:
+                self._release_stuck_work()
         except Exception:
             logger.exception("pglife: freeing the device of rank %d failed.", self._job.rank)
-            exit_with_report(self._job, cause, "its device cannot be freed safely")
-        verdict.give()
-        self._spare(unsure)
+            exit_with_report(self._job, self._cause, "its device cannot be freed safely")
+        self._verdict.give()
+        self._threads.spare(self._unsure)
 
-    def _settles(self, held: list[Abort]) -> bool:
+    def _settles(self) -> bool:
         """Whether the work finishes by itself, as it does if every member has launched it."""
-        lanes = [each.lane for each in held]
-        if not _may_have_work(lanes):
+        if not _may_have_work(self._lanes):
             return True
-        deadline = min(each.requested_at for each in held) + timing.device_settling
-        with self._draining(devices_of(lanes)) as draining:
-            while not draining.has_drained(timing.poll) and _may_have_work(lanes):
-                if time.monotonic() > deadline:
+        with self._draining(devices_of(self._lanes)) as draining:
+            while not draining.has_drained(timing.poll) and _may_have_work(self._lanes):
+                self._threads.look()
+                if time.monotonic() > self._began + timing.device_settling:
                     return False
         return True
+
+    def _release_stuck_work(self) -> None:
+        for scope in self._job.scopes:
+            groups_of(scope).is_spoilt |= bool(groups_of(scope).held_aborts)
+        self._wait_while(self._threads.is_any_saving)
+        self._quarantine.enclose()
+        enclosed_at = time.monotonic()
+        self._wait_while(lambda: self._has_undecided_call(enclosed_at))
+        self._quarantine.enclose()  # those calls may have returned new tensors
+        self._quarantine.sample()
+        self._interrupt(enclosed_at)
+        self._await_peers(self._declare_shielded(self._lanes))
+        self._abort(self._held)
+        self._await_devices()
+        self._quarantine.decide()
+
+    def _wait_while(self, condition: Callable[[], bool]) -> None:
+        """For at most ``grace`` since the failure, but long enough to see who is blocked."""
+        soonest = time.monotonic() + 2 * timing.device_blocked_after
+        deadline = max(self._began + self._job.grace, soonest)
+        self._threads.look()
+        while condition() and time.monotonic() < deadline:
+            time.sleep(timing.poll)
+            self._threads.look()
+
+    def _has_undecided_call(self, enclosed_at: float) -> bool:
+        """Whether a call that may yet return by itself could have read a tensor unhindered."""
+        in_torch = self._threads.in_a_call(Blocker.DEVICE, enclosed_at + timing.poll)
+        blocked = self._threads.in_a_call(Blocker.DEVICE, _a_while_ago())
+        return bool(self._unknown(enclosed_at)) or not set(in_torch).issubset(blocked)
+
+    def _unknown(self, enclosed_at: float) -> list[int]:
+        """The stage's thread, if it is in a library that may be syncing, or may be saving."""
+        found = self._threads.in_a_call(Blocker.UNKNOWN, enclosed_at + timing.poll)
+        return [thread for thread in found if thread == self._job.scopes[-1].thread]
+
+    def _interrupt(self, enclosed_at: float) -> None:
+        cause = self._cause
+        verdict = self._verdict
+        release = self._release
+
+        def error() -> Exception:
+            verdict.wait()
+            return release.error_for_garbage(cause)
+
+        self._threads.look()
+        self._unsure = self._unknown(enclosed_at)
+        # Those in a backend's call are stopped by pglife's own code, as that call returns.
+        in_a_backend = self._threads.in_a_backend()
+        for thread in (*self._threads.in_a_call(Blocker.DEVICE, _a_while_ago()), *self._unsure):
+            if self._threads.cannot_raise_in_time(thread):
+                why = "it waits for its device in a statement that would go on to write garbage"
+                exit_with_report(self._job, cause, why)
+            if thread not in in_a_backend:
+                self._threads.interrupt(thread, type(cause.error()), error)
+
+    def _declare_shielded(self, lanes: Sequence[Lane]) -> list[Shield]:
+        """Gives the shields of the groups on which this rank's abort could release work."""
+        shields = []
+        for lane in lanes:
+            owners = (
+                scope for scope in self._job.scopes if groups_of(scope).is_aborting_lane(lane)
+            )
+            if owner := next(owners, None):
+                shield = Shield(owner, lane.key, lane.ranks, self._cause)
+                shielding.declare(self._job, shield)
+                if shield.is_needed and _may_have_work([lane]):
+                    shields.append(shield)
+        return shields
+
+    def _await_peers(self, shields: list[Shield]) -> None:
+        job = self._job
+        deadline = max(self._began + job.grace, time.monotonic()) + 3 * BRIEFLY
+        for shield in shields:
+            peers = shielding.await_peers(job, shield, deadline)
+            if peers is Peers.EXPOSED:
+                why = "its abort could give garbage to a rank that does not answer"
+                exit_with_report(job, self._cause, why)
+            if peers is Peers.UNKNOWN:  # they have lost the store too, and take the same steps
+                time.sleep(timing.shield_without_store)
+                return
+
+    def _abort(self, held: list[Abort]) -> None:
+        self._verdict.aborted_at = min(self._verdict.aborted_at, time.monotonic())
+        for each in held:
+            each.start()
+
+    def _await_devices(self) -> None:
+        """Whoever waits for the verdict bounds this. An outer group may be cut meanwhile."""
+        with self._draining(_devices(self._job, self._held)) as draining:
+            while not draining.has_drained_as_far_as_seen(timing.poll):
+                if more := _held(self._job):
+                    self._await_peers(self._declare_shielded([each.lane for each in more]))
+                    self._abort(more)
 
     def _draining(self, devices: list[torch.device]) -> Draining:
         """Work on a group that goes on may rightly last long, and would hold a synchronize up."""
@@ -197,77 +303,20 @@ class Release:
         others = [lane for lane in lanes if lane.queued and not lane.is_ending]
         return Draining(devices, every_stream=not _may_have_work(others))
 
-    def _release_stuck_work(
-        self, held: list[Abort], cause: Failure, verdict: _Verdict
-    ) -> list[int]:
-        """Gives the threads that were told to raise although they may be at work of their own."""
-        job = self._job
-        for scope in job.scopes:
-            groups_of(scope).is_spoilt |= bool(groups_of(scope).held_aborts)
-        lanes = [each.lane for each in held]
-        error = functools.partial(_error_for_garbage, weakref.ref(job), cause)
-        quarantine = Quarantine(self._devices(lanes), verdict.wait, error)
-        self._quarantines.append(quarantine)
-        quarantine.enclose()
-        # A call that began before that has now either returned a new tensor, or is blocked.
-        self.threads.look()
-        time.sleep(timing.blocked_after)
-        self.threads.look()
-        quarantine.enclose()
-        quarantine.sample()
-        unsure = self._interrupt(cause, verdict)
-        self._start(held, verdict)
-        self._await_devices(lanes)
-        quarantine.decide()
-        return unsure
 
-    def _devices(self, lanes: list[Lane]) -> list[torch.device]:
-        """A copy can carry garbage to the rank's other devices."""
-        owned = (d for scope in self._job.scopes for d in groups_of(scope).devices)
-        return list(dict.fromkeys([*devices_of(lanes), *(d for d in owned if d.type != "cpu")]))
+def _held(job: Job) -> list[Abort]:
+    return [each for scope in job.scopes for each in groups_of(scope).held_aborts]
 
-    def _interrupt(self, cause: Failure, verdict: _Verdict) -> list[int]:
-        job = self._job
-        self.threads.look()
-        # Those in a backend's call are stopped by pglife's own code, as that call returns.
-        in_a_backend = self.threads.in_a_backend(0)
-        blocked = self.threads.blocked(Blocker.DEVICE, timing.blocked_after)
-        unsure = self.threads.blocked(Blocker.UNKNOWN, timing.blocked_after)
-        unsure = [thread for thread in unsure if thread == job.scopes[-1].thread]
 
-        def error() -> Exception:
-            verdict.wait()
-            self._at_garbage()
-            job.told = cause.token
-            return cause.error()
+def _devices(job: Job, held: list[Abort]) -> list[torch.device]:
+    """A copy can carry garbage to the rank's other devices."""
+    owned = [device for scope in job.scopes for device in groups_of(scope).devices]
+    found = [*devices_of(each.lane for each in held), *owned]
+    return [device for device in dict.fromkeys(found) if device.type != "cpu"]
 
-        for thread in (*blocked, *unsure):
-            if self.threads.cannot_raise_in_time(thread):
-                why = "it waits for its device in a statement that would go on to write garbage"
-                exit_with_report(job, cause, why)
-            if thread not in in_a_backend:
-                self.threads.interrupt(thread, type(cause.error()), error)
-        return unsure
 
-    def _start(self, held: list[Abort], verdict: _Verdict) -> None:
-        verdict.aborted_at = min(verdict.aborted_at, time.monotonic())
-        for each in held:
-            each.start()
-
-    def _await_devices(self, lanes: list[Lane]) -> None:
-        """Whoever waits for the verdict bounds this. An outer group may be cut meanwhile."""
-        with self._draining(self._devices(lanes)) as draining:
-            while not draining.has_drained_as_far_as_seen(timing.poll):
-                for each in self._held():
-                    each.start()
-
-    def _spare(self, unsure: list[int]) -> None:
-        """A thread that does not wake with the device was not waiting for it."""
-        deadline = time.monotonic() + timing.quick_shutdown
-        while any(map(self.threads.is_still_blocked, unsure)) and time.monotonic() < deadline:
-            time.sleep(timing.poll)
-        if unsure:
-            self.threads.spare(unsure)
+def _a_while_ago() -> float:
+    return time.monotonic() - timing.device_blocked_after
 
 
 def _may_have_work(lanes: Sequence[Lane]) -> bool:
@@ -275,11 +324,14 @@ def _may_have_work(lanes: Sequence[Lane]) -> bool:
     return any(lane.may_have_work(reading) for lane in lanes)
 
 
-def _error_for_garbage(held_job: "weakref.ref[Job]", cause: Failure) -> Exception:
-    """What the use of a spoilt tensor raises."""
-    if (job := held_job()) and (failure := job.failure):
-        job.told = failure.token
-        return failure.error()
+def _error_for_use(
+    held_release: "weakref.ref[Release]", held_job: "weakref.ref[Job]", cause: Failure
+) -> Exception:
+    """What the use of a spoilt tensor raises. The tensor may outlive the world."""
+    release = held_release()
+    job = held_job()
+    if release and job and (failure := job.failure):
+        return release.error_for_garbage(failure)
     return UsageError(
         "this tensor holds garbage, since the device wrote to it after an operation that was "
         f"aborted: {cause.headline}\nLoad a checkpoint into it, or make it again. For a retry, "

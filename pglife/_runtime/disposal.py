@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pglife._core.job import BRIEFLY, Job
+from pglife._timing import timing
 from pglife._torch import registry, shutdown
 from pglife._torch.groups import Groups
 from pglife._torch.lanes import FollowedGroup, followed
@@ -85,6 +86,9 @@ class Disposal:
             patience = lane.timeout + job.grace
             lane.raise_fault()
             shutdown.await_work(lane, patience)
+            if not job.is_protected:
+                # NCCL may wait for members that destroy the group only as their stage ends.
+                patience = min(patience, timing.users_shutdown)
         else:
             patience = max(BRIEFLY, self._deadline - time.monotonic())
         if not lane.claim_end():

@@ -143,6 +143,10 @@ def is_saving(stack: Iterable[CodeType]) -> bool:
     return any(code.co_name == "save" and code.co_filename.endswith(_SAVING) for code in stack)
 
 
+def is_torch_save(code: CodeType) -> bool:
+    return code.co_name == "save" and code.co_filename.endswith(_SAVING[0])
+
+
 def is_transport_error(error: BaseException) -> bool:
     """Whether torch raised this because of a connection, which may well be another's fault."""
     kind = type(error)

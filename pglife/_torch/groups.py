@@ -47,6 +47,9 @@ class Groups:
     def held_aborts(self) -> list[Abort]:
         return [each for each in self._aborts if each.is_held]
 
+    def is_aborting_lane(self, lane: Lane) -> bool:
+        return any(each.lane is lane for each in self._aborts)
+
     def add(self, group: FollowedGroup) -> None:
         with self._lock:
             self.all = [*self.all, group]

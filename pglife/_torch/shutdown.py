@@ -1,4 +1,4 @@
-"""Shutting a device's group down, which blocks for as long as a graph that captured it lives."""
+"""Shutting a device's group down, which may wait for its peers, and for graphs that captured it."""
 
 import gc
 import logging
@@ -59,7 +59,7 @@ def shut_down(lane: Lane, shutdown: Callable[[], None], patience: float, grace: 
         del _held[each]
     if errors:
         raise errors.pop()
-    if thread in _held and not lane.is_broken:
+    if thread in _held and lane.was_captured:
         logger.warning(
             "pglife: rank %d goes on, although its %s group has not shut down after %s. A graph "
             "that captured the group keeps it and its memory. Delete such graphs inside the stage.",
@@ -76,6 +76,6 @@ def before_exit() -> None:
     for thread, (lane, limit) in list(_held.items()):
         if thread.is_alive():
             graphs.keep_for_ever(lane.adapter.device_type or "")
-            thread.join(timing.quick_shutdown)
+            thread.join(timing.quick_shutdown if lane.was_captured else timing.shutdown_at_exit)
         if thread.is_alive():
             Alarm(limit, lane.stuck("the shutdown of", limit))

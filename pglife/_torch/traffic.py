@@ -107,8 +107,8 @@ class Traffic:
         operation = self.before(lane, op, peer, found, args.async_op, device, caller)
         operation.in_backward = caller is None or frames.runs_backward(caller.f_code)
         is_returned = given or operation.is_transfer or (caller and frames.is_c10d(caller.f_code))
-        has_work = args.async_op or op == "barrier"  # NCCL2 blocks in the wait for a barrier
-        launching[thread] = lane, operation, bool(has_work and is_returned)
+        is_awaited = op == "barrier" and lane.queued  # NCCL2 blocks in the wait for its Work
+        launching[thread] = lane, operation, bool(is_awaited or (args.async_op and is_returned))
 
     @untraced
     def _post_hook(self, launching: dict[int, Any], args: Any) -> None:

@@ -22,6 +22,7 @@ from tests.support import leaks, training
 from tests.support.accelerators import (
     ANY,
     COUNTED,
+    IS_NCCL2,
     NCCL,
     await_failure,
     backend_of,
@@ -179,7 +180,7 @@ MISTAKES = {
 @pytest.mark.parametrize("mistake", MISTAKES)
 @pytest.mark.parametrize("wait", WAITS)
 def test_a_deadlock_is_proven_wherever_the_rank_blocks(accelerator, wait, mistake):
-    if mistake == "other collective" and not accelerator.is_model:
+    if mistake == "other collective" and accelerator.is_real:
         pytest.skip("NCCL may pair different collectives up, and give garbage")
     (block, op), (err, other) = WAITS[wait], MISTAKES[mistake]
     for error in accelerator.failures(lambda s: err(s) if s.rank else block()):
@@ -575,9 +576,11 @@ def test_records_and_saves_of_tensors_on_the_device(accelerator):
 def as_a_plain_script(accelerator, body):
     def program():
         pglife.protect()
-        # Not the device that pglife would choose, and only after the init.
         dist.init_process_group(accelerator.backend)
-        torch.accelerator.set_device_index((dist.get_rank() + 1) % torch.accelerator.device_count())
+        # Not the device that pglife would choose, but NCCL2 has by now chosen one for itself.
+        shift = 0 if IS_NCCL2 and not accelerator.is_model else 1
+        index = (dist.get_rank() + shift) % torch.accelerator.device_count()
+        torch.accelerator.set_device_index(index)
         return body()
 
     return accelerator.start(program, tidy=False)

@@ -1,10 +1,16 @@
-"""A model of gloo: connecting needs every rank, and only a closed connection ends a collective."""
+"""A model of gloo: connecting needs every rank, and only a closed connection ends a collective.
+
+In a scenario that is ``on_device`` it is a model of NCCL. Only an abort ends a collective there,
+and that of one stuck member ends it for the others too, with garbage.
+"""
 
 import collections
 
-from pglife._core import connecting, keys, ops
+from pglife._core import connecting, keys, ops, shielding
 from pglife._core.connecting import Connecting
 from pglife._core.ports import Symptom
+from pglife._core.shielding import Peers, Shield
+from tests.sim.scheduler import Violation
 
 
 class TransportError(RuntimeError):
@@ -24,6 +30,8 @@ class Wires:
 
     def __init__(self):
         self.launched, self.closed = collections.Counter(), set()
+        self.shielded = set()  # the ranks that no garbage can reach
+        self.has_garbage = False
 
 
 class Group:
@@ -47,11 +55,15 @@ class Group:
             return all(wires.launched[each] >= number for each in self.members)
 
         def is_over():
+            if rank.cluster.scenario.on_device:
+                return is_done() or rank.rank in wires.closed or wires.has_garbage
             return is_done() or wires.closed or any(each.is_dead for each in peers)
 
         rank.blocked_on = self
         has_ended = scheduler.block(is_over, self.timeout, is_interruptible=False)
         rank.blocked_on = None
+        if wires.has_garbage and not is_done() and rank.rank not in wires.shielded:
+            raise Violation(f"rank {rank.rank} has read garbage")
         if not is_done():
             self.is_broken = True
             wires.closed.add(rank.rank)
@@ -189,8 +201,30 @@ class Groups:
     def _abort(self, group):
         if group:
             group.is_broken = True
-            steps = lambda: (group.before_abort(), self.await_background(), group.close())  # noqa: E731
+
+            def steps():
+                group.before_abort()
+                self.await_background()
+                if self._rank.cluster.scenario.on_device:
+                    self._shield(group)
+                group.close()
+
             self._aborts.append(self._rank.scheduler.spawn(self._rank, "abort", steps))
+
+    def _shield(self, group):
+        rank, job, wires = self._rank, self._rank.job, group.wires
+        owner = next((scope for scope in job.scopes if scope.groups is self), None)
+        if owner is None or job.failure is None:
+            return
+        is_stuck = rank.blocked_on is group
+        if is_stuck:
+            rank.scheduler.sleep(0.1 * rank.rank)  # each takes its own time over its tensors
+        wires.shielded.add(rank.rank)
+        shield = Shield(owner, group.key, group.members, job.failure)
+        shielding.declare(job, shield)
+        deadline = rank.scheduler.now + job.grace / 2
+        if is_stuck and shielding.await_peers(job, shield, deadline) is Peers.SHIELDED:
+            wires.has_garbage = True
 
     def await_abort(self, seconds):
         scheduler = self._rank.scheduler

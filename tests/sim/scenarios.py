@@ -35,6 +35,7 @@ class Scenario:
     is_protected: bool = False  # it is all of a world, which its ranks leave one by one
     has_signals: bool = False  # of its own, so no other exception is injected
     may_tie: bool = False  # if only two ranks have compared, both are blamed
+    on_device: bool = False  # its groups behave as NCCL's
     killer: int = 0  # the signal of which a rank dies
 
     def culprits(self, size):
@@ -296,6 +297,47 @@ def transfer_of_another_shape(rank, root):
         return rank.stage("rl", body, parts=[[0], range(1, rank.job.size)])
     except StageMismatchError:
         return "refused"
+
+
+@scenario(gives="raised", last_is_guilty=True, seconds=1, on_device=True)
+def abort_on_a_device(rank, root):
+    """The others are stuck in a collective, and the first to abort releases them all."""
+
+    def body(scope):
+        train(scope)
+        if is_last(rank):
+            rank.work(0.1)
+            raise Boom
+        train(scope)
+
+    return failure_of(lambda: rank.stage("a", body))
+
+
+def make_communicator(rank, scope):
+    """Nothing can interrupt this, so it must begin only if every member is about to."""
+    members, timeout = scope.plan.members, scope.plan.timeout
+    key = keys.step(scope.plan.space, "first", "all")
+    steps.first_call(rank.job, scope, scope, key, members, "all_reduce", timeout)
+    came = rank.cluster.wires[key].launched
+    came[rank.rank] = 1
+    is_made = rank.scheduler.block(lambda: len(came) == len(members), 2, is_interruptible=False)
+    if not is_made and rank.cluster.fault not in ("kill", "freeze", "lose-store"):
+        raise Violation(f"rank {rank.rank} connects alone")
+
+
+@scenario()
+def first_call(rank, root):
+    rank.stage("a", lambda scope: (make_communicator(rank, scope), train(scope)))
+
+
+@scenario(gives="raised", last_is_guilty=True, seconds=1)
+def failure_before_a_first_call(rank, root):
+    def body(scope):
+        if is_last(rank):
+            raise Boom
+        make_communicator(rank, scope)
+
+    return failure_of(lambda: rank.stage("a", body))
 
 
 @scenario()

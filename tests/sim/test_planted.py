@@ -19,6 +19,7 @@ from pglife._core import (
     queue,
     records,
     share,
+    shielding,
     steps,
     stopping,
     strict,
@@ -259,6 +260,20 @@ OTHERS = {
     ),
     "a signal while an entry is planned is kept from the others": Bug(
         life._plan, " or is_from_a_handler(error)", "", "planning", "says", fault="handler-raises"
+    ),
+    "an abort does not wait until the others are shielded": Bug(
+        shielding.await_peers,
+        "if not shield.is_needed",
+        "if True",
+        "abort_on_a_device",
+        "garbage",
+        3,
+    ),
+    "the keys of a shield stay": Bug(
+        shielding.declare, "shield.owner.garbage.update", "list", "abort_on_a_device", "keys", 3
+    ),
+    "a first call does not wait for its peers": Bug(
+        steps.first_call, " or wait(", " or 1 or wait(", "failure_before_a_first_call", "alone"
     ),
     "a stage is not torn down": Bug(
         life._tear_down, "groups.tear_down()", "pass", "stage", "has left a group"
