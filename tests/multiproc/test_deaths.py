@@ -109,6 +109,7 @@ def test_a_receive_from_any_rank_ends_too(jobs):
     assert job.output == ""
 
 
+@pytest.mark.real_timings
 @pytest.mark.parametrize("stopped", [0, 1])
 def test_a_rank_that_is_stopped_and_resumed_is_no_error(jobs, stopped):
     def program():

@@ -151,6 +151,7 @@ def test_a_cut_link_is_a_lost_peer_on_both_sides(start, hosts, jobs, program):
         assert ("host-b" if rank < 2 else "host-a") in str(error)
 
 
+@pytest.mark.real_timings
 def test_a_short_cut_is_no_error(start, hosts, jobs):
     job = start(train)
     job.await_text("inside")

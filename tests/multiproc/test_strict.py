@@ -72,6 +72,7 @@ def test_a_call_from_cpp_is_compared_where_torch_has_hooks():
     assert "all_gather(float32[2])" in lines[1]
 
 
+@pytest.mark.real_timings
 @strictly
 @pytest.mark.filterwarnings("ignore:.* is deprecated", "ignore:Implicitly cleaning up")
 def test_every_healthy_call_passes(pglife_stage):
