@@ -24,7 +24,7 @@ from pglife import (
     UsageError,
 )
 from pglife._core import steps
-from pglife._torch import groups
+from pglife._torch.aborts.abort import Abort
 from pglife._torch.traffic import has_hooks
 from tests.support import leaks, training
 from tests.support.training import caught, ones, total
@@ -375,13 +375,13 @@ def test_a_retry_runs_again_on_every_rank(pglife_stage, caplog):
 
 
 def test_a_retry_follows_an_abort_that_is_slow(monkeypatch):
-    run_abort = groups._run_abort
+    run_abort = Abort._abort
 
-    def slowly(steps):
+    def slowly(abort):
         time.sleep(0.5)  # as on a loaded host
-        run_abort(steps)
+        run_abort(abort)
 
-    monkeypatch.setattr(groups, "_run_abort", slowly)
+    monkeypatch.setattr(Abort, "_abort", slowly)
 
     @pglife.stage("flaky", retries=1)
     def flaky():

@@ -146,7 +146,7 @@ def test_a_functional_collective_can_be_given_a_kernel():
     op = torch.ops._c10d_functional.wait_tensor.default
     assert not names.missing(indirect.KERNELS)
     assert not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
-    undo = indirect.follow_functional(traffic := Traffic(lambda: None, 1))
+    undo = indirect.follow_functional(traffic := Traffic(lambda: None, lambda lane: None, 1))
     try:
         assert (op(torch.ones(1)).item(), len(traffic.communicators)) == (1, 1)
     finally:
