@@ -406,7 +406,9 @@ def test_torchrun_names_the_culprit_as_the_root_cause(jobs):
     assert "ValueError: bad batch" in summary
 
 
-@pytest.mark.parametrize("name", ["torchrun", *MPIRUN])
+@pytest.mark.parametrize(
+    "name", ["torchrun", *(pytest.param(each, marks=pytest.mark.extended) for each in MPIRUN)]
+)
 def test_ranks_exit_when_their_launcher_dies(jobs, name):
     library = "CDLL" if name == "mpirun.openmpi" else "PyDLL"  # which keeps the GIL
     command = torchrun(2) if name == "torchrun" else [*mpirun(name), "-np", "2", sys.executable]

@@ -71,6 +71,7 @@ def test_three_ranks_sum_in_the_same_order_after_a_stop(jobs):
         assert found == expected
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("seed", range(2))
 def test_a_killed_job_ends_with_the_same_bits(jobs, seed):
     expected = kills.start(jobs, "whole", 2).results

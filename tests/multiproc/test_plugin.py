@@ -116,6 +116,7 @@ def test_fixtures_that_fail_on_one_rank(project):
     result.stdout.fnmatch_lines(["*ERROR at setup*", "?rank 1 of 2?", "E *: in setup"])
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("level", [[], ["--log-level=INFO"]], ids=["default", "log-level"])
 def test_logs_are_captured_as_in_an_ordinary_test(project, pytester, level):
     result = project("logs", *level)
@@ -126,6 +127,7 @@ def test_logs_are_captured_as_in_an_ordinary_test(project, pytester, level):
     assert found == found[:3] * 3
 
 
+@pytest.mark.extended
 def test_isolate_and_pytest_timeout(project, pytester):
     result = project("isolation")
     result.assert_outcomes(passed=3, failed=1)
@@ -134,6 +136,7 @@ def test_isolate_and_pytest_timeout(project, pytester):
     assert first == third != isolated
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("held", ["nothing", "a thread", "a file"])
 def test_ranks_are_forks_unless_collecting_leaves_what_they_cannot_share(project, pytester, held):
     (pytester.path / "holds").write_text(held)
@@ -148,6 +151,7 @@ def test_ranks_are_forks_unless_collecting_leaves_what_they_cannot_share(project
     assert not any(map(leaks.is_alive, collectors + ranks))
 
 
+@pytest.mark.extended
 def test_xdist_and_coverage(project, pytester):
     for workers in ("0", "2"):
         result = project("covered", "-n", workers, "--cov=subject", subject="subject")
@@ -155,6 +159,7 @@ def test_xdist_and_coverage(project, pytester):
         result.stdout.fnmatch_lines(["subject.py * 100%"])
 
 
+@pytest.mark.extended
 def test_under_torchrun_it_uses_the_ranks_that_are_there(jobs):
     place(jobs.folder, test_it="launched", job="report_by_rank")
     jobs.output_of(torchrun(2, "job.py"))
@@ -166,6 +171,7 @@ def test_under_torchrun_it_uses_the_ranks_that_are_there(jobs):
     assert sizes == ["size 1", "size 2", "size 2"]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_ending_pytest_leaves_no_rank(jobs, number):
     place(jobs.folder, test_it="slow")

@@ -42,6 +42,7 @@ def check(jobs, process, workload=workloads.join, name="world 2"):
     assert found == [[name, numbers] for numbers in alone.results]
 
 
+@pytest.mark.extended
 def test_torchrun(jobs):
     check(jobs, run(jobs, *torchrun(2, SCRIPT, "env")))
 

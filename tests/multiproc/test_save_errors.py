@@ -10,8 +10,13 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 import pglife
 from pglife._torch import names, save_errors
 
+WAYS = [
+    AsyncCheckpointerType.THREAD,
+    pytest.param(AsyncCheckpointerType.PROCESS, marks=pytest.mark.extended),  # It imports torch.
+]
 
-@pytest.mark.parametrize("way", AsyncCheckpointerType, ids=lambda way: way.value)
+
+@pytest.mark.parametrize("way", WAYS, ids=lambda way: way.value)
 def test_every_rank_learns_why_a_save_has_failed(jobs, way):
     (jobs.folder / "file").touch()
 

@@ -164,6 +164,7 @@ def test_a_save_that_a_failed_rank_never_began_holds_nobody(jobs):
     assert jobs.run(tidily(program), tidy=False) == [PeerFailedError, OSError]
 
 
+@pytest.mark.extended
 def test_the_process_based_checkpointer_in_stages_of_different_ranks(jobs):
     def take_its_port(init):
         def intrude(self, pg_init_info):

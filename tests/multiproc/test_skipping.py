@@ -234,7 +234,7 @@ def test_another_number_of_ranks(jobs):
             return fit(pipeline.network())
 
         shared = pglife.stage("shared", resume="run", share=True)(lambda: os.urandom(4))
-        own = pglife.stage("own", resume="run", share=share)(dist.get_rank)
+        own = pglife.stage("own", resume="run", share=share)(lambda: dist.get_rank())
         found = weights(model()), shared()
         try:
             return found, own()

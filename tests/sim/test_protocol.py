@@ -20,6 +20,7 @@ def test_every_schedule_with_one_preemption(name, size):
     assert number > 10 * size
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_seeded_schedules_with_faults(name):
     for size, seeds in SEEDS.items():

@@ -109,11 +109,11 @@ def keep_operators_at_exit():
 if __name__ == "__main__":
     gc.disable()  # Imports make little garbage, and collections would take a fifth of their time.
     sys.modules["triton"] = None  # which would report at exit that the frozen objects have leaked
-    for name in ("_dynamo", "utils.flop_counter"):
+    for name in ("_dynamo", "utils.flop_counter", "utils.serialization"):
         importlib.import_module(f"torch.{name}")
     for name in ("nn.functional", "checkpoint", "fsdp", "optim"):
         importlib.import_module(f"torch.distributed.{name}")
-    for name in ("cloudpickle", "hypothesis", "pytest"):
+    for name in ("cloudpickle", "pytest"):
         importlib.import_module(name)
     for name in sys.argv[1:]:
         with contextlib.suppress(ModuleNotFoundError):
