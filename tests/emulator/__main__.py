@@ -3,6 +3,7 @@
 It exits as the command does, or with 1 if the command succeeded but the emulator complained.
 """
 
+import contextlib
 import os
 import resource
 import signal
@@ -12,6 +13,15 @@ import tempfile
 from pathlib import Path
 
 from tests.emulator import build, environment
+
+
+@contextlib.contextmanager
+def temporary_folder():
+    """A folder that is removed when the block ends, even if this process is killed."""
+    folder = tempfile.mkdtemp(prefix="emulator-")
+    remover = ["sh", "-c", 'read -r nothing; rm -rf "$0"', folder]
+    with subprocess.Popen(remover, stdin=subprocess.PIPE, start_new_session=True):
+        yield Path(folder)
 
 
 def run(command, folder):
@@ -35,9 +45,9 @@ def main(command):
         return "usage: python -m tests.emulator COMMAND..."
     if build.obstacle():
         return f"The emulator cannot run, because {build.obstacle()}."
-    with tempfile.TemporaryDirectory(prefix="emulator-") as folder:
-        code = run(command, Path(folder))
-        complaints = environment.take_complaints(Path(folder))
+    with temporary_folder() as folder:
+        code = run(command, folder)
+        complaints = environment.take_complaints(folder)
     if complaints:
         print(f"The emulator complained {len(complaints)} time(s).", file=sys.stderr)
         return code or 1

@@ -50,7 +50,7 @@ ncclResult_t Communicator::check_ready() const {
   return refuse(ncclInvalidArgument, "The communicator's previous call is still in progress");
 }
 
-CommunicatorPtr make_communicator(const std::string& name, int rank, int size, int device,
+CommunicatorPtr make_communicator(const std::string& path, int rank, int size, int device,
                                   bool is_blocking) {
   if (size > kMaxRanks) {
     complain("a communicator of %d ranks is more than the emulator can make", size);
@@ -58,7 +58,7 @@ CommunicatorPtr make_communicator(const std::string& name, int rank, int size, i
   }
   CommunicatorPtr made;
   try {
-    made = std::make_shared<Communicator>(name, rank, size, device, is_blocking_given(is_blocking));
+    made = std::make_shared<Communicator>(path, rank, size, device, is_blocking_given(is_blocking));
   } catch (const std::system_error& error) {
     complain("a communicator's file could not be made: %s", error.what());
     return nullptr;

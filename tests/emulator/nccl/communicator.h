@@ -18,13 +18,13 @@ constexpr auto kDeathPoll = std::chrono::milliseconds(50);
 constexpr long kCommunicatorBytes = 64 << 20;
 
 struct Communicator {
-  Communicator(const std::string& name, int rank, int size, int device, bool is_blocking)
-      : name(name),
+  Communicator(const std::string& path, int rank, int size, int device, bool is_blocking)
+      : path(path),
         rank(rank),
         size(size),
         device(device),
         is_blocking(is_blocking),
-        segment(name, size) {}
+        segment(path, size) {}
 
   Seat& seat(int peer) const { return segment.seat(peer); }
   Seat& own_seat() const { return seat(rank); }
@@ -50,7 +50,7 @@ struct Communicator {
   // Returns the error with which a new call is refused, or success.
   ncclResult_t check_ready() const;
 
-  const std::string name;
+  const std::string path;
   const int rank;
   const int size;
   const int device;
@@ -94,7 +94,7 @@ struct Communicator {
 using CommunicatorPtr = std::shared_ptr<Communicator>;
 
 // Makes a communicator and gives it a handle. Returns null, with a complaint, if that fails.
-CommunicatorPtr make_communicator(const std::string& name, int rank, int size, int device,
+CommunicatorPtr make_communicator(const std::string& path, int rank, int size, int device,
                                   bool is_blocking);
 
 // Returns null for a null handle, and also, with a complaint, for one that was freed.

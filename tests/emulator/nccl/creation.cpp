@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <random>
 #include <thread>
 
@@ -14,6 +15,10 @@
 
 namespace emulator {
 namespace {
+
+std::filesystem::path own_folder() {
+  return text_variable("EMULATOR_FOLDER", "/dev/shm");
+}
 
 bool is_configured_blocking(const ncclConfig_t* config, bool otherwise) {
   if (!config) return otherwise;
@@ -64,8 +69,10 @@ ncclResult_t initialise(Communicator& communicator, uint64_t host,
 // parent ends the wait (init.cc, ncclCommInitChildComm).
 ncclResult_t make_child(const Communicator& parent, const std::string& suffix, int rank, int size,
                         bool is_blocking, ncclComm_t* handle) {
-  const std::string name = std::to_string(std::hash<std::string>()(parent.name + suffix));
-  const CommunicatorPtr child = make_communicator(name, rank, size, parent.device, is_blocking);
+  const size_t number = std::hash<std::string>()(parent.path + suffix);
+  const auto path =
+      std::filesystem::path(parent.path).replace_filename("communicator-" + std::to_string(number));
+  const CommunicatorPtr child = make_communicator(path, rank, size, parent.device, is_blocking);
   if (!child) return ncclSystemError;
   const ncclResult_t result = initialise(*child, parent.own_seat().host, &parent);
   if (result == ncclSuccess) {
@@ -112,10 +119,16 @@ using namespace emulator;
 
 extern "C" {
 
+// The id is the path of the communicator's file, so ranks that were given different folders still
+// meet. If that is too long, it is only the file's name, and each rank looks in its own folder.
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   std::random_device random;
+  char name[32];
+  snprintf(name, sizeof name, "communicator-%08x%08x", random(), random());
+  const std::string path = std::filesystem::absolute(own_folder() / name);
+  const std::string text = path.size() < sizeof id->internal ? path : name;
   *id = {};
-  snprintf(id->internal, sizeof id->internal, "%08x%08x", random(), random());
+  text.copy(id->internal, text.size());
   return ncclSuccess;
 }
 
@@ -125,8 +138,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
   *handle = nullptr;
   if (use_device()) return fail_group(ncclUnhandledCudaError);
   if (rank < 0 || rank >= size) return fail_group(ncclInvalidArgument);
-  const CommunicatorPtr communicator = make_communicator(id.internal, rank, size, current_device(),
-                                                         is_configured_blocking(config, true));
+  const CommunicatorPtr communicator =
+      make_communicator(own_folder() / id.internal, rank, size, current_device(),
+                        is_configured_blocking(config, true));
   if (!communicator) return fail_group(ncclSystemError);
   *handle = communicator->handle;
   const uint64_t host = this_host();

@@ -61,9 +61,8 @@ struct Segment::Header {
   Seat seats[kMaxRanks];
 };
 
-Segment::Segment(const std::string& name, int size)
+Segment::Segment(const std::string& path, int size)
     : size_(size), bytes_(sizeof(Header) + sizeof(Ring) * kChannelCount * size * size) {
-  const std::string path = text_variable("EMULATOR_FOLDER", "/dev/shm") + "/communicator-" + name;
   const int file = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
   void* start = MAP_FAILED;
   if (file >= 0 && ftruncate(file, bytes_) == 0) {

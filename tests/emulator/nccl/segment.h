@@ -83,7 +83,7 @@ struct Seat {
 class Segment {
  public:
   // Throws std::system_error if the file cannot be mapped.
-  Segment(const std::string& name, int size);
+  Segment(const std::string& path, int size);
   Segment(const Segment&) = delete;
   ~Segment();
 

@@ -31,7 +31,9 @@ struct Settings {
 
   // The same for a destroy, which the manual calls "an intra-node collective call" (API,
   // ncclCommDestroy). In the source only a peer that uses this rank's proxy holds it up, as with
-  // PXN (transport/net.cc, sendSetup).
+  // PXN (transport/net.cc, sendSetup). The manual also says that a destroy after a finalize is
+  // local, but the source joins the proxy thread in the destroy either way, and so does the
+  // emulator.
   bool destroy_waits = variable("EMULATOR_DESTROY_WAITS", 1);
 
   // Whether freeing a communicator waits for the whole device. It frees pinned memory (init.cc,

@@ -4,8 +4,10 @@ import ctypes
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -273,6 +275,25 @@ def test_torchrun_runs_on_the_emulator(accelerator):
     assert "2.0 on cuda:1" in output
 
 
+@pytest.fixture
+def temporary():
+    """A folder whose path, unlike a test's own, is short enough for a communicator's id."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
+
+
+def start_command(accelerator, temporary, program, **variables):
+    return accelerator.jobs.command(
+        [sys.executable, "-m", "tests.emulator", sys.executable, "-c", program],
+        cold=True,
+        cwd=ROOT,
+        TMPDIR=temporary,
+        LD_PRELOAD="",
+        LD_LIBRARY_PATH="",
+        **variables,
+    )
+
+
 @pytest.mark.parametrize(
     ("statement", "code"),
     [
@@ -281,20 +302,41 @@ def test_torchrun_runs_on_the_emulator(accelerator):
         ("cuda.cudaProfilerStart()", 1),
     ],
 )
-def test_the_command(accelerator, statement, code):
-    temporary = accelerator.jobs.folder / "temporary"
-    temporary.mkdir()
+def test_the_command_exits_as_its_child_does_or_with_1(accelerator, temporary, statement, code):
     program = f"import ctypes; cuda = ctypes.CDLL(None); {statement}"
-    command = accelerator.jobs.command(
-        [sys.executable, "-m", "tests.emulator", sys.executable, "-c", program],
-        cold=True,
-        cwd=ROOT,
-        TMPDIR=temporary,
-        LD_PRELOAD="",
-        LD_LIBRARY_PATH="",
-    )
+    command = start_command(accelerator, temporary, program)
     assert command.wait() == code, command.output
     assert not list(temporary.iterdir())
+
+
+RANK_BY_HAND = """
+import ctypes, os, time
+nccl = ctypes.CDLL(None)
+class Id(ctypes.Structure):
+    _fields_ = [("text", ctypes.c_char * 128)]
+made = Id(os.environ["ID"].encode())
+rank = 1 if made.text else 0
+if rank == 0:
+    nccl.ncclGetUniqueId(ctypes.byref(made))
+    print(made.text.decode(), flush=True)
+nccl.cudaSetDevice(rank)
+assert nccl.ncclCommInitRank(ctypes.byref(ctypes.c_void_p()), 2, made, rank) == 0
+"""
+
+
+def test_ranks_of_separate_commands_meet(accelerator, temporary):
+    first = start_command(accelerator, temporary, RANK_BY_HAND, ID="")
+    first.await_text("communicator-")
+    second = start_command(accelerator, temporary, RANK_BY_HAND, ID=first.output)
+    assert (first.wait(), second.wait()) == (0, 0)
+
+
+def test_a_killed_command_leaves_no_file(accelerator, temporary):
+    command = start_command(accelerator, temporary, RANK_BY_HAND, ID="")
+    leaks.until(lambda: list(temporary.glob("*/communicator-*")), "the file")
+    os.killpg(command.pid, signal.SIGKILL)
+    assert command.wait() == -signal.SIGKILL
+    leaks.until(lambda: not list(temporary.iterdir()), "the folder to go")
 
 
 # Values
