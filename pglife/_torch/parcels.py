@@ -1,7 +1,9 @@
 """A value taken apart as ``torch.save`` would, but with its large buffers left where they are."""
 
+import functools
 import io
 import pickle
+import types
 from typing import Any
 
 import attrs
@@ -14,7 +16,7 @@ _SMALL = 2**16  # bytes, below which a buffer is cheaper to copy into the pickle
 
 @attrs.frozen
 class Parcel:
-    pickled: bytearray | memoryview
+    pickled: bytearray
     storages: list[torch.Tensor]  # of bytes, on any device
     arrays: list[Any]  # Python's buffers, such as NumPy's
 
@@ -25,52 +27,71 @@ class Parcel:
 
 
 def pack(value: object) -> Parcel:
-    storages: list[torch.Tensor] = []
-    arrays: list[Any] = []
-    known: dict[int, tuple[object, int | bytes]] = {}  # held, so that no address comes again
-
-    class Packer(pickle.Pickler):
-        def persistent_id(self, found: Any) -> object:
-            if isinstance(found, torch.Tensor) and not tensors.is_whole(found):
-                raise TypeError("it holds a DTensor, of which this rank has only a part")
-            if not isinstance(found, torch.storage.TypedStorage | torch.UntypedStorage):
-                return None
-            storage = getattr(found, "_untyped_storage", found)
-            if storage._cdata not in known:
-                flat = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-                content = tensors.to_bytes(flat) if len(flat) < _SMALL else len(storages)
-                storages.extend([flat] * isinstance(content, int))
-                known[storage._cdata] = storage, content
-            return storage._cdata, known[storage._cdata][1], getattr(found, "dtype", torch.uint8)
-
-    def stays_in_the_pickle(buffer: pickle.PickleBuffer) -> bool:
-        view = buffer.raw()
-        is_apart = len(view) >= _SMALL and not view.readonly
-        arrays.extend([view] * is_apart)
-        return not is_apart
-
-    stream = io.BytesIO()
-    Packer(stream, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_in_the_pickle).dump(value)
-    # Python 3.12 crashes if it collects a cycle that holds a BytesIO and a view of its buffer.
-    return Parcel(bytearray(stream.getbuffer()), storages, arrays)
+    parcel = Parcel(bytearray(), [], [])
+    _Packer(parcel).dump(value)
+    return parcel
 
 
 def unpack(parcel: Parcel) -> Any:
     """The value takes the parcel's buffers for its own."""
-    known: dict[int, torch.UntypedStorage] = {}
-
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, found: Any) -> object:
-            key, content, dtype = found
-            if key not in known:
-                is_apart = isinstance(content, int)
-                flat = parcel.storages[content] if is_apart else _own_copy(content)
-                known[key] = flat.untyped_storage()
-            return torch.storage.TypedStorage(wrap_storage=known[key], dtype=dtype, _internal=True)
-
-    value = Unpacker(io.BytesIO(parcel.pickled), buffers=parcel.arrays).load()
+    value = _Unpacker(parcel).load()
     torch._utils._validate_loaded_sparse_tensors()  # or torch would hold them for good
     return value
+
+
+class _Packer(pickle.Pickler):
+    """Fills a parcel. It is in no reference cycle, which would keep a GPU's tensors for a while."""
+
+    def __init__(self, parcel: Parcel) -> None:
+        # Python 3.12 crashes if it collects a BytesIO together with a view of its buffer.
+        file = types.SimpleNamespace(write=parcel.pickled.extend)
+        sort_buffer = functools.partial(_stays_in_the_pickle, parcel.arrays)
+        super().__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback=sort_buffer)
+        self._storages = parcel.storages
+        # Each storage is held, so that no address comes again.
+        self._known: dict[int, tuple[object, int | bytes]] = {}
+
+    def persistent_id(self, found: Any) -> object:
+        if isinstance(found, torch.Tensor) and not tensors.is_whole(found):
+            raise TypeError("it holds a DTensor, of which this rank has only a part")
+        if not isinstance(found, torch.storage.TypedStorage | torch.UntypedStorage):
+            return None
+        storage = getattr(found, "_untyped_storage", found)
+        key = storage._cdata
+        if key not in self._known:
+            self._known[key] = storage, self._content_of(storage)
+        return key, self._known[key][1], getattr(found, "dtype", torch.uint8)
+
+    def _content_of(self, storage: Any) -> int | bytes:
+        """Return a small storage's bytes, and a large one's position in the parcel."""
+        flat = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        if len(flat) < _SMALL:
+            return tensors.to_bytes(flat)
+        self._storages.append(flat)
+        return len(self._storages) - 1
+
+
+def _stays_in_the_pickle(arrays: list[Any], buffer: pickle.PickleBuffer) -> bool:
+    view = buffer.raw()
+    if len(view) < _SMALL or view.readonly:
+        return True
+    arrays.append(view)
+    return False
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, parcel: Parcel) -> None:
+        super().__init__(io.BytesIO(parcel.pickled), buffers=parcel.arrays)
+        self._storages = parcel.storages
+        self._known: dict[int, torch.UntypedStorage] = {}
+
+    def persistent_load(self, found: Any) -> object:
+        key, content, dtype = found
+        if key not in self._known:
+            flat = self._storages[content] if isinstance(content, int) else _own_copy(content)
+            self._known[key] = flat.untyped_storage()
+        storage = self._known[key]
+        return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 def _own_copy(data: bytes) -> torch.Tensor:
