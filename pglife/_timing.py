@@ -95,6 +95,8 @@ class Timing:
     answers_per_rank: float = 0.002
     # For a page's answers to be folded. It leaves half of the shortest survey to read each rank.
     folding: float = 0.15
+    # For a rank to free a device that is stuck, beyond the time that its own work gets.
+    device_release: float = 5.0
     # Between a rank's looks for members that have gone, while it waits for them to be shielded.
     shield_look: float = 0.5
     # How long the other members get to shield themselves from an abort, once the store is gone.

@@ -71,6 +71,9 @@ class Job:
     killer_of: Callable[[int], int] = lambda rank: 0  # the signal that ended it, if that is known
     posted: Callable[[], Snapshots] = dict  # this rank's, for the report of a loss
 
+    # Seconds beyond `grace` that a rank may need after a failure, to free its device.
+    release_time: float = 0.0
+
     # Outermost first. Only the user's thread alters these, and never in place.
     stack: Sequence[Scope] = ()
     scopes: Sequence[Scope] = ()  # without those that this rank only passes through

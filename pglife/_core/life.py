@@ -241,7 +241,7 @@ def _after_failure(
     # timeout, that wait is left to the world's end.
     hurried = failure.kind == "timeout" and not retry and scope is not job.scopes[0]
     try:
-        within = timing.latecomer if hurried else job.grace
+        within = timing.latecomer if hurried else job.grace + job.release_time
         is_own = scope.held is not None or not (own is None or isinstance(own, StageError))
         if at_entry and is_own and not job.outer_failure(scope):
             with _holding(scope):

@@ -10,6 +10,7 @@ from pglife._core.job import Job, Waiting
 from pglife._core.scope import Scope
 from pglife._diagnostics import places
 from pglife._monitor import kernel, threads
+from pglife._timing import timing
 from pglife._torch import frames, loading, saves
 from pglife._torch.frames import Sync
 from pglife._torch.groups import groups_of
@@ -75,7 +76,8 @@ def glance_at(job: Job, traffic: Traffic, thread: int | None) -> Glance:
     scopes = job.scopes
     thread = thread or (scopes[-1].thread if scopes else 0)
     stack = threads.stack(thread)
-    wait, waiting = traffic.waits.get(thread), job.waits.get(thread)
+    wait = traffic.waits.get(thread) or _long_launch(traffic, thread)
+    waiting = job.waits.get(thread)
     has_left = places.has_left_pglife(stack)  # a signal handler is running on top of the wait
     if wait and (stack[-1:] != [wait.caller] if wait.caller else has_left):
         wait = None
@@ -90,6 +92,14 @@ def glance_at(job: Job, traffic: Traffic, thread: int | None) -> Glance:
     )
     delegated = None if wait or waiting else _delegated(stack, traffic)
     return Glance(scopes, thread, stack, wait, None if wait else waiting, inferred, mark, delegated)
+
+
+def _long_launch(traffic: Traffic, thread: int) -> Wait | None:
+    """NCCL may be connecting in it. It may also end by itself, so it is no part of a cycle."""
+    launch = traffic.launches.get(thread)
+    if launch and time.monotonic() - launch.began > timing.device_step:
+        return launch._replace(is_bounded=True)
+    return None
 
 
 def _delegated(stack: places.Stack, traffic: Traffic) -> Operation | None:

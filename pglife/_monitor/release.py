@@ -77,6 +77,8 @@ class Release:
         return self._verdict is not None and not self._verdict.is_in
 
     def tend(self) -> None:
+        for each in _held(self._job):
+            each.reprieve()  # an abort cannot hang before it has begun
         if not graphs.is_capturing():  # a look at the device would spoil the capture
             self._begin()
 

@@ -181,7 +181,7 @@ class Sampler:
         operation, found = wait and wait.operation, list[Operation]()
         if operation and operation.ledger.is_bounded:
             return [], [], False
-        if glance.is_launching:
+        if glance.is_launching and not (wait and wait.is_bounded):
             found = [launched] if launched and launched.number else []
         elif wait and wait.is_for_any:
             is_sure = not any(lane.is_bounded and lane.launches for lane in glance.lanes)

@@ -20,6 +20,7 @@ from pglife._resume.holders import Marks, tensors_in
 from pglife._resume.records import digest_of
 from pglife._text import one_line
 from pglife._torch import tensors
+from pglife._torch.aborts import garbage
 from pglife._torch.wrappers import RetiredDDP
 
 PROTOCOL = 5
@@ -53,7 +54,7 @@ class Item:
 
 
 def take(name: str, value: object, context: Context, *, copy: bool = True) -> Item:
-    pickler = _Pickler(buffer := io.BytesIO(), name, value, context)
+    pickler = _Pickler(buffer := io.BytesIO(), name, value, context, is_trial=not copy)
     try:
         pickler.dump(value)
     except Exception as error:
@@ -81,8 +82,11 @@ class _Index:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, name: str, value: object, context: Context) -> None:
+    def __init__(
+        self, file: io.BytesIO, name: str, value: object, context: Context, *, is_trial: bool
+    ) -> None:
         super().__init__(file, PROTOCOL)
+        self._is_trial = is_trial
         self._name, self._context = name, context
         self._paths = {id(each): path for path, each in tensors_in(value, name)}
         self._rows: dict[int, int] = {}
@@ -104,6 +108,8 @@ class _Pickler(pickle.Pickler):
             return "mesh", _describe(value)
         if not issubclass(kind, torch.Tensor):
             return None
+        if self._is_trial and garbage.is_marked(value):
+            return "garbage"  # a retry is about to load its record into it
         is_plain = kind is torch.Tensor and tensors.is_dense(value) and not vars(value)
         if is_plain or self._is_whole(value):
             if id(value) not in self._rows:

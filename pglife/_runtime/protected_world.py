@@ -172,7 +172,7 @@ class ProtectedWorld(Runtime):
             return
         self.announce(failure)
         self.groups.await_background()
-        leaving.acknowledge(job, self.root, retry=False, within=job.grace)
+        leaving.acknowledge(job, self.root, retry=False, within=job.grace + job.release_time)
         if job.rank in failure.ranks:
             uncaught.tell_torchrun(failure.error())
         uncaught.let_the_culprit_exit_first(job, failure)

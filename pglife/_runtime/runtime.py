@@ -39,7 +39,9 @@ from pglife._runtime.timeline import Timeline
 from pglife._runtime.world_groups import WorldGroups
 from pglife._store.connection import show_address
 from pglife._text import one_line, shown
+from pglife._timing import timing
 from pglife._torch import diversion, ended, recorder, registry, saves, threads, wrappers
+from pglife._torch.lanes import FollowedGroup
 from pglife._torch.patches import Patches
 from pglife._torch.traffic import Traffic
 
@@ -153,7 +155,7 @@ class Runtime:
             dropped=self._note_dropped,
             shutting_down=self._note_destroy,
         )
-        factory.follow = patches.follow
+        factory.follow = functools.partial(self._follow, patches)
         self.strictness = Strictness(job, traffic, patches)
         self.strictness.switch(bool(self.settings.strict))
         self._after_fork.callback(self.strictness.switch, False)
@@ -179,6 +181,11 @@ class Runtime:
         self._resources.callback(self._timekeeper.stop)
         self.watcher = Watcher(job, self.session.store, sampler, self.liveness.launcher)
         self._follow_users(patches)
+
+    def _follow(self, patches: Patches, group: FollowedGroup) -> None:
+        patches.follow(group)
+        if any(lane.queued for lane in group.lanes.values()):
+            self.job.release_time = timing.device_release
 
     def _follow_users(self, patches: Patches) -> None:
         """The user's own init and destroy, and loaders that outlive a stage."""

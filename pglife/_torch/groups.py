@@ -92,7 +92,7 @@ class Groups:
                 self._helpers.append(thread)
         for lane in group.lanes.values():
             lane.is_broken = True
-            if lane.claim_end():
+            if not self.is_aborting_lane(lane):
                 abort = Abort(group, lane, cause, self._grace)
                 if self._are_idle or not lane.queued:
                     abort.start()

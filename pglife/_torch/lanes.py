@@ -39,6 +39,7 @@ class Lane(Ledger):
         self._first = self.sequence()  # the members of an adopted group may differ in it
         self.newest: dict[int, tuple[Operation, Any]] = {}  # by thread, with its Work
         self.is_hooked = self.posts_transfers = False
+        self.waits_block = adapter.waits_block()
         self.is_broken = False  # it has failed, or is being aborted
         self.is_ending = False  # an abort or a shutdown has claimed it
         self.is_over = False  # it has been aborted or shut down
@@ -94,7 +95,9 @@ class Lane(Ledger):
         """False only where all that was launched on the device is known to have finished."""
         backend = self.backend
         if backend is None:  # the user has destroyed the group, and its ledger is gone
-            return not self.is_over or self.is_broken
+            return self.is_broken
+        if self.is_over:
+            return False
         if self.unfinished() or self.adapter.fault(backend, self, lambda: self.timeout):
             return True
         if self.is_complete or (not self.launches and self.sequence() == self._first):

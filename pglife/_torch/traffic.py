@@ -107,7 +107,8 @@ class Traffic:
         operation = self.before(lane, op, peer, found, args.async_op, device, caller)
         operation.in_backward = caller is None or frames.runs_backward(caller.f_code)
         is_returned = given or operation.is_transfer or (caller and frames.is_c10d(caller.f_code))
-        is_awaited = op == "barrier" and lane.queued  # NCCL2 blocks in the wait for its Work
+        # NCCL2 blocks in the wait that follows such a call, even one without async_op.
+        is_awaited = lane.queued and (op == "barrier" or (lane.waits_block and is_returned))
         launching[thread] = lane, operation, bool(is_awaited or (args.async_op and is_returned))
 
     @untraced

@@ -21,7 +21,8 @@ class Abort:
     def __init__(self, group: FollowedGroup, lane: Lane, cause: str, grace: float) -> None:
         self.lane = lane
         self.requested_at = time.monotonic()
-        self._cause = cause
+        # If a shutdown has claimed the lane, all that is left is to tell the other members so.
+        self._is_needed = lane.claim_end()
         self._grace = grace
         self._before = group.before_abort
         # The abort holds the objects itself, since the group may be released meanwhile.
@@ -31,6 +32,10 @@ class Abort:
         self._alarm: Alarm | None = None
         self._thread: threading.Thread | None = None
         self.is_held = True
+        # A graph that captured the group holds its abort up until the stage ends.
+        if self._is_needed and lane.queued and not lane.was_captured:
+            seconds = lane.timeout + grace
+            self._alarm = Alarm(seconds, f"{lane.stuck('the abort of', seconds)} Before: {cause}")
 
     @property
     def is_running(self) -> bool:
@@ -38,15 +43,11 @@ class Abort:
 
     def start(self) -> None:
         with self._lock:
-            if not self.is_held:
-                return
-            lane = self.lane
-            # A graph that captured the group holds its abort up until the stage ends.
-            if lane.queued and not lane.was_captured:
-                seconds = lane.timeout + self._grace
-                reason = f"{lane.stuck('the abort of', seconds)} Before: {self._cause}"
-                self._alarm = Alarm(seconds, reason)
-            self._thread = start_steps(self._before, self._abort)
+            if self.is_held and self._is_needed:
+                self.reprieve()
+                self._thread = start_steps(self._before, self._abort)
+            elif self.is_held:
+                self._group = self._backend = None
             self.is_held = False
 
     def join(self, seconds: float) -> None:

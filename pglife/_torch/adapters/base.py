@@ -182,6 +182,10 @@ class Adapter:
         """The C calls that wait for the device, each with its arguments. Empty if unknown."""
         return []
 
+    def waits_block(self) -> bool:
+        """Whether the user has asked for ``Work.wait`` to block the host until the work ends."""
+        return False
+
     def kills_at_an_error(self) -> bool:
         """Whether plain torch ends the process when the work of such a group fails."""
         return False

@@ -65,9 +65,11 @@ class _Nccl(Adapter):
         synchronize = _function(f"{prefix}DeviceSynchronize")
         return [(set_device, device.index), (synchronize,)] if set_device and synchronize else []
 
+    def waits_block(self) -> bool:
+        return _setting("BLOCKING_WAIT", "0").lower() in ("1", "y", "yes", "t", "true")
+
     def kills_at_an_error(self) -> bool:
-        waits = _setting("BLOCKING_WAIT", "0").lower() in ("1", "y", "yes", "t", "true")
-        return not waits and _setting("ASYNC_ERROR_HANDLING", "3") not in ("0", "2")
+        return not self.waits_block() and _setting("ASYNC_ERROR_HANDLING", "3") not in ("0", "2")
 
     def abort(self, group: Any, backend: Any, device: torch.device | None) -> None:
         backend.abort()

@@ -282,7 +282,7 @@ def test_spoilt_weights_refuse_use_until_they_are_loaded_again(accelerator):
     def program():
         with pglife.world() as root:
             model, teacher = training.model().to(root.device), training.model(1).to(root.device)
-            optimizer = torch.optim.Adam(model.parameters())
+            optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
             torch.save(model.state_dict(), path := f"model{root.rank}.pt")
             inputs = ones(4)
             expected = model(inputs).tolist(), teacher(inputs).tolist()
@@ -302,7 +302,9 @@ def test_spoilt_weights_refuse_use_until_they_are_loaded_again(accelerator):
             assert all(each in str(error) for each in ("garbage", "bad batch", "Load a checkpoint"))
         assert [each.grad for each in model.parameters()] == [None] * 4
         model.load_state_dict(torch.load(path))
-        assert {type(each) for each in (*model.parameters(), *teacher.parameters())} == {nn.Parameter}
+        assert {type(each) for each in (*model.parameters(), *teacher.parameters())} == {
+            nn.Parameter
+        }
         return (model(inputs).tolist(), teacher(inputs).tolist()) == expected
 
     assert accelerator.run(program) == [True, True]
@@ -372,7 +374,7 @@ STEPS = 40
 def train_and_save(rank, device, folder):
     """Every rank saves after every step, in turn straight to its file and through a copy."""
     net = DistributedDataParallel(training.model().to(device))
-    optimizer = torch.optim.Adam(net.parameters(), 0.01)
+    optimizer = torch.optim.SGD(net.parameters(), 0.01, momentum=0.9)
     inputs = torch.full((3, 4), rank + 1.0, device=device)
     print("training")
     try:
@@ -414,7 +416,9 @@ def start_training(accelerator, how, name, size):
 
     def program():
         signal.signal(signal.SIGUSR1, fail)
-        plainly() if how != "stage" else in_stage(lambda s: train_and_save(s.rank, s.device, name))()
+        plainly() if how != "stage" else in_stage(
+            lambda s: train_and_save(s.rank, s.device, name)
+        )()
 
     return accelerator.start(program, size, tidy=False)
 
