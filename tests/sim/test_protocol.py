@@ -28,6 +28,7 @@ def test_seeded_schedules_with_faults(name):
         assert number == seeds, violation
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_deep_trees_and_several_pages(name):
     number, violation = search.count(search.seeded_in_pages, name, 3, range(40))
