@@ -68,12 +68,12 @@ def test_the_options():
 def test_torch_reads_each_variable_that_is_set_for_it():
     adapter = backends.accelerator_of("nccl")
     variables = adapter.environment(None)
-    assert (variables["TORCH_NCCL_ASYNC_ERROR_HANDLING"], names.lost) == ("2", {})
+    assert (variables["TORCH_NCCL_ASYNC_ERROR_HANDLING"], names.lost) == ("0", {})
     home = Path(torch.__file__).parent
     headers = (home / "include/torch/csrc/distributed/c10d").rglob("*.hpp")
     text = "".join(path.read_text() for path in headers)
     assert [name for name in variables if f'"{name}"' not in text] == []
-    assert "CleanUpOnly = 2" in text
+    assert "NoHandling = 0" in text
 
 
 def test_the_recorder_can_be_dumped():

@@ -113,19 +113,20 @@ class Rank:
     await_abort = lambda *_: True  # noqa: E731
     unsettled = lambda *_: []  # noqa: E731
     stalls = types.SimpleNamespace(look=lambda *_: False)
+    traffic = types.SimpleNamespace(launches={})
 
     def __init__(self, cluster, rank):
         self.cluster, self.clock, self.rank = cluster, cluster.clock, rank
-        self.traffic, self.blocked_in = Traffic(), None
+        self.sent, self.blocked_in = Traffic(), None
         self._woken, self._mail, self._latest = [], [], {}
 
     def call(self, *requests, within=math.inf):
         cluster, clock = self.cluster, self.clock
         ended = cluster.serve(len(requests))
         replies = cluster.server.run(requests)
-        self.traffic.requests += len(requests)
+        self.sent.requests += len(requests)
         for op, reply in zip(requests, replies, strict=True):
-            self.traffic.size += (
+            self.sent.size += (
                 len(wire.encode(op).data) + 8 + len(reply if type(reply) is bytes else "")
             )
             for key in op.arguments[0] if op.name == "put_all" else op.arguments[:1]:
@@ -144,8 +145,8 @@ class Rank:
 
     def watch(self, key, stop=bool):
         self.cluster.serve(1)
-        self.traffic.requests += 1
-        self.traffic.size += len(wire.wait(key).data) + 1
+        self.sent.requests += 1
+        self.sent.size += len(wire.wait(key).data) + 1
         return Watch(self, key, lambda: key in self.cluster.server.data, stop)
 
     def watch_for_ring(self, key, stop):
@@ -170,7 +171,7 @@ class Rank:
         self.clock.ring(self._woken)
 
     def send(self, rank, topic, message, stop):
-        self.traffic.messages += 1
+        self.sent.messages += 1
         other = self.cluster.ranks[rank]
         other._latest[self.rank, topic] = message
         self.clock.ring(other._mail, HOP)
@@ -199,7 +200,8 @@ class Rank:
     def glance(self):
         wait = self.blocked_in and types.SimpleNamespace(began=self.began, is_launch=False)
         fields = {"wait": wait, "in_torch": bool(wait), "waiting": None, "delegated": None}
-        return types.SimpleNamespace(mark=self.blocked_in, scopes=self.job.scopes, **fields)
+        scopes = self.job.scopes
+        return types.SimpleNamespace(mark=self.blocked_in, scopes=scopes, thread=0, **fields)
 
     def snapshot(self, detail, answers, still):
         scopes, op = self.job.scopes, self.blocked_in or ""
@@ -338,10 +340,10 @@ class Cluster(contextlib.ExitStack):
     def _on_all(self, task):
         began, self.largest, self.results = self.clock.now, 0, {}
         for each in self.ranks:
-            each.traffic = Traffic()
+            each.sent = Traffic()
             self.clock.spawn(lambda each=each: self.results.update({each.rank: task(each)}))
         self.clock.run(lambda: len(self.results) == len(self.ranks))
-        return Cost(self.clock.now - began, [each.traffic for each in self.ranks], self.largest)
+        return Cost(self.clock.now - began, [each.sent for each in self.ranks], self.largest)
 
     def meeting(self):
         return self._on_all(Rank.meet)
