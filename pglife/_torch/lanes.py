@@ -98,7 +98,13 @@ class Lane(Ledger):
             return self.is_broken
         if self.is_over:
             return False
-        if self.unfinished() or self.adapter.fault(backend, self, lambda: self.timeout):
+        # The recorder also retires work that has failed, so the fault is asked for last.
+        return self._has_unfinished(reading) or bool(
+            self.adapter.fault(backend, self, lambda: self.timeout)
+        )
+
+    def _has_unfinished(self, reading: Reading) -> bool:
+        if self.unfinished():
             return True
         if self.is_complete or (not self.launches and self.sequence() == self._first):
             return False

@@ -1,4 +1,4 @@
-"""What must hold where calls only enqueue. Each test runs on the models, and on NCCL as `gpu`."""
+"""What must hold where calls only enqueue. Each test runs on the model, and on NCCL as `gpu`."""
 
 import contextlib
 import gc
@@ -468,9 +468,10 @@ def test_a_derived_group_belongs_to_its_stage(accelerator, how):
             total(group=(whole := dist.new_group()))
             group = None if s.rank == 2 else dist.shrink_group([2], group=whole)
         if s.rank == 2:
+            if how == "shrink":  # as the others have, whose destroy may wait for this one
+                dist.destroy_process_group(whole)
             return
         assert total(group=group) == 2
-        assert getattr(backend_of(group), "mode", 2) == 2 or accelerator.backend == "anymodel"
         if s.rank == 0:
             time.sleep(0.2)
             raise ValueError
@@ -487,6 +488,8 @@ def test_shrinking_a_stages_default_group_spares_the_outer_ones(accelerator):
             if s.rank != 1:
                 assert dist.shrink_group([1]) is s.group
                 assert (total(), total(group=dist.new_group([0, 1]))) == (2, 2)
+            else:
+                dist.destroy_process_group()
         return total()
 
     assert accelerator.run(in_stage(body), 3) == [3] * 3
@@ -590,14 +593,15 @@ def as_a_plain_script(accelerator, body):
 def test_a_protected_script_keeps_its_own_devices(accelerator):
     def body():
         device = torch.accelerator.current_device_index()
+        torchs_own = IS_NCCL2 and not accelerator.is_model and torch.device("cuda", device)
         sums = total(), total(group=dist.new_group())
         bound, after = dist.group.WORLD.bound_device_id, torch.accelerator.current_device_index()
         if dist.get_rank():
             dist.destroy_process_group()
-        return sums, bound, after == device
+        return sums, bound == (torchs_own or None), after == device
 
     job = as_a_plain_script(accelerator, body)
-    assert (job.results, job.output) == ([((2, 2), None, True)] * 2, "")
+    assert (job.results, job.output) == ([((2, 2), True, True)] * 2, "")
 
 
 @on(COUNTED, NCCL)

@@ -1,6 +1,6 @@
 """One rank's mistake stops every rank, with its cause, and the next stage works.
 
-`test_model.py` runs these again on the models of NCCL, and PGLIFE_BACKEND=nccl on three GPUs.
+`gpu/test_aborts.py` runs these again on the emulator, and PGLIFE_BACKEND=nccl on three GPUs.
 """
 
 import contextlib

@@ -30,7 +30,7 @@ _HARMLESS = frozenset(
 )
 # These may give another view of the same memory, which is garbage too. "__get__" reads a property.
 _VIEWS = frozenset(
-    ("__get__", "detach", "view", "view_as", "narrow", "__getitem__", "to", "cuda", "to_local")
+    ("__get__", "detach", "view", "view_as", "narrow", "__getitem__", "to", "to_local")
 )
 # These replace the values of their first argument without reading them.
 _OVERWRITES = frozenset(
@@ -131,7 +131,8 @@ def _use(
         for each in _tensors_in(given[:1]):
             clear(each)
         return result
-    if name in _VIEWS and isinstance(result := run(), torch.Tensor):
+    is_a_move = name == garbage[0].device.type  # as `module.to` and the like call for each tensor
+    if (name in _VIEWS or is_a_move) and isinstance(result := run(), torch.Tensor):
         is_view = _pass_on(garbage[0], result)
         if is_view or name == "__get__":  # a property may give another tensor, as `grad` does
             return result

@@ -18,6 +18,7 @@ from pglife._torch import graphs, recorder
 from pglife._torch.ledger import Backlog, Ledger, Operation
 
 EVERYONE = "all"
+_SUCCESS = 0  # of torch's `WorkResult`
 
 
 @attrs.frozen
@@ -115,7 +116,7 @@ class Adapter:
         if self._gives_results:
             try:
                 # Unlike the work, this holds no tensors and asks the device nothing.
-                return work.get_future_result().done  # type: ignore[no-any-return]
+                return functools.partial(_has_succeeded, work.get_future_result())
             except RuntimeError:
                 self._gives_results = False
         operation.work = work
@@ -207,3 +208,8 @@ class Adapter:
         """On a thread of its own, because a live graph that captured the group holds it."""
         self.bind(device)
         shutdown()
+
+
+def _has_succeeded(result: Any) -> bool:
+    """Work that has timed out or failed has a result too, but its kernel is still stuck."""
+    return bool(result.done()) and result.value() == _SUCCESS
