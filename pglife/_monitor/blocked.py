@@ -63,6 +63,9 @@ class BlockedThreads:
             if call.caller is None or threads.stack(thread)[-1:] == [call.caller]
         ]
 
+    def is_any_in_backward(self) -> bool:
+        return any(frames.runs_backward(each.instruction[0]) for each in self._positions.values())
+
     def is_any_saving(self) -> bool:
         stacks = map(threads.stack, list(self._positions))
         return any(frames.is_torch_save(code) for stack in stacks for code, _ in stack)
@@ -81,6 +84,7 @@ class BlockedThreads:
             return  # Python raises KeyboardInterrupt there
 
         def make_after_handlers() -> Exception:
+            self._interrupted.pop(thread, None)
             error = make()
             # Python began the first handler, and this exception took its place at once.
             for number in signals[:1]:
@@ -97,7 +101,21 @@ class BlockedThreads:
             time.sleep(timing.poll)
         for thread in filter(self._has_not_moved, unsure):
             interruption.withdraw(thread)
+            self._interrupted.pop(thread, None)
+
+    def await_raising(self, grace: float) -> bool:
+        """Whether the calls of the interrupted threads return. A backward may take ``grace``."""
+        began = time.monotonic()
+        while stuck := list(filter(self._has_not_moved, list(self._interrupted))):
+            codes = (threads.instruction(thread) for thread in stuck)
+            in_backward = all(each and frames.runs_backward(each[0]) for each in codes)
+            patience = grace if in_backward else timing.device_release
+            if time.monotonic() > began + patience:
+                return False
+            time.sleep(timing.poll)
         self._positions = {}
+        self._interrupted = {}
+        return True
 
     def _has_not_moved(self, thread: int) -> bool:
         position = self._interrupted.get(thread)
@@ -108,6 +126,7 @@ class BlockedThreads:
         for thread, position in list(self._interrupted.items()):
             if frames.runs_backward(position.instruction[0]):
                 interruption.withdraw(thread)
+                self._interrupted.pop(thread, None)
 
     def hear(self, signals: Collection[int]) -> None:
         """Python runs the handler of a signal only once the main thread's call has returned."""

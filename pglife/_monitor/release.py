@@ -23,6 +23,7 @@ import torch
 from pglife._core import shielding
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.life import exit_with_report, stuck_too_long
+from pglife._core.scope import Phase
 from pglife._core.shielding import Peers, Shield
 from pglife._diagnostics.failure import Failure
 from pglife._errors import UsageError
@@ -183,9 +184,10 @@ class _Steps:
         try:
             for device in devices_of(self._lanes)[:1]:
                 torch.accelerator.set_device_index(device)
-            if self._settles():
+            if self._settles(self._began) and self._stays_settled():
                 self._declare_shielded(self._lanes)
                 self._abort(self._held)
+                self._quarantine.lift()
             else:
                 self._release_stuck_work()
         except Exception:
@@ -193,17 +195,35 @@ class _Steps:
             exit_with_report(self._job, self._cause, "its device cannot be freed safely")
         self._verdict.give()
         self._threads.spare(self._unsure)
+        # C++ may go on to use what it has read, as DDP does with the number of its buckets.
+        if not self._threads.await_raising(self._job.grace):
+            exit_with_report(self._job, self._cause, "a call that has read garbage does not return")
 
-    def _settles(self) -> bool:
+    def _settles(self, began: float) -> bool:
         """Whether the work finishes by itself, as it does if every member has launched it."""
+        deadline = began + timing.device_settling
+        while any(lane.callers for lane in self._lanes):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(timing.poll / 5)
         if not _may_have_work(self._lanes):
             return True
         with self._draining(devices_of(self._lanes)) as draining:
             while not draining.has_drained(timing.poll) and _may_have_work(self._lanes):
                 self._threads.look()
-                if time.monotonic() > self._began + timing.device_settling:
+                if time.monotonic() > deadline:
                     return False
         return True
+
+    def _stays_settled(self) -> bool:
+        """Without hooks, nothing refuses what C++ launches. So the threads must stand still."""
+        is_refused = all(lane.is_hooked or not lane.operations() for lane in self._lanes)
+        if is_refused or self._job.scopes[-1].phase >= Phase.DECIDED:
+            return True
+        self._quarantine.enclose()
+        enclosed_at = time.monotonic()
+        self._wait_while(lambda: self._has_young_call(enclosed_at))
+        return not self._threads.is_any_in_backward() and self._settles(time.monotonic())
 
     def _release_stuck_work(self) -> None:
         for scope in self._job.scopes:
@@ -211,7 +231,7 @@ class _Steps:
         self._wait_while(self._threads.is_any_saving)
         self._quarantine.enclose()
         enclosed_at = time.monotonic()
-        self._wait_while(lambda: self._has_undecided_call(enclosed_at))
+        self._wait_while(lambda: self._has_young_call(enclosed_at) or self._unknown(enclosed_at))
         self._quarantine.enclose()  # those calls may have returned new tensors
         self._quarantine.sample()
         self._interrupt(enclosed_at)
@@ -220,7 +240,7 @@ class _Steps:
         self._await_devices()
         self._quarantine.decide()
 
-    def _wait_while(self, condition: Callable[[], bool]) -> None:
+    def _wait_while(self, condition: Callable[[], object]) -> None:
         """For at most ``grace`` since the failure, but long enough to see who is blocked."""
         soonest = time.monotonic() + 2 * timing.device_blocked_after
         deadline = max(self._began + self._job.grace, soonest)
@@ -229,11 +249,10 @@ class _Steps:
             time.sleep(timing.poll)
             self._threads.look()
 
-    def _has_undecided_call(self, enclosed_at: float) -> bool:
-        """Whether a call that may yet return by itself could have read a tensor unhindered."""
-        in_torch = self._threads.in_a_call(Blocker.DEVICE, enclosed_at + timing.poll)
-        blocked = self._threads.in_a_call(Blocker.DEVICE, _a_while_ago())
-        return bool(self._unknown(enclosed_at)) or not set(in_torch).issubset(blocked)
+    def _has_young_call(self, enclosed_at: float) -> bool:
+        """Whether a call of torch began unhindered, and has neither returned nor lasted."""
+        began = self._threads.in_a_call(Blocker.DEVICE, enclosed_at + timing.poll)
+        return not set(began).issubset(self._threads.in_a_call(Blocker.DEVICE, _a_while_ago()))
 
     def _unknown(self, enclosed_at: float) -> list[int]:
         """The stage's thread, if it is in a library that may be syncing, or may be saving."""

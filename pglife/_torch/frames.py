@@ -69,6 +69,11 @@ def runs_backward(code: CodeType) -> bool:
     return code.co_name == "_engine_run_backward"
 
 
+def rebuilds_buckets(code: CodeType) -> bool:
+    """Whether a broadcast that C++ launches from this frame is of DDP's order of buckets."""
+    return code.co_name in ("_pre_forward", "main_hook") and code.co_filename.endswith(_DDP)
+
+
 def is_c10d(code: CodeType) -> bool:
     return code.co_filename.endswith(_C10D)
 

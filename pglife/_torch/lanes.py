@@ -104,7 +104,7 @@ class Lane(Ledger):
         )
 
     def _has_unfinished(self, reading: Reading) -> bool:
-        if self.unfinished():
+        if self.callers or self.unfinished():
             return True
         if self.is_complete or (not self.launches and self.sequence() == self._first):
             return False

@@ -171,8 +171,9 @@ class Patches:
         operation = self._traffic.before(lane, op, peer, given, is_async, device)
         try:
             work = launch(group, *args, **kwargs)
-        finally:
+        except BaseException:
             self._traffic.end_launch(threading.get_ident())
+            raise
         self._traffic.after(lane, operation, work, is_async)
         return work
 

@@ -1,10 +1,10 @@
 """Follows the graphs that have captured a group's operations, whose replays no hook sees."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from pglife._errors import UsageError
 from pglife._torch import graphs
 from pglife._torch.lanes import Lane, followed
 from pglife._torch.traffic import Traffic
@@ -34,15 +34,4 @@ class Replays:
         return graphs.end_capture(end, graph, *args, **kwargs)
 
     def replay(self, replay: Call, graph: Any) -> Any:
-        lanes = self._captured.get(graph, ())
-        for lane in lanes:
-            self._traffic.check(lane)
-            if lane.is_broken:
-                raise UsageError(
-                    "this graph captured operations of a process group that was aborted when its "
-                    "stage failed, so a replay would give garbage. Capture it again in this stage."
-                )
-        result = replay(graph)
-        for lane in lanes:
-            self._traffic.after_replay(lane)
-        return result
+        return self._traffic.replay(self._captured.get(graph, ()), functools.partial(replay, graph))

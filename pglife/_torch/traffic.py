@@ -19,6 +19,8 @@ from typing import Any, NamedTuple, cast
 import torch
 import torch.distributed as dist
 
+from pglife._diagnostics.places import PGLIFE
+from pglife._errors import UsageError
 from pglife._torch import frames, saves, terms
 from pglife._torch.adapters.base import EVERYONE
 from pglife._torch.alarm import Alarm
@@ -31,6 +33,10 @@ from pglife._torch.threads import on_a_thread
 
 _DEEPEST = 32  # frames
 _HOOK = 0x7067_6C66  # hooks run in the order of these numbers
+_ABORTED_GRAPH = (
+    "this graph captured operations of a process group that was aborted when its stage failed, so "
+    "a replay would give garbage. Capture it again in this stage."
+)
 
 Device = Callable[[], torch.device | None]
 
@@ -119,6 +125,10 @@ class Traffic:
             self.after(lane, operation, work, args.async_op)
             if is_returned:  # while this object lives, the caller gets the same one
                 lane.newest[thread] = operation, work
+            if lane.queued and operation.op == "broadcast" and _rebuilds_buckets(operation):
+                # DDP reads this result in C++ next, and would allocate by a count that is garbage.
+                work.wait()
+                torch.accelerator.current_stream().synchronize()
 
     def before(
         self,
@@ -147,6 +157,10 @@ class Traffic:
             if lane.meet:
                 self.await_peers(lane, operation)
             self._begin_launch(lane, operation, is_async, device, caller)
+            # An abort that has not seen this launch must be able to count on its not happening.
+            if lane.queued and lane.is_broken:
+                self.end_launch(thread)
+                self.check(lane)
         return operation
 
     def check(self, lane: Lane | None) -> None:
@@ -223,27 +237,43 @@ class Traffic:
             self.end_launch(thread)
 
     def after(self, lane: Lane, operation: Operation, work: Any, is_async: bool) -> None:
-        self.end_launch(threading.get_ident())
+        thread = threading.get_ident()
+        if (wait := self.waits.get(thread)) and wait.is_launch:
+            del self.waits[thread]  # or a snapshot would count the operation twice
         lane.number(operation)
         if lane.batch is not None:
             lane.batch.append(operation)
             return
-        self._follow(lane, [operation], work)
+        try:
+            self._follow(lane, [operation], work)
+        finally:
+            self.end_launch(thread)  # only now, so that an abort sees the launch or its work
         if lane.queued:
             lane.connections.update(lane.adapter.connections_for(operation, False))
             if not is_async:
                 _note_awaited(lane, operation)
             self._require_whole(lane)
 
-    def after_replay(self, lane: Lane) -> None:
-        if lane.is_over:
-            return
-        self._cover(lane)
+    def replay(self, lanes: Sequence[Lane], replay: Callable[[], Any]) -> Any:
+        """Run a graph that has captured operations of these lanes."""
         thread = threading.get_ident()
-        operation = Operation(ledger=lane, op=REPLAY, thread=thread, stack=_stack())
-        lane.open(operation, lane.adapter.stream_reaches_here())
-        _note_awaited(lane, operation)
-        self._require_whole(lane)
+        try:
+            for lane in lanes:
+                lane.callers.add(thread)
+                if lane.is_broken or lane.fault():
+                    lane.callers.discard(thread)
+                    self.check(lane)
+                    raise UsageError(_ABORTED_GRAPH)
+                self._cover(lane)
+            result = replay()
+            for lane in (each for each in lanes if not each.is_over):
+                operation = Operation(ledger=lane, op=REPLAY, thread=thread, stack=_stack())
+                lane.open(operation, lane.adapter.stream_reaches_here())
+                _note_awaited(lane, operation)
+        finally:
+            for lane in lanes:
+                lane.callers.discard(thread)
+        return result
 
     def _require_whole(self, lane: Lane) -> None:
         """After a call on a device, which an abort may have ended without an error."""
@@ -258,13 +288,14 @@ class Traffic:
                 first = next((each for each in batch if _must_connect(lane, each)), batch[0])
                 self._begin_launch(lane, first, True, lambda: None, None)
             work = end()
+            lane.batch = None
+            for operation in batch:
+                lane.connections.update(lane.adapter.connections_for(operation, True))
+            if batch:
+                self._follow(lane, batch, work)
         finally:
             lane.batch = None
             self.end_launch(threading.get_ident())
-        for operation in batch:
-            lane.connections.update(lane.adapter.connections_for(operation, True))
-        if batch:
-            self._follow(lane, batch, work)
         if lane.queued:
             self._require_whole(lane)
         return work
@@ -371,6 +402,12 @@ class Traffic:
         if lane and lane.queued:
             self._require_whole(lane)
         return result
+
+
+def _rebuilds_buckets(operation: Operation) -> bool:
+    codes = (code for code, _ in reversed(operation.stack))
+    launcher = next((code for code in codes if not code.co_filename.startswith(PGLIFE)), None)
+    return launcher is not None and frames.rebuilds_buckets(launcher)
 
 
 def _must_connect(lane: Lane, operation: Operation) -> bool:

@@ -127,5 +127,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     keep_operators_at_exit()
     gc.freeze()
+    # A rank unfreezes to look for tensors after a failure. These objects hold none, and each of its
+    # later collections would walk through them.
+    gc.whole_unfreeze, gc.unfreeze = gc.unfreeze, lambda: None
     gc.enable()
     run(serve())

@@ -65,6 +65,12 @@ class Quarantine:
         self._before = dict(found)
         threads.let_go(thread, done.is_set())
 
+    def lift(self) -> None:
+        """In place of ``sample`` and ``decide``, where no work turned out to be stuck."""
+        suspects, self._suspects = self._suspects, []
+        for tensor, _ in suspects:
+            garbage.clear(tensor)
+
     def decide(self) -> None:
         """Once the released work has run."""
         suspects, self._suspects = self._suspects, []

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import pglife
 from pglife import DeadlockError, StageTimeoutError
+from pglife._torch.traffic import has_hooks
 from tests.support import leaks, training
 from tests.support.accelerators import (
     IS_NCCL2,
@@ -55,7 +56,7 @@ CALLS = {
 
 
 def skip_what_no_hook_sees(call):
-    if call.startswith("DDP") and not pglife._torch.traffic.has_hooks():
+    if call.startswith("DDP") and not has_hooks():
         pytest.skip("without hooks, nothing sees a first call that C++ makes")
 
 

@@ -1,6 +1,7 @@
 """No value that an abort has spoilt reaches the user's code or a file."""
 
 import contextlib
+import gc
 import os
 import random
 import signal
@@ -16,6 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pglife
 from pglife import PeerFailedError, StageTimeoutError, UsageError
+from pglife._timing import timing
+from pglife._torch.traffic import has_hooks
 from tests.support import leaks, training
 from tests.support.accelerators import (
     NCCL,
@@ -165,7 +168,7 @@ def test_a_timeout_releases_no_garbage_while_pglifes_threads_are_late(accelerato
         total()
         if s.rank == 0:
             await_failure(s)
-        pglife._timing.timing.watcher_tick = accelerator.timeout + 2
+        timing.watcher_tick = accelerator.timeout + 2
         Path("read").write_text(str(total()))
 
     errors = accelerator.failures(body, stage={"timeout": accelerator.timeout})
@@ -366,6 +369,33 @@ def test_a_protected_scripts_finally_does_not_empty_its_checkpoint(accelerator):
     assert (accelerator.jobs.folder / "model").read_text() == "good"
 
 
+def test_tensors_that_the_user_has_frozen_are_found(accelerator):
+    def body(s):
+        value = stuck_value(s)
+        gc.unfreeze = gc.whole_unfreeze
+        gc.freeze()
+        after_the_abort(value)
+        Path("read").touch()
+
+    assert_nothing_was_read(accelerator, accelerator.failures(body))
+
+
+@pytest.mark.skipif(not has_hooks(), reason="without hooks, such a rank is ended")
+def test_a_failure_while_ddp_rebuilds_its_buckets(accelerator):
+    """There C++ reads a count from the device, and goes on to use it."""
+
+    def body(s):
+        net = s.ddp(training.model())
+        net(ones(3, 4)).sum().backward()
+        if s.rank == 0:
+            time.sleep(0.5)
+            raise ValueError("bad batch")
+        net(ones(3, 4))
+        Path("read").touch()
+
+    assert_nothing_was_read(accelerator, accelerator.failures(body))
+
+
 # Faults at random instants
 
 STEPS = 40
@@ -420,7 +450,8 @@ def start_training(accelerator, how, name, size):
             lambda s: train_and_save(s.rank, s.device, name)
         )()
 
-    return accelerator.start(program, size, tidy=False)
+    # A protected script keeps torch's watchdog, which waits 15 s before it ends the process.
+    return accelerator.start(program, size, tidy=False, TORCH_FR_WAIT_TIMEOUT_DUMP_MILSEC=2000)
 
 
 @both_ways
