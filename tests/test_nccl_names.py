@@ -1,5 +1,6 @@
 """Every name and signature of NCCL that pglife uses, against a CUDA build. It needs no GPU."""
 
+import ctypes
 import inspect
 import os
 import pickle
@@ -94,3 +95,20 @@ def test_nccl2_connects_on_the_device_that_the_group_is_bound_to():
     options, group = native._DistributedBackendOptions(), dist.ProcessGroup(dist.HashStore(), 0, 1)
     options.process_group, group.bound_device_id = group, torch.device("cuda", 6)
     assert c10d._nccl2_device(options) == torch.device("cuda", 6)
+
+
+def test_the_c_functions_that_are_called_without_torch():
+    adapter = backends.accelerator_of("nccl")
+    calls = adapter.native_synchronize(torch.device("cuda", 3))
+    assert [(each.__name__, *rest) for each, *rest in calls] == [
+        ("cudaSetDevice", 3),
+        ("cudaDeviceSynchronize",),
+    ]
+    assert ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), nccl.LOG_LEVEL).value in range(4)
+    assert int(native.WorkResult.SUCCESS) == 0
+
+
+@pytest.mark.skipif(RELEASE < (2, 15), reason="NCCL2 is not yet the default")
+def test_nccl2_can_be_revoked():
+    assert nccl._function("ncclCommRevoke") is not None
+    assert isinstance(inspect.getattr_static(native.ProcessGroupNCCL2, "comm_ptr"), property)

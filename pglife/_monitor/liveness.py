@@ -26,7 +26,7 @@ from pglife._monitor.killers import Killers
 from pglife._monitor.last_resort import LastResort
 from pglife._monitor.launcher import Launcher, is_saving
 from pglife._monitor.lifelines import Lifelines
-from pglife._monitor.release import Release
+from pglife._monitor.release.control import Release
 from pglife._monitor.sampler import Sampler
 from pglife._monitor.signals import Wakeup
 from pglife._monitor.stop_signals import StopSignals

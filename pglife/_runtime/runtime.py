@@ -17,7 +17,7 @@ from pglife._core.scope import Phase, Plan, Scope
 from pglife._errors import StageError, UsageError
 from pglife._monitor.last_resort import LastResort
 from pglife._monitor.liveness import Liveness
-from pglife._monitor.release import Release
+from pglife._monitor.release.control import Release
 from pglife._monitor.sampler import Sampler
 from pglife._monitor.signals import is_main_thread
 from pglife._monitor.stop_signals import StopSignals

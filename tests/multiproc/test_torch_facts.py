@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import sys
 import threading
 from datetime import timedelta
 from pathlib import Path
@@ -152,3 +153,25 @@ def test_a_functional_collective_can_be_given_a_kernel():
     finally:
         undo()
     assert not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+
+
+def test_dynamo_lists_the_code_that_it_has_traced(jobs):
+    def program():
+        found = [caches._has_traced()]
+        torch.compile(lambda value: value + 1, backend="eager")(torch.ones(1))
+        found.append(caches._has_traced())
+        torch._dynamo.reset()
+        return [*found, caches._has_traced()]
+
+    assert jobs.run(program, 1, tidy=False) == [[False, True, False]]
+
+
+def test_a_worlds_exit_does_not_import_inductor(jobs):
+    code = """if True:
+        import sys, torch._dynamo, pglife
+        before = set(sys.modules)
+        with pglife.world():
+            pass
+        print([name for name in set(sys.modules) - before if "_inductor" in name])
+    """
+    assert jobs.output_of([sys.executable, "-c", code], cold=True).endswith("[]")

@@ -4,11 +4,14 @@ torch empties the file first and then waits for each tensor, on some releases wi
 the device is stuck, the old checkpoint would be gone, and no thread of pglife could run.
 """
 
+import itertools
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+
+from pglife._diagnostics.handlers import Ignoring
 
 _DEEPEST = 8  # containers or objects, each inside the last
 _MOST_ITEMS = 100_000  # of one container; a longer one is searched only this far
@@ -26,12 +29,13 @@ def tensors_in(value: object) -> list[torch.Tensor]:
             if id(each) in seen or type(each) in (int, float, str):
                 continue
             seen.add(id(each))
-            if isinstance(each, torch.Tensor):
-                found.append(each)
-            elif isinstance(each, torch.nn.Module):
-                found += [*each.parameters(), *each.buffers()]
-            else:
-                inside += list(_parts_of(each))[:_MOST_ITEMS]
+            with Ignoring(Exception):  # an object that resists a look may still pickle
+                if isinstance(each, torch.Tensor):
+                    found.append(each)
+                elif isinstance(each, torch.nn.Module):
+                    found += [*each.parameters(), *each.buffers()]
+                else:
+                    inside += itertools.islice(_parts_of(each), _MOST_ITEMS)
         level = inside
     return found
 
@@ -51,8 +55,9 @@ def save_when_ready(
     arguments: dict[str, Any],
 ) -> None:
     found = tensors_in(arguments["obj"])
-    for device in {each.device for each in found if each.device.type == device_type}:
+    real = (each for each in found if not hasattr(each, "fake_mode"))
+    for device in {each.device for each in real if each.device.type == device_type}:
         torch.accelerator.current_stream(device).synchronize()
     require_sound(found)  # an abort may have ended that wait
-    del found
+    del found, real
     save(**arguments)

@@ -1,36 +1,20 @@
-"""Begins the held aborts of a device, and keeps their garbage from the user.
+"""The steps of one release, on its own thread."""
 
-``pglife/_torch/aborts`` says why they are held. If no work is stuck, they begin at once. Otherwise
-the rank takes these steps, on a thread of their own:
-
-1. It lets a ``torch.save`` that is under way finish, for up to ``grace``.
-2. It makes every use of a tensor wait, and samples each one.
-3. It arranges for the threads that are blocked on the device to raise as they wake.
-4. It waits until the group's other members have done the same.
-5. It aborts, waits for the device, and lets the tensors that have not changed be used again.
-"""
-
-import functools
 import logging
-import math
-import threading
 import time
-import weakref
 from collections.abc import Callable, Sequence
 
 import torch
 
 from pglife._core import shielding
 from pglife._core.job import BRIEFLY, Job
-from pglife._core.life import exit_with_report, stuck_too_long
+from pglife._core.life import exit_with_report
 from pglife._core.scope import Phase
 from pglife._core.shielding import Peers, Shield
 from pglife._diagnostics.failure import Failure
-from pglife._errors import UsageError
-from pglife._monitor.blocked import BlockedThreads
+from pglife._monitor.release.blocked import BlockedThreads
+from pglife._monitor.release.verdict import Verdict
 from pglife._timing import timing
-from pglife._torch import graphs, threads
-from pglife._torch.aborts import interruption
 from pglife._torch.aborts.abort import Abort
 from pglife._torch.aborts.blocking import Blocker
 from pglife._torch.aborts.draining import Draining, devices_of
@@ -38,140 +22,26 @@ from pglife._torch.aborts.quarantine import Quarantine
 from pglife._torch.groups import groups_of
 from pglife._torch.lanes import Lane
 from pglife._torch.recorder import Reading
-from pglife._torch.traffic import Traffic
 
 logger = logging.getLogger("pglife")
 
 
-class Release:
-    """The liveness thread calls ``tend``, and the user's threads the rest."""
-
-    def __init__(self, job: Job, traffic: Traffic, at_garbage: Callable[[], None]) -> None:
-        """``at_garbage`` runs on a thread that is about to raise, once tensors are spoilt."""
-        self._job = job
-        self._traffic = traffic
-        self._at_garbage = at_garbage
-        self.threads = BlockedThreads(traffic)
-        self._lock = threading.RLock()
-        self._thread: threading.Thread | None = None
-        self._verdict: _Verdict | None = None  # of the latest release
-        self._quarantines: list[Quarantine] = []  # since the last stage ended
-
-    @property
-    def has_garbage(self) -> bool:
-        return any(each.has_garbage for each in self._quarantines)
-
-    @property
-    def aborted_at(self) -> float:
-        """When the latest aborts began. Infinite while any are held."""
-        if _held(self._job):
-            return math.inf
-        return self._verdict.aborted_at if self._verdict else -math.inf
-
-    @property
-    def is_busy(self) -> bool:
-        """Whether aborts are held, or have yet to free the device."""
-        return bool(_held(self._job)) or self._is_under_way
-
-    @property
-    def _is_under_way(self) -> bool:
-        return self._verdict is not None and not self._verdict.is_in
-
-    def tend(self) -> None:
-        for each in _held(self._job):
-            each.reprieve()  # an abort cannot hang before it has begun
-        if not graphs.is_capturing():  # a look at the device would spoil the capture
-            self._begin()
-
-    def finish(self) -> None:
-        """Begin the held aborts, and wait until the device is free."""
-        while verdict := self._begin():  # an outer group may be cut meanwhile
-            verdict.wait()
-
-    def end_stage(self) -> None:
-        """The same, on the stage's own thread, which will run none of its work any more."""
-        if self._verdict is None and not _held(self._job):
-            return
-        self._traffic.end_launch(threading.get_ident())  # one that has raised
-        self.finish()
-        for scope in self._job.scopes:
-            groups_of(scope).reset_graphs()
-        quarantines, self._quarantines = self._quarantines, []
-        for each in quarantines:
-            each.drop_gradients()
-        if thread := self._thread:
-            thread.join(2 * timing.quick_shutdown)
-
-    def before_raising(self) -> None:
-        """A launch or a wait is about to raise the failure."""
-        if interruption.is_in_backward():
-            self.threads.spare_backward()
-
-    def error_for_garbage(self, failure: Failure) -> Exception:
-        """What a thread raises, while the stage is open, where it would have got garbage."""
-        self._at_garbage()
-        self._job.told = failure.token
-        return failure.error()
-
-    def _begin(self) -> "_Verdict | None":
-        """Gives the verdict that is still to come, if any."""
-        job = self._job
-        with self._lock:
-            if self._is_under_way:
-                return self._verdict
-            if not (held := _held(job)):
-                return None
-            # A group can be cut after the stage that failed has ended.
-            cuts = [cause for scope in job.scopes for cause in list(scope.cuts.values())]
-            cause = job.failure or cuts[-1]
-            self._verdict = verdict = _Verdict(job, cause)
-            error = functools.partial(_error_for_use, weakref.ref(self), weakref.ref(job), cause)
-            quarantine = Quarantine(_devices(job, held), verdict.wait, error)
-            self._quarantines.append(quarantine)
-            steps = _Steps(job, self, held, cause, verdict, quarantine)
-            self._thread = threads.in_background("abort", steps.run, None)
-        return verdict
-
-
-class _Verdict:
-    """Says when it is known which tensors have changed. Marks hold it, so it holds no tensor."""
-
-    def __init__(self, job: Job, cause: Failure) -> None:
-        self._job: Job | None = job
-        self._cause = cause
-        self._done = threading.Event()
-        self.aborted_at = math.inf
-
-    @property
-    def is_in(self) -> bool:
-        return self._done.is_set()
-
-    def give(self) -> None:
-        self._done.set()
-        self._job = None
-
-    def wait(self) -> None:
-        """Ends the process if the device stays stuck in spite of the abort."""
-        while not self._done.wait(timing.poll) and (job := self._job):
-            if time.monotonic() > self.aborted_at + job.grace + BRIEFLY:
-                stuck_too_long(job, self._cause, "the teardown of an aborted group")
-
-
-class _Steps:
+class Steps:
     """One release."""
 
     def __init__(
         self,
         job: Job,
-        release: Release,
+        threads: BlockedThreads,
+        error_for_garbage: Callable[[Failure], Exception],
         held: list[Abort],
         cause: Failure,
-        verdict: _Verdict,
+        verdict: Verdict,
         quarantine: Quarantine,
     ) -> None:
         self._job = job
-        self._release = release
-        self._threads = release.threads
+        self._threads = threads
+        self._error_for_garbage = error_for_garbage
         self._held = held
         self._lanes = [each.lane for each in held]
         self._cause = cause
@@ -262,11 +132,11 @@ class _Steps:
     def _interrupt(self, enclosed_at: float) -> None:
         cause = self._cause
         verdict = self._verdict
-        release = self._release
+        error_for_garbage = self._error_for_garbage
 
         def error() -> Exception:
             verdict.wait()
-            return release.error_for_garbage(cause)
+            return error_for_garbage(cause)
 
         self._threads.look()
         self._unsure = self._unknown(enclosed_at)
@@ -312,9 +182,9 @@ class _Steps:
 
     def _await_devices(self) -> None:
         """Whoever waits for the verdict bounds this. An outer group may be cut meanwhile."""
-        with self._draining(_devices(self._job, self._held)) as draining:
+        with self._draining(devices_at_risk(self._job, self._held)) as draining:
             while not draining.has_drained_as_far_as_seen(timing.poll):
-                if more := _held(self._job):
+                if more := held_aborts(self._job):
                     self._await_peers(self._declare_shielded([each.lane for each in more]))
                     self._abort(more)
 
@@ -325,11 +195,11 @@ class _Steps:
         return Draining(devices, every_stream=not _may_have_work(others))
 
 
-def _held(job: Job) -> list[Abort]:
+def held_aborts(job: Job) -> list[Abort]:
     return [each for scope in job.scopes for each in groups_of(scope).held_aborts]
 
 
-def _devices(job: Job, held: list[Abort]) -> list[torch.device]:
+def devices_at_risk(job: Job, held: list[Abort]) -> list[torch.device]:
     """A copy can carry garbage to the rank's other devices."""
     owned = [device for scope in job.scopes for device in groups_of(scope).devices]
     found = [*devices_of(each.lane for each in held), *owned]
@@ -343,18 +213,3 @@ def _a_while_ago() -> float:
 def _may_have_work(lanes: Sequence[Lane]) -> bool:
     reading = Reading()
     return any(lane.may_have_work(reading) for lane in lanes)
-
-
-def _error_for_use(
-    held_release: "weakref.ref[Release]", held_job: "weakref.ref[Job]", cause: Failure
-) -> Exception:
-    """What the use of a spoilt tensor raises. The tensor may outlive the world."""
-    release = held_release()
-    job = held_job()
-    if release and job and (failure := job.failure):
-        return release.error_for_garbage(failure)
-    return UsageError(
-        "this tensor holds garbage, since the device wrote to it after an operation that was "
-        f"aborted: {cause.headline}\nLoad a checkpoint into it, or make it again. For a retry, "
-        "build the model and the optimizer inside the stage, or give them to `keep=`."
-    )

@@ -1,0 +1,11 @@
+"""Begins the held aborts of a device, and keeps their garbage from the user.
+
+``pglife/_torch/aborts`` says why they are held. If no work is stuck, they begin at once. Otherwise
+the rank takes these steps, on a thread of their own:
+
+1. It lets a ``torch.save`` that is under way finish, for up to ``grace``.
+2. It makes every use of a tensor wait, and samples each one.
+3. It arranges for the threads that are blocked on the device to raise as they wake.
+4. It waits until the group's other members have done the same.
+5. It aborts, waits for the device, and lets the tensors that have not changed be used again.
+"""
