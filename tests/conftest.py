@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from pglife._pytest import marker
+from tests.emulator import controls
 from tests.support import leaks, timings
 from tests.support.accelerators import real_gpus
 from tests.support.jobs import NO_GPUS, Jobs, Zygote
@@ -42,7 +43,7 @@ def pytest_collection_finish(session):
 
     gc.freeze()  # so that no later collection walks through torch's modules
     pooled = filter(marker.is_distributed, session.items)
-    if not (any(map(may_use_gpus, pooled)) and real_gpus()):
+    if not (any(map(may_use_gpus, pooled)) and (real_gpus() or controls.is_loaded())):
         pool.Children = functools.partial(WarmChildren, shared_zygote, NO_GPUS)
 
 
@@ -105,6 +106,7 @@ def no_leaks(request, hidden_gpus):
     if "pglife_stage" in request.fixturenames:
         leaks.require_none(before, ("processes", "variables"))
         started = leaks.census()["threads"] - before["threads"]
-        assert all(each.name in ("pglife-reaper", "pglife-abort") for each in started), started
+        lasting = "pglife-reaper", "pglife-abort", "pglife-warm-up"
+        assert all(each.name in lasting for each in started), started
     else:
         leaks.require_none(before)

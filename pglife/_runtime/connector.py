@@ -21,6 +21,7 @@ from pglife._text import duration
 from pglife._torch.adapters.base import Adapter
 from pglife._torch.alarm import Alarm
 from pglife._torch.environment import environment
+from pglife._torch.threads import Worker
 
 
 class Connector:
@@ -29,6 +30,7 @@ class Connector:
         address = directory_of(job).public_address
         self._interface = network.gloo_interface(address)
         self._native: dict[float, dist.Store] = {}  # by timeout
+        self._warming = Worker("warm-up")
 
     def store_for(
         self, scope: Scope, space: str, adapters: Collection[Adapter], timeout: float
@@ -69,5 +71,18 @@ class Connector:
         with Alarm(limit, reason):
             return ranks.run(bound, timeout)
 
+    def warm_up(self, adapter: Adapter, backend: Any, device: torch.device) -> None:
+        """Run a group's first collective. On the thread that connects it.
+
+        The old NCCL keeps CUDA events for each thread, and never frees those of one that has ended.
+        """
+
+        def run() -> None:
+            adapter.bind(device)
+            adapter.connect(backend, device)
+
+        self._warming.call(run)
+
     def close(self) -> None:
+        self._warming.close()
         self._native = {}

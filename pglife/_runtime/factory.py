@@ -184,7 +184,8 @@ class Factory:
             if accelerator and draft.device and made[0] != dist.GroupMember.NON_GROUP_MEMBER:
                 made[0].bound_device_id = draft.device
                 if now:
-                    accelerator.connect(creation.runner_of(made[0], draft.device), draft.device)
+                    runner = creation.runner_of(made[0], draft.device)
+                    self.connector.warm_up(accelerator, runner, draft.device)
             return made
 
         is_debugged = dist.get_debug_level() == dist.DebugLevel.DETAIL
@@ -237,7 +238,7 @@ class Factory:
                 and EVERYONE not in parent.connections
                 and len(among) == len(parent.ranks)
             ):
-                parent.adapter.connect(parent.backend, parent.device)
+                self.connector.warm_up(parent.adapter, parent.backend, parent.device)
                 parent.connections.add(EVERYONE)
             return make(**options)
 
@@ -286,7 +287,7 @@ class Factory:
 
     def _prepare_lanes(self, group: FollowedGroup, draft: Draft) -> None:
         for lane in (each for each in group.lanes.values() if each.queued):
-            lane.times_replays = True
+            lane.is_timed = True
             if draft.is_warmed_up:
                 lane.uncounted = lane.sequence()
             if draft.is_lazy:

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -27,10 +28,12 @@ from pglife._runtime.stage_groups import Services
 from pglife._runtime.world_groups import WorldGroups
 from pglife._store.adapter import native_client
 from pglife._text import printable
+from pglife._timing import timing
 from pglife._torch import creation, frames
 from pglife._torch.lanes import followed
 from pglife._torch.ledger import is_transfer
 from pglife._torch.patches import Patches
+from pglife._torch.threads import in_background
 
 _RULE = "=" * 30
 
@@ -105,6 +108,7 @@ class ProtectedWorld(Runtime):
         super().__init__(session, settings, implicit=False)
         self._arguments, self._announcing = arguments, threading.RLock()
         self._has_announced = False
+        self._ending: threading.Thread | None = None
         self.lingering: Lingering | None = None
 
     def _plan(self) -> Plan:
@@ -133,7 +137,7 @@ class ProtectedWorld(Runtime):
 
     def _follow_users(self, patches: Patches) -> None:
         self.traffic.explain = self._explain
-        self.liveness.on_failure = self.announce
+        self.liveness.on_failure = self._during_failure
 
     def _note_wrapper(self, wrapper: Any) -> None:
         self.groups.add_wrapper(wrapper)
@@ -166,10 +170,25 @@ class ProtectedWorld(Runtime):
 
         One that saves in a ``finally`` would empty its file before it came to a spoilt tensor.
         """
+        if self.release.has_garbage and self._is_fatal() and (failure := self.job.failure):
+            self._end_process(failure, "the abort has spoilt its tensors")
+
+    def _during_failure(self, failure: Failure) -> None:
+        """On the liveness thread, again and again. A call that still connects will never return."""
+        self.announce(failure)
+        launch = self.traffic.launches.get(self.root.thread)
+        is_late = time.monotonic() > self.release.aborted_at + timing.quick_shutdown
+        if launch and launch.connecting and is_late and self._ending is None and self._is_fatal():
+            why = "it is connecting to a peer that will never come"
+            self._ending = in_background("ending", lambda _: self._end_process(failure, why), None)
+
+    def _is_fatal(self) -> bool:
+        """Whether the script has left it to torch to end the process at such a failure."""
+        return any(lane.adapter.kills_at_an_error() for lane in self.groups.lanes)
+
+    def _end_process(self, failure: Failure, why: str) -> None:
+        """Once the other ranks have finished their saves, since a launcher would kill them."""
         job = self.job
-        is_fatal = any(lane.adapter.kills_at_an_error() for lane in self.groups.lanes)
-        if not (is_fatal and self.release.has_garbage and (failure := job.failure)):
-            return
         self.announce(failure)
         self.groups.await_background()
         leaving.acknowledge(job, self.root, retry=False, within=job.grace + job.release_time)
@@ -178,7 +197,7 @@ class ProtectedWorld(Runtime):
         uncaught.let_the_culprit_exit_first(job, failure)
         job.threads.end_process(
             f"pglife: rank {job.rank} ends with the {type(failure.error()).__name__} that was "
-            "reported. It runs no more of the script, since the abort has spoilt its tensors."
+            f"reported. It runs no more of the script, since {why}."
         )
 
     def declare(self, error: BaseException) -> Failure | None:

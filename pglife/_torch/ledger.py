@@ -117,7 +117,9 @@ class Ledger:
         self.queued = queued  # its calls only enqueue work on a device
         self.is_complete = False  # it sees what C++ launches too, so its numbers are everyone's
         self.was_captured = False  # a graph may replay collectives that nobody sees
-        self.times_replays = False  # plain torch does not, so only a stage's own groups do
+        self.waits_block = False  # the user has asked for that, and so there is no watchdog
+        # pglife times what no watchdog does. Plain torch does not, so only on a stage's own groups.
+        self.is_timed = False
         self.is_bounded = False  # a wait on it is left to its timeout
         self.since = 0.0  # the recorder's older entries are those of another group of this name
         self.count = self.transfers = 0

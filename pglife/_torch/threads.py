@@ -1,8 +1,10 @@
 """Threads for the calls into a backend that can block, and that nothing can end."""
 
+import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from pglife._diagnostics.handlers import raise_if_a_handlers
@@ -60,3 +62,42 @@ def await_left_behind() -> None:
     deadline = time.monotonic() + 0.5
     while _left_behind:
         _left_behind.pop().join(max(0, deadline - time.monotonic()))
+
+
+class Worker:
+    """Makes calls for other threads, all on one thread that lasts until ``close``."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Waits for it without a bound, so the caller must be a thread that can be left behind."""
+        outcome: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                function()
+            except Exception as error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(None)
+
+        if self._thread is None:
+            name = f"pglife-{self._name}"
+            self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+            self._thread.start()
+        self._calls.put(run)
+        outcome.result()
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            call()
+            del call  # which holds a backend
+
+    def close(self) -> None:
+        if thread := self._thread:
+            self._thread = None
+            self._calls.put(None)
+            let_go(thread, False)

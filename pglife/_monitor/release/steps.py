@@ -1,5 +1,6 @@
 """The steps of one release, on its own thread."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -24,6 +25,8 @@ from pglife._torch.lanes import Lane
 from pglife._torch.recorder import Reading
 
 logger = logging.getLogger("pglife")
+
+_MOST_TURNS = 10  # a thread may go on making tensors from nothing
 
 
 class Steps:
@@ -90,25 +93,35 @@ class Steps:
         is_refused = all(lane.is_hooked or not lane.operations() for lane in self._lanes)
         if is_refused or self._job.scopes[-1].phase >= Phase.DECIDED:
             return True
-        self._quarantine.enclose()
-        enclosed_at = time.monotonic()
-        self._wait_while(lambda: self._has_young_call(enclosed_at))
+        self._enclose(self._has_young_call)
         return not self._threads.is_any_in_backward() and self._settles(time.monotonic())
 
     def _release_stuck_work(self) -> None:
         for scope in self._job.scopes:
             groups_of(scope).is_spoilt |= bool(groups_of(scope).held_aborts)
         self._wait_while(self._threads.is_any_saving)
-        self._quarantine.enclose()
-        enclosed_at = time.monotonic()
-        self._wait_while(lambda: self._has_young_call(enclosed_at) or self._unknown(enclosed_at))
-        self._quarantine.enclose()  # those calls may have returned new tensors
+        enclosed_at = self._enclose(
+            lambda since: self._has_young_call(since) or self._unknown(since)
+        )
         self._quarantine.sample()
         self._interrupt(enclosed_at)
         self._await_peers(self._declare_shielded(self._lanes))
         self._abort(self._held)
         self._await_devices()
         self._quarantine.decide()
+
+    def _enclose(self, is_under_way: Callable[[float], object]) -> float:
+        """Make each use of a tensor wait. Gives the moment from which that has held.
+
+        A call that began before may return a new tensor, which the next call uses unhindered.
+        """
+        for turn in range(_MOST_TURNS):
+            if not self._quarantine.enclose() and turn > 0:
+                break
+            self._threads.look()
+            enclosed_at = time.monotonic()
+            self._wait_while(functools.partial(is_under_way, enclosed_at))
+        return enclosed_at
 
     def _wait_while(self, condition: Callable[[], object]) -> None:
         """For at most ``grace`` since the failure, but long enough to see who is blocked."""
@@ -121,12 +134,12 @@ class Steps:
 
     def _has_young_call(self, enclosed_at: float) -> bool:
         """Whether a call of torch began unhindered, and has neither returned nor lasted."""
-        began = self._threads.in_a_call(Blocker.DEVICE, enclosed_at + timing.poll)
+        began = self._threads.in_a_call(Blocker.DEVICE, enclosed_at)
         return not set(began).issubset(self._threads.in_a_call(Blocker.DEVICE, _a_while_ago()))
 
     def _unknown(self, enclosed_at: float) -> list[int]:
         """The stage's thread, if it is in a library that may be syncing, or may be saving."""
-        found = self._threads.in_a_call(Blocker.UNKNOWN, enclosed_at + timing.poll)
+        found = self._threads.in_a_call(Blocker.UNKNOWN, enclosed_at)
         return [thread for thread in found if thread == self._job.scopes[-1].thread]
 
     def _interrupt(self, enclosed_at: float) -> None:

@@ -31,12 +31,14 @@ class Quarantine:
         self._trainable: list[tuple[torch.Tensor, torch.Tensor | None]] = []  # and its gradient
         self.has_garbage = False
 
-    def enclose(self) -> None:
-        """Make every use of a live tensor wait for the verdict. Call it again for newer ones."""
+    def enclose(self) -> bool:
+        """Make every use of a live tensor wait for the verdict. Gives whether any was new."""
+        before = len(self._suspects)
         for tensor in samples.live_tensors(self._devices):
             if not garbage.is_marked(tensor):
                 mark = garbage.mark(tensor, self._await_verdict, self._error)
                 self._suspects.append((tensor, mark))
+        return len(self._suspects) > before
 
     def sample(self) -> None:
         """Before the abort. A tensor that cannot be read now will count as changed."""

@@ -113,7 +113,7 @@ class Adapter:
             return None
         if work is None:
             return self.stream_reaches_here()
-        if self._gives_results:
+        if self._gives_results and not operation.ledger.waits_block:  # a watchdog sets the result
             try:
                 # Unlike the work, this holds no tensors and asks the device nothing.
                 return functools.partial(_has_succeeded, work.get_future_result())

@@ -51,8 +51,8 @@ class _Nccl(Adapter):
     def fault(self, backend: Any, ledger: Ledger, timeout: Callable[[], float]) -> Fault | None:
         ask = getattr(backend, "get_error", None)
         if ask is None or (error := ask().name) == "SUCCESS":
-            oldest = ledger.oldest() if ledger.times_replays else None
-            if oldest and oldest.op == REPLAY:  # which the watchdog knows nothing of
+            oldest = ledger.oldest() if ledger.is_timed else None
+            if oldest and (oldest.op == REPLAY or ledger.waits_block):  # no watchdog sees these
                 return super().fault(backend, ledger, timeout)
             return None
         if getattr(backend.options, "enable_reconfigure", False):
@@ -104,7 +104,9 @@ class OldNccl(_Nccl):
         return _pair_of(operation)
 
     def follow(self, operation: Operation, work: Any) -> Callable[[], bool] | None:
-        return None if work is None else super().follow(operation, work)
+        if work is None and not operation.ledger.waits_block:
+            return None  # the recorder follows it
+        return super().follow(operation, work)
 
     def dump(self, backend: Any, only_active: bool) -> bytes | None:
         if not (dump := names.find(self.DUMP)):

@@ -64,8 +64,8 @@ def skip_what_no_hook_sees(call):
 def test_an_exception_before_a_first_call_is_retried(accelerator, call):
     skip_what_no_hook_sees(call)
     prepare, first_call = CALLS[call]
-    # The failure costs an outer group that has the call in it, or the old NCCL's open batch.
-    is_retried = {"on the world's group": not IS_NCCL2, "batch": IS_NCCL2}.get(call, True)
+    # NCCL2 is inside its call by then, so the failure costs the world's group.
+    is_retried = not (IS_NCCL2 and call == "on the world's group")
 
     @pglife.stage("train", retries=1)
     def train():
