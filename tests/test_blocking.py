@@ -1,5 +1,6 @@
 """What pglife reads from the instruction that a thread stands at, on this release of Python."""
 
+import functools
 import sys
 import threading
 import types
@@ -70,14 +71,23 @@ def test_statements_that_write_before_an_exception_could_stop_them(statement, ex
     assert writes_before_it_can_raise(*position_in(statement)) is expected
 
 
-@pytest.mark.parametrize("is_withdrawn", [False, True])
-def test_an_interrupted_thread_raises_once_its_call_returns(is_withdrawn):
+class Temporary(functools.partial):
+    """Is dropped as its call returns, so that the next Python code is its finaliser."""
+
+    def __del__(self):
+        pass
+
+
+@pytest.mark.parametrize("how", ["plainly", "in a finaliser", "withdrawn"])
+def test_an_interrupted_thread_raises_once_its_call_returns(how):
     error, seen, gate = KeyError("stuck"), [], threading.Lock()
+    interruptions, hook = interruption.Interruptions(), sys.unraisablehook
+    kind = Temporary if how == "in a finaliser" else functools.partial
 
     def wait():
         try:
             seen.append("waiting")
-            seen.append(gate.acquire(timeout=30))
+            seen.append(kind(gate.acquire, timeout=30)())
         except KeyError as raised:
             seen.append(raised)
 
@@ -87,11 +97,13 @@ def test_an_interrupted_thread_raises_once_its_call_returns(is_withdrawn):
         while not seen:
             thread.join(0.01)
         thread.join(0.1)
-        interruption.interrupt(thread.ident, KeyError, lambda: error)
-        if is_withdrawn:
-            interruption.withdraw(thread.ident)
+        interruptions.interrupt(thread.ident, KeyError, lambda: error)
+        if how == "withdrawn":
+            interruptions.withdraw(thread.ident)
     thread.join(30)
-    assert seen == ["waiting", True if is_withdrawn else error]
+    interruptions.close()
+    assert seen == ["waiting", True if how == "withdrawn" else error]
+    assert sys.unraisablehook is hook
 
 
 def test_a_thread_knows_that_it_runs_a_backward():

@@ -1,6 +1,7 @@
 """What a tensor that is marked as garbage allows. The marks work alike on the CPU."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -90,7 +91,7 @@ def test_the_guard_on_saves_goes_with_the_last_mark():
     spoil(value := torch.ones(1))
     assert torch.save.__code__.co_name != "save"
     del value
-    garbage._marks.clear()  # those of other tests may wait for a collection
+    gc.collect()  # for the tensors of other tests
     torch.save(1, io.BytesIO())
     assert torch.save.__code__.co_name == "save"
 

@@ -182,7 +182,11 @@ class Sampler:
         if operation and operation.ledger.is_bounded:
             return [], [], False
         if glance.is_launching and not (wait and wait.is_bounded):
-            found = [launched] if launched and launched.number else []
+            if launched and launched.number:
+                # A barrier that blocks in its launch waits for the group's earlier collectives.
+                is_barrier = launched.op == "barrier"
+                earlier = [e for e in queued if e.ledger is launched.ledger and not e.is_transfer]
+                found = earlier if is_barrier and earlier else [launched]
         elif wait and wait.is_for_any:
             is_sure = not any(lane.is_bounded and lane.launches for lane in glance.lanes)
             return on_host, list(map(needs.of, on_host)) * is_sure, False
@@ -200,7 +204,7 @@ class Sampler:
         elif glance.inferred and on_host:
             return on_host, list(map(needs.of, on_host)), False
         elif queued:
-            is_barrier = operation and operation.op == "barrier"
+            is_barrier = operation is not None and operation.op == "barrier"
             sync = Sync.STREAM if is_barrier else glance.sync(timing.device_step)
             found = needs.of_sync(sync, queued)
         return found, list(map(needs.of, found)), bool(found)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from pglife._monitor import threads
 from pglife._timing import timing
 from pglife._torch import frames
-from pglife._torch.aborts import interruption
 from pglife._torch.aborts.blocking import Blocker, blocker_at, writes_before_it_can_raise
+from pglife._torch.aborts.interruption import Interruptions
 from pglife._torch.traffic import Traffic
 
 
@@ -24,6 +24,7 @@ class _Position(NamedTuple):
 class BlockedThreads:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
+        self.interruptions = Interruptions()
         self._lock = threading.RLock()
         self._positions: dict[int, _Position] = {}
         self._interrupted: dict[int, _Position] = {}
@@ -92,7 +93,7 @@ class BlockedThreads:
             return error
 
         self._interrupted[thread] = position
-        interruption.interrupt(thread, kind, make_after_handlers)
+        self.interruptions.interrupt(thread, kind, make_after_handlers)
 
     def spare(self, unsure: Collection[int]) -> None:
         """Those of these threads that do not wake with the device were not waiting for it."""
@@ -100,7 +101,7 @@ class BlockedThreads:
         while any(map(self._has_not_moved, unsure)) and time.monotonic() < deadline:
             time.sleep(timing.poll)
         for thread in filter(self._has_not_moved, unsure):
-            interruption.withdraw(thread)
+            self.interruptions.withdraw(thread)
             self._interrupted.pop(thread, None)
 
     def await_raising(self, grace: float) -> bool:
@@ -125,7 +126,7 @@ class BlockedThreads:
         """A backward is about to raise by itself. A second exception would land in a handler."""
         for thread, position in list(self._interrupted.items()):
             if frames.runs_backward(position.instruction[0]):
-                interruption.withdraw(thread)
+                self.interruptions.withdraw(thread)
                 self._interrupted.pop(thread, None)
 
     def hear(self, signals: Collection[int]) -> None:

@@ -78,6 +78,7 @@ class Release:
             each.drop_gradients()
         if thread := self._thread:
             thread.join(2 * timing.quick_shutdown)
+        self.threads.interruptions.close()
 
     def before_raising(self) -> None:
         """A launch or a wait is about to raise the failure."""

@@ -51,7 +51,8 @@ class Mark:
     content: bytes | None = None  # a sample of the garbage, if it could be read
 
 
-_marks: weakref.WeakSet[Mark] = weakref.WeakSet()
+# By id. A WeakSet's callback is Python, and would swallow an exception that lands in it.
+_marks: dict[int, weakref.ref[Mark]] = {}
 
 
 def mark(
@@ -59,7 +60,7 @@ def mark(
 ) -> Mark:
     """From now on, a use of the tensor waits for the verdict. Unless it is cleared, it raises."""
     made = Mark(type(tensor), await_verdict, error)
-    _marks.add(made)
+    _marks[id(made)] = weakref.ref(made, functools.partial(_marks.pop, id(made)))
     _guard_saves()
     vars(tensor)[_MARK] = made
     tensor.__class__ = _garbage_class(made.own_class)
