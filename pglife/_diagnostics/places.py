@@ -126,6 +126,8 @@ def _loops_in(path: str) -> list[tuple[int, int, int]]:
         nodes = ast.walk(ast.parse("".join(linecache.getlines(path))))
     except (SyntaxError, ValueError, RecursionError):  # the file has changed since it was loaded
         return []
+    except SystemError:  # Python 3.11 raises this if another thread parses at the same moment
+        return []
     kinds = ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
     found = [each for each in nodes if isinstance(each, kinds)]
     heads = (getattr(each, "iter", getattr(each, "test", each)) for each in found)

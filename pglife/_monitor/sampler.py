@@ -123,7 +123,9 @@ class Sampler:
         numbered = sorted((e for e in unfinished if e.number), key=lambda each: each.began)
         awaited, wanted, needs_all = self._awaited(glance, launched, numbered)
         if awaited:
-            mine = [each for each in awaited if each.thread in (0, glance.thread)] or awaited
+            # On a device, autograd's own thread launches for the one that called backward.
+            own_threads = 0, glance.thread
+            mine = [e for e in awaited if e.thread in own_threads or e.in_backward] or awaited
             snapshot = activity.in_operation(snapshot, mine[0], activity.context_of(glance.stack))
         elif queued := [each for each in numbered if each.ledger.queued]:
             # It may block in a call that pglife does not know, or not yet at all.

@@ -108,6 +108,7 @@ def test_a_timeout_ends_a_group_that_only_sends_and_receives(accelerator, batche
 
 
 @everywhere
+@pytest.mark.real_timings
 def test_batched_and_coalesced_work_is_no_false_timeout(accelerator):
     def body(s):
         received, values = exchange(s, ones(1).fill_(s.rank)), [ones(1), ones(1)]
@@ -230,6 +231,7 @@ def busy_with_items_on_the_cpu(value):
 
 @on(COUNTED, NCCL)
 @pytest.mark.parametrize("busy", [busy_with_the_device, busy_with_items_on_the_cpu])
+@pytest.mark.real_timings
 def test_queued_work_that_holds_nothing_up_is_no_deadlock(accelerator, busy):
     def body(s):
         value = ones(1)
@@ -512,6 +514,7 @@ def capture(value, seconds=0):
 
 
 @everywhere
+@pytest.mark.real_timings
 def test_a_capture_is_neither_spoilt_nor_timed(accelerator):
     def body(s):
         capture(ones(1), accelerator.timeout + 0.5)
@@ -524,6 +527,7 @@ def test_a_capture_is_neither_spoilt_nor_timed(accelerator):
 
 
 @everywhere
+@pytest.mark.whole_exit
 def test_a_live_graph_costs_a_warning_and_not_the_job(accelerator):
     @pglife.world(grace=1)
     def program():
@@ -590,6 +594,7 @@ def as_a_plain_script(accelerator, body):
 
 
 @on(ANY, NCCL)
+@pytest.mark.whole_exit
 def test_a_protected_script_keeps_its_own_devices(accelerator):
     def body():
         device = torch.accelerator.current_device_index()
@@ -606,6 +611,7 @@ def test_a_protected_script_keeps_its_own_devices(accelerator):
 
 @on(COUNTED, NCCL)
 @pytest.mark.parametrize("ending", ["destroy", "exit"])
+@pytest.mark.whole_exit
 def test_a_protected_script_never_ends_well_on_garbage(accelerator, ending):
     def body():
         total()

@@ -383,6 +383,7 @@ def test_an_exception_inside_a_batch_never_lets_a_later_stage_join_it(accelerato
 @emulator_only
 @pytest.mark.parametrize("destroy_waits", [0, 1])
 @pytest.mark.parametrize("blocking", [0, 1])
+@pytest.mark.whole_exit
 def test_a_destroy_that_meets_a_collective_frees_nothing_twice(
     accelerator, blocking, destroy_waits
 ):
