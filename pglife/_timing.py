@@ -147,7 +147,7 @@ class Timing:
     queued_before_failure: float = 3.0
     # For queued work to finish, or be reported, before it is aborted. NCCL2 reports once a second.
     device_settling: float = 1.2
-    # For a few bytes to be copied from a device whose queue is stuck.
+    # For the tensors to be read from a device whose queue is stuck, unless `grace` allows more.
     device_sample: float = 2.0
     # For a shutdown or an abort of a group that has nothing to wait for.
     quick_shutdown: float = 1.0

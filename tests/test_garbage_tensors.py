@@ -87,6 +87,29 @@ def test_a_tensor_works_again_once_it_is_overwritten(model, overwrite):
     torch.save(model, io.BytesIO())
 
 
+def test_a_tensor_stays_spoilt_until_every_part_is_overwritten():
+    spoil(value := torch.ones(4, 2))
+    for _ in range(2):
+        value[:2].zero_()
+        with pytest.raises(Spoilt):
+            value.sum()
+    value.detach().narrow(0, 2, 2).fill_(2)
+    assert value.sum() == 8
+
+
+def test_a_checksum_covers_every_byte_of_a_view_and_can_be_given_up():
+    whole = torch.zeros(3_000_000)
+    view = whole[100:-100]
+    seen = {samples.checksum(view, lambda: True)}
+    whole[99] = whole[-100] = 1
+    assert samples.checksum(view, lambda: True) in seen
+    for place in (0, 300, 1_048_576, 2_500_000, -1):
+        view[place] = 1
+        seen.add(samples.checksum(view, lambda: True))
+    assert len(seen) == 6
+    assert samples.checksum(view, iter([True, False]).__next__) is None
+
+
 def test_the_guard_on_saves_goes_with_the_last_mark():
     spoil(value := torch.ones(1))
     assert torch.save.__code__.co_name != "save"

@@ -181,7 +181,7 @@ def own_exception(
 ) -> BaseException | None:
     """What this rank raised of its own accord; None if ``error`` follows from ``failure``."""
     if not isinstance(error, Exception):
-        return error
+        return None if _is_reported_by_a_checkpoint(error, failure) else error
     if failure.ranks == (job.rank,):
         for link in chain(error):
             if id(link) == failure.origin:  # after which a signal may have come
@@ -202,6 +202,15 @@ def own_exception(
         logger.warning(message, job.rank, shown(error))
         return None
     return error
+
+
+def _is_reported_by_a_checkpoint(error: BaseException, failure: Failure) -> bool:
+    """torch's ``CheckpointException`` wraps whatever was raised in a save, and is no Exception."""
+    by_rank = getattr(error, "failures", None)
+    if type(error).__name__ != "CheckpointException" or not by_rank:
+        return False
+    causes = (cause_of(wrapped) for wrapped, _ in by_rank.values())
+    return all(cause and cause.token == failure.token for cause in causes)
 
 
 def to_raise(scope: Scope, own: BaseException | None, failure: Failure) -> BaseException:

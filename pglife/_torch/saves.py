@@ -28,6 +28,8 @@ EXECUTORS = (
     f"{_PACKAGE}._async_thread_executor:_ThreadBasedAsyncCheckpointExecutor",
     f"{_PROCESS}:_ProcessBasedAsyncCheckpointExecutor",
 )
+WRITER, WRITE = f"{_PACKAGE}.filesystem", "_write_files_from_queue"
+_COPY_AHEAD = "inflight_threshhold"
 
 savers: set[int] = set()  # the threads that are saving, which a failure does not stop at once
 _port = contextlib.ExitStack()  # that of the helper of the save that is just beginning
@@ -60,6 +62,8 @@ def follow(wrap: Callable[..., None], owner: Callable[[], Owner]) -> Callable[[]
             wrap(sys.modules[_SAVER], "_get_default_group", _with_cpu, owner)
             wrap(sys.modules[_PROCESS], "get_free_port", _kept_free, owner)
         wrap(sys.modules.get(_SAVER), "_save_state_dict", shards.save)
+        if names.need(Feature.SAVES, f"{WRITER}:{WRITE}({_COPY_AHEAD}=)"):
+            wrap(sys.modules[WRITER], WRITE, _write)
         if save_errors.is_needed():
             wrap(sys.modules[save_errors.UTILS], save_errors.SUMMARISE, save_errors.summarise)
             wrap(names.find(save_errors.HELPER), "__init__", save_errors.start_helper)
@@ -117,6 +121,17 @@ def _kept_free(owner: Callable[[], Owner], find: Callable[[], int]) -> int:
             held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             held.bind(("", port))
     return port
+
+
+def _write(write: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """To copy ahead, torch waits for the default stream, which a failed peer leaves stuck.
+
+    An asynchronous save has its data on the host already, so it has nothing to copy.
+    """
+    given = inspect.signature(write).bind(*args, **kwargs).arguments
+    if threading.get_ident() in savers:
+        given[_COPY_AHEAD] = 0
+    write(**given)
 
 
 def _execute(owner: Callable[[], Owner], execute: Any, /, *args: Any, **kwargs: Any) -> Any:

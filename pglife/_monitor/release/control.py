@@ -122,7 +122,8 @@ def _error_for_use(
     if release and job and (failure := job.failure):
         return release._error_for_garbage(failure)
     return UsageError(
-        "this tensor holds garbage, since the device wrote to it after an operation that was "
+        "this tensor holds garbage, or was too large to check, after an operation that was "
         f"aborted: {cause.headline}\nLoad a checkpoint into it, or make it again. For a retry, "
-        "build the model and the optimizer inside the stage, or give them to `keep=`."
+        "build the model and the optimizer inside the stage. `keep=` restores them too, but only "
+        "once it has saved them."
     )

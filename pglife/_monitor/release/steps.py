@@ -103,7 +103,7 @@ class Steps:
         enclosed_at = self._enclose(
             lambda since: self._has_young_call(since) or self._unknown(since)
         )
-        self._quarantine.sample()
+        self._quarantine.read(max(timing.device_sample, self._job.grace / 10))
         self._interrupt(enclosed_at)
         self._await_peers(self._declare_shielded(self._lanes))
         self._abort(self._held)

@@ -49,6 +49,8 @@ class Mark:
     await_verdict: Callable[[], None]  # returns once it is known which tensors have changed
     error: Callable[[], Exception]
     content: bytes | None = None  # a sample of the garbage, if it could be read
+    source: "Mark | None" = None  # that of the tensor of which this one is a view
+    overwritten: dict[object, int] = attrs.field(factory=dict)  # the size of each such view
 
 
 # By id. A WeakSet's callback is Python, and would swallow an exception that lands in it.
@@ -88,10 +90,23 @@ def _mark_that_stands(tensor: torch.Tensor) -> Mark | None:
     if found is None:
         return None
     found.await_verdict()
-    # Nothing can compute with it, so other content means that it was overwritten through a view.
-    if is_marked(tensor) and found.content and samples.sample(tensor) not in (found.content, None):
+    if is_marked(tensor) and _is_overwritten(tensor, found):
         clear(tensor)
     return found if is_marked(tensor) else None
+
+
+def _is_overwritten(tensor: torch.Tensor, found: Mark) -> bool:
+    if found.overwritten:
+        return sum(found.overwritten.values()) >= samples.size_of(tensor)
+    # Nothing can compute with it, so other content was written through an older view, or by C++.
+    return found.content is not None and samples.sample(tensor) not in (found.content, None)
+
+
+def _note_overwriting(view: torch.Tensor) -> None:
+    found: Mark | None = vars(view).get(_MARK)
+    while found and (found := found.source):
+        found.overwritten[samples.place_of(view)] = samples.size_of(view)
+    clear(view)
 
 
 @functools.cache
@@ -130,7 +145,7 @@ def _use(
         require_sound(_tensors_in(given[1:]))
         result = run()
         for each in _tensors_in(given[:1]):
-            clear(each)
+            _note_overwriting(each)
         return result
     is_a_move = name == garbage[0].device.type  # as `module.to` and the like call for each tensor
     if (name in _VIEWS or is_a_move) and isinstance(result := run(), torch.Tensor):
@@ -156,7 +171,9 @@ def _pass_on(source: torch.Tensor, view: torch.Tensor) -> bool:
         return False
     if not is_marked(view):
         found: Mark = vars(source)[_MARK]
-        mark(view, found.await_verdict, found.error).content = samples.sample(view)
+        made = mark(view, found.await_verdict, found.error)
+        made.content = samples.sample(view)
+        made.source = found
     return True
 
 

@@ -5,17 +5,19 @@ them. Whatever differs once the queue has run was written behind the aborted ope
 """
 
 import threading
-from collections.abc import Callable, Collection
+import time
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 
-from pglife._timing import timing
 from pglife._torch import threads
 from pglife._torch.aborts import garbage, samples
 
+_SMALL = 1 << 20  # bytes
+
 
 class Quarantine:
-    """One thread takes it through ``enclose``, ``sample`` and ``decide``."""
+    """One thread takes it through ``enclose``, ``read`` and ``decide``."""
 
     def __init__(
         self,
@@ -27,7 +29,7 @@ class Quarantine:
         self._await_verdict = await_verdict
         self._error = error
         self._suspects: list[tuple[torch.Tensor, garbage.Mark]] = []
-        self._before: dict[int, bytes | None] = {}  # by the id of each suspect
+        self._before: dict[object, int] = {}  # checksums, by the place of each suspect
         self._trainable: list[tuple[torch.Tensor, torch.Tensor | None]] = []  # and its gradient
         self.has_garbage = False
 
@@ -40,18 +42,18 @@ class Quarantine:
                 self._suspects.append((tensor, mark))
         return len(self._suspects) > before
 
-    def sample(self) -> None:
-        """Before the abort. A tensor that cannot be read now will count as changed."""
+    def read(self, within: float) -> None:
+        """Before the abort. A tensor that cannot be read in that time will count as changed."""
         done = threading.Event()
-        suspects = list(self._suspects)
-        found: dict[int, bytes | None] = {}
+        suspects = sorted((tensor for tensor, _ in self._suspects), key=_turn_of)
+        found: dict[object, int] = {}
+        deadline = time.monotonic() + within
 
         def read(_: object) -> None:
             try:
                 for device in self._devices:
                     samples.use_idle_stream(device)
-                for tensor, _ in suspects:
-                    found[id(tensor)] = samples.sample(tensor)
+                _add_checksums(found, suspects, lambda: time.monotonic() < deadline)
             except RuntimeError:
                 pass  # the device has an error
             finally:
@@ -59,16 +61,12 @@ class Quarantine:
 
         # The driver may make these copies wait for the stuck queue after all.
         thread = threads.in_background("sample", read, None)
-        progress = -1
-        while len(found) > progress:
-            progress = len(found)
-            if done.wait(timing.device_sample):
-                break
+        done.wait(within)
         self._before = dict(found)
         threads.let_go(thread, done.is_set())
 
     def lift(self) -> None:
-        """In place of ``sample`` and ``decide``, where no work turned out to be stuck."""
+        """In place of ``read`` and ``decide``, where no work turned out to be stuck."""
         suspects, self._suspects = self._suspects, []
         for tensor, _ in suspects:
             garbage.clear(tensor)
@@ -76,11 +74,15 @@ class Quarantine:
     def decide(self) -> None:
         """Once the released work has run."""
         suspects, self._suspects = self._suspects, []
+        known = [each for each, _ in suspects if samples.place_of(each) in self._before]
+        after: dict[object, int] = {}
+        _add_checksums(after, known, lambda: True)
         for tensor, mark in suspects:
-            mark.content = samples.sample(tensor)
-            if mark.content is not None and mark.content == self._before.get(id(tensor)):
+            place = samples.place_of(tensor)
+            if place in after and after[place] == self._before[place]:
                 garbage.clear(tensor)
             else:
+                mark.content = samples.sample(tensor)
                 self.has_garbage = True
         sound = {id(tensor) for tensor, _ in suspects if not garbage.is_marked(tensor)}
         with torch._C.DisableTorchFunctionSubclass():
@@ -100,3 +102,31 @@ class Quarantine:
                 if tensor.grad is not sound_gradient:
                     tensor.grad = None
         self._trainable = []
+        if self.has_garbage:
+            _abandon_scaled_steps()
+
+
+def _abandon_scaled_steps() -> None:
+    """A GradScaler that is between ``unscale_`` and ``update`` would go on with the lost step.
+
+    It would skip the next unscaling, and read its old check for infinities. No ``state_dict``
+    holds this state, so loading a checkpoint does not reset it.
+    """
+    for scaler in samples.live(torch.amp.GradScaler):
+        getattr(scaler, "_per_optimizer_states", {}).clear()
+
+
+def _turn_of(tensor: torch.Tensor) -> tuple[bool, bool, int]:
+    """Small tensors are read first, and then frozen weights, which have probably not changed."""
+    size = samples.size_of(tensor)
+    is_frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+    return size > _SMALL, not is_frozen, size
+
+
+def _add_checksums(
+    found: dict[object, int], tensors: Iterable[torch.Tensor], may_go_on: Callable[[], bool]
+) -> None:
+    for tensor in tensors:
+        place = samples.place_of(tensor)
+        if place not in found and (checksum := samples.checksum(tensor, may_go_on)) is not None:
+            found[place] = checksum

@@ -1,7 +1,13 @@
-"""Finding the tensors that a device can write to, and reading a little of each."""
+"""Finding the tensors that a device can write to, and reading them without a kernel.
+
+A kernel might have to be loaded first, which waits for the whole device. So these are plain copies,
+on the current stream.
+"""
 
 import gc
-from collections.abc import Collection
+import zlib
+from collections.abc import Callable, Collection
+from typing import TypeVar
 
 import torch
 
@@ -9,13 +15,20 @@ from pglife._diagnostics.handlers import Ignoring
 from pglife._torch import tensors
 
 _PIECE = 1024  # bytes, of which a sample has three
+_CHUNK = 4 << 20  # bytes, of which a checksum copies so many at a time
 _POOLED_STREAMS = 32
+
+_Object = TypeVar("_Object")
+
+
+def live(kind: type[_Object]) -> list[_Object]:
+    gc.unfreeze()  # or the collector would not list what the user has frozen
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
 def live_tensors(devices: Collection[torch.device]) -> list[torch.Tensor]:
     """Those on the devices, and those in pinned memory, which a queued copy may yet fill."""
-    gc.unfreeze()  # or the collector would not list what the user has frozen
-    everything = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    everything = live(torch.Tensor)
     with torch._C.DisableTorchFunctionSubclass():
         found = [each for each in everything if _is_reachable_from(each, devices)]
         # Python has no object for a gradient until somebody asks for it.
@@ -46,25 +59,55 @@ def memory_of(tensor: torch.Tensor) -> int:
         return int(_unwrapped(tensor).untyped_storage()._cdata)
 
 
-def sample(tensor: torch.Tensor) -> bytes | None:
-    """The first, middle and last bytes of its memory, or None if they cannot be read.
-
-    These are plain copies on the current stream. A kernel might have to be loaded first, which
-    waits for the whole device.
-    """
-    with Ignoring(RuntimeError, NotImplementedError), torch._C.DisableTorchFunctionSubclass():
+def place_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    """The same for tensors that cover the same elements of the same memory."""
+    with torch._C.DisableTorchFunctionSubclass():
         plain = _unwrapped(tensor)
-        steps = zip(plain.shape, plain.stride(), strict=True)
-        elements = 1 + sum((size - 1) * stride for size, stride in steps)
-        first = int(plain.storage_offset()) * plain.element_size()
-        length = elements * plain.element_size()
-        memory = torch.empty(0, dtype=torch.uint8, device=plain.device)
-        memory = memory.set_(plain.untyped_storage())[first : first + length]
+        return memory_of(plain), plain.dtype, plain.storage_offset(), plain.shape, plain.stride()
+
+
+def size_of(tensor: torch.Tensor) -> int:
+    """The bytes that this rank holds of it."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return _unwrapped(tensor).nbytes
+
+
+def sample(tensor: torch.Tensor) -> bytes | None:
+    """The first, middle and last bytes of its memory, or None if they cannot be read."""
+    with Ignoring(RuntimeError, NotImplementedError), torch._C.DisableTorchFunctionSubclass():
+        memory = _span_of(tensor)
         pieces = [memory]
-        if length > 3 * _PIECE:
-            pieces = [memory[:_PIECE], memory[length // 2 :][:_PIECE], memory[-_PIECE:]]
+        if len(memory) > 3 * _PIECE:
+            pieces = [memory[:_PIECE], memory[len(memory) // 2 :][:_PIECE], memory[-_PIECE:]]
         return b"".join(map(tensors.to_bytes, pieces))
     return None
+
+
+def checksum(tensor: torch.Tensor, may_go_on: Callable[[], bool]) -> int | None:
+    """That of all its memory. None if that cannot be read, or once ``may_go_on`` says no."""
+    with Ignoring(RuntimeError, NotImplementedError), torch._C.DisableTorchFunctionSubclass():
+        memory = _span_of(tensor)
+        buffer = bytearray(min(len(memory), _CHUNK))
+        host = torch.frombuffer(buffer, dtype=torch.uint8)
+        result = 0
+        for start in range(0, len(memory), _CHUNK):
+            if not may_go_on():
+                return None
+            chunk = memory[start : start + _CHUNK]
+            host[: len(chunk)].copy_(chunk)
+            result = zlib.crc32(memoryview(buffer)[: len(chunk)], result)
+        return result
+    return None
+
+
+def _span_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes from its first element to its last."""
+    plain = _unwrapped(tensor)
+    steps = zip(plain.shape, plain.stride(), strict=True)
+    elements = 1 + sum((size - 1) * stride for size, stride in steps)
+    first = int(plain.storage_offset()) * plain.element_size()
+    memory = torch.empty(0, dtype=torch.uint8, device=plain.device)
+    return memory.set_(plain.untyped_storage())[first : first + elements * plain.element_size()]
 
 
 def use_idle_stream(device: torch.device) -> None:

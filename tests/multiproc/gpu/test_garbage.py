@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -229,6 +230,35 @@ def test_a_save_of_good_data_finishes(accelerator):
     assert torch.load(accelerator.jobs.folder / "later.pt", "cpu").tolist() == [2, 2, 2]
 
 
+class LateWriter(dcp.FileSystemWriter):
+    """Writes once the device's default stream is stuck."""
+
+    def write_data(self, plan, planner):
+        leaks.until(Path("queued1").exists, "rank 1")
+        torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+        return super().write_data(plan, planner)
+
+
+def test_an_asynchronous_save_of_good_data_finishes(accelerator):
+    def body(s):
+        dcp.async_save({"good": ones(3)}, storage_writer=LateWriter("good"))
+        stuck_value(s).item()
+
+    errors = accelerator.failures(body)
+    assert [type(each) for each in errors] == [ValueError, PeerFailedError]
+    state = {"good": torch.zeros(3)}
+    dcp.load(state, checkpoint_id=accelerator.jobs.folder / "good", no_dist=True)
+    assert state["good"].tolist() == [1, 1, 1]
+
+
+def test_a_checkpoint_that_meets_the_failure_ends_the_stage_with_the_stages_error(accelerator):
+    def body(s):
+        dcp.save({"value": stuck_value(s)}, checkpoint_id="bad", no_dist=True)
+        Path("read").touch()
+
+    assert_nothing_was_read(accelerator, accelerator.failures(body))
+
+
 def test_a_wait_for_the_devices_own_computing_is_left_alone(accelerator):
     def body(s):
         dist.all_reduce(value := ones(1))
@@ -311,6 +341,53 @@ def test_spoilt_weights_refuse_use_until_they_are_loaded_again(accelerator):
         return (model(inputs).tolist(), teacher(inputs).tolist()) == expected
 
     assert accelerator.run(program) == [True, True]
+
+
+def test_a_write_to_one_element_of_a_large_tensor_is_found(accelerator):
+    def body(s, history):
+        history[300] = stuck_value(s)[0]
+        torch.cuda.synchronize()
+
+    def program():
+        with pglife.world() as root:
+            history, untouched = torch.zeros(2, 2_000_000, device=root.device)
+            outcome(in_stage(lambda s: body(s, history)))
+        return type(outcome(lambda: history.sum().item())), untouched.sum().item()
+
+    assert accelerator.run(program) == [(float, 0), (UsageError, 0)]
+
+
+def test_a_gradient_scaler_starts_its_step_afresh(accelerator):
+    def train(s, model, scaler, optimizer, fails):
+        net = s.ddp(model)
+        for number in range(3):
+            if fails and (number, s.rank) == (2, 0):
+                leaks.until(Path("unscaled").exists, "rank 1")
+                raise ValueError
+            optimizer.zero_grad()
+            scaler.scale(net(ones(3, 4)).square().mean()).backward()
+            if number == 2:
+                Path("unscaled").touch()
+            scaler.step(optimizer)
+            scaler.update()
+
+    def run(device, fails):
+        model, scaler = training.model().to(device), torch.amp.GradScaler(init_scale=4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        if fails:
+            fresh = scaler.state_dict()
+            outcome(in_stage(lambda s: train(s, model, scaler, optimizer, True)))
+            model.load_state_dict(training.model().state_dict())
+            scaler.load_state_dict(fresh)
+        in_stage(lambda s: train(s, model, scaler, optimizer, False))()
+        return training.weights(model)
+
+    def program():
+        with pglife.world() as root:
+            return run(root.device, True), run(root.device, False)
+
+    for recovered, healthy in accelerator.run(program):
+        assert recovered == healthy
 
 
 @pytest.mark.parametrize("keeps", [False, True])
