@@ -140,13 +140,24 @@ def run(
         if (scope := enter(attempt)) is None:
             continue
         try:
-            body(scope)
+            try:
+                body(scope)
+            finally:
+                _take_pending_exception()
         except BaseException as error:
             if not leave(scope, error):
                 raise
         else:
             if not leave(scope, None):
                 return
+
+
+def _take_pending_exception() -> None:
+    """Python raises an exception that another thread has set as soon as a function begins.
+
+    A blocked call that wakes on garbage may raise by itself first. The pending one would then
+    land in ``leave``, and cost the retry.
+    """
 
 
 def _holding(scope: Scope) -> Catching:

@@ -41,7 +41,7 @@ can_split = pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="needs 
 
 def assert_all(errors, kind, ranks, *texts):
     for error in errors:
-        assert (type(error), error.ranks) == (kind, ranks), error
+        assert (type(error), getattr(error, "ranks", None)) == (kind, ranks), error
         assert all(text in " ".join(str(error).split()) for text in texts), error
 
 
@@ -288,7 +288,8 @@ def test_an_error_from_garbage_is_not_the_readers_fault(accelerator, cause):
             await_failure(s) if cause is StageTimeoutError else int("no number")
         dist.all_reduce(value := ones(1))
         Path("queued").touch()
-        assert value.item() == 2
+        found = value.item()
+        assert found == 2
 
     first, second = accelerator.failures(body, stage={"timeout": accelerator.timeout})
     assert (pglife.caused_by(first, cause), pglife.caused_by(second, cause)) == (True, True)

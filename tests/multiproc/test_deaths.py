@@ -375,6 +375,7 @@ def test_a_fault_in_one_of_pglifes_threads_fails_the_job(jobs, thread, step):
     assert job[1].output.count(f"the {thread} thread of rank 1 raised") == 1
 
 
+@pytest.mark.extended
 def test_200_failed_stages_leave_threads_and_descriptors_flat(jobs):
     def fail(number):
         with pglife.stage("trial") as s:

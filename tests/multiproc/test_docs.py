@@ -17,6 +17,7 @@ HANGS = sorted((ROOT / "examples/hangs").glob("*.py"))
 
 
 @pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
+@pytest.mark.extended
 def test_the_snippets_of_a_page_run_as_one_script(jobs, page):
     path = jobs.folder / "test_page.py"
     path.write_text("\n".join(each for each in snippets(page) if not each.startswith(ELSEWHERE)))

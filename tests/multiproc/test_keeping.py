@@ -57,6 +57,7 @@ def interrupted_at(stops, **options):
 
 
 @pytest.mark.parametrize("options", WAYS.values(), ids=WAYS)
+@pytest.mark.extended
 def test_a_stopped_job_ends_with_the_same_bits(jobs, options):
     tidy = "way" not in options  # FSDP2 and ZeRO hold their groups until they are collected
     results = jobs.run(lambda: interrupted_at({0, 3, 6}, **options), tidy=tidy)

@@ -115,6 +115,7 @@ def test_a_job_that_never_cleans_up_exits_silently(jobs, late):
     assert job.output == ""
 
 
+@pytest.mark.extended
 def test_300_stages_leave_threads_descriptors_and_keys_flat(jobs):
     def program():
         gc.disable()

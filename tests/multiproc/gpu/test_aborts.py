@@ -199,6 +199,7 @@ HUNG = {
 @everywhere
 @emulator_only
 @pytest.mark.parametrize("where", HUNG)
+@pytest.mark.extended
 def test_a_hung_abort_ends_the_rank_with_the_cause(accelerator, where):
     block, code, text = HUNG[where]
     job = accelerator.start(

@@ -19,6 +19,7 @@ def accuracies(job):
 
 
 @on(NCCL)
+@pytest.mark.extended
 def test_distil_reaches_the_accuracy_of_the_cpu(accelerator):
     def on_gpus():
         EXAMPLE()

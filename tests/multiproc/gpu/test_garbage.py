@@ -113,6 +113,20 @@ def test_a_rank_raises_before_it_reads_garbage(accelerator, read):
     assert_nothing_was_read(accelerator, accelerator.failures(body))
 
 
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_call_that_raises_by_itself_on_garbage_is_no_second_failure(accelerator, retries):
+    def body(s):
+        if s.attempt == 1:
+            int(stuck_value(s) * torch.nan)
+        return total()
+
+    if retries:
+        train = pglife.stage("train", retries=1)(lambda: body(pglife.current()))
+        assert accelerator.run(train) == [2, 2]
+    else:
+        assert_nothing_was_read(accelerator, accelerator.failures(body))
+
+
 def test_another_thread_raises_too(accelerator):
     def body(s):
         value = stuck_value(s)
@@ -352,9 +366,10 @@ def test_a_write_to_one_element_of_a_large_tensor_is_found(accelerator):
         with pglife.world() as root:
             history, untouched = torch.zeros(2, 2_000_000, device=root.device)
             outcome(in_stage(lambda s: body(s, history)))
-        return type(outcome(lambda: history.sum().item())), untouched.sum().item()
+        assert untouched.sum() == 0
+        return type(caught(history.sum)) if root.rank else history.sum().item()
 
-    assert accelerator.run(program) == [(float, 0), (UsageError, 0)]
+    assert accelerator.run(program) == [0, UsageError]
 
 
 def test_a_gradient_scaler_starts_its_step_afresh(accelerator):
@@ -533,6 +548,7 @@ def start_training(accelerator, how, name, size):
 
 @both_ways
 @pytest.mark.parametrize("how", ["stage", "protected"])
+@pytest.mark.extended
 def test_faults_at_random_instants_spoil_no_checkpoint(accelerator, how, way):
     """GARBAGE_SEEDS sets how many faults this tries."""
     size, folder = 3, accelerator.jobs.folder

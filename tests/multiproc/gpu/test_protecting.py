@@ -11,6 +11,7 @@ SCRIPT = PROGRAMS / "unedited_on_gpus.py"
 
 
 @on(NCCL)
+@pytest.mark.extended
 def test_a_healthy_script_gives_what_it_gives_in_plain_torch(accelerator):
     jobs = accelerator.jobs
     size = min(2, accelerator.devices)
