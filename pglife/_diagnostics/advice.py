@@ -52,7 +52,8 @@ def for_deadlock(
     )
     if remedy := next(filter(None, remedies), ""):
         return remedy
-    if left := [each for each in stuck if each.stance is Stance.FINISHED]:
+    left = [each for each in stuck if each.stance is Stance.FINISHED]
+    if left and proof.term is not Term.OP:
         return f"{_ranks(left)} left without making that call. {_SAME_ORDER}"
     return _BRANCH
 

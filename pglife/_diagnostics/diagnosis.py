@@ -76,13 +76,18 @@ Mismatch = tuple[int | None, Term | None, Mapping[int, Call]]
 
 
 def _mismatch(steady: Snapshots) -> Mismatch | None:
-    """Unfinished collectives of different kinds."""
+    """An unfinished collective, and one of another kind at its number."""
     alike: dict[tuple[int, str], dict[int, Call]] = collections.defaultdict(dict)
     for rank, snapshot in steady.items():
         known = {(call.number, call.owner): call for call in snapshot.calls if not call.is_transfer}
         for need in snapshot.pending:
             at = need.number, need.owner
             alike[at][rank] = attrs.evolve(known.get(at) or Call(op=""), op=need.op)
+    # On a device, a rooted collective can finish on a rank whatever its peers have called.
+    for rank, snapshot in steady.items():
+        for call in snapshot.calls:
+            if call.op in ROOTED and (at := (call.number, call.owner)) in alike:
+                alike[at].setdefault(rank, call)
     for (number, _), calls in sorted(alike.items()):
         if difference(calls.values(), [Term.OP]):
             return number, Term.OP, calls

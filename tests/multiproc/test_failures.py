@@ -231,6 +231,7 @@ def test_uneven_batches_are_a_deadlock_with_both_lines():
         net = s.ddp(training.model())
         for _ in range(10 if s.rank == 0 else 20):
             net(ones(1, 4)).sum().backward()
+            ones(1).item()  # On a device, a rank would otherwise run ahead, and out of its loop.
         dist.barrier()
 
     texts = "rank 0 barrier test_failures.py:", "ranks 1-2 all_reduce, backward", "lockstep"
@@ -256,7 +257,9 @@ def test_validating_alone_through_batch_norm_points_to_module():
                 net.eval()(torch.randn(3, 4).to(s.device))
         dist.barrier()
 
-    assert_report(failure_of(body), DeadlockError, (0,), "model.module")
+    # On a device, the root of a broadcast does not wait, and has left the forward.
+    said = "model.module" if ones(1).is_cpu else "net.eval()("
+    assert_report(failure_of(body), DeadlockError, (0,), said)
 
 
 def test_a_cycle_of_receives_is_a_deadlock():

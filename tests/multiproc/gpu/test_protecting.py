@@ -4,6 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.accelerators import NCCL, on
 from tests.support.jobs import PROGRAMS, ROOT, Job, by_hand, free_port, script
 
