@@ -87,7 +87,7 @@ class Sampler:
         snapshot = activity.with_latest(activity.as_seen(snapshot, glance), glance)
         if snapshot.stance is Stance.RUNNING and (holding := self.stalls.holding(glance)):
             snapshot = activity.in_operation(snapshot, holding, activity.context_of(glance.stack))
-        if not job.failure and _has_just_waited(glance):
+        if not job.failure and (_has_just_waited(glance) or self._unwinds_a_timeout(glance)):
             snapshot = self._where_it_waited(snapshot, glance)
         if detail >= Detail.STATUS:
             snapshot = attrs.evolve(snapshot, stack=places.format_stack(glance.stack))
@@ -99,6 +99,12 @@ class Sampler:
                 snapshot, condition=found, neighbours=condition.of_neighbours(job)
             )
         return snapshot
+
+    def _unwinds_a_timeout(self, glance: Glance) -> bool:
+        """Whether its own wait has timed out, and it runs a ``finally`` on its way to say so."""
+        handled = self.handled_exception(glance)
+        symptom = handled and self._job.symptom_of(handled)
+        return bool(symptom and symptom.timed_out)
 
     def _where_it_waited(self, snapshot: Snapshot, glance: Glance) -> Snapshot:
         """A backend's watchdog lets the thread go on, but it was among those that waited."""

@@ -7,6 +7,7 @@ import queue
 import re
 import signal
 import threading
+import time
 from logging.handlers import QueueListener
 
 import pytest
@@ -333,10 +334,17 @@ def test_lockstep_is_recognised_behind_a_progress_bar(monkeypatch):
 
 
 @three
-def test_a_timeout_tells_the_cycle_that_a_thread_kept_from_being_proven():
+@pytest.mark.parametrize("cleans_up", [False, True])
+def test_a_timeout_tells_the_cycle_that_a_thread_kept_from_being_proven(cleans_up):
     def body(s):
         with training.companion():
-            steps(s, s.ddp(training.model()), range(3 + (s.rank != 2)))
+            try:
+                steps(s, s.ddp(training.model()), range(3 + (s.rank != 2)))
+            except RuntimeError:
+                if cleans_up:  # These ranks time out first, and are then in their own code.
+                    leaks.until(s.check, "the failure")
+                raise
+            time.sleep(0.5 * cleans_up)
             s.barrier()
 
     text = report(body, (2,), StageTimeoutError, timeout=4)

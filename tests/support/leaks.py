@@ -58,6 +58,7 @@ def require_none(before, kinds=("threads", "sockets", "processes", "variables"))
 def await_freeing():
     for thread in threading.enumerate():
         if thread.name in ("pglife-reaper", "pglife-abort"):
+            thread._started.wait(30)  # The list includes threads that cannot be joined yet.
             thread.join(30)
 
 
