@@ -247,6 +247,10 @@ class Patches:
         if (each := followed.get(id(group))) is None:
             return make(**kw)
         lane = max(each.lanes.values(), key=lambda lane: lane.queued)
+        options: Any = getattr(lane.backend, "options", None)
+        # On torch 2.11, NCCL fills this in only for a process's first group, and would crash.
+        if lane.queued and getattr(options, "global_ranks_in_group", None) == []:
+            options.global_ranks_in_group = list(range(len(lane.ranks)))
         return self._creator.derive(lane, list(ranks), range(len(lane.ranks)), make, kw)
 
     def _shrink(

@@ -459,10 +459,17 @@ def test_torchs_debug_mode(accelerator):
     assert [each for _, each in results] == [2, 2]
 
 
+def skip_where_only_nccl_derives(accelerator):
+    if accelerator.is_model and torch.__version__ < "2.12":
+        pytest.skip("this torch cannot split or shrink a group of another backend")
+
+
 @can_split
 @everywhere
 @pytest.mark.parametrize("how", ["split", "shrink"])
 def test_a_derived_group_belongs_to_its_stage(accelerator, how):
+    skip_where_only_nccl_derives(accelerator)
+
     def body(s):
         if how == "split":
             options = backend_of(s.group).options if accelerator.is_model else None
@@ -486,6 +493,8 @@ def test_a_derived_group_belongs_to_its_stage(accelerator, how):
 @can_split
 @everywhere
 def test_shrinking_a_stages_default_group_spares_the_outer_ones(accelerator):
+    skip_where_only_nccl_derives(accelerator)
+
     def body(outer):
         with pglife.stage("inner") as s:
             if s.rank != 1:
