@@ -53,8 +53,9 @@ def as_table(folded: Sequence[tuple[list[int], Row]]) -> str:
 
 def in_call(snapshot: Snapshot, call: Call, *, whole: bool) -> Snapshot:
     """The rank, shown at a call that need not be the one that it waits in."""
-    doing = call.describe() if whole else call.op.removesuffix("_coalesced")
-    if call.place and snapshot.op != call.op.removesuffix("_coalesced"):
+    op = call.op.removesuffix("_coalesced")
+    doing = call.describe() if whole else op
+    if call.place and snapshot.op != op:  # The snapshot describes another of the rank's calls.
         snapshot = attrs.evolve(snapshot, doing=doing, context="")
     if call.thread:
         snapshot = attrs.evolve(snapshot, context=f"on thread {shown(call.thread)}")

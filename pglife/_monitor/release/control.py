@@ -75,7 +75,7 @@ class Release:
             groups_of(scope).reset_graphs()
         quarantines, self._quarantines = self._quarantines, []
         for each in quarantines:
-            each.drop_gradients()
+            each.discard_lost_step()
         if thread := self._thread:
             thread.join(2 * timing.quick_shutdown)
         self.threads.interruptions.close()

@@ -45,11 +45,11 @@ class Quarantine:
     def read(self, within: float) -> None:
         """Before the abort. A tensor that cannot be read in that time will count as changed."""
         done = threading.Event()
-        suspects = sorted((tensor for tensor, _ in self._suspects), key=_turn_of)
+        suspects = sorted((tensor for tensor, _ in self._suspects), key=_reading_order)
         found: dict[object, int] = {}
         deadline = time.monotonic() + within
 
-        def read(_: object) -> None:
+        def take_checksums(_: object) -> None:
             try:
                 for device in self._devices:
                     samples.use_idle_stream(device)
@@ -60,7 +60,7 @@ class Quarantine:
                 done.set()
 
         # The driver may make these copies wait for the stuck queue after all.
-        thread = threads.in_background("sample", read, None)
+        thread = threads.in_background("sample", take_checksums, None)
         done.wait(within)
         self._before = dict(found)
         threads.let_go(thread, done.is_set())
@@ -92,8 +92,8 @@ class Quarantine:
                     self._trainable.append((tensor, gradient if id(gradient) in sound else None))
         self._before = {}
 
-    def drop_gradients(self) -> None:
-        """Keep only those that are known to be sound. Call it when no backward is running.
+    def discard_lost_step(self) -> None:
+        """Drop unsound gradients, and reset scalers. Call it when no backward is running.
 
         A backward adds to a gradient, or makes a new one, where no mark can stop it.
         """
@@ -116,7 +116,7 @@ def _abandon_scaled_steps() -> None:
         getattr(scaler, "_per_optimizer_states", {}).clear()
 
 
-def _turn_of(tensor: torch.Tensor) -> tuple[bool, bool, int]:
+def _reading_order(tensor: torch.Tensor) -> tuple[bool, bool, int]:
     """Small tensors are read first, and then frozen weights, which have probably not changed."""
     size = samples.size_of(tensor)
     is_frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
