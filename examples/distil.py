@@ -36,14 +36,13 @@ def network(width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 10))
 
 
-def fit(module: nn.Module, data: TensorDataset, loss_of: Loss, can_resume: bool) -> nn.Module:
+def fit(module: nn.Module, data: TensorDataset, loss_of: Loss, keep: bool) -> nn.Module:
     stage = pglife.current()
     model = stage.ddp(module)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     sampler: DistributedSampler[int] = DistributedSampler(data)
     loader = DataLoader(data, max(1, BATCH // stage.size), sampler=sampler)
-    keep = {"model": model, "optimizer": optimizer} if can_resume else None
-    for epoch in stage.lockstep(range(1, EPOCHS + 1), keep=keep, save_every=60 if keep else None):
+    for epoch in stage.lockstep(range(1, EPOCHS + 1), keep=keep):
         sampler.set_epoch(epoch)
         for batch in (batches := stage.lockstep(loader)):
             pixels, labels = (each.to(stage.device) for each in batch)

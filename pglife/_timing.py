@@ -123,6 +123,10 @@ class Timing:
     port_release: float = 2.0
     # For the last job's ranks to exit and free a folder, or for another host to see a file.
     folder_lock: float = 3.0
+    # The least time between two saves of a loop that was given no `save_every`.
+    save_every: float = 60.0
+    # Between two lines on how far a replay has come.
+    replay_report: float = 5.0
 
     # --- Patience with the store.
 

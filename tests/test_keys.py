@@ -18,9 +18,15 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import pglife
-from pglife._resume.fingerprints import of_argument
+from pglife._resume import keys
+from pglife._resume.reach.ownership import Ownership
+from pglife._resume.values.contents import Contents
 from pglife._runtime.options import Request
 from tests.support.jobs import ROOT
+
+
+def key_of(value):
+    return keys.of_arguments({"a": value}, Ownership(""), Contents()).by_name["a"]
 
 
 @dataclasses.dataclass
@@ -53,7 +59,7 @@ def test_these_all_differ():
         *(nn.Linear(2, 1), nn.Linear(3, 1), adam(0.1), adam(0.2), loader(4), loader(5)),
         *(torch.relu, torch.tanh, nn.ReLU, nn.Tanh, loader, adam, signal.SIGTERM, signal.SIGINT),
     ]
-    assert len({of_argument(each)[0] for each in values}) == len(values)
+    assert len({key_of(each) for each in values}) == len(values)
 
 
 @pytest.mark.parametrize(
@@ -68,17 +74,12 @@ def test_these_all_differ():
     ],
 )
 def test_these_are_the_same(make):
-    assert of_argument(make(1))[0] == of_argument(make(2))[0]
-
-
-def test_what_does_not_count_is_still_noticed():
-    first, second = of_argument(nn.Dropout(0.1)), of_argument(nn.Dropout(0.2))
-    assert (first[0] == second[0], first[1] == second[1]) == (True, False)
+    assert key_of(make(1)) == key_of(make(2))
 
 
 def test_a_list_that_holds_itself():
     (rows := []).append(rows)
-    assert of_argument(rows) != of_argument([])
+    assert key_of(rows) != key_of([])
 
 
 PLAIN = st.recursive(
@@ -90,16 +91,16 @@ PLAIN = st.recursive(
 
 @given(PLAIN, PLAIN)
 def test_plain_data_counts_by_value(a, b):
-    assert (of_argument(a)[0] == of_argument(b)[0]) == (a == b)
+    assert (key_of(a) == key_of(b)) == (a == b)
 
 
 def test_a_key_does_not_depend_on_the_hash_seed():
-    code = "from pglife._resume.fingerprints import *; print(of_argument({*'abcdef'})[0])"
+    code = "from tests.test_keys import key_of; print(key_of({*'abcdef'}))"
     environment = {**os.environ, "PYTHONHASHSEED": "7"}
     found = subprocess.check_output(
         [sys.executable, "-c", code], cwd=ROOT, env=environment, timeout=90
     )
-    assert found.decode().strip() == of_argument({*"abcdef"})[0]
+    assert found.decode().strip() == key_of({*"abcdef"})
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,8 @@ def test_ways_to_name_signals(value):
     "options",
     [
         *({"resume": each} for each in ("", " ", True, 7, "a\0b", "s3://bucket/run", "~nobody7/x")),
+        *({"resume": each} for each in (Path("s3://bucket") / "run", "S3://b/run", "$SCRATCH/run")),
+        *({"ignore": each} for each in (7, [None], [["a"]])),
         *(
             {"stop_on": each}
             for each in ("SIGKILL", "STOP", "TERMINATE", 0, 999, True, [1.5], [None])

@@ -8,9 +8,10 @@ from typing import TypeVar
 from pglife._api import exits
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
+from pglife._resume.body import Body
 from pglife._runtime.options import Request
 from pglife._runtime.process import Planner, process
-from pglife._runtime.resuming import commits_of
+from pglife._runtime.resuming import commits_of, resuming_of
 from pglife._runtime.runtime import Runtime
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ class Block:
         self._request, self._planner = request, planner
         self._open: tuple[Runtime, Scope] | None = None
 
-    def _enter(self, give: Callable[[Runtime, Scope], T]) -> T:
+    def _enter(self, give: Callable[[Runtime, Scope], T], body: Body | None = None) -> T:
         if self._open and self._open[1] in self._open[0].job.stack:
             raise UsageError(
                 f"{self._request.describe()} is already open, and cannot be entered inside "
@@ -31,8 +32,11 @@ class Block:
             )
         exits.unless_it_runs(self, self._leave_if_open)
         try:
-            process.enter(self._planner, self._request, functools.partial(setattr, self, "_open"))
+            note = functools.partial(setattr, self, "_open")
+            process.enter(self._planner, self._request, note, body=body)
             assert self._open is not None
+            if resuming := resuming_of(self._open[1]):
+                resuming.begin_body()
             return give(*self._open)
         except BaseException as error:
             self._leave_if_open(error)

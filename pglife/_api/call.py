@@ -1,6 +1,7 @@
 """The decorator's side of a stage: its attempts, and its result."""
 
 import collections
+import contextlib
 import functools
 import inspect
 from typing import Any
@@ -9,7 +10,7 @@ from pglife._core import life
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._core.share import Share
-from pglife._resume.call import Invocation, Likeness
+from pglife._resume.body import Invocation, Likeness, Shared
 from pglife._runtime import options
 from pglife._runtime.options import Request
 from pglife._runtime.process import Planner, process
@@ -27,17 +28,19 @@ class Call:
         function: "functools.partial[Any]",
         planner: Planner = plan_stage,
         item: Likeness | None = None,
+        shared: Shared | None = None,
     ) -> None:
         self._request, self._function, self._planner = request, function, planner
         self._value: Any = None
         self._delivery: Delivery | None = None
-        self._invocation = Invocation(function, item)
-        self._history = process.history.digest
+        self._invocation = Invocation(function, item, shared)
+        self._before = process.history.chain, process.history.mark()
         self._planned: collections.deque[tuple[Runtime, Scope]] = collections.deque(maxlen=1)
 
     def run(self) -> Any:
         try:
-            life.run(self._enter, self._body, self._leave)
+            with process.history.retrying() if self._request.retries else contextlib.nullcontext():
+                life.run(self._enter, self._body, self._leave)
             return self._shared(self._delivery) if self._delivery else self._value
         except BaseException as error:
             for runtime, scope in self._planned:
@@ -49,7 +52,8 @@ class Call:
 
     def _enter(self, attempt: int) -> Scope | None:
         self._value = self._delivery = None
-        process.history.digest = self._history  # each attempt has the same records
+        process.history.chain, mark = self._before  # each attempt has the same records
+        process.history.rewind(mark)
         note, call = self._planned.append, self._invocation
         return process.enter(self._planner, self._request, note, attempt, call)
 

@@ -149,20 +149,23 @@ class Stage:
         self,
         iterable: Iterable[T],
         *,
-        keep: Mapping[str, object] | None = None,
+        keep: bool | Mapping[str, object] | None = None,
         save_every: options.Duration | None = None,
+        keep_last: int = 1,
     ) -> Lockstep[T]:
         """Iterate until the first member runs out or leaves the loop. Every member calls it.
 
         All stop after the same step, so a ``break`` belongs after that step's collectives.
         ``len()`` is the least length among the members.
 
-        In a stage with ``resume``, the objects in ``keep`` are saved with the loop's position:
-        every ``save_every``, at a stop, and at the end. A later run, or a retry, loads them and
-        goes on from there.
+        With ``keep=True``, in a stage with ``resume``, whatever the loop changes is saved with its
+        position: every ``save_every``, at a stop, and at the end. A later run, or a retry, loads
+        that and goes on from there. A dict names objects to keep besides those that are found.
+        The newest ``keep_last`` records of its progress stay.
         """
         seconds = options.optional_seconds(save_every, "save_every")
-        return Lockstep(lambda: self._for_members("lockstep()"), iterable, keep, seconds)
+        count = options.positive(keep_last, "keep_last")
+        return Lockstep(lambda: self._for_members("lockstep()"), iterable, keep, seconds, count)
 
     def _open(self, call: str) -> Job:
         if self._scope not in self._runtime.job.stack:

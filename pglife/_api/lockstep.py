@@ -1,5 +1,6 @@
 """``Stage.lockstep``."""
 
+import functools
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,10 +14,11 @@ from pglife._core.loop import RAN_OUT, Loop
 from pglife._core.scope import Phase, Scope
 from pglife._diagnostics.handlers import is_from_a_handler
 from pglife._errors import Stopped, UsageError
-from pglife._resume.cursor import Cursor
-from pglife._resume.holders import is_stateful
-from pglife._runtime.progress import Progress, length_of
-from pglife._runtime.resuming import resuming_of
+from pglife._resume.loop import holdings
+from pglife._resume.loop.cursor import Cursor, length_of
+from pglife._resume.loop.keeper import Keeper, Options
+from pglife._resume.values.holders import is_stateful
+from pglife._runtime.resuming import keep_loop, resuming_of
 from pglife._text import one_line, shown
 
 T = TypeVar("T")
@@ -34,21 +36,30 @@ class Lockstep(Generic[T]):
     """Without ``keep`` it can be iterated again, as a loader can, if every member does so."""
 
     def __init__(
-        self, stage: InStage, iterable: Iterable[T], keep: object, save_every: float | None
+        self,
+        stage: InStage,
+        iterable: Iterable[T],
+        keep: object,
+        save_every: float | None,
+        keep_last: int,
     ) -> None:
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
             raise UsageError(f"{shown(iterable)} is not iterable. Give lockstep() a loader.")
-        if keep is None and save_every:
+        self._stage, self._iterable = stage, iterable
+        self._keeps = keep is not None and keep is not False
+        if save_every and not self._keeps:
             raise UsageError(
-                "lockstep() was given `save_every`, but nothing to save. Give it `keep` too, such "
-                "as keep={'model': model, 'optimizer': optimizer}."
+                "lockstep() was given `save_every`, but nothing to save. Give it keep=True too."
             )
-        self._stage, self._iterable, self._keeps = stage, iterable, keep is not None
         if self._keeps:
-            Progress(*stage(), keep, save_every)
+            named = holdings.checked(keep)
+            chosen = Options(
+                named=named, save_every=save_every, keep_last=keep_last, loop_class=Lockstep
+            )
+            keep_loop(*stage(), chosen)
         self._own = length_of(iterable)
         self._least = steps.shortest(*stage(), self._own)
-        self._by_hand: Iterator[T] | None = None
+        self._by_hand: _Steps[T] | None = None
         self._count = _Count()
 
     @property
@@ -64,26 +75,33 @@ class Lockstep(Generic[T]):
     def __bool__(self) -> bool:
         return self._least != 0
 
-    def __iter__(self) -> Iterator[T]:
-        if self._by_hand:
-            return self._by_hand
+    def __iter__(self) -> "_Steps[T]":
+        """A pass that ``next`` has begun goes on here, as an iterator's would."""
+        begun, self._by_hand = self._by_hand, None
+        if begun and not begun.is_over:
+            return begun
         job, scope = self._stage()
-        progress = _progress_of(scope)
-        begin = progress and (progress.begin if self._keeps else progress.begin_inner)
-        if begin and (begun := begin(self._iterable)):
-            source: _Source = _KeptSource(job, scope, *begun, self._keeps)
-        else:
-            source = _Source(job, iter(self._iterable), not is_stateful(self._iterable))
-        self._count = _Count(source.first)
-        return _Steps(self._stage, source, self._own, self._count)
+        begin = functools.partial(_begin, job, scope, self._iterable, self._keeps)
+        self._count = _Count()
+        passing = _Steps[T](self._stage, begin, self._own, self._count)
+        if not _keeper_of(scope):  # A keeper has to see the frame that takes the first item.
+            passing.begin()
+        return passing
 
     def __next__(self) -> T:
-        self._by_hand = iter(self)
+        self._by_hand = self._by_hand or iter(self)
         return next(self._by_hand)
 
 
-def _progress_of(scope: Scope) -> Progress | None:
-    return cast("Progress | None", (resuming := resuming_of(scope)) and resuming.loop)
+def _keeper_of(scope: Scope) -> Keeper | None:
+    return resuming.keeper if (resuming := resuming_of(scope)) else None
+
+
+def _begin(job: Job, scope: Scope, iterable: Any, keeps: bool) -> "_Source":
+    keeper = _keeper_of(scope)
+    if keeper and (begun := keeper.begin(iterable) if keeps else keeper.begin_inner(iterable)):
+        return _KeptSource(job, scope, *begun, keeps)
+    return _Source(job, iter(iterable), not is_stateful(iterable))
 
 
 class _Source:
@@ -114,7 +132,7 @@ class _Source:
     def give(self) -> Any:
         return self.fetched.pop()
 
-    def end(self) -> None:
+    def end(self, *, is_dropped: bool = False) -> None:
         pass
 
 
@@ -126,44 +144,62 @@ class _KeptSource(_Source):
     ) -> None:
         super().__init__(job, items, cursor.can_put_back)
         self._scope, self._cursor, self.first = scope, cursor, cursor.index
-        self.ends_together, self.has_ended = is_outer, is_outer and self._progress.has_ended
+        self.ends_together, self.has_ended = is_outer, is_outer and self._keeper.has_ended
 
     @property
-    def _progress(self) -> Progress:
+    def _keeper(self) -> Keeper:
         """Not held, or a loop that the user still has would keep every object that it keeps."""
-        return cast(Progress, _progress_of(self._scope))
+        return cast(Keeper, _keeper_of(self._scope))
 
     def fetch(self) -> bool:
-        self._progress.fetching(self._cursor)
+        self._keeper.fetching(self._cursor)
         return super().fetch()
 
     def wishes(self) -> Sequence[str]:
-        return self._progress.wishes(self._cursor)
+        return self._keeper.wishes(self._cursor)
 
     def act(self, words: news.News, *, now: bool) -> None:
-        self._progress.act(self._cursor, words, now=now)
+        self._keeper.act(self._cursor, words, now=now)
 
     def arrive(self) -> None:
-        self._progress.arrive(self._cursor)
+        self._keeper.arrive(self._cursor)
 
     def give(self) -> Any:
-        self._progress.yielding(self._cursor)
+        self._keeper.yielding(self._cursor, self.fetched[-1])
         return super().give()
 
-    def end(self) -> None:
+    def end(self, *, is_dropped: bool = False) -> None:
         scope = self._scope
         if scope.phase is Phase.RUNNING and scope.thread == threading.get_ident():
-            self._progress.end(self._cursor)
+            self._keeper.end(self._cursor, is_dropped=is_dropped)
 
 
 class _Steps(Iterator[T]):
     _loop: Loop | None = None
 
-    def __init__(self, stage: InStage, source: _Source, length: int | None, count: _Count) -> None:
+    _source: _Source | None = None
+
+    def __init__(
+        self, stage: InStage, begin: Callable[[], _Source], length: int | None, count: _Count
+    ) -> None:
         self._stage, self._length, self._count = stage, length, count
-        self._source = None if source.has_ended else source
+        self._begin: Callable[[], _Source] | None = begin
+
+    @property
+    def is_over(self) -> bool:
+        return not (self._begin or self._source)
+
+    def begin(self) -> None:
+        begin, self._begin = self._begin, None
+        if begin:
+            source = begin()
+            self._count.steps = source.first
+            self._source = None if source.has_ended else source
 
     def __next__(self) -> T:
+        if self._begin:
+            self._stage()  # This raises if the stage has ended.
+            self.begin()
         if (source := self._source) is None:
             raise StopIteration
         job, self._scope = self._stage()
@@ -188,7 +224,7 @@ class _Steps(Iterator[T]):
             return
         self._loop.leave()
         try:
-            self._source.end()
+            self._source.end(is_dropped=True)
         except BaseException as error:
             if isinstance(error, Exception) and not is_from_a_handler(error):
                 message = "pglife: a later run will not know that this loop has ended: %s"

@@ -8,10 +8,10 @@ from pglife._api.stage import ExceptionTypes
 from pglife._api.sweep import Sweep
 from pglife._diagnostics.failure import Failure
 from pglife._errors import StageError
-from pglife._resume import fingerprints
+from pglife._resume import keys
 from pglife._resume.records import digest_of
 from pglife._runtime import options
-from pglife._runtime.options import Duration, Folder, Request
+from pglife._runtime.options import Duration, Folder, Names, Request
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,6 +37,7 @@ def map(
     retry_on: ExceptionTypes = Exception,
     resume: Folder | None = None,
     version: object = None,
+    ignore: Names = (),
     return_exceptions: Literal[False] = False,
 ) -> list[R]: ...
 @overload
@@ -53,6 +54,7 @@ def map(
     retry_on: ExceptionTypes = Exception,
     resume: Folder | None = None,
     version: object = None,
+    ignore: Names = (),
     return_exceptions: bool,
 ) -> list[R | StageError]: ...
 def map(
@@ -68,6 +70,7 @@ def map(
     retry_on: ExceptionTypes = Exception,
     resume: Folder | None = None,
     version: object = None,
+    ignore: Names = (),
     return_exceptions: bool = False,
 ) -> Any:
     """Run ``fn(item)`` once for each item, as a stage on a team of ``ranks_each`` ranks.
@@ -83,7 +86,7 @@ def map(
     """
     options.plain_function(fn, "pglife.map")
     options.flag(return_exceptions, "return_exceptions")
-    sketches = fingerprints.of_items(items, options.item_count(items))
+    sketches = keys.of_items(items, options.item_count(items))
     named = fn.func if isinstance(fn, functools.partial) else fn
     request = Request.of(
         "map",
@@ -98,6 +101,7 @@ def map(
         retry_on=retry_on,
         resume=resume,
         version=version,
+        ignore=ignore,
     )
     outcomes = Sweep(request, fn, items, sketches).outcomes()
     if outcomes is None:

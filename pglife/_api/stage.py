@@ -1,6 +1,7 @@
 """``pglife.stage`` and ``pglife.split``."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
@@ -8,8 +9,9 @@ from pglife._api.block import Block
 from pglife._api.call import Call
 from pglife._api.handle import Stage, handle_of
 from pglife._errors import UsageError
+from pglife._resume.body import BlockBody
 from pglife._runtime import options
-from pglife._runtime.options import Duration, Folder, Ranks, Request, Signals
+from pglife._runtime.options import Duration, Folder, Names, Ranks, Request, Signals
 from pglife._runtime.stage_groups import plan_stage
 
 P = ParamSpec("P")
@@ -28,7 +30,7 @@ class StageBlock(Block):
                 f"a function to call again or a result to send. Use pglife.{request.kind} as a "
                 "decorator."
             )
-        return self._enter(handle_of)
+        return self._enter(handle_of, BlockBody(sys._getframe(1)) if request.resume else None)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R | None]:
         options.plain_function(function, f"pglife.{self._request.kind}")
@@ -37,6 +39,7 @@ class StageBlock(Block):
         def in_stage(*args: P.args, **kwargs: P.kwargs) -> Any:
             return Call(self._request, functools.partial(function, *args, **kwargs)).run()
 
+        vars(in_stage)["_pglife_version"] = self._request.version  # A stage around it counts this.
         return in_stage
 
 
@@ -64,6 +67,7 @@ def stage(  # type: ignore[overload-overlap]
     share: bool = False,
     resume: Folder | None = None,
     version: object = None,
+    ignore: Names = (),
     stop_on: Signals | None = None,
 ) -> _WithResult: ...
 @overload
@@ -80,6 +84,7 @@ def stage(  # type: ignore[overload-overlap]
     share: Literal[True],
     resume: Folder | None = None,
     version: object = None,
+    ignore: Names = (),
     stop_on: Signals | None = None,
 ) -> _WithResult: ...
 @overload
@@ -96,6 +101,7 @@ def stage(
     share: bool = False,
     resume: Folder | None = None,
     version: object = None,
+    ignore: Names = (),
     stop_on: Signals | None = None,
 ) -> StageBlock: ...
 def stage(
@@ -111,6 +117,7 @@ def stage(
     share: bool = False,
     resume: Folder | None = None,
     version: object = None,
+    ignore: Names = (),
     stop_on: Signals | None = None,
 ) -> Any:
     """A named block whose own process group is torch's default. A context manager or a decorator.
@@ -128,9 +135,12 @@ def stage(
     and with ``share`` every rank gets the first member's result, with its tensors on the CPU.
 
     ``resume`` names a folder that every rank can reach. A later run skips a decorated stage that
-    has finished there with the same arguments and ``version``, and a ``lockstep(keep=...)`` loop
-    goes on where it was. A signal in ``stop_on`` makes every rank raise ``Stopped`` after the same
-    step. With ``resume`` those are SIGTERM, SIGUSR1 and SIGUSR2.
+    has finished there with the same inputs, and a ``lockstep(keep=...)`` loop goes on where it was.
+    With a ``version`` its code is no input. ``ignore`` names variables, such as "args.run_name",
+    that are neither compared nor kept.
+
+    A signal in ``stop_on`` makes every rank raise ``Stopped`` after the same step. With ``resume``
+    those are SIGTERM, SIGUSR1 and SIGUSR2.
     """
     function = name if callable(name) and not isinstance(name, (str, type)) else None
     request = Request.of(
@@ -146,6 +156,7 @@ def stage(
         share=share,
         resume=resume,
         version=version,
+        ignore=ignore,
         stop_on=stop_on,
     )
     block = StageBlock(request, plan_stage)

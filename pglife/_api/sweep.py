@@ -15,12 +15,13 @@ from pglife._core.news import News
 from pglife._core.scope import Scope
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.handlers import raise_if_a_handlers
-from pglife._resume import fingerprints, randomness
-from pglife._resume.call import Likeness
+from pglife._resume import keys, randomness
+from pglife._resume.body import Likeness, Shared
+from pglife._resume.inputs.seeds import Seeds
 from pglife._resume.records import digest_of
 from pglife._runtime.options import Request
 from pglife._runtime.process import process
-from pglife._runtime.resuming import claim_folder
+from pglife._runtime.resuming import around, claim_folder, names_of, position_in
 from pglife._runtime.stage_groups import StageGroups, plan_stage
 from pglife._runtime.teams import seeds
 from pglife._runtime.teams.delivery import packed
@@ -33,7 +34,8 @@ from pglife._torch import parcels
 class Outcome:
     value: Any = None
     failure: bytes = b""
-    history: str = ""  # the records that the item has used, if any
+    chain: str = ""  # the records of format 1 that the item has used, if any
+    gave: str = ""  # a digest of its outcome, if it has a record
 
 
 class Sweep:
@@ -47,20 +49,25 @@ class Sweep:
         self._outcomes: dict[int, Outcome] = {}
         # The first are the same on every rank, and the second are for records.
         self._roughly = _counted(sketches)
-        self._closely = _counted(fingerprints.of_items(items, len(items), closely=True))
+        self._closely = _counted(keys.of_items(items, len(items), closely=True))
 
     def outcomes(self) -> list[Outcome] | None:
-        before = process.history.digest
+        history = process.history
+        chain, item, mark = history.chain, history.item, history.mark()
         try:
             teams = Call(self._request, functools.partial(self._work), plan_map).run()
         finally:
-            process.history.digest = before
+            history.chain, history.item = chain, item
+            history.rewind(mark)
         if teams is None:
             return None
+        history.count(self._call, self._count)
         found = {index: each for team in teams for index, each in team.items()}
         outcomes = [found[index] for index in range(len(found))]
-        if any(each.history for each in outcomes):
-            process.history.digest = digest_of(self._history, [each.history for each in outcomes])
+        if any(each.chain for each in outcomes):
+            history.chain = digest_of(self._chain, [each.chain for each in outcomes])
+        if any(each.gave for each in outcomes):
+            history.give(self._request.name, digest_of([each.gave for each in outcomes]))
         return outcomes
 
     def _work(self) -> dict[int, Outcome]:
@@ -81,16 +88,24 @@ class Sweep:
 
     def _agree(self, job: Job, scope: Scope) -> None:
         """On the earlier records, and on the seeds. A team's nth member takes the nth rank's."""
-        givers, drawn = scope.plan.ranks[: self._request.ranks_each], seeds.draw()
+        givers, chosen = scope.plan.ranks[: self._request.ranks_each], Seeds.now()
+        drawn = seeds.draw()
+
+        history = process.history
+        self._call = digest_of(names_of(job), around(job, history), position_in(job))
 
         def decide(offers: dict[int, str]) -> str:
             found = {rank: json.loads(offer) for rank, offer in offers.items()}
-            history = digest_of(sorted({each[0] for each in found.values()}))
-            return json.dumps([history, [found[rank][1] for rank in givers]])
+            chain = digest_of(sorted({each[0] for each in found.values()}))
+            count = max(each[1] for each in found.values())
+            return json.dumps([chain, count, [found[rank][2] for rank in givers]])
 
-        offer = json.dumps([process.history.digest, drawn * (job.rank in givers)])
-        self._history, all_drawn = json.loads(entry.pool(job, scope, "start", offer, decide))
-        self._drawn = all_drawn[self._groups.rank]
+        own = [drawn, attrs.asdict(chosen)] * (job.rank in givers)
+        offer = json.dumps([history.chain, history.count_of(self._call), own])
+        self._chain, self._count, given = json.loads(entry.pool(job, scope, "start", offer, decide))
+        self._drawn, noted = given[self._groups.rank]
+        self._shared = Shared(Seeds(**noted))
+        self._mark = history.mark()
         scope.raise_held()
 
     def run(self, index: int, /) -> bool:
@@ -98,23 +113,27 @@ class Sweep:
         try:
             function = functools.partial(self._fn, item := read())
             if not likeness.digest:
-                (digest,) = fingerprints.of_items([item], 1, closely=True)
+                (digest,) = keys.of_items([item], 1, closely=True)
                 likeness = Likeness(digest, likeness.repeat)
         except Exception as error:  # it is read again in its stage, which that fails
             raise_if_a_handlers(error)
             function = functools.partial(lambda: self._fn(read()))
-        # With `resume` the item is in its own key. Without, it must be in those of stages inside.
-        which = () if self._request.resume else likeness
-        process.history.digest = before = digest_of(self._history, *which)
+        history = process.history
+        history.rewind(self._mark)
+        history.item = digest_of(self._call, self._count, *likeness)
+        history.chain = before = digest_of(self._chain, *(() if self._request.resume else likeness))
+        earlier = history.latest()
         seed = functools.partial(seeds.seed, self._drawn, tuple(self._roughly[index]))
-        call = _Item(self._of_items, function, index, likeness, seed)
+        call = _Item(self._of_items, function, index, likeness, self._shared, seed)
         outcome = Outcome()
         if self._groups.rank == 0:
             self._outcomes[index] = outcome
         try:
             outcome.value = call.run()
         finally:
-            outcome.history = process.history.digest * (process.history.digest != before)
+            outcome.chain = history.chain * (history.chain != before)
+            given = sorted(set(history.latest()) - set(earlier))
+            outcome.gave = digest_of(given) if given else ""
         return call.is_skipped
 
     def note_failure(self, index: int, cause: Failure, /) -> None:
@@ -153,9 +172,11 @@ class _Item(Call):
         function: "functools.partial[Any]",
         index: int,
         likeness: Likeness,
+        shared: Shared,
         seed: Callable[[], None],
     ) -> None:
-        super().__init__(request, function, functools.partial(plan_stage, item=index), likeness)
+        planner = functools.partial(plan_stage, item=index)
+        super().__init__(request, function, planner, likeness, shared)
         self._given, self._seed = function, seed
 
     def _body(self, scope: Scope) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 from pglife._cli.style import paint
 from pglife._errors import ResumeError
 from pglife._resume import records
-from pglife._resume.history import step_of
 from pglife._text import duration, one_line, table
 
 _STATES = {records.FINISHED: "finished", records.ENDED: "loop ended", records.PROGRESS: "at step"}
@@ -20,6 +19,14 @@ def as_data(folder: Path) -> dict[str, Any]:
 def as_text(folder: Path) -> str:
     found = _found(folder)
     title = f"{one_line(str(folder), 1000)}: {len(found) or 'no'} record{'s' * (len(found) != 1)}"
+    return "\n".join([paint(title, "bold"), *_lines(folder, found)])
+
+
+def rows_of(folder: Path, paths: list[Path]) -> str:
+    return "\n".join(_lines(folder, list(filter(None, map(_describe, paths)))))
+
+
+def _lines(folder: Path, found: list[tuple[dict[str, Any], str]]) -> list[str]:
     rows = [
         (
             one_line(" / ".join(row["stage"]), 60),
@@ -33,7 +40,7 @@ def as_text(folder: Path) -> str:
         if "stage" in row
     ]
     problems = [paint(f"  {row['problem']}", "yellow") for row, _ in found if row["problem"]]
-    return "\n".join([paint(title, "bold"), *([table(rows)] if rows else []), *problems])
+    return [*([table(rows)] if rows else []), *problems]
 
 
 def _found(folder: Path) -> list[tuple[dict[str, Any], str]]:
@@ -58,7 +65,9 @@ def _describe(path: Path) -> tuple[dict[str, Any], str] | None:
             "seconds": max(0, time.time() - record.written),
             "bytes": sum(size for size, _ in record.files.values()),
         }
-        state = _STATES[record.state] + f" {step_of(record)}" * (record.state == records.PROGRESS)
+        state = _STATES[record.state] + f" {records.step_of(record)}" * (
+            record.state == records.PROGRESS
+        )
         records.require_sizes(path, record)
     except ResumeError as error:
         if (newer := records.newest(path.parent)) != path:  # a live job has replaced it

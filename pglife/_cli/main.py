@@ -47,6 +47,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     status.add_argument("--stacks", action="store_true", help="add full stacks")
 
+    text = "settle a stage whose inputs have changed since its record was written"
+    records = commands.add_parser("records", help=text, description=text)
+    actions = records.add_subparsers(dest="action", required=True)
+    for name, text in (
+        ("accept", "let the next run use the stage's record, whatever has changed"),
+        ("drop", "delete the stage's unfinished progress, or else its finished records"),
+    ):
+        action = actions.add_parser(name, help=text, description=text)
+        action.add_argument("folder", metavar="FOLDER", help="the stage's `resume` folder")
+        action.add_argument("stage", metavar="STAGE", help="the stage's name")
+        if name == "drop":
+            action.add_argument("--yes", "-y", action="store_true", help="delete without asking")
+
     text = "check that a job would run; start it as the job would be started"
     doctor = commands.add_parser("doctor", help=text, description=text, parents=[common])
     doctor.add_argument(
@@ -66,6 +79,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.command == "run":
             return command.run([])
+        if arguments.command == "records":
+            from pglife._cli import records
+
+            given = arguments.action, arguments.folder, arguments.stage
+            return records.run(*given, is_confirmed=getattr(arguments, "yes", False))
         if arguments.command == "doctor":
             from pglife._cli import doctor
 

@@ -67,6 +67,8 @@ class Job:
     listener: Listener = attrs.field(factory=Listener)
     alert: Callable[[], None] = lambda: None  # tells the liveness thread to look again
     free_devices: Callable[[], None] = lambda: None  # begins the aborts that are held back
+    # This counts each Ctrl-C, and each signal to stop that another handler has also taken.
+    interruptions: Callable[[], int] = lambda: 0
     user_handles: Callable[[int], bool] = lambda signal: False
     killer_of: Callable[[int], int] = lambda rank: 0  # the signal that ended it, if that is known
     posted: Callable[[], Snapshots] = dict  # this rank's, for the report of a loss

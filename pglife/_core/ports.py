@@ -176,10 +176,17 @@ class Shelf(Protocol):
         """A word for the records that have come before on this rank."""
 
     def look(self, history: str, /) -> str:
-        """On the first member, given every rank's history: one line on what it has found."""
+        """On the first member, given what ``merge`` made of the histories: what it has found."""
 
-    def inspect(self, finding: str, /) -> bool:
-        """On every rank: check its part of that. Gives whether the stage is skipped."""
+    def merge(self, histories: dict[int, str], /) -> str: ...
+
+    def compare(self, history: str, finding: str, /) -> str | None:
+        """On every rank: its objections to the finished records. None on all if there is none."""
+
+    def weigh(self, objections: dict[int, str], /) -> str: ...
+
+    def inspect(self, objections: str, /) -> bool:
+        """On every rank: check its part of the record. Gives whether the stage is skipped."""
 
 
 class Draft(Protocol):

@@ -1,9 +1,9 @@
 """How ranks agree on what earlier runs have left, and how they leave a record themselves."""
 
 import contextlib
+from collections.abc import Callable
 
 from pglife._core import blame, entry
-from pglife._core.barrier import digest_of
 from pglife._core.job import Job
 from pglife._core.ports import Draft, Fault, Shelf
 from pglife._core.scope import Scope
@@ -13,15 +13,16 @@ from pglife._text import duration
 
 
 def consult(job: Job, scope: Scope, shelf: Shelf) -> bool:
-    """At the entry, before the ranks connect. One rank decides for all whether to skip."""
+    """At the entry, before the ranks connect. One rank searches, and any member may object."""
 
-    def pool(name: str, offer: str) -> str:
+    def pool(name: str, offer: str, decide: Callable[[dict[int, str]], str] = _distinct) -> str:
         # A lock may have to be waited for, and a record read through.
-        return entry.pool(job, scope, name, offer, _distinct, at_least=job.grace)
+        return entry.pool(job, scope, name, offer, decide, at_least=job.grace)
 
-    history = digest_of(pool("history", shelf.history()))
+    history = pool("history", shelf.history(), shelf.merge)
     is_first = job.rank in scope.plan.members[:1]
-    skips = shelf.inspect(pool("finding", shelf.look(history) if is_first else ""))
+    own = shelf.compare(history, pool("finding", shelf.look(history) if is_first else ""))
+    skips = shelf.inspect("" if own is None else pool("compared", own, shelf.weigh))
     pool("inspected", "")
     return skips
 

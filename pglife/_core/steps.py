@@ -1,7 +1,7 @@
 """What the members of a stage do together in its body: barriers, and making groups and models."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
@@ -189,13 +189,23 @@ def first_difference(theirs: Sequence[str], mine: Sequence[str]) -> tuple[str, s
 def merged(job: Job, scope: Scope, word: str) -> str:
     """One word for those of all the members, which is theirs if they have the same."""
 
-    def merge(offers: dict[int, str]) -> bytes:
+    def merge(offers: dict[int, str]) -> str:
         first, *more = sorted(set(offers.values()))
-        return (digest_of(" ".join([first, *more])) if more else first).encode()
+        return digest_of(" ".join([first, *more])) if more else first
+
+    return decided(job, scope, word, merge)
+
+
+def decided(job: Job, scope: Scope, offer: str, decide: Callable[[dict[int, str]], str]) -> str:
+    """What one member makes of the offers of all, as a loop that keeps begins or ends."""
+
+    def result_of(offers: dict[int, str]) -> bytes:
+        return GO + decide(offers).encode()  # An empty result would mean that there is none yet.
 
     with all_or_nothing(job, scope):
         scope.count("keep")
-        return meet_next(job, scope, "keep", "lockstep", word, merge).decode()
+        result = meet_next(job, scope, "keep", "lockstep", offer, result_of)
+    return result.removeprefix(GO).decode()
 
 
 def shortest(job: Job, scope: Scope, length: int | None) -> int | None:

@@ -70,6 +70,7 @@ class Liveness:
         self._last_seen: places.Stack = []
         self.on_failure: Callable[[failure.Failure], None] = lambda cause: None
         job.alert, job.killer_of = self.wakeup.poke, self._killers.of
+        job.interruptions = lambda: stops.interruptions(self.wakeup.counts())
         self.wakeup.install()
         self._thread = threading.Thread(target=self._run, name="pglife-liveness", daemon=True)
         self._thread.start()

@@ -1,5 +1,6 @@
 """Hearing of a signal at once, while the main thread is in a collective and cannot run handlers."""
 
+import collections
 import os
 import signal
 import socket
@@ -20,6 +21,8 @@ class Wakeup:
         self.reader.setblocking(False)
         self._writer.setblocking(False)
         self._previous: int | None = None
+        self._counts = collections.Counter[int]()
+        self._lock = threading.RLock()
         self._identity: tuple[int, int] | None = None
 
     def install(self) -> None:
@@ -36,13 +39,23 @@ class Wakeup:
     def read(self) -> bytes:
         """The numbers of the signals that have come."""
         try:
-            numbers = self.reader.recv(4096).replace(b"\0", b"")
+            with self._lock:
+                numbers = self.reader.recv(4096).replace(b"\0", b"")
+                self._counts.update(numbers)
         except BlockingIOError:
             return b""
         if numbers and (previous := self._still_open()) >= 0:
             with Ignoring(OSError):
                 os.write(previous, numbers)
         return numbers
+
+    def counts(self) -> collections.Counter[int]:
+        """Return how often each signal has come, with those that have yet to be read."""
+        unread = b""
+        with self._lock:
+            with Ignoring(OSError):
+                unread = self.reader.recv(4096, socket.MSG_PEEK)
+            return self._counts + collections.Counter(unread)
 
     def _still_open(self) -> int:
         """The previous descriptor, unless its number has since gone to some other file."""

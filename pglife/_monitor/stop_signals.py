@@ -1,5 +1,6 @@
 """The handlers of ``stop_on``, which only take note. The user's own handlers still run."""
 
+import collections
 import os
 import signal
 from collections.abc import Collection, Iterable
@@ -13,9 +14,10 @@ USUAL = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class _Handler:
-    def __init__(self, job: Job, previous: Any) -> None:
+    def __init__(self, job: Job, previous: Any, alone: collections.Counter[int]) -> None:
         self.job: Job | None = job
         self.previous, self._pid = previous, os.getpid()
+        self._alone = alone
 
     @property
     def has_users(self) -> bool:
@@ -26,6 +28,8 @@ class _Handler:
             self.job.ask_to_stop(number)
             if self.has_users:
                 self.previous(number, frame)
+            elif id(signal.getsignal(number)) == id(self):
+                self._alone[number] += 1
         elif callable(self.previous):  # the user has kept this handler, and put it back
             self.previous(number, frame)
         elif self.previous == signal.SIG_DFL and signal.getsignal(number) is self:
@@ -37,6 +41,7 @@ class StopSignals:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._handlers: dict[int, _Handler] = {}
+        self._alone = collections.Counter[int]()  # These came with no other handler in place.
         job.user_handles = self._user_handles
 
     def _user_handles(self, number: int) -> bool:
@@ -49,8 +54,12 @@ class StopSignals:
             current = signal.getsignal(number)
             # A handler that the user has installed since then is heard through `hear`.
             if number not in self._handlers or current in _DEADLY:
-                self._handlers[number] = handler = _Handler(self._job, current)
+                self._handlers[number] = handler = _Handler(self._job, current, self._alone)
                 signal.signal(number, handler)
+
+    def interruptions(self, heard: collections.Counter[int]) -> int:
+        """Count those of these signals that may have made the user's code return early."""
+        return sum((heard - self._alone)[each] for each in {signal.SIGINT, *self._handlers})
 
     def hear(self, numbers: Iterable[int]) -> None:
         """From the liveness thread, while the main thread may be in a collective."""

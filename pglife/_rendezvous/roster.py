@@ -10,7 +10,7 @@ from pglife._core import keys
 from pglife._rendezvous.placement import is_loopback
 from pglife._text import as_strings, from_json, one_line
 
-PROTOCOL = 7
+PROTOCOL = 8
 
 
 @attrs.frozen(kw_only=True)

@@ -1,147 +1,87 @@
-"""One call of a decorated stage: its arguments before the body, and what a skip brings back."""
+"""The record of a decorated stage that has finished, and what a skip brings back from it."""
 
-import functools
-import inspect
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+import hashlib
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from pglife._diagnostics.handlers import raise_if_a_handlers
-from pglife._resume import fingerprints, holders, randomness, snapshot
-from pglife._resume.holders import Holder
-from pglife._resume.outliving import Surroundings
+from pglife._resume import randomness, records, snapshot, state
+from pglife._resume.body import Body
+from pglife._resume.reading import Reader
+from pglife._resume.state import Saver, Taken
+from pglife._resume.values.weights import Model
 from pglife._text import shown
-from pglife._torch import tensors
+
+RESULT, SHARED = "result", "shared"
 
 
 class NotRecorded(Exception):
     """Says why a later run cannot skip the stage, and how to mend that."""
 
 
-class Likeness(NamedTuple):
-    """What tells an item of a map from the others."""
-
-    digest: str
-    repeat: int  # counts those with that digest so far, from 1
-
-
-class Invocation:
-    """What it knows of the time before the body is from the first attempt."""
-
-    def __init__(self, function: "functools.partial[Any]", item: "Likeness | None" = None) -> None:
-        self.function, self.item = function, item
-        self.has_returned = False
-        self._surroundings: Surroundings | None = None
-
-    @functools.cached_property
-    def _arguments(self) -> dict[str, object]:
-        call = self.function
+def take(
+    body: Body, result: dict[str, object], devices: Sequence[torch.device], size: int
+) -> tuple[Taken, set[int]]:
+    """Return the record's items, and the ids of the unseeded models that it may stand for."""
+    objects = body.survey.objects
+    _require_same_structure(body)
+    known = objects.known()
+    saver = Saver(objects, snapshot.Context(devices=devices, size=size))
+    returned = Saver(objects, snapshot.Context(devices=devices, size=size, has_meshes=False))
+    for name, each in result.items():
         try:
-            bound = inspect.signature(call.func).bind(*call.args, **call.keywords)
-        except (TypeError, ValueError):  # then the call itself may raise
-            return {"args": call.args, "kwargs": call.keywords}
-        bound.apply_defaults()
-        return dict(bound.arguments)
-
-    @functools.cached_property
-    def digests(self) -> tuple[dict[str, str], dict[str, str]]:
-        """Those for the key, and those that only the log tells of."""
-        found = {name: fingerprints.of_argument(each) for name, each in self._arguments.items()}
-        notes = {f"argument {name}": each[1] for name, each in found.items()}
-        notes["source"] = fingerprints.source_of(self.function.func)
-        item = {"the item": self.item.digest} if self.item else {}
-        return {name: each[0] for name, each in found.items()} | item, notes
-
-    @functools.cached_property
-    def holders(self) -> dict[str, Holder]:
-        """The arguments that a skip restores, also those in lists and dicts."""
-        found = (pair for name, each in self._arguments.items() for pair in _stateful(name, each))
-        return {name: holder for name, each in found if (holder := holders.holder_of(each))}
-
-    def known(self) -> dict[str, object]:
-        """A result that holds one of these gets the later run's, and not a copy."""
-        found: dict[str, object] = {}
-        for name, holder in self.holders.items():
-            found[name] = module = holder.value
-            if isinstance(module, torch.nn.Module):
-                parts = *module.named_modules(), *module.named_parameters(), *module.named_buffers()
-                found |= {f"{name}.{part}": each for part, each in parts if part}
-        return found
-
-    def run(self) -> Any:
-        if self._surroundings is None:
-            self._structures = self._structure()
-            self._surroundings = Surroundings(self.function.func, self._arguments)
-        self.has_returned = False
-        result = self.function()
-        self.has_returned = True
-        return result
-
-    def _structure(self) -> dict[str, dict[str, object]]:
-        modules = {name: each for name, each in self.holders.items() if each.kind == "module"}
-        return {name: fingerprints.structure_of(each.value) for name, each in modules.items()}
-
-    def take(
-        self,
-        result: dict[str, object],
-        kept: Collection[Holder],
-        devices: Sequence[torch.device],
-        size: int,
-    ) -> dict[str, snapshot.Item]:
-        """The items of its record. Raises ``NotRecorded``."""
-        assert self._surroundings is not None
-        context = snapshot.Context(devices=devices, size=size)
-        try:
-            states = {name: each.capture(context.marks) for name, each in self.holders.items()}
-        except Exception as error:
-            raise_if_a_handlers(error)
-            raise NotRecorded(
-                f"the state of an argument cannot be taken: {shown(error)}. Make that object "
-                "inside the stage."
-            ) from error
-        self._require_same_structure()
-        known = self.known()
-        restored = {id(each) for each in known.values()}
-        restored.update(tensors.address(each) for _, each in holders.tensors_in(states))
-        ids = {id(each.value) for holder in kept for each in holder.inner()}
-        if name := self._surroundings.changed(ids, restored):
-            raise NotRecorded(
-                f"it has trained or kept an object that outlives it, through {name}. Make that "
-                "object inside the stage and return it, or pass it as an argument that has "
-                "load_state_dict."
-            )
-        names = {id(each): name for name, each in known.items()}
-        returned = snapshot.Context(devices=devices, size=size, known=names, has_meshes=False)
-        try:
-            items = {name: snapshot.take(name, each, returned) for name, each in result.items()}
-            for name, state in states.items():
-                items[f"argument.{name}"] = snapshot.take(f"argument.{name}", state, context)
+            saver.taken.items[name] = returned.take(name, each, known)
         except snapshot.Unpicklable as error:
-            what = "its result" if error.item in result else shown(error.item)
             raise NotRecorded(
-                f"{what} cannot be pickled: {error.why}. Use plain data, such as a state dict."
+                f"its result cannot be pickled: {error.why}. Use plain data, such as a state dict."
             ) from error
-        random = randomness.as_items(randomness.capture(devices))
-        return items | {name: snapshot.take(name, each, context) for name, each in random.items()}
+        known |= state.parts_of_result(each)
 
-    def _require_same_structure(self) -> None:
-        for name, after in self._structure().items():
-            before = self._structures[name]
-            changed = [
-                n for n in {**before, **after} if before.get(n, ()) not in (None, after.get(n))
-            ]
-            if changed:
+    # Weights that were trained beside a frozen random model are of use only with that model.
+    unseeded = body.unseeded_weights()
+    has_weights = any(each.copies for each in saver.taken.items.values()) or any(
+        each.has_changed() for each in body.survey.weights.nodes.values()
+    )
+    saver.add_wholes(unseeded if has_weights else ())
+    saver.add_changes({}, known)
+    for path, problem in saver.taken.problems.items():
+        raise NotRecorded(
+            f"its change to {state.title_of(path)} cannot be put back: {problem}. Make that "
+            "object inside the stage, or name it in `ignore`."
+        )
+    for name, each in randomness.as_items(randomness.capture(devices)).items():
+        saver.taken.items[name] = saver.take(name, each, {})
+    return saver.taken, unseeded
+
+
+def _require_same_structure(body: Body) -> None:
+    for path, node in body.survey.objects.nodes.items():
+        if isinstance(node, Model) and node.value is not None:
+            if (part := node.altered_part()) is not None:
                 raise NotRecorded(
-                    f"it has added, removed, reshaped or cast {shown(changed[0])} in the argument "
-                    f"{shown(name)}. Do that before the stage, or to a copy that it returns."
+                    f"it has added, removed, replaced, reshaped or cast {shown(part)} in "
+                    f"{state.title_of(path)}. Do that before the stage, or to a copy that it returns."
                 )
 
 
-def _stateful(name: str, value: Any, around: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
-    if holders.is_stateful(value) or holders.is_generator(value):
-        yield name, value
-    elif isinstance(value, (dict, list, tuple)) and id(value) not in around:
-        for key, each in holders.entries_of(value):
-            if not isinstance(each, (int, float, str, torch.Tensor)):
-                yield from _stateful(f"{name}.{key}", each, (*around, id(value)))
+def outcome_of(taken: Taken, body: Body) -> str:
+    """Return a digest of all that this member has made, but for its random state."""
+    items = {name: each for name, each in taken.items.items() if not name.startswith("random.")}
+    rows = {
+        name: (hashlib.sha256(each.pickled).hexdigest(), each.digests())
+        for name, each in items.items()
+    }
+    return records.digest_of(rows, body.files.written())
+
+
+def put_back(reader: Reader, body: Body, *, has_result: bool) -> Any:
+    """Repeat the body's changes, and return its result."""
+    objects = body.survey.objects
+    known = objects.known()
+    state.restore_wholes(reader, objects)
+    name = RESULT if RESULT in reader.record.items else SHARED
+    result = reader.load(name, known | objects.known()) if has_result else None
+    known |= objects.known() | state.parts_of_result(result)
+    state.apply_changes(reader.load(state.CHANGES, known) or {}, objects, adds=True)
+    return result

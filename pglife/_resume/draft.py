@@ -18,9 +18,22 @@ import attrs
 import torch
 
 from pglife._resume import records, snapshot
+from pglife._resume.inputs.kinds import Inputs
 from pglife._resume.records import Record
 from pglife._text import pack_ranks
 from pglife._torch import tensors
+
+
+@attrs.frozen(kw_only=True)
+class Save:
+    """One member's part of a record."""
+
+    state: str
+    items: Mapping[str, snapshot.Item]
+    inputs: Inputs
+    divided: Collection[str] = ()
+    step: list[int] = attrs.field(factory=list)
+    keep_last: int = 1
 
 
 class Draft:
@@ -31,15 +44,15 @@ class Draft:
         path: Path,
         name: str,
         record: Record | None,  # on the first member
-        items: Mapping[str, snapshot.Item],
-        divided: Collection[str],
+        save: Save,
         group: Any,
     ) -> None:
         import torch.distributed.checkpoint as dcp  # which takes a second
 
         _hush()
         self.path, self._name, self._record = path, name, record
-        self._items, self._divided, self._group = items, divided, group
+        self._items, self._divided, self._group = save.items, save.divided, group
+        self._inputs, self._keep_last = save.inputs, save.keep_last
         self._planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
         # Every tensor is on the host already, and copying ahead would initialise a device.
         self._writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)
@@ -69,7 +82,9 @@ class Draft:
         results = self._writer.write_data(plan, self._planner).wait()
         names = {each.storage_data.relative_path for each in results}
         files = {name: records.receipt_of(self.path / name) for name in names}
-        return pickle.dumps((results, json.dumps([files, self._index])))
+        inputs = {name: json.dumps(each.as_data()) for name, each in self._inputs.items()}
+        is_finite = all(each.is_finite() for each in self._items.values())
+        return pickle.dumps((results, json.dumps([files, self._index, inputs, is_finite])))
 
     def seal(self, receipts: Sequence[bytes], /) -> None:
         results, texts = zip(*map(pickle.loads, receipts), strict=True)
@@ -77,21 +92,29 @@ class Draft:
         self._writer.finish(self._metadata, list(results))
         files = {".metadata": records.receipt_of(self.path / ".metadata")}
         holders = collections.defaultdict(list)
-        for member, (own, index) in enumerate(map(json.loads, texts)):
+        owns, indices, inputs, finite = zip(*map(json.loads, texts), strict=True)
+        for member, (own, index) in enumerate(zip(owns, indices, strict=True)):
             files.update(own)
             for name, (entry, likeness) in index.items():
                 holders[name, entry, likeness].append(member)
         items = collections.defaultdict(list)
         for (name, *rest), members in holders.items():
             items[name].append([pack_ranks(members), *rest])
-        whole = attrs.evolve(self._record, files=files, items=dict(items), written=time.time())
+        whole = attrs.evolve(
+            self._record,
+            files=files,
+            items=dict(items),
+            inputs=records.merged_inputs(inputs),
+            is_finite=all(finite),
+            written=time.time(),
+        )
         records.seal(self.path, whole)
 
     def publish(self) -> None:
         records.publish(self.path, self._name)
 
     def prune(self) -> None:
-        records.prune(self.path.parent, self._name)
+        records.prune(self.path.parent, self._name, self._keep_last)
 
     def discard(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

@@ -1,91 +1,77 @@
-"""What a process knows of its run's records, and what it says about them."""
+"""What a process knows of the calls with ``resume`` that its run has made so far."""
 
+import contextlib
 import itertools
-import logging
-import time
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Any
 
-from pglife._core.scope import Plan
-from pglife._diagnostics.handlers import Ignoring
-from pglife._errors import ResumeError
-from pglife._resume import records
-from pglife._resume.records import Key, Record, shown_path
-from pglife._text import duration, shown
+from pglife._resume.catalogue import Catalogue
+from pglife._resume.state import Rollback
 
-logger = logging.getLogger("pglife")
-
-_COMPARED = 50  # records, to find the one that is most like a call that has none
+_LATEST = 64  # A record notes what this many earlier stages gave.
+_ABSENT = object()
 
 
 class History:
+    """It can be rewound, so that a retry or a resumed step sees what the first try saw."""
+
     def __init__(self) -> None:
-        # Of every call and record so far, so that a call made twice has two keys.
-        self.digest = ""
-        self._unused: dict[tuple[Path, str], dict[str, Path]] = {}  # from earlier runs, by home
-        self._explained = ""  # the history of the last call that had no record
+        self.catalogue = Catalogue()
+        self.chain = ""  # Format 1 has this digest of all earlier calls in each key.
+        self.item = ""  # This tells the item of a map that is running from all others.
+        self.attempted: set[str] = set()  # These calls have begun in this process.
+        self.rollbacks: dict[str, Rollback] = {}
+        self._retrying = 0
+        self._counts: dict[str, int] = {}
+        self._latest: dict[str, tuple[int, str]] = {}
+        self.given: dict[tuple[str, str], bool] = {}
+        self.used: dict[str, bool] = {}  # These homes belong to earlier calls of this run.
+        self._journal: list[tuple[dict[Any, Any], object, object]] = []
 
-    def explain(
-        self,
-        folder: Path,
-        key: Key,
-        plan: Plan,
-        notes: Mapping[str, str],
-        found: tuple[Path, Record] | None,
-    ) -> None:
-        """Log one line on what becomes of this call. A map has one line for all that it skips."""
-        if (folder, key.slug) not in self._unused:
-            earlier = sorted(records.all_in(folder, key.slug), key=lambda p: p.stat().st_mtime)
-            self._unused[folder, key.slug] = {path.parent.name: path for path in earlier}
-        unused, stage = self._unused[folder, key.slug], shown(plan.name)
-        unused.pop(key.home, None)
-        if found:
-            changes = _changes(found[1], notes)
-            is_usual = plan.is_item and found[1].state == records.FINISHED and not changes
-            level = logging.INFO if is_usual else logging.WARNING
-            logger.log(level, "pglife: stage %s %s%s", stage, _outcome(*found), changes)
-        elif differences := self._nearest(key, unused, is_item=plan.is_item):
-            message = "pglife: stage %s runs from its start, because its record in %s is for %s."
-            logger.warning(message, stage, shown_path(folder), " and ".join(differences))
-        else:
-            logger.info("pglife: stage %s has no record in %s yet.", stage, shown_path(folder))
+    def _set(self, table: dict[Any, Any], key: object, value: object) -> None:
+        self._journal.append((table, key, table.get(key, _ABSENT)))
+        table[key] = value
 
-    def _nearest(self, key: Key, unused: Mapping[str, Path], *, is_item: bool) -> list[str]:
-        """Of a map's items, only the first that a rank misses looks, and for its own record."""
-        if is_item and self._explained == key.history:
-            return []
-        self._explained, found = key.history, []
-        for path in itertools.islice(unused.values(), _COMPARED):
-            if records.is_from_later(path):
-                records.read(path)  # which raises: it may be this call's, under another kind of key
-            with Ignoring(ResumeError, OSError):
-                other = records.read(path).key
-                is_same = (other.arguments, other.position) == (key.arguments, key.position)
-                if other.stage == key.stage and (is_same or not is_item):
-                    found.append(key.differences(other))
-        return min(found, key=len, default=[])
+    def mark(self) -> int:
+        return len(self._journal)
 
+    def rewind(self, mark: int) -> None:
+        while len(self._journal) > mark:
+            table, key, value = self._journal.pop()
+            if value is _ABSENT:
+                del table[key]
+            else:
+                table[key] = value
 
-def _outcome(path: Path, record: Record) -> str:
-    when = f"{duration(max(0, time.time() - record.written))} ago ({shown_path(path)})"
-    return {
-        records.FINISHED: f"is skipped, because it finished {when}.",
-        records.ENDED: f"skips its loop, which ended {when}.",
-        records.PROGRESS: f"goes on from step {step_of(record)}, saved {when}.",
-    }[record.state]
+    def count_of(self, call: str) -> int:
+        return self._counts.get(call, 0)
 
+    def count(self, call: str, number: int) -> None:
+        self._set(self._counts, call, number + 1)
 
-def _changes(record: Record, notes: Mapping[str, str]) -> str:
-    changes = [
-        "its source has changed"
-        if name == "source"
-        else f"{shown(name.removeprefix('argument '))} began with other values"
-        for name, digest in notes.items()
-        if digest != record.notes.get(name, digest)
-    ]
-    remedy = "if that matters, change the stage's `version`."
-    return f" But {' and '.join(changes)}: {remedy}" if changes else ""
+    def use(self, home: str) -> None:
+        self._set(self.used, home, True)
 
+    def give(self, stage: str, token: str) -> None:
+        self._set(self._latest, stage, (len(self._journal), token))
+        self._set(self.given, (stage, token), True)
 
-def step_of(record: Record) -> str:
-    return ", inner step ".join(map(str, record.step))
+    def latest(self) -> list[tuple[str, str]]:
+        """Return what each stage has given last, by its name."""
+        ordered = sorted(self._latest.items(), key=lambda each: each[1], reverse=True)
+        return [(stage, token) for stage, (_, token) in itertools.islice(ordered, _LATEST)]
+
+    @property
+    def may_retry(self) -> bool:
+        return self._retrying > 0
+
+    @contextlib.contextmanager
+    def retrying(self) -> Iterator[None]:
+        """A stage that may be retried is open meanwhile."""
+        self._retrying += 1
+        try:
+            yield
+        finally:
+            self._retrying -= 1
+            if not self._retrying:
+                self.rollbacks.clear()

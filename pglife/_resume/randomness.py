@@ -21,7 +21,7 @@ def capture(devices: Sequence[torch.device]) -> dict[str, Any]:
     accelerators = (each for each in devices if each.type != "cpu")
     return {
         "python": random.getstate(),
-        "numpy": numpy and numpy.get_state(legacy=False),
+        "numpy": numpy and {**numpy.get_state(legacy=False), "is_seeded": is_numpy_seeded()},
         "torch": torch.get_rng_state(),
         "devices": {(each.type, place): _state_of(each) for place, each in enumerate(accelerators)},
         "other_devices": [(each, _state_of(each)) for each in _other_devices(devices)],
@@ -45,7 +45,7 @@ def restore(state: Mapping[str, Any], devices: Sequence[torch.device]) -> None:
     if "python" in state:
         random.setstate(state["python"])
     if state.get("numpy"):
-        __import__("numpy").random.set_state(state["numpy"])
+        _restore_numpy(state["numpy"])
     if "torch" in state:
         torch.set_rng_state(state["torch"])
     seeding.repeat_seeds(state.get("pending_seeds", []))
@@ -55,6 +55,19 @@ def restore(state: Mapping[str, Any], devices: Sequence[torch.device]) -> None:
     for place, each in enumerate(devices):
         if (found := state.get("devices", {}).get((each.type, place))) is not None:
             _set_state(each, found)
+
+
+def is_numpy_seeded() -> bool:
+    """``numpy.random.seed`` drops the seed sequence that the generator was made from."""
+    numpy = sys.modules.get("numpy.random")
+    return numpy is not None and numpy.get_bit_generator().seed_seq is None
+
+
+def _restore_numpy(state: Mapping[str, Any]) -> None:
+    numpy = __import__("numpy").random
+    if state.get("is_seeded", is_numpy_seeded()) != is_numpy_seeded():
+        numpy.seed(0) if state["is_seeded"] else numpy.set_bit_generator(numpy.MT19937())
+    numpy.set_state(state)
 
 
 def _set_state(device: torch.device, state: torch.Tensor) -> None:

@@ -3,7 +3,7 @@
 import functools
 import io
 import pickle
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,10 @@ from torch.nn.parameter import is_lazy
 from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import PglifeError
 from pglife._resume import placing, randomness, records
-from pglife._resume.holders import Holder, Misfit, tensors_in
 from pglife._resume.records import Record
-from pglife._text import name_ranks, one_line, shown, unpack_ranks
+from pglife._resume.values.holders import Holder, Misfit, tensors_in
+from pglife._text import one_line, shown, unpack_ranks
 from pglife._torch import tensors
-
-_ANY_RANKS = "random.", "loop", "shared"  # items for which another rank's will do
 
 
 class Reader:
@@ -26,21 +24,24 @@ class Reader:
         self, path: Path, record: Record, member: int, size: int, devices: Sequence[torch.device]
     ) -> None:
         self.path, self.record = path, record
-        self._member, self._size, self._devices = member, size, devices
+        self.member, self._size, self._devices = member, size, devices
         self.is_resized = size != record.size
 
-    def require_portable(self, but: str) -> None:
-        for name in self.record.items if self.is_resized else ():
-            if not (name.startswith(_ANY_RANKS) or name == but or self._is_alike(name)):
-                remedy = f"Start the job with {self.record.size} ranks in this stage"
-                raise records.misfit(
-                    self.path,
-                    f"{shown(name)} differs between its {self.record.size} ranks, so it cannot be "
-                    f"given to {self._size}",
-                    remedy + ", give the stage share=True" * (name == "result"),
-                )
+    def require_alike(self, name: str) -> None:
+        """With another number of ranks, each gets the first rank's."""
+        if self.is_resized and name in self.record.items and not self.is_alike(name):
+            raise records.misfit(
+                self.path,
+                f"{shown(name.removeprefix('state.'))} differs between its {self.record.size} "
+                f"ranks, so it cannot be given to {self._size}",
+                f"Start the job with {self.record.size} ranks in this stage",
+            )
 
-    def _is_alike(self, name: str) -> bool:
+    def names_under(self, prefix: str) -> list[str]:
+        names = (name for name in self.record.items if name.startswith(prefix))
+        return sorted(name.removeprefix(prefix) for name in names if self._entry(name))
+
+    def is_alike(self, name: str) -> bool:
         rows = self.record.items[name]
         members = sum(len(unpack_ranks(row[0])) for row in rows)
         return members == self.record.size and len({row[2] for row in rows}) == 1
@@ -49,8 +50,8 @@ class Reader:
         rows = self.record.items.get(name, [])
         if self.is_resized and rows and not name.startswith("random."):
             return rows[0][1]
-        own = (entry for members, entry, _ in rows if self._member in unpack_ranks(members))
-        return next(own, rows[0][1] if rows and self.is_resized and self._is_alike(name) else None)
+        own = (entry for members, entry, _ in rows if self.member in unpack_ranks(members))
+        return next(own, rows[0][1] if rows and self.is_resized and self.is_alike(name) else None)
 
     def load(self, name: str, known: Mapping[str, object] | None = None) -> Any:
         """None if this rank has no such item."""
@@ -63,15 +64,9 @@ class Reader:
         return {kind: each for kind, each in found.items() if each is not None}
 
     def restore(
-        self, prefix: str, holders: Mapping[str, Holder], but: Iterable[object] = ()
+        self, prefix: str, holders: Mapping[str, Holder], known: Mapping[str, object]
     ) -> None:
-        """Put the items with this prefix back into their objects."""
-        names = (name for name in self.record.items if name.startswith(prefix))
-        saved = sorted(name.removeprefix(prefix) for name in names if self._entry(name))
-        if saved != sorted(holders):
-            who = name_ranks([self._member])
-            how = f"{who} had {shown(saved)} then, and has {shown(sorted(holders))} now"
-            raise records.misfit(self.path, how)
+        """Put these items, whose names have this prefix, back into their objects."""
         templates = {
             path: tensor
             for name, holder in holders.items()
@@ -79,11 +74,9 @@ class Reader:
         }
         sharded: Any = filter(tensors.is_sharded, templates.values())
         meshes = list({id(each.device_mesh): each.device_mesh for each in sharded}.values())
-        skipped = set(map(id, but))
         # Models first, since an optimizer puts its state where their parameters are.
         for name, holder in sorted(holders.items(), key=lambda each: each[1].kind != "module"):
-            if id(holder.value) not in skipped:
-                self._blamed(name, self._restore, prefix + name, holder, templates, meshes)
+            self._blamed(name, self._restore, prefix + name, holder, (templates, meshes, known))
 
     def _blamed(self, name: str, call: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -97,11 +90,11 @@ class Reader:
             why = one_line(" ".join(str(error).split()), 600).rstrip(".")
             raise records.misfit(self.path, f"{shown(name)} cannot be loaded: {why}") from error
 
-    def _restore(self, name: str, holder: Holder, templates: Any, meshes: list[Any]) -> None:
-        state = self._load(self._entry(name), templates, meshes, {})
+    def _restore(self, name: str, holder: Holder, live: tuple[Any, Any, Any]) -> None:
+        state = self._load(self._entry(name), *live)
         if holder.is_divided and self.is_resized:
             for _, entry, _ in self.record.items[name][1:]:
-                holder.merge(state, self._load(entry, templates, meshes, {}))
+                holder.merge(state, self._load(entry, *live))
         holder.restore(state)
 
     @functools.cached_property
@@ -143,6 +136,7 @@ class Reader:
         finders: dict[str, Callable[[Any], object]] = {
             "tensor": made.__getitem__,
             "known": known.__getitem__,
+            "alias": lambda name: known[name].detach(),
             "device": device,
             "index": lambda named: device(named).index,
             "mesh": functools.partial(_mesh, meshes),

@@ -5,8 +5,9 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,15 @@ import attrs
 
 from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import ResumeError
-from pglife._text import one_line, shown, to_json
+from pglife._resume.inputs import kinds
+from pglife._resume.inputs.kinds import Input, Inputs
+from pglife._text import one_line, pack_ranks, shown, to_json, unpack_ranks
 
-FORMAT = 1
+FORMAT = 2
 LIST = "record.json"
 FINISHED, PROGRESS, ENDED = "finished", "progress", "ended"
 DRAFT = "writing-"
+_ACCEPTED = "accepted"
 _NUMBERED = re.compile(r"progress-(\d+)")
 
 
@@ -39,7 +43,11 @@ class Key:
 
     @property
     def slug(self) -> str:
-        return re.sub(r"[^A-Za-z0-9_]+", "_", self.stage[-1])[:40]
+        return self.slug_of(self.stage[-1])
+
+    @staticmethod
+    def slug_of(name: str) -> str:
+        return re.sub(r"[^A-Za-z0-9_]+", "_", name)[:40]
 
     @property
     def home(self) -> str:
@@ -53,7 +61,6 @@ class Key:
             *[f"a {'function' if other.is_call else 'block'}"] * (self.is_call != other.is_call),
             *(f"another value of {shown(name)}" for name in changed),
             *["another step of the loop around it"] * (self.position != other.position),
-            *["other records before it"] * (self.history != other.history),
         ]
 
 
@@ -63,19 +70,98 @@ class Record:
 
     key: Key
     state: str
-    token: str  # stands for its outcome in the keys of later stages
+    token: str  # stands for its outcome among the inputs of later stages
     size: int
-    notes: dict[str, str]  # digests that are not part of the key
+    call: str = ""  # is the same for the generations of one call
+    family: str = ""  # is the same for calls that differ only in their arguments or their count
     step: list[int] = attrs.field(factory=list)  # the next, of the outer loop and the inner
-    loop: str = ""  # the history as the loop began
+    is_finite: bool = True  # whether all its weights are
     written: float = 0.0
     files: dict[str, list[Any]] = attrs.field(factory=dict)  # bytes, and SHA-256
     # For each item: the members that have it, its entry in the checkpoint, and a digest that is
     # the same on members for which either's will do.
     items: dict[str, list[list[str]]] = attrs.field(factory=dict)
+    # For each input: the members that have it, and what they noted.
+    inputs: dict[str, list[list[Any]]] = attrs.field(factory=dict)
+    # Format 1 has these in place of `family` and `inputs`.
+    notes: dict[str, str] = attrs.field(factory=dict)
+    loop: str = ""
+
+    @property
+    def has_format_1(self) -> bool:
+        return not self.family
+
+    @property
+    def has_alike_inputs(self) -> bool:
+        """Whether all members had the same values, and so another number could have them too."""
+        return all(len(e) == 1 for e in self.inputs.values() if e[0][1]["kind"] == kinds.VALUE)
+
+    def inputs_of(self, member: int) -> Inputs:
+        return {
+            name: Input(**noted)
+            for name, rows in self.inputs.items()
+            for members, noted in rows
+            if member in unpack_ranks(members)
+        }
 
     def encode(self) -> bytes:
         return to_json({"format": FORMAT, "digest": digest_of(self), "record": self})
+
+
+def merged_inputs(members: Sequence[Mapping[str, str]]) -> dict[str, list[list[Any]]]:
+    """Each member's are JSON. What one member writes or appends to is no other's input."""
+    rows: dict[str, dict[str, list[int]]] = {}
+    for member, inputs in enumerate(members):
+        for name, text in inputs.items():
+            rows.setdefault(name, {}).setdefault(text, []).append(member)
+    found = {}
+    for name, row in rows.items():
+        noted = [(pack_ranks(ranks), json.loads(text)) for text, ranks in row.items()]
+        present = {each["kind"] for _, each in noted}
+        chosen = next(
+            ({each} for each in (kinds.APPENDED, kinds.WRITTEN) if each in present), present
+        )
+        found[name] = [[ranks, each] for ranks, each in noted if each["kind"] in chosen]
+    return found
+
+
+def inputs_of(path: Path, record: Record, member: int) -> Inputs:
+    """Return those that the member has amended, or else the record's own."""
+    if not has_amended(path, member):
+        return record.inputs_of(member)
+    try:
+        found = json.loads((file := _amendment(path, member)).read_bytes())
+        return {name: Input(**noted) for name, noted in found.items()}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise damaged(path, f"{file.name} cannot be read ({one_line(str(error))})") from None
+
+
+def _amendment(path: Path, member: object) -> Path:
+    return path / f"inputs-{member}.json"
+
+
+def has_amended(path: Path, member: int) -> bool:
+    return _amendment(path, member).exists()
+
+
+def amend(path: Path, member: int, inputs: Inputs) -> None:
+    draft = path / f"{DRAFT}{member}"
+    with draft.open("wb") as file:
+        file.write(to_json({name: each.as_data() for name, each in inputs.items()}))
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(_amendment(path, member))
+
+
+def accept(path: Path) -> None:
+    """Each member of the next run then amends the record with its own inputs."""
+    (path / _ACCEPTED).touch()
+    for each in path.glob(_amendment(path, "*").name):
+        each.unlink()
+
+
+def is_accepted(path: Path) -> bool:
+    return (path / _ACCEPTED).exists()
 
 
 def name_of(state: str, number: int) -> str:
@@ -90,6 +176,22 @@ def newest(home: Path) -> Path | None:
     names = os.listdir(home) if home.exists() else []
     name = FINISHED if FINISHED in names else max(names, key=number_of, default="")
     return home / name if name == FINISHED or number_of(name) else None
+
+
+def newest_sound(home: Path) -> Path | None:
+    """Return the record to go on from, which is not progress whose weights have diverged."""
+    path = newest(home)
+    if path is None or (record := read(path)).is_finite or record.state != PROGRESS:
+        return path
+    return _newest_finite(home) or path
+
+
+def _newest_finite(home: Path) -> Path | None:
+    for name in sorted(filter(number_of, os.listdir(home)), key=number_of, reverse=True):
+        with Ignoring(ResumeError):
+            if read(home / name).is_finite:
+                return home / name
+    return None
 
 
 def read(path: Path) -> Record:
@@ -160,12 +262,19 @@ def publish(draft: Path, name: str) -> None:
     _sync(draft.parent.parent)
 
 
-def prune(home: Path, name: str = "") -> None:
-    """Delete the drafts, and all progress from before the record with this name."""
-    for each in os.listdir(home) if home.exists() else ():
-        is_older = number_of(each) and (name == FINISHED or number_of(each) < number_of(name))
-        if is_older or each.startswith(DRAFT):
-            shutil.rmtree(home / each, ignore_errors=True)
+def prune(home: Path, name: str = "", keep_last: int = 1) -> None:
+    """Delete the drafts. After the record with this name, delete the progress that is spare."""
+    names = os.listdir(home) if home.exists() else []
+    spare = sorted(filter(number_of, names), key=number_of) if name else []
+    if spare and name != FINISHED:
+        finite = _newest_finite(home)
+        spare = [each for each in spare[:-keep_last] if home / each != finite]
+    for each in [*spare, *(each for each in names if each.startswith(DRAFT))]:
+        shutil.rmtree(home / each, ignore_errors=True)
+
+
+def step_of(record: Record) -> str:
+    return ", inner step ".join(map(str, record.step))
 
 
 def _sync(folder: Path) -> None:
@@ -193,6 +302,17 @@ def misfit(path: Path, how: str, remedy: str = "Give it the same objects as befo
     return ResumeError(
         f"the record {shown_path(path)} does not fit: {how}. {remedy}, or change the stage's "
         "`version` to run it from its start.",
+        path=str(path),
+    )
+
+
+def unfinished(path: Path, record: Record, stage: str, reason: str) -> ResumeError:
+    where = f"{shlex.quote(one_line(str(path.parent.parent), 1000))} {shlex.quote(one_line(stage))}"
+    return ResumeError(
+        f"stage {shown(stage)} was stopped at step {step_of(record)}, and cannot go on as it is: "
+        f"{reason}. Undo that, or name it in the stage's `ignore` if it cannot change the result.\n"
+        f"To go on all the same:  pglife records accept {where}\n"
+        f"To start the stage anew: pglife records drop {where}",
         path=str(path),
     )
 

@@ -8,7 +8,7 @@ import hashlib
 import io
 import pickle
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import torch
@@ -16,14 +16,15 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._resume import placing
-from pglife._resume.holders import Marks, tensors_in
 from pglife._resume.records import digest_of
+from pglife._resume.values.holders import Marks, tensors_in
 from pglife._text import one_line
 from pglife._torch import tensors
 from pglife._torch.aborts import garbage
 from pglife._torch.wrappers import RetiredDDP
 
 PROTOCOL = 5
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 class Unpicklable(Exception):
@@ -38,8 +39,20 @@ class Context:
     size: int
     marks: Marks = attrs.field(factory=Marks)
     known: Mapping[int, str] = attrs.field(factory=dict)  # objects that a later run has too
+    aliases: Mapping[object, torch.Tensor] = attrs.field(factory=dict)  # known, by their memory
     has_meshes: bool = True  # a later run will have one for a DTensor
     blocks: bool = True  # it may wait for a device
+
+
+def knowing(context: Context, known: Mapping[str, object]) -> Context:
+    """The first of an object's names prevails."""
+    names = {id(each): name for name, each in reversed(list(known.items()))}
+    dense: Any = (e for e in known.values() if type(e) in _PLAIN and tensors.address(cast(Any, e)))
+    return attrs.evolve(context, known=names, aliases={_memory_of(each): each for each in dense})
+
+
+def _memory_of(tensor: torch.Tensor) -> object:
+    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
 @attrs.frozen
@@ -51,6 +64,18 @@ class Item:
     # The devices that the pickle names. They stand apart, so that ranks' pickles can be alike.
     places: list[placing.Place]
     arrivals: list[torch.Event]  # the copies are whole only once these have happened
+    weights: set[int]  # the rows that are parameters
+    _digests: list[str] = attrs.field(factory=list, init=False)
+
+    def digests(self) -> list[str]:
+        """Of this rank's part of each tensor. The first call reads every byte."""
+        if not self._digests:
+            self._digests.extend(tensors.digest(tensors.local(each)) for each in self.copies)
+        return self._digests
+
+    def is_finite(self) -> bool:
+        found = (tensors.local(self.copies[row]) for row in self.weights)
+        return all(bool(each.isfinite().all()) for each in found if each.element_size() > 1)
 
 
 def take(name: str, value: object, context: Context, *, copy: bool = True) -> Item:
@@ -67,7 +92,8 @@ def take(name: str, value: object, context: Context, *, copy: bool = True) -> It
     devices = {each.device for each in found if each.device.type != "cpu"}
     pending = () if context.blocks else devices
     arrivals = [torch.accelerator.current_stream(each).record_event() for each in pending]
-    return Item(buffer.getvalue(), pickler.table, copies, pickler.lenient, pickler.places, arrivals)
+    rows = pickler.table, copies, pickler.lenient
+    return Item(buffer.getvalue(), *rows, pickler.places, arrivals, pickler.weights)
 
 
 def _copy_to_host(tensor: torch.Tensor, context: Context) -> torch.Tensor:
@@ -94,6 +120,7 @@ class _Pickler(pickle.Pickler):
         self.found: list[torch.Tensor] = []
         self.table: list[dict[str, Any]] = []
         self.lenient: set[int] = set()
+        self.weights: set[int] = set()
         self.places: list[placing.Place] = []
 
     def persistent_id(self, value: Any) -> object:
@@ -111,6 +138,10 @@ class _Pickler(pickle.Pickler):
         if self._is_trial and garbage.is_marked(value):
             return "garbage"  # a retry is about to load its record into it
         is_plain = kind is torch.Tensor and tensors.is_dense(value) and not vars(value)
+        if is_plain and self._context.aliases and tensors.address(value):
+            # A state dict shares the memory of its model, and so goes on changing with it.
+            if (base := self._context.aliases.get(_memory_of(value))) is not None:
+                return "alias", self._context.known[id(base)]
         if is_plain or self._is_whole(value):
             if id(value) not in self._rows:
                 self._add(value)
@@ -154,7 +185,7 @@ class _Pickler(pickle.Pickler):
             "shape": list(tensor.shape),
             "dtype": str(tensor.dtype).removeprefix("torch."),
             "device": None if is_on_host else self._place(tensor.device),
-            "requires_grad": tensor.requires_grad,
+            "requires_grad": tensor.requires_grad and tensor.is_leaf,
         }
         if tensors.is_sharded(tensor):
             self._shards += id(tensor) not in self._paths
@@ -167,6 +198,8 @@ class _Pickler(pickle.Pickler):
             }
         elif address in marks.buffers:
             self.lenient.add(len(self.table))
+        if address and address in marks.weights:
+            self.weights.add(len(self.table))
         self._rows[id(tensor)] = len(self.table)
         self.found.append(tensor)
         self.table.append(row)
@@ -197,7 +230,7 @@ def flatten(
     for name, item in items.items():
         likeness = [hashlib.sha256(item.pickled).hexdigest()]
         for number, (row, tensor) in enumerate(zip(item.table, item.copies, strict=True)):
-            digest = "" if "mesh" in row else tensors.digest(tensor)
+            digest = "" if "mesh" in row else item.digests()[number]
             if digest:
                 row["entry"] = entries.setdefault(digest, f"{row['path']}@{digest}")
             state.setdefault(row["entry"], tensor)

@@ -20,19 +20,21 @@ from pglife._diagnostics.failure import exception_types, short_name, type_names
 from pglife._errors import UsageError, signal_name
 from pglife._monitor.stop_signals import USUAL
 from pglife._rendezvous.values import LONGEST, MOST_RANKS
-from pglife._resume import fingerprints
+from pglife._resume import keys
 from pglife._text import pack_ranks, shown
 from pglife._torch.backends import checked_backend
 
 Duration = float | timedelta
 Ranks = Iterable[SupportsIndex]
 Folder = str | os.PathLike[str]
+Names = str | Iterable[str]
 Signals = int | str | Iterable[int | str]
 
 WARN_AFTER = 30.0
 MOST_ITEMS = 10**6
 DEEPEST = 64  # scopes inside a world, each of which holds a group
 LONGEST_TEXT = 10_000  # characters, since each report and snapshot holds the names
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # `pathlib` leaves one slash of the two.
 _NO_REQUESTS = {
     *(signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGPIPE),
     *(signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT),
@@ -189,15 +191,32 @@ def item_count(items: Any) -> int:
 def folder(value: Any, name: str) -> Path:
     """As it was given. It is made absolute at the stage's entry."""
     written = os.fsdecode(value) if isinstance(value, (str, bytes, os.PathLike)) else ""
-    if not written.strip() or "\0" in written or re.match(r"[a-z0-9]{2,}://", written):
+    if not written.strip() or "\0" in written or _URL.match(written.strip()):
         raise UsageError(
             f"{name}={shown(value)} is no path of a folder. Give one that every rank has mounted, "
             "such as 'runs/7'."
+        )
+    if variable := re.match(r"\$\{?[A-Za-z_]\w*\}?", written.strip()):
+        raise UsageError(
+            f"{name}={shown(value)} begins with {variable[0]}, which only a shell expands. Give "
+            "its value, as os.path.expandvars does."
         )
     path = Path(os.path.expanduser(written.strip()))
     if str(path).startswith("~"):
         raise UsageError(f"{name}={shown(value)} begins with an unknown user. Give a full path.")
     return path
+
+
+def name_list(value: Any, name: str) -> tuple[str, ...]:
+    """One name or several, such as ``args.run_name``."""
+    is_one = isinstance(value, str) or not isinstance(value, Iterable)
+    found = [value] if is_one else list(itertools.islice(value, MOST_ITEMS))
+    if not all(isinstance(each, str) for each in found):
+        raise UsageError(
+            f"{name}={shown(value)} holds what is no name. Give names as strings, such as "
+            "['args.run_name', 'connection']."
+        )
+    return tuple(sorted({word.strip() for each in found for word in each.split(",")} - {""}))
 
 
 def signal_list(value: Any, name: str) -> tuple[int, ...]:
@@ -265,8 +284,9 @@ class Request:
     share: bool = attrs.field(default=False, metadata={"check": flag})
     resume: Path | None = attrs.field(default=None, metadata={"check": folder})
     version: str | None = attrs.field(  # its digest
-        default=None, metadata={"check": fingerprints.of_plain_data}
+        default=None, metadata={"check": keys.of_plain_data}
     )
+    ignore: tuple[str, ...] = attrs.field(default=(), metadata={"check": name_list})
     stop_on: tuple[int, ...] | None = attrs.field(default=None, metadata={"check": signal_list})
     items: int | None = None  # how many a map has
     sketch: str = ""  # a digest of them

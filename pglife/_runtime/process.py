@@ -12,7 +12,7 @@ from pglife._core.ports import Groups
 from pglife._core.scope import Plan, Scope
 from pglife._diagnostics.failure import cause_of
 from pglife._errors import StageError, Stopped, UsageError
-from pglife._resume.call import Invocation
+from pglife._resume.body import Body
 from pglife._resume.history import History
 from pglife._runtime import opening, uncaught
 from pglife._runtime.options import Request, WorldOptions
@@ -66,7 +66,7 @@ class Process:
         request: Request,
         note: Note,
         attempt: int = 1,
-        call: Invocation | None = None,
+        body: Body | None = None,
     ) -> Scope | None:
         """Open a scope, and the implicit world if there is none. None: it failed, so try again.
 
@@ -78,9 +78,9 @@ class Process:
 
             def planned() -> Scope:
                 scope = life.new_scope(runtime.job, *planner(runtime.services, request, attempt))
-                if request.resume and scope.plan.ranks and request.items is None:
+                if body and request.resume and scope.plan.ranks and request.items is None:
                     shared = runtime.locks, self.history
-                    scope.shelf = Resuming(runtime.job, scope, request, call, *shared)
+                    scope.shelf = Resuming(runtime.job, scope, request, body, *shared)
                 note((runtime, scope))
                 return scope
 

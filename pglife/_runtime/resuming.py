@@ -5,14 +5,15 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import attrs
 
-from pglife._core import blame, life, news
+from pglife._core import barrier, blame, life, news
 from pglife._core import records as protocol
 from pglife._core.catching import Catching
 from pglife._core.job import Job
@@ -20,15 +21,17 @@ from pglife._core.ports import Fault
 from pglife._core.scope import Scope
 from pglife._diagnostics.failure import chain
 from pglife._diagnostics.handlers import raise_if_a_handlers
-from pglife._errors import ResumeError
-from pglife._resume import randomness, records, snapshot
-from pglife._resume.call import Invocation, NotRecorded
-from pglife._resume.draft import Draft
+from pglife._errors import ResumeError, UsageError
+from pglife._resume import attempt as attempts
+from pglife._resume import call, format1, records
+from pglife._resume.attempt import Attempt, Seat
+from pglife._resume.body import Body, Invocation
+from pglife._resume.draft import Draft, Save
 from pglife._resume.history import History
-from pglife._resume.holders import Holder
+from pglife._resume.inputs import files, watching
 from pglife._resume.locks import Locks
-from pglife._resume.reading import Reader
-from pglife._resume.records import Key, Record, digest_of
+from pglife._resume.loop.keeper import Keeper, Options
+from pglife._resume.records import Key, digest_of
 from pglife._runtime import owned
 from pglife._runtime.options import Request
 from pglife._runtime.owned import DefaultGroups
@@ -37,132 +40,154 @@ from pglife._torch import saves, threads
 
 logger = logging.getLogger("pglife")
 
-Items = Mapping[str, snapshot.Item]
-
 # A member's news at the exit
 _AGAIN = "again-"  # a later run cannot skip the body; then the member's number
+_GAVE = "gave-"  # then a digest of its outcome
 _KEPT = "kept"  # it has had a loop with `keep`
 _NOT_LEFT = "not-left"  # it has no state of that loop yet to write
 _NOT_STOPPED = "not-stopped"  # by pglife
 
 
-class KeepLoop(Protocol):
-    holders: Mapping[str, Holder]
-    position: list[int]
-
-    def left_early(self) -> "Save | None": ...
-
-
-@attrs.frozen(kw_only=True)
-class Save:
-    state: str
-    items: Items
-    divided: Sequence[str] = ()
-    step: list[int] = attrs.field(factory=list)
-    loop: str = ""
-
-
 class Resuming:
-    """The core's ``Shelf`` and a ``Commit``."""
+    """The core's ``Shelf``, a ``Commit``, and the ``Host`` of its loop."""
 
     needs_all = True
 
     def __init__(
-        self,
-        job: Job,
-        scope: Scope,
-        request: Request,
-        call: Invocation | None,
-        locks: Locks,
-        history: History,
+        self, job: Job, scope: Scope, request: Request, body: Body, locks: Locks, history: History
     ) -> None:
         assert request.resume
-        self._job, self._scope, self._call, self._locks = job, scope, call, locks
-        self._version, self._shares = request.version, request.share
+        self._job, self._scope, self._request = job, scope, request
+        self._body, self._locks, self._history = body, locks, history
         self._folder = Path(os.path.realpath(request.resume))
-        self.groups, self.records = cast(DefaultGroups, scope.groups), history
-        self.reader: Reader | None = None  # of the record that it found
-        self.loop: KeepLoop | None = None
+        self.groups = cast(DefaultGroups, scope.groups)
+        self.keeper: Keeper | None = None
+        self.identity = ""  # tells this call from all others, for the stages inside it
+        self.writing_time = 0.0
         self._writing: Future[None] | None = None
         self._thread: threading.Thread | None = None
-        self._result: object = None
+        self._interruptions = job.interruptions()
+        self._returned: list[object] = []
         self._finished: Save | None = None
-        self._left: Save | None = None
+        self._written: Path | None = None  # its last record
+        self._token = ""
         self._reason = ""  # why a later run cannot skip it
+
+    def reading(self) -> Catching:
+        return _using(self._folder)
 
     # The entry
 
     def history(self) -> str:
-        return self.records.digest
+        groups, request = self.groups, self._request
+        seat = Seat(member=groups.rank, size=len(self._scope.plan.members), devices=groups.devices)
+        name, title = request.name, self._scope.plan.name
+        self.attempt = Attempt(
+            self._folder, name, title, self._body, self._history, seat, shares=request.share
+        )
+        if groups.rank >= 0:
+            with watching.paused():
+                self._body.look(request.ignore, has_version=request.version is not None)
+        return json.dumps([self._history.chain, self._history.latest()])
+
+    def merge(self, histories: dict[int, str], /) -> str:
+        chains, given = zip(*map(json.loads, set(histories.values())), strict=True)
+        chain = barrier.digest_of(" ".join(sorted(set(chains) - {""})))
+        return json.dumps([chain, sorted({tuple(each) for row in given for each in row})])
 
     def look(self, history: str, /) -> str:
-        # An item goes by its map's name, since its own holds an index that may change.
-        plans = [e.plan for e in self._job.scopes[1:] if e.plan.is_stage and not e.plan.is_item]
-        repeat = [self._call.item.repeat] if self._call and self._call.item else []
-        loops = filter(None, (each.loop for each in map(resuming_of, self._job.scopes) if each))
-        arguments, notes = self._call.digests if self._call else ({}, {})
+        job, body = self._job, self._body
         key = Key(
-            stage=[
-                name for plan in plans for name in (plan.name, plan.part_name) if name is not None
-            ],
-            version=self._version,
-            is_call=self._call is not None,
-            arguments=arguments,
-            position=[number for loop in loops for number in loop.position] + repeat,
-            history=history,
+            stage=names_of(job),
+            version=self._request.version,
+            is_call=body.is_call,
+            arguments=attempts.key_arguments(body),
+            position=position_in(job) + ([body.item.repeat] if body.item else []),
+            history=around(job, self._history),
         )
-        with _using(self._folder):
+        with self.reading(), watching.paused():
             self._locks.hold(self._folder)
-            records.prune(home := self._folder / key.home)
-            path = records.newest(home)
-            found = (path, records.read(path)) if path else None
-            self.records.explain(self._folder, key, self._scope.plan, notes, found)
-        # Work that is done again may come out otherwise, so what follows it must run again too.
-        is_done = found and found[1].state != records.PROGRESS
-        token = found[1].token if found and is_done else os.urandom(8).hex()
-        size = len(self._scope.plan.members)
-        self._template = Record(key=key, state="", token=token, size=size, notes=notes)
-        return json.dumps([key.home, path and path.name, token, os.urandom(4).hex()])
+            finding = self.attempt.search(key, json.loads(history)[0])
+        return finding
 
-    def inspect(self, finding: str, /) -> bool:
-        self._home, name, self._token, self._nonce = json.loads(finding)
-        self._number, groups = records.number_of(name or ""), self.groups
-        self.records.digest = self._home
-        if groups.rank >= 0:
-            with _using(self._folder):
-                self._locks.require_shared(self._folder, f"rank {self._job.rank} ({self._job.who})")
-                if name:
-                    record = records.read(path := self._folder / self._home / name)
-                    self.reader = Reader(
-                        path, record, groups.rank, len(groups.ranks), groups.devices
-                    )
-                    self.reader.require_portable(but="result" if self._shares else "")
-                    records.verify(path, record, groups.rank, len(groups.ranks))
-        return bool(name == records.FINISHED)
+    def compare(self, history: str, finding: str, /) -> str | None:
+        attempt, body = self.attempt, self._body
+        attempt.learn(finding, map(tuple, json.loads(history)[1]), " / ".join(names_of(self._job)))
+        self.identity = attempt.finding.identity
+        candidates = attempt.candidates(are_finished=True)
+        if self.groups.rank < 0:
+            return "" if candidates else None
+        with self.reading(), watching.paused():
+            self._locks.require_shared(self._folder, f"rank {self._job.rank} ({self._job.who})")
+            found = attempt.objections(candidates, body.inputs, body.survey.objects.nodes)
+        return found if candidates else None
+
+    def weigh(self, objections: dict[int, str], /) -> str:
+        return attempts.first_objections(objections)
+
+    def inspect(self, objections: str, /) -> bool:
+        attempt, is_member = self.attempt, self.groups.rank >= 0
+        chosen = objections and attempt.choose(attempt.candidates(are_finished=True), objections)
+        with self.reading():
+            if chosen:
+                attempt.use(chosen, self._body.inputs if is_member else {})
+            elif is_member and (loops := attempt.candidates(are_finished=False)):
+                attempt.verify(loops[0])
+            elif self.groups.rank == 0 and not any(e.is_own for e in attempt.finding.candidates):
+                attempt.tell_of_none()
+        self._history.use(attempt.home)
+        self._mark = self._history.mark()
+        return bool(chosen)
 
     # The body
 
+    def begin_body(self) -> None:
+        if self.groups.rank >= 0:
+            self.groups.undo.callback(self._close)
+            with self.reading():
+                self.attempt.begin_body(self.attempt.roll_back())
+            self._body.files.watch.start(self.groups.undo)
+
+    def _close(self) -> None:
+        if self.keeper:
+            self.keeper.close()
+        self.keeper = self._finished = None
+        self._returned = []
+
     def run(self) -> Any:
         """On a member of a decorated stage."""
-        assert self._call
+        body, reader = self._body, self.attempt.reader
+        assert isinstance(body, Invocation)
         if not self._scope.is_skipped:
-            self._result = self._call.run()
-            return self._result
-        assert self.reader
-        self.reader.restore("argument.", self._call.holders)
-        result = None
-        if self._has_result:
-            name = "result" if "result" in self.reader.record.items else "shared"
-            if name == "shared" and not self._shares:
-                how = "it was written with share=True, and holds only the first member's result"
-                raise records.misfit(self.reader.path, how, "Give it share=True again")
-            result = self.reader.load(name, self._call.known())
-        randomness.restore(self.reader.random_state(), self.groups.devices)
+            self.begin_body()
+            self._returned = [result := body.function()]
+            return result
+        assert reader
+        put_back = format1.put_back if reader.record.has_format_1 else call.put_back
+        result = put_back(reader, body, has_result=self._has_result)
+        self.attempt.restore_random(reader)
         return result
 
     @property
     def _has_result(self) -> bool:
-        return self.groups.rank == 0 or not self._shares
+        return self.groups.rank == 0 or not self._request.share
+
+    @property
+    def is_innermost(self) -> bool:
+        return owned.innermost_stage(self._job)[0] is self._scope
+
+    @property
+    def is_cut_short(self) -> bool:
+        """After a signal that the user's code may have acted on, it may have returned early."""
+        return self._scope.is_cut_short or self._job.interruptions() > self._interruptions
+
+    @property
+    def has_other_work(self) -> bool:
+        return self.groups.background.has_other_work
+
+    @property
+    def wrappers(self) -> Sequence[Any]:
+        return self.groups.wrappers
 
     @property
     def is_writing(self) -> bool:
@@ -184,13 +209,15 @@ class Resuming:
         if self._writing is None:
             self.groups.undo.callback(self._let_go)
         self._let_go()
-        self._number += 1
-        group, record = self.connect(), None
+        attempt, group, record = self.attempt, self.connect(), None
+        attempt.number += 1
         if self.groups.rank == 0:
-            record = attrs.evolve(self._template, state=save.state, step=save.step, loop=save.loop)
-        path = self._folder / self._home / f"{records.DRAFT}{self._nonce}-{self._number}"
-        name = records.name_of(save.state, self._number)
-        draft = Draft(path, name, record, save.items, save.divided, group)
+            record = attrs.evolve(
+                attempt.template(), state=save.state, step=save.step, token=self._token
+            )
+        draft_name = f"{records.DRAFT}{attempt.finding.nonce}-{attempt.number}"
+        self._written = self._folder / attempt.home / records.name_of(save.state, attempt.number)
+        draft = Draft(self._written.with_name(draft_name), self._written.name, record, save, group)
         earlier = self.groups.background.before_record()
         self._writing = done = Future[None]()
         self.groups.background.add_save(done, group)
@@ -219,6 +246,7 @@ class Resuming:
     ) -> None:
         """Its trouble fails the stage, so that no rank trains on in the belief that it is saved."""
         saves.savers.add(thread := threading.get_ident())
+        began = time.monotonic()
         try:
             # A later run would not make an earlier save again, and so would lose it.
             if lost := earlier():
@@ -228,6 +256,7 @@ class Resuming:
         except Exception as error:
             self._fail(error, self._unwritten(error))
         finally:
+            self.writing_time = time.monotonic() - began
             draft.close()
             saves.savers.discard(thread)
             done.set_result(None)
@@ -244,7 +273,7 @@ class Resuming:
         threads.let_go(thread, not self.is_writing)
 
     def _unwritten(self, error: Exception) -> ResumeError:
-        home = self._folder / self._home
+        home = self._folder / self.attempt.home
         cause = next((each for each in chain(error) if isinstance(each, OSError)), None)
         found = records.unusable(home, cause or OSError(f"writing a record raised {error!r}"))
         found.__cause__ = error
@@ -255,51 +284,119 @@ class Resuming:
     def prepare(self, job: Job, scope: Scope) -> Sequence[str]:
         if self.groups.rank < 0 or scope.is_skipped:
             return ()
-        self._left = self.loop.left_early() if self.loop else None
-        words = [_KEPT] * bool(self.loop) + [_NOT_LEFT] * (not self._left)
+        keeper = self.keeper
+        words = [_KEPT] * bool(keeper) + [_NOT_LEFT] * (not (keeper and keeper.left))
         words += [_NOT_STOPPED] * (not job.has_stopped)
-        if scope.is_cut_short and not job.has_stopped:
+        scope.is_cut_short = self.is_cut_short
+        if scope.is_cut_short and not job.has_stopped and (self._returned or keeper):
             message = (
-                "pglife: rank %d left a loop of stage %s early, after a signal that your own "
+                "pglife: on rank %d, stage %s ended after Ctrl-C, or a signal that another "
                 "handler takes. That may be why, so a later run goes on from the record before."
             )
             logger.warning(message, job.rank, shown(scope.plan.name))
-        if self._call and self._call.has_returned and not scope.is_cut_short:
+        if self._returned and not scope.is_cut_short:
             try:
-                self._finished = self._take(self._call)
-            except NotRecorded as reason:
+                words.append(_GAVE + self._take())
+            except call.NotRecorded as reason:
                 self._reason = str(reason)
                 words.append(f"{_AGAIN}{self.groups.rank}")
         return words
 
-    def _take(self, call: Invocation) -> Save:
-        result = {"shared" if self._shares else "result": self._result} if self._has_result else {}
-        kept = list(self.loop.holders.values()) if self.loop else []
-        items = call.take(result, kept, self.groups.devices, len(self.groups.ranks))
-        divided = [f"argument.{name}" for name, each in call.holders.items() if each.is_divided]
-        return Save(state=records.FINISHED, items=items, divided=divided)
+    def _take(self) -> str:
+        """Take this member's part of the finished record, and return a digest of its outcome."""
+        body, name = self._body, call.SHARED if self._request.share else call.RESULT
+        result = {name: self._returned[0]} if self._has_result else {}
+        with body.contents.unchanging():
+            taken, unseeded = call.take(body, result, self.groups.devices, len(self.groups.ranks))
+            inputs = body.survey.noted(body.inputs, taken.paths, unseeded)
+        inputs |= taken.inputs() | self.attempt.noted_seeds()
+        self._finished = Save(
+            state=records.FINISHED, items=taken.items, divided=taken.divided, inputs=inputs
+        )
+        return call.outcome_of(taken, body)
 
     def commit(self, job: Job, scope: Scope, words: news.News) -> None:
+        left = self.keeper.left if self.keeper and _NOT_LEFT not in words else None
         if news.CUT_SHORT in words:
             # A loop that had been left before the stop came has ended all the same.
-            if self._left and words.isdisjoint([_NOT_LEFT, _NOT_STOPPED]):
-                self.write(self._left)
-                self.await_record()
+            self._write_last(left if _NOT_STOPPED not in words else None)
             return
+        attempt, history = self.attempt, self._history
         again = [int(word.removeprefix(_AGAIN)) for word in words if word.startswith(_AGAIN)]
-        if self._call and not again:
-            save, before = self._finished, self._home  # the same if it is skipped
-        elif self._call or _KEPT in words:
-            save, before = None if _NOT_LEFT in words else self._left, self.records.digest
-        else:
-            return
         if again and self.groups.rank == min(again):
             message = "pglife: stage %s cannot be skipped by a later run, because %s"
             logger.warning(message, shown(scope.plan.name), self._reason)
+        is_recorded = self._body.is_call and not again
+        if scope.is_skipped and attempt.used:
+            self._token = attempt.used.token
+        elif is_recorded:
+            self._token = digest_of(sorted(word for word in words if word.startswith(_GAVE)))
+        if is_recorded and self._finished:
+            self._write_last(self._with_files(self._finished))
+        elif not is_recorded:
+            self._write_last(left)
+            self._note_later_writes()
+        history.rollbacks.pop(self.identity, None)
+        if is_recorded:
+            history.rewind(self._mark)
+            history.give(attempt.full_name, self._token)
+        if self._body.is_call or _KEPT in words:
+            old = attempt.used if attempt.used and attempt.used.has_format_1 else None
+            history.chain = digest_of(history.chain, old.token if old else "")
+
+    def _with_files(self, save: Save) -> Save:
+        """Every member has returned, so each sees the files as the stage leaves them."""
+        body = self._body
+        named = body.survey.named | files.named_in(self._returned[0])
+        return attrs.evolve(save, inputs=save.inputs | body.file_inputs(named, [], is_over=True))
+
+    def _write_last(self, save: Save | None) -> None:
         if save:
             self.write(save)
             self.await_record()
-        self.records.digest = digest_of(before, self._token)
+
+    def _note_later_writes(self) -> None:
+        """Code after a loop may write over a file that the loop wrote, and will do so again."""
+        attempt = self.attempt
+        self.await_record()
+        path = self._written or (attempt.reader.path if attempt.reader else None)
+        with self.reading(), watching.paused():
+            if path and (record := records.read(path)).state == records.ENDED:
+                saved = records.inputs_of(path, record, self.groups.rank)
+                if (inputs := files.with_writes_as_they_are(saved)) != saved:
+                    records.amend(path, self.groups.rank, inputs)
+
+
+def keep_loop(job: Job, scope: Scope, options: Options) -> None:
+    stage, resuming = shown(scope.plan.name), resuming_of(scope)
+    if resuming is None:
+        raise UsageError(
+            f"lockstep() was given `keep`, but stage {stage} has no folder to keep it in. Give "
+            "the stage `resume`, such as resume='runs/7'."
+        )
+    if resuming.keeper:
+        raise UsageError(
+            f"stage {stage} already has a loop with `keep`, and a record holds one. Put `keep` "
+            "on the outer loop, such as that over epochs, or give each loop a stage."
+        )
+    resuming.keeper = Keeper(job, scope, resuming, options)
+
+
+def names_of(job: Job) -> list[str]:
+    """An item goes by its map's name, since its own holds an index that may change."""
+    plans = [each.plan for each in job.scopes[1:] if each.plan.is_stage and not each.plan.is_item]
+    return [name for plan in plans for name in (plan.name, plan.part_name) if name is not None]
+
+
+def position_in(job: Job) -> list[int]:
+    keepers = (each.keeper for each in map(resuming_of, job.scopes) if each)
+    return [number for keeper in keepers if keeper for number in keeper.position]
+
+
+def around(job: Job, history: History) -> str:
+    """Return a digest of the calls with ``resume``, and the item of a map, that are running."""
+    calls = [each.identity for each in map(resuming_of, job.scopes) if each and each.identity]
+    return digest_of(calls, history.item)
 
 
 def _using(folder: Path) -> Catching:

@@ -1,8 +1,7 @@
 """State that torch keeps out of every ``state_dict``, and that an exact resume depends on."""
 
-import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from pglife._torch.names import NATIVE, Feature
 
 _COMPOSED = "torch.distributed._composable_state:_module_state_mapping"
 _COPIES = "sharded_param", "_unsharded_param", "_sharded_post_forward_param"
+MODULES_OF_TOOLS = NATIVE, "torch.distributed.distributed_c10d", "torch._dynamo"
 REDUCER = tuple(
     f"{NATIVE}:Reducer.{name}"
     for name in (
@@ -42,11 +42,42 @@ def orders_by_itself(loader: Any) -> bool:
     return is_persistent or any(getattr(each, "generator", None) is not None for each in holders)
 
 
-def has_begun(value: Any) -> bool:
-    """Whether it is a generator or a loader's iterator that has given an item."""
-    if inspect.isgenerator(value):
-        return inspect.getgeneratorstate(value) == inspect.GEN_SUSPENDED
-    return is_loading(value) and bool(getattr(value, "_num_yielded", 0))
+def count_loaded(iterator: object) -> int | None:
+    return getattr(iterator, "_num_yielded", None)
+
+
+def sources_of(iterator: Any) -> dict[str, object]:
+    """Return what a loader's iterator takes its batches from."""
+    names = "dataset", "index_sampler", "collate_fn"
+    return {name: getattr(iterator, f"_{name}", None) for name in names}
+
+
+def hooks_of(module: torch.nn.Module) -> list[object]:
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
+    return [each for table in (*tables, module._backward_pre_hooks) for each in table.values()]
+
+
+def settings_of(module: torch.nn.Module) -> list[str]:
+    """Return the names of the attributes that say what one of torch's own modules computes."""
+    if type(module).__module__.startswith(("torch._dynamo", "torch.distributed.fsdp._flat")):
+        return ["training"]
+    return [name for name in vars(module) if not name.startswith("_") or name == "_code"]
+
+
+def iter_by(loader: Any, wrap: Callable[[Any], Any]) -> Iterator[Any]:
+    """Begin a pass of a loader, which takes its indices from a wrapper of its sampler."""
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    sampler = vars(loader)[name]
+    wrapper = vars(loader)[name] = wrap(sampler)
+    try:
+        if has_live_workers(loader):
+            loader._iterator._index_sampler = wrapper
+        items: Iterator[Any] = iter(loader)
+        return items
+    finally:
+        vars(loader)[name] = sampler
+        if has_live_workers(loader):
+            loader._iterator._index_sampler = sampler
 
 
 def iterator_of(loader: Any) -> object:

@@ -66,6 +66,36 @@ def sample(tensor: torch.Tensor) -> str:
     return digest(flat[:: len(flat) // _SAMPLED | 1])
 
 
+def checksum(tensor: torch.Tensor) -> str:
+    """Return a mark of all its bytes, which its own device computes at the speed of its memory."""
+    raw = local(tensor).resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+    raw = raw.clone() if raw.storage_offset() % 8 else raw
+    whole = len(raw) // 4096 * 4096
+    return digest(raw[:whole].view(torch.int64).view(-1, 512).sum(1)) + digest(raw[whole:])
+
+
+def pieces_of(tensor: Any) -> list[torch.Tensor]:
+    """Return the dense tensors that hold the values of one that has no plain storage."""
+    if tensor.is_quantized:
+        return [tensor.dequantize()]
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    if tensor.layout != torch.strided:
+        whole = tensor.detach().to_sparse_coo().coalesce()
+        return [whole.indices(), whole.values()]
+    if hasattr(tensor, "__tensor_flatten__") and not is_sharded(tensor):
+        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    plain = local(tensor)
+    is_subclass = type(plain) is not torch.Tensor and not plain.is_meta
+    return [plain.as_subclass(torch.Tensor)] if is_subclass else []
+
+
+def is_loaded(tensor: torch.Tensor) -> bool:
+    """Whether it lies in memory that ``torch.load``, safetensors or NumPy has filled."""
+    storage = local(tensor).untyped_storage()
+    return not (storage.resizable() or (tensor.is_cpu and storage.is_shared()))
+
+
 def from_bytes(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 

@@ -551,20 +551,20 @@ def test_a_live_graph_costs_a_warning_and_not_the_job(accelerator):
 
 @on(NCCL)
 def test_records_and_saves_of_tensors_on_the_device(accelerator):
-    def run(seed):
-        @pglife.stage("train", resume="run")
+    def run(number):
+        @pglife.stage("train", resume="run", ignore="number")
         def train(given):
             s, state = pglife.current(), {"sum": torch.zeros(2, device=pglife.current().device)}
             model = s.ddp(given)
             for item in s.lockstep(range(4), keep={"model": model, "state": state}):
                 state["sum"] = state["sum"] + item
-                if (seed, item) == (1, 1):
+                if (number, item) == (1, 1):
                     ask_to_stop()
             writer = dcp.FileSystemWriter("own")  # the default group has no backend for the CPU
             dcp.async_save({"sum": state["sum"].cpu()}, storage_writer=writer)
             return model, state["sum"]
 
-        torch.manual_seed(seed)
+        torch.manual_seed(1)
         with anew():
             model, found = train(given := torch.nn.Linear(2, 1))
             device = pglife.current().device

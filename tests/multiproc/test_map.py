@@ -35,6 +35,7 @@ from pglife._core import ops
 from tests.support import leaks
 from tests.support.accelerators import everywhere, outcome
 from tests.support.jobs import free_port
+from tests.support.runs import SPIES
 from tests.support.training import caught, runtime_here, total
 
 pooled = pytest.mark.pglife(world_size=4)
@@ -187,7 +188,7 @@ def test_items_that_are_objects_keep_their_own_records(jobs, kind):
     def program(rates):
         (make, read), ran = OBJECTS[kind], []
         work = lambda item: ran.append(read(item)) or read(item)  # noqa: E731
-        return pglife.map(work, list(map(make, rates)), resume="run"), ran
+        return pglife.map(work, list(map(make, rates)), resume="run", ignore=SPIES), ran
 
     jobs.run(lambda: program([0.1, 0.2]), 1)
     assert jobs.run(lambda: program([0.3, 0.1, 0.2]), 1) == [([0.3, 0.1, 0.2], [0.3])]
@@ -410,11 +411,11 @@ def sweep(items=(1, 2, 2, 3, 4), stop_in=None, version=None):
 
     seed(0)
     try:
-        found = pglife.map(fit, items, ranks_each=2, resume="run", version=version)
+        found = pglife.map(fit, items, ranks_each=2, resume="run", ignore=SPIES, version=version)
     except pglife.Stopped:
         return None, ran, False
     later = []
-    pglife.stage("later", resume="run", share=True)(lambda: later.append(True))()
+    pglife.stage("later", resume="run", ignore=SPIES, share=True)(lambda: later.append(True))()
     return found, ran, bool(later)
 
 
@@ -443,7 +444,7 @@ def test_a_stopped_map_goes_on_with_other_teams(jobs):
 def test_a_stage_inside_an_item_has_that_items_record(jobs):
     def program():
         def work(item):
-            return pglife.stage("inner", resume="run")(lambda: (item, os.getpid()))()
+            return pglife.stage("inner", resume="run", ignore=SPIES)(lambda: (item, os.getpid()))()
 
         return pglife.map(work, ["a", "b", "b"])
 

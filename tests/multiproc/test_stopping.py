@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 import pglife
 from pglife import PeerLostError, Stopped, UsageError
 from tests.support import leaks
-from tests.support.runs import anew, ask_to_stop, stopped
+from tests.support.runs import SPIES, anew, ask_to_stop, stopped
 from tests.support.training import caught, runtime_here, total
 
 
@@ -62,7 +62,9 @@ def test_a_signal_to_a_non_member_stops_the_members_and_every_later_stage(jobs):
 def test_a_body_that_completes_has_finished(jobs):
     def run(ran):
         with anew():
-            pglife.stage("a", resume="run")(lambda: ran.append("a") or ask_to_stop())()
+            pglife.stage("a", resume="run", ignore=SPIES)(
+                lambda: ran.append("a") or ask_to_stop()
+            )()
             pglife.stage("b")(lambda: ran.append("b"))()
         return ran
 
@@ -113,7 +115,7 @@ def test_the_users_handler_still_runs_and_stays(jobs, when):
             heard.append(number)
 
         def run():
-            with pglife.world(), pglife.stage("train", resume="run") as s:
+            with pglife.world(), pglife.stage("train", resume="run", ignore=SPIES) as s:
                 if when == "inside":
                     signal.signal(signal.SIGUSR2, handler)
                 ask_to_stop(signal.SIGUSR2)
@@ -151,7 +153,7 @@ def test_otherwise_a_signal_kills_and_is_named(jobs, options):
 
 def test_with_a_rank_lost_a_signal_ends_one_that_is_busy(jobs):
     def program():
-        with pglife.stage("train", resume="run") as s:
+        with pglife.stage("train", resume="run", ignore=SPIES) as s:
             s.barrier()
             print("inside", flush=True)
             time.sleep(3600)
@@ -196,7 +198,7 @@ def test_loader_workers_survive_a_signal_unless_their_rank_sent_it(jobs, way, me
 
 def test_another_forked_child_can_still_be_terminated(jobs):
     def program():
-        with pglife.stage("train", resume="run"):
+        with pglife.stage("train", resume="run", ignore=SPIES):
             child = multiprocessing.Process(target=lambda: Path("up").touch() or time.sleep(3600))
             child.start()
             leaks.until(Path("up").exists, "the child")

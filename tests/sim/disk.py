@@ -17,6 +17,7 @@ class Disk:
         self._scheduler, self._size = scheduler, size
         self.drafts = collections.defaultdict(dict)  # each member's step, and then the seal
         self.records, self.newest = {}, 0
+        self.is_stale = False  # whether an input of the finished record has changed
         self.mail = collections.defaultdict(collections.deque)
 
     def check(self):
@@ -101,9 +102,22 @@ class Shelf:
         self._rank.scheduler.step()
         return str(self._disk.newest)
 
-    def inspect(self, finding):
+    def merge(self, histories):
+        return ""
+
+    def compare(self, history, finding):
+        """Only a finished record is compared at the entry. The last rank may object to it."""
         self._rank.work()
         self._number = int(finding)
+        is_last = self._rank.rank == self._rank.job.size - 1
+        return "objects" * (is_last and self._disk.is_stale) if self._number == FINISHED else None
+
+    def weigh(self, objections):
+        return max(objections.values())
+
+    def inspect(self, objections):
+        self._rank.work()
+        self._number *= not objections
         record = self._disk.records.get(self._number, {})
         self.done = self._fetched = record.get(self._rank.rank, 0)
         return self._number == FINISHED

@@ -12,8 +12,11 @@ import torch
 import pglife
 
 
-def run(folder, ran, stop_at=None):
-    @pglife.stage("first", resume=folder, version={"data": [1, "b"]})
+def run(folder, ran, stop_at=None, number=2):
+    # With a version, a record does not depend on the bytecode of one release of Python.
+    options = {"ignore": ["ran", "stop_at"], "version": 1 if number > 1 else None}
+
+    @pglife.stage("first", resume=folder, version={"data": [1, "b"]}, ignore="ran")
     def first(given, rate, rows):
         ran.append("first")
         torch.nn.init.constant_(given.weight, 3)
@@ -22,7 +25,7 @@ def run(folder, ran, stop_at=None):
         return made, {"rank": pglife.current().rank}
 
     made, own = first(given := torch.nn.Linear(2, 1), 0.5, torch.arange(3))
-    with pglife.stage("second", resume=folder) as stage:
+    with pglife.stage("second", resume=folder, **options) as stage:
         model, log = torch.nn.Linear(1, 1), []
         optimizer = torch.optim.Adam(model.parameters())
         for epoch in stage.lockstep(range(2), keep={"a": model, "b": optimizer, "log": log}):

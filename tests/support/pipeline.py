@@ -101,13 +101,13 @@ def train(after_step, *, way="ddp", loader="sampler", accumulate=1, save_every=N
 
 
 def run(folder, after_step, save_every):
-    @pglife.stage("teacher", resume=folder)
+    @pglife.stage("teacher", resume=folder, ignore="after_step")
     def teacher():
         return train(after_step, accumulate=3, save_every=save_every)
 
     seed(0)
     results = [teacher()]
-    with pglife.stage("student", resume=folder):
+    with pglife.stage("student", resume=folder, ignore="after_step"):
         results.append(train(after_step, way="zero", loader="shuffle", save_every=save_every))
 
     @pglife.stage("evaluate", ranks=[0], share=True, resume=folder)

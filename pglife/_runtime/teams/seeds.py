@@ -23,7 +23,8 @@ def seed(drawn: Sequence[int], item: object) -> None:
     python, for_numpy, for_torch = (hashlib.sha256(f"{e} {item}".encode()).digest() for e in drawn)
     random.seed(python)
     if numpy := sys.modules.get("numpy.random"):
-        numpy.seed(int.from_bytes(for_numpy[:4], "big"))
+        # After `numpy.seed`, a later stage would take this state for one that the user chose.
+        numpy.set_state(numpy.RandomState(int.from_bytes(for_numpy[:4], "big")).get_state())
     # For each kind of device that it might have, torch formats the stack, which takes a while.
     generators = torch if torch.accelerator.current_accelerator() else torch.default_generator
     generators.manual_seed(int.from_bytes(for_torch[:8], "big"))

@@ -13,7 +13,7 @@ import pglife
 from pglife._torch import seeding
 from tests.support import leaks
 from tests.support.accelerators import NCCL, compute, on, outcome
-from tests.support.runs import anew, ask_to_stop, records_in, stopped
+from tests.support.runs import SPIES, anew, ask_to_stop, records_in, stopped
 from tests.support.training import companion, runtime_here
 
 in_both_worlds = pytest.mark.parametrize("world", ["nccl", "gloo"])
@@ -26,7 +26,7 @@ def gpu():
 
 def train_with_dropout(folder, wrap, stop_at=None):
     """Return what the run ends with, and the steps that it took."""
-    with anew(), pglife.stage("train", resume=folder) as stage:
+    with anew(), pglife.stage("train", resume=folder, ignore=[SPIES, "steps"]) as stage:
         torch.manual_seed(stage.rank)
         layers = nn.Linear(4, 16), nn.Dropout(0.5), nn.Linear(16, 2)
         model = wrap(stage, nn.Sequential(*layers).to(gpu()))
@@ -67,7 +67,7 @@ def test_a_resumed_loop_with_dropout_equals_an_uninterrupted_one(accelerator, wo
 @on(NCCL)
 @in_both_worlds
 def test_a_new_process_skips_a_stage_and_has_its_tensors_on_the_gpu(accelerator, world):
-    @pglife.stage("train", resume="run")
+    @pglife.stage("train", resume="run", ignore=SPIES)
     def train(argument):
         print("training")
         argument.to(gpu())
@@ -109,14 +109,12 @@ def test_the_gpu_of_a_gloo_rank_follows_its_local_rank(accelerator):
     first = accelerator.run(program)
     moved = accelerator.start(program, each=lambda rank: {"LOCAL_RANK": 1 - rank})
     assert moved.results == first
-    fewer = accelerator.start(program, 1)
-    assert fewer.results == first[:1]
-    assert "training" not in moved.output + fewer.output
+    assert "training" not in moved.output
 
 
 @on(NCCL)
 def test_a_skip_repeats_a_seed_and_does_not_initialise_cuda(accelerator):
-    @pglife.stage("prepare", resume="run")
+    @pglife.stage("prepare", resume="run", ignore=SPIES)
     def prepare():
         torch.manual_seed(7)
         counts = {"steps": 0}
@@ -139,7 +137,7 @@ def test_a_skip_repeats_a_seed_and_does_not_initialise_cuda(accelerator):
 @in_both_worlds
 def test_the_record_of_a_loop_that_was_left_waits_for_its_copies(accelerator, world):
     def run():
-        with anew(), pglife.stage("train", resume="run") as stage:
+        with anew(), pglife.stage("train", resume="run", ignore=SPIES) as stage:
             torch.cuda.set_device(gpu())
             value = torch.zeros(1000, device=gpu())
             for _ in stage.lockstep(range(3), keep={"value": value}):
@@ -163,7 +161,9 @@ def test_no_record_is_written_after_a_timeout(accelerator, timeout_comes):
         leaks.until(fault, "the timeout")
 
     def train():
-        with pglife.stage("train", resume="run", timeout=accelerator.timeout) as stage:
+        with pglife.stage(
+            "train", resume="run", ignore=SPIES, timeout=accelerator.timeout
+        ) as stage:
             groups = dist.new_group(), dist.new_group()
             value = torch.zeros(4, device=stage.device)
             for each in groups:

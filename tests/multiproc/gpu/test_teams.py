@@ -50,9 +50,9 @@ def test_a_map_draws_alike_on_any_team_and_keeps_the_callers_state(accelerator, 
     def program():
         torch.manual_seed(0)
         without_a_map = [torch.rand(3, device=gpu()).tolist() for _ in range(2)][1]
-        first = sweep(resume="run")
+        first = sweep(resume="run", ignore="attempts")
         attempts.clear()
-        skipped = sweep(resume="run")
+        skipped = sweep(resume="run", ignore="attempts")
         assert not attempts
         return without_a_map, first, skipped, sweep(ranks_each=2)
 

@@ -30,6 +30,7 @@ class Marks:
 
     buffers: set[int] = attrs.field(factory=set)  # of models, for which the first rank's will do
     on_host: set[int] = attrs.field(factory=set)  # their owner moves them to its device
+    weights: set[int] = attrs.field(factory=set)  # which should be finite
 
     def note_buffers(self, module: torch.nn.Module) -> None:
         if next(module.parameters(), None) is not None:
@@ -78,9 +79,6 @@ class Holder:
         """Live tensors, where the state has those that are laid out like them."""
         return {}
 
-    def inner(self) -> Iterator["Holder"]:
-        yield self
-
     def merge(self, state: State, other: State) -> None:
         """If it is divided: add to ``state`` what this rank needs of another's."""
 
@@ -95,12 +93,7 @@ class _Generator(Holder):
     kind = "generator"
 
     def _capture(self, marks: Marks) -> State:
-        value = self.value
-        if hasattr(value, "bit_generator"):
-            return {"state": value.bit_generator.state}
-        return {
-            "state": value.getstate() if isinstance(value, random.Random) else value.get_state()
-        }
+        return {"state": state_of_generator(self.value)}
 
     def _restore(self, state: State) -> None:
         value = self.value
@@ -112,6 +105,12 @@ class _Generator(Holder):
             )
 
 
+def state_of_generator(value: Any) -> object:
+    if hasattr(value, "bit_generator"):
+        return value.bit_generator.state
+    return value.getstate() if isinstance(value, random.Random) else value.get_state()
+
+
 class _Tensor(Holder):
     kind = "tensor"
 
@@ -120,13 +119,15 @@ class _Tensor(Holder):
 
     def _capture(self, marks: Marks) -> State:
         gradient = self.value.grad if self.value.is_leaf else None
+        if self.value.requires_grad:
+            marks.weights.add(tensors.address(self.value))
         return {"state": self.value.detach(), "gradient": gradient}
 
     def _restore(self, state: State) -> None:
         if state["state"].shape != self.value.shape:
             shapes = list(state["state"].shape), list(self.value.shape)
             raise Misfit("its shape was {}, and is now {}".format(*shapes))
-        with torch.no_grad():
+        with torch.inference_mode() if self.value.is_inference() else torch.no_grad():
             self.value.copy_(state["state"])
         if self.value.is_leaf:
             _set_gradient(self.value, state["gradient"])
@@ -154,10 +155,12 @@ class _Module(Holder):
         parameters = dict(module.named_parameters())
         gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         marks.note_buffers(module)
+        marks.weights.update(map(tensors.address, parameters.values()))
         marks.on_host.update(map(tensors.address, [*parameters.values(), *gradients.values()]))
         captured = {
             "state": state,
             "gradients": gradients,
+            "buffers": {name: each for name, each in module.named_buffers() if name not in state},
             "frozen": [name for name, each in parameters.items() if not each.requires_grad],
             "evaluating": [name for name, each in module.named_modules() if not each.training],
             "devices": list(dict.fromkeys(each.device for each in parameters.values())),
@@ -182,13 +185,26 @@ class _Module(Holder):
     def _restore(self, state: State) -> None:
         module = self._module
         self._move(state)
-        module.load_state_dict(state["state"])
+        if state["state"] is not None:
+            module.load_state_dict(state["state"])
+        for name, saved in state.get("buffers", {}).items():
+            _set_buffer(module, name, saved)
         frozen, evaluating = set(state["frozen"]), set(state["evaluating"])
         for name, parameter in module.named_parameters():
             parameter.requires_grad_(name not in frozen)
             _set_gradient(parameter, state["gradients"].get(name))
         for name, each in module.named_modules():
             each.training = name not in evaluating
+
+
+def _set_buffer(module: torch.nn.Module, name: str, saved: torch.Tensor) -> None:
+    """A buffer that is not persistent may be a cache that has grown."""
+    path, _, last = name.rpartition(".")
+    present = getattr(owner := module.get_submodule(path), last, None)
+    if present is not None and (present.shape, present.dtype) == (saved.shape, saved.dtype):
+        present.detach().copy_(saved)
+    else:
+        setattr(owner, last, saved)
 
 
 def _tensors_of(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
@@ -231,6 +247,17 @@ class _Optimizer(Holder):
         if state["shapes"] != [list(each.shape) for each in self._parameters]:
             raise Misfit("it had parameters of other shapes")
         super()._restore(state)
+        self._restore_types(state["state"].get("state", {}))
+
+    def _restore_types(self, saved: Mapping[object, Any]) -> None:
+        """torch casts the state to its parameter's type, which rounds float32 to bfloat16."""
+        states = getattr(self.value, "optim", self.value).state
+        for index, parameter in enumerate(self._parameters):
+            entries = saved.get(index)
+            for name, each in entries.items() if isinstance(entries, dict) else ():
+                loaded = states.get(parameter, {}).get(name)
+                if isinstance(loaded, torch.Tensor) and loaded.dtype != each.dtype:
+                    states[parameter][name] = each.to(loaded.device, copy=True)
 
 
 class _Zero(_Optimizer):
@@ -261,55 +288,61 @@ class _Zero(_Optimizer):
         super()._restore({**state, "state": {**whole, "state": found}})
 
 
-class _Container(Holder):
-    """An entry that is still the object that it was at first is restored in place."""
-
-    kind = "container"
-
-    def __init__(self, value: Any, around: frozenset[int]) -> None:
-        super().__init__(value)
-        found = ((key, holder_of(each, around | {id(value)})) for key, each in entries_of(value))
-        self._slots = {key: holder for key, holder in found if holder}
-
-    def templates(self) -> object:
-        return {"slots": {key: each.templates() for key, each in self._slots.items()}}
-
-    def inner(self) -> Iterator[Holder]:
-        yield self
-        for each in self._slots.values():
-            yield from each.inner()
+class Weightless(_Module):
+    """Of a module whose weights have not changed, though they may have been moved or frozen."""
 
     def _capture(self, marks: Marks) -> State:
-        entries = dict(entries_of(self.value))
-        same = {key: each for key, each in self._slots.items() if entries.get(key) is each.value}
-        slots = {key: each.capture(marks) for key, each in same.items()}
-        entries.update(dict.fromkeys(same))
-        return {"slots": slots, "entries": entries, "is_mapping": isinstance(self.value, dict)}
+        return {**super()._capture(marks), "state": None}
+
+
+class Array(Holder):
+    kind = "array"
+
+    def _capture(self, marks: Marks) -> State:
+        return {"state": self.value.view(sys.modules["numpy"].ndarray)}
 
     def _restore(self, state: State) -> None:
-        entries = state["entries"]
-        for key, each in state["slots"].items():
-            if key in self._slots:
-                self._slots[key].restore(each)
-                entries[key] = self._slots[key].value
-            else:
-                entries[key] = _bare(key, each)
-        if isinstance(self.value, dict):
-            self.value.clear()
-            for key, each in entries.items():
-                self.value[key] = each
-        elif isinstance(self.value, list):
-            self.value[:] = entries.values()
+        if state["state"].shape != self.value.shape:
+            raise Misfit(f"its shape was {state['state'].shape}, and is now {self.value.shape}")
+        self.value[...] = state["state"]
 
 
-def _bare(key: object, state: State) -> object:
-    """The value of an entry that the container no longer begins with."""
-    if state["kind"] == _Tensor.kind:
-        return state["state"]
-    if state["kind"] != _Container.kind:
-        raise Misfit(f"it has no {state['kind']} under {shown(key)}")
-    entries = {**state["entries"], **{k: _bare(k, each) for k, each in state["slots"].items()}}
-    return entries if state["is_mapping"] else list(entries.values())
+class Bulk(Holder):
+    """Of a long container, which gets copies of the entries that it had."""
+
+    kind = "long container"
+
+    def _capture(self, marks: Marks) -> State:
+        return {"state": (dict if isinstance(self.value, dict) else list)(self.value)}
+
+    def _restore(self, state: State) -> None:
+        self.value.clear()
+        is_unordered = isinstance(self.value, dict | set)
+        (self.value.update if is_unordered else self.value.extend)(state["state"])
+
+
+class Config(Holder):
+    """Of one of OmegaConf's."""
+
+    kind = "config"
+
+    def _capture(self, marks: Marks) -> State:
+        return {"state": sys.modules["omegaconf"].OmegaConf.to_container(self.value)}
+
+    def _restore(self, state: State) -> None:
+        self.value._set_value(state["state"])
+
+
+class Pickled(Holder):
+    """Of a library's object that has ``__setstate__``."""
+
+    kind = "pickled object"
+
+    def _capture(self, marks: Marks) -> State:
+        return {"state": self.value.__reduce_ex__(4)[2]}
+
+    def _restore(self, state: State) -> None:
+        self.value.__setstate__(state["state"])
 
 
 def is_stateful(value: object) -> bool:
@@ -317,20 +350,20 @@ def is_stateful(value: object) -> bool:
     found = (
         inspect.getattr_static(value, name, None) for name in ("state_dict", "load_state_dict")
     )
-    return all(found) and not isinstance(value, type)
+    # Accelerate's loaders have both methods whether or not they work, and run a batch ahead.
+    is_prepared = type(value).__module__ == "accelerate.data_loader"
+    return all(found) and not (issubclass(type(value), type) or is_prepared)
 
 
 def is_generator(value: object) -> bool:
     """Of random numbers."""
     numpy = sys.modules.get("numpy.random")
     kinds = torch.Generator, random.Random, (numpy.Generator, numpy.RandomState) if numpy else ()
-    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+    return issubclass(type(value), kinds) and not issubclass(type(value), random.SystemRandom)
 
 
-def holder_of(value: object, around: frozenset[int] = frozenset()) -> Holder | None:
-    """None for what cannot be changed in place."""
-    if isinstance(value, (int, float, str)):
-        return None
+def kind_of_holder(value: object) -> type[Holder] | None:
+    """Return None unless it is one of torch's objects, a generator, or has a ``state_dict``."""
     zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
     kinds: dict[Any, type[Holder]] = {
         torch.nn.Module: _Module,
@@ -338,14 +371,8 @@ def holder_of(value: object, around: frozenset[int] = frozenset()) -> Holder | N
         torch.optim.Optimizer: _Optimizer,
         torch.Tensor: _Tensor,
     }
-    if found := next((each for kind, each in kinds.items() if isinstance(value, kind)), None):
-        return found(value)
+    if found := next((each for kind, each in kinds.items() if issubclass(type(value), kind)), None):
+        return found
     if is_generator(value):
-        return _Generator(value)
-    if is_stateful(value):
-        return Holder(value)
-    if isinstance(value, (dict, list)) and id(value) not in around:
-        return _Container(value, around)
-    # A tuple cannot change, but what it holds can.
-    is_open = isinstance(value, tuple) and value and all(holder_of(e, around) for e in value)
-    return _Container(value, around) if is_open else None
+        return _Generator
+    return Holder if is_stateful(value) else None

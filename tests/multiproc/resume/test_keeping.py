@@ -15,9 +15,10 @@ from torch.utils.data import DataLoader
 
 import pglife
 from pglife import ResumeError, Stopped, UsageError
+from pglife._cli.main import main
 from tests import kills
 from tests.support import pipeline
-from tests.support.runs import anew, ask_to_stop, records_in, stopped
+from tests.support.runs import SPIES, anew, ask_to_stop, records_in, stopped
 from tests.support.training import caught
 
 WAYS = {
@@ -44,7 +45,7 @@ def interrupted_at(stops, **options):
 
     def run(folder, after_step):
         pipeline.seed(0)
-        with anew(), pglife.stage("train", resume=folder):
+        with anew(), pglife.stage("train", resume=folder, ignore=SPIES):
             return pipeline.train(after_step, **options)
 
     expected = run("whole", int)
@@ -84,7 +85,7 @@ def test_a_killed_job_ends_with_the_same_bits(jobs, seed):
 def count(folder, after=lambda index: None, items=range(6), **options):
     """A loop whose state is the list of its items."""
     state = {}
-    with anew(), pglife.stage("count", resume=folder) as s:
+    with anew(), pglife.stage("count", resume=folder, ignore=SPIES) as s:
         for item in (loop := s.lockstep(items, keep={"state": state}, **options)):
             state.setdefault("items", []).append(item)
             after(loop.index)
@@ -114,11 +115,21 @@ def test_only_the_newest_progress_stays(jobs):
     assert jobs.run(program) == [[0, 1, 1, 1, 1, 1, 1, 1]] * 2
 
 
+def test_keep_last(jobs):
+    def after(index):
+        pglife.current()._scope.shelf.await_record()
+        if index == 4:
+            ask_to_stop()
+
+    jobs.run(lambda: stopped(lambda: count("run", after, save_every=1e-6, keep_last=3)) and 0, 1)
+    assert len(list(jobs.folder.glob("run/*/progress-*"))) == 3
+
+
 def test_a_retry_goes_on_from_the_last_record(jobs):
     def program():
         ran = []
 
-        @pglife.stage("train", resume="run", retries=1)
+        @pglife.stage("train", resume="run", ignore=SPIES, retries=1)
         def train():
             s, state = pglife.current(), {"sum": 0}
             for item in s.lockstep(range(6), keep={"state": state}, save_every=1e-6):
@@ -139,7 +150,7 @@ def test_a_retry_goes_on_from_the_last_record(jobs):
 def test_code_after_a_break_is_not_in_the_record(jobs, who):
     def run(fails=False):
         state, ran = {"value": 0}, []
-        with anew(), pglife.stage("train", resume="run") as s:
+        with anew(), pglife.stage("train", resume="run", ignore=SPIES) as s:
             for item in s.lockstep(range(9), keep={"state": state}):
                 state["value"] += 1
                 ran.append(item)
@@ -163,7 +174,7 @@ def test_a_loop_that_gives_up_at_the_users_own_flag_has_not_ended(jobs):
         flag, state = [], {"steps": 0}
         signal.signal(signal.SIGTERM, lambda *_: flag.append(1))
 
-        @pglife.stage("train", resume="run")
+        @pglife.stage("train", resume="run", ignore=SPIES)
         def train():
             for item in pglife.current().lockstep(range(5), keep={"state": (own := dict(state))}):
                 own["steps"] += 1
@@ -182,7 +193,7 @@ def test_a_loop_that_gives_up_at_the_users_own_flag_has_not_ended(jobs):
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_stop_near_a_break_loses_nothing(jobs, when):
     def run(ran):
-        with anew(), pglife.stage("train", resume="run") as s:
+        with anew(), pglife.stage("train", resume="run", ignore=SPIES) as s:
             for item in s.lockstep(range(9), keep={"state": (state := {})}):
                 ran.append(state.setdefault(item, item))
                 if item == 2:
@@ -208,7 +219,7 @@ def test_no_record_passes_background_work_that_then_fails(jobs, work):
                 return super().write_data(*args)
 
         every = 1e-6 if work == "save" else None
-        with anew(), pglife.stage("train", resume="run") as s:
+        with anew(), pglife.stage("train", resume="run", ignore=SPIES) as s:
             for item in s.lockstep(range(2), keep={}, save_every=every):
                 ran.append(item)
                 if item == 0 and work == "save":
@@ -233,14 +244,14 @@ def test_uneven_ranks_end_together_and_say_so(jobs):
 
 def test_a_stage_inside_the_loop_is_skipped_at_its_own_step_and_does_not_stop(jobs):
     def run(ran, stop_at):
-        @pglife.stage("evaluate", ranks=[0], share=True, resume="run")
+        @pglife.stage("evaluate", ranks=[0], share=True, resume="run", ignore=SPIES)
         def evaluate():
             ran.append("evaluate")
             return torch.rand(()).item()
 
         scores = []
-        with anew(), pglife.stage("train", resume="run") as s:
-            torch.manual_seed(0)
+        torch.manual_seed(0)
+        with anew(), pglife.stage("train", resume="run", ignore=SPIES) as s:
             for epoch in s.lockstep(range(3), keep={"scores": scores}):
                 if epoch == stop_at:
                     ask_to_stop()
@@ -266,7 +277,7 @@ def test_entries_of_a_dict_are_restored_in_place_only_if_they_were_never_replace
     def run():
         model, average = nn.Linear(1, 1, bias=False), torch.zeros(1)
         state = {"model": model, "average": average, "best": model.state_dict()}
-        with anew(), pglife.stage("train", resume="run") as s:
+        with anew(), pglife.stage("train", resume="run", ignore=SPIES) as s:
             for item in s.lockstep(range(3), keep={"state": state}):
                 nn.init.constant_(model.weight, item)
                 average += item
@@ -288,7 +299,7 @@ def test_another_number_of_ranks_goes_on_from_the_start_of_the_epoch(jobs, way, 
             moments = optimizer.state_dict()["state"] if s.rank == 0 or way != "zero" else {}
             return pipeline.whole(module.state_dict()), [*map(pipeline.whole, moments.values())]
 
-        with pglife.stage("train", resume="run") as s:
+        with pglife.stage("train", resume="run", ignore=SPIES) as s:
             module = pipeline.network()
             if way == "fsdp":
                 module[1] = nn.Identity()
@@ -334,22 +345,18 @@ def adam(width=2):
     [
         (lambda: {"a": nn.Linear(3, 1), "b": adam()}, "size mismatch for weight"),
         (lambda: {"a": nn.Linear(2, 1), "b": adam(3)}, "parameters of other shapes"),
-        (lambda: {"a": nn.Linear(2, 1), "b": {}}, "kind 'optimizer', and is now 'container'"),
-        (lambda: {"a": nn.Linear(2, 1)}, "had ['a', 'b'] then, and has ['a'] now"),
+        (lambda: {"a": adam(), "b": adam()}, "kind 'module', and is now 'optimizer'"),
     ],
 )
-def test_objects_that_no_longer_fit(jobs, later, text):
+def test_objects_that_no_longer_fit_even_if_accepted(jobs, later, text):
     def run(keep):
         with anew(), pglife.stage("train", resume="run") as s:
-            list(s.lockstep(range(2), keep=keep))
+            for _ in s.lockstep(range(2), keep=keep):
+                pass
 
-    def program():
-        run({"a": nn.Linear(2, 1), "b": adam()})
-        error = caught(lambda: run(later()))
-        run({"a": nn.Linear(2, 1), "b": adam()})
-        return error
-
-    for error in jobs.run(program):
+    jobs.run(lambda: run({"a": nn.Linear(2, 1), "b": adam()}))
+    assert main(["records", "accept", str(jobs.folder / "run"), "train"]) == 0
+    for error in jobs.run(lambda: caught(lambda: run(later()))):
         assert type(error) is ResumeError
         assert text in str(error)
         assert "`version`" in str(error)
@@ -359,6 +366,7 @@ def test_objects_that_no_longer_fit(jobs, later, text):
 def test_an_iterable_that_has_become_too_short(jobs):
     def program():
         stopped(lambda: count("run", lambda index: index == 3 and ask_to_stop()))
+        assert main(["records", "accept", "run", "count"]) == 0
         return str(caught(lambda: count("run", items=range(2))))
 
     assert "it ends before step 4" in jobs.run(program, 1)[0]
@@ -369,7 +377,7 @@ def test_generators_of_each_kind_go_on(jobs):
         own = [torch.Generator().manual_seed(1), pipeline.random.Random(1)]
         own += [pipeline.np.random.default_rng(1), pipeline.np.random.RandomState(1)]
         items = (own[1].random() + own[2].random() + own[3].rand() for _ in range(4))
-        with anew(), pglife.stage("train", resume=folder) as s:
+        with anew(), pglife.stage("train", resume=folder, ignore=SPIES) as s:
             for item in (loop := s.lockstep(items, keep={"own": own, "log": (log := [])})):
                 log.append(item + torch.rand((), generator=own[0]).item())
                 if loop.index == stop_at:
@@ -385,19 +393,23 @@ def test_generators_of_each_kind_go_on(jobs):
     assert len(set(found)) == 4
 
 
-def test_a_kept_loader_that_could_not_go_on_is_named(jobs):
+def test_a_loader_that_could_not_go_on_is_refused(jobs):
     def program():
         from torchdata.stateful_dataloader import StatefulDataLoader
         from tqdm import tqdm
 
         def run(make):
             loader = StatefulDataLoader(range(3))
-            with pglife.stage("train", resume="run") as s:
-                return len(list(s.lockstep(make(loader), keep={"loader": loader})))
+            with pglife.stage("train", resume="run", ignore=SPIES) as s:
+                for count, _ in s.lockstep(make(loader), keep={"loader": loader}):
+                    return count
 
         def inner(make, times=1):
-            with pglife.stage("inner", resume="run") as s:
-                return [list(s.lockstep(make())) for _ in s.lockstep(range(times), keep={})]
+            with pglife.stage("inner", resume="run", ignore=SPIES) as s:
+                for step in s.lockstep(range(times), keep={}):
+                    for _ in s.lockstep(make()):
+                        pass
+                return step
 
         seeded = DataLoader(range(3), shuffle=True, generator=torch.Generator())
         endless, plain = iter(DataLoader(range(9))), DataLoader(range(3), shuffle=True)
@@ -406,20 +418,17 @@ def test_a_kept_loader_that_could_not_go_on_is_named(jobs):
             caught(inner, lambda w=w: w(seeded))
             for w in (enumerate, lambda x: tqdm(x, disable=True))
         ]
-        assert len(inner(lambda: enumerate(plain), 2)) == 2
-        assert len(inner(lambda: itertools.islice(endless, 2), 3)) == 3
-        return list(map(str, wrapped)), run(lambda x: x), run(lambda x: iter(x) and range(2))
+        assert inner(lambda: enumerate(plain), 2) == 1
+        return list(map(str, wrapped)), str(caught(inner, lambda: itertools.islice(endless, 2), 3))
 
     job = jobs.start(program, 1, tidy=False)
-    ((errors, direct, beside),) = job.results
+    ((errors, begun),) = job.results
     assert ["Give it the loader itself" in each for each in errors] == [True] * 4
-    assert job.output.count("over an iterator that was begun earlier") == 1
-    assert (direct, beside) == (3, 2)
-    assert job.output.count("keeps a loader that was begun before the loop") == 1
+    assert "changes endless, which cannot be kept" in begun
 
 
 def test_mistakes_with_keep(jobs):
-    def mistake(body, resume="run"):
+    def mistake(body, resume="run", ignore=SPIES):
         def run():
             with pglife.stage("train", resume=resume) as s:
                 body(s)
@@ -430,13 +439,14 @@ def test_mistakes_with_keep(jobs):
 
     def program():
         def twice(s):
-            list(itertools.chain(loop := s.lockstep([1], keep={}), loop))
+            for each in [s.lockstep([1], keep={})] * 2:
+                for _ in each:
+                    pass
 
         assert "Give the stage `resume`" in mistake(lambda s: s.lockstep([], keep={}), None)
         assert "nothing to save" in mistake(lambda s: s.lockstep([], save_every=5))
-        assert "no dict with names" in mistake(lambda s: s.lockstep([], keep=[adam()]))
-        assert "keep['step'] is a int" in mistake(lambda s: s.lockstep([], keep={"step": 0}))
-        assert "'a' cannot be pickled" in mistake(lambda s: s.lockstep([], keep={"a": [lambda: 0]}))
+        assert "nor a dict with names" in mistake(lambda s: s.lockstep([], keep=[adam()]))
+        assert "keep_last=0 is not" in mistake(lambda s: s.lockstep([], keep=True, keep_last=0))
         assert "already has a loop" in mistake(lambda s: [s.lockstep([], keep={}) for _ in "ab"])
         assert "a second time" in mistake(twice)
 

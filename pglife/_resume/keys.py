@@ -1,6 +1,7 @@
-"""Digests of a stage's arguments. They are the same in every process, whatever its hash seed.
+"""Digests for a record's key, and for telling a map's items apart.
 
-Plain data counts by value, tensors and arrays by content, and all else by type and structure.
+Plain data counts by value, tensors and arrays by content, and all else by type and structure. What
+that leaves out is compared as an input. Records of format 1 are found by these same digests.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import hashlib
 import inspect
 import numbers
 import os
+import pathlib
 import types
 import uuid
 from collections.abc import Iterable, Mapping, MutableSequence, Set
@@ -26,7 +28,11 @@ from torch.utils import data
 
 from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import UsageError
-from pglife._resume.holders import is_stateful
+from pglife._resume.reach.ownership import Ownership
+from pglife._resume.values import anatomy, configs
+from pglife._resume.values.contents import Contents
+from pglife._resume.values.digest import Digester
+from pglife._resume.values.holders import is_stateful
 from pglife._text import shown
 from pglife._torch import tensors
 
@@ -36,6 +42,7 @@ _PRINTED = (
     *(range, slice, bytearray, decimal.Decimal, numbers.Number, uuid.UUID, torch.dtype),
     *(datetime.date, datetime.time, datetime.timedelta),
 )
+_SAFE = torch.Tensor, pathlib.PurePath, type
 _PARTS = {  # of the datasets that are only containers
     data.TensorDataset: ("tensors",),
     data.Subset: ("dataset", "indices"),
@@ -45,7 +52,7 @@ _PARTS = {  # of the datasets that are only containers
 
 
 def of_plain_data(value: object, name: str) -> str:
-    walk = _Walk()
+    walk = Walk()
     digest = walk.digest(value)
     if walk.others:
         raise UsageError(
@@ -55,10 +62,18 @@ def of_plain_data(value: object, name: str) -> str:
     return digest
 
 
-def of_argument(value: object) -> tuple[str, str]:
-    """The digest that counts, and one of what else can be seen, for the log."""
-    walk = _Walk()
-    return walk.digest(value), _hash(map(_details, walk.others))
+@attrs.frozen
+class Digests:
+    by_name: dict[str, str]
+    are_as_in_format_1: bool
+
+
+def of_arguments(
+    arguments: Mapping[str, object], ownership: Ownership, contents: Contents
+) -> Digests:
+    walk = _Careful(ownership, contents)
+    found = {name: walk.digest(each) for name, each in arguments.items()}
+    return Digests(found, not walk.has_deviated)
 
 
 def of_items(items: Any, count: int, *, closely: bool = False) -> list[str]:
@@ -78,7 +93,7 @@ def structure_of(module: torch.nn.Module) -> dict[str, object]:
     return {name: None if is_lazy(t) else (list(t.shape), str(t.dtype)) for name, t in named}
 
 
-def _hash(parts: Iterable[object]) -> str:
+def hash_of(parts: Iterable[object]) -> str:
     return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()[:32]
 
 
@@ -86,7 +101,7 @@ def _name_of(thing: Any) -> str:
     return f"{thing.__module__}.{thing.__qualname__}".replace("__mp_main__", "__main__")
 
 
-class _Walk:
+class Walk:
     def __init__(self) -> None:
         self.others: list[object] = []  # whose values do not count
         self._inside: set[int] = set()
@@ -96,7 +111,7 @@ class _Walk:
             return "itself"
         self._inside.add(id(value))
         try:
-            return _hash(self._parts(value))
+            return hash_of(self._parts(value))
         finally:
             self._inside.remove(id(value))
 
@@ -144,11 +159,10 @@ class _Walk:
         array, labels = value.__array__(), list(map(str, getattr(value, "columns", ())))
         if array.dtype.hasobject:
             return [labels, self.digest(array.tolist())]
-        rows = array.reshape(-1)
-        digest = hashlib.sha256()
-        for start in range(0, len(rows), 2**20):  # it may be mapped from a large file
-            digest.update(rows[start : start + 2**20].tobytes())
-        return [labels, str(array.dtype), array.shape, digest.hexdigest()]
+        return [labels, str(array.dtype), array.shape, self._bytes_of(array, value)]
+
+    def _bytes_of(self, array: Any, value: Any) -> str:
+        return Contents().digest(array)
 
     def _other(self, value: Any) -> list[object]:
         self.others.append(value)
@@ -173,17 +187,80 @@ class _Walk:
         return parts + self._each([getattr(value, name, None) for name in names])
 
 
-class _Sketch(_Walk):
+class _Careful(Walk):
+    """Never raises, runs none of the user's code, and hashes no tensor that a survey has."""
+
+    def __init__(self, ownership: Ownership, contents: Contents) -> None:
+        super().__init__()
+        self._ownership, self._contents = ownership, contents
+        self.has_deviated = False
+
+    def _parts(self, value: Any) -> list[object]:
+        try:
+            found = self._without_running(value)
+            return super()._parts(value) if found is None else found
+        except Exception as error:
+            raise_if_a_handlers(error)
+            self.has_deviated = True
+            return [_name_of(type(value))]
+
+    def _without_running(self, value: Any) -> list[object] | None:
+        kind = type(value)
+        if kind in _ATOMS or issubclass(kind, _SAFE) or anatomy.is_array(value):
+            return None
+        is_container = issubclass(kind, anatomy.CONTAINERS)
+        is_lazy = issubclass(kind, Mapping | Set | MutableSequence | os.PathLike | data.Dataset)
+        is_lazy |= hasattr(kind, "__array__") and self._ownership.has_class(kind)
+        if is_container and len(value) > anatomy.LONG:
+            found: list[object] = [self._of_long(value)]
+        elif configs.is_omegaconf(value):
+            found = ["mapping", *self._unordered(configs.entries_of(value).items())]
+        elif is_container and issubclass(kind, dict) and kind.items is not dict.items:
+            found = ["mapping", *self._unordered(anatomy.entries_of(value).items())]
+        elif is_lazy and not is_container and kind not in _PARTS:
+            found = [_name_of(kind)]
+        else:
+            return None
+        self.has_deviated = True
+        return found
+
+    def _of_long(self, value: Any) -> str:
+        return Digester(self._ownership, self._contents).digest(value)
+
+    def _tensor(self, value: torch.Tensor) -> list[object]:
+        is_whole = tensors.address(value) and not tensors.is_sharded(value)
+        return [self._contents.digest(value)] if is_whole else super()._tensor(value)
+
+    def _bytes_of(self, array: Any, value: Any) -> str:
+        if getattr(value, "filename", None):  # Its file is an input, and may be huge.
+            self.has_deviated = True
+            return self._contents.mark(value)
+        return self._contents.digest(array)
+
+
+class _Sketch(_Careful):
     """Only samples tensors and arrays, and looks once at what several items share."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(Ownership(""), Contents(only_samples=True))
         self._known: dict[int, tuple[object, str]] = {}  # held, so that no id comes again
 
     def digest(self, value: Any) -> str:
         if id(value) not in self._known:
             self._known[id(value)] = value, super().digest(value)
         return self._known[id(value)][1]
+
+    def _without_running(self, value: Any) -> list[object] | None:
+        """An item's digest seeds it, so it stays as it has been wherever that is safe."""
+        kind = type(value)
+        is_plain = issubclass(kind, anatomy.CONTAINERS) and not self._ownership.has_class(kind)
+        is_libraries = not (configs.is_omegaconf(value) or self._ownership.has_class(kind))
+        if is_plain or is_libraries or issubclass(kind, data.Dataset):
+            return None
+        if configs.is_omegaconf(value) and issubclass(kind, MutableSequence):
+            return ["list", *self._each(configs.entries_of(value).values())]
+        found = super()._without_running(value)
+        return self._other(value) if found == [_name_of(kind)] else found
 
     def _tensor(self, value: torch.Tensor) -> list[object]:
         is_whole = tensors.address(value) and not tensors.is_sharded(value)
@@ -204,7 +281,7 @@ class _CloseSketch(_Sketch):
         if self._depth == _DEEPEST or isinstance(value, type | types.ModuleType | torch.Tensor):
             return parts
         if isinstance(value, torch.nn.Module):  # whose weights may be drawn anew in each run
-            return parts + list(map(_settings, value.modules()))
+            return parts + list(map(settings_of, value.modules()))
         if isinstance(value, types.FunctionType):
             cells = [gc.get_referents(each) for each in value.__closure__ or ()]
             state: list[object] = [cells, value.__defaults__, value.__kwdefaults__]
@@ -240,22 +317,6 @@ def _fields_of(value: Any) -> Iterable[str] | None:
     return getattr(kind, "model_fields", None)  # pydantic's
 
 
-def _details(value: Any) -> object:
-    if isinstance(value, torch.nn.Module):
-        return [*map(tensors.sample, value.parameters()), *map(_settings, value.modules())]
-    if isinstance(value, types.FunctionType):
-        return source_of(value)
-    return "" if isinstance(value, type) else _settings(value)
-
-
-def _settings(value: object) -> object:
+def settings_of(value: object) -> object:
     found = {**vars(type(value)), **getattr(value, "__dict__", {})}.items()
     return sorted((n, each) for n, each in found if type(each) in _ATOMS and str(n)[:1] != "_")
-
-
-def source_of(function: Any) -> str:
-    try:
-        return _hash([inspect.getsource(function)])
-    except (OSError, TypeError) as error:
-        raise_if_a_handlers(error)
-        return ""

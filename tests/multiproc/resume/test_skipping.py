@@ -20,7 +20,7 @@ from pglife import ResumeError
 from pglife._cli.main import main
 from tests.support import leaks, pipeline
 from tests.support.jobs import ROOT
-from tests.support.runs import anew, ask_to_stop, records_in, stopped
+from tests.support.runs import SPIES, anew, ask_to_stop, records_in, stopped
 from tests.support.training import caught
 
 
@@ -37,28 +37,27 @@ def weights(module):
 
 
 def test_a_skip_gives_the_result_the_arguments_and_the_random_state(jobs):
-    def program(seed):
-        @pglife.stage("train", resume="run")
+    def program():
+        @pglife.stage("train", resume="run", ignore=SPIES)
         def train(models, *, extra):
             print("ran")
             made = fit(pipeline.network())
             return fit(models["a"]), made, dist.get_rank(), fit(extra) and None
 
-        pipeline.seed(seed)
+        torch.seed()
         given, extra = pipeline.network(), pipeline.network()
         wrapper, made, rank, _ = train({"a": given}, extra=extra)
         assert wrapper.module is given
         draws = torch.rand(()).item(), pipeline.random.random(), pipeline.np.random.rand()
         return weights(given), weights(extra), weights(made), rank, draws
 
-    first = jobs.start(lambda: program(0))
+    first = jobs.start(program)
     assert [each[3] for each in first.results] == [0, 1]
-    second = jobs.start(lambda: program(1))
+    second = jobs.start(program)
     assert second.results == first.results
     assert "ran" in first.output
     (line,) = second.output.splitlines()
     assert line.startswith("pglife: stage 'train' is skipped, because it finished")
-    assert "'models' began with other values" in line
 
 
 MODEL = None
@@ -94,41 +93,32 @@ def through_an_attribute():
 
 
 @pytest.mark.parametrize(
-    ("make", "name"),
-    [
-        (through_a_global, "the global 'MODEL'"),
-        (into_a_global, "the global 'MODEL'"),
-        (through_a_closure, "the outer variable 'model'"),
-        (by_hand, "the outer variable 'model'"),
-        (through_an_attribute, "the function"),
-    ],
+    "make", [through_a_global, into_a_global, through_a_closure, by_hand, through_an_attribute]
 )
-def test_a_stage_that_trains_what_outlives_it_is_never_skipped(jobs, make, name):
+def test_a_skip_trains_what_outlives_the_stage(jobs, make):
     def run():
         torch.manual_seed(0)
         function, model = make()
         with anew():
-            pglife.stage("train", resume="run")(function)()
+            pglife.stage("train", resume="run", ignore=SPIES)(function)()
         return weights(model())
 
     job = jobs.start(lambda: run() == run())
     assert job.results == [True, True]
-    assert job.output.count(f"outlives it, through {name}. Make that object inside") == 2
-    assert records_in(jobs.folder / "run") == []
+    assert job.output.count("is skipped") == 1
 
 
 @pytest.mark.parametrize(
     ("body", "text"),
     [
         (lambda model, rows: model.double() and 1, "reshaped or cast '0.weight'"),
-        (lambda model, rows: rows.add_(1) is None, "through the argument 'rows'"),
         (lambda model, rows: dist.get_rank() and (lambda: 1), "its result cannot be pickled"),
         (lambda model, rows: pipeline.fully_shard(nn.Linear(2, 2)).state_dict(), "a DTensor"),
     ],
 )
 def test_what_a_record_cannot_bring_back_costs_only_the_skip(jobs, body, text):
     def program():
-        pglife.stage("a", resume="run")(body)(pipeline.network(), torch.zeros(2))
+        pglife.stage("a", resume="run", ignore=SPIES)(body)(pipeline.network(), torch.zeros(2))
 
     job = jobs.start(program, tidy="DTensor" not in text)  # torch's caches keep a mesh
     assert job.results == [None, None]
@@ -139,9 +129,10 @@ def test_what_a_record_cannot_bring_back_costs_only_the_skip(jobs, body, text):
 
 def test_a_global_model_that_is_only_read_does_not_prevent_the_skip(jobs):
     def run():
+        torch.manual_seed(0)
         teacher, ran = nn.Linear(2, 1), []
 
-        @pglife.stage("student", resume="run")
+        @pglife.stage("student", resume="run", ignore=SPIES)
         def student():
             ran.append(teacher(torch.ones(2)).sum().backward())
 
@@ -152,11 +143,11 @@ def test_a_global_model_that_is_only_read_does_not_prevent_the_skip(jobs):
     assert jobs.run(lambda: (run(), run())) == [(1, 0)] * 2
 
 
-def test_a_kept_global_is_loaded_by_its_loop_and_later_stages_are_still_skipped(jobs):
+def test_a_skip_brings_back_what_its_loop_kept(jobs):
     def run():
         state, ran = {"sum": 0}, []
 
-        @pglife.stage("a", resume="run")
+        @pglife.stage("a", resume="run", ignore=SPIES)
         def first():
             for item in pglife.current().lockstep(range(4), keep={"state": state}):
                 state["sum"] += item
@@ -164,10 +155,10 @@ def test_a_kept_global_is_loaded_by_its_loop_and_later_stages_are_still_skipped(
 
         with anew():
             first()
-            pglife.stage("b", resume="run")(lambda: ran.append("b"))()
+            pglife.stage("b", resume="run", ignore=SPIES)(lambda: ran.append("b"))()
         return state["sum"], ran
 
-    assert jobs.run(lambda: (run(), run())) == [((6, ["a", "b"]), (6, ["a"]))] * 2
+    assert jobs.run(lambda: (run(), run())) == [((6, ["a", "b"]), (6, []))] * 2
 
 
 def calls(*rows):
@@ -175,13 +166,15 @@ def calls(*rows):
     ran = []
 
     def body(value):
-        ran.append(len(results))
+        ran.append(len(later))
         return os.urandom(4)
 
-    results = []
+    results = later = []
     with anew():
         for name, value, version in rows:
-            stage = pglife.stage(name, resume="run", version=version, ranks=[0], share=True)
+            stage = pglife.stage(
+                name, resume="run", ignore=SPIES, version=version, ranks=[0], share=True
+            )
             results.append(stage(body)(value))
     return results, ran
 
@@ -198,9 +191,9 @@ def test_keys(jobs):
         return first[1], second[1], changed[1], versioned[1]
 
     job = jobs.start(program)
-    assert job.results == [([0, 1, 2], [3], [1, 2], [0, 1, 2]), ([], [], [], [])]
-    for reason in ("another value of 'value'", "another version", "other records before it"):
-        assert f"is for {reason}.\n" in job.output
+    assert job.results == [([0, 1, 2], [3], [1], [0]), ([], [], [], [])]
+    for reason in ("another value of 'value'", "another version"):
+        assert f"is for {reason}." in job.output
 
 
 def test_all_after_a_deleted_record_runs_again(jobs):
@@ -219,42 +212,36 @@ def test_a_stage_that_ran_again_in_another_part_counts_for_all(jobs):
         with anew():
             with pglife.split("parts", {"a": [0], "b": [1]}) as s:
                 own = version if s.part == "b" else 1
-                pglife.stage("inner", resume="run", version=own)(lambda: ran.append("inner"))()
-            pglife.stage("after", resume="run")(lambda: ran.append("after"))()
+                pglife.stage("inner", resume="run", ignore=SPIES, version=own)(
+                    lambda: ran.append("inner") or own
+                )()
+            pglife.stage("after", resume="run", ignore=SPIES)(lambda: ran.append("after"))()
         return ran
 
     both = ["inner", "after"]
     assert jobs.run(lambda: [run(1), run(1), run(2)]) == [[both, [], ["after"]], [both, [], both]]
 
 
-def test_another_number_of_ranks(jobs):
-    def program(share=False):
-        @pglife.stage("model", resume="run")
+def test_another_number_of_ranks_counts_unless_the_result_is_shared(jobs):
+    def program():
+        @pglife.stage("model", resume="run", share=True)
         def model():
             return fit(pipeline.network())
 
-        shared = pglife.stage("shared", resume="run", share=True)(lambda: os.urandom(4))
-        own = pglife.stage("own", resume="run", share=share)(lambda: dist.get_rank())
-        found = weights(model()), shared()
-        try:
-            return found, own()
-        except ResumeError as error:
-            return found, str(error)
+        own = pglife.stage("own", resume="run")(dist.get_world_size)
+        return weights(model()), own()
 
-    first = jobs.run(program)
-    assert first[0][0] != first[1][0]  # the buffers
-    for found, error in jobs.run(program, 3):
-        assert found == first[0][0]
-        assert "'result' differs between its 2 ranks" in error
-        assert "share=True" in error
-    assert jobs.run(lambda: program(share=True), 3) == [first[0]] * 3
+    (first, _), _ = jobs.run(program)
+    job = jobs.start(program, 3)
+    assert job.results == [(first, 3)] * 3
+    assert "stage 'own' runs again, because it had 2 ranks, and now has 3" in job.output
 
 
 def test_a_block_never_takes_a_functions_record(jobs):
     def program():
         with anew():
-            pglife.stage("a", resume="run")(lambda: 1)()
-        with anew(), pglife.stage("a", resume="run") as s:
+            pglife.stage("a", resume="run", ignore=SPIES)(lambda: 1)()
+        with anew(), pglife.stage("a", resume="run", ignore=SPIES) as s:
             return s.group is dist.group.WORLD
 
     assert jobs.run(program, 1) == [True]
@@ -263,7 +250,7 @@ def test_a_block_never_takes_a_functions_record(jobs):
 @pytest.mark.parametrize("way", ["caught", "exit"])
 def test_a_body_that_was_cut_short_has_not_finished(jobs, way):
     def program():
-        @pglife.stage("train", resume="run")
+        @pglife.stage("train", resume="run", ignore=SPIES)
         def train():
             if way == "exit":
                 return dist.get_rank() or sys.exit(0)
@@ -282,7 +269,7 @@ def test_any_name_and_any_way_to_write_the_path(jobs):
         for path in ("deep/run", Path("deep/../deep/run/"), "~/deep/run", f" {home}/deep/run\n"):
             with anew():
                 for name in ("../../a", "", ".", "é\0\n/" * 200, "\udc80", "CON", "con"):
-                    pglife.stage(name, resume=path)(lambda: ran.append(1))()
+                    pglife.stage(name, resume=path, ignore=SPIES)(lambda: ran.append(1))()
         return len(ran)
 
     assert jobs.run(program, 1, HOME=jobs.folder) == [7]
@@ -295,7 +282,7 @@ def refused(folder="run", **options):
 
     def run():
         with anew():
-            pglife.stage("a", resume=folder, **options)(lambda: os._exit(9))()
+            pglife.stage("a", resume=folder, version=1, **options)(lambda: os._exit(9))()
 
     error = caught(run)
     assert type(error) is ResumeError, error
@@ -305,7 +292,7 @@ def refused(folder="run", **options):
 
 def finish(folder="run", size=1000):
     with anew():
-        return len(pglife.stage("a", resume=folder)(lambda: torch.rand(size))())
+        return len(pglife.stage("a", resume=folder, version=1)(lambda: torch.rand(size))())
 
 
 @pytest.mark.parametrize("rank", ["0", "1"])
@@ -339,7 +326,7 @@ def test_a_folder_that_one_rank_cannot_see_or_that_is_a_file(jobs):
 def test_a_full_disk_fails_the_stage_and_loses_nothing(jobs):
     def run(grows):
         state, ran = {}, []
-        with anew(), pglife.stage("train", resume="run") as s:
+        with anew(), pglife.stage("train", resume="run", ignore=SPIES) as s:
             for item in s.lockstep(range(9), keep={"state": state}, save_every=1e-6):
                 s._scope.shelf.await_record()
                 ran.append(item)
@@ -365,7 +352,7 @@ def flip(path):
 
 
 def later(path):
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 2}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 3}))
 
 
 DAMAGE = [
@@ -374,7 +361,7 @@ DAMAGE = [
     (".metadata", Path.unlink, "'.metadata' is missing"),
     ("record.json", flip, "record.json cannot be read"),
     ("record.json", lambda path: os.truncate(path, 0), "record.json cannot be read"),
-    ("record.json", later, "has format 2, from a later pglife"),
+    ("record.json", later, "has format 3, from a later pglife"),
 ]
 
 
@@ -394,7 +381,7 @@ def test_a_damaged_record_is_never_used_or_deleted(jobs):
 
 def test_a_live_job_holds_its_folder_and_a_killed_one_does_not(jobs):
     def holder():
-        pglife.stage("first", resume="run")(lambda: 1)()
+        pglife.stage("first", resume="run", ignore=SPIES)(lambda: 1)()
         if not os.fork():  # a worker, which outlives it
             leaks.until(Path("done").exists, "the test's end")
             os._exit(0)
@@ -415,8 +402,8 @@ def test_a_live_job_holds_its_folder_and_a_killed_one_does_not(jobs):
 
 def test_status_of_a_folder(jobs, capsys):
     def program():
-        pglife.stage("first\x1b", resume="run")(lambda: 1)()
-        with pglife.stage("second", resume="run") as s:
+        pglife.stage("first\x1b", resume="run", ignore=SPIES)(lambda: 1)()
+        with pglife.stage("second", resume="run", ignore=SPIES) as s:
             for epoch in s.lockstep(range(3), keep={"model": nn.Linear(500, 500)}):
                 for batch in s.lockstep(range(5)):
                     if (epoch, batch) == (1, 2):
@@ -438,19 +425,20 @@ def test_status_of_a_folder(jobs, capsys):
     assert "is no folder" in capsys.readouterr().err
 
 
-def test_records_of_format_1_still_open(jobs):
-    stored = ROOT / "tests/stored"
-    shutil.copytree(stored / "records-1", jobs.folder / "run")
+@pytest.mark.parametrize("number", [1, 2])
+def test_records_of_each_format_still_open(jobs, number):
+    shutil.copytree(ROOT / f"tests/stored/records-{number}", jobs.folder / "run")
 
     def program():
         from tests.stored import write_records
 
-        return write_records.run("run", ran := []), ran
+        return write_records.run("run", ran := [], number=number), ran
 
-    assert jobs.run(program) == [
-        (([[3.0, 3.0]], [[7.0]], {"rank": rank}, [0, 1, 2, 3, 4, 5], 6.0), [(1, 1), (1, 2)])
-        for rank in range(2)
-    ]
+    for steps in [(1, 1), (1, 2)], []:
+        assert jobs.run(program) == [
+            (([[3.0, 3.0]], [[7.0]], {"rank": rank}, [0, 1, 2, 3, 4, 5], 6.0), steps)
+            for rank in range(2)
+        ]
 
 
 def test_records_need_no_numpy(jobs):

@@ -1,0 +1,93 @@
+"""``pglife records accept`` and ``pglife records drop``."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from pglife._cli import folder as listing
+from pglife._errors import ResumeError, UsageError
+from pglife._resume import records
+from pglife._resume.locks import Locks
+from pglife._resume.records import Key, Record, shown_path
+from pglife._text import one_line, shown
+
+Found = list[tuple[Path, Record | None]]  # A damaged record has only its path.
+
+
+def run(action: str, given: str, stage: str, *, is_confirmed: bool) -> int:
+    folder = Path(os.path.expanduser(given))
+    if not folder.is_dir():
+        raise UsageError(f"{shown(given)} is no folder. Give the stage's `resume` folder.")
+    try:
+        _of_stage(folder, stage)  # A folder without such records gets no lock file.
+        with _claimed(folder):
+            found = _of_stage(folder, stage)
+            return (
+                _accept(found, stage) if action == "accept" else _drop(folder, found, is_confirmed)
+            )
+    except OSError as error:
+        raise records.unusable(folder, error) from None
+
+
+@contextlib.contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """A live job would go on writing what it has found."""
+    with contextlib.closing(Locks(os.urandom(8).hex())) as locks:
+        locks.hold(folder)
+        yield
+
+
+def _of_stage(folder: Path, stage: str) -> Found:
+    """Return the newest record of each of its calls, the oldest first."""
+    found: Found = []
+    names = set()
+    for path in records.all_in(folder):
+        try:
+            record = records.read(path)
+        except ResumeError:
+            found += [(path, None)] * (path.parent.name.rpartition("-")[0] == Key.slug_of(stage))
+            continue
+        names.add(" / ".join(parts := record.key.stage))
+        spellings = {joint.join(parts[n:]) for joint in ("/", " / ") for n in range(len(parts))}
+        if stage in spellings:
+            found.append((path, record))
+    if not found:
+        known = f"Its stages are {shown(sorted(names))}." if names else "Give a `resume` folder."
+        raise UsageError(f"{shown_path(folder)} has no record of a stage {shown(stage)}. {known}")
+    return sorted(found, key=lambda each: each[1].written if each[1] else 0)
+
+
+def _unfinished(found: Found) -> Found:
+    return [each for each in found if each[1] and each[1].state == records.PROGRESS]
+
+
+def _accept(found: Found, stage: str) -> int:
+    newest = {record.call or str(path): (path, record) for path, record in found if record}
+    chosen = _unfinished(found) or list(newest.values())
+    for path, _ in chosen:
+        records.accept(records.newest_sound(path.parent) or path)
+    count = f"{len(chosen)} record{'s' * (len(chosen) != 1)}"
+    print(f"The next run will use {count} of stage {shown(stage)}, whatever has changed.")
+    return 0
+
+
+def _drop(folder: Path, found: Found, is_confirmed: bool) -> int:
+    """Unfinished progress is what stands in a run's way, so it goes first, and alone."""
+    chosen = _unfinished(found) or found
+    print(f"This deletes from {one_line(str(folder), 1000)}:")
+    print(listing.rows_of(folder, [path for path, _ in chosen]))
+    if others := len(found) - len(chosen):
+        print(f"The {others} that had finished will stay. To delete those too, run this again.")
+    if not is_confirmed:
+        print("Delete? [y/N] ", end="", flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            print("\nNothing was deleted. Answer y, or give --yes.")
+            return 1
+    for path, _ in chosen:
+        # Under this name it no longer counts, even if the deletion is cut short.
+        shutil.rmtree(path.parent.rename(folder / f".dropped-{path.parent.name}"))
+    print(f"Deleted {len(chosen)}.")
+    return 0

@@ -1,0 +1,326 @@
+"""One attempt of a stage with ``resume``, up to the choice of the record that it uses."""
+
+import json
+import logging
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
+
+import attrs
+import torch
+
+from pglife._errors import ResumeError
+from pglife._resume import format1, randomness, records
+from pglife._resume.body import Body, Invocation
+from pglife._resume.history import History
+from pglife._resume.inputs import comparing, files, kinds, seeds, watching
+from pglife._resume.inputs.comparing import Comparison
+from pglife._resume.inputs.kinds import Input, Inputs
+from pglife._resume.reading import Reader
+from pglife._resume.records import Key, Record, shown_path
+from pglife._resume.search import Candidate, Finding, Search
+from pglife._resume.state import Rollback, title_of
+from pglife._text import duration, shown, to_json
+
+logger = logging.getLogger("pglife")
+
+START = "random.start"  # This item is the random state in which the first run began the body.
+_ACCEPTED = "?"  # An objection begins so if the user has accepted what it says.
+
+
+@attrs.frozen(kw_only=True)
+class Seat:
+    """A rank's place in a stage."""
+
+    member: int  # This is -1 on a rank that is no member.
+    size: int
+    devices: Sequence[torch.device]
+
+
+class Attempt:
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        title: str,
+        body: Body,
+        history: History,
+        seat: Seat,
+        *,
+        shares: bool,
+    ) -> None:
+        self.folder, self.name, self.body, self.history = folder, name, body, history
+        self.title = title  # An item's has its index, while its name is its map's.
+        self.seat, self._shares = seat, shares
+        self.reader: Reader | None = None  # This is of the record that it uses.
+        self.used: Candidate | None = None
+        self.saved: Inputs = {}  # These are that record's inputs.
+        self.number = 0  # This is that of its newest progress.
+        self._readers: dict[Candidate, Reader] = {}
+        self._verified: set[Candidate] = set()
+        self._search: Search | None = None
+        self._drawn_earlier: set[str] = set()
+
+    # What the ranks have found
+
+    def search(self, key: Key, chain: str) -> str:
+        """This runs on the first member."""
+        self._search = Search(self.folder, key, self.body, self.history)
+        return to_json(self._search.find(chain)).decode()
+
+    def learn(self, finding: str, given: Iterable[tuple[str, str]], full_name: str) -> None:
+        """``given`` is what earlier stages gave last on any rank, by their full names."""
+        self.full_name = full_name
+        found = json.loads(finding)
+        candidates = [Candidate(**each) for each in found["candidates"]]
+        self.finding = Finding(**{**found, "candidates": candidates})
+        self.home, self._given = self.finding.fresh_home, list(given)
+        history = self.history
+        self.is_retry = self.finding.identity in history.attempted
+        history.count(self.finding.call, self.finding.count)
+        if history.may_retry:
+            history.attempted.add(self.finding.identity)
+        history.chain = self.finding.chain
+
+    def candidates(self, *, are_finished: bool) -> list[Candidate]:
+        found = self.finding.candidates
+        return [each for each in found if (each.state == records.FINISHED) == are_finished]
+
+    def _reader(self, candidate: Candidate) -> Reader:
+        if candidate not in self._readers:
+            path, seat = self.folder / candidate.home / candidate.name, self.seat
+            self._readers[candidate] = Reader(
+                path, records.read(path), seat.member, seat.size, seat.devices
+            )
+        return self._readers[candidate]
+
+    def verify(self, candidate: Candidate) -> None:
+        """Each member reads its share of the files, so they must meet before one loads it."""
+        if candidate not in self._verified:
+            reader = self._reader(candidate)
+            records.verify(reader.path, reader.record, self.seat.member, self.seat.size)
+            self._verified.add(candidate)
+
+    # Comparing
+
+    def objections(
+        self,
+        candidates: list[Candidate],
+        now: Inputs,
+        objects: Iterable[str],
+        read: Collection[str] = (),
+    ) -> str:
+        """Return this member's reason against each, as JSON. ``read`` are a loop's variables."""
+        found = []
+        for candidate in candidates:
+            reader = self._reader(candidate)
+            with watching.paused():
+                differences = self._differences(reader, now, set(objects), read)
+            is_accepted = candidate.is_own and self._awaits_amendment(reader)
+            text = comparing.summary(differences)
+            if text and self.seat.member:
+                text = f"on rank {self.seat.member}, {text}"
+            found.append(self._misfit(reader) or (text and _ACCEPTED * is_accepted + text))
+        return json.dumps(found)
+
+    def _awaits_amendment(self, reader: Reader) -> bool:
+        has_amended = records.has_amended(reader.path, self.seat.member)
+        return records.is_accepted(reader.path) and not has_amended
+
+    def _misfit(self, reader: Reader) -> str:
+        """Say why a finished record cannot serve, whatever its inputs."""
+        record = reader.record
+        if record.state != records.FINISHED:
+            return ""
+        if "shared" in record.items and not self._shares:
+            return "it had share=True, and so kept only its first member's result"
+        own = (
+            name for name in record.items if not name.startswith(("random.", "shared", "result"))
+        )
+        is_portable = self._shares and all(map(reader.is_alike, own))
+        if reader.is_resized and not (is_portable and record.has_alike_inputs):
+            return (
+                f"it had {record.size} rank{'s' * (record.size > 1)}, and now has {self.seat.size}"
+            )
+        return ""
+
+    def _differences(
+        self, reader: Reader, now: Inputs, objects: set[str], read: Collection[str]
+    ) -> list[str]:
+        record, member = reader.record, self.seat.member
+        if record.has_format_1 and not records.has_amended(reader.path, member):
+            return [] if member else format1.differences(record, self.body)
+        if reader.is_resized and member:
+            return []
+        saved = records.inputs_of(reader.path, record, member)
+        comparison = Comparison(
+            now=now | self.body.seeds.inputs(seeds.drawn_in(saved)),
+            ignored=self.body.ignored,
+            objects=objects,
+            read=read,
+            given={*self.history.given, *self._given},
+            has_version=self.body.has_version,
+            is_retry=self.is_retry,
+            is_unfinished=record.state == records.PROGRESS,
+            sizes=(record.size, self.seat.size),
+        )
+        return comparison.differences(saved)
+
+    def choose(self, candidates: list[Candidate], objections: str) -> Candidate | None:
+        """Every rank makes the same choice. Raise if unfinished progress does not match."""
+        texts = dict(zip(candidates, json.loads(objections), strict=True))
+        for is_good in (lambda text: not text), (lambda text: text.startswith(_ACCEPTED)):
+            if found := next((each for each in candidates if is_good(texts[each])), None):
+                return found
+        own = [each for each in candidates if each.is_own]
+        for each in own:
+            if each.state == records.PROGRESS:
+                raise self._refusal(each, texts[each])
+        if own and self.seat.member == 0:
+            what = "runs again" if own[0].state == records.FINISHED else "runs its loop again"
+            logger.warning(
+                "pglife: stage %s %s, because %s.", shown(self.title), what, texts[own[0]]
+            )
+        return None
+
+    def _refusal(self, candidate: Candidate, reason: str) -> ResumeError:
+        reader = self._reader(candidate)
+        return records.unfinished(reader.path, reader.record, self.name, reason)
+
+    def use(self, candidate: Candidate, now: Inputs) -> None:
+        """From here on, its new records join this one."""
+        self.used = candidate
+        self.history.use(candidate.home)
+        if not candidate.has_format_1:
+            self.home = candidate.home
+        if self.seat.member < 0:
+            return
+        self.verify(candidate)
+        reader = self.reader = self._reader(candidate)
+        if not candidate.has_format_1:
+            self.number = records.number_of(
+                (records.newest(reader.path.parent) or reader.path).name
+            )
+        member = min(self.seat.member, reader.record.size - 1)
+        self.saved = records.inputs_of(reader.path, reader.record, member)
+        is_open = candidate.has_format_1 or (candidate.is_own and records.is_accepted(reader.path))
+        with watching.paused():
+            if is_open and not records.has_amended(reader.path, self.seat.member):
+                self._amend(reader, now)
+        self.body.files.carry_on(self.saved, now)
+        self._drawn_earlier = set(seeds.drawn_in(self.saved))
+        if self.seat.member == 0:
+            self._tell(reader)
+
+    def _amend(self, reader: Reader, now: Inputs) -> None:
+        """From now on the record answers for this run's inputs."""
+        saved = self.saved
+        found = now | self.body.seeds.inputs(seeds.drawn_in(saved)) | self.given_inputs()
+        for name in found.keys() & saved.keys():
+            loose = found[name].loose * bool(saved[name].loose)
+            found[name] = attrs.evolve(found[name], is_state=saved[name].is_state, loose=loose)
+        self.saved = found | files.as_they_are(saved, now)
+        records.amend(reader.path, self.seat.member, self.saved)
+
+    def given_inputs(self) -> Inputs:
+        """The first member notes them. Repeated calls of one stage do not depend on each other."""
+        tokens: dict[str, list[str]] = {}
+        for stage, token in sorted(self._given) if self.seat.member == 0 else ():
+            if stage != self.full_name:
+                tokens.setdefault(stage, []).append(token)
+        return {
+            f"what stage {shown(stage)} gave": Input(kinds.GIVEN, " ".join(each), stage)
+            for stage, each in tokens.items()
+        }
+
+    def noted_seeds(self) -> Inputs:
+        now = seeds.states_now()
+        drawn = {kind for kind in now if now[kind] != self._states[kind]} | self._drawn_earlier
+        return self.body.seeds.inputs(sorted(drawn)) | self.given_inputs()
+
+    # The body
+
+    def restore_random(self, reader: Reader) -> None:
+        """A seeded generator that the record's stage never drew from stays as it is."""
+        state = reader.random_state()
+        if not reader.record.has_format_1:
+            state = self.body.seeds.restorable(state, self.saved)
+        randomness.restore(state, self.seat.devices)
+
+    def roll_back(self) -> Rollback | None:
+        """On a retry, put the objects back as they were when the loop first began."""
+        rollback = self.history.rollbacks.get(self.finding.identity)
+        for path in rollback.apply() if rollback else ():
+            raise ResumeError(
+                f"stage {shown(self.name)} cannot be retried, because its loop has changed "
+                f"{title_of(path)}, of which no copy was kept. Make that inside the stage.",
+                path=str(self.folder),
+            )
+        return rollback
+
+    def begin_body(self, rollback: Rollback | None) -> None:
+        """Code before the loop must draw what it drew in the run that has left the record."""
+        devices = self.seat.devices
+        if rollback:
+            randomness.restore(rollback.random, devices)
+        elif earlier := self.candidates(are_finished=False):
+            reader = self._reader(earlier[0])
+            start = reader.load(START) if self.seat.member < reader.record.size else None
+            randomness.restore(self.body.seeds.unseeded(start or {}), devices)
+        self.start, self._states = randomness.capture(devices), seeds.states_now()
+
+    def template(self) -> Record:
+        """This runs on the first member."""
+        assert self._search
+        key, family = self._search.fresh_key, self._search.family
+        if self.reader and not self.reader.record.has_format_1:
+            key = self.reader.record.key
+        return Record(
+            key=key,
+            state="",
+            token="",
+            size=self.seat.size,
+            family=family,
+            call=self.finding.identity,
+        )
+
+    # The log
+
+    def _tell(self, reader: Reader) -> None:
+        record = reader.record
+        when = f"{duration(max(0, time.time() - record.written))} ago ({shown_path(reader.path)})"
+        outcome = {
+            records.FINISHED: f"is skipped, because it finished {when}.",
+            records.ENDED: f"skips its loop, which ended {when}.",
+            records.PROGRESS: f"goes on from step {records.step_of(record)}, saved {when}.",
+        }[record.state]
+        if records.number_of(reader.path.name) not in (0, self.number) and not record.has_format_1:
+            outcome += " Its later record has weights that are not finite."
+        # A map has one line for all the items that it skips.
+        is_usual = self.body.item and record.state == records.FINISHED
+        log: Callable[..., None] = logger.info if is_usual else logger.warning
+        log("pglife: stage %s %s", shown(self.title), outcome)
+
+    def tell_of_none(self) -> None:
+        """This runs on the first member, if the search has found nothing."""
+        assert self._search
+        stage, folder = shown(self.title), shown_path(self.folder)
+        if differences := self._search.nearest():
+            message = "pglife: stage %s runs from its start, because its record in %s is for %s."
+            logger.warning(message, stage, folder, " and ".join(differences))
+        else:
+            logger.info("pglife: stage %s has no record in %s yet.", stage, folder)
+
+
+def first_objections(offers: dict[int, str]) -> str:
+    """Return, for each candidate, the objection that weighs most among the ranks'."""
+    rows = [json.loads(offer) for _, offer in sorted(offers.items()) if offer]
+
+    def weight(text: str) -> int:
+        return 0 if not text else 1 if text.startswith(_ACCEPTED) else 2
+
+    return json.dumps([max(each, key=weight) for each in zip(*rows, strict=True)])
+
+
+def key_arguments(body: Body) -> dict[str, str]:
+    return body.digests.by_name if isinstance(body, Invocation) else {}

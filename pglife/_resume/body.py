@@ -1,0 +1,202 @@
+"""The code of a stage, a function or a ``with`` block, with what it reached as the stage began."""
+
+import functools
+import inspect
+import types
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import attrs
+
+from pglife._resume import keys
+from pglife._resume.inputs import kinds
+from pglife._resume.inputs.files import Files, Named
+from pglife._resume.inputs.kinds import Ignored, Input, Inputs
+from pglife._resume.inputs.seeds import Seeds
+from pglife._resume.reach.flow import Region, flow_of
+from pglife._resume.reach.names import namespace_in
+from pglife._resume.reach.ownership import Ownership, package_of
+from pglife._resume.survey import Survey
+from pglife._resume.values import anatomy
+from pglife._resume.values.contents import Contents
+
+
+class Likeness(NamedTuple):
+    """What tells an item of a map from the others."""
+
+    digest: str
+    repeat: int  # This counts the items with that digest so far, from 1.
+
+
+@attrs.define
+class Shared:
+    """What the items of a map have in common, as it was before this rank ran any."""
+
+    seeds: Seeds
+    contents: Contents = attrs.field(factory=lambda: Contents(only_samples=True))
+    inputs: Inputs | None = None
+
+
+class Body:
+    """All attempts of a call have one, which knows how things stood before the first."""
+
+    is_call = False
+    item: Likeness | None = None
+
+    def __init__(self) -> None:
+        self.contents = Contents()
+        self._survey: Survey | None = None
+
+    def look(self, ignore: tuple[str, ...], *, has_version: bool) -> None:
+        if self._survey is None:
+            self.ignored, self.has_version = Ignored(ignore), has_version
+            self.ownership = Ownership(package_of(self._module()))
+            self.seeds, self.files = self._seeds(), Files()
+            survey = self.new_survey()
+            with self.contents.unchanging():
+                self.inputs = self._fill(survey)
+            survey.close()
+            self._survey = survey
+
+    @property
+    def survey(self) -> Survey:
+        assert self._survey
+        return self._survey
+
+    def new_survey(self, *, only_data: bool = False) -> Survey:
+        given = self.ownership, self.ignored, self.contents
+        return Survey(*given, counts_code=not self.has_version, only_data=only_data)
+
+    def _module(self) -> object:
+        raise NotImplementedError
+
+    def _fill(self, survey: Survey) -> Inputs:
+        raise NotImplementedError
+
+    def _seeds(self) -> Seeds:
+        return Seeds.now()
+
+    def arguments(self) -> dict[str, object]:
+        return {}
+
+    def unseeded_weights(self) -> set[int]:
+        """Return the ids of models that a later run will begin with other random weights."""
+        nodes = self.survey.weights.surely_initial if self.seeds.torch_seed is None else []
+        return {id(each.value) for each in nodes}
+
+    def before(self, regions: Mapping[types.CodeType, Region]) -> tuple[Inputs, dict[str, Named]]:
+        """Return the inputs and the texts that are reached if of this code only these parts run."""
+        survey = self.survey
+        regions = {
+            c: each & survey.regions[c] for c, each in regions.items() if c in survey.regions
+        }
+        reached = survey.reached_within(regions)
+        inputs = {n: e for n, e in self.inputs.items() if n in reached or n not in survey.inputs}
+        for code, region in regions.items():
+            if (name := survey.code_name(code)) in inputs:
+                inputs[name] = Input(kinds.CODE, flow_of(code).digest(region))
+        return inputs, {text: e for text, e in survey.named.items() if ("text", text) in reached}
+
+    def file_inputs(
+        self, named: Mapping[str, Named], surveys: Collection[Survey], *, is_over: bool
+    ) -> Inputs:
+        for each in self.survey, *surveys:
+            self.files.ignored |= each.ignored_paths
+            self.files.watch.appended |= each.logs
+        return self.files.inputs(named, is_over=is_over)
+
+
+class BlockBody(Body):
+    def __init__(self, frame: types.FrameType) -> None:
+        """Give the frame that enters the block."""
+        super().__init__()
+        # `ExitStack` and `contextmanager` enter a block on behalf of their caller.
+        while frame.f_back and (
+            frame.f_globals.get("__name__") == "contextlib"
+            or frame.f_back.f_globals.get("__name__") == "contextlib"
+        ):
+            frame = frame.f_back
+        self._frame: types.FrameType | None = frame
+        self._name, self._offset = frame.f_globals.get("__name__"), frame.f_lasti
+
+    def _module(self) -> object:
+        return self._name
+
+    def _fill(self, survey: Survey) -> Inputs:
+        frame, self._frame = self._frame, None
+        assert frame
+        flow = flow_of(frame.f_code)
+        region = flow.block_at(index := flow.index_at(self._offset))
+        survey.add_code(namespace_in(frame), region, flow.live(index + 1, region))
+        survey.finish()
+        return survey.inputs
+
+
+class Invocation(Body):
+    """One call of a decorated function, or one item of a map."""
+
+    is_call = True
+
+    def __init__(
+        self,
+        function: "functools.partial[Any]",
+        item: Likeness | None = None,
+        shared: Shared | None = None,
+    ) -> None:
+        super().__init__()
+        self.function, self.item, self._shared = function, item, shared
+        if shared:
+            self.contents = shared.contents
+
+    def _module(self) -> object:
+        return getattr(self.function.func, "__module__", None)
+
+    def _seeds(self) -> Seeds:
+        return self._shared.seeds if self._shared else Seeds.now()
+
+    def arguments(self) -> dict[str, object]:
+        return _bound(self.function.func, self.function.args, self.function.keywords)
+
+    @functools.cached_property
+    def digests(self) -> keys.Digests:
+        """These are of the arguments, for the key."""
+        counted = {n: each for n, each in self.arguments().items() if not self.ignored.covers(n)}
+        with self.contents.unchanging():
+            return keys.of_arguments(counted, self.ownership, self.contents)
+
+    def _fill(self, survey: Survey) -> Inputs:
+        call, shared = self.function, self._shared
+        if not shared:
+            self._add_call(survey, call.args)
+            return survey.inputs
+        shared.contents.forget_unused()
+        self._add_call(survey, (*call.args[:-1], None))
+        common = dict(survey.inputs)
+        shared.inputs = common if shared.inputs is None else shared.inputs
+        survey.add_value("the item", call.args[-1:][0] if call.args else None)
+        survey.finish()
+        return shared.inputs | {n: e for n, e in survey.inputs.items() if n not in common}
+
+    def _add_call(self, survey: Survey, args: tuple[object, ...]) -> None:
+        function = self.function.func
+        if type(function) is types.MethodType:
+            args = function.__self__, *args
+            function = function.__func__
+        arguments = _bound(function, args, self.function.keywords)
+        is_plain = type(function) is types.FunctionType and not hasattr(function, "__wrapped__")
+        if is_plain and anatomy.is_own(function, self.ownership):
+            survey.add_function(function, arguments)  # type: ignore[arg-type]
+        else:
+            for name, each in arguments.items():
+                survey.add_value(name, each)
+            survey.add_value("the function", function)
+        survey.finish()
+
+
+def _bound(function: Any, args: tuple[object, ...], keywords: dict[str, Any]) -> dict[str, object]:
+    try:
+        bound = inspect.signature(function).bind(*args, **keywords)
+    except (TypeError, ValueError):  # The call itself may then raise.
+        return {"args": args, "kwargs": keywords}
+    bound.apply_defaults()
+    return dict(bound.arguments)

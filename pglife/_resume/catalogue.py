@@ -1,0 +1,47 @@
+"""The records that earlier runs have left, read once for each stage's name. Imports no torch."""
+
+import collections
+from pathlib import Path
+
+import attrs
+
+from pglife._diagnostics.handlers import Ignoring
+from pglife._errors import ResumeError
+from pglife._resume import records
+from pglife._resume.inputs import kinds
+from pglife._resume.records import Key
+
+
+@attrs.frozen
+class Entry:
+    path: Path
+    key: Key
+    state: str
+    written: float
+    values: dict[str, str]  # These are the digests of its first member's plain inputs.
+
+
+class Catalogue:
+    def __init__(self) -> None:
+        self._families: dict[tuple[Path, str], dict[str, list[Entry]]] = {}
+        self.explained = ""  # This is the last map for whose items a miss has been explained.
+
+    def families(self, folder: Path, slug: str) -> dict[str, list[Entry]]:
+        """Each has its newest first. Those of format 1 are under the empty name."""
+        if (folder, slug) not in self._families:
+            found = collections.defaultdict(list)
+            for path in records.all_in(folder, slug):
+                if records.is_from_later(path):
+                    records.read(path)  # This raises, since it may be this call's record.
+                with Ignoring(ResumeError, OSError):
+                    record = records.read(path)
+                    inputs = records.inputs_of(path, record, 0).items()
+                    values = {
+                        n: e.digest for n, e in inputs if e.kind == kinds.VALUE and not e.at_loop
+                    }
+                    entry = Entry(path, record.key, record.state, record.written, values)
+                    found[record.family].append(entry)
+            for entries in found.values():
+                entries.sort(key=lambda each: -each.written)
+            self._families[folder, slug] = dict(found)
+        return self._families[folder, slug]

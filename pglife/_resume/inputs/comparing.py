@@ -1,0 +1,115 @@
+"""How the inputs of this run differ from those in a record."""
+
+from collections.abc import Collection
+
+import attrs
+
+from pglife._resume.inputs import files, kinds
+from pglife._resume.inputs.kinds import Ignored, Input, Inputs
+from pglife._resume.values import initial
+from pglife._text import one_line
+
+_COMPARED_BY_NAME = kinds.VALUE, kinds.CODE, kinds.WEIGHTS, kinds.SHARD, kinds.ENVIRONMENT
+
+
+@attrs.frozen(kw_only=True)
+class Comparison:
+    now: Inputs
+    ignored: Ignored
+    objects: Collection[str]  # These are the paths of what this run could load a state into.
+    read: Collection[str] = ()  # These are the variables whose saved values this run would read.
+    given: Collection[tuple[str, str]] = ()  # These are what earlier stages gave, by their names.
+    has_version: bool = False  # The code may then name other things than it did.
+    is_retry: bool = False
+    is_unfinished: bool = False
+    sizes: tuple[int, int] = (0, 0)  # These are the numbers of ranks, then and now.
+
+    def differences(self, saved: Inputs) -> list[str]:
+        """Return a phrase for each, the most telling first."""
+        moves = files.moves(saved, self.now)
+        found = []
+        for name in {**saved, **self.now}:
+            then, now = saved.get(name), self.now.get(name)
+            if then and then.kind in kinds.FILES:
+                text = files.difference(then, moves, is_unfinished=self.is_unfinished)
+            else:
+                text = (
+                    ""
+                    if self._is_excused(name, then, now)
+                    else self._differ(name.strip(), then, now)
+                )
+            if text:
+                either = then or now
+                assert either
+                has_values = bool(then and now and then.shown)
+                found.append((either.at_loop, not has_values, not (then and now), text))
+        # What the stage's code makes usually differs only because some other input does.
+        causes = [each for each in found if not each[0]] or found
+        return [one_line(each[-1], 400) for each in sorted(causes)]
+
+    def _is_excused(self, name: str, then: Input | None, now: Input | None) -> bool:
+        either = then or now
+        assert either
+        if either.kind == kinds.STAMP or self.ignored.covers(path_in(name)):
+            return True
+        if then and self.is_retry and (then.is_state or then.at_loop):
+            return True
+        if self.sizes[0] != self.sizes[1]:
+            is_size = then and now and (then.shown, now.shown) == tuple(map(str, self.sizes))
+            if is_size or either.at_loop or either.kind in (kinds.SHARD, kinds.RANDOM):
+                return True
+        return either.at_loop and (not (then and now) or either.is_state)
+
+    def _differ(self, name: str, then: Input | None, now: Input | None) -> str:
+        if then and then.kind == kinds.REFUSAL:
+            return then.shown
+        if then and then.kind == kinds.STATE:
+            return "" if then.shown in self.objects else f"it no longer has {then.shown}"
+        if then and then.kind == kinds.DROPPED:
+            return f"its code now reads {then.shown}, which was not kept" * (
+                then.shown in self.read
+            )
+        if then and then.kind == kinds.GIVEN:
+            has_run = any(stage == then.shown for stage, _ in self.given)
+            is_same = all((then.shown, each) in self.given for each in then.digest.split())
+            return "" if is_same or not has_run else f"{name} has changed"
+        if then and now:
+            return _changed(name, then, now)
+        either = then or now
+        assert either
+        is_new = either.kind in _COMPARED_BY_NAME and not self.has_version
+        return f"{name} is {'new' if now else 'gone'}" * is_new
+
+
+def _changed(name: str, then: Input, now: Input) -> str:
+    if kinds.UNREADABLE in (then.digest, now.digest):
+        return f"{name} holds {now.shown or then.shown}, which cannot be compared"
+    is_same_start = then.loose == now.loose != ""
+    if then.digest == now.digest or (
+        is_same_start and initial.is_same_spread(then.spread, now.spread)
+    ):
+        return ""
+    where = " as the loop begins" * then.at_loop
+    if then.shown and now.shown and then.shown != now.shown:
+        return f"{name} was {then.shown}{where}, and is now {now.shown}"
+    return f"{name} {'have' if then.kind in (kinds.WEIGHTS, kinds.SHARD) else 'has'} changed{where}"
+
+
+def path_in(name: str) -> str:
+    for prefix in "the weights of ", "the code of ", "the environment variable ", "the state of ":
+        name = name.removeprefix(prefix)
+    return name
+
+
+def outermost(paths: list[str]) -> list[str]:
+    """Leave out each that lies inside another."""
+    found: list[str] = []
+    for path in sorted(set(paths)):
+        if not any(path.startswith((f"{each}.", f"{each}[")) for each in found[-30:]):
+            found.append(path)
+    return found
+
+
+def summary(differences: list[str]) -> str:
+    more = len(differences) - 3
+    return "; ".join(differences[:3]) + f"; and {more} more" * (more > 0)

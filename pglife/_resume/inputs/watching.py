@@ -1,0 +1,103 @@
+"""Which files a stage opens. Python's audit hook tells, except for what compiled code opens."""
+
+import contextlib
+import contextvars
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pglife._diagnostics.handlers import Ignoring
+from pglife._torch import compiler, diversion
+
+MOST_READ, MOST_WRITTEN = 1000, 10_000
+
+_EVENTS = frozenset(["open", "os.listdir", "os.scandir", "os.rename", "os.mkdir"])
+_NO_INPUT = re.compile(
+    r"^/(proc|sys|etc|usr|run|var/(run|lib)|dev(?!/shm))/|/(site|dist)-packages(/|$)"
+    r"|/(__pycache__|torchinductor_[^/]*|torchelastic_[^/]*|pymp-[^/]*|torch_extensions)(/|$)"
+    r"|\.(pyc?|so)$|/\.[^/]"
+)
+
+_LIBRARIES = tuple(f"{each}/" for each in (Path(os.__file__).parent, Path(__file__).parents[2]))
+
+_watches: list["Watch"] = []
+_is_paused = contextvars.ContextVar("pglife is reading files itself", default=False)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    token = _is_paused.set(True)
+    try:
+        yield
+    finally:
+        _is_paused.reset(token)
+
+
+class Watch:
+    """Every path is absolute."""
+
+    def __init__(self) -> None:
+        self.read: dict[str, tuple[int, int] | None] = {}  # This is how each was when last opened.
+        self.written: dict[str, None] = {}
+        self.appended: set[str] = set()
+        self.listed: set[str] = set()
+
+    def start(self, undo: contextlib.ExitStack) -> None:
+        _install_hook()
+        _watches.append(self)
+        undo.callback(_watches.remove, self)
+        # Given a path, torch opens the file in C++.
+        undo.callback(diversion.divert(torch.save, _save))
+
+    def note(self, event: str, path: str, flags: int) -> None:
+        if event in ("os.listdir", "os.scandir"):
+            if len(self.listed) < MOST_READ:
+                self.listed.add(path)
+        elif flags & os.O_APPEND:
+            self.appended.add(path)
+        elif event != "open" or flags & (os.O_WRONLY | os.O_RDWR):
+            if len(self.written) >= MOST_WRITTEN:
+                self.written.pop(next(iter(self.written)), None)
+            self.written[path] = None
+        elif path in self.read or len(self.read) < MOST_READ:
+            self.read[path] = version_of(path)
+
+
+def version_of(path: str) -> tuple[int, int] | None:
+    with Ignoring(OSError, ValueError):
+        found = os.stat(path)
+        return found.st_mtime_ns, found.st_size
+    return None
+
+
+@functools.cache
+def _install_hook() -> None:
+    """Python cannot remove an audit hook. Outside a stage with ``resume`` it returns at once."""
+    sys.addaudithook(compiler.untraced(_on_event))
+    os.register_at_fork(after_in_child=functools.partial(_is_paused.set, True))  # It is a worker.
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if _watches and event in _EVENTS:
+        flags = arguments[2] if event == "open" else 0
+        note(event, arguments[1 if event == "os.rename" else 0], flags)
+
+
+def note(event: str, given: object, flags: int) -> None:
+    if isinstance(given, str | bytes | os.PathLike) and not _is_paused.get():
+        with Ignoring(OSError, ValueError, TypeError):  # The call itself will raise that.
+            path = os.path.abspath(os.fsdecode(given))
+            if not (_NO_INPUT.search(path) or path.startswith(_LIBRARIES)):
+                for watch in list(_watches):
+                    watch.note(event, path, flags)
+
+
+def _save(save: Callable[..., None], arguments: dict[str, Any]) -> None:
+    note("open", arguments["f"], os.O_WRONLY)
+    save(**arguments)

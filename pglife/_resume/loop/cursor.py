@@ -1,0 +1,217 @@
+"""A place in an iterable, which goes on through its own state, by its indices, or by a replay."""
+
+import copy
+import gc
+import itertools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+from pglife._diagnostics.handlers import Ignoring
+from pglife._errors import UsageError
+from pglife._resume import randomness
+from pglife._resume.loop import skipping
+from pglife._resume.values import anatomy, holders
+from pglife._resume.values.holders import Holder, Marks, Misfit, is_generator, is_stateful
+from pglife._torch import hidden
+
+_INERT = range, list, tuple, str, dict, torch.Tensor
+_CODE, _DEEPEST = (type, types.FunctionType, types.ModuleType), 3
+_PARTS = "dataset", "base_dataloader", "batch_sampler", "batch_sampler", "sampler", "generator"
+
+
+class Cursor:
+    """``kept`` are the objects that were given to ``keep``, and every generator that is kept."""
+
+    def __init__(
+        self,
+        iterable: Any,
+        kept: Sequence[object],
+        devices: Sequence[torch.device],
+        digest: Callable[[object], str],
+    ) -> None:
+        self.iterable, self._devices, self._digest = iterable, devices, digest
+        self.is_stateful, self.is_inert = is_stateful(iterable), type(iterable) in _INERT
+        self.index = 0  # This is that of the next item.
+        self._first: str | None = None
+        self._indices: skipping.Indices | None = None
+        for loader in filter(hidden.is_loading, _wrapped_by(iterable)):
+            _refuse_wrapped(iterable, loader)
+        found = [iterable]
+        for name in _PARTS:
+            found += [getattr(each, name, None) for each in found if _has_parts(each, iterable)]
+        own = [each for each in found[1:] if is_generator(each) or _is_among(each, kept)]
+        shared = [] if self.is_inert else list(filter(is_generator, kept))
+        # These draw its order besides the rank's random state. A replay needs them as they began.
+        parts = () if self.is_stateful else {id(each): each for each in [*own, *shared]}.values()
+        kinds = ((holders.kind_of_holder(each), each) for each in parts)
+        self._parts: list[Holder] = [kind(each) for kind, each in kinds if kind]
+        counting = {id(each): each for each in found if hasattr(each, "__dict__")}.values()
+        self._counting = [] if self.is_stateful or self.is_inert else list(counting)
+        is_stock = type(iterable) is DataLoader and not parts and all(map(_is_stock, found[1:]))
+        self.can_put_back = self.is_inert or is_stock
+
+    @property
+    def carries_over(self) -> bool:
+        """Whether its next pass depends on this one, in a way that only its cursor saves."""
+        return self.is_stateful or hidden.has_live_workers(self.iterable)
+
+    @property
+    def parts(self) -> tuple[object, ...]:
+        """These are the objects that ``go_on`` leaves as they have to be."""
+        return self.iterable, *(each.value for each in self._parts if each.kind != "generator")
+
+    def begin(self) -> Iterator[Any]:
+        self._began = {
+            "random": None if self.is_inert else randomness.capture(self._devices),
+            "parts": copy.deepcopy([each.capture(Marks()) for each in self._parts]),
+            "counters": list(map(_counters_of, self._counting)),
+            "has_workers": hidden.has_live_workers(self.iterable),
+        }
+        return self._iter(0, bool)
+
+    def _iter(self, skipped: int, on_progress: Callable[[int], bool]) -> Iterator[Any]:
+        if self.is_stateful or not skipping.is_indexed(self.iterable):
+            return iter(self.iterable)  # type: ignore[no-any-return]
+        self._indices = skipping.Indices(skipped, on_progress)
+        return self._indices.begin(self.iterable)
+
+    def note(self, item: object) -> None:
+        """A later run knows by the first item that it has the same pass before it."""
+        if self._first is None:
+            self._first = self._digest(self._indices.first if self._indices else item)
+
+    def go_on(
+        self,
+        saved: dict[str, Any],
+        own: object,
+        on_progress: Callable[[int], bool],
+        *,
+        checks: bool,
+    ) -> Iterator[Any]:
+        """Go to what ``state`` and ``own_state`` gave, unless ``on_progress`` returns False."""
+        began = self._began = saved["began"]
+        if saved["is_stateful"] != self.is_stateful:
+            raise Misfit("it is of another kind")
+        self.index = index = saved["index"]
+        if self.is_stateful:
+            self.iterable.load_state_dict(copy.deepcopy(own))
+        elif began["has_workers"] and not hidden.has_live_workers(self.iterable):
+            iter(self.iterable)
+        is_indexed = skipping.is_indexed(self.iterable) and not self.is_stateful
+        if is_indexed and index and self.iterable.num_workers:
+            is_indexed = not skipping.workers_have_state(self.iterable, saved.get("latest"))
+        self._rewind(began)
+        items = self._iter(index * is_indexed, on_progress)
+        if self.is_stateful:
+            self._first = saved.get("first")
+        elif self._indices and is_indexed:
+            self._require(self._indices.passed >= index or not on_progress(index))
+            if index:
+                self.note(None)
+        else:
+            self._replay(items, on_progress)
+        if checks and index and saved.get("first") not in (None, self._first):
+            raise Misfit("its first item is not the one that it had")
+        if checks and saved.get("length", length_of(self.iterable)) != length_of(self.iterable):
+            raise Misfit(f"it had {saved['length']} items, and now has {length_of(self.iterable)}")
+        return items
+
+    def _rewind(self, began: dict[str, Any]) -> None:
+        for holder, state in zip(self._parts, copy.deepcopy(began["parts"]), strict=False):
+            holder.restore(state)
+        for each, counters in zip(self._counting, began.get("counters", ()), strict=False):
+            vars(each).update(counters)
+        randomness.restore(began["random"] or {}, self._devices)
+
+    def _replay(self, items: Iterator[Any], on_progress: Callable[[int], bool]) -> None:
+        count = 0
+        for count, item in enumerate(itertools.islice(items, self.index), 1):
+            self.note(item)
+            if not on_progress(count):
+                return
+        self._require(count == self.index)
+
+    def _require(self, has_enough: bool) -> None:
+        if not has_enough:
+            raise Misfit(f"it ends before step {self.index}, which the loop had reached")
+
+    def state(self, index: int) -> dict[str, Any]:
+        return {
+            "began": self._began,
+            "index": index,
+            "is_stateful": self.is_stateful,
+            "first": self._first,
+            "length": length_of(self.iterable),
+            "latest": self._indices.latest if self._indices else None,
+        }
+
+    def own_state(self) -> object:
+        return self.iterable.state_dict() if self.is_stateful else None
+
+
+def length_of(iterable: Any) -> int | None:
+    with Ignoring(TypeError, NotImplementedError):  # A loader over an IterableDataset raises.
+        return len(iterable)
+    return None
+
+
+def _counters_of(value: object) -> dict[str, int]:
+    """A sampler or a loader may count its passes, and shuffle by that count."""
+    found = anatomy.attributes_of(value).items()
+    return {
+        name: each
+        for name, each in found
+        if type(each) is int and ("epoch" in name or "iter" in name)
+    }
+
+
+def _wrapped_by(iterable: object) -> list[object]:
+    """Return it, and what an ``enumerate``, a ``zip``, a generator or a progress bar holds."""
+    is_plain = type(iterable) in _INERT or isinstance(iterable, DataLoader) or is_stateful(iterable)
+    found = level = [] if is_plain else [iterable]
+    for _ in range(_DEEPEST):
+        level = [each for each in level if not (hidden.is_loading(each) or _is_large(each))]
+        near = (each for each in gc.get_referents(*level) if not isinstance(each, _CODE))
+        level = [each for each in near if not (type(each) is dict and "__builtins__" in each)]
+        found = found + level
+    return found
+
+
+def _is_large(value: object) -> bool:
+    return isinstance(value, (list, tuple, dict)) and len(value) > 100
+
+
+def _refuse_wrapped(iterable: object, loader: Any) -> None:
+    """A replay of its wrapper would begin with the order of its first pass."""
+    if is_stateful(loader) or hidden.orders_by_itself(loader):
+        raise UsageError(
+            f"lockstep() was given a {type(iterable).__name__} around a loader with a state, a "
+            "generator or persistent workers, whose place a record could not hold. Give it the "
+            "loader itself. Put tqdm around the loop, and use its `index` in place of enumerate."
+        )
+
+
+def _has_parts(value: object, iterable: object) -> bool:
+    """A dataset may compute what it is asked for."""
+    return isinstance(value, data.Sampler | DataLoader)
+
+
+def _is_stock(value: Any) -> bool:
+    """Whether taking a batch from it changes nothing but the rank's random state."""
+    if type(value) is data.Subset:
+        return _is_stock(value.dataset)
+    is_torchs = type(value).__module__.startswith("torch.utils.data.")
+    return (
+        value is None
+        or type(value) in _INERT
+        or (is_torchs and type(value) is not data.ConcatDataset)
+    )
+
+
+def _is_among(value: object, others: Sequence[object]) -> bool:
+    return any(value is each for each in others)

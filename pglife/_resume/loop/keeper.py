@@ -1,0 +1,480 @@
+"""A stage's loop with ``keep``: its position, its saves, and its way back from a record."""
+
+import copy
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import attrs
+
+from pglife._core import news, steps, stopping
+from pglife._core.job import Job
+from pglife._core.scope import Scope
+from pglife._errors import UsageError
+from pglife._resume import attempt as attempts
+from pglife._resume import randomness, records, snapshot, state
+from pglife._resume.attempt import Attempt
+from pglife._resume.draft import Save
+from pglife._resume.inputs import comparing
+from pglife._resume.loop import frames, phases
+from pglife._resume.loop.cursor import Cursor, length_of
+from pglife._resume.loop.frames import Site
+from pglife._resume.loop.holdings import Holdings
+from pglife._resume.loop.phases import Event, Phase
+from pglife._resume.loop.schedule import Schedule
+from pglife._resume.reading import Reader
+from pglife._resume.values import holders
+from pglife._resume.values.holders import Misfit
+from pglife._text import shown
+from pglife._timing import timing
+from pglife._torch import hidden
+
+logger = logging.getLogger("pglife")
+
+_BEFORE, _AFTER = -1, -2  # These are the places in a step that are outside its inner loop.
+
+
+class Host(Protocol):
+    """The stage, which writes the records."""
+
+    attempt: Attempt
+    writing_time: float
+
+    @property
+    def is_writing(self) -> bool: ...
+    @property
+    def is_innermost(self) -> bool: ...
+    @property
+    def is_cut_short(self) -> bool: ...
+    @property
+    def has_other_work(self) -> bool: ...
+    @property
+    def wrappers(self) -> Sequence[Any]: ...
+    def connect(self) -> object: ...
+    def await_record(self) -> None: ...
+    def write(self, save: Save) -> None: ...
+    def reading(self) -> Any: ...
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    named: dict[str, object]
+    save_every: float | None
+    keep_last: int
+    loop_class: type  # This is the class of what `lockstep` returns.
+
+
+class Keeper:
+    def __init__(self, job: Job, scope: Scope, host: Host, options: Options) -> None:
+        self._job, self._scope, self._host, self._options = job, scope, host, options
+        self._attempt, self._devices = host.attempt, host.attempt.seat.devices
+        self._history = host.attempt.history
+        self.phase = Phase.NEW
+        self.position = [0, _BEFORE]
+        self._schedule = Schedule(options.save_every)
+        self._outer: Cursor | None = None
+        self._inner: Cursor | None = None
+        self._last_inner: Cursor | None = None  # This is the one that has ended in this step.
+        self._inner_sites: Sequence[Site] = ()
+        self._saved_at: list[int] | None = list(self.position)
+        self._loaded: dict[str, Any] = {}  # This is the position in the record that it uses.
+        self._top: dict[str, Any] = {}  # This is how things stood as the step began.
+        self._before_fetch: dict[str, Any] | None = None  # This is the random state then.
+        self._unchecked = {"outer", "inner"}
+        self._orders: dict[int, list[str]] = {}
+        self._marks = [0, 0]  # These are the history's, as the outer and the inner loop began.
+        self.left: Save | None = None  # It counts only if the stage succeeds.
+
+    def _move(self, event: Event) -> None:
+        self.phase = phases.TRANSITIONS[self.phase][event]
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase is Phase.ENDED
+
+    # Beginning, or going on
+
+    def begin(self, iterable: Any) -> tuple[Cursor, Iterator[Any]]:
+        """The loop is asked for its first item."""
+        attempt, stage = self._attempt, shown(self._scope.plan.name)
+        if self._outer or not self._host.is_innermost:
+            raise UsageError(
+                f"the loop with `keep` of stage {stage} was begun a second time, or in a stage "
+                "inside. Run it once, in its own stage, as the outer loop."
+            )
+        sites = frames.consumers()
+        if frames.collects(sites):
+            raise UsageError(
+                f"the items of the loop with `keep` of stage {stage} go into a call or a "
+                "comprehension, which would get only the later ones in a resumed run. Write a "
+                "`for` statement, and append to a list."
+            )
+        frames.refuse_counting(sites, self._options.loop_class)
+        rollback = attempt.roll_back()
+        if self._history.may_retry and not rollback:
+            objects = attempt.body.survey.objects
+            self._history.rollbacks[attempt.finding.identity] = state.Rollback(
+                objects, attempt.start
+            )
+        self._holdings = Holdings(attempt.body, self._options.named, iterable, sites)
+        self._outer = cursor = self._cursor(iterable)
+        self._history.chain = steps.merged(self._job, self._scope, self._history.chain)
+        self._host.connect()
+        self._choose_record()
+        self._marks[0] = self._history.mark()
+        if attempt.reader:
+            items = self._go_on(cursor, attempt.reader)
+        else:
+            items = cursor.begin()
+            self._move(Event.BEGIN)
+        self._schedule.restart()
+        self._scope.keeps = not self.has_ended
+        return cursor, items
+
+    def _cursor(self, iterable: Any) -> Cursor:
+        return Cursor(iterable, self._holdings.kept(), self._devices, self._holdings.digest)
+
+    def _choose_record(self) -> None:
+        attempt, holdings, job, scope = self._attempt, self._holdings, self._job, self._scope
+        if not (candidates := attempt.candidates(are_finished=False)):
+            return
+        inputs = holdings.inputs()
+        with self._host.reading():
+            own = attempt.objections(candidates, inputs, holdings.paths, holdings.sites[0].needed())
+            found = steps.decided(job, scope, own, attempts.first_objections)
+            if chosen := attempt.choose(candidates, found):
+                attempt.use(chosen, inputs)
+                steps.merged(job, scope, "")  # Each member has now verified its share.
+
+    def _go_on(self, cursor: Cursor, reader: Reader) -> Iterator[Any]:
+        self._holdings.require_portable(reader)
+        self._loaded = saved = reader.load("loop")
+        self._unchecked.clear()
+        items = iter(list[Any]())
+        if reader.record.state == records.ENDED:
+            cursor.index = saved["outer"]["index"]
+            self._load(reader, ())
+            self._move(Event.RUN_OUT)
+            self.position = [_AFTER, _AFTER]
+            return items
+        if reader.is_resized:
+            self._require_same_steps(reader)
+        own = randomness.capture(self._devices)
+        items = self._catch_up(cursor, reader, saved["outer"], reader.load("iterable"))
+        randomness.restore(own, self._devices)
+        if not reader.is_resized:
+            for wrapper, (order, _) in zip(self._wrappers(), saved["wrappers"], strict=False):
+                hidden.restore_buckets(wrapper, order)
+        self._load(reader, cursor.parts)
+        if saved["inner"] and not reader.is_resized:
+            self._move(Event.BEGIN_INSIDE)
+            self._return_to_top(saved["top"])
+        else:
+            self._move(Event.BEGIN if saved["nests"] else Event.BEGIN_FLAT)
+            self._holdings.unpin()
+        if reader.is_resized and self._attempt.seat.member == 0:
+            message = (
+                "pglife: stage %s had %d ranks, so it goes on from the start of step %d, with its "
+                "objects as they were saved."
+            )
+            logger.warning(message, shown(self._scope.plan.name), reader.record.size, cursor.index)
+        return items
+
+    def _require_same_steps(self, reader: Reader) -> None:
+        is_begun = self._loaded["outer"]["index"] > 0
+        if is_begun and "place" in reader.record.items and not reader.is_alike("place"):
+            raise self._other_data(reader, "each rank had items of its own")
+
+    def _other_data(self, reader: Reader, why: str) -> Exception:
+        if not reader.is_resized:
+            name = self._attempt.name
+            return records.unfinished(
+                reader.path, reader.record, name, f"its loop has other data: {why}"
+            )
+        size = reader.record.size
+        how = (
+            f"with {self._attempt.seat.size} ranks in place of {size}, the steps of its loop stand "
+            f"for other data ({why})"
+        )
+        remedy = (
+            f"Start the job with {size} ranks. To go on with any number, keep a loop over epochs"
+        )
+        return records.misfit(reader.path, how, remedy)
+
+    def _catch_up(self, cursor: Cursor, reader: Reader, saved: Any, own: object) -> Iterator[Any]:
+        """Bring an iterable to its saved place. All members do, and a signal stops them all."""
+        job, scope = self._job, self._scope
+        checks = reader.is_resized or not records.is_accepted(reader.path)
+        try:
+            items = cursor.go_on(saved, own, self._on_progress(saved["index"]), checks=checks)
+        except Misfit as error:
+            if not job.asked:
+                raise self._other_data(reader, str(error)) from None
+            items = iter(list[Any]())
+        if signal := news.signal_in(
+            steps.tell(job, scope, "replay", "lockstep", news.stop(job.asked))
+        ):
+            raise stopping.stopped(job, signal)
+        return items
+
+    def _on_progress(self, total: int) -> Callable[[int], bool]:
+        told = time.monotonic()
+
+        def report(count: int) -> bool:
+            nonlocal told
+            if time.monotonic() > told + timing.replay_report and self._attempt.seat.member == 0:
+                told = time.monotonic()
+                message = "pglife: stage %s has passed over %d of the %d steps that were done."
+                logger.warning(message, shown(self._scope.plan.name), count, total)
+            self._job.check()
+            return not self._job.asked
+
+        return report
+
+    def _load(self, reader: Reader, but: tuple[object, ...]) -> None:
+        saved = self._loaded
+        with self._host.reading():
+            self._holdings.load(reader, self._inner_sites, but)
+        if records.is_accepted(reader.path):
+            self._holdings.prevail(saved.get("settings", {}))
+        for wrapper, (_, syncs) in zip(self._wrappers(), saved["wrappers"], strict=False):
+            wrapper.require_forward_param_sync = syncs or reader.is_resized
+        self._history.chain = saved.get("history", "")
+        self._attempt.restore_random(reader)
+
+    def _return_to_top(self, top: dict[str, Any]) -> None:
+        """The code between the top of the step and its inner loop must draw what it drew."""
+        self._history.chain = top.get("history", "")
+        randomness.restore(top["random"], self._devices)
+        for holder, saved in zip(self._generators(), top.get("generators", ()), strict=False):
+            holder.restore(saved)
+        for name, value in top.get("numbers", {}).items():
+            self._holdings.sites[0].variable(name).write(value)
+
+    def _generators(self) -> list[holders.Holder]:
+        found = filter(holders.is_generator, self._holdings.kept())
+        return [kind(each) for each in found if (kind := holders.kind_of_holder(each))]
+
+    def begin_inner(self, iterable: Any) -> tuple[Cursor, Iterator[Any]] | None:
+        """Another loop is asked for its first item. Return None unless it is the inner loop."""
+        if not (phases.allows(self.phase, Event.LOOP) and self._host.is_innermost):
+            return None
+        sites = frames.inside(self._holdings.sites[0])
+        if sites is None or frames.collects(consumers := frames.consumers()):
+            return None
+        is_repeated = self.phase is Phase.REPEATING
+        self._move(Event.LOOP)
+        if self.phase is not Phase.INNER:
+            return None
+        frames.refuse_counting(consumers, self._options.loop_class)
+        self._inner_sites, self._marks[1] = sites, self._history.mark()
+        self._inner = cursor = self._cursor(iterable)
+        if not is_repeated:
+            return cursor, cursor.begin()
+        reader, outer = self._attempt.reader, self._outer
+        assert reader and outer
+        # The top of the step may have shuffled a list that the record holds as it was shuffled.
+        self._holdings.load(reader, sites, (), weights=False)
+        items = self._catch_up(cursor, reader, self._loaded["inner"], self._loaded["own"])
+        self._load(reader, (*outer.parts, *cursor.parts))
+        self._holdings.unpin()
+        self._saved_at = list(self.position)
+        return cursor, items
+
+    # Between steps
+
+    def arrive(self, cursor: Cursor) -> None:
+        """The loop is asked for its next item."""
+        self._before_fetch = None
+        if cursor is self._outer:
+            if self.phase is Phase.REPEATING:
+                assert self._attempt.reader
+                how = (
+                    f"it was saved in the inner loop of step {cursor.index - 1}, which had none now"
+                )
+                raise records.misfit(
+                    self._attempt.reader.path, how, "Run that loop in this step again"
+                )
+            self._move(Event.NEXT)
+            self._inner, self._inner_sites = None, ()
+        which = "outer" if cursor is self._outer else "inner" if cursor is self._inner else ""
+        if which in self._unchecked and cursor.index:
+            self._unchecked.remove(which)
+            self._check(tells=which == "outer")
+
+    def _check(self, *, tells: bool) -> None:
+        """After the first step, refuse now what a later run could not go on from."""
+        with self._attempt.body.contents.unchanging():
+            taken, found = self._holdings.take(
+                self._context(), self._inner_sites, self._sources(), is_trial=True
+            )
+        for path, problem in taken.problems.items():
+            raise UsageError(
+                f"the loop of stage {shown(self._scope.plan.name)} changes {state.title_of(path)}, "
+                f"which cannot be kept: {problem}. Give an iterator to lockstep(), give an object "
+                "state_dict and load_state_dict, or name it in the stage's `ignore`."
+            )
+        if tells and self._attempt.seat.member == 0:
+            names = comparing.outermost(
+                [*map(state.title_of, taken.paths), *(n for _, n in found.needed)]
+            )
+            listed = ", ".join([*names[:30], *["more"] * (len(names) > 30), "its position"])
+            logger.info(
+                "pglife: stage %s keeps %s and the random state.",
+                shown(self._scope.plan.name),
+                listed,
+            )
+
+    def fetching(self, cursor: Cursor) -> None:
+        # To capture takes 0.1 ms, most of it NumPy's, so only where it may be needed.
+        may_nest = cursor is self._outer and self.phase is not Phase.BETWEEN_FLAT
+        is_put_back = cursor.can_put_back and not cursor.is_inert
+        random = randomness.capture(self._devices) if may_nest or is_put_back else None
+        self._before_fetch = random if is_put_back else None
+        if may_nest:
+            self._top = {
+                "random": random,
+                "own": copy.deepcopy(cursor.own_state()),
+                "generators": [each.capture(holders.Marks()) for each in self._generators()],
+                "numbers": self._holdings.numbers(),
+            }
+
+    def yielding(self, cursor: Cursor, item: object) -> None:
+        if cursor is self._outer:
+            self._move(Event.STEP)
+            self.position, self._last_inner = [cursor.index, _BEFORE], None
+        elif cursor is self._inner:
+            self.position = [self.position[0], cursor.index]
+        self._history.rewind(self._marks[cursor is not self._outer])
+        self._saved_at, self._before_fetch = None, None
+        cursor.note(item)
+        cursor.index += 1
+
+    def wishes(self, cursor: Cursor) -> list[str]:
+        host, schedule = self._host, self._schedule
+        if cursor is not self._outer and cursor is not self._inner:
+            return []  # The user has kept its iterator beyond its step.
+        if self._attempt.seat.member == 0 and not host.is_writing:
+            schedule.is_due |= schedule.has_come(host.writing_time)
+        words = news.stop(self._job.asked) + [news.SAVE] * schedule.is_due
+        return words + [news.WAIT] * bool(words and not self._saved_at and self._must_wait(cursor))
+
+    def _must_wait(self, cursor: Cursor) -> bool:
+        # What the inner loop's iterable carries over is saved with it, as its next pass begins.
+        is_early = cursor is self._outer and self._last_inner and self._last_inner.carries_over
+        is_accumulating = any(map(hidden.holds_unreduced_gradients, self._holdings.models()))
+        return bool(is_early) or not self._host.is_innermost or is_accumulating
+
+    def act(self, cursor: Cursor, words: news.News, *, now: bool) -> None:
+        host = self._host
+        if news.END in words:
+            host.await_record()
+            self._require_returned()
+            self._move(Event.RUN_OUT)
+            if steps.merged(self._job, self._scope, str(host.has_other_work)) == str(False):
+                host.write(self._take(records.ENDED))
+            else:  # It has ended only if that work succeeds.
+                self.left = self._take(records.ENDED)
+        elif not now:
+            self._schedule.is_due |= news.SAVE in words
+        else:
+            began = time.monotonic()
+            if not self._saved_at:
+                host.await_record()  # This comes before the copy, so that there is one at a time.
+                self._saved_at = list(self.position)
+                host.write(self._take(records.PROGRESS))
+            self._schedule.restart(time.monotonic() - began)
+            if news.signal_in(words):
+                host.await_record()
+
+    def _require_returned(self) -> None:
+        if self.phase is Phase.RETURNING:
+            assert self._attempt.reader
+            raise self._other_data(self._attempt.reader, "it ends before the step that was saved")
+
+    def end(self, cursor: Cursor, *, is_dropped: bool) -> None:
+        """The loop gives no more items, or the user's code has dropped it. That is a finaliser."""
+        if cursor is self._inner:
+            self._inner, self._inner_sites, self._last_inner = None, (), cursor
+            self.position = [self.position[0], _AFTER]
+            self._history.rewind(self._marks[1])
+            if phases.allows(self.phase, Event.LOOP_ENDS):
+                self._move(Event.LOOP_ENDS)
+        elif cursor is self._outer and self._scope.keeps:
+            self._scope.keeps, self.position = False, [_AFTER, _AFTER]
+            self._history.rewind(self._marks[0])
+            if not self.has_ended:
+                has_moved = self.phase not in (Phase.RETURNING, Phase.REPEATING)
+                self._move(Event.LEAVE)
+                is_sound = has_moved and not (self._job.failure or self._host.is_cut_short)
+                if is_sound and (not is_dropped or self._holdings.sites[0].leaves_plainly()):
+                    # The code after the loop runs again in a later run, so it must come after this.
+                    self._inner, self._inner_sites = None, ()
+                    self.left = self._take(records.ENDED, blocks=False)
+
+    def close(self) -> None:
+        """A loop that the user still has must not keep the stage's frames and copies."""
+        vars(self).clear()
+        self.phase = Phase.LEFT
+
+    # Saving
+
+    def _context(self, *, blocks: bool = True) -> snapshot.Context:
+        return snapshot.Context(devices=self._devices, size=self._attempt.seat.size, blocks=blocks)
+
+    def _sources(self) -> list[object]:
+        return [each.iterable for each in (self._outer, self._inner) if each]
+
+    def _take(self, kind: str, *, blocks: bool = True) -> Save:
+        outer, inner, is_over = self._outer, self._inner, kind == records.ENDED
+        assert outer
+        index, context = outer.index - bool(inner), self._context(blocks=blocks)
+        loop = {
+            "outer": outer.state(index),
+            "inner": inner and inner.state(inner.index),
+            "own": inner and inner.own_state(),
+            "top": {**self._top, "own": None} if inner else None,
+            "nests": self.phase is not Phase.BETWEEN_FLAT,
+            "settings": self._holdings.settings,
+            "wrappers": [
+                ([] if is_over else self._order(each), each.require_forward_param_sync)
+                for each in self._wrappers()
+            ],
+        }
+        values = {
+            "loop": loop,
+            "iterable": self._top["own"] if inner else None if is_over else outer.own_state(),
+            "place": (outer.state(index)["first"], length_of(outer.iterable)),
+            attempts.START: self._attempt.start,
+        }
+        random = None if is_over else self._before_fetch
+        values |= randomness.as_items(random or randomness.capture(self._devices))
+        with self._attempt.body.contents.unchanging():
+            taken, found = self._holdings.take(context, self._inner_sites, self._sources())
+            inputs = self._holdings.noted(taken, found, is_over=is_over)
+        for name, each in values.items():
+            try:
+                taken.items[name] = snapshot.take(name, each, context)
+            except snapshot.Unpicklable as error:
+                raise UsageError(
+                    f"the state of the loop's iterable cannot be pickled: {error.why}. Keep only "
+                    "plain data and tensors in it."
+                ) from error.__cause__
+        return Save(
+            state=kind,
+            items=taken.items,
+            divided=taken.divided,
+            step=[index, inner.index] if inner else [index],
+            inputs=inputs | self._attempt.noted_seeds(),
+            keep_last=self._options.keep_last,
+        )
+
+    def _wrappers(self) -> list[Any]:
+        """Return the stage's DDP wrappers of the models that the loop reaches."""
+        inside = {id(each) for module in self._holdings.models() for each in module.modules()}
+        return [each for each in self._host.wrappers if id(getattr(each, "module", None)) in inside]
+
+    def _order(self, wrapper: Any) -> list[str]:
+        self._orders[id(wrapper)] = self._orders.get(id(wrapper)) or hidden.bucket_order(wrapper)
+        return self._orders[id(wrapper)]

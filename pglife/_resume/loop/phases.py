@@ -1,0 +1,62 @@
+"""The states of a loop with ``keep``, and all the transitions between them.
+
+The first ``lockstep`` loop in a step is its *inner loop*, and is part of the position. That holds
+only if the step before had one too: a loop that only some steps have may depend on what is kept,
+and so not come again in a step that is run again.
+"""
+
+import enum
+
+
+class Phase(enum.Enum):
+    NEW = enum.auto()
+    BETWEEN = enum.auto()  # It is between two steps, and the next may have an inner loop.
+    BETWEEN_FLAT = enum.auto()  # It is after a step that had no loop.
+    TOP = enum.auto()  # It is in a step, before that step's inner loop.
+    FLAT = enum.auto()  # It is in a step in which no loop is part of the position.
+    INNER = enum.auto()
+    REST = enum.auto()  # It is in a step, after that step's first loop.
+    RETURNING = enum.auto()  # It has loaded a record that was saved in an inner loop.
+    REPEATING = enum.auto()  # It runs the top of that record's step again.
+    ENDED = enum.auto()
+    LEFT = enum.auto()  # It was left by a `break`, an exception or a stop.
+
+
+class Event(enum.Enum):
+    BEGIN = enum.auto()
+    BEGIN_FLAT = enum.auto()
+    BEGIN_INSIDE = enum.auto()
+    STEP = enum.auto()  # It gives an item.
+    NEXT = enum.auto()  # It is asked for the next.
+    LOOP = enum.auto()  # Another loop begins in the step.
+    LOOP_ENDS = enum.auto()
+    RUN_OUT = enum.auto()
+    LEAVE = enum.auto()
+
+
+_P, _E = Phase, Event
+TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
+    _P.NEW: {
+        _E.BEGIN: _P.BETWEEN,
+        _E.BEGIN_FLAT: _P.BETWEEN_FLAT,
+        _E.BEGIN_INSIDE: _P.RETURNING,
+        _E.RUN_OUT: _P.ENDED,
+    },
+    _P.BETWEEN: {_E.STEP: _P.TOP, _E.NEXT: _P.BETWEEN, _E.RUN_OUT: _P.ENDED},
+    _P.BETWEEN_FLAT: {_E.STEP: _P.FLAT, _E.NEXT: _P.BETWEEN_FLAT, _E.RUN_OUT: _P.ENDED},
+    _P.TOP: {_E.LOOP: _P.INNER, _E.NEXT: _P.BETWEEN_FLAT},
+    _P.FLAT: {_E.LOOP: _P.REST, _E.NEXT: _P.BETWEEN_FLAT},
+    _P.INNER: {_E.LOOP_ENDS: _P.REST, _E.NEXT: _P.BETWEEN},
+    _P.REST: {_E.NEXT: _P.BETWEEN},
+    _P.RETURNING: {_E.STEP: _P.REPEATING, _E.NEXT: _P.RETURNING},
+    _P.REPEATING: {_E.LOOP: _P.INNER},
+    _P.ENDED: {},
+    _P.LEFT: {},
+}
+for _phase in Phase:
+    if _phase not in (Phase.ENDED, Phase.LEFT):
+        TRANSITIONS[_phase][Event.LEAVE] = Phase.LEFT
+
+
+def allows(phase: Phase, event: Event) -> bool:
+    return event in TRANSITIONS[phase]

@@ -1,0 +1,56 @@
+"""After ``pglife records accept``, a setting that the user has changed wins over the saved one."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from pglife._resume.loop.frames import Site
+from pglife._resume.values import anatomy, holders, nodes
+from pglife._resume.values.registry import Registry
+
+Settings = dict[tuple[str, object], object]  # The keys are a path and a name in it.
+
+_PLAIN = bool, int, float, str
+
+
+def _is_setting(value: Any) -> bool:
+    is_short = type(value) in (list, tuple) and 0 < len(value) <= 64
+    return type(value) in _PLAIN or (is_short and all(type(each) in _PLAIN for each in value))
+
+
+def _tables(objects: Registry) -> Iterator[tuple[str, dict[str, Any]]]:
+    for path, node in objects.nodes.items():
+        value = node.value
+        if isinstance(value, torch.optim.Optimizer):
+            yield from ((f"{path}[{n}]", each) for n, each in enumerate(value.param_groups))
+        elif isinstance(node, nodes.Whole) and node.holder is holders.Holder:
+            if anatomy.attributes_of(value) and not isinstance(value, torch.utils.data.DataLoader):
+                yield path, vars(value)
+
+
+def of(objects: Registry, sites: Sequence[Site]) -> Settings:
+    """Return those of the optimizers and schedulers, and the numbers that the loop rebinds."""
+    found: Settings = {}
+    for path, table in _tables(objects):
+        for name, each in table.items():
+            if _is_setting(each):
+                found[path, name] = list(each) if type(each) is list else each
+    for name in sites[0].flow.stored(sites[0].body) & sites[0].needed():
+        if type(value := sites[0].variable(name).read()) is float:
+            found["", name] = value
+    return found
+
+
+def prevail(objects: Registry, site: Site, then: Mapping[Any, Any], now: Mapping[Any, Any]) -> None:
+    """Both are the settings with which a run began its loop."""
+    tables = dict(_tables(objects))
+    for (path, name), value in now.items():
+        if then.get((path, name), value) == value:
+            continue
+        if not path:
+            site.variable(name).write(value)
+        elif name == "lr" and "initial_lr" in tables[path] and then[path, name]:
+            tables[path][name] *= value / then[path, name]  # Its schedule has lowered it so far.
+        else:
+            tables[path][name] = value

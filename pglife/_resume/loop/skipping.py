@@ -1,0 +1,101 @@
+"""Going on in a ``DataLoader`` by its indices, without loading the earlier batches."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from pglife._diagnostics.handlers import raise_if_a_handlers
+from pglife._resume.inputs import seeds
+from pglife._resume.reach.ownership import Ownership
+from pglife._resume.values.contents import Contents
+from pglife._resume.values.digest import Digester
+from pglife._torch import hidden
+
+
+def is_indexed(loader: Any) -> bool:
+    """A subclass with an ``__iter__`` of its own may do anything with its batches."""
+    is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+    return is_plain and not isinstance(loader.dataset, IterableDataset)
+
+
+class Indices:
+    """Stands in for a loader's sampler in one pass. It leaves out the first ``skipped`` batches."""
+
+    def __init__(self, skipped: int, on_progress: Callable[[int], bool]) -> None:
+        self._skipped, self._on_progress = skipped, on_progress
+        self.first: list[object] = []  # This holds the indices of the pass's first batch.
+        self.latest: object = None
+        self.passed = 0
+        self._pass: Iterator[Any] = iter(())
+
+    def begin(self, loader: Any) -> Iterator[Any]:
+        items = hidden.iter_by(loader, self._wrap)
+        self._skip()  # Without workers, nothing has asked for an index yet.
+        return items
+
+    def _wrap(self, sampler: Any) -> "Indices":
+        self._sampler = sampler
+        return self
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> "Indices":
+        self._pass = iter(self._sampler)
+        return self
+
+    def __next__(self) -> object:
+        self._skip()
+        self.latest = next(self._pass)
+        self.first = self.first or [self.latest]
+        return self.latest
+
+    def _skip(self) -> None:
+        count, self._skipped = self._skipped, 0
+        for each in itertools.islice(self._pass, count):
+            self.first = self.first or [each]
+            self.passed += 1
+            if self.passed % 1024 == 0 and not self._on_progress(self.passed):
+                break
+
+
+def workers_have_state(loader: Any, indices: object) -> bool:
+    """Whether loading a batch changes a worker, as augmentation does to its random state.
+
+    Its later batches then depend on its earlier ones. One worker of its own finds out.
+    """
+    if indices is None:
+        return True
+    probe = _Probe(loader.dataset, loader.collate_fn, indices, loader.batch_sampler is not None)
+    context = loader.multiprocessing_context
+    trial = DataLoader(probe, None, num_workers=1, multiprocessing_context=context)  # type: ignore[arg-type, var-annotated]
+    try:
+        return any(list(trial))
+    except Exception as error:  # It may need its `worker_init_fn`.
+        raise_if_a_handlers(error)
+        return True
+
+
+class _Probe:
+    def __init__(self, dataset: Any, collate: Any, indices: Any, is_batched: bool) -> None:
+        self._dataset, self._collate = dataset, collate
+        self._indices, self._is_batched = indices, is_batched
+
+    def __len__(self) -> int:
+        return 1
+
+    def _mark(self) -> object:
+        digester = Digester(Ownership(""), Contents(only_samples=True), marks=True)
+        return seeds.states_now(), digester.digest([self._dataset, self._collate])
+
+    def __getitem__(self, _: int) -> bool:
+        before, dataset = self._mark(), self._dataset
+        if not self._is_batched:
+            self._collate(dataset[self._indices])
+        elif getattr(dataset, "__getitems__", None):
+            self._collate(dataset.__getitems__(self._indices))
+        else:
+            self._collate([dataset[each] for each in self._indices])
+        return self._mark() != before

@@ -1,0 +1,1 @@
+"""What a piece of code can reach by name, read from its bytecode."""

@@ -1,0 +1,147 @@
+"""The values that a region of code reaches directly, each with the path by which it does."""
+
+import builtins
+import enum
+import sys
+import types
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import attrs
+import torch
+
+from pglife._resume.reach import names
+from pglife._resume.reach.names import Namespace
+from pglife._resume.reach.ownership import Ownership
+from pglife._resume.reach.uses import Use, Uses
+from pglife._resume.reach.variables import UNBOUND, Cell, Global, Variable
+from pglife._resume.values import tools
+
+
+class Role(enum.Enum):
+    READ = enum.auto()
+    ASSIGNED = enum.auto()  # The code assigns to one of its attributes.
+    PASSED = enum.auto()  # The code only passes through it, or shows it.
+    REBOUND = enum.auto()  # The value is a variable to which the code assigns.
+    ENVIRONMENT = enum.auto()  # The path is the variable's name, if that is a constant.
+
+
+@attrs.frozen(eq=False)
+class Root:
+    role: Role
+    path: str
+    value: Any = None
+    use: Use | None = None
+
+
+class Labels:
+    """Gives each thing its own name, with a number if another thing has taken that."""
+
+    def __init__(self, earlier: "Labels | None" = None) -> None:
+        self._given: dict[object, str] = {}
+        self._taken: set[str] = set()
+        self._held: list[object] = []
+        self._of_code: dict[types.CodeType, str] = earlier._of_code if earlier else {}
+
+    def _label(self, key: object, name: str) -> str:
+        if key not in self._given:
+            numbered = (f"{name}#{number}" for number in range(2, len(self._taken) + 3))
+            label = (
+                name
+                if name not in self._taken
+                else next(e for e in numbered if e not in self._taken)
+            )
+            self._given[key] = label
+            self._taken.add(label)
+        return self._given[key]
+
+    def of_object(self, value: object, name: str) -> str:
+        self._held.append(value)
+        return self._label(id(value), name)
+
+    def of_variable(self, variable: Variable, name: str, code: types.CodeType) -> str:
+        value = variable.read()
+        if isinstance(variable, Cell | Global) and issubclass(type(value), type):
+            return self.of_object(value, name)
+        if isinstance(variable, Global):
+            return self._label((id(variable.namespace), name), name)
+        return self._label(id(variable.cell) if isinstance(variable, Cell) else (code, name), name)
+
+    def of_code(self, code: types.CodeType, name: str) -> str:
+        if code not in self._of_code:
+            self._of_code[code] = self._label(code, f"{name}()").replace("()", "")
+        return self._of_code[code]
+
+
+def reached_by(
+    namespace: Namespace,
+    uses: Uses,
+    live: Collection[str] | None,
+    ownership: Ownership,
+    labels: Labels,
+) -> list[Root]:
+    """Return them in an order that does not depend on the code's, with the models first."""
+    reads = list(uses.reads)
+    if names.sees_all_variables(uses.reads):
+        code = namespace.code
+        every = *namespace.globals, *code.co_varnames, *code.co_cellvars, *code.co_freevars
+        reads += [Use(name) for name in every if not name.startswith("_")]
+    found: list[Root] = []
+    for use in sorted(reads, key=lambda each: each.name):
+        if live is None or use.name in live or use.name not in uses.stores:
+            is_shown = _is_only_shown(use, uses, namespace, ownership)
+            for root in _roots_of(use, is_shown, namespace, ownership, labels):
+                found.append(attrs.evolve(root, use=use if use in uses.reads else None))
+    for name in sorted(uses.stores) if live is None else ():
+        if isinstance(variable := namespace.variable(name), Cell | Global):
+            found.append(
+                Root(Role.REBOUND, labels.of_variable(variable, name, namespace.code), variable)
+            )
+
+    def order(root: Root) -> tuple[object, ...]:
+        is_model = issubclass(type(root.value), torch.nn.Module)
+        return root.role is not Role.READ, not is_model, root.path
+
+    return sorted(found, key=order)
+
+
+def _roots_of(
+    use: Use, is_shown: bool, namespace: Namespace, ownership: Ownership, labels: Labels
+) -> Iterator[Root]:
+    variable = namespace.variable(use.name)
+    value = variable.read() if variable else UNBOUND
+    if names.reads_environment(use, value):
+        key = next((part.key for part in use.parts if part.is_item), "")
+        yield Root(Role.ENVIRONMENT, str(key))
+    if variable is None or value is UNBOUND or use.name.startswith("__"):
+        return
+    label = labels.of_variable(variable, use.name, namespace.code)
+    for each in names.narrowed(use, namespace, ownership):
+        for count in range(len(each.parts)):
+            passed = names.follow(value, each.parts[:count], ownership)
+            yield Root(Role.PASSED, label + passed.suffix, passed.value)
+        reached = names.follow(value, each.parts, ownership)
+        is_module = issubclass(type(reached.value), types.ModuleType)
+        if is_module and not ownership.has_namespace(vars(reached.value)):
+            continue
+        is_assigned = each.assigns and not (
+            reached.rest or issubclass(type(reached.value), torch.Tensor)
+        )
+        is_plain = is_assigned and names.has_plain_attribute(reached.value, each.assigns or "")
+        role = Role.ASSIGNED if is_plain else Role.PASSED if is_shown else Role.READ
+        yield Root(
+            role,
+            label + reached.suffix,
+            sys.argv[1:] if reached.value is sys.argv else reached.value,
+        )
+
+
+def _is_only_shown(use: Use, uses: Uses, namespace: Namespace, ownership: Ownership) -> bool:
+    """Whether it goes straight to ``print``, a logger or TensorBoard."""
+    if not use.callee:
+        return False
+    callee = namespace.read(use.callee.name)
+    if use.callee == Use("print") and callee in (UNBOUND, builtins.print):
+        return not any(e.callee == use.callee and e.parameter == "file" for e in uses.reads)
+    reached = names.follow(callee, use.callee.parts, ownership)
+    return bool(reached.rest) and tools.is_reporter(reached.value)

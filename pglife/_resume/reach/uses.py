@@ -1,0 +1,132 @@
+"""How a region of code uses its variables: ``args.lr`` reads less than ``vars(args)`` does."""
+
+import functools
+from types import CodeType
+from typing import NamedTuple
+
+import attrs
+
+from pglife._resume.reach.flow import Flow, Region, flow_of
+from pglife._resume.reach.instructions import (
+    ATTRIBUTE,
+    CONSTANT,
+    ITEM,
+    LOAD,
+    STORE,
+    Instruction,
+)
+
+_CALLS = {"CALL", "CALL_FUNCTION", "CALL_METHOD"}
+_CALLS_WITH_NAMES = {"CALL_KW", "CALL_FUNCTION_KW"}
+
+
+class Part(NamedTuple):
+    """An attribute, or an item with a constant key."""
+
+    key: str | int
+    is_item: bool = False
+
+
+@attrs.frozen
+class Use:
+    """One read of a variable, with the attributes and items that the code takes from it."""
+
+    name: str
+    parts: tuple[Part, ...] = ()
+    callee: "Use | None" = None  # The function to which it is at once passed, if that is plain.
+    parameter: int | str = 0  # Its position in that call, or its keyword.
+    assigns: str | None = None  # The attribute of it that the code assigns to.
+
+
+@attrs.frozen
+class Uses:
+    reads: tuple[Use, ...]
+    stores: frozenset[str]
+    texts: tuple[str, ...]  # The constant strings, any of which may name a file.
+    imports: tuple[tuple[str, int, tuple[str, ...]], ...]  # A module, its level, and its names.
+
+
+@functools.lru_cache(4096)
+def uses_in(flow: Flow, region: Region) -> Uses:
+    """Nested functions count too, except for the variables that are their own."""
+    listed = [flow.instructions[index] for index in sorted(region)]
+    reads = _reads(listed)
+    stores = {each.value for each in listed if each.name == STORE}
+    texts: list[str] = []
+    imports = []
+    for index, each in enumerate(listed):
+        if each.name == "IMPORT_NAME":
+            imports.append((each.value, listed[index - 2].value, listed[index - 1].value or ()))
+        elif each.name in (CONSTANT, "RETURN_CONST") and isinstance(each.value, CodeType):
+            nested = flow_of(each.value)
+            inner = uses_in(nested, nested.whole)
+            own = {*each.value.co_varnames, *each.value.co_cellvars}
+            reads += [use for use in inner.reads if use.name not in own]
+            stores |= inner.stores - own if nested.is_function else set()
+            texts += inner.texts
+            imports += inner.imports
+        elif each.name in (CONSTANT, "RETURN_CONST"):
+            values = each.value if isinstance(each.value, tuple) else [each.value]
+            texts += [value for value in values if isinstance(value, str)]
+    return Uses(tuple(dict.fromkeys(reads)), frozenset(stores), tuple(texts), tuple(imports))
+
+
+def _reads(listed: list[Instruction]) -> list[Use]:
+    found: list[Use] = []
+    # The reads and constants that directly precede this instruction, as indices into `found`.
+    operands: list[int | None] = []
+    keywords: tuple[str, ...] = ()
+    index = 0
+    while index < len(listed):
+        each = listed[index]
+        if each.name == LOAD:
+            use, index = _use_at(listed, index)
+            operands.append(len(found))
+            found.append(use)
+            continue
+        if each.name == CONSTANT:
+            operands.append(None)
+        elif each.name == "KW_NAMES":
+            keywords = each.value
+        else:
+            if each.name in _CALLS_WITH_NAMES:
+                keywords, operands = listed[index - 1].value, operands[:-1]
+            if each.name in _CALLS | _CALLS_WITH_NAMES and len(operands) > each.value:
+                _note_call(found, operands[-each.value - 1 :], keywords)
+            operands, keywords = [], ()
+        index += 1
+    return found
+
+
+def _use_at(listed: list[Instruction], index: int) -> tuple[Use, int]:
+    """Return the use that begins here, and the index after it."""
+    name, parts = listed[index].value, []
+    index += 1
+    while index + 1 < len(listed):
+        first, second = listed[index], listed[index + 1]
+        is_key = second.name == CONSTANT and type(second.value) in (str, int)
+        if first.name == ATTRIBUTE and first.value in ("get", "getenv") and is_key:
+            parts += [Part(first.value), Part(second.value, is_item=True)]
+            # The constant stays, because it is also an argument of the call.
+            return Use(name, tuple(parts)), index + 1
+        if first.name == ATTRIBUTE:
+            parts.append(Part(first.value))
+            index += 1
+        elif first.name == CONSTANT and second.name == ITEM and type(first.value) in (str, int):
+            parts.append(Part(first.value, is_item=True))
+            index += 2
+        else:
+            assigns = first.value if first.name == "STORE_ATTR" else None
+            return Use(name, tuple(parts), assigns=assigns), index
+    return Use(name, tuple(parts)), index
+
+
+def _note_call(found: list[Use], operands: list[int | None], keywords: tuple[str, ...]) -> None:
+    callee, *arguments = operands
+    if callee is None:
+        return
+    parameters: list[int | str] = [*range(len(arguments) - len(keywords)), *keywords]
+    for argument, parameter in zip(arguments, parameters, strict=True):
+        if argument is not None:
+            use = found[argument]
+            found[argument] = attrs.evolve(use, callee=found[callee], parameter=parameter)

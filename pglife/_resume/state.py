@@ -1,0 +1,200 @@
+"""What code has changed among the objects that it reaches: saving that, and putting it back."""
+
+import copy
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from pglife._diagnostics.handlers import raise_if_a_handlers
+from pglife._resume import snapshot
+from pglife._resume.inputs import kinds
+from pglife._resume.inputs.kinds import Input, Inputs
+from pglife._resume.reading import Reader
+from pglife._resume.values import holders, nodes
+from pglife._resume.values.anatomy import ATOMS
+from pglife._resume.values.holders import Holder
+from pglife._resume.values.registry import Registry
+from pglife._resume.values.weights import Model
+from pglife._text import one_line, shown
+from pglife._torch import tensors
+
+WHOLE, CHANGES = "state.", "changes"  # These name the items of a record.
+
+
+def title_of(path: str) -> str:
+    return one_line(path.removeprefix("keep.").removesuffix(".__dict__").removesuffix(" ="))
+
+
+@attrs.define
+class Taken:
+    items: dict[str, snapshot.Item] = attrs.field(factory=dict)
+    divided: list[str] = attrs.field(factory=list)
+    paths: list[str] = attrs.field(factory=list)  # These are the objects that it holds.
+    problems: dict[str, str] = attrs.field(factory=dict)  # These are the ones that it cannot hold.
+
+    def inputs(self) -> Inputs:
+        return {f"the state of {each}": Input(kinds.STATE, "", each) for each in self.paths}
+
+
+class Saver:
+    """Takes one snapshot. With ``is_trial`` it copies no tensor, and only finds the problems."""
+
+    def __init__(
+        self, objects: Registry, context: snapshot.Context, *, is_trial: bool = False
+    ) -> None:
+        self._objects, self._context, self._is_trial = objects, context, is_trial
+        self.taken = Taken()
+
+    def add_wholes(self, always: Collection[int], never: Collection[int] = ()) -> None:
+        """Both are the ids of objects, which are saved or not whether or not they have changed."""
+        found: dict[str, nodes.Whole] = {}
+        for path, node in self._objects.nodes.items():
+            if (
+                isinstance(node, nodes.Whole)
+                and node.value is not None
+                and id(node.value) not in never
+            ):
+                if (id(node.value) in always and node.holder) or node.has_changed():
+                    found[path] = node
+                elif isinstance(node, Model) and node.flags.has_changed():
+                    found[path] = node.flags
+        models = [each.value for each in found.values() if isinstance(each, Model)]
+        inside = {id(each) for model in models for each in model.modules() if each is not model}
+        for path, node in found.items():
+            if node.holder and id(node.value) not in inside:
+                self.add_holder(WHOLE + path, path, node.holder(node.value))
+                self.taken.paths.append(path)
+            elif not (node.holder or node.is_excused):
+                kind = type(node.value)
+                verb = "moves on" if hasattr(kind, "__next__") else "has changed"
+                self.taken.problems[path] = f"it is a {kind.__name__} that {verb}"
+
+    def add_holder(self, name: str, path: str, holder: Holder) -> None:
+        known = self._objects.known() if type(holder) is holders.Bulk else self._objects.fixed()
+        try:
+            state = holder.capture(self._context.marks)
+        except Exception as error:
+            raise_if_a_handlers(error)
+            self.taken.problems[path] = f"its state cannot be taken ({shown(error)})"
+            return
+        try:
+            self.taken.items[name] = self.take(name, state, known)
+            self.taken.divided += [name] * holder.is_divided
+        except snapshot.Unpicklable as error:
+            self.taken.problems[path] = f"its state cannot be pickled ({error.why})"
+
+    def add_changes(self, variables: Mapping[Any, object], known: Mapping[str, object]) -> None:
+        """One pickle holds them all, so that what was one object comes back as one."""
+        shallow = {p: n for p, n in self._objects.nodes.items() if isinstance(n, nodes.Shallow)}
+        changes: dict[Any, object] = {
+            p: n.change() for p, n in shallow.items() if n.value is not None
+        }
+        changes = {path: each for path, each in changes.items() if each is not None} | dict(
+            variables
+        )
+        try:
+            self.taken.items[CHANGES] = self.take(CHANGES, changes, known)
+        except snapshot.Unpicklable:
+            for key, why in list(self._unpicklable(changes, known)):
+                del changes[key]
+                if not (key in shallow and shallow[key].is_excused):
+                    path = key if key in shallow else key[1]
+                    self.taken.problems[path] = f"it holds what cannot be pickled ({why})"
+            self.taken.items[CHANGES] = self.take(CHANGES, changes, known)
+        self.taken.paths += [path for path in changes if path in shallow]
+
+    def _unpicklable(
+        self, changes: Mapping[Any, object], known: Mapping[str, object]
+    ) -> Iterator[tuple[Any, str]]:
+        context = snapshot.knowing(self._context, known)
+        for key, each in changes.items():
+            try:
+                snapshot.take(CHANGES, each, context, copy=False)
+            except snapshot.Unpicklable as error:
+                yield key, error.why
+
+    def take(self, name: str, value: object, known: Mapping[str, object]) -> snapshot.Item:
+        context = snapshot.knowing(self._context, known)
+        return snapshot.take(name, value, context, copy=not self._is_trial)
+
+
+def restore_wholes(reader: Reader, objects: Registry, only: Collection[str] | None = None) -> None:
+    """``only`` gives the kinds of holders, if not all are to be loaded."""
+    found = {}
+    for path in reader.names_under(WHOLE):
+        node = objects.nodes.get(path)
+        if isinstance(node, nodes.Whole) and node.holder and node.value is not None:
+            holder = node.holder(node.value)
+            if only is None or holder.kind in only:
+                found[path] = holder
+    reader.restore(WHOLE, found, objects.known())
+
+
+def apply_changes(changes: Mapping[Any, object], objects: Registry, *, adds: bool) -> None:
+    for path, node in objects.nodes.items():
+        if isinstance(node, nodes.Shallow) and node.value is not None:
+            if path in changes or not (adds or node.is_excused):
+                node.apply(changes.get(path), adds=adds)
+
+
+def parts_of_result(value: Any, path: str = "the result", depth: int = 3) -> dict[str, object]:
+    """A stage may both return an object and store it in another."""
+    if type(value) in ATOMS:
+        return {}
+    found = {path: value}
+    if depth and type(value) in (dict, list, tuple) and len(value) <= 100:
+        for index, (_, each) in enumerate(holders.entries_of(value)):
+            found |= parts_of_result(each, f"{path}[{index}]", depth - 1)
+    return found
+
+
+class Rollback:
+    """Copies, on the host, of objects that outlive an attempt of a stage."""
+
+    _LARGEST = 2**26  # A larger tensor that is not trained is taken for data, and is not copied.
+
+    def __init__(self, objects: Registry, random: Mapping[str, Any]) -> None:
+        self.random = random
+        self._nodes: list[tuple[str, nodes.Node, Any]] = []
+        for path, first in objects.nodes.items():
+            if first.value is not None:
+                node = copy.copy(first)
+                node.reset()
+                self._nodes.append((path, node, self._copy_of(node)))
+
+    def _copy_of(self, node: Any) -> Any:
+        if isinstance(node, nodes.Shallow):
+            return node.held()  # This keeps them alive.
+        value = node.value
+        is_data = getattr(type(value), "nbytes", None) and not getattr(value, "requires_grad", 0)
+        if not node.holder or (is_data and value.nbytes > self._LARGEST):
+            return None
+        if isinstance(value, torch.utils.data.DataLoader):
+            return None  # To ask for its state would start it, and its loop begins it anew.
+        state = node.holder(value).capture(holders.Marks())
+        if node.holder is holders.Bulk:
+            return state
+        found = [each for _, each in holders.tensors_in(state)]
+        if any(map(tensors.is_sharded, found)):
+            return None
+        return copy.deepcopy(
+            state, {id(each): each.detach().to("cpu", copy=True) for each in found}
+        )
+
+    def apply(self) -> Sequence[str]:
+        """Return the paths of the objects that have changed, and that it has no copy of."""
+        lost = []
+        for path, node, state in self._nodes:
+            if node.value is None:
+                continue
+            if isinstance(node, nodes.Shallow):
+                node.apply(None, adds=False)
+            elif isinstance(node, nodes.Whole) and (isinstance(node, Model) or node.has_changed()):
+                if state is not None and node.holder:
+                    is_bulk = node.holder is holders.Bulk
+                    node.holder(node.value).restore(state if is_bulk else copy.deepcopy(state))
+                elif node.has_changed() and not isinstance(node.value, torch.utils.data.DataLoader):
+                    lost.append(path)
+        return lost

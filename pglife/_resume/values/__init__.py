@@ -1,0 +1,1 @@
+"""Looking at the values that code reaches: their digests, and the objects in them."""

@@ -1,0 +1,335 @@
+"""What any value consists of. Looking runs none of the user's code, and consumes no iterator."""
+
+import collections
+import enum
+import functools
+import gc
+import inspect
+import io
+import itertools
+import operator
+import os
+import pathlib
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import data
+
+from pglife._diagnostics.handlers import Ignoring
+from pglife._resume.reach.ownership import Ownership, package_of
+from pglife._resume.values import configs, holders, tools
+from pglife._torch import hidden
+
+ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])
+CONTAINERS = dict, list, tuple, set, frozenset, collections.deque
+LONG = 1000  # The entries of a longer container are read in bulk, and not one by one.
+
+_WRITTEN_IN_C = 1 << 8  # This is Py_TPFLAGS_IMMUTABLETYPE.
+_PRINTED = range, slice, torch.dtype, torch.layout, torch.memory_format, type(...), itertools.count
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {"training"}
+_OF_A_LOADER = (
+    *("dataset", "batch_size", "drop_last", "sampler", "batch_sampler", "collate_fn"),
+    *("generator", "worker_init_fn"),
+)
+_BY_RANK = "rank", "num_replicas", "num_samples", "total_size"
+
+
+class Form(enum.Enum):
+    """How a value can change in place."""
+
+    CONSTANT = enum.auto()
+    TOOL = enum.auto()
+    FUNCTION = enum.auto()  # It is the user's own.
+    MAPPING = enum.auto()
+    ATTRIBUTES = enum.auto()
+    SEQUENCE = enum.auto()
+    BULK = enum.auto()
+    TENSOR = enum.auto()
+    ARRAY = enum.auto()
+    MODULE = enum.auto()
+    WHOLE = enum.auto()  # Only its holder can save and load it.
+    ITERATOR = enum.auto()
+
+
+Children = list[tuple[str, Any]]  # Each has what its path adds to its parent's, as in ".lr".
+
+
+@attrs.frozen
+class Parts:
+    form: Form
+    head: object  # This is plain data, which counts beside the children.
+    children: Children = attrs.field(factory=list)
+    has_fields: bool = False  # Whether a message should name the child that differs.
+    path: str = ""  # This is the file or folder that it stands for.
+
+
+def name_of(thing: Any) -> str:
+    module, name = getattr(thing, "__module__", ""), getattr(thing, "__qualname__", "")
+    return f"{module}.{name}".replace("__mp_main__", "__main__")
+
+
+def is_array(value: object) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def parts_of(value: Any, ownership: Ownership, longest: int = LONG) -> Parts:
+    """Raise for a value that cannot be read."""
+    kind = type(value)  # `isinstance` would run a proxy's code.
+    if issubclass(kind, enum.Enum):
+        return Parts(Form.CONSTANT, name_of(kind), [(".value", value._value_)])
+    if issubclass(kind, pathlib.PurePath):
+        return Parts(Form.CONSTANT, None, path=os.fspath(value))
+    if issubclass(kind, _PRINTED):
+        return Parts(Form.ITERATOR if kind is itertools.count else Form.CONSTANT, repr(value))
+    if issubclass(kind, CONTAINERS):
+        return _of_container(value, longest)
+    if issubclass(kind, torch.Tensor):
+        return Parts(Form.TENSOR, None)
+    if is_array(value):
+        return Parts(Form.ARRAY, None, path=os.fspath(getattr(value, "filename", None) or ""))
+    if issubclass(kind, io.IOBase) and tools.is_tool(value):
+        return _of_file(value)
+    if tools.is_tool(value):
+        return Parts(Form.TOOL, None)
+    for reader in _of_code, _of_torch, _of_other_libraries:
+        if parts := reader(value, ownership):
+            return parts
+    return _of_object(value, ownership)
+
+
+def _of_container(value: Any, longest: int) -> Parts:
+    kind = type(value)
+    base = next(each for each in (collections.OrderedDict, *CONTAINERS) if issubclass(kind, each))
+    is_constant = base in (tuple, frozenset)
+    head: object = base.__name__
+    children: Children = []
+    if kind is not base:
+        own = attributes_of(value) if _dict_of(value) is not value else {}
+        children = [(".__class__", kind), *_named(own)]
+    if base.__len__(value) > longest:
+        return Parts(Form.BULK, head, children)
+    if issubclass(base, dict):
+        entries = entries_of(value)
+        head = [key if type(key) in ATOMS else None for key in entries]
+        for index, (key, each) in enumerate(entries.items()):
+            if type(key) not in ATOMS:
+                children.append((f".keys()[{index}]", key))
+            children.append((f"[{key!r}]" if type(key) in ATOMS else f".values()[{index}]", each))
+        return Parts(Form.MAPPING, head, children, all(type(key) is str for key in entries))
+    is_unordered = base in (set, frozenset)
+    for index, each in enumerate(base.__iter__(value)):
+        children.append(("{}" if is_unordered else f"[{index}]", each))
+    head = head, getattr(value, "maxlen", None) if base is collections.deque else None
+    return Parts(Form.CONSTANT if is_constant else Form.SEQUENCE, head, children)
+
+
+def entries_of(mapping: Any) -> dict[Any, Any]:
+    is_ordered = issubclass(type(mapping), collections.OrderedDict)
+    return dict((collections.OrderedDict if is_ordered else dict).items(mapping))
+
+
+def _of_file(file: Any) -> Parts:
+    """A file that is open for reading is an input, and moves on like an iterator."""
+    with Ignoring(OSError, ValueError, AttributeError):
+        if type(file.name) is str and os.path.isfile(file.name):
+            if file.writable():
+                return Parts(Form.TOOL, None, path=file.name)
+            return Parts(Form.ITERATOR, os.lseek(file.fileno(), 0, os.SEEK_CUR), path=file.name)
+    return Parts(Form.TOOL, None)
+
+
+def _of_code(value: Any, ownership: Ownership) -> Parts | None:
+    kind = type(value)
+    if kind is types.FunctionType:
+        children = [(".__defaults__", value.__defaults__), *_named(value.__kwdefaults__ or {})]
+        if ownership.has_namespace(value.__globals__):
+            return Parts(Form.FUNCTION, None, children)
+        # A library's decorator holds the user's function, and its factory the user's settings.
+        wrapped = {k: v for k, v in vars(value).items() if k in ("__wrapped__", "_pglife_version")}
+        cells = [gc.get_referents(each) for each in value.__closure__ or ()]
+        held = [(f".__closure__[{n}]", each[0]) for n, each in enumerate(cells) if each]
+        return Parts(Form.CONSTANT, name_of(value), _named(wrapped) or held)
+    if kind is types.MethodType:
+        return Parts(Form.CONSTANT, None, _got(value, "__self__", "__func__"))
+    if kind is types.BuiltinFunctionType:
+        is_bound = not is_default_generator(value.__self__)
+        return Parts(Form.CONSTANT, name_of(value), _got(value, "__self__") * is_bound)
+    if kind in (staticmethod, classmethod):
+        return Parts(Form.CONSTANT, kind.__name__, _got(value, "__func__"))
+    if kind is property:
+        return Parts(Form.CONSTANT, None, _got(value, "fget", "fset"))
+    if kind is functools.partial:
+        return Parts(Form.CONSTANT, None, _got(value, "func", "args", "keywords"))
+    if kind.__name__ == "_lru_cache_wrapper":
+        return Parts(Form.CONSTANT, None, _got(value, "__wrapped__"))
+    if issubclass(kind, type):
+        if not ownership.has_class(value):
+            return Parts(Form.CONSTANT, name_of(value))
+        bases = [(".__bases__", value.__bases__)]
+        return Parts(Form.ATTRIBUTES, value.__name__, _named(attributes_of(value)) + bases, True)
+    if issubclass(kind, types.ModuleType):
+        if not ownership.has_namespace(_dict_of(value)):
+            return Parts(Form.CONSTANT, _dict_of(value).get("__name__"))
+        return Parts(Form.ATTRIBUTES, None, _named(attributes_of(value)), True)
+    is_descriptor = kind.__module__ in ("builtins", "collections") and hasattr(kind, "__get__")
+    if is_descriptor or package_of(kind.__module__) == "typing" or kind is object:
+        return Parts(Form.CONSTANT, (kind.__name__, getattr(value, "__name__", None)))
+    return None
+
+
+def is_default_generator(value: object) -> bool:
+    """The rank's own random state is saved apart from everything else."""
+    numpy = sys.modules.get("numpy.random")
+    own = (
+        torch.default_generator,
+        sys.modules["random"].random.__self__,
+        numpy and numpy.rand.__self__,
+    )
+    return value is not None and any(value is each for each in own)
+
+
+def _of_torch(value: Any, ownership: Ownership) -> Parts | None:
+    kind = type(value)
+    if is_default_generator(value):
+        return Parts(Form.TOOL, None)
+    if issubclass(kind, DistributedDataParallel):
+        return Parts(Form.CONSTANT, None, [("", value.module)])
+    if issubclass(kind, torch.nn.Module):
+        hooks = [each for each in hidden.hooks_of(value) if is_own(each, ownership)]
+        children = [(".__class__", kind), *_named(attributes_of(value))]
+        children += [(f".hooks[{index}]", each) for index, each in enumerate(hooks)]
+        return Parts(Form.MODULE, None, children + _named(dict(value.named_children())))
+    if issubclass(kind, torch.optim.Optimizer):
+        children = [(".__class__", kind), (".state", list(value.state.values()))]
+        for index, group in enumerate(value.param_groups):
+            children += [(f".param_groups[{index}][{k!r}]", each) for k, each in group.items()]
+        return Parts(Form.WHOLE, None, children, has_fields=True)
+    if holders.is_generator(value):
+        return Parts(Form.WHOLE, name_of(kind), [(".state", holders.state_of_generator(value))])
+    if hidden.is_loading(value) and not issubclass(kind, data.DataLoader):
+        return Parts(Form.ITERATOR, hidden.count_loaded(value), _named(hidden.sources_of(value)))
+    if issubclass(kind, data.DataLoader) and holders.is_stateful(value):
+        loaded = hidden.count_loaded(hidden.iterator_of(value))
+        return Parts(Form.WHOLE, loaded, [(".__class__", kind), *_named(attributes_of(value))])
+    return None
+
+
+def is_own(function: Any, ownership: Ownership) -> bool:
+    function = function.func if type(function) is functools.partial else function
+    function = function.__func__ if type(function) is types.MethodType else function
+    if type(function) is types.FunctionType:
+        return ownership.has_namespace(function.__globals__)
+    return ownership.has_class(type(function))
+
+
+def _of_other_libraries(value: Any, ownership: Ownership) -> Parts | None:
+    kind = type(value)
+    if configs.is_omegaconf(value):
+        entries = configs.entries_of(value)
+        children = [(f"[{k}]" if type(k) is int else f".{k}", v) for k, v in entries.items()]
+        return Parts(Form.WHOLE, list(map(str, entries)), children, has_fields=True)
+    package = package_of(kind.__module__)
+    if package == "datasets" and "_fingerprint" in _dict_of(value):
+        # Its rows may fill a disk, and the library keeps a digest of how they were made.
+        names = "_fingerprint", "_format_type", "_format_columns", "_format_kwargs"
+        return Parts(Form.CONSTANT, name_of(kind), _named({n: _dict_of(value)[n] for n in names}))
+    if package == "pandas" and kind.__name__ in ("DataFrame", "Series"):
+        columns = value.items() if kind.__name__ == "DataFrame" else [(value.name, value)]
+        children = [(f"[{name!r}]", each.to_numpy()) for name, each in columns]
+        head = [path for path, _ in children], str(value.dtypes)
+        return Parts(Form.WHOLE, head, [(".index", value.index.to_numpy()), *children])
+    return None
+
+
+def _of_object(value: Any, ownership: Ownership) -> Parts:
+    kind = type(value)
+    native = next(each for each in kind.__mro__ if _is_native(each))
+    children = [(".__class__", kind), *_named(attributes_of(value))]
+    if native in (object, types.SimpleNamespace):
+        is_sealed = holders.is_stateful(value) and not ownership.has_class(kind)
+        return Parts(Form.WHOLE if is_sealed else Form.ATTRIBUTES, None, children, True)
+    if hasattr(native, "__next__") and not issubclass(native, io.IOBase):
+        return _of_iterator(value)
+    if native is types.MappingProxyType or native.__name__.startswith(("dict_", "odict_")):
+        return Parts(Form.CONSTANT, native.__name__, _numbered(gc.get_referents(value)))
+    if native is os.stat_result or native is types.CodeType:
+        return Parts(Form.TOOL, None)
+    # A compiled class says what it consists of when it is pickled.
+    reduce: Any = (kind if not ownership.has_class(kind) else native).__reduce_ex__
+    _, *rest = reduce(value, 4)
+    rest[2:4] = [each and list(each) for each in rest[2:4]]
+    return Parts(Form.WHOLE, None, children + _numbered(rest))
+
+
+def _of_iterator(value: Any) -> Parts:
+    held = gc.get_referents(value)
+    frame = value.gi_frame if inspect.isgenerator(value) else None
+    if any(each is frame for each in held):  # Python 3.10 keeps a generator's values there.
+        held += gc.get_referents(frame)
+    hidden_kinds = types.FrameType, types.CodeType, types.CellType
+    cells = [each for each in held if type(each) is types.CellType]
+    held = [each for each in held + gc.get_referents(*cells) if type(each) not in hidden_kinds]
+    held = [each for each in held if not (type(each) is dict and "__name__" in each)]
+    place = frame.f_lasti if frame else operator.length_hint(value, -1)
+    is_range = type(value) is type(iter(range(0)))
+    return Parts(Form.ITERATOR, (place, is_range and value.__reduce__()[1:]), _numbered(held))
+
+
+def _is_native(kind: type) -> bool:
+    has_own_new = type(vars(kind).get("__new__")) is types.BuiltinFunctionType
+    return has_own_new or bool(kind.__flags__ & _WRITTEN_IN_C)
+
+
+def _dict_of(value: object) -> dict[str, Any]:
+    try:
+        found: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return found
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return those that are stored in the value, without the bookkeeping of Python and torch."""
+    kind = type(value)
+    if issubclass(kind, type | types.ModuleType):
+        return {name: each for name, each in vars(value).items() if _is_declared(name, each)}
+    found = dict(_dict_of(value))
+    for base in kind.__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(slot) is types.MemberDescriptorType:
+                with Ignoring(AttributeError):
+                    found[name] = slot.__get__(value)
+    names: Iterable[str] = found
+    is_torchs = package_of(kind.__module__) == "torch"
+    if issubclass(kind, torch.nn.Module):
+        names = hidden.settings_of(value) if is_torchs else found.keys() - _OF_EVERY_MODULE
+    elif issubclass(kind, data.DataLoader):
+        names = _OF_A_LOADER if is_torchs or "dataset" in found else found
+    elif issubclass(kind, data.DistributedSampler):
+        names = found.keys() - _BY_RANK
+    chosen = set(names)
+    return {name: each for name, each in found.items() if name in chosen}
+
+
+def _is_declared(name: str, value: object) -> bool:
+    is_special = name.startswith("_") and name.endswith("_")
+    if type(value) is types.FunctionType:
+        return not (is_special and inspect.unwrap(value).__code__.co_filename.startswith("<"))
+    return not (is_special or name == "_abc_impl")
+
+
+def _named(entries: dict[str, Any]) -> Children:
+    return [(f".{name}", entries[name]) for name in sorted(entries, key=str)]
+
+
+def _got(value: object, *names: str) -> Children:
+    return [(f".{name}", getattr(value, name)) for name in names]
+
+
+def _numbered(values: Iterable[object]) -> Children:
+    return [(f"<{index}>", each) for index, each in enumerate(values)]

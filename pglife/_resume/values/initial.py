@@ -1,0 +1,106 @@
+"""Telling random initial weights from trained ones, since two initialisations are the same start.
+
+A parameter is *surely* initial if one of torch's layers has drawn it and nothing has written to it
+since. It is *likely* initial if it is noise among biases and norms that no optimizer has touched.
+"""
+
+import enum
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from pglife._torch import tensors
+
+_READ = 2**16  # This many elements of each parameter are looked at.
+_FEWEST = 32  # A smaller parameter says little of its spread.
+_SIGMAS = 6
+_AFFINE = (
+    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+
+
+class Grade(enum.Enum):
+    SURE = enum.auto()
+    LIKELY = enum.auto()
+
+
+class _Look:
+    """The statistics of one parameter."""
+
+    def __init__(self, tensor: torch.Tensor, layer: nn.Module | None) -> None:
+        self.tensor, self.layer = tensor, layer
+        values = tensors.local(tensor).reshape(-1)[:_READ].cpu().float()
+        low, high = map(float, values.aminmax())
+        self.count, self.spread = len(values), float(values.square().mean().sqrt())
+        self.writes = tensors.version(tensor)
+        is_typed = torch.equal(values[:64], values[:64].double().round(decimals=3).float())
+        self.is_constant = is_typed or (low == high and self.count > 1)
+        self.is_noise = (
+            not (self.is_constant or tensors.is_loaded(tensor))
+            and tensor.grad is None
+            and abs(float(values.mean())) < _SIGMAS * self.spread / math.sqrt(self.count)
+        )
+        self.bound = _default_bound(layer)
+        # The bound may have been rounded to a narrower type, with the values.
+        slack = 1 + torch.finfo(tensor.dtype).eps
+        self.is_default = self.is_noise and max(-low, high) <= self.bound * slack
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            self.is_default = self.is_noise and _is_near(math.log(self.spread), 0, self.count)
+            self.writes -= layer.padding_idx is not None
+
+
+def _default_bound(layer: Any) -> float:
+    if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
+        return 1 / math.sqrt(layer.hidden_size)
+    weight = (
+        dict(layer.named_parameters(recurse=False)).get("weight") if layer is not None else None
+    )
+    if isinstance(layer, _AFFINE) and weight is not None:
+        return 1 / math.sqrt(max(1, math.prod(weight.shape[1:])))
+    return 0.0
+
+
+def _is_near(first: float, second: float, count: int) -> bool:
+    """Whether two logarithms of a spread may come from one distribution."""
+    return abs(first - second) <= _SIGMAS / math.sqrt(count)
+
+
+def grades(value: nn.Module | torch.Tensor) -> tuple[dict[int, Grade], list[float]]:
+    """Return the initial parameters by their ids, and their spread."""
+    pairs: Iterable[tuple[torch.Tensor, nn.Module | None]]
+    if isinstance(value, nn.Module):
+        pairs = ((each, layer) for layer in value.modules() for each in layer.parameters(False))
+    else:
+        pairs = [(value, None)]
+    looks = {id(each): _Look(each, layer) for each, layer in pairs if _can_be_read(each)}
+    vectors = [each for each in looks.values() if each.tensor.dim() <= 1]
+    is_untrained = all(e.is_constant or (e.is_noise and e.writes <= 1) for e in vectors)
+    has_constants = any(each.is_constant for each in vectors)
+
+    found: dict[int, Grade] = {}
+    for key, look in looks.items():
+        bias = looks.get(id(getattr(look.layer, "bias", None)))
+        is_custom = look.writes <= 1 and not (look.bound or isinstance(look.layer, nn.Embedding))
+        if look.is_default and look.writes <= 1:
+            found[key] = Grade.SURE if look.writes else Grade.LIKELY  # A deep copy has no writes.
+        elif look.is_noise and (
+            bias.is_constant if bias else is_untrained and (has_constants or is_custom)
+        ):
+            found[key] = Grade.LIKELY
+    large = [looks[key] for key in found if looks[key].count >= _FEWEST]
+    count = sum(each.count for each in large)
+    mean = sum(each.count * math.log(each.spread) for each in large) / max(1, count)
+    return found, [mean, count]
+
+
+def _can_be_read(tensor: torch.Tensor) -> bool:
+    is_float = tensor.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    return is_float and bool(tensors.address(tensor)) and tensors.local(tensor).numel() > 0
+
+
+def is_same_spread(first: list[float], second: list[float]) -> bool:
+    return not first[1] or _is_near(first[0], second[0], int(first[1]))

@@ -1,0 +1,237 @@
+"""The objects that code can change in place. A node remembers how its object was at first.
+
+A node refers to its object weakly where Python allows, so that ``del`` still frees the memory.
+"""
+
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pglife._diagnostics.handlers import raise_if_a_handlers
+from pglife._resume.reach.variables import UNBOUND, Variable
+from pglife._resume.values import anatomy, stamps, tools
+from pglife._resume.values.anatomy import ATOMS
+from pglife._resume.values.holders import Holder
+
+Reference = Callable[[], Any]
+
+
+def reference_to(value: object) -> Reference:
+    """``Module.to`` may refuse a parameter that has a weak reference."""
+    if type(value).__weakrefoffset__ and not issubclass(type(value), torch.nn.Parameter):
+        return weakref.ref(value)
+    return lambda: value
+
+
+def _is_same(before: Reference | None, value: object) -> bool:
+    if before is None:
+        return False
+    old = before()
+    if old is None and type(before) is weakref.ref:
+        return False
+    return old is value or (type(old) is type(value) and type(old) in ATOMS and old == value)
+
+
+class Node:
+    def __init__(self, value: object) -> None:
+        self._reference = reference_to(value)
+        self.is_excused = False  # An outer object's `state_dict` answers for what cannot be saved.
+
+    @property
+    def value(self) -> Any:
+        """This is None once the object has been freed."""
+        return self._reference()
+
+    def has_changed(self) -> bool:
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Take the object's present state for its first."""
+        raise NotImplementedError
+
+
+class Whole(Node):
+    """A node that is compared by a mark. Without a holder, a change cannot be put back."""
+
+    def __init__(
+        self, value: object, mark: Callable[[Any], object], holder: Callable[[Any], Holder] | None
+    ) -> None:
+        super().__init__(value)
+        self._mark, self.holder = mark, holder
+        self.reset()
+
+    def reset(self) -> None:
+        self._before, self._has_changed = self._read(), False
+
+    def _read(self) -> object:
+        try:
+            return None if self.value is None else self._mark(self.value)
+        except Exception as error:
+            raise_if_a_handlers(error)
+            return "unreadable"
+
+    def has_changed(self) -> bool:
+        if self.value is None:
+            return False
+        self._has_changed = self._has_changed or self._read() != self._before
+        return self._has_changed
+
+
+class Shallow(Node):
+    """A node that is compared entry by entry, so that only its changes are saved."""
+
+    def change(self) -> Any:
+        """Return what ``apply`` needs to repeat the changes, or None if there are none."""
+        raise NotImplementedError
+
+    def apply(self, change: Any, *, adds: bool) -> None:
+        """With ``adds``, other changes since the start stay. Without, they are undone."""
+        raise NotImplementedError
+
+    def held(self) -> list[object]:
+        raise NotImplementedError
+
+    def has_changed(self) -> bool:
+        return self.value is not None and self.change() is not None
+
+
+class Entries(Shallow):
+    """The node of a dict."""
+
+    def __init__(self, value: object, is_ignored: Callable[[object], bool] | None = None) -> None:
+        super().__init__(value)
+        self._is_ignored = is_ignored
+        self.reset()
+
+    def reset(self) -> None:
+        self._before = {key: reference_to(each) for key, each in self._read().items()}
+
+    def held(self) -> list[object]:
+        return list(self._read().values())
+
+    def _read(self) -> dict[Any, Any]:
+        found = {} if self.value is None else self._entries()
+        if self._is_ignored is None:
+            return found
+        return {key: each for key, each in found.items() if not self._is_ignored(key)}
+
+    def _entries(self) -> dict[Any, Any]:
+        return anatomy.entries_of(self.value)
+
+    def _write(self, key: Any, value: object) -> None:
+        self.value[key] = value
+
+    def _delete(self, key: Any) -> None:
+        del self.value[key]
+
+    def change(self) -> Any:
+        now, before = self._read(), self._before
+        written = {
+            key: each
+            for key, each in now.items()
+            if not (_is_same(before.get(key), each) or is_left_alone(each))
+        }
+        removed = [key for key in before if key not in now]
+        usual = [key for key in before if key in now] + [key for key in now if key not in before]
+        order = list(now) if type(self) is Entries and list(now) != usual else None
+        return (written, removed, order) if written or removed or order else None
+
+    def apply(self, change: Any, *, adds: bool) -> None:
+        written, removed, order = change or ({}, [], None)
+        now = self._read()
+        if not adds and (own := self.change()):
+            touched = [*own[0], *own[1]]
+            first = {key: self._before[key]() for key in touched if key in self._before}
+            removed = [*removed, *(key for key in own[0] if key not in self._before)]
+            written = {key: each for key, each in first.items() if key not in removed} | written
+        for key in removed:
+            if key in now and key not in written:
+                self._delete(key)
+        for key, each in written.items():
+            if adds or not stamps.is_clock_reading(now.get(key)):  # A timer goes on by this run.
+                self._write(key, each)
+        for key in order or ():
+            if key in self.value:
+                self.value[key] = self.value.pop(key)
+
+
+class Attributes(Entries):
+    """The node of an instance, a class or a module. It bypasses properties and frozen classes."""
+
+    def _entries(self) -> dict[Any, Any]:
+        return anatomy.attributes_of(self.value)
+
+    def _is_in_dict(self, key: str) -> bool:
+        kind = type(self.value)
+        is_slot = type(getattr(kind, key, None)) is types.MemberDescriptorType
+        return not (is_slot or issubclass(kind, type))
+
+    def _write(self, key: Any, value: object) -> None:
+        if self._is_in_dict(key):
+            vars(self.value)[key] = value
+        else:
+            base: Any = type if isinstance(self.value, type) else object
+            base.__setattr__(self.value, key, value)
+
+    def _delete(self, key: Any) -> None:
+        if self._is_in_dict(key):
+            del vars(self.value)[key]
+        else:
+            delattr(self.value, key)
+
+
+class Binding(Entries):
+    """The node of a variable that a function assigns to with ``global`` or ``nonlocal``."""
+
+    def __init__(self, variable: Variable) -> None:
+        self._variable = variable
+        super().__init__(UNBOUND)
+
+    def _entries(self) -> dict[Any, Any]:
+        value = self._variable.read()
+        return {} if value is UNBOUND else {"value": value}
+
+    def _write(self, key: Any, value: object) -> None:
+        self._variable.write(value)
+
+    def _delete(self, key: Any) -> None:
+        self._variable.delete()
+
+
+class Elements(Shallow):
+    """The node of a list, a deque or a set."""
+
+    def __init__(self, value: object) -> None:
+        super().__init__(value)
+        self.reset()
+
+    def reset(self) -> None:
+        self._before = list(map(reference_to, self.held()))
+
+    def held(self) -> list[object]:
+        return [] if self.value is None else list(self.value)
+
+    def change(self) -> Any:
+        """Return whether the first elements are still there, and the new ones or else all."""
+        now, count = self.held(), len(self._before)
+        has_grown = len(now) >= count and all(map(_is_same, self._before, now))
+        if has_grown and len(now) == count:
+            return None
+        return (True, now[count:]) if has_grown else (False, now)
+
+    def apply(self, change: Any, *, adds: bool) -> None:
+        has_grown, elements = change or (True, [])
+        value = self.value
+        if not (has_grown and (adds or self.change() is None)):
+            elements = [each() for each in self._before] * has_grown + elements
+            value.clear()
+        (value.update if isinstance(value, set) else value.extend)(elements)
+
+
+def is_left_alone(value: object) -> bool:
+    """Whether it is a tool that a record cannot hold."""
+    is_plain = type(value) in (str, torch.device) or type(value).__module__ == "logging"
+    return tools.is_tool(value) and not is_plain

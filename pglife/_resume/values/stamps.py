@@ -1,0 +1,70 @@
+"""Values that only say when or where this run was started, such as ``time.time()``."""
+
+import datetime
+import functools
+import os
+import re
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from pglife._diagnostics.handlers import Ignoring
+
+# The launcher, or the first rank, may have named a folder a little before this process began.
+_EARLIER = 120.0
+_DATE_AND_TIME = re.compile(
+    r"(?<!\d)(20\d\d)[-_./]?(\d\d)[-_./]?(\d\d)[-_./ T]?(\d\d)[-_.:h]?(\d\d)([-_.:m]?\d\d)?(\.\d+)?"
+)
+_SECONDS = re.compile(r"(?<!\d)\d{10}(?!\d)")
+_TEMPORARY = re.compile(r"(?<=/)tmp[a-z0-9_]{8}(?![^/.])")
+_JOB_NUMBERS = "SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "PBS_JOBID", "LSB_JOBID"
+_SHORTEST_NAME = 5  # A shorter host name or job number may stand in any text by chance.
+
+
+@functools.cache
+def _start_of_process() -> float:
+    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.time() - age
+
+
+def _is_recent(reading: float, now: float, earlier: float = 1.0) -> bool:
+    return -1 <= now - reading <= time.time() - _start_of_process() + earlier
+
+
+def is_clock_reading(value: Any) -> bool:
+    """Whether it is what one of the usual clocks has shown since this process began."""
+    kind = type(value)
+    if kind is float:
+        if value != round(value, 4) and _is_recent(value, time.monotonic()):
+            return True
+        return value > 1e9 and _is_recent(value, time.time())
+    if kind is int and 10**9 < value < 10**19:
+        return any(_is_recent(value / unit, time.time()) for unit in (1, 1e3, 1e9))
+    if kind is datetime.datetime and 2000 < value.year < 3000:
+        return _is_recent(value.timestamp(), time.time())
+    return False
+
+
+def without_stamps(text: str) -> str:
+    """Replace this run's date and time, its host, its job's number and its temporary folders."""
+    if not 5 <= len(text) <= 4096:
+        return text
+    text = _DATE_AND_TIME.sub(_without_date, text)
+    text = _SECONDS.sub(lambda m: "<time>" if is_clock_reading(int(m[0])) else m[0], text)
+    text = _TEMPORARY.sub("<temporary>", text)
+    for name in _JOB_NUMBERS:
+        if len(number := os.environ.get(name, "")) >= _SHORTEST_NAME:
+            text = text.replace(number, "<job>")
+    return "<host>" if text == socket.gethostname() else text
+
+
+def _without_date(found: re.Match[str]) -> str:
+    with Ignoring(ValueError):
+        year, month, day, hour, minute = map(int, found.groups()[:5])
+        local = datetime.datetime(year, month, day, hour, minute)
+        for each in local, local.replace(tzinfo=datetime.timezone.utc):
+            if _is_recent(each.timestamp(), time.time(), _EARLIER):
+                return "<time>"
+    return found[0]

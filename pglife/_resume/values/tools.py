@@ -1,0 +1,88 @@
+"""Tools: objects that only talk to the outside. They are neither compared nor kept."""
+
+import functools
+import io
+import os
+import re
+import tempfile
+
+import torch
+
+from pglife._torch import hidden
+
+_MODULES = (
+    *("logging", "loguru", "structlog", "tqdm", "rich", "progressbar", "fastprogress"),
+    *("tensorboard", "tensorboardX", "wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim"),
+    *("threading", "_thread", "concurrent", "multiprocessing", "queue", "_queue", "asyncio"),
+    *("socket", "_socket", "subprocess", "selectors", "contextvars", "_contextvars", "psutil"),
+    *("weakref", "_weakrefset", "tempfile", "_pytest", "ipykernel", "IPython", "pglife"),
+    *("torch.utils.tensorboard", "torch.utils.hooks", "torch.profiler", "torch.autograd.profiler"),
+    *hidden.MODULES_OF_TOOLS,
+    *("torch.distributed.device_mesh", "torch.futures"),
+    *("accelerate.state", "accelerate.tracking", "accelerate.logging"),
+    *("lightning.pytorch.loggers", "lightning.fabric.loggers", "pytorch_lightning.loggers"),
+)
+_CLASSES = torch.device, torch.Stream, torch.Event, io.IOBase, tempfile.SpooledTemporaryFile
+_REPORTERS = "logging", "loguru", "torch.utils.tensorboard", "tensorboardX"
+
+_LAUNCHERS_VARIABLE = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|HOSTNAME"
+    r"|(TORCHELASTIC|PET|SLURMD?(?!_ARRAY_TASK_ID)|OMPI|PMIX?|MPI|KUBERNETES|NCCL|GLOO|PGLIFE)_.*"
+    r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES"
+)
+_LAUNCHERS_NAME = re.compile(
+    r"(^|[.'])(local_rank|node_rank|master_addr|master_port|dist_url|(device|gpu)(_ids?)?)('\])?$",
+    re.IGNORECASE,
+)
+_DEVICE = re.compile(r"(cpu|cuda|xpu|mps|npu|hpu)(:\d+)?")
+_SECRET = re.compile(
+    r"secret|passw|pwd|credential|auth|token(?!s|iz)|(^|[^a-z]|api|access)key", re.I
+)
+_PASSWORD_IN_URL = re.compile(r"://[^/]*@|://.*\?")
+
+
+def is_tool(value: object) -> bool:
+    kind = type(value)
+    if value is os.environ:  # The variables that code names in it are inputs of their own.
+        return True
+    if kind is str:
+        return bool(_DEVICE.fullmatch(str(value)))
+    return _is_tool_class(kind)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(4096)
+def _is_tool_class(kind: type) -> bool:
+    if issubclass(kind, torch.nn.Module | io.StringIO | io.BytesIO):
+        return False
+    if issubclass(kind, _CLASSES) or (kind.__module__, kind.__name__) == ("_csv", "writer"):
+        return True
+    return any(_is_among(each.__module__, _MODULES) for each in kind.__mro__)
+
+
+def is_reporter(value: object) -> bool:
+    """Whether what is passed to it, or to its methods, is only shown."""
+    is_module = type(value) is type(os)
+    return _is_among(
+        vars(value).get("__name__") if is_module else type(value).__module__, _REPORTERS
+    )
+
+
+def _is_among(module: object, packages: tuple[str, ...]) -> bool:
+    return isinstance(module, str) and any(f"{module}.".startswith(f"{e}.") for e in packages)
+
+
+def is_launchers_variable(name: str) -> bool:
+    return bool(_LAUNCHERS_VARIABLE.fullmatch(name))
+
+
+def is_launchers_value(path: str, value: object) -> bool:
+    """Whether a script has stored one of those variables, or a device, under its usual name."""
+    return type(value) in (int, str) and bool(_LAUNCHERS_NAME.search(path))
+
+
+def is_secret(path: str, value: object) -> bool:
+    if _SECRET.search(path):
+        return True
+    if not isinstance(value, str):
+        return False
+    return bool(_PASSWORD_IN_URL.search(value)) or value in os.environ.values()

@@ -1,0 +1,183 @@
+"""Two tables of changes between runs. In each row, `«a|b»` is `a` at first and `b` after the change.
+
+A row has code for the top of the script, and an expression that the stage computes.
+"""
+
+import re
+
+import attrs
+
+
+@attrs.frozen
+class Change:
+    setup: str
+    value: str
+    told: str = ""  # The log or the error says this.
+    files: dict = attrs.field(factory=dict)
+    variables: dict = attrs.field(factory=dict)
+
+    def at(self, side):
+        def chosen(text):
+            return re.sub(r"«(.*?)\|(.*?)»", lambda found: found[1 + side], text, flags=re.DOTALL)
+
+        files = {chosen(name): chosen(text) for name, text in self.files.items()}
+        variables = {name: chosen(text) for name, text in self.variables.items()}
+        return Change(chosen(self.setup), chosen(self.value), self.told, files, variables)
+
+
+LOADED = "model = nn.Linear(2, 1)\nmodel.load_state_dict({'weight': torch.full((1, 2), %s), 'bias': torch.ones(1)})"
+DATASET = """
+class Data(Dataset):
+    def __init__(self): self.rows = torch.tensor([«1|2»])
+    def __len__(self): return 1
+    def __getitem__(self, index): return self.rows[index]
+data = Data()"""
+
+NOTICED = {
+    "its code": Change("", "«1|2»", "the code of"),
+    "a global": Change("RATE = «0.1|0.01»", "RATE", "RATE was 0.1, and is now 0.01"),
+    "an option": Change(
+        "args = argparse.Namespace(lr=«0.1|0.01»)", "args.lr", "args.lr was 0.1, and is now 0.01"
+    ),
+    "all options": Change(
+        "args = argparse.Namespace(a=1, lr=«1|2»)", "sum(vars(args).values())", "args.lr was 1"
+    ),
+    "a closure": Change("get = (lambda n: lambda: n)(«1|2»)", "get()", "n was 1, and is now 2"),
+    "a default": Change("def get(n=«1|2»): return n", "get()", "get has changed"),
+    "a helper's helper": Change(
+        "def inner(): return «1|2»\ndef outer(): return inner()", "outer()", "the code of inner"
+    ),
+    "a decorated helper": Change(
+        "@torch.no_grad()\ndef get(): return «1|2»", "get()", "the code of get"
+    ),
+    "another function": Change("get = «min|max»", "get(1, 2)", "get has changed"),
+    "a method": Change(
+        "class A(nn.Module):\n    def forward(self): return «1|2»\na = A()", "a()", "forward has"
+    ),
+    "a base class": Change(
+        "class A:\n    def get(self): return «1|2»\nclass B(A): pass", "B().get()", "get has"
+    ),
+    "a class of constants": Change("class CFG:\n    lr = «1|2»", "CFG.lr", "CFG.lr was 1"),
+    "an object of its own class": Change(
+        "class A:\n    __slots__ = 'n',\n    def get(self): return self.n\na = A(); a.n = «1|2»",
+        "a.get()",
+        "a.n was 1",
+    ),
+    "a module of its own": Change(
+        "import config", "config.LR", "config.LR was 1", {"config.py": "LR = «1|2»"}
+    ),
+    "a module that a helper imports": Change(
+        "def get():\n    import late\n    return late.get()",
+        "get()",
+        "the code of late",
+        {"late.py": "def get(): return «1|2»"},
+    ),
+    "a variable of the environment": Change(
+        "", "len(os.environ['SIZE'])", "variable SIZE has changed", variables={"SIZE": "«a|bb»"}
+    ),
+    "a checkpoint": Change(LOADED % "«1.0|2.0»", "model.weight.sum().item()", "weights of model"),
+    "a layer's setting": Change("act = nn.LeakyReLU(«0.5|0.25»)", "act(-torch.ones(())).item()"),
+    "one element of a large array": Change(
+        "rows = np.zeros(10**6); rows[123457] = «1|2»", "float(rows.sum())", "rows has changed"
+    ),
+    "one row of a long list": Change(
+        "rows = [{'n': n, 'tags': {'a', 'b'}} for n in range(3000)]; rows[1777]['n'] = «0|1»",
+        "sum(each['n'] for each in rows)",
+    ),
+    "a data set": Change(DATASET, "data[0].item()", "data.rows has changed"),
+    "a batch size": Change(
+        "loader = DataLoader(range(8), «2|4»)", "len(loader)", "batch_size was 2"
+    ),
+    "a file by its name": Change(
+        "", "int(pathlib.Path('a.txt').read_text())", "'a.txt' has changed", {"a.txt": "«1|2»"}
+    ),
+    "a file whose name is computed": Change(
+        "",
+        "int(pathlib.Path('%s.txt' % chr(97)).read_text())",
+        "'a.txt' has changed",
+        {"a.txt": "«1|2»"},
+    ),
+    "a file that another process reads": Change(
+        "import subprocess\nROOT = 'data'",
+        "int(subprocess.check_output(f'cat {ROOT}/*/*', shell=True))",
+        "'data/x/a' has changed",
+        {"data/x/a": "«1|2»"},
+    ),
+    "a new file in a folder": Change(
+        "", "len(os.listdir('data'))", "has other files", {"data/a": "", "data/«a|b»": ""}
+    ),
+    "torch's seed": Change("torch.manual_seed(«1|2»)", "torch.rand(()).item()", "seed was 1"),
+    "NumPy's seed": Change("np.random.seed(«1|2»)", "np.random.rand()", "NumPy's random"),
+    "Python's seed": Change("random.seed(«1|2»)", "random.random()", "Python's random"),
+    "an earlier draw": Change(
+        "torch.manual_seed(1); torch.rand(«1|2»)", "torch.rand(()).item()", "torch's random"
+    ),
+    "a generator's seed": Change("rng = np.random.default_rng(«1|2»)", "rng.random()", "rng has"),
+    "what an earlier stage gave": Change(
+        "import shelve\ndef fill():\n    os.system('echo «1|2» > .hidden')\n    return «1|2»\n"
+        "pglife.stage('fill', resume='run')(fill)()",
+        "int(os.popen('cat .hid*').read())",
+        "what stage 'fill' gave",
+    ),
+}
+
+FREE = {
+    "nothing": Change("", "1"),
+    "comments and docstrings": Change(
+        'def get():\n«|    """Say."""\n    # Why.\n\n»    return «1|(\n        1\n    )»', "get()"
+    ),
+    "a moved function": Change(
+        "«def a(): return b()\ndef b(): return 1|\n\ndef b(): return 1\n\ndef a(): return b()»",
+        "a()",
+    ),
+    "a function that it never calls": Change("def other(): return «1|2»\nUNUSED = «1|2»", "1"),
+    "an option that it never reads": Change(
+        "args = argparse.Namespace(lr=1, name=«'a'|'b', more=1»)\ndef get(given): return given.lr",
+        "get(args)",
+    ),
+    "an option that it only prints": Change("NAME = «'a'|'b'»", "print(NAME) or 1"),
+    "a logger": Change(
+        "log = logging.getLogger(«'a'|'b'»); log.addHandler(logging.FileHandler('«a|b».log'))",
+        "log.warning('hello') or 1",
+    ),
+    "an open file, a pool and a progress bar": Change(
+        "import concurrent.futures, tqdm\npool = concurrent.futures.ThreadPoolExecutor(«1|2»)\n"
+        "bar = tqdm.tqdm(total=«5|6», disable=True)\nnotes = open('notes.txt', 'a', 1)",
+        "pool.submit(int, 1).result() + bool(bar.update()) + notes.write('a\\n')",
+    ),
+    "a launcher's variables": Change(
+        "PORT = os.environ.get('MASTER_PORT')\nOUT = 'job' + os.environ['SLURM_JOB_ID']",
+        "bool(os.environ['MASTER_PORT']) + bool(os.getenv('SLURM_JOB_ID')) + len(OUT)",
+        variables={"SLURM_JOB_ID": "«123456|123999»", "OTHER": "«a|b»"},
+    ),
+    "a device": Change(
+        "device = «'cpu'|torch.device('cpu')»", "torch.ones((), device=device).item()"
+    ),
+    "a timer": Change("began, tick = time.time(), time.perf_counter()", "int(began > 0 < tick)"),
+    "a new random initialisation": Change(
+        "model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.LayerNorm(8), nn.GRU(8, 2))",
+        "len(model(torch.tensor([1])))",
+    ),
+    "data with a new date": Change(
+        "ROOT = pathlib.Path('data')",
+        "int((ROOT / 'a').read_text())",
+        files={"data/a": "1", "data/deep/b": "2"},
+    ),
+    "an output folder that has grown": Change(
+        "OUT = pathlib.Path('somewhere')",
+        "(OUT / 'mine').write_text('1')",
+        files={"somewhere/«a|b»": "", "somewhere/notes": "«1|2»"},
+    ),
+    "an output folder that it has yet to use": Change(
+        "args = argparse.Namespace(output_dir='x')", "len(args.output_dir)", files={"x/«a|b»": ""}
+    ),
+    "an output folder of this run's own": Change(
+        "import datetime\nOUT = f'runs/{datetime.datetime.now():%Y-%m-%d_%H-%M-%S.%f}'\n"
+        "os.makedirs(OUT)",
+        "torch.save(1, OUT + '/a.pt') or 1",
+    ),
+    "an earlier stage that gives the same": Change(
+        "pglife.stage('first', resume='run')(lambda: «2|len('ab')»)()", "1"
+    ),
+    "a new earlier stage": Change("«|pglife.stage('first', resume='run')(lambda: 1)()»", "1"),
+}

@@ -1,0 +1,192 @@
+"""A change between two runs is noticed if it can change the result, and is free if it cannot."""
+
+import pytest
+
+from tests.multiproc.resume.changes import FREE, NOTICED, Change
+
+BOTH = """
+{setup}
+@pglife.stage("call", resume="run")
+def call():
+    work()
+    return {value}
+
+def main():
+    seen = []
+    with pglife.stage("block", resume="run2") as stage:
+        for step in stage.lockstep(range(3), keep=True):
+            seen.append({value})
+            work()
+    return seen
+
+RESULT = [call(), main()]
+"""
+
+
+def stop_then_change(oracle, change):
+    """One stage has finished and one is in its loop. Returns the runs after the change."""
+    first, second = (
+        (each, BOTH.format(setup=each.setup, value=each.value)) for each in map(change.at, (0, 1))
+    )
+    stopped = oracle.run(first[1], files=first[0].files, stop_after=3, **first[0].variables)
+    assert (stopped.error, stopped.work) == ("Stopped", 3), stopped
+    return oracle.compare(second[1], files=second[0].files, **second[0].variables)
+
+
+@pytest.mark.parametrize("change", NOTICED.values(), ids=NOTICED)
+def test_a_change_that_must_be_noticed(oracle, change):
+    source = BOTH.replace("RESULT = [call(), main()]", "print('gave', call())\nRESULT = main()")
+    runs = []
+    for side, stop_after in (change.at(0), 3), (change.at(1), None):
+        text = source.format(setup=side.setup, value=side.value)
+        runs.append(oracle.run(text, files=side.files, stop_after=stop_after, **side.variables))
+    stopped, found = runs
+    assert stopped.error == "Stopped", stopped
+    gave = [each.output.partition("gave ")[2].splitlines()[0] for each in runs]
+    assert found.work == 1
+    assert gave[0] != gave[1] or "earlier stage" in change.told or change.told.startswith("what")
+    assert "stage 'call' runs again, because" in found.output
+    assert change.told in found.output
+    assert found.error.startswith("ResumeError: stage 'block' was stopped at step 2")
+    assert change.told in found.error
+    assert f"pglife records accept {oracle.folder}/run2 block" in found.error
+
+
+@pytest.mark.parametrize("change", FREE.values(), ids=FREE)
+def test_a_change_that_must_cost_no_record(oracle, change):
+    found, expected = stop_then_change(oracle, change)
+    assert (found.results, found.work) == (expected.results, 1), found
+
+
+LIBRARIES = {
+    "OmegaConf": (
+        "from omegaconf import OmegaConf\n"
+        "cfg = OmegaConf.create({'a': %s, 'lr': '${a}', 'unset': '???', 'name': %s})",
+        "cfg.lr",
+    ),
+    "ml_collections": (
+        "import ml_collections\ncfg = ml_collections.ConfigDict({'lr': %s, 'name': %s})",
+        "cfg.lr",
+    ),
+    "pandas": (
+        "import pandas\nframe = pandas.DataFrame({'a': [%s], 'b': ['x']}); %s",
+        "int(frame.a.sum())",
+    ),
+    "datasets": (
+        "import datasets\ndata = datasets.Dataset.from_dict({'a': [%s]}); %s",
+        "data[0]['a']",
+    ),
+}
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("package", "row"),
+    zip(["omegaconf", "ml_collections", "pandas", "datasets"], LIBRARIES.values(), strict=True),
+    ids=LIBRARIES,
+)
+def test_the_objects_of_other_libraries(oracle, package, row):
+    pytest.importorskip(package)
+    setup, value = row
+    source = BOTH.replace("[call(), main()]", "call()")
+    runs = [
+        oracle.run(source.format(setup=setup % each, value=value))
+        for each in ((1, 1), (1, 2), (2, 2))
+    ]
+    assert [(each.results, each.work) for each in runs] == [([1], 1), ([1], 0), ([2], 1)]
+
+
+def test_going_back_finds_the_earlier_record(oracle):
+    source = BOTH.format(setup="N = %d", value="N")
+    assert [oracle.run(source % each).work for each in (1, 2, 1, 2)] == [4, 4, 0, 0]
+
+
+def test_code_after_the_loop_is_free_and_sees_its_variables(oracle):
+    source = """
+    with pglife.stage("train", resume="run") as stage:
+        rows = None
+        for step in stage.lockstep(range(3), keep=True):
+            loss, rows = 10 - step, torch.ones(100) * step
+            work()
+        RESULT = %s
+    """
+    oracle.run(source % 0)
+    found, expected = oracle.compare(source % "[loss, step, abs(-1)]")
+    assert (found.results, found.work) == (expected.results, 0)
+    found, expected = oracle.compare(source % "rows[0]")
+    assert (found.results, found.work) == (expected.results, 3)
+    assert "its code now reads rows, which was not kept" in found.output
+
+
+def test_with_a_version_the_user_answers_for_the_code(oracle):
+    source = """
+    RATE = %d
+    @pglife.stage("call", resume="run", version=%d)
+    def call():
+        work()
+        return RATE %s
+    RESULT = call()
+    """
+    rows = (1, 1, ""), (1, 1, "+ len(os.sep)"), (2, 1, ""), (1, 2, "")
+    assert [oracle.run(source % each).work for each in rows] == [1, 0, 1, 1]
+
+
+def test_what_cannot_be_read_is_never_unchanged_unless_it_is_ignored(oracle):
+    source = """
+    import sqlite3
+    database, args = sqlite3.connect(":memory:"), argparse.Namespace(name=os.urandom(4).hex())
+    @pglife.stage("call", resume="run", ignore=%r)
+    def call(options):
+        work()
+        return database.execute("select 1").fetchone()[0] + len(vars(options))
+    RESULT = call(argparse.Namespace(lr=1, name=%s))
+    """
+    oracle.run(source % ((), 0))
+    again = oracle.run(source % ((), 0))
+    assert again.work == 1
+    assert "database holds an object of the class sqlite3.Connection" in again.output
+    assert oracle.run(source % (["database", "options.name"], "args.name")).work == 0
+
+
+def test_no_secret_reaches_a_record_or_the_log(oracle):
+    change = Change(
+        "HF_TOKEN, URL = '«hush1|hush2»', 'db://me:«hush1|hush2»@host'\nCOPY = os.environ['A']",
+        "len(HF_TOKEN + URL + COPY + os.environ['A'])",
+        variables={"A": "«hush3|hush4»"},
+    )
+    found, _ = stop_then_change(oracle, change)
+    assert "HF_TOKEN has changed" in found.output + found.error or "COPY has" in found.error
+    manifests = [each.read_text() for each in oracle.folder.glob("run*/*/*/*.json")]
+    assert len(manifests) == 3
+    assert "hush" not in "".join([found.output, found.error, *manifests])
+
+
+def test_every_members_arguments_count(oracle):
+    source = """
+    @pglife.stage("sum", resume="run")
+    def total(shard):
+        torch.distributed.all_reduce(value := shard.sum())
+        return value
+    RESULT = total(torch.ones(3) * (%d if pglife.current().rank else 1))
+    """
+    oracle.run(source % 1, 2)
+    found = oracle.run(source % 2, 2)
+    assert found.results == [9, 9]
+    assert "because on rank 1, shard has changed" in found.output
+
+
+def test_an_experiment_that_is_put_first_takes_no_others_record(oracle):
+    source = """
+    RESULT = []
+    for name in %r:
+        RESULT.append(pglife.map(lambda fold: name, [0], resume="run"))
+        with pglife.stage("block", resume="run") as stage:
+            seen = []
+            for _ in stage.lockstep(range(1), keep=True):
+                seen.append(name)
+                work()
+        RESULT.append(seen)
+    """
+    oracle.run(source % "ab")
+    found, expected = oracle.compare(source % "cab")
+    assert (found.results, found.work) == (expected.results, 1), found.output

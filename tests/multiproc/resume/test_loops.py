@@ -1,0 +1,425 @@
+"""`keep=True` finds what an ordinary loop changes, and a stopped job ends as if untouched."""
+
+import signal
+import textwrap
+
+import pytest
+
+from pglife._cli.main import main
+
+MODEL = """
+model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))
+optimizer = torch.optim.Adam(model.parameters(), 0.1)
+def train(batch):
+    optimizer.zero_grad()
+    (loss := model(batch).square().mean()).backward()
+    optimizer.step()
+    return loss
+"""
+ROWS = "rows = torch.arange(24.0).view(12, 2)\n"
+
+# Each has code before the loop, the loop's body, and its outcome. The loop has four steps.
+LOOPS = {
+    "a model with a scheduler and an average": (
+        MODEL + "schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 - n / 10)\n"
+        "average = torch.optim.swa_utils.AveragedModel(model)",
+        "loss = train(torch.rand(4, 2)); schedule.step(); average.update_parameters(model); work()",
+        "model, average, schedule.last_epoch, loss",
+    ),
+    "variables": (
+        "best, history, chosen = -1, [], None",
+        "score = [5, 9, 6, 7][epoch]\nhistory = history + [score]\nif score > best:\n"
+        "    best, chosen = score, copy.deepcopy(nn.Linear(1, 1))\nwork()",
+        "best, history, chosen, epoch",
+    ),
+    "objects of its own": (
+        "class Meter:\n    def __init__(self): self.sum, self.last = 0, collections.deque(maxlen=3)\n"
+        "    def add(self, n): self.sum += n; self.last.append(n)\n"
+        "meters, counts = collections.defaultdict(Meter), np.zeros(4)",
+        "meters[epoch % 2].add(random.random()); counts[epoch] = np.random.rand(); work()",
+        "[(each.sum, list(each.last)) for each in meters.values()], counts",
+    ),
+    "a helper's global": (
+        "def count():\n    global STEPS\n    STEPS += 1\ndef total(): return STEPS\ndef reset():\n    global STEPS\n    STEPS = 0\nreset()",
+        "count(); work()",
+        "total()",
+    ),
+    "a layer's setting": (MODEL, "train(torch.rand(4, 2)); model[2].p *= 0.5; work()", "model"),
+    "sums within an epoch": (
+        MODEL + ROWS + "loader, means = DataLoader(rows, 4, shuffle=True), []",
+        "total, losses = 0, []\nfor batch in stage.lockstep(loader):\n"
+        "    total += train(batch); losses.append(batch[0, 0]); work()\n"
+        "means.append((total.item(), losses))",
+        "model, means",
+    ),
+    "an epoch in a helper": (
+        MODEL + ROWS + "log = []\ndef run(loader, offset):\n    meter = {'sum': offset}\n"
+        "    log.append(meter)\n    for batch in pglife.current().lockstep(loader):\n"
+        "        meter['sum'] += train(batch).item(); work()\n    return meter['sum']\ntotal = 0",
+        "total += run(DataLoader(rows, 4, shuffle=True), len(log))",
+        "model, total, log",
+    ),
+    "an order from a generator": (
+        "rng, seen = np.random.default_rng(1), []",
+        "for part in stage.lockstep(np.split(rng.permutation(6), 3)):\n"
+        "    seen.append((part, rng.random())); work()",
+        "seen",
+    ),
+    "a list that is shuffled in place": (
+        "data, seen = [1, 2, 3], []",
+        "random.shuffle(data)\nfor each in stage.lockstep(data):\n    seen.append(each); work()",
+        "seen",
+    ),
+    "a sampler that counts its epochs": (
+        "class Turns(torch.utils.data.Sampler):\n    epoch = 0\n"
+        "    def __init__(self): self.epoch = 0\n    def __len__(self): return 3\n"
+        "    def __iter__(self):\n        self.epoch += 1\n"
+        "        yield from ((n + self.epoch) % 3 for n in range(3))\n"
+        "loader, seen = DataLoader(range(3), sampler=Turns()), []",
+        "for each in stage.lockstep(loader):\n    seen.append(each); work()",
+        "seen",
+    ),
+    "a model for each step": (
+        "made = []",
+        "probe = nn.Linear(1, 1); rule = torch.optim.Adam(probe.parameters())\n"
+        "for _ in stage.lockstep(range(3)):\n    probe(torch.rand(1)).backward(); rule.step(); work()\n"
+        "made.append(probe)",
+        "made",
+    ),
+    "progress bars": (
+        "import io, tqdm\nseen = []",
+        "for n in (bar := tqdm.tqdm(stage.lockstep(range(3)), file=io.StringIO())):\n"
+        "    seen.append(n); bar.set_postfix(n=n); work()",
+        "seen",
+    ),
+    "state in another type than its parameters": (
+        "class Exact(torch.optim.Optimizer):\n    def step(self):\n"
+        "        for each in self.param_groups[0]['params']:\n"
+        "            self.state[each].setdefault('sum', torch.zeros(1)).add_(1.0001)\n"
+        "weight = nn.Parameter(torch.ones(1, dtype=torch.bfloat16)); rule = Exact([weight], {})",
+        "rule.step(); work()",
+        "rule.state[weight]",
+    ),
+    "early stopping": (
+        "patience = 0",
+        "patience += 1; work()\nif patience == 3:\n    break",
+        "patience, epoch",
+    ),
+}
+LIBRARIES = {
+    "torchmetrics": (
+        "import torchmetrics\nmean, joined = torchmetrics.MeanMetric(), torchmetrics.CatMetric()",
+        "mean.update(float(epoch)); joined(torch.rand(2)); work()",
+        "mean.compute(), joined.compute()",
+    ),
+    "accelerate": (
+        MODEL + ROWS + "import accelerate\naccelerator = accelerate.Accelerator(cpu=True)\n"
+        "model, optimizer, loader = accelerator.prepare(model, optimizer, "
+        "DataLoader(torch.cat([rows, -rows]), 4, shuffle=True))\nseen = []",
+        "for batch in stage.lockstep(loader):\n    train(batch); seen.append(batch[0]); work()",
+        "model, seen",
+    ),
+}
+
+
+def script(setup, body, outcome, *, in_function=False, iterable="range(4)"):
+    loop = f"for epoch in stage.lockstep({iterable}, keep=True):\n{textwrap.indent(body, '    ')}"
+    inside = textwrap.indent(f"{setup}\n{loop}\nRESULT = [{outcome}]", "    ")
+    seeds = "torch.manual_seed(0); random.seed(0); np.random.seed(0)\n"
+    if not in_function:
+        return f"{seeds}with pglife.stage('train', resume='run') as stage:\n{inside}"
+    head = "@pglife.stage('train', resume='run')\ndef main():\n    stage = pglife.current()\n"
+    return f"{seeds}{head}{inside}\n    return RESULT\nRESULT = main()"
+
+
+def stop_twice(oracle, source, size=1, steps=(2, 3)):
+    """Every piece of work is done once, and the outcome is that of a run with no stop."""
+    runs = [oracle.run(source, size, stop_after=each) for each in steps]
+    assert runs[0].error == "Stopped", runs[0]
+    assert runs[-1].error in ("Stopped", ""), runs[-1]
+    found, expected = oracle.compare(source, size)
+    assert found.results == expected.results, found
+    assert sum(each.work for each in [*runs, found]) == expected.work
+
+
+@pytest.mark.parametrize(("number", "row"), enumerate(LOOPS.values()), ids=LOOPS)
+def test_a_stopped_loop_ends_as_an_untouched_one(oracle, number, row):
+    stop_twice(oracle, script(*row, in_function=number % 2 or "helper" in str(row)))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("package", "row"), LIBRARIES.items(), ids=LIBRARIES)
+def test_with_other_libraries(oracle, package, row):
+    pytest.importorskip(package)
+    stop_twice(oracle, script(*row), 2, steps=[2 if package == "torchmetrics" else 5])
+
+
+def test_one_line_lists_what_is_kept_and_a_frozen_teacher_is_not(oracle):
+    setup = MODEL + "logging.basicConfig(level='INFO')\nteacher, best = nn.Linear(500, 500), 0"
+    body = "with torch.no_grad(): batch = teacher(torch.rand(400, 500))\n"
+    run = oracle.run(script(setup, body + "best = max(best, train(batch[:, :2]).item())", "0"))
+    assert "stage 'train' keeps best, model, optimizer, its position and the random" in run.output
+    assert sum(each.stat().st_size for each in oracle.folder.glob("run/*/*/*")) < 2 * 10**5
+
+
+def test_an_unseeded_split_is_drawn_as_in_the_first_run(oracle):
+    source = """
+    teacher, trained = nn.Linear(9, 9), []
+    with pglife.stage("train", resume="run") as stage:
+        train, held_out = torch.utils.data.random_split(range(40), [30, 10])
+        for epoch in stage.lockstep(range(4), keep=True):
+            trained += [*train, teacher.bias[0].item()]
+            work()
+    RESULT = len(set(trained)), set(trained) & set(held_out)
+    """
+    oracle.run(source, stop_after=2)
+    assert oracle.run(source).results == [[31, set()]]
+
+
+def test_a_split_that_no_record_can_draw_again_is_refused(oracle):
+    setup = "order, seen = np.random.default_rng().permutation(100), []"
+    source = script(setup, "seen.append(order[epoch]); work()", "0")
+    oracle.run(source, stop_after=2)
+    assert "order has changed as the loop begins" in oracle.run(source).error
+
+
+@pytest.mark.parametrize(
+    ("loop", "text"),
+    [
+        (
+            "for n, each in enumerate(stage.lockstep(range(3), keep=True)): pass",
+            "Use the loop's `index`",
+        ),
+        (
+            "import tqdm; loop = stage.lockstep(range(3), keep=True)\n"
+            "for pair in tqdm.tqdm(zip(loop, 'abc')): pass",
+            "zip() around a loop",
+        ),
+        (
+            "for _ in stage.lockstep(range(3), keep=True):\n"
+            "    for pair in enumerate(stage.lockstep('ab')): pass",
+            "enumerate() around a loop",
+        ),
+        (
+            "[each for each in stage.lockstep(range(3), keep=True)]",
+            "into a call or a comprehension",
+        ),
+        ("sum(stage.lockstep(range(3), keep=True))", "into a call or a comprehension"),
+        (
+            "batches = iter(DataLoader(range(9)))\n"
+            "for _ in stage.lockstep(range(3), keep=True): next(batches); work()",
+            "changes batches, which cannot be kept: it is a _SingleProcessDataLoaderIter that moves",
+        ),
+    ],
+    ids=["enumerate", "zip", "inner", "comprehension", "sum", "iterator"],
+)
+def test_what_cannot_be_kept_is_refused_in_the_first_run(oracle, loop, text):
+    run = oracle.run(
+        f"with pglife.stage('a', resume='run') as stage:\n{textwrap.indent(loop, '    ')}"
+    )
+    assert run.error.startswith("UsageError")
+    assert text in run.error
+    assert run.work <= 1
+
+
+def test_what_shows_only_later_refuses_the_resume_and_not_the_run(oracle):
+    source = script("extra = iter('abc')", "epoch == 1 and next(extra); work()", "0")
+    assert oracle.run(source, stop_after=3).error == "Stopped"
+    assert "its loop has changed extra, which could not be kept" in oracle.run(source).error
+
+
+def test_a_loop_left_by_return_runs_its_last_steps_again(oracle):
+    source = """
+    def search(stage):
+        for step in stage.lockstep(range(9), keep=True):
+            if step == 2:
+                return "found"
+        return "not found"
+    with pglife.stage("train", resume="run") as stage:
+        RESULT = search(stage)
+    """
+    assert [oracle.run(source).results for _ in range(2)] == [["found"]] * 2
+
+
+def test_ctrl_c_that_the_stage_catches_does_not_finish_it(oracle):
+    source = """
+    @pglife.stage("train", resume="run")
+    def train():
+        steps = 0
+        try:
+            for _ in pglife.current().lockstep(range(5), keep=True):
+                steps += 1
+                work()
+        except KeyboardInterrupt:
+            pass
+        return steps
+    RESULT = train()
+    """
+    assert oracle.run(source, stop_after=2, by=signal.SIGINT).results == [2]
+    assert oracle.run(source).results == [5]
+
+
+def test_a_trainer_that_returns_at_its_own_handlers_word_has_not_finished(oracle):
+    source = """
+    import signal
+    @pglife.stage("train", resume="run")
+    def train():
+        asked = []
+        before = signal.signal(signal.SIGTERM, lambda *_: asked.append(1))
+        steps = next((step for step in range(1, 6) if work() or asked), 5)
+        signal.signal(signal.SIGTERM, before)
+        return steps
+    RESULT = train()
+    """
+    assert "another handler takes" in oracle.run(source, stop_after=2).output
+    assert oracle.run(source).results == [5]
+
+
+@pytest.mark.parametrize("every", [600, 1e-6])
+def test_a_retry_starts_from_the_state_in_which_the_loop_began(oracle, every):
+    source = f"""
+    @pglife.stage("train", resume="run", retries=1)
+    def train(model, log):
+        stage = pglife.current()
+        first = model.weight.item()
+        for step in stage.lockstep(range(10), keep=True, save_every={every}):
+            model.weight.data += 1
+            log.append(step)
+            if step == 6 and stage.attempt == 1:
+                raise OSError
+        return first
+    model, log = nn.Linear(1, 1, bias=False), []
+    model.weight.data.zero_()
+    RESULT = train(model, log), model.weight.item(), log
+    """
+    assert oracle.run(source).results == [[0, 10, list(range(10))]]
+
+
+DIVERGES = """
+RATE = %s
+@pglife.stage("train", resume="run")
+def train():
+    stage, weight = pglife.current(), nn.Parameter(torch.zeros(1))
+    optimizer = torch.optim.SGD([weight], RATE)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    for step in stage.lockstep(range(6), keep=True, save_every=1e-6):
+        stage._scope.shelf.await_record()
+        weight.grad = -torch.ones(1) * (torch.nan if step == 2 and RATE > 8 else 1)
+        optimizer.step()
+        schedule.step()
+        work()
+    return weight.item()
+RESULT = train()
+"""
+
+
+def test_after_an_accept_a_diverged_run_goes_on_from_good_weights_at_the_new_rate(oracle, capsys):
+    oracle.run(DIVERGES % 16.0, stop_after=5)
+    assert "RATE was 16.0, and is now 8.0" in oracle.run(DIVERGES % 8.0).error
+    assert main(["records", "accept", str(oracle.folder / "run"), "train"]) == 0
+    assert "will use 1 record" in capsys.readouterr().out
+    accepted = oracle.run(DIVERGES % 8.0, stop_after=1)
+    assert "goes on from step 2" in accepted.output
+    assert "not finite" in accepted.output
+    assert "RATE was 8.0, and is now 4.0" in oracle.run(DIVERGES % 4.0).error
+    assert oracle.run(DIVERGES % 8.0).results == [16 + 8 + 2 + 1 + 0.5 + 0.25]
+
+
+def test_accept_lets_an_edited_stage_be_skipped_once(oracle):
+    source = "RESULT = pglife.stage('a', resume='run')(lambda: work() or %d)()"
+    oracle.run(source % 1)
+    assert main(["records", "accept", str(oracle.folder / "run"), "a"]) == 0
+    assert [oracle.run(source % each).results for each in (2, 2, 3)] == [[1], [1], [3]]
+
+
+def test_drop_lists_and_asks(oracle, capsys, monkeypatch):
+    oracle.run(DIVERGES % 1.0)
+    oracle.run(DIVERGES % 2.0, stop_after=2)
+    command = ["records", "drop", str(oracle.folder / "run"), "train"]
+    before = sorted(oracle.folder.glob("run/*/*"))
+    monkeypatch.setattr("sys.stdin.readline", lambda: "", raising=False)
+    assert main(command) == 1
+    listed = capsys.readouterr().out
+    assert "at step 2" in listed
+    assert "The 1 that had finished will stay" in listed
+    assert sorted(oracle.folder.glob("run/*/*")) == before
+    assert main([*command[:3], "trian"]) == 1
+    assert "Its stages are ['train']" in capsys.readouterr().err
+    monkeypatch.setattr("sys.stdin.readline", lambda: " Y\n", raising=False)
+    assert main(command) == 0
+    assert [oracle.run(DIVERGES % each).work for each in (1.0, 4.0)] == [0, 6]
+    assert main([*command, "--yes"]) == 0
+    assert not list(oracle.folder.glob("run/*/*"))
+
+
+def test_a_flat_loop_over_shards_is_refused_with_other_ranks(oracle):
+    source = script(
+        "", "work()", "0", iterable="DataLoader(range(8), sampler=DistributedSampler(range(8)))"
+    )
+    oracle.run(source, stop_after=2)
+    assert (
+        "with 2 ranks in place of 1, the steps of its loop stand for other"
+        in oracle.run(source, 2).error
+    )
+
+
+COUNTED = """
+class Rows(Dataset):
+    def __len__(self): return 10**5
+    def __getitem__(self, index):
+        os.write(1, b"loads %d.\\n" % index)
+        return index + NOISE
+seen = []
+"""
+
+
+@pytest.mark.parametrize(
+    ("workers", "noise"), [(0, "random.random()"), (1, "0"), (1, "random.random()")]
+)
+def test_going_on_loads_no_earlier_batch_unless_workers_have_drawn_for_it(oracle, workers, noise):
+    body = "seen.append(epoch); work()\nif len(seen) == 7: break"
+    loader = f"DataLoader(Rows(), num_workers={workers})"
+    source = script(COUNTED.replace("NOISE", noise), body, "seen", iterable=loader)
+    oracle.run(source, stop_after=4)
+    found, expected = oracle.compare(source)
+    assert found.results == expected.results
+    assert ("loads 1." in found.output) == bool(workers and noise != "0")
+
+
+def test_a_replay_shows_its_progress_and_can_be_stopped(oracle):
+    setup = (
+        "def stream():\n    for each in range(9):\n        work()\n        yield each\nseen = []"
+    )
+    source = "from pglife._timing import timing\ntiming.replay_report = 0\n"
+    source += script(setup, "seen.append(epoch)", "seen", iterable="stream()")
+    oracle.run(source, stop_after=7)
+    stopped = oracle.run(source, stop_after=2)
+    assert (stopped.error, stopped.work) == ("Stopped", 2)
+    assert "has passed over 2 of the" in stopped.output
+    assert oracle.run(source).results == [[list(range(9))]]
+
+
+def test_a_pass_that_next_has_begun_leaves_later_passes_whole(oracle):
+    source = """
+    with pglife.stage("a") as stage:
+        loop = stage.lockstep(range(3))
+        RESULT = next(loop), list(loop), list(loop)
+    """
+    assert oracle.run(source).results == [[0, [1, 2], [0, 1, 2]]]
+
+
+def test_no_copy_of_the_model_outlives_its_stage(oracle):
+    source = """
+    import gc
+    def copies():
+        return sum(type(each) is torch.Tensor and each.numel() == 777 for each in gc.get_objects())
+    gc.disable()
+    model = nn.Linear(777, 1)
+    with pglife.stage("train", resume="run") as stage:
+        for epoch in (loop := stage.lockstep(range(3), keep=True)):
+            model.weight.data += 1
+            if epoch == 1:
+                break
+    RESULT = copies()
+    """
+    assert oracle.run(source).results == [0]
