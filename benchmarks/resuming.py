@@ -1,6 +1,8 @@
 """What `resume` costs on two ranks, with a model of 100 MB. It takes turns with each baseline."""
 
+import contextlib
 import functools
+import hashlib
 import itertools
 import logging
 import os
@@ -9,7 +11,7 @@ import signal
 import statistics
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from measuring import compare, heading, row, run_ranks, show, sized, timed  # isort: skip
@@ -18,9 +20,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import pglife
+from pglife._resume.history import History
+from pglife._runtime.process import process
 
 STEP = 0.01  # seconds
 
@@ -34,7 +38,7 @@ def blocked(folder: Path) -> tuple[list[float], list[float]]:
     """The seconds between two steps with a periodic save, and with a bare `async_save`."""
     model, ours, bare = large_model(), [], []
     for turn in range(sized(21) + 1):
-        with pglife.stage("train", resume=folder / str(turn)) as stage:
+        with pglife.stage("train", resume=folder / str(turn), ignore="ours, began") as stage:
             side = dist.new_group(backend="gloo")
             options = {"checkpoint_id": folder / str(turn) / "bare", "process_group": side}
             next(steps := iter(stage.lockstep(range(2))))
@@ -44,9 +48,11 @@ def blocked(folder: Path) -> tuple[list[float], list[float]]:
             bare.append(time.perf_counter() - began)
             future.result()
             list(steps)
-            next(steps := iter(stage.lockstep(range(2), keep={"model": model}, save_every=1e-6)))
-            ours.append(timed(steps.__next__))
-            list(steps)
+            for step in stage.lockstep(range(3), keep={"model": model}, save_every=1e-6):
+                if step == 2:  # The first step is followed by a check of what can be kept.
+                    ours.append(time.perf_counter() - began)
+                stage._scope.shelf.await_record()
+                began = time.perf_counter()
         if stage.rank == 0:
             shutil.rmtree(folder / str(turn))
     return ours[1:], bare[1:]
@@ -58,7 +64,9 @@ def between_steps(folder: Path, items: Iterable[int]) -> tuple[list[float], list
     for turn in range(sized(30)):
         with pglife.stage(f"turn {turn}", resume=folder) as stage:
             for keep in [None, {"model": model}][:: 1 if turn % 2 else -1]:
-                moments = [time.perf_counter() for _ in stage.lockstep(items, keep=keep)]
+                moments = []
+                for _ in stage.lockstep(items, keep=keep):
+                    moments.append(time.perf_counter())
                 gaps = (b - a for a, b in itertools.pairwise(moments))
                 turns[keep is None].append(statistics.median(gaps))
                 time.sleep(0.1)  # the loop's last record is being written
@@ -95,7 +103,91 @@ def skip(folder: Path) -> tuple[float, float]:
 
         load()
         bare = timed(load)
-        return timed(pglife.stage("train", resume=folder)(lambda: state)), bare
+        return timed(pglife.stage("train", resume=folder, ignore="state")(lambda: state)), bare
+
+
+def checking(folder: Path) -> tuple[list[float], list[float]]:
+    """The seconds for a skip that only checks its inputs, and for one pass of the hash."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(2000, 2000) for _ in range(sized(63, 1))))
+    data = TensorDataset(torch.rand(sized(10**6), 32), torch.arange(sized(10**6)))
+
+    def one_pass() -> None:
+        for each in *model.parameters(), *data.tensors:
+            hashlib.sha256(each.detach().numpy()).digest()
+
+    @pglife.stage("evaluate", resume=folder)
+    def evaluate(model: nn.Module, data: TensorDataset) -> int:
+        return len(model) + len(data)
+
+    ours, bare = [], []
+    for _ in range(sized(8)):
+        with new_run():
+            ours.append(timed(lambda: evaluate(model, data)))
+        bare.append(timed(one_pass))
+    return ours[1:], bare[1:]
+
+
+@contextlib.contextmanager
+def new_run() -> Iterator[None]:
+    process.history = History()
+    with pglife.world():
+        yield
+
+
+def many_files(folder: Path) -> tuple[list[float], list[float]]:
+    """The seconds for a skip of a stage that names a large folder, and for a listing of that."""
+    for number in range(sized(1000, 2)):
+        (inner := folder / "images" / str(number)).mkdir(parents=True)
+        for name in range(1000):
+            os.mknod(inner / str(name))
+    call = pglife.stage("index", resume=folder / "run")(lambda images: 1)
+    ours, bare = [], []
+    for _ in range(sized(4)):
+        with new_run():
+            ours.append(timed(lambda: call(folder / "images")))
+        bare.append(timed(lambda: list(os.walk(folder / "images"))))
+    return ours[1:], bare[1:]
+
+
+def items_beside(folder: Path) -> tuple[list[float], list[float]]:
+    """The seconds for an item that shares much data with the others, and for one that has none."""
+    count = sized(200, 5)
+
+    def each_item(name: str, rows: list[object], table: torch.Tensor) -> float:
+        moments = []
+
+        def work(number: int) -> int:
+            moments.append(time.perf_counter())
+            return number + len(rows) + len(table)
+
+        pglife.map(work, range(count), resume=folder / name, ignore="moments")
+        return statistics.median(b - a for a, b in itertools.pairwise(moments))
+
+    alone = [each_item(f"alone {turn}", [], torch.ones(1)) for turn in range(sized(5))]
+    rows = [{"text": str(each), "ids": [each, 1]} for each in range(sized(200_000))]
+    table = torch.rand(sized(25 * 10**6))
+    return [each_item(f"beside {turn}", rows, table) for turn in range(sized(5))], alone
+
+
+def far_step(folder: Path) -> tuple[list[float], list[float]]:
+    """The seconds until a resumed loop's first step, and for its sampler to come so far."""
+    far, ours = sized(10**6), []
+    loader = DataLoader(range(2 * far), shuffle=True)
+    for turn in range(sized(4)):
+        with (
+            contextlib.suppress(pglife.Stopped),
+            new_run(),
+            pglife.stage("train", resume=folder, ignore="turn, ours, began") as stage,
+        ):
+            began = time.perf_counter()
+            for _ in stage.lockstep(loader, keep=True):
+                ours.append(time.perf_counter() - began)
+                if not turn:  # To take a million steps would only cost time.
+                    stage._scope.shelf.keeper._outer.index = far
+                os.kill(os.getpid(), signal.SIGTERM)
+    indices = functools.partial(itertools.islice, loader.batch_sampler, far, None)
+    return ours[1:], [timed(lambda: next(indices())) for _ in ours[1:]]
 
 
 def main() -> None:
@@ -117,6 +209,14 @@ def main() -> None:
         compare("From a signal to the last exit", ours, allowed, "1x")
         _, *turns = (run_ranks(lambda: skip(folder / "skip"), 2)[0] for _ in range(sized(8)))
         compare("Skipping a stage", *zip(*turns, strict=True), "1.2x")
+        for title, measure, target in (
+            ("Checking a 1 GB model and a million rows", checking, "1.5x"),
+            ("Checking a folder of a million files", many_files, ""),
+            ("A map's item that shares 200,000 rows and 100 MB", items_beside, ""),
+            ("Going on at step 1,000,000 of a loader", far_step, ""),
+        ):
+            found = run_ranks(functools.partial(measure, folder / measure.__name__), 1)[0]
+            compare(title, *found, target)
 
 
 if __name__ == "__main__":

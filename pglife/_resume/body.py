@@ -47,9 +47,10 @@ class Body:
         self.contents = Contents()
         self._survey: Survey | None = None
 
-    def look(self, ignore: tuple[str, ...], *, has_version: bool) -> None:
+    def look(self, ignore: tuple[str, ...], job_rank: int, *, has_version: bool) -> None:
         if self._survey is None:
             self.ignored, self.has_version = Ignored(ignore), has_version
+            self._job_rank = job_rank
             self.ownership = Ownership(package_of(self._module()))
             self.seeds, self.files = self._seeds(), Files()
             survey = self.new_survey()
@@ -65,7 +66,9 @@ class Body:
 
     def new_survey(self, *, only_data: bool = False) -> Survey:
         given = self.ownership, self.ignored, self.contents
-        return Survey(*given, counts_code=not self.has_version, only_data=only_data)
+        return Survey(
+            *given, job_rank=self._job_rank, counts_code=not self.has_version, only_data=only_data
+        )
 
     def _module(self) -> object:
         raise NotImplementedError

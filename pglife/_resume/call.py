@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -57,12 +57,12 @@ def take(
 
 def _require_same_structure(body: Body) -> None:
     for path, node in body.survey.objects.nodes.items():
-        if isinstance(node, Model) and node.value is not None:
-            if (part := node.altered_part()) is not None:
-                raise NotRecorded(
-                    f"it has added, removed, replaced, reshaped or cast {shown(part)} in "
-                    f"{state.title_of(path)}. Do that before the stage, or to a copy that it returns."
-                )
+        is_model = isinstance(node, Model) and node.value is not None
+        if is_model and (part := cast(Model, node).altered_part()) is not None:
+            raise NotRecorded(
+                f"it has added, removed, replaced, reshaped or cast {shown(part)} in "
+                f"{state.title_of(path)}. Do that before the stage, or to a copy that it returns."
+            )
 
 
 def outcome_of(taken: Taken, body: Body) -> str:

@@ -60,7 +60,7 @@ def restore(state: Mapping[str, Any], devices: Sequence[torch.device]) -> None:
 def is_numpy_seeded() -> bool:
     """``numpy.random.seed`` drops the seed sequence that the generator was made from."""
     numpy = sys.modules.get("numpy.random")
-    return numpy is not None and numpy.get_bit_generator().seed_seq is None
+    return numpy is not None and numpy.rand.__self__._bit_generator._seed_seq is None
 
 
 def _restore_numpy(state: Mapping[str, Any]) -> None:

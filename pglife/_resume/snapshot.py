@@ -138,10 +138,10 @@ class _Pickler(pickle.Pickler):
         if self._is_trial and garbage.is_marked(value):
             return "garbage"  # a retry is about to load its record into it
         is_plain = kind is torch.Tensor and tensors.is_dense(value) and not vars(value)
-        if is_plain and self._context.aliases and tensors.address(value):
-            # A state dict shares the memory of its model, and so goes on changing with it.
-            if (base := self._context.aliases.get(_memory_of(value))) is not None:
-                return "alias", self._context.known[id(base)]
+        # A state dict shares the memory of its model, and so goes on changing with it.
+        may_share = is_plain and self._context.aliases and tensors.address(value)
+        if may_share and (base := self._context.aliases.get(_memory_of(value))) is not None:
+            return "alias", self._context.known[id(base)]
         if is_plain or self._is_whole(value):
             if id(value) not in self._rows:
                 self._add(value)

@@ -134,9 +134,10 @@ def restore_wholes(reader: Reader, objects: Registry, only: Collection[str] | No
 
 def apply_changes(changes: Mapping[Any, object], objects: Registry, *, adds: bool) -> None:
     for path, node in objects.nodes.items():
-        if isinstance(node, nodes.Shallow) and node.value is not None:
-            if path in changes or not (adds or node.is_excused):
-                node.apply(changes.get(path), adds=adds)
+        if not isinstance(node, nodes.Shallow) or node.value is None:
+            continue
+        if path in changes or not (adds or node.is_excused):
+            node.apply(changes.get(path), adds=adds)
 
 
 def parts_of_result(value: Any, path: str = "the result", depth: int = 3) -> dict[str, object]:

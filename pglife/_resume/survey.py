@@ -49,11 +49,13 @@ class Survey:
         ignored: Ignored,
         contents: Contents,
         *,
+        job_rank: int,
         counts_code: bool,
         only_data: bool = False,
     ) -> None:
         self._ownership, self._ignored, self.contents = ownership, ignored, contents
         self._counts_code, self._only_data = counts_code, only_data
+        self.job_rank = job_rank
         self.inputs: Inputs = {}
         self.objects = Registry(ownership, contents)
         self.weights = Weights(self.objects, contents)
@@ -179,7 +181,9 @@ class Survey:
         if type(value) in ATOMS or stamps.is_clock_reading(value):
             if type(value) is str:
                 self._note_text(path, value, is_direct=is_direct)
-            return "a tool" if tools.is_launchers_value(path, value) else digest_of_atom(value)
+            if tools.is_launchers_value(path, value, self.job_rank):
+                return "a tool"
+            return "a time" if stamps.is_measured_time(path, value) else digest_of_atom(value)
         if id(value) in self._seen:
             found, source, _ = self._seen[id(value)]
             if source != self._source:

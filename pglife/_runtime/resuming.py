@@ -87,7 +87,9 @@ class Resuming:
         )
         if groups.rank >= 0:
             with watching.paused():
-                self._body.look(request.ignore, has_version=request.version is not None)
+                self._body.look(
+                    request.ignore, self._job.rank, has_version=request.version is not None
+                )
         return json.dumps([self._history.chain, self._history.latest()])
 
     def merge(self, histories: dict[int, str], /) -> str:

@@ -521,3 +521,10 @@ def resume(rank, root):
 
     rank.stage("all", both)
     return ran
+
+
+@scenario(gives=["ran", "ran"])
+def stale_record(rank, root):
+    """One member objects to a finished record, so no rank skips the stage."""
+    rank.cluster.disk.is_stale = True
+    return resume(rank, root)

@@ -205,6 +205,9 @@ OTHERS = {
     "the last record goes before the next is whole": Bug(
         records.write, "    try:\n", "    try:\n        draft.prune()\n", "resume", "has been lost"
     ),
+    "each member goes by its own objection to a record": Bug(
+        records.consult, 'pool("compared", own, shelf.weigh)', "own", "stale_record", "."
+    ),
     "a save follows a fetch that cannot be put back": Bug(
         pacing.step, "news.WAIT * is_late", "''", "stop_and_save", "not whole"
     ),

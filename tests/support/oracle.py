@@ -55,13 +55,13 @@ class Run:
     output: str
 
 
-def _plain(value):
+def plain(value):
     if isinstance(value, torch.nn.Module):
-        return _plain(value.state_dict())
+        return plain(value.state_dict())
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(plain, value))
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -76,7 +76,7 @@ def _script(folder, stop_after, stop_signal):
     result, error = None, ""
     try:
         with pglife.world():
-            result = _plain(runpy.run_path("script.py", run_name="__main__")["RESULT"])
+            result = plain(runpy.run_path("script.py", run_name="__main__")["RESULT"])
     except pglife.Stopped:
         error = "Stopped"
     except (pglife.ResumeError, pglife.UsageError) as raised:
@@ -118,6 +118,8 @@ class Oracle:
             self._start(folder, source, size, dict(files), None, None, variables)
             for folder in (self.folder, self._new_folder())
         ]
+        for each in jobs:
+            each.wait()
         found, expected = map(_outcome, jobs)
         assert not expected.error, expected
         return found, expected

@@ -79,8 +79,8 @@ class Files:
         paths = {os.path.abspath(text): each for text, each in named.items()}
         paths = {path: each for path, each in paths.items() if self._counts(path)}
         read = {path for path, version in list(watch.read.items()) if version}
-        listed = list(watch.listed)
-        written = {*self._earlier, *list(watch.written)}
+        read, listed = set(filter(self._counts, read)), list(watch.listed)
+        written = set(filter(self._counts, [*self._earlier, *watch.written]))
         found: Inputs = {}
         for path, how in paths.items():
             if os.path.isdir(path):
@@ -89,10 +89,9 @@ class Files:
                 written.add(path)
             elif os.path.isfile(path) and not _is_output(path, how):
                 read.add(path)
-            elif is_over and how.is_direct and not os.path.exists(path):
-                if _LIKE_A_FILE.fullmatch(os.path.basename(path)) and path not in written:
-                    found |= _entry(kinds.READ, path, MISSING)
-        for path in filter(self._counts, read - written):
+            elif is_over and how.is_direct and _is_missing_file(path) and path not in written:
+                found |= _entry(kinds.READ, path, MISSING)
+        for path in read - written:
             found |= self._of_read(path)
         for path in filter(self._counts, listed):
             if not (self._is_new(path) or _holds(path, written) or path in sys.path):
@@ -155,8 +154,14 @@ class Files:
 
 def _is_output(path: str, how: Named) -> bool:
     """Go by its name, since the stage may not have written there yet."""
+    if os.path.exists(f"{path}/lock") and os.path.exists(f"{path}/owner"):
+        return True  # It is some stage's `resume` folder.
     last = re.split(r"[.\[]", how.label)[-1]
     return bool(_OUTPUT.search(last) or _OUTPUT.search(os.path.basename(path).partition(".")[0]))
+
+
+def _is_missing_file(path: str) -> bool:
+    return bool(_LIKE_A_FILE.fullmatch(os.path.basename(path))) and not os.path.exists(path)
 
 
 def _holds(folder: str, paths: Iterable[str]) -> bool:

@@ -92,9 +92,10 @@ def _has_seeded_python() -> bool:
             return True
         for name in {each.value for each in past if each.name == LOAD and "seed" in each.value}:
             helper = frame.f_globals.get(name)
-            if type(helper) is types.FunctionType and helper.__code__ not in running:
-                if _calls_seed(flow_of(helper.__code__).instructions, helper.__globals__):
-                    return True
+            if type(helper) is not types.FunctionType or helper.__code__ in running:
+                continue
+            if _calls_seed(flow_of(helper.__code__).instructions, helper.__globals__):
+                return True
     return False
 
 

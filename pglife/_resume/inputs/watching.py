@@ -13,11 +13,24 @@ from typing import Any
 import torch
 
 from pglife._diagnostics.handlers import Ignoring
+from pglife._resume.inputs import sampling
 from pglife._torch import compiler, diversion
 
 MOST_READ, MOST_WRITTEN = 1000, 10_000
 
 _EVENTS = frozenset(["open", "os.listdir", "os.scandir", "os.rename", "os.mkdir"])
+_CHECKPOINTS = (
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".bin",
+    ".tar",
+    ".safetensors",
+    ".distcp",
+    ".pkl",
+    ".npy",
+    ".npz",
+)
 _NO_INPUT = re.compile(
     r"^/(proc|sys|etc|usr|run|var/(run|lib)|dev(?!/shm))/|/(site|dist)-packages(/|$)"
     r"|/(__pycache__|torchinductor_[^/]*|torchelastic_[^/]*|pymp-[^/]*|torch_extensions)(/|$)"
@@ -47,6 +60,7 @@ class Watch:
         self.written: dict[str, None] = {}
         self.appended: set[str] = set()
         self.listed: set[str] = set()
+        self.checkpoints = 0  # This counts the writes of files that are named like one.
 
     def start(self, undo: contextlib.ExitStack) -> None:
         _install_hook()
@@ -65,6 +79,7 @@ class Watch:
             if len(self.written) >= MOST_WRITTEN:
                 self.written.pop(next(iter(self.written)), None)
             self.written[path] = None
+            self.checkpoints += path.endswith(_CHECKPOINTS)
         elif path in self.read or len(self.read) < MOST_READ:
             self.read[path] = version_of(path)
 
@@ -93,7 +108,8 @@ def note(event: str, given: object, flags: int) -> None:
     if isinstance(given, str | bytes | os.PathLike) and not _is_paused.get():
         with Ignoring(OSError, ValueError, TypeError):  # The call itself will raise that.
             path = os.path.abspath(os.fsdecode(given))
-            if not (_NO_INPUT.search(path) or path.startswith(_LIBRARIES)):
+            is_own = not (_NO_INPUT.search(path) or path.startswith(_LIBRARIES))
+            if is_own and not sampling.is_passed_over(path):
                 for watch in list(_watches):
                     watch.note(event, path, flags)
 

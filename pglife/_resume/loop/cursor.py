@@ -54,6 +54,11 @@ class Cursor:
         self._counting = [] if self.is_stateful or self.is_inert else list(counting)
         is_stock = type(iterable) is DataLoader and not parts and all(map(_is_stock, found[1:]))
         self.can_put_back = self.is_inert or is_stock
+        self.holds_saves = False
+
+    def hold_saves(self) -> None:
+        """No member saves during this pass, even one that asks before this member has heard."""
+        self.holds_saves, self.can_put_back = True, False
 
     @property
     def carries_over(self) -> bool:

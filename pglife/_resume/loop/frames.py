@@ -107,7 +107,7 @@ def refuse_counting(sites: Sequence[Site], loop_class: type) -> None:
             kind = value if isinstance(value, type) else type(value)
             if kind in _COUNTING:
                 raise UsageError(
-                    f"{kind.__name__}() around a loop that is kept would begin again from its start "
+                    f"{kind.__name__}() around a loop that is kept would begin from its start "
                     "in a later run. Use the loop's `index`, as in `for batch in (loop := "
                     f"stage.lockstep(...))` and `loop.index`, or put {kind.__name__}() inside "
                     "lockstep()."

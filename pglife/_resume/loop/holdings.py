@@ -173,9 +173,10 @@ class Holdings:
         taken = saver.taken
         taken.problems |= found.problems
         for path, node in self._objects.nodes.items():
-            if isinstance(node, Model) and node.value is not None and path in taken.paths:
-                if (part := node.altered_part(only_names=True)) is not None:
-                    taken.problems[path] = f"its part {shown(part)} has been added or replaced"
+            if not (isinstance(node, Model) and node.value is not None and path in taken.paths):
+                continue
+            if (part := node.altered_part(only_names=True)) is not None:
+                taken.problems[path] = f"its part {shown(part)} has been added or replaced"
         for name, value in self._named.items() if not is_trial else ():
             if type(value) not in ATOMS and not _has_state(value):
                 taken.items[_NAMED + name] = saver.take(_NAMED + name, self._likeness(value), {})

@@ -82,6 +82,7 @@ class Keeper:
         self._top: dict[str, Any] = {}  # This is how things stood as the step began.
         self._before_fetch: dict[str, Any] | None = None  # This is the random state then.
         self._unchecked = {"outer", "inner"}
+        self._checkpoints_at_top = 0
         self._orders: dict[int, list[str]] = {}
         self._marks = [0, 0]  # These are the history's, as the outer and the inner loop began.
         self.left: Save | None = None  # It counts only if the stage succeeds.
@@ -271,6 +272,9 @@ class Keeper:
         self._inner_sites, self._marks[1] = sites, self._history.mark()
         self._inner = cursor = self._cursor(iterable)
         if not is_repeated:
+            # To run the top of this step again would save later weights over that checkpoint.
+            if self._checkpoints() > self._checkpoints_at_top and not cursor.carries_over:
+                cursor.hold_saves()
             return cursor, cursor.begin()
         reader, outer = self._attempt.reader, self._outer
         assert reader and outer
@@ -281,6 +285,9 @@ class Keeper:
         self._holdings.unpin()
         self._saved_at = list(self.position)
         return cursor, items
+
+    def _checkpoints(self) -> int:
+        return self._attempt.body.files.watch.checkpoints
 
     # Between steps
 
@@ -343,6 +350,7 @@ class Keeper:
     def yielding(self, cursor: Cursor, item: object) -> None:
         if cursor is self._outer:
             self._move(Event.STEP)
+            self._checkpoints_at_top = self._checkpoints()
             self.position, self._last_inner = [cursor.index, _BEFORE], None
         elif cursor is self._inner:
             self.position = [self.position[0], cursor.index]
@@ -364,7 +372,9 @@ class Keeper:
         # What the inner loop's iterable carries over is saved with it, as its next pass begins.
         is_early = cursor is self._outer and self._last_inner and self._last_inner.carries_over
         is_accumulating = any(map(hidden.holds_unreduced_gradients, self._holdings.models()))
-        return bool(is_early) or not self._host.is_innermost or is_accumulating
+        return (
+            bool(is_early) or cursor.holds_saves or not self._host.is_innermost or is_accumulating
+        )
 
     def act(self, cursor: Cursor, words: news.News, *, now: bool) -> None:
         host = self._host

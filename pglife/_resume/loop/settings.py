@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pglife._resume.loop.frames import Site
-from pglife._resume.values import anatomy, holders, nodes
+from pglife._resume.values import holders, nodes
 from pglife._resume.values.registry import Registry
 
 Settings = dict[tuple[str, object], object]  # The keys are a path and a name in it.
@@ -24,9 +24,14 @@ def _tables(objects: Registry) -> Iterator[tuple[str, dict[str, Any]]]:
         value = node.value
         if isinstance(value, torch.optim.Optimizer):
             yield from ((f"{path}[{n}]", each) for n, each in enumerate(value.param_groups))
-        elif isinstance(node, nodes.Whole) and node.holder is holders.Holder:
-            if anatomy.attributes_of(value) and not isinstance(value, torch.utils.data.DataLoader):
-                yield path, vars(value)
+        elif _is_like_a_scheduler(node):
+            yield path, vars(value)
+
+
+def _is_like_a_scheduler(node: nodes.Node) -> bool:
+    has_state = isinstance(node, nodes.Whole) and node.holder is holders.Holder
+    is_loader = isinstance(node.value, torch.utils.data.DataLoader)
+    return has_state and not is_loader and hasattr(node.value, "__dict__")
 
 
 def of(objects: Registry, sites: Sequence[Site]) -> Settings:

@@ -46,7 +46,7 @@ class Flow:
     def _successors(self, index: int) -> list[int]:
         each = self.instructions[index]
         following = None if each.name in _GOTOS | _ENDS else index + 1
-        # `no_grad` and its like swallow no exception, so what they guard has been assigned after them.
+        # `no_grad` and its like swallow no exception, so no path leads on from their handler.
         if each.name == "WITH_EXCEPT_START" and "suppress" not in self.code.co_names:
             following = None
         found = following, each.target, each.handler
@@ -90,9 +90,10 @@ class Flow:
         """Return what runs in the steps of the loop that takes its items at this instruction."""
         head = self.instructions[index]
         later = self.after(index, within)
-        cycle = later & self.up_to([index], within)
         if head.name != "FOR_ITER" or head.target is None:
-            return cycle or later | {index}
+            return (later & self.up_to([index], within)) or later | {index}
+        # A loop around this one leads back here too, but through the instruction before the head.
+        cycle = later & self.up_to([index], within - {index - 1})
         # A path that ends in a `break` does not lead back to the head.
         return cycle | (Region(range(index, head.target)) & within)
 

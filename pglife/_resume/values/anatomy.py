@@ -111,6 +111,8 @@ def _of_container(value: Any, longest: int) -> Parts:
     if kind is not base:
         own = attributes_of(value) if _dict_of(value) is not value else {}
         children = [(".__class__", kind), *_named(own)]
+    if issubclass(kind, collections.defaultdict):
+        children.append((".__factory__", value.default_factory))
     if base.__len__(value) > longest:
         return Parts(Form.BULK, head, children)
     if issubclass(base, dict):

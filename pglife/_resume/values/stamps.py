@@ -1,6 +1,7 @@
 """Values that only say when or where this run was started, such as ``time.time()``."""
 
 import datetime
+import fractions
 import functools
 import os
 import re
@@ -16,6 +17,7 @@ _EARLIER = 120.0
 _DATE_AND_TIME = re.compile(
     r"(?<!\d)(20\d\d)[-_./]?(\d\d)[-_./]?(\d\d)[-_./ T]?(\d\d)[-_.:h]?(\d\d)([-_.:m]?\d\d)?(\.\d+)?"
 )
+_DURATION = re.compile(r"elapsed|timer|timings|stopwatch|(^|[._'])(time|seconds|secs)('\])?$", re.I)
 _SECONDS = re.compile(r"(?<!\d)\d{10}(?!\d)")
 _TEMPORARY = re.compile(r"(?<=/)tmp[a-z0-9_]{8}(?![^/.])")
 _JOB_NUMBERS = "SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "PBS_JOBID", "LSB_JOBID"
@@ -45,6 +47,13 @@ def is_clock_reading(value: Any) -> bool:
     if kind is datetime.datetime and 2000 < value.year < 3000:
         return _is_recent(value.timestamp(), time.time())
     return False
+
+
+def is_measured_time(path: str, value: object) -> bool:
+    """Whether it is named like a duration, and is no number that anybody would have chosen."""
+    if type(value) is not float or not (0 < value < 1e7 and _DURATION.search(path)):
+        return False
+    return float(fractions.Fraction(value).limit_denominator(100_000)) != value
 
 
 def without_stamps(text: str) -> str:

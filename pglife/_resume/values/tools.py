@@ -75,8 +75,10 @@ def is_launchers_variable(name: str) -> bool:
     return bool(_LAUNCHERS_VARIABLE.fullmatch(name))
 
 
-def is_launchers_value(path: str, value: object) -> bool:
+def is_launchers_value(path: str, value: object, job_rank: int) -> bool:
     """Whether a script has stored one of those variables, or a device, under its usual name."""
+    if path in ("rank", "RANK", "global_rank"):  # It may also be the rank of a matrix.
+        return value == job_rank
     return type(value) in (int, str) and bool(_LAUNCHERS_NAME.search(path))
 
 

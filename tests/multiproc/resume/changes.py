@@ -1,4 +1,4 @@
-"""Two tables of changes between runs. In each row, `«a|b»` is `a` at first and `b` after the change.
+"""Two tables of changes between runs. `«a|b»` is `a` at first, and `b` after the change.
 
 A row has code for the top of the script, and an expression that the stage computes.
 """
@@ -25,7 +25,9 @@ class Change:
         return Change(chosen(self.setup), chosen(self.value), self.told, files, variables)
 
 
-LOADED = "model = nn.Linear(2, 1)\nmodel.load_state_dict({'weight': torch.full((1, 2), %s), 'bias': torch.ones(1)})"
+LOADED = """
+model = nn.Linear(2, 1)
+model.load_state_dict({'weight': torch.full((1, 2), %s), 'bias': torch.ones(1)})"""
 DATASET = """
 class Data(Dataset):
     def __init__(self): self.rows = torch.tensor([«1|2»])
@@ -114,7 +116,7 @@ NOTICED = {
     ),
     "a generator's seed": Change("rng = np.random.default_rng(«1|2»)", "rng.random()", "rng has"),
     "what an earlier stage gave": Change(
-        "import shelve\ndef fill():\n    os.system('echo «1|2» > .hidden')\n    return «1|2»\n"
+        "def fill():\n    os.system('echo «1|2» > .hidden')\n    return «1|2»\n"
         "pglife.stage('fill', resume='run')(fill)()",
         "int(os.popen('cat .hid*').read())",
         "what stage 'fill' gave",
@@ -154,6 +156,9 @@ FREE = {
         "device = «'cpu'|torch.device('cpu')»", "torch.ones((), device=device).item()"
     ),
     "a timer": Change("began, tick = time.time(), time.perf_counter()", "int(began > 0 < tick)"),
+    "a duration": Change(
+        "began = time.perf_counter(); load_time = time.perf_counter() - began", "int(load_time > 0)"
+    ),
     "a new random initialisation": Change(
         "model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.LayerNorm(8), nn.GRU(8, 2))",
         "len(model(torch.tensor([1])))",

@@ -3,7 +3,10 @@
 import pytest
 
 TRAIN = "optimizer.zero_grad(); model(torch.ones(2)).sum().backward(); optimizer.step()"
-MODEL = "torch.manual_seed(0)\nmodel = nn.Linear(2, 1)\noptimizer = torch.optim.Adam(model.parameters())"
+MODEL = """
+torch.manual_seed(0)
+model = nn.Linear(2, 1)
+optimizer = torch.optim.Adam(model.parameters())"""
 
 # Each has code before the stage, its body, and what must be the same after a skip.
 EFFECTS = {
@@ -30,7 +33,8 @@ EFFECTS = {
     ),
     "attributes": (
         "class Trainer:\n    best, count = None, 0\n@dataclasses.dataclass(slots=True)\n"
-        "class State:\n    step: int = 0\ntrainer, state, args = Trainer(), State(), argparse.Namespace()",
+        "class State:\n    step: int = 0\n"
+        "trainer, state, args = Trainer(), State(), argparse.Namespace()",
         "trainer.best = 0.9; Trainer.count += 1; state.step += 2; args.found = 5",
         "trainer.best, Trainer.count, state.step, args.found",
     ),

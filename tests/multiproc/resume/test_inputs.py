@@ -42,9 +42,8 @@ def test_a_change_that_must_be_noticed(oracle, change):
         runs.append(oracle.run(text, files=side.files, stop_after=stop_after, **side.variables))
     stopped, found = runs
     assert stopped.error == "Stopped", stopped
-    gave = [each.output.partition("gave ")[2].splitlines()[0] for each in runs]
-    assert found.work == 1
-    assert gave[0] != gave[1] or "earlier stage" in change.told or change.told.startswith("what")
+    before, after = (each.output.partition("gave ")[2].splitlines()[0] for each in runs)
+    assert (found.work, after != before) == (1, True)
     assert "stage 'call' runs again, because" in found.output
     assert change.told in found.output
     assert found.error.startswith("ResumeError: stage 'block' was stopped at step 2")

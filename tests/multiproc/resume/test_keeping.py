@@ -406,10 +406,10 @@ def test_a_loader_that_could_not_go_on_is_refused(jobs):
 
         def inner(make, times=1):
             with pglife.stage("inner", resume="run", ignore=SPIES) as s:
-                for step in s.lockstep(range(times), keep={}):
+                for _ in (loop := s.lockstep(range(times), keep={})):
                     for _ in s.lockstep(make()):
                         pass
-                return step
+                return loop.index
 
         seeded = DataLoader(range(3), shuffle=True, generator=torch.Generator())
         endless, plain = iter(DataLoader(range(9))), DataLoader(range(3), shuffle=True)

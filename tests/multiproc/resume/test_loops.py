@@ -33,14 +33,15 @@ LOOPS = {
         "best, history, chosen, epoch",
     ),
     "objects of its own": (
-        "class Meter:\n    def __init__(self): self.sum, self.last = 0, collections.deque(maxlen=3)\n"
+        "class Meter:\n    def __init__(self): self.sum, self.last = 0, collections.deque([], 3)\n"
         "    def add(self, n): self.sum += n; self.last.append(n)\n"
         "meters, counts = collections.defaultdict(Meter), np.zeros(4)",
         "meters[epoch % 2].add(random.random()); counts[epoch] = np.random.rand(); work()",
         "[(each.sum, list(each.last)) for each in meters.values()], counts",
     ),
     "a helper's global": (
-        "def count():\n    global STEPS\n    STEPS += 1\ndef total(): return STEPS\ndef reset():\n    global STEPS\n    STEPS = 0\nreset()",
+        "def count():\n    global STEPS\n    STEPS += 1\n"
+        "def total(): return STEPS\ndef reset():\n    global STEPS\n    STEPS = 0\nreset()",
         "count(); work()",
         "total()",
     ),
@@ -82,7 +83,8 @@ LOOPS = {
     "a model for each step": (
         "made = []",
         "probe = nn.Linear(1, 1); rule = torch.optim.Adam(probe.parameters())\n"
-        "for _ in stage.lockstep(range(3)):\n    probe(torch.rand(1)).backward(); rule.step(); work()\n"
+        "for _ in stage.lockstep(range(3)):\n"
+        "    probe(torch.rand(1)).backward(); rule.step(); work()\n"
         "made.append(probe)",
         "made",
     ),
@@ -99,6 +101,12 @@ LOOPS = {
         "weight = nn.Parameter(torch.ones(1, dtype=torch.bfloat16)); rule = Exact([weight], {})",
         "rule.step(); work()",
         "rule.state[weight]",
+    ),
+    "a checkpoint at the top of an epoch": (
+        MODEL,
+        "torch.save(model.state_dict(), f'{epoch}.pt')\nfor _ in stage.lockstep(range(3)):\n"
+        "    train(torch.rand(4, 2)); work()",
+        "[torch.load(f'{each}.pt') for each in range(4)]",
     ),
     "early stopping": (
         "patience = 0",
@@ -208,7 +216,7 @@ def test_a_split_that_no_record_can_draw_again_is_refused(oracle):
         (
             "batches = iter(DataLoader(range(9)))\n"
             "for _ in stage.lockstep(range(3), keep=True): next(batches); work()",
-            "changes batches, which cannot be kept: it is a _SingleProcessDataLoaderIter that moves",
+            "changes batches, which cannot be kept: it is a _SingleProcessDataLoaderIter",
         ),
     ],
     ids=["enumerate", "zip", "inner", "comprehension", "sum", "iterator"],
