@@ -377,7 +377,7 @@ class Rows(Dataset):
     def __getitem__(self, index):
         os.write(1, b"loads %d.\\n" % index)
         return index + NOISE
-seen = []
+seen, FORK = [], "fork"
 """
 
 
@@ -386,7 +386,7 @@ seen = []
 )
 def test_going_on_loads_no_earlier_batch_unless_workers_have_drawn_for_it(oracle, workers, noise):
     body = "seen.append(epoch); work()\nif len(seen) == 7: break"
-    loader = f"DataLoader(Rows(), num_workers={workers})"
+    loader = f"DataLoader(Rows(){', num_workers=1, multiprocessing_context=FORK' * workers})"
     source = script(COUNTED.replace("NOISE", noise), body, "seen", iterable=loader)
     oracle.run(source, stop_after=4)
     found, expected = oracle.compare(source)
