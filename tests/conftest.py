@@ -9,9 +9,9 @@ from hypothesis import HealthCheck, settings
 
 from pglife._pytest import marker
 from tests.emulator import controls
-from tests.support import leaks, timings
+from tests.support import leaks, sharing, timings
 from tests.support.accelerators import real_gpus
-from tests.support.jobs import NO_GPUS, Jobs, Zygote
+from tests.support.jobs import NO_GPUS, Jobs
 from tests.support.pools import WarmChildren
 
 pytest_plugins = ["pytester", "tests.support.accelerator_fixtures", "tests.support.costs"]
@@ -27,6 +27,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(sharing)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -63,7 +67,7 @@ def pytest_unconfigure():
 @functools.cache
 def shared_zygote():
     """The pools need it too, and they are started outside any fixture."""
-    return Zygote()
+    return sharing.zygote()
 
 
 @pytest.fixture(scope="session")

@@ -2,20 +2,20 @@
 
 import fcntl
 import hashlib
+import importlib.util
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
-import torch
-
 HERE = Path(__file__).parent
+TORCH = Path(importlib.util.find_spec("torch").origin).parent
 SOURCES = HERE / "backend.cpp", HERE / "device.h"
 
 
 def built():
     """The folder that holds the extension module."""
-    contents = [*(path.read_bytes() for path in SOURCES), sys.version, torch.__version__]
+    contents = [*(path.read_bytes() for path in (*SOURCES, TORCH / "version.py")), sys.version]
     folder = HERE.parents[1] / "build" / hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "lock", "w") as lock:
@@ -27,10 +27,11 @@ def built():
 
 
 def _command(target):
-    home = Path(torch.__file__).parent
+    import torch  # which takes seconds, and a finished build does not need
+
     headers = (
-        home / "include",
-        home / "include/torch/csrc/api/include",
+        TORCH / "include",
+        TORCH / "include/torch/csrc/api/include",
         sysconfig.get_path("include"),
     )
     # pybind11 shares classes only between modules that agree on these.
@@ -42,7 +43,7 @@ def _command(target):
         *("g++", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-w", "-o", target),
         *(f'-DPYBIND11_{name}="{value}"' for name, value in tags.items() if value),
         *(f"-isystem{path}" for path in headers),
-        *(SOURCES[0], f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"),
+        *(SOURCES[0], f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"),
     ]
 
 

@@ -184,7 +184,7 @@ def test_the_process_based_checkpointer_in_stages_of_different_ranks(jobs):
                     async_save(own(), checkpoint_id=name, async_checkpointer_type=way)
         return len(torch.multiprocessing.active_children())
 
-    assert jobs.run(tidily(program), tidy=False, GLOO_SOCKET_IFNAME="lo") == [0, 0]
+    assert jobs.run(tidily(program), tidy=False, spares=2, GLOO_SOCKET_IFNAME="lo") == [0, 0]
     assert [saved(jobs.folder / name) for name in "ab"] == [[1], [1, 2]]
 
 

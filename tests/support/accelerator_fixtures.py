@@ -7,8 +7,9 @@ import shutil
 import pytest
 
 from tests.emulator import build, environment
+from tests.support import sharing
 from tests.support.accelerators import ANY, Accelerator, real_gpus
-from tests.support.jobs import Jobs, Zygote
+from tests.support.jobs import Jobs
 
 if os.environ.get("PGLIFE_BACKEND") == ANY:
     importlib.import_module("tests.model.toy")
@@ -74,14 +75,14 @@ def pytest_runtest_call(item):
 
 @pytest.fixture(scope="session")
 def toy_zygote():
-    zygote = Zygote("tests.model.toy")
+    zygote = sharing.zygote("tests.model.toy")
     yield zygote
     zygote.close()
 
 
 @pytest.fixture(scope="session")
 def emulated_zygote():
-    zygote = Zygote("tests.emulator.preload", variables=environment.loader_variables())
+    zygote = sharing.zygote("tests.emulator.preload", variables=environment.loader_variables())
     yield zygote
     zygote.close()
 

@@ -1,7 +1,8 @@
 """Records what each test costs, and sums a record up.
 
 `pytest --costs=FILE` writes a line for each test, with its wall time and the CPU time of the
-worker's whole process tree. `python -m tests.support.costs FILE` prints the largest sums.
+worker, its zygotes and their descendants. `python -m tests.support.costs FILE` prints the
+largest sums.
 
 A test also pays for any zygote or pool that it is the first to need. A process that outlives its
 parent leaves the tree, and is not counted.
@@ -17,7 +18,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import leaks
+from tests.support import leaks, sharing
 from tests.support.pools import IS_POOLED_RANK
 
 
@@ -42,16 +43,20 @@ class Recorder:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item):
         began = time.monotonic()
-        used = cpu_time_of_tree(os.getpid())
+        used = cpu_time()
         result = yield
         cost = {
             "test": item.nodeid,
             "wall": round(time.monotonic() - began, 2),
-            "cpu": round(max(0, cpu_time_of_tree(os.getpid()) - used), 2),
+            "cpu": round(max(0, cpu_time() - used), 2),
         }
         with self._path.open("a") as file:
             file.write(json.dumps(cost) + "\n")
         return result
+
+
+def cpu_time():
+    return sum(map(cpu_time_of_tree, [os.getpid(), *sharing.pids]))
 
 
 def cpu_time_of_tree(pid):

@@ -100,22 +100,27 @@ def torchrun(size, *arguments):
 class Zygote:
     def __init__(self, *modules, variables=()):
         """Those of ``modules`` that are installed are imported too."""
-        threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        self.process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "tests.support.zygote", *modules],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env={**os.environ, **threads, **dict(variables)},
-            cwd=ROOT,
-        )
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._process = start_zygote(modules, variables, **pipes)
+        self.pid = self._process.pid
+        self._orders, self._replies = self._process.stdin, self._process.stdout
 
     def ask(self, order):
-        print(json.dumps(order), file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline())
+        print(json.dumps(order), file=self._orders, flush=True)
+        return json.loads(self._replies.readline())
 
     def close(self):
-        self.process.communicate(timeout=DEADLINE)
+        self._process.communicate(timeout=DEADLINE)
+
+
+def start_zygote(arguments, variables, **streams):
+    threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.Popen(
+        [sys.executable, "-u", "-m", "tests.support.zygote", *arguments],
+        env={**os.environ, **threads, **dict(variables)},
+        cwd=ROOT,
+        **streams,
+    )
 
 
 class Process:
@@ -223,10 +228,10 @@ class Jobs:
         )
         return Process(pid, lambda: self._zygote.ask({"poll": pid}), stem)
 
-    def start(self, program, size=2, *, tidy=True, **variables):
+    def start(self, program, size=2, *, tidy=True, spares=0, **variables):
         port = free_port()
         environments = ({**by_hand(rank, size, port), **variables} for rank in range(size))
-        return Job(self.rank(program, each, tidy=tidy) for each in environments)
+        return Job(self.rank(program, each, tidy=tidy, spares=spares) for each in environments)
 
     def run(self, program, size=2, **options):
         return self.start(program, size, **options).results

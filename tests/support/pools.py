@@ -31,7 +31,7 @@ class WarmChildren(Children):
     def _fork(self, command, *, env, pass_fds, stdin, stdout, stderr, cwd):
         # The last argument ends with the pid of the parent, with which the child dies.
         *identity, _ = json.loads(command[-1])
-        command = [*command[:-1], json.dumps([*identity, self._zygote.process.pid])]
+        command = [*command[:-1], json.dumps([*identity, self._zygote.pid])]
         descriptors = {each: each for each in pass_fds}
         descriptors[1] = stdout.fileno() if stdout else 1
         descriptors[2] = stderr.fileno() if stderr else 2

@@ -1,38 +1,60 @@
 """Lets a launcher start Python children that have already imported torch.
 
 Before the launcher runs, it forks spares, which wait. `subprocess.Popen` then hands a Python
-command to one, instead of starting an interpreter. So each is the launcher's own child, and has
-none of its state. When they run out, children start in the usual way.
+command to one, instead of starting an interpreter, and so does the spawn method of
+`multiprocessing`. So each is the launcher's own child, and has none of its state. When they run
+out, children start in the usual way.
 """
 
 import fcntl
 import json
+import multiprocessing.util
 import os
 import runpy
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import types
 
 _spares = []
+
+
+def fork():
+    """After `os.fork` alone, Python 3.11 leaves the main thread with its parent's native id."""
+    if not (pid := os.fork()):
+        threading.main_thread()._set_native_id()
+    return pid
 
 
 def stand_by(count):
     """Returns None in this process, and in a spare the command that it is to run."""
     for _ in range(count):
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        if not (pid := os.fork()):
+        if not (pid := fork()):
             for _, other in [*_spares, (0, ours)]:
                 other.close()
             _spares.clear()
-            with theirs:
-                return become(theirs)
+            with theirs:  # Its number may be one that the command is to inherit.
+                channel = socket.socket(fileno=fcntl.fcntl(theirs, fcntl.F_DUPFD, 400))
+            with channel:
+                return become(channel)
         theirs.close()
         _spares.append((pid, ours))
     if count:
         subprocess.Popen._execute_child = _execute_child
+        multiprocessing.util.spawnv_passfds = _spawn
     return None
+
+
+def dismiss():
+    """End the spares that are left."""
+    while _spares:
+        pid, channel = _spares.pop()
+        channel.close()
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 def become(channel):
@@ -70,6 +92,18 @@ def _execute_child(self, *arguments):
     hand_over(channel, command, environment, folder, descriptors, new_session=arguments[21])
     self._child_created = True
     return self._close_pipe_fds(*pipes)
+
+
+_spawn_interpreter = multiprocessing.util.spawnv_passfds
+
+
+def _spawn(path, arguments, passed):
+    command = list(map(os.fsdecode, arguments))
+    if not (_spares and is_python(command) and command[-1] == "--multiprocessing-fork"):
+        return _spawn_interpreter(path, arguments, passed)
+    pid, channel = _spares.pop()
+    hand_over(channel, command, None, None, {each: each for each in (0, 1, 2, *passed)})
+    return pid
 
 
 def hand_over(channel, command, environment, folder, descriptors, *, new_session=False):

@@ -3,13 +3,20 @@
 A rank leaves through the interpreter's own exit, so its hooks and exit code are those of a script.
 Taking torch's modules apart then costs more than most tests do, so a rank that has shown that it
 has left nothing behind skips that last step.
+
+With `--share`, it forks a zygote for each of pytest's workers, so that they share its imports.
 """
 
+import gc
+
+if __name__ == "__main__":
+    gc.disable()  # Imports make little garbage, and collections would take a fifth of their time.
+
+import argparse
 import atexit
 import contextlib
 import ctypes
 import faulthandler
-import gc
 import importlib
 import json
 import os
@@ -27,6 +34,28 @@ from pglife._rendezvous.process import die_with_parent
 from tests.support import leaks, spares, timings
 
 
+def share(path, owner):
+    """Listen in the background until the path or its owner has gone. Returns in each new zygote."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(path)
+        listener.listen()
+        listener.settimeout(0.2)
+        if os.fork():
+            os._exit(0)
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the zygotes.
+        while os.path.exists(path) and leaks.is_alive(owner):
+            with contextlib.suppress(TimeoutError), listener.accept()[0] as worker:
+                if not os.fork():
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                    _, streams, *_ = socket.recv_fds(worker, 1, 3)
+                    for target, stream in enumerate(streams):
+                        os.dup2(stream, target)
+                        os.close(stream)
+                    print(os.getpid(), flush=True)
+                    return
+    os._exit(0)
+
+
 def serve():
     """Returns in each forked rank, with its order."""
     for line in sys.stdin:
@@ -34,7 +63,7 @@ def serve():
         if "poll" in order:
             pid, status = os.waitpid(order["poll"], os.WNOHANG)
             reply = os.waitstatus_to_exitcode(status) if pid else None
-        elif not (reply := os.fork()):
+        elif not (reply := spares.fork()):
             return order
         print(json.dumps(reply), flush=True)
     os._exit(0)
@@ -107,7 +136,10 @@ def keep_operators_at_exit():
 
 
 if __name__ == "__main__":
-    gc.disable()  # Imports make little garbage, and collections would take a fifth of their time.
+    parser = argparse.ArgumentParser()
+    parser.add_argument("modules", nargs="*", help="those that are installed are imported too")
+    parser.add_argument("--share", nargs=2, metavar=("SOCKET", "PID"))
+    options = parser.parse_args()
     sys.modules["triton"] = None  # which would report at exit that the frozen objects have leaked
     for name in ("_dynamo", "utils.flop_counter", "utils.serialization"):
         importlib.import_module(f"torch.{name}")
@@ -115,7 +147,7 @@ if __name__ == "__main__":
         importlib.import_module(f"torch.distributed.{name}")
     for name in ("cloudpickle", "pytest"):
         importlib.import_module(name)
-    for name in sys.argv[1:]:
+    for name in options.modules:
         with contextlib.suppress(ModuleNotFoundError):
             importlib.import_module(name)
     for name in pglife.__all__:
@@ -131,4 +163,7 @@ if __name__ == "__main__":
     # later collections would walk through them.
     gc.whole_unfreeze, gc.unfreeze = gc.unfreeze, lambda: None
     gc.enable()
+    if options.share:
+        del sys.argv[1:]
+        share(*options.share)
     run(serve())
