@@ -268,7 +268,7 @@ def main() -> None:
     row(
         "`lockstep` alone, each step", f"{run_ranks(lockstep_alone, 2)[0] * 1e3:.2f} ms", "", "", ""
     )
-    pairs = [(run_ranks(restart_by_retry, 2)[1], restart_by_torchrun()) for _ in range(sized(3))]
+    pairs = [(run_ranks(restart_by_retry, 2)[1], restart_by_torchrun()) for _ in range(sized(3, 1))]
     ours, theirs = zip(*pairs, strict=True)
     compare("From a fault to the next step", ours, theirs, "0.033x")
     plain, whole, own = map(max, zip(*run_ranks(idle_shares, 2).values(), strict=True))

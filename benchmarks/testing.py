@@ -130,9 +130,9 @@ def after_a_failure() -> None:
 def main() -> None:
     """Each turn is one pytest run of each way. The last test, which ends a pool, is left out."""
     first, later = collections.defaultdict(list), collections.defaultdict(list)
-    for turn in range(sized(9)):
+    for turn in range(sized(9, 1)):
         for name, (count, source) in [*WAYS.items()][:: 1 if turn % 2 else -1]:
-            if count > 3 or turn < sized(2, 1):
+            if count > 3 or turn < 2:
                 seconds = seconds_of_each_test(count, source)
                 first[name].append(seconds[0])
                 later[name].append(statistics.median(seconds[1:-1]))
