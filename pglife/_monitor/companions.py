@@ -10,6 +10,7 @@ from typing import Any
 
 from pglife._diagnostics import places
 from pglife._monitor import threads
+from pglife._monitor.kernel import task_of
 from pglife._text import shown
 
 _DEEPEST, _WIDEST = 7, 2000  # of the search for the user's code among what a thread holds
@@ -24,7 +25,7 @@ def find(own: int, idents: Collection[int], native_ids: Collection[int]) -> str:
         thread, stack = by_ident.get(ident), threads.stack(ident)
         if ident == own or not stack or (thread and thread.name.startswith("pglife-")):
             continue
-        is_known = ident in idents or (thread and thread.native_id in native_ids)
+        is_known = ident in idents or (thread and task_of(thread) in native_ids)
         if not _is_idle(stack) and (is_known or _may_act(thread, stack)):
             place = places.user_place(stack)[0]
             return f"thread {shown(thread.name if thread else ident)}{f' at {place}' * bool(place)}"

@@ -1,5 +1,6 @@
 """What Linux says that a thread or a process is doing."""
 
+import os
 import threading
 import time
 from pathlib import Path
@@ -20,8 +21,13 @@ def state_of(task: int) -> str:
 
 
 def state_of_thread(ident: int) -> str:
-    found = (each.native_id for each in threading.enumerate() if each.ident == ident)
+    found = (task_of(each) for each in threading.enumerate() if each.ident == ident)
     return state_of(task) if (task := next(found, None)) else ""
+
+
+def task_of(thread: threading.Thread) -> int | None:
+    """After ``os.fork``, Python 3.11 gives the main thread the id that it had in the parent."""
+    return os.getpid() if thread is threading.main_thread() else thread.native_id
 
 
 def cpu_time(ident: int) -> float:

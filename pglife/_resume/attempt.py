@@ -116,7 +116,7 @@ class Attempt:
             reader = self._reader(candidate)
             with watching.paused():
                 differences = self._differences(reader, now, set(objects), read)
-            is_accepted = candidate.is_own and self._awaits_amendment(reader)
+            is_accepted = _may_be_accepted(candidate) and self._awaits_amendment(reader)
             text = comparing.summary(differences)
             if text and self.seat.member:
                 text = f"on rank {self.seat.member}, {text}"
@@ -203,7 +203,9 @@ class Attempt:
             )
         member = min(self.seat.member, reader.record.size - 1)
         self.saved = records.inputs_of(reader.path, reader.record, member)
-        is_open = candidate.has_format_1 or (candidate.is_own and records.is_accepted(reader.path))
+        is_open = candidate.has_format_1 or (
+            _may_be_accepted(candidate) and records.is_accepted(reader.path)
+        )
         with watching.paused():
             if is_open and not records.has_amended(reader.path, self.seat.member):
                 self._amend(reader, now)
@@ -228,7 +230,10 @@ class Attempt:
         for stage, token in sorted(self._given) if self.seat.member == 0 else ():
             if stage != self.full_name:
                 tokens.setdefault(stage, []).append(token)
-        return {
+        own = (
+            {"the call": Input(kinds.CALL, self.finding.identity)} if self.seat.member == 0 else {}
+        )
+        return own | {
             f"what stage {shown(stage)} gave": Input(kinds.GIVEN, " ".join(each), stage)
             for stage, each in tokens.items()
         }
@@ -305,11 +310,19 @@ class Attempt:
         """This runs on the first member, if the search has found nothing."""
         assert self._search
         stage, folder = shown(self.title), shown_path(self.folder)
-        if differences := self._search.nearest():
-            message = "pglife: stage %s runs from its start, because its record in %s is for %s."
-            logger.warning(message, stage, folder, " and ".join(differences))
+        differences, is_progress = self._search.nearest()
+        if differences:
+            message = "pglife: stage %s runs from its start, because its record in %s is for %s.%s"
+            command = records.command("accept", self.folder, self.name)
+            advice = f" To go on from that record, stop this job and run: {command}" * is_progress
+            logger.warning(message, stage, folder, " and ".join(differences), advice)
         else:
             logger.info("pglife: stage %s has no record in %s yet.", stage, folder)
+
+
+def _may_be_accepted(candidate: Candidate) -> bool:
+    """The finished record of another call never stands for this one by the user's word."""
+    return candidate.is_own or candidate.state == records.PROGRESS
 
 
 def first_objections(offers: dict[int, str]) -> str:

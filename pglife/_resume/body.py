@@ -7,12 +7,14 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import attrs
+import torch
 
 from pglife._resume import keys
 from pglife._resume.inputs import kinds
 from pglife._resume.inputs.files import Files, Named
 from pglife._resume.inputs.kinds import Ignored, Input, Inputs
 from pglife._resume.inputs.seeds import Seeds
+from pglife._resume.loop import outputs
 from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.names import namespace_in
 from pglife._resume.reach.ownership import Ownership, package_of
@@ -52,12 +54,15 @@ class Body:
             self.ignored, self.has_version = Ignored(ignore), has_version
             self._job_rank = job_rank
             self.ownership = Ownership(package_of(self._module()))
-            self.seeds, self.files = self._seeds(), Files()
+            self.seeds, self.files = self._seeds(), Files(counts_code=not has_version)
             survey = self.new_survey()
             with self.contents.unchanging():
-                self.inputs = self._fill(survey)
+                self.inputs = self._fill(survey) | _modes()
             survey.close()
             self._survey = survey
+            self._flush()
+            for path in survey.logs:
+                self.files.watch.note_append(path)
 
     @property
     def survey(self) -> Survey:
@@ -105,8 +110,15 @@ class Body:
     ) -> Inputs:
         for each in self.survey, *surveys:
             self.files.ignored |= each.ignored_paths
-            self.files.watch.appended |= each.logs
-        return self.files.inputs(named, is_over=is_over)
+            for path in each.logs:
+                self.files.watch.note_append(path)
+        if not surveys:
+            self._flush()
+        return self.files.inputs(named, is_over=is_over, is_finished=not surveys)
+
+    def _flush(self) -> None:
+        for each in outputs.handles_among(self.survey.objects.fixed().values()).values():
+            each.flush()
 
 
 class BlockBody(Body):
@@ -194,6 +206,20 @@ class Invocation(Body):
                 survey.add_value(name, each)
             survey.add_value("the function", function)
         survey.finish()
+
+
+def _modes() -> Inputs:
+    """Return the settings of torch that the code around a stage may have made for it."""
+    accelerator = torch.accelerator.current_accelerator()
+    kinds_of_device = ["cpu", *([accelerator.type] if accelerator else [])]
+    casts = {
+        str(torch.get_autocast_dtype(e)) for e in kinds_of_device if torch.is_autocast_enabled(e)
+    }
+    found = {
+        "torch's default dtype": str(torch.get_default_dtype()),
+        "autocast": " ".join(sorted(casts)) or "off",
+    }
+    return {name: Input(kinds.SEED, each, each) for name, each in found.items()}
 
 
 def _bound(function: Any, args: tuple[object, ...], keywords: dict[str, Any]) -> dict[str, object]:

@@ -1,13 +1,14 @@
 """The record of a decorated stage that has finished, and what a skip brings back from it."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
 
 from pglife._resume import randomness, records, snapshot, state
 from pglife._resume.body import Body
+from pglife._resume.inputs import files
 from pglife._resume.reading import Reader
 from pglife._resume.state import Saver, Taken
 from pglife._resume.values.weights import Model
@@ -75,7 +76,7 @@ def outcome_of(taken: Taken, body: Body) -> str:
     return records.digest_of(rows, body.files.written())
 
 
-def put_back(reader: Reader, body: Body, *, has_result: bool) -> Any:
+def put_back(reader: Reader, body: Body, moved: Mapping[str, str], *, has_result: bool) -> Any:
     """Repeat the body's changes, and return its result."""
     objects = body.survey.objects
     known = objects.known()
@@ -83,5 +84,6 @@ def put_back(reader: Reader, body: Body, *, has_result: bool) -> Any:
     name = RESULT if RESULT in reader.record.items else SHARED
     result = reader.load(name, known | objects.known()) if has_result else None
     known |= objects.known() | state.parts_of_result(result)
-    state.apply_changes(reader.load(state.CHANGES, known) or {}, objects, adds=True)
-    return result
+    changes = reader.load(state.CHANGES, known) or {}
+    state.apply_changes(files.move_texts(changes, moved), objects, adds=True)
+    return files.move_texts(result, moved)

@@ -18,6 +18,7 @@ class Entry:
     key: Key
     state: str
     written: float
+    call: str  # This is the call that has used it last.
     values: dict[str, str]  # These are the digests of its first member's plain inputs.
 
 
@@ -34,12 +35,13 @@ class Catalogue:
                 if records.is_from_later(path):
                     records.read(path)  # This raises, since it may be this call's record.
                 with Ignoring(ResumeError, OSError):
-                    record = records.read(path)
+                    record = records.read(path := records.newest_sound(path.parent) or path)
                     inputs = records.inputs_of(path, record, 0).items()
                     values = {
                         n: e.digest for n, e in inputs if e.kind == kinds.VALUE and not e.at_loop
                     }
-                    entry = Entry(path, record.key, record.state, record.written, values)
+                    call = next((e.digest for _, e in inputs if e.kind == kinds.CALL), "")
+                    entry = Entry(path, record.key, record.state, record.written, call, values)
                     found[record.family].append(entry)
             for entries in found.values():
                 entries.sort(key=lambda each: -each.written)

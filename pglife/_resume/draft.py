@@ -53,7 +53,10 @@ class Draft:
         self.path, self._name, self._record = path, name, record
         self._items, self._divided, self._group = save.items, save.divided, group
         self._inputs, self._keep_last = save.inputs, save.keep_last
-        self._planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+        # To flatten sharded tensors, torch 2.8 would keep the copies in a reference cycle.
+        self._planner = dcp.DefaultSavePlanner(
+            flatten_state_dict=False, flatten_sharded_tensors=False
+        )
         # Every tensor is on the host already, and copying ahead would initialise a device.
         self._writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)
 

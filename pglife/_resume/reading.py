@@ -107,7 +107,7 @@ class Reader:
         import torch.distributed.checkpoint as dcp
 
         reader = dcp.FileSystemReader(self.path)
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         planner.set_up_planner(state, self._metadata, True)
         reader.set_up_storage_reader(self._metadata, True)
         reader.read_data(reader.prepare_local_plan(planner.create_local_plan()), planner).wait()
@@ -136,7 +136,10 @@ class Reader:
         finders: dict[str, Callable[[Any], object]] = {
             "tensor": made.__getitem__,
             "known": known.__getitem__,
-            "alias": lambda name: known[name].detach(),
+            "view": lambda named: _view(known[named[0]], *named[1:]),
+            "bytes": lambda named: (
+                tensors.from_bytes(named[0]).view(getattr(torch, named[1])).view(named[2])
+            ),
             "device": device,
             "index": lambda named: device(named).index,
             "mesh": functools.partial(_mesh, meshes),
@@ -168,6 +171,10 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, name: Any) -> object:
         return self._finders[name[0]](name[1])
+
+
+def _view(base: torch.Tensor, shape: list[int], stride: list[int], start: int) -> torch.Tensor:
+    return base.detach().as_strided(shape, stride, base.storage_offset() + start)
 
 
 def _mesh(meshes: list[Any], wanted: tuple[object, ...]) -> Any:

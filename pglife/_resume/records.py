@@ -306,13 +306,18 @@ def misfit(path: Path, how: str, remedy: str = "Give it the same objects as befo
     )
 
 
+def command(action: str, folder: Path, stage: str) -> str:
+    return shlex.join(["pglife", "records", action, one_line(str(folder), 1000), one_line(stage)])
+
+
 def unfinished(path: Path, record: Record, stage: str, reason: str) -> ResumeError:
-    where = f"{shlex.quote(one_line(str(path.parent.parent), 1000))} {shlex.quote(one_line(stage))}"
+    folder = path.parent.parent
     return ResumeError(
         f"stage {shown(stage)} was stopped at step {step_of(record)}, and cannot go on as it is: "
-        f"{reason}. Undo that, or name it in the stage's `ignore` if it cannot change the result.\n"
-        f"To go on all the same:  pglife records accept {where}\n"
-        f"To start the stage anew: pglife records drop {where}",
+        f"{reason}. What is drawn at random before a stage needs a seed, and what cannot "
+        "change the result belongs in its `ignore`.\n"
+        f"To go on all the same:   {command('accept', folder, stage)}\n"
+        f"To start the stage anew: {command('drop', folder, stage)}",
         path=str(path),
     )
 

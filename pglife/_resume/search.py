@@ -18,6 +18,7 @@ from pglife._resume.history import History
 from pglife._resume.records import Key, digest_of
 from pglife._resume.values import stamps
 from pglife._resume.values.anatomy import ATOMS
+from pglife._text import shown
 
 _MOST_OWN, _MOST_SIBLINGS, _MOST_EXPLAINED = 16, 8, 50
 
@@ -63,6 +64,7 @@ class Search:
             if not (path := records.newest_sound(home)):
                 break
             own.insert(0, path)
+        own += self._taken_over(digest_of(call, count), own)
         old = self._of_format_1(chain)
         if not own and old and (path := records.newest(self._folder / old)):
             own.append(path)
@@ -72,6 +74,17 @@ class Search:
         others = filter(None, map(records.newest_sound, itertools.islice(siblings, _MOST_SIBLINGS)))
         candidates = [_candidate(each, each in own) for each in [*own, *others]]
         return Finding(call, count, self.fresh_key.home, old, os.urandom(4).hex(), candidates)
+
+    def _taken_over(self, identity: str, own: list[Path]) -> list[Path]:
+        """Return the records that this call has gone on from, although they have another key."""
+        homes = {each.path.parent for each in self._family() if each.call == identity}
+        found = map(records.newest_sound, sorted(homes - {each.parent for each in own}))
+        return list(filter(None, found))
+
+    def _family(self) -> list[Entry]:
+        if self._body.item:  # A map may have a million, and its items go by their values.
+            return []
+        return self._history.catalogue.families(self._folder, self._key.slug).get(self.family, [])
 
     def _of_format_1(self, chain: str) -> str:
         """Return the home that release 0.2 gave this call."""
@@ -83,11 +96,10 @@ class Search:
         return attrs.evolve(key, arguments=format1.with_item(key.arguments, body)).home
 
     def _siblings(self) -> Iterator[Path]:
-        if self._body.item:
-            return
-        families = self._history.catalogue.families(self._folder, self._key.slug)
-        for entry in families.get(self.family, ()):
-            if entry.path.parent.name not in self._history.used and self._may_be_same(entry):
+        for entry in self._family():
+            is_accepted = entry.state == records.PROGRESS and records.is_accepted(entry.path)
+            is_unused = entry.path.parent.name not in self._history.used
+            if is_unused and (is_accepted or self._may_be_same(entry)):
                 yield entry.path.parent
 
     def _may_be_same(self, entry: Entry) -> bool:
@@ -96,16 +108,17 @@ class Search:
         for name, digest in self._key.arguments.items():
             value = arguments[name]
             is_stamped = isinstance(value, str) and stamps.without_stamps(value) != value
-            if digest != entry.key.arguments.get(name) and type(value) in ATOMS and not is_stamped:
+            is_unread = type(value) in ATOMS and name not in entry.values
+            if digest != entry.key.arguments.get(name) and is_unread and not is_stamped:
                 return False
         return all(inputs[n].digest == each for n, each in entry.values.items() if n in inputs)
 
-    def nearest(self) -> list[str]:
-        """Say how the unused record that is most like this call differs from it."""
+    def nearest(self) -> tuple[list[str], bool]:
+        """Say how the unused record that is most like this call differs, and if it is progress."""
         catalogue, key = self._history.catalogue, self._key
         if self._body.item:  # Of a map's items, only the first that a rank misses looks.
             if catalogue.explained == key.slug:
-                return []
+                return [], False
             catalogue.explained = key.slug
         entries = itertools.chain(*catalogue.families(self._folder, key.slug).values())
         unused = (each for each in entries if each.path.parent.name not in self._history.used)
@@ -114,8 +127,20 @@ class Search:
             is_same = entry.key.position == key.position
             is_same_item = not self._body.item or entry.key.arguments == key.arguments
             if entry.key.stage == key.stage and is_same and is_same_item:
-                found.append(key.differences(entry.key))
-        return min(found, key=len, default=[])
+                is_progress = entry.state == records.PROGRESS and entry.key.version == key.version
+                found.append((self._differences(entry), is_progress and not self._body.item))
+        return min(found, key=lambda each: len(each[0]), default=([], False))
+
+    def _differences(self, entry: Entry) -> list[str]:
+        """Name the option that differs, where the argument holds many."""
+        inputs, texts = self._body.inputs, self._key.differences(entry.key)
+        changed = [
+            n for n, each in entry.values.items() if n in inputs and inputs[n].digest != each
+        ]
+        for name in self._key.arguments:
+            inside = [each for each in changed if each.startswith((f"{name}.", f"{name}["))]
+            texts = [e.replace(shown(name), shown(inside[0])) if inside else e for e in texts]
+        return texts
 
 
 def _candidate(path: Path, is_own: bool) -> Candidate:

@@ -24,6 +24,7 @@ from pglife._torch.aborts import garbage
 from pglife._torch.wrappers import RetiredDDP
 
 PROTOCOL = 5
+_MANY, _SMALL = 500, 2**16  # After so many entries, a tensor of so few bytes stands in the pickle.
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
 
@@ -48,11 +49,9 @@ def knowing(context: Context, known: Mapping[str, object]) -> Context:
     """The first of an object's names prevails."""
     names = {id(each): name for name, each in reversed(list(known.items()))}
     dense: Any = (e for e in known.values() if type(e) in _PLAIN and tensors.address(cast(Any, e)))
-    return attrs.evolve(context, known=names, aliases={_memory_of(each): each for each in dense})
-
-
-def _memory_of(tensor: torch.Tensor) -> object:
-    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+    whole = (each for each in dense if each.is_contiguous())
+    bases = sorted(whole, key=lambda each: each.numel())  # The largest in a storage prevails.
+    return attrs.evolve(context, known=names, aliases={tensors.address(e): e for e in bases})
 
 
 @attrs.frozen
@@ -138,14 +137,41 @@ class _Pickler(pickle.Pickler):
         if self._is_trial and garbage.is_marked(value):
             return "garbage"  # a retry is about to load its record into it
         is_plain = kind is torch.Tensor and tensors.is_dense(value) and not vars(value)
-        # A state dict shares the memory of its model, and so goes on changing with it.
-        may_share = is_plain and self._context.aliases and tensors.address(value)
-        if may_share and (base := self._context.aliases.get(_memory_of(value))) is not None:
-            return "alias", self._context.known[id(base)]
+        if is_plain and id(value) not in self._rows and (short := self._without_row(value)):
+            return short
         if is_plain or self._is_whole(value):
             if id(value) not in self._rows:
                 self._add(value)
             return "tensor", self._rows[id(value)]
+        return None
+
+    def _without_row(self, tensor: torch.Tensor) -> object:
+        """A view of a known tensor, as in a state dict, has to go on changing with that one."""
+        base = self._context.aliases.get(tensors.address(tensor))
+        if base is not None and base.dtype == tensor.dtype and tensor.numel():
+            start = int(tensor.storage_offset() - base.storage_offset())
+            span = sum(
+                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            if start >= 0 and start + span < base.numel():
+                return "view", (
+                    self._context.known[id(base)],
+                    list(tensor.shape),
+                    tensor.stride(),
+                    start,
+                )
+        is_small = tensor.is_cpu and 0 < tensor.nbytes <= _SMALL and not tensor.requires_grad
+        is_small = is_small and tensors.address(tensor) not in self._context.marks.weights
+        if (
+            is_small
+            and len(self.table) >= _MANY
+            and tensors.address(tensor) not in self._context.marks.buffers
+        ):
+            return "bytes", (
+                tensors.to_bytes(tensor),
+                str(tensor.dtype).removeprefix("torch."),
+                list(tensor.shape),
+            )
         return None
 
     def reducer_override(self, value: Any) -> Any:

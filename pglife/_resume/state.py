@@ -20,7 +20,7 @@ from pglife._resume.values.weights import Model
 from pglife._text import one_line, shown
 from pglife._torch import tensors
 
-WHOLE, CHANGES = "state.", "changes"  # These name the items of a record.
+WHOLE, CHANGES, _GROUPS = "state.", "changes", "groups."  # These name the items of a record.
 
 
 def title_of(path: str) -> str:
@@ -66,10 +66,19 @@ class Saver:
             if node.holder and id(node.value) not in inside:
                 self.add_holder(WHOLE + path, path, node.holder(node.value))
                 self.taken.paths.append(path)
+                self._add_groups(path, node.value)
             elif not (node.holder or node.is_excused):
                 kind = type(node.value)
                 verb = "moves on" if hasattr(kind, "__next__") else "has changed"
                 self.taken.problems[path] = f"it is a {kind.__name__} that {verb}"
+
+    def _add_groups(self, path: str, value: object) -> None:
+        """A loop may give its optimizer more groups, as it unfreezes layers."""
+        if isinstance(value, torch.optim.Optimizer) and len(value.param_groups) > 1:
+            known = self._objects.known()
+            ids, groups = set(map(id, known.values())), [e["params"] for e in value.param_groups]
+            if all(id(each) in ids for group in groups for each in group):
+                self.taken.items[_GROUPS + path] = self.take(_GROUPS + path, groups, known)
 
     def add_holder(self, name: str, path: str, holder: Holder) -> None:
         known = self._objects.known() if type(holder) is holders.Bulk else self._objects.fixed()
@@ -85,8 +94,16 @@ class Saver:
         except snapshot.Unpicklable as error:
             self.taken.problems[path] = f"its state cannot be pickled ({error.why})"
 
-    def add_changes(self, variables: Mapping[Any, object], known: Mapping[str, object]) -> None:
-        """One pickle holds them all, so that what was one object comes back as one."""
+    def add_changes(
+        self,
+        variables: Mapping[Any, object],
+        known: Mapping[str, object],
+        optional: Collection[object] = (),
+    ) -> None:
+        """One pickle holds them all, so that what was one object comes back as one.
+
+        The ``optional`` variables are left out if they cannot be pickled.
+        """
         shallow = {p: n for p, n in self._objects.nodes.items() if isinstance(n, nodes.Shallow)}
         changes: dict[Any, object] = {
             p: n.change() for p, n in shallow.items() if n.value is not None
@@ -99,7 +116,7 @@ class Saver:
         except snapshot.Unpicklable:
             for key, why in list(self._unpicklable(changes, known)):
                 del changes[key]
-                if not (key in shallow and shallow[key].is_excused):
+                if not (key in optional or (key in shallow and shallow[key].is_excused)):
                     path = key if key in shallow else key[1]
                     self.taken.problems[path] = f"it holds what cannot be pickled ({why})"
             self.taken.items[CHANGES] = self.take(CHANGES, changes, known)
@@ -129,7 +146,12 @@ def restore_wholes(reader: Reader, objects: Registry, only: Collection[str] | No
             holder = node.holder(node.value)
             if only is None or holder.kind in only:
                 found[path] = holder
-    reader.restore(WHOLE, found, objects.known())
+    known = objects.known()
+    for path in found.keys() & set(reader.names_under(_GROUPS)):
+        optimizer = found[path].value
+        for group in reader.load(_GROUPS + path, known)[len(optimizer.param_groups) :]:
+            optimizer.add_param_group({"params": group})
+    reader.restore(WHOLE, found, known)
 
 
 def apply_changes(changes: Mapping[Any, object], objects: Registry, *, adds: bool) -> None:

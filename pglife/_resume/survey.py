@@ -200,7 +200,9 @@ class Survey:
             found = self._digest(path, value, parts, depth)
             if parts.path:
                 self._note_text(path, parts.path, is_direct=is_direct)
-                self.logs.update([os.path.abspath(parts.path)] * (parts.form is Form.TOOL))
+            if parts.path and parts.form is Form.TOOL:
+                self.logs.add(os.path.abspath(parts.path))
+                self.objects.add_tool(path, anatomy.file_behind(value))
         except Exception as error:
             raise_if_a_handlers(error)
             found = self._note_unreadable(value)

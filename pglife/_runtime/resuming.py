@@ -165,8 +165,11 @@ class Resuming:
             self._returned = [result := body.function()]
             return result
         assert reader
-        put_back = format1.put_back if reader.record.has_format_1 else call.put_back
-        result = put_back(reader, body, has_result=self._has_result)
+        if reader.record.has_format_1:
+            result = format1.put_back(reader, body, has_result=self._has_result)
+        else:
+            moved = files.moves(self.attempt.saved, body.inputs)
+            result = call.put_back(reader, body, moved, has_result=self._has_result)
         self.attempt.restore_random(reader)
         return result
 

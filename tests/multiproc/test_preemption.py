@@ -52,7 +52,8 @@ def test_an_elastic_job_comes_back_with_fewer_nodes(jobs):
             *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf={options}"),
         ]
         command = [sys.executable, "-m", "torch.distributed.run", *flags, PROGRAMS / "elastic.py"]
-        return jobs.command(command, spares=3)
+        # With a shared store, torchrun times out if the second node misses the last call.
+        return jobs.command(command, spares=3, TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1)
 
     staying, leaving = node(1), node(0)
     for each in (staying, leaving):

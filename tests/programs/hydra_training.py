@@ -69,7 +69,8 @@ def train(config, data, out, writer, timer):
         log.info("epoch %d took %.1f s", epoch, time.time() - began)
         if epoch < 2 and total < best:
             best = total
-            torch.save(model.module.state_dict(), out / "best.pt")
+            torch.save(model.module.state_dict(), chosen := out / "best.pt")
+    assert chosen.parent == out
     return model, best
 
 

@@ -500,8 +500,7 @@ def stop_and_save(rank, root):
     return code, bool(rank.cluster.disk.records)
 
 
-@scenario(gives=["ran", "skipped"])
-def resume(rank, root):
+def _call_twice(rank):
     """A periodic save, one at the loop's end, the finished record, and a call that finds it."""
     ran = []
 
@@ -523,8 +522,13 @@ def resume(rank, root):
     return ran
 
 
+@scenario(gives=["ran", "skipped"])
+def resume(rank, root):
+    return _call_twice(rank)
+
+
 @scenario(gives=["ran", "ran"])
 def stale_record(rank, root):
     """One member objects to a finished record, so no rank skips the stage."""
     rank.cluster.disk.is_stale = True
-    return resume(rank, root)
+    return _call_twice(rank)

@@ -1,5 +1,6 @@
 """How the inputs of this run differ from those in a record."""
 
+import re
 from collections.abc import Collection
 
 import attrs
@@ -50,7 +51,7 @@ class Comparison:
     def _is_excused(self, name: str, then: Input | None, now: Input | None) -> bool:
         either = then or now
         assert either
-        if either.kind == kinds.STAMP or self.ignored.covers(path_in(name)):
+        if either.kind in (kinds.STAMP, kinds.CALL) or self.ignored.covers(path_in(name)):
             return True
         if then and self.is_retry and (then.is_state or then.at_loop):
             return True
@@ -96,6 +97,9 @@ def _changed(name: str, then: Input, now: Input) -> str:
 
 
 def path_in(name: str) -> str:
+    """Return what `ignore` would call this input."""
+    if stage := re.fullmatch(r"what stage '(?:.* / )?(.*)' gave", name):
+        return stage[1]
     for prefix in "the weights of ", "the code of ", "the environment variable ", "the state of ":
         name = name.removeprefix(prefix)
     return name

@@ -10,6 +10,7 @@ import sys
 import time
 import types
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import attrs
 
@@ -25,7 +26,11 @@ _OUTPUT = re.compile(
 )
 _LIKE_A_FILE = re.compile(r"[\w./-]*\w\.[A-Za-z]\w{0,11}")
 _DEEP = "/"  # A listed folder's path ends so if its subfolders count too.
+_PATTERN, _MODULE = "pattern", "module"  # These say how an input is to be read again.
+# Compiled code opens such files, so that no audit event shows them.
+_UNSEEN = re.compile(r"[\w./-]*\.(safetensors|parquet|arrow|feather|h5|hdf5|lmdb|onnx|gguf|db)")
 _IN_A_RESULT = 1000
+_MOST_MATCHES = 100
 _IN_A_SAMPLE = 2**20  # This many bytes of each file in a folder's sample are read.
 
 
@@ -44,7 +49,8 @@ def name_of(path: str) -> str:
 
 
 class Files:
-    def __init__(self) -> None:
+    def __init__(self, *, counts_code: bool) -> None:
+        self.counts_code = counts_code
         self.watch = watching.Watch()
         self.ignored: set[str] = set()
         self._began = time.time_ns()
@@ -56,14 +62,18 @@ class Files:
         """Take over the files of a record that is used, in this run's output folder."""
         moved = moves(saved, now)
         for each in saved.values():
-            path = os.path.abspath(_moved(each.shown, moved)) if each.kind in kinds.FILES else ""
-            if each.kind == kinds.READ and each.digest != MISSING and not each.loose:
+            path = (
+                os.path.abspath(moved_path(each.shown, moved)) if each.kind in kinds.FILES else ""
+            )
+            if each.loose == _MODULE:
+                self.watch.modules.setdefault(path, each.digest)
+            elif each.kind == kinds.READ and each.digest != MISSING and not each.loose:
                 self.watch.read.setdefault(path, watching.version_of(path))
                 watching.note("open", path, os.O_RDONLY)  # This tells the stages around it.
             elif each.kind == kinds.WRITTEN:
                 self._earlier.add(path)
                 with watching.paused():
-                    _bring(each.shown, path)
+                    bring(each.shown, path)
                 watching.note("open", path, os.O_WRONLY)
 
     @watching.paused()
@@ -73,7 +83,7 @@ class Files:
         return [each for each in digests if each[1] != MISSING]
 
     @watching.paused()
-    def inputs(self, named: Mapping[str, Named], *, is_over: bool) -> Inputs:
+    def inputs(self, named: Mapping[str, Named], *, is_over: bool, is_finished: bool) -> Inputs:
         """Until the work ``is_over``, what it writes may still change, and so gets no digest."""
         watch = self.watch
         paths = {os.path.abspath(text): each for text, each in named.items()}
@@ -99,9 +109,33 @@ class Files:
                 found |= _entry(kinds.LISTED, path, sampling.digest_of_names(names))
         for path in filter(os.path.exists, filter(self._counts, written)):
             found |= _entry(kinds.WRITTEN, path, sampling.digest_of_file(path) if is_over else "")
-        for path in list(watch.appended):
-            found |= _entry(kinds.APPENDED, path, "")
+        for path, start in list(watch.appended.items()):
+            found |= _appended(path, start, is_checked=is_finished and self._counts(path))
+        return found | self._of_patterns(named, written) | self._of_modules()
+
+    def _of_patterns(self, named: Mapping[str, Named], written: set[str]) -> Inputs:
+        """These are the stage's own globs, and the ends of names such as ``f"{split}.parquet"``."""
+        found: Inputs = {}
+        for pattern in list(self.watch.patterns):
+            matches = sampling.matches_of(name := name_of(pattern))
+            if not any(self._is_new(each) or os.path.abspath(each) in written for each in matches):
+                digest = sampling.digest_of_names(matches)
+                found[_title(pattern)] = Input(kinds.LISTED, digest, name, _PATTERN)
+        for text, how in named.items():
+            if how.is_direct and _UNSEEN.fullmatch(text) and not os.path.exists(text):
+                matches = [e for depth in ("*", "*/*") for e in sampling.matches_of(depth + text)]
+                for path in map(os.path.abspath, matches[:_MOST_MATCHES]):
+                    is_output = self._is_new(path) or _OUTPUT.search(name_of(path))
+                    if self._counts(path) and path not in written and not is_output:
+                        found |= self._of_read(path)
         return found
+
+    def _of_modules(self) -> Inputs:
+        """These are the user's own, which the stage has loaded under a name that it computed."""
+        loaded = list(self.watch.modules.items()) if self.counts_code else []
+        return {
+            _title(path): Input(kinds.READ, each, name_of(path), _MODULE) for path, each in loaded
+        }
 
     def _counts(self, path: str) -> bool:
         """A folder that holds the whole project is nobody's input."""
@@ -152,6 +186,15 @@ class Files:
         return found
 
 
+def _appended(path: str, start: int, *, is_checked: bool) -> Inputs:
+    """A skip appends nothing, so what the stage appended must still be there."""
+    version = watching.version_of(path)
+    if not (is_checked and version and version[1] > start):
+        return as_appended(path)
+    digest = sampling.digest_of_part(path, start, version[1])
+    return {_title(path): Input(kinds.APPENDED, digest, name_of(path), spread=[start, version[1]])}
+
+
 def _is_output(path: str, how: Named) -> bool:
     """Go by its name, since the stage may not have written there yet."""
     if os.path.exists(f"{path}/lock") and os.path.exists(f"{path}/owner"):
@@ -176,21 +219,35 @@ def _entry(kind: str, path: str, digest: str, end: str = "") -> Inputs:
     return {_title(path) + end: Input(kind, digest, name_of(path) + end)}
 
 
+def as_appended(path: str) -> Inputs:
+    return _entry(kinds.APPENDED, path, "")
+
+
 def digest_now(saved: Input, path: str) -> str:
+    if saved.kind == kinds.APPENDED:
+        return saved.digest and sampling.digest_of_part(path, *map(int, saved.spread))
+    if saved.loose == _PATTERN:
+        return sampling.digest_of_names(sampling.matches_of(path))
+    if saved.loose == _MODULE:
+        return sampling.digest_of_module(path)
     if saved.kind == kinds.LISTED:
         return sampling.digest_of_names(sampling.files_in(path, is_deep=path.endswith(_DEEP)))
     return sampling.digest_of_file(path, int(saved.loose or sampling.WHOLE_FILE))
 
 
 def difference(saved: Input, moved: Mapping[str, str], *, is_unfinished: bool) -> str:
-    if saved.kind == kinds.APPENDED or (saved.kind == kinds.WRITTEN and is_unfinished):
-        return ""
-    path = _moved(saved.shown, moved)
+    path = moved_path(saved.shown, moved)
     if saved.kind == kinds.WRITTEN and not os.path.exists(path):
         path = saved.shown  # It will be copied from there.
+    if saved.kind == kinds.WRITTEN and is_unfinished and os.path.exists(path):
+        return ""  # The steps after the save may have written it again.
     now = digest_now(saved, path)
     if now == saved.digest:
         return ""
+    if saved.kind == kinds.APPENDED:
+        return f"the file {shown(path)} no longer has what it appended"
+    if saved.loose == _PATTERN:
+        return f"{shown(path)} matches other files"
     if saved.kind == kinds.LISTED:
         return f"the folder {shown(path)} has other files"
     how = "is gone" if now == MISSING else "is new" if saved.digest == MISSING else "has changed"
@@ -202,7 +259,7 @@ def as_they_are(saved: Inputs, now: Inputs) -> Inputs:
     moved, found = moves(saved, now), {}
     for name, each in saved.items():
         if each.kind in kinds.FILES:
-            path = _moved(each.shown, moved)
+            path = moved_path(each.shown, moved)
             found[name] = attrs.evolve(each, digest=digest_now(each, path), shown=path)
     return found
 
@@ -241,15 +298,31 @@ def moves(saved: Inputs, now: Inputs) -> dict[str, str]:
     return {then: present for then, present in pairs if then != present}
 
 
-def _moved(path: str, moved: Mapping[str, str]) -> str:
+def moved_path(path: str, moved: Mapping[str, str]) -> str:
     for then, now in moved.items():
         if path == then or path.startswith(then + "/"):
             return now + path.removeprefix(then)
     return path
 
 
-def _bring(source: str, target: str) -> None:
-    if os.path.isfile(source) and not os.path.exists(target):
+def move_texts(value: Any, moved: Mapping[str, str], depth: int = 5) -> Any:
+    """Make the paths in a loaded value lead to this run's output folder."""
+    if moved and isinstance(value, str | pathlib.PurePath) and "/" in (text := os.fspath(value)):
+        now = moved_path(name := name_of(text), moved)
+        if now != name:
+            return type(value)(os.path.abspath(now) if os.path.isabs(text) else now)
+    elif moved and depth and type(value) in (dict, list, tuple) and len(value) <= _IN_A_RESULT:
+        for key, each in list(value.items() if type(value) is dict else enumerate(value)):
+            if (new := move_texts(each, moved, depth - 1)) is not each and type(value) is not tuple:
+                value[key] = new
+    return value
+
+
+def bring(source: str, target: str, *, is_forced: bool = False) -> None:
+    """Copy a file from an earlier run's output folder."""
+    if is_forced:  # It may be open, and so has to stay the same file.
+        shutil.copyfile(source, target)
+    elif os.path.isfile(source) and not os.path.exists(target):
         os.makedirs(os.path.dirname(target), exist_ok=True)
         # Several ranks may copy it at once, and none must see half of it.
         folder, name = os.path.split(target)

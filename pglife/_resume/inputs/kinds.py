@@ -12,6 +12,7 @@ STAMP = "stamp"  # This is a text that holds the time of its run, such as an out
 STATE = "state"  # This is an object whose state the record holds.
 REFUSAL = "refusal"  # This says why the record is not enough to go on from.
 DROPPED = "dropped"  # This is a variable that was not saved, because nothing read it again.
+CALL = "call"  # This says which call has written or accepted the record, whatever its key.
 FILES = READ, LISTED, WRITTEN, APPENDED
 
 UNREADABLE = "unreadable"

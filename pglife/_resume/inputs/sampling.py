@@ -2,12 +2,16 @@
 
 import collections
 import functools
+import glob
 import hashlib
+import itertools
 import os
 import re
 import stat
+from pathlib import Path
 
 from pglife._diagnostics.handlers import Ignoring
+from pglife._resume.reach.flow import flow_of
 
 MISSING, FOLDER = "missing", "a folder"
 WHOLE_FILE = 2**28  # A file of up to this many bytes is read whole.
@@ -16,7 +20,8 @@ MOST_NAMES, MOST_FILES = 1_000_000, 1000  # These are the limits for one folder.
 _BLOCKS = 256
 _CACHED_FROM = 2**20  # A smaller file may be written twice within one tick of the clock.
 _OF_A_RECORD = r"\w*-[0-9a-f]{32}|lock|owner"
-_LOG = r".*\.(log|out|err|lock|wandb)(\.\d+)?|.*tfevents.*|wandb|mlruns|lightning_logs"
+_OF_A_TRACKER = r".*tfevents.*|wandb|mlruns|lightning_logs"
+_LOG = rf".*\.(log|out|err|lock|wandb|unsaved)(\.\d+)?|(.*[._-])?logs?\.txt|{_OF_A_TRACKER}"
 _PASSED_OVER = re.compile(rf"{_OF_A_RECORD}|{_LOG}|\..*|__pycache__|.*\.pyc?", re.DOTALL)
 _IN_RECORD_OR_LOG = re.compile(r"/(\w*-[0-9a-f]{32}|wandb|mlruns|lightning_logs)/")
 
@@ -53,6 +58,26 @@ def _read(path: str, size: int, most: int, changed: int) -> str:
     finally:
         os.close(descriptor)
     return found.hexdigest()[:32]
+
+
+def digest_of_part(path: str, start: int, end: int) -> str:
+    """Only the last MiB of it is read."""
+    with Ignoring(OSError), open(path, "rb") as file:
+        file.seek(start := max(start, end - 2**20))
+        return hashlib.sha256(file.read(end - start)).hexdigest()[:32]
+    return MISSING
+
+
+def digest_of_module(path: str) -> str:
+    with Ignoring(OSError, SyntaxError, ValueError):
+        flow = flow_of(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True))
+        return flow.digest(flow.whole)
+    return MISSING
+
+
+def matches_of(pattern: str) -> list[str]:
+    found = itertools.islice(glob.iglob(pattern, recursive=True), MOST_NAMES)
+    return sorted(each for each in found if not is_passed_over(each))
 
 
 def files_in(folder: str, *, is_deep: bool = True) -> list[str]:

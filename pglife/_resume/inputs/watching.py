@@ -6,19 +6,22 @@ import functools
 import os
 import re
 import sys
+import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from pglife._diagnostics import places
 from pglife._diagnostics.handlers import Ignoring
 from pglife._resume.inputs import sampling
+from pglife._resume.reach.flow import flow_of
 from pglife._torch import compiler, diversion
 
 MOST_READ, MOST_WRITTEN = 1000, 10_000
 
-_EVENTS = frozenset(["open", "os.listdir", "os.scandir", "os.rename", "os.mkdir"])
+_EVENTS = frozenset(["open", "os.listdir", "os.scandir", "os.rename", "os.mkdir", "os.remove"])
 _CHECKPOINTS = (
     ".pt",
     ".pth",
@@ -58,9 +61,12 @@ class Watch:
     def __init__(self) -> None:
         self.read: dict[str, tuple[int, int] | None] = {}  # This is how each was when last opened.
         self.written: dict[str, None] = {}
-        self.appended: set[str] = set()
+        self.appended: dict[str, int] = {}  # This is how long each was at first.
+        self.patterns: set[str] = set()
+        self.modules: dict[str, str] = {}  # These have the digests of their code.
         self.listed: set[str] = set()
         self.checkpoints = 0  # This counts the writes of files that are named like one.
+        self.removals = 0  # This counts the files that it has written and then deleted.
 
     def start(self, undo: contextlib.ExitStack) -> None:
         _install_hook()
@@ -69,12 +75,18 @@ class Watch:
         # Given a path, torch opens the file in C++.
         undo.callback(diversion.divert(torch.save, _save))
 
+    def note_append(self, path: str) -> None:
+        if path not in self.appended:
+            self.appended[path] = (version_of(path) or (0, 0))[1]
+
     def note(self, event: str, path: str, flags: int) -> None:
         if event in ("os.listdir", "os.scandir"):
             if len(self.listed) < MOST_READ:
                 self.listed.add(path)
+        elif event == "os.remove":
+            self.removals += path in self.written
         elif flags & os.O_APPEND:
-            self.appended.add(path)
+            self.note_append(path)
         elif event != "open" or flags & (os.O_WRONLY | os.O_RDWR):
             if len(self.written) >= MOST_WRITTEN:
                 self.written.pop(next(iter(self.written)), None)
@@ -99,9 +111,32 @@ def _install_hook() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if _watches and event in _EVENTS:
+    if not _watches:
+        return
+    if event == "exec":
+        _note_module(arguments[0])
+    elif event in ("glob.glob", "pathlib.Path.glob"):
+        _note_pattern(arguments[: 1 + (event != "glob.glob")])
+    elif event in _EVENTS:
         flags = arguments[2] if event == "open" else 0
         note(event, arguments[1 if event == "os.rename" else 0], flags)
+
+
+def _note_module(code: object) -> None:
+    if type(code) is types.CodeType and code.co_name == "<module>" and not _is_paused.get():
+        path = os.path.abspath(code.co_filename)
+        if places.is_own(path) and os.path.isfile(path):
+            for watch in list(_watches):
+                watch.modules[path] = flow_of(code).digest(flow_of(code).whole)
+
+
+def _note_pattern(parts: tuple[Any, ...]) -> None:
+    with Ignoring(OSError, ValueError, TypeError):
+        pattern = os.path.abspath(os.path.join(*map(os.fsdecode, parts)))
+        if not (_is_paused.get() or _NO_INPUT.search(pattern) or pattern.startswith(_LIBRARIES)):
+            for watch in list(_watches):
+                if len(watch.patterns) < MOST_READ:
+                    watch.patterns.add(pattern)
 
 
 def note(event: str, given: object, flags: int) -> None:

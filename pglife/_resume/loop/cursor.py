@@ -15,6 +15,7 @@ from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import UsageError
 from pglife._resume import randomness
 from pglife._resume.loop import skipping
+from pglife._resume.loop.draws import Draws, Noted
 from pglife._resume.values import anatomy, holders
 from pglife._resume.values.holders import Holder, Marks, Misfit, is_generator, is_stateful
 from pglife._torch import hidden
@@ -36,9 +37,11 @@ class Cursor:
     ) -> None:
         self.iterable, self._devices, self._digest = iterable, devices, digest
         self.is_stateful, self.is_inert = is_stateful(iterable), type(iterable) in _INERT
+        self.is_inert |= anatomy.is_array(iterable)
         self.index = 0  # This is that of the next item.
         self._first: str | None = None
         self._indices: skipping.Indices | None = None
+        self._draws: Draws | None = None
         for loader in filter(hidden.is_loading, _wrapped_by(iterable)):
             _refuse_wrapped(iterable, loader)
         found = [iterable]
@@ -55,6 +58,11 @@ class Cursor:
         is_stock = type(iterable) is DataLoader and not parts and all(map(_is_stock, found[1:]))
         self.can_put_back = self.is_inert or is_stock
         self.holds_saves = False
+
+    @property
+    def has_lost_track(self) -> bool:
+        """Whether it has drawn too often from the body's random state for a replay to follow."""
+        return self._draws is not None and self._draws.has_overflowed
 
     def hold_saves(self) -> None:
         """No member saves during this pass, even one that asks before this member has heard."""
@@ -79,9 +87,18 @@ class Cursor:
         }
         return self._iter(0, bool)
 
-    def _iter(self, skipped: int, on_progress: Callable[[int], bool]) -> Iterator[Any]:
+    def _iter(
+        self, skipped: int, on_progress: Callable[[int], bool], noted: Noted | None = None
+    ) -> Iterator[Any]:
         if self.is_stateful or not skipping.is_indexed(self.iterable):
-            return iter(self.iterable)  # type: ignore[no-any-return]
+            items: Iterator[Any] = iter(self.iterable)
+            is_by_index = isinstance(self.iterable, DataLoader) and not isinstance(
+                self.iterable.dataset, data.IterableDataset
+            )
+            if not (self.is_stateful or self.is_inert or is_by_index):
+                generators = [each.value for each in self._parts if each.kind == "generator"]
+                items = self._draws = Draws(items, generators, noted or {})
+            return items
         self._indices = skipping.Indices(skipped, on_progress)
         return self._indices.begin(self.iterable)
 
@@ -111,7 +128,7 @@ class Cursor:
         if is_indexed and index and self.iterable.num_workers:
             is_indexed = not skipping.workers_have_state(self.iterable, saved.get("latest"))
         self._rewind(began)
-        items = self._iter(index * is_indexed, on_progress)
+        items = self._iter(index * is_indexed, on_progress, saved.get("draws"))
         if self.is_stateful:
             self._first = saved.get("first")
         elif self._indices and is_indexed:
@@ -135,6 +152,8 @@ class Cursor:
 
     def _replay(self, items: Iterator[Any], on_progress: Callable[[int], bool]) -> None:
         count = 0
+        if self._draws:
+            self._draws.is_replaying = True
         for count, item in enumerate(itertools.islice(items, self.index), 1):
             self.note(item)
             if not on_progress(count):
@@ -152,6 +171,7 @@ class Cursor:
             "is_stateful": self.is_stateful,
             "first": self._first,
             "length": length_of(self.iterable),
+            "draws": self._draws.noted if self._draws else None,
             "latest": self._indices.latest if self._indices else None,
         }
 

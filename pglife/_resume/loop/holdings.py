@@ -1,7 +1,8 @@
 """What a loop keeps: the objects that it reaches and changes, and the variables that it rebinds."""
 
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -11,23 +12,23 @@ from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import UsageError
 from pglife._resume import format1, snapshot, state
 from pglife._resume.body import Body
-from pglife._resume.inputs import kinds
+from pglife._resume.inputs import files, kinds, sampling, watching
 from pglife._resume.inputs.kinds import Input, Inputs
-from pglife._resume.loop import frames, settings, variables
+from pglife._resume.loop import frames, outputs, settings, variables
 from pglife._resume.loop.frames import Site
 from pglife._resume.reach.flow import flow_of
 from pglife._resume.reach.names import namespace_in
 from pglife._resume.reach.variables import UNBOUND
 from pglife._resume.reading import Reader
 from pglife._resume.state import Saver, Taken
-from pglife._resume.values import holders, nodes, stamps
+from pglife._resume.values import anatomy, holders, nodes, stamps
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.digest import hashed
 from pglife._resume.values.registry import EXCUSED
 from pglife._resume.values.weights import Model
 from pglife._text import shown
 
-_NAMED, _OF_STEP = "keep.", "step."  # These begin the names of items.
+_NAMED, _OF_STEP, _FILE = "keep.", "step.", "file."  # These begin the names of items.
 
 
 def checked(keep: object) -> dict[str, object]:
@@ -72,6 +73,13 @@ class Holdings:
         carried = first.flow.stored(first.body) & first.flow.live(first.head, first.body)
         self._carried = [name for name in sorted(carried) if not body.ignored.covers(name)]
         self._pinned: dict[str, object] = {}
+        self._moved: dict[str, str] = {}
+        self._sizes: dict[str, int] = {}  # These files were appended to, and so long after a load.
+        self._changes: dict[Any, object] | None = (
+            None  # These were loaded, and will be applied again.
+        )
+        earlier = {*body.files.watch.appended, *survey.logs}
+        self._versions = {each: watching.version_of(each) for each in earlier}
 
     def _regions(self) -> dict[Any, Any]:
         """What comes after the loop cannot change what the loop does."""
@@ -129,11 +137,13 @@ class Holdings:
                 f"its loop has changed {state.title_of(path)}, which could not be kept: {problem}"
             )
             found[f"the loss of {path}"] = Input(kinds.REFUSAL, "", text)
-        return (
-            found
-            | taken.inputs()
-            | self._body.file_inputs(self._texts, [self._survey], is_over=is_over)
+        found |= taken.inputs() | self._body.file_inputs(
+            self._texts, [self._survey], is_over=is_over
         )
+        for name in taken.items:
+            if name.startswith(_FILE):  # The record itself answers for this file.
+                found |= files.as_appended(name.removeprefix(_FILE))
+        return found
 
     def numbers(self) -> dict[str, object]:
         """Return the numbers that the loop carries from step to step, such as a count."""
@@ -169,8 +179,15 @@ class Holdings:
             kind = holders.kind_of_holder(value)
             assert kind
             saver.add_holder(_OF_STEP + name, name.rpartition(" ")[2], kind(value))
-        saver.add_changes(found.values, known)
+        saver.add_changes(found.values, known, found.values.keys() - found.needed)
         taken = saver.taken
+        appended = {*self._body.files.watch.appended, *self._survey.logs}
+        states, problems = outputs.take(
+            handles := self._handles(inner), self._appended(appended, handles), is_trial=is_trial
+        )
+        taken.problems |= problems
+        for name, each in states.items():
+            taken.items[_FILE + name] = saver.take(_FILE + name, each, {})
         taken.problems |= found.problems
         for path, node in self._objects.nodes.items():
             if not (isinstance(node, Model) and node.value is not None and path in taken.paths):
@@ -181,6 +198,50 @@ class Holdings:
             if type(value) not in ATOMS and not _has_state(value):
                 taken.items[_NAMED + name] = saver.take(_NAMED + name, self._likeness(value), {})
         return taken, found
+
+    def _handles(self, inner: Sequence[Site]) -> dict[str, Any]:
+        values = *self._objects.fixed().values(), *variables.values_in(self.sites, inner)
+        return outputs.handles_among(values)
+
+    def _appended(self, paths: Collection[str], handles: Mapping[str, Any]) -> list[str]:
+        """Return the files that have grown during the loop."""
+        own = {name for name, each in handles.items() if "a" not in str(each.mode)}
+        counted = (
+            e for e in paths if files.name_of(e) not in own and not sampling.is_passed_over(e)
+        )
+        return [each for each in counted if watching.version_of(each) != self._versions.get(each)]
+
+    def is_replayable(self, source: Any, context: snapshot.Context) -> bool:
+        """Whether a later run could go on inside an inner loop over this.
+
+        It can if a record holds the iterable, or if its data is from before the loop. Either way,
+        a pass must not reorder that data in place.
+        """
+        known = self._objects.known()
+        ids = set(map(id, known.values()))
+        is_saved = id(source) in ids or self._can_pickle(source, snapshot.knowing(context, known))
+        if type(source) in (list, tuple, range, torch.Tensor) or anatomy.is_array(source):
+            return is_saved
+        is_loader = isinstance(source, torch.utils.data.DataLoader) and is_saved
+        roots = [source.sampler, source.batch_sampler] if is_loader else [source]
+        by_id = {id(node.value): node for node in self._objects.nodes.values()}
+        skipped = [source.dataset] if is_loader else []
+        for each in anatomy.data_in(roots, self._body.ownership, skipped):
+            if id(each) in by_id:
+                if by_id[id(each)].has_changed():
+                    return False
+            elif not is_saved and id(each) not in ids:
+                return False
+        return True
+
+    def _can_pickle(self, source: object, context: snapshot.Context) -> bool:
+        if isinstance(source, Iterator) or holders.is_stateful(source):
+            return False
+        try:
+            snapshot.take("iterable", source, context, copy=False)
+        except snapshot.Unpicklable:
+            return False
+        return True
 
     def _likeness(self, value: Any, depth: int = 3) -> str:
         """With another number of ranks, what was named must have been the same on all."""
@@ -227,9 +288,45 @@ class Holdings:
             made = variables.in_place(self.sites, inner, reader.names_under(_OF_STEP))
             pairs = ((name, holders.kind_of_holder(each), each) for name, each in made.items())
             reader.restore(_OF_STEP, {n: kind(e) for n, kind, e in pairs if kind}, self._pinned)
-        changes = reader.load(state.CHANGES, self._pinned | self._objects.known()) or {}
+        changes = (
+            self._changes or reader.load(state.CHANGES, self._pinned | self._objects.known()) or {}
+        )
+        self._changes = None if weights else changes
+        files.move_texts(changes, self._moved)
         state.apply_changes(changes, self._objects, adds=False)
         variables.write(self.sites, inner, changes)
+
+    def follow(self, saved: Inputs) -> None:
+        """Note where the output folder of a record's run is in this run."""
+        self._moved = files.moves(saved, self.inputs())
+
+    def saved_iterable(self, given: object) -> object:
+        """After a load without weights, return the inner loop's iterable as it was saved."""
+        return (self._changes or {}).get(variables.ITERABLE, given)
+
+    def load_files(self, reader: Reader, inner: Sequence[Site], *, cuts: bool) -> None:
+        names = reader.names_under(_FILE)
+        states = {each: reader.load(_FILE + each) for each in names}
+        # With several writers, no one size is the right one.
+        alone = [
+            e
+            for e in names
+            if [row[0] for row in reader.record.items[_FILE + e]] == [str(reader.member)]
+        ]
+        if reader.is_resized and reader.member:
+            return
+        if inner:  # The top of the step has run again, and has appended what it did before.
+            outputs.undo_appends(self._sizes, self._handles(inner))
+        outputs.restore(states, self._handles(inner), self._moved, alone * (cuts and not inner))
+        self._sizes = {
+            each: os.path.getsize(each)
+            for each in alone
+            if "size" in states[each] and os.path.isfile(each)
+        }
+        for name, each in states.items():
+            if "size" in each:
+                self._body.files.watch.note_append(path := os.path.abspath(name))
+                self._versions.pop(path, None)
 
     def unpin(self) -> None:
         self._pinned = {}

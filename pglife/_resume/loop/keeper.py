@@ -35,6 +35,12 @@ logger = logging.getLogger("pglife")
 _BEFORE, _AFTER = -1, -2  # These are the places in a step that are outside its inner loop.
 
 
+_NO_ITERATOR = "Give that to lockstep() too, as in lockstep(zip(steps, batches))."
+_OTHER = (
+    "Give it state_dict and load_state_dict, or if the result does not depend on it, `ignore` it."
+)
+
+
 class Host(Protocol):
     """The stage, which writes the records."""
 
@@ -82,7 +88,8 @@ class Keeper:
         self._top: dict[str, Any] = {}  # This is how things stood as the step began.
         self._before_fetch: dict[str, Any] | None = None  # This is the random state then.
         self._unchecked = {"outer", "inner"}
-        self._checkpoints_at_top = 0
+        self._checkpoints_at_top = self._removals = 0
+        self._warned: set[str] = set()
         self._orders: dict[int, list[str]] = {}
         self._marks = [0, 0]  # These are the history's, as the outer and the inner loop began.
         self.left: Save | None = None  # It counts only if the stage succeeds.
@@ -150,6 +157,7 @@ class Keeper:
 
     def _go_on(self, cursor: Cursor, reader: Reader) -> Iterator[Any]:
         self._holdings.require_portable(reader)
+        self._holdings.follow(self._attempt.saved)
         self._loaded = saved = reader.load("loop")
         self._unchecked.clear()
         items = iter(list[Any]())
@@ -237,12 +245,24 @@ class Keeper:
         saved = self._loaded
         with self._host.reading():
             self._holdings.load(reader, self._inner_sites, but)
+            self._load_files(reader)
         if records.is_accepted(reader.path):
             self._holdings.prevail(saved.get("settings", {}))
         for wrapper, (_, syncs) in zip(self._wrappers(), saved["wrappers"], strict=False):
             wrapper.require_forward_param_sync = syncs or reader.is_resized
         self._history.chain = saved.get("history", "")
         self._attempt.restore_random(reader)
+
+    def _load_files(self, reader: Reader) -> None:
+        # After a stop or the loop's end, whatever has been appended since is somebody else's.
+        cuts = bool(self._loaded.get("is_periodic"))
+        try:
+            self._holdings.load_files(reader, self._inner_sites, cuts=cuts)
+        except Misfit as error:
+            if not records.is_accepted(reader.path):
+                raise records.unfinished(
+                    reader.path, reader.record, self._attempt.name, str(error)
+                ) from None
 
     def _return_to_top(self, top: dict[str, Any]) -> None:
         """The code between the top of the step and its inner loop must draw what it drew."""
@@ -270,16 +290,16 @@ class Keeper:
             return None
         frames.refuse_counting(consumers, self._options.loop_class)
         self._inner_sites, self._marks[1] = sites, self._history.mark()
-        self._inner = cursor = self._cursor(iterable)
         if not is_repeated:
+            self._inner = cursor = self._cursor(iterable)
             # To run the top of this step again would save later weights over that checkpoint.
             if self._checkpoints() > self._checkpoints_at_top and not cursor.carries_over:
                 cursor.hold_saves()
             return cursor, cursor.begin()
         reader, outer = self._attempt.reader, self._outer
         assert reader and outer
-        # The top of the step may have shuffled a list that the record holds as it was shuffled.
         self._holdings.load(reader, sites, (), weights=False)
+        self._inner = cursor = self._cursor(self._holdings.saved_iterable(iterable))
         items = self._catch_up(cursor, reader, self._loaded["inner"], self._loaded["own"])
         self._load(reader, (*outer.parts, *cursor.parts))
         self._holdings.unpin()
@@ -319,8 +339,7 @@ class Keeper:
         for path, problem in taken.problems.items():
             raise UsageError(
                 f"the loop of stage {shown(self._scope.plan.name)} changes {state.title_of(path)}, "
-                f"which cannot be kept: {problem}. Give an iterator to lockstep(), give an object "
-                "state_dict and load_state_dict, or name it in the stage's `ignore`."
+                f"which cannot be kept: {problem}. {_NO_ITERATOR if 'moves on' in problem else _OTHER}"
             )
         if tells and self._attempt.seat.member == 0:
             names = comparing.outermost(
@@ -365,6 +384,14 @@ class Keeper:
             return []  # The user has kept its iterator beyond its step.
         if self._attempt.seat.member == 0 and not host.is_writing:
             schedule.is_due |= schedule.has_come(host.writing_time)
+        # From an earlier record, a later run would look for a checkpoint that has been deleted.
+        removals = self._attempt.body.files.watch.removals
+        if (
+            removals > self._removals
+            and not host.is_writing
+            and schedule.can_afford(host.writing_time)
+        ):
+            self._removals, schedule.is_due = removals, True
         words = news.stop(self._job.asked) + [news.SAVE] * schedule.is_due
         return words + [news.WAIT] * bool(words and not self._saved_at and self._must_wait(cursor))
 
@@ -372,9 +399,15 @@ class Keeper:
         # What the inner loop's iterable carries over is saved with it, as its next pass begins.
         is_early = cursor is self._outer and self._last_inner and self._last_inner.carries_over
         is_accumulating = any(map(hidden.holds_unreduced_gradients, self._holdings.models()))
-        return (
-            bool(is_early) or cursor.holds_saves or not self._host.is_innermost or is_accumulating
-        )
+        if is_early or cursor.holds_saves or is_accumulating or not self._host.is_innermost:
+            return True
+        if cursor is not self._inner or cursor.carries_over:
+            return False
+        if cursor.has_lost_track or not self._holdings.is_replayable(
+            cursor.iterable, self._context()
+        ):
+            cursor.hold_saves()
+        return cursor.holds_saves
 
     def act(self, cursor: Cursor, words: news.News, *, now: bool) -> None:
         host = self._host
@@ -446,6 +479,7 @@ class Keeper:
             "own": inner and inner.own_state(),
             "top": {**self._top, "own": None} if inner else None,
             "nests": self.phase is not Phase.BETWEEN_FLAT,
+            "is_periodic": not (is_over or self._job.asked),
             "settings": self._holdings.settings,
             "wrappers": [
                 ([] if is_over else self._order(each), each.require_forward_param_sync)
@@ -462,6 +496,11 @@ class Keeper:
         values |= randomness.as_items(random or randomness.capture(self._devices))
         with self._attempt.body.contents.unchanging():
             taken, found = self._holdings.take(context, self._inner_sites, self._sources())
+            if outer.has_lost_track and not is_over:
+                taken.problems["the loop's iterable"] = (
+                    "it draws from the body's random generator in every step, and needs its own"
+                )
+            self._warn_of(taken.problems)
             inputs = self._holdings.noted(taken, found, is_over=is_over)
         for name, each in values.items():
             try:
@@ -479,6 +518,14 @@ class Keeper:
             inputs=inputs | self._attempt.noted_seeds(),
             keep_last=self._options.keep_last,
         )
+
+    def _warn_of(self, problems: dict[str, str]) -> None:
+        for path in problems.keys() - self._warned:
+            self._warned.add(path)
+            message = "pglife: a later run will not go on in stage %s, since %s cannot be kept: %s."
+            logger.warning(
+                message, shown(self._scope.plan.name), state.title_of(path), problems[path]
+            )
 
     def _wrappers(self) -> list[Any]:
         """Return the stage's DDP wrappers of the models that the loop reaches."""

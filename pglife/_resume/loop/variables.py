@@ -26,6 +26,7 @@ _MADE_AGAIN = (
     data.Sampler,
     data.DataLoader,
 )
+ITERABLE = "iterable", "the inner loop's iterable"
 _SMALL = 64  # A value with no more elements is saved even if nothing reads it yet.
 
 
@@ -70,11 +71,21 @@ def find(
                     found.dropped.append(name)
             elif is_steps and _has_own_state(value) and value is not source:
                 found.in_place[f"{where} {name}"] = value
-            elif not _is_made_again(value, is_steps, source):
+            elif not (
+                is_steps
+                and (
+                    _is_left_to_the_top(value, known)
+                    or (value is source and isinstance(value, Iterator))
+                )
+            ):
                 found.values[where, name] = value
-                found.needed.add((where, name))
+                if not (is_steps and (value is source or issubclass(type(value), _MADE_AGAIN))):
+                    found.needed.add((where, name))
                 if _awaits_backward(site, name, value):
                     found.problems[name] = "it holds a graph for a later backward()"
+    # The top of the step may have made it from a state that has changed since.
+    if inner and not (_is_left_to_the_top(source, known) or isinstance(source, Iterator)):
+        found.values[ITERABLE] = source
     return found
 
 
@@ -98,13 +109,10 @@ def _has_own_state(value: object) -> bool:
     return not is_data and holders.kind_of_holder(value) is not None
 
 
-def _is_made_again(value: Any, is_steps: bool, source: object) -> bool:
-    """Whether the code at the top of the step gives it back, as it runs again."""
-    if type(value) is types.FunctionType and "<locals>" in value.__qualname__ and is_steps:
-        return True
-    is_view = anatomy.is_array(value) and value.base is not None and value.flags.writeable
-    is_source = value is source and type(value) not in (list, dict)
-    return is_steps and (issubclass(type(value), _MADE_AGAIN) or is_source or is_view)
+def _is_left_to_the_top(value: Any, known: Collection[int]) -> bool:
+    """Whether a copy would not do, and the top of the step has to make it again."""
+    is_view = anatomy.is_array(value) and id(value.base) in known
+    return is_view or (holders.is_stateful(value) and hasattr(value, "__iter__"))
 
 
 def _awaits_backward(site: Site, name: str, value: Any) -> bool:
@@ -119,6 +127,14 @@ def _is_summed(site: Site, name: str) -> bool:
     """Whether ``backward`` is called on it only after this loop."""
     inside = uses_in(site.flow, site.body).reads
     return not any(each.name == name and Part("backward") in each.parts for each in inside)
+
+
+def values_in(outer: Sequence[Site], inner: Sequence[Site]) -> Iterator[object]:
+    """Yield what the variables hold that the loop has assigned to."""
+    for where, site in _frames(outer, inner):
+        code = site.frame.f_code
+        names = site.flow.stored(site.body) if where.startswith("outer") else code.co_varnames
+        yield from (site.variable(each).read() for each in names)
 
 
 def in_place(

@@ -12,7 +12,7 @@ import os
 import pathlib
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -92,8 +92,8 @@ def parts_of(value: Any, ownership: Ownership, longest: int = LONG) -> Parts:
         return Parts(Form.TENSOR, None)
     if is_array(value):
         return Parts(Form.ARRAY, None, path=os.fspath(getattr(value, "filename", None) or ""))
-    if issubclass(kind, io.IOBase) and tools.is_tool(value):
-        return _of_file(value)
+    if (file := file_behind(value)) is not None:
+        return _of_file(file)
     if tools.is_tool(value):
         return Parts(Form.TOOL, None)
     for reader in _of_code, _of_torch, _of_other_libraries:
@@ -133,6 +133,14 @@ def _of_container(value: Any, longest: int) -> Parts:
 def entries_of(mapping: Any) -> dict[Any, Any]:
     is_ordered = issubclass(type(mapping), collections.OrderedDict)
     return dict((collections.OrderedDict if is_ordered else dict).items(mapping))
+
+
+def file_behind(value: object) -> Any:
+    """Return the value if it is a file, or the file of a CSV writer, or else None."""
+    if (type(value).__module__, type(value).__name__) == ("_csv", "writer"):
+        held = (getattr(each, "__self__", None) for each in gc.get_referents(value))
+        return next(filter(None, map(file_behind, held)), None)
+    return value if issubclass(type(value), io.IOBase) and tools.is_tool(value) else None
 
 
 def _of_file(file: Any) -> Parts:
@@ -323,6 +331,23 @@ def _is_declared(name: str, value: object) -> bool:
     if type(value) is types.FunctionType:
         return not (is_special and inspect.unwrap(value).__code__.co_filename.startswith("<"))
     return not (is_special or name == "_abc_impl")
+
+
+def data_in(roots: list[Any], ownership: Ownership, skipped: list[Any]) -> Iterator[Any]:
+    """Yield the tensors, arrays and lists that these values hold, without looking into them."""
+    seen = {id(each): each for each in skipped}
+    pending = list(roots)
+    while pending and len(seen) < 10 * LONG:
+        value = pending.pop()
+        if type(value) in ATOMS or id(value) in seen or issubclass(type(value), type):
+            continue
+        seen[id(value)] = value
+        with Ignoring(Exception):  # What cannot be read shows no data.
+            parts = parts_of(value, ownership)
+            if parts.form in (Form.TENSOR, Form.ARRAY, Form.BULK, Form.SEQUENCE):
+                yield value
+            elif parts.form is not Form.MODULE and not holders.is_generator(value):
+                pending += [each for _, each in parts.children]
 
 
 def _named(entries: dict[str, Any]) -> Children:

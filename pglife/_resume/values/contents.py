@@ -24,6 +24,7 @@ class Contents:
 
     def __init__(self, *, only_samples: bool = False) -> None:
         self.only_samples = only_samples
+        self.initial: set[str] = set()  # These are the digests of random initial weights.
         self._known: dict[object, tuple[Any, object]] = {}
         self._earlier: dict[object, tuple[Any, object]] = {}
         self._marks: dict[int, tuple[str, object]] | None = None

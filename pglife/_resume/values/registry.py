@@ -56,6 +56,9 @@ class Registry:
             self._with_nodes.add(key)
             self.nodes.setdefault(path, node)
 
+    def add_tool(self, path: str, value: object) -> None:
+        self._fixed.setdefault(f"{path}<file>", nodes.reference_to(value))
+
     def add_binding(self, path: str, variable: Variable) -> None:
         if f"{path} =" not in self.nodes:
             self.add(f"{path} =", nodes.Binding(variable))

@@ -18,6 +18,7 @@ _DATE_AND_TIME = re.compile(
     r"(?<!\d)(20\d\d)[-_./]?(\d\d)[-_./]?(\d\d)[-_./ T]?(\d\d)[-_.:h]?(\d\d)([-_.:m]?\d\d)?(\.\d+)?"
 )
 _DURATION = re.compile(r"elapsed|timer|timings|stopwatch|(^|[._'])(time|seconds|secs)('\])?$", re.I)
+_WITHOUT_YEAR = re.compile(r"(\d\d)[-_.]?(\d\d)[-_. T](\d\d)[-_.:h]?(\d\d)([-_.:m]?\d\d)?(?!\d)")
 _SECONDS = re.compile(r"(?<!\d)\d{10}(?!\d)")
 _TEMPORARY = re.compile(r"(?<=/)tmp[a-z0-9_]{8}(?![^/.])")
 _JOB_NUMBERS = "SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "PBS_JOBID", "LSB_JOBID"
@@ -61,6 +62,7 @@ def without_stamps(text: str) -> str:
     if not 5 <= len(text) <= 4096:
         return text
     text = _DATE_AND_TIME.sub(_without_date, text)
+    text = _WITHOUT_YEAR.sub(_without_date, text)
     text = _SECONDS.sub(lambda m: "<time>" if is_clock_reading(int(m[0])) else m[0], text)
     text = _TEMPORARY.sub("<temporary>", text)
     for name in _JOB_NUMBERS:
@@ -71,7 +73,8 @@ def without_stamps(text: str) -> str:
 
 def _without_date(found: re.Match[str]) -> str:
     with Ignoring(ValueError):
-        year, month, day, hour, minute = map(int, found.groups()[:5])
+        this_year = [time.localtime().tm_year] * (found.re is _WITHOUT_YEAR)
+        year, month, day, hour, minute = map(int, [*this_year, *found.groups()][:5])
         local = datetime.datetime(year, month, day, hour, minute)
         for each in local, local.replace(tzinfo=datetime.timezone.utc):
             if _is_recent(each.timestamp(), time.time(), _EARLIER):

@@ -85,7 +85,6 @@ class Weights:
         self._loose: list[tuple[str, torch.Tensor, object]] = []  # No model may own these.
         self._owned: set[int] = set()
         self._addresses: set[int] = set()
-        self._initial: set[str] = set()
 
     def add_module(self, path: str, module: nn.Module, source: object) -> None:
         if id(module) not in self._owned:
@@ -103,7 +102,7 @@ class Weights:
         if tensors.is_sharded(tensor):
             return list(tensor.shape)  # It belongs with sharded weights, which count.
         found = self._contents.digest(tensor)
-        return "a copy of initial weights" if found in self._initial else found
+        return "a copy of initial weights" if found in self._contents.initial else found
 
     def finish(self) -> Iterator[tuple[str, Input, object]]:
         """Yield each input with its name, and with what led to it."""
@@ -120,7 +119,7 @@ class Weights:
         self._loose, self._inputs = [], []
 
     def close(self) -> None:
-        self._owned, self._addresses, self._initial = set(), set(), set()
+        self._owned, self._addresses = set(), set()
 
     def _add(self, path: str, value: Any, node: Whole, source: object) -> None:
         self._objects.add(path, node)
@@ -139,7 +138,7 @@ class Weights:
             loose.append(
                 (flags, (list(each.shape), str(each.dtype)) if id(each) in grades else digest)
             )
-            self._initial.update([digest] * (id(each) in grades))
+            self._contents.initial.update([digest] * (id(each) in grades))
         if set(grades.values()) == {initial.Grade.SURE}:
             self.surely_initial.append(node)
         kind = kinds.SHARD if any(tensors.is_sharded(each) for _, each in named) else kinds.WEIGHTS

@@ -108,6 +108,25 @@ NOTICED = {
     "a new file in a folder": Change(
         "", "len(os.listdir('data'))", "has other files", {"data/a": "", "data/«a|b»": ""}
     ),
+    "a file that a pattern matches": Change(
+        "import glob", "len(glob.glob('*.txt'))", "matches other", {"a.txt": "", "«a|b».txt": ""}
+    ),
+    "a file that compiled code opens by a computed name": Change(
+        "SPLIT = 'a'",
+        "os.popen('cat ' + f'x_{SPLIT}.parquet').read()",
+        "'x_a.parquet' has changed",
+        {"x_a.parquet": "«1|2»"},
+    ),
+    "a module whose name is computed": Change(
+        "import importlib, sys\ndef load():\n    sys.modules.pop('conf_a', 0)\n"
+        "    return importlib.import_module('conf_' + chr(97))",
+        "load().LR",
+        "'conf_a.py' has changed",
+        {"conf_a.py": "LR = «1|2»"},
+    ),
+    "the default dtype": Change(
+        "torch.set_default_dtype(torch.«float32|float64»)", "torch.ones(()).itemsize", "dtype was"
+    ),
     "torch's seed": Change("torch.manual_seed(«1|2»)", "torch.rand(()).item()", "seed was 1"),
     "NumPy's seed": Change("np.random.seed(«1|2»)", "np.random.rand()", "NumPy's random"),
     "Python's seed": Change("random.seed(«1|2»)", "random.random()", "Python's random"),
@@ -156,6 +175,9 @@ FREE = {
         "device = «'cpu'|torch.device('cpu')»", "torch.ones((), device=device).item()"
     ),
     "a timer": Change("began, tick = time.time(), time.perf_counter()", "int(began > 0 < tick)"),
+    "a run's name from the clock": Change(
+        "NAME = time.strftime('exp-%m%d-%H%M') + '«00|01»'", "len(NAME)"
+    ),
     "a duration": Change(
         "began = time.perf_counter(); load_time = time.perf_counter() - began", "int(load_time > 0)"
     ),

@@ -149,6 +149,22 @@ def test_a_file_that_it_wrote_must_still_be_its_own(oracle, write):
     assert oracle.run(source % 1).results == runs[0].results
 
 
+def test_what_it_appended_must_still_be_there(oracle):
+    source = """
+    with open("results", %r) as file:
+        file.write("head;" * (not file.tell()))
+    @pglife.stage("trial", resume="run")
+    def trial(number):
+        work()
+        with open("results", "a") as file:
+            file.write(f"{number};")
+    trial(1), trial(2)
+    RESULT = open("results").read()
+    """
+    runs = [oracle.run(source % mode) for mode in "waw"]
+    assert [(each.results, each.work) for each in runs] == [(["head;1;2;"], n) for n in (2, 0, 2)]
+
+
 def test_a_file_of_a_loop_that_code_after_it_writes_over_costs_nothing(oracle):
     source = """
     with pglife.stage("train", resume="run") as stage:

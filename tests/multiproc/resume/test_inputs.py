@@ -147,6 +147,14 @@ def test_what_cannot_be_read_is_never_unchanged_unless_it_is_ignored(oracle):
     assert oracle.run(source % (["database", "options.name"], "args.name")).work == 0
 
 
+def test_an_earlier_stage_can_be_ignored(oracle):
+    source = """
+    pglife.stage("baseline", resume="run")(lambda: %d)()
+    RESULT = pglife.stage("train", resume="run", ignore="baseline")(lambda: work())()
+    """
+    assert [oracle.run(source % each).work for each in (1, 2)] == [1, 0]
+
+
 def test_no_secret_reaches_a_record_or_the_log(oracle):
     change = Change(
         "HF_TOKEN, URL = '«hush1|hush2»', 'db://me:«hush1|hush2»@host'\nCOPY = os.environ['A']",

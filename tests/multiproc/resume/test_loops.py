@@ -108,6 +108,53 @@ LOOPS = {
         "    train(torch.rand(4, 2)); work()",
         "[torch.load(f'{each}.pt') for each in range(4)]",
     ),
+    "targets from the model at the top of an epoch": (
+        MODEL + ROWS,
+        "with torch.no_grad(): pairs = TensorDataset(rows, model(rows) + 1)\n"
+        "for batch, targets in stage.lockstep(DataLoader(pairs, 4, shuffle=True)):\n"
+        "    train(batch * targets); work()",
+        "model",
+    ),
+    "a part of a list that is shuffled in place": (
+        "data, seen = list(range(9)), []",
+        "random.shuffle(data)\nfor each in stage.lockstep(data[:3]): seen.append(each); work()",
+        "seen",
+    ),
+    "a generator over data from the top of an epoch": (
+        "table, seen = torch.arange(3), []",
+        "table = table[torch.randperm(3)] + 1\n"
+        "for each in stage.lockstep(each for each in table):\n    seen.append(each); work()",
+        "seen",
+    ),
+    "a generator that shuffles its list in place": (
+        "data, seen = [1, 2, 3], []\n"
+        "def each_of(data):\n    random.shuffle(data)\n    yield from data",
+        "for each in stage.lockstep(each_of(data)):\n    seen.append(each); work()",
+        "seen",
+    ),
+    "a generator that draws between the body's draws": (
+        "def stream():\n    sum = 0\n    for _ in range(5):\n"
+        "        sum += torch.rand(()).item() + np.random.rand()\n        yield sum\nseen = []",
+        "for each in stage.lockstep(stream()):\n"
+        "    seen.append((each, torch.rand(()), np.random.rand())); work()",
+        "seen",
+    ),
+    "layers that are unfrozen": (
+        MODEL + "optimizer = torch.optim.Adam(model[3].parameters())",
+        "if epoch == 1: optimizer.add_param_group({'params': model[0].parameters(), 'lr': 0.5})\n"
+        "train(torch.rand(4, 2)); work()",
+        "model",
+    ),
+    "files that are open": (
+        "import csv\nlines = open('lines', 'w'); table = csv.writer(rows := open('table', 'w'))\n"
+        "print('head', file=lines)",
+        "print(epoch, file=lines); table.writerow([epoch])\n"
+        "with open('more', 'a') as more: more.write('x')\n"
+        "with open(f'{epoch}.txt', 'w') as own:\n"
+        "    for each in stage.lockstep('abc'):\n        own.write(each); work()",
+        "lines.close(), rows.close(), "
+        "[open(each).read() for each in ('lines', 'table', 'more', '0.txt', '1.txt')]",
+    ),
     "early stopping": (
         "patience = 0",
         "patience += 1; work()\nif patience == 3:\n    break",
@@ -234,6 +281,46 @@ def test_what_shows_only_later_refuses_the_resume_and_not_the_run(oracle):
     source = script("extra = iter('abc')", "epoch == 1 and next(extra); work()", "0")
     assert oracle.run(source, stop_after=3).error == "Stopped"
     assert "its loop has changed extra, which could not be kept" in oracle.run(source).error
+
+
+def test_lines_that_were_appended_after_the_last_save_are_not_there_twice(oracle):
+    source = """
+    with pglife.stage("train", resume="run", ignore="FAILS") as stage:
+        for step in stage.lockstep(range(5), keep=True, save_every=1e-6):
+            stage._scope.shelf.await_record()
+            with open("results", "a") as file:
+                file.write(str(step))
+            if step == 3 and os.environ.get("FAILS"):
+                raise pglife.UsageError("it fails")
+    RESULT = open("results").read(), open("results.unsaved").read()
+    """
+    assert "it fails" in oracle.run(source, FAILS=1).error
+    assert oracle.run(source).results == [["01234", "3"]]
+
+
+def test_progress_whose_files_are_gone_is_refused(oracle):
+    source = script("", "torch.save(0, f'{epoch}.pt'); work()", "0")
+    oracle.run(source, stop_after=2)
+    (oracle.folder / "0.pt").unlink()
+    assert "the file '0.pt', which it wrote, is gone" in oracle.run(source).error
+
+
+def test_progress_for_another_argument_stays_and_can_be_accepted(oracle):
+    source = """
+    @pglife.stage("train", resume="run")
+    def train(args, rate):
+        for step in pglife.current().lockstep(range(args.epochs), keep=True):
+            work()
+        return step * rate
+    RESULT = train(argparse.Namespace(epochs=%d), %d)
+    """
+    oracle.run(source % (4, 1), stop_after=3)
+    other = oracle.run(source % (2, 1))
+    assert "is for another value of 'args.epochs'. To go on from that record" in other.output
+    assert main(["records", "accept", str(oracle.folder / "run"), "train"]) == 0
+    assert oracle.run(source % (6, 2), stop_after=1).error == "Stopped"
+    found = oracle.run(source % (6, 2))
+    assert (found.results, found.work) == ([10], 2)
 
 
 def test_a_loop_left_by_return_runs_its_last_steps_again(oracle):

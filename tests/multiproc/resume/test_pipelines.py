@@ -15,7 +15,18 @@ from tests.multiproc.resume.test_loops import LOOPS
 from tests.support.jobs import ROOT
 
 # These rows share names or seeds with others, or need a stage of their own before them.
-ALONE = "seed", "draw", "earlier stage", "file", "folder", "module", "class", "a method", "global"
+ALONE = (
+    "seed",
+    "draw",
+    "earlier stage",
+    "file",
+    "folder",
+    "module",
+    "class",
+    "a method",
+    "global",
+    "dtype",
+)
 PARTS = [
     change
     for name, change in [*NOTICED.items(), *FREE.items()]
@@ -26,12 +37,12 @@ PARTS = [
 def stage_of(number, change, chance):
     """Each stage is a function of its own, whose result depends on the one before."""
     apart = (
-        re.sub(r"\b(model|rows|loader|data|log)\b(?!')", r"own_\1", e)
+        re.sub(r"\b(model|rows|loader|data|log|table)\b(?!')", r"own_\1", e)
         for e in (change.setup, change.value)
     )
     change = Change(*apart)
     setup, body, outcome = chance.choice(
-        [e for name, e in LOOPS.items() if "global" not in name and "checkpoint" not in name]
+        [e for name, e in LOOPS.items() if not re.search("global|checkpoint|files", name)]
     )
     loop = f"for epoch in stage.lockstep(range(4), keep=True):\n{textwrap.indent(body, '    ')}"
     inside = f"{setup}\ngiven = [earlier]\n{loop}\n    given.append({change.value})\n"
