@@ -36,9 +36,7 @@ _BEFORE, _AFTER = -1, -2  # These are the places in a step that are outside its 
 
 
 _NO_ITERATOR = "Give that to lockstep() too, as in lockstep(zip(steps, batches))."
-_OTHER = (
-    "Give it state_dict and load_state_dict, or if the result does not depend on it, `ignore` it."
-)
+_OTHER = "Give it state_dict and load_state_dict. If no result depends on it, name it in `ignore`."
 
 
 class Host(Protocol):
@@ -337,9 +335,10 @@ class Keeper:
                 self._context(), self._inner_sites, self._sources(), is_trial=True
             )
         for path, problem in taken.problems.items():
+            remedy = _NO_ITERATOR if problem.endswith("moves on") else _OTHER
             raise UsageError(
                 f"the loop of stage {shown(self._scope.plan.name)} changes {state.title_of(path)}, "
-                f"which cannot be kept: {problem}. {_NO_ITERATOR if 'moves on' in problem else _OTHER}"
+                f"which cannot be kept: {problem}. {remedy}"
             )
         if tells and self._attempt.seat.member == 0:
             names = comparing.outermost(
