@@ -52,6 +52,8 @@ def blocked(folder: Path) -> tuple[list[float], list[float]]:
                 if step == 2:  # The first step is followed by a check of what can be kept.
                     ours.append(time.perf_counter() - began)
                 stage._scope.shelf.await_record()
+                model[0].bias.data += 1
+                stage.barrier()
                 began = time.perf_counter()
         if stage.rank == 0:
             shutil.rmtree(folder / str(turn))
@@ -103,7 +105,8 @@ def skip(folder: Path) -> tuple[float, float]:
 
         load()
         bare = timed(load)
-        return timed(pglife.stage("train", resume=folder, ignore="state")(lambda: state)), bare
+        train = pglife.stage("train", resume=folder)(lambda: large_model().state_dict())
+        return timed(train), bare
 
 
 def checking(folder: Path) -> tuple[list[float], list[float]]:
@@ -141,7 +144,7 @@ def many_files(folder: Path) -> tuple[list[float], list[float]]:
         (inner := folder / "images" / str(number)).mkdir(parents=True)
         for name in range(1000):
             os.mknod(inner / str(name))
-    call = pglife.stage("index", resume=folder / "run")(lambda images: 1)
+    call = pglife.stage("index", resume=folder / "run")(lambda images: images.is_dir())
     ours, bare = [], []
     for _ in range(sized(4)):
         with new_run():

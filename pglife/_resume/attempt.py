@@ -11,7 +11,7 @@ import torch
 
 from pglife._errors import ResumeError
 from pglife._resume import format1, randomness, records
-from pglife._resume.body import Body, Invocation
+from pglife._resume.body import Body
 from pglife._resume.history import History
 from pglife._resume.inputs import comparing, files, kinds, seeds, watching
 from pglife._resume.inputs.comparing import Comparison
@@ -333,7 +333,3 @@ def first_objections(offers: dict[int, str]) -> str:
         return 0 if not text else 1 if text.startswith(_ACCEPTED) else 2
 
     return json.dumps([max(each, key=weight) for each in zip(*rows, strict=True)])
-
-
-def key_arguments(body: Body) -> dict[str, str]:
-    return body.digests.by_name if isinstance(body, Invocation) else {}

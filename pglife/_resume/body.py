@@ -49,7 +49,9 @@ class Body:
         self.contents = Contents()
         self._survey: Survey | None = None
 
-    def look(self, ignore: tuple[str, ...], job_rank: int, *, has_version: bool) -> None:
+    def look(
+        self, ignore: tuple[str, ...], job_rank: int, *, has_version: bool, is_first: bool
+    ) -> None:
         if self._survey is None:
             self.ignored, self.has_version = Ignored(ignore), has_version
             self._job_rank = job_rank
@@ -58,6 +60,7 @@ class Body:
             survey = self.new_survey()
             with self.contents.unchanging():
                 self.inputs = self._fill(survey) | _modes()
+                self.digests = self._digests() if is_first else keys.Digests({}, True)
             survey.close()
             self._survey = survey
             self._flush()
@@ -86,6 +89,11 @@ class Body:
 
     def arguments(self) -> dict[str, object]:
         return {}
+
+    def _digests(self) -> keys.Digests:
+        """These are of the arguments, for the key, which only the first member makes."""
+        counted = {n: each for n, each in self.arguments().items() if not self.ignored.covers(n)}
+        return keys.of_arguments(counted, self.ownership, self.contents)
 
     def unseeded_weights(self) -> set[int]:
         """Return the ids of models that a later run will begin with other random weights."""
@@ -171,13 +179,6 @@ class Invocation(Body):
 
     def arguments(self) -> dict[str, object]:
         return _bound(self.function.func, self.function.args, self.function.keywords)
-
-    @functools.cached_property
-    def digests(self) -> keys.Digests:
-        """These are of the arguments, for the key."""
-        counted = {n: each for n, each in self.arguments().items() if not self.ignored.covers(n)}
-        with self.contents.unchanging():
-            return keys.of_arguments(counted, self.ownership, self.contents)
 
     def _fill(self, survey: Survey) -> Inputs:
         call, shared = self.function, self._shared

@@ -88,7 +88,10 @@ class Resuming:
         if groups.rank >= 0:
             with watching.paused():
                 self._body.look(
-                    request.ignore, self._job.rank, has_version=request.version is not None
+                    request.ignore,
+                    self._job.rank,
+                    has_version=request.version is not None,
+                    is_first=groups.rank == 0,
                 )
         return json.dumps([self._history.chain, self._history.latest()])
 
@@ -103,7 +106,7 @@ class Resuming:
             stage=names_of(job),
             version=self._request.version,
             is_call=body.is_call,
-            arguments=attempts.key_arguments(body),
+            arguments=body.digests.by_name,
             position=position_in(job) + ([body.item.repeat] if body.item else []),
             history=around(job, self._history),
         )

@@ -168,7 +168,9 @@ class Holdings:
         found = variables.find(self.sites, inner, self._body.ignored, ids, source)
         saver = Saver(self._objects, context, is_trial=is_trial)
         # To ask a loader for its state would start it, and the cursor saves that of a source.
-        never = {id(each) for each in sources if holders.is_stateful(each)}
+        # The loader inside one of Accelerate's has to start from its beginning, for the replay.
+        inside = [getattr(each, "__dict__", {}).get("base_dataloader") for each in sources]
+        never = {id(each) for each in (*sources, *inside) if holders.is_stateful(each)}
         loaders = {
             id(e)
             for e in self.kept()

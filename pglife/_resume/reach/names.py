@@ -72,7 +72,7 @@ def follow(value: Any, parts: tuple[Part, ...], ownership: Ownership) -> Reached
         inner = _part_of(value, part, ownership)
         if inner is UNBOUND:
             return Reached(suffix, value, parts[index:])
-        suffix += f"[{part.key!r}]" if part.is_item else f".{part.key}"
+        suffix += f"[{part.key!r}]" if part.is_item or part.is_test else f".{part.key}"
         value = inner
     return Reached(suffix, value, ())
 
@@ -80,6 +80,10 @@ def follow(value: Any, parts: tuple[Part, ...], ownership: Ownership) -> Reached
 def _part_of(value: Any, part: Part, ownership: Ownership) -> Any:
     """Return ``UNBOUND`` unless the part is plainly stored in the value."""
     kind = type(value)
+    if part.is_test:
+        return part.key in value if value is sys.argv else UNBOUND
+    if value is sys.argv and type(part.key) is int:
+        return value[part.key] if -len(value) <= part.key < len(value) else UNBOUND
     if configs.is_config(value):
         return configs.entry_of(value, part.key)
     if part.is_item:

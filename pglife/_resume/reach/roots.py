@@ -111,7 +111,7 @@ def _roots_of(
     variable = namespace.variable(use.name)
     value = variable.read() if variable else UNBOUND
     if names.reads_environment(use, value):
-        key = next((part.key for part in use.parts if part.is_item), "")
+        key = next((part.key for part in use.parts if part.is_item or part.is_test), "")
         yield Root(Role.ENVIRONMENT, str(key))
     if variable is None or value is UNBOUND or use.name.startswith("__"):
         return

@@ -21,10 +21,11 @@ _CALLS_WITH_NAMES = {"CALL_KW", "CALL_FUNCTION_KW"}
 
 
 class Part(NamedTuple):
-    """An attribute, or an item with a constant key."""
+    """An attribute, an item with a constant key, or a test such as ``"--fast" in words``."""
 
     key: str | int
     is_item: bool = False
+    is_test: bool = False
 
 
 @attrs.frozen
@@ -80,7 +81,11 @@ def _reads(listed: list[Instruction]) -> list[Use]:
     while index < len(listed):
         each = listed[index]
         if each.name == LOAD:
+            before = listed[index - 1]
             use, index = _use_at(listed, index)
+            is_test = index < len(listed) and listed[index].name == "CONTAINS_OP"
+            if is_test and before.name == CONSTANT and type(before.value) is str:
+                use = attrs.evolve(use, parts=(*use.parts, Part(before.value, is_test=True)))
             operands.append(len(found))
             found.append(use)
             continue

@@ -78,7 +78,7 @@ def grades(value: nn.Module | torch.Tensor) -> tuple[dict[int, Grade], list[floa
         pairs = [(value, None)]
     looks = {id(each): _Look(each, layer) for each, layer in pairs if _can_be_read(each)}
     vectors = [each for each in looks.values() if each.tensor.dim() <= 1]
-    is_untrained = all(e.is_constant or (e.is_noise and e.writes <= 1) for e in vectors)
+    is_untrained = all(map(_is_untrained, vectors))
     has_constants = any(each.is_constant for each in vectors)
 
     found: dict[int, Grade] = {}
@@ -88,13 +88,18 @@ def grades(value: nn.Module | torch.Tensor) -> tuple[dict[int, Grade], list[floa
         if look.is_default and look.writes <= 1:
             found[key] = Grade.SURE if look.writes else Grade.LIKELY  # A deep copy has no writes.
         elif look.is_noise and (
-            bias.is_constant if bias else is_untrained and (has_constants or is_custom)
+            (bias and bias.is_constant) or (is_untrained and (has_constants or is_custom))
         ):
             found[key] = Grade.LIKELY
     large = [looks[key] for key in found if looks[key].count >= _FEWEST]
     count = sum(each.count for each in large)
     mean = sum(each.count * math.log(each.spread) for each in large) / max(1, count)
     return found, [mean, count]
+
+
+def _is_untrained(vector: _Look) -> bool:
+    is_drawn = vector.is_default if vector.bound else vector.is_noise
+    return vector.is_constant or (is_drawn and vector.writes <= 1)
 
 
 def _can_be_read(tensor: torch.Tensor) -> bool:

@@ -77,6 +77,9 @@ NOTICED = {
     "a variable of the environment": Change(
         "", "len(os.environ['SIZE'])", "variable SIZE has changed", variables={"SIZE": "«a|bb»"}
     ),
+    "a word of the command line": Change(
+        "import sys\nsys.argv[1:] = [«'fast'|'slow'»]", "'fast' in sys.argv", "sys.argv['fast'] has"
+    ),
     "a checkpoint": Change(LOADED % "«1.0|2.0»", "model.weight.sum().item()", "weights of model"),
     "a layer's setting": Change("act = nn.LeakyReLU(«0.5|0.25»)", "act(-torch.ones(())).item()"),
     "one element of a large array": Change(
@@ -157,6 +160,9 @@ FREE = {
         "get(args)",
     ),
     "an option that it only prints": Change("NAME = «'a'|'b'»", "print(NAME) or 1"),
+    "a word of the command line that it never looks for": Change(
+        "import sys\nsys.argv[1:] = ['a', «'b'|'c'»]", "('fast' in sys.argv) + len(sys.argv[1])"
+    ),
     "a logger": Change(
         "log = logging.getLogger(«'a'|'b'»); log.addHandler(logging.FileHandler('«a|b».log'))",
         "log.warning('hello') or 1",

@@ -175,6 +175,14 @@ LIBRARIES = {
         "model, seen",
     ),
 }
+LIBRARIES["accelerate with a stateful loader"] = (
+    LIBRARIES["accelerate"][0].replace(
+        "cpu=True",
+        "cpu=True, "
+        "dataloader_config=accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)",
+    ),
+    *LIBRARIES["accelerate"][1:],
+)
 
 
 def script(setup, body, outcome, *, in_function=False, iterable="range(4)"):
@@ -205,8 +213,8 @@ def test_a_stopped_loop_ends_as_an_untouched_one(oracle, number, row):
 @pytest.mark.extended
 @pytest.mark.parametrize(("package", "row"), LIBRARIES.items(), ids=LIBRARIES)
 def test_with_other_libraries(oracle, package, row):
-    pytest.importorskip(package)
-    stop_twice(oracle, script(*row), 2, steps=[2 if package == "torchmetrics" else 5])
+    pytest.importorskip(package.split()[0])
+    stop_twice(oracle, script(*row), 2, steps=[2] if package == "torchmetrics" else [4, 2, 3])
 
 
 def test_one_line_lists_what_is_kept_and_a_frozen_teacher_is_not(oracle):

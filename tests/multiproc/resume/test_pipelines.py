@@ -26,6 +26,7 @@ ALONE = (
     "a method",
     "global",
     "dtype",
+    "command",
 )
 PARTS = [
     change

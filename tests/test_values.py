@@ -1,0 +1,137 @@
+"""Looking at values for a record: what counts as the same, and what is never run."""
+
+import collections.abc
+import copy
+import io
+import itertools
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from pglife._resume import keys
+from pglife._resume.inputs.kinds import Ignored
+from pglife._resume.loop import phases
+from pglife._resume.reach.ownership import Ownership
+from pglife._resume.survey import Survey
+from pglife._resume.values import initial
+from pglife._resume.values.contents import Contents
+from pglife._torch import hidden, tensors
+from tests.support.jobs import ROOT
+
+
+def inputs_of(value):
+    survey = Survey(Ownership("tests"), Ignored(()), Contents(), job_rank=0, counts_code=False)
+    survey.add_value("value", value)
+    survey.finish()
+    return survey.inputs
+
+
+def with_normal_weights(spread):
+    model = nn.Sequential(nn.Embedding(50, 16), nn.LayerNorm(16), nn.Linear(16, 16))
+    for each in model[0].weight, model[2].weight:
+        nn.init.normal_(each, std=spread)
+    nn.init.zeros_(model[2].bias)
+    return model
+
+
+MODELS = {
+    "one weight": lambda: nn.Linear(1, 1),
+    "convolutions": lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Linear(8, 4)),
+    "recurrent": lambda: nn.LSTM(4, 8),
+    "a transformer": lambda: nn.Transformer(8, 2, 2, 2, 16, batch_first=True),
+    "its own initialisation": lambda: with_normal_weights(0.02),
+    "a copy": lambda: copy.deepcopy(nn.Linear(8, 8)),
+    "half precision": lambda: nn.Linear(64, 64).bfloat16(),
+}
+
+
+def is_same_start(first, second):
+    then, now = (inputs_of(each)["the weights of value"] for each in (first, second))
+    return then.loose == now.loose != "" and initial.is_same_spread(then.spread, now.spread)
+
+
+def trained(model):
+    for each in model.parameters():
+        each.grad = torch.randn_like(each)
+    torch.optim.SGD(model.parameters(), 0.01).step()
+    model.zero_grad()
+    return model
+
+
+def loaded(model):
+    torch.save(model, buffer := io.BytesIO())
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
+def test_two_initialisations_are_the_same_start_and_two_checkpoints_are_not(make):
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        assert all(is_same_start(make(), make()) for _ in range(5))
+        assert not is_same_start(trained(make()), trained(make()))
+        assert not is_same_start(loaded(trained(make())), loaded(trained(make())))
+
+
+def test_another_spread_is_another_start():
+    assert not is_same_start(with_normal_weights(0.02), with_normal_weights(0.04))
+
+
+def test_looking_runs_no_lazy_code_and_consumes_no_iterator():
+    def fail(*_):
+        pytest.fail("it ran")
+
+    methods = dict.fromkeys(["__getitem__", "__iter__", "__len__", "__repr__"], fail)
+    lazy = type("Lazy", (collections.abc.Mapping,), {**methods, "size": property(fail)})()
+    iterators = [iter([1]), (each for each in [1]), itertools.count(1), iter(DataLoader([1]))]
+    value = [lazy, *iterators]
+    assert "unreadable" not in str(inputs_of(value))
+    keys.of_arguments({"value": value}, Ownership("tests"), Contents())
+    assert [next(each) for each in iterators] == [1, 1, 1, 1]
+
+
+def test_a_value_that_holds_itself_or_is_very_deep_raises_nothing():
+    (circle := []).append(circle)
+    deep = []
+    for _ in range(5000):
+        deep = [deep]
+    assert inputs_of(circle) != inputs_of([[]])
+    assert inputs_of(deep)["value"].digest == "unreadable"
+
+
+def sets():
+    return inputs_of([{*"abcdef"}, [{"tags": {*"abc"}}] * 2000, set(map(str, range(2000)))])
+
+
+def test_a_digest_does_not_depend_on_the_hash_seed():
+    command = [sys.executable, "-c", "from tests.test_values import sets; print(sets())"]
+    environment = {**os.environ, "PYTHONHASHSEED": "7"}
+    found = subprocess.check_output(command, cwd=ROOT, env=environment, timeout=90, text=True)
+    assert found.strip() == str(sets())
+
+
+def test_every_phase_of_a_loop_can_be_reached():
+    reached = {each for row in phases.TRANSITIONS.values() for each in row.values()}
+    assert reached | {phases.Phase.NEW} == set(phases.Phase) == set(phases.TRANSITIONS)
+
+
+def test_the_private_names_of_loaders_and_modules():
+    loader = DataLoader(data := [5, 6, 7], 1)
+    items = hidden.iter_by(loader, lambda sampler: list(sampler)[1:])
+    assert (next(items), hidden.count_loaded(items)) == (6, 1)
+    assert hidden.sources_of(items)["dataset"] is data
+    assert None not in hidden.sources_of(items).values()
+    assert len(list(loader)) == 3
+    (module := nn.Dropout()).register_forward_pre_hook(print)
+    assert (hidden.hooks_of(module), hidden.settings_of(module)) == (
+        [print],
+        ["training", "p", "inplace"],
+    )
+    assert [tensors.is_loaded(each) for each in (loaded(torch.ones(1)), torch.ones(1))] == [
+        True,
+        False,
+    ]
