@@ -16,7 +16,8 @@ from pglife._diagnostics.handlers import is_from_a_handler
 from pglife._errors import Stopped, UsageError
 from pglife._resume.loop import holdings
 from pglife._resume.loop.cursor import Cursor, length_of
-from pglife._resume.loop.keeper import Keeper, Options
+from pglife._resume.loop.host import Options
+from pglife._resume.loop.keeper import Keeper
 from pglife._resume.values.holders import is_stateful
 from pglife._runtime.resuming import keep_loop, resuming_of
 from pglife._text import one_line, shown

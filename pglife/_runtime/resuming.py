@@ -30,7 +30,8 @@ from pglife._resume.draft import Draft, Save
 from pglife._resume.history import History
 from pglife._resume.inputs import files, watching
 from pglife._resume.locks import Locks
-from pglife._resume.loop.keeper import Keeper, Options
+from pglife._resume.loop.host import Options
+from pglife._resume.loop.keeper import Keeper
 from pglife._resume.records import Key, digest_of
 from pglife._runtime import owned
 from pglife._runtime.options import Request

@@ -17,6 +17,7 @@ class Disk:
         self._scheduler, self._size = scheduler, size
         self.drafts = collections.defaultdict(dict)  # each member's step, and then the seal
         self.records, self.newest = {}, 0
+        self.skips = {}  # whether the first rank to decide has skipped each stage
         self.is_stale = False  # whether an input of the finished record has changed
         self.mail = collections.defaultdict(collections.deque)
 
@@ -120,7 +121,10 @@ class Shelf:
         self._number *= not objections
         record = self._disk.records.get(self._number, {})
         self.done = self._fetched = record.get(self._rank.rank, 0)
-        return self._number == FINISHED
+        skips = self._number == FINISHED
+        if self._disk.skips.setdefault(self._scope.key, skips) != skips:
+            self._rank.scheduler.violate("one rank skips a stage that another runs")
+        return skips
 
     def keep(self, items, *, can_put_back, save_at):
         self._items, self.can_put_back, self._save_at = items, can_put_back, save_at

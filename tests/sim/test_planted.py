@@ -206,7 +206,11 @@ OTHERS = {
         records.write, "    try:\n", "    try:\n        draft.prune()\n", "resume", "has been lost"
     ),
     "each member goes by its own objection to a record": Bug(
-        records.consult, 'pool("compared", own, shelf.weigh)', "own", "stale_record", "."
+        records.consult,
+        'pool("compared", own, shelf.weigh)',
+        "own",
+        "stale_record",
+        "skips a stage",
     ),
     "a save follows a fetch that cannot be put back": Bug(
         pacing.step, "news.WAIT * is_late", "''", "stop_and_save", "not whole"

@@ -321,6 +321,7 @@ def move_texts(value: Any, moved: Mapping[str, str], depth: int = 5) -> Any:
 def bring(source: str, target: str, *, is_forced: bool = False) -> None:
     """Copy a file from an earlier run's output folder."""
     if is_forced:  # It may be open, and so has to stay the same file.
+        os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
         shutil.copyfile(source, target)
     elif os.path.isfile(source) and not os.path.exists(target):
         os.makedirs(os.path.dirname(target), exist_ok=True)

@@ -1,8 +1,7 @@
 """What a loop keeps: the objects that it reaches and changes, and the variables that it rebinds."""
 
 import inspect
-import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,16 +11,17 @@ from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import UsageError
 from pglife._resume import format1, snapshot, state
 from pglife._resume.body import Body
-from pglife._resume.inputs import files, kinds, sampling, watching
+from pglife._resume.inputs import files, kinds
 from pglife._resume.inputs.kinds import Input, Inputs
-from pglife._resume.loop import frames, outputs, settings, variables
+from pglife._resume.loop import frames, outputs, replayable, settings, variables
+from pglife._resume.loop.cursor import Cursor
 from pglife._resume.loop.frames import Site
 from pglife._resume.reach.flow import flow_of
 from pglife._resume.reach.names import namespace_in
 from pglife._resume.reach.variables import UNBOUND
 from pglife._resume.reading import Reader
 from pglife._resume.state import Saver, Taken
-from pglife._resume.values import anatomy, holders, nodes, stamps
+from pglife._resume.values import holders, nodes, stamps
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.digest import hashed
 from pglife._resume.values.registry import EXCUSED
@@ -44,8 +44,14 @@ def checked(keep: object) -> dict[str, object]:
 
 class Holdings:
     def __init__(
-        self, body: Body, named: dict[str, object], iterable: object, sites: Sequence[Site]
+        self,
+        body: Body,
+        named: dict[str, object],
+        iterable: object,
+        sites: Sequence[Site],
+        devices: Sequence[torch.device],
     ) -> None:
+        self._devices = devices
         self._body, self._named, self.sites = body, named, sites
         self._survey = survey = body.new_survey(only_data=True)
         self._objects = survey.objects
@@ -74,21 +80,19 @@ class Holdings:
         self._carried = [name for name in sorted(carried) if not body.ignored.covers(name)]
         self._pinned: dict[str, object] = {}
         self._moved: dict[str, str] = {}
-        self._sizes: dict[str, int] = {}  # These files were appended to, and so long after a load.
-        self._changes: dict[Any, object] | None = (
-            None  # These were loaded, and will be applied again.
-        )
-        earlier = {*body.files.watch.appended, *survey.logs}
-        self._versions = {each: watching.version_of(each) for each in earlier}
+        # A load without weights keeps these, so that the full load puts the same objects back.
+        self._changes: dict[Any, object] | None = None
+        self._outputs = outputs.Outputs(body.files.watch, survey.logs)
+
+    def close(self) -> None:
+        self.sites, self._pinned, self._changes = (), {}, None
 
     def _regions(self) -> dict[Any, Any]:
         """What comes after the loop cannot change what the loop does."""
         regions = {}
         for frame in frames.outwards():
-            flow, site = (
-                flow_of(frame.f_code),
-                next((e for e in self.sites if e.frame is frame), None),
-            )
+            flow = flow_of(frame.f_code)
+            site = next((each for each in self.sites if each.frame is frame), None)
             last = site.body if site else [flow.index_at(frame.f_lasti)]
             regions[frame.f_code] = flow.up_to(last, flow.whole)
         return regions
@@ -103,6 +107,13 @@ class Holdings:
             node.value for node in self._objects.nodes.values() if isinstance(node, nodes.Whole)
         ]
         return [each for each in found if id(each) in self._always or holders.is_generator(each)]
+
+    def generators(self) -> list[holders.Holder]:
+        found = filter(holders.is_generator, self.kept())
+        return [kind(each) for each in found if (kind := holders.kind_of_holder(each))]
+
+    def cursor(self, iterable: Any) -> Cursor:
+        return Cursor(iterable, self.kept(), self._devices, self.digest)
 
     def models(self) -> list[torch.nn.Module]:
         found = (node.value for node in self._objects.nodes.values() if isinstance(node, Model))
@@ -183,10 +194,7 @@ class Holdings:
             saver.add_holder(_OF_STEP + name, name.rpartition(" ")[2], kind(value))
         saver.add_changes(found.values, known, found.values.keys() - found.needed)
         taken = saver.taken
-        appended = {*self._body.files.watch.appended, *self._survey.logs}
-        states, problems = outputs.take(
-            handles := self._handles(inner), self._appended(appended, handles), is_trial=is_trial
-        )
+        states, problems = self._outputs.take(self._handles(inner), is_trial=is_trial)
         taken.problems |= problems
         for name, each in states.items():
             taken.items[_FILE + name] = saver.take(_FILE + name, each, {})
@@ -205,45 +213,8 @@ class Holdings:
         values = *self._objects.fixed().values(), *variables.values_in(self.sites, inner)
         return outputs.handles_among(values)
 
-    def _appended(self, paths: Collection[str], handles: Mapping[str, Any]) -> list[str]:
-        """Return the files that have grown during the loop."""
-        own = {name for name, each in handles.items() if "a" not in str(each.mode)}
-        counted = (
-            e for e in paths if files.name_of(e) not in own and not sampling.is_passed_over(e)
-        )
-        return [each for each in counted if watching.version_of(each) != self._versions.get(each)]
-
     def is_replayable(self, source: Any, context: snapshot.Context) -> bool:
-        """Whether a later run could go on inside an inner loop over this.
-
-        It can if a record holds the iterable, or if its data is from before the loop. Either way,
-        a pass must not reorder that data in place.
-        """
-        known = self._objects.known()
-        ids = set(map(id, known.values()))
-        is_saved = id(source) in ids or self._can_pickle(source, snapshot.knowing(context, known))
-        if type(source) in (list, tuple, range, torch.Tensor) or anatomy.is_array(source):
-            return is_saved
-        is_loader = isinstance(source, torch.utils.data.DataLoader) and is_saved
-        roots = [source.sampler, source.batch_sampler] if is_loader else [source]
-        by_id = {id(node.value): node for node in self._objects.nodes.values()}
-        skipped = [source.dataset] if is_loader else []
-        for each in anatomy.data_in(roots, self._body.ownership, skipped):
-            if id(each) in by_id:
-                if by_id[id(each)].has_changed():
-                    return False
-            elif not is_saved and id(each) not in ids:
-                return False
-        return True
-
-    def _can_pickle(self, source: object, context: snapshot.Context) -> bool:
-        if isinstance(source, Iterator) or holders.is_stateful(source):
-            return False
-        try:
-            snapshot.take("iterable", source, context, copy=False)
-        except snapshot.Unpicklable:
-            return False
-        return True
+        return replayable.is_replayable(source, self._objects, self._body.ownership, context)
 
     def _likeness(self, value: Any, depth: int = 3) -> str:
         """With another number of ranks, what was named must have been the same on all."""
@@ -280,7 +251,8 @@ class Holdings:
             names = reader.names_under(_NAMED)
             found = {name: self.sites[0].variable(name).read() for name in names}
             found = {name: each for name, each in found.items() if each is not UNBOUND}
-            format1.restore(reader, _NAMED, found | self._named, but) if weights else None
+            if weights:
+                format1.restore(reader, _NAMED, found | self._named, but)
             return
         # One load may drop an object to which the record refers in the next.
         self._pinned |= self._objects.known()
@@ -307,28 +279,16 @@ class Holdings:
         return (self._changes or {}).get(variables.ITERABLE, given)
 
     def load_files(self, reader: Reader, inner: Sequence[Site], *, cuts: bool) -> None:
-        names = reader.names_under(_FILE)
-        states = {each: reader.load(_FILE + each) for each in names}
-        # With several writers, no one size is the right one.
-        alone = [
-            e
-            for e in names
-            if [row[0] for row in reader.record.items[_FILE + e]] == [str(reader.member)]
-        ]
         if reader.is_resized and reader.member:
             return
-        if inner:  # The top of the step has run again, and has appended what it did before.
-            outputs.undo_appends(self._sizes, self._handles(inner))
-        outputs.restore(states, self._handles(inner), self._moved, alone * (cuts and not inner))
-        self._sizes = {
-            each: os.path.getsize(each)
-            for each in alone
-            if "size" in states[each] and os.path.isfile(each)
-        }
-        for name, each in states.items():
-            if "size" in each:
-                self._body.files.watch.note_append(path := os.path.abspath(name))
-                self._versions.pop(path, None)
+        states = {each: reader.load(_FILE + each) for each in reader.names_under(_FILE)}
+        writers = {each: [row[0] for row in reader.record.items[_FILE + each]] for each in states}
+        # With several writers, no one size is the right one.
+        own = [name for name, each in writers.items() if each == [str(reader.member)]]
+        handles = self._handles(inner)
+        if inner:
+            self._outputs.undo_appends(handles)
+        self._outputs.restore(states, handles, self._moved, own, cuts=cuts and not inner)
 
     def unpin(self) -> None:
         self._pinned = {}

@@ -1,33 +1,31 @@
-"""A stage's loop with ``keep``: its position, its saves, and its way back from a record."""
+"""A stage's loop with ``keep``: its phase, its position and its saves."""
 
 import copy
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import attrs
-
-from pglife._core import news, steps, stopping
+from pglife._core import news, steps
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
 from pglife._resume import attempt as attempts
 from pglife._resume import randomness, records, snapshot, state
-from pglife._resume.attempt import Attempt
 from pglife._resume.draft import Save
 from pglife._resume.inputs import comparing
 from pglife._resume.loop import frames, phases
 from pglife._resume.loop.cursor import Cursor, length_of
 from pglife._resume.loop.frames import Site
 from pglife._resume.loop.holdings import Holdings
+from pglife._resume.loop.host import Host, Options
 from pglife._resume.loop.phases import Event, Phase
 from pglife._resume.loop.schedule import Schedule
+from pglife._resume.loop.way_back import WayBack
+from pglife._resume.loop.wrappers import Wrappers
 from pglife._resume.reading import Reader
 from pglife._resume.values import holders
-from pglife._resume.values.holders import Misfit
 from pglife._text import shown
-from pglife._timing import timing
 from pglife._torch import hidden
 
 logger = logging.getLogger("pglife")
@@ -37,36 +35,6 @@ _BEFORE, _AFTER = -1, -2  # These are the places in a step that are outside its 
 
 _NO_ITERATOR = "Give that to lockstep() too, as in lockstep(zip(steps, batches))."
 _OTHER = "Give it state_dict and load_state_dict. If no result depends on it, name it in `ignore`."
-
-
-class Host(Protocol):
-    """The stage, which writes the records."""
-
-    attempt: Attempt
-    writing_time: float
-
-    @property
-    def is_writing(self) -> bool: ...
-    @property
-    def is_innermost(self) -> bool: ...
-    @property
-    def is_cut_short(self) -> bool: ...
-    @property
-    def has_other_work(self) -> bool: ...
-    @property
-    def wrappers(self) -> Sequence[Any]: ...
-    def connect(self) -> object: ...
-    def await_record(self) -> None: ...
-    def write(self, save: Save) -> None: ...
-    def reading(self) -> Any: ...
-
-
-@attrs.frozen(kw_only=True)
-class Options:
-    named: dict[str, object]
-    save_every: float | None
-    keep_last: int
-    loop_class: type  # This is the class of what `lockstep` returns.
 
 
 class Keeper:
@@ -82,13 +50,11 @@ class Keeper:
         self._last_inner: Cursor | None = None  # This is the one that has ended in this step.
         self._inner_sites: Sequence[Site] = ()
         self._saved_at: list[int] | None = list(self.position)
-        self._loaded: dict[str, Any] = {}  # This is the position in the record that it uses.
         self._top: dict[str, Any] = {}  # This is how things stood as the step began.
         self._before_fetch: dict[str, Any] | None = None  # This is the random state then.
         self._unchecked = {"outer", "inner"}
         self._checkpoints_at_top = self._removals = 0
         self._warned: set[str] = set()
-        self._orders: dict[int, list[str]] = {}
         self._marks = [0, 0]  # These are the history's, as the outer and the inner loop began.
         self.left: Save | None = None  # It counts only if the stage succeeds.
 
@@ -123,8 +89,9 @@ class Keeper:
             self._history.rollbacks[attempt.finding.identity] = state.Rollback(
                 objects, attempt.start
             )
-        self._holdings = Holdings(attempt.body, self._options.named, iterable, sites)
-        self._outer = cursor = self._cursor(iterable)
+        self._holdings = Holdings(attempt.body, self._options.named, iterable, sites, self._devices)
+        self._wrappers = Wrappers(self._host, self._holdings)
+        self._outer = cursor = self._holdings.cursor(iterable)
         self._history.chain = steps.merged(self._job, self._scope, self._history.chain)
         self._host.connect()
         self._choose_record()
@@ -136,10 +103,9 @@ class Keeper:
             self._move(Event.BEGIN)
         self._schedule.restart()
         self._scope.keeps = not self.has_ended
+        if self.has_ended:
+            self._let_go()
         return cursor, items
-
-    def _cursor(self, iterable: Any) -> Cursor:
-        return Cursor(iterable, self._holdings.kept(), self._devices, self._holdings.digest)
 
     def _choose_record(self) -> None:
         attempt, holdings, job, scope = self._attempt, self._holdings, self._job, self._scope
@@ -154,126 +120,13 @@ class Keeper:
                 steps.merged(job, scope, "")  # Each member has now verified its share.
 
     def _go_on(self, cursor: Cursor, reader: Reader) -> Iterator[Any]:
-        self._holdings.require_portable(reader)
-        self._holdings.follow(self._attempt.saved)
-        self._loaded = saved = reader.load("loop")
+        self._way_back = way = WayBack(
+            self._job, self._scope, self._host, self._holdings, self._wrappers, reader
+        )
         self._unchecked.clear()
-        items = iter(list[Any]())
-        if reader.record.state == records.ENDED:
-            cursor.index = saved["outer"]["index"]
-            self._load(reader, ())
-            self._move(Event.RUN_OUT)
-            self.position = [_AFTER, _AFTER]
-            return items
-        if reader.is_resized:
-            self._require_same_steps(reader)
-        own = randomness.capture(self._devices)
-        items = self._catch_up(cursor, reader, saved["outer"], reader.load("iterable"))
-        randomness.restore(own, self._devices)
-        if not reader.is_resized:
-            for wrapper, (order, _) in zip(self._wrappers(), saved["wrappers"], strict=False):
-                hidden.restore_buckets(wrapper, order)
-        self._load(reader, cursor.parts)
-        if saved["inner"] and not reader.is_resized:
-            self._move(Event.BEGIN_INSIDE)
-            self._return_to_top(saved["top"])
-        else:
-            self._move(Event.BEGIN if saved["nests"] else Event.BEGIN_FLAT)
-            self._holdings.unpin()
-        if reader.is_resized and self._attempt.seat.member == 0:
-            message = (
-                "pglife: stage %s had %d ranks, so it goes on from the start of step %d, with its "
-                "objects as they were saved."
-            )
-            logger.warning(message, shown(self._scope.plan.name), reader.record.size, cursor.index)
+        items, event = way.to_outer(cursor)
+        self._move(event)
         return items
-
-    def _require_same_steps(self, reader: Reader) -> None:
-        is_begun = self._loaded["outer"]["index"] > 0
-        if is_begun and "place" in reader.record.items and not reader.is_alike("place"):
-            raise self._other_data(reader, "each rank had items of its own")
-
-    def _other_data(self, reader: Reader, why: str) -> Exception:
-        if not reader.is_resized:
-            name = self._attempt.name
-            return records.unfinished(
-                reader.path, reader.record, name, f"its loop has other data: {why}"
-            )
-        size = reader.record.size
-        how = (
-            f"with {self._attempt.seat.size} ranks in place of {size}, the steps of its loop stand "
-            f"for other data ({why})"
-        )
-        remedy = (
-            f"Start the job with {size} ranks. To go on with any number, keep a loop over epochs"
-        )
-        return records.misfit(reader.path, how, remedy)
-
-    def _catch_up(self, cursor: Cursor, reader: Reader, saved: Any, own: object) -> Iterator[Any]:
-        """Bring an iterable to its saved place. All members do, and a signal stops them all."""
-        job, scope = self._job, self._scope
-        checks = reader.is_resized or not records.is_accepted(reader.path)
-        try:
-            items = cursor.go_on(saved, own, self._on_progress(saved["index"]), checks=checks)
-        except Misfit as error:
-            if not job.asked:
-                raise self._other_data(reader, str(error)) from None
-            items = iter(list[Any]())
-        if signal := news.signal_in(
-            steps.tell(job, scope, "replay", "lockstep", news.stop(job.asked))
-        ):
-            raise stopping.stopped(job, signal)
-        return items
-
-    def _on_progress(self, total: int) -> Callable[[int], bool]:
-        told = time.monotonic()
-
-        def report(count: int) -> bool:
-            nonlocal told
-            if time.monotonic() > told + timing.replay_report and self._attempt.seat.member == 0:
-                told = time.monotonic()
-                message = "pglife: stage %s has passed over %d of the %d steps that were done."
-                logger.warning(message, shown(self._scope.plan.name), count, total)
-            self._job.check()
-            return not self._job.asked
-
-        return report
-
-    def _load(self, reader: Reader, but: tuple[object, ...]) -> None:
-        saved = self._loaded
-        with self._host.reading():
-            self._holdings.load(reader, self._inner_sites, but)
-            self._load_files(reader)
-        if records.is_accepted(reader.path):
-            self._holdings.prevail(saved.get("settings", {}))
-        for wrapper, (_, syncs) in zip(self._wrappers(), saved["wrappers"], strict=False):
-            wrapper.require_forward_param_sync = syncs or reader.is_resized
-        self._history.chain = saved.get("history", "")
-        self._attempt.restore_random(reader)
-
-    def _load_files(self, reader: Reader) -> None:
-        # After a stop or the loop's end, whatever has been appended since is somebody else's.
-        cuts = bool(self._loaded.get("is_periodic"))
-        try:
-            self._holdings.load_files(reader, self._inner_sites, cuts=cuts)
-        except Misfit as error:
-            if not records.is_accepted(reader.path):
-                raise records.unfinished(
-                    reader.path, reader.record, self._attempt.name, str(error)
-                ) from None
-
-    def _return_to_top(self, top: dict[str, Any]) -> None:
-        """The code between the top of the step and its inner loop must draw what it drew."""
-        self._history.chain = top.get("history", "")
-        randomness.restore(top["random"], self._devices)
-        for holder, saved in zip(self._generators(), top.get("generators", ()), strict=False):
-            holder.restore(saved)
-        for name, value in top.get("numbers", {}).items():
-            self._holdings.sites[0].variable(name).write(value)
-
-    def _generators(self) -> list[holders.Holder]:
-        found = filter(holders.is_generator, self._holdings.kept())
-        return [kind(each) for each in found if (kind := holders.kind_of_holder(each))]
 
     def begin_inner(self, iterable: Any) -> tuple[Cursor, Iterator[Any]] | None:
         """Another loop is asked for its first item. Return None unless it is the inner loop."""
@@ -289,18 +142,14 @@ class Keeper:
         frames.refuse_counting(consumers, self._options.loop_class)
         self._inner_sites, self._marks[1] = sites, self._history.mark()
         if not is_repeated:
-            self._inner = cursor = self._cursor(iterable)
+            self._inner = cursor = self._holdings.cursor(iterable)
             # To run the top of this step again would save later weights over that checkpoint.
             if self._checkpoints() > self._checkpoints_at_top and not cursor.carries_over:
                 cursor.hold_saves()
             return cursor, cursor.begin()
-        reader, outer = self._attempt.reader, self._outer
-        assert reader and outer
-        self._holdings.load(reader, sites, (), weights=False)
-        self._inner = cursor = self._cursor(self._holdings.saved_iterable(iterable))
-        items = self._catch_up(cursor, reader, self._loaded["inner"], self._loaded["own"])
-        self._load(reader, (*outer.parts, *cursor.parts))
-        self._holdings.unpin()
+        assert self._outer
+        cursor, items = self._way_back.to_inner(iterable, sites, self._outer)
+        self._inner = cursor
         self._saved_at = list(self.position)
         return cursor, items
 
@@ -314,13 +163,7 @@ class Keeper:
         self._before_fetch = None
         if cursor is self._outer:
             if self.phase is Phase.REPEATING:
-                assert self._attempt.reader
-                how = (
-                    f"it was saved in the inner loop of step {cursor.index - 1}, which had none now"
-                )
-                raise records.misfit(
-                    self._attempt.reader.path, how, "Run that loop in this step again"
-                )
+                raise self._way_back.no_inner_loop(cursor.index - 1)
             self._move(Event.NEXT)
             self._inner, self._inner_sites = None, ()
         which = "outer" if cursor is self._outer else "inner" if cursor is self._inner else ""
@@ -361,7 +204,9 @@ class Keeper:
             self._top = {
                 "random": random,
                 "own": copy.deepcopy(cursor.own_state()),
-                "generators": [each.capture(holders.Marks()) for each in self._generators()],
+                "generators": [
+                    each.capture(holders.Marks()) for each in self._holdings.generators()
+                ],
                 "numbers": self._holdings.numbers(),
             }
 
@@ -385,11 +230,8 @@ class Keeper:
             schedule.is_due |= schedule.has_come(host.writing_time)
         # From an earlier record, a later run would look for a checkpoint that has been deleted.
         removals = self._attempt.body.files.watch.removals
-        if (
-            removals > self._removals
-            and not host.is_writing
-            and schedule.can_afford(host.writing_time)
-        ):
+        is_outdated = removals > self._removals and not host.is_writing
+        if is_outdated and schedule.can_afford(host.writing_time):
             self._removals, schedule.is_due = removals, True
         words = news.stop(self._job.asked) + [news.SAVE] * schedule.is_due
         return words + [news.WAIT] * bool(words and not self._saved_at and self._must_wait(cursor))
@@ -402,9 +244,8 @@ class Keeper:
             return True
         if cursor is not self._inner or cursor.carries_over:
             return False
-        if cursor.has_lost_track or not self._holdings.is_replayable(
-            cursor.iterable, self._context()
-        ):
+        is_replayable = self._holdings.is_replayable(cursor.iterable, self._context())
+        if cursor.has_lost_track or not is_replayable:
             cursor.hold_saves()
         return cursor.holds_saves
 
@@ -412,7 +253,8 @@ class Keeper:
         host = self._host
         if news.END in words:
             host.await_record()
-            self._require_returned()
+            if self.phase is Phase.RETURNING:
+                raise self._way_back.other_data("it ends before the step that was saved")
             self._move(Event.RUN_OUT)
             if steps.merged(self._job, self._scope, str(host.has_other_work)) == str(False):
                 host.write(self._take(records.ENDED))
@@ -430,11 +272,6 @@ class Keeper:
             if news.signal_in(words):
                 host.await_record()
 
-    def _require_returned(self) -> None:
-        if self.phase is Phase.RETURNING:
-            assert self._attempt.reader
-            raise self._other_data(self._attempt.reader, "it ends before the step that was saved")
-
     def end(self, cursor: Cursor, *, is_dropped: bool) -> None:
         """The loop gives no more items, or the user's code has dropped it. That is a finaliser."""
         if cursor is self._inner:
@@ -444,7 +281,7 @@ class Keeper:
             if phases.allows(self.phase, Event.LOOP_ENDS):
                 self._move(Event.LOOP_ENDS)
         elif cursor is self._outer and self._scope.keeps:
-            self._scope.keeps, self.position = False, [_AFTER, _AFTER]
+            self._scope.keeps = False
             self._history.rewind(self._marks[0])
             if not self.has_ended:
                 has_moved = self.phase not in (Phase.RETURNING, Phase.REPEATING)
@@ -454,6 +291,19 @@ class Keeper:
                     # The code after the loop runs again in a later run, so it must come after this.
                     self._inner, self._inner_sites = None, ()
                     self.left = self._take(records.ENDED, blocks=False)
+            self._let_go()
+
+    def _let_go(self) -> None:
+        """The rest of the stage may need the memory of what the loop's frames held."""
+        self.position, self._inner, self._inner_sites, self._last_inner = (
+            [_AFTER, _AFTER],
+            None,
+            (),
+            None,
+        )
+        self._top = {}
+        self._options.named.clear()
+        self._holdings.close()
 
     def close(self) -> None:
         """A loop that the user still has must not keep the stage's frames and copies."""
@@ -480,10 +330,7 @@ class Keeper:
             "nests": self.phase is not Phase.BETWEEN_FLAT,
             "is_periodic": not (is_over or self._job.asked),
             "settings": self._holdings.settings,
-            "wrappers": [
-                ([] if is_over else self._order(each), each.require_forward_param_sync)
-                for each in self._wrappers()
-            ],
+            "wrappers": self._wrappers.state(is_over=is_over),
         }
         values = {
             "loop": loop,
@@ -525,12 +372,3 @@ class Keeper:
             logger.warning(
                 message, shown(self._scope.plan.name), state.title_of(path), problems[path]
             )
-
-    def _wrappers(self) -> list[Any]:
-        """Return the stage's DDP wrappers of the models that the loop reaches."""
-        inside = {id(each) for module in self._holdings.models() for each in module.modules()}
-        return [each for each in self._host.wrappers if id(getattr(each, "module", None)) in inside]
-
-    def _order(self, wrapper: Any) -> list[str]:
-        self._orders[id(wrapper)] = self._orders.get(id(wrapper)) or hidden.bucket_order(wrapper)
-        return self._orders[id(wrapper)]

@@ -46,61 +46,82 @@ def _tail_of(path: str, size: int) -> str:
         return hashlib.sha256(file.read(size - start)).hexdigest()
 
 
-@watching.paused()
-def take(
-    handles: Mapping[str, Any], appended: Collection[str], *, is_trial: bool
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the state of each file, and the problems with those that cannot be kept."""
-    found: dict[str, Any] = {}
-    problems = {}
-    for name, handle in handles.items():
-        if not _is_plain(handle):
-            problems[f"the file {name}"] = "it is compressed as it is written"
-            continue
-        handle.flush()
-        if "a" not in handle.mode and handle.tell():
-            if os.path.getsize(name) > LARGEST:
-                problems[f"the file {name}"] = "it has over 256 MiB, and is not open for appending"
-            elif not is_trial:
-                found[name] = {"content": Path(name).read_bytes()}
-    for name in map(files.name_of, appended):
-        if name not in found and os.path.isfile(name):
-            found[name] = {"size": (size := os.path.getsize(name)), "tail": _tail_of(name, size)}
-    return found, problems
+class Outputs:
+    def __init__(self, watch: watching.Watch, open_files: Collection[str]) -> None:
+        self._watch, self._open_files = watch, open_files
+        # This is how the files that are appended to were as the loop began.
+        self._versions = {
+            each: watching.version_of(each) for each in (*watch.appended, *open_files)
+        }
+        self._sizes: dict[str, int] = {}  # This is how long they were after the last load.
 
-
-@watching.paused()
-def restore(
-    saved: Mapping[str, Any],
-    handles: Mapping[str, Any],
-    moved: Mapping[str, str],
-    cut: Collection[str],
-) -> None:
-    """Of the files that are appended to, those in ``cut`` lose what was added after the save."""
-    for then, state in saved.items():
-        name = files.moved_path(then, moved)
-        if handle := handles.get(name):
+    @watching.paused()
+    def take(
+        self, handles: Mapping[str, Any], *, is_trial: bool
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """Return the state of each file, and the problems with those that cannot be kept."""
+        found: dict[str, Any] = {}
+        problems = {}
+        for name, handle in handles.items():
+            if not _is_plain(handle):
+                problems[f"the file {name}"] = "it is compressed as it is written"
+                continue
             handle.flush()
-        if "content" in state:
-            if handle:  # Otherwise the top of the step has yet to open it.
+            if "a" not in handle.mode and handle.tell():
+                if os.path.getsize(name) > LARGEST:
+                    problems[f"the file {name}"] = "it has over 256 MiB, and is not appended to"
+                elif not is_trial:
+                    found[name] = {"content": Path(name).read_bytes()}
+        rewritten = {name for name, each in handles.items() if "a" not in str(each.mode)}
+        for path in {*self._watch.appended, *self._open_files}:
+            name, version = files.name_of(path), watching.version_of(path)
+            is_kept = name not in rewritten and not sampling.is_passed_over(path)
+            if is_kept and version and version != self._versions.get(path) and os.path.isfile(path):
+                found[name] = {"size": version[1], "tail": _tail_of(path, version[1])}
+        return found, problems
+
+    @watching.paused()
+    def restore(
+        self,
+        saved: Mapping[str, Any],
+        handles: Mapping[str, Any],
+        moved: Mapping[str, str],
+        own: Collection[str],
+        *,
+        cuts: bool,
+    ) -> None:
+        """With ``cuts``, this member's ``own`` files lose what was appended after the save."""
+        for then, state in saved.items():
+            name = files.moved_path(then, moved)
+            if handle := handles.get(name):
+                handle.flush()
+            if "content" not in state:
+                self._restore_appended(then, name, state, cuts=cuts and then in own)
+                self._sizes |= {name: os.path.getsize(name)} if then in own else {}
+            elif handle:  # Otherwise the top of the step has yet to open it.
                 Path(name).write_bytes(state["content"])
                 handle.seek(0, os.SEEK_END)
-            continue
-        if name != then and os.path.isfile(then):
+
+    def _restore_appended(
+        self, then: str, name: str, state: Mapping[str, Any], *, cuts: bool
+    ) -> None:
+        if name != then and name not in self._sizes and os.path.isfile(then):
             files.bring(then, name, is_forced=True)
         size = os.path.getsize(name) if os.path.isfile(name) else -1
         if size < state["size"] or _tail_of(name, state["size"]) != state["tail"]:
             raise Misfit(f"the file {shown(name)} has lost what the loop had appended to it")
-        if size > state["size"] and then in cut:
+        if cuts and size > state["size"]:
             _cut(name, state["size"])
+        self._watch.note_append(path := os.path.abspath(name))
+        self._versions.pop(path, None)
 
-
-def undo_appends(sizes: Mapping[str, int], handles: Mapping[str, Any]) -> None:
-    for name, size in sizes.items():
-        if name in handles:
-            handles[name].flush()
-        if os.path.isfile(name) and os.path.getsize(name) > size:
-            os.truncate(name, size)
+    def undo_appends(self, handles: Mapping[str, Any]) -> None:
+        """The top of a step has run again, and has appended what it did before."""
+        for name, size in self._sizes.items():
+            if name in handles:
+                handles[name].flush()
+            if os.path.isfile(name) and os.path.getsize(name) > size:
+                os.truncate(name, size)
 
 
 def _cut(name: str, size: int) -> None:

@@ -15,6 +15,7 @@ from pglife._resume.reach.uses import Part, uses_in
 from pglife._resume.reach.variables import UNBOUND
 from pglife._resume.values import anatomy, holders, nodes, stamps
 from pglife._resume.values.anatomy import ATOMS
+from pglife._resume.values.digest import is_trainable
 
 Key = tuple[str, str]  # This says which frame it is in, and gives its name.
 
@@ -71,20 +72,14 @@ def find(
                     found.dropped.append(name)
             elif is_steps and _has_own_state(value) and value is not source:
                 found.in_place[f"{where} {name}"] = value
-            elif not (
-                is_steps
-                and (
-                    _is_left_to_the_top(value, known)
-                    or (value is source and isinstance(value, Iterator))
-                )
-            ):
+            elif not (is_steps and _is_left_to_the_top(value, known, source)):
                 found.values[where, name] = value
                 if not (is_steps and (value is source or issubclass(type(value), _MADE_AGAIN))):
                     found.needed.add((where, name))
                 if _awaits_backward(site, name, value):
                     found.problems[name] = "it holds a graph for a later backward()"
     # The top of the step may have made it from a state that has changed since.
-    if inner and not (_is_left_to_the_top(source, known) or isinstance(source, Iterator)):
+    if inner and not _is_left_to_the_top(source, known, source):
         found.values[ITERABLE] = source
     return found
 
@@ -101,18 +96,17 @@ def _is_small(value: Any) -> bool:
 
 
 def _has_own_state(value: object) -> bool:
+    if issubclass(type(value), torch.Tensor):
+        return is_trainable(value)
     is_loader = issubclass(type(value), data.DataLoader)
-    is_tensor = issubclass(type(value), torch.Tensor)
-    is_data = is_loader or (
-        is_tensor and not getattr(value, "is_leaf", 0) * getattr(value, "requires_grad", 0)
-    )
-    return not is_data and holders.kind_of_holder(value) is not None
+    return not is_loader and holders.kind_of_holder(value) is not None
 
 
-def _is_left_to_the_top(value: Any, known: Collection[int]) -> bool:
+def _is_left_to_the_top(value: Any, known: Collection[int], source: object) -> bool:
     """Whether a copy would not do, and the top of the step has to make it again."""
     is_view = anatomy.is_array(value) and id(value.base) in known
-    return is_view or (holders.is_stateful(value) and hasattr(value, "__iter__"))
+    is_replayed = value is source and isinstance(value, Iterator)
+    return is_view or is_replayed or (holders.is_stateful(value) and hasattr(value, "__iter__"))
 
 
 def _awaits_backward(site: Site, name: str, value: Any) -> bool:

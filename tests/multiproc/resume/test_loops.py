@@ -460,10 +460,7 @@ def test_a_flat_loop_over_shards_is_refused_with_other_ranks(oracle):
         "", "work()", "0", iterable="DataLoader(range(8), sampler=DistributedSampler(range(8)))"
     )
     oracle.run(source, stop_after=2)
-    assert (
-        "with 2 ranks in place of 1, the steps of its loop stand for other"
-        in oracle.run(source, 2).error
-    )
+    assert "with 2 ranks in place of 1, its steps stand for other" in oracle.run(source, 2).error
 
 
 COUNTED = """
@@ -509,6 +506,20 @@ def test_a_pass_that_next_has_begun_leaves_later_passes_whole(oracle):
         RESULT = next(loop), list(loop), list(loop)
     """
     assert oracle.run(source).results == [[0, [1, 2], [0, 1, 2]]]
+
+
+def test_a_loop_that_has_ended_holds_nothing_of_its_frame(oracle):
+    source = """
+    import weakref
+    def fit(stage):
+        model = nn.Linear(1, 1)
+        for _ in stage.lockstep(range(2), keep={"model": model}):
+            model.weight.data += 1
+        return weakref.ref(model)
+    with pglife.stage("train", resume="run") as stage:
+        RESULT = fit(stage)() is None
+    """
+    assert [oracle.run(source).results for _ in range(2)] == [[True]] * 2
 
 
 def test_no_copy_of_the_model_outlives_its_stage(oracle):
