@@ -181,6 +181,9 @@ class _Pickler(pickle.Pickler):
             make, arguments, state = value.__reduce_ex__(PROTOCOL)
             own = [_Index(torch.device(value.device_type, each)) for each in value.device_ids]
             return make, arguments, {**state, "device_ids": own, "output_device": None}
+        if type(value) is torch.nn.Parameter and value.grad is not None:  # torch's pickle drops it.
+            make, arguments = value.__reduce_ex__(PROTOCOL)[:2]
+            return make, arguments, (value.grad,), None, None, set_gradient
         if tensors.is_sharded(value):
             layout = value.device_mesh, value.placements, value.shape, value.stride()
             return from_local, (tensors.local(value), *layout)
@@ -237,6 +240,11 @@ def _describe(mesh: DeviceMesh) -> tuple[object, ...]:
 
 def _placement(placement: Any) -> int | str:
     return placement.dim if type(placement).__name__ == "Shard" else type(placement).__name__
+
+
+def set_gradient(parameter: torch.Tensor, state: tuple[torch.Tensor]) -> None:
+    """Records name this function, so it keeps its name and its home."""
+    (parameter.grad,) = state
 
 
 def from_local(local: torch.Tensor, mesh: Any, placements: Any, shape: Any, stride: Any) -> Any:

@@ -211,6 +211,7 @@ OTHERS = {
         "own",
         "stale_record",
         "skips a stage",
+        fault="raise",
     ),
     "a save follows a fetch that cannot be put back": Bug(
         pacing.step, "news.WAIT * is_late", "''", "stop_and_save", "not whole"

@@ -5,6 +5,7 @@ it does what a record should spare it. Each run is a process of its own, with un
 """
 
 import contextlib
+import importlib.util
 import os
 import random
 import runpy
@@ -82,6 +83,12 @@ def _script(folder, stop_after, stop_signal):
     except (pglife.ResumeError, pglife.UsageError) as raised:
         error = f"{type(raised).__name__}: {raised}"
     return result, len(_work), error
+
+
+def needs(package):
+    """Only the script imports it, since that takes seconds and may set variables."""
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"needs {package}")
 
 
 class Oracle:

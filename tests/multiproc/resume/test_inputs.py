@@ -3,6 +3,7 @@
 import pytest
 
 from tests.multiproc.resume.changes import FREE, NOTICED, Change
+from tests.support.oracle import needs
 
 BOTH = """
 {setup}
@@ -85,7 +86,7 @@ LIBRARIES = {
     ids=LIBRARIES,
 )
 def test_the_objects_of_other_libraries(oracle, package, row):
-    pytest.importorskip(package)
+    needs(package)
     setup, value = row
     source = BOTH.replace("[call(), main()]", "call()")
     runs = [
@@ -93,6 +94,64 @@ def test_the_objects_of_other_libraries(oracle, package, row):
         for each in ((1, 1), (1, 2), (2, 2))
     ]
     assert [(each.results, each.work) for each in runs] == [([1], 1), ([1], 0), ([2], 1)]
+
+
+RESULTS = {
+    "a trained model and its optimizer": """
+    def make():
+        model = pglife.current().ddp(nn.LSTM(2, 2))
+        optimizer = torch.optim.Adam(model.parameters())
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        (loss := model(torch.ones(1, 2))[0].sum()).backward()
+        optimizer.step()
+        return model, optimizer, schedule, loss
+    """,
+    "data": """
+    def make():
+        rows = TensorDataset(torch.rand(4, 2).T, torch.arange(2))
+        parts = torch.utils.data.random_split(rows, [1, 1])
+        words = {f"w{n}": n for n in range(2000)}
+        return DataLoader(parts[0], shuffle=True), np.ones((3, 2)).T, words, {*"abc"}, range(2)
+    """,
+    "transformers": """
+    import transformers
+    def make():
+        config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1)
+        model = transformers.GPT2LMHeadModel(config)
+        model(words := torch.tensor([[1, 2]]), labels=words).loss.backward()
+        return model
+    """,
+    "sklearn": """
+    import sklearn.ensemble
+    def make():
+        return sklearn.ensemble.RandomForestClassifier(2).fit([[0], [1]], [0, 1])
+    """,
+    "pandas": """
+    import pandas
+    def make():
+        return pandas.DataFrame({"a": [1, 2], "b": ["x", "y"]}).set_index("b")
+    """,
+    "torchmetrics": """
+    import torchmetrics
+    def make():
+        (metric := torchmetrics.MeanMetric())(1.0)
+        return metric
+    """,
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(e, marks=[pytest.mark.extended] * (n > 1)) for n, e in enumerate(RESULTS)]
+)
+def test_a_result_from_a_record_is_the_same_input_as_the_one_that_was_made(oracle, name):
+    if "import " in RESULTS[name]:
+        needs(name)
+    source = """
+    made = pglife.stage("first", resume="run")(make)()
+    RESULT = pglife.stage("second", resume="run")(lambda: work() or made is None)()
+    """
+    first, second = (oracle.run(RESULTS[name] + source) for _ in range(2))
+    assert (first.work, second.work) == (1, 0), second.output
 
 
 def test_going_back_finds_the_earlier_record(oracle):

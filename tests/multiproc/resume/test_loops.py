@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from pglife._cli.main import main
+from tests.support.oracle import needs
 
 MODEL = """
 model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))
@@ -213,7 +214,7 @@ def test_a_stopped_loop_ends_as_an_untouched_one(oracle, number, row):
 @pytest.mark.extended
 @pytest.mark.parametrize(("package", "row"), LIBRARIES.items(), ids=LIBRARIES)
 def test_with_other_libraries(oracle, package, row):
-    pytest.importorskip(package.split()[0])
+    needs(package.split()[0])
     stop_twice(oracle, script(*row), 2, steps=[2] if package == "torchmetrics" else [4, 2, 3])
 
 

@@ -13,6 +13,7 @@ from pglife._cli.main import main
 from tests.multiproc.resume.changes import FREE, NOTICED, Change
 from tests.multiproc.resume.test_loops import LOOPS
 from tests.support.jobs import ROOT
+from tests.support.oracle import needs
 
 # These rows share names or seeds with others, or need a stage of their own before them.
 ALONE = (
@@ -88,8 +89,8 @@ def test_a_run_gives_what_an_empty_folder_gives_or_says_why(oracle, seed):
 
 @pytest.mark.extended
 def test_a_script_with_hydra_and_tensorboard_survives_two_preemptions(jobs):
-    pytest.importorskip("hydra")
-    pytest.importorskip("tensorboard")
+    needs("hydra")
+    needs("tensorboard")
 
     def run(folder, stop_at=None):
         """Return the last line, and the exit code."""
