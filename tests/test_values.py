@@ -1,13 +1,17 @@
 """Looking at values for a record: what counts as the same, and what is never run."""
 
+import argparse
 import collections.abc
 import copy
 import io
 import itertools
 import os
+import re
+import struct
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -16,6 +20,7 @@ from torch.utils.data import DataLoader
 from pglife._resume import keys
 from pglife._resume.inputs.kinds import Ignored
 from pglife._resume.loop import phases
+from pglife._resume.loop.schedule import Schedule
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.survey import Survey
 from pglife._resume.values import initial
@@ -94,6 +99,25 @@ def test_looking_runs_no_lazy_code_and_consumes_no_iterator():
     assert [next(each) for each in iterators] == [1, 1, 1, 1]
 
 
+COMPILED = {
+    "a pattern": lambda n: re.compile("a" * n),
+    "NumPy's functions": lambda n: [np.add, np.subtract][n - 1],
+    "a union": lambda n: [int | None, str | None][n - 1],
+    "a struct": lambda n: struct.Struct("i" * n),
+    "a view of bytes": lambda n: memoryview(b"a" * n),
+    "a type's limits": lambda n: torch.finfo([torch.float16, torch.float32][n - 1]),
+    "an operator": lambda n: [torch.ops.aten.add, torch.ops.aten.sub][n - 1],
+    "a buffer": lambda n: io.StringIO("a" * n),
+    "a parser": lambda n: argparse.ArgumentParser("a" * n),
+}
+
+
+@pytest.mark.parametrize("make", COMPILED.values(), ids=COMPILED)
+def test_objects_of_compiled_classes_count_by_content(make):
+    assert inputs_of(make(1)) == inputs_of(make(1)) != inputs_of(make(2))
+    assert "unreadable" not in str(inputs_of(make(1)))
+
+
 def test_a_value_that_holds_itself_or_is_very_deep_raises_nothing():
     (circle := []).append(circle)
     deep = []
@@ -112,6 +136,13 @@ def test_a_digest_does_not_depend_on_the_hash_seed():
     environment = {**os.environ, "PYTHONHASHSEED": "7"}
     found = subprocess.check_output(command, cwd=ROOT, env=environment, timeout=90, text=True)
     assert found.strip() == str(sets())
+
+
+def test_saves_by_default_are_a_minute_apart_or_as_far_as_their_cost_asks():
+    schedule = Schedule(None)
+    assert [schedule.interval(writing) for writing in (0, 30)] == [60, 300]
+    schedule.restart(blocked=2)
+    assert (schedule.interval(0), Schedule(5).interval(30)) == (200, 5)
 
 
 def test_every_phase_of_a_loop_can_be_reached():

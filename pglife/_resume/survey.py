@@ -31,7 +31,7 @@ from pglife._resume.values.contents import Contents
 from pglife._resume.values.digest import Digester, digest_of_atom, hashed
 from pglife._resume.values.registry import Registry
 from pglife._resume.values.weights import Weights
-from pglife._text import one_line
+from pglife._text import one_line, shown
 
 _DEEPEST_FIELD, _MOST_FIELDS = 4, 200  # Within these, a message can name the field that differs.
 _MOST_NODES = 20_000  # After this many, every container is read in bulk.
@@ -89,14 +89,27 @@ class Survey:
 
     def finish(self) -> None:
         while self._pending:
-            self._pending.popleft()()
-        for name, each, source in self.weights.finish():
-            self.inputs[name] = each
-            self._links[source].add(name)
+            self._guarded(self._pending.popleft())
+        self._guarded(self._add_weights)
         self._source = ""
         if self._reads_any_variable:
             for name in sorted(self.named.keys() & os.environ.keys()):
                 self._note_variable(name)
+
+    def _add_weights(self) -> None:
+        for name, each, source in self.weights.finish():
+            self.inputs[name] = each
+            self._links[source].add(name)
+
+    def _guarded(self, step: Callable[[], None]) -> None:
+        """The stage runs whatever it reaches, but no later run trusts what was not all seen."""
+        try:
+            step()
+        except Exception as error:
+            raise_if_a_handlers(error)
+            text = f"something whose reading raised {shown(error)}"
+            self.inputs["the stage"] = Input(kinds.CODE, kinds.UNREADABLE, text)
+            self._links[""].add("the stage")
 
     def close(self) -> None:
         """Let go of the user's values."""

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import attrs
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -24,6 +25,7 @@ import pglife
 HEADER = """\
 import argparse, collections, copy, dataclasses, itertools, logging, os, pathlib, random, time
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset

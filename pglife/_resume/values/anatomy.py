@@ -1,6 +1,7 @@
 """What any value consists of. Looking runs none of the user's code, and consumes no iterator."""
 
 import collections
+import copyreg
 import enum
 import functools
 import gc
@@ -10,6 +11,8 @@ import itertools
 import operator
 import os
 import pathlib
+import re
+import struct
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -30,7 +33,17 @@ CONTAINERS = dict, list, tuple, set, frozenset, collections.deque
 LONG = 1000  # The entries of a longer container are read in bulk, and not one by one.
 
 _WRITTEN_IN_C = 1 << 8  # This is Py_TPFLAGS_IMMUTABLETYPE.
-_PRINTED = range, slice, torch.dtype, torch.layout, torch.memory_format, type(...), itertools.count
+_PRINTED = (
+    range,
+    slice,
+    torch.finfo,
+    torch.iinfo,
+    torch.dtype,
+    torch.layout,
+    torch.memory_format,
+    type(...),
+    itertools.count,
+)
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {"training"}
 _OF_A_LOADER = (
     *("dataset", "batch_size", "drop_last", "sampler", "batch_sampler", "collate_fn"),
@@ -86,6 +99,10 @@ def parts_of(value: Any, ownership: Ownership, longest: int = LONG) -> Parts:
         return Parts(Form.CONSTANT, None, path=os.fspath(value))
     if issubclass(kind, _PRINTED):
         return Parts(Form.ITERATOR if kind is itertools.count else Form.CONSTANT, repr(value))
+    if kind in (memoryview, struct.Struct):
+        return Parts(
+            Form.CONSTANT, None, [("<0>", bytes(value) if kind is memoryview else value.format)]
+        )
     if issubclass(kind, CONTAINERS):
         return _of_container(value, longest)
     if issubclass(kind, torch.Tensor):
@@ -167,7 +184,11 @@ def _of_code(value: Any, ownership: Ownership) -> Parts | None:
     if kind is types.MethodType:
         return Parts(Form.CONSTANT, None, _got(value, "__self__", "__func__"))
     if kind is types.BuiltinFunctionType:
-        is_bound = not is_default_generator(value.__self__)
+        is_capsule = (
+            type(value.__self__).__module__.startswith("pybind11")
+            or type(value.__self__).__name__ == "PyCapsule"
+        )
+        is_bound = not (is_capsule or is_default_generator(value.__self__))
         return Parts(Form.CONSTANT, name_of(value), _got(value, "__self__") * is_bound)
     if kind in (staticmethod, classmethod):
         return Parts(Form.CONSTANT, kind.__name__, _got(value, "__func__"))
@@ -187,7 +208,9 @@ def _of_code(value: Any, ownership: Ownership) -> Parts | None:
             return Parts(Form.CONSTANT, _dict_of(value).get("__name__"))
         return Parts(Form.ATTRIBUTES, None, _named(attributes_of(value)), True)
     is_descriptor = kind.__module__ in ("builtins", "collections") and hasattr(kind, "__get__")
-    if is_descriptor or package_of(kind.__module__) == "typing" or kind is object:
+    if package_of(kind.__module__) == "typing":
+        return Parts(Form.CONSTANT, repr(value))
+    if is_descriptor or kind is object:
         return Parts(Form.CONSTANT, (kind.__name__, getattr(value, "__name__", None)))
     return None
 
@@ -213,7 +236,11 @@ def _of_torch(value: Any, ownership: Ownership) -> Parts | None:
         hooks = [each for each in hidden.hooks_of(value) if is_own(each, ownership)]
         children = [(".__class__", kind), *_named(attributes_of(value))]
         children += [(f".hooks[{index}]", each) for index, each in enumerate(hooks)]
-        return Parts(Form.MODULE, None, children + _named(dict(value.named_children())))
+        return Parts(
+            Form.MODULE, _script_of(value), children + _named(dict(value.named_children()))
+        )
+    if kind.__name__ in ("ScriptMethod", "ScriptFunction"):
+        return Parts(Form.CONSTANT, _script_of(value))
     if issubclass(kind, torch.optim.Optimizer):
         children = [(".__class__", kind), (".state", list(value.state.values()))]
         for index, group in enumerate(value.param_groups):
@@ -226,6 +253,14 @@ def _of_torch(value: Any, ownership: Ownership) -> Parts | None:
     if issubclass(kind, data.DataLoader) and holders.is_stateful(value):
         loaded = hidden.count_loaded(hidden.iterator_of(value))
         return Parts(Form.WHOLE, loaded, [(".__class__", kind), *_named(attributes_of(value))])
+    return None
+
+
+def _script_of(value: Any) -> str | None:
+    """Return the source of what TorchScript has compiled, without the numbers in its names."""
+    if any(each.__name__.startswith("Script") for each in type(value).__mro__):
+        with Ignoring(AttributeError, RuntimeError):  # A module need have no `forward`.
+            return re.sub(r"___torch_mangle_\d+\.", "", value.code)
     return None
 
 
@@ -248,6 +283,8 @@ def _of_other_libraries(value: Any, ownership: Ownership) -> Parts | None:
         # Its rows may fill a disk, and the library keeps a digest of how they were made.
         names = "_fingerprint", "_format_type", "_format_columns", "_format_kwargs"
         return Parts(Form.CONSTANT, name_of(kind), _named({n: _dict_of(value)[n] for n in names}))
+    if package == "pandas" and kind.__name__.endswith("Index"):
+        return Parts(Form.CONSTANT, None, [(".values", value.to_numpy())])
     if package == "pandas" and kind.__name__ in ("DataFrame", "Series"):
         columns = value.items() if kind.__name__ == "DataFrame" else [(value.name, value)]
         children = [(f"[{name!r}]", each.to_numpy()) for name, each in columns]
@@ -270,8 +307,12 @@ def _of_object(value: Any, ownership: Ownership) -> Parts:
     if native is os.stat_result or native is types.CodeType:
         return Parts(Form.TOOL, None)
     # A compiled class says what it consists of when it is pickled.
-    reduce: Any = (kind if not ownership.has_class(kind) else native).__reduce_ex__
-    _, *rest = reduce(value, 4)
+    reduce: Any = (native if ownership.has_class(kind) else kind).__reduce_ex__
+    registered: Any = copyreg.dispatch_table.get(kind)
+    reduced = registered(value) if registered else reduce(value, 4)
+    if isinstance(reduced, str):  # This is the name of a global, as for NumPy's functions.
+        return Parts(Form.CONSTANT, reduced)
+    _, *rest = reduced
     rest[2:4] = [each and list(each) for each in rest[2:4]]
     return Parts(Form.WHOLE, None, children + _numbered(rest))
 

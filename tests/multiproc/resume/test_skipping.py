@@ -394,6 +394,8 @@ def test_a_live_job_holds_its_folder_and_a_killed_one_does_not(jobs):
         for error in jobs.run(refused):
             assert "another job is using" in str(error)
             assert f"pid {first.pid}" in str(error)
+        assert main(["records", "drop", str(jobs.folder / "run"), "first", "--yes"]) == 1
+        assert len(records_in(jobs.folder / "run")) == 1
         first.signal(signal.SIGKILL)
         assert jobs.run(finish) == [1000, 1000]
     finally:
