@@ -17,7 +17,7 @@ from pglife._core.scope import Scope
 from pglife._diagnostics import report
 from pglife._diagnostics.diagnosis import diagnose, suspect
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.snapshot import Detail, Snapshot, Snapshots
+from pglife._diagnostics.snapshot import Detail, Snapshot, Snapshots, Stance
 from pglife._errors import StageError
 from pglife._monitor.glance import Glance
 from pglife._monitor.guard import Guard
@@ -170,16 +170,18 @@ class Watcher:
             holder = self._store.ask(ops.swap(key, holder, mine))
         if holder != mine:
             return
-        suspected = ops.delete(keys.suspicion(job.key))
+        suspected = []
         try:
             snapshots = self._survey(range(job.size), Detail.PLACE, timing.probe_answers)
             blocked = [rank for rank, each in snapshots.items() if each.blocked]
             found = self._prove(blocked, snapshots) if len(blocked) > 1 else None
             if found and (scopes := job.scopes):
                 scopes[0].garbage.add(keys.suspicion(job.key))
-                suspected = ops.put(keys.suspicion(job.key), found.encode())
+                suspected = [ops.put(keys.suspicion(job.key), found.encode())]
+            elif _has_moved_on(snapshots, blocked, job.size):
+                suspected = [ops.delete(keys.suspicion(job.key))]
         finally:
-            job.store.call(suspected, ops.delete(key))
+            job.store.call(*suspected, ops.delete(key))
 
     def _survey(self, ranks: Sequence[int], detail: Detail, within: float) -> dict[int, Snapshot]:
         return survey.ask(self._job, ranks, detail, within, patience=math.inf, pause=self._serve)
@@ -202,6 +204,12 @@ class Watcher:
         elif not job.failure and (proof := suspect(before, after)):
             return report.suspicion(proof, {**others, **after}, is_protected=job.is_protected)
         return None
+
+
+def _has_moved_on(snapshots: Snapshots, blocked: list[int], size: int) -> bool:
+    """Whether a suspected cycle is over. A proof also fails if a rank answers late or times out."""
+    is_running = any(each.stance is Stance.RUNNING for each in snapshots.values())
+    return is_running or (len(snapshots) == size and len(blocked) < 2)
 
 
 def _find_fault(glance: Glance, traffic: Traffic) -> tuple[Scope, Fault] | None:
