@@ -178,7 +178,8 @@ class Watcher:
             if found and (scopes := job.scopes):
                 scopes[0].garbage.add(keys.suspicion(job.key))
                 suspected = [ops.put(keys.suspicion(job.key), found.encode())]
-            elif _has_moved_on(snapshots, blocked, job.size):
+            # A cycle is over only if a rank runs again. One that has timed out in it does not.
+            elif any(each.stance is Stance.RUNNING for each in snapshots.values()):
                 suspected = [ops.delete(keys.suspicion(job.key))]
         finally:
             job.store.call(*suspected, ops.delete(key))
@@ -204,12 +205,6 @@ class Watcher:
         elif not job.failure and (proof := suspect(before, after)):
             return report.suspicion(proof, {**others, **after}, is_protected=job.is_protected)
         return None
-
-
-def _has_moved_on(snapshots: Snapshots, blocked: list[int], size: int) -> bool:
-    """Whether a suspected cycle is over. A proof also fails if a rank answers late or times out."""
-    is_running = any(each.stance is Stance.RUNNING for each in snapshots.values())
-    return is_running or (len(snapshots) == size and len(blocked) < 2)
 
 
 def _find_fault(glance: Glance, traffic: Traffic) -> tuple[Scope, Fault] | None:

@@ -344,7 +344,7 @@ def test_a_timeout_tells_the_cycle_that_a_thread_kept_from_being_proven(cleans_u
                 if cleans_up:  # These ranks time out first, and are then in their own code.
                     leaks.until(s.check, "the failure")
                 raise
-            time.sleep(0.5 * cleans_up)
+            time.sleep(2 * cleans_up)  # Rank 2 then probes while they do.
             s.barrier()
 
     text = report(body, (2,), StageTimeoutError, timeout=4)
