@@ -119,15 +119,22 @@ def loops(stack: Stack, *, fetching: bool = False) -> tuple[str, ...]:
     return tuple(found)
 
 
+def _syntax_of(path: str) -> ast.AST:
+    """Parse the file. It counts as empty if it has become invalid since it was loaded."""
+    for _ in range(3):
+        try:
+            return ast.parse("".join(linecache.getlines(path)))
+        except (SyntaxError, ValueError, RecursionError):
+            break
+        except SystemError:  # Python 3.11 raises this if another thread parses at the same moment.
+            continue
+    return ast.parse("")
+
+
 @functools.lru_cache(16)
 def _loops_in(path: str) -> list[tuple[int, int, int]]:
     """The first line of each, the last of its header, and its last."""
-    try:
-        nodes = ast.walk(ast.parse("".join(linecache.getlines(path))))
-    except (SyntaxError, ValueError, RecursionError):  # the file has changed since it was loaded
-        return []
-    except SystemError:  # Python 3.11 raises this if another thread parses at the same moment
-        return []
+    nodes = ast.walk(_syntax_of(path))
     kinds = ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
     found = [each for each in nodes if isinstance(each, kinds)]
     heads = (getattr(each, "iter", getattr(each, "test", each)) for each in found)

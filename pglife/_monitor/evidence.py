@@ -10,9 +10,10 @@ from pglife._diagnostics import places
 from pglife._diagnostics.calls import Call
 from pglife._diagnostics.snapshot import Snapshot
 from pglife._monitor.glance import Glance
+from pglife._monitor.kernel import task_of
 from pglife._text import pack_ranks, shown
 from pglife._torch import frames
-from pglife._torch.ledger import Operation
+from pglife._torch.ledger import Ledger, Operation
 
 _MOST_CALLS = 64
 _LATELY = 16  # collectives
@@ -36,13 +37,14 @@ def call_of(operation: Operation, own: int, numbering: Sequence[int], **more: An
         tensors=terms.tensors,
         reduction=terms.reduce_op,
         tag=terms.tag,
-        thread="" if operation.thread in (0, own) else _name_of(operation.thread),
+        thread="" if operation.thread in (0, own) else _name_of(operation.thread, ledger),
     )
 
 
-def _name_of(ident: int) -> str:
-    """Empty for one that Python did not start, such as autograd's."""
-    found = (each for each in threading.enumerate() if each.ident == ident)
+def _name_of(ident: int, ledger: Ledger) -> str:
+    """Name a thread of the ledger, unless it has ended or Python did not start it."""
+    native_id = ledger.threads.get(ident)
+    found = (each for each in threading.enumerate() if task_of(each) == native_id)
     return next((each.name for each in found if not each.name.startswith("Dummy-")), "")
 
 
@@ -60,10 +62,11 @@ def calls(
 
 
 def sharing(glance: Glance) -> str:
-    """Two threads that have both just launched collectives on one group."""
+    """Name two threads that have both just launched collectives on one group, in this stage."""
+    since = stage.began if (stage := glance.stage) else 0
     for lane in (each for each in glance.lanes if len(each.threads) > 1):
-        latest = {each.thread: each for each in lane.latest(_LATELY)}
-        named = {ident: name for ident in latest if (name := _name_of(ident))}
+        latest = {each.thread: each for each in lane.latest(_LATELY) if each.began >= since}
+        named = {ident: name for ident in latest if (name := _name_of(ident, lane))}
         if len(named) > 1:
             stacks = {i: latest[i].stack or glance.stack * (i == glance.thread) for i in named}
             lines = {ident: places.user_place(list(stacks[ident]))[0] for ident in named}

@@ -127,7 +127,8 @@ class Ledger:
         self.monitored = 0  # calls of monitored_barrier, which has a count of its own
         self.before_monitored: int | None = None  # the backend's sequence, during such a call
         self.skew = 0  # what the backend's sequence holds that was never seen launched
-        self.threads: set[int] = set()  # that were seen to launch
+        # The threads that were seen to launch. An ident is soon reused, so it maps to the native id.
+        self.threads: dict[int, int] = {}
         self.failed_in: Operation | None = None
         # The latest collectives, each with the moment at which its launch began.
         self.recent: collections.deque[tuple[float, Operation]] = collections.deque(maxlen=256)

@@ -144,9 +144,10 @@ class Traffic:
         self.end_launch(thread)
         if lane.batch is None:  # an exception would leave the batch open
             self.check(lane)
-        self.communicators.add(threading.get_native_id())
+        native_id = threading.get_native_id()
+        self.communicators.add(native_id)
         operation = Operation(ledger=lane, op=op, peer=peer, terms=given, thread=thread)
-        lane.threads.add(thread)
+        lane.threads[thread] = native_id
         lane.posts_transfers |= operation.is_transfer
         # The thread will be somewhere else by the time that it blocks, or nobody looks at it.
         if lane.queued or len(lane.threads) > 1 or thread != threading.main_thread().ident:

@@ -348,7 +348,20 @@ def test_a_timeout_tells_the_cycle_that_a_thread_kept_from_being_proven(cleans_u
             s.barrier()
 
     text = report(body, (2,), StageTimeoutError, timeout=4)
-    assert ("unless thread 'heartbeat'" in text, "Rank 2 left the loop" in text) == (True, True)
+    assert "unless thread 'heartbeat'" in text, text
+    assert "Rank 2 left the loop" in text, text
+
+
+@three
+def test_a_thread_is_not_taken_for_an_ended_one_whose_ident_it_has():
+    def body(s):
+        total()
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pool.submit(total).result(60)
+        with training.companion():
+            total() if s.rank else dist.barrier()
+
+    assert "thread" not in remedy(body, (0,))
 
 
 @three
