@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,6 +20,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import pglife
+from pglife._os import threads
 
 Turns = dict[str, list[float]]
 
@@ -154,7 +154,7 @@ def watching_share() -> float:
     with pglife.stage("train"):
         model, batch = ten_millisecond_model()
         net = DistributedDataParallel(model)
-        ours = [t.native_id or 0 for t in threading.enumerate() if t.name.startswith("pglife-")]
+        ours = [each.native_id or 0 for each in threads.running().values()]
         before = thread_seconds()
         seconds = sum(timed(lambda: net(batch).sum().backward()) for _ in range(sized(1000)))
         after = thread_seconds()

@@ -18,7 +18,7 @@ from cost import Turns, ten_millisecond_model
 from torch.nn.parallel import DistributedDataParallel
 
 import pglife
-from pglife._torch.diversion import undiverted
+from pglife._torch.patching.diversion import undiverted
 
 
 @contextlib.contextmanager

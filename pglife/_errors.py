@@ -4,6 +4,8 @@ import signal
 from collections.abc import Iterable
 from typing import Any
 
+_SIGNAL = "_pglife_signal"  # the attribute that marks what a signal handler has raised
+
 
 class PglifeError(RuntimeError):
     """The base of every error that pglife raises."""
@@ -111,6 +113,20 @@ class Stopped(SystemExit):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (int(self.signal),), vars(self)
+
+
+def mark_with_signal(error: BaseException, number: int) -> None:
+    """Note that the handler of this signal has raised the exception."""
+    vars(error).setdefault(_SIGNAL, int(number))
+
+
+def signal_behind(error: BaseException) -> int | None:
+    """Return the signal whose handler has raised the exception, if one has."""
+    return vars(error).get(_SIGNAL)
+
+
+def is_from_a_handler(error: BaseException) -> bool:
+    return _SIGNAL in vars(error)
 
 
 def _signal_of(number: int) -> int:

@@ -36,6 +36,8 @@ class Timing:
     device_blocked_after: float = 0.3
     # The longest that the liveness thread sleeps.
     liveness_tick: float = 1.0
+    # Between a rank's looks at whether all are ready to obey a SIGTERM that nothing has taken up.
+    overdue_look: float = 0.25
     # How old an operation on a device must be before it counts as held up in the queue.
     queued_after: float = 0.1
     # How long a thread's CPU time is watched, to tell whether it computes.

@@ -17,10 +17,12 @@ LAYERS = [
     {"_pytest", "_cli"},
     {"_spawn", "_run"},
     {"_api"},
+    {"_protect"},
     {"_runtime"},
     {"_monitor", "_integrations", "_resume"},
     *({name} for name in ("_rendezvous", "_torch", "_store", "_core", "_diagnostics")),
-    {"_errors", "_text", "_timing"},
+    {"_os"},
+    {"_errors", "_text", "_timing", "_policy"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 SOURCES = sorted((ROOT / "pglife").rglob("*.py"))

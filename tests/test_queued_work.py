@@ -8,9 +8,9 @@ import time
 import pytest
 import torch
 
-from pglife._monitor import threads
+from pglife._os import stacks
+from pglife._os.alarm import Alarm
 from pglife._torch import frames, recorder
-from pglife._torch.alarm import Alarm
 from pglife._torch.frames import Sync
 from pglife._torch.ledger import Ledger, family
 from tests.support.jobs import ALARMED
@@ -53,7 +53,7 @@ def test_one_long_call_is_told_from_a_loop_of_short_ones(jobs, is_one_call):
         def watch():
             for _ in range(3):
                 time.sleep(0.3)
-                seconds = threads.seconds_in_one_call(main)
+                seconds = stacks.seconds_in_one_call(main)
             found.put(seconds)
 
         threading.Thread(target=watch).start()

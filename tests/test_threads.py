@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 
-from pglife._monitor import threads
+from pglife._os import stacks
 from tests.support.jobs import PROGRAMS
 
 
@@ -23,16 +23,16 @@ def test_a_collection_cannot_move_the_thread_that_is_being_read():
 def test_reading_leaves_the_collector_as_it_was(enabled):
     (gc.enable if enabled else gc.disable)()
     try:
-        stack, here = threads.stack(threading.get_ident()), sys._getframe().f_lineno
+        stack, here = stacks.stack(threading.get_ident()), sys._getframe().f_lineno
         assert (sys._getframe().f_code, here) in stack
-        assert threads.stack(0) == []
+        assert stacks.stack(0) == []
         assert gc.isenabled() is enabled
     finally:
         gc.enable()
 
 
 @pytest.mark.parametrize(
-    "read", [threads.stack, threads.handled_exception, lambda _: threads.innermost_codes()]
+    "read", [stacks.stack, stacks.handled_exception, lambda _: stacks.innermost_codes()]
 )
 def test_reading_keeps_no_frame_alive(read):
     """A frame holds the user's variables, and so their groups and sockets."""

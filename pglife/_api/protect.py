@@ -8,9 +8,10 @@ import sys
 import weakref
 from typing import Any
 
-from pglife._torch import diversion
+from pglife._torch.patching.installing import Patches
+from pglife._torch.patching.table import DIST
 
-_PROTECTION = "pglife._runtime.protection"
+_PROTECTION = "pglife._protect.protection"
 
 
 def protect() -> None:
@@ -26,10 +27,11 @@ def protect() -> None:
 
 @functools.cache
 def divert() -> None:
-    dist = importlib.import_module("torch.distributed")
+    importlib.import_module("torch.distributed")
     launched = dict(os.environ)
-    diversion.divert(dist.init_process_group, lambda *call: _protection().init(launched, *call))
-    diversion.divert(dist.destroy_process_group, lambda *call: _protection().destroy(*call))
+    patches = Patches()
+    patches.divert(f"{DIST}:init_process_group", lambda *call: _protection().init(launched, *call))
+    patches.divert(f"{DIST}:destroy_process_group", lambda *call: _protection().destroy(*call))
     # Now, so that these run after the script's own finalisers and exit handlers.
     weakref.finalize(divert, lambda: _PROTECTION in sys.modules and _protection().exits.at_last())
     atexit.register(lambda: _PROTECTION in sys.modules and _protection().exits.at_exit())

@@ -27,6 +27,7 @@ Decide = Callable[[dict[int, str]], bytes]
 
 GO, OBJECTED = b"go", b"go, but not all are willing"
 _OBJECTION, _NEWS = 2**21, 2**42  # these ride on the count, which saves reading the roll
+LATE = b"late"
 _ALL_CAME = b"all came"
 
 
@@ -184,11 +185,13 @@ def wait(
     *,
     stance: Stance = Stance.WAITING,
     loops_of: Scope | None = None,
+    may_give_up: bool = False,
 ) -> bytes:
     """Wait for the result, or raise the failure that ends the wait.
 
     ``scope`` fails if one of the ``limits`` is not met. A loop of ``loops_of`` that is still open,
     because its iterator was kept, has been left if another member goes on to its next step.
+    With ``may_give_up`` nothing fails, and the result is then ``LATE``.
     """
     clock, patience = job.clock, max(job.pause, *(each for each, _ in limits or [(math.inf, ())]))
     pending, began = sorted(limits, key=lambda limit: limit[0]), clock.monotonic()
@@ -217,6 +220,8 @@ def wait(
                 look, was_stopped = clock.monotonic() + BRIEFLY, True
             elif clock.monotonic() >= look:
                 limit = pending.pop(0) if pending else None
+                if limit and may_give_up:
+                    return _look(job, scope, barrier, doing, None) or LATE
                 if result := _look(job, scope, barrier, doing, limit):
                     return result
                 look = began + pending[0][0] if pending else clock.monotonic() + period

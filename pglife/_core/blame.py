@@ -102,13 +102,13 @@ def inherit(job: Job, scope: Scope) -> None:
 def _behind_symptom(job: Job, scope: Scope, error: BaseException) -> Failure | None:
     if not (symptom := next(filter(None, map(job.symptom_of, _links(scope, error))), None)):
         return None
-    if silence := find_cause(job, scope, symptom):
+    if silence := _find_cause(job, scope, symptom):
         job.abandon(silence)
     cuts = (cause for each in reversed(job.scopes) for cause in list(each.cuts.values()))
     return next(cuts, None)
 
 
-def find_cause(job: Job, scope: Scope, symptom: Symptom) -> Failure | None:
+def _find_cause(job: Job, scope: Scope, symptom: Symptom) -> Failure | None:
     """Gives the store's silence, where that has not failed the job by itself."""
     try:
         with job.waiting(symptom.doing, place=symptom.place):
@@ -122,29 +122,46 @@ def find_cause(job: Job, scope: Scope, symptom: Symptom) -> Failure | None:
 def _await_real_cause(job: Job, scope: Scope, symptom: Symptom) -> None:
     """A broken connection is a victim's error: give the culprit a moment to be found."""
     if not symptom.timed_out:
-        if job.is_protected:
-            _blame_those_gone(job, scope, symptom)
-        if not scope.failed.wait(2 * BRIEFLY):
-            job.hear(within=job.grace)  # the store may be the reason why no news has come
+        if desertion := _desertion(job, scope, symptom):
+            job.fail(scope, desertion, BRIEFLY)
+        _await_news(job, scope)
     elif not job.failure:
         expire(job, scope, _waited(job, scope, symptom))
 
 
-def _blame_those_gone(job: Job, root: Scope, symptom: Symptom) -> None:
-    """Fail a protected world if a rank has left it without making the call that broke."""
-    if root.failed.wait(timing.real_cause):
-        return
+def _await_news(job: Job, scope: Scope) -> None:
+    if not scope.failed.wait(2 * BRIEFLY):
+        job.hear(within=job.grace)  # the store may be the reason why no news has come
+
+
+def explain_broken_connection(job: Job, root: Scope, symptom: Symptom) -> Failure | None:
+    """Look for the cause of an error that a protected script may catch, and go on from.
+
+    If a rank has left without making the call, this returns the report of that, and fails nothing.
+    A peer's death or exception has failed the world by the time that this returns.
+    """
+    with contextlib.suppress(StageError), job.waiting(symptom.doing, place=symptom.place):
+        if desertion := _desertion(job, root, symptom):
+            return desertion
+        _await_news(job, root)
+    return None
+
+
+def _desertion(job: Job, root: Scope, symptom: Symptom) -> Failure | None:
+    """Return the report of ranks that have left the world without making the call that broke."""
+    if job.policy.leaves_together or root.failed.wait(timing.real_cause):
+        return None
     departures = Barrier(keys.barrier(root.key, "left"), ())
     if job.call(ops.peek(departures.count), within=BRIEFLY) == [None]:
-        return
+        return None
     with job.reaching_store(BRIEFLY):
         found = ask(job, root.plan.ranks, Detail.STATUS, timing.report_answers)
     gone = {rank: each for rank, each in found.items() if each.is_farewell}
-    own, is_transfer = found.get(job.rank), symptom.is_transfer
-    if own and (proof := diagnosis.deserted(own, gone, is_transfer=is_transfer)):
-        failure = report.deadlock(proof, found, is_protected=True)
-        culprits = [rank for rank in proof.ranks if rank != job.rank]
-        job.fail(root, attrs.evolve(failure, ranks=culprits), BRIEFLY)
+    own = found.get(job.rank)
+    if not (own and (proof := diagnosis.deserted(own, gone, is_transfer=symptom.is_transfer))):
+        return None
+    culprits = [rank for rank in proof.ranks if rank != job.rank]
+    return attrs.evolve(report.deadlock(proof, found, job.policy), ranks=culprits)
 
 
 def _waited(job: Job, scope: Scope, symptom: Symptom) -> str:
@@ -160,8 +177,8 @@ def in_case(job: Job, scope: Scope, error: BaseException) -> Failure | None:
             return attrs.evolve(
                 lateness(job, scope, _waited(job, scope, symptom)), origin=id(error)
             )
-    elif symptom:
-        find_cause(job, scope, symptom)
+    elif symptom and (desertion := explain_broken_connection(job, scope, symptom)):
+        return attrs.evolve(desertion, origin=id(error))
     return describe(job, scope, error, scope.groups.advice())
 
 

@@ -20,6 +20,7 @@ from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Need, Snapshots, Stance
 from pglife._diagnostics.tally import Tally
+from pglife._policy import STAGES, Policy
 
 
 class _Hurry(float):
@@ -58,7 +59,7 @@ class Job:
     members: Sequence[Any]  # each prints as its host and process
     launchers_store: str = ""  # its address, unless rank 0 hosts the store
     grace: float
-    is_protected: bool = False  # its ranks leave one by one, and may outlive the store
+    policy: Policy = STAGES
     store: Store
     links: Links
     clock: Clock
@@ -183,7 +184,7 @@ class Job:
         A protected one goes on unwatched, since torch's groups need no store once they are made.
         """
         failure = self._store_failure(error, within)
-        if not self.is_protected:
+        if not self.policy.survives_its_store:
             self.abandon(failure)
         return (self.failure or failure).error()
 

@@ -79,6 +79,10 @@ def fold(job: str, page: int) -> str:
     return f"{job}/fold/{page}"
 
 
+def overdue(job: str) -> str:
+    return f"{job}/overdue"
+
+
 def prober(job: str) -> str:
     return f"{job}/prober"
 
@@ -145,6 +149,10 @@ def tally(scope: str, count: str) -> str:
 
 def expiring(scope: str) -> str:
     return f"{scope}/expiring"
+
+
+def first_report(scope: str) -> str:
+    return f"{scope}/first-report"
 
 
 def announcer(scope: str) -> str:

@@ -157,7 +157,8 @@ def leave_job(
 def sweep(job: Job, root: Scope, more: list[str]) -> None:
     """Delete the world's last keys from a store that outlives it."""
     found = [*more, *_last_keys(root), *acknowledgements(root).keys(), *departures(root).keys()]
-    found += [keys.stop(job.key), *(keys.question(job.key, detail) for detail in Detail)]
+    found += [keys.stop(job.key), keys.overdue(job.key)]
+    found += [keys.question(job.key, detail) for detail in Detail]
     found += [keys.inbox(job.key, rank) for rank in range(job.size)]  # news may have come late
     if folds := [keys.fold(job.key, page.start) for page in pages.of(job.size)]:
         everyone = keys.everyone(job.key)

@@ -185,7 +185,7 @@ def _finish(
             words = leaving.await_all(job, scope, mine + [news.CUT_SHORT] * is_cut_short)
             for each in commits:
                 each.commit(job, scope, words)
-        if job.is_protected:  # it waits for nobody, and the others are told as it closes
+        if not job.policy.leaves_together:  # The others are told as its world closes.
             job.accept(scope, Success(job.rank))
             job.check()
         else:

@@ -5,12 +5,14 @@ can still prove that they wait for it in vain, and can tell its exit from a deat
 """
 
 import contextlib
+import enum
+import os
 from collections.abc import Sequence
 
 import attrs
 
 from pglife._core import keys, leaving, ops
-from pglife._core.barrier import Barrier, sign
+from pglife._core.barrier import Barrier, digest_of, sign
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
@@ -18,6 +20,14 @@ from pglife._core.survey import answer, last_answers
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import FOR_GOOD, Need, Snapshot
 from pglife._errors import StageError
+
+
+class Announced(enum.Enum):
+    """Which report some rank has printed so far."""
+
+    NONE = enum.auto()
+    THE_SAME = enum.auto()
+    ANOTHER = enum.auto()
 
 
 def need_of(root: Scope) -> Need:
@@ -64,6 +74,19 @@ def has_failed(job: Job, root: Scope) -> bool:
     with contextlib.suppress(StoreLost):
         return job.store.call(ops.peek(keys.verdict(root.key)), within=BRIEFLY) != [None]
     return False
+
+
+def first_report(job: Job, root: Scope, report: Failure) -> Announced:
+    """Claim the world's first report, which may be of a desertion and so need no verdict."""
+    digest = digest_of(report.headline)
+    mine = f"{os.urandom(6).hex()} {digest}".encode()
+    try:
+        (first,) = job.store.call(ops.claim(keys.first_report(root.key), mine), within=BRIEFLY)
+    except StoreLost:
+        return Announced.ANOTHER
+    if first == mine:
+        return Announced.NONE
+    return Announced.THE_SAME if first.endswith(digest.encode()) else Announced.ANOTHER
 
 
 def may_announce(job: Job, root: Scope) -> bool:

@@ -95,7 +95,7 @@ class Threads(Protocol):
     def undisturbed(self, call: Callable[[], Failure], /) -> Failure:
         """For code that swallows exceptions. What a signal handler raises meanwhile comes out."""
 
-    def end_process(self, message: str, /) -> None: ...
+    def end_process(self, message: str, code: int = 1, /) -> None: ...
 
 
 @attrs.frozen(kw_only=True)

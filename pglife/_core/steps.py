@@ -6,7 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 import attrs
 
 from pglife._core import blame, entry, keys, news, ops
-from pglife._core.barrier import GO, Barrier, Decide, compare, digest_of, sign, wait
+from pglife._core.barrier import (
+    GO,
+    LATE,
+    Barrier,
+    Decide,
+    compare,
+    digest_of,
+    offers_in,
+    sign,
+    wait,
+)
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._core.tree import Step
@@ -139,6 +149,29 @@ def gate(
     with all_or_nothing(job, scope):
         result = entry.go_ahead(job, scope, gate, meet)
     entry.require_headroom(scope, news.split(result)[1])
+
+
+def gate_or_give_up(
+    job: Job, scope: Scope, name: str, ranks: Sequence[int], number: int | None, timeout: float
+) -> list[int]:
+    """Do as ``gate`` does, but after ``timeout`` return the missing ranks, and fail nothing.
+
+    This rank stays signed in. So one that comes later goes on to connect, and times out in torch.
+    """
+    gate = same_group(job, scope, name, ranks, timeout)
+    need = gate.need(scope.plan.space, "new_group", number) if number else None
+    scope.garbage.update(gate.keys(job.rank))
+
+    def meet() -> bytes:
+        limits = [(timeout, ranks)]
+        result = sign(job, gate, timeout)
+        return result or wait(job, scope, gate, "new_group", need, limits, may_give_up=True)
+
+    with all_or_nothing(job, scope):
+        if entry.go_ahead(job, scope, gate, meet) != LATE:
+            return []
+        came = offers_in(job, gate, timeout)
+    return [rank for rank in ranks if rank not in came]
 
 
 def first_call(

@@ -17,7 +17,7 @@ from pglife._timing import timing
 
 def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Failure | None) -> bool:
     """``reason`` is what the first of them said before it went. False: call this again."""
-    if job.is_protected:
+    if not job.policy.leaves_together:
         ranks = parting.without_farewell(job, ranks)
     if not (ranks and (scopes := job.scopes)):
         return True
@@ -44,7 +44,7 @@ def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Fail
 
 def _has_heard_the_end(job: Job, root: Scope) -> bool:
     """Once this rank has finished, another may have left rightly. Only the verdict tells."""
-    if root.counts.get("exit") and not (root.verdict or job.is_protected):
+    if root.counts.get("exit") and job.policy.leaves_together and not root.verdict:
         try:
             job.learn(root, job.store.call(ops.peek(keys.verdict(root.key)), within=BRIEFLY / 2)[0])
         except StoreLost as error:

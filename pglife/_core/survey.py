@@ -255,6 +255,6 @@ def lateness(
         missing=missing,
         reporter=job.rank,
         option=option,
-        is_protected=job.is_protected,
+        policy=job.policy,
         suspected=suspected,
     )

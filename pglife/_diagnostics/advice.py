@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pglife._diagnostics.calls import Call, Term
 from pglife._diagnostics.diagnosis import Deadlock
 from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
+from pglife._policy import Policy
 from pglife._text import name_ranks, one_line, shown, unpack_ranks
 
 _SAME_ORDER = "Every member must make the same collective calls, in the same order."
@@ -36,7 +37,7 @@ def _ranks(chosen: Iterable[Snapshot]) -> str:
 
 
 def for_deadlock(
-    proof: Deadlock, snapshots: Snapshots, blamed: Sequence[int], *, is_protected: bool
+    proof: Deadlock, snapshots: Snapshots, blamed: Sequence[int], policy: Policy
 ) -> str:
     stuck = [snapshots[rank] for rank in proof.ends or proof.ranks]
     if known := next((each.advice for each in stuck if each.advice), ""):
@@ -46,7 +47,7 @@ def for_deadlock(
         _called_alone(stuck, proof, snapshots),
         _of_crossing(stuck),
         _of_any(stuck),
-        _in_a_loop(stuck, blamed, "pglife.current()" if is_protected else "stage", is_protected),
+        _in_a_loop(stuck, blamed, policy),
         FOR_TERM[proof.term] if proof.term not in (None, Term.OP) else "",
         _of_transfers(stuck),
     )
@@ -125,9 +126,8 @@ def _of_any(stuck: Sequence[Snapshot]) -> str:
     )
 
 
-def _in_a_loop(
-    stuck: Sequence[Snapshot], blamed: Sequence[int], stage: str, is_protected: bool
-) -> str:
+def _in_a_loop(stuck: Sequence[Snapshot], blamed: Sequence[int], policy: Policy) -> str:
+    stage = policy.stage_expression
     if joined := [each for each in stuck if each.is_joined]:
         return (
             f"{_ranks(joined)} ran out of batches, and join() stands in only for the collectives "
@@ -152,7 +152,7 @@ def _in_a_loop(
             "step's collectives."
         )
     if gone:
-        may_join = is_protected and first.stance is not Stance.FORWARD and bool(training)
+        may_join = policy.suggests_join and first.stance is not Stance.FORWARD and bool(training)
         return (
             f"{_ranks(gone)} left the loop first. If ranks hold different numbers of batches, "
             f"{'put the loop under `with model.join():`, or ' * may_join}"
@@ -216,7 +216,7 @@ def _of_transfers(stuck: Sequence[Snapshot]) -> str:
     return "A send waits for its recv, and a recv for its send. Reorder them, or use isend/irecv."
 
 
-def for_timeout(late: Sequence[int], snapshots: Snapshots, option: str, is_protected: bool) -> str:
+def for_timeout(late: Sequence[int], snapshots: Snapshots, option: str, policy: Policy) -> str:
     who, seen = name_ranks(late).capitalize(), [snapshots[r] for r in late if r in snapshots]
     stances = {each.stance for each in seen}
     if stances == {Stance.FINISHED}:
@@ -229,6 +229,6 @@ def for_timeout(late: Sequence[int], snapshots: Snapshots, option: str, is_prote
     remedy = f"{who} did not get there in time. If that is only slow, raise `{option}`"
     # A stage of its own would hang too if that work needs the other ranks.
     is_local = len(seen) == len(late) == 1 and not (seen[0].through or seen[0].context)
-    if is_local and option == "timeout" and not is_protected and len(snapshots) > 1:
+    if is_local and option == "timeout" and policy.suggests_a_stage and len(snapshots) > 1:
         remedy += ", or give long work that needs no collective a stage with `ranks=[...]`"
     return f"{remedy}."

@@ -7,20 +7,23 @@ import inspect
 import itertools
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from types import CodeType, TracebackType
 
+from pglife._os.stacks import Stack as Stack
 from pglife._text import one_line
-
-Stack = list[tuple[CodeType, int]]  # outermost first
 
 PGLIFE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(getattr(importlib.util.find_spec("torch"), "origin", "\0/")) + os.sep
 _MODULE = os.path.join(_TORCH, "nn", "modules", "module.py")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
+_CATCHES = re.compile(r"\b(RuntimeError|Exception|BaseException|Dist\w*Error)\b")
+_SUPPRESSES = re.compile(rf"\b(suppress|raises)\(.*{_CATCHES.pattern}")
+_GIVES_UP = re.compile(r"raise\b|(sys\.|os\._)?exit\(")
 
 
 def stack_of_traceback(trace: TracebackType | None) -> Stack:
@@ -140,3 +143,25 @@ def _loops_in(path: str) -> list[tuple[int, int, int]]:
     heads = (getattr(each, "iter", getattr(each, "test", each)) for each in found)
     pairs = zip(found, heads, strict=True)
     return sorted((e.lineno, head.end_lineno or 0, e.end_lineno or 0) for e, head in pairs)
+
+
+def goes_on_after_an_error(stack: Stack) -> bool:
+    """Whether the user's own code on the stack would catch a ``RuntimeError``, and go on."""
+    own = ((code.co_filename, line or 0) for code, line in stack if is_own(code.co_filename))
+    return any(line in lines for path, line in own for lines in _guarded_lines(path))
+
+
+@functools.lru_cache(16)
+def _guarded_lines(path: str) -> list[range]:
+    blocks = (each.body for each in ast.walk(_syntax_of(path)) if _swallows_errors(each))  # type: ignore[attr-defined]
+    return [range(body[0].lineno, body[-1].end_lineno + 1) for body in blocks]
+
+
+def _swallows_errors(node: ast.AST) -> bool:
+    if isinstance(node, ast.With):
+        return any(_SUPPRESSES.search(ast.unparse(each.context_expr)) for each in node.items)
+    return isinstance(node, ast.Try) and any(
+        (each.type is None or _CATCHES.search(ast.unparse(each.type)))
+        and not _GIVES_UP.match(ast.unparse(each.body[-1]))
+        for each in node.handlers
+    )

@@ -12,22 +12,23 @@ from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.rows import Row, as_table, fold_rows, in_call, row_of, whereabouts
 from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
 from pglife._errors import signal_name
+from pglife._policy import STAGES, Policy
 from pglife._text import duration, name_ranks, one_line, shown, table
 
 _REQUESTS = "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT", "SIGXCPU"
 
 
-def deadlock(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool = False) -> Failure:
+def deadlock(proof: Deadlock, snapshots: Snapshots, policy: Policy = STAGES) -> Failure:
     stuck = [snapshots[rank] for rank in proof.ranks]
     # A rank whose cleanup hangs has hidden the real cause.
     handler = next((each for each in stuck if each.handling), None)
     if handler and (handled := handler.handling):
-        never = "Never sync in" if is_protected else "Leave syncing to the stage's exit, not to"
+        never = policy.instead_of_syncing
         note = (
             f"Rank {handler.rank} then waited for the others while it handled this. {never} "
             "a `finally` or `except` block."
         )
-        if is_protected and handler.stance is Stance.FINISHED:
+        if not policy.leaves_together and handler.stance is Stance.FINISHED:
             note = f"Rank {handler.rank} then left the job, while the others waited for it."
         rows = whereabouts(proof.ranks, snapshots)
         return attrs.evolve(handled, report=f"{handled.report}\n{rows}\n{note}")
@@ -50,7 +51,7 @@ def deadlock(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool = Fals
     lines = [
         f"stage {shown(proof.stage.name)} cannot finish: {cause}",
         whereabouts(inside, seen),
-        advice.for_deadlock(proof, snapshots, culprits, is_protected=is_protected),
+        advice.for_deadlock(proof, snapshots, culprits, policy),
     ]
     return Failure(
         kind="deadlock",
@@ -69,9 +70,9 @@ def unproven(proof: Deadlock, snapshots: Snapshots) -> str:
     )
 
 
-def suspicion(proof: Deadlock, snapshots: Snapshots, *, is_protected: bool) -> Failure:
+def suspicion(proof: Deadlock, snapshots: Snapshots, policy: Policy) -> Failure:
     """What a timeout will report, below a first line of its own."""
-    found = deadlock(proof, snapshots, is_protected=is_protected)
+    found = deadlock(proof, snapshots, policy)
     *rows, remedy = found.report.split("\n")[1:]
     return attrs.evolve(found, report="\n".join([*rows, unproven(proof, snapshots), remedy]))
 
@@ -110,7 +111,7 @@ def timeout(
     missing: Sequence[int] = (),
     reporter: int,
     option: str = "timeout",
-    is_protected: bool = False,
+    policy: Policy = STAGES,
     suspected: Failure | None = None,
 ) -> Failure:
     """``missing`` are the ranks known to be late; without them, whom the reporter waits for."""
@@ -124,7 +125,7 @@ def timeout(
     lines = [
         f"stage {shown(stage)} timed out: {cause}",
         whereabouts(chain.union(ranks), snapshots),
-        advice.for_timeout(late, snapshots, option, is_protected),
+        advice.for_timeout(late, snapshots, option, policy),
     ]
     lines[1:] = [suspected.report] if suspected else lines[1:]
     return Failure(

@@ -9,8 +9,8 @@ from collections.abc import Collection
 from typing import Any
 
 from pglife._diagnostics import places
-from pglife._monitor import threads
 from pglife._monitor.kernel import task_of
+from pglife._os import stacks, threads
 from pglife._text import shown
 
 _DEEPEST, _WIDEST = 7, 2000  # of the search for the user's code among what a thread holds
@@ -21,9 +21,9 @@ _LEAVES = type, types.FunctionType, types.ModuleType, types.FrameType, logging.L
 def find(own: int, idents: Collection[int], native_ids: Collection[int]) -> str:
     """One that may, with its place. Empty if ``own`` is alone. Those listed have communicated."""
     by_ident = {thread.ident: thread for thread in threading.enumerate()}
-    for ident in threads.innermost_codes():
-        thread, stack = by_ident.get(ident), threads.stack(ident)
-        if ident == own or not stack or (thread and thread.name.startswith("pglife-")):
+    for ident in stacks.innermost_codes().keys() - threads.running().keys():
+        thread, stack = by_ident.get(ident), stacks.stack(ident)
+        if ident == own or not stack:
             continue
         is_known = ident in idents or (thread and task_of(thread) in native_ids)
         if not _is_idle(stack) and (is_known or _may_act(thread, stack)):

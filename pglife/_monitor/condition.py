@@ -3,8 +3,9 @@
 import time
 
 from pglife._core.job import Job
-from pglife._monitor import kernel, threads
+from pglife._monitor import kernel
 from pglife._monitor.glance import Glance
+from pglife._os import stacks
 from pglife._rendezvous.directory import directory_of
 from pglife._timing import timing
 from pglife._torch import loading
@@ -12,7 +13,7 @@ from pglife._torch import loading
 
 def of(glance: Glance) -> str:
     fetching = next((code for code, _ in glance.stack if loading.is_fetching(code)), None)
-    if fetching and (found := loading.awaited_worker(threads.receiver(glance.thread, fetching))):
+    if fetching and (found := loading.awaited_worker(stacks.receiver(glance.thread, fetching))):
         number, worker = found
         facts = f"pid {worker.pid}", kernel.state_of(worker.pid), loading.line_of(worker)
         return f"waiting for DataLoader worker {number} ({', '.join(filter(None, facts))})"

@@ -9,7 +9,8 @@ import attrs
 from pglife._core.job import Job, Waiting
 from pglife._core.scope import Scope
 from pglife._diagnostics import places
-from pglife._monitor import kernel, threads
+from pglife._monitor import kernel
+from pglife._os import stacks
 from pglife._timing import timing
 from pglife._torch import frames, loading, saves
 from pglife._torch.frames import Sync
@@ -61,21 +62,21 @@ class Glance:
     @property
     def is_at_a_sync(self) -> bool:
         """At this instant, where ``sync`` asks for one call that has lasted."""
-        return bool((at := threads.instruction(self.thread)) and frames.sync_at(*at))
+        return bool((at := stacks.instruction(self.thread)) and frames.sync_at(*at))
 
     def sync(self, seconds: float) -> Sync | None:
         """The wait for a device, if any, that the thread has now been in for this long."""
         if self.waiting and self.waiting.drains:
             return Sync.DEVICE if time.monotonic() - self.waiting.began > seconds else None
-        at = threads.instruction(self.thread)
-        is_long = at and threads.seconds_in_one_call(self.thread) > seconds
+        at = stacks.instruction(self.thread)
+        is_long = at and stacks.seconds_in_one_call(self.thread) > seconds
         return frames.sync_at(*at) if at and is_long else None
 
 
 def glance_at(job: Job, traffic: Traffic, thread: int | None) -> Glance:
     scopes = job.scopes
     thread = thread or (scopes[-1].thread if scopes else 0)
-    stack = threads.stack(thread)
+    stack = stacks.stack(thread)
     wait = traffic.waits.get(thread) or _long_launch(traffic, thread)
     waiting = job.waits.get(thread)
     has_left = places.has_left_pglife(stack)  # a signal handler is running on top of the wait

@@ -9,6 +9,7 @@ import attrs
 from pglife._core.job import BRIEFLY, Job
 from pglife._diagnostics import failure
 from pglife._errors import PglifeError
+from pglife._os import threads
 
 logger = logging.getLogger("pglife")
 
@@ -30,6 +31,8 @@ class Guard:
             if not self.has_tripped:
                 self.has_tripped = True
                 self._fail_job(error)
+        finally:
+            threads.stay_unlisted()
 
     def _fail_job(self, cause: BaseException) -> None:
         job = self._job

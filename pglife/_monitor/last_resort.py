@@ -4,10 +4,10 @@ import os
 import threading
 
 from pglife._core.job import Job
+from pglife._os.device_timer import DeviceTimer
 from pglife._text import duration
 from pglife._timing import timing
 from pglife._torch.aborts.draining import devices_of
-from pglife._torch.device_timer import DeviceTimer
 from pglife._torch.graphs import is_capturing
 from pglife._torch.groups import groups_of
 from pglife._torch.lanes import Lane

@@ -3,18 +3,15 @@
 A scheduler signals every process of a job, and the launcher may well die first, with its store.
 """
 
-import ctypes
 import logging
 import math
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable
 
 from pglife._core.job import Job
-from pglife._monitor import threads
-from pglife._rendezvous.process import signal_at_parents_death
+from pglife._os import stacks
 from pglife._text import duration
 from pglife._timing import timing
 from pglife._torch import frames, saves
@@ -26,7 +23,6 @@ _REQUESTS = {
     *(signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
     *(signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU),
 }
-_UNUSED_SIGNAL = 16  # SIGSTKFLT
 
 
 class Launcher:
@@ -41,25 +37,12 @@ class Launcher:
     def has_died(self) -> bool:
         return self._died < math.inf
 
-    def arm_last_resort(self) -> None:
-        """For a rank that never lets go of the GIL. It holds while the calling thread lives.
-
-        The handler is C's ``alarm``, which takes the signal's number for seconds.
-        """
-        # mpirun may fork from a thread that ends early, which the kernel would take for its death.
-        if self._name == "torchrun" and sys.platform == "linux":
-            libc = ctypes.CDLL(None)
-            libc.signal(_UNUSED_SIGNAL, libc.alarm)
-            signal_at_parents_death(_UNUSED_SIGNAL)
-
     def look(self) -> None:
         """On the liveness thread."""
         if self._parent is None or os.getppid() == self._parent:
             return
         self._died = min(self._died, time.monotonic())
-        if self._is_excused(self._died):
-            signal.alarm(0)
-        else:
+        if not self._is_excused(self._died):
             job = self._job
             job.threads.end_process(
                 f"pglife: rank {job.rank} exits, because its launcher has died."
@@ -88,5 +71,5 @@ class Launcher:
 
 
 def is_saving() -> bool:
-    stacks = map(threads.stack, threads.innermost_codes())
-    return bool(saves.savers) or any(frames.is_saving(code for code, _ in s) for s in stacks)
+    found = map(stacks.stack, stacks.innermost_codes())
+    return bool(saves.savers) or any(frames.is_saving(code for code, _ in s) for s in found)

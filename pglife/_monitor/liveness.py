@@ -29,15 +29,15 @@ from pglife._monitor.lifelines import Lifelines
 from pglife._monitor.release.control import Release
 from pglife._monitor.sampler import Sampler
 from pglife._monitor.signals import Wakeup
+from pglife._monitor.sigterm import Sigterm
 from pglife._monitor.stop_signals import StopSignals
+from pglife._os.threads import Thread
 from pglife._rendezvous.attempt import Session
 from pglife._text import name_ranks, one_line
 from pglife._timing import timing
 from pglife._torch import saves
 from pglife._torch.groups import groups_of
 from pglife._torch.ledger import Ledger
-
-_UNASKED = 8  # times `timing.blocked_after`, before Ctrl-C aborts the groups of a protected script
 
 
 class Liveness:
@@ -60,6 +60,7 @@ class Liveness:
         self.launcher = Launcher(job, session.placement.source)
         pids = {each.rank: each.pid for each in session.members.here if each.rank != job.rank}
         self._killers = Killers(pids, {0, (job.rank + 1) % job.size, (job.rank - 1) % job.size})
+        self.sigterm = Sigterm(job)
         self._doomed_at = math.inf
         self._unreported: list[tuple[list[int], str]] = []  # while the store is silent
         self._stopping = False
@@ -72,8 +73,7 @@ class Liveness:
         job.alert, job.killer_of = self.wakeup.poke, self._killers.of
         job.interruptions = lambda: stops.interruptions(self.wakeup.counts())
         self.wakeup.install()
-        self._thread = threading.Thread(target=self._run, name="pglife-liveness", daemon=True)
-        self._thread.start()
+        self._thread = Thread("liveness", self._run, is_listed=False)
 
     def stop(self) -> None:
         self._stopping = True
@@ -87,7 +87,6 @@ class Liveness:
         self.wakeup.close()
 
     def _run(self) -> None:
-        self.launcher.arm_last_resort()
         ready: list[object] = []
         guard = Guard(self._job, "liveness thread")
         while not self._stopping:
@@ -108,13 +107,15 @@ class Liveness:
         ):
             return timing.blocked_after / 2
         soonest = min((scope.expires for scope in supervision.timed(self._job)), default=math.inf)
-        return max(0, min(timing.liveness_tick, soonest - time.monotonic()))
+        tick = timing.overdue_look if self.sigterm.is_pending else timing.liveness_tick
+        return max(0, min(tick, soonest - time.monotonic()))
 
     def _handle(self, ready: list[object]) -> None:
         job = self._job
         signals = self.wakeup.read()
         self.launcher.heard.update(signals)
         self._stops.hear(signals)
+        self.sigterm.look(signals)  # This comes first, since a peer that obeys it is no loss.
         self._release.threads.hear(signals)
         losses, self._unreported = [*self._unreported, *self.lifelines.losses(ready)], []
         self._unreported = [each for each in losses if not self._report_loss(*each)]
@@ -174,7 +175,8 @@ class Liveness:
         if not (first.in_torch or first.has_queues or first.may_await_a_future):
             self._interrupted = None
             return
-        if job.is_protected and not self._insists and places.expects_ctrl_c(first.stack):
+        is_the_scripts = job.policy.leaves_ctrl_c_to_the_script and not self._insists
+        if is_the_scripts and places.expects_ctrl_c(first.stack):
             return
         self._let_it_finish(first, main)
         second = self._sampler.glance(main)
@@ -189,8 +191,7 @@ class Liveness:
         job.fail(second.scopes[-1], cause, BRIEFLY / 2)
 
     def _let_it_finish(self, first: Glance, thread: int | None) -> None:
-        """A protected script may save in a `finally`, for which it needs its groups."""
-        for _ in range(_UNASKED if self._job.is_protected else 1):
+        for _ in range(self._job.policy.patience_after_ctrl_c):
             time.sleep(timing.blocked_after)
             if self._sampler.glance(thread).mark != first.mark:
                 return

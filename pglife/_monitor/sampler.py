@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
@@ -12,14 +12,16 @@ from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import failure, places
 from pglife._diagnostics.snapshot import Detail, Need, OpenStage, Snapshot, Stance
-from pglife._monitor import activity, companions, condition, evidence, needs, threads
+from pglife._monitor import activity, companions, condition, evidence, needs
 from pglife._monitor.glance import Glance, glance_at
 from pglife._monitor.meter import Meter
 from pglife._monitor.stalls import Stalls
+from pglife._os import stacks
 from pglife._timing import timing
 from pglife._torch import frames
 from pglife._torch.frames import Context, Sync
 from pglife._torch.groups import groups_of
+from pglife._torch.lanes import Lane
 from pglife._torch.ledger import MONITORED, Backlog, Ledger, Operation
 from pglife._torch.recorder import Reading
 from pglife._torch.traffic import Traffic
@@ -39,7 +41,7 @@ class Sampler:
         for lane in glance.lanes:
             lane.tidy()
         for thread, wait in [*self.traffic.waits.items(), *self.traffic.launches.items()]:
-            if wait.caller and wait.caller not in threads.stack(thread):
+            if wait.caller and wait.caller not in stacks.stack(thread):
                 self.traffic.end_launch(thread, wait)
 
     def backlogs(self, glance: Glance) -> Mapping[Ledger, Backlog]:
@@ -63,7 +65,7 @@ class Sampler:
         return {self._job.rank: snapshot} if snapshot.calls else {}
 
     def handled_exception(self, glance: Glance) -> BaseException | None:
-        found = threads.handled_exception(glance.thread)
+        found = stacks.handled_exception(glance.thread)
         return None if any(scope.ambient == id(found) for scope in glance.scopes) else found
 
     def snapshot(self, detail: Detail, answers: tuple[int, ...], still: float) -> Snapshot:
@@ -125,9 +127,10 @@ class Sampler:
             ledger = wait.operation.ledger
             launched, backlogs[ledger] = needs.as_if_launched(wait.operation, backlogs[ledger])
         unfinished = [each for backlog in backlogs.values() for each in backlog.unfinished]
-        unfinished = [each for each in unfinished if not each.ledger.is_bounded]
+        bounded = [lane for lane in glance.lanes if lane.is_left_to_timeout(glance.stack)]
+        unfinished = [each for each in unfinished if each.ledger not in bounded]
         numbered = sorted((e for e in unfinished if e.number), key=lambda each: each.began)
-        awaited, wanted, needs_all = self._awaited(glance, launched, numbered)
+        awaited, wanted, needs_all = self._awaited(glance, launched, numbered, bounded)
         if awaited:
             # On a device, autograd's own thread launches for the one that called backward.
             own_threads = 0, glance.thread
@@ -151,7 +154,7 @@ class Sampler:
         last = max(lasts, key=lambda each: each.stamp, default=None)
         own = groups_of(glance.scopes[-1]).lanes
         long_ago = time.monotonic() - timing.device_reporting
-        finished = (e for b in backlogs.values() for e in b.latest if not e.ledger.is_bounded)
+        finished = (e for b in backlogs.values() for e in b.latest if e.ledger not in bounded)
         recorded = (each.threads for each in backlogs.values())
         known = set(job.waits).union(*recorded)
         companion = companions.find(glance.thread, known, self.traffic.communicators)
@@ -180,14 +183,19 @@ class Sampler:
         return attrs.evolve(proof, blocked=False, pending=(), queued=()) if moved else proof
 
     def _awaited(
-        self, glance: Glance, launched: Operation | None, unfinished: list[Operation]
+        self,
+        glance: Glance,
+        launched: Operation | None,
+        unfinished: list[Operation],
+        bounded: list[Lane],
     ) -> tuple[list[Operation], list[Need], bool]:
         """The operations that block the thread, its needs, and whether it needs them all."""
         wait, waiting = glance.wait, glance.waiting
         on_host = [each for each in unfinished if not (each.ledger.queued or each.is_transfer)]
         queued = [each for each in unfinished if each.ledger.queued]
         operation, found = wait and wait.operation, list[Operation]()
-        if operation and operation.ledger.is_bounded:
+        lane = cast(Lane, operation.ledger) if operation else None
+        if operation and lane and (lane in bounded or lane.has_own_timeout(operation)):
             return [], [], False
         if glance.is_launching and not (wait and wait.is_bounded):
             if launched and launched.number:
@@ -196,7 +204,7 @@ class Sampler:
                 earlier = [e for e in queued if e.ledger is launched.ledger and not e.is_transfer]
                 found = earlier if is_barrier and earlier else [launched]
         elif wait and wait.is_for_any:
-            is_sure = not any(lane.is_bounded and lane.launches for lane in glance.lanes)
+            is_sure = not any(each.launches for each in bounded)
             return on_host, list(map(needs.of, on_host)) * is_sure, False
         elif wait and (wait.is_bounded or operation is None):
             pass  # it ends by itself, or is work that pglife did not see launched

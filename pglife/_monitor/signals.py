@@ -7,10 +7,7 @@ import socket
 import threading
 
 from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
-
-
-def is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+from pglife._os.threads import is_main_thread
 
 
 class Wakeup:

@@ -5,8 +5,8 @@ import time
 import attrs
 
 from pglife._diagnostics import places
-from pglife._monitor import threads
 from pglife._monitor.glance import Glance
+from pglife._os import stacks
 from pglife._timing import timing
 from pglife._torch.lanes import Lane
 from pglife._torch.ledger import Operation
@@ -38,7 +38,7 @@ class Stalls:
         last, now = self.at(glance), time.monotonic()
         if still < step or not glance.has_queues or (last and last.oldest is None):
             return False
-        threads.seconds_in_one_call(glance.thread)  # which counts from when it is first asked
+        stacks.seconds_in_one_call(glance.thread)  # which counts from when it is first asked
         if last is None or now - last.seen > step / 2:
             found = _queued(glance)
             is_stuck = bool(found and last and last.oldest and found[0].stamp == last.oldest.stamp)

@@ -1,6 +1,7 @@
 """The handlers of ``stop_on``, which only take note. The user's own handlers still run."""
 
 import collections
+import faulthandler
 import os
 import signal
 from collections.abc import Collection, Iterable
@@ -8,33 +9,58 @@ from types import FrameType
 from typing import Any
 
 from pglife._core.job import Job
-from pglife._monitor.signals import is_main_thread
+from pglife._os.signals import Action
+from pglife._os.threads import is_main_thread
 
 USUAL = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_DEADLY = signal.SIG_DFL, signal.default_int_handler
 
 
 class _Handler:
-    def __init__(self, job: Job, previous: Any, alone: collections.Counter[int]) -> None:
-        self.job: Job | None = job
-        self.previous, self._pid = previous, os.getpid()
+    """Takes one signal, from its construction until ``remove``."""
+
+    def __init__(self, job: Job, number: int, alone: collections.Counter[int]) -> None:
+        self._job: Job | None = job
+        self.number = number
         self._alone = alone
+        self._pid = os.getpid()
+        self.previous: Any = signal.getsignal(number)
+        self._previous_action = Action.of(number)
+        signal.signal(number, self)
+        self._own_action = Action.of(number)
 
     @property
     def has_users(self) -> bool:
         return _is_users(self.previous)
 
+    @property
+    def hides_a_native_one(self) -> bool:
+        """Whether it has replaced a handler in C, which is nearly always one that dumps stacks."""
+        return self._previous_action.address not in (0, 1, self._own_action.address)
+
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self.job and self._pid == os.getpid():
-            self.job.ask_to_stop(number)
+        if self._job and self._pid == os.getpid():
+            self._job.ask_to_stop(number)
             if self.has_users:
                 self.previous(number, frame)
             elif id(signal.getsignal(number)) == id(self):
                 self._alone[number] += 1
-        elif callable(self.previous):  # the user has kept this handler, and put it back
+        elif callable(self.previous):  # The user has kept this handler, and put it back.
             self.previous(number, frame)
         elif self.previous == signal.SIG_DFL and signal.getsignal(number) is self:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+
+    def remove(self) -> None:
+        self._job = None
+        current: object = signal.getsignal(self.number)
+        if current is self and is_main_thread():
+            # A handler in C that was installed since this one stays.
+            action = Action.of(self.number)
+            if action.address == self._own_action.address:
+                action = self._previous_action
+            signal.signal(self.number, self.previous or signal.SIG_DFL)
+            action.apply_to(self.number)
 
 
 class StopSignals:
@@ -48,43 +74,40 @@ class StopSignals:
         found = signal.getsignal(number)
         return found.has_users if isinstance(found, _Handler) else _is_users(found)
 
-    def add(self, numbers: Iterable[int]) -> None:
-        """On the main thread. The signals hold until ``close``."""
+    def add(self, numbers: Iterable[int], *, are_defaults: bool) -> None:
+        """Take these signals until ``close``. This runs on the main thread."""
+        if are_defaults:  # A script that has a use for SIGUSR1 or SIGUSR2 does not mean a stop.
+            numbers = [n for n in numbers if n == signal.SIGTERM or not Action.of(n).address]
         for number in {*numbers, *self._handlers}:
-            current = signal.getsignal(number)
             # A handler that the user has installed since then is heard through `hear`.
-            if number not in self._handlers or current in _DEADLY:
-                self._handlers[number] = handler = _Handler(self._job, current, self._alone)
-                signal.signal(number, handler)
+            if number not in self._handlers or signal.getsignal(number) in _DEADLY:
+                self._handlers[number] = _Handler(self._job, number, self._alone)
 
     def interruptions(self, heard: collections.Counter[int]) -> int:
         """Count those of these signals that may have made the user's code return early."""
         return sum((heard - self._alone)[each] for each in {signal.SIGINT, *self._handlers})
 
     def hear(self, numbers: Iterable[int]) -> None:
-        """From the liveness thread, while the main thread may be in a collective."""
-        for number in numbers:
-            if number in self._handlers:
-                self._job.ask_to_stop(number)
+        """This runs on the liveness thread, while the main thread may be in a collective."""
+        for handler in filter(None, map(self._handlers.get, numbers)):
+            self._job.ask_to_stop(handler.number)
+            if handler.hides_a_native_one:
+                faulthandler.dump_traceback(file=2)
 
     def fatal(self, heard: Collection[int]) -> int:
-        """One of these that would have ended the process but for ``stop_on``, or 0."""
+        """Return one of these that would have ended the process but for ``stop_on``, or 0."""
         ours = (n for n, each in list(self._handlers.items()) if signal.getsignal(n) is each)
         return next((n for n in ours if n in heard and self._handlers[n].previous in _DEADLY), 0)
 
     def survived(self) -> set[int]:
-        """The requests to stop that this rank lives through, so that its workers must too."""
+        """Return the requests to stop that this rank lives through, as its workers must."""
         return {*self._handlers, *(n for n in USUAL if callable(signal.getsignal(n)))}
 
     def close(self) -> None:
-        handlers, self._handlers = self._handlers, {}
-        for number, handler in handlers.items():
-            handler.job, previous = None, handler.previous
-            if signal.getsignal(number) is handler and is_main_thread():
-                signal.signal(number, previous or signal.SIG_DFL)
-
-
-_DEADLY = signal.SIG_DFL, signal.default_int_handler
+        handlers = self._handlers
+        self._handlers = {}
+        for handler in handlers.values():
+            handler.remove()
 
 
 def _is_users(handler: object) -> bool:

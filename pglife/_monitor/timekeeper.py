@@ -19,6 +19,7 @@ from pglife._diagnostics.snapshot import Detail, Snapshot
 from pglife._monitor import condition
 from pglife._monitor.glance import Glance
 from pglife._monitor.sampler import Sampler
+from pglife._os.threads import Thread, stay_unlisted
 from pglife._rendezvous.directory import directory_of
 from pglife._text import duration, shown
 from pglife._timing import timing
@@ -36,8 +37,7 @@ class Timekeeper:
         self._held = ""  # the key that makes this rank the one to report its stall
         self._looked: tuple[str, float] = "", 0.0  # a stage, and its age at the last look
         self._named: set[int] = set()
-        self._thread = threading.Thread(target=self._run, name="pglife-timekeeper", daemon=True)
-        self._thread.start()
+        self._thread = Thread("timekeeper", self._run, is_listed=False)
 
     def stop(self) -> None:
         self._stopping.set()
@@ -52,6 +52,7 @@ class Timekeeper:
                     return
                 with contextlib.suppress(StoreLost):
                     self._turn(due)
+                stay_unlisted()
         except _Stopped:
             pass
         except Exception:

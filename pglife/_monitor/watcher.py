@@ -2,9 +2,8 @@
 
 import contextlib
 import math
-import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -15,7 +14,7 @@ from pglife._core.job import Job
 from pglife._core.ports import Fault, StoreLost
 from pglife._core.scope import Scope
 from pglife._diagnostics import report
-from pglife._diagnostics.diagnosis import diagnose, suspect
+from pglife._diagnostics.diagnosis import Deadlock, diagnose, suspect
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.snapshot import Detail, Snapshot, Snapshots, Stance
 from pglife._errors import StageError
@@ -23,6 +22,7 @@ from pglife._monitor.glance import Glance
 from pglife._monitor.guard import Guard
 from pglife._monitor.launcher import Launcher
 from pglife._monitor.sampler import Sampler
+from pglife._os.threads import Thread
 from pglife._rendezvous.directory import directory_of
 from pglife._store.client import Store
 from pglife._timing import timing
@@ -34,11 +34,21 @@ _IDLE = 0.25  # of one core
 
 
 class Watcher:
-    def __init__(self, job: Job, store: Store, sampler: Sampler, launcher: Launcher) -> None:
+    def __init__(
+        self,
+        job: Job,
+        store: Store,
+        sampler: Sampler,
+        launcher: Launcher,
+        on_desertion: Callable[[Failure], None],
+    ) -> None:
+        """``on_desertion`` is given the report of a wait for a rank that has left."""
+        self._on_desertion = on_desertion
+        self._deserted_at = math.inf  # when this rank found that, during its present wait
         self._job, self._store, self._sampler, self._launcher = job, store, sampler, launcher
         self._stopping = False
         self._guard = Guard(job, "watcher thread")
-        self._declaring: threading.Thread | None = None
+        self._declaring: Thread | None = None
         self._inbox = Inbox(store, job.key, job.rank, job.size, lambda: self._stopping)
         page, hosts = pages.led_by(job.rank, job.size), directory_of(job).summary.machines
         self._folder = Folder(job, page, hosts.host_of) if page else None
@@ -49,8 +59,7 @@ class Watcher:
         self._mark: object = None
         self._since = time.monotonic()  # when the user's thread last moved
         self._next_probe = math.inf  # in seconds of standing still
-        self._thread = threading.Thread(target=self._run, name="pglife-watcher", daemon=True)
-        self._thread.start()
+        self._thread = Thread("watcher", self._run, is_listed=False)
 
     def stop(self) -> None:
         self._stopping = True
@@ -125,6 +134,7 @@ class Watcher:
         if glance.mark != self._mark:
             wait = glance.wait or glance.waiting
             self._mark = glance.mark
+            self._deserted_at = math.inf
             self._since = max(wait.began, now - timing.watcher_tick) if wait else now
             self._next_probe = timing.first_probe + self._slack / 4
         return now - self._since
@@ -154,8 +164,7 @@ class Watcher:
 
         is_busy = self._declaring and self._declaring.is_alive()
         if not is_busy and (found := _find_fault(glance, self._sampler.traffic)):
-            self._declaring = threading.Thread(target=declare, name="pglife-fault", daemon=True)
-            self._declaring.start()
+            self._declaring = Thread("fault", declare)
 
     def _probe(self, still: float) -> None:
         """Of all the ranks that stand still, one at a time asks the job what it waits for."""
@@ -198,13 +207,30 @@ class Watcher:
             rest = [rank for rank in range(job.size) if rank not in after]
             latest = self._survey(rest, Detail.STATUS, timing.report_answers) if rest else {}
             found = {**others, **latest, **after}
-            failure = report.deadlock(proof, found, is_protected=job.is_protected)
+            failure = report.deadlock(proof, found, job.policy)
+            if self._may_end_by_itself(proof, after):
+                self._on_desertion(failure)
+                return None
             # This rank need not be in that stage, whose ranks are stuck and so still have it open.
             verdict = ops.claim(keys.verdict(proof.stage.key), failure.encode())
             job.store.call(verdict, *job.notify(range(job.size)))
         elif not job.failure and (proof := suspect(before, after)):
-            return report.suspicion(proof, {**others, **after}, is_protected=job.is_protected)
+            return report.suspicion(proof, {**others, **after}, job.policy)
         return None
+
+    def _may_end_by_itself(self, proof: Deadlock, snapshots: Snapshots) -> bool:
+        """Whether ranks wait for one that has left, and whose connections are about to close.
+
+        They then get torch's own error, as they would without pglife, and the script may go on.
+        """
+        stuck = [snapshots[rank] for rank in proof.ranks]
+        has_left = any(each.stance is Stance.FINISHED for each in stuck)
+        on_a_device = any(each.needs_all or each.queued for each in stuck)
+        if self._job.policy.leaves_together or proof.term or on_a_device or not has_left:
+            return False
+        now = time.monotonic()
+        self._deserted_at = min(self._deserted_at, now)
+        return now < self._deserted_at + 2 * timing.proof_of_leaving
 
 
 def _find_fault(glance: Glance, traffic: Traffic) -> tuple[Scope, Fault] | None:

@@ -38,12 +38,8 @@ def _hydra_proxy() -> int:
 
 def die_with_parent() -> None:
     """Have the kernel kill this process when its parent dies, for as long as this thread lives."""
-    signal_at_parents_death(signal.SIGKILL)
-
-
-def signal_at_parents_death(number: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
 def facts_of(pid: int) -> list[bytes]:

@@ -45,10 +45,6 @@ class Background:
         self._has_given_up = False
 
     @property
-    def is_plain(self) -> bool:
-        return self._job.is_protected
-
-    @property
     def address(self) -> str:
         return directory_of(self._job).public_address
 
@@ -65,7 +61,7 @@ class Background:
     def add_save(self, future: Future[Any], group: Any, /) -> None:
         task = self._add(_Task(future, is_save=True, group=id(group)))
         for name in ("result", "exception"):
-            setattr(future, name, functools.partial(_heed, task, getattr(Future, name)))
+            vars(future)[name] = functools.partial(_heed, task, getattr(Future, name))
         if (used := followed.get(id(group))) and not used.is_saving:
             used.is_saving, before = True, used.before_abort
             used.before_abort = functools.partial(self._spare, id(group), before)

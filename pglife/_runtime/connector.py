@@ -13,15 +13,15 @@ from pglife._core import connecting, keys
 from pglife._core.connecting import Connecting
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.scope import Scope
+from pglife._os.alarm import Alarm
+from pglife._os.threads import Worker
 from pglife._rendezvous import network
 from pglife._rendezvous.directory import directory_of
 from pglife._store.adapter import GroupStore, native_client
 from pglife._store.connection import Address
 from pglife._text import duration
 from pglife._torch.adapters.base import Adapter
-from pglife._torch.alarm import Alarm
 from pglife._torch.environment import environment
-from pglife._torch.threads import Worker
 
 
 class Connector:

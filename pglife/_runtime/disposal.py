@@ -86,7 +86,7 @@ class Disposal:
             patience = lane.timeout + job.grace
             lane.raise_fault()
             shutdown.await_work(lane, patience)
-            if not job.is_protected:
+            if job.policy.directs_torch:
                 # NCCL may wait for members that destroy the group only as their stage ends.
                 patience = min(patience, timing.users_shutdown)
         else:

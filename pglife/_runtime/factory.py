@@ -258,7 +258,7 @@ class Factory:
             return connect(ranks, make, accelerator, draft.device, draft.timeout)
         return ranks.run(make) if draft.connecting > 1 else make()
 
-    def registered(self, group: Any) -> None:
+    def registered(self, group: Any, name: str) -> None:
         """Every group comes by here, also one that was made in a way that pglife does not know."""
         try:
             connecting.require_wanted(self._job)
@@ -266,7 +266,7 @@ class Factory:
             registry.forget(group)  # the tables are another stage's by now
             raise
         (scope, stage), draft, self._derived = innermost_stage(self._job), self._derived, None
-        if group.group_name in self._building or not scope.plan.ranks:
+        if name in self._building or not scope.plan.ranks:
             return
         backend = creation.resolved(registry.backend_of(group))
         draft = draft or Draft(
@@ -294,7 +294,7 @@ class Factory:
                 lane.meet = functools.partial(_meet_for_first_call, self._job)
 
     def _file(self, group: Any, backend: str, draft: Draft) -> FollowedGroup:
-        key = keys.group(self._space(draft.scope), group.group_name)
+        key = keys.group(self._space(draft.scope), registry.name_of(group))
         made = FollowedGroup(
             group, backend, draft.ranks, key, timeout=draft.timeout, device=draft.device
         )

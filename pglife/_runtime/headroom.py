@@ -1,17 +1,15 @@
 """Whether a rank can make one more group. gloo aborts or hangs if it runs out halfway."""
 
-import ctypes
 import os
 import resource
 
 from pglife._diagnostics.handlers import raise_if_a_handlers
+from pglife._os import threads
 from pglife._runtime.disposal import Disposal
 from pglife._torch import backends
 
 _OWN = 4  # descriptors for the group's listener and loop, and for the store
 _THREADS = 4  # gloo's three, and the one that connects
-
-_libc = ctypes.CDLL(None)
 
 
 def shortage(backend: str, size: int, disposal: Disposal) -> str:
@@ -31,23 +29,4 @@ def _lack(descriptors: int) -> str:
         return "descriptors"
     if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < used + descriptors:
         return "descriptors"
-    return "" if _can_start(_THREADS) else "threads"
-
-
-def _can_start(count: int) -> bool:
-    """Only trying covers each limit. These threads need no GIL, and so take microseconds."""
-    gate, started = ctypes.create_string_buffer(64), list[ctypes.c_void_p]()
-    _libc.sem_init(gate, 0, 0)
-    try:
-        for _ in range(count):
-            if _libc.pthread_create(
-                ctypes.byref(each := ctypes.c_void_p()), None, _libc.sem_wait, gate
-            ):
-                return False
-            started.append(each)
-        return True
-    finally:
-        for _ in range(count):
-            _libc.sem_post(gate)
-        for each in started:
-            _libc.pthread_join(each, None)
+    return "" if threads.can_start(_THREADS) else "threads"

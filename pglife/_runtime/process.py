@@ -12,6 +12,8 @@ from pglife._core.ports import Groups
 from pglife._core.scope import Plan, Scope
 from pglife._diagnostics.failure import cause_of
 from pglife._errors import StageError, Stopped, UsageError
+from pglife._monitor import sigterm
+from pglife._os.signals import in_forked_child
 from pglife._resume.body import Body
 from pglife._resume.history import History
 from pglife._runtime import opening, uncaught
@@ -35,7 +37,7 @@ class Process:
         self._reporter: Reporter | None = None
         self._opening = threading.RLock()
         self._hooked_in: int | None = None
-        self._hand_over: Callable[[], None] = lambda: None
+        self._hand_over: Callable[[], None] | None = None  # while the last world is protected
         self.worlds = 0
         self.history = History()
         self.assigned: opening.Assignment | None = None
@@ -52,7 +54,7 @@ class Process:
                 "so open stages from one thread at a time."
             )
         try:
-            if self.runtime and self.runtime.job.is_protected:
+            if self._hand_over:
                 self._hand_over()
             if self.runtime:
                 self.runtime.require_own_thread()
@@ -91,6 +93,8 @@ class Process:
             chosen, self.assigned, self.worlds, implicit=implicit
         )
         self._runtime, self.worlds = runtime, runtime.services.ordinal
+        self._hand_over = None
+        self._remove_reporter()
         self._reporter = Reporter(runtime.job)
         if implicit:
             # The user's group is the user's to end, and its store may be about to go.
@@ -101,7 +105,8 @@ class Process:
 
     def protect(self, runtime: Runtime, hand_over: Callable[[], None]) -> None:
         """Its exit and its forks are the caller's. ``hand_over`` ends it, and leaves its groups."""
-        self._runtime, self.worlds, self._reporter = runtime, runtime.services.ordinal, None
+        self._runtime, self.worlds = runtime, runtime.services.ordinal
+        self._remove_reporter()
         self._hand_over = hand_over
 
     def close(self, error: BaseException | None) -> None:
@@ -110,8 +115,13 @@ class Process:
             runtime.leave(runtime.job.stack[0], error)
             # After an error the hook stays, for that error is still on its way to the top.
             if self._reporter and blame.is_success(error) and runtime.pid == os.getpid():
-                self._reporter.remove()
-                self._runtime = self._reporter = None
+                self._remove_reporter()
+                self._runtime = None
+
+    def _remove_reporter(self) -> None:
+        if self._reporter:
+            self._reporter.remove()
+        self._reporter = None
 
     def shut_down(self) -> None:
         """Close a world that no block owns. A failure that the user has seen is not raised."""
@@ -124,7 +134,7 @@ class Process:
 
     def _hook_exit_and_fork(self) -> None:
         if self._hooked_in is None:
-            os.register_at_fork(after_in_child=self._after_fork)
+            in_forked_child(self._after_fork)
         if self._hooked_in != os.getpid():
             atexit.register(self.close_at_exit)
             uncaught.at_childs_exit(self.close_at_exit)
@@ -133,12 +143,17 @@ class Process:
     def _after_fork(self) -> None:
         self._opening = threading.RLock()
         runtime = self.runtime
-        if runtime and runtime.pid == os.getppid() and not runtime.job.is_protected:
+        if runtime and runtime.pid == os.getppid() and not self._hand_over:
             runtime.disown()
 
     def close_at_exit(self) -> None:
+        runtime = self.runtime
         self._close_what_is_open()
         before_exit()
+        is_own = runtime and runtime.pid == os.getpid() and not self._hand_over
+        has_ended_well = not (self._reporter and self._reporter.fatal)
+        if runtime and is_own and has_ended_well and runtime.liveness.sigterm.decides_the_exit:
+            uncaught.exit_failed(sigterm.EXIT_CODE)
         if self._reporter:
             self._reporter.before_exit()
 
@@ -161,7 +176,7 @@ class Process:
             if not (cause := cause_of(error)):
                 raise
             if cause.token != told:  # else the user has seen it, and chose how to exit
-                reporter(type(error), error, None)
+                reporter.show(error)
                 if not failing:
                     uncaught.exit_failed()
 

@@ -22,6 +22,8 @@ from pglife._core.scope import Scope
 from pglife._diagnostics.failure import chain
 from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import ResumeError, UsageError
+from pglife._os import threads
+from pglife._os.threads import Thread
 from pglife._resume import attempt as attempts
 from pglife._resume import call, format1, records
 from pglife._resume.attempt import Attempt, Seat
@@ -37,7 +39,7 @@ from pglife._runtime import owned
 from pglife._runtime.options import Request
 from pglife._runtime.owned import DefaultGroups
 from pglife._text import shown
-from pglife._torch import saves, threads
+from pglife._torch import saves
 
 logger = logging.getLogger("pglife")
 
@@ -66,7 +68,7 @@ class Resuming:
         self.identity = ""  # tells this call from all others, for the stages inside it
         self.writing_time = 0.0
         self._writing: Future[None] | None = None
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
         self._interruptions = job.interruptions()
         self._returned: list[object] = []
         self._finished: Save | None = None
@@ -231,8 +233,8 @@ class Resuming:
         self._writing = done = Future[None]()
         self.groups.background.add_save(done, group)
         try:
-            task = functools.partial(self._write, draft, earlier)
-            self._thread = threads.in_background("record", task, done)
+            task = functools.partial(self._write, draft, earlier, done)
+            self._thread = threads.in_background("record", task)
         except BaseException as error:
             blame.interrupt(self._job, self._scope, error)  # it may or may not have begun
             raise

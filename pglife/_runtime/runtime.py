@@ -14,15 +14,18 @@ import torch.distributed as dist
 from pglife._core import blame, keys, leaving, life
 from pglife._core.job import Job
 from pglife._core.scope import Phase, Plan, Scope
+from pglife._diagnostics.failure import Failure
 from pglife._errors import StageError, UsageError
 from pglife._monitor.last_resort import LastResort
 from pglife._monitor.liveness import Liveness
 from pglife._monitor.release.control import Release
 from pglife._monitor.sampler import Sampler
-from pglife._monitor.signals import is_main_thread
 from pglife._monitor.stop_signals import StopSignals
 from pglife._monitor.timekeeper import Timekeeper
 from pglife._monitor.watcher import Watcher
+from pglife._os import threads
+from pglife._os.threads import is_main_thread
+from pglife._policy import STAGES, Policy
 from pglife._rendezvous import records
 from pglife._rendezvous.attempt import Session
 from pglife._resume.locks import Locks
@@ -40,9 +43,11 @@ from pglife._runtime.world_groups import WorldGroups
 from pglife._store.connection import show_address
 from pglife._text import one_line, shown
 from pglife._timing import timing
-from pglife._torch import diversion, ended, recorder, registry, saves, threads, wrappers
+from pglife._torch import ended, recorder, registry, saves, wrappers
 from pglife._torch.lanes import FollowedGroup
-from pglife._torch.patches import Patches
+from pglife._torch.patching import handlers
+from pglife._torch.patching.world import WorldPatches
+from pglife._torch.samplers import Place
 from pglife._torch.traffic import Traffic
 
 logger = logging.getLogger("pglife")
@@ -50,7 +55,7 @@ logger = logging.getLogger("pglife")
 _CALLS_AT_ONCE = 6  # to the store: the standing waits of the watcher, and one for each thread
 
 
-def job_of(session: Session, grace: float) -> Job:
+def job_of(session: Session, grace: float, policy: Policy = STAGES) -> Job:
     is_launchers = session.placement.server == "launcher"
     return Job(
         key=session.invitation.key,
@@ -58,7 +63,7 @@ def job_of(session: Session, grace: float) -> Job:
         members=session.members,
         launchers_store=show_address(session.store.address) if is_launchers else "",
         grace=grace,
-        is_protected=session.placement.is_protected,
+        policy=policy,
         store=session.store,
         links=session.links,
         clock=time,
@@ -69,12 +74,13 @@ def job_of(session: Session, grace: float) -> Job:
 
 class Runtime:
     factory_class = Factory
+    policy = STAGES
 
     def __init__(self, session: Session, settings: WorldOptions, *, implicit: bool) -> None:
         """``settings`` are those in force, with the defaults filled in."""
         assert settings.grace and settings.devices_per_rank and settings.backend
         self.session, self.settings, self.implicit = session, settings, implicit
-        self.job = job = job_of(session, settings.grace)
+        self.job = job = job_of(session, settings.grace, self.policy)
         self.pid, self.is_open = os.getpid(), True
         hardware, disposal = (
             Hardware(job, settings.backend, settings.devices_per_rank),
@@ -130,7 +136,7 @@ class Runtime:
                 self._kept.callback(records.register(job.key, address, members))
             self.root = root = life.new_scope(job, plan, self.groups)
             job.push(root)  # or the threads would have nothing to report a death in
-            self._start_threads()
+            self._start_threads(adopted=adopted)
         except BaseException:
             self.is_open = False
             with self._resources:
@@ -138,7 +144,7 @@ class Runtime:
             raise
         life.enter(job, root)
 
-    def _start_threads(self) -> None:
+    def _start_threads(self, *, adopted: bool) -> None:
         job, factory = self.job, self.services.factory
         saves.await_earlier()
         recorder.start_recorder()
@@ -147,10 +153,11 @@ class Runtime:
         self.traffic = traffic = Traffic(self._check_call, last_resort.cover, job.grace)
         self.release = Release(job, traffic, self._at_garbage)
         job.free_devices = self.release.end_stage
-        patches = Patches(
+        patches = WorldPatches(
             traffic,
             factory,
             hooks=support.has_hooks(),
+            in_stages=job.policy.directs_torch,
             wrapped=self._note_wrapped,
             dropped=self._note_dropped,
             shutting_down=self._note_destroy,
@@ -165,7 +172,7 @@ class Runtime:
         self._after_fork.callback(patches.remove)
         self._after_fork.callback(self.stop_signals.close)
         self._after_fork.callback(self.locks.close)
-        patches.protect_saves(
+        patches.follow_saves_and_loaders(
             lambda: innermost_stage(job)[1].background, self.stop_signals.survived
         )
         self.session.store.reserve(_CALLS_AT_ONCE)
@@ -179,28 +186,38 @@ class Runtime:
         after = self.settings.warn_after or WARN_AFTER
         self._timekeeper = Timekeeper(job, sampler, after, is_traced=is_traced)
         self._resources.callback(self._timekeeper.stop)
-        self.watcher = Watcher(job, self.session.store, sampler, self.liveness.launcher)
-        self._follow_users(patches)
+        self.watcher = Watcher(
+            job, self.session.store, sampler, self.liveness.launcher, self._note_desertion
+        )
+        self._follow_users(patches, adopted=adopted)
 
-    def _follow(self, patches: Patches, group: FollowedGroup) -> None:
+    def _follow(self, patches: WorldPatches, group: FollowedGroup) -> None:
         patches.follow(group)
         if any(lane.queued for lane in group.lanes.values()):
             self.job.release_time = timing.device_release
 
-    def _follow_users(self, patches: Patches) -> None:
-        """The user's own init and destroy, and loaders that outlive a stage."""
-        for function, handler in (
-            (dist.init_process_group, whole_job.init),
-            (dist.destroy_process_group, whole_job.destroy),
-        ):
-            undo = diversion.divert(function, functools.partial(handler, self.job))
-            self._after_fork.callback(undo)
-        patches.follow_loaders()
+    def _follow_users(self, patches: WorldPatches, *, adopted: bool) -> None:
+        """Follow the user's own init and destroy, samplers and signal handlers."""
+        job = self.job
+        init, destroy = (
+            functools.partial(each, job) for each in (whole_job.init, whole_job.destroy)
+        )
+        patches.divert_init_and_destroy(init, destroy)
+
+        def here() -> Place:
+            scope, stage = innermost_stage(job)
+            return Place(scope.plan.name, stage.ranks)
+
+        samplers = patches.follow_samplers(here)
+        if adopted:
+            samplers.note_adopted(here(), job.rank)
+        self._resources.callback(handlers.hold())
 
     def _close(self, settled: bool) -> None:
         job, disposal, self.is_open = self.job, self.services.disposal, False
         root = job.scopes[0]
         with self._resources:
+            self._resources.callback(self.liveness.sigterm.outlive_the_world)
             self._resources.callback(disposal.finish)
             self._resources.callback(self.services.factory.connector.close)
             self._resources.callback(self._stop_watching)
@@ -297,6 +314,9 @@ class Runtime:
     def _at_garbage(self) -> None:
         """A thread is about to raise, and tensors may be spoilt. A stage lets it go on."""
 
+    def _note_desertion(self, report: Failure) -> None:
+        """Ranks wait for one that has left. Where ranks leave together, that is a verdict."""
+
     def _hear_signals(self) -> None:
         self.liveness.wakeup.install()
 
@@ -310,7 +330,7 @@ class Runtime:
             )
         self._last_resort.begin_stage()
         if is_main_thread():
-            self.stop_signals.add(request.signals)
+            self.stop_signals.add(request.signals, are_defaults=request.stop_on is None)
         elif request.stop_on:
             raise UsageError(
                 f"{request.describe()} was opened on a thread, and Python lets only the main one "

@@ -81,7 +81,7 @@ class StageGroups(DefaultGroups):
 
     def shortage(self) -> str:
         size = len(self._plan.members)
-        is_made = size and not (self.is_adopted or self.job.is_protected)
+        is_made = size and self.job.policy.directs_torch and not self.is_adopted
         return headroom.shortage(self.backend, size, self.services.disposal) if is_made else ""
 
     def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
@@ -105,7 +105,7 @@ class StageGroups(DefaultGroups):
         outer = self.parent.numbering if self.parent else ()
         self.undo.callback(lambda: services.disposal.free(self.take()))
         self.first_name = services.first_name(plan.space)
-        self._tables = tables = registry.Registry(self.first_name)
+        self._tables = tables = registry.Registry(self.first_name, outer, plan.members)
         self.undo.callback(tables.restore)
         self.undo.callback(self._end_groups)
         if not plan.members:
@@ -118,7 +118,6 @@ class StageGroups(DefaultGroups):
             services.hardware.bind(self.backend)
             self._serve_other_devices()
             self.default = self._make_default(scope, reuse=reuse)
-        tables.inherit(outer, plan.members)
 
     def _serve_other_devices(self) -> None:
         adapter = backends.accelerator_of(self.backend)

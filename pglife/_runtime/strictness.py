@@ -21,7 +21,7 @@ from pglife._runtime.owned import innermost_stage
 from pglife._torch import replicas, saves
 from pglife._torch.lanes import Lane, followed
 from pglife._torch.ledger import Operation
-from pglife._torch.patches import Patches
+from pglife._torch.patching.world import WorldPatches
 from pglife._torch.replicas import Replica
 from pglife._torch.traffic import Traffic
 
@@ -36,7 +36,7 @@ class _Wrapped:
 
 
 class Strictness:
-    def __init__(self, job: Job, traffic: Traffic, patches: Patches) -> None:
+    def __init__(self, job: Job, traffic: Traffic, patches: WorldPatches) -> None:
         self._job, self._traffic, self._patches = job, traffic, patches
         self._lanes = weakref.WeakKeyDictionary[Lane, strict.Comparisons]()
         self._undo = contextlib.ExitStack()

@@ -12,9 +12,10 @@ from typing import NoReturn
 from pglife._core.ports import Symptom
 from pglife._diagnostics import places
 from pglife._diagnostics.failure import Failure
-from pglife._monitor.signals import is_main_thread
+from pglife._os import threads
+from pglife._os.threads import is_main_thread
 from pglife._timing import timing
-from pglife._torch import frames, threads
+from pglife._torch import frames
 from pglife._torch.ledger import is_transfer
 
 
@@ -24,15 +25,13 @@ class RealThreads:
     lock = staticmethod(threading.RLock)
 
     def start(self, name: str, task: Callable[[], None], /) -> Callable[[bool], None]:
-        return functools.partial(
-            threads.let_go, threads.in_background(name, lambda _: task(), None)
-        )
+        return functools.partial(threads.let_go, threads.in_background(name, task))
 
     def undisturbed(self, call: Callable[[], Failure], /) -> Failure:
         """Handlers run on the main thread alone."""
         found: list[Failure] = []
         if is_main_thread():
-            thread = threads.in_background("describe", lambda _: found.append(call()), None)
+            thread = threads.in_background("describe", lambda: found.append(call()))
             try:
                 if thread:
                     thread.join(timing.held_lock)
@@ -40,11 +39,11 @@ class RealThreads:
                 threads.let_go(thread, bool(found))
         return found[0] if found else call()
 
-    def end_process(self, message: str, /) -> NoReturn:
+    def end_process(self, message: str, code: int = 1, /) -> NoReturn:
         with contextlib.suppress(Exception):
             os.write(2, f"{message}\n".encode())
             sys.stdout.flush()
-        posix._exit(1)  # a protected script's `os._exit` first tells the others
+        posix._exit(code)  # a protected script's `os._exit` first tells the others
 
 
 def symptom_of(error: BaseException) -> Symptom | None:

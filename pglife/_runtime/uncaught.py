@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
+from typing import TextIO, cast
 
 from pglife._core.job import Job
 from pglife._diagnostics.failure import Failure, cause_of
@@ -23,6 +24,7 @@ from pglife._rendezvous.process import is_unreaped, start_of
 from pglife._rendezvous.roster import Member
 from pglife._timing import timing
 from pglife._torch import frames
+from pglife._torch.patching.installing import Patches
 
 _EARLIER = 2  # seconds
 
@@ -32,26 +34,31 @@ class Reporter:
 
     def __init__(self, job: Job) -> None:
         self._job, self._pid = job, os.getpid()
-        previous = sys.excepthook
-        self._previous: Callable[..., object]
-        self._previous = previous._previous if isinstance(previous, Reporter) else previous
         self.fatal: BaseException | None = None
-        sys.excepthook = self
+        self._patches = Patches()
+        self._patches.wrap("sys:excepthook", self._report)
 
     def remove(self) -> None:
-        if sys.excepthook is self:
-            sys.excepthook = self._previous
+        self._patches.remove()
+
+    def show(self, error: BaseException) -> None:
+        """Report an error as if it had not been caught."""
+        sys.excepthook(type(error), error, None)
 
     def before_exit(self) -> None:
         if os.getpid() == self._pid and (cause := self.fatal and cause_of(self.fatal)):
             let_the_culprit_exit_first(self._job, cause)
 
-    def __call__(
-        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    def _report(
+        self,
+        previous: Callable[..., object],
+        kind: type[BaseException],
+        error: BaseException,
+        trace: TracebackType | None,
     ) -> None:
         job = self._job
         if os.getpid() != self._pid or is_interactive():
-            self._previous(kind, error, trace)
+            previous(kind, error, trace)
             return
         victim = frames.is_transport_error(error)
         if victim and job.failure:
@@ -60,7 +67,7 @@ class Reporter:
         self.fatal, cause = error, cause_of(error)
         if job.rank in cause.ranks if cause else not victim:
             tell_torchrun(error)
-        show: Callable[[], object] = functools.partial(self._previous, type(error), error, trace)
+        show: Callable[[], object] = functools.partial(previous, type(error), error, trace)
         if cause and isinstance(error, StageError) and cause.reporter != job.rank:
             name = type(error).__name__
             show = saying(f"pglife.{name}: {cause.headline} (rank {cause.reporter} has the report)")
@@ -74,16 +81,44 @@ def is_interactive() -> bool:
 
 
 def saying(text: str) -> Callable[[], object]:
-    return lambda: print(text, file=sys.stderr)
+    return lambda: sys.stderr.write(f"{text}\n")
 
 
 def show_with_rank(job: Job, show: Callable[[], object]) -> None:
-    """``show`` writes to ``sys.stderr``."""
-    with contextlib.redirect_stderr(text := io.StringIO()):
+    """Call ``show``, and put the rank before each line that it writes to ``sys.stderr``."""
+    if job.size == 1 or sys.stderr is None:
         show()
-    prefix = f"[rank{job.rank}]: " if job.size > 1 and "[rank" not in text.getvalue()[:5] else ""
-    sys.stderr.write("".join(prefix + line for line in text.getvalue().splitlines(True)))
-    sys.stderr.flush()
+    elif isinstance(show, functools.partial) and show.func is sys.__excepthook__:
+        # In one write, the lines of several ranks do not interleave.
+        with contextlib.redirect_stderr(io.StringIO()) as text:
+            show()
+        _Prefixed(sys.stderr, job.rank).write(text.getvalue())
+    else:  # A hook of the user's may exit, so nothing that it writes is kept back.
+        with contextlib.redirect_stderr(cast(TextIO, _Prefixed(sys.stderr, job.rank))):
+            show()
+
+
+class _Prefixed:
+    """A stream that writes a rank at the start of each line, unless torch's hook has done so."""
+
+    def __init__(self, stream: TextIO, rank: int) -> None:
+        self._stream = stream
+        self._prefix = f"[rank{rank}]: "
+        self._is_at_start = True
+
+    def write(self, text: str) -> int:
+        pieces = []
+        for line in text.splitlines(keepends=True):
+            if self._is_at_start and not line.startswith("[rank"):
+                pieces.append(self._prefix)
+            pieces.append(line)
+            self._is_at_start = line.endswith("\n")
+        self._stream.write("".join(pieces))
+        self._stream.flush()
+        return len(text)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
 
 
 def let_the_culprit_exit_first(job: Job, cause: Failure, *, is_spawned: bool = False) -> None:
@@ -130,12 +165,12 @@ def at_childs_exit(run: Callable[[], None]) -> None:
         multiprocessing.util.Finalize(None, run, exitpriority=100)
 
 
-def exit_failed() -> None:
+def exit_failed(code: int = 1) -> None:
     """An exit handler has no other way to change the exit code."""
     logging.shutdown()
     with contextlib.suppress(Exception):
         sys.stdout.flush()
-    os._exit(1)
+    os._exit(code)
 
 
 def tell_torchrun(error: BaseException) -> None:

@@ -45,7 +45,7 @@ class WorldGroups(StageGroups):
                 group,
                 backend,
                 ranks,
-                keys.group(scope.plan.space, group.group_name),
+                keys.group(scope.plan.space, registry.name_of(group)),
                 timeout=creation.group_timeout(group, backend),
                 device=group.bound_device_id or self.services.hardware.devices_for(backend)[0],
             )

@@ -10,6 +10,7 @@ from typing import Any
 
 from pglife._core.ops import Op, peek
 from pglife._core.ports import StoreLost
+from pglife._os.threads import is_main_thread
 from pglife._store import wire
 from pglife._store.connection import Address, Connection
 from pglife._timing import timing
@@ -91,8 +92,7 @@ class Store:
     ) -> bytes | None:
         """The key's value, or None if the time passes or ``stop`` comes true first."""
         deadline = time.monotonic() + within
-        is_main = threading.current_thread() is threading.main_thread()
-        tick = timing.signal_tick if is_main else math.inf
+        tick = timing.signal_tick if is_main_thread() else math.inf
         with self.watch(key, stop) as watch:
             while not watch.arrived(max(0, min(tick, deadline - time.monotonic()))):
                 if stop() or time.monotonic() >= deadline:

@@ -55,7 +55,7 @@ class Server:
     def of_script(port: int, may_be_narrow: bool) -> "Server | None":
         """The one that this process already has on that port, for an earlier group or for RPC."""
         serving = _shared.get(port)
-        if serving is None and _is_listening(port):
+        if serving is None and is_listening(port):
             with Ignoring(RuntimeError):
                 address = "127.0.0.1", port
                 serving = _Serving(_serve(address, multi_tenant=True), address)
@@ -89,7 +89,8 @@ def _serve(address: Address, **options: Any) -> dist.TCPStore:
     )
 
 
-def _is_listening(port: int) -> bool:
+def is_listening(port: int) -> bool:
+    """Whether this process listens on the port."""
     for number in map(int, os.listdir("/dev/fd")):
         with Ignoring(OSError):
             if not stat.S_ISSOCK(os.fstat(number).st_mode):

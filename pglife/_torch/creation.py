@@ -11,9 +11,10 @@ import torch.distributed as dist
 
 from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import UsageError
-from pglife._torch import backends, diversion, names
+from pglife._torch import backends, names
 from pglife._torch.adapters.choice import is_default_timeout
 from pglife._torch.names import c10d
+from pglife._torch.patching import diversion
 
 
 def init_default(**arguments: Any) -> None:

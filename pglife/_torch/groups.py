@@ -10,6 +10,7 @@ import torch
 
 from pglife._core.ports import Fault
 from pglife._core.scope import Scope
+from pglife._os.threads import Thread
 from pglife._timing import timing
 from pglife._torch.aborts.abort import Abort, start_steps
 from pglife._torch.adapters.gloo import close_pairs
@@ -31,7 +32,7 @@ class Groups:
         self.is_spoilt = False  # work was cut short on a device, and may have left garbage
         self._cause: str | None = None  # once it has been aborted
         self._aborts: list[Abort] = []
-        self._helpers: list[threading.Thread] = []  # those that close the groups of the debug mode
+        self._helpers: list[Thread] = []  # those that close the groups of the debug mode
         self._lock = threading.RLock()
 
     @property

@@ -16,6 +16,8 @@ from pglife._torch import frames, names
 from pglife._torch.compiler import untraced
 from pglife._torch.ledger import Operation
 from pglife._torch.names import Feature
+from pglife._torch.patching.installing import Patches
+from pglife._torch.patching.table import DIST
 from pglife._torch.traffic import Traffic
 
 Call = Callable[..., Any]
@@ -55,15 +57,13 @@ def _kernel(traffic: Traffic, wait: Call) -> Call:
 class Futures:
     """Knows the operations without which a future cannot be done."""
 
-    def __init__(self, traffic: Traffic) -> None:
+    def __init__(self, traffic: Traffic, patches: Patches) -> None:
         self._traffic = traffic
+        self._patches = patches
+        self._is_in_use = False
         self._known: dict[int, tuple[list[Operation], object]] = {}  # by id, as Traffic's works
-
-    def follow(self, wrap: Callable[..., None]) -> None:
-        wrap(torch.distributed.Work, "get_future", self._of_work)
-        wrap(torch.Future, "then", self._then)
-        wrap(torch._C, "_collect_all", self._collect)
-        wrap(torch.Future, "wait", self.wait)
+        patches.wrap(f"{DIST}:Work.get_future", self._of_work)
+        patches.wrap("torch:Future.wait", self.wait)
 
     def _note(self, future: Any, operations: list[Operation]) -> Any:
         if operations:
@@ -75,6 +75,10 @@ class Futures:
         return self._known.get(id(future), ([],))[0]
 
     def _of_work(self, get: Call, work: Any) -> Any:
+        if not self._is_in_use:
+            self._is_in_use = True
+            self._patches.wrap("torch:Future.then", self._then)
+            self._patches.wrap("torch._C:_collect_all", self._collect)
         return self._note(get(work), self._traffic.operations_of(work))
 
     def _then(self, then: Call, future: Any, /, *args: Any, **kwargs: Any) -> Any:

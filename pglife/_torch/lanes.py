@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 from pglife._core import ports
+from pglife._os.stacks import Stack
 from pglife._text import duration
-from pglife._torch import backends, ended, graphs, names
+from pglife._torch import backends, ended, graphs, names, registry
 from pglife._torch.adapters.base import EVERYONE, Adapter, Fault
 from pglife._torch.ledger import Backlog, Ledger, Operation, is_transfer
 from pglife._torch.recorder import Reading
@@ -52,6 +53,16 @@ class Lane(Ledger):
     @property
     def timeout(self) -> float:
         return self.adapter.timeout(self.backend) or self._timeout
+
+    def is_left_to_timeout(self, stack: Stack) -> bool:
+        return self.counts_on_timeout(self.timeout, stack)
+
+    def has_own_timeout(self, operation: Operation) -> bool:
+        """Whether its call was given a timeout. No hook is told that, but its work knows."""
+        timeout = getattr(operation.work, "timeout", None)
+        timeout = timeout() if callable(timeout) else timeout
+        differs = timeout is not None and abs(timeout.total_seconds() - self.timeout) > 0.002
+        return operation.has_own_timeout or differs
 
     def sequence(self) -> int:
         return (self._has_sequence and self.adapter.sequence(self.backend)) or 0
@@ -163,7 +174,7 @@ class FollowedGroup:
         device: torch.device | None = None,
     ) -> None:
         self.group, self.key, self.ranks = group, key, tuple(ranks)
-        self.name: str = group.group_name
+        self.name = registry.name_of(group)
         lane = functools.partial(Lane, name=self.name, ranks=ranks, rank=group.rank())
         self.lanes = {
             kind: lane(adapter, names.backend_of(group, kind), device, timeout, key=f"{key}/{kind}")

@@ -11,6 +11,7 @@ from typing import Any
 
 import attrs
 
+from pglife._os.stacks import Stack
 from pglife._text import pack_ranks
 from pglife._torch.terms import Terms
 
@@ -58,6 +59,7 @@ class Operation:
     stack: Sequence[tuple[CodeType, int]] = ()  # of its launch, where a wait would not show it
     in_backward: bool = False
     awaited: bool = False
+    has_own_timeout: bool = False  # Its call was given one.
     work: Any = None  # held only where nothing else tells when it ends
     has_ended: Callable[[], bool] | None = None  # None once it has
 
@@ -120,14 +122,15 @@ class Ledger:
         self.waits_block = False  # the user has asked for that, and so there is no watchdog
         # pglife times what no watchdog does. Plain torch does not, so only on a stage's own groups.
         self.is_timed = False
-        self.is_bounded = False  # a wait on it is left to its timeout
+        # Given its timeout and a thread's stack, this says whether a wait there is left to that.
+        self.counts_on_timeout: Callable[[float, Stack], bool] = lambda seconds, stack: False
         self.since = 0.0  # the recorder's older entries are those of another group of this name
         self.count = self.transfers = 0
         self.uncounted = 0  # collectives that pglife launched to connect, which the recorder counts
         self.monitored = 0  # calls of monitored_barrier, which has a count of its own
         self.before_monitored: int | None = None  # the backend's sequence, during such a call
         self.skew = 0  # what the backend's sequence holds that was never seen launched
-        # The threads that were seen to launch. An ident is soon reused, so it maps to the native id.
+        # The native id of each thread that was seen to launch, by its ident, which is soon reused.
         self.threads: dict[int, int] = {}
         self.failed_in: Operation | None = None
         # The latest collectives, each with the moment at which its launch began.

@@ -13,6 +13,7 @@ from typing import Any
 
 from pglife._diagnostics import places
 from pglife._diagnostics.handlers import Ignoring
+from pglife._os.threads import Thread
 from pglife._timing import timing
 
 
@@ -50,7 +51,7 @@ def run(questions: Connection, answers: Connection, target: Any, /, *args: Any, 
                 answers.send_bytes("  ".join(places.user_place(stack[begin:])).encode())
 
     me = threading.get_ident()
-    threading.Thread(target=answer, args=(me,), name="pglife-line", daemon=True).start()
+    Thread("line", functools.partial(answer, me), is_listed=False)
     target(*args, **kw)
 
 

@@ -1,13 +1,13 @@
 """Frees groups off the user's thread: gloo's destructor sleeps for about 20 ms."""
 
-import threading
+import functools
 import time
 from typing import NamedTuple
 
+from pglife._os.threads import Thread, in_background
 from pglife._timing import timing
 from pglife._torch import ended, shutdown
 from pglife._torch.lanes import FollowedGroup
-from pglife._torch.threads import in_background
 
 _BACKLOG = 8  # stages whose groups may be waiting to be freed
 
@@ -18,7 +18,7 @@ class _Hollowing(NamedTuple):
 
 class Reaper:
     def __init__(self) -> None:
-        self._threads: list[threading.Thread] = []
+        self._threads: list[Thread] = []
 
     def free(self, groups: list[FollowedGroup]) -> None:
         """Drop the references to ``groups``, last first, and empty the list."""
@@ -36,7 +36,7 @@ class Reaper:
             is_quiet = not any(lane.is_broken or shutdown.is_held(lane) for lane in lanes)
             group = [_Hollowing(each.group)] * is_quiet
             doomed += [*each.release(), *group]
-        if thread := in_background("reaper", _drop, doomed):
+        if thread := in_background("reaper", functools.partial(_drop, doomed)):
             self._threads.append(thread)
 
     def finish(self) -> None:

@@ -5,16 +5,17 @@ outer groups down too.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
 from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import UsageError
-from pglife._torch import diversion, ended
+from pglife._torch import ended
 from pglife._torch.foreign import ForeignRanks
 from pglife._torch.names import c10d, native
+from pglife._torch.patching import diversion
 
 Entry = dict[str, Any]
 
@@ -42,34 +43,34 @@ class Registry:
     kept looks its group up by name, and would silently reduce over the wrong one.
     """
 
-    def __init__(self, first_name: int) -> None:
+    def __init__(self, first_name: int, outer: Sequence[int], inner: Sequence[int]) -> None:
+        """``outer`` and ``inner`` are the job ranks of the old and the new default group."""
         world = c10d._world
         self._tables = {name: getattr(world, name).copy() for name in TABLES}
         self._default, self._count = world.default_pg, world.group_count
         self._globals = {name: vars(c10d)[name] for name in _GLOBALS if name in vars(c10d)}
         if "_pg_names" in self._globals:
             c10d._pg_names = _Names()
-        _clear()
+        _fill(self._inherited(outer, inner))
         c10d._update_default_pg(None)
         world.group_count = first_name
 
-    def inherit(self, outer: Sequence[int], inner: Sequence[int]) -> None:
-        """Keep the outer groups usable, given the job ranks of the old and new default groups.
+    def _inherited(self, outer: Sequence[int], inner: Sequence[int]) -> dict[str, Any]:
+        """Return the tables that keep the outer groups usable.
 
         They stay out of ``pg_names``, the list of what ``destroy_process_group()`` shuts down.
         """
-        world = c10d._world
-        for name in _INHERITED[:-1]:
-            getattr(world, name).update(self._tables[name])
-        for group, table in self._tables["pg_group_ranks"].items():
-            if outer != inner:
-                if group not in world.pg_map:  # the ranks of a group that this rank is not in
-                    continue
-                table = ForeignRanks(group, table, outer, inner)
-            world.pg_group_ranks[group] = table
-        for tag, groups in self._tables["tags_to_pg"].items():
-            if tag and outer == inner:
-                world.tags_to_pg[tag] = list(groups)
+        tables = {name: self._tables[name] for name in _INHERITED}
+        if outer == inner:
+            tags = self._tables["tags_to_pg"]
+            tables["tags_to_pg"] = {tag: list(groups) for tag, groups in tags.items() if tag}
+        else:
+            tables["pg_group_ranks"] = {
+                group: ForeignRanks(group, table, outer, inner)
+                for group, table in self._tables["pg_group_ranks"].items()
+                if group in tables["pg_map"]  # torch also lists groups that this rank is not in.
+            }
+        return tables
 
     @contextlib.contextmanager
     def surviving_destroy(self) -> Iterator[None]:
@@ -94,11 +95,8 @@ class Registry:
         world = c10d._world
         for name in world.pg_names.values():
             native._unregister_process_group(name)
-        _clear()
         vars(c10d).update(self._globals)
-        for name, saved in self._tables.items():
-            table = getattr(world, name)
-            table.extend(saved) if isinstance(table, list) else table.update(saved)
+        _fill(self._tables)
         world.group_count = self._count
         _set_default(self._default)
         # Destroying a default group unregisters every group in C++, the outer ones too.
@@ -108,16 +106,38 @@ class Registry:
         self._tables, self._default = {}, None
 
 
-def _clear() -> None:
+def _fill(contents: Mapping[str, Any]) -> None:
+    """Give torch's tables these contents, and empty the others.
+
+    An entry that stays is never absent, since another thread may be using its group.
+    """
     for name in TABLES:
-        getattr(c10d._world, name).clear()
+        table = getattr(c10d._world, name)
+        wanted = contents.get(name, {} if isinstance(table, dict) else ())
+        if isinstance(table, list):
+            table[:] = wanted
+        elif isinstance(table, set):
+            table.update(wanted)
+            table.intersection_update(wanted)
+        else:
+            table.update(wanted)
+            for key in table.keys() - wanted.keys():
+                del table[key]
+
+
+def name_of(group: Any) -> str:
+    """Return the group's name. A group that is written in Python does not know its own."""
+    try:
+        return str(group.group_name)
+    except RuntimeError:
+        return str(c10d._world.pg_names.get(group, ""))
 
 
 def _register(group: dist.ProcessGroup) -> None:
     try:
-        native._resolve_process_group(group.group_name)
+        native._resolve_process_group(name_of(group))
     except RuntimeError:
-        native._register_process_group(group.group_name, group)
+        native._register_process_group(name_of(group), group)
 
 
 def _set_default(group: Any) -> None:
@@ -167,7 +187,7 @@ def destroy(group: dist.ProcessGroup) -> None:
 
 def forget(group: dist.ProcessGroup) -> None:
     if is_registered(group):
-        native._unregister_process_group(group.group_name)
+        native._unregister_process_group(name_of(group))
     for name in entry_of(group):
         del getattr(c10d._world, name)[group]
 
@@ -212,7 +232,7 @@ def put_back(group: dist.ProcessGroup, entry: Entry) -> None:
         getattr(world, name)[group] = value
     for tag in ("", entry["pg_to_tag"]):
         world.tags_to_pg.setdefault(tag, []).append(group)
-    native._register_process_group(group.group_name, group)  # its last stage unregistered it
+    native._register_process_group(name_of(group), group)  # its last stage unregistered it
 
 
 def reinstate(group: dist.ProcessGroup, entry: Entry) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 
 from pglife._torch import graphs
 from pglife._torch.lanes import Lane, followed
+from pglife._torch.patching.installing import Patches
+from pglife._torch.patching.table import GRAPH
 from pglife._torch.traffic import Traffic
 
 Call = Callable[..., Any]
@@ -15,12 +17,21 @@ Call = Callable[..., Any]
 class Replays:
     """Its methods wrap those of a graph's class."""
 
-    def __init__(self, traffic: Traffic) -> None:
+    def __init__(self, traffic: Traffic, patches: Patches) -> None:
         self._traffic = traffic
+        self._patches = patches
         self._counts: weakref.WeakKeyDictionary[Any, dict[Lane, int]] = weakref.WeakKeyDictionary()
         self._captured: weakref.WeakKeyDictionary[Any, list[Lane]] = weakref.WeakKeyDictionary()
 
-    def begin_capture(self, begin: Call, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def follow(self, device_type: str) -> None:
+        for kind in graphs.graph_classes(device_type):
+            self._patches.wrap(f"{GRAPH}.capture_begin", self.begin_capture, kind, on=kind)
+
+    def begin_capture(
+        self, kind: type, begin: Call, graph: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._patches.wrap(f"{GRAPH}.capture_end", self.end_capture, on=kind)
+        self._patches.wrap(f"{GRAPH}.replay", self.replay, on=kind)
         lanes = (lane for group in list(followed.values()) for lane in group.lanes.values())
         self._counts[graph] = {lane: lane.operations() for lane in lanes if lane.queued}
         return graphs.begin_capture(begin, graph, *args, **kwargs)

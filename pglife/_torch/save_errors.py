@@ -5,15 +5,13 @@ code objects, which cannot be pickled. torch 2.11 leaves them in, so the rank th
 TypeError, and the others wait for it until their timeout.
 """
 
-import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from pglife._torch import names
+from pglife._torch.patching.installing import Patches
 
-UTILS = "torch.distributed.checkpoint.utils"
-SUMMARISE = "_wrap_exception"
+SUMMARISE = "torch.distributed.checkpoint.utils:_wrap_exception"
 HELPER = "torch.distributed.checkpoint._async_process_executor:_AsyncCheckpointProcess"
 SERVE = "_checkpointing_subprocess"
 
@@ -29,7 +27,7 @@ def summarise(original: Callable[..., Any], error: BaseException) -> Any:
 
 def is_needed() -> bool:
     """Whether this torch leaves code in the summary."""
-    original = getattr(sys.modules.get(UTILS), SUMMARISE, None)
+    original = names.find(SUMMARISE)
     if original is None:
         return False
     try:
@@ -40,13 +38,12 @@ def is_needed() -> bool:
 
 def start_helper(start: Callable[..., None], helper: Any, /, *args: Any, **kwargs: Any) -> None:
     """In place of the constructor of the process-based checkpointer, whose child needs it too."""
-    setattr(helper, SERVE, _serve)
+    vars(helper)[SERVE] = _serve
     start(helper, *args, **kwargs)
 
 
 def _serve(*args: Any, **kwargs: Any) -> None:
     """The body of the helper process."""
     serve = names.find(f"{HELPER}.{SERVE}")
-    utils = sys.modules[UTILS]
-    setattr(utils, SUMMARISE, functools.partial(summarise, getattr(utils, SUMMARISE)))
+    Patches().wrap(SUMMARISE, summarise)
     serve(*args, **kwargs)

@@ -6,8 +6,7 @@ or a later stage's. Its two executors are wrapped, which every such save goes th
 
 import concurrent.futures
 import contextlib
-import importlib.abc
-import importlib.util
+import functools
 import inspect
 import socket
 import sys
@@ -21,6 +20,7 @@ from pglife._timing import timing
 from pglife._torch import names, save_errors, shards
 from pglife._torch.environment import environment
 from pglife._torch.names import Feature
+from pglife._torch.patching.installing import Patches
 
 _PACKAGE = "torch.distributed.checkpoint"
 _SAVER, _PROCESS = f"{_PACKAGE}.state_dict_saver", f"{_PACKAGE}._async_process_executor"
@@ -39,10 +39,6 @@ class Owner(Protocol):
     """The stage in which a save begins."""
 
     @property
-    def is_plain(self) -> bool:
-        """Whether a save is only followed, and runs as it would without pglife."""
-
-    @property
     def address(self) -> str:
         """At which the other members reach this rank."""
 
@@ -51,71 +47,42 @@ class Owner(Protocol):
     def add_save(self, future: "Future[Any]", group: Any, /) -> None: ...
 
 
-def follow(wrap: Callable[..., None], owner: Callable[[], Owner]) -> Callable[[], None]:
-    """Now or on import, which takes too long to do for every job. Gives what undoes the latter."""
-
-    def install() -> None:
-        if names.need(Feature.SAVES, *(f"{e}.execute_save(process_group=)" for e in EXECUTORS)):
-            for each in EXECUTORS:
-                wrap(names.find(each), "execute_save", _execute, owner)
-            # It refuses a default group that has no backend for the CPU.
-            wrap(sys.modules[_SAVER], "_get_default_group", _with_cpu, owner)
-            wrap(sys.modules[_PROCESS], "get_free_port", _kept_free, owner)
-        wrap(sys.modules.get(_SAVER), "_save_state_dict", shards.save)
-        if names.need(Feature.SAVES, f"{WRITER}:{WRITE}({_COPY_AHEAD}=)"):
-            wrap(sys.modules[WRITER], WRITE, _write)
-        if save_errors.is_needed():
-            wrap(sys.modules[save_errors.UTILS], save_errors.SUMMARISE, save_errors.summarise)
-            wrap(names.find(save_errors.HELPER), "__init__", save_errors.start_helper)
-
-    if _PACKAGE in sys.modules:
-        install()
-        return lambda: None
-    sys.meta_path.insert(0, finder := _AfterImport(install))
-    return finder.remove
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, then: Callable[[], None]) -> None:
-        self._then, self._is_asking = then, False
-
-    def remove(self) -> None:
-        self._then = lambda: None
-        with contextlib.suppress(ValueError):
-            sys.meta_path.remove(self)
-
-    def find_spec(self, name: str, path: object, target: object = None) -> Any:
-        if name != _PACKAGE or self._is_asking:
-            return None
-        self._is_asking = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._is_asking = False
-        run = spec.loader.exec_module
-
-        def exec_module(module: object) -> None:
-            del spec.loader.exec_module
-            run(module)
-            self._then()
-
-        spec.loader.exec_module = exec_module
-        return spec
+def follow(patches: Patches, owner: Callable[[], Owner], *, in_stages: bool) -> None:
+    """Install the patches, after the package's import. Outside stages, a save is only followed."""
+    has_executors = names.need(
+        Feature.SAVES, *(f"{e}.execute_save(process_group=)" for e in EXECUTORS)
+    )
+    if has_executors:
+        for each in EXECUTORS:
+            patches.wrap(
+                f"{each}.execute_save", _execute_in_stage if in_stages else _execute, owner
+            )
+    if names.need(Feature.SAVES, f"{WRITER}:{WRITE}({_COPY_AHEAD}=)"):
+        patches.wrap(f"{WRITER}:{WRITE}", _write)
+    if save_errors.is_needed():
+        patches.wrap(save_errors.SUMMARISE, save_errors.summarise)
+        patches.wrap(f"{save_errors.HELPER}.__init__", save_errors.start_helper)
+    if in_stages:
+        patches.wrap(f"{_SAVER}:_save_state_dict", shards.save)
+    if in_stages and has_executors:
+        patches.wrap(f"{_SAVER}:_get_default_group", _with_cpu, owner)
+        patches.wrap(f"{_PROCESS}:get_free_port", _kept_free)
 
 
 def _with_cpu(owner: Callable[[], Owner], default: Callable[[], Any]) -> Any:
-    group, caller = default(), sys._getframe(2).f_locals
-    is_alone = caller.get("no_dist") or owner().is_plain  # the other members may never come
+    """``async_save`` refuses a default group that has no backend for the CPU."""
+    group = default()
+    is_alone = sys._getframe(2).f_locals.get("no_dist")  # Then the other members may never come.
     return group if is_alone or names.backend_of(group, "cpu") else owner().side_group()
 
 
-def _kept_free(owner: Callable[[], Owner], find: Callable[[], int]) -> int:
+def _kept_free(find: Callable[[], int]) -> int:
     """The helper listens only once it has imported torch, and any connection could take its port.
 
     Linux gives a bound port to none of those, and yet lets the helper have it.
     """
     port = find()
-    if sys.platform == "linux" and not owner().is_plain:
+    if sys.platform == "linux":
         with Ignoring(OSError):
             held = _port.enter_context(socket.socket())
             held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -134,28 +101,45 @@ def _write(write: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     write(**given)
 
 
-def _execute(owner: Callable[[], Owner], execute: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _execute_in_stage(
+    owner: Callable[[], Owner], execute: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Give a save that names no group one of its own, which training's collectives do not use."""
     given = inspect.signature(execute).bind(*args, **kwargs).arguments
-    stage, pool = owner(), args[0]._executor
-    group, earlier = given.get("process_group"), []
-    if group is None and stage.is_plain:
-        group = names.c10d.GroupMember.WORLD
-    elif group is None and not given.get("no_dist"):
+    stage = owner()
+    group = given.get("process_group")
+    earlier = []
+    if group is None and not given.get("no_dist"):
         kwargs["process_group"] = group = stage.side_group()
         earlier = stage.saves_on(group)
+    # A helper process meets its peers at the address of the group's first rank.
+    is_helped = type(args[0]).__module__ == _PROCESS
+    variables = {"MASTER_ADDR": stage.address, "DCP_USE_PREFIX_STORE": "0"} if is_helped else {}
+    with environment(variables):
+        return _begin(stage, functools.partial(execute, *args, **kwargs), args[0], group, earlier)
 
+
+def _execute(owner: Callable[[], Owner], execute: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(execute).bind(*args, **kwargs).arguments
+    group = given.get("process_group") or names.c10d.GroupMember.WORLD
+    return _begin(owner(), functools.partial(execute, *args, **kwargs), args[0], group, [])
+
+
+def _begin(
+    stage: Owner,
+    execute: Callable[[], Any],
+    executor: Any,
+    group: Any,
+    earlier: "list[Future[Any]]",
+) -> Any:
     def begin() -> int:
         savers.add(thread := threading.get_ident())
         concurrent.futures.wait(earlier)  # two at once would pair each other's collectives
         return thread
 
-    begun = pool.submit(begin)  # it has one thread
-    # A helper process meets its peers at the address of the group's first rank.
-    is_helped = type(args[0]).__module__ == _PROCESS and not stage.is_plain
-    variables = {"MASTER_ADDR": stage.address, "DCP_USE_PREFIX_STORE": "0"} if is_helped else {}
+    begun = executor._executor.submit(begin)  # It has one thread.
     try:
-        with environment(variables):
-            future = execute(*args, **kwargs)
+        future = execute()
     except BaseException:
         _port.close()
         begun.add_done_callback(lambda done: savers.discard(done.result()))

@@ -2,23 +2,22 @@
 
 import gc
 import logging
-import threading
 import time
 from collections.abc import Callable
 
+from pglife._os.alarm import Alarm
+from pglife._os.threads import Thread, in_background
 from pglife._text import duration
 from pglife._timing import timing
 from pglife._torch import graphs
 from pglife._torch.aborts.draining import Draining, devices_of
-from pglife._torch.alarm import Alarm
 from pglife._torch.lanes import Lane
 from pglife._torch.recorder import Reading
-from pglife._torch.threads import in_background
 
 logger = logging.getLogger("pglife")
 
 
-_held: dict[threading.Thread, tuple[Lane, float]] = {}
+_held: dict[Thread, tuple[Lane, float]] = {}
 
 
 def await_work(lane: Lane, patience: float) -> None:
@@ -36,7 +35,7 @@ def shut_down(lane: Lane, shutdown: Callable[[], None], patience: float, grace: 
     """Wait ``patience`` seconds, then go on: the stage's work is done, and must not be lost."""
     errors: list[Exception] = []
 
-    def run(_: object) -> None:
+    def run() -> None:
         try:
             assert lane.device is not None
             lane.adapter.shut_down(shutdown, lane.device)
@@ -46,7 +45,7 @@ def shut_down(lane: Lane, shutdown: Callable[[], None], patience: float, grace: 
     limit = lane.timeout + grace
     with Alarm(patience + limit, lane.stuck("the shutdown of", patience + limit)):
         deadline = time.monotonic() + patience
-        if thread := in_background("shutdown", run, None):
+        if thread := in_background("shutdown", run):
             _held[thread] = lane, limit
             thread.join(min(patience, timing.quick_shutdown))
             if thread.is_alive():

@@ -21,15 +21,15 @@ import torch.distributed as dist
 
 from pglife._diagnostics.places import PGLIFE
 from pglife._errors import UsageError
+from pglife._os.alarm import Alarm
+from pglife._os.threads import on_a_thread
 from pglife._torch import frames, saves, terms
 from pglife._torch.adapters.base import EVERYONE
-from pglife._torch.alarm import Alarm
 from pglife._torch.compiler import untraced
 from pglife._torch.lanes import FollowedGroup, Lane
 from pglife._torch.ledger import MONITORED, REPLAY, Ledger, Operation, family
 from pglife._torch.names import c10d
 from pglife._torch.terms import Terms
-from pglife._torch.threads import on_a_thread
 
 _DEEPEST = 32  # frames
 _HOOK = 0x7067_6C66  # hooks run in the order of these numbers

@@ -1,22 +1,16 @@
-"""A rank's workers have the stage's numbers, and live through a signal that it lives through.
-
-torch's loader worker dies of SIGTERM, which makes its rank raise. Nor may it ignore the signal,
-since that is how its rank ends it. So it blocks the signal, and a thread looks at who sent it.
-"""
+"""Gives a loader's workers the stage's numbers, and knows which processes are workers."""
 
 import functools
 import multiprocessing
-import multiprocessing.resource_tracker
 import os
 import signal
-import threading
 import traceback
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch.distributed as dist
 
-from pglife._torch import loading
+from pglife._torch import loading, survival
 from pglife._torch.environment import environment
 
 _TARGETS = {
@@ -24,8 +18,12 @@ _TARGETS = {
     ("torchdata.stateful_dataloader.worker", "_worker_loop"),
     ("torch.distributed.checkpoint._async_process_executor", "_checkpointing_subprocess"),
 }
-ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 _NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+
+def may_have_persistent_ones() -> bool:
+    """Whether a loader may have workers from before the world."""
+    return any(each.daemon for each in list(vars(multiprocessing.process)["_children"]))
 
 
 def iterate(original: Any, loader: Any) -> Any:
@@ -44,10 +42,11 @@ def start_in_stage(original: Any, process: Any) -> None:
     if _is_worker(process) and _method_of(process) == "forkserver":
         variables = {name: os.environ.get(name) for name in _NUMBERS}
         process._target = functools.partial(_run_with, variables, process._target)
-    if _is_worker(process) and _target_of(process).__name__ == "_worker_loop":
+    if _is_loaders(process):
         with loading.answering(process):
-            return original(process)  # type: ignore[no-any-return]
-    return original(process)  # type: ignore[no-any-return]
+            original(process)
+    else:
+        original(process)
 
 
 def _run_with(variables: dict[str, str | None], target: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -61,10 +60,13 @@ def is_in_one() -> bool:
     return any((f.f_globals.get("__name__"), f.f_code.co_name) in _TARGETS for f in outwards)
 
 
+_OURS = _run_with, loading.run, survival.run
+
+
 def _target_of(process: Any) -> Any:
     """Without what pglife has put around it."""
     target = getattr(process, "_target", None)
-    while isinstance(target, functools.partial) and target.func in (_run_with, loading.run):
+    while isinstance(target, functools.partial) and target.func in _OURS:
         target = target.args[-1]
     return target
 
@@ -78,28 +80,15 @@ def _method_of(process: Any) -> str | None:
     return process._start_method or multiprocessing.get_start_method()
 
 
+def _is_loaders(process: Any) -> bool:
+    return _is_worker(process) and _target_of(process).__name__ == "_worker_loop"
+
+
 def start(survived: Callable[[], Collection[int]], original: Any, process: Any) -> None:
-    """In place of ``multiprocessing.Process.start``."""
-    if not _is_worker(process) or not (numbers := survived()) or not hasattr(signal, "sigwaitinfo"):
-        return original(process)  # type: ignore[no-any-return]
-    method = _method_of(process)
-    if method == "forkserver":  # the server would die, and its workers then leave by themselves
-        return original(process)  # type: ignore[no-any-return]
-    if method == "spawn":
-        multiprocessing.resource_tracker.ensure_running()  # which unblocks SIGTERM
-    process._target = functools.partial(_run, numbers, os.getpid(), process._target)
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # the child inherits that
-    try:
+    """In place of ``Process.start``. ``survived`` gives the signals that the rank lives through."""
+    # A fork server would die of the signal, and its workers would then leave by themselves.
+    can_survive = _is_worker(process) and _method_of(process) != "forkserver"
+    if can_survive and hasattr(signal, "SIGRTMAX") and (numbers := survived()):
+        survival.start(process, original, numbers, is_loader=_is_loaders(process))
+    else:
         original(process)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _run(numbers: Collection[int], rank: int, target: Any, /, *args: Any, **kwargs: Any) -> None:
-    def listen() -> None:
-        while signal.sigwaitinfo(numbers).si_pid != rank and os.getppid() == rank:
-            pass
-        os._exit(0)
-
-    threading.Thread(target=listen, name="pglife-signals", daemon=True).start()
-    target(*args, **kwargs)

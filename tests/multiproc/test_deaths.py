@@ -411,7 +411,9 @@ def test_torchrun_names_the_culprit_as_the_root_cause(jobs):
     "name", ["torchrun", *(pytest.param(each, marks=pytest.mark.extended) for each in MPIRUN)]
 )
 def test_ranks_exit_when_their_launcher_dies(jobs, name):
-    library = "CDLL" if name == "mpirun.openmpi" else "PyDLL"  # which keeps the GIL
+    library = (
+        "PyDLL" if name == "mpirun.mpich" else "CDLL"
+    )  # Only hydra ends one that keeps the GIL.
     command = torchrun(2) if name == "torchrun" else [*mpirun(name), "-np", "2", sys.executable]
     launcher = jobs.command([*command, PROGRAMS / "sleep_in_c.py", library])
     for rank in range(2):

@@ -341,7 +341,7 @@ def test_loader_workers_and_a_fork_with_its_own_group_are_left_alone(jobs):
         assert total() == 1
 
     def pglife_threads(_=None):
-        return [each.name for each in threading.enumerate() if "pglife" in each.name]
+        return [each.name for each in leaks.census()["threads"] if "pglife" in each.name]
 
     def program():
         init_process_group("gloo")

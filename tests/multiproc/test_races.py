@@ -27,7 +27,7 @@ import torch.distributed as dist
 import pglife
 from pglife import PeerFailedError, PeerLostError, StageMismatchError, StageTimeoutError
 from pglife._core import barrier, connecting, entry, leaving, life, ops
-from pglife._monitor import threads
+from pglife._os import stacks
 from pglife._resume import snapshot
 from pglife._runtime.stage_groups import StageGroups
 from pglife._runtime.teams import delivery
@@ -536,7 +536,7 @@ def test_a_second_ctrl_c_ends_the_join_of_a_thread_that_is_in_a_collective(jobs)
                 threading.Thread(target=interrupt_the_join, args=(main,)).start()
 
     def interrupt_the_join(main):
-        leaks.until(lambda: "join" in [code.co_name for code, _ in threads.stack(main)], "the join")
+        leaks.until(lambda: "join" in [code.co_name for code, _ in stacks.stack(main)], "the join")
         signal.pthread_kill(main, signal.SIGINT)
 
     def program():

@@ -115,7 +115,7 @@ def test_the_users_handler_still_runs_and_stays(jobs, when):
             heard.append(number)
 
         def run():
-            with pglife.world(), pglife.stage("train", resume="run", ignore=SPIES) as s:
+            with pglife.world(), pglife.stage("train", stop_on=["TERM", "USR2"]) as s:
                 if when == "inside":
                     signal.signal(signal.SIGUSR2, handler)
                 ask_to_stop(signal.SIGUSR2)

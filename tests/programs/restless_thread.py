@@ -7,7 +7,7 @@ import gc
 import queue
 import threading
 
-from pglife._monitor import threads
+from pglife._os import stacks
 
 orders, arrivals = queue.SimpleQueue(), queue.SimpleQueue()
 
@@ -35,7 +35,7 @@ for allocation in range(1, 80):
     arrivals.get()
     gc.collect(0)
     gc.set_threshold(allocation)
-    stack = threads.stack(other.ident)
+    stack = stacks.stack(other.ident)
     move("", None)
     names = [code.co_name for code, _ in stack[4:]]
     assert names in (["first"] * 21, ["second"] * 21), (allocation, names)

@@ -158,7 +158,7 @@ class Groups:
             rank.kept[group.members], group = group, rank.kept.get(group.members)
         if group:
             rank.groups.remove(group)
-            rank.lingering.append(group) if rank.job.is_protected else group.close()
+            group.close() if rank.job.policy.leaves_together else rank.lingering.append(group)
         if bridge := self.bridge:
             self.bridge = None
             rank.groups.remove(bridge)

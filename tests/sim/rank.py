@@ -27,6 +27,8 @@ from pglife._core.share import Share
 from pglife._diagnostics import failure
 from pglife._diagnostics.snapshot import COLLECTIVE, OpenStage, Snapshot, Stance
 from pglife._errors import StageError
+from pglife._policy import STAGES
+from pglife._protect.policy import PROTECTED
 from tests.sim.disk import Shelf
 from tests.sim.groups import Groups, symptom_of
 from tests.sim.links import Links
@@ -61,7 +63,7 @@ class Rank(Process):
             members=range(cluster.size),
             launchers_store="there" if cluster.has_launcher else "",
             grace=GRACE,
-            is_protected=cluster.scenario.is_protected,
+            policy=PROTECTED if cluster.scenario.is_protected else STAGES,
             store=Client(self.scheduler, cluster.server, GRACE),
             links=Links(self),
             clock=self.scheduler,
@@ -122,7 +124,7 @@ class Rank(Process):
 
     def close_world(self, settled):
         job, root = self.job, self.job.scopes[0]
-        if job.is_protected:
+        if not job.policy.leaves_together:
             return self._part(root)
         self.groups -= set(self.kept.values())
         stops = {f"stop_{name}": lambda name=name: self._stop(name) for name in self._threads}
@@ -186,7 +188,7 @@ class Rank(Process):
         stance = Stance.WAITING if is_waiting else Stance.RUNNING
         stance = waiting.stance if waiting else stance
         snapshot = Snapshot(rank=self.rank, answers=asked, stance=stance, doing=stance.name)
-        if not self.job.is_protected:
+        if self.job.policy.leaves_together:
             counts = {each.plan.space: dict(each.counts) for each in self.job.scopes}
             return attrs.evolve(snapshot, progress=counts)
         wires = self.cluster.wires.items()
@@ -204,7 +206,7 @@ class Rank(Process):
             with contextlib.suppress(StageError):
                 while self.losses:
                     lost = self.losses.pop(0)
-                    if lost.has_left and job.is_protected and not lost.rank:
+                    if lost.has_left and not job.policy.leaves_together and not lost.rank:
                         continue
                     who, reason = f"rank {lost.rank}", lost.job.abandoned
                     if not supervision.report_loss(job, [lost.rank], who, "it ended", reason):

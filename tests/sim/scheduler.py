@@ -1,9 +1,11 @@
 """Threads as greenlets, in virtual time. A schedule chooses who runs, and what goes wrong."""
 
 import math
-import sys
+import signal
 
 from greenlet import GreenletExit, getcurrent, greenlet
+
+from pglife._errors import mark_with_signal
 
 LONGEST = 2000.0  # virtual seconds, far past every limit in a scenario
 MOST_STEPS = 200_000
@@ -112,7 +114,8 @@ class Scheduler:
         process = task.process
         if process.signal and task is process.main:
             error, process.signal = process.signal, None
-            _handler(error, sys._getframe())
+            mark_with_signal(error, signal.SIGUSR1)
+            raise error
 
     def run(self):
         """Until no task is left that will ever run."""
@@ -151,10 +154,6 @@ class Scheduler:
             self.timers.remove(timer)
             timer[1]()
         return True
-
-
-def _handler(error, frame):
-    raise error
 
 
 class Event:

@@ -233,7 +233,11 @@ OTHERS = {
         parting.without_farewell, "not found[rank].is_farewell", "True", "protected", "says"
     ),
     "a lost store fails a protected world": Bug(
-        Job._lose_store, "not self.is_protected", "True", "protected", "has failed the script"
+        Job._lose_store,
+        "not self.policy.survives_its_store",
+        "True",
+        "protected",
+        "has failed the script",
     ),
     "the rank that waits for one that has left is blamed": Bug(
         blame._blame_those_gone, "if own and", "if False and", "deserted", "says|raised"

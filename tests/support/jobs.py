@@ -25,8 +25,7 @@ ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / "tests/programs"
 DEADLINE = 90
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
-# After its message, Py_FatalError frees faulthandler's stack, for which 3.12 needs a Python thread.
-ALARMED = -signal.SIGABRT if sys.version_info < (3, 12) else -signal.SIGSEGV
+ALARMED = -signal.SIGABRT
 
 # torch's own chatter: a name that it was told not to look up, and gloo's greeting in 2.8, whose
 # pieces interleave where ranks share a stream.

@@ -6,6 +6,8 @@ import threading
 import time
 from pathlib import Path
 
+from pglife._os import threads
+
 # Set by pytest, and by torch's compiler when it is first imported.
 _NOT_OURS = ("PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR")
 
@@ -38,9 +40,13 @@ def is_alive(pid):
     return state_of(pid) not in ("Z", "gone")
 
 
+def unlisted_threads():
+    return [each for each in threads.running().values() if not each.is_listed]
+
+
 def census():
     return {
-        "threads": set(threading.enumerate()),
+        "threads": {*threading.enumerate(), *unlisted_threads()},
         "sockets": sockets(),
         "processes": children(),
         "variables": {item for item in os.environ.items() if item[0] not in _NOT_OURS},

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from types import CodeType
 from typing import NamedTuple
 
-from pglife._monitor import threads
+from pglife._os import stacks, threads
 from pglife._timing import timing
 from pglife._torch import frames
 from pglife._torch.aborts.blocking import Blocker, blocker_at, writes_before_it_can_raise
@@ -33,16 +33,16 @@ class BlockedThreads:
     def look(self) -> None:
         """Note where each thread is. One that is found there again has stood still."""
         now = time.monotonic()
-        own = {each.ident for each in threading.enumerate() if each.name.startswith("pglife-")}
+        own = threads.running().keys()
         with self._lock:
             positions = {}
-            for thread in threads.innermost_codes().keys() - own:
-                if (instruction := threads.instruction(thread)) is None:
+            for thread in stacks.innermost_codes().keys() - own:
+                if (instruction := stacks.instruction(thread)) is None:
                     continue
                 before = self._positions.get(thread)
                 since = before.since if before and before.instruction == instruction else now
                 if thread == threading.main_thread().ident:  # only it can tell a loop from a call
-                    since = max(since, now - threads.seconds_in_one_call(thread))
+                    since = max(since, now - stacks.seconds_in_one_call(thread))
                 positions[thread] = _Position(instruction, since)
             self._positions = positions
 
@@ -61,15 +61,15 @@ class BlockedThreads:
             thread
             for thread, call in calls
             if call.operation and call.operation.ledger.queued
-            if call.caller is None or threads.stack(thread)[-1:] == [call.caller]
+            if call.caller is None or stacks.stack(thread)[-1:] == [call.caller]
         ]
 
     def is_any_in_backward(self) -> bool:
         return any(frames.runs_backward(each.instruction[0]) for each in self._positions.values())
 
     def is_any_saving(self) -> bool:
-        stacks = map(threads.stack, list(self._positions))
-        return any(frames.is_torch_save(code) for stack in stacks for code, _ in stack)
+        found = map(stacks.stack, list(self._positions))
+        return any(frames.is_torch_save(code) for stack in found for code, _ in stack)
 
     def cannot_raise_in_time(self, thread: int) -> bool:
         position = self._positions.get(thread)
@@ -78,7 +78,7 @@ class BlockedThreads:
     def interrupt(self, thread: int, kind: type[Exception], make: Callable[[], Exception]) -> None:
         """Have the thread raise what ``make`` gives, as soon as its call returns."""
         position = self._positions.get(thread)
-        if position is None or threads.instruction(thread) != position.instruction:
+        if position is None or stacks.instruction(thread) != position.instruction:
             return
         signals = self._unhandled_signals(thread)
         if any(signal.getsignal(each) is signal.default_int_handler for each in signals):
@@ -108,7 +108,7 @@ class BlockedThreads:
         """Whether the calls of the interrupted threads return. A backward may take ``grace``."""
         began = time.monotonic()
         while stuck := list(filter(self._has_not_moved, list(self._interrupted))):
-            codes = (threads.instruction(thread) for thread in stuck)
+            codes = (stacks.instruction(thread) for thread in stuck)
             in_backward = all(each and frames.runs_backward(each[0]) for each in codes)
             patience = grace if in_backward else timing.device_release
             if time.monotonic() > began + patience:
@@ -120,7 +120,7 @@ class BlockedThreads:
 
     def _has_not_moved(self, thread: int) -> bool:
         position = self._interrupted.get(thread)
-        return position is not None and threads.instruction(thread) == position.instruction
+        return position is not None and stacks.instruction(thread) == position.instruction
 
     def spare_backward(self) -> None:
         """A backward is about to raise by itself. A second exception would land in a handler."""
@@ -133,14 +133,14 @@ class BlockedThreads:
         """Python runs the handler of a signal only once the main thread's call has returned."""
         main = threading.main_thread().ident
         if signals and main is not None:
-            threads.seconds_in_one_call(main)  # which counts from when it is first asked
+            stacks.seconds_in_one_call(main)  # which counts from when it is first asked
             self._heard.update(dict.fromkeys(signals, time.monotonic()))
 
     def _unhandled_signals(self, thread: int) -> list[int]:
         if thread != threading.main_thread().ident:
             return []
-        began = time.monotonic() - threads.seconds_in_one_call(thread)
+        began = time.monotonic() - stacks.seconds_in_one_call(thread)
         found = [n for n, at in self._heard.items() if at > began and callable(signal.getsignal(n))]
-        if isinstance(threads.handled_exception(thread), KeyboardInterrupt):
+        if isinstance(stacks.handled_exception(thread), KeyboardInterrupt):
             found = [number for number in found if number != signal.SIGINT]
         return sorted(found)

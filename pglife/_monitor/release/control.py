@@ -12,8 +12,10 @@ from pglife._errors import UsageError
 from pglife._monitor.release.blocked import BlockedThreads
 from pglife._monitor.release.steps import Steps, devices_at_risk, held_aborts
 from pglife._monitor.release.verdict import Verdict
+from pglife._os import threads
+from pglife._os.threads import Thread
 from pglife._timing import timing
-from pglife._torch import graphs, threads
+from pglife._torch import graphs
 from pglife._torch.aborts import interruption
 from pglife._torch.aborts.quarantine import Quarantine
 from pglife._torch.groups import groups_of
@@ -30,7 +32,7 @@ class Release:
         self._at_garbage = at_garbage
         self.threads = BlockedThreads(traffic)
         self._lock = threading.RLock()
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
         self._verdict: Verdict | None = None  # of the latest release
         self._quarantines: list[Quarantine] = []  # since the last stage ended
 
@@ -109,7 +111,7 @@ class Release:
             steps = Steps(
                 job, self.threads, self._error_for_garbage, held, cause, verdict, quarantine
             )
-            self._thread = threads.in_background("abort", steps.run, None)
+            self._thread = threads.in_background("abort", steps.run)
         return verdict
 
 

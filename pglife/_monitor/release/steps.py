@@ -53,7 +53,7 @@ class Steps:
         self._began = min(each.requested_at for each in held)
         self._unsure: list[int] = []  # threads told to raise that may be at work of their own
 
-    def run(self, _: object) -> None:
+    def run(self) -> None:
         try:
             for device in devices_of(self._lanes)[:1]:
                 torch.accelerator.set_device_index(device)

@@ -11,13 +11,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from pglife._diagnostics import places
 from pglife._diagnostics.handlers import Ignoring
 from pglife._resume.inputs import sampling
 from pglife._resume.reach.flow import flow_of
-from pglife._torch import compiler, diversion
+from pglife._torch import compiler
+from pglife._torch.patching.installing import Patches
 
 MOST_READ, MOST_WRITTEN = 1000, 10_000
 
@@ -73,7 +72,9 @@ class Watch:
         _watches.append(self)
         undo.callback(_watches.remove, self)
         # Given a path, torch opens the file in C++.
-        undo.callback(diversion.divert(torch.save, _save))
+        patches = Patches()
+        undo.callback(patches.remove)
+        patches.divert("torch:save", _save)
 
     def note_append(self, path: str) -> None:
         if path not in self.appended:

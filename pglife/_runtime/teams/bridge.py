@@ -25,7 +25,9 @@ class Bridge:
         self._places = {rank: place for place, rank in enumerate(ranks)}
         self._rank = groups.job.rank
         span = Span(keys.barrier(scope.key, name), ranks, timeout)
-        tables = registry.Registry(groups.services.first_name(span.space))
+        tables = registry.Registry(
+            groups.services.first_name(span.space), groups.ranks, groups.ranks
+        )
         try:
             made = groups.services.factory.make_default(scope, backend, span=span)
             entry = registry.entry_of(made.group)

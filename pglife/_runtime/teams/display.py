@@ -13,6 +13,7 @@ from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
 from pglife._diagnostics.handlers import Ignoring
 from pglife._diagnostics.tally import Tally
+from pglife._os.threads import Thread
 from pglife._text import shown
 from pglife._timing import timing
 
@@ -27,8 +28,7 @@ class Display:
         self._draws = bool(sys.stderr and sys.stderr.isatty()) and os.environ.get("TERM") != "dumb"
         self._logged: tuple[float, Tally | None] = scope.began, None
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="pglife-progress", daemon=True)
-        self._thread.start()
+        self._thread = Thread("progress", self._run, is_listed=False)
 
     def close(self) -> None:
         self._stopping.set()

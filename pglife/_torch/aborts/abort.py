@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from pglife._os.alarm import Alarm
+from pglife._os.threads import Thread, in_background
 from pglife._timing import timing
-from pglife._torch.alarm import Alarm
 from pglife._torch.lanes import FollowedGroup, Lane
-from pglife._torch.threads import in_background
 
 logger = logging.getLogger("pglife")
 
@@ -30,7 +30,7 @@ class Abort:
         self._backend: Any = lane.backend
         self._lock = threading.RLock()
         self._alarm: Alarm | None = None
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
         self.is_held = True
         # A graph that captured the group holds its abort up until the stage ends.
         if self._is_needed and lane.queued and not lane.was_captured:
@@ -78,14 +78,14 @@ class Abort:
             time.sleep(timing.poll / 5)
 
 
-def start_steps(*steps: Callable[[], None]) -> threading.Thread | None:
+def start_steps(*steps: Callable[[], None]) -> Thread | None:
     """Run the steps of an abort on a new thread. One that raises does not stop the rest."""
 
-    def run(_: object) -> None:
+    def run() -> None:
         for step in steps:
             try:
                 step()
             except Exception:
                 logger.exception("pglife: aborting a process group failed.")
 
-    return in_background("abort", run, None)
+    return in_background("abort", run)

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable
 import torch
 
 from pglife._diagnostics.handlers import Ignoring
-from pglife._torch import threads
+from pglife._os import threads
+from pglife._os.threads import Thread
 from pglife._torch.adapters.base import Adapter
 from pglife._torch.lanes import Lane
 
@@ -23,12 +24,10 @@ class Draining:
         """Without ``every_stream``, it only looks at each device's current stream."""
         self._devices = devices
         self._done = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._thread: Thread | None = None
         if every_stream:
-            thread = threading.Thread(target=self._run, name="pglife-drain", daemon=True)
             with Ignoring(RuntimeError):  # Python 3.12 starts no thread in an exit handler
-                thread.start()
-                self._thread = thread
+                self._thread = Thread("drain", self._run)
 
     def _run(self) -> None:
         with Ignoring(RuntimeError):  # a device that has an error runs nothing more

@@ -12,8 +12,8 @@ from typing import Any
 import attrs
 import torch
 
-from pglife._torch import diversion
 from pglife._torch.aborts import samples, saving
+from pglife._torch.patching.installing import Patches
 
 _MARK = "_pglife_mark"
 
@@ -187,17 +187,16 @@ def _tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
 
 # torch.save empties its file before it looks at a tensor. This guard outlives the world, as the
 # marks do, and removes itself once it finds none left.
-_remove_guard: list[Callable[[], None]] = []
+_guard = Patches()
 
 
 def _guard_saves() -> None:
-    if not _remove_guard:
-        _remove_guard.append(diversion.divert(torch.save, _save_unless_garbage))
+    _guard.divert("torch:save", _save_unless_garbage)
 
 
 def _save_unless_garbage(save: Callable[..., None], arguments: dict[str, Any]) -> None:
     if _marks:
         require_sound(saving.tensors_in(arguments["obj"]))
-    elif _remove_guard:
-        _remove_guard.pop()()
+    else:
+        _guard.remove()
     save(**arguments)

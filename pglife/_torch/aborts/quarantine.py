@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import torch
 
-from pglife._torch import threads
+from pglife._os import threads
 from pglife._torch.aborts import garbage, samples
 
 _SMALL = 1 << 20  # bytes
@@ -49,7 +49,7 @@ class Quarantine:
         found: dict[object, int] = {}
         deadline = time.monotonic() + within
 
-        def take_checksums(_: object) -> None:
+        def take_checksums() -> None:
             try:
                 for device in self._devices:
                     samples.use_idle_stream(device)
@@ -60,7 +60,7 @@ class Quarantine:
                 done.set()
 
         # The driver may make these copies wait for the stuck queue after all.
-        thread = threads.in_background("sample", take_checksums, None)
+        thread = threads.in_background("sample", take_checksums)
         done.wait(within)
         self._before = dict(found)
         threads.let_go(thread, done.is_set())

@@ -83,6 +83,10 @@ class Adapter:
         """The variables under which its constructor must run."""
         return {}
 
+    def waits_when_made(self) -> bool:
+        """Whether torch by itself makes the ranks of a new group wait for each other."""
+        return self.connects_when_made
+
     def descriptors(self, size: int) -> int:
         """How many a group of this size is sure to need."""
         return 0

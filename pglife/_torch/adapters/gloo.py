@@ -27,7 +27,17 @@ class Gloo(Adapter):
         return {self.interface_variable: interface} if interface else {}
 
     def descriptors(self, size: int) -> int:
-        return 0 if os.environ.get("TORCH_GLOO_LAZY_INIT") else size - 1
+        return size - 1 if self.waits_when_made() else 0
+
+    def waits_when_made(self) -> bool:
+        is_lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "").lower() in (
+            "1",
+            "y",
+            "yes",
+            "t",
+            "true",
+        )
+        return not is_lazy
 
     def connections_for(self, operation: Operation, batched: bool) -> tuple[object, ...]:
         return ()

@@ -6,24 +6,14 @@ the alarm, synchronizes the device, and stops the alarm if that returns.
 """
 
 import ctypes
-import functools
 import mmap
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Any
 
-from pglife._torch.alarm import KernelTimer, fatal_error, timer_setting
-
-NativeCall = tuple[Any, ...]  # a C function, and its arguments as integers
+from pglife._os.alarm import Ending, KernelTimer, NativeCall, libc
 
 _STACK = 2**20  # bytes for each call
-_LONGEST_REASON = 8192  # bytes
-
-
-@functools.cache
-def _libc() -> Any:
-    return ctypes.CDLL(None)
 
 
 class _Context(ctypes.Structure):
@@ -47,20 +37,19 @@ class _NativeCalls:
     """
 
     def __init__(self, calls: Sequence[NativeCall]) -> None:
-        libc = _libc()
-        calls = [*calls, (libc.pthread_exit, 0)]
+        calls = [*calls, (libc().pthread_exit, 0)]
         self._contexts = [_Context() for _ in calls]
         self._stacks = mmap.mmap(-1, _STACK * len(calls), flags=mmap.MAP_PRIVATE)
         stacks = ctypes.addressof(ctypes.c_char.from_buffer(self._stacks))
         for index, (function, *arguments) in enumerate(calls):
             context = self._contexts[index]
-            libc.getcontext(ctypes.byref(context))
+            libc().getcontext(ctypes.byref(context))
             context.stack = stacks + index * _STACK
             context.stack_size = _STACK
             is_last = index == len(calls) - 1
             context.next = None if is_last else ctypes.addressof(self._contexts[index + 1])
             values = map(ctypes.c_void_p, arguments)
-            libc.makecontext(ctypes.byref(context), function, len(arguments), *values)
+            libc().makecontext(ctypes.byref(context), function, len(arguments), *values)
 
     @property
     def first(self) -> int:
@@ -73,10 +62,8 @@ class DeviceTimer:
     def __init__(self, patience: float) -> None:
         """``patience`` is how long the devices get, once the time has run out."""
         self._lock = threading.RLock()
-        self._reason = ctypes.create_string_buffer(_LONGEST_REASON)
-        self._start = timer_setting(patience)
-        self._stop = timer_setting(0)
-        self._alarm: KernelTimer | None = None
+        self._patience = patience
+        self._alarm: Ending | None = None
         self._timer: KernelTimer | None = None
         self._calls: _NativeCalls | None = None
         self._synchronize: Sequence[NativeCall] = ()
@@ -90,10 +77,11 @@ class DeviceTimer:
             if self._is_closed:
                 return
             self.pause()
-            self._reason.value = reason.encode(errors="backslashreplace")[: _LONGEST_REASON - 1]
+            self._alarm = self._alarm or Ending()
+            self._alarm.give_reason(reason)
             if self._timer is None or synchronize != self._synchronize:
                 self._delete_timer()
-                self._timer = self._make_timer(synchronize)
+                self._timer = self._make_timer(self._alarm, synchronize)
             self._timer.set(seconds)
             self._is_running = True
 
@@ -106,18 +94,15 @@ class DeviceTimer:
             has_expired = self._is_running and self._timer.set(0) == 0
             self._is_running = False
             if has_expired:
-                _in_use.append((self, self._calls))  # its thread may still be making them
+                _in_use.append((self._alarm, self._calls))  # its thread may still be making them
                 self._has_expired = True
                 self._delete_timer()
 
-    def _make_timer(self, synchronize: Sequence[NativeCall]) -> KernelTimer:
-        if self._alarm is None:
-            self._alarm = KernelTimer(fatal_error(), ctypes.addressof(self._reason))
-        start = self._alarm.native_set(self._start)
-        stop = self._alarm.native_set(self._stop)
+    def _make_timer(self, alarm: Ending, synchronize: Sequence[NativeCall]) -> KernelTimer:
         self._synchronize = synchronize
-        self._calls = _NativeCalls([start, *synchronize, stop])
-        return KernelTimer(_libc().setcontext, self._calls.first)
+        calls = [*alarm.native_set(self._patience), *synchronize, *alarm.native_set(0)]
+        self._calls = _NativeCalls(calls)
+        return KernelTimer.calling(libc().setcontext, self._calls.first)
 
     def _delete_timer(self) -> None:
         if self._timer is not None:

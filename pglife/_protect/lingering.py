@@ -12,6 +12,7 @@ from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
 from pglife._diagnostics.handlers import Ignoring
 from pglife._monitor.lifelines import Lifelines
+from pglife._os.threads import Thread
 from pglife._timing import timing
 from pglife._torch import shutdown
 from pglife._torch.lanes import FollowedGroup
@@ -35,16 +36,25 @@ class Lingering:
         self._resources, self._lifelines = resources, lifelines
         self._groups, self._is_in_use = groups, is_in_use
         self._is_given_up, self._freeing = False, threading.Lock()
-        self._thread = threading.Thread(target=self._run, name="pglife-lingering", daemon=True)
+        self._began = time.monotonic()
+        self._has_let_go = threading.Event()
+        self._thread: Thread | None = None
         with Ignoring(RuntimeError):  # Python 3.12 starts no thread in an exit handler
-            self._thread.start()
+            self._thread = Thread("lingering", self._run, is_listed=False)
 
     def _run(self) -> None:
         if not self._await_others(timing.proof_of_leaving):
             self._free_groups()  # as torch would have, which ends a wait that no proof has seen
+            self._has_let_go.set()
             self._await_others(math.inf)
         self._resources.close()
         self._free_groups()
+        self._has_let_go.set()
+
+    def await_groups_freed(self) -> None:
+        """Wait until the others have left too, or have had their time to prove a wait in vain."""
+        if self._thread is not None:
+            self._has_let_go.wait(timing.proof_of_leaving + timing.group_destructor)
 
     def _await_others(self, seconds: float) -> bool:
         deadline, result = time.monotonic() + seconds, leaving.departures(self.root).result
@@ -58,7 +68,7 @@ class Lingering:
         return True
 
     def _have_all_left(self, seconds: float) -> bool:
-        if self._thread.ident is None:
+        if self._thread is None:
             return self._await_others(seconds)
         self._thread.join(seconds)
         return not self._thread.is_alive()
@@ -72,7 +82,7 @@ class Lingering:
 
     def free(self) -> bool:
         """Whether nothing is left."""
-        return not self._thread.is_alive() and self._free_groups()
+        return not (self._thread and self._thread.is_alive()) and self._free_groups()
 
     def disown(self) -> None:
         """In a forked child."""
@@ -80,7 +90,8 @@ class Lingering:
             self._lifelines.close()
 
     def before_exit(self, seconds: float) -> None:
-        """Wait that long, in case others are blocked on this rank."""
+        """Wait until it has been gone that long, in case others are blocked on this rank."""
+        seconds = max(0, self._began + seconds - time.monotonic())
         # A rank that has left after a failure has waited for the acknowledgements.
         is_settled = self._have_all_left(seconds) or self.root.failure
         if not is_settled and parting.has_failed(self.job, self.root):
@@ -106,6 +117,6 @@ class Lingering:
         finally:
             self._is_given_up = True
             self.job.store.wake()
-            if self._thread.ident is not None:
+            if self._thread is not None:
                 self._thread.join(self.job.grace)
             self._resources.close()

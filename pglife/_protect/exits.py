@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import multiprocessing
-import os
+import operator
 import sys
+import traceback
 from collections.abc import Callable, Sequence
-from types import TracebackType
+from types import FrameType
 from typing import Any
 
 import attrs
@@ -16,15 +17,16 @@ from pglife._core.scope import Phase
 from pglife._diagnostics import places
 from pglife._diagnostics.failure import Failure, cause_of
 from pglife._errors import StageError
-from pglife._monitor.signals import is_main_thread
+from pglife._os.threads import is_main_thread
+from pglife._protect.lingering import Lingering
+from pglife._protect.world import Exit, ProtectedWorld
 from pglife._rendezvous.directory import directory_of
 from pglife._rendezvous.process import ancestors
 from pglife._runtime import uncaught
-from pglife._runtime.lingering import Lingering
 from pglife._runtime.process import process
-from pglife._runtime.protected_world import Exit, ProtectedWorld
 from pglife._timing import timing
 from pglife._torch import frames, traffic
+from pglife._torch.patching.installing import Patches
 from pglife._torch.shutdown import before_exit
 
 _FORKERS = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
@@ -34,7 +36,9 @@ class Exits:
     def __init__(self, worlds: Callable[[], Sequence[ProtectedWorld]]) -> None:
         self._worlds = worlds
         self._exit = Exit()  # as the last `sys.exit` would have it
-        self._is_failing = self._is_spoilt = self._is_watching = self.has_exited = False
+        self._is_failing = self._is_spoilt = self.has_exited = False
+        self._hook = Patches()
+        self._patches = Patches()
         self._is_spawned = False  # known once it fails
 
     @property
@@ -46,14 +50,12 @@ class Exits:
     def watch(self) -> None:
         """As a world opens."""
         self._exit, self._is_failing = Exit(), False
-        if not isinstance(sys.excepthook, _Hook):
-            sys.excepthook = _Hook(self._uncaught, sys.excepthook)
-        if not self._is_watching:
-            self._is_watching = True
-            sys.exit = _preceded(sys.exit, self._before_exit)
-            os._exit = _preceded(os._exit, self._before_hard_exit)
-            os.execv = _preceded(os.execv, self._part_at_once)
-            os.execve = _preceded(os.execve, self._part_at_once)
+        self._hook.remove()  # The script may have set a hook of its own since the last init.
+        self._hook.wrap("sys:excepthook", self._except)
+        self._patches.wrap("sys:exit", self._exit_softly)
+        self._patches.wrap("os:_exit", self._exit_hard)
+        self._patches.wrap("os:execv", self._exec)
+        self._patches.wrap("os:execve", self._exec)
         uncaught.at_childs_exit(self._note_fatal)
 
     def _uncaught(self, error: BaseException, show: Callable[[], object]) -> None:
@@ -78,28 +80,43 @@ class Exits:
         self._is_failing = True
         return self._worlds()[-1].declare(error) if self._worlds() else None
 
-    def _before_exit(self, code: object = None, /) -> None:
+    def _except(
+        self, hook: Callable[..., object], kind: type, error: BaseException, trace: object
+    ) -> None:
+        self._uncaught(error, functools.partial(hook, kind, error, trace))
+
+    def _exit_softly(self, exit: Callable[..., None], code: object = None, /) -> None:
         """The script may yet catch it, unless ``mp.spawn`` calls it for the script's exception."""
-        if not is_main_thread():
-            return
-        self._is_failing = code is not None and not (isinstance(code, int) and code == 0)
-        error = sys.exc_info()[1] if self._is_failing else None
-        if error and frames.is_spawns(sys._getframe(2).f_code):
-            self._is_spawned = True
-            self._declare(error)
-        elif (world := self.open) and places.is_users(sys._getframe(2).f_code):
-            self._exit = world.exit_from(error, None)
+        if is_main_thread() and (caller := _caller()):
+            self._is_failing = code is not None and not (isinstance(code, int) and code == 0)
+            error = sys.exc_info()[1] if self._is_failing else None
+            if error and frames.is_spawns(caller.f_code):
+                self._is_spawned = True
+                self._declare(error)
+            elif (world := self.open) and places.is_users(caller.f_code):
+                self._exit = world.exit_from(error, None)
+            del error, caller  # They would make a cycle with the traceback of the exit.
+        exit(code)
 
-    def _before_hard_exit(self, status: int) -> None:
+    def _exit_hard(self, exit: Callable[[int], None], /, status: int) -> None:
         """With 0 the rank has finished, and has not died."""
-        if sys._getframe(2).f_globals.get("__name__") in _FORKERS:  # this is a usual exit
-            self._is_failing |= status != 0
-            self.at_exit()
-            self.at_last()
-        elif status == 0 or (self.open and self.open.job.failure):
-            self._part_at_once()
+        status = operator.index(status)
+        try:
+            caller = _caller()
+            if caller and caller.f_globals.get("__name__") in _FORKERS:  # This is a usual exit.
+                self._is_failing |= status != 0
+                self.at_exit()
+                self.at_last()
+            elif status == 0 or (self.open and self.open.job.failure):
+                self._part_at_once()
+        finally:
+            exit(status)
 
-    def _part_at_once(self, *_: object, **__: object) -> None:
+    def _exec(self, replace: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._part_at_once()
+        replace(*args, **kwargs)
+
+    def _part_at_once(self) -> None:
         if (world := self.open) and (failure := world.job.failure):
             world.announce(failure)
         elif world:
@@ -165,21 +182,7 @@ def _is_victim(error: BaseException) -> bool:
     return is_reported or (frames.is_transport_error(error) and not frames.is_timeout(error))
 
 
-@attrs.frozen
-class _Hook:
-    _handle: Callable[..., None]
-    _previous: Callable[..., object]
-
-    def __call__(
-        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
-        self._handle(error, functools.partial(self._previous, kind, error, trace))
-
-
-def _preceded(function: Callable[..., Any], first: Callable[..., None]) -> Any:
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        first(*args, **kwargs)
-        return function(*args, **kwargs)
-
-    return call
+def _caller() -> FrameType | None:
+    """Return the frame that called a patched function. An exit handler has none."""
+    outwards = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((f for f in outwards if not f.f_code.co_filename.startswith(places.PGLIFE)), None)

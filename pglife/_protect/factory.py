@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 
 from pglife._core import keys, steps
+from pglife._diagnostics import places
+from pglife._protect import timeouts
 from pglife._runtime.factory import Draft, Factory
 from pglife._runtime.owned import innermost_stage
-from pglife._timing import timing
-from pglife._torch import backends, creation, recorder
+from pglife._text import name_ranks
+from pglife._torch import backends, creation, recorder, registry
 from pglife._torch.environment import environment
 from pglife._torch.lanes import FollowedGroup, Lane
 
@@ -39,7 +41,7 @@ class PlainFactory(Factory):
             key=keys.group(scope.plan.space, call.name),
         )
         # Libraries make groups of other jobs this way, such as one with an inference server.
-        is_ours = call.is_member and bool(own or call.ranks)
+        is_ours = call.is_member and bool(own or call.ranks) and backends.can_follow(call.backend)
         self._building = {call.name: draft}
         try:
             made = self._build_ours(make, call, draft, number) if is_ours else make()
@@ -53,15 +55,33 @@ class PlainFactory(Factory):
         self, make: Callable[[], Any], call: creation.HelperCall, draft: Draft, number: int | None
     ) -> Any:
         adapters = backends.adapters_of(call.backend).values()
-        if len(draft.ranks) > 1 and any(each.connects_when_made for each in adapters):
+        if len(draft.ranks) > 1 and any(each.waits_when_made() for each in adapters):
             draft.connecting = len(draft.ranks)
             if call.ranks:
-                steps.gate(self._job, draft.scope, call.name, draft.ranks, number, draft.timeout)
+                self._await_members(call.name, draft, number)
         on_host = [each for each in adapters if not each.device_type]
         with self.connector.variables(on_host), environment(recorder.recorder_environment()):
             if len(on_host) == len(adapters):
                 return self._connect(make, draft, None)
             return make()  # another thread would have another current device
+
+    def _await_members(self, name: str, draft: Draft, number: int | None) -> None:
+        stack = list(places.outwards())[::-1]
+        if timeouts.is_counted_on(draft.timeout, stack, is_the_inits=False):
+            number = None  # The wait is then no part of a proof.
+        job, seconds = self._job, draft.timeout
+        if missing := steps.gate_or_give_up(job, draft.scope, name, draft.ranks, number, seconds):
+            raise dist.DistStoreError(
+                f"new_group() timed out after {round(1000 * seconds)} ms, waiting for "
+                f"{name_ranks(missing)}. Every rank must make every group, in the same order."
+            )
+
+    def registered(self, group: Any, name: str) -> None:
+        """A group whose backend pglife cannot follow, such as one in Python, is left alone."""
+        if name in self._building or backends.can_follow(
+            creation.resolved(registry.backend_of(group))
+        ):
+            super().registered(group, name)
 
     def derive(
         self,
@@ -77,9 +97,7 @@ class PlainFactory(Factory):
         made = super()._file(group, backend, draft)
         for lane in made.lanes.values():
             lane.since = time.time()
-            lane.is_bounded = draft.timeout < min(
-                timing.deliberate_timeout, draft.scope.plan.timeout
-            )
+            lane.counts_on_timeout = functools.partial(_is_counted_on, draft.scope.plan.timeout)
         return made
 
     def _prepare_lanes(self, group: FollowedGroup, draft: Draft) -> None:
@@ -90,3 +108,7 @@ class PlainFactory(Factory):
 
     def _origin(self, draft: Draft) -> None:
         return None
+
+
+def _is_counted_on(of_the_init: float, seconds: float, stack: places.Stack) -> bool:
+    return timeouts.is_counted_on(seconds, stack, is_the_inits=abs(seconds - of_the_init) < 0.002)

@@ -4,12 +4,11 @@ torch has no hook for a wait, for the making or the end of a group, or for a DDP
 and before 2.14 none for a launch. So these calls are wrapped; each still runs torch's own code.
 """
 
-import contextlib
 import functools
 import inspect
-import multiprocessing.process
 import threading
 from collections.abc import Callable, Collection, Sequence
+from datetime import timedelta
 from typing import Any, Protocol
 
 import torch
@@ -17,16 +16,22 @@ import torch.distributed as dist
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from pglife._torch import diversion, graphs, indirect, names, registry, saves, terms, workers
+from pglife._torch import indirect, names, registry, saves, terms, workers
 from pglife._torch.aborts import garbage, saving
 from pglife._torch.adapters.base import EVERYONE
 from pglife._torch.compiler import untraced
 from pglife._torch.lanes import FollowedGroup, Lane, followed
 from pglife._torch.ledger import family
-from pglife._torch.names import Feature, c10d, native
+from pglife._torch.names import Feature
+from pglife._torch.patching.importing import once_imported
+from pglife._torch.patching.installing import Patches
+from pglife._torch.patching.table import C10D, DATA, DCP, DDP, DIST, LAUNCHES, NATIVE
 from pglife._torch.replays import Replays
+from pglife._torch.samplers import Place, Samplers
 from pglife._torch.traffic import Traffic
 
+_GROUP = f"{DIST}:ProcessGroup"
+_START = "multiprocessing.process:BaseProcess.start"
 _PEERS = {"send": "dstRank", "recv": "srcRank"}
 
 Call = Callable[..., Any]
@@ -44,13 +49,14 @@ class Creator(Protocol):
     ) -> Any: ...
     def helper_made(self, helper: Any, /) -> None: ...
     def job_ranks(self, ranks: list[int], /) -> list[int]: ...
-    def registered(self, group: Any, /) -> None: ...
+    def registered(self, group: Any, name: str, /) -> None: ...
 
 
-class Patches:
+class WorldPatches:
     """Installs the wrappers.
 
     ``wrapped`` is told of each DDP wrapper and its module, and ``dropped`` of each that is freed.
+    Without ``in_stages``, torch is only followed, and does nothing that it would not do alone.
     ``shutting_down(group, shutdown)`` decides when a group's own ``shutdown`` runs.
     """
 
@@ -60,94 +66,96 @@ class Patches:
         creator: Creator,
         *,
         hooks: bool,
+        in_stages: bool,
         wrapped: Callable[[DistributedDataParallel, Any], None],
         dropped: Callable[[DistributedDataParallel], None],
         shutting_down: Callable[[Any, Callable[[], None]], None],
     ) -> None:
-        self._traffic, self._creator, self._hooks = traffic, creator, hooks
-        self._undo, self._wrapped = contextlib.ExitStack(), set[tuple[object, str, object]]()
-        self._replays = Replays(traffic)
-        self._wrap(dist.Work, "wait", traffic.wait)
-        self._wrap(dist.ProcessGroup, "_start_coalescing", self._start_batch)
-        self._wrap(dist.ProcessGroup, "_end_coalescing", self._end_batch)
-        self._wrap(dist.ProcessGroup, "monitored_barrier", self._monitored_barrier)
-        self._wrap(dist.ProcessGroup, "abort", _note_abort)
-        self._wrap(
-            dist.ProcessGroup,
-            "shutdown",
+        self._traffic = traffic
+        self._creator = creator
+        self._hooks = hooks
+        self._in_stages = in_stages
+        self._patches = patches = Patches(untraced)
+        self._replays = Replays(traffic, patches)
+        self._device_types: set[str] = set()
+        self._follows_every_launch = False
+        patches.wrap(f"{DIST}:Work.wait", traffic.wait)
+        patches.wrap(f"{_GROUP}.send", self._launch, "send")
+        patches.wrap(f"{_GROUP}.recv", self._launch, "recv")
+        patches.wrap(f"{_GROUP}.recv_anysource", self._launch, "recv_anysource")
+        patches.wrap(f"{_GROUP}._start_coalescing", self._start_batch)
+        patches.wrap(f"{_GROUP}._end_coalescing", self._end_batch)
+        patches.wrap(f"{_GROUP}.monitored_barrier", self._monitored_barrier)
+        patches.wrap(f"{_GROUP}.abort", _note_abort)
+        patches.wrap(
+            f"{_GROUP}.shutdown",
             lambda shutdown, group: shutting_down(group, functools.partial(shutdown, group)),
         )
-        indirect.Futures(traffic).follow(self._wrap)
-        self._undo.callback(indirect.follow_functional(traffic))
+        indirect.Futures(traffic, patches)
+        patches.at_removal(indirect.follow_functional(traffic))
         self._follow_creation()
         self._follow_wrappers(wrapped, dropped)
 
     def remove(self) -> None:
-        self._undo.close()
+        self._patches.remove()
 
-    def protect_saves(
+    def divert_init_and_destroy(self, init: Call, destroy: Call) -> None:
+        self._patches.divert(f"{DIST}:init_process_group", init)
+        self._patches.divert(f"{DIST}:destroy_process_group", destroy)
+
+    def follow_samplers(self, here: Callable[[], Place]) -> Samplers:
+        return Samplers(self._patches, here)
+
+    def follow_saves_and_loaders(
         self, owner: Callable[[], saves.Owner], survived: Callable[[], Collection[int]]
     ) -> None:
         """``owner`` gives the open stage, and ``survived`` the signals that workers survive."""
-        self._undo.callback(saves.follow(self._wrap, owner))
-        self._wrap(multiprocessing.process.BaseProcess, "start", workers.start, survived)
+        patches = self._patches
 
-    def follow_loaders(self) -> None:
-        def follow_class(start: Call, iterator: Any, loader: Any) -> None:
-            for kind in type(loader).__mro__:
-                if issubclass(kind, torch.utils.data.DataLoader):
-                    self._wrap(kind, "__iter__", workers.iterate)
-            start(iterator, loader)
+        def follow_workers() -> None:
+            patches.wrap(_START, workers.start, survived)
+            if self._in_stages:
+                patches.wrap(_START, workers.start_in_stage)
 
-        self._wrap(torch.utils.data.DataLoader, "__iter__", workers.iterate)
-        # A subclass may have its own, as torchdata's does.
-        self._wrap(names.find(workers.ITERATOR), "__init__", follow_class)
-        self._wrap(multiprocessing.process.BaseProcess, "start", workers.start_in_stage)
+        def follow_saves() -> None:
+            saves.follow(patches, owner, in_stages=self._in_stages)
+            follow_workers()
+
+        def begin_pass(begin: Call, iterator: Any, loader: Any) -> None:
+            follow_workers()
+            self._follow_loaders(type(loader))
+            begin(iterator, loader)
+
+        patches.at_removal(once_imported(DCP, follow_saves))
+        patches.wrap(f"{DATA}.dataloader:_BaseDataLoaderIter.__init__", begin_pass)
+        if workers.may_have_persistent_ones():
+            self._follow_loaders(torch.utils.data.DataLoader)
+
+    def _follow_loaders(self, kind: type) -> None:
+        """A subclass may have an ``__iter__`` of its own, as torchdata's does."""
+        for each in kind.__mro__:
+            if self._in_stages and issubclass(each, torch.utils.data.DataLoader):
+                self._patches.wrap(f"{DATA}:DataLoader.__iter__", workers.iterate, on=each)
 
     def follow(self, group: FollowedGroup) -> None:
-        """Add what this group needs. A hook is told of no tag, so transfers are always wrapped."""
+        """Add the hooks and patches that this group needs."""
         if self._hooks and not group.is_adopted:
             self._traffic.hook(group)
-            self.follow_launches("send", "recv")
         else:
             self.follow_launches()
         for device_type, lane in group.lanes.items():
-            if lane.queued:
-                self._wrap(dist.ProcessGroup, "barrier", _on_own_device)
-                for kind in graphs.graph_classes(device_type):
-                    self._wrap(kind, "capture_begin", self._replays.begin_capture)
-                    self._wrap(kind, "capture_end", self._replays.end_capture)
-                    self._wrap(kind, "replay", self._replays.replay)
-                self._wait_before_saves(device_type)
+            if lane.queued and device_type not in self._device_types:
+                self._device_types.add(device_type)
+                self._patches.wrap(f"{_GROUP}.barrier", _on_own_device)
+                self._replays.follow(device_type)
+                save = functools.partial(saving.save_when_ready, device_type, garbage.require_sound)
+                self._patches.divert("torch:save", save)
 
-    def _wait_before_saves(self, device_type: str) -> None:
-        if (torch.save, device_type, None) not in self._wrapped:
-            self._wrapped.add((torch.save, device_type, None))
-            handler = functools.partial(saving.save_when_ready, device_type, garbage.require_sound)
-            self._undo.callback(diversion.divert(torch.save, handler))
-
-    def follow_launches(self, *only: str) -> None:
-        if (None, "launches", only) in self._wrapped:
-            return
-        self._wrapped.add((None, "launches", only))
-        for name in list(vars(dist.ProcessGroup)):
-            if (op := family(name)) and (op in only or not only):
-                self._wrap(dist.ProcessGroup, name, self._launch, name)
-
-    def _wrap(self, owner: Any, name: str, around: Call, *leading: object) -> None:
-        """Once only, and not at all where this torch has no such call."""
-        if owner is None or name not in vars(owner) or (owner, name, around) in self._wrapped:
-            return
-        self._wrapped.add((owner, name, around))
-        raw, original = vars(owner)[name], getattr(owner, name)
-
-        @untraced
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(*leading, original, *args, **kwargs)
-
-        setattr(owner, name, wrapper)
-        self._undo.callback(setattr, owner, name, raw)
+    def follow_launches(self) -> None:
+        if not self._follows_every_launch:
+            self._follows_every_launch = True
+            for name in filter(family, list(vars(dist.ProcessGroup))):
+                self._patches.wrap(LAUNCHES, self._launch, name, name=name)
 
     # Launches
 
@@ -169,6 +177,7 @@ class Patches:
         device = functools.partial(_device_in, values)
         lane, is_async = each.lane_for(device), getattr(values and values[-1], "asyncOp", True)
         operation = self._traffic.before(lane, op, peer, given, is_async, device)
+        operation.has_own_timeout = any(map(_sets_a_timeout, values[-1:]))
         try:
             work = launch(group, *args, **kwargs)
         except BaseException:
@@ -217,7 +226,7 @@ class Patches:
 
         def register(original: Call, name: str, group: Any) -> None:
             original(name, group)
-            creator.registered(group)
+            creator.registered(group, name)
 
         def debug_wrapper(init: Call, wrapper: Any, *args: Any, **kwargs: Any) -> None:
             init(wrapper, *args, **kwargs)
@@ -231,16 +240,18 @@ class Patches:
             with registry.without_outer_groups():
                 return destroy(*args, **kwargs)
 
+        wrap = self._patches.wrap
         if names.has(Feature.CREATION):
-            self._wrap(c10d, "_new_process_group_helper", helper)
-        if names.find(f"{names.C10D}:_maybe_attach_flight_recorder(global_ranks=)"):
-            self._wrap(c10d, "_maybe_attach_flight_recorder", attach)
-        self._wrap(c10d, "_process_group_name", lambda name, *a, **k: creator.name(name(*a, **k)))
-        self._wrap(c10d, "_register_process_group", register)
-        self._wrap(c10d, "_destroy_all_other_groups", spare_outer_groups)
-        self._wrap(getattr(native, "_ProcessGroupWrapper", None), "__init__", debug_wrapper)
-        self._wrap(dist.ProcessGroup, "split_group", self._split)
-        self._wrap(native.Backend, "shrink", self._shrink)
+            wrap(f"{C10D}:_new_process_group_helper", helper)
+        wrap(f"{C10D}:_process_group_name", lambda name, *a, **k: creator.name(name(*a, **k)))
+        wrap(f"{C10D}:_register_process_group", register)
+        wrap(f"{NATIVE}:_ProcessGroupWrapper.__init__", debug_wrapper)
+        wrap(f"{_GROUP}.split_group", self._split)
+        wrap(f"{NATIVE}:Backend.shrink", self._shrink)
+        if self._in_stages:
+            wrap(f"{C10D}:_destroy_all_other_groups", spare_outer_groups)
+            if names.find(f"{C10D}:_maybe_attach_flight_recorder(global_ranks=)"):
+                wrap(f"{C10D}:_maybe_attach_flight_recorder", attach)
 
     def _split(self, split: Call, group: Any, /, ranks: list[int], *args: Any, **kw: Any) -> Any:
         make = functools.partial(split, group, ranks, *args)
@@ -267,20 +278,21 @@ class Patches:
     # DDP
 
     def _follow_wrappers(self, wrapped: Call, dropped: Call) -> None:
+        def note(wrapper: Any, module: object) -> None:
+            if not hasattr(DistributedDataParallel, "__del__"):
+                self._patches.add(f"{DDP}.__del__", lambda _, ddp: dropped(ddp))
+            wrapped(wrapper, module)
+
         def setstate(original: Call, ddp: Any, state: object) -> None:
-            wrapped(ddp, None)
+            note(ddp, None)
             original(ddp, state)
 
         def registered(parent: object, name: str, child: object) -> None:
             if name == "module" and isinstance(parent, DistributedDataParallel):
-                wrapped(parent, child)
+                note(parent, child)
 
-        self._wrap(DistributedDataParallel, "__setstate__", setstate)
-        wrapper_class: Any = DistributedDataParallel
-        if not hasattr(wrapper_class, "__del__"):
-            wrapper_class.__del__ = lambda ddp: dropped(ddp)
-            self._undo.callback(delattr, wrapper_class, "__del__")
-        self._undo.callback(register_module_module_registration_hook(registered).remove)
+        self._patches.wrap(f"{DDP}.__setstate__", setstate)
+        self._patches.at_removal(register_module_module_registration_hook(registered).remove)
 
 
 def _note_abort(abort: Call, group: Any) -> None:
@@ -302,6 +314,11 @@ def _on_own_device(barrier: Call, group: Any, /, *args: Any, **kwargs: Any) -> A
         fresh = (lane for lane in each.lanes.values() if EVERYONE not in lane.connections)
         given[0].device_ids = [lane.device.index for lane in fresh if lane.device]
     return barrier(group, *args, **kwargs)
+
+
+def _sets_a_timeout(last_argument: object) -> bool:
+    timeout = getattr(last_argument, "timeout", last_argument)  # Options hold -1 ms for none.
+    return isinstance(timeout, timedelta) and timeout > timedelta(0)
 
 
 def _device_in(values: Any) -> torch.device | None:

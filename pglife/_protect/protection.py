@@ -1,17 +1,17 @@
 """``protect()``: a world for each ``init_process_group``, until its destroy or the exit."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
-from pglife._runtime import protected_opening
+from pglife._os.signals import in_forked_child
+from pglife._protect import opening
+from pglife._protect.exits import Exits
+from pglife._protect.world import Exit, ProtectedWorld
 from pglife._runtime.process import process
-from pglife._runtime.protected_exits import Exits
-from pglife._runtime.protected_world import Exit, ProtectedWorld
 from pglife._store.server import Server
 from pglife._torch import creation, workers
 
@@ -26,7 +26,7 @@ class Protection:
         self._servers: list[Server] = []  # of a default group that pglife's own API has adopted
         self._inherited: list[object] = []  # to free a group joins threads that a fork lacks
         self.exits = Exits(lambda: self._worlds)
-        os.register_at_fork(after_in_child=self._after_fork)
+        in_forked_child(self._after_fork)
 
     def init(self, launched: dict[str, str], torchs: Call, given: dict[str, Any]) -> None:
         """``launched`` is the environment before the script could change MASTER_PORT."""
@@ -36,7 +36,7 @@ class Protection:
         is_taken = process.runtime or creation.has_default()
         if is_taken or self.exits.has_exited or workers.is_in_one():
             return torchs(**given)
-        if not (found := protected_opening.prepare(given, launched, process.worlds)):
+        if not (found := opening.prepare(given, launched, process.worlds)):
             return torchs(**given)
         world, trace = found
         self._worlds.append(world)

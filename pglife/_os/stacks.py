@@ -17,7 +17,7 @@ from operator import attrgetter, methodcaller
 from types import CodeType
 from typing import Any, TypeVar
 
-from pglife._diagnostics.places import Stack
+Stack = list[tuple[CodeType, int]]  # the code and line of each frame, outermost first
 
 _T = TypeVar("_T")
 

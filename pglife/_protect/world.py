@@ -11,6 +11,8 @@ import attrs
 import torch.distributed as dist
 
 from pglife._core import blame, keys, leaving, life, parting
+from pglife._core.job import Job
+from pglife._core.parting import Announced
 from pglife._core.ports import Symptom
 from pglife._core.scope import Phase, Plan, Scope
 from pglife._diagnostics import places
@@ -18,22 +20,24 @@ from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.handlers import Ignoring
 from pglife._diagnostics.snapshot import FINISHED, Detail, Snapshot, Stance
 from pglife._errors import StageError
+from pglife._os.threads import Thread, in_background
+from pglife._protect.factory import PlainFactory
+from pglife._protect.lingering import Lingering
+from pglife._protect.policy import PROTECTED
 from pglife._rendezvous.attempt import Session
 from pglife._runtime import uncaught
-from pglife._runtime.lingering import Lingering
 from pglife._runtime.options import WorldOptions
-from pglife._runtime.plain_factory import PlainFactory
 from pglife._runtime.runtime import Runtime
 from pglife._runtime.stage_groups import Services
 from pglife._runtime.world_groups import WorldGroups
 from pglife._store.adapter import native_client
+from pglife._store.server import is_listening
 from pglife._text import printable
 from pglife._timing import timing
 from pglife._torch import creation, frames
 from pglife._torch.lanes import followed
 from pglife._torch.ledger import is_transfer
-from pglife._torch.patches import Patches
-from pglife._torch.threads import in_background
+from pglife._torch.patching.world import WorldPatches
 
 _RULE = "=" * 30
 
@@ -61,12 +65,18 @@ class ProtectedGroups(WorldGroups):
         flags = {"is_adopted": False, "is_implicit": True}
         super().__init__(services, plan, backend, **flags, close_world=close_world)
         self._init, self._snapshot = init, snapshot
+        self.users_store: dist.Store | None = None  # until the default group holds it
         self.exit, self.last = Exit(destroy=self.destroy_all), Snapshot(rank=self.job.rank)
 
     def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
         with self.services.factory.making(scope):
             self._init()
         self.default = followed.get(id(dist.group.WORLD))
+        if (
+            self.default
+        ):  # A store in Python, or a server, lives only as long as something holds it.
+            self.default.keep = self.users_store
+        self.users_store = None
 
     def drain(self) -> None:
         """The destroy comes before the farewell, since it may block until a failure ends it."""
@@ -102,13 +112,14 @@ class ProtectedGroups(WorldGroups):
 class ProtectedWorld(Runtime):
     groups: ProtectedGroups
     factory_class = PlainFactory
+    policy = PROTECTED
 
     def __init__(self, session: Session, settings: WorldOptions, arguments: dict[str, Any]) -> None:
         """``arguments`` are those for torch's init."""
         super().__init__(session, settings, implicit=False)
         self._arguments, self._announcing = arguments, threading.RLock()
-        self._has_announced = False
-        self._ending: threading.Thread | None = None
+        self._has_announced = self._has_noted_desertion = False
+        self._ending: Thread | None = None
         self.lingering: Lingering | None = None
 
     def _plan(self) -> Plan:
@@ -130,12 +141,13 @@ class ProtectedWorld(Runtime):
     def _init(self) -> None:
         """A prefix never used before keeps it from reading the addresses of an earlier group."""
         plan, arguments = self.job.scopes[0].plan, self._arguments
-        store = arguments.pop("store") or native_client(self.session.store.address, plan.timeout)
+        self.groups.users_store = arguments.pop("store")
+        store = self.groups.users_store or native_client(self.session.store.address, plan.timeout)
         creation.init_default(
             store=dist.PrefixStore(keys.for_torch(plan.space), store), **arguments
         )
 
-    def _follow_users(self, patches: Patches) -> None:
+    def _follow_users(self, patches: WorldPatches, *, adopted: bool) -> None:
         self.traffic.explain = self._explain
         self.liveness.on_failure = self._during_failure
 
@@ -153,7 +165,8 @@ class ProtectedWorld(Runtime):
             symptom = Symptom(
                 doing=call or "a collective", is_transfer=is_transfer(call), place=places.here()
             )
-            blame.find_cause(self.job, scopes[0], symptom)
+            if desertion := blame.explain_broken_connection(self.job, scopes[0], symptom):
+                self._note_desertion(desertion)
         if failure := self.job.failure:
             self.announce(failure)
             self._before_raising()
@@ -180,7 +193,7 @@ class ProtectedWorld(Runtime):
         is_late = time.monotonic() > self.release.aborted_at + timing.quick_shutdown
         if launch and launch.connecting and is_late and self._ending is None and self._is_fatal():
             why = "it is connecting to a peer that will never come"
-            self._ending = in_background("ending", lambda _: self._end_process(failure, why), None)
+            self._ending = in_background("ending", lambda: self._end_process(failure, why))
 
     def _is_fatal(self) -> bool:
         """Whether the script has left it to torch to end the process at such a failure."""
@@ -221,16 +234,17 @@ class ProtectedWorld(Runtime):
         """Print the report, on one rank and once. ``is_shown``: Python prints the traceback."""
         with self._announcing:
             is_first, self._has_announced = not self._has_announced, True
-            if is_first and parting.may_announce(self.job, self.root):
-                error = failure.error()
-                lines = [each for each in str(error).split("\n") if not is_shown or each[:1] != " "]
-                text = "\n".join(lines).rstrip()
-                with Ignoring(OSError, ValueError):
-                    sys.__stderr__.write(  # type: ignore[union-attr]
-                        f"\n{_RULE} pglife {_RULE}\npglife.{type(error).__name__}: "
-                        f"{printable(text, 64_000)}\n{_RULE}========{_RULE}\n"
-                    )
-                    sys.__stderr__.flush()  # type: ignore[union-attr]
+            if not (is_first and parting.may_announce(self.job, self.root)):
+                return
+            if parting.first_report(self.job, self.root, failure) is not Announced.THE_SAME:
+                _print_report(failure, is_shown=is_shown)
+
+    def _note_desertion(self, report: Failure) -> None:
+        """Say why the waiting ranks get an error from torch. The script may catch that."""
+        if not (self._has_noted_desertion or self.job.failure):
+            self._has_noted_desertion = True
+            if parting.first_report(self.job, self.root, report) is Announced.NONE:
+                _print_report(report, is_shown=False)
 
     # Leaving
 
@@ -239,6 +253,8 @@ class ProtectedWorld(Runtime):
         handling = None
         if error is not None and not (isinstance(error, SystemExit) or self.job.failure):
             handling = blame.in_case(self.job, self.root, error)
+            if handling and frames.is_transport_error(error) and _is_desertion(handling, self.job):
+                self._note_desertion(handling)
         return Exit(destroy=destroy, handling=handling, place=places.here())
 
     def part(self, how: Exit) -> None:
@@ -255,6 +271,14 @@ class ProtectedWorld(Runtime):
             is_garbage = is_wrong and failure and failure.token != told
             if is_garbage or not (how.destroy or how.is_final):
                 raise
+        if how.destroy and not (how.is_final or how.handling):
+            self._free_port()
+
+    def _free_port(self) -> None:
+        """After its destroy, the script may open the port again. Its peers are seldom late."""
+        port = self.session.placement.port
+        if self.lingering and port and is_listening(port):
+            self.lingering.await_groups_freed()
 
     def _close(self, settled: bool) -> None:
         job, root, self.is_open = self.job, self.root, False
@@ -300,3 +324,20 @@ class ProtectedWorld(Runtime):
 
 def _is_of(failure: Failure, error: BaseException) -> bool:
     return failure.kind == "raised" and failure.origin == id(error)
+
+
+def _is_desertion(report: Failure, job: Job) -> bool:
+    """Whether the report of this rank's broken connection blames ranks that have left."""
+    return report.kind != "timeout" and job.rank not in report.ranks
+
+
+def _print_report(failure: Failure, *, is_shown: bool) -> None:
+    error = failure.error()
+    lines = [each for each in str(error).split("\n") if not is_shown or each[:1] != " "]
+    text = "\n".join(lines).rstrip()
+    with Ignoring(OSError, ValueError):
+        sys.__stderr__.write(  # type: ignore[union-attr]
+            f"\n{_RULE} pglife {_RULE}\npglife.{type(error).__name__}: "
+            f"{printable(text, 64_000)}\n{_RULE}========{_RULE}\n"
+        )
+        sys.__stderr__.flush()  # type: ignore[union-attr]

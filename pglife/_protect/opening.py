@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from pglife._core import keys
 from pglife._errors import UsageError
+from pglife._protect.world import ProtectedWorld
 from pglife._rendezvous import plain, postings
 from pglife._rendezvous.leader import PortTaken
 from pglife._rendezvous.meeting import meet
@@ -17,7 +18,6 @@ from pglife._rendezvous.roster import Holding
 from pglife._rendezvous.values import Variables
 from pglife._runtime import opening, support, timeline
 from pglife._runtime.options import WARN_AFTER, WorldOptions
-from pglife._runtime.protected_world import ProtectedWorld
 from pglife._torch import backends, creation, init_call
 from pglife._torch.init_call import InitCall
 
@@ -48,7 +48,6 @@ def prepare(
         session = meet(placement, patience, Holding(worlds=worlds), posting)
     except PortTaken as error:  # scripts catch torch's error, and try another port
         raise dist.DistNetworkError(f"{error} (EADDRINUSE: address already in use)") from None
-    session.resources.callback([call.store].clear)  # its server lives as long as it does
     arguments |= {"rank": call.rank, "world_size": call.size, "store": call.store}
     arguments.pop("init_method", None)
     settings = WorldOptions(

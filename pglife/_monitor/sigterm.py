@@ -1,0 +1,76 @@
+"""Obeys a SIGTERM that ``stop_on`` has caught, and that no step or stage has then taken up."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Collection
+
+from pglife._core.job import Job
+from pglife._core.overdue import Overdue
+from pglife._core.scope import Phase
+from pglife._monitor.launcher import is_saving
+from pglife._os import threads
+from pglife._text import duration
+from pglife._timing import timing
+
+EXIT_CODE = 128 + signal.SIGTERM
+
+
+class Sigterm:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._overdue = Overdue(job)
+        self._has_come = False
+        self._came_between_stages = False
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether the process lives only because pglife has caught the signal."""
+        job = self._job
+        has_come = job.asked and (self._has_come or job.asked == signal.SIGTERM)
+        return bool(has_come) and not (job.has_stopped or job.user_handles(signal.SIGTERM))
+
+    @property
+    def decides_the_exit(self) -> bool:
+        """Whether it found no stage to finish, so that the job has not ended well."""
+        return self._came_between_stages
+
+    def look(self, signals: Collection[int]) -> None:
+        """The liveness thread calls this at each turn, with the signals that have just come."""
+        job = self._job
+        if signal.SIGTERM in signals and not self._has_come:
+            self._has_come = True
+            self._came_between_stages = self.is_pending and len(job.stack) == 1
+        if self.is_pending and self._overdue.look(is_saving=self._is_saving()):
+            if job.rank == 0:  # The others have yet to read the count from its store.
+                time.sleep(4 * timing.overdue_look)
+            self._end()
+
+    def _is_saving(self) -> bool:
+        """A rank that has finished a stage with ``resume`` may be taking or writing its record."""
+        job = self._job
+        is_waiting = bool(job.waits)
+        is_recording = any(each.shelf and each.phase is Phase.DRAINING for each in job.scopes)
+        return is_saving() or (is_recording and not is_waiting)
+
+    def outlive_the_world(self) -> None:
+        """As the world closes. Otherwise the script could go on for hours."""
+        self._came_between_stages &= self.is_pending
+        if self.is_pending and not self._job.failure:
+            with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread as it exits.
+                threads.Thread("sigterm", self._end_in_time, is_listed=False)
+
+    def _end_in_time(self) -> None:
+        now = time.monotonic()
+        time.sleep(max(0, min(self._overdue.since, now) + self._job.grace - now))
+        while is_saving():
+            time.sleep(timing.overdue_look)
+        self._end()
+
+    def _end(self) -> None:
+        job = self._job
+        job.threads.end_process(
+            f"pglife: rank {job.rank} exits, because the job got SIGTERM and has come to no "
+            f"lockstep step or stage within {duration(job.grace)}.",
+            EXIT_CODE,
+        )

@@ -1,0 +1,1 @@
+"""Protection of an unedited script, as ``protect`` and ``pglife run`` give it."""

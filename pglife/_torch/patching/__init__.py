@@ -1,0 +1,1 @@
+"""Every name that pglife replaces in torch, Python or a library. ``table`` lists them all."""

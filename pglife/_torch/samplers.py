@@ -1,0 +1,93 @@
+"""Refuses a ``DistributedSampler`` that took its numbers from another stage's default group.
+
+torch reads the rank and the size once, as the sampler is built. In a stage of other ranks it would
+then yield only a part of the data, or the same part on two ranks.
+"""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch.utils.data import DistributedSampler
+
+from pglife._errors import UsageError
+from pglife._text import shown
+from pglife._torch.patching.installing import Patches
+from pglife._torch.patching.table import DATA
+
+
+class Place(NamedTuple):
+    """The stage in which a sampler is built or used."""
+
+    name: str
+    ranks: Sequence[int]  # the members' job ranks
+
+
+# Where each sampler took its numbers from, or None if it was given both. This outlives a world.
+_origins: dict[int, tuple[Place | None, object]] = {}
+
+
+class Samplers:
+    def __init__(self, patches: Patches, here: Callable[[], Place]) -> None:
+        self._patches = patches
+        self._here = here
+        self._adopted: tuple[Place, int] | None = None
+        patches.wrap(f"{DATA}:DistributedSampler.__init__", self._build)
+        if _origins:
+            self._follow(DistributedSampler)
+
+    def note_adopted(self, world: Place, rank: int) -> None:
+        """The user's own group was open before the world, and samplers may have come from it."""
+        self._adopted = world, rank
+        self._follow(DistributedSampler)
+
+    def _follow(self, kind: type) -> None:
+        for each in kind.__mro__:
+            if issubclass(each, DistributedSampler):
+                self._patches.wrap(f"{DATA}:DistributedSampler.__iter__", self._iterate, on=each)
+
+    def _build(
+        self, build: Callable[..., None], sampler: Any, /, *args: Any, **kwargs: Any
+    ) -> None:
+        build(sampler, *args, **kwargs)
+        given = inspect.signature(build).bind(sampler, *args, **kwargs).arguments
+        is_explicit = given.get("num_replicas") is not None and given.get("rank") is not None
+        forget = weakref.ref(sampler, functools.partial(_origins.pop, id(sampler)))
+        _origins[id(sampler)] = None if is_explicit else self._here(), forget
+        self._follow(type(sampler))
+
+    def _iterate(self, iterate: Callable[[Any], Any], sampler: Any) -> Any:
+        origin = self._origin_of(sampler)
+        if origin is not None and dist.is_initialized():
+            _require_fit(sampler, origin, self._here())
+        return iterate(sampler)
+
+    def _origin_of(self, sampler: Any) -> Place | None:
+        if id(sampler) in _origins:
+            return _origins[id(sampler)][0]
+        if self._adopted is None:
+            return None
+        world, rank = self._adopted
+        return world if _numbers_of(sampler) == (rank, len(world.ranks)) else None
+
+
+def _numbers_of(sampler: Any) -> tuple[object, object]:
+    return getattr(sampler, "rank", None), getattr(sampler, "num_replicas", None)
+
+
+def _require_fit(sampler: Any, origin: Place, here: Place) -> None:
+    rank, size = _numbers_of(sampler)
+    # The same members in another order still take one part each.
+    if set(origin.ranks) == set(here.ranks):
+        return
+    if (rank, size) != (dist.get_rank(), dist.get_world_size()):
+        raise UsageError(
+            f"this {type(sampler).__name__} was built in stage {shown(origin.name)}, as rank "
+            f"{rank} of {size}. In stage {shown(here.name)} this is rank {dist.get_rank()} of "
+            f"{dist.get_world_size()}, so the ranks would not share out the data. Build the "
+            "sampler and its loader in the stage that uses them. If these numbers are meant, give "
+            "them as num_replicas= and rank= to a sampler that is built after pglife.world() opens."
+        )
