@@ -8,6 +8,7 @@ import pytest
 from pglife._errors import UsageError
 from pglife._pytest import marker
 from pglife._pytest.folder import SharedTmpPath
+from pglife._rendezvous import pals
 from pglife._rendezvous.placement import Process, place
 
 if TYPE_CHECKING:
@@ -54,7 +55,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 def _is_launched() -> bool:
     """Whether pytest itself is one of several ranks, as under ``torchrun -m pytest``."""
     try:
-        placement = place(os.environ, Process(hydra_proxy=os.getppid()))
+        process = Process(hydra_proxy=os.getppid(), pals_application=pals.read(os.environ))
+        placement = place(os.environ, process)
     except UsageError:
         return False
     # Variables that were left in a shell must not make pytest wait for ranks that never come.

@@ -200,7 +200,13 @@ class Rendezvous(abc.ABC):
         return (
             f"rank {holder.rank} is claimed twice, on {holder} and on {self.me}. Give each process "
             "a rank of its own or, if these are two jobs, each its own MASTER_PORT or PGLIFE_JOB_ID"
+            + self._doubt()
         )
+
+    def _doubt(self) -> str:
+        """Return a sentence on variables that contradict this rank's numbers, if any do."""
+        doubt = self.placement.doubt
+        return f". On {self.me}, {doubt}. Unset any that were inherited" if doubt else ""
 
     def _refuse(self, problem: str, ranks: Sequence[int]) -> NoReturn:
         report = f"the ranks cannot meet at {self.where}: {problem}. Choose another MASTER_PORT."
@@ -288,7 +294,8 @@ class Rendezvous(abc.ABC):
         return max(0.25, min(timing.meeting_answer, self.deadline - time.monotonic())) + self.slack
 
     def _late(self, problem: str) -> str:
-        return f"the ranks did not meet at {self.where} within {duration(self.timeout)}: {problem}."
+        within = duration(self.timeout)
+        return f"the ranks did not meet at {self.where} within {within}: {problem}{self._doubt()}."
 
     def _log(self, problem: str) -> None:
         waited = time.monotonic() - self.began

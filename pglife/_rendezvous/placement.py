@@ -11,12 +11,15 @@ import attrs
 
 from pglife._core import keys
 from pglife._errors import UsageError
-from pglife._rendezvous import nodelist
+from pglife._rendezvous import claims, nodelist
+from pglife._rendezvous.pals import Application
 from pglife._rendezvous.values import MOST_RANKS, Variables, parse_address
 from pglife._text import shown
 
 _DEFAULT_PORT = 29500
-_SLURM_SPECIAL_STEPS = 0xFFFFFFFA  # the batch, extern and interactive steps are from here up
+_ALONE = "a single process"
+_BY_HAND = "env://"
+_TO_RUN_ALONE = "If each process is meant to run alone, open pglife.world(rank=0, world_size=1)."
 
 
 @attrs.frozen(kw_only=True)
@@ -36,6 +39,7 @@ class Placement:
     server: Literal["pglife", "launcher", "user"] = "pglife"  # who runs the store
     variables: Mapping[str, str] = attrs.field(factory=dict, eq=False)
     warning: str | None = None
+    doubt: str = ""  # Variables that give other numbers are named here, in case the meeting fails.
     door: str = keys.INVITATION
     is_protected: bool = False  # its job may follow another at this address, with other ranks
     may_narrow: bool = True  # to loopback, if the job turns out to be on one host
@@ -48,6 +52,7 @@ class Process:
     parent: int | None = None  # if multiprocessing started it
     spawn_index: int | None = None
     hydra_proxy: int | None = None
+    pals_application: Application | None = None
 
 
 def place(
@@ -67,6 +72,8 @@ def place(
         found = attrs.evolve(found, local_rank=process.spawn_index)
     else:
         found = launched(env, process) or _alone(env, process)
+        _require_ranks_in_spawned_workers(found, process)
+        found = _compared_with_other_launchers(found, env, process)
         if rank not in (None, found.rank) or world_size not in (None, found.size):
             given = f"rank={rank}" if rank is not None else f"world_size={world_size}"
             raise UsageError(
@@ -91,7 +98,62 @@ def place(
 
 
 def launched(env: Variables, process: Process) -> Placement | None:
-    return _torchrun(env) or _by_hand(env) or _mpi(env, process) or _srun(env)
+    """Return the place that the first source gives, or None if no source gives one."""
+    return (
+        _torchrun(env)
+        or _by_hand(env)
+        or _mpi(env, process)
+        or _pals(env, process)
+        or _flux(env)
+        or _srun(env)
+    )
+
+
+def contradiction(found: Placement, env: Variables, process: Process) -> str:
+    """Describe the variables that put this process in another job of several, if there are any."""
+    if found.source == "torchrun":  # It sets every variable anew, whatever has started it.
+        return ""
+    every = claims.all_claims(env, process.pals_application)
+    if not (rival := claims.rival(env, every, found.rank, found.size)):
+        return ""
+    if found.source == _ALONE:
+        return str(rival)
+    chosen = (each.variables for each in every if each.launcher == found.source)
+    variables = next(chosen, env.quote("RANK", "WORLD_SIZE"))
+    return f"{variables} say rank {found.rank} of {found.size}, but {rival}"
+
+
+def _compared_with_other_launchers(found: Placement, env: Variables, process: Process) -> Placement:
+    """Refuse a job of one in a process that some launcher has started as one of several."""
+    problem = contradiction(found, env, process)
+    if not problem or found.size > 1:
+        return attrs.evolve(found, doubt=problem)
+    if found.source == _ALONE:
+        remedy = (
+            "Set RANK, WORLD_SIZE and MASTER_ADDR in each process, or give them to pglife.world."
+        )
+    else:
+        remedy = "Unset the variables that were inherited, so that the ranks form one job."
+    raise UsageError(
+        f"{problem}. It would run alone, and average nothing. {remedy} {_TO_RUN_ALONE}"
+    )
+
+
+def _require_ranks_in_spawned_workers(found: Placement, process: Process) -> None:
+    """Refuse a job of one in a worker of ``mp.spawn``, which sets no variables."""
+    if process.spawn_index is None or found.size > 1:
+        return
+    # The only worker may have set RANK and WORLD_SIZE itself. If there are more, they raise.
+    if process.spawn_index == 0 and found.source in (_BY_HAND, "torchrun"):
+        return
+    cause = "has no rank"
+    if found.source != _ALONE:
+        cause = f"has no rank of its own, but only rank 0 of 1 from {found.source}"
+    raise UsageError(
+        f"worker {process.spawn_index} of mp.spawn {cause}, so it would run alone, and average "
+        "nothing. Open pglife.world(rank=index, world_size=nprocs) in the worker before its first "
+        f"stage, or use pglife.spawn(fn, nprocs). {_TO_RUN_ALONE}"
+    )
 
 
 def _ranked(env: Variables, source: str, rank: str, size: str, local: str, count: str) -> Placement:
@@ -122,17 +184,17 @@ def _by_hand(env: Variables) -> Placement | None:
     if not env.has("RANK", "WORLD_SIZE"):
         return None
     count = "LOCAL_WORLD_SIZE" if env.has("LOCAL_WORLD_SIZE") else "LOCAL_SIZE"  # DeepSpeed's name
-    found = _ranked(env, "env://", "RANK", "WORLD_SIZE", "LOCAL_RANK", count)
-    if not env.has("MASTER_ADDR") and _in_step(env):  # as Enroot's hook leaves them
+    found = _ranked(env, _BY_HAND, "RANK", "WORLD_SIZE", "LOCAL_RANK", count)
+    if not env.has("MASTER_ADDR") and claims.is_in_slurm_step(env):  # as Enroot's hook leaves them
         step = _step_address(env, found)
-        return attrs.evolve(step, one_host=step.one_host or found.one_host)
+        return attrs.evolve(step, one_host=True, several_hosts=False) if found.one_host else step
     return found
 
 
 def _mpi(env: Variables, process: Process) -> Placement | None:
     if env.has("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"):
         names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
-        found = _ranked(env, "Open MPI", *names)
+        found = _ranked(env, claims.OPEN_MPI, *names)
         uri = env.text("OMPI_MCA_orte_hnp_uri") or ""
         job = env.text("PMIX_NAMESPACE") or uri
         listed = re.search(r"tcp://([\d.,]+)", uri)
@@ -142,7 +204,9 @@ def _mpi(env: Variables, process: Process) -> Placement | None:
         )
     # srun --mpi=pmi2 sets PMI_RANK too, but never hydra's local rank.
     elif env.has("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"):
-        found = _ranked(env, "MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+        found = _ranked(
+            env, claims.MPICH, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"
+        )
         if found.one_host and process.hydra_proxy:
             found = attrs.evolve(found, job=f"hydra-{process.hydra_proxy}")
     else:
@@ -152,17 +216,63 @@ def _mpi(env: Variables, process: Process) -> Placement | None:
     return _uncontradicted(env, found, "mpirun")
 
 
-def _in_step(env: Variables) -> bool:
-    if not env.has("SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID", "SLURM_PROCID"):
-        return False
-    step = env.text("SLURM_STEP_ID") or ""
-    return step.isdecimal() and int(step) < _SLURM_SPECIAL_STEPS
+def _pals(env: Variables, process: Process) -> Placement | None:
+    application = process.pals_application
+    if not (claim := claims.pals_claim(env, application)):
+        return None
+    size = claim.size or env.integer("WORLD_SIZE", 1)
+    if size is None:
+        raise UsageError(
+            f"Cray PALS started this process ({claim.variables}), but neither PMI_SIZE nor a file "
+            "at PALS_APINFO says how many ranks there are. Set WORLD_SIZE to the number that "
+            "mpiexec was given."
+        )
+    if size < claim.least_size:
+        problem = f"is too small, since {claim}"
+        env.reject("WORLD_SIZE", problem, "Set it to the number that mpiexec was given.")
+    count, job = env.integer("PALS_LOCAL_SIZE", 1), env.text("PALS_APID")
+    found = Placement(
+        source=claims.PALS,
+        rank=env.integer("PALS_RANKID") or 0,
+        size=size,
+        local_rank=env.local_rank("PALS_LOCAL_RANKID"),
+        one_host=count == size,
+        several_hosts=(count or size) < size,
+        # A size from the user may count the ranks of several runs of mpiexec, each with its own id.
+        job=f"pals-{job}" if job and (claim.size or count == size) else None,
+    )
+    if application and application.size == size:
+        found = attrs.evolve(
+            found,
+            host=application.first_host or None,
+            one_host=application.nodes == 1,
+            several_hosts=application.nodes > 1,
+        )
+    return _uncontradicted(env, found, claims.PALS)
+
+
+def _flux(env: Variables) -> Placement | None:
+    if not env.has("FLUX_TASK_RANK", "FLUX_JOB_SIZE"):
+        return None
+    found = _ranked(env, claims.FLUX, "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID", "")
+    nodes = env.integer("FLUX_JOB_NNODES", 1)
+    job = env.text("FLUX_JOB_ID_PATH") or env.text("FLUX_JOB_ID")
+    if job and nodes == 1:
+        # Each instance of Flux numbers its own jobs. The URI names its broker on this host.
+        job += env.text("FLUX_URI") or ""
+    found = attrs.evolve(
+        found,
+        job=f"flux-{job}" if job else None,
+        one_host=nodes == 1,
+        several_hosts=(nodes or 1) > 1,
+    )
+    return _uncontradicted(env, found, claims.FLUX)
 
 
 def _srun(env: Variables) -> Placement | None:
-    if not _in_step(env):
+    if not claims.is_in_slurm_step(env):
         return None
-    found = _ranked(env, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "")
+    found = _ranked(env, claims.SRUN, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "")
     if found.size > 1 and env.has("SLURM_PTY_PORT"):
         warning = (
             f"this is one of {found.size} tasks of 'srun --pty', and only one has a usable shell. "
@@ -176,7 +286,8 @@ def _step_address(env: Variables, found: Placement) -> Placement:
     job = f"slurm-{env.text('SLURM_JOB_ID') or env.text('SLURM_JOBID')}.{env.text('SLURM_STEP_ID')}"
     host, alone = _nodes(env, "SLURM_STEP_NODELIST")
     alone = alone or env.integer("SLURM_STEP_NUM_NODES") == 1
-    return attrs.evolve(found, job=job, host=host, one_host=alone)
+    several = found.several_hosts or (host is not None and not alone)
+    return attrs.evolve(found, job=job, host=host, one_host=alone, several_hosts=several)
 
 
 def _nodes(env: Variables, name: str) -> tuple[str | None, bool]:
@@ -201,18 +312,19 @@ def _alone(env: Variables, process: Process) -> Placement:
     if env.integer("RANK"):
         env.reject("RANK", "is set, but WORLD_SIZE is not", "Set both or neither.")
     tasks = env.integer("SLURM_NTASKS") or env.integer("SLURM_JOB_NUM_NODES") or 1
-    warning = (
-        f"SLURM allocated {tasks} tasks, but this script was not started with srun, so it runs "
-        "as one process. To use them all, run 'srun python script.py'."
-    )
-    warning *= tasks > 1
-    if process.spawn_index == 1:  # so once, and only where there are several
+    sizeless = [e for e in claims.all_claims(env, process.pals_application) if e.size is None]
+    warning = None
+    if sizeless:  # The launcher's other ranks raise, but its first cannot know that there are any.
         warning = (
-            "the workers of mp.spawn have no ranks, so each runs as a job of one, and nothing is "
-            "averaged. Open pglife.world(rank=index, world_size=nprocs) in the worker before its "
-            "first stage, or use pglife.spawn(fn, nprocs)."
+            f"{claims.UNKNOWN} has set {sizeless[0].variables} and no size, so this script runs "
+            "as one process. If it has started more, set RANK, WORLD_SIZE and MASTER_ADDR in each."
         )
-    return Placement(source="a single process", rank=0, size=1, warning=warning or None)
+    elif tasks > 1:
+        warning = (
+            f"SLURM allocated {tasks} tasks, but this script was not started with srun, so it runs "
+            "as one process. To use them all, run 'srun python script.py'."
+        )
+    return Placement(source=_ALONE, rank=0, size=1, warning=warning)
 
 
 @attrs.frozen(kw_only=True)

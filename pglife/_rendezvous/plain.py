@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import attrs
 
 from pglife._errors import UsageError
-from pglife._rendezvous.placement import Placement, Process, is_loopback, launched
+from pglife._rendezvous.placement import Placement, Process, contradiction, is_loopback, launched
 from pglife._rendezvous.values import Variables
 
 _OWN = "the script"
@@ -27,6 +27,13 @@ def place(
         found = launched(env, process)
     except UsageError:  # the script may read its variables in some other way
         found = None
+    warning = None
+    # Plain torch would run this job of one, so a protected script does too, but not in silence.
+    if found and found.size == size == 1 and (problem := contradiction(found, env, process)):
+        warning = (
+            f"{problem}. It runs alone, as it would without pglife, and averages nothing. If the "
+            "ranks should form one job, set RANK and WORLD_SIZE in each from the launcher's."
+        )
     if found is None or found.size != size:
         found = Placement(source=_OWN, rank=rank, size=size, local_rank=process.spawn_index)
     # Only such a rank ends with its parent. A rank's helper has the same variables.
@@ -39,7 +46,7 @@ def place(
         job=env.text("PGLIFE_JOB_ID") or found.job,
         family=process.parent if process.spawn_index == rank else None,
         host=None,
-        warning=None,
+        warning=warning,
         is_protected=True,
     )
 

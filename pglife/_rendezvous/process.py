@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._errors import signal_name
+from pglife._rendezvous import pals
 from pglife._rendezvous.placement import Process
 from pglife._torch.frames import spawn_index
 
@@ -21,7 +22,10 @@ _PR_SET_PDEATHSIG = 1
 def this_process() -> Process:
     parent = multiprocessing.parent_process()
     return Process(
-        parent=parent.pid if parent else None, spawn_index=spawn_index(), hydra_proxy=_hydra_proxy()
+        parent=parent.pid if parent else None,
+        spawn_index=spawn_index(),
+        hydra_proxy=_hydra_proxy(),
+        pals_application=pals.read(os.environ),
     )
 
 

@@ -89,6 +89,15 @@ class Variables:
             self.reject(name, f"is not a whole number {bounds}", "Correct it or unset it.")
         return int(value)
 
+    def glance(self, name: str) -> int | None:
+        """Return a whole number without noting it as used. Any other value counts as unset."""
+        value = clean(self._environ.get(name, ""))
+        return int(value) if re.fullmatch(r"\+?[0-9]{1,10}", value) else None
+
+    def quote(self, *names: str) -> str:
+        """Return those of the variables that are set, with their values, for a message."""
+        return ", ".join(f"{name}={shown(self._environ[name])}" for name in names if self.has(name))
+
     def local_rank(self, name: str) -> int | None:
         """Several trainers set -1 for none."""
         return None if clean(self._environ.get(name, "")) == "-1" else self.integer(name)

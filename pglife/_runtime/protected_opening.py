@@ -43,6 +43,8 @@ def prepare(
     warn_after, strict = env.duration("PGLIFE_WARN_AFTER") or WARN_AFTER, env.flag("PGLIFE_STRICT")
     if (trace := env.text("PGLIFE_TRACE")) and placement.rank == 0:
         timeline.checked_path(trace)
+    if placement.warning and not worlds:
+        opening.logger.warning("pglife: %s", placement.warning)
     opening.warn_a_helper(placement, worlds)
     try:
         session = meet(placement, patience, Holding(worlds=worlds), posting)

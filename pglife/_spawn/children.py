@@ -22,7 +22,10 @@ from pglife._store.connection import Address
 Message = dict[str, Any]
 
 # What would make a child take itself for a rank of the job that started it.
-_INHERITED = ("TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "SLURM_STEP_", "GROUP_RANK", "ROLE_")
+_INHERITED = (
+    *("TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "SLURM_STEP_", "GROUP_RANK", "ROLE_"),
+    *("FLUX_TASK_", "PALS_RANKID", "PMIX_RANK"),
+)
 
 
 class Channel:

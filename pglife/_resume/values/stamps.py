@@ -21,7 +21,7 @@ _DURATION = re.compile(r"elapsed|timer|timings|stopwatch|(^|[._'])(time|seconds|
 _WITHOUT_YEAR = re.compile(r"(\d\d)[-_.]?(\d\d)[-_. T](\d\d)[-_.:h]?(\d\d)([-_.:m]?\d\d)?(?!\d)")
 _SECONDS = re.compile(r"(?<!\d)\d{10}(?!\d)")
 _TEMPORARY = re.compile(r"(?<=/)tmp[a-z0-9_]{8}(?![^/.])")
-_JOB_NUMBERS = "SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "PBS_JOBID", "LSB_JOBID"
+_JOB_NUMBERS = "SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID"
 _SHORTEST_NAME = 5  # A shorter host name or job number may stand in any text by chance.
 
 

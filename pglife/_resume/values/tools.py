@@ -28,6 +28,7 @@ _REPORTERS = "logging", "loguru", "torch.utils.tensorboard", "tensorboardX"
 _LAUNCHERS_VARIABLE = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|HOSTNAME"
     r"|(TORCHELASTIC|PET|SLURMD?(?!_ARRAY_TASK_ID)|OMPI|PMIX?|MPI|KUBERNETES|NCCL|GLOO|PGLIFE)_.*"
+    r"|(FLUX_TASK|FLUX_JOB(?!_CC)|PALS)_.*"
     r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES"
 )
 _LAUNCHERS_NAME = re.compile(
