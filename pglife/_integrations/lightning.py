@@ -3,11 +3,16 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import Any
+
+import torch
 
 from pglife._errors import UsageError
+from pglife._integrations.replacing import replaced
 from pglife._integrations.seat import Seat
 
-_LIGHTNING_ENVIRONMENTS = ("lightning.fabric", "lightning_fabric")
+_FABRICS = ("lightning.fabric", "lightning_fabric")
+_PACKAGES = (*_FABRICS, "lightning.pytorch", "pytorch_lightning")
 
 
 @contextlib.contextmanager
@@ -29,16 +34,36 @@ def seated(seat: Seat) -> Iterator[None]:
         "validate_settings": validate,
     }
     with contextlib.ExitStack() as undo:
-        for kind in _cluster_environments() if seat.renumbered else ():
-            for name, answer in answers.items():
-                if name in vars(kind):
-                    undo.callback(setattr, kind, name, vars(kind)[name])
-                else:
-                    undo.callback(delattr, kind, name)
-                setattr(kind, name, answer)
+        for kind in _cluster_environments():
+            # Lightning falls back on this class under a launcher that it does not know, such as
+            # Flux or PALS, and then takes every host for the first.
+            is_fallback = kind.__name__ == "LightningEnvironment"
+            if seat.renumbered or (is_fallback and seat.spans_hosts):
+                for name, answer in answers.items():
+                    undo.enter_context(replaced(kind, name, answer))
+        if seat.renumbered and seat.device is not None and seat.device.type != "cpu":
+            for kind in _strategies_that_pick_a_device():
+                undo.enter_context(replaced(kind, "root_device", _keeping(seat.device, kind)))
         yield
 
 
 def _cluster_environments() -> list[type]:
-    modules = (sys.modules.get(f"{name}.plugins.environments") for name in _LIGHTNING_ENVIRONMENTS)
+    modules = (sys.modules.get(f"{name}.plugins.environments") for name in _FABRICS)
     return [kind for each in modules if each for kind in each.ClusterEnvironment.__subclasses__()]
+
+
+def _strategies_that_pick_a_device() -> list[type]:
+    modules = (sys.modules.get(f"{name}.strategies.parallel") for name in _PACKAGES)
+    kinds = [kind for each in modules if each for kind in each.ParallelStrategy.__subclasses__()]
+    return [kind for kind in kinds if isinstance(vars(kind).get("root_device"), property)]
+
+
+def _keeping(device: torch.device, kind: type) -> property:
+    """A strategy picks its device by the local rank, which in a subset no longer names one."""
+    pick = vars(kind)["root_device"].fget
+
+    def root_device(strategy: Any) -> torch.device:
+        picked: torch.device = pick(strategy)
+        return device if picked.type == device.type else picked
+
+    return property(root_device)

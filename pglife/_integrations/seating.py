@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from pglife._integrations import accelerate, lightning, optuna, rank_zero
+from pglife._integrations import accelerate, lightning, local_main, optuna, rank_zero
 from pglife._integrations.seat import Seat
 
 
@@ -12,6 +12,7 @@ def seated(seat: Seat, outer: Seat) -> Iterator[None]:
     """Enter once the stage's group and variables are in place."""
     with (
         accelerate.seated(outer),
+        local_main.seated(seat),
         rank_zero.seated(seat, outer),
         lightning.seated(seat),
         optuna.seated(),

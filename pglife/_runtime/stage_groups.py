@@ -181,7 +181,10 @@ class StageGroups(DefaultGroups):
                 size=len(hosts),
                 local_rank=hosts[:rank].count(hosts[rank]),
                 node_rank=list(dict.fromkeys(hosts)).index(hosts[rank]),
-                renumbered=self.ranks != tuple(range(job.size)),
+                spans_hosts=len(set(hosts)) > 1,
+                device=self.devices[0],
+                # An outer stage's answers must not stay in force inside this one.
+                renumbered={self.ranks, outer.ranks} != {tuple(range(job.size))},
             )
             self.undo.enter_context(seated(seat, Seat(rank=outer.rank, size=len(outer.ranks))))
 

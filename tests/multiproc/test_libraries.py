@@ -1,6 +1,7 @@
 """Each library, unmodified in stages, gives the numbers that it gives in a plain job."""
 
 import importlib.util
+import os
 import re
 
 import pytest
@@ -8,9 +9,13 @@ import torch
 import torch.distributed as dist
 
 import pglife
+from pglife._integrations import lightning as for_lightning
+from pglife._integrations.seat import Seat
 from pglife._torch import caches
 from tests.support import training, workloads
-from tests.support.jobs import ROOT, Zygote, script
+from tests.support.hosts import ADDRESSES, two_hosts
+from tests.support.jobs import ROOT, Job, Zygote, script
+from tests.support.launchers import flux
 
 pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("libraries")]
 
@@ -140,6 +145,94 @@ def test_no_setting_or_rank_leaks_out_of_a_stage(jobs):
             return inside, outside, Accelerator(cpu=True).mixed_precision
 
     assert jobs.run(program, tidy=False) == [(1, (0, 0), "no"), (0, (1, 1), "no")]
+
+
+def test_the_first_member_on_a_host_is_its_local_main_process_and_keeps_its_device(jobs):
+    require("accelerate")
+    require("transformers")
+
+    def roles():
+        from accelerate import Accelerator
+        from transformers import modeling_utils
+
+        arguments, accelerator = workloads.training_arguments(), Accelerator(cpu=True)
+        answers = {
+            accelerator.is_local_main_process,
+            accelerator.on_local_main_process(lambda: True)() or False,
+            accelerator.on_local_process(lambda: True, local_process_index=0)() or False,
+            arguments.should_log,
+            modeling_utils.is_local_dist_rank_0(),
+        }
+        # Accelerate takes this number for the index of the device.
+        assert accelerator.local_process_index == int(os.environ["LOCAL_RANK"])
+        (answer,) = answers
+        return answer
+
+    def program():
+        back_in_order = pglife.stage("inner", ranks=[2, 1, 0])(roles)
+        return [
+            pglife.stage("subset", ranks=[1, 2])(roles)(),
+            pglife.stage("outer", ranks=[2, 1, 0])(lambda: (roles(), back_in_order()))(),
+            pglife.stage("all")(roles)(),
+        ]
+
+    assert jobs.run(program, 3, tidy=False) == [
+        [None, (False, True), True],
+        [True, (False, False), False],
+        [False, (True, False), False],
+    ]
+
+
+def test_lightning_prepares_data_on_the_first_member_of_each_host(jobs):
+    require("lightning")
+
+    def prepare(devices, nodes):
+        import lightning
+
+        class Module(lightning.LightningModule):
+            has_prepared = False
+
+            def prepare_data(self):
+                self.has_prepared = True
+
+            def predict_step(self, batch):
+                return batch
+
+        options = {"accelerator": "cpu", "strategy": "ddp", "barebones": True}
+        trainer = lightning.Trainer(devices=devices, num_nodes=nodes, **options)
+        trainer.predict(module := Module(), [0])
+        return trainer.global_rank, module.has_prepared
+
+    def program():
+        subset = pglife.stage("subset", ranks=[1, 3])(prepare)(1, 2)
+        return subset, pglife.stage("all")(prepare)(2, 2)
+
+    with two_hosts() as hosts:
+        variables = {"MASTER_ADDR": ADDRESSES[0], "GLOO_SOCKET_IFNAME": "wire"}
+        results = Job(
+            jobs.rank(
+                program, {**flux(n, 4, 2), **variables}, namespace=hosts.names[n // 2], tidy=False
+            )
+            for n in range(4)
+        ).results
+    assert [subset for subset, _ in results] == [None, (0, True), None, (1, True)]
+    assert [whole for _, whole in results] == [(0, True), (1, False), (2, True), (3, False)]
+
+
+def test_lightning_keeps_a_members_own_gpu_in_a_subset(jobs):
+    require("lightning")
+
+    def program():
+        from lightning.fabric import strategies as fabrics
+        from lightning.pytorch import strategies as trainers
+
+        gpus = [torch.device("cuda", index) for index in range(3)]  # To name one needs no GPU.
+        both = [each.DDPStrategy(parallel_devices=gpus[:2]) for each in (fabrics, trainers)]
+        with for_lightning.seated(Seat(rank=0, size=2, device=gpus[2], renumbered=True)):
+            inside = [each.root_device.index for each in both]
+        return inside, [each.root_device.index for each in both]
+
+    assert jobs.rank(program, tidy=False).result == ([2, 2], [0, 0])
 
 
 def test_lightning_is_told_when_its_devices_do_not_fit_a_subset(jobs):

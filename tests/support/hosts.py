@@ -11,6 +11,7 @@ import pytest
 
 ADDRESSES = "10.231.0.1", "10.231.0.2"
 _NEW_NETWORK, _NEW_NAMES, _NEW_MOUNTS = 0x40000000, 0x04000000, 0x00020000
+_NEW_PIDS = 0x20000000
 
 
 def ip(*arguments):
@@ -32,6 +33,49 @@ def enter(namespace):
     assert libc.mount(table.encode(), b"/etc/hosts", None, bind, None) == 0
 
 
+@contextlib.contextmanager
+def own_tmp():
+    """Give this process an empty /tmp of its own, as a container has, until the block ends."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    assert libc.unshare(_NEW_MOUNTS) == 0
+    assert libc.mount(None, b"/", None, 0x44000, None) == 0  # Later mounts are then private.
+    assert libc.mount(b"tmpfs", b"/tmp", b"tmpfs", 0, None) == 0
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).umount2(b"/tmp", 2)  # The flag detaches it even if it is in use.
+
+
+def in_another_pid_namespace(function):
+    """Return the small number that ``function`` gives in a child that sees no other process."""
+    libc = ctypes.CDLL(None, use_errno=True)
+
+    def in_a_child(work):
+        if not (child := os.fork()):
+            try:
+                os._exit(work())
+            finally:
+                os._exit(255)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    def with_its_own_proc():
+        assert libc.mount(None, b"/", None, 0x44000, None) == 0  # Later mounts are then private.
+        assert libc.mount(b"proc", b"/proc", b"proc", 0, None) == 0
+        return function()
+
+    def make_the_namespace():
+        assert libc.unshare(_NEW_PIDS | _NEW_MOUNTS) == 0
+        return in_a_child(with_its_own_proc)
+
+    return in_a_child(make_the_namespace)
+
+
+def require_namespaces():
+    command = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "true"]
+    if not shutil.which("unshare") or subprocess.run(command, timeout=30).returncode:
+        pytest.skip("cannot make namespaces")
+
+
 def add_name(name, address):
     """From a process that has entered a host."""
     with open(f"hosts{os.getpid()}", "a") as file:
@@ -41,6 +85,16 @@ def add_name(name, address):
 class Hosts:
     def __init__(self):
         self.names = [f"pglife{os.getpid()}{letter}" for letter in "ab"]
+
+    def use_link_local_addresses_only(self):
+        """Return rank 0's address as each host writes it, for their interfaces get other names."""
+        for number, name in enumerate(self.names, 1):
+            ip("-n", name, "link", "set", "wire", "down")
+            ip("-n", name, "address", "flush", "dev", "wire")
+            ip("-n", name, "link", "set", "wire", "addrgenmode", "none", "name", f"wire{number}")
+            ip("-n", name, "link", "set", f"wire{number}", "up")
+            ip("-n", name, "address", "add", f"fe80::{number}/64", "dev", f"wire{number}", "nodad")
+        return "fe80::1%wire1", "fe80::1%wire2"
 
     def set_link(self, up):
         """A cut drops packets silently, as a fault between two switches does."""

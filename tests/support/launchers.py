@@ -1,7 +1,8 @@
-"""mpirun on loopback, and what srun would give a task."""
+"""mpirun on loopback, and what srun, Flux and Cray PALS would give a task."""
 
 import os
 import shutil
+import struct
 import subprocess
 from pathlib import Path
 
@@ -29,6 +30,40 @@ def beside_slurm():
     if subprocess.run(["unshare", "--net", "true"], capture_output=True, timeout=30).returncode:
         pytest.skip("cannot make namespaces")
     return ["bash", Path(__file__).with_name("slurm.sh")]
+
+
+def flux(rank, size, nodes=1):
+    return {
+        "FLUX_JOB_ID": f"\u0192{os.getpid()}",
+        "FLUX_JOB_SIZE": size,
+        "FLUX_JOB_NNODES": nodes,
+        "FLUX_TASK_RANK": rank,
+        "FLUX_TASK_LOCAL_ID": rank % (size // nodes),
+        "PMI_RANK": rank,
+        "PMI_SIZE": size,
+    }
+
+
+def pals(rank, local_size):
+    return {
+        "PALS_APID": f"apid-{os.getpid()}",
+        "PALS_RANKID": rank,
+        "PALS_LOCAL_RANKID": rank % local_size,
+        "PALS_LOCAL_SIZE": local_size,
+        "PMIX_RANK": rank,
+    }
+
+
+def apinfo(hosts, local_size):
+    """Return the content of PALS's file, in version 5 for a 64-bit host."""
+    ranks = [(local, 0, node) for node in range(len(hosts)) for local in range(local_size)]
+    rank_table = b"".join(struct.pack("=iii", *each) for each in ranks)
+    node_table = b"".join(struct.pack("=i64s", n, host.encode()) for n, host in enumerate(hosts))
+    nodes_at = 160 + len(rank_table)
+    tables = [(40, 160, 0), (12, 160, 0), (12, 160, len(ranks)), (68, nodes_at, len(hosts))]
+    header = struct.pack("=i4xQ", 5, nodes_at + len(node_table))
+    header += b"".join(struct.pack("=QQi4x", *each) for each in tables)
+    return header.ljust(160, b"\0") + rank_table + node_table
 
 
 def srun(rank, size, step=0):

@@ -1,0 +1,73 @@
+"""Which rank does a host's own work, such as a download, in Accelerate and Transformers.
+
+Both give that role to the process whose ``LOCAL_RANK`` is 0, which a subset may not have. They take
+the same number for the index of the device, so the number has to stay. Only the questions about
+the role get other answers.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pglife._integrations.replacing import replaced
+from pglife._integrations.seat import Seat
+
+logger = logging.getLogger("pglife")
+
+
+@contextlib.contextmanager
+def seated(seat: Seat) -> Iterator[None]:
+    """Give the role to the stage's first member on each host."""
+    if not seat.renumbered:
+        yield
+        return
+    is_first = seat.local_rank == 0
+    was_imported = "accelerate.state" in sys.modules
+    with contextlib.ExitStack() as undo:
+        for owner, name, answer in _answers(seat.local_rank):
+            if name in vars(owner):
+                undo.enter_context(replaced(owner, name, answer))
+        yield
+    state = None if was_imported else sys.modules.get("accelerate.state")
+    if state and state.PartialState._shared_state and is_first and os.getenv("LOCAL_RANK") != "0":
+        logger.warning(
+            "pglife: Accelerate was first imported inside a stage on a subset of the ranks, so the "
+            "first member on this host, with LOCAL_RANK=%s, was not its local main process. Work "
+            "that is done once on each host may have been left out. Import it before the stage.",
+            os.getenv("LOCAL_RANK"),
+        )
+
+
+def _answers(local_rank: int) -> Iterator[tuple[Any, str, object]]:
+    """Yield the owner, the name and the replacement of each question in an imported library."""
+    if state := sys.modules.get("accelerate.state"):
+
+        def on_local_process(
+            self: Any,
+            function: Callable[..., Any] | None = None,
+            local_process_index: int | None = None,
+        ) -> Any:
+            if function is None:
+                return functools.partial(
+                    self.on_local_process, local_process_index=local_process_index
+                )
+            is_chosen = local_process_index == local_rank or not self.use_distributed
+            return function if is_chosen else state.do_nothing
+
+        def is_local_main_process(self: Any) -> bool:
+            if self.distributed_type == "MEGATRON_LM":  # It gives the role to its last process.
+                return bool(self.is_last_process)
+            return local_rank == 0
+
+        yield state.PartialState, "is_local_main_process", property(is_local_main_process)
+        yield state.PartialState, "on_local_process", on_local_process
+    # The Trainer reads this number only to decide who logs and saves, and never for a device.
+    if arguments := sys.modules.get("transformers.training_args"):
+        yield arguments.TrainingArguments, "local_process_index", property(lambda _: local_rank)
+    # Under FSDP, `from_pretrained` may load real weights on this one rank of each host only.
+    if models := sys.modules.get("transformers.modeling_utils"):
+        yield models, "is_local_dist_rank_0", lambda: local_rank == 0
