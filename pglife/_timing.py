@@ -117,6 +117,8 @@ class Timing:
     culprit_exit: float = 5.0
     # How long one try to meet gives the other end.
     meeting_answer: float = 2.0
+    # How long rank 0 listens on loopback only, where nothing but its address suggests one host.
+    loopback_only: float = 5.0
     # How long rank 0 keeps a failed meeting's store up, for the others to read why it failed.
     failed_meeting: float = 1.5
     # How long a protected script waits for a port that a stranger holds.

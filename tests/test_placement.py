@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pglife import UsageError
-from pglife._rendezvous import nodelist
+from pglife._rendezvous import nodelist, pals, plain
 from pglife._rendezvous.placement import Process, place
 from pglife._rendezvous.values import Variables, parse_address, parse_duration
 from pglife._torch.backends import checked_backend
+from tests.support import launchers
 
 BY_HAND = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "node1", "MASTER_PORT": "1234"}
 SRUN = {
@@ -27,6 +28,13 @@ SRUN = {
 OMPI = {f"OMPI_COMM_WORLD_{n}": v for n, v in {"RANK": "2", "SIZE": "3", "LOCAL_RANK": "0"}.items()}
 HYDRA = {"PMI_RANK": "2", "PMI_SIZE": "3", "MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "1"}
 URI = {"OMPI_MCA_orte_hnp_uri": "12.0;tcp://127.0.0.1,10.0.0.5:4567"}
+FLUX = {name: str(value) for name, value in launchers.flux(1, 4).items()}
+PALS = {name: str(value) for name, value in launchers.pals(1, 2).items()}
+ONE = {"RANK": "0", "WORLD_SIZE": "1"}
+ONE_TASK = {**SRUN, "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}
+MPIRUN_OF_ONE = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1"}
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "none"}
+NODE1 = {"MASTER_ADDR": "node1"}
 
 
 @pytest.mark.parametrize(
@@ -45,11 +53,75 @@ URI = {"OMPI_MCA_orte_hnp_uri": "12.0;tcp://127.0.0.1,10.0.0.5:4567"}
         ({**OMPI, **URI}, ("Open MPI", 2, 3, "10.0.0.5")),
         ({**SRUN, **HYDRA}, ("MPICH", 2, 3, "n0")),
         ({**BY_HAND, "MASTER_ADDR": "[::1]"}, ("env://", 1, 2, "::1")),
+        (FLUX, ("Flux", 1, 4, "127.0.0.1")),
+        ({**SRUN, **FLUX, "FLUX_JOB_NNODES": "2", **NODE1}, ("Flux", 1, 4, "node1")),
+        ({"FLUX_URI": "local:///run/flux"}, ("a single process", 0, 1, "127.0.0.1")),
+        ({**PALS, "WORLD_SIZE": "2"}, ("Cray PALS", 1, 2, "127.0.0.1")),
+        ({**PALS, "PMI_RANK": "1", "PMI_SIZE": "8", **NODE1}, ("Cray PALS", 1, 8, "node1")),
+        ({**ONE_TASK, **PALS, "WORLD_SIZE": "2"}, ("Cray PALS", 1, 2, "127.0.0.1")),
+        # Flux and srun set PALS's variables too, for Cray's MPI.
+        ({**FLUX, "PALS_RANKID": "1"}, ("Flux", 1, 4, "127.0.0.1")),
+        ({**SRUN, "PALS_RANKID": "4", "PMI_RANK": "4", "PMI_SIZE": "5"}, ("srun", 4, 5, "n3")),
+        ({**FLUX, **OMPI, **URI}, ("Open MPI", 2, 3, "10.0.0.5")),
+        ({**SRUN, **MPIRUN_OF_ONE, "PMIX_RANK": "0"}, ("Open MPI", 0, 1, "127.0.0.1")),
+        ({**ONE_TASK, **ONE, "PMIX_RANK": "0"}, ("env://", 0, 1, "127.0.0.1")),
+        ({**SRUN, **ONE, "SLURM_PTY_PORT": "1"}, ("env://", 0, 1, "127.0.0.1")),
+        ({"PMI_RANK": "0", "PMI_SIZE": "1"}, ("a single process", 0, 1, "127.0.0.1")),
     ],
 )
 def test_the_first_source_wins(variables, expected):
     found = place(variables, Process())
     assert (found.source, found.rank, found.size, found.host) == expected
+
+
+@pytest.mark.parametrize("outer", [SRUN, OMPI, HYDRA, FLUX, PALS, {"PMIX_RANK": "3"}])
+def test_a_deliberate_job_works_inside_any_launcher(outer):
+    assert place({**outer, **ONE, **TORCHRUN}, Process()).size == 1
+    assert place({**outer, **BY_HAND, **TORCHRUN}, Process()).size == 2
+    assert place({**outer, **BY_HAND}, Process()).size == 2
+    assert place({**outer, **ONE}, Process(spawn_index=1), rank=0, world_size=1).size == 1
+    protected = plain.place(outer, Process(spawn_index=1), 0, 1, is_agents=False)
+    assert (protected.size, protected.warning) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({**OMPI, **ONE}, "RANK='0', WORLD_SIZE='1' say rank 0 of 1, but Open MPI .*_SIZE='3'"),
+        ({**ONE_TASK, **HYDRA, **ONE}, "but MPICH made this process rank 2 of 3"),
+        ({**SRUN, **ONE}, "but srun .*SLURM_STEP_NUM_TASKS='5'"),
+        ({**FLUX, **ONE}, "but Flux .*FLUX_JOB_SIZE='4'"),
+        ({**PALS, **ONE}, "but Cray PALS made this process rank 1 of at least 2"),
+        ({**FLUX, **MPIRUN_OF_ONE}, "OMPI_COMM_WORLD_SIZE='1' say rank 0 of 1, but Flux"),
+        ({"PMI_RANK": "0", "PMI_SIZE": "2"}, "does not know .*PMI_RANK='0', PMI_SIZE='2'"),
+        ({"JSM_NAMESPACE_RANK": "0", "JSM_NAMESPACE_SIZE": "6"}, "JSM_NAMESPACE_SIZE='6'"),
+        ({**ONE_TASK, "PMIX_RANK": "1"}, "SLURM_STEP_NUM_TASKS='1' say .*PMIX_RANK='1'"),
+    ],
+)
+def test_one_of_several_processes_never_runs_alone(variables, message):
+    with pytest.raises(UsageError, match=message + ".*world\\(rank=0, world_size=1\\)"):
+        place(variables, Process())
+
+
+def test_the_first_rank_of_a_launcher_that_gives_no_size_is_warned():
+    assert "PMIX_RANK='0' and no size" in place({"PMIX_RANK": "0"}, Process()).warning
+
+
+@pytest.mark.parametrize(("variables", "index"), [({}, 0), ({}, 1), (ONE_TASK, 0), (ONE, 1)])
+def test_a_worker_of_mp_spawn_needs_a_rank_of_its_own(variables, index):
+    with pytest.raises(UsageError, match=f"worker {index} of mp.spawn has no rank.*pglife.spawn"):
+        place(variables, Process(spawn_index=index))
+
+
+def test_the_only_worker_of_mp_spawn_may_set_its_own_variables():
+    assert place(ONE, Process(spawn_index=0)).size == 1
+
+
+def test_pals_file_gives_the_size_and_the_address():
+    data = launchers.apinfo(["x1", "x2", "x3"], 2)
+    found = place(PALS, Process(pals_application=pals.parse(data)))
+    assert (found.size, found.local_rank, found.host, found.one_host) == (6, 1, "x1", False)
+    assert not any(pals.parse(data[:length]) for length in range(len(data)))
 
 
 def test_a_local_rank_of_minus_one_is_none():
@@ -97,6 +169,11 @@ def test_values_as_people_type_them(form):
         ({"RANK": "1"}, "RANK='1' is set, but WORLD_SIZE is not"),
         ({**SRUN, "WORLD_SIZE": "8"}, "WORLD_SIZE='8' contradicts srun, which started 5"),
         ({**OMPI, "WORLD_SIZE": "8"}, "contradicts mpirun"),
+        ({**FLUX, "WORLD_SIZE": "8"}, "contradicts Flux"),
+        ({**FLUX, "FLUX_JOB_NNODES": "2"}, "MASTER_ADDR is not set, and Flux"),
+        (PALS, "PALS_RANKID='1'.*Set WORLD_SIZE"),
+        ({**PALS, "WORLD_SIZE": "1"}, "WORLD_SIZE='1' is too small, since Cray PALS"),
+        ({**BY_HAND, "MASTER_ADDR": "fe80::1"}, "link-local.*fe80::1%eth0"),
         ({**SRUN, "SLURM_STEP_NODELIST": "n[1-"}, "SLURM_STEP_NODELIST='n\\[1-' is not"),
     ],
 )

@@ -17,7 +17,7 @@ from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._rendezvous.directory import Directory
 from pglife._rendezvous.roster import address_of
-from pglife._store.connection import family_of, keep_alive
+from pglife._store.connection import family_of, for_socket, keep_alive
 
 _GOODBYE = b"goodbye"
 _PROCESS_GONE = (0, errno.ECONNRESET, errno.ECONNREFUSED, errno.EPIPE)
@@ -149,7 +149,7 @@ class Lifelines:
             line = socket.socket(family_of(host))
             line.setblocking(False)
             keep_alive(line)
-            code = line.connect_ex((host, member.lifeline))
+            code = line.connect_ex(for_socket((host, member.lifeline)))
             if code in (0, errno.EINPROGRESS):
                 self._hold(line, rank)
             else:

@@ -284,6 +284,9 @@ class Rendezvous(abc.ABC):
 
     def _seen_by(self, store: Store) -> Member:
         address, store_address = store.route()
+        if is_loopback(store_address) and "%" in (host := self.placement.host or ""):
+            # Rank 0 reaches its own store over loopback, but its peers through this interface.
+            store_address = host
         reached = self._bound_host() or address
         return attrs.evolve(self.me, address=reached, store_address=store_address)
 

@@ -12,7 +12,7 @@ from pglife._core.ports import Store, StoreLost
 from pglife._errors import UsageError
 from pglife._rendezvous import devices
 from pglife._rendezvous.hosts import Hosts
-from pglife._rendezvous.roster import Invitation, Member, address_of, with_local_ranks
+from pglife._rendezvous.roster import Invitation, Member, own_address, with_local_ranks
 
 
 def _as_hosts(value: Any) -> Hosts:
@@ -113,7 +113,7 @@ class Directory(Sequence[Member]):
         """Where the job's other hosts reach this rank, or loopback if there are none."""
         me, summary = self[self._rank], self.summary
         remote = summary.stranger if me.machine == self[0].machine else 0
-        return address_of(me, self[remote]) if summary.stranger else "127.0.0.1"
+        return own_address(me, self[remote]) if summary.stranger else "127.0.0.1"
 
 
 def directory_of(job: Job) -> Directory:

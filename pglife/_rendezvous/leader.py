@@ -7,18 +7,21 @@ import os
 import time
 from typing import Any
 
+import attrs
+
 from pglife._core import keys, ops, pages
 from pglife._core.ports import StoreLost
-from pglife._diagnostics.handlers import raise_if_a_handlers
+from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._errors import RendezvousError
 from pglife._rendezvous import network, postings, summaries
-from pglife._rendezvous.attempt import NotYet, Rendezvous
+from pglife._rendezvous.attempt import NotYet, Rendezvous, Session
 from pglife._rendezvous.directory import Summary
+from pglife._rendezvous.placement import agreed_port
 from pglife._rendezvous.roster import Invitation
 from pglife._store import choice
 from pglife._store.client import Store
 from pglife._store.connection import Address
-from pglife._store.server import Server
+from pglife._store.server import Server, listen
 from pglife._text import name_ranks, to_json
 from pglife._timing import timing
 
@@ -27,8 +30,35 @@ class PortTaken(Exception):
     """For a protected script, which expects torch's error."""
 
 
+class _LoopbackMayNotDo(Exception):
+    """Ranks are missing, and they may be on other hosts, dialling this one by its name."""
+
+
 class Leader(Rendezvous):
     _last_ending = 0.0  # when a world that is ending was last seen to hold the port
+
+    def run(self) -> Session:
+        """Listen on loopback first, and on every interface only if that may be too little.
+
+        ``MASTER_ADDR=localhost`` usually means a job on one host, but it is also a right way for
+        rank 0 alone to name its own. Ranks that had come find the store gone, and come again.
+        """
+        with contextlib.suppress(_LoopbackMayNotDo):
+            return super().run()
+        self.placement = attrs.evolve(self.placement, is_one_host_a_guess=False)
+        port = self.placement.port or agreed_port(self.placement.job)
+        with Ignoring(OSError):  # If another program holds the port, no other host could come.
+            listen("", port).close()
+            self.placement = attrs.evolve(self.placement, one_host=False, port=port)
+            self.me = attrs.evolve(self.me, is_narrow=False)
+        return super().run()
+
+    def _should_listen_everywhere(self) -> bool:
+        placement, now = self.placement, time.monotonic()
+        if not placement.is_one_host_a_guess or placement.server != "pglife":
+            return False
+        # Just before the deadline, the ranks that have come could not come again in time.
+        return self.began + timing.loopback_only < now < self.deadline - timing.meeting_answer
 
     def _get_invitation(
         self, resources: contextlib.ExitStack
@@ -133,6 +163,8 @@ class Leader(Rendezvous):
                 if is_late:
                     return self._give_up(store, invitation, missing)
                 self._log(f"{name_ranks(missing)} did not come yet")
+            if self._should_listen_everywhere():
+                raise _LoopbackMayNotDo
             if not self.placement.one_host and time.monotonic() > next_probe:
                 self._look_for_twin()
                 next_probe = time.monotonic() + timing.rival_search_gap

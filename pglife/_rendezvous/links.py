@@ -16,7 +16,7 @@ from pglife._core.catching import Catching
 from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._errors import UsageError
 from pglife._rendezvous.roster import Member, address_of
-from pglife._store.connection import family_of, keep_alive
+from pglife._store.connection import family_of, for_socket, keep_alive
 from pglife._timing import timing
 
 _LONGEST = 2**16  # bytes in a message
@@ -55,7 +55,8 @@ class Links:
             link.setblocking(False)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             keep_alive(link)  # which also bounds the wait below
-            if (code := link.connect_ex((host, member.links))) not in (0, errno.EINPROGRESS):
+            code = link.connect_ex(for_socket((host, member.links)))
+            if code not in (0, errno.EINPROGRESS):
                 raise OSError(code)
             (poller := select.poll()).register(link, select.POLLOUT)
             while not (poller.poll(1000 * timing.signal_tick) or stop()):

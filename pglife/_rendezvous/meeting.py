@@ -33,5 +33,5 @@ def meet(
     # Only now is it known whether loopback is enough, so all meet again, listening accordingly.
     session.abandon(deadline)
     host = "127.0.0.1" if one_host and placement.server == "pglife" else placement.host
-    known = attrs.evolve(placement, one_host=one_host, host=host)
+    known = attrs.evolve(session.placement, one_host=one_host, is_one_host_a_guess=False, host=host)
     return role(known, posting, timeout, max(deadline, time.monotonic() + 1), holding).run()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._rendezvous.placement import is_loopback
-from pglife._store.connection import family_of
+from pglife._store.connection import family_of, for_socket, host_in
 
 _SIOCGIFADDR = 0x8915
 
@@ -25,7 +25,7 @@ def resolve(host: str, within: float) -> list[str]:
     def look_up() -> None:
         with Ignoring(OSError, UnicodeError):
             entries = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-            found.extend(dict.fromkeys(str(entry[4][0]) for entry in sorted(entries)))
+            found.extend(dict.fromkeys(host_in(entry[4]) for entry in sorted(entries)))
 
     thread = threading.Thread(target=look_up, name="pglife-resolve", daemon=True)
     thread.start()
@@ -36,7 +36,7 @@ def resolve(host: str, within: float) -> list[str]:
 def is_local(address: str) -> bool:
     try:
         with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
-            probe.bind((address, 0))
+            probe.bind(for_socket((address, 0)))
     except OSError as error:
         raise_if_a_handlers(error)
         return False
@@ -54,9 +54,13 @@ def machine_id() -> str:
 
 
 def interface_of(address: str) -> str | None:
+    """Return the name of this host's interface that has the address."""
     if is_loopback(address):
         return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
-    wanted = ipaddress.ip_address(address.partition("%")[0]).packed
+    address, _, scope = address.partition("%")
+    if scope:  # Several interfaces may have the same link-local address.
+        return socket.if_indextoname(int(scope)) if scope.isdecimal() else scope
+    wanted = ipaddress.ip_address(address).packed
     with Ignoring(OSError):
         for line in Path("/proc/net/if_inet6").read_text().splitlines():
             if line.startswith(wanted.hex() + " "):

@@ -30,6 +30,7 @@ class Placement:
     local_rank: int | None = None
     node: str = ""  # tells apart launchers that share a host
     one_host: bool = False  # known before the ranks meet
+    is_one_host_a_guess: bool = False  # Only a loopback address suggests it.
     several_hosts: bool = False  # or several launchers: this one says it has only some ranks
     job: str | None = None
     family: int | None = None  # the pid of a parent that started this rank and rank 0
@@ -376,7 +377,8 @@ def _with_address(found: Placement, env: Variables, url: _Url) -> Placement:
     host = host or found.host
     if host is not None and is_loopback(host):
         # On the first of several hosts, this is a right way to name rank 0's.
-        found = attrs.evolve(found, one_host=not found.several_hosts)
+        is_guess = not (found.one_host or found.several_hosts)
+        found = attrs.evolve(found, one_host=not found.several_hosts, is_one_host_a_guess=is_guess)
     elif found.one_host or (host is None and found.family):
         found, host = attrs.evolve(found, one_host=True), "localhost"
     elif host is None:
@@ -385,10 +387,30 @@ def _with_address(found: Placement, env: Variables, url: _Url) -> Placement:
             f"{found.size} runs. Set MASTER_ADDR to that host (127.0.0.1 for a job on one host), "
             "and MASTER_PORT to a free port there."
         )
+    if found.rank > 0 and _lacks_its_scope(host):
+        raise UsageError(
+            f"rank 0's address {shown(host)} is link-local, so it needs the interface of this host "
+            f"that reaches it. Write it as {host}%eth0, with the name that `ip addr` lists."
+        )
     if port is None and not (found.one_host and (found.job or found.family)):
-        # Below the range that the kernel hands out to outgoing connections.
-        port = 20000 + zlib.crc32(found.job.encode()) % 9000 if found.job else _DEFAULT_PORT
+        port = agreed_port(found.job)
     return attrs.evolve(found, host="127.0.0.1" if host.lower() == "localhost" else host, port=port)
+
+
+def agreed_port(job: str | None) -> int:
+    """Return the port that the ranks of a job use on every host when none is given."""
+    if not job:
+        return _DEFAULT_PORT
+    # These are below the range that the kernel hands out to outgoing connections.
+    return 20000 + zlib.crc32(job.encode(errors="replace")) % 9000
+
+
+def _lacks_its_scope(host: str) -> bool:
+    try:
+        address = ipaddress.IPv6Address(host)
+    except ValueError:
+        return False
+    return address.is_link_local and not address.scope_id
 
 
 def _master(env: Variables) -> tuple[str | None, int | None]:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from pglife._core import keys
 from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import UsageError
-from pglife._rendezvous import local, network
+from pglife._rendezvous import beacons, local, network
 from pglife._rendezvous.placement import Placement, is_loopback
 from pglife._store.connection import Address
 from pglife._text import shown, to_json
@@ -38,6 +38,10 @@ class FilePosting:
     def clear(self) -> None:
         with Ignoring(OSError):
             self.path.unlink()
+
+
+class HostPosting(FilePosting):
+    """A file in this user's folder on the host, with a beacon for ranks that see another folder."""
 
 
 class StorePosting:
@@ -71,14 +75,19 @@ def posting_for(placement: Placement) -> Posting | None:
         return None
     identity = to_json([network.machine_id(), placement.job, placement.family, placement.port])
     name = f"meet-{hashlib.sha256(identity).hexdigest()[:24]}"
-    return FilePosting(local.private_directory() / name)
+    return HostPosting(local.private_directory() / name)
 
 
 def post_address(posting: Posting, address: Address, job: str) -> Callable[[], None]:
     """Gives what takes it down, unless a later job has posted over it."""
     posting.post(notice := to_json([network.machine_id(), socket.gethostname(), *address, job]))
+    withdraw = None
+    if isinstance(posting, HostPosting):
+        withdraw = beacons.publish(posting.path.name, address)
 
     def clear() -> None:
+        if withdraw:
+            withdraw()
         with Ignoring(RuntimeError):  # the user's store may have gone
             if posting.read() == notice:
                 posting.clear()
@@ -87,6 +96,9 @@ def post_address(posting: Posting, address: Address, job: str) -> Callable[[], N
 
 
 def posted_address(posting: Posting) -> Address | None:
+    # The beacon comes first, because a file may be left from a rank 0 that was killed.
+    if isinstance(posting, HostPosting) and (address := beacons.find(posting.path.name)):
+        return address
     try:
         machine, name, host, port, _ = json.loads(posting.read() or b"")
     except (ValueError, TypeError):

@@ -1,9 +1,17 @@
-"""A note on each host of the jobs that run there, for ``pglife status``."""
+"""A note on each host of the jobs that run there, for ``pglife status``.
 
+A pid means nothing to a reader in another pid namespace, or on another host with the same folder.
+So the note's writer holds a lock on it, and only a note that nobody holds is ever removed.
+"""
+
+import contextlib
+import fcntl
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
 
 import attrs
 
@@ -43,11 +51,44 @@ def register(world: str, address: Address, members: Directory) -> Callable[[], N
     )
     try:
         path = local.private_directory() / f"job-{world.rpartition('/')[2]}.json"
-        local.write_whole(path, to_json(record))
+        held = _write_and_hold(path, to_json(record))
     except (OSError, UsageError) as error:
         raise_if_a_handlers(error)
         return lambda: None
-    return lambda: path.unlink(missing_ok=True)
+
+    def remove() -> None:
+        path.unlink(missing_ok=True)
+        held.close()
+
+    return remove
+
+
+def _write_and_hold(path: Path, data: bytes) -> BinaryIO:
+    """Return the open file. It is locked before it has any content that a reader would accept."""
+    with contextlib.ExitStack() as on_error:
+        file = on_error.enter_context(
+            open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
+        )
+        on_error.callback(path.unlink, missing_ok=True)
+        with Ignoring(OSError):  # Some file systems have no locks.
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        file.write(data)
+        file.flush()
+        on_error.pop_all()
+        return file
+
+
+def _is_abandoned(path: Path) -> bool:
+    """Return whether nobody holds the note. Without locks, that cannot be known."""
+    with Ignoring(OSError), path.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def _is_in_sight(record: Record) -> bool:
+    """Return whether the note's writer lives, with the same pid here as it knows itself by."""
+    return start_of(record.pid) == record.started
 
 
 def running() -> Iterator[Record]:
@@ -60,7 +101,7 @@ def running() -> Iterator[Record]:
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise_if_a_handlers(error)
             continue
-        if start_of(record.pid) != record.started:
+        if not _is_in_sight(record) and _is_abandoned(path):
             path.unlink(missing_ok=True)
         elif record.machine == network.machine_id():
             yield record
@@ -69,7 +110,9 @@ def running() -> Iterator[Record]:
 def starter(port: int | None) -> Member | None:
     """The rank of a running job at that port, if any, from which this process descends."""
     with Ignoring(OSError, UsageError):
-        jobs = [each for each in running() if port in (None, each.address[1])]
+        jobs = [
+            each for each in running() if port in (None, each.address[1]) and _is_in_sight(each)
+        ]
         ranks = {m.pid: m for job in jobs for m in job.members if m.machine == job.machine}
         return (
             next((ranks[pid] for pid in ancestors(os.getpid()) if pid in ranks), None)

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from pglife._core import keys
+from pglife._rendezvous import network
 from pglife._rendezvous.placement import is_loopback
 from pglife._text import as_strings, from_json, one_line
 
@@ -108,8 +109,28 @@ def with_local_ranks(members: Sequence[Member]) -> list[Member]:
     return numbered
 
 
-def address_of(member: Member, viewer: Member) -> str:
-    """Where ``viewer`` reaches ``member``. One that met over loopback is on the store's host."""
-    if member.machine != viewer.machine and is_loopback(member.address):
-        return viewer.store_address
-    return member.address
+def address_of(member: Member, me: Member) -> str:
+    """Return where this rank reaches ``member``."""
+    if member.machine == me.machine:
+        return member.address
+    if is_loopback(member.address):  # A rank that met over loopback is on the store's host.
+        return me.store_address
+    return _with_own_scope(member.address, me, member)
+
+
+def own_address(me: Member, viewer: Member) -> str:
+    """Return the address of this host at which ``viewer`` reaches this rank."""
+    if me.machine != viewer.machine and is_loopback(me.address):
+        return _with_own_scope(viewer.store_address, me, viewer)
+    return me.address
+
+
+def _with_own_scope(address: str, me: Member, remote: Member) -> str:
+    """Replace a link-local address's scope, which names an interface of the remote rank's host."""
+    bare, _, remote_scope = address.partition("%")
+    if not remote_scope:
+        return address
+    scope = me.store_address.partition("%")[2]
+    # A rank that named the store by loopback finds the interface at which the other dialled it.
+    scope = scope or network.interface_of(remote.store_address.partition("%")[0]) or ""
+    return f"{bare}%{scope}" if scope else bare

@@ -11,7 +11,7 @@ from typing import Any
 from pglife._core.ops import Op, peek
 from pglife._core.ports import StoreLost
 from pglife._store import wire
-from pglife._store.connection import Address, Connection
+from pglife._store.connection import Address, Connection, host_in
 from pglife._timing import timing
 
 _BATCH = 512  # requests in one write, so that unread replies cannot pile up without bound
@@ -114,7 +114,7 @@ class Store:
     def route(self) -> tuple[str, str]:
         """This host's address and the store's, as an answered connection has them."""
         sock = self._idle[-1].socket
-        return sock.getsockname()[0], sock.getpeername()[0]
+        return host_in(sock.getsockname()), host_in(sock.getpeername())
 
     def close(self) -> None:
         """End every call in progress, and refuse new ones."""

@@ -24,6 +24,21 @@ def family_of(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
+def for_socket(address: Address) -> tuple[Any, ...]:
+    """Return the address as ``connect`` takes it. From a pair, Python drops a link-local scope."""
+    host, port = address
+    if "%" not in host:
+        return address
+    return socket.getaddrinfo(host, port, socket.AF_INET6, flags=socket.AI_NUMERICHOST)[0][4]
+
+
+def host_in(socket_address: tuple[Any, ...]) -> str:
+    """Return the host of a socket's address, with its interface if it is link-local."""
+    host = str(socket_address[0]).partition("%")[0]
+    scope = socket_address[3] if len(socket_address) == 4 else 0
+    return f"{host}%{socket.if_indextoname(scope)}" if scope else host
+
+
 def show_address(address: Address) -> str:
     host, port = address
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -97,7 +112,7 @@ class Connection:
 
     def _connect(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self.socket.connect(self._address)
+            self.socket.connect(for_socket(self._address))
         self._await(select.POLLOUT)
         if code := self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             raise OSError(code, os.strerror(code))

@@ -17,7 +17,7 @@ from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._store import wire
 from pglife._store.adapter import native_client
 from pglife._store.client import Store, Watch
-from pglife._store.connection import Address
+from pglife._store.connection import Address, host_in
 from pglife._timing import timing
 
 
@@ -67,7 +67,7 @@ class TorchStore(Store):
             if (client := self._client) is None:
                 # With nobody listening, torch's constructor goes on trying, and prints each try.
                 with socket.create_connection(self.address, seconds) as probe:
-                    self._route = probe.getsockname()[0], probe.getpeername()[0]
+                    self._route = host_in(probe.getsockname()), host_in(probe.getpeername())
                 client = self._client = native_client(self.address, timing.torch_store_connect)
             return client
 

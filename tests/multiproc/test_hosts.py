@@ -13,9 +13,11 @@ import torch.distributed as dist
 import pglife
 from pglife._cli.main import main
 from pglife._monitor import lifelines
+from pglife._timing import timing
 from tests.support import leaks
 from tests.support.hosts import ADDRESSES, add_name, two_hosts
 from tests.support.jobs import Job, by_hand
+from tests.support.launchers import apinfo, pals
 from tests.support.training import caught, check_two_stages, total, two_stages
 
 
@@ -77,6 +79,58 @@ def test_the_first_host_may_call_itself_localhost(hosts, jobs, store):
         for rank in range(4)
     )
     check_two_stages(job.results, 4)
+
+
+def steps_and_a_sum():
+    """Use the store, the direct connections between ranks, and gloo."""
+    with pglife.stage("a") as stage:
+        assert list(stage.lockstep(range(3))) == [0, 1, 2]
+        return total()
+
+
+@pytest.mark.parametrize("first_host", ["localhost", "link-local", "link-local, by localhost"])
+def test_each_host_has_its_own_name_for_rank_0(hosts, jobs, monkeypatch, first_host):
+    names = ["localhost", ADDRESSES[0]]
+    if "link-local" in first_host:
+        names = list(hosts.use_link_local_addresses_only())
+    if "localhost" in first_host:
+        names[0] = "localhost"
+
+    monkeypatch.setattr(timing, "loopback_only", 0.3)
+    job = Job(
+        jobs.rank(
+            steps_and_a_sum, by_hand(rank, 3, 29500, names[host]), namespace=hosts.names[host]
+        )
+        for rank, host in enumerate([0, 0, 1])
+    )
+    assert (job.results, job.output) == ([3] * 3, "")
+
+
+def test_a_job_on_one_host_returns_to_loopback_after_a_late_rank(hosts, jobs, monkeypatch):
+    monkeypatch.setattr(timing, "loopback_only", 0.3)
+
+    def listening():
+        tables = "".join(Path(f"/proc/net/{name}").read_text() for name in ("tcp", "tcp6"))
+        return {row[1] for row in map(str.split, tables.splitlines()) if row[3] == "0A"}
+
+    def program():
+        if os.environ["RANK"] == "2":
+            everywhere = f"00000000:{29500:X}"
+            leaks.until(lambda: any(a.endswith(everywhere) for a in listening()), "a wide store")
+        with pglife.stage("a"):
+            return {address.partition(":")[0] for address in listening()}
+
+    job = Job(jobs.rank(program, by_hand(n, 3, 29500), namespace=hosts.names[0]) for n in range(3))
+    assert job.results == [{"0100007F"}] * 3
+
+
+def test_pals_on_two_nodes(hosts, jobs):
+    (path := jobs.folder / "apinfo").write_bytes(apinfo(ADDRESSES, 1))
+    job = Job(
+        jobs.rank(steps_and_a_sum, {**pals(rank, 1), "PALS_APINFO": path}, namespace=name)
+        for rank, name in enumerate(hosts.names)
+    )
+    assert job.results == [2, 2]
 
 
 def test_srun_with_uneven_tasks_on_two_nodes(hosts, jobs):

@@ -20,6 +20,7 @@ import pglife
 from pglife._cli.main import main
 from pglife._rendezvous import local, records
 from tests.support import leaks
+from tests.support.hosts import in_another_pid_namespace, require_namespaces
 from tests.support.jobs import by_hand, free_port, stranger, torchrun
 from tests.support.training import caught, total
 
@@ -156,6 +157,19 @@ def test_records_are_private_and_those_of_dead_jobs_are_cleared(jobs):
     job.wait()
     assert record not in list(records.running())
     assert not path.exists()
+
+
+def test_a_reader_in_another_pid_namespace_keeps_a_live_jobs_note(jobs):
+    require_namespaces()
+
+    def program():
+        # This job and its reader get a folder of their own, and so see no other job's note.
+        local.private_directory = Path.cwd
+        with pglife.world():
+            (note,) = Path.cwd().glob("job-*.json")
+            return in_another_pid_namespace(lambda: len(list(records.running()))), note.exists()
+
+    assert jobs.rank(program).result == (1, True)
 
 
 def test_a_job_that_is_still_meeting(jobs, status):

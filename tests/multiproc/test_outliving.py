@@ -5,7 +5,6 @@ import functools
 import io
 import os
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -160,11 +159,6 @@ def test_an_optuna_sweep_with_a_stage_for_each_trial(jobs):
 
     (rates, values), (theirs, _) = jobs.run(program, tidy=False)
     assert (len(rates), theirs, values) == (3, rates, pytest.approx([2 * each for each in rates]))
-
-
-def test_workers_of_mp_spawn_that_find_no_rank_are_warned_once(jobs):
-    output = jobs.output_of([sys.executable, PROGRAMS / "spawned_without_ranks.py"])
-    assert output.count("each runs as a job of one") == output.count("pglife.spawn(fn") == 1
 
 
 def test_a_helper_with_its_ranks_variables_is_warned(jobs):

@@ -4,8 +4,8 @@ import pglife
 
 
 def worker(index):
-    with pglife.stage("train") as stage:
-        assert stage.size == 1
+    with pglife.stage("train"):
+        print("trained alone")
 
 
 if __name__ == "__main__":
