@@ -91,20 +91,6 @@ def test_only_the_adapters_know_a_backend_by_name():
     assert knowing == {"adapters"}
 
 
-def test_no_clause_takes_a_signal_handlers_oserror_for_the_systems():
-    """An alarm's handler usually raises a TimeoutError."""
-    library = (path for path in SOURCES if layer_of(path) not in ("_cli", "_pytest", "_run"))
-    nodes = [(path, node) for path in library for node in ast.walk(ast.parse(path.read_text()))]
-    clauses = {
-        f"{path}:{node.lineno}": ast.unparse(node.body[0])
-        for path, node in nodes
-        if isinstance(node, ast.ExceptHandler) and node.type and "OSError" in ast.unparse(node.type)
-    }
-    assert set(clauses.values()) == {"raise_if_a_handlers(error)"}, clauses
-    calls = (ast.unparse(node) for _, node in nodes if isinstance(node, ast.Call))
-    assert [each for each in calls if re.match(r"contextlib.suppress\(.*OSError", each)] == []
-
-
 def test_only_three_packages_are_needed_at_run_time():
     core = (path for path in SOURCES if layer_of(path) != "_pytest")
     needed = {name.split(".")[0] for path in core for name in imports(path)}

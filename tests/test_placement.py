@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pglife import UsageError
-from pglife._rendezvous import nodelist, pals, plain
+from pglife._protect import placement as plain
+from pglife._rendezvous import nodelist, pals
 from pglife._rendezvous.placement import Process, place
 from pglife._rendezvous.values import Variables, parse_address, parse_duration
 from pglife._torch.backends import checked_backend

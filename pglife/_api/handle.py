@@ -14,6 +14,7 @@ from pglife._core import steps
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
+from pglife._os import handlers
 from pglife._runtime import options, owned
 from pglife._runtime.owned import DefaultGroups
 from pglife._runtime.runtime import Runtime
@@ -109,6 +110,7 @@ class Stage:
             )
         return wrap(job, scope, self.devices, module, ddp_options)
 
+    @handlers.deferring
     def transfer(
         self,
         state: torch.nn.Module | Mapping[str, Any],
@@ -145,6 +147,7 @@ class Stage:
         cast(DefaultGroups, self._scope.groups).background.add(future)
         return future
 
+    @handlers.deferring
     def lockstep(
         self,
         iterable: Iterable[T],

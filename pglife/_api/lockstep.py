@@ -12,8 +12,8 @@ from pglife._core import news, pacing, steps, stopping
 from pglife._core.job import Job
 from pglife._core.loop import RAN_OUT, Loop
 from pglife._core.scope import Phase, Scope
-from pglife._diagnostics.handlers import is_from_a_handler
-from pglife._errors import Stopped, UsageError
+from pglife._errors import Stopped, UsageError, is_from_a_handler
+from pglife._os import handlers
 from pglife._resume.loop import holdings
 from pglife._resume.loop.cursor import Cursor, length_of
 from pglife._resume.loop.host import Options
@@ -26,6 +26,7 @@ T = TypeVar("T")
 InStage = Callable[[], tuple[Job, Scope]]
 
 logger = logging.getLogger("pglife")
+_NO_MORE = object()
 
 
 @attrs.define
@@ -76,6 +77,7 @@ class Lockstep(Generic[T]):
     def __bool__(self) -> bool:
         return self._least != 0
 
+    @handlers.deferring
     def __iter__(self) -> "_Steps[T]":
         """A pass that ``next`` has begun goes on here, as an iterator's would."""
         begun, self._by_hand = self._by_hand, None
@@ -102,7 +104,7 @@ def _begin(job: Job, scope: Scope, iterable: Any, keeps: bool) -> "_Source":
     keeper = _keeper_of(scope)
     if keeper and (begun := keeper.begin(iterable) if keeps else keeper.begin_inner(iterable)):
         return _KeptSource(job, scope, *begun, keeps)
-    return _Source(job, iter(iterable), not is_stateful(iterable))
+    return _Source(job, handlers.interruptibly(iter, iterable), not is_stateful(iterable))
 
 
 class _Source:
@@ -116,9 +118,9 @@ class _Source:
         self.fetched: list[Any] = []
 
     def fetch(self) -> bool:
-        for item in self._items:
+        item = handlers.interruptibly(next, self._items, _NO_MORE)
+        if item is not _NO_MORE:
             self.fetched.append(item)
-            break
         return bool(self.fetched)
 
     def wishes(self) -> Sequence[str]:
@@ -169,6 +171,7 @@ class _KeptSource(_Source):
         self._keeper.yielding(self._cursor, self.fetched[-1])
         return super().give()
 
+    @handlers.deferring
     def end(self, *, is_dropped: bool = False) -> None:
         scope = self._scope
         if scope.phase is Phase.RUNNING and scope.thread == threading.get_ident():
@@ -197,6 +200,7 @@ class _Steps(Iterator[T]):
             self._count.steps = source.first
             self._source = None if source.has_ended else source
 
+    @handlers.deferring
     def __next__(self) -> T:
         if self._begin:
             self._stage()  # This raises if the stage has ended.

@@ -8,10 +8,12 @@ from pglife._api.stage import ExceptionTypes
 from pglife._api.sweep import Sweep
 from pglife._diagnostics.failure import Failure
 from pglife._errors import StageError
+from pglife._os import handlers
 from pglife._resume import keys
 from pglife._resume.records import digest_of
 from pglife._runtime import options
 from pglife._runtime.options import Duration, Folder, Names, Request
+from pglife._torch.patching import handling
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -86,7 +88,9 @@ def map(
     """
     options.plain_function(fn, "pglife.map")
     options.flag(return_exceptions, "return_exceptions")
-    sketches = keys.of_items(items, options.item_count(items))
+    with handling.following():  # There may be no world yet.
+        sketches = handlers.deferring(keys.of_items)(items, options.item_count(items))
+        closely = handlers.deferring(keys.of_items)(items, len(items), closely=True)
     named = fn.func if isinstance(fn, functools.partial) else fn
     request = Request.of(
         "map",
@@ -103,7 +107,7 @@ def map(
         version=version,
         ignore=ignore,
     )
-    outcomes = Sweep(request, fn, items, sketches).outcomes()
+    outcomes = Sweep(request, fn, items, sketches, closely).outcomes()
     if outcomes is None:
         return None  # on a rank that is no member of the enclosing stage
     for each in outcomes:

@@ -14,7 +14,7 @@ from pglife._core.job import Job
 from pglife._core.news import News
 from pglife._core.scope import Scope
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.handlers import raise_if_a_handlers
+from pglife._os import handlers
 from pglife._resume import keys, randomness
 from pglife._resume.body import Likeness, Shared
 from pglife._resume.inputs.seeds import Seeds
@@ -42,14 +42,19 @@ class Sweep:
     """The core's ``Worker``. A team's first member holds the outcomes of its items."""
 
     def __init__(
-        self, request: Request, fn: Callable[[Any], Any], items: Any, sketches: Sequence[str]
+        self,
+        request: Request,
+        fn: Callable[[Any], Any],
+        items: Any,
+        sketches: Sequence[str],
+        closely: Sequence[str],
     ) -> None:
         self._request, self._fn, self._items = request, fn, items
         self._of_items = request.of_an_item()
         self._outcomes: dict[int, Outcome] = {}
         # The first are the same on every rank, and the second are for records.
         self._roughly = _counted(sketches)
-        self._closely = _counted(keys.of_items(items, len(items), closely=True))
+        self._closely = _counted(closely)
 
     def outcomes(self) -> list[Outcome] | None:
         history = process.history
@@ -77,7 +82,7 @@ class Sweep:
         self._groups = groups = cast(StageGroups, scope.groups)
         self._agree(job, scope)
         if self._request.resume and groups.rank == 0:  # or each item would fail by itself
-            claim_folder(process.runtime.locks, self._request.resume)
+            handlers.deferring(claim_folder)(process.runtime.locks, self._request.resume)
         state = randomness.capture(groups.devices)
         try:
             queue.work_through(job, scope, self)
@@ -108,16 +113,22 @@ class Sweep:
         self._mark = history.mark()
         scope.raise_held()
 
-    def run(self, index: int, /) -> bool:
-        likeness, read = self._closely[index], functools.partial(self._items.__getitem__, index)
+    @handlers.deferring
+    def _read(self, index: int) -> "tuple[functools.partial[Any], Likeness]":
+        """Return the call for an item, and what tells the item's record from others."""
+        likeness = self._closely[index]
+        read = functools.partial(self._items.__getitem__, index)
         try:
             function = functools.partial(self._fn, item := read())
             if not likeness.digest:
                 (digest,) = keys.of_items([item], 1, closely=True)
                 likeness = Likeness(digest, likeness.repeat)
-        except Exception as error:  # it is read again in its stage, which that fails
-            raise_if_a_handlers(error)
+        except Exception:  # It is read again in its stage, which that fails.
             function = functools.partial(lambda: self._fn(read()))
+        return function, likeness
+
+    def run(self, index: int, /) -> bool:
+        function, likeness = self._read(index)
         history = process.history
         history.rewind(self._mark)
         history.item = digest_of(self._call, self._count, *likeness)

@@ -15,9 +15,8 @@ from pglife._core.scope import Phase, Scope
 from pglife._core.survey import ask, expire, lateness
 from pglife._diagnostics import diagnosis, report
 from pglife._diagnostics.failure import Failure, cause_of, chain, raised
-from pglife._diagnostics.handlers import is_from_a_handler
 from pglife._diagnostics.snapshot import Detail
-from pglife._errors import ResumeError, StageError, Stopped, UsageError
+from pglife._errors import ResumeError, StageError, Stopped, UsageError, is_from_a_handler
 from pglife._text import duration, shown
 from pglife._timing import timing
 

@@ -4,6 +4,7 @@ The block, the decorator, ``group``, the world and the pytest fixture all go thr
 handler can raise in any step. Once the body has ended, such an exception is held until the last.
 """
 
+import contextlib
 import itertools
 import logging
 import sys
@@ -17,8 +18,7 @@ from pglife._core.leaving import Sequel
 from pglife._core.ports import Groups
 from pglife._core.scope import Phase, Plan, Scope, Success
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.handlers import Ignoring, is_from_a_handler
-from pglife._errors import StageError, Stopped
+from pglife._errors import StageError, Stopped, is_from_a_handler
 from pglife._text import duration, shown
 from pglife._timing import timing
 
@@ -58,7 +58,7 @@ def _plan(planned: Callable[[], Scope]) -> Scope:
         return planned()
     except BaseException as error:
         if not isinstance(error, Exception) or is_from_a_handler(error):
-            with Ignoring(Exception):  # a request that is refused has no entry
+            with contextlib.suppress(Exception):  # A request that is refused has no entry.
                 scope = planned()
                 scope.held = error
                 return scope

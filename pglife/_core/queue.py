@@ -13,9 +13,8 @@ from pglife._core.ports import Store
 from pglife._core.scope import Scope
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure, cause_of
-from pglife._diagnostics.handlers import signal_behind
 from pglife._diagnostics.tally import COUNTS, Tally
-from pglife._errors import Stopped, signal_name
+from pglife._errors import Stopped, signal_behind, signal_name
 
 logger = logging.getLogger("pglife")
 

@@ -2,14 +2,15 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from pglife._errors import UsageError
-from pglife._integrations.replacing import replaced
 from pglife._integrations.seat import Seat
+from pglife._torch.patching.installing import Patches
+from pglife._torch.patching.table import LIGHTNING, STRATEGY_DEVICE
 
 _FABRICS = ("lightning.fabric", "lightning_fabric")
 _PACKAGES = (*_FABRICS, "lightning.pytorch", "pytorch_lightning")
@@ -19,31 +20,33 @@ _PACKAGES = (*_FABRICS, "lightning.pytorch", "pytorch_lightning")
 def seated(seat: Seat) -> Iterator[None]:
     """Lightning works its ranks out from the launcher's variables, never from the group."""
 
-    def validate(_: object, num_devices: int, num_nodes: int) -> None:
+    def validate(
+        original: object, environment: object, /, num_devices: int, num_nodes: int
+    ) -> None:
         if num_devices * num_nodes != seat.size:
             raise UsageError(
                 f"Lightning was given devices={num_devices} and num_nodes={num_nodes}, but this "
                 f"stage has {seat.size} ranks. Make their product {seat.size}."
             )
 
-    answers = {
-        "global_rank": lambda _: seat.rank,
-        "world_size": lambda _: seat.size,
-        "local_rank": lambda _: seat.local_rank,
-        "node_rank": lambda _: seat.node_rank,
+    answers: dict[str, Callable[..., object]] = {
+        "global_rank": lambda *_: seat.rank,
+        "world_size": lambda *_: seat.size,
+        "local_rank": lambda *_: seat.local_rank,
+        "node_rank": lambda *_: seat.node_rank,
         "validate_settings": validate,
     }
-    with contextlib.ExitStack() as undo:
+    with Patches() as patches:
         for kind in _cluster_environments():
             # Lightning falls back on this class under a launcher that it does not know, such as
             # Flux or PALS, and then takes every host for the first.
             is_fallback = kind.__name__ == "LightningEnvironment"
             if seat.renumbered or (is_fallback and seat.spans_hosts):
                 for name, answer in answers.items():
-                    undo.enter_context(replaced(kind, name, answer))
+                    patches.add(f"{LIGHTNING}.{name}", answer, on=kind)
         if seat.renumbered and seat.device is not None and seat.device.type != "cpu":
             for kind in _strategies_that_pick_a_device():
-                undo.enter_context(replaced(kind, "root_device", _keeping(seat.device, kind)))
+                patches.wrap(STRATEGY_DEVICE, _keep_device, seat.device, on=kind)
         yield
 
 
@@ -58,12 +61,9 @@ def _strategies_that_pick_a_device() -> list[type]:
     return [kind for kind in kinds if isinstance(vars(kind).get("root_device"), property)]
 
 
-def _keeping(device: torch.device, kind: type) -> property:
+def _keep_device(
+    device: torch.device, pick: Callable[[Any], torch.device], strategy: Any
+) -> torch.device:
     """A strategy picks its device by the local rank, which in a subset no longer names one."""
-    pick = vars(kind)["root_device"].fget
-
-    def root_device(strategy: Any) -> torch.device:
-        picked: torch.device = pick(strategy)
-        return device if picked.type == device.type else picked
-
-    return property(root_device)
+    picked = pick(strategy)
+    return device if picked.type == device.type else picked

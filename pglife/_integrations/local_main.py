@@ -13,8 +13,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pglife._integrations.replacing import replaced
 from pglife._integrations.seat import Seat
+from pglife._torch.patching.installing import Patches
 
 logger = logging.getLogger("pglife")
 
@@ -27,10 +27,8 @@ def seated(seat: Seat) -> Iterator[None]:
         return
     is_first = seat.local_rank == 0
     was_imported = "accelerate.state" in sys.modules
-    with contextlib.ExitStack() as undo:
-        for owner, name, answer in _answers(seat.local_rank):
-            if name in vars(owner):
-                undo.enter_context(replaced(owner, name, answer))
+    with Patches() as patches:
+        _answer(patches, seat.local_rank)
         yield
     state = None if was_imported else sys.modules.get("accelerate.state")
     if state and state.PartialState._shared_state and is_first and os.getenv("LOCAL_RANK") != "0":
@@ -42,32 +40,32 @@ def seated(seat: Seat) -> Iterator[None]:
         )
 
 
-def _answers(local_rank: int) -> Iterator[tuple[Any, str, object]]:
-    """Yield the owner, the name and the replacement of each question in an imported library."""
-    if state := sys.modules.get("accelerate.state"):
+def _answer(patches: Patches, local_rank: int) -> None:
+    """Replace each question about the role, in the libraries that are imported."""
 
-        def on_local_process(
-            self: Any,
-            function: Callable[..., Any] | None = None,
-            local_process_index: int | None = None,
-        ) -> Any:
-            if function is None:
-                return functools.partial(
-                    self.on_local_process, local_process_index=local_process_index
-                )
-            is_chosen = local_process_index == local_rank or not self.use_distributed
-            return function if is_chosen else state.do_nothing
+    def on_local_process(
+        original: object,
+        state: Any,
+        function: Callable[..., Any] | None = None,
+        local_process_index: int | None = None,
+    ) -> Any:
+        if function is None:
+            return functools.partial(
+                state.on_local_process, local_process_index=local_process_index
+            )
+        is_chosen = local_process_index == local_rank or not state.use_distributed
+        return function if is_chosen else sys.modules["accelerate.state"].do_nothing
 
-        def is_local_main_process(self: Any) -> bool:
-            if self.distributed_type == "MEGATRON_LM":  # It gives the role to its last process.
-                return bool(self.is_last_process)
-            return local_rank == 0
+    def is_local_main_process(original: Callable[[Any], bool], state: Any) -> bool:
+        if state.distributed_type == "MEGATRON_LM":  # It gives the role to its last process.
+            return original(state)
+        return local_rank == 0
 
-        yield state.PartialState, "is_local_main_process", property(is_local_main_process)
-        yield state.PartialState, "on_local_process", on_local_process
+    patches.wrap("accelerate.state:PartialState.is_local_main_process", is_local_main_process)
+    patches.wrap("accelerate.state:PartialState.on_local_process", on_local_process)
     # The Trainer reads this number only to decide who logs and saves, and never for a device.
-    if arguments := sys.modules.get("transformers.training_args"):
-        yield arguments.TrainingArguments, "local_process_index", property(lambda _: local_rank)
+    patches.wrap(
+        "transformers.training_args:TrainingArguments.local_process_index", lambda *_: local_rank
+    )
     # Under FSDP, `from_pretrained` may load real weights on this one rank of each host only.
-    if models := sys.modules.get("transformers.modeling_utils"):
-        yield models, "is_local_dist_rank_0", lambda: local_rank == 0
+    patches.wrap("transformers.modeling_utils:is_local_dist_rank_0", lambda _: local_rank == 0)

@@ -1,11 +1,10 @@
 """What Linux says that a thread or a process is doing."""
 
+import contextlib
 import os
 import threading
 import time
 from pathlib import Path
-
-from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 
 _STATES = {"R": "computing", "S": "sleeping", "D": "in disk wait", "T": "stopped", "t": "stopped"}
 
@@ -14,8 +13,7 @@ def state_of(task: int) -> str:
     """Of a thread, or of a process's main thread. Empty if that cannot be read."""
     try:
         letter = Path(f"/proc/{task}/task/{task}/stat").read_bytes().rpartition(b")")[2].split()[0]
-    except (OSError, IndexError) as error:
-        raise_if_a_handlers(error)
+    except (OSError, IndexError):
         return ""
     return _STATES.get(letter.decode(), "")
 
@@ -32,6 +30,6 @@ def task_of(thread: threading.Thread) -> int | None:
 
 def cpu_time(ident: int) -> float:
     """Never 0."""
-    with Ignoring(AttributeError, OSError):
+    with contextlib.suppress(AttributeError, OSError):
         return time.clock_gettime(time.pthread_getcpuclockid(ident))
     return 1.0

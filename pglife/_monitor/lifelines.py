@@ -6,6 +6,7 @@ is slow, stopped or holding the GIL keeps its sockets, and its kernel answers th
 A rank that gives up on the store sends its reason here, or its neighbours would blame its exit.
 """
 
+import contextlib
 import copy
 import errno
 import os
@@ -14,7 +15,6 @@ import socket
 from collections.abc import Sequence
 
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._rendezvous.directory import Directory
 from pglife._rendezvous.roster import address_of
 from pglife._store.connection import family_of, for_socket, keep_alive
@@ -65,7 +65,7 @@ class Lifelines:
         return losses
 
     def _accept(self) -> None:
-        with Ignoring(OSError):
+        with contextlib.suppress(OSError):
             while True:
                 keep_alive(line := self._listener.accept()[0])
                 self._hold(line, None)
@@ -100,7 +100,7 @@ class Lifelines:
         for line, rank in list(self._lines.items()):
             if rank is None and line not in self._informed:
                 self._informed.add(line)
-                with Ignoring(OSError):
+                with contextlib.suppress(OSError):
                     line.send(data, socket.MSG_DONTWAIT)
 
     def reason_of(self, rank: int) -> Failure | None:
@@ -121,7 +121,6 @@ class Lifelines:
         except BlockingIOError:
             return None
         except OSError as error:
-            raise_if_a_handlers(error)
             return error.errno or 0
         if not data or (rank := self._lines[line]) is None:
             return 0

@@ -1,12 +1,12 @@
 """Hearing of a signal at once, while the main thread is in a collective and cannot run handlers."""
 
 import collections
+import contextlib
 import os
 import signal
 import socket
 import threading
 
-from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._os.threads import is_main_thread
 
 
@@ -30,7 +30,7 @@ class Wakeup:
                 self._previous, self._identity = previous, _identity(previous)
 
     def poke(self) -> None:
-        with Ignoring(OSError):
+        with contextlib.suppress(OSError):
             self._writer.send(b"\0")
 
     def read(self) -> bytes:
@@ -42,7 +42,7 @@ class Wakeup:
         except BlockingIOError:
             return b""
         if numbers and (previous := self._still_open()) >= 0:
-            with Ignoring(OSError):
+            with contextlib.suppress(OSError):
                 os.write(previous, numbers)
         return numbers
 
@@ -50,7 +50,7 @@ class Wakeup:
         """Return how often each signal has come, with those that have yet to be read."""
         unread = b""
         with self._lock:
-            with Ignoring(OSError):
+            with contextlib.suppress(OSError):
                 unread = self.reader.recv(4096, socket.MSG_PEEK)
             return self._counts + collections.Counter(unread)
 
@@ -79,7 +79,6 @@ _kept: list[Wakeup] = []
 def _identity(descriptor: int) -> tuple[int, int] | None:
     try:
         found = os.fstat(descriptor)
-    except OSError as error:
-        raise_if_a_handlers(error)
+    except OSError:
         return None
     return found.st_dev, found.st_ino

@@ -5,8 +5,8 @@ own ``except OSError`` would take that for a socket's fault. So, as trio does wi
 
 - Each handler runs through ``_Followed``, which marks its exception with the signal.
 - Inside a function that is decorated with ``deferring``, the handler runs at once, but its
-  exception is held. It is raised at the next ``checkpoint``, or as that function returns. Every
-  wait of pglife's passes a checkpoint, outside any such ``except``.
+  exception is held. It is raised at the next ``checkpoint``, or as the outermost such function
+  returns. Every wait of pglife's passes a checkpoint, outside any such ``except``.
 - Where such a function calls code of the user's that may run for long, it uses ``interruptibly``.
 
 Only an ``Exception`` is held. No clause swallows ``KeyboardInterrupt`` or ``SystemExit``.
@@ -36,7 +36,7 @@ def deferring(function: Callable[_P, _T]) -> Callable[_P, _T]:
             return function(*args, **kwargs)
         finally:
             del args, kwargs  # An exception among them would make a cycle with its traceback.
-            if _held:
+            if _held and not _is_deferred(sys._getframe()):
                 checkpoint()
 
     return holding_exceptions

@@ -14,8 +14,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from pglife._diagnostics.handlers import raise_if_a_handlers
-
 _T = TypeVar("_T")
 _running: dict[int, "Thread"] = {}  # by ident
 _left_behind: list["Thread"] = []
@@ -100,8 +98,8 @@ def in_background(name: str, task: Callable[[], object]) -> Thread | None:
     """Start ``task`` on a thread. If none can start, run it here and return None."""
     try:
         return Thread(name, task)
-    except RuntimeError as error:
-        raise_if_a_handlers(error)
+    except RuntimeError:
+        pass
     task()
     return None
 
@@ -155,7 +153,6 @@ def can_start(count: int) -> bool:
         for _ in range(count):
             started.append(Thread("spare", tried.wait, is_listed=False))
     except RuntimeError as error:
-        raise_if_a_handlers(error)
         return "interpreter shutdown" in str(error)  # That is no shortage.
     finally:
         tried.set()

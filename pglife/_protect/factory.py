@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from pglife._core import keys, steps
 from pglife._diagnostics import places
+from pglife._os import handlers
 from pglife._protect import timeouts
 from pglife._runtime.factory import Draft, Factory
 from pglife._runtime.owned import innermost_stage
@@ -25,6 +26,7 @@ class PlainFactory(Factory):
     def name(self, name: str) -> str:
         return name
 
+    @handlers.deferring
     def create(self, build: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         call, own = creation.HelperCall(build, arguments), self._own_scope()
         scope, stage = innermost_stage(self._job)

@@ -10,7 +10,6 @@ from pglife._core import leaving, parting
 from pglife._core.job import Job
 from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
-from pglife._diagnostics.handlers import Ignoring
 from pglife._monitor.lifelines import Lifelines
 from pglife._os.threads import Thread
 from pglife._timing import timing
@@ -39,7 +38,7 @@ class Lingering:
         self._began = time.monotonic()
         self._has_let_go = threading.Event()
         self._thread: Thread | None = None
-        with Ignoring(RuntimeError):  # Python 3.12 starts no thread in an exit handler
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread in an exit handler
             self._thread = Thread("lingering", self._run, is_listed=False)
 
     def _run(self) -> None:

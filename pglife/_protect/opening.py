@@ -7,9 +7,10 @@ import attrs
 import torch.distributed as dist
 
 from pglife._core import keys
-from pglife._errors import UsageError
+from pglife._errors import RendezvousError, UsageError
+from pglife._protect.placement import agents_port, at, place
 from pglife._protect.world import ProtectedWorld
-from pglife._rendezvous import plain, postings
+from pglife._rendezvous import attempt, postings
 from pglife._rendezvous.leader import PortTaken
 from pglife._rendezvous.meeting import meet
 from pglife._rendezvous.placement import Placement
@@ -34,7 +35,7 @@ def prepare(
     call = init_call.read(arguments, os.environ)
     if not (call and call.is_usual and backends.can_follow(call.real_backend)):
         return None
-    agent = plain.agents_port(launched) or plain.agents_port(os.environ)
+    agent = agents_port(launched) or agents_port(os.environ)
     if not (support.can_protect() and (found := _place(call, agent))):
         return None
     (placement, posting), backend = found, call.real_backend
@@ -50,6 +51,10 @@ def prepare(
         session = meet(placement, patience, Holding(worlds=worlds), posting)
     except PortTaken as error:  # scripts catch torch's error, and try another port
         raise dist.DistNetworkError(f"{error} (EADDRINUSE: address already in use)") from None
+    except RendezvousError as error:
+        if not attempt.has_timed_out(error):
+            raise
+        raise _timeout_class(placement, posting, error)(str(error)) from None
     arguments |= {"rank": call.rank, "world_size": call.size, "store": call.store}
     arguments.pop("init_method", None)
     settings = WorldOptions(
@@ -63,34 +68,46 @@ def prepare(
     return ProtectedWorld(session, settings, arguments), trace
 
 
+def _timeout_class(
+    placement: Placement, posting: postings.Posting | None, error: RendezvousError
+) -> type[Exception]:
+    """Return torch's error for a store that cannot be reached, or for a wait in one."""
+    must_dial = placement.rank != 0 and placement.server == "pglife" and posting is None
+    return dist.DistNetworkError if must_dial and 0 in error.ranks else dist.DistStoreError
+
+
 def _place(call: InitCall, agent: int | None) -> tuple[Placement, postings.Posting | None] | None:
     if call.rank is None or call.size is None or not 0 <= call.rank < call.size:
         return None
     is_agents = call.store is None and agent is not None and call.port == agent
-    found = plain.place(os.environ, this_process(), call.rank, call.size, is_agents)
+    found = place(os.environ, this_process(), call.rank, call.size, is_agents)
     if call.store is None and not call.file:
         if not (call.host and call.port and 0 < call.port < 2**16):
             return None
-        return plain.at(found, call.host, call.port), None
+        return at(found, call.host, call.port), None
     found = attrs.evolve(found, job=None, family=None, one_host=call.size == 1)
     if call.size == 1:
         return found, None
     if call.store is not None:
-        return _in_store(found, call.store)
+        return _in_store(
+            found, call.store, call.timeout or backends.default_timeout(call.real_backend)
+        )
     try:
         return found, postings.posting_for(attrs.evolve(found, file=call.file))
     except UsageError:
         return None
 
 
-def _in_store(found: Placement, store: Any) -> tuple[Placement, postings.Posting | None]:
+def _in_store(
+    found: Placement, store: Any, timeout: float
+) -> tuple[Placement, postings.Posting | None]:
     bare = store
     while isinstance(bare, dist.PrefixStore):
         bare = bare.underlying_store
     if type(bare) is not dist.TCPStore:
-        return found, postings.StorePosting(store)
+        return found, postings.StorePosting(store, timeout)
     door = keys.INVITATION
     if bare is not store:  # other jobs may meet there, each under a prefix of its own
         word = store.compare_set(keys.INVITATION, "", os.urandom(6).hex())
         door = keys.door(word.decode())
-    return plain.at(attrs.evolve(found, server="user", door=door), bare.host, bare.port), None
+    return at(attrs.evolve(found, server="user", door=door), bare.host, bare.port), None

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from pglife._os import handlers
 from pglife._os.signals import in_forked_child
 from pglife._protect import opening
 from pglife._protect.exits import Exits
@@ -14,6 +15,7 @@ from pglife._protect.world import Exit, ProtectedWorld
 from pglife._runtime.process import process
 from pglife._store.server import Server
 from pglife._torch import creation, workers
+from pglife._torch.patching import handling
 
 Call = Callable[..., None]
 
@@ -36,13 +38,22 @@ class Protection:
         is_taken = process.runtime or creation.has_default()
         if is_taken or self.exits.has_exited or workers.is_in_one():
             return torchs(**given)
-        if not (found := opening.prepare(given, launched, process.worlds)):
+        if not self._open(launched, given):
             return torchs(**given)
+        return None
+
+    @handling.following()
+    @handlers.deferring
+    def _open(self, launched: dict[str, str], given: dict[str, Any]) -> bool:
+        """Return False if the call has to be left to torch."""
+        if not (found := opening.prepare(given, launched, process.worlds)):
+            return False
         world, trace = found
         self._worlds.append(world)
         self.exits.watch()
         process.protect(world, self._hand_over)
-        return world.open(adopted=False, trace=trace)
+        world.open(adopted=False, trace=trace)
+        return True
 
     def destroy(self, torchs: Call, given: dict[str, Any]) -> None:
         world, group = self.exits.open, given.get("group")

@@ -17,13 +17,12 @@ from pglife._core.ports import Symptom
 from pglife._core.scope import Phase, Plan, Scope
 from pglife._diagnostics import places
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.handlers import Ignoring
 from pglife._diagnostics.snapshot import FINISHED, Detail, Snapshot, Stance
 from pglife._errors import StageError
+from pglife._os import handlers
 from pglife._os.threads import Thread, in_background
 from pglife._protect.factory import PlainFactory
 from pglife._protect.lingering import Lingering
-from pglife._protect.policy import PROTECTED
 from pglife._rendezvous.attempt import Session
 from pglife._runtime import uncaught
 from pglife._runtime.options import WorldOptions
@@ -77,6 +76,7 @@ class ProtectedGroups(WorldGroups):
         ):  # A store in Python, or a server, lives only as long as something holds it.
             self.default.keep = self.users_store
         self.users_store = None
+        handlers.checkpoint()  # Any later, a handler's exception would leave the world open.
 
     def drain(self) -> None:
         """The destroy comes before the farewell, since it may block until a failure ends it."""
@@ -112,7 +112,6 @@ class ProtectedGroups(WorldGroups):
 class ProtectedWorld(Runtime):
     groups: ProtectedGroups
     factory_class = PlainFactory
-    policy = PROTECTED
 
     def __init__(self, session: Session, settings: WorldOptions, arguments: dict[str, Any]) -> None:
         """``arguments`` are those for torch's init."""
@@ -230,6 +229,7 @@ class ProtectedWorld(Runtime):
         parting.fail_afterwards(self.job, self.lingering.root, cause)
         return cause
 
+    @handlers.deferring
     def announce(self, failure: Failure, *, is_shown: bool = False) -> None:
         """Print the report, on one rank and once. ``is_shown``: Python prints the traceback."""
         with self._announcing:
@@ -257,6 +257,7 @@ class ProtectedWorld(Runtime):
                 self._note_desertion(handling)
         return Exit(destroy=destroy, handling=handling, place=places.here())
 
+    @handlers.deferring
     def part(self, how: Exit) -> None:
         """Raises only where the script could otherwise keep a wrong result."""
         job, self.groups.exit = self.job, how
@@ -335,7 +336,7 @@ def _print_report(failure: Failure, *, is_shown: bool) -> None:
     error = failure.error()
     lines = [each for each in str(error).split("\n") if not is_shown or each[:1] != " "]
     text = "\n".join(lines).rstrip()
-    with Ignoring(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError):
         sys.__stderr__.write(  # type: ignore[union-attr]
             f"\n{_RULE} pglife {_RULE}\npglife.{type(error).__name__}: "
             f"{printable(text, 64_000)}\n{_RULE}========{_RULE}\n"

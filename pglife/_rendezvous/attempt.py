@@ -17,6 +17,7 @@ import tenacity
 from pglife._core import keys, ops, pages
 from pglife._core.ports import StoreLost
 from pglife._errors import RendezvousError
+from pglife._os import handlers
 from pglife._rendezvous import network, postings, roster
 from pglife._rendezvous.directory import Directory, Summary
 from pglife._rendezvous.links import Links
@@ -38,6 +39,7 @@ from pglife._text import (
 from pglife._timing import timing
 
 logger = logging.getLogger("pglife")
+_TIMED_OUT = "the ranks did not meet"
 
 
 @attrs.frozen
@@ -146,6 +148,7 @@ class Rendezvous(abc.ABC):
             return session
 
     def _try(self, listener: socket.socket, for_links: socket.socket) -> Session:
+        handlers.checkpoint()
         with contextlib.ExitStack() as resources:
             try:
                 server, store, invitation = self._get_invitation(resources)
@@ -215,7 +218,8 @@ class Rendezvous(abc.ABC):
     def _is_ending(self, store: Store, invitation: Invitation) -> bool:
         """Whether it is that of a protected world which some rank has left."""
         return (
-            invitation.is_protected and self._ask(store, ops.peek(invitation.leavers)) is not None
+            invitation.shares_its_address
+            and self._ask(store, ops.peek(invitation.leavers)) is not None
         )
 
     def _is_other_job(self, invitation: Invitation) -> bool:
@@ -267,8 +271,12 @@ class Rendezvous(abc.ABC):
                 data = store.ask(
                     ops.peek(self.placement.door), min(within + self.slack, self._patience())
                 )
+            except StoreLost as error:
+                problem = f"no store answers there ({error})"
+                continue
+            try:
                 return store, Invitation.decode(data) if data else None
-            except (StoreLost, ValueError) as error:
+            except ValueError as error:
                 problem = f"no store answers there ({error})"
         leader = "rank 0" if self.placement.server != "launcher" else "the launcher of rank 0"
         raise NotYet(f"{problem}. Check that {leader} was started, and at this address")
@@ -298,18 +306,23 @@ class Rendezvous(abc.ABC):
 
     def _late(self, problem: str) -> str:
         within = duration(self.timeout)
-        return f"the ranks did not meet at {self.where} within {within}: {problem}{self._doubt()}."
+        return f"{_TIMED_OUT} at {self.where} within {within}: {problem}{self._doubt()}."
 
     def _log(self, problem: str) -> None:
         waited = time.monotonic() - self.began
         if waited >= self.next_log:
             self.next_log = waited + min(2 * self.next_log, 60)
             message = "pglife: rank %d has waited %s at %s: %s."
-            if self.placement.is_protected and self.me.worlds:
-                message += " A rank that has exited since the last init will never come."
-            elif self.placement.is_protected:
-                message += " Every rank must be under `pglife run`, or call pglife.protect()."
+            policy = self.placement.policy
+            message += (
+                policy.hint_at_later_meeting if self.me.worlds else policy.hint_at_first_meeting
+            )
             logger.warning(message, self.me.rank, duration(waited), self.where, problem)
+
+
+def has_timed_out(error: RendezvousError) -> bool:
+    """Whether some rank never came. Otherwise those that came were in conflict."""
+    return str(error).startswith(_TIMED_OUT)
 
 
 def await_readers(store: Store, invitation: Invitation, count: int, deadline: float) -> None:

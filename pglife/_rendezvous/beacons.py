@@ -5,6 +5,7 @@ They do share Linux's abstract Unix sockets, which belong to the network namespa
 a socket with the address in its name. The kernel lists the names, so nothing has to answer there.
 """
 
+import contextlib
 import os
 import socket
 import struct
@@ -12,7 +13,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pglife._diagnostics.handlers import Ignoring
 from pglife._store.connection import Address
 
 _CREDENTIALS = struct.Struct("iII")  # These are the pid, the user and the group.
@@ -22,14 +22,14 @@ def publish(key: str, address: Address) -> Callable[[], None]:
     """Publish the address where the system allows it, and return what withdraws it."""
     host, port = address
     beacon = socket.socket(socket.AF_UNIX)
-    with Ignoring(OSError):
+    with contextlib.suppress(OSError):
         beacon.bind(f"\0pglife/{key}/{time.time_ns():020}/{host}/{port}")
         beacon.listen(socket.SOMAXCONN)
     owner = os.getpid()
 
     def withdraw() -> None:
         if os.getpid() == owner:
-            with Ignoring(OSError):
+            with contextlib.suppress(OSError):
                 beacon.shutdown(socket.SHUT_RDWR)  # A forked child may still hold a copy.
         beacon.close()
 
@@ -39,7 +39,7 @@ def publish(key: str, address: Address) -> Callable[[], None]:
 def find(key: str) -> Address | None:
     """Return the newest address that a process of this user has published under the key."""
     names: set[str] = set()
-    with Ignoring(OSError):
+    with contextlib.suppress(OSError):
         words = Path("/proc/net/unix").read_text(errors="replace").split()
         names = {word[1:] for word in words if word.startswith(f"@pglife/{key}/")}
     for name in sorted(names, reverse=True):
@@ -51,7 +51,7 @@ def find(key: str) -> Address | None:
 
 def _is_this_users(name: str) -> bool:
     """Anyone may bind any name, so ask the kernel who listens there."""
-    with Ignoring(OSError), socket.socket(socket.AF_UNIX) as probe:
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         probe.connect(f"\0{name}")
         credentials = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)

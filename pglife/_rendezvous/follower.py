@@ -16,9 +16,9 @@ from pglife._timing import timing
 
 class Follower(Rendezvous):
     def _get_invitation(self, resources: contextlib.ExitStack) -> tuple[None, Store, Invitation]:
-        posted = self.posting and postings.posted_address(self.posting)
+        posted = postings.posted_addresses(self.posting) if self.posting else []
         problem = "rank 0 has not come"
-        for address in [*([posted] if posted else []), *self._advertised()]:
+        for address in [*posted, *self._advertised()]:
             try:
                 store, invitation = self._knock(address, resources, timing.meeting_answer)
             except NotYet as error:
@@ -48,7 +48,9 @@ class Follower(Rendezvous):
                 f"rank {me.rank} ({me}) has world size {self.placement.size}, but rank 0 "
                 f"({invitation.leader}) has {invitation.size}. Give every rank the same WORLD_SIZE"
             )
-            if self.placement.is_protected:  # this rank may be one of a later, larger init
+            if (
+                self.placement.policy.shares_its_address
+            ):  # this rank may be one of a later, larger init
                 raise NotYet(problem, [me.rank])
             self._conflict(store, invitation, problem)
         if not decided:
@@ -56,7 +58,7 @@ class Follower(Rendezvous):
             held, _ = store.call(*arrival, within=self._patience())
         holder = Member.decode(held) if held else None
         # A rank of the same job may take the number of one that has yet to destroy its group.
-        is_next = decided and self.placement.is_protected and self.placement.job
+        is_next = decided and self.placement.policy.shares_its_address and self.placement.job
         if holder and (holder.is_same_process(me) or is_next) and holder.ticket != me.ticket:
             raise NotYet("rank 0 has not opened the next world")
         if holder and holder.ticket != me.ticket:

@@ -11,7 +11,6 @@ import attrs
 
 from pglife._core import keys, ops, pages
 from pglife._core.ports import StoreLost
-from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._errors import RendezvousError
 from pglife._rendezvous import network, postings, summaries
 from pglife._rendezvous.attempt import NotYet, Rendezvous, Session
@@ -47,7 +46,9 @@ class Leader(Rendezvous):
             return super().run()
         self.placement = attrs.evolve(self.placement, is_one_host_a_guess=False)
         port = self.placement.port or agreed_port(self.placement.job)
-        with Ignoring(OSError):  # If another program holds the port, no other host could come.
+        with contextlib.suppress(
+            OSError
+        ):  # If another program holds the port, no other host could come.
             listen("", port).close()
             self.placement = attrs.evolve(self.placement, one_host=False, port=port)
             self.me = attrs.evolve(self.me, is_narrow=False)
@@ -77,7 +78,7 @@ class Leader(Rendezvous):
             job=placement.job,
             family=placement.family,
             leader=self._seen_by(store),
-            is_protected=placement.is_protected,
+            shares_its_address=placement.policy.shares_its_address,
         )
         slot = ops.put(invitation.slot(0), to_json(invitation.leader))
         store.call(slot, ops.put(placement.door, to_json(invitation)), within=self._patience())
@@ -87,18 +88,19 @@ class Leader(Rendezvous):
 
     def _serve(self) -> Server:
         host, port = self._bound_host(), self.placement.port
-        if self.posting and (posted := postings.posted_address(self.posting)):
+        # To read a store may be to wait for the key, which only this rank would write.
+        is_readable = not isinstance(self.posting, postings.StorePosting)
+        if self.posting and is_readable and (posted := postings.posted_address(self.posting)):
             self._refuse_twin(posted)
         try:
-            return Server(host, port or 0, is_shared=self.placement.is_protected)
+            return Server(host, port or 0, is_shared=self.placement.policy.shares_its_address)
         except OSError as error:
-            raise_if_a_handlers(error)
             if error.errno != errno.EADDRINUSE or not port:
                 report = f"rank 0 cannot listen at {self.where}: {error.strerror}."
                 remedy = "Choose another MASTER_ADDR or MASTER_PORT."
                 raise RendezvousError(f"{report} {remedy}", address=self.where, ranks=[0]) from None
         other = self._refuse_twin((host or "127.0.0.1", port))
-        if self.placement.is_protected and (
+        if self.placement.policy.shares_its_address and (
             server := Server.of_script(port, self.placement.may_narrow)
         ):
             return server
@@ -107,7 +109,7 @@ class Leader(Rendezvous):
         if other:
             self._refuse(f"another job ({other.leader}) holds that port", [0])
         waited = time.monotonic() - max(self.began, self._last_ending)
-        if self.placement.is_protected and waited > timing.port_release:
+        if self.placement.policy.shares_its_address and waited > timing.port_release:
             raise PortTaken(f"another program holds port {port}. Choose another MASTER_PORT.")
         raise NotYet(
             f"rank 0 cannot listen there, because another program holds port {port}. Choose "
@@ -132,7 +134,7 @@ class Leader(Rendezvous):
 
     def _is_mine(self, invitation: Invitation) -> bool:
         """A protected script's server can outlive a meeting."""
-        if self.placement.is_protected:
+        if self.placement.policy.shares_its_address:
             return invitation.leader.is_same_process(self.me)
         return invitation.leader.ticket == self.me.ticket
 

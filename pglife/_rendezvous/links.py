@@ -13,8 +13,8 @@ import threading
 from collections.abc import Callable, Sequence
 
 from pglife._core.catching import Catching
-from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._errors import UsageError
+from pglife._os import handlers
 from pglife._rendezvous.roster import Member, address_of
 from pglife._store.connection import family_of, for_socket, keep_alive
 from pglife._timing import timing
@@ -37,6 +37,7 @@ class Links:
         for each in (listener, self._woken, self._waker):
             each.setblocking(False)
 
+    @handlers.deferring
     def send(self, rank: int, topic: str, message: str, stop: Callable[[], object]) -> None:
         line = json.dumps([self._job, self._rank, topic, message]).encode() + b"\n"
         for _ in range(2):  # a connection may have broken since its last use
@@ -68,7 +69,9 @@ class Links:
     def latest(self, rank: int, topic: str) -> str:
         return self._latest.get((rank, topic), "")
 
+    @handlers.deferring
     def wait(self, within: float, /) -> None:
+        handlers.checkpoint()
         poller, found = select.poll(), {}
         for each in (self._listener, self._woken, *self._incoming):
             if (number := each.fileno()) >= 0:
@@ -102,13 +105,14 @@ class Links:
                 return
         except BlockingIOError:
             return
-        except (OSError, ValueError) as error:
-            raise_if_a_handlers(error)
+        except (OSError, ValueError):
+            pass
         del self._incoming[link]  # its rank has gone, or it is a stranger's
         link.close()
 
+    @handlers.deferring
     def wake(self) -> None:
-        with Ignoring(OSError):
+        with contextlib.suppress(OSError):
             self._waker.send(b"!")
 
     def close(self) -> None:
@@ -119,7 +123,6 @@ class Links:
 
 def _unless_it_is_ours(error: OSError) -> None:
     """Any other error means that the other rank has gone, or that there is nothing to read."""
-    raise_if_a_handlers(error)
     if error.errno in (errno.EMFILE, errno.ENFILE):
         raise UsageError(
             "this rank has run out of descriptors, and needs one for a connection to another. "

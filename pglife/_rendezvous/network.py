@@ -6,10 +6,10 @@ import ipaddress
 import os
 import socket
 import struct
-import threading
 from pathlib import Path
 
-from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
+from pglife._os import handlers
+from pglife._os.threads import Thread
 from pglife._rendezvous.placement import is_loopback
 from pglife._store.connection import family_of, for_socket, host_in
 
@@ -23,13 +23,11 @@ def resolve(host: str, within: float) -> list[str]:
     found: list[str] = []
 
     def look_up() -> None:
-        with Ignoring(OSError, UnicodeError):
+        with contextlib.suppress(OSError, UnicodeError):
             entries = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
             found.extend(dict.fromkeys(host_in(entry[4]) for entry in sorted(entries)))
 
-    thread = threading.Thread(target=look_up, name="pglife-resolve", daemon=True)
-    thread.start()
-    thread.join(within)
+    handlers.interruptibly(Thread("resolve", look_up).join, within)
     return list(found)
 
 
@@ -37,8 +35,7 @@ def is_local(address: str) -> bool:
     try:
         with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
             probe.bind(for_socket((address, 0)))
-    except OSError as error:
-        raise_if_a_handlers(error)
+    except OSError:
         return False
     return True
 
@@ -48,8 +45,7 @@ def machine_id() -> str:
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot[:13]}-{os.stat('/proc/self/ns/net').st_ino}"
-    except OSError as error:
-        raise_if_a_handlers(error)
+    except OSError:
         return socket.gethostname()
 
 
@@ -61,17 +57,27 @@ def interface_of(address: str) -> str | None:
     if scope:  # Several interfaces may have the same link-local address.
         return socket.if_indextoname(int(scope)) if scope.isdecimal() else scope
     wanted = ipaddress.ip_address(address).packed
-    with Ignoring(OSError):
+    with contextlib.suppress(OSError):
         for line in Path("/proc/net/if_inet6").read_text().splitlines():
             if line.startswith(wanted.hex() + " "):
                 return line.split()[-1]
+    found = _ipv4_interfaces().items()
+    return next((name for name, each in found if socket.inet_aton(each) == wanted), None)
+
+
+def _ipv4_interfaces() -> dict[str, str]:
+    """Return the address of each interface that has one, by the interface's name."""
+    found = {}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
-            with Ignoring(OSError):
+            with contextlib.suppress(OSError):
                 reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                if reply[20:24] == wanted:
-                    return name
-    return None
+                found[name] = socket.inet_ntoa(reply[20:24])
+    return found
+
+
+def own_addresses() -> list[str]:
+    return [each for each in _ipv4_interfaces().values() if not is_loopback(each)]
 
 
 def gloo_interface(address: str) -> str | None:

@@ -1,12 +1,11 @@
 """The file in which Cray PALS describes a job. None of its own variables gives the job's size."""
 
+import contextlib
 import struct
 from collections.abc import Mapping
 from pathlib import Path
 
 import attrs
-
-from pglife._diagnostics.handlers import Ignoring
 
 # These C structures are in the host's own layout. Versions 1 and 5 of the file both begin with the
 # version and the length, and then give an entry's size, an offset and a count for each table.
@@ -27,7 +26,7 @@ class Application:
 def read(environ: Mapping[str, str]) -> Application | None:
     """Return what the file at ``PALS_APINFO`` says, or None if there is none that can be read."""
     if path := environ.get("PALS_APINFO"):
-        with Ignoring(OSError):
+        with contextlib.suppress(OSError):
             return parse(Path(path).read_bytes())
     return None
 

@@ -11,6 +11,7 @@ import attrs
 
 from pglife._core import keys
 from pglife._errors import UsageError
+from pglife._policy import STAGES, Policy
 from pglife._rendezvous import claims, nodelist
 from pglife._rendezvous.pals import Application
 from pglife._rendezvous.values import MOST_RANKS, Variables, parse_address
@@ -42,7 +43,7 @@ class Placement:
     warning: str | None = None
     doubt: str = ""  # Variables that give other numbers are named here, in case the meeting fails.
     door: str = keys.INVITATION
-    is_protected: bool = False  # its job may follow another at this address, with other ranks
+    policy: Policy = STAGES
     may_narrow: bool = True  # to loopback, if the job turns out to be on one host
 
 

@@ -1,15 +1,16 @@
 """Where rank 0 posts its address when the others cannot know it beforehand."""
 
+import contextlib
 import hashlib
 import json
 import os
 import socket
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
 from pglife._core import keys
-from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import UsageError
 from pglife._rendezvous import beacons, local, network
 from pglife._rendezvous.placement import Placement, is_loopback
@@ -31,12 +32,12 @@ class FilePosting:
         local.write_whole(self.path, notice)
 
     def read(self) -> bytes | None:
-        with Ignoring(OSError):
+        with contextlib.suppress(OSError):
             return self.path.read_bytes()
         return None
 
     def clear(self) -> None:
-        with Ignoring(OSError):
+        with contextlib.suppress(OSError):
             self.path.unlink()
 
 
@@ -47,14 +48,20 @@ class HostPosting(FilePosting):
 class StorePosting:
     """The store of an adopted group, when that is no TCPStore."""
 
-    def __init__(self, store: Any) -> None:
+    def __init__(self, store: Any, timeout: float) -> None:
         self._store = store
+        self._timeout = timedelta(seconds=timeout)
 
     def post(self, notice: bytes) -> None:
         self._store.set(keys.ADDRESS, notice)
 
     def read(self) -> bytes | None:
-        return self._store.get(keys.ADDRESS) if self._store.check([keys.ADDRESS]) else None
+        try:
+            is_there = self._store.check([keys.ADDRESS])
+        except RuntimeError:  # A store in Python may have no more than gloo calls.
+            self._store.wait([keys.ADDRESS], self._timeout)
+            is_there = True
+        return self._store.get(keys.ADDRESS) if is_there else None
 
     def clear(self) -> None:
         """The next world posts over it, and deleting would race with a reader's ``get``."""
@@ -80,7 +87,11 @@ def posting_for(placement: Placement) -> Posting | None:
 
 def post_address(posting: Posting, address: Address, job: str) -> Callable[[], None]:
     """Gives what takes it down, unless a later job has posted over it."""
-    posting.post(notice := to_json([network.machine_id(), socket.gethostname(), *address, job]))
+    posting.post(
+        notice := to_json(
+            [network.machine_id(), socket.gethostname(), network.own_addresses(), *address, job]
+        )
+    )
     withdraw = None
     if isinstance(posting, HostPosting):
         withdraw = beacons.publish(posting.path.name, address)
@@ -88,19 +99,26 @@ def post_address(posting: Posting, address: Address, job: str) -> Callable[[], N
     def clear() -> None:
         if withdraw:
             withdraw()
-        with Ignoring(RuntimeError):  # the user's store may have gone
+        with contextlib.suppress(RuntimeError):  # the user's store may have gone
             if posting.read() == notice:
                 posting.clear()
 
     return clear
 
 
-def posted_address(posting: Posting) -> Address | None:
+def posted_addresses(posting: Posting) -> list[Address]:
+    """Return where to try for rank 0. Another host may be unable to resolve its name."""
     # The beacon comes first, because a file may be left from a rank 0 that was killed.
     if isinstance(posting, HostPosting) and (address := beacons.find(posting.path.name)):
-        return address
+        return [address]
+    notice = posting.read()
     try:
-        machine, name, host, port, _ = json.loads(posting.read() or b"")
+        machine, name, numeric, host, port, _ = json.loads(notice or b"")
+        is_elsewhere = machine != network.machine_id() and is_loopback(host)
+        return [(each, port) for each in ([name, *numeric] if is_elsewhere else [host])]
     except (ValueError, TypeError):
-        return None
-    return (name if machine != network.machine_id() and is_loopback(host) else host), port
+        return []
+
+
+def posted_address(posting: Posting) -> Address | None:
+    return next(iter(posted_addresses(posting)), None)

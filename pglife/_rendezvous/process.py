@@ -1,5 +1,6 @@
 """Processes as the kernel sees them: their parents, their starts and their ends."""
 
+import contextlib
 import ctypes
 import multiprocessing
 import os
@@ -10,7 +11,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._errors import signal_name
 from pglife._rendezvous import pals
 from pglife._rendezvous.placement import Process
@@ -35,8 +35,7 @@ def _hydra_proxy() -> int:
         with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as sock:
             credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         return int(struct.unpack("3i", credentials)[0])
-    except (KeyError, ValueError, OSError, AttributeError) as error:
-        raise_if_a_handlers(error)
+    except (KeyError, ValueError, OSError, AttributeError):
         return os.getppid()
 
 
@@ -50,8 +49,7 @@ def facts_of(pid: int) -> list[bytes]:
     """The fields of its ``stat``, from its state on. Empty if it is gone."""
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError as error:
-        raise_if_a_handlers(error)
+    except OSError:
         return []
 
 
@@ -64,7 +62,7 @@ def start_of(pid: int) -> str | None:
 
 def is_unreaped(pid: int) -> bool:
     """It runs, or its parent has yet to take its status. This needs no ``/proc``."""
-    with Ignoring(OSError):
+    with contextlib.suppress(OSError):
         os.kill(pid, 0)
         return True
     return False

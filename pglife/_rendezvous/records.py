@@ -15,7 +15,6 @@ from typing import BinaryIO
 
 import attrs
 
-from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._errors import UsageError
 from pglife._rendezvous import local, network
 from pglife._rendezvous.directory import Directory
@@ -52,8 +51,7 @@ def register(world: str, address: Address, members: Directory) -> Callable[[], N
     try:
         path = local.private_directory() / f"job-{world.rpartition('/')[2]}.json"
         held = _write_and_hold(path, to_json(record))
-    except (OSError, UsageError) as error:
-        raise_if_a_handlers(error)
+    except (OSError, UsageError):
         return lambda: None
 
     def remove() -> None:
@@ -70,7 +68,7 @@ def _write_and_hold(path: Path, data: bytes) -> BinaryIO:
             open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
         )
         on_error.callback(path.unlink, missing_ok=True)
-        with Ignoring(OSError):  # Some file systems have no locks.
+        with contextlib.suppress(OSError):  # Some file systems have no locks.
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         file.write(data)
         file.flush()
@@ -80,7 +78,7 @@ def _write_and_hold(path: Path, data: bytes) -> BinaryIO:
 
 def _is_abandoned(path: Path) -> bool:
     """Return whether nobody holds the note. Without locks, that cannot be known."""
-    with Ignoring(OSError), path.open("rb") as file:
+    with contextlib.suppress(OSError), path.open("rb") as file:
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return True
     return False
@@ -98,8 +96,7 @@ def running() -> Iterator[Record]:
             fields = json.loads(path.read_bytes())
             members = tuple(Member(**each) for each in fields["members"])
             record = Record(**{**fields, "address": tuple(fields["address"]), "members": members})
-        except (OSError, ValueError, TypeError, KeyError) as error:
-            raise_if_a_handlers(error)
+        except (OSError, ValueError, TypeError, KeyError):
             continue
         if not _is_in_sight(record) and _is_abandoned(path):
             path.unlink(missing_ok=True)
@@ -109,7 +106,7 @@ def running() -> Iterator[Record]:
 
 def starter(port: int | None) -> Member | None:
     """The rank of a running job at that port, if any, from which this process descends."""
-    with Ignoring(OSError, UsageError):
+    with contextlib.suppress(OSError, UsageError):
         jobs = [
             each for each in running() if port in (None, each.address[1]) and _is_in_sight(each)
         ]

@@ -11,7 +11,7 @@ from pglife._rendezvous import network
 from pglife._rendezvous.placement import is_loopback
 from pglife._text import as_strings, from_json, one_line
 
-PROTOCOL = 8
+PROTOCOL = 9
 
 
 @attrs.frozen(kw_only=True)
@@ -69,7 +69,7 @@ class Invitation:
     job: str | None
     family: int | None
     leader: Member
-    is_protected: bool = False
+    shares_its_address: bool = False  # as in the job's policy
     protocol: int = PROTOCOL
 
     @staticmethod

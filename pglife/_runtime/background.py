@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from pglife._core.job import Job
 from pglife._errors import UsageError
+from pglife._os import handlers
 from pglife._rendezvous.directory import directory_of
 from pglife._text import shown
 from pglife._timing import timing
@@ -137,6 +138,7 @@ class Background:
                 while (pending := _pending(tasks())) and not job.failure:
                     check()
                     concurrent.futures.wait(pending, timing.poll)
+                    handlers.checkpoint()
         job.check()
 
     def finish_after_failure(self) -> None:
@@ -159,6 +161,7 @@ class Background:
             if self._has_given_up:
                 return
             concurrent.futures.wait(found, timing.poll)
+            handlers.checkpoint()
 
     def close(self) -> list[Any]:
         """Gives the side groups."""

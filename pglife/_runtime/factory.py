@@ -16,6 +16,7 @@ from pglife._core.connecting import Connecting
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import places
+from pglife._os import handlers
 from pglife._runtime import headroom, support
 from pglife._runtime.connector import Connector
 from pglife._runtime.disposal import Disposal
@@ -127,6 +128,7 @@ class Factory:
         for draft in self._building.values():
             draft.helpers.append(helper)
 
+    @handlers.deferring
     def create(self, build: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         call, own = creation.HelperCall(build, arguments), self._own_scope()
         scope, stage = innermost_stage(self._job)
@@ -205,6 +207,7 @@ class Factory:
         self._building = {}
         return made
 
+    @handlers.deferring
     def derive(
         self,
         parent: Lane,

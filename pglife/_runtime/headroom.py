@@ -3,7 +3,6 @@
 import os
 import resource
 
-from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._os import threads
 from pglife._runtime.disposal import Disposal
 from pglife._torch import backends
@@ -24,8 +23,7 @@ def shortage(backend: str, size: int, disposal: Disposal) -> str:
 def _lack(descriptors: int) -> str:
     try:
         used = len(os.listdir("/dev/fd")) - 1
-    except OSError as error:
-        raise_if_a_handlers(error)
+    except OSError:
         return "descriptors"
     if 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < used + descriptors:
         return "descriptors"

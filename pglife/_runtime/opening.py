@@ -151,7 +151,7 @@ def _adopt(env: Variables) -> tuple[Placement, postings.Posting | None]:
     if size == 1:
         return attrs.evolve(found, one_host=True), None
     if not isinstance(store, dist.TCPStore):
-        return found, postings.StorePosting(store)
+        return found, postings.StorePosting(store, _RENDEZVOUS_TIMEOUT)
     agent = env.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return attrs.evolve(
         found,

@@ -13,6 +13,7 @@ from pglife._core.scope import Plan, Scope
 from pglife._diagnostics.failure import cause_of
 from pglife._errors import StageError, Stopped, UsageError
 from pglife._monitor import sigterm
+from pglife._os import handlers
 from pglife._os.signals import in_forked_child
 from pglife._resume.body import Body
 from pglife._resume.history import History
@@ -23,6 +24,7 @@ from pglife._runtime.runtime import Runtime
 from pglife._runtime.stage_groups import Services
 from pglife._runtime.uncaught import Reporter
 from pglife._text import shown
+from pglife._torch.patching import handling
 from pglife._torch.shutdown import before_exit
 
 Planner = Callable[[Services, Request, int], tuple[Plan, Groups]]
@@ -62,6 +64,7 @@ class Process:
         finally:
             self._opening.release()
 
+    @handlers.deferring
     def enter(
         self,
         planner: Planner,
@@ -88,6 +91,8 @@ class Process:
 
             return life.open_scope(runtime.job, planned)
 
+    @handling.following()
+    @handlers.deferring
     def open(self, chosen: WorldOptions, *, implicit: bool) -> Runtime:
         runtime, adopted, trace = opening.prepare(
             chosen, self.assigned, self.worlds, implicit=implicit

@@ -20,9 +20,8 @@ from pglife._core.job import Job
 from pglife._core.ports import Fault
 from pglife._core.scope import Scope
 from pglife._diagnostics.failure import chain
-from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import ResumeError, UsageError
-from pglife._os import threads
+from pglife._os import handlers, threads
 from pglife._os.threads import Thread
 from pglife._resume import attempt as attempts
 from pglife._resume import call, format1, records
@@ -149,6 +148,7 @@ class Resuming:
 
     # The body
 
+    @handlers.deferring
     def begin_body(self) -> None:
         if self.groups.rank >= 0:
             self.groups.undo.callback(self._close)
@@ -164,12 +164,17 @@ class Resuming:
 
     def run(self) -> Any:
         """On a member of a decorated stage."""
-        body, reader = self._body, self.attempt.reader
+        body = self._body
         assert isinstance(body, Invocation)
         if not self._scope.is_skipped:
             self.begin_body()
             self._returned = [result := body.function()]
             return result
+        return self._put_back(body)
+
+    @handlers.deferring
+    def _put_back(self, body: Invocation) -> Any:
+        reader = self.attempt.reader
         assert reader
         if reader.record.has_format_1:
             result = format1.put_back(reader, body, has_result=self._has_result)
@@ -412,7 +417,6 @@ def around(job: Job, history: History) -> str:
 
 def _using(folder: Path) -> Catching:
     def explain(error: OSError) -> None:
-        raise_if_a_handlers(error)
         raise records.unusable(folder, error) from error
 
     return Catching(OSError, explain)

@@ -23,9 +23,8 @@ from pglife._monitor.sampler import Sampler
 from pglife._monitor.stop_signals import StopSignals
 from pglife._monitor.timekeeper import Timekeeper
 from pglife._monitor.watcher import Watcher
-from pglife._os import threads
+from pglife._os import handlers, threads
 from pglife._os.threads import is_main_thread
-from pglife._policy import STAGES, Policy
 from pglife._rendezvous import records
 from pglife._rendezvous.attempt import Session
 from pglife._resume.locks import Locks
@@ -45,7 +44,7 @@ from pglife._text import one_line, shown
 from pglife._timing import timing
 from pglife._torch import ended, recorder, registry, saves, wrappers
 from pglife._torch.lanes import FollowedGroup
-from pglife._torch.patching import handlers
+from pglife._torch.patching import handling
 from pglife._torch.patching.world import WorldPatches
 from pglife._torch.samplers import Place
 from pglife._torch.traffic import Traffic
@@ -55,7 +54,7 @@ logger = logging.getLogger("pglife")
 _CALLS_AT_ONCE = 6  # to the store: the standing waits of the watcher, and one for each thread
 
 
-def job_of(session: Session, grace: float, policy: Policy = STAGES) -> Job:
+def job_of(session: Session, grace: float) -> Job:
     is_launchers = session.placement.server == "launcher"
     return Job(
         key=session.invitation.key,
@@ -63,7 +62,7 @@ def job_of(session: Session, grace: float, policy: Policy = STAGES) -> Job:
         members=session.members,
         launchers_store=show_address(session.store.address) if is_launchers else "",
         grace=grace,
-        policy=policy,
+        policy=session.placement.policy,
         store=session.store,
         links=session.links,
         clock=time,
@@ -74,13 +73,12 @@ def job_of(session: Session, grace: float, policy: Policy = STAGES) -> Job:
 
 class Runtime:
     factory_class = Factory
-    policy = STAGES
 
     def __init__(self, session: Session, settings: WorldOptions, *, implicit: bool) -> None:
         """``settings`` are those in force, with the defaults filled in."""
         assert settings.grace and settings.devices_per_rank and settings.backend
         self.session, self.settings, self.implicit = session, settings, implicit
-        self.job = job = job_of(session, settings.grace, self.policy)
+        self.job = job = job_of(session, settings.grace)
         self.pid, self.is_open = os.getpid(), True
         hardware, disposal = (
             Hardware(job, settings.backend, settings.devices_per_rank),
@@ -146,6 +144,7 @@ class Runtime:
 
     def _start_threads(self, *, adopted: bool) -> None:
         job, factory = self.job, self.services.factory
+        self._resources.callback(handling.hold())
         saves.await_earlier()
         recorder.start_recorder()
         self._last_resort = last_resort = LastResort(job)
@@ -197,7 +196,7 @@ class Runtime:
             self.job.release_time = timing.device_release
 
     def _follow_users(self, patches: WorldPatches, *, adopted: bool) -> None:
-        """Follow the user's own init and destroy, samplers and signal handlers."""
+        """Follow the user's own init and destroy, and samplers."""
         job = self.job
         init, destroy = (
             functools.partial(each, job) for each in (whole_job.init, whole_job.destroy)
@@ -211,7 +210,6 @@ class Runtime:
         samplers = patches.follow_samplers(here)
         if adopted:
             samplers.note_adopted(here(), job.rank)
-        self._resources.callback(handlers.hold())
 
     def _close(self, settled: bool) -> None:
         job, disposal, self.is_open = self.job, self.services.disposal, False
@@ -270,6 +268,7 @@ class Runtime:
                 "group for the process, so open stages from one thread at a time."
             )
 
+    @handlers.deferring
     def leave(
         self, scope: Scope, error: BaseException | None, commits: Sequence[life.Commit] = ()
     ) -> bool:
@@ -308,6 +307,7 @@ class Runtime:
             self._before_raising()
         self.job.check()
 
+    @handlers.deferring
     def _before_raising(self) -> None:
         self.release.before_raising()
 

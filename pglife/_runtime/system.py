@@ -12,16 +12,22 @@ from typing import NoReturn
 from pglife._core.ports import Symptom
 from pglife._diagnostics import places
 from pglife._diagnostics.failure import Failure
-from pglife._os import threads
+from pglife._os import handlers, threads
 from pglife._os.threads import is_main_thread
 from pglife._timing import timing
 from pglife._torch import frames
 from pglife._torch.ledger import is_transfer
 
 
+class _Event(threading.Event):
+    def wait(self, timeout: float | None = None) -> bool:
+        handlers.checkpoint()
+        return super().wait(timeout)
+
+
 class RealThreads:
     current = staticmethod(threading.get_ident)
-    event = staticmethod(threading.Event)
+    event = _Event
     lock = staticmethod(threading.RLock)
 
     def start(self, name: str, task: Callable[[], None], /) -> Callable[[bool], None]:

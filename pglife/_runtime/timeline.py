@@ -17,7 +17,6 @@ from pglife._core import keys, ops
 from pglife._core.job import BRIEFLY, Job, Listener
 from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
-from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._diagnostics.tally import Tally
 from pglife._errors import UsageError
 from pglife._text import one_line, shown
@@ -42,7 +41,7 @@ def checked_path(value: str) -> str:
 
 
 def _is_trace(path: str) -> bool:
-    with Ignoring(OSError), open(path, "rb") as file:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
         return os.access(path, os.W_OK) and file.read(len(_HEAD)) in (_HEAD, b"")
     return False
 
@@ -97,7 +96,6 @@ class Timeline(Listener):
                 file.seek(-len(_TAIL), os.SEEK_END)
                 file.write(data + _TAIL)
         except OSError as error:
-            raise_if_a_handlers(error)
             logger.warning("pglife: cannot write the trace to %s: %s", shown(self._path), error)
 
     def waited(self, doing: str, began: float, ended: float) -> None:

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from pglife._core import keys
 from pglife._core.scope import Plan, Scope
+from pglife._os import handlers
 from pglife._runtime import support
 from pglife._runtime.stage_groups import Services, StageGroups
 from pglife._torch import creation, registry
@@ -35,6 +36,7 @@ class WorldGroups(StageGroups):
         support.warn(self.job.rank)
         if not self._is_implicit:  # nobody asked for that, so the variables stay as they are
             self._tell_libraries()
+        handlers.checkpoint()  # Any later, a handler's exception would leave the world open.
 
     def _adopt(self, scope: Scope) -> None:
         self.undo.callback(lambda: [each.release() for each in self.take()])

@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
-from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._rendezvous import postings
 from pglife._rendezvous.placement import Placement
 from pglife._rendezvous.process import die_with_parent
@@ -110,7 +109,7 @@ class Children:
 
     def send(self, message: Message, attachment: bytes = b"") -> None:
         for channel in self.channels:
-            with Ignoring(OSError):  # its death is reported by `listen`
+            with contextlib.suppress(OSError):  # its death is reported by `listen`
                 channel.send(message, attachment)
 
     def listen(self, seconds: float) -> Iterator[tuple[int, Message | None, bytes]]:
@@ -119,15 +118,14 @@ class Children:
             rank = self._living[connection]
             try:
                 yield rank, *self.channels[rank].receive()
-            except (EOFError, OSError) as error:
-                raise_if_a_handlers(error)
+            except (EOFError, OSError):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self.processes[rank].wait(0.05)
         # A rank's forked workers can hold its channel open, so ask the process itself.
         for connection, rank in list(self._living.items()):
             if self.processes[rank].poll() is not None:
                 del self._living[connection]
-                with Ignoring(EOFError, OSError):
+                with contextlib.suppress(EOFError, OSError):
                     while connection.poll():
                         yield rank, *self.channels[rank].receive()
                 yield rank, None, b""

@@ -17,9 +17,9 @@ from pglife._core.keys import INVITATION
 from pglife._core.ports import StoreLost
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.handlers import Ignoring
 from pglife._diagnostics.snapshot import Detail, Snapshot
 from pglife._errors import Stopped, UsageError
+from pglife._os import handlers
 from pglife._rendezvous.process import describe_exit
 from pglife._rendezvous.roster import Invitation
 from pglife._runtime import options
@@ -29,10 +29,13 @@ from pglife._spawn.children import Children, Message
 from pglife._store import choice
 from pglife._text import duration, one_line, shown
 from pglife._timing import timing
+from pglife._torch.patching import handling
 
 R = TypeVar("R")
 
 
+@handling.following()
+@handlers.deferring
 def spawn(
     fn: Callable[..., R],
     nprocs: int,
@@ -113,6 +116,7 @@ def _collect(
     outcomes: dict[int, _Outcome] = {}  # in order of arrival
     met: set[int] = set()
     while len(outcomes) < len(children.processes) and time.monotonic() < deadline:
+        handlers.checkpoint()
         for rank, message, data in children.listen(deadline - time.monotonic()):
             if rank in outcomes:
                 continue
@@ -124,7 +128,7 @@ def _collect(
                     rank, b"", report.lost("world", [rank], who, why, 0), True
                 )
             elif message["event"] == "ready":
-                with Ignoring(OSError):
+                with contextlib.suppress(OSError):
                     children.channels[rank].send(order, payload)
             elif message["event"] == "met":
                 met.add(rank)
@@ -147,7 +151,7 @@ def _root_cause(failed: list[_Outcome]) -> BaseException:
             text = each.failure.report.replace(shown("world"), shown(failure.stage), 1)
             return attrs.evolve(failure, report=text).error()
         if failure.kind == "raised" and failure.ranks == (each.rank,) and each.data:
-            with Ignoring(Exception):
+            with contextlib.suppress(Exception):
                 error = pickle.loads(each.data)
                 if isinstance(error, Exception):
                     error.__cause__ = failure.error()  # which holds the rank and its traceback

@@ -1,12 +1,12 @@
 """The processes that ranks have started. One whose parent has died is known by a variable."""
 
+import contextlib
 import os
 import signal
 import time
 from collections.abc import Collection
 from pathlib import Path
 
-from pglife._diagnostics.handlers import Ignoring
 from pglife._rendezvous.process import parent_of, start_of
 from pglife._timing import timing
 
@@ -29,7 +29,7 @@ def find(job: str) -> dict[int, str | None]:
 
 
 def _is_marked(pid: int, job: str) -> bool:
-    with Ignoring(OSError):
+    with contextlib.suppress(OSError):
         for entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
             if entry.startswith(f"{_VARIABLE}=".encode()):
                 return job.encode() in entry
@@ -44,7 +44,7 @@ def end(job: str, known: dict[int, str | None], spared: Collection[int] = ()) ->
             return
         # Oldest first, or a shell would go on to its next command.
         for pid in sorted(known, key=lambda pid: (int(known[pid] or 0), pid)):
-            with Ignoring(OSError):
+            with contextlib.suppress(OSError):
                 os.kill(pid, number)
         deadline = time.monotonic() + timing.stray_exit
         while _living(known) and time.monotonic() < deadline:

@@ -10,6 +10,7 @@ from typing import Any
 
 from pglife._core.ops import Op, peek
 from pglife._core.ports import StoreLost
+from pglife._os import handlers
 from pglife._os.threads import is_main_thread
 from pglife._store import wire
 from pglife._store.connection import Address, Connection, host_in
@@ -36,11 +37,13 @@ class Store:
         self._closed = False
         self._classic: bool | None = None
 
+    @handlers.deferring
     def call(self, *ops: Op, within: float = math.inf) -> list[Any]:
         """Run the requests in order, and return their replies once the server has run them all.
 
         Raises ``StoreSilent`` after ``within`` seconds, ``StoreLost`` if the store is gone.
         """
+        handlers.checkpoint()
         deadline, requests = time.monotonic() + within + self.slack, tuple(map(wire.encode, ops))
         connection, reusable = self._borrow(), False
         try:
@@ -83,6 +86,7 @@ class Store:
                 poller.register(connection.socket, select.POLLIN)
             poller.poll(1000 * min(within, 3600))
 
+    @handlers.deferring
     def wait(
         self,
         key: str,
@@ -99,6 +103,7 @@ class Store:
                     return None
         return self.ask(peek(key), patience) or b""
 
+    @handlers.deferring
     def wake(self) -> None:
         """End the waits whose ``stop`` has come true."""
         with self._lock:
@@ -116,6 +121,7 @@ class Store:
         sock = self._idle[-1].socket
         return host_in(sock.getsockname()), host_in(sock.getpeername())
 
+    @handlers.deferring
     def close(self) -> None:
         """End every call in progress, and refuse new ones."""
         with self._lock:

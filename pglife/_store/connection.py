@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from pglife._core.ports import StoreLost, StoreSilent
-from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
+from pglife._os import handlers
+from pglife._os.threads import is_main_thread
 from pglife._store import wire
+from pglife._timing import timing
 
 Address = tuple[str, int]
 
@@ -76,15 +78,11 @@ class Connection:
     def send(self, *requests: wire.Request, deadline: float = math.inf) -> None:
         self._deadline = deadline
         data = b"".join(request.data for request in requests)
-        try:
-            if not self._connected:
-                self._connect()
-                self._connected, self._nonce = True, os.urandom(4)
-                data = wire.greeting(self._nonce) + data
-            self._write(data)
-        except OSError as error:
-            raise_if_a_handlers(error)
-            raise StoreLost(error.strerror or str(error)) from None
+        if not self._connected:
+            self._connect()
+            self._connected, self._nonce = True, os.urandom(4)
+            data = wire.greeting(self._nonce) + data
+        self._write(data)
 
     def greet(self, deadline: float) -> None:
         """One reply only, which a store that wakes after we have gone can write without error."""
@@ -100,26 +98,37 @@ class Connection:
 
     def nudge(self, data: bytes) -> None:
         """Send a byte from any thread, while another waits for a reply."""
-        with Ignoring(OSError):
+        with contextlib.suppress(OSError):
             self.socket.send(data)
 
     def interrupt(self) -> None:
-        with Ignoring(OSError):
+        with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.socket.close()
 
     def _connect(self) -> None:
-        with contextlib.suppress(BlockingIOError):
+        try:
             self.socket.connect(for_socket(self._address))
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            raise _lost(error) from None
         self._await(select.POLLOUT)
-        if code := self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            raise OSError(code, os.strerror(code))
+        try:
+            if code := self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                raise OSError(code, os.strerror(code))
+        except OSError as error:
+            raise _lost(error) from None
 
     def _await(self, event: int) -> None:
+        if self.socket.fileno() < 0:
+            raise StoreLost("the connection is closed")
         self._poller.register(self.socket, event)
-        while not self._poller.poll(1000 * max(0, min(self._deadline - time.monotonic(), 3600))):
+        tick = timing.signal_tick if is_main_thread() else 3600
+        while not self._poller.poll(1000 * max(0, min(self._deadline - time.monotonic(), tick))):
+            handlers.checkpoint()
             if time.monotonic() >= self._deadline:
                 raise StoreSilent("it does not answer")
 
@@ -127,8 +136,13 @@ class Connection:
         rest = memoryview(data)
         while rest:
             try:
-                rest = rest[self.socket.send(rest) :]
+                sent = self.socket.send(rest)
             except BlockingIOError:
+                sent = 0
+            except OSError as error:
+                raise _lost(error) from None
+            rest = rest[sent:]
+            if not sent:
                 self._await(select.POLLOUT)
 
     def _read(self, size: int) -> bytes:
@@ -144,11 +158,14 @@ class Connection:
             try:
                 chunk = self.socket.recv(1 << 16)
             except OSError as error:
-                raise_if_a_handlers(error)
-                raise StoreLost(error.strerror or str(error)) from None
+                raise _lost(error) from None
             if not chunk:
                 raise StoreLost("it closed the connection")
             self._received += chunk
         data = bytes(self._received[:size])
         del self._received[:size]
         return data
+
+
+def _lost(error: OSError) -> StoreLost:
+    return StoreLost(error.strerror or str(error))

@@ -13,7 +13,7 @@ from typing import Any
 from pglife._core import keys
 from pglife._core.ops import Op, peek
 from pglife._core.ports import StoreLost
-from pglife._diagnostics.handlers import raise_if_a_handlers
+from pglife._os import handlers
 from pglife._store import wire
 from pglife._store.adapter import native_client
 from pglife._store.client import Store, Watch
@@ -31,14 +31,15 @@ class TorchStore(Store):
     def call(self, *ops: Op, within: float = math.inf) -> list[Any]:
         return self.run([wire.encode(op) for op in ops], within)
 
+    @handlers.deferring
     def run(self, requests: list[wire.Request], within: float = math.inf) -> list[Any]:
+        handlers.checkpoint()
         try:
             client = self._connect(min(within, timing.torch_store_connect))
             replies = [request.through(client) for request in requests]
             if not requests or not requests[-1].reply:  # a write succeeds against a dead server
                 wire.ping().through(client)
         except (OSError, RuntimeError) as error:
-            raise_if_a_handlers(error)
             raise StoreLost(str(error).partition("\n")[0]) from None
         return replies
 

@@ -1,5 +1,6 @@
 """torch's TCPStore server, on a socket that we bind."""
 
+import contextlib
 import copy
 import os
 import socket
@@ -11,7 +12,6 @@ from typing import Any
 import attrs
 import torch.distributed as dist
 
-from pglife._diagnostics.handlers import Ignoring
 from pglife._store.connection import Address, family_of
 
 
@@ -56,7 +56,7 @@ class Server:
         """The one that this process already has on that port, for an earlier group or for RPC."""
         serving = _shared.get(port)
         if serving is None and is_listening(port):
-            with Ignoring(RuntimeError):
+            with contextlib.suppress(RuntimeError):
                 address = "127.0.0.1", port
                 serving = _Serving(_serve(address, multi_tenant=True), address)
         if serving is None or (serving.is_narrow and not may_be_narrow):
@@ -77,7 +77,7 @@ class Server:
         if serving := self._serving:
             _inherited.append(serving.store)
             _shared.pop(self.address[1], None)
-            with Ignoring(OSError), open(os.devnull) as null:
+            with contextlib.suppress(OSError), open(os.devnull) as null:
                 if serving.descriptor is not None:
                     os.dup2(null.fileno(), serving.descriptor, inheritable=False)
 
@@ -92,7 +92,7 @@ def _serve(address: Address, **options: Any) -> dist.TCPStore:
 def is_listening(port: int) -> bool:
     """Whether this process listens on the port."""
     for number in map(int, os.listdir("/dev/fd")):
-        with Ignoring(OSError):
+        with contextlib.suppress(OSError):
             if not stat.S_ISSOCK(os.fstat(number).st_mode):
                 continue
             # That type keeps Python from changing the mode, which the copy shares.

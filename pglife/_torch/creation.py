@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import UsageError
 from pglife._torch import backends, names
 from pglife._torch.adapters.choice import is_default_timeout
@@ -64,7 +63,7 @@ def group_timeout(group: Any, backend: str) -> float:
 def listed_ranks(group: Any, backend: str) -> list[int]:
     """The global ranks that the group's backend was given. Empty for all, or if it has none."""
     found = runner_of(group, torch.device(next(iter(backends.adapters_of(backend)))))
-    with Ignoring(AttributeError, RuntimeError):
+    with contextlib.suppress(AttributeError, RuntimeError):
         return list(found.options.global_ranks_in_group)
     return []
 

@@ -15,7 +15,6 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._errors import UsageError
 from pglife._text import shown
 from pglife._torch import frames
@@ -142,7 +141,7 @@ def register_again() -> None:
 
 
 def _register(name: str) -> None:
-    with Ignoring(RuntimeError):  # the name is taken
+    with contextlib.suppress(RuntimeError):  # the name is taken
         native._register_process_group(name, _stand_ins[name])
 
 
@@ -162,8 +161,7 @@ def hollow(group: object) -> bool:
         if table != ctypes.addressof(ctypes.c_char.in_dll(library, VTABLE)):
             return False
         getattr(library, RELEASE)(ctypes.c_void_p(address))
-    except (AttributeError, OSError, OverflowError, ValueError) as error:
-        raise_if_a_handlers(error)
+    except (AttributeError, OSError, OverflowError, ValueError):
         return False
     return True
 

@@ -12,7 +12,6 @@ from types import CodeType
 from typing import Any
 
 from pglife._diagnostics import places
-from pglife._diagnostics.handlers import Ignoring
 from pglife._os.threads import Thread
 from pglife._timing import timing
 
@@ -42,7 +41,7 @@ def answering(process: Any) -> Iterator[None]:
 
 def run(questions: Connection, answers: Connection, target: Any, /, *args: Any, **kw: Any) -> None:
     def answer(worker: int) -> None:
-        with Ignoring(OSError, EOFError, ValueError):  # the last as the worker ends
+        with contextlib.suppress(OSError, EOFError, ValueError):  # the last as the worker ends
             while questions.recv_bytes():
                 outwards = traceback.walk_stack(sys._current_frames()[worker])
                 stack = [(frame.f_code, line) for frame, line in outwards][::-1]
@@ -57,7 +56,7 @@ def run(questions: Connection, answers: Connection, target: Any, /, *args: Any, 
 
 def line_of(worker: Any) -> str:
     """Empty if it holds the GIL, or was started outside a stage."""
-    with Ignoring(AttributeError, OSError, EOFError):
+    with contextlib.suppress(AttributeError, OSError, EOFError):
         ask, hear = worker._pglife_line
         while hear.poll(0):  # an answer that came too late
             hear.recv_bytes()

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import UsageError
 from pglife._torch import ended
 from pglife._torch.foreign import ForeignRanks
@@ -28,7 +27,7 @@ def find_tables() -> None:
     """By looking, so that a table which a later release adds is put aside with the rest."""
     found: dict[int, str] = {}
     for name in sorted(dir(c10d._world), key=lambda name: not name.startswith("_")):
-        with Ignoring(Exception):  # a property may need a default group
+        with contextlib.suppress(Exception):  # a property may need a default group
             value = getattr(c10d._world, name)
             is_stored = value is getattr(c10d._world, name) and not name.startswith("__")
             if is_stored and isinstance(value, (dict, list, set)):

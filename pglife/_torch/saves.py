@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from pglife._diagnostics.handlers import Ignoring
+from pglife._os import handlers
 from pglife._timing import timing
 from pglife._torch import names, save_errors, shards
 from pglife._torch.environment import environment
@@ -76,6 +76,7 @@ def _with_cpu(owner: Callable[[], Owner], default: Callable[[], Any]) -> Any:
     return group if is_alone or names.backend_of(group, "cpu") else owner().side_group()
 
 
+@handlers.deferring
 def _kept_free(find: Callable[[], int]) -> int:
     """The helper listens only once it has imported torch, and any connection could take its port.
 
@@ -83,7 +84,7 @@ def _kept_free(find: Callable[[], int]) -> int:
     """
     port = find()
     if sys.platform == "linux":
-        with Ignoring(OSError):
+        with contextlib.suppress(OSError):
             held = _port.enter_context(socket.socket())
             held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             held.bind(("", port))

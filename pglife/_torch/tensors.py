@@ -1,13 +1,12 @@
 """Looking at tensors without NumPy, and without importing DTensor."""
 
+import contextlib
 import ctypes
 import hashlib
 import sys
 from typing import Any
 
 import torch
-
-from pglife._diagnostics.handlers import Ignoring
 
 _SAMPLED = 1024  # elements
 
@@ -29,7 +28,7 @@ def local(tensor: Any) -> torch.Tensor:
 
 def address(tensor: torch.Tensor) -> int:
     """That of its storage. 0 if there is none to read, as with FSDP's freed parameters."""
-    with Ignoring(RuntimeError, ValueError):
+    with contextlib.suppress(RuntimeError, ValueError):
         plain = local(tensor)
         if type(plain) is torch.Tensor and is_dense(plain) and plain.untyped_storage().size():
             return plain.untyped_storage().data_ptr()

@@ -1,5 +1,6 @@
 """DDP wrappers after their stage: no group, no hooks, and no silent training."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator
@@ -9,8 +10,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel import distributed as ddp_module
 
-from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import UsageError
+from pglife._os import handlers
 from pglife._text import shown
 from pglife._torch.names import Feature, has
 
@@ -109,13 +110,14 @@ def _ended(stage: str, problem: str) -> UsageError:
     )
 
 
+@handlers.deferring
 def _refuse_training(parameters: list[torch.Tensor], stage: str, gradient: object) -> None:
     with torch.enable_grad():
         nodes = [
             torch.autograd.graph.get_gradient_edge(p).node for p in parameters if p.requires_grad
         ]
     # torch raises where autograd.grad() asks for one of the parameters, which also reaches it.
-    with Ignoring(RuntimeError):
+    with contextlib.suppress(RuntimeError):
         if not any(map(torch._C._will_engine_execute_node, nodes)):
             return
     raise _ended(stage, "this backward would give its parameters gradients that no rank averages")

@@ -28,13 +28,13 @@ from tests.support.launchers import srun
 from tests.support.training import total
 
 
-def protected(program):
+def protected(program, protect=pglife.protect):
     """After the last exit handler it skips taking torch apart, which costs more than most tests."""
 
     def run():
         codes = [1]
         weakref.finalize(sys.modules["os"], lambda: posix._exit(codes[-1]))
-        pglife.protect()
+        protect()
         try:
             result = program()
         except SystemExit as exiting:

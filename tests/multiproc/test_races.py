@@ -28,7 +28,6 @@ import pglife
 from pglife import PeerFailedError, PeerLostError, StageMismatchError, StageTimeoutError
 from pglife._core import barrier, connecting, entry, leaving, life, ops
 from pglife._os import stacks
-from pglife._resume import snapshot
 from pglife._runtime.stage_groups import StageGroups
 from pglife._runtime.teams import delivery
 from pglife._store.adapter import GroupStore
@@ -471,8 +470,8 @@ class Lazy(collections.UserList):
 
 
 READINGS = {
-    "result": lambda value: delivery.packed(value, "it is shared"),
-    "state": lambda value: snapshot.take("x", value, snapshot.Context(devices=[], size=1)),
+    "result": lambda value: pglife.stage("train", share=True)(lambda: value)(),
+    "record": lambda value: pglife.stage("train", resume="run")(lambda: value)(),
     "item": lambda value: pglife.map(len, Lazy([value])),
 }
 

@@ -8,7 +8,6 @@ import torch
 
 from pglife._core.job import Job
 from pglife._core.scope import Scope
-from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import UsageError
 from pglife._runtime.teams.bridge import Bridge
 from pglife._text import one_line
@@ -24,7 +23,6 @@ def packed(value: object, what: str) -> Parcel:
     try:
         return parcels.pack(value)
     except Exception as error:
-        raise_if_a_handlers(error)
         raise UsageError(
             f"{what}, but its result, a {type(value).__name__}, cannot be pickled: "
             f"{one_line(str(error))}. Return plain data, such as a full state dict."

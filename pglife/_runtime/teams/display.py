@@ -1,5 +1,6 @@
 """A map's progress, from its first rank: one line on a terminal, and the log."""
 
+import contextlib
 import logging
 import os
 import shutil
@@ -11,7 +12,6 @@ from pglife._core import queue
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
-from pglife._diagnostics.handlers import Ignoring
 from pglife._diagnostics.tally import Tally
 from pglife._os.threads import Thread
 from pglife._text import shown
@@ -35,7 +35,7 @@ class Display:
         self._thread.join(2 * BRIEFLY)
 
     def _run(self) -> None:
-        with Ignoring(StoreLost, OSError):
+        with contextlib.suppress(StoreLost, OSError):
             gap = timing.progress_drawn if self._draws else timing.progress_logged
             while not self._stopping.wait(gap):
                 self._show(is_last=False)

@@ -1,12 +1,12 @@
 """Waiting for devices to finish their queues, in a way that can be given up."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Collection, Iterable
 
 import torch
 
-from pglife._diagnostics.handlers import Ignoring
 from pglife._os import threads
 from pglife._os.threads import Thread
 from pglife._torch.adapters.base import Adapter
@@ -26,11 +26,13 @@ class Draining:
         self._done = threading.Event()
         self._thread: Thread | None = None
         if every_stream:
-            with Ignoring(RuntimeError):  # Python 3.12 starts no thread in an exit handler
+            with contextlib.suppress(
+                RuntimeError
+            ):  # Python 3.12 starts no thread in an exit handler
                 self._thread = Thread("drain", self._run)
 
     def _run(self) -> None:
-        with Ignoring(RuntimeError):  # a device that has an error runs nothing more
+        with contextlib.suppress(RuntimeError):  # a device that has an error runs nothing more
             for device in self._devices:
                 torch.accelerator.set_device_index(device)
                 Adapter.drain(device)
@@ -44,7 +46,7 @@ class Draining:
         if self._thread is not None:
             return self.has_drained(within)
         time.sleep(within)
-        with Ignoring(RuntimeError):
+        with contextlib.suppress(RuntimeError):
             return all(torch.accelerator.current_stream(each).query() for each in self._devices)
         return True
 

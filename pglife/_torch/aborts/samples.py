@@ -4,6 +4,7 @@ A kernel might have to be loaded first, which waits for the whole device. So the
 on the current stream.
 """
 
+import contextlib
 import gc
 import zlib
 from collections.abc import Callable, Collection
@@ -11,7 +12,6 @@ from typing import TypeVar
 
 import torch
 
-from pglife._diagnostics.handlers import Ignoring
 from pglife._torch import tensors
 
 _PIECE = 1024  # bytes, of which a sample has three
@@ -38,7 +38,7 @@ def live_tensors(devices: Collection[torch.device]) -> list[torch.Tensor]:
 
 
 def _is_reachable_from(tensor: torch.Tensor, devices: Collection[torch.device]) -> bool:
-    with Ignoring(RuntimeError, NotImplementedError, AttributeError):
+    with contextlib.suppress(RuntimeError, NotImplementedError, AttributeError):
         plain = _unwrapped(tensor)
         wraps_others = type(plain).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if wraps_others or not tensors.is_dense(plain) or plain.numel() == 0:
@@ -74,7 +74,10 @@ def size_of(tensor: torch.Tensor) -> int:
 
 def sample(tensor: torch.Tensor) -> bytes | None:
     """The first, middle and last bytes of its memory, or None if they cannot be read."""
-    with Ignoring(RuntimeError, NotImplementedError), torch._C.DisableTorchFunctionSubclass():
+    with (
+        contextlib.suppress(RuntimeError, NotImplementedError),
+        torch._C.DisableTorchFunctionSubclass(),
+    ):
         memory = _span_of(tensor)
         pieces = [memory]
         if len(memory) > 3 * _PIECE:
@@ -85,7 +88,10 @@ def sample(tensor: torch.Tensor) -> bytes | None:
 
 def checksum(tensor: torch.Tensor, may_go_on: Callable[[], bool]) -> int | None:
     """That of all its memory. None if that cannot be read, or once ``may_go_on`` says no."""
-    with Ignoring(RuntimeError, NotImplementedError), torch._C.DisableTorchFunctionSubclass():
+    with (
+        contextlib.suppress(RuntimeError, NotImplementedError),
+        torch._C.DisableTorchFunctionSubclass(),
+    ):
         memory = _span_of(tensor)
         buffer = bytearray(min(len(memory), _CHUNK))
         host = torch.frombuffer(buffer, dtype=torch.uint8)

@@ -4,6 +4,7 @@ torch empties the file first and then waits for each tensor, on some releases wi
 the device is stuck, the old checkpoint would be gone, and no thread of pglife could run.
 """
 
+import contextlib
 import itertools
 import types
 from collections.abc import Callable, Iterable
@@ -11,13 +12,14 @@ from typing import Any
 
 import torch
 
-from pglife._diagnostics.handlers import Ignoring
+from pglife._os import handlers
 
 _DEEPEST = 8  # containers or objects, each inside the last
 _MOST_ITEMS = 100_000  # of one container; a longer one is searched only this far
 _CODE = (type, types.ModuleType, types.FunctionType)
 
 
+@handlers.deferring
 def tensors_in(value: object) -> list[torch.Tensor]:
     """Those that pickling the value is likely to reach."""
     found: list[torch.Tensor] = []
@@ -29,7 +31,7 @@ def tensors_in(value: object) -> list[torch.Tensor]:
             if id(each) in seen or type(each) in (int, float, str):
                 continue
             seen.add(id(each))
-            with Ignoring(Exception):  # an object that resists a look may still pickle
+            with contextlib.suppress(Exception):  # an object that resists a look may still pickle
                 if isinstance(each, torch.Tensor):
                     found.append(each)
                 elif isinstance(each, torch.nn.Module):

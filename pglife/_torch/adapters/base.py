@@ -13,7 +13,7 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from pglife._diagnostics.handlers import Ignoring
+from pglife._os import handlers
 from pglife._torch import graphs, recorder
 from pglife._torch.ledger import Backlog, Ledger, Operation
 
@@ -171,9 +171,10 @@ class Adapter:
             return None if oldest.is_finished() else Fault(timed_out=True, op=oldest.describe())
         return None
 
+    @handlers.deferring
     def timeout(self, backend: Any) -> float | None:
         """The backend's own, which the user may have changed since it was made."""
-        with Ignoring(AttributeError, RuntimeError):
+        with contextlib.suppress(AttributeError, RuntimeError):
             return float(backend.options._timeout.total_seconds())
         return None
 
@@ -205,7 +206,7 @@ class Adapter:
         if backend is not None:
             backend.abort()  # which the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL may not pass on
         if device is not None:  # torch's default abort does nothing, and says nothing
-            with Ignoring(RuntimeError):
+            with contextlib.suppress(RuntimeError):
                 self.drain(device)
 
     def shut_down(self, shutdown: Callable[[], None], device: torch.device) -> None:

@@ -20,14 +20,15 @@ _ABSENT = object()
 
 
 class _Wrapper:
-    """One function that stands in for an attribute."""
+    """One function that stands in for a function, a method or the getter of a property."""
 
     def __init__(self, owner: Any, name: str, around: Call) -> None:
         self._owner = owner
         self._name = name
         self._found = _past_removed(vars(owner).get(name, _ABSENT))
         self._around: Call | None = around
-        original: Any = getattr(owner, name, _do_nothing)
+        found: Any = getattr(owner, name, _do_nothing)
+        original: Any = found.fget if isinstance(found, property) else found
 
         def function(*args: Any, **kwargs: Any) -> Any:
             around = self._around
@@ -35,13 +36,14 @@ class _Wrapper:
 
         self.function = functools.wraps(original)(function)
         vars(function)["_pglife_wrapper"] = self
+        self._value = found.getter(function) if isinstance(found, property) else function
 
     def install(self) -> None:
-        setattr(self._owner, self._name, self.function)
+        setattr(self._owner, self._name, self._value)
 
     def remove(self) -> None:
         self._around = None
-        if vars(self._owner).get(self._name) is not self.function:
+        if vars(self._owner).get(self._name) is not self._value:
             return
         found = _past_removed(self._found)
         if found is _ABSENT:
@@ -56,10 +58,10 @@ def _do_nothing(*args: object, **kwargs: object) -> None:
 
 def _past_removed(value: object) -> object:
     """Return what lies under any wrappers that have been removed, but were put back by others."""
-    while isinstance(value, types.FunctionType):
-        wrapper = vars(value).get("_pglife_wrapper")
+    while isinstance(function := getattr(value, "fget", value), types.FunctionType):
+        wrapper = vars(function).get("_pglife_wrapper")
         # `functools.wraps` copies that attribute to a function of someone else's.
-        if wrapper is None or wrapper.function is not value or wrapper._around:
+        if wrapper is None or wrapper._value is not value or wrapper._around:
             break
         value = wrapper._found
     return value
@@ -108,6 +110,12 @@ class Patches:
         if (target, handler) not in self._installed:
             self._installed.add((target, handler))
             self._undo.callback(diversion.divert(getattr(owner, name), handler))
+
+    def __enter__(self) -> "Patches":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
 
     def at_removal(self, undo: Callable[[], object]) -> None:
         self._undo.callback(undo)

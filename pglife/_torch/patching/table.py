@@ -16,6 +16,7 @@ DCP = f"{DIST}.checkpoint"
 LAUNCHES = f"{DIST}:ProcessGroup.<collectives>"
 GRAPH = "torch.cuda:CUDAGraph"
 LIGHTNING = "lightning.fabric.plugins.environments:ClusterEnvironment"
+STRATEGY_DEVICE = "lightning.fabric.strategies:ParallelStrategy.root_device"
 
 
 class When(enum.Enum):
@@ -36,7 +37,7 @@ class When(enum.Enum):
     WORKER = "For as long as a worker lives that survives SIGTERM"
     IN_WORKER = "Inside such a worker"
     RESUME = "In a stage with `resume`"
-    SUBSET = "In a stage whose ranks are not the job's, if Lightning is imported"
+    SUBSET = "In a stage whose ranks are not the job's, if the library is imported"
 
 
 class Patch(NamedTuple):
@@ -97,7 +98,7 @@ TABLE = (
         When.WORLD,
         ("_signal:signal", "_signal:getsignal"),
         "To tell what your signal handler raises from a fault of the code that it interrupts. You "
-        "still set and get your own handlers. Under protection, only during an init or a destroy.",
+        "still set and get your own handlers. Also during `pglife.spawn`.",
     ),
     Patch(
         When.STAGES,
@@ -239,7 +240,24 @@ TABLE = (
                 "validate_settings",
             )
         ),
-        "To give Lightning the stage's ranks. It reads the launcher's, and never the group's.",
+        "To give Lightning the stage's ranks. It reads the launcher's, and never the group's. Also "
+        "in any stage on several hosts, under a launcher that Lightning does not know.",
+    ),
+    Patch(
+        When.SUBSET,
+        (STRATEGY_DEVICE,),
+        "To keep the rank's device, which Lightning would pick by the stage's local rank.",
+    ),
+    Patch(
+        When.SUBSET,
+        (
+            "accelerate.state:PartialState.is_local_main_process",
+            "accelerate.state:PartialState.on_local_process",
+            "transformers.training_args:TrainingArguments.local_process_index",
+            "transformers.modeling_utils:is_local_dist_rank_0",
+        ),
+        "To have the first member on each host do the host's work. These libraries take one "
+        "number for both that role and the device.",
     ),
 )
 TARGETS = frozenset(target for patch in TABLE for target in patch.targets)

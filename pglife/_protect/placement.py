@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import attrs
 
 from pglife._errors import UsageError
+from pglife._protect.policy import PROTECTED
 from pglife._rendezvous.placement import Placement, Process, contradiction, is_loopback, launched
 from pglife._rendezvous.values import Variables
 
@@ -47,7 +48,7 @@ def place(
         family=process.parent if process.spawn_index == rank else None,
         host=None,
         warning=warning,
-        is_protected=True,
+        policy=PROTECTED,
     )
 
 
