@@ -140,7 +140,7 @@ def stage(
     that are neither compared nor kept.
 
     A signal in ``stop_on`` makes every rank raise ``Stopped`` after the same step. With ``resume``
-    those are SIGTERM, SIGUSR1 and SIGUSR2.
+    those are SIGTERM, and SIGUSR1 and SIGUSR2 unless the script handles them.
     """
     function = name if callable(name) and not isinstance(name, (str, type)) else None
     request = Request.of(

@@ -5,8 +5,9 @@ import signal
 
 import attrs
 
-from pglife._core import keys, queue, steps
+from pglife._core import blame, keys, queue, steps
 from pglife._core.crossing import Crossing
+from pglife._core.overdue import Overdue
 from pglife._core.strict import Comparisons
 from pglife._diagnostics.calls import Call
 from pglife._errors import (
@@ -19,7 +20,8 @@ from pglife._errors import (
     UsageError,
 )
 from tests.sim.disk import FINISHED
-from tests.sim.rank import Boom
+from tests.sim.groups import TransportError, symptom_of
+from tests.sim.rank import GRACE, Boom
 from tests.sim.scheduler import Violation
 
 SCENARIOS = {}
@@ -33,6 +35,7 @@ class Scenario:
     seconds: float = 0.0  # that it spends on purpose
     exposes_world: bool = False  # faults strike in the world's own entry and exit too
     is_protected: bool = False  # it is all of a world, which its ranks leave one by one
+    catches: bool = False  # it goes on after torch's error
     has_signals: bool = False  # of its own, so no other exception is injected
     may_tie: bool = False  # if only two ranks have compared, both are blamed
     on_device: bool = False  # its groups behave as NCCL's
@@ -44,7 +47,7 @@ class Scenario:
         return [size - 1] * self.last_is_guilty
 
     def check(self, cluster):
-        if self.is_protected and self.last_is_guilty:
+        if self.is_protected and self.last_is_guilty and not self.catches:
             if list(map(type, cluster.surfaced)) != [DeadlockError] * (cluster.size - 1):
                 raise Violation(f"it raised {cluster.surfaced}")
         elif cluster.results != dict.fromkeys(range(cluster.size), self.gives):
@@ -95,6 +98,49 @@ def deserted(rank, root):
     if not is_last(rank):
         rank.work(0.1)
         train(root)
+
+
+@scenario(exposes_world=True, is_protected=True, last_is_guilty=True, catches=True, seconds=3)
+def deserted_and_caught(rank, root):
+    """The others catch torch's error, which then fails nothing."""
+    if is_last(rank):
+        return
+    rank.work(0.1)
+    try:
+        train(root)
+    except TransportError as error:
+        report = blame.explain_broken_connection(rank.job, root, symptom_of(error))
+        if not (rank.cluster.fault or (report and report.ranks == (rank.job.size - 1,))):
+            rank.scheduler.violate(f"the rank that left is not named: {report}")
+
+
+@scenario(exposes_world=True, is_protected=True, seconds=2)
+def new_group_given_up(rank, root):
+    """The last rank comes to a new group just as the others give up on it, and all go on."""
+    rank.work(0.5 * is_last(rank))
+    missing = steps.gate_or_give_up(rank.job, root, "1", root.plan.ranks, None, 0.5)
+    if not (rank.cluster.fault or set(missing) <= {rank.job.size - 1}):
+        rank.scheduler.violate(f"ranks that had come are missing: {missing}")
+    train(root)
+
+
+@scenario(seconds=2 * GRACE + 6)
+def overdue(rank, root):
+    """Nothing takes a SIGTERM up. No rank may obey it while the last is saving."""
+
+    def body(scope):
+        overdue = Overdue(rank.job)
+        saved_at = GRACE + 2
+        while not overdue.look(is_saving=is_last(rank) and rank.scheduler.now < saved_at):
+            rank.work(1)
+            rank.job.check()
+            if rank.scheduler.now > 2 * saved_at:
+                return rank.cluster.fault or rank.scheduler.violate("the signal is never obeyed")
+        if rank.scheduler.now < saved_at:
+            rank.scheduler.violate("it is obeyed during a save")
+        return None
+
+    rank.stage("a", body)
 
 
 @scenario()

@@ -29,6 +29,7 @@ from pglife._core.connecting import Connecting
 from pglife._core.crossing import Crossing
 from pglife._core.job import Job
 from pglife._core.loop import Loop
+from pglife._core.overdue import Overdue
 from pglife._core.scope import Plan
 from pglife._core.strict import Comparisons
 from tests.sim import search
@@ -240,10 +241,13 @@ OTHERS = {
         "has failed the script",
     ),
     "the rank that waits for one that has left is blamed": Bug(
-        blame._blame_those_gone, "if own and", "if False and", "deserted", "says|raised"
+        blame._desertion, "if own and", "if False and", "deserted", "says|raised"
     ),
     "two teams take one item": Bug(
         queue._take, '"taken")', '"taken" + plan.space)', "map_on_two_teams", "ran twice"
+    ),
+    "a SIGTERM is obeyed before all ranks are willing": Bug(
+        Overdue.look, "count >= job.size", "count", "overdue", "during a save"
     ),
     "a map swallows a handler's exception": Bug(
         queue._of_the_item, "is_the_items and", "", "map_on_one_team", "swallowed"

@@ -34,6 +34,7 @@ class When(enum.Enum):
     LOADER = "With the first loader that is iterated"
     SAMPLER = "With the first `DistributedSampler`, but not under protection"
     CHECKPOINTS = "Once `torch.distributed.checkpoint` is imported"
+    WORKERS = "With the first loader, or once checkpoints are imported"
     WORKER = "For as long as a worker lives that survives SIGTERM"
     IN_WORKER = "Inside such a worker"
     RESUME = "In a stage with `resume`"
@@ -173,7 +174,7 @@ TABLE = (
         "To restart persistent workers that have another stage's ranks. Not under protection.",
     ),
     Patch(
-        When.LOADER,
+        When.WORKERS,
         ("multiprocessing.process:BaseProcess.start",),
         "To give a worker the stage's ranks, and have it survive a signal that its rank survives. "
         "Also for the helper process of `async_save`. Other processes start as they are.",
