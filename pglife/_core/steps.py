@@ -22,6 +22,7 @@ from pglife._core.scope import Scope
 from pglife._core.tree import Step
 from pglife._diagnostics import report
 from pglife._diagnostics.snapshot import Stance
+from pglife._errors import StageError
 from pglife._text import shown
 
 
@@ -120,12 +121,14 @@ def same_group(job: Job, scope: Scope, name: str, ranks: Sequence[int], timeout:
     """Fail the stage if an earlier member gave this new group other ranks. Waits for nobody."""
     gate = Barrier(keys.step(scope.plan.space, "group", name), ranks)
     with all_or_nothing(job, scope):
-        if sides := compare(job, scope, gate, f"new_group of job ranks {list(ranks)}", timeout)[0]:
-            remedy = (
-                "Every member must make every group, with the same ranks and in the same order."
-            )
-            _differ(job, scope, "ranks asked for different subgroups in one call", sides, remedy)
+        _require_same_ranks(job, scope, gate, timeout)
     return gate
+
+
+def _require_same_ranks(job: Job, scope: Scope, gate: Barrier, timeout: float) -> None:
+    if sides := compare(job, scope, gate, f"new_group of job ranks {list(gate.ranks)}", timeout)[0]:
+        remedy = "Every member must make every group, with the same ranks and in the same order."
+        _differ(job, scope, "ranks asked for different subgroups in one call", sides, remedy)
 
 
 def gate(
@@ -157,21 +160,30 @@ def gate_or_give_up(
     """Do as ``gate`` does, but after ``timeout`` return the missing ranks, and fail nothing.
 
     This rank stays signed in. So one that comes later goes on to connect, and times out in torch.
+    If the store is lost, that too is left to torch.
     """
-    gate = same_group(job, scope, name, ranks, timeout)
+    gate = Barrier(keys.step(scope.plan.space, "group", name), ranks)
     need = gate.need(scope.plan.space, "new_group", number) if number else None
     scope.garbage.update(gate.keys(job.rank))
+    missing: list[int] = []
 
     def meet() -> bytes:
-        limits = [(timeout, ranks)]
-        result = sign(job, gate, timeout)
-        return result or wait(job, scope, gate, "new_group", need, limits, may_give_up=True)
+        try:
+            _require_same_ranks(job, scope, gate, timeout)
+            result = sign(job, gate, timeout)
+            limits = [(timeout, ranks)]
+            result = result or wait(job, scope, gate, "new_group", need, limits, may_give_up=True)
+            if result == LATE:
+                missing.extend(sorted(set(ranks).difference(offers_in(job, gate, timeout))))
+        except StageError:
+            if job.failure:
+                raise
+            return GO
+        return result
 
     with all_or_nothing(job, scope):
-        if entry.go_ahead(job, scope, gate, meet) != LATE:
-            return []
-        came = offers_in(job, gate, timeout)
-    return [rank for rank in ranks if rank not in came]
+        entry.go_ahead(job, scope, gate, meet)
+    return missing
 
 
 def first_call(

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import inspect
 import os
 import re
 import sys
@@ -64,6 +65,12 @@ def test_only_the_patching_package_sets_attributes_by_name():
     assert setting == {"patching"}
 
 
+def _code_of(function):
+    """Return its code, or that of a diverted function under its decorators."""
+    bare = getattr(inspect.unwrap(function), "__code__", None)
+    return bare if bare and bare.co_name == "_entry" else function.__code__
+
+
 def callables():
     """Map each function of every module that is not pglife's, and of its classes, to its code."""
     found = {}
@@ -74,7 +81,7 @@ def callables():
         for owner in (module, *classes):
             for key, value in vars(owner).items():
                 if type(value) is types.FunctionType:
-                    found[id(owner), key] = value.__code__
+                    found[id(owner), key] = _code_of(value)
     return found
 
 

@@ -159,7 +159,7 @@ OTHERS = {
         "swallowed|it took|disagree|says",
     ),
     "a victim does not wait for the real cause": Bug(
-        blame._await_real_cause,
+        blame._await_news,
         "if not scope.failed.wait(2 * BRIEFLY):",
         "if False:",
         "stage",
@@ -241,7 +241,7 @@ OTHERS = {
         "has failed the script",
     ),
     "the rank that waits for one that has left is blamed": Bug(
-        blame._desertion, "if own and", "if False and", "deserted", "says|raised"
+        blame._desertion, "(own and", "(False and", "deserted", "says|raised"
     ),
     "two teams take one item": Bug(
         queue._take, '"taken")', '"taken" + plan.space)', "map_on_two_teams", "ran twice"
