@@ -2,6 +2,7 @@
 
 import argparse
 import collections.abc
+import contextlib
 import copy
 import io
 import itertools
@@ -10,6 +11,8 @@ import re
 import struct
 import subprocess
 import sys
+import time
+import types
 
 import numpy as np
 import pytest
@@ -18,12 +21,14 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from pglife._resume import keys
+from pglife._resume.inputs import filenames, files, sampling, watching
 from pglife._resume.inputs.kinds import Ignored
 from pglife._resume.loop import phases
 from pglife._resume.loop.schedule import Schedule
+from pglife._resume.reach import writes
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.survey import Survey
-from pglife._resume.values import initial
+from pglife._resume.values import initial, timers
 from pglife._resume.values.contents import Contents
 from pglife._torch import hidden, tensors
 from tests.support.jobs import ROOT
@@ -136,6 +141,112 @@ def test_a_digest_does_not_depend_on_the_hash_seed():
     environment = {**os.environ, "PYTHONHASHSEED": "7"}
     found = subprocess.check_output(command, cwd=ROOT, env=environment, timeout=90, text=True)
     assert found.strip() == str(sets())
+
+
+class Stopwatch:
+    def __init__(self):
+        self.began, self.total, self.laps, self.rate = time.monotonic(), 0, {}, 1 / np.pi
+        self.total += now() - self.began
+        self.marks = {"first": now(), "size": 1}
+        self.laps[str(1)] = (now() - self.began) * 1000
+
+
+def now():
+    return time.monotonic()
+
+
+def test_a_time_is_what_the_code_has_taken_from_a_clock():
+    first, second = Stopwatch(), Stopwatch()
+    assert inputs_of(first).keys() == inputs_of(second).keys()
+    assert [each.digest for each in inputs_of(first).values()] == [
+        each.digest for each in inputs_of(second).values()
+    ]
+    second.rate = time.clock_gettime(time.CLOCK_MONOTONIC)
+    assert timers.is_reading(second.began, second)
+    assert not timers.is_reading(second.rate, second)
+
+
+def test_wandbs_config_counts_by_the_settings_that_are_read():
+    kind = type("Config", (), {"__module__": "wandb.sdk.wandb_config"})
+    wandb = types.ModuleType("wandb")
+    wandb.__file__, wandb.config = "/site-packages/wandb.py", kind()
+
+    def read():
+        wandb.config.update({})
+        return wandb.config.lr, wandb.run.config["size"]
+
+    def inputs(**items):
+        wandb.config._items = items
+        return inputs_of(read)
+
+    first = inputs(lr=1, size=1)
+    assert inputs(lr=2, size=1) != first == inputs(lr=1, size=1, name=2) != inputs(lr=1, size=2)
+
+
+@pytest.mark.parametrize(
+    ("body", "may_write"),
+    [
+        ("DATA[item, :2] = 1", True),
+        ("row = DATA[item]; row[0] += 1", True),
+        ("np.add(item, 1, out=DATA)", True),
+        ("found = {}; found['a'] = DATA[item]; copy = DATA.copy(); copy[item] = 0", False),
+    ],
+)
+def test_code_that_may_write_to_what_items_share(body, may_write):
+    assert writes.may_write_to_elements(compile(f"def f(item): {body}", "", "exec")) == may_write
+
+
+def test_only_what_cannot_be_data_is_passed_over():
+    data = "/usr/src/app/a", "/var/lib/data/a", "/etc/app.yaml", "/run/media/a", "/u/.cache/my/a"
+    others = "/proc/1/stat", "/etc/hosts", "/u/.triton/a", "/x/site-packages/a", os.__file__
+    assert not any(map(filenames.is_installed, data))
+    assert all(map(filenames.is_installed, others))
+
+
+@pytest.fixture
+def small_limits(monkeypatch, tmp_path):
+    """The working directory has six files of 1 kB, of which two are read one by one."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sampling, "MOST_FILES", 2)
+    monkeypatch.setattr(watching, "MOST_READ", 2)
+    (tmp_path / "data").mkdir()
+    for number in range(6):
+        (path := tmp_path / f"data/{number}").write_bytes(bytes(1000))
+        os.utime(path, (1, 1))
+    return path
+
+
+def file_inputs(named=(), read=()):
+    found = files.Files(counts_code=False)
+    with contextlib.ExitStack() as undo:
+        found.watch.start(undo)
+        for each in read:
+            each.read_bytes()
+    texts = dict.fromkeys(named, files.Named("source"))
+    return found.inputs(texts, is_over=True, is_finished=True)
+
+
+def differences(inputs):
+    return "".join(files.difference(each, {}, is_unfinished=False) for each in inputs.values())
+
+
+@pytest.mark.parametrize("is_named", [True, False], ids=["a folder", "files that it reads"])
+def test_a_file_beyond_the_sample_counts_by_content(small_limits, is_named):
+    last = small_limits
+    inputs = file_inputs(["data"]) if is_named else file_inputs(read=sorted(last.parent.iterdir()))
+    last.write_bytes(bytes(1000))
+    assert not differences(inputs)
+    last.write_bytes(bytes(999) + b"1")
+    assert "one of the files 'data/*" in differences(inputs)
+
+
+def test_what_is_too_large_to_read_counts_by_its_date_too(small_limits, monkeypatch):
+    monkeypatch.setattr(sampling, "WHOLE_FILE", 256)
+    of_file, of_folder = file_inputs(["data/5"]), file_inputs(["data"])
+    assert not differences(of_file | of_folder)
+    small_limits.write_bytes(b"\0\1" + bytes(998))
+    assert "'data/5' has a new date, and is too large to read" in differences(of_file)
+    assert "'data/**' has a new date" in differences(of_folder)
 
 
 def test_saves_by_default_are_a_minute_apart_or_as_far_as_their_cost_asks():

@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from pglife._errors import ResumeError
-from pglife._resume import format1, randomness, records
+from pglife._resume import format1, randomness, records, spares
 from pglife._resume.body import Body
 from pglife._resume.history import History
 from pglife._resume.inputs import comparing, files, kinds, seeds, watching
@@ -19,7 +19,7 @@ from pglife._resume.inputs.kinds import Input, Inputs
 from pglife._resume.reading import Reader
 from pglife._resume.records import Key, Record, shown_path
 from pglife._resume.search import Candidate, Finding, Search
-from pglife._resume.state import Rollback, title_of
+from pglife._resume.state import Rollback, is_random, title_of
 from pglife._text import duration, shown, to_json
 
 logger = logging.getLogger("pglife")
@@ -120,7 +120,9 @@ class Attempt:
             text = comparing.summary(differences)
             if text and self.seat.member:
                 text = f"on rank {self.seat.member}, {text}"
-            found.append(self._misfit(reader) or (text and _ACCEPTED * is_accepted + text))
+            if text and is_accepted:
+                text = _ACCEPTED + text
+            found.append(self._misfit(reader) or text)
         return json.dumps(found)
 
     def _awaits_amendment(self, reader: Reader) -> bool:
@@ -134,14 +136,12 @@ class Attempt:
             return ""
         if "shared" in record.items and not self._shares:
             return "it had share=True, and so kept only its first member's result"
-        own = (
-            name for name in record.items if not name.startswith(("random.", "shared", "result"))
-        )
+        changes = (name for name in record.items if not name.startswith(("shared", "result")))
+        own = (name for name in changes if not is_random(name))
         is_portable = self._shares and all(map(reader.is_alike, own))
         if reader.is_resized and not (is_portable and record.has_alike_inputs):
-            return (
-                f"it had {record.size} rank{'s' * (record.size > 1)}, and now has {self.seat.size}"
-            )
+            ranks = "ranks" if record.size > 1 else "rank"
+            return f"it had {record.size} {ranks}, and now has {self.seat.size}"
         return ""
 
     def _differences(
@@ -219,7 +219,7 @@ class Attempt:
         saved = self.saved
         found = now | self.body.seeds.inputs(seeds.drawn_in(saved)) | self.given_inputs()
         for name in found.keys() & saved.keys():
-            loose = found[name].loose * bool(saved[name].loose)
+            loose = found[name].loose if saved[name].loose else ""
             found[name] = attrs.evolve(found[name], is_state=saved[name].is_state, loose=loose)
         self.saved = found | files.as_they_are(saved, now)
         records.amend(reader.path, self.seat.member, self.saved)
@@ -238,7 +238,8 @@ class Attempt:
             for stage, each in tokens.items()
         }
 
-    def noted_seeds(self) -> Inputs:
+    def late_inputs(self) -> Inputs:
+        """Return the seeds that the body has drawn from so far, and what earlier stages gave."""
         now = seeds.states_now()
         drawn = {kind for kind in now if now[kind] != self._states[kind]} | self._drawn_earlier
         return self.body.seeds.inputs(sorted(drawn)) | self.given_inputs()
@@ -272,7 +273,17 @@ class Attempt:
             reader = self._reader(earlier[0])
             start = reader.load(START) if self.seat.member < reader.record.size else None
             randomness.restore(self.body.seeds.unseeded(start or {}), devices)
-        self.start, self._states = randomness.capture(devices), seeds.states_now()
+        for each in self.candidates(are_finished=False):
+            if each.state == records.PROGRESS:
+                with watching.paused():
+                    spares.put_back(self._reader(each).path, self.seat.member, self.seat.size)
+        self.start = randomness.capture(devices)
+        self._states = seeds.states_now()
+
+    def keep_deleted_files(self) -> None:
+        """A later run may go on from the newest record, and needs the files that exist now."""
+        watch, home = self.body.files.watch, self.folder / self.home
+        watch.spares = spares.Spares(home, self.number, self.seat.member, list(watch.written))
 
     def template(self) -> Record:
         """This runs on the first member."""
@@ -314,8 +325,9 @@ class Attempt:
         if differences:
             message = "pglife: stage %s runs from its start, because its record in %s is for %s.%s"
             command = records.command("accept", self.folder, self.name)
-            advice = f" To go on from that record, stop this job and run: {command}" * is_progress
-            logger.warning(message, stage, folder, " and ".join(differences), advice)
+            advice = f" To go on from that record, stop this job and run: {command}"
+            reasons = " and ".join(differences)
+            logger.warning(message, stage, folder, reasons, advice if is_progress else "")
         else:
             logger.info("pglife: stage %s has no record in %s yet.", stage, folder)
 

@@ -15,6 +15,7 @@ from pglife._resume.inputs.files import Files, Named
 from pglife._resume.inputs.kinds import Ignored, Input, Inputs
 from pglife._resume.inputs.seeds import Seeds
 from pglife._resume.loop import outputs
+from pglife._resume.reach import writes
 from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.names import namespace_in
 from pglife._resume.reach.ownership import Ownership, package_of
@@ -62,9 +63,10 @@ class Body:
                 self.inputs = self._fill(survey) | _modes()
                 self.digests = self._digests() if is_first else keys.Digests({}, True)
             survey.close()
+            self._look_closer(survey)
             self._survey = survey
             self._flush()
-            for path in survey.logs:
+            for path in survey.open_files:
                 self.files.watch.note_append(path)
 
     @property
@@ -73,10 +75,30 @@ class Body:
         return self._survey
 
     def new_survey(self, *, only_data: bool = False) -> Survey:
-        given = self.ownership, self.ignored, self.contents
         return Survey(
-            *given, job_rank=self._job_rank, counts_code=not self.has_version, only_data=only_data
+            self.ownership,
+            self.ignored,
+            self.contents,
+            job_rank=self._job_rank,
+            counts_code=not self.has_version,
+            only_data=only_data,
+            # What the stage's own code writes to weights follows from its inputs.
+            may_be_written=bool if only_data else self._may_have_written_weights,
         )
+
+    def _may_have_written_weights(self) -> bool:
+        return writes.has_written_weights(self.ownership, self._own_code())
+
+    def _own_code(self) -> list[types.CodeType]:
+        return []
+
+    def _look_closer(self, survey: Survey) -> None:
+        """Samples of what a map's items share would miss a write to a few of its elements."""
+        if self.contents.only_samples and any(map(writes.may_write_to_elements, survey.regions)):
+            self.contents.only_samples = False
+            with self.contents.unchanging():
+                for node in survey.objects.nodes.values():
+                    node.reset()
 
     def _module(self) -> object:
         raise NotImplementedError
@@ -118,7 +140,7 @@ class Body:
     ) -> Inputs:
         for each in self.survey, *surveys:
             self.files.ignored |= each.ignored_paths
-            for path in each.logs:
+            for path in each.open_files:
                 self.files.watch.note_append(path)
         if not surveys:
             self._flush()
@@ -173,6 +195,10 @@ class Invocation(Body):
 
     def _module(self) -> object:
         return getattr(self.function.func, "__module__", None)
+
+    def _own_code(self) -> list[types.CodeType]:
+        function = getattr(self.function.func, "__func__", self.function.func)
+        return [function.__code__] if type(function) is types.FunctionType else []
 
     def _seeds(self) -> Seeds:
         return self._shared.seeds if self._shared else Seeds.now()

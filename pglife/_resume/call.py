@@ -68,7 +68,7 @@ def _require_same_structure(body: Body) -> None:
 
 def outcome_of(taken: Taken, body: Body) -> str:
     """Return a digest of all that this member has made, but for its random state."""
-    items = {name: each for name, each in taken.items.items() if not name.startswith("random.")}
+    items = {name: each for name, each in taken.items.items() if not state.is_random(name)}
     rows = {
         name: (hashlib.sha256(each.pickled).hexdigest(), each.digests())
         for name, each in items.items()

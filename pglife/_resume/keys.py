@@ -30,6 +30,7 @@ from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import UsageError
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.values import anatomy, configs
+from pglife._resume.values.anatomy import ATOMS, name_of
 from pglife._resume.values.contents import Contents
 from pglife._resume.values.digest import Digester
 from pglife._resume.values.holders import is_stateful
@@ -37,7 +38,6 @@ from pglife._text import shown
 from pglife._torch import tensors
 
 _DEEPEST = 4  # objects, each inside the last
-_ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _PRINTED = (
     *(range, slice, bytearray, decimal.Decimal, numbers.Number, uuid.UUID, torch.dtype),
     *(datetime.date, datetime.time, datetime.timedelta),
@@ -97,10 +97,6 @@ def hash_of(parts: Iterable[object]) -> str:
     return hashlib.sha256(ascii(list(parts)).encode()).hexdigest()[:32]
 
 
-def _name_of(thing: Any) -> str:
-    return f"{thing.__module__}.{thing.__qualname__}".replace("__mp_main__", "__main__")
-
-
 class Walk:
     def __init__(self) -> None:
         self.others: list[object] = []  # whose values do not count
@@ -116,17 +112,17 @@ class Walk:
             self._inside.remove(id(value))
 
     def _each(self, values: Iterable[object]) -> list[object]:
-        return [each if type(each) in _ATOMS else [self.digest(each)] for each in values]
+        return [each if type(each) in ATOMS else [self.digest(each)] for each in values]
 
     def _unordered(self, values: Iterable[object]) -> list[str]:
         return sorted(map(ascii, self._each(values)))
 
     def _parts(self, value: Any) -> list[object]:
         kind = type(value)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             return [value]
         if isinstance(value, enum.Enum):
-            return [_name_of(kind), self.digest(value.value)]
+            return [name_of(kind), self.digest(value.value)]
         if isinstance(value, (str, os.PathLike)):
             return [str.__str__(os.fsdecode(value))]
         if isinstance(value, torch.Tensor):
@@ -144,7 +140,7 @@ class Walk:
         if isinstance(value, (tuple, MutableSequence)):
             return ["list", *self._each(value)]
         if (fields := _fields_of(value)) is not None:
-            return [_name_of(kind), self.digest({n: getattr(value, n, None) for n in fields})]
+            return [name_of(kind), self.digest({n: getattr(value, n, None) for n in fields})]
         return self._other(value)
 
     def _tensor(self, value: torch.Tensor) -> list[object]:
@@ -166,7 +162,7 @@ class Walk:
 
     def _other(self, value: Any) -> list[object]:
         self.others.append(value)
-        parts: list[object] = [_name_of(type(value))]
+        parts: list[object] = [name_of(type(value))]
         if isinstance(value, torch.nn.Module):
             parts += [structure_of(value), [each.requires_grad for each in value.parameters()]]
         elif isinstance(value, torch.optim.Optimizer):
@@ -177,7 +173,7 @@ class Walk:
         elif isinstance(value, functools.partial):
             parts += self._each([value.func, value.args, value.keywords])
         elif inspect.isroutine(value) or isinstance(value, type):
-            parts.append(_name_of(value) if getattr(value, "__module__", None) else value.__name__)
+            parts.append(name_of(value) if getattr(value, "__module__", None) else value.__name__)
         elif isinstance(value, data.Dataset):
             with contextlib.suppress(TypeError, NotImplementedError):
                 parts.append(len(value))  # type: ignore[arg-type]
@@ -202,11 +198,11 @@ class _Careful(Walk):
         except Exception as error:
             raise_if_a_handlers(error)
             self.has_deviated = True
-            return [_name_of(type(value))]
+            return [name_of(type(value))]
 
     def _without_running(self, value: Any) -> list[object] | None:
         kind = type(value)
-        if kind in _ATOMS or issubclass(kind, _SAFE) or anatomy.is_array(value):
+        if kind in ATOMS or issubclass(kind, _SAFE) or anatomy.is_array(value):
             return None
         is_container = issubclass(kind, anatomy.CONTAINERS)
         is_lazy = issubclass(kind, Mapping | Set | MutableSequence | os.PathLike | data.Dataset)
@@ -218,7 +214,7 @@ class _Careful(Walk):
         elif is_container and issubclass(kind, dict) and kind.items is not dict.items:
             found = ["mapping", *self._unordered(anatomy.entries_of(value).items())]
         elif is_lazy and not is_container and kind not in _PARTS:
-            found = [_name_of(kind)]
+            found = [name_of(kind)]
         else:
             return None
         self.has_deviated = True
@@ -260,7 +256,7 @@ class _Sketch(_Careful):
         if configs.is_omegaconf(value) and issubclass(kind, MutableSequence):
             return ["list", *self._each(configs.entries_of(value).values())]
         found = super()._without_running(value)
-        return self._other(value) if found == [_name_of(kind)] else found
+        return self._other(value) if found == [name_of(kind)] else found
 
     def _tensor(self, value: torch.Tensor) -> list[object]:
         is_whole = tensors.address(value) and not tensors.is_sharded(value)
@@ -319,4 +315,4 @@ def _fields_of(value: Any) -> Iterable[str] | None:
 
 def settings_of(value: object) -> object:
     found = {**vars(type(value)), **getattr(value, "__dict__", {})}.items()
-    return sorted((n, each) for n, each in found if type(each) in _ATOMS and str(n)[:1] != "_")
+    return sorted((n, each) for n, each in found if type(each) in ATOMS and str(n)[:1] != "_")

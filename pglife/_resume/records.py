@@ -23,6 +23,7 @@ FORMAT = 2
 LIST = "record.json"
 FINISHED, PROGRESS, ENDED = "finished", "progress", "ended"
 DRAFT = "writing-"
+DELETED = "deleted-"  # This begins the name of a folder of files that a loop has deleted.
 _ACCEPTED = "accepted"
 _NUMBERED = re.compile(r"progress-(\d+)")
 
@@ -271,6 +272,16 @@ def prune(home: Path, name: str = "", keep_last: int = 1) -> None:
         spare = [each for each in spare[:-keep_last] if home / each != finite]
     for each in [*spare, *(each for each in names if each.startswith(DRAFT))]:
         shutil.rmtree(home / each, ignore_errors=True)
+    kept = [number_of(each) for each in names if number_of(each) and each not in spare]
+    for number, _, folder in deleted_in(home) if name else ():
+        if all(number < each for each in kept):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def deleted_in(home: Path) -> list[tuple[int, int, Path]]:
+    """Return each folder of deleted files with its record's number and its member, oldest first."""
+    found = (re.fullmatch(rf"{DELETED}(\d+)-(\d+)", each) for each in os.listdir(home))
+    return sorted((int(each[1]), int(each[2]), home / each[0]) for each in found if each)
 
 
 def step_of(record: Record) -> str:

@@ -7,12 +7,12 @@ from typing import Any
 import attrs
 import torch
 
-from pglife._diagnostics.handlers import raise_if_a_handlers
+from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
 from pglife._resume import snapshot
 from pglife._resume.inputs import kinds
 from pglife._resume.inputs.kinds import Input, Inputs
 from pglife._resume.reading import Reader
-from pglife._resume.values import holders, nodes
+from pglife._resume.values import holders, nodes, workers
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.holders import Holder
 from pglife._resume.values.registry import Registry
@@ -25,6 +25,11 @@ WHOLE, CHANGES, _GROUPS = "state.", "changes", "groups."  # These name the items
 
 def title_of(path: str) -> str:
     return one_line(path.removeprefix("keep.").removesuffix(".__dict__").removesuffix(" ="))
+
+
+def is_random(item: str) -> bool:
+    """Whether the item is a random state: the rank's own, or that of a loader's workers."""
+    return item.startswith("random.") or item.endswith(workers.SUFFIX)
 
 
 @attrs.define
@@ -55,6 +60,7 @@ class Saver:
                 isinstance(node, nodes.Whole)
                 and node.value is not None
                 and id(node.value) not in never
+                and not (self._is_trial and isinstance(node, workers.Node))
             ):
                 if (id(node.value) in always and node.holder) or node.has_changed():
                     found[path] = node
@@ -63,6 +69,8 @@ class Saver:
         models = [each.value for each in found.values() if isinstance(each, Model)]
         inside = {id(each) for model in models for each in model.modules() if each is not model}
         for path, node in found.items():
+            if not self._is_trial and workers.draw_unsaved(node.value, is_in_pass=False):
+                self.taken.problems[path] = workers.UNSAVED
             if node.holder and id(node.value) not in inside:
                 self.add_holder(WHOLE + path, path, node.holder(node.value))
                 self.taken.paths.append(path)
@@ -90,7 +98,8 @@ class Saver:
             return
         try:
             self.taken.items[name] = self.take(name, state, known)
-            self.taken.divided += [name] * holder.is_divided
+            if holder.is_divided:
+                self.taken.divided.append(name)
         except snapshot.Unpicklable as error:
             self.taken.problems[path] = f"its state cannot be pickled ({error.why})"
 
@@ -144,6 +153,8 @@ def restore_wholes(reader: Reader, objects: Registry, only: Collection[str] | No
         node = objects.nodes.get(path)
         if isinstance(node, nodes.Whole) and node.holder and node.value is not None:
             holder = node.holder(node.value)
+            if reader.is_resized and isinstance(node, workers.Node):
+                continue  # Every rank would get the first one's random numbers.
             if only is None or holder.kind in only:
                 found[path] = holder
     known = objects.known()
@@ -194,6 +205,9 @@ class Rollback:
         is_data = getattr(type(value), "nbytes", None) and not getattr(value, "requires_grad", 0)
         if not node.holder or (is_data and value.nbytes > self._LARGEST):
             return None
+        if isinstance(node, workers.Node):
+            with Ignoring(workers.Unreachable):
+                return workers.Workers(value).capture(holders.Marks())
         if isinstance(value, torch.utils.data.DataLoader):
             return None  # To ask for its state would start it, and its loop begins it anew.
         state = node.holder(value).capture(holders.Marks())

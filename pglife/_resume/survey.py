@@ -24,12 +24,13 @@ from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.names import Namespace, namespace_of
 from pglife._resume.reach.ownership import Ownership, imported_code, package_of
 from pglife._resume.reach.uses import uses_in
-from pglife._resume.reach.variables import EnvironmentVariable
+from pglife._resume.reach.variables import Global
 from pglife._resume.values import anatomy, digest, stamps, tools
 from pglife._resume.values.anatomy import ATOMS, Form, Parts
 from pglife._resume.values.contents import Contents
 from pglife._resume.values.digest import Digester, digest_of_atom, hashed
 from pglife._resume.values.registry import Registry
+from pglife._resume.values.timers import Timers
 from pglife._resume.values.weights import Weights
 from pglife._text import one_line, shown
 
@@ -41,7 +42,10 @@ _VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9_]+")
 
 
 class Survey:
-    """With ``only_data``, the objects of other libraries count only by their class."""
+    """With ``only_data``, the objects of other libraries count only by their class.
+
+    ``may_be_written`` says whether weights that look initial may have been changed unseen.
+    """
 
     def __init__(
         self,
@@ -52,16 +56,17 @@ class Survey:
         job_rank: int,
         counts_code: bool,
         only_data: bool = False,
+        may_be_written: Callable[[], bool] = bool,
     ) -> None:
         self._ownership, self._ignored, self.contents = ownership, ignored, contents
         self._counts_code, self._only_data = counts_code, only_data
         self.job_rank = job_rank
         self.inputs: Inputs = {}
         self.objects = Registry(ownership, contents)
-        self.weights = Weights(self.objects, contents)
+        self.weights = Weights(self.objects, contents, may_be_written)
         self.named: dict[str, Named] = {}
         self.ignored_paths: set[str] = set()
-        self.logs: set[str] = set()  # These files were open for writing.
+        self.open_files: set[str] = set()  # These were open for writing.
         self.regions: dict[types.CodeType, Region] = {}
         self._labels = roots.Labels()
         # What led to each input: another input, a piece of code, or one use of a name in it.
@@ -70,6 +75,7 @@ class Survey:
         self._seen: dict[int, tuple[str, object, object]] = {}  # A digest, a source, the value.
         self._pending: collections.deque[Callable[[], None]] = collections.deque()
         self._reads_any_variable = False
+        self._timers = Timers()
 
     # What to survey
 
@@ -81,6 +87,7 @@ class Survey:
         code = namespace.code
         self._links[self._source].add(code)
         self.regions[code] = region
+        self._timers.add_code(namespace)
         self._pending.append(functools.partial(self._read_code, namespace, region, live))
 
     def add_function(self, function: types.FunctionType, arguments: Mapping[str, object]) -> None:
@@ -133,7 +140,11 @@ class Survey:
         for text in uses.texts:
             self._source = code, text
             self._note_text("", text, is_direct=True)
-        for root in roots.reached_by(namespace, uses, live, self._ownership, self._labels):
+        found = roots.reached_by(namespace, uses, live, self._ownership, self._labels)
+        for root in found:
+            if root.role is roots.Role.PASSED:
+                self._timers.add_object(root.value)
+        for root in found:
             self._source = code, root.use
             self._add_root(root, uses.texts)
 
@@ -165,7 +176,7 @@ class Survey:
             name, value = f"the environment variable {variable}", os.environ.get(variable)
             self.inputs[name] = Input(kinds.ENVIRONMENT, hashed(variable, digest_of_atom(value)))
             self._links[self._source].add(name)
-            self.objects.add_binding(f"os.environ[{variable!r}]", EnvironmentVariable(variable))
+            self.objects.add_binding(f"os.environ[{variable!r}]", Global(os.environ, variable))
             self._note_text(variable, value or "", is_secret=True)
 
     # Values
@@ -179,7 +190,8 @@ class Survey:
         whole = self._visit(path, value, depth, is_direct=is_direct)
         self._source = outer
         if path not in self.inputs:
-            self.inputs[path] = Input(kinds.VALUE, hashed(whole)[:16], _shown(path, value))
+            found = whole if whole == kinds.LAUNCHERS else hashed(whole)[:16]
+            self.inputs[path] = Input(kinds.VALUE, found, _shown(path, value))
         return whole
 
     def _pass_over(self, path: str, value: Any) -> str:
@@ -195,8 +207,8 @@ class Survey:
             if type(value) is str:
                 self._note_text(path, value, is_direct=is_direct)
             if tools.is_launchers_value(path, value, self.job_rank):
-                return "a tool"
-            return "a time" if stamps.is_measured_time(path, value) else digest_of_atom(value)
+                return kinds.LAUNCHERS
+            return "a time" if value in self._timers else digest_of_atom(value)
         if id(value) in self._seen:
             found, source, _ = self._seen[id(value)]
             if source != self._source:
@@ -210,17 +222,33 @@ class Survey:
         try:
             longest = anatomy.LONG if len(self.objects.nodes) < _MOST_NODES else 0
             parts = anatomy.parts_of(value, self._ownership, longest)
+            if parts.form in (Form.ATTRIBUTES, Form.WHOLE, Form.MODULE):
+                self._timers.add_object(value)
             found = self._digest(path, value, parts, depth)
+            if anatomy.is_cached_function(value):
+                self._note_cache(path, value)
             if parts.path:
                 self._note_text(path, parts.path, is_direct=is_direct)
             if parts.path and parts.form is Form.TOOL:
-                self.logs.add(os.path.abspath(parts.path))
+                self.open_files.add(os.path.abspath(parts.path))
                 self.objects.add_tool(path, anatomy.file_behind(value))
         except Exception as error:
             raise_if_a_handlers(error)
             found = self._note_unreadable(value)
         self._seen[id(value)] = found, self._source, value
         return found
+
+    def _note_cache(self, path: str, function: Any) -> None:
+        """A result from before the stage stands for all that the function has read to make it."""
+        if not anatomy.is_own(function.__wrapped__, self._ownership):
+            return
+        results = {self.objects.digest(key): each for key, each in anatomy.cached_by(function)}
+        keys = sorted(results)
+        if len(keys) > _MOST_FIELDS:
+            self._note(f"{path}{kinds.CACHED}[{hashed(keys)[:8]}]", [results[e] for e in keys], 0)
+            return
+        for key in keys:
+            self._note(f"{path}{kinds.CACHED}[{hashed(key)[:8]}]", results[key], 1)
 
     def _note_unreadable(self, value: object) -> str:
         if not self._only_data and isinstance(self._source, str):
@@ -329,7 +357,9 @@ class Survey:
             if node:
                 is_state = node.has_changed()
             is_loose = is_state or (node is not None and id(node.value) in carried)
-            found[name] = attrs.evolve(each, is_state=is_state, loose=each.loose * is_loose)
+            found[name] = attrs.evolve(
+                each, is_state=is_state, loose=each.loose if is_loose else ""
+            )
         return found
 
 

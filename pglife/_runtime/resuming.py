@@ -318,7 +318,7 @@ class Resuming:
         with body.contents.unchanging():
             taken, unseeded = call.take(body, result, self.groups.devices, len(self.groups.ranks))
             inputs = body.survey.noted(body.inputs, taken.paths, unseeded)
-        inputs |= taken.inputs() | self.attempt.noted_seeds()
+        inputs |= taken.inputs() | self.attempt.late_inputs()
         self._finished = Save(
             state=records.FINISHED, items=taken.items, divided=taken.divided, inputs=inputs
         )

@@ -1,19 +1,30 @@
-"""Which DataLoader worker a rank waits for, and the line that the worker is at."""
+"""Questions to a DataLoader's workers: the line that one is at, and the state that they have."""
 
 import contextlib
 import functools
 import multiprocessing
+import pickle
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
+
+import torch
+from torch.utils import data
 
 from pglife._diagnostics import places
 from pglife._diagnostics.handlers import Ignoring
 from pglife._timing import timing
+from pglife._torch import hidden
+
+_LINE = b"?"  # This question asks for the line. Any other is a pickle, and so is its answer.
+_PICKLE = pickle.PROTO
+_PATIENCE = 300.0  # Workers get this many seconds to load the batches that they were asked for.
+_GLANCE = 0.001
 
 
 def is_fetching(code: CodeType) -> bool:
@@ -36,31 +47,135 @@ def answering(process: Any) -> Iterator[None]:
     process._target = functools.partial(run, questions, answers, process._target)
     with questions, answers:
         yield
-    process._pglife_line = ask, hear
+    process._pglife_line = ask, hear, threading.Lock()
 
 
 def run(questions: Connection, answers: Connection, target: Any, /, *args: Any, **kw: Any) -> None:
     def answer(worker: int) -> None:
         with Ignoring(OSError, EOFError, ValueError):  # the last as the worker ends
-            while questions.recv_bytes():
-                outwards = traceback.walk_stack(sys._current_frames()[worker])
-                stack = [(frame.f_code, line) for frame, line in outwards][::-1]
-                # Below the worker's loop lie the frames that it was forked from.
-                begin = [code for code, _ in stack].index(run.__code__)
-                answers.send_bytes("  ".join(places.user_place(stack[begin:])).encode())
+            while question := questions.recv_bytes():
+                answers.send_bytes(_line(worker) if question == _LINE else _call(worker, question))
 
     me = threading.get_ident()
     threading.Thread(target=answer, args=(me,), name="pglife-line", daemon=True).start()
     target(*args, **kw)
 
 
+def _line(worker: int) -> bytes:
+    outwards = traceback.walk_stack(sys._current_frames()[worker])
+    stack = [(frame.f_code, line) for frame, line in outwards][::-1]
+    # Below the worker's loop lie the frames that it was forked from.
+    begin = [code for code, _ in stack].index(run.__code__)
+    return "  ".join(places.user_place(stack[begin:])).encode()
+
+
+def _call(worker: int, question: bytes) -> bytes:
+    """The answer is a list that holds the function's result, or that is empty if it has raised."""
+    with Ignoring(Exception):
+        function, when_idle = pickle.loads(question)
+        while when_idle and not _is_idle(worker):
+            time.sleep(_GLANCE)
+        return pickle.dumps([function()])
+    return pickle.dumps([])
+
+
+def _frames_of(thread: int) -> list[FrameType]:
+    """Return them from the worker's loop inwards, or none if that has yet to begin."""
+    inwards = []
+    for frame, _ in traceback.walk_stack(sys._current_frames()[thread]):
+        inwards.append(frame)
+        if frame.f_code.co_name == "_worker_loop":
+            return inwards[::-1]
+    return []
+
+
+def _is_idle(worker: int) -> bool:
+    """Whether it waits for indices. It has not taken any for as long as it polls their queue."""
+    names = [each.f_code.co_name for each in _frames_of(worker)]
+    return names[1:3] == ["get", "poll"]
+
+
+def drop_workers(loader: Any) -> None:
+    """Its next pass starts new ones. These end with the last loop that holds them."""
+    loader._iterator = None
+
+
+def start_workers(loader: Any) -> None:
+    """Start its persistent workers. That loads no batch, and draws from no generator."""
+    generator = loader.generator
+    loader.generator = torch.Generator()
+    try:
+        hidden.iter_by(loader, lambda sampler: ())
+    finally:
+        loader.generator = generator
+
+
+def own_sources() -> dict[str, Any]:
+    """In a worker, return its copies of the data set and of the function that collates."""
+    loops = filter(None, map(_frames_of, sys._current_frames()))
+    variables = next(loops)[0].f_locals
+    return {name: variables[name] for name in ("dataset", "collate_fn")}
+
+
+def own_seed() -> int | None:
+    """In a worker, return the seed that ``get_worker_info`` gives."""
+    return getattr(data.get_worker_info(), "seed", None)
+
+
+def set_own_seed(seed: int | None) -> None:
+    object.__setattr__(data.get_worker_info(), "seed", seed)  # The class forbids assignments.
+
+
+def ask_workers(
+    loader: Any, function: Callable[[], object], *, when_idle: bool = True
+) -> list[Any] | None:
+    """Return what the function gives in each live worker, or None if one does not answer.
+
+    With ``when_idle``, each first loads the batches that it has been asked for. A worker that was
+    started outside a stage never answers.
+    """
+    iterator, deadline = loader._iterator, time.monotonic() + _PATIENCE
+    question, found = pickle.dumps((function, when_idle)), []
+    for number, worker in enumerate(getattr(iterator, "_workers", ())):
+        if not (when_idle or worker.is_alive()):
+            continue  # It has come to the end of its part of a stream.
+        if not hasattr(worker, "_pglife_line"):
+            return None
+        while when_idle and iterator._index_queues[number].qsize():
+            if time.monotonic() > deadline or not worker.is_alive():
+                return None
+            time.sleep(_GLANCE)
+        if answer := _ask(worker, question, deadline):
+            found += answer
+        elif when_idle or worker.is_alive():
+            return None
+    return found
+
+
+def _ask(worker: Any, question: bytes, deadline: float) -> Any:
+    ask, hear, turn = worker._pglife_line
+    with turn, Ignoring(OSError, EOFError):
+        while hear.poll(0):  # This answer came too late.
+            hear.recv_bytes()
+        ask.send_bytes(question)
+        while time.monotonic() < deadline and worker.is_alive():
+            if hear.poll(timing.loader_answer) and (answer := hear.recv_bytes())[:1] == _PICKLE:
+                return pickle.loads(answer)
+    return None
+
+
 def line_of(worker: Any) -> str:
     """Empty if it holds the GIL, or was started outside a stage."""
     with Ignoring(AttributeError, OSError, EOFError):
-        ask, hear = worker._pglife_line
-        while hear.poll(0):  # an answer that came too late
-            hear.recv_bytes()
-        ask.send_bytes(b"?")
-        if hear.poll(timing.loader_answer):
-            return str(hear.recv_bytes().decode(errors="replace").strip())
+        ask, hear, turn = worker._pglife_line
+        if not turn.acquire(blocking=False):
+            return ""
+        try:
+            while hear.poll(0):  # an answer that came too late
+                hear.recv_bytes()
+            ask.send_bytes(_LINE)
+            if hear.poll(timing.loader_answer) and (answer := hear.recv_bytes())[:1] != _PICKLE:
+                return str(answer.decode(errors="replace").strip())
+        finally:
+            turn.release()
     return ""

@@ -53,6 +53,8 @@ class Comparison:
         assert either
         if either.kind in (kinds.STAMP, kinds.CALL) or self.ignored.covers(path_in(name)):
             return True
+        if kinds.CACHED in name and either.kind != kinds.STATE and not (then and now):
+            return True  # A function gives the same whether or not its cache is warm.
         if then and self.is_retry and (then.is_state or then.at_loop):
             return True
         if self.sizes[0] != self.sizes[1]:
@@ -67,9 +69,8 @@ class Comparison:
         if then and then.kind == kinds.STATE:
             return "" if then.shown in self.objects else f"it no longer has {then.shown}"
         if then and then.kind == kinds.DROPPED:
-            return f"its code now reads {then.shown}, which was not kept" * (
-                then.shown in self.read
-            )
+            is_read = then.shown in self.read
+            return f"its code now reads {then.shown}, which was not kept" if is_read else ""
         if then and then.kind == kinds.GIVEN:
             has_run = any(stage == then.shown for stage, _ in self.given)
             is_same = all((then.shown, each) in self.given for each in then.digest.split())
@@ -79,18 +80,20 @@ class Comparison:
         either = then or now
         assert either
         is_new = either.kind in _COMPARED_BY_NAME and not self.has_version
-        return f"{name} is {'new' if now else 'gone'}" * is_new
+        return f"{name} is {'new' if now else 'gone'}" if is_new else ""
 
 
 def _changed(name: str, then: Input, now: Input) -> str:
     if kinds.UNREADABLE in (then.digest, now.digest):
         return f"{name} holds {now.shown or then.shown}, which cannot be compared"
+    if kinds.LAUNCHERS in (then.digest, now.digest) and then.shown == now.shown != "":
+        return ""  # It is a constant, which has equalled the launcher's value by chance.
     is_same_start = then.loose == now.loose != ""
     if then.digest == now.digest or (
         is_same_start and initial.is_same_spread(then.spread, now.spread)
     ):
         return ""
-    where = " as the loop begins" * then.at_loop
+    where = " as the loop begins" if then.at_loop else ""
     if then.shown and now.shown and then.shown != now.shown:
         return f"{name} was {then.shown}{where}, and is now {now.shown}"
     return f"{name} {'have' if then.kind in (kinds.WEIGHTS, kinds.SHARD) else 'has'} changed{where}"
@@ -116,4 +119,4 @@ def outermost(paths: list[str]) -> list[str]:
 
 def summary(differences: list[str]) -> str:
     more = len(differences) - 3
-    return "; ".join(differences[:3]) + f"; and {more} more" * (more > 0)
+    return "; ".join(differences[:3]) + (f"; and {more} more" if more > 0 else "")

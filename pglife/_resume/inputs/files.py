@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import os
 import pathlib
 import re
@@ -14,7 +15,8 @@ from typing import Any
 
 import attrs
 
-from pglife._resume.inputs import kinds, sampling, watching
+from pglife._resume.inputs import filenames, groups, kinds, sampling, watching
+from pglife._resume.inputs.groups import Group
 from pglife._resume.inputs.kinds import Input, Inputs
 from pglife._resume.inputs.sampling import FOLDER, MISSING
 from pglife._text import shown
@@ -26,12 +28,15 @@ _OUTPUT = re.compile(
 )
 _LIKE_A_FILE = re.compile(r"[\w./-]*\w\.[A-Za-z]\w{0,11}")
 _DEEP = "/"  # A listed folder's path ends so if its subfolders count too.
-_PATTERN, _MODULE = "pattern", "module"  # These say how an input is to be read again.
+# These say how an input is to be read again.
+_PATTERN, _MODULE, _TESTED = "pattern", "module", "tested"
+_PRESENT = "present"  # This is the digest of a file that was only tested for, and was there.
 # Compiled code opens such files, so that no audit event shows them.
 _UNSEEN = re.compile(r"[\w./-]*\.(safetensors|parquet|arrow|feather|h5|hdf5|lmdb|onnx|gguf|db)")
 _IN_A_RESULT = 1000
 _MOST_MATCHES = 100
-_IN_A_SAMPLE = 2**20  # This many bytes of each file in a folder's sample are read.
+_IN_A_SAMPLE = 2**20  # At least this many bytes of each file in a folder's sample are read.
+_IN_ALL_SAMPLES = 2**28
 
 
 @attrs.frozen
@@ -57,16 +62,23 @@ class Files:
         self._earlier: set[str] = set()  # These are the files that earlier runs of it wrote.
         self._read: Inputs = {}
         self._folders: dict[str, list[str]] = {}
+        self._groups: Inputs = {}
+        self._earlier_groups: Inputs = {}
+        self._allowance = groups.Allowance()
 
     def carry_on(self, saved: Inputs, now: Inputs) -> None:
         """Take over the files of a record that is used, in this run's output folder."""
         moved = moves(saved, now)
-        for each in saved.values():
+        for name, each in saved.items():
             path = (
                 os.path.abspath(moved_path(each.shown, moved)) if each.kind in kinds.FILES else ""
             )
             if each.loose == _MODULE:
                 self.watch.modules.setdefault(path, each.digest)
+            elif each.loose == _TESTED:
+                self.watch.tested.setdefault(path, each.digest == _PRESENT)
+            elif each.loose == groups.MARK:
+                self._groups[name] = self._earlier_groups[name] = each
             elif each.kind == kinds.READ and each.digest != MISSING and not each.loose:
                 self.watch.read.setdefault(path, watching.version_of(path))
                 watching.note("open", path, os.O_RDONLY)  # This tells the stages around it.
@@ -78,7 +90,7 @@ class Files:
 
     @watching.paused()
     def written(self) -> list[tuple[str, str]]:
-        paths = sorted(filter(self._counts, self.watch.written))
+        paths = sorted(filter(self._counts_as_output, self.watch.written))
         digests = ((os.path.basename(each), sampling.digest_of_file(each)) for each in paths)
         return [each for each in digests if each[1] != MISSING]
 
@@ -87,11 +99,11 @@ class Files:
         """Until the work ``is_over``, what it writes may still change, and so gets no digest."""
         watch = self.watch
         paths = {os.path.abspath(text): each for text, each in named.items()}
-        paths = {path: each for path, each in paths.items() if self._counts(path)}
+        paths = {path: each for path, each in paths.items() if self._counts_unopened(path)}
         read = {path for path, version in list(watch.read.items()) if version}
-        read, listed = set(filter(self._counts, read)), list(watch.listed)
-        written = set(filter(self._counts, [*self._earlier, *watch.written]))
-        found: Inputs = {}
+        read = set(filter(self._counts_as_input, read))
+        written = set(filter(self._counts_as_output, [*self._earlier, *watch.written]))
+        found = self._of_tests(written, is_over) | self._earlier_groups
         for path, how in paths.items():
             if os.path.isdir(path):
                 found |= self._of_folder(path, how, read, written, is_over)
@@ -103,18 +115,49 @@ class Files:
                 found |= _entry(kinds.READ, path, MISSING)
         for path in read - written:
             found |= self._of_read(path)
-        for path in filter(self._counts, listed):
+        for path in filter(self._counts_unopened, list(watch.listed)):
             if not (self._is_new(path) or _holds(path, written) or path in sys.path):
                 names = sampling.files_in(path, is_deep=False)
                 found |= _entry(kinds.LISTED, path, sampling.digest_of_names(names))
-        for path in filter(os.path.exists, filter(self._counts, written)):
+        for path in filter(os.path.exists, written):
             found |= _entry(kinds.WRITTEN, path, sampling.digest_of_file(path) if is_over else "")
         for path, start in list(watch.appended.items()):
-            found |= _appended(path, start, is_checked=is_finished and self._counts(path))
+            is_checked = is_finished and self._counts(path) and not filenames.is_log(path)
+            found |= _appended(path, start, is_checked=is_checked)
+        for group in groups.few(list(watch.more_read)):
+            found |= self._of_group(group)
+        for group in groups.few(list(watch.more_written)) if is_over else ():
+            found |= self._of_group(group, is_written=True)
         return found | self._of_patterns(named, written) | self._of_modules()
 
+    def _of_tests(self, written: set[str], is_over: bool) -> Inputs:
+        """Return the paths whose existence the stage has asked for, and has not changed."""
+        found: Inputs = {}
+        for path, was_there in list(self.watch.tested.items()):
+            is_own = path in written or path in self.watch.appended or self._is_new(path)
+            if is_own or was_there != os.path.exists(path) or not self._counts_unopened(path):
+                continue
+            # The steps after the save may write it, and are then run again.
+            is_for_output = watching.is_checkpoint(path) or _OUTPUT.search(name_of(path))
+            if was_there or is_over or not is_for_output:
+                digest = _PRESENT if was_there else MISSING
+                found[_title(path)] = Input(kinds.READ, digest, name_of(path), _TESTED)
+        return found
+
+    def _of_group(self, group: Group, *, is_written: bool = False) -> Inputs:
+        if not self._counts(os.path.join(group.folder, "*")):
+            return {}
+        group = group._replace(folder=os.path.dirname(name_of(f"{group.folder}/*")) or ".")
+        name = f"the files {group.pattern}"
+        if is_written:  # What later stages add to them does not count.
+            found = groups.input_of(group, self._allowance, math.inf)
+            self._groups[name] = attrs.evolve(found, spread=[time.time()])
+        elif name not in self._groups:
+            self._groups[name] = groups.input_of(group, self._allowance, self._began / 1e9)
+        return {name: self._groups[name]}
+
     def _of_patterns(self, named: Mapping[str, Named], written: set[str]) -> Inputs:
-        """These are the stage's own globs, and the ends of names such as ``f"{split}.parquet"``."""
+        """Return the stage's globs, and the ends of names such as ``f"{split}.parquet"``."""
         found: Inputs = {}
         for pattern in list(self.watch.patterns):
             matches = sampling.matches_of(name := name_of(pattern))
@@ -126,12 +169,12 @@ class Files:
                 matches = [e for depth in ("*", "*/*") for e in sampling.matches_of(depth + text)]
                 for path in map(os.path.abspath, matches[:_MOST_MATCHES]):
                     is_output = self._is_new(path) or _OUTPUT.search(name_of(path))
-                    if self._counts(path) and path not in written and not is_output:
+                    if self._counts_unopened(path) and path not in written and not is_output:
                         found |= self._of_read(path)
         return found
 
     def _of_modules(self) -> Inputs:
-        """These are the user's own, which the stage has loaded under a name that it computed."""
+        """Return the user's own modules that the stage has loaded under a name that it computed."""
         loaded = list(self.watch.modules.items()) if self.counts_code else []
         return {
             _title(path): Input(kinds.READ, each, name_of(path), _MODULE) for path, each in loaded
@@ -142,7 +185,21 @@ class Files:
         is_above = os.path.join(os.getcwd(), "").startswith(os.path.join(path, ""))
         is_ignored = any(path == each or path.startswith(each + "/") for each in self.ignored)
         is_general = path in ("/tmp", "/dev/shm", os.path.expanduser("~"))
-        return not (is_above or is_ignored or is_general or sampling.is_passed_over(path))
+        return not (is_above or is_ignored or is_general or filenames.is_bookkeeping(path))
+
+    def _counts_unopened(self, path: str) -> bool:
+        """Whether a path counts that the stage has only named, listed or tested for."""
+        return self._counts(path) and not sampling.is_passed_over(path)
+
+    def _counts_as_input(self, path: str) -> bool:
+        """A log that the stage reads is its data, unless the job is still writing it."""
+        is_running_log = sampling.is_passed_over(path) and self._is_new(path)
+        return self._counts(path) and not is_running_log
+
+    def _counts_as_output(self, path: str) -> bool:
+        """A file such as ``job.out`` that is still open takes what the job goes on to print."""
+        is_printed_to = sampling.is_passed_over(path) and _is_open(path)
+        return self._counts(path) and not (filenames.is_log(path) or is_printed_to)
 
     def _is_new(self, path: str) -> bool:
         """Whether it has been written since the stage began, perhaps by another rank."""
@@ -168,7 +225,8 @@ class Files:
         names = self._folders[folder]
         step = -(-len(names) // sampling.MOST_FILES) or 1
         sample = [os.path.join(folder, each) for each in names[::step]]
-        written.update(each for each in sample if self._is_new(each) and each not in read)
+        new = (each for each in sample if self._is_new(each) and each not in read)
+        written.update(filter(self._counts, new))
         is_written = _holds(folder, written)
         if is_output or (is_written and _is_output(folder, how)):
             return {}
@@ -176,14 +234,34 @@ class Files:
         if not is_written:
             found = _entry(kinds.LISTED, folder, sampling.digest_of_names(names), _DEEP)
         beside = {os.path.dirname(each) for each in written}
-        most = max(_IN_A_SAMPLE, sampling.WHOLE_FILE // max(1, len(sample)))
+        most = max(_IN_A_SAMPLE, _IN_ALL_SAMPLES // max(1, len(sample)))
         for path in sample:
             if os.path.dirname(path) not in beside and self._counts(path):
                 if (key := path + _DEEP) not in self._read:
-                    digest = sampling.digest_of_file(path, most)
+                    digest = sampling.digest_of_sample(path, most)
                     self._read[key] = Input(kinds.READ, digest, name_of(path), loose=str(most))
                 found[_title(path)] = self._read[key]
+        sizes = (version[1] for version in map(sampling.version_of_file, sample) if version)
+        if step > 1 or max(sizes, default=0) > most:  # The sample has missed a part.
+            for group in self._unwritten_parts(folder, names, written):
+                found |= self._of_group(group)
         return found
+
+    def _unwritten_parts(self, folder: str, names: list[str], written: set[str]) -> list[Group]:
+        """Return groups that hold the folder's files, but none that lies beside a written one."""
+        beside = {os.path.dirname(each) for each in written}
+        above = {str(e) for each in (*written, *self.ignored) for e in pathlib.Path(each).parents}
+        found = set()
+        for inner in {os.path.dirname(each) for each in names}:
+            path = pathlib.Path(folder, inner)
+            inwards = [*path.parents[: inner.count("/") + bool(inner)][::-1], path]
+            if whole := next((str(e) for e in inwards if str(e) not in above), None):
+                found.add(Group(whole, is_deep=True))
+            elif str(path) not in beside and not any(
+                map(Group(str(path), False).holds, self.ignored)
+            ):
+                found.add(Group(str(path), is_deep=False))
+        return sorted(found)
 
 
 def _appended(path: str, start: int, *, is_checked: bool) -> Inputs:
@@ -201,6 +279,11 @@ def _is_output(path: str, how: Named) -> bool:
         return True  # It is some stage's `resume` folder.
     last = re.split(r"[.\[]", how.label)[-1]
     return bool(_OUTPUT.search(last) or _OUTPUT.search(os.path.basename(path).partition(".")[0]))
+
+
+def _is_open(path: str) -> bool:
+    descriptors = pathlib.Path("/proc/self/fd").iterdir()
+    return os.path.realpath(path) in map(os.path.realpath, descriptors)
 
 
 def _is_missing_file(path: str) -> bool:
@@ -230,9 +313,15 @@ def digest_now(saved: Input, path: str) -> str:
         return sampling.digest_of_names(sampling.matches_of(path))
     if saved.loose == _MODULE:
         return sampling.digest_of_module(path)
+    if saved.loose == _TESTED:
+        return _PRESENT if os.path.exists(path) else MISSING
+    if saved.loose == groups.MARK:
+        return groups.digest_now(saved, path)
     if saved.kind == kinds.LISTED:
         return sampling.digest_of_names(sampling.files_in(path, is_deep=path.endswith(_DEEP)))
-    return sampling.digest_of_file(path, int(saved.loose or sampling.WHOLE_FILE))
+    if saved.loose:
+        return sampling.digest_of_sample(path, int(saved.loose))
+    return sampling.digest_of_file(path)
 
 
 def difference(saved: Input, moved: Mapping[str, str], *, is_unfinished: bool) -> str:
@@ -250,8 +339,15 @@ def difference(saved: Input, moved: Mapping[str, str], *, is_unfinished: bool) -
         return f"{shown(path)} matches other files"
     if saved.kind == kinds.LISTED:
         return f"the folder {shown(path)} has other files"
+    if saved.loose == groups.MARK and groups.has_content(saved):
+        return f"one of the files {shown(path)} has changed"
+    if saved.loose == groups.MARK:
+        return f"one of the files {shown(path)} has a new date, and they are too much to read"
     how = "is gone" if now == MISSING else "is new" if saved.digest == MISSING else "has changed"
-    return f"the file {shown(path)}{', which it wrote,' * (saved.kind == kinds.WRITTEN)} {how}"
+    if sampling.differ_only_in_date(saved.digest, now):
+        how = "has a new date, and is too large to read"
+    whose = ", which it wrote," if saved.kind == kinds.WRITTEN else ""
+    return f"the file {shown(path)}{whose} {how}"
 
 
 def as_they_are(saved: Inputs, now: Inputs) -> Inputs:
@@ -327,6 +423,7 @@ def bring(source: str, target: str, *, is_forced: bool = False) -> None:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         # Several ranks may copy it at once, and none must see half of it.
         folder, name = os.path.split(target)
-        os.replace(shutil.copy2(source, f"{folder}/.{name}.{os.urandom(4).hex()}"), target)
+        draft = f"{folder}/.{name}.pglife-{os.urandom(4).hex()}"
+        os.replace(shutil.copy2(source, draft), target)
     elif os.path.isdir(source):
         os.makedirs(target, exist_ok=True)

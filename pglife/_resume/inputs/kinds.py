@@ -16,6 +16,8 @@ CALL = "call"  # This says which call has written or accepted the record, whatev
 FILES = READ, LISTED, WRITTEN, APPENDED
 
 UNREADABLE = "unreadable"
+LAUNCHERS = "the launcher's"  # This is the digest of a value that equals one of the launcher's.
+CACHED = ".<cached>"  # This stands in the path of each result that an `lru_cache` holds.
 
 
 @attrs.frozen

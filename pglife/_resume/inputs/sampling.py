@@ -6,33 +6,42 @@ import glob
 import hashlib
 import itertools
 import os
-import re
 import stat
 from pathlib import Path
 
 from pglife._diagnostics.handlers import Ignoring
+from pglife._resume.inputs import filenames
 from pglife._resume.reach.flow import flow_of
 
 MISSING, FOLDER = "missing", "a folder"
-WHOLE_FILE = 2**28  # A file of up to this many bytes is read whole.
+WHOLE_FILE = 2**30  # A file of up to this many bytes is read whole.
 MOST_NAMES, MOST_FILES = 1_000_000, 1000  # These are the limits for one folder.
 
 _BLOCKS = 256
 _CACHED_FROM = 2**20  # A smaller file may be written twice within one tick of the clock.
-_OF_A_RECORD = r"\w*-[0-9a-f]{32}|lock|owner"
-_OF_A_TRACKER = r".*tfevents.*|wandb|mlruns|lightning_logs"
-_LOG = rf".*\.(log|out|err|lock|wandb|unsaved)(\.\d+)?|(.*[._-])?logs?\.txt|{_OF_A_TRACKER}"
-_PASSED_OVER = re.compile(rf"{_OF_A_RECORD}|{_LOG}|\..*|__pycache__|.*\.pyc?", re.DOTALL)
-_IN_RECORD_OR_LOG = re.compile(r"/(\w*-[0-9a-f]{32}|wandb|mlruns|lightning_logs)/")
+_DATED = "@"  # This stands between the digest of a file's sample and the file's date.
 
 
-def is_passed_over(path: str) -> bool:
-    """Whether it is a log, a record or source code, none of which counts as a file."""
-    name = os.path.basename(path).lstrip(".")
-    return bool(_PASSED_OVER.fullmatch(name) or _IN_RECORD_OR_LOG.search(path))
+def version_of_file(path: str) -> tuple[int, int] | None:
+    """Return the time of a regular file's last change, and its size."""
+    with Ignoring(OSError, ValueError):
+        if stat.S_ISREG((found := os.stat(path)).st_mode):
+            return found.st_mtime_ns, found.st_size
+    return None
 
 
-def digest_of_file(path: str, most: int = WHOLE_FILE) -> str:
+def differ_only_in_date(first: str, second: str) -> bool:
+    """Whether these digests of large files have the same samples."""
+    return _DATED in first and first.partition(_DATED)[0] == second.partition(_DATED)[0]
+
+
+def digest_of_file(path: str) -> str:
+    """Return a digest of all of it. Of a large file, its date stands for what is not read."""
+    found, version = digest_of_sample(path, WHOLE_FILE), version_of_file(path)
+    return f"{found}{_DATED}{version[0]}" if version and version[1] > WHOLE_FILE else found
+
+
+def digest_of_sample(path: str, most: int) -> str:
     """Return an empty text for a device, a pipe, or a file that may not be read."""
     if not os.path.exists(path):
         return MISSING
@@ -49,7 +58,7 @@ def digest_of_file(path: str, most: int = WHOLE_FILE) -> str:
 @functools.lru_cache(4096)
 def _read(path: str, size: int, most: int, changed: int) -> str:
     found = hashlib.sha256(b"%d" % size)
-    block = 2**20 if size <= most else most // _BLOCKS
+    block = 2**20 if size <= most else min(2**20, most // _BLOCKS)
     spaced = (index * (size - block) // (_BLOCKS - 1) for index in range(_BLOCKS))
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -61,7 +70,7 @@ def _read(path: str, size: int, most: int, changed: int) -> str:
 
 
 def digest_of_part(path: str, start: int, end: int) -> str:
-    """Only the last MiB of it is read."""
+    """Return a digest of the last MiB of this range of a file."""
     with Ignoring(OSError), open(path, "rb") as file:
         file.seek(start := max(start, end - 2**20))
         return hashlib.sha256(file.read(end - start)).hexdigest()[:32]
@@ -77,7 +86,14 @@ def digest_of_module(path: str) -> str:
 
 def matches_of(pattern: str) -> list[str]:
     found = itertools.islice(glob.iglob(pattern, recursive=True), MOST_NAMES)
-    return sorted(each for each in found if not is_passed_over(each))
+    if filenames.is_unlisted(os.path.basename(pattern)):  # It asks for just such files.
+        return sorted(itertools.filterfalse(filenames.is_bookkeeping, found))
+    return sorted(itertools.filterfalse(is_passed_over, found))
+
+
+def is_passed_over(path: str) -> bool:
+    """Whether the file is no input by merely standing in a folder or among a stage's values."""
+    return filenames.is_bookkeeping(path) or filenames.is_unlisted(os.path.basename(path))
 
 
 def files_in(folder: str, *, is_deep: bool = True) -> list[str]:
@@ -89,7 +105,7 @@ def files_in(folder: str, *, is_deep: bool = True) -> list[str]:
         with Ignoring(OSError), os.scandir(os.path.join(folder, inner)) as entries:
             files, folders = list[str](), list[str]()
             for each in entries:
-                if not _PASSED_OVER.fullmatch(each.name):
+                if not filenames.is_unlisted(each.name):
                     (folders if is_deep and each.is_dir() else files).append(inner + each.name)
             found += sorted(files)
             # A link may lead back up, but the count bounds that.

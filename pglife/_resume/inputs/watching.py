@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import functools
 import os
-import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -15,13 +14,19 @@ import torch
 
 from pglife._diagnostics import places
 from pglife._diagnostics.handlers import Ignoring
-from pglife._resume.inputs import sampling
+from pglife._resume.inputs import filenames
+from pglife._resume.inputs.groups import Group
 from pglife._resume.reach.flow import flow_of
+from pglife._resume.spares import Spares
 from pglife._torch import compiler, diversion
 
 MOST_READ, MOST_WRITTEN = 1000, 10_000
 
-_EVENTS = frozenset(["open", "os.listdir", "os.scandir", "os.rename", "os.mkdir", "os.remove"])
+_EVENTS = frozenset(["open", "os.listdir", "os.scandir", "os.mkdir"])
+# Each takes a file away. This is the place among its arguments of the folder that its path is in.
+_REMOVALS = {"os.remove": 1, "os.rmdir": 1, "os.rename": 2}
+# Python has no audit event for `os.stat`, so these functions are diverted.
+_TESTS = os.path.exists, os.path.isfile, os.path.isdir, Path.exists, Path.is_file, Path.is_dir
 _CHECKPOINTS = (
     ".pt",
     ".pth",
@@ -34,13 +39,6 @@ _CHECKPOINTS = (
     ".npy",
     ".npz",
 )
-_NO_INPUT = re.compile(
-    r"^/(proc|sys|etc|usr|run|var/(run|lib)|dev(?!/shm))/|/(site|dist)-packages(/|$)"
-    r"|/(__pycache__|torchinductor_[^/]*|torchelastic_[^/]*|pymp-[^/]*|torch_extensions)(/|$)"
-    r"|\.(pyc?|so)$|/\.[^/]"
-)
-
-_LIBRARIES = tuple(f"{each}/" for each in (Path(os.__file__).parent, Path(__file__).parents[2]))
 
 _watches: list["Watch"] = []
 _is_paused = contextvars.ContextVar("pglife is reading files itself", default=False)
@@ -56,7 +54,7 @@ def paused() -> Iterator[None]:
 
 
 class Watch:
-    """Every path is absolute."""
+    """What one stage has done to files. Every path is absolute."""
 
     def __init__(self) -> None:
         self.read: dict[str, tuple[int, int] | None] = {}  # This is how each was when last opened.
@@ -66,7 +64,11 @@ class Watch:
         self.modules: dict[str, str] = {}  # These have the digests of their code.
         self.listed: set[str] = set()
         self.checkpoints = 0  # This counts the writes of files that are named like one.
-        self.removals = 0  # This counts the files that it has written and then deleted.
+        self.tested: dict[str, bool] = {}  # This is whether each was there when first asked for.
+        # These stand for the files beyond `MOST_READ` and `MOST_WRITTEN`.
+        self.more_read: set[Group] = set()
+        self.more_written: set[Group] = set()
+        self.spares: Spares | None = None  # A loop sets this with each record of its progress.
 
     def start(self, undo: contextlib.ExitStack) -> None:
         _install_hook()
@@ -74,6 +76,9 @@ class Watch:
         undo.callback(_watches.remove, self)
         # Given a path, torch opens the file in C++.
         undo.callback(diversion.divert(torch.save, _save))
+        for each in _TESTS:
+            if type(each) is types.FunctionType:
+                undo.callback(diversion.divert(each, _test))
 
     def note_append(self, path: str) -> None:
         if path not in self.appended:
@@ -81,19 +86,34 @@ class Watch:
 
     def note(self, event: str, path: str, flags: int) -> None:
         if event in ("os.listdir", "os.scandir"):
-            if len(self.listed) < MOST_READ:
+            if path in self.listed or len(self.listed) < MOST_READ:
                 self.listed.add(path)
-        elif event == "os.remove":
-            self.removals += path in self.written
+            else:
+                self.more_read.add(Group(path, is_deep=False))
         elif flags & os.O_APPEND:
             self.note_append(path)
         elif event != "open" or flags & (os.O_WRONLY | os.O_RDWR):
             if len(self.written) >= MOST_WRITTEN:
-                self.written.pop(next(iter(self.written)), None)
+                self.written.pop(oldest := next(iter(self.written)), None)
+                self.more_written.add(Group.around(oldest))
             self.written[path] = None
-            self.checkpoints += path.endswith(_CHECKPOINTS)
+            self.checkpoints += is_checkpoint(path)
         elif path in self.read or len(self.read) < MOST_READ:
             self.read[path] = version_of(path)
+        else:
+            self.more_read.add(Group.around(path))
+
+    def note_test(self, path: str) -> None:
+        if path in self.tested:
+            return
+        if len(self.tested) < MOST_READ:
+            self.tested[path] = version_of(path) is not None
+        else:
+            self.more_read.add(Group.around(path))
+
+
+def is_checkpoint(path: str) -> bool:
+    return path.endswith(_CHECKPOINTS)
 
 
 def version_of(path: str) -> tuple[int, int] | None:
@@ -115,11 +135,27 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         return
     if event == "exec":
         _note_module(arguments[0])
-    elif event in ("glob.glob", "pathlib.Path.glob"):
-        _note_pattern(arguments[: 1 + (event != "glob.glob")])
+    elif event == "glob.glob":
+        _note_pattern(arguments[:1])
+    elif event == "pathlib.Path.glob":
+        _note_pattern(arguments[:2])
     elif event in _EVENTS:
-        flags = arguments[2] if event == "open" else 0
-        note(event, arguments[1 if event == "os.rename" else 0], flags)
+        note(event, arguments[0], arguments[2] if event == "open" else 0)
+    elif event in _REMOVALS:
+        _note_removal(arguments[0], arguments[_REMOVALS[event]])
+        if event == "os.rename":
+            note(event, arguments[1], 0)
+
+
+def _note_removal(given: Any, folder: int) -> None:
+    if _is_paused.get() or not any(each.spares for each in _watches):
+        return
+    with Ignoring(OSError, ValueError, TypeError), paused():  # The call itself will raise that.
+        base = os.readlink(f"/proc/self/fd/{folder}") if folder >= 0 else ""
+        if path := _counted(os.path.join(base, os.fsdecode(given)), is_written=True):
+            for watch in list(_watches):
+                if spares := watch.spares:
+                    spares.keep(path)
 
 
 def _note_module(code: object) -> None:
@@ -133,20 +169,39 @@ def _note_module(code: object) -> None:
 def _note_pattern(parts: tuple[Any, ...]) -> None:
     with Ignoring(OSError, ValueError, TypeError):
         pattern = os.path.abspath(os.path.join(*map(os.fsdecode, parts)))
-        if not (_is_paused.get() or _NO_INPUT.search(pattern) or pattern.startswith(_LIBRARIES)):
+        is_librarys = filenames.is_for_a_library(pattern, is_written=False)
+        if not (_is_paused.get() or filenames.is_installed(pattern) or is_librarys):
             for watch in list(_watches):
-                if len(watch.patterns) < MOST_READ:
-                    watch.patterns.add(pattern)
+                watch.patterns.add(pattern)
 
 
 def note(event: str, given: object, flags: int) -> None:
     if isinstance(given, str | bytes | os.PathLike) and not _is_paused.get():
         with Ignoring(OSError, ValueError, TypeError):  # The call itself will raise that.
-            path = os.path.abspath(os.fsdecode(given))
-            is_own = not (_NO_INPUT.search(path) or path.startswith(_LIBRARIES))
-            if is_own and not sampling.is_passed_over(path):
+            if path := _counted(given, is_written=bool(flags & (os.O_WRONLY | os.O_RDWR))):
                 for watch in list(_watches):
                     watch.note(event, path, flags)
+
+
+def _counted(given: Any, *, is_written: bool) -> str:
+    """Return the absolute path, or an empty text if it cannot be the user's data."""
+    path = os.path.abspath(os.fsdecode(given))
+    if filenames.is_installed(path) or filenames.is_bookkeeping(path):
+        return ""
+    return "" if filenames.is_for_a_library(path, is_written=is_written) else path
+
+
+def _test(test: Callable[..., bool], arguments: dict[str, Any]) -> bool:
+    """Note a path whose existence the user's own code asks for. Libraries ask for many."""
+    caller: types.FrameType | None = sys._getframe(1)
+    while caller and caller.f_globals.get("__name__") == diversion.__name__:
+        caller = caller.f_back
+    if caller and places.is_own(caller.f_code.co_filename) and not _is_paused.get():
+        with Ignoring(OSError, ValueError, TypeError):  # It may have been given a descriptor.
+            if path := _counted(next(iter(arguments.values())), is_written=False):
+                for watch in list(_watches):
+                    watch.note_test(path)
+    return test(**arguments)
 
 
 def _save(save: Callable[..., None], arguments: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from pglife._errors import UsageError
 from pglife._resume import randomness
 from pglife._resume.loop import skipping
 from pglife._resume.loop.draws import Draws, Noted
-from pglife._resume.values import anatomy, holders
+from pglife._resume.values import anatomy, holders, workers
 from pglife._resume.values.holders import Holder, Marks, Misfit, is_generator, is_stateful
 from pglife._torch import hidden
 
@@ -46,7 +46,7 @@ class Cursor:
             _refuse_wrapped(iterable, loader)
         found = [iterable]
         for name in _PARTS:
-            found += [getattr(each, name, None) for each in found if _has_parts(each, iterable)]
+            found += [getattr(each, name, None) for each in found if _has_parts(each)]
         own = [each for each in found[1:] if is_generator(each) or _is_among(each, kept)]
         shared = [] if self.is_inert else list(filter(is_generator, kept))
         # These draw its order besides the rank's random state. A replay needs them as they began.
@@ -58,11 +58,21 @@ class Cursor:
         is_stock = type(iterable) is DataLoader and not parts and all(map(_is_stock, found[1:]))
         self.can_put_back = self.is_inert or is_stock
         self.holds_saves = False
+        self._loader = workers.loader_in(iterable)
+        self._lost_workers = ""  # This says why the state of its workers is not known.
 
     @property
     def has_lost_track(self) -> bool:
         """Whether it has drawn too often from the body's random state for a replay to follow."""
         return self._draws is not None and self._draws.has_overflowed
+
+    def problem(self) -> str:
+        """Say why a later run could not go on from this place."""
+        if self.has_lost_track:
+            return "it draws from the body's random generator in every step, and needs its own"
+        if workers.draw_unsaved(self._loader, is_in_pass=self.index > 0):
+            return workers.UNSAVED
+        return self._lost_workers
 
     def hold_saves(self) -> None:
         """No member saves during this pass, even one that asks before this member has heard."""
@@ -82,10 +92,26 @@ class Cursor:
         self._began = {
             "random": None if self.is_inert else randomness.capture(self._devices),
             "parts": copy.deepcopy([each.capture(Marks()) for each in self._parts]),
-            "counters": list(map(_counters_of, self._counting)),
+            "counters": list(map(workers.counters_of, self._counting)),
             "has_workers": hidden.has_live_workers(self.iterable),
+            "workers": self._state_of_workers(),
         }
         return self._iter(0, bool)
+
+    def _state_of_workers(self) -> holders.State | None:
+        if workers.is_persistent(self._loader):
+            try:
+                return workers.Workers(self._loader).capture(Marks())
+            except workers.Unreachable as error:
+                self._lost_workers = str(error)
+        return None
+
+    def _restore_workers(self, state: holders.State, *, checks: bool) -> None:
+        try:
+            workers.Workers(self._loader).restore(state)
+        except Misfit:
+            if checks:
+                raise
 
     def _iter(
         self, skipped: int, on_progress: Callable[[int], bool], noted: Noted | None = None
@@ -122,13 +148,15 @@ class Cursor:
         self.index = index = saved["index"]
         if self.is_stateful:
             self.iterable.load_state_dict(copy.deepcopy(own))
+        elif began.get("workers") and workers.is_persistent(self._loader):
+            self._restore_workers(began["workers"], checks=checks)
         elif began["has_workers"] and not hidden.has_live_workers(self.iterable):
             iter(self.iterable)
         is_indexed = skipping.is_indexed(self.iterable) and not self.is_stateful
         if is_indexed and index and self.iterable.num_workers:
-            is_indexed = not skipping.workers_have_state(self.iterable, saved.get("latest"))
+            is_indexed = not workers.have_state(self.iterable, saved.get("latest"))
         self._rewind(began)
-        items = self._iter(index * is_indexed, on_progress, saved.get("draws"))
+        items = self._iter(index if is_indexed else 0, on_progress, saved.get("draws"))
         if self.is_stateful:
             self._first = saved.get("first")
         elif self._indices and is_indexed:
@@ -185,16 +213,6 @@ def length_of(iterable: Any) -> int | None:
     return None
 
 
-def _counters_of(value: object) -> dict[str, int]:
-    """A sampler or a loader may count its passes, and shuffle by that count."""
-    found = anatomy.attributes_of(value).items()
-    return {
-        name: each
-        for name, each in found
-        if type(each) is int and ("epoch" in name or "iter" in name)
-    }
-
-
 def _wrapped_by(iterable: object) -> list[object]:
     """Return it, and what an ``enumerate``, a ``zip``, a generator or a progress bar holds."""
     is_plain = type(iterable) in _INERT or isinstance(iterable, DataLoader) or is_stateful(iterable)
@@ -221,7 +239,7 @@ def _refuse_wrapped(iterable: object, loader: Any) -> None:
         )
 
 
-def _has_parts(value: object, iterable: object) -> bool:
+def _has_parts(value: object) -> bool:
     """A dataset may compute what it is asked for."""
     return isinstance(value, data.Sampler | DataLoader)
 

@@ -21,7 +21,7 @@ from pglife._resume.reach.names import namespace_in
 from pglife._resume.reach.variables import UNBOUND
 from pglife._resume.reading import Reader
 from pglife._resume.state import Saver, Taken
-from pglife._resume.values import holders, nodes, stamps
+from pglife._resume.values import holders, nodes, timers, workers
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.digest import hashed
 from pglife._resume.values.registry import EXCUSED
@@ -82,7 +82,7 @@ class Holdings:
         self._moved: dict[str, str] = {}
         # A load without weights keeps these, so that the full load puts the same objects back.
         self._changes: dict[Any, object] | None = None
-        self._outputs = outputs.Outputs(body.files.watch, survey.logs)
+        self._outputs = outputs.Outputs(body.files.watch, survey.open_files)
 
     def close(self) -> None:
         self.sites, self._pinned, self._changes = (), {}, None
@@ -160,7 +160,7 @@ class Holdings:
         """Return the numbers that the loop carries from step to step, such as a count."""
         values = {name: self.sites[0].variable(name).read() for name in self._carried}
         found = {name: each for name, each in values.items() if type(each) in (int, float, bool)}
-        return {name: each for name, each in found.items() if not stamps.is_clock_reading(each)}
+        return {name: each for name, each in found.items() if not timers.is_reading(each)}
 
     # Saving
 
@@ -180,8 +180,8 @@ class Holdings:
         saver = Saver(self._objects, context, is_trial=is_trial)
         # To ask a loader for its state would start it, and the cursor saves that of a source.
         # The loader inside one of Accelerate's has to start from its beginning, for the replay.
-        inside = [getattr(each, "__dict__", {}).get("base_dataloader") for each in sources]
-        never = {id(each) for each in (*sources, *inside) if holders.is_stateful(each)}
+        own = [*sources, *map(workers.loader_in, sources)]
+        never = {id(e) for e in own if holders.is_stateful(e) or workers.is_persistent(e)}
         loaders = {
             id(e)
             for e in self.kept()

@@ -24,7 +24,7 @@ from pglife._resume.loop.schedule import Schedule
 from pglife._resume.loop.way_back import WayBack
 from pglife._resume.loop.wrappers import Wrappers
 from pglife._resume.reading import Reader
-from pglife._resume.values import holders
+from pglife._resume.values import holders, workers
 from pglife._text import shown
 from pglife._torch import hidden
 
@@ -49,11 +49,11 @@ class Keeper:
         self._inner: Cursor | None = None
         self._last_inner: Cursor | None = None  # This is the one that has ended in this step.
         self._inner_sites: Sequence[Site] = ()
-        self._saved_at: list[int] | None = list(self.position)
+        self._is_saved = True  # Whether a save at this position would hold nothing new.
         self._top: dict[str, Any] = {}  # This is how things stood as the step began.
         self._before_fetch: dict[str, Any] | None = None  # This is the random state then.
         self._unchecked = {"outer", "inner"}
-        self._checkpoints_at_top = self._removals = 0
+        self._checkpoints_at_top = 0
         self._warned: set[str] = set()
         self._marks = [0, 0]  # These are the history's, as the outer and the inner loop began.
         self.left: Save | None = None  # It counts only if the stage succeeds.
@@ -124,6 +124,8 @@ class Keeper:
             self._job, self._scope, self._host, self._holdings, self._wrappers, reader
         )
         self._unchecked.clear()
+        if reader.record.state == records.PROGRESS:
+            self._attempt.keep_deleted_files()
         items, event = way.to_outer(cursor)
         self._move(event)
         return items
@@ -150,7 +152,7 @@ class Keeper:
         assert self._outer
         cursor, items = self._way_back.to_inner(iterable, sites, self._outer)
         self._inner = cursor
-        self._saved_at = list(self.position)
+        self._is_saved = True
         return cursor, items
 
     def _checkpoints(self) -> int:
@@ -187,7 +189,8 @@ class Keeper:
             names = comparing.outermost(
                 [*map(state.title_of, taken.paths), *(n for _, n in found.needed)]
             )
-            listed = ", ".join([*names[:30], *["more"] * (len(names) > 30), "its position"])
+            more = ["more"] if len(names) > 30 else []
+            listed = ", ".join([*names[:30], *more, "its position"])
             logger.info(
                 "pglife: stage %s keeps %s and the random state.",
                 shown(self._scope.plan.name),
@@ -218,7 +221,8 @@ class Keeper:
         elif cursor is self._inner:
             self.position = [self.position[0], cursor.index]
         self._history.rewind(self._marks[cursor is not self._outer])
-        self._saved_at, self._before_fetch = None, None
+        self._is_saved = False
+        self._before_fetch = None
         cursor.note(item)
         cursor.index += 1
 
@@ -228,13 +232,12 @@ class Keeper:
             return []  # The user has kept its iterator beyond its step.
         if self._attempt.seat.member == 0 and not host.is_writing:
             schedule.is_due |= schedule.has_come(host.writing_time)
-        # From an earlier record, a later run would look for a checkpoint that has been deleted.
-        removals = self._attempt.body.files.watch.removals
-        is_outdated = removals > self._removals and not host.is_writing
-        if is_outdated and schedule.can_afford(host.writing_time):
-            self._removals, schedule.is_due = removals, True
-        words = news.stop(self._job.asked) + [news.SAVE] * schedule.is_due
-        return words + [news.WAIT] * bool(words and not self._saved_at and self._must_wait(cursor))
+        words = news.stop(self._job.asked)
+        if schedule.is_due:
+            words.append(news.SAVE)
+        if words and not self._is_saved and self._must_wait(cursor):
+            words.append(news.WAIT)
+        return words
 
     def _must_wait(self, cursor: Cursor) -> bool:
         # What the inner loop's iterable carries over is saved with it, as its next pass begins.
@@ -264,10 +267,11 @@ class Keeper:
             self._schedule.is_due |= news.SAVE in words
         else:
             began = time.monotonic()
-            if not self._saved_at:
+            if not self._is_saved:
                 host.await_record()  # This comes before the copy, so that there is one at a time.
-                self._saved_at = list(self.position)
+                self._is_saved = True
                 host.write(self._take(records.PROGRESS))
+                self._attempt.keep_deleted_files()
             self._schedule.restart(time.monotonic() - began)
             if news.signal_in(words):
                 host.await_record()
@@ -338,14 +342,17 @@ class Keeper:
             "place": (outer.state(index)["first"], length_of(outer.iterable)),
             attempts.START: self._attempt.start,
         }
+        sources = self._sources()
+        if is_over:  # No cursor answers any more for workers that later code may use.
+            sources = [e for e in sources if not workers.is_persistent(workers.loader_in(e))]
         random = None if is_over else self._before_fetch
         values |= randomness.as_items(random or randomness.capture(self._devices))
         with self._attempt.body.contents.unchanging():
-            taken, found = self._holdings.take(context, self._inner_sites, self._sources())
-            if outer.has_lost_track and not is_over:
-                taken.problems["the loop's iterable"] = (
-                    "it draws from the body's random generator in every step, and needs its own"
-                )
+            taken, found = self._holdings.take(context, self._inner_sites, sources)
+            if not is_over and (problem := outer.problem()):
+                taken.problems["the loop's iterable"] = problem
+            if inner and not inner.has_lost_track and (problem := inner.problem()):
+                taken.problems["the inner loop's iterable"] = problem
             self._warn_of(taken.problems)
             inputs = self._holdings.noted(taken, found, is_over=is_over)
         for name, each in values.items():
@@ -361,7 +368,7 @@ class Keeper:
             items=taken.items,
             divided=taken.divided,
             step=[index, inner.index] if inner else [index],
-            inputs=inputs | self._attempt.noted_seeds(),
+            inputs=inputs | self._attempt.late_inputs(),
             keep_last=self._options.keep_last,
         )
 

@@ -3,7 +3,6 @@
 A script that opens such a file with "w" empties it as it starts again, so a record holds its bytes.
 """
 
-import hashlib
 import io
 import logging
 import os
@@ -11,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pglife._resume.inputs import files, sampling, watching
+from pglife._resume.inputs import filenames, files, sampling, watching
 from pglife._resume.values import anatomy
 from pglife._resume.values.holders import Misfit
 from pglife._text import shown
@@ -19,7 +18,6 @@ from pglife._text import shown
 logger = logging.getLogger("pglife")
 
 LARGEST = 2**28  # A record holds up to this many bytes of one file.
-_TAIL = 2**16  # By this many bytes a file that is appended to is known again.
 
 
 def handles_among(values: Iterable[object]) -> dict[str, Any]:
@@ -29,7 +27,7 @@ def handles_among(values: Iterable[object]) -> dict[str, Any]:
         is_open = (
             not value.closed and type(getattr(value, "name", None)) is str and value.writable()
         )
-        if is_open and os.path.isfile(value.name) and not sampling.is_passed_over(value.name):
+        if is_open and os.path.isfile(value.name) and not filenames.is_bookkeeping(value.name):
             found[files.name_of(value.name)] = value
     return found
 
@@ -38,12 +36,6 @@ def _is_plain(handle: Any) -> bool:
     """A compressor has a state of its own."""
     raw = getattr(buffer := getattr(handle, "buffer", handle), "raw", buffer)
     return type(raw) is io.FileIO
-
-
-def _tail_of(path: str, size: int) -> str:
-    with open(path, "rb") as file:
-        file.seek(start := max(0, size - _TAIL))
-        return hashlib.sha256(file.read(size - start)).hexdigest()
 
 
 class Outputs:
@@ -75,9 +67,10 @@ class Outputs:
         rewritten = {name for name, each in handles.items() if "a" not in str(each.mode)}
         for path in {*self._watch.appended, *self._open_files}:
             name, version = files.name_of(path), watching.version_of(path)
-            is_kept = name not in rewritten and not sampling.is_passed_over(path)
+            is_kept = name not in rewritten and not filenames.is_bookkeeping(path)
             if is_kept and version and version != self._versions.get(path) and os.path.isfile(path):
-                found[name] = {"size": version[1], "tail": _tail_of(path, version[1])}
+                tail = sampling.digest_of_part(path, 0, version[1])
+                found[name] = {"size": version[1], "tail": tail}
         return found, problems
 
     @watching.paused()
@@ -97,7 +90,8 @@ class Outputs:
                 handle.flush()
             if "content" not in state:
                 self._restore_appended(then, name, state, cuts=cuts and then in own)
-                self._sizes |= {name: os.path.getsize(name)} if then in own else {}
+                if then in own and os.path.isfile(name):
+                    self._sizes[name] = os.path.getsize(name)
             elif handle:  # Otherwise the top of the step has yet to open it.
                 Path(name).write_bytes(state["content"])
                 handle.seek(0, os.SEEK_END)
@@ -108,7 +102,9 @@ class Outputs:
         if name != then and name not in self._sizes and os.path.isfile(then):
             files.bring(then, name, is_forced=True)
         size = os.path.getsize(name) if os.path.isfile(name) else -1
-        if size < state["size"] or _tail_of(name, state["size"]) != state["tail"]:
+        if size < state["size"] or sampling.digest_of_part(name, 0, state["size"]) != state["tail"]:
+            if filenames.is_log(name):  # A log that has been cleared away costs no record.
+                return
             raise Misfit(f"the file {shown(name)} has lost what the loop had appended to it")
         if cuts and size > state["size"]:
             _cut(name, state["size"])

@@ -21,9 +21,7 @@ class Schedule:
     def has_come(self, writing: float) -> bool:
         return time.monotonic() >= self._last + self.interval(writing)
 
-    def can_afford(self, writing: float) -> bool:
-        """Whether a save now would stay within the shares of the time."""
-        return time.monotonic() >= self._last + max(self._blocked / _BLOCKED, writing / _BUSY)
-
     def restart(self, blocked: float = 0.0) -> None:
-        self._last, self._blocked, self.is_due = time.monotonic(), blocked, False
+        self._last = time.monotonic()
+        self._blocked = blocked
+        self.is_due = False

@@ -6,11 +6,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from pglife._diagnostics.handlers import raise_if_a_handlers
-from pglife._resume.inputs import seeds
-from pglife._resume.reach.ownership import Ownership
-from pglife._resume.values.contents import Contents
-from pglife._resume.values.digest import Digester
 from pglife._torch import hidden
 
 
@@ -59,43 +54,3 @@ class Indices:
             self.passed += 1
             if self.passed % 1024 == 0 and not self._on_progress(self.passed):
                 break
-
-
-def workers_have_state(loader: Any, indices: object) -> bool:
-    """Whether loading a batch changes a worker, as augmentation does to its random state.
-
-    Its later batches then depend on its earlier ones. One worker of its own finds out.
-    """
-    if indices is None:
-        return True
-    probe = _Probe(loader.dataset, loader.collate_fn, indices, loader.batch_sampler is not None)
-    context = loader.multiprocessing_context
-    trial = DataLoader(probe, None, num_workers=1, multiprocessing_context=context)  # type: ignore[arg-type, var-annotated]
-    try:
-        return any(list(trial))
-    except Exception as error:  # It may need its `worker_init_fn`.
-        raise_if_a_handlers(error)
-        return True
-
-
-class _Probe:
-    def __init__(self, dataset: Any, collate: Any, indices: Any, is_batched: bool) -> None:
-        self._dataset, self._collate = dataset, collate
-        self._indices, self._is_batched = indices, is_batched
-
-    def __len__(self) -> int:
-        return 1
-
-    def _mark(self) -> object:
-        digester = Digester(Ownership(""), Contents(only_samples=True), marks=True)
-        return seeds.states_now(), digester.digest([self._dataset, self._collate])
-
-    def __getitem__(self, _: int) -> bool:
-        before, dataset = self._mark(), self._dataset
-        if not self._is_batched:
-            self._collate(dataset[self._indices])
-        elif getattr(dataset, "__getitems__", None):
-            self._collate(dataset.__getitems__(self._indices))
-        else:
-            self._collate([dataset[each] for each in self._indices])
-        return self._mark() != before

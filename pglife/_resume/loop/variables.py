@@ -13,7 +13,7 @@ from pglife._resume.inputs.kinds import Ignored
 from pglife._resume.loop.frames import Site
 from pglife._resume.reach.uses import Part, uses_in
 from pglife._resume.reach.variables import UNBOUND
-from pglife._resume.values import anatomy, holders, nodes, stamps
+from pglife._resume.values import anatomy, holders, nodes, timers
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.digest import is_trainable
 
@@ -146,5 +146,5 @@ def write(outer: Sequence[Site], inner: Sequence[Site], saved: Mapping[Any, obje
     for key, value in saved.items():
         if isinstance(key, tuple) and key[0] in sites:
             variable = sites[key[0]].variable(key[1])
-            if not stamps.is_clock_reading(variable.read()):  # A timer goes on by this run.
+            if not timers.is_reading(variable.read()):  # A timer goes on by this run.
                 variable.write(value)

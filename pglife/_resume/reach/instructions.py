@@ -51,7 +51,6 @@ class Instruction:
     value: Any
     target: int | None = None  # The index of the instruction that it may jump to.
     handler: int | None = None  # The index of the instruction that an exception leads to.
-    cell: bool = False  # Whether its variable is one that nested functions share.
 
 
 def instructions_of(code: CodeType) -> list[Instruction]:
@@ -73,8 +72,7 @@ def instructions_of(code: CodeType) -> list[Instruction]:
         target = None
         if each.opcode in _JUMPS:
             target, value = bisect.bisect_left(offsets, value), None
-        is_cell = each.opname.endswith("DEREF")
-        found.append(Instruction(each.offset, name, value, target, handlers.get(index), is_cell))
+        found.append(Instruction(each.offset, name, value, target, handlers.get(index)))
     return found
 
 

@@ -18,6 +18,7 @@ from pglife._resume.reach.variables import UNBOUND, Argument, Cell, Global, Vari
 from pglife._resume.values import configs, tools
 
 _DEEPEST_CALL = 4  # A value that is passed on through more functions counts as a whole.
+_SETTINGS_OF_LIBRARIES = ("sys", "argv"), ("wandb", "config")
 
 
 @attrs.frozen(eq=False)
@@ -69,6 +70,9 @@ def follow(value: Any, parts: tuple[Part, ...], ownership: Ownership) -> Reached
             key = parts[index + 1].key
             inner = _part_of(value, parts[index + 1], ownership)
             return Reached(f"{suffix}[{key!r}]", None if inner is UNBOUND else inner, ())
+        is_wandb = type(value) is types.ModuleType and vars(value).get("__name__") == "wandb"
+        if is_wandb and parts[index : index + 2] == (Part("run"), Part("config")):
+            continue  # That is `wandb.config`.
         inner = _part_of(value, part, ownership)
         if inner is UNBOUND:
             return Reached(suffix, value, parts[index:])
@@ -88,8 +92,11 @@ def _part_of(value: Any, part: Part, ownership: Ownership) -> Any:
         return configs.entry_of(value, part.key)
     if part.is_item:
         return value.get(part.key, UNBOUND) if kind is dict else UNBOUND
+    if part.key == "config" and (config := configs.wandbs_config_of(value)) is not UNBOUND:
+        return config
     if kind is types.ModuleType:
-        is_followed = ownership.has_namespace(vars(value)) or (value, part.key) == (sys, "argv")
+        is_setting = (vars(value).get("__name__"), part.key) in _SETTINGS_OF_LIBRARIES
+        is_followed = is_setting or ownership.has_namespace(vars(value))
         return vars(value).get(str(part.key), UNBOUND) if is_followed else UNBOUND
     if issubclass(kind, torch.nn.Module | torch.Tensor) or tools.is_tool(value):
         return UNBOUND
@@ -104,7 +111,7 @@ def _part_of(value: Any, part: Part, ownership: Ownership) -> Any:
 def has_plain_attribute(value: object, name: str) -> bool:
     """Whether an assignment to it only stores the value."""
     kind = type(value)
-    if configs.is_omegaconf(value):
+    if configs.is_omegaconf(value) or configs.is_wandbs(value):
         return True
     is_computed = type(inspect.getattr_static(kind, name, None)) is property
     return not is_computed and type(kind.__setattr__) is not types.FunctionType

@@ -13,9 +13,9 @@ import torch
 from pglife._resume.reach import names
 from pglife._resume.reach.names import Namespace
 from pglife._resume.reach.ownership import Ownership
-from pglife._resume.reach.uses import Use, Uses
+from pglife._resume.reach.uses import Part, Use, Uses
 from pglife._resume.reach.variables import UNBOUND, Cell, Global, Variable
-from pglife._resume.values import tools
+from pglife._resume.values import configs, tools
 
 
 class Role(enum.Enum):
@@ -128,7 +128,8 @@ def _roots_of(
             reached.rest or issubclass(type(reached.value), torch.Tensor)
         )
         is_plain = is_assigned and names.has_plain_attribute(reached.value, each.assigns or "")
-        role = Role.ASSIGNED if is_plain else Role.PASSED if is_shown else Role.READ
+        is_logged = configs.is_wandbs(reached.value) and reached.rest[:1] == (Part("update"),)
+        role = Role.ASSIGNED if is_plain else Role.PASSED if is_shown or is_logged else Role.READ
         yield Root(
             role,
             label + reached.suffix,

@@ -72,6 +72,12 @@ def uses_in(flow: Flow, region: Region) -> Uses:
     return Uses(tuple(dict.fromkeys(reads)), frozenset(stores), tuple(texts), tuple(imports))
 
 
+@functools.lru_cache(4096)
+def own_reads_in(flow: Flow, region: Region) -> tuple[Use, ...]:
+    """Return the reads of the region itself, without those of the functions that it defines."""
+    return tuple(dict.fromkeys(_reads([flow.instructions[index] for index in sorted(region)])))
+
+
 def _reads(listed: list[Instruction]) -> list[Use]:
     found: list[Use] = []
     # The reads and constants that directly precede this instruction, as indices into `found`.

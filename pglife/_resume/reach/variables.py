@@ -2,8 +2,8 @@
 
 import ctypes
 import inspect
-import os
 import sys
+from collections.abc import MutableMapping
 from types import CellType, FrameType
 from typing import Any, Protocol
 
@@ -23,7 +23,9 @@ class Variable(Protocol):
 
 @attrs.frozen(eq=False)
 class Global:
-    namespace: dict[str, Any]
+    """A global variable, or a variable of the environment."""
+
+    namespace: MutableMapping[str, Any]
     name: str
 
     def read(self) -> Any:
@@ -69,20 +71,6 @@ class Argument:
 
     def delete(self) -> None:
         self.write(None)
-
-
-@attrs.frozen(eq=False)
-class EnvironmentVariable:
-    name: str
-
-    def read(self) -> Any:
-        return os.environ.get(self.name, UNBOUND)
-
-    def write(self, value: Any) -> None:
-        os.environ[self.name] = value
-
-    def delete(self) -> None:
-        del os.environ[self.name]
 
 
 @attrs.frozen(eq=False)

@@ -111,6 +111,8 @@ def parts_of(value: Any, ownership: Ownership, longest: int = LONG) -> Parts:
         return Parts(Form.ARRAY, None, path=os.fspath(getattr(value, "filename", None) or ""))
     if (file := file_behind(value)) is not None:
         return _of_file(file)
+    if configs.is_wandbs(value):
+        return Parts(Form.CONSTANT, None, _named(configs.settings_of_wandb(value)), True)
     if tools.is_tool(value):
         return Parts(Form.TOOL, None)
     for reader in _of_code, _of_torch, _of_other_libraries:
@@ -189,14 +191,14 @@ def _of_code(value: Any, ownership: Ownership) -> Parts | None:
             or type(value.__self__).__name__ == "PyCapsule"
         )
         is_bound = not (is_capsule or is_default_generator(value.__self__))
-        return Parts(Form.CONSTANT, name_of(value), _got(value, "__self__") * is_bound)
+        return Parts(Form.CONSTANT, name_of(value), _got(value, "__self__") if is_bound else [])
     if kind in (staticmethod, classmethod):
         return Parts(Form.CONSTANT, kind.__name__, _got(value, "__func__"))
     if kind is property:
         return Parts(Form.CONSTANT, None, _got(value, "fget", "fset"))
     if kind is functools.partial:
         return Parts(Form.CONSTANT, None, _got(value, "func", "args", "keywords"))
-    if kind.__name__ == "_lru_cache_wrapper":
+    if is_cached_function(value):
         return Parts(Form.CONSTANT, None, _got(value, "__wrapped__"))
     if issubclass(kind, type):
         if not ownership.has_class(value):
@@ -213,6 +215,25 @@ def _of_code(value: Any, ownership: Ownership) -> Parts | None:
     if is_descriptor or kind is object:
         return Parts(Form.CONSTANT, (kind.__name__, getattr(value, "__name__", None)))
     return None
+
+
+def is_cached_function(value: object) -> bool:
+    return type(value).__name__ == "_lru_cache_wrapper"
+
+
+def cached_by(function: Any) -> list[tuple[object, object]]:
+    """Return the keys and the results that an ``lru_cache`` holds."""
+    held = gc.get_referents(function)
+    cache = [each for each in held if type(each) is dict and each is not vars(function)][-1]
+    if function.cache_info().maxsize is None:
+        return list(cache.items())
+    # A cache with a limit holds links, and shows the collector each key before its result.
+    keys, found, rest = set(map(id, cache)), [], iter(held)
+    for each in rest:
+        if id(each) in keys:
+            keys.remove(id(each))
+            found.append((each, next(rest)))
+    return found
 
 
 def is_default_generator(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Reading OmegaConf's and ml_collections' configs without running their resolvers."""
+"""Reading the configs of OmegaConf, ml_collections and wandb without running their resolvers."""
 
 import hashlib
 import os
@@ -15,14 +15,31 @@ def is_omegaconf(value: object) -> bool:
     return type(value).__module__ in ("omegaconf.dictconfig", "omegaconf.listconfig")
 
 
+def is_wandbs(value: object) -> bool:
+    return (type(value).__module__, type(value).__name__) == ("wandb.sdk.wandb_config", "Config")
+
+
+def wandbs_config_of(value: object) -> Any:
+    """Return the config if the value is one of wandb's runs, and otherwise ``UNBOUND``."""
+    is_run = (type(value).__module__, type(value).__name__) == ("wandb.sdk.wandb_run", "Run")
+    return vars(value).get("_config", UNBOUND) if is_run else UNBOUND
+
+
+def settings_of_wandb(config: object) -> dict[str, Any]:
+    """Leave out what wandb notes there about the run itself."""
+    return {name: each for name, each in vars(config)["_items"].items() if name != "_wandb"}
+
+
 def is_config(value: object) -> bool:
     kind = type(value)
     is_config_dict = kind.__name__ == "ConfigDict" and kind.__module__.startswith("ml_collections")
-    return is_config_dict or is_omegaconf(value)
+    return is_config_dict or is_omegaconf(value) or is_wandbs(value)
 
 
 def entry_of(config: Any, key: str | int) -> Any:
     """Return ``UNBOUND`` if there is no such entry."""
+    if is_wandbs(config):
+        return settings_of_wandb(config).get(str(key), UNBOUND)
     if not is_omegaconf(config):
         return vars(config)["_fields"].get(key, UNBOUND)
     return _resolved(_nodes(config).get(key, UNBOUND), _MOST_STEPS)

@@ -19,11 +19,12 @@ class Contents:
     """Remembers the digests of large values for as long as their marks stay the same.
 
     The items of a map share one that only samples, so that an item's cost does not grow with the
-    data that all of them read.
+    data that all of them read. It stops that if their code may write to a few elements.
     """
 
     def __init__(self, *, only_samples: bool = False) -> None:
         self.only_samples = only_samples
+        self._is_shared = only_samples
         self.initial: set[str] = set()  # These are the digests of random initial weights.
         self._known: dict[object, tuple[Any, object]] = {}
         self._earlier: dict[object, tuple[Any, object]] = {}
@@ -59,7 +60,7 @@ class Contents:
 
     def graded(self, value: object, digests: list[str], grade: Callable[[Any], T]) -> T:
         """Return what ``grade`` says of a model whose tensors have these digests."""
-        if not self.only_samples:
+        if not self._is_shared:
             return grade(value)
         return self.remembered(value, " ".join(digests), lambda: grade(value))
 

@@ -166,7 +166,7 @@ class _Module(Holder):
             "devices": list(dict.fromkeys(each.device for each in parameters.values())),
         }
         if len(captured["devices"]) > 1:
-            captured["spread"] = {name: each.device for name, each in _tensors_of(module)}
+            captured["spread"] = {name: each.device for name, each in named_tensors(module)}
         return captured
 
     def _move(self, state: State) -> None:
@@ -178,7 +178,7 @@ class _Module(Holder):
         if len(devices) == 1 and devices[0].type != "cpu":
             module.to(devices[0])
         spread = state.get("spread", {})
-        for name, tensor in _tensors_of(module):
+        for name, tensor in named_tensors(module):
             if name in spread:
                 tensor.data = tensor.data.to(spread[name])
 
@@ -207,8 +207,11 @@ def _set_buffer(module: torch.nn.Module, name: str, saved: torch.Tensor) -> None
         setattr(owner, last, saved)
 
 
-def _tensors_of(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
-    return [*module.named_parameters(), *module.named_buffers()]
+def named_tensors(value: Any) -> list[tuple[str, torch.Tensor]]:
+    """Return a module's parameters and buffers, or a tensor itself under an empty name."""
+    if isinstance(value, torch.nn.Module):
+        return [*value.named_parameters(), *value.named_buffers()]
+    return [("", value)]
 
 
 class _Optimizer(Holder):

@@ -12,7 +12,7 @@ import torch
 
 from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._resume.reach.variables import UNBOUND, Variable
-from pglife._resume.values import anatomy, stamps, tools
+from pglife._resume.values import anatomy, timers, tools
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.holders import Holder
 
@@ -151,7 +151,8 @@ class Entries(Shallow):
             if key in now and key not in written:
                 self._delete(key)
         for key, each in written.items():
-            if adds or not stamps.is_clock_reading(now.get(key)):  # A timer goes on by this run.
+            # A timer goes on by this run.
+            if adds or not timers.is_reading(now.get(key), self.value):
                 self._write(key, each)
         for key in order or ():
             if key in self.value:
@@ -226,7 +227,7 @@ class Elements(Shallow):
         has_grown, elements = change or (True, [])
         value = self.value
         if not (has_grown and (adds or self.change() is None)):
-            elements = [each() for each in self._before] * has_grown + elements
+            elements = [*(each() for each in self._before), *elements] if has_grown else elements
             value.clear()
         (value.update if isinstance(value, set) else value.extend)(elements)
 

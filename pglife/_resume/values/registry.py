@@ -11,7 +11,7 @@ import torch
 from pglife._resume.inputs.kinds import Ignored
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.reach.variables import Variable
-from pglife._resume.values import anatomy, configs, holders, nodes
+from pglife._resume.values import anatomy, configs, holders, nodes, workers
 from pglife._resume.values.anatomy import ATOMS, Form, Parts
 from pglife._resume.values.contents import Contents
 from pglife._resume.values.digest import Digester
@@ -113,6 +113,8 @@ class Registry:
         if has_state and (path.startswith("keep.") or hasattr(type(value), "__iter__")):
             self.add(path, Whole(value, self.mark, Holder))
             way = EXCUSED
+        if workers.is_persistent(value):
+            self.add(path + workers.SUFFIX, workers.Node(value))
         if form is Form.MAPPING:
             keys = functools.partial(_is_ignored, ignored, path) if ignored else None
             self.add(path, nodes.Entries(value, keys))

@@ -1,7 +1,6 @@
 """Values that only say when or where this run was started, such as ``time.time()``."""
 
 import datetime
-import fractions
 import functools
 import os
 import re
@@ -17,7 +16,6 @@ _EARLIER = 120.0
 _DATE_AND_TIME = re.compile(
     r"(?<!\d)(20\d\d)[-_./]?(\d\d)[-_./]?(\d\d)[-_./ T]?(\d\d)[-_.:h]?(\d\d)([-_.:m]?\d\d)?(\.\d+)?"
 )
-_DURATION = re.compile(r"elapsed|timer|timings|stopwatch|(^|[._'])(time|seconds|secs)('\])?$", re.I)
 _WITHOUT_YEAR = re.compile(r"(\d\d)[-_.]?(\d\d)[-_. T](\d\d)[-_.:h]?(\d\d)([-_.:m]?\d\d)?(?!\d)")
 _SECONDS = re.compile(r"(?<!\d)\d{10}(?!\d)")
 _TEMPORARY = re.compile(r"(?<=/)tmp[a-z0-9_]{8}(?![^/.])")
@@ -36,25 +34,25 @@ def _is_recent(reading: float, now: float, earlier: float = 1.0) -> bool:
     return -1 <= now - reading <= time.time() - _start_of_process() + earlier
 
 
+def may_be_monotonic(value: object) -> bool:
+    """Whether the monotonic clock may have shown it. Soon after a boot, a loss passes this too."""
+    is_precise = type(value) is float and value != round(value, 4)
+    return is_precise and _is_recent(value, time.monotonic())  # type: ignore[arg-type]
+
+
 def is_clock_reading(value: Any) -> bool:
-    """Whether it is what one of the usual clocks has shown since this process began."""
+    """Whether the wall clock has shown it since this process began.
+
+    A changed setting could pass for that only by following the clock from one run to the next.
+    A round number, such as a budget of tokens, never does.
+    """
     kind = type(value)
-    if kind is float:
-        if value != round(value, 4) and _is_recent(value, time.monotonic()):
-            return True
-        return value > 1e9 and _is_recent(value, time.time())
-    if kind is int and 10**9 < value < 10**19:
-        return any(_is_recent(value / unit, time.time()) for unit in (1, 1e3, 1e9))
+    if kind in (int, float) and 10**9 < value < 10**19 and value % 10_000:
+        units = (1, 1e3, 1e9) if kind is int else (1,)
+        return any(_is_recent(value / unit, time.time()) for unit in units)
     if kind is datetime.datetime and 2000 < value.year < 3000:
         return _is_recent(value.timestamp(), time.time())
     return False
-
-
-def is_measured_time(path: str, value: object) -> bool:
-    """Whether it is named like a duration, and is no number that anybody would have chosen."""
-    if type(value) is not float or not (0 < value < 1e7 and _DURATION.search(path)):
-        return False
-    return float(fractions.Fraction(value).limit_denominator(100_000)) != value
 
 
 def without_stamps(text: str) -> str:
@@ -73,7 +71,7 @@ def without_stamps(text: str) -> str:
 
 def _without_date(found: re.Match[str]) -> str:
     with Ignoring(ValueError):
-        this_year = [time.localtime().tm_year] * (found.re is _WITHOUT_YEAR)
+        this_year = [time.localtime().tm_year] if found.re is _WITHOUT_YEAR else []
         year, month, day, hour, minute = map(int, [*this_year, *found.groups()][:5])
         local = datetime.datetime(year, month, day, hour, minute)
         for each in local, local.replace(tzinfo=datetime.timezone.utc):

@@ -8,7 +8,8 @@ import tempfile
 
 import torch
 
-from pglife._torch import hidden
+from pglife._resume import placing
+from pglife._torch import hidden, seeding
 
 _MODULES = (
     *("logging", "loguru", "structlog", "tqdm", "rich", "progressbar", "fastprogress"),
@@ -31,7 +32,7 @@ _LAUNCHERS_VARIABLE = re.compile(
     r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES"
 )
 _LAUNCHERS_NAME = re.compile(
-    r"(^|[.'])(local_rank|node_rank|master_addr|master_port|dist_url|(device|gpu)(_ids?)?)('\])?$",
+    r"(?:^|[.'])(local_rank|node_rank|master_addr|master_port|dist_url|device|gpu)(_ids?)?('\])?$",
     re.IGNORECASE,
 )
 _DEVICE = re.compile(r"(cpu|cuda|xpu|mps|npu|hpu)(:\d+)?")
@@ -76,10 +77,27 @@ def is_launchers_variable(name: str) -> bool:
 
 
 def is_launchers_value(path: str, value: object, job_rank: int) -> bool:
-    """Whether a script has stored one of those variables, or a device, under its usual name."""
+    """Whether it has the usual name of one of those variables or of a device, and its value."""
     if path in ("rank", "RANK", "global_rank"):  # It may also be the rank of a matrix.
         return value == job_rank
-    return type(value) in (int, str) and bool(_LAUNCHERS_NAME.search(path))
+    found = _LAUNCHERS_NAME.search(path) if type(value) in (int, str) else None
+    return bool(found and str(value) in _launchers_values(found[1].lower()))
+
+
+def _launchers_values(name: str) -> list[str | None]:
+    variables = os.environ
+    if name in ("master_addr", "master_port"):
+        return [variables.get(name.upper())]
+    if name == "dist_url":
+        return [f"tcp://{variables.get('MASTER_ADDR')}:{variables.get('MASTER_PORT')}"]
+    if name == "node_rank":
+        return [variables.get(each) for each in ("NODE_RANK", "GROUP_RANK", "SLURM_NODEID")]
+    found: list[str | None] = [str(placing.local_rank())]
+    if name != "local_rank":
+        found.append(variables.get("CUDA_VISIBLE_DEVICES"))
+        if seeding.initialised_devices():
+            found.append(str(seeding.accelerator_module().current_device()))
+    return found
 
 
 def is_secret(path: str, value: object) -> bool:

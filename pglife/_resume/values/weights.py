@@ -1,9 +1,10 @@
 """The tensors that a survey has met. Each model's weights are one input, and have one node."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
@@ -12,6 +13,7 @@ from pglife._resume.inputs.kinds import Input
 from pglife._resume.values import holders, initial
 from pglife._resume.values.contents import Contents
 from pglife._resume.values.digest import hashed, is_trainable
+from pglife._resume.values.holders import named_tensors
 from pglife._resume.values.nodes import Whole
 from pglife._resume.values.registry import Registry
 from pglife._torch import tensors
@@ -42,19 +44,13 @@ class Model(Whole):
         return next((n for n in names if before.get(n, ()) not in (None, after.get(n))), None)
 
 
-def _tensors_of(value: Any) -> list[tuple[str, torch.Tensor]]:
-    if isinstance(value, nn.Module):
-        return [*value.named_parameters(), *value.named_buffers()]
-    return [("", value)]
-
-
 def _weights_of(contents: Contents, value: Any) -> str:
-    return hashed([(name, contents.mark(each)) for name, each in _tensors_of(value)])
+    return hashed([(name, contents.mark(each)) for name, each in named_tensors(value)])
 
 
 def _flags_of(contents: Contents, value: Any) -> str:
     rows = []
-    for _, each in _tensors_of(value):
+    for _, each in named_tensors(value):
         gradient = each.grad if each.is_leaf else None
         mark = None if gradient is None else contents.mark(gradient)
         rows.append((each.requires_grad, str(each.device), mark))
@@ -77,8 +73,14 @@ def _structure_of(module: nn.Module) -> dict[str, object]:
 
 
 class Weights:
-    def __init__(self, objects: Registry, contents: Contents) -> None:
-        self._objects, self._contents = objects, contents
+    """``may_be_written`` says whether weights that look initial may have been changed unseen."""
+
+    def __init__(
+        self, objects: Registry, contents: Contents, may_be_written: Callable[[], bool]
+    ) -> None:
+        self._objects = objects
+        self._contents = contents
+        self._may_be_written = may_be_written
         self.nodes: dict[str, Whole] = {}  # These are by the names of their inputs.
         self.surely_initial: list[Whole] = []
         self._inputs: list[tuple[str, Input, object]] = []
@@ -89,7 +91,7 @@ class Weights:
     def add_module(self, path: str, module: nn.Module, source: object) -> None:
         if id(module) not in self._owned:
             self._owned.update(map(id, module.modules()))
-            own = [each for _, each in _tensors_of(module)]
+            own = [each for _, each in named_tensors(module)]
             self._owned.update(map(id, own))
             self._addresses.update(filter(None, map(tensors.address, own)))
             self._add(path, module, Model(module, self._contents), source)
@@ -124,9 +126,11 @@ class Weights:
     def _add(self, path: str, value: Any, node: Whole, source: object) -> None:
         self._objects.add(path, node)
         exact, loose = list[object](), list[object]()
-        named = _tensors_of(value)
+        named = named_tensors(value)
         digests = [self._contents.digest(each) for _, each in named]
         grades, spread = self._contents.graded(value, digests, initial.grades)
+        if grades and self._may_be_written():
+            grades = {}
         for (name, each), digest in zip(named, digests, strict=True):
             gradient = each.grad if each.is_leaf else None
             flags = (
@@ -138,10 +142,13 @@ class Weights:
             loose.append(
                 (flags, (list(each.shape), str(each.dtype)) if id(each) in grades else digest)
             )
-            self._contents.initial.update([digest] * (id(each) in grades))
+            if id(each) in grades:
+                self._contents.initial.add(digest)
         if set(grades.values()) == {initial.Grade.SURE}:
             self.surely_initial.append(node)
         kind = kinds.SHARD if any(tensors.is_sharded(each) for _, each in named) else kinds.WEIGHTS
-        found = Input(kind, hashed(exact), "", hashed(loose) * bool(grades), spread * bool(grades))
+        found = Input(kind, hashed(exact))
+        if grades:
+            found = attrs.evolve(found, loose=hashed(loose), spread=spread)
         self.nodes[name := f"the weights of {path}"] = node
         self._inputs.append((name, found, source))

@@ -102,6 +102,34 @@ NOTICED = {
         "'a.txt' has changed",
         {"a.txt": "«1|2»"},
     ),
+    "a file in a hidden folder": Change(
+        "", "int(np.loadtxt('.data/%s' % chr(97)))", "'.data/a' has changed", {".data/a": "«1|2»"}
+    ),
+    "a file that is named like a log": Change(
+        "", "pathlib.Path('a.log').read_text()", "'a.log' has changed", {"a.log": "«1|2»"}
+    ),
+    "a file that is only tested for": Change(
+        "", "os.path.exists('%s.txt' % chr(98))", "'b.txt' is new", {"«a|b».txt": ""}
+    ),
+    "a file that only a cache has read": Change(
+        "import functools\n@functools.lru_cache\n"
+        "def get(n): return pathlib.Path(chr(n) + '.txt').read_text()\nget(97)",
+        "get(97)",
+        "get.<cached>",
+        {"a.txt": "«1|2»"},
+    ),
+    "a number near the uptime": Change(
+        "RATE = time.clock_gettime(time.CLOCK_MONOTONIC) - «0.01|0.02»", "RATE", "RATE was"
+    ),
+    "a setting that is named like a duration": Change(
+        "decay_time = «1|2» / np.pi", "decay_time", "decay_time was"
+    ),
+    "a setting that is named like a device": Change("gpu = «5|6»", "gpu", "gpu was 5"),
+    "a global model that is changed through .data": Change(
+        "torch.manual_seed(0); model = nn.Linear(9, 9); model.bias.data.mul_(«0.9|0.8»)",
+        "model.bias.sum().item()",
+        "weights of model",
+    ),
     "a file that another process reads": Change(
         "import subprocess\nROOT = 'data'",
         "int(subprocess.check_output(f'cat {ROOT}/*/*', shell=True))",
@@ -186,6 +214,9 @@ FREE = {
     ),
     "a duration": Change(
         "began = time.perf_counter(); load_time = time.perf_counter() - began", "int(load_time > 0)"
+    ),
+    "a cache that is no longer warm": Change(
+        "import functools\n@functools.cache\ndef get(n): return n\n«get(1)|»", "get(1)"
     ),
     "a new random initialisation": Change(
         "model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.LayerNorm(8), nn.GRU(8, 2))",

@@ -80,6 +80,19 @@ def test_a_skip_repeats_it(oracle, row):
     assert (first.work, second.work, second.results) == (1, 0, first.results), second
 
 
+def test_a_skipped_item_repeats_its_write_to_a_large_shared_array(oracle):
+    source = """
+    scores = np.zeros(10**6)
+    def score(index):
+        work()
+        scores[index] = index
+    pglife.map(score, [5, 6], resume="run")
+    RESULT = scores.sum()
+    """
+    runs = [oracle.run(source) for _ in range(2)]
+    assert [(each.results, each.work) for each in runs] == [([11], 2), ([11], 0)]
+
+
 def test_a_model_that_was_only_read_is_neither_saved_nor_written_to(oracle):
     setup = "torch.manual_seed(0)\nmodel = nn.Linear(500, 500)"
     source = SCRIPT.format(setup, "return model.eval().bias[0].item()", "model.weight._version")

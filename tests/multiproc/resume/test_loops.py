@@ -147,14 +147,14 @@ LOOPS = {
         "model",
     ),
     "files that are open": (
-        "import csv\nlines = open('lines', 'w'); table = csv.writer(rows := open('table', 'w'))\n"
+        "import csv\nlines = open('a.out', 'w'); table = csv.writer(rows := open('b.log', 'w'))\n"
         "print('head', file=lines)",
         "print(epoch, file=lines); table.writerow([epoch])\n"
         "with open('more', 'a') as more: more.write('x')\n"
         "with open(f'{epoch}.txt', 'w') as own:\n"
         "    for each in stage.lockstep('abc'):\n        own.write(each); work()",
         "lines.close(), rows.close(), "
-        "[open(each).read() for each in ('lines', 'table', 'more', '0.txt', '1.txt')]",
+        "[open(each).read() for each in ('a.out', 'b.log', 'more', '0.txt', '1.txt')]",
     ),
     "early stopping": (
         "patience = 0",
@@ -216,6 +216,44 @@ def test_a_stopped_loop_ends_as_an_untouched_one(oracle, number, row):
 def test_with_other_libraries(oracle, package, row):
     needs(package.split()[0])
     stop_twice(oracle, script(*row), 2, steps=[2] if package == "torchmetrics" else [4, 2, 3])
+
+
+NOISY = """
+class Noisy(Dataset):
+    def __init__(self): self.own = np.random.default_rng(0)
+    def __len__(self): return 4
+    def __getitem__(self, index):
+        return torch.rand(()) + random.random() + np.random.rand() + self.own.random()
+options = dict(num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+loader, other = DataLoader(Noisy(), shuffle=True, **options), DataLoader(Noisy(), **options)
+seen = []
+"""
+
+
+def test_persistent_workers_go_on_with_their_random_numbers(oracle):
+    body = (
+        "for each in stage.lockstep(loader):\n    seen.append((each, torch.rand(()))); work()\n"
+        "seen.append(next(iter(other)))"
+    )
+    source = script(NOISY, body, "seen", iterable="range(3)")
+    stop_twice(oracle, source, steps=[6])
+
+
+def test_a_skipped_stage_leaves_persistent_workers_as_it_did(oracle):
+    source = f"""{NOISY}
+pglife.stage("first", resume="run")(lambda: work() or len(list(loader)))()
+RESULT = list(loader)"""
+    first, second = (oracle.run(source) for _ in range(2))
+    assert (second.results, second.work) == (first.results, 0), second
+
+
+@pytest.mark.extended
+def test_a_stateful_loader_whose_workers_draw_is_refused(oracle):
+    needs("torchdata")
+    setup = NOISY + "from torchdata.stateful_dataloader import StatefulDataLoader"
+    source = script(setup, "work()", "0", iterable="StatefulDataLoader(Noisy(), **options)")
+    assert "its workers draw random numbers" in oracle.run(source, stop_after=1).output
+    assert "which its state_dict leaves out" in oracle.run(source).error
 
 
 def test_one_line_lists_what_is_kept_and_a_frozen_teacher_is_not(oracle):
@@ -312,6 +350,21 @@ def test_progress_whose_files_are_gone_is_refused(oracle):
     oracle.run(source, stop_after=2)
     (oracle.folder / "0.pt").unlink()
     assert "the file '0.pt', which it wrote, is gone" in oracle.run(source).error
+
+
+def test_checkpoints_that_were_rotated_away_since_the_last_save_come_back(oracle):
+    body = (
+        "os.makedirs(f'c{epoch}', exist_ok=True)\n"
+        "torch.save(0, f'c{epoch}/a.pt'); torch.save(0, f'{epoch}.pt')\n"
+        "if epoch: shutil.rmtree(f'c{epoch - 1}'); os.remove(f'{epoch - 1}.pt')\n"
+        "work()\nif os.getenv('PGLIFE_FAILS'): raise pglife.UsageError('it fails')"
+    )
+    source = script("import shutil", body, "sorted(map(str, pathlib.Path().glob('[c0-9]*')))")
+    oracle.run(source, stop_after=2)
+    assert "it fails" in oracle.run(source, PGLIFE_FAILS=1).error
+    found = oracle.run(source)
+    assert (found.results, found.work) == ([[["3.pt", "c3"]]], 2), found
+    assert not list(oracle.folder.glob("run/*/deleted-*"))
 
 
 def test_progress_for_another_argument_stays_and_can_be_accepted(oracle):

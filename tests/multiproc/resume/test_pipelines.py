@@ -28,6 +28,7 @@ ALONE = (
     "global",
     "dtype",
     "command",
+    "uptime",
 )
 PARTS = [
     change

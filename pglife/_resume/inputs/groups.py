@@ -1,0 +1,128 @@
+"""Files that are too many for an input each. One input stands for all of a folder's.
+
+It holds their sizes and dates. Where they are few enough to read, it also holds their content, so
+that a copy with new dates is known to be the same.
+"""
+
+import functools
+import hashlib
+import math
+import os
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import attrs
+
+from pglife._resume.inputs import kinds, sampling
+from pglife._resume.inputs.kinds import Input
+
+MARK = "group"  # An input of this kind has that in its `loose`.
+_DEEP, _FLAT = "/**", "/*"
+_PER_FILE = 2**16  # To open a file takes about as long as to read this many bytes.
+_MOST_GROUPS = 1000
+
+_Row = tuple[str, int, int]  # These are a file's name, the time of its last change, and its size.
+
+
+class Group(NamedTuple):
+    """The files in a folder whose names have this ending."""
+
+    folder: str
+    is_deep: bool
+    ending: str = ""
+
+    @classmethod
+    def around(cls, path: str) -> "Group":
+        return cls(os.path.dirname(path), False, os.path.splitext(path)[1])
+
+    @classmethod
+    def parse(cls, pattern: str) -> "Group":
+        folder, _, rest = pattern.rpartition(_FLAT)
+        return cls(folder, rest.startswith("*"), rest.removeprefix("*"))
+
+    @property
+    def pattern(self) -> str:
+        return self.folder + (_DEEP if self.is_deep else _FLAT) + self.ending
+
+    def holds(self, path: str) -> bool:
+        is_below = self.is_deep and path.startswith(self.folder + "/")
+        return (is_below or os.path.dirname(path) == self.folder) and path.endswith(self.ending)
+
+    def rows(self, before: float) -> list[_Row]:
+        """Return the files that were last changed before that time, in seconds."""
+        found = []
+        for name in sampling.files_in(self.folder, is_deep=self.is_deep):
+            version = name.endswith(self.ending) and sampling.version_of_file(
+                os.path.join(self.folder, name)
+            )
+            if version and version[0] / 1e9 < before:
+                found.append((name, *version))
+        return found
+
+
+def few(groups: Iterable[Group]) -> list[Group]:
+    """Replace the deepest folders by those above them, until a record can hold them all."""
+    found = set(groups)
+    while len(found) > _MOST_GROUPS:
+        depth = max(each.folder.count("/") for each in found)
+        if depth <= 1:
+            break
+        deepest = {each for each in found if each.folder.count("/") == depth}
+        found -= deepest
+        found |= {Group(os.path.dirname(each.folder), True, each.ending) for each in deepest}
+    return sorted(found)
+
+
+@attrs.define
+class Allowance:
+    """How many more bytes of its groups a stage may read."""
+
+    left: int = attrs.field(factory=lambda: sampling.WHOLE_FILE)
+
+    def take(self, rows: list[_Row]) -> bool:
+        cost = sum(max(size, _PER_FILE) for _, _, size in rows)
+        if cost > self.left:
+            return False
+        self.left -= cost
+        return True
+
+
+def input_of(group: Group, allowance: Allowance, outputs_from: float) -> Input:
+    """Files that have been changed since that time, in seconds, are outputs and do not count."""
+    rows, soon = group.rows(math.inf), time.time() + 10
+    has_outputs = any(outputs_from <= changed / 1e9 <= soon for _, changed, _ in rows)
+    if has_outputs:
+        rows = [each for each in rows if each[1] / 1e9 < outputs_from]
+    digests = [_digest_of_dates(rows)]
+    if allowance.take(rows):
+        digests.append(_digest_of_content(group, tuple(rows)))
+    limits = [outputs_from] if has_outputs else []
+    return Input(kinds.READ, " ".join(digests), group.pattern, MARK, limits)
+
+
+def digest_now(saved: Input, pattern: str) -> str:
+    """Return the saved digest if the files have either the same dates or the same content."""
+    group = Group.parse(pattern)
+    rows = group.rows(min(saved.spread, default=math.inf))
+    dates, _, content = saved.digest.partition(" ")
+    if _digest_of_dates(rows) == dates:
+        return saved.digest
+    if not (content and Allowance().take(rows)):
+        return _digest_of_dates(rows)
+    content_now = _digest_of_content(group, tuple(rows))
+    return saved.digest if content_now == content else f"{_digest_of_dates(rows)} {content_now}"
+
+
+def has_content(saved: Input) -> bool:
+    return " " in saved.digest
+
+
+def _digest_of_dates(rows: list[_Row]) -> str:
+    return hashlib.sha256(ascii(rows).encode()).hexdigest()[:32]
+
+
+@functools.lru_cache(8)  # Each item of a map may ask for the same.
+def _digest_of_content(group: Group, rows: tuple[_Row, ...]) -> str:
+    digests = (sampling.digest_of_file(os.path.join(group.folder, name)) for name, _, _ in rows)
+    return sampling.digest_of_names([*(name for name, _, _ in rows), *digests])

@@ -1,0 +1,191 @@
+"""What a piece of code assigns to what, and what it calls, as far as plain expressions show.
+
+An expression with a branch, or with an instruction that is not known here, is ``UNKNOWN``.
+"""
+
+import functools
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+from pglife._resume.reach.flow import flow_of
+from pglife._resume.reach.instructions import (
+    ATTRIBUTE,
+    CONSTANT,
+    ITEM,
+    LOAD,
+    STORE,
+    Instruction,
+)
+from pglife._resume.reach.uses import Part
+
+NAME, CALL, TUPLE, NEW, OPERATION = "name", "call", "tuple", "new container", "operation"
+ANY_ITEM = Part("", is_item=True, is_test=True)  # This stands for an item with a computed key.
+
+# Python 3.10 has an instruction for each operator, and later ones a number.
+_OPERATORS = {0: "+", 2: "/", 5: "*", 10: "-", 11: "/", 13: "+=", 18: "*=", 23: "-=", 24: "/="}
+_OLD_OPERATORS = {"ADD": "+", "MULTIPLY": "*", "SUBTRACT": "-", "TRUE_DIVIDE": "/"}
+_CALLS = "CALL", "CALL_FUNCTION", "CALL_METHOD"
+_CALLS_WITH_NAMES = "CALL_KW", "CALL_FUNCTION_KW"
+_CONTAINERS = "BUILD_LIST", "BUILD_SET", "BUILD_SLICE", "BUILD_STRING"
+
+
+class Term(NamedTuple):
+    kind: str
+    # This is a constant, a variable's name, an operator, a call's keywords or a dict's keys.
+    value: Any = None
+    parts: tuple[Part, ...] = ()  # These are the attributes and items that are taken from it.
+    operands: tuple["Term", ...] = ()  # A call's first is its function.
+
+    def taking(self, part: Part) -> "Term":
+        if self.kind == NAME:
+            return self._replace(parts=(*self.parts, part))
+        return Term(UNKNOWN.kind, parts=(*self.parts, part))
+
+    def entries(self) -> Iterator[tuple[Part, "Term"]]:
+        """Yield what a new dict holds, or the keywords of a call that may make an object."""
+        keys = self.value if self.kind in (NEW, CALL) and self.value else ()
+        is_item = self.kind == NEW or (self.kind == CALL and self.operands[0].value == "dict")
+        for key, each in zip(reversed(keys), reversed(self.operands), strict=False):
+            if type(key) is str:
+                yield Part(key, is_item), each
+
+    @property
+    def last_name(self) -> object:
+        return self.parts[-1].key if self.parts else self.value
+
+
+UNKNOWN = Term("unknown")
+RESULT = Term(NAME, "<result>")  # A `return` assigns to this.
+
+
+class Action(NamedTuple):
+    """An assignment, or a call, which has no target."""
+
+    place: int  # This is the index of its last instruction.
+    target: Term | None
+    value: Term
+
+
+def nested_in(code: CodeType) -> Iterator[CodeType]:
+    """Yield the code, and that of all functions and classes that are defined in it."""
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from nested_in(each)
+
+
+@functools.lru_cache(4096)
+def actions_in(code: CodeType) -> tuple[Action, ...]:
+    instructions = flow_of(code).instructions
+    joins = {each.target for each in instructions}
+    machine = _Machine()
+    for machine.place, each in enumerate(instructions):
+        if machine.place in joins:
+            machine.stack.clear()
+        machine.run(each)
+    return tuple(machine.actions)
+
+
+class _Machine:
+    """Runs instructions on terms in place of values. What lies below its stack is unknown."""
+
+    def __init__(self) -> None:
+        self.stack: list[Term] = []
+        self.actions: list[Action] = []
+        self.place = 0
+        self._keywords: tuple[str, ...] = ()
+
+    def _pop(self, count: int) -> list[Term]:
+        """Return the topmost terms, the top last."""
+        found = [self.stack.pop() if self.stack else UNKNOWN for _ in range(count)]
+        return found[::-1]
+
+    def run(self, each: Instruction) -> None:
+        if (term := self._computed(each)) is not None:
+            self.stack.append(term)
+        elif not (self._assigns(each) or self._reorders(each)):
+            self.stack.clear()
+
+    def _computed(self, each: Instruction) -> Term | None:
+        name, value = each.name, each.value
+        if name in (LOAD, CONSTANT):
+            return Term(NAME if name == LOAD else CONSTANT, value)
+        if name == ATTRIBUTE:
+            return self._pop(1)[0].taking(Part(value))
+        if name == ITEM:
+            return _item(*self._pop(2))
+        if name == "BINARY_SLICE":
+            return self._pop(3)[0].taking(ANY_ITEM)
+        if name.startswith(("BINARY_", "INPLACE_")):
+            return Term(OPERATION, _operator_of(each), operands=tuple(self._pop(2)))
+        if name in _CALLS or name in _CALLS_WITH_NAMES:
+            return self._call(each)
+        if name == "BUILD_TUPLE":
+            return Term(TUPLE, operands=tuple(self._pop(value)))
+        if name in _CONTAINERS:
+            return Term(NEW, operands=tuple(self._pop(value)))
+        if name == "BUILD_MAP":
+            pairs = self._pop(2 * value)
+            keys = tuple(each.value if each.kind == CONSTANT else None for each in pairs[::2])
+            return Term(NEW, keys, operands=tuple(pairs[1::2]))
+        if name == "BUILD_CONST_KEY_MAP":
+            *entries, names = self._pop(value + 1)
+            return Term(NEW, names.value, operands=tuple(entries))
+        return None
+
+    def _call(self, each: Instruction) -> Term:
+        if each.name in _CALLS_WITH_NAMES:
+            self._keywords = self._pop(1)[0].value or ()
+        call = Term(CALL, self._keywords, operands=tuple(self._pop(each.value + 1)))
+        self._keywords = ()
+        self.actions.append(Action(self.place, None, call))
+        return call
+
+    def _assigns(self, each: Instruction) -> bool:
+        if each.name in (STORE, "RETURN_VALUE"):
+            target = Term(NAME, each.value) if each.name == STORE else RESULT
+        elif each.name == "STORE_ATTR":
+            target = self._pop(1)[0].taking(Part(each.value))
+        elif each.name == "STORE_SUBSCR":
+            target = _item(*self._pop(2))
+        elif each.name == "STORE_SLICE":
+            target = self._pop(3)[0].taking(ANY_ITEM)
+        else:
+            return False
+        self.actions.append(Action(self.place, target, self._pop(1)[0]))
+        return True
+
+    def _reorders(self, each: Instruction) -> bool:
+        name, count = each.name, each.value
+        if name == "KW_NAMES":
+            self._keywords = each.value
+        elif name == "SWAP":
+            terms = self._pop(count)
+            self.stack += [terms[-1], *terms[1:-1], terms[0]]
+        elif name in ("ROT_TWO", "ROT_THREE"):
+            *below, top = self._pop(2 if name == "ROT_TWO" else 3)
+            self.stack += [top, *below]
+        elif name in ("COPY", "DUP_TOP"):
+            terms = self._pop(count or 1)
+            self.stack += [*terms, terms[0]]
+        elif name == "DUP_TOP_TWO":
+            self.stack += self._pop(2) * 2
+        elif name == "UNPACK_SEQUENCE" and self.stack and self.stack[-1].kind == TUPLE:
+            self.stack += self.stack.pop().operands[::-1]
+        else:
+            return False
+        return True
+
+
+def _item(container: Term, key: Term) -> Term:
+    is_plain = key.kind == CONSTANT and type(key.value) in (str, int)
+    return container.taking(Part(key.value, is_item=True) if is_plain else ANY_ITEM)
+
+
+def _operator_of(each: Instruction) -> str:
+    if each.name == "BINARY_OP":
+        return _OPERATORS.get(each.value, "")
+    way, _, operator = each.name.partition("_")
+    symbol = _OLD_OPERATORS.get(operator, "")
+    return f"{symbol}=" if symbol and way == "INPLACE" else symbol

@@ -1,0 +1,112 @@
+"""Files that a loop has deleted since its last record, such as the oldest of its checkpoints.
+
+A run that goes on from that record repeats those steps, and they need the files again. So each is
+kept, as a hard link where possible, in ``deleted-N-R`` beside the records. N is the number of the
+newest record at the time, and R is the member.
+"""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from pglife._diagnostics.handlers import Ignoring, raise_if_a_handlers
+from pglife._resume import records
+from pglife._resume.inputs import sampling
+
+# A path below the working directory is kept from there, so that a project can move.
+_RELATIVE, _ABSOLUTE = "here", "root"
+
+
+class Spares:
+    """Keeps what is deleted after one record was taken. ``written`` are the stage's files then."""
+
+    def __init__(self, home: Path, number: int, member: int, written: Collection[str]) -> None:
+        self._folder = home / f"{records.DELETED}{number}-{member}"
+        self._next = home / records.name_of(records.PROGRESS, number + 1)
+        self._taken = time.time_ns()
+        self._written = set(written)
+        self._written_to = {os.path.dirname(each) for each in self._written}
+
+    def keep(self, path: str) -> None:
+        """The file or folder is about to be deleted or renamed. This never raises."""
+        if os.path.exists(self._next):  # Only the record of the loop's end has no spares.
+            return
+        for each in _tree(path):
+            with Ignoring(OSError):
+                if _is_folder(each):
+                    if each in self._written or each in self._written_to:
+                        os.makedirs(self._spare_of(each), exist_ok=True)
+                elif self._was_there(each):
+                    self._keep_file(each)
+
+    def _was_there(self, path: str) -> bool:
+        version = sampling.version_of_file(path)
+        return path in self._written or bool(version and version[0] <= self._taken)
+
+    def _keep_file(self, path: str) -> None:
+        if os.path.lexists(spare := self._spare_of(path)):
+            return
+        try:
+            _place(path, spare, _link)
+        except OSError as error:
+            raise_if_a_handlers(error)
+            # A copy takes long, so it is only for what the stage itself may have written.
+            if os.path.dirname(path) in self._written_to:
+                _place(path, spare, _copy)
+
+    def _spare_of(self, path: str) -> str:
+        base = os.path.join(os.getcwd(), "")
+        if path.startswith(base):
+            return os.path.join(self._folder, _RELATIVE, path.removeprefix(base))
+        return os.path.join(self._folder, _ABSOLUTE, path.lstrip("/"))
+
+
+def put_back(record: Path, member: int, size: int) -> None:
+    """Bring back what was deleted after this record, and is still missing."""
+    for number, owner, folder in records.deleted_in(record.parent):
+        if number >= records.number_of(record.name) and owner % size == member:
+            _put_back_tree(str(folder / _RELATIVE), os.getcwd())
+            _put_back_tree(str(folder / _ABSOLUTE), "/")
+
+
+def _put_back_tree(spares: str, base: str) -> None:
+    for spare in _tree(spares):
+        path = os.path.join(base, os.path.relpath(spare, spares))
+        if os.path.lexists(path) or not os.path.lexists(spare):
+            continue
+        if _is_folder(spare):
+            os.makedirs(path, exist_ok=True)
+            continue
+        try:
+            _place(spare, path, _link)
+        except OSError as error:
+            raise_if_a_handlers(error)
+            _place(spare, path, _copy)
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _tree(path: str) -> Iterator[str]:
+    yield path
+    for folder, folders, files in os.walk(path) if _is_folder(path) else ():
+        yield from (os.path.join(folder, each) for each in (*folders, *files))
+
+
+def _place(source: str, target: str, make: Callable[[str, str], object]) -> None:
+    """A kill must not leave half of a file under its name."""
+    folder, name = os.path.split(target)
+    os.makedirs(folder, exist_ok=True)
+    make(source, draft := f"{folder}/.{name}.pglife-{os.urandom(4).hex()}")
+    os.replace(draft, target)
+
+
+def _link(source: str, target: str) -> None:
+    os.link(source, target, follow_symlinks=False)
+
+
+def _copy(source: str, target: str) -> None:
+    shutil.copy2(source, target, follow_symlinks=False)

@@ -1,0 +1,204 @@
+"""Numbers that the user's code has taken from a clock: its readings, and the time between two.
+
+Only the wall clock shows numbers that nothing else would. Any other number is a time only if the
+bytecode has assigned it from a clock. If that cannot be seen, it counts like any setting.
+"""
+
+import fractions
+import functools
+import sys
+import time
+import types
+from collections.abc import Iterator, Mapping
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+from pglife._diagnostics import places
+from pglife._diagnostics.handlers import Ignoring
+from pglife._resume.reach import assignments, names
+from pglife._resume.reach.assignments import ANY_ITEM, CALL, NAME, OPERATION, RESULT, Term
+from pglife._resume.reach.instructions import CONSTANT
+from pglife._resume.reach.names import Namespace
+from pglife._resume.reach.ownership import Ownership
+from pglife._resume.reach.uses import Part
+from pglife._resume.values import anatomy, stamps
+
+_CLOCKS = time.time, time.monotonic, time.perf_counter, time.process_time
+_CLOCK_NAMES = frozenset([*(each.__name__ for each in _CLOCKS), "default_timer"])
+_LONGEST = 1e7  # No duration has more seconds.
+
+# Each place that gets a time has whether it gets nothing else, apart from constants.
+_Places = dict[Term, bool]
+
+
+class Timers:
+    """The times that the running code holds, and those of the code and objects that are added."""
+
+    def __init__(self) -> None:
+        self._found: set[float] = set()
+        self._modules: set[str] = set()
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame:
+            if places.is_own(frame.f_code.co_filename):
+                self.add_code(names.namespace_in(frame))
+            frame = frame.f_back
+
+    def __contains__(self, value: object) -> bool:
+        return type(value) is float and value in self._found
+
+    def add_code(self, namespace: Namespace) -> None:
+        code = namespace.code
+        self._add(namespace, _places_in((code,), _clocks_in(code, namespace.globals)))
+        self._add_module(namespace.globals)
+
+    def add_object(self, value: object) -> None:
+        """Add what the methods of its class have assigned to its attributes."""
+        if type(value) is types.ModuleType:
+            self._add_module(vars(value))
+            return
+        for place, is_only_time in _places_of_class(type(value)).items():  # type: ignore[arg-type]
+            first = anatomy.attributes_of(value).get(str(place.parts[0].key))
+            self._add_values(first, place._replace(parts=place.parts[1:]), is_only_time)
+
+    def _add_module(self, variables: dict[str, Any]) -> None:
+        """A module that has been imported no longer runs, so its code is read from its file."""
+        loader = variables.get("__loader__")
+        if type(loader) is not SourceFileLoader or loader.path in self._modules:
+            return
+        self._modules.add(loader.path)
+        is_imported = loader.name != "__main__" and places.is_own(loader.path)
+        if is_imported and (code := _code_of(loader.name, loader.path)):
+            self.add_code(Namespace(code, variables, lambda name: None))
+
+    def _add(self, namespace: Namespace, found: _Places) -> None:
+        for place, is_only_time in found.items():
+            self._add_values(namespace.read(place.value), place, is_only_time)
+
+    def _add_values(self, root: object, place: Term, is_only_time: bool) -> None:
+        for each in _values_at(root, place):
+            if stamps.may_be_monotonic(each) or (is_only_time and _may_be_duration(each)):
+                self._found.add(each)
+
+
+def is_reading(value: object, owner: object = None) -> bool:
+    """Whether it is what a clock has shown in this process. ``owner`` has it as an attribute."""
+    if not stamps.may_be_monotonic(value):
+        return stamps.is_clock_reading(value)
+    timers = Timers()
+    timers.add_object(owner)
+    return value in timers
+
+
+def _may_be_duration(value: object) -> bool:
+    """A number that somebody may have chosen is none, even where a duration may stand."""
+    if type(value) is not float or not 0 < value < _LONGEST:
+        return False
+    return float(fractions.Fraction(value).limit_denominator(100_000)) != value
+
+
+def _values_at(root: object, place: Term) -> list[Any]:
+    has_any_item = place.parts[-1:] == (ANY_ITEM,)
+    parts = place.parts[:-1] if has_any_item else place.parts
+    reached = names.follow(root, parts, Ownership(""))
+    if reached.rest:
+        return []
+    if not has_any_item:
+        return [reached.value]
+    return list(dict.values(reached.value)) if issubclass(type(reached.value), dict) else []
+
+
+@functools.lru_cache(256)
+def _code_of(name: str, path: str) -> types.CodeType | None:
+    with Ignoring(OSError, SyntaxError, ImportError):
+        return SourceFileLoader(name, path).get_code(name)
+    return None
+
+
+def _clocks_in(
+    code: types.CodeType, variables: Mapping[str, Any], *, has_helpers: bool = True
+) -> frozenset[str]:
+    """Return the globals that it names which are clocks, or functions that return a time."""
+    found = set()
+    for name in _names_in(code):
+        value = variables.get(name)
+        if any(value is each for each in _CLOCKS):
+            found.add(name)
+        elif has_helpers and type(value) is types.FunctionType:
+            inner = _clocks_in(value.__code__, value.__globals__, has_helpers=False)
+            if _places_in((value.__code__,), inner).get(RESULT):
+                found.add(name)
+    return frozenset(found)
+
+
+@functools.lru_cache(4096)
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    return frozenset(name for each in assignments.nested_in(code) for name in each.co_names)
+
+
+@functools.lru_cache(4096)
+def _places_of_class(kind: type) -> _Places:
+    methods = [
+        each
+        for base in kind.__mro__
+        for each in vars(base).values()
+        if type(each) is types.FunctionType and each.__code__.co_varnames[:1] == ("self",)
+    ]
+    clocks = frozenset[str]().union(*(_clocks_in(e.__code__, e.__globals__) for e in methods))
+    found = _places_in(tuple(each.__code__ for each in methods), clocks)
+    found = {place: each for place, each in found.items() if place.value == "self" and place.parts}
+    for name, field in vars(kind).get("__dataclass_fields__", {}).items():
+        if any(field.default_factory is each for each in _CLOCKS):
+            found[Term(NAME, "self", (Part(name),))] = False
+    return found
+
+
+@functools.lru_cache(4096)
+def _places_in(codes: tuple[types.CodeType, ...], clocks: frozenset[str]) -> _Places:
+    """Return the variables, attributes and items to which this code assigns a time."""
+    if not (clocks or any(_CLOCK_NAMES & _names_in(each) for each in codes)):
+        return {}
+    pairs = [pair for code in codes for pair in _assignments_in(code)]
+    timed: set[Term] = set()
+    while more := {place for place, value in pairs if _is_time(value, timed, clocks)} - timed:
+        timed |= more
+    mixed = {
+        p for p, value in pairs if not (value.kind == CONSTANT or _is_time(value, timed, clocks))
+    }
+    parameters = {
+        name for e in codes for name in e.co_varnames[: e.co_argcount + e.co_kwonlyargcount]
+    }
+    mixed |= {Term(NAME, each) for each in parameters}
+    return {place: place not in mixed for place in timed}
+
+
+def _assignments_in(code: types.CodeType) -> Iterator[tuple[Term, Term]]:
+    """A function inside it counts too, but not for the variables that are that function's own."""
+    for each in assignments.nested_in(code):
+        own = () if each is code else (*each.co_varnames, *each.co_cellvars, RESULT.value)
+        for action in assignments.actions_in(each):
+            if action.target and action.target.kind == NAME and action.target.value not in own:
+                yield action.target, action.value
+                for part, value in action.value.entries():
+                    yield action.target.taking(part), value
+
+
+def _is_time(term: Term, timed: set[Term], clocks: frozenset[str]) -> bool:
+    """A time to which a setting is added, such as a deadline, is not merely a time."""
+    if term.kind == CALL:
+        function = term.operands[0]
+        if function.kind != NAME or len(term.operands) > 1:
+            return False
+        if not function.parts:
+            return function.value in clocks
+        return "time" in function.value and function.last_name in _CLOCK_NAMES
+    if term.kind != OPERATION:
+        return term in timed
+    left, right = (_is_time(each, timed, clocks) for each in term.operands)
+    is_scaled = left and term.operands[1].kind == CONSTANT
+    return {
+        "+": left and right,
+        "+=": right,
+        "-": left and term.operands[1].kind != CONSTANT,
+        "*": is_scaled,
+        "/": is_scaled,
+    }.get(term.value, False)
