@@ -194,7 +194,7 @@ def _counted(given: Any, *, is_written: bool) -> str:
 def _test(test: Callable[..., bool], arguments: dict[str, Any]) -> bool:
     """Note a path whose existence the user's own code asks for. Libraries ask for many."""
     caller: types.FrameType | None = sys._getframe(1)
-    while caller and caller.f_globals.get("__name__") == diversion.__name__:
+    while caller and caller.f_code.co_filename == diversion.__file__:
         caller = caller.f_back
     if caller and places.is_own(caller.f_code.co_filename) and not _is_paused.get():
         with Ignoring(OSError, ValueError, TypeError):  # It may have been given a descriptor.

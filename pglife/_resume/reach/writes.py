@@ -5,6 +5,8 @@ import sys
 import types
 from collections.abc import Collection, Iterator
 
+import torch
+
 from pglife._resume.reach import assignments, names
 from pglife._resume.reach.assignments import CALL, NAME, NEW, OPERATION, Action, Term
 from pglife._resume.reach.flow import Region, flow_of
@@ -12,6 +14,7 @@ from pglife._resume.reach.instructions import CONSTANT
 from pglife._resume.reach.names import Namespace
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.reach.uses import Part, own_reads_in
+from pglife._resume.reach.variables import UNBOUND
 
 _OF_WEIGHTS = frozenset(["parameters", "named_parameters", "state_dict", "weight", "bias"])
 # These methods only initialise a tensor.
@@ -48,7 +51,8 @@ def _writes_weights(
 ) -> bool:
     code = namespace.code
     actions = assignments.actions_in(code) if _OF_WEIGHTS & set(code.co_names) else ()
-    if any(each.place in region and _writes_through_data(each) for each in actions):
+    owners = (_written_through_data(each) for each in actions if each.place in region)
+    if any(_may_be_tensor(each, namespace, ownership) for each in owners if each):
         return True
     for function in _functions_named(namespace, region, ownership) if depth else ():
         if function.__code__ not in seen:
@@ -59,15 +63,32 @@ def _writes_weights(
     return False
 
 
-def _writes_through_data(action: Action) -> bool:
-    if action.target:
-        is_own_attribute = action.target.value == "self" and len(action.target.parts) == 1
-        return Part("data") in action.target.parts and not is_own_attribute
-    function = action.value.operands[0]
-    method = str(function.last_name)
-    is_in_place = method.endswith("_") and method not in _INITIALISERS
-    is_of_data = Part("data") in function.parts and Part("grad") not in function.parts
-    return (is_in_place and is_of_data) or method == "vector_to_parameters"
+def _written_through_data(action: Action) -> Term | None:
+    """Return ``x`` if the action is like ``x.data = y``, ``x.data[0] = y`` or ``x.data.add_(y)``."""
+    if (written := action.target) is None:
+        function = action.value.operands[0]
+        method = str(function.last_name)
+        if method == "vector_to_parameters":
+            return assignments.UNKNOWN
+        if not method.endswith("_") or method in _INITIALISERS:
+            return None
+        written = function._replace(parts=function.parts[:-1])
+    parts = list(written.parts)
+    while parts and parts[-1].is_item:
+        parts.pop()
+    if parts[-1:] != [Part("data")] or Part("grad") in parts:
+        return None
+    return written._replace(parts=tuple(parts[:-1]))
+
+
+def _may_be_tensor(term: Term, namespace: Namespace, ownership: Ownership) -> bool:
+    """Other objects have an attribute ``data`` too, such as a data set or the options."""
+    if term.kind != NAME:
+        return True
+    reached = names.follow(namespace.read(term.value), term.parts, ownership)
+    if reached.value is UNBOUND or reached.rest:
+        return term != Term(NAME, "self")
+    return issubclass(type(reached.value), torch.Tensor)
 
 
 def _functions_named(
@@ -124,5 +145,5 @@ def _written_by(actions: Collection[Action]) -> Iterator[Term]:
                 yield arguments[keywords.index("out") - len(keywords)]
             elif function.last_name in _MUTATORS and arguments:
                 yield arguments[0]
-            elif function.last_name == "fill" or _writes_through_data(action):
+            elif function.last_name == "fill" or _written_through_data(action):
                 yield function

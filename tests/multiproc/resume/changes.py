@@ -126,7 +126,7 @@ NOTICED = {
     ),
     "a setting that is named like a device": Change("gpu = «5|6»", "gpu", "gpu was 5"),
     "a global model that is changed through .data": Change(
-        "torch.manual_seed(0); model = nn.Linear(9, 9); model.bias.data.mul_(«0.9|0.8»)",
+        "model = nn.Linear(9, 9); model.bias.data.mul_(«0.9|0.8»)",
         "model.bias.sum().item()",
         "weights of model",
     ),
@@ -219,7 +219,9 @@ FREE = {
         "import functools\n@functools.cache\ndef get(n): return n\n«get(1)|»", "get(1)"
     ),
     "a new random initialisation": Change(
-        "model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.LayerNorm(8), nn.GRU(8, 2))",
+        "model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.LayerNorm(8), nn.GRU(8, 2))"
+        "\nargs = argparse.Namespace(); args.data = len(list(model.parameters()))"
+        "\ndef shrink(): model[1].weight.data.mul_(0.5)",
         "len(model(torch.tensor([1])))",
     ),
     "data with a new date": Change(
