@@ -49,9 +49,13 @@ class Attempt:
         *,
         shares: bool,
     ) -> None:
-        self.folder, self.name, self.body, self.history = folder, name, body, history
+        self.folder = folder
+        self.name = name
+        self.body = body
+        self.history = history
         self.title = title  # An item's has its index, while its name is its map's.
-        self.seat, self._shares = seat, shares
+        self.seat = seat
+        self._shares = shares
         self.reader: Reader | None = None  # This is of the record that it uses.
         self.used: Candidate | None = None
         self.saved: Inputs = {}  # These are that record's inputs.
@@ -74,7 +78,8 @@ class Attempt:
         found = json.loads(finding)
         candidates = [Candidate(**each) for each in found["candidates"]]
         self.finding = Finding(**{**found, "candidates": candidates})
-        self.home, self._given = self.finding.fresh_home, list(given)
+        self.home = self.finding.fresh_home
+        self._given = list(given)
         history = self.history
         self.is_retry = self.finding.identity in history.attempted
         history.count(self.finding.call, self.finding.count)

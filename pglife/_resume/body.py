@@ -54,10 +54,12 @@ class Body:
         self, ignore: tuple[str, ...], job_rank: int, *, has_version: bool, is_first: bool
     ) -> None:
         if self._survey is None:
-            self.ignored, self.has_version = Ignored(ignore), has_version
+            self.ignored = Ignored(ignore)
+            self.has_version = has_version
             self._job_rank = job_rank
             self.ownership = Ownership(package_of(self._module()))
-            self.seeds, self.files = self._seeds(), Files(counts_code=not has_version)
+            self.seeds = self._seeds()
+            self.files = Files(counts_code=not has_version)
             survey = self.new_survey()
             with self.contents.unchanging():
                 self.inputs = self._fill(survey) | _modes()
@@ -162,7 +164,8 @@ class BlockBody(Body):
         ):
             frame = frame.f_back
         self._frame: types.FrameType | None = frame
-        self._name, self._offset = frame.f_globals.get("__name__"), frame.f_lasti
+        self._name = frame.f_globals.get("__name__")
+        self._offset = frame.f_lasti
 
     def _module(self) -> object:
         return self._name
@@ -189,7 +192,9 @@ class Invocation(Body):
         shared: Shared | None = None,
     ) -> None:
         super().__init__()
-        self.function, self.item, self._shared = function, item, shared
+        self.function = function
+        self.item = item
+        self._shared = shared
         if shared:
             self.contents = shared.contents
 

@@ -28,7 +28,7 @@ class Catalogue:
         self.explained = ""  # This is the last map for whose items a miss has been explained.
 
     def families(self, folder: Path, slug: str) -> dict[str, list[Entry]]:
-        """Each has its newest first. Those of format 1 are under the empty name."""
+        """Return the records by family, the newest first. Those of format 1 have the empty name."""
         if (folder, slug) not in self._families:
             found = collections.defaultdict(list)
             for path in records.all_in(folder, slug):

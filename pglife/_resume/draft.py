@@ -50,9 +50,14 @@ class Draft:
         import torch.distributed.checkpoint as dcp  # which takes a second
 
         _hush()
-        self.path, self._name, self._record = path, name, record
-        self._items, self._divided, self._group = save.items, save.divided, group
-        self._inputs, self._keep_last = save.inputs, save.keep_last
+        self.path = path
+        self._name = name
+        self._record = record
+        self._items = save.items
+        self._divided = save.divided
+        self._group = group
+        self._inputs = save.inputs
+        self._keep_last = save.keep_last
         # To flatten sharded tensors, torch 2.8 would keep the copies in a reference cycle.
         self._planner = dcp.DefaultSavePlanner(
             flatten_state_dict=False, flatten_sharded_tensors=False

@@ -32,7 +32,7 @@ def differences(record: Record, body: Body) -> list[str]:
     if not isinstance(body, Invocation):
         return []
     is_edited = record.notes.get("source") != _source_of(body.function.func)
-    found = ["its source has changed"] * (is_edited and not body.has_version)
+    found = ["its source has changed"] if is_edited and not body.has_version else []
     for name, value in body.arguments().items():
         if (noted := record.notes.get(f"argument {name}")) and not body.ignored.covers(name):
             (walk := keys.Walk()).digest(value)

@@ -188,7 +188,8 @@ class _Careful(Walk):
 
     def __init__(self, ownership: Ownership, contents: Contents) -> None:
         super().__init__()
-        self._ownership, self._contents = ownership, contents
+        self._ownership = ownership
+        self._contents = contents
         self.has_deviated = False
 
     def _parts(self, value: Any) -> list[object]:
@@ -299,7 +300,7 @@ class _CloseSketch(_Sketch):
 
 
 def _fields_of(value: Any) -> Iterable[str] | None:
-    """Those of an object that is only a record of values."""
+    """Return the names of the fields of an object that is only a record of values."""
     kind = type(value)
     if dataclasses.is_dataclass(kind):
         return [each.name for each in dataclasses.fields(kind)]

@@ -74,14 +74,14 @@ class Locks:
         return descriptor
 
     def _sign(self, folder: Path) -> None:
-        """In place, so that a full disk does not keep a job from reading its records."""
+        """This writes in place, so that a full disk does not keep a job from its records."""
         text = f"{self._job} {socket.gethostname()}, pid {os.getpid()}".ljust(199) + "\n"
         with open(os.open(folder / "owner", os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.write(text.encode())
 
     @_patiently
     def require_shared(self, folder: Path, who: str) -> None:
-        """On a member, once the first has claimed the folder."""
+        """This runs on each member, once the first has claimed the folder."""
         if _owner(folder)[0] != self._job:
             raise ResumeError(
                 f"{who} cannot see the stage's folder: {shown_path(folder)} there is not the one "

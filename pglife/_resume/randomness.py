@@ -30,7 +30,7 @@ def capture(devices: Sequence[torch.device]) -> dict[str, Any]:
 
 
 def _other_devices(own: Sequence[torch.device]) -> list[torch.device]:
-    """That of the local rank is last, so that it prevails in a later run with fewer devices."""
+    """The local rank's device comes last, so that it prevails in a run with fewer devices."""
     others = [each for each in seeding.initialised_devices() if each not in own]
     local_rank = placing.local_rank()
     return sorted(others, key=lambda each: each.index == local_rank)
@@ -41,7 +41,7 @@ def _state_of(device: torch.device) -> Any:
 
 
 def restore(state: Mapping[str, Any], devices: Sequence[torch.device]) -> None:
-    """Those kinds that it has."""
+    """Restore the generators of which ``state`` has a state, and leave the others alone."""
     if "python" in state:
         random.setstate(state["python"])
     if state.get("numpy"):

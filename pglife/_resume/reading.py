@@ -23,8 +23,11 @@ class Reader:
     def __init__(
         self, path: Path, record: Record, member: int, size: int, devices: Sequence[torch.device]
     ) -> None:
-        self.path, self.record = path, record
-        self.member, self._size, self._devices = member, size, devices
+        self.path = path
+        self.record = record
+        self.member = member
+        self._size = size
+        self._devices = devices
         self.is_resized = size != record.size
 
     def require_alike(self, name: str) -> None:
@@ -121,7 +124,8 @@ class Reader:
         counts: dict[str, int] = {}
         for row, buffer in zip(table, made, strict=True):
             turn = counts[row["entry"]] = counts.get(row["entry"], -1) + 1
-            turns += [{}] * (turn == len(turns))
+            if turn == len(turns):
+                turns.append({})
             turns[turn][row["entry"]] = buffer
         for state in turns:
             self._read(state)

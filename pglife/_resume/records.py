@@ -57,12 +57,13 @@ class Key:
     def differences(self, other: "Key") -> list[str]:
         names = sorted(self.arguments.keys() | other.arguments.keys())
         changed = [n for n in names if self.arguments.get(n) != other.arguments.get(n)]
-        return [
-            *["another version"] * (self.version != other.version),
-            *[f"a {'function' if other.is_call else 'block'}"] * (self.is_call != other.is_call),
-            *(f"another value of {shown(name)}" for name in changed),
-            *["another step of the loop around it"] * (self.position != other.position),
-        ]
+        found = ["another version"] if self.version != other.version else []
+        if self.is_call != other.is_call:
+            found.append("a function" if other.is_call else "a block")
+        found += [f"another value of {shown(name)}" for name in changed]
+        if self.position != other.position:
+            found.append("another step of the loop around it")
+        return found
 
 
 @attrs.frozen(kw_only=True)
@@ -110,7 +111,7 @@ class Record:
 
 
 def merged_inputs(members: Sequence[Mapping[str, str]]) -> dict[str, list[list[Any]]]:
-    """Each member's are JSON. What one member writes or appends to is no other's input."""
+    """Join the members' inputs. What one member writes or appends to is no other's input."""
     rows: dict[str, dict[str, list[int]]] = {}
     for member, inputs in enumerate(members):
         for name, text in inputs.items():
@@ -218,7 +219,7 @@ def is_from_later(path: Path) -> bool:
 
 
 def all_in(folder: Path, slug: str = "*") -> Iterator[Path]:
-    """The newest record of each call."""
+    """Return the newest record of each call."""
     homes = folder.glob(f"{slug}-{'[0-9a-f]' * 32}")
     return filter(None, map(newest, filter(Path.is_dir, homes)))
 
@@ -242,7 +243,7 @@ def require_sizes(path: Path, record: Record, names: Iterable[str] | None = None
 
 
 def verify(path: Path, record: Record, member: int, size: int) -> None:
-    """This member's share of the files."""
+    """Check this member's share of the record's files against their checksums."""
     require_sizes(path, record, names := sorted(record.files)[member::size])
     for name in names:
         if receipt_of(path / name) != record.files[name]:

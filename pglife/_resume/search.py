@@ -51,7 +51,10 @@ class Search:
     """The key's ``history`` stands for the calls around this one."""
 
     def __init__(self, folder: Path, key: Key, body: Body, history: History) -> None:
-        self._folder, self._key, self._body, self._history = folder, key, body, history
+        self._folder = folder
+        self._key = key
+        self._body = body
+        self._history = history
         self.family = digest_of(attrs.evolve(key, arguments={}))
 
     def find(self, chain: str) -> Finding:

@@ -31,7 +31,8 @@ _PLAIN = torch.Tensor, torch.nn.Parameter
 class Unpicklable(Exception):
     def __init__(self, item: str, why: str) -> None:
         super().__init__(item, why)
-        self.item, self.why = item, why
+        self.item = item
+        self.why = why
 
 
 @attrs.frozen(kw_only=True)
@@ -67,7 +68,7 @@ class Item:
     _digests: list[str] = attrs.field(factory=list, init=False)
 
     def digests(self) -> list[str]:
-        """Of this rank's part of each tensor. The first call reads every byte."""
+        """Return a digest of this rank's part of each tensor. The first call reads every byte."""
         if not self._digests:
             self._digests.extend(tensors.digest(tensors.local(each)) for each in self.copies)
         return self._digests
@@ -112,7 +113,8 @@ class _Pickler(pickle.Pickler):
     ) -> None:
         super().__init__(file, PROTOCOL)
         self._is_trial = is_trial
-        self._name, self._context = name, context
+        self._name = name
+        self._context = context
         self._paths = {id(each): path for path, each in tensors_in(value, name)}
         self._rows: dict[int, int] = {}
         self._shards = 0

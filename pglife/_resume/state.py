@@ -49,7 +49,9 @@ class Saver:
     def __init__(
         self, objects: Registry, context: snapshot.Context, *, is_trial: bool = False
     ) -> None:
-        self._objects, self._context, self._is_trial = objects, context, is_trial
+        self._objects = objects
+        self._context = context
+        self._is_trial = is_trial
         self.taken = Taken()
 
     def add_wholes(self, always: Collection[int], never: Collection[int] = ()) -> None:

@@ -58,8 +58,11 @@ class Survey:
         only_data: bool = False,
         may_be_written: Callable[[], bool] = bool,
     ) -> None:
-        self._ownership, self._ignored, self.contents = ownership, ignored, contents
-        self._counts_code, self._only_data = counts_code, only_data
+        self._ownership = ownership
+        self._ignored = ignored
+        self.contents = contents
+        self._counts_code = counts_code
+        self._only_data = only_data
         self.job_rank = job_rank
         self.inputs: Inputs = {}
         self.objects = Registry(ownership, contents)

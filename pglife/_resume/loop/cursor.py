@@ -35,8 +35,11 @@ class Cursor:
         devices: Sequence[torch.device],
         digest: Callable[[object], str],
     ) -> None:
-        self.iterable, self._devices, self._digest = iterable, devices, digest
-        self.is_stateful, self.is_inert = is_stateful(iterable), type(iterable) in _INERT
+        self.iterable = iterable
+        self._devices = devices
+        self._digest = digest
+        self.is_stateful = is_stateful(iterable)
+        self.is_inert = type(iterable) in _INERT
         self.is_inert |= anatomy.is_array(iterable)
         self.index = 0  # This is that of the next item.
         self._first: str | None = None
@@ -76,7 +79,8 @@ class Cursor:
 
     def hold_saves(self) -> None:
         """No member saves during this pass, even one that asks before this member has heard."""
-        self.holds_saves, self.can_put_back = True, False
+        self.holds_saves = True
+        self.can_put_back = False
 
     @property
     def carries_over(self) -> bool:

@@ -30,7 +30,8 @@ class Draws(Iterator[Any]):
     """Wraps an iterator. ``noted`` is what an earlier run has noted of the same pass."""
 
     def __init__(self, items: Iterator[Any], own: Sequence[object], noted: Noted) -> None:
-        self._items, self.noted = items, dict(noted)
+        self._items = items
+        self.noted = dict(noted)
         numpy = sys.modules.get("numpy.random")
         defaults = torch.default_generator, random.random.__self__, numpy and numpy.rand.__self__  # type: ignore[attr-defined]
         self._generators = {number: each for number, each in enumerate([*defaults, *own]) if each}

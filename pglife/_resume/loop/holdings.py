@@ -52,7 +52,9 @@ class Holdings:
         devices: Sequence[torch.device],
     ) -> None:
         self._devices = devices
-        self._body, self._named, self.sites = body, named, sites
+        self._body = body
+        self._named = named
+        self.sites = sites
         self._survey = survey = body.new_survey(only_data=True)
         self._objects = survey.objects
         with body.contents.unchanging():
@@ -85,7 +87,9 @@ class Holdings:
         self._outputs = outputs.Outputs(body.files.watch, survey.open_files)
 
     def close(self) -> None:
-        self.sites, self._pinned, self._changes = (), {}, None
+        self.sites = ()
+        self._pinned = {}
+        self._changes = None
 
     def _regions(self) -> dict[Any, Any]:
         """What comes after the loop cannot change what the loop does."""

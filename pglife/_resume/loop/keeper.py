@@ -39,8 +39,12 @@ _OTHER = "Give it state_dict and load_state_dict. If no result depends on it, na
 
 class Keeper:
     def __init__(self, job: Job, scope: Scope, host: Host, options: Options) -> None:
-        self._job, self._scope, self._host, self._options = job, scope, host, options
-        self._attempt, self._devices = host.attempt, host.attempt.seat.devices
+        self._job = job
+        self._scope = scope
+        self._host = host
+        self._options = options
+        self._attempt = host.attempt
+        self._devices = host.attempt.seat.devices
         self._history = host.attempt.history
         self.phase = Phase.NEW
         self.position = [0, _BEFORE]
@@ -142,7 +146,8 @@ class Keeper:
         if self.phase is not Phase.INNER:
             return None
         frames.refuse_counting(consumers, self._options.loop_class)
-        self._inner_sites, self._marks[1] = sites, self._history.mark()
+        self._inner_sites = sites
+        self._marks[1] = self._history.mark()
         if not is_repeated:
             self._inner = cursor = self._holdings.cursor(iterable)
             # To run the top of this step again would save later weights over that checkpoint.
@@ -167,7 +172,8 @@ class Keeper:
             if self.phase is Phase.REPEATING:
                 raise self._way_back.no_inner_loop(cursor.index - 1)
             self._move(Event.NEXT)
-            self._inner, self._inner_sites = None, ()
+            self._inner = None
+            self._inner_sites = ()
         which = "outer" if cursor is self._outer else "inner" if cursor is self._inner else ""
         if which in self._unchecked and cursor.index:
             self._unchecked.remove(which)
@@ -217,7 +223,8 @@ class Keeper:
         if cursor is self._outer:
             self._move(Event.STEP)
             self._checkpoints_at_top = self._checkpoints()
-            self.position, self._last_inner = [cursor.index, _BEFORE], None
+            self.position = [cursor.index, _BEFORE]
+            self._last_inner = None
         elif cursor is self._inner:
             self.position = [self.position[0], cursor.index]
         self._history.rewind(self._marks[cursor is not self._outer])
@@ -279,7 +286,9 @@ class Keeper:
     def end(self, cursor: Cursor, *, is_dropped: bool) -> None:
         """The loop gives no more items, or the user's code has dropped it. That is a finaliser."""
         if cursor is self._inner:
-            self._inner, self._inner_sites, self._last_inner = None, (), cursor
+            self._inner = None
+            self._inner_sites = ()
+            self._last_inner = cursor
             self.position = [self.position[0], _AFTER]
             self._history.rewind(self._marks[1])
             if phases.allows(self.phase, Event.LOOP_ENDS):
@@ -293,18 +302,17 @@ class Keeper:
                 is_sound = has_moved and not (self._job.failure or self._host.is_cut_short)
                 if is_sound and (not is_dropped or self._holdings.sites[0].leaves_plainly()):
                     # The code after the loop runs again in a later run, so it must come after this.
-                    self._inner, self._inner_sites = None, ()
+                    self._inner = None
+                    self._inner_sites = ()
                     self.left = self._take(records.ENDED, blocks=False)
             self._let_go()
 
     def _let_go(self) -> None:
         """The rest of the stage may need the memory of what the loop's frames held."""
-        self.position, self._inner, self._inner_sites, self._last_inner = (
-            [_AFTER, _AFTER],
-            None,
-            (),
-            None,
-        )
+        self.position = [_AFTER, _AFTER]
+        self._inner = None
+        self._inner_sites = ()
+        self._last_inner = None
         self._top = {}
         self._options.named.clear()
         self._holdings.close()

@@ -40,7 +40,8 @@ def _is_plain(handle: Any) -> bool:
 
 class Outputs:
     def __init__(self, watch: watching.Watch, open_files: Collection[str]) -> None:
-        self._watch, self._open_files = watch, open_files
+        self._watch = watch
+        self._open_files = open_files
         # This is how the files that are appended to were as the loop began.
         self._versions = {
             each: watching.version_of(each) for each in (*watch.appended, *open_files)

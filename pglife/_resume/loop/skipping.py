@@ -19,7 +19,8 @@ class Indices:
     """Stands in for a loader's sampler in one pass. It leaves out the first ``skipped`` batches."""
 
     def __init__(self, skipped: int, on_progress: Callable[[int], bool]) -> None:
-        self._skipped, self._on_progress = skipped, on_progress
+        self._skipped = skipped
+        self._on_progress = on_progress
         self.first: list[object] = []  # This holds the indices of the pass's first batch.
         self.latest: object = None
         self.passed = 0

@@ -34,8 +34,13 @@ class WayBack:
         wrappers: Wrappers,
         reader: Reader,
     ) -> None:
-        self._job, self._scope, self._host, self._attempt = job, scope, host, host.attempt
-        self._holdings, self._wrappers, self._reader = holdings, wrappers, reader
+        self._job = job
+        self._scope = scope
+        self._host = host
+        self._attempt = host.attempt
+        self._holdings = holdings
+        self._wrappers = wrappers
+        self._reader = reader
         self._devices = host.attempt.seat.devices
         holdings.require_portable(reader)
         holdings.follow(host.attempt.saved)

@@ -13,7 +13,8 @@ Saved = Sequence[tuple[list[str], bool]]
 
 class Wrappers:
     def __init__(self, host: Host, holdings: Holdings) -> None:
-        self._host, self._holdings = host, holdings
+        self._host = host
+        self._holdings = holdings
         self._orders: dict[int, list[str]] = {}
 
     def _all(self) -> list[Any]:

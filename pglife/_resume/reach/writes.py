@@ -64,7 +64,7 @@ def _writes_weights(
 
 
 def _written_through_data(action: Action) -> Term | None:
-    """Return ``x`` if the action is like ``x.data = y``, ``x.data[0] = y`` or ``x.data.add_(y)``."""
+    """Return ``x`` for an action like ``x.data = y``, ``x.data[0] = y`` or ``x.data.add_(y)``."""
     if (written := action.target) is None:
         function = action.value.operands[0]
         method = str(function.last_name)

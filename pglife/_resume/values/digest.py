@@ -50,8 +50,10 @@ class Digester:
         marks: bool = False,
         on_code: Callable[[Any], object] = id,
     ) -> None:
-        self._ownership, self._contents = ownership, contents
-        self._marks, self._on_code = marks, on_code
+        self._ownership = ownership
+        self._contents = contents
+        self._marks = marks
+        self._on_code = on_code
         self._seen: dict[int, tuple[str, object]] = {}
 
     def digest(self, value: Any) -> str:

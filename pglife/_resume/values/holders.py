@@ -57,7 +57,7 @@ def entries_of(container: Any) -> list[tuple[Any, Any]]:
 
 
 class Holder:
-    """Of anything with ``state_dict`` and ``load_state_dict``."""
+    """Saves and loads any object that has ``state_dict`` and ``load_state_dict``."""
 
     kind = "object"
     is_divided = False  # each rank has a part, and with other ranks needs parts of them all
@@ -76,11 +76,11 @@ class Holder:
         self._restore(state)
 
     def templates(self) -> object:
-        """Live tensors, where the state has those that are laid out like them."""
+        """Return live tensors, at the places where the state has tensors with their layout."""
         return {}
 
     def merge(self, state: State, other: State) -> None:
-        """If it is divided: add to ``state`` what this rank needs of another's."""
+        """Add to ``state`` what this rank needs of another rank's part of a divided state."""
 
     def _capture(self, marks: Marks) -> State:
         return {"state": self.value.state_dict()}
@@ -292,7 +292,7 @@ class _Zero(_Optimizer):
 
 
 class Weightless(_Module):
-    """Of a module whose weights have not changed, though they may have been moved or frozen."""
+    """Holds a module whose weights are unchanged, though they may have been moved or frozen."""
 
     def _capture(self, marks: Marks) -> State:
         return {**super()._capture(marks), "state": None}
@@ -311,7 +311,7 @@ class Array(Holder):
 
 
 class Bulk(Holder):
-    """Of a long container, which gets copies of the entries that it had."""
+    """Holds a long container, which gets copies of the entries that it had."""
 
     kind = "long container"
 
@@ -325,7 +325,7 @@ class Bulk(Holder):
 
 
 class Config(Holder):
-    """Of one of OmegaConf's."""
+    """Holds one of OmegaConf's configs."""
 
     kind = "config"
 
@@ -337,7 +337,7 @@ class Config(Holder):
 
 
 class Pickled(Holder):
-    """Of a library's object that has ``__setstate__``."""
+    """Holds a library's object that has ``__setstate__``."""
 
     kind = "pickled object"
 
@@ -349,7 +349,7 @@ class Pickled(Holder):
 
 
 def is_stateful(value: object) -> bool:
-    """Not by ``hasattr``, to which many a dict of settings says yes."""
+    """Whether it saves its own state. ``hasattr`` would say yes for many a dict of settings."""
     found = (
         inspect.getattr_static(value, name, None) for name in ("state_dict", "load_state_dict")
     )
@@ -359,7 +359,7 @@ def is_stateful(value: object) -> bool:
 
 
 def is_generator(value: object) -> bool:
-    """Of random numbers."""
+    """Whether it is a generator of random numbers."""
     numpy = sys.modules.get("numpy.random")
     kinds = torch.Generator, random.Random, (numpy.Generator, numpy.RandomState) if numpy else ()
     return issubclass(type(value), kinds) and not issubclass(type(value), random.SystemRandom)

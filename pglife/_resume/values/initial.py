@@ -32,10 +32,12 @@ class _Look:
     """The statistics of one parameter."""
 
     def __init__(self, tensor: torch.Tensor, layer: nn.Module | None) -> None:
-        self.tensor, self.layer = tensor, layer
+        self.tensor = tensor
+        self.layer = layer
         values = tensors.local(tensor).reshape(-1)[:_READ].cpu().float()
         low, high = map(float, values.aminmax())
-        self.count, self.spread = len(values), float(values.square().mean().sqrt())
+        self.count = len(values)
+        self.spread = float(values.square().mean().sqrt())
         self.writes = tensors.version(tensor)
         is_typed = torch.equal(values[:64], values[:64].double().round(decimals=3).float())
         self.is_constant = is_typed or (low == high and self.count > 1)

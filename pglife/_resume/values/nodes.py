@@ -60,11 +60,13 @@ class Whole(Node):
         self, value: object, mark: Callable[[Any], object], holder: Callable[[Any], Holder] | None
     ) -> None:
         super().__init__(value)
-        self._mark, self.holder = mark, holder
+        self._mark = mark
+        self.holder = holder
         self.reset()
 
     def reset(self) -> None:
-        self._before, self._has_changed = self._read(), False
+        self._before = self._read()
+        self._has_changed = False
 
     def _read(self) -> object:
         try:

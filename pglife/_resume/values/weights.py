@@ -118,10 +118,12 @@ class Weights:
                 else:
                     self._objects.add(path, node)
         yield from self._inputs
-        self._loose, self._inputs = [], []
+        self._loose = []
+        self._inputs = []
 
     def close(self) -> None:
-        self._owned, self._addresses = set(), set()
+        self._owned = set()
+        self._addresses = set()
 
     def _add(self, path: str, value: Any, node: Whole, source: object) -> None:
         self._objects.add(path, node)
