@@ -9,7 +9,7 @@ import weakref
 from typing import Any
 
 from pglife._torch.patching.installing import Patches
-from pglife._torch.patching.table import DIST
+from pglife._torch.patching.table import C10D
 
 _PROTECTION = "pglife._protect.protection"
 
@@ -30,8 +30,8 @@ def divert() -> None:
     importlib.import_module("torch.distributed")
     launched = dict(os.environ)
     patches = Patches()
-    patches.divert(f"{DIST}:init_process_group", lambda *call: _protection().init(launched, *call))
-    patches.divert(f"{DIST}:destroy_process_group", lambda *call: _protection().destroy(*call))
+    patches.divert(f"{C10D}:init_process_group", lambda *call: _protection().init(launched, *call))
+    patches.divert(f"{C10D}:destroy_process_group", lambda *call: _protection().destroy(*call))
     # Now, so that these run after the script's own finalisers and exit handlers.
     weakref.finalize(divert, lambda: _PROTECTION in sys.modules and _protection().exits.at_last())
     atexit.register(lambda: _PROTECTION in sys.modules and _protection().exits.at_exit())

@@ -1,11 +1,11 @@
 """The records that earlier runs have left, read once for each stage's name. Imports no torch."""
 
 import collections
+import contextlib
 from pathlib import Path
 
 import attrs
 
-from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import ResumeError
 from pglife._resume import records
 from pglife._resume.inputs import kinds
@@ -28,13 +28,13 @@ class Catalogue:
         self.explained = ""  # This is the last map for whose items a miss has been explained.
 
     def families(self, folder: Path, slug: str) -> dict[str, list[Entry]]:
-        """Each has its newest first. Those of format 1 are under the empty name."""
+        """Return the records by family, the newest first. Those of format 1 have the empty name."""
         if (folder, slug) not in self._families:
             found = collections.defaultdict(list)
             for path in records.all_in(folder, slug):
                 if records.is_from_later(path):
                     records.read(path)  # This raises, since it may be this call's record.
-                with Ignoring(ResumeError, OSError):
+                with contextlib.suppress(ResumeError, OSError):
                     record = records.read(path := records.newest_sound(path.parent) or path)
                     inputs = records.inputs_of(path, record, 0).items()
                     values = {

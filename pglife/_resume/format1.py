@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._resume import keys, records
 from pglife._resume.body import Body, Invocation
 from pglife._resume.reading import Reader
@@ -32,7 +31,7 @@ def differences(record: Record, body: Body) -> list[str]:
     if not isinstance(body, Invocation):
         return []
     is_edited = record.notes.get("source") != _source_of(body.function.func)
-    found = ["its source has changed"] * (is_edited and not body.has_version)
+    found = ["its source has changed"] if is_edited and not body.has_version else []
     for name, value in body.arguments().items():
         if (noted := record.notes.get(f"argument {name}")) and not body.ignored.covers(name):
             (walk := keys.Walk()).digest(value)
@@ -54,8 +53,7 @@ def _details(value: Any) -> object:
 def _source_of(function: Any) -> str:
     try:
         return keys.hash_of([inspect.getsource(function)])
-    except (OSError, TypeError) as error:
-        raise_if_a_handlers(error)
+    except (OSError, TypeError):
         return ""
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import PglifeError
 from pglife._resume import placing, randomness, records
 from pglife._resume.records import Record
@@ -23,8 +22,11 @@ class Reader:
     def __init__(
         self, path: Path, record: Record, member: int, size: int, devices: Sequence[torch.device]
     ) -> None:
-        self.path, self.record = path, record
-        self.member, self._size, self._devices = member, size, devices
+        self.path = path
+        self.record = record
+        self.member = member
+        self._size = size
+        self._devices = devices
         self.is_resized = size != record.size
 
     def require_alike(self, name: str) -> None:
@@ -84,7 +86,6 @@ class Reader:
         except PglifeError:
             raise
         except Exception as error:
-            raise_if_a_handlers(error)
             if isinstance(error, OSError):
                 raise records.unusable(self.path, error) from error
             why = one_line(" ".join(str(error).split()), 600).rstrip(".")
@@ -121,7 +122,8 @@ class Reader:
         counts: dict[str, int] = {}
         for row, buffer in zip(table, made, strict=True):
             turn = counts[row["entry"]] = counts.get(row["entry"], -1) + 1
-            turns += [{}] * (turn == len(turns))
+            if turn == len(turns):
+                turns.append({})
             turns[turn][row["entry"]] = buffer
         for state in turns:
             self._read(state)

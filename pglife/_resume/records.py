@@ -1,5 +1,6 @@
 """The folder of a run: each call of a stage has a home in it for its records. Imports no torch."""
 
+import contextlib
 import errno
 import hashlib
 import json
@@ -13,7 +14,6 @@ from typing import Any
 
 import attrs
 
-from pglife._diagnostics.handlers import Ignoring
 from pglife._errors import ResumeError
 from pglife._resume.inputs import kinds
 from pglife._resume.inputs.kinds import Input, Inputs
@@ -23,6 +23,7 @@ FORMAT = 2
 LIST = "record.json"
 FINISHED, PROGRESS, ENDED = "finished", "progress", "ended"
 DRAFT = "writing-"
+DELETED = "deleted-"  # This begins the name of a folder of files that a loop has deleted.
 _ACCEPTED = "accepted"
 _NUMBERED = re.compile(r"progress-(\d+)")
 
@@ -56,12 +57,13 @@ class Key:
     def differences(self, other: "Key") -> list[str]:
         names = sorted(self.arguments.keys() | other.arguments.keys())
         changed = [n for n in names if self.arguments.get(n) != other.arguments.get(n)]
-        return [
-            *["another version"] * (self.version != other.version),
-            *[f"a {'function' if other.is_call else 'block'}"] * (self.is_call != other.is_call),
-            *(f"another value of {shown(name)}" for name in changed),
-            *["another step of the loop around it"] * (self.position != other.position),
-        ]
+        found = ["another version"] if self.version != other.version else []
+        if self.is_call != other.is_call:
+            found.append("a function" if other.is_call else "a block")
+        found += [f"another value of {shown(name)}" for name in changed]
+        if self.position != other.position:
+            found.append("another step of the loop around it")
+        return found
 
 
 @attrs.frozen(kw_only=True)
@@ -109,7 +111,7 @@ class Record:
 
 
 def merged_inputs(members: Sequence[Mapping[str, str]]) -> dict[str, list[list[Any]]]:
-    """Each member's are JSON. What one member writes or appends to is no other's input."""
+    """Join the members' inputs. What one member writes or appends to is no other's input."""
     rows: dict[str, dict[str, list[int]]] = {}
     for member, inputs in enumerate(members):
         for name, text in inputs.items():
@@ -188,7 +190,7 @@ def newest_sound(home: Path) -> Path | None:
 
 def _newest_finite(home: Path) -> Path | None:
     for name in sorted(filter(number_of, os.listdir(home)), key=number_of, reverse=True):
-        with Ignoring(ResumeError):
+        with contextlib.suppress(ResumeError):
             if read(home / name).is_finite:
                 return home / name
     return None
@@ -211,13 +213,13 @@ def read(path: Path) -> Record:
 
 
 def is_from_later(path: Path) -> bool:
-    with Ignoring(OSError, ValueError, TypeError, KeyError, RecursionError):
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         return bool(json.loads((path / LIST).read_bytes())["format"] > FORMAT)
     return False
 
 
 def all_in(folder: Path, slug: str = "*") -> Iterator[Path]:
-    """The newest record of each call."""
+    """Return the newest record of each call."""
     homes = folder.glob(f"{slug}-{'[0-9a-f]' * 32}")
     return filter(None, map(newest, filter(Path.is_dir, homes)))
 
@@ -241,7 +243,7 @@ def require_sizes(path: Path, record: Record, names: Iterable[str] | None = None
 
 
 def verify(path: Path, record: Record, member: int, size: int) -> None:
-    """This member's share of the files."""
+    """Check this member's share of the record's files against their checksums."""
     require_sizes(path, record, names := sorted(record.files)[member::size])
     for name in names:
         if receipt_of(path / name) != record.files[name]:
@@ -271,6 +273,16 @@ def prune(home: Path, name: str = "", keep_last: int = 1) -> None:
         spare = [each for each in spare[:-keep_last] if home / each != finite]
     for each in [*spare, *(each for each in names if each.startswith(DRAFT))]:
         shutil.rmtree(home / each, ignore_errors=True)
+    kept = [number_of(each) for each in names if number_of(each) and each not in spare]
+    for number, _, folder in deleted_in(home) if name else ():
+        if all(number < each for each in kept):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def deleted_in(home: Path) -> list[tuple[int, int, Path]]:
+    """Return each folder of deleted files with its record's number and its member, oldest first."""
+    found = (re.fullmatch(rf"{DELETED}(\d+)-(\d+)", each) for each in os.listdir(home))
+    return sorted((int(each[1]), int(each[2]), home / each[0]) for each in found if each)
 
 
 def step_of(record: Record) -> str:
@@ -280,7 +292,7 @@ def step_of(record: Record) -> str:
 def _sync(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with Ignoring(OSError):  # some file systems cannot sync a folder
+        with contextlib.suppress(OSError):  # some file systems cannot sync a folder
             os.fsync(descriptor)
     finally:
         os.close(descriptor)

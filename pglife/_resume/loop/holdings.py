@@ -7,7 +7,6 @@ from typing import Any
 import attrs
 import torch
 
-from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._errors import UsageError
 from pglife._resume import format1, snapshot, state
 from pglife._resume.body import Body
@@ -21,7 +20,7 @@ from pglife._resume.reach.names import namespace_in
 from pglife._resume.reach.variables import UNBOUND
 from pglife._resume.reading import Reader
 from pglife._resume.state import Saver, Taken
-from pglife._resume.values import holders, nodes, stamps
+from pglife._resume.values import holders, nodes, timers, workers
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.digest import hashed
 from pglife._resume.values.registry import EXCUSED
@@ -52,7 +51,9 @@ class Holdings:
         devices: Sequence[torch.device],
     ) -> None:
         self._devices = devices
-        self._body, self._named, self.sites = body, named, sites
+        self._body = body
+        self._named = named
+        self.sites = sites
         self._survey = survey = body.new_survey(only_data=True)
         self._objects = survey.objects
         with body.contents.unchanging():
@@ -82,10 +83,12 @@ class Holdings:
         self._moved: dict[str, str] = {}
         # A load without weights keeps these, so that the full load puts the same objects back.
         self._changes: dict[Any, object] | None = None
-        self._outputs = outputs.Outputs(body.files.watch, survey.logs)
+        self._outputs = outputs.Outputs(body.files.watch, survey.open_files)
 
     def close(self) -> None:
-        self.sites, self._pinned, self._changes = (), {}, None
+        self.sites = ()
+        self._pinned = {}
+        self._changes = None
 
     def _regions(self) -> dict[Any, Any]:
         """What comes after the loop cannot change what the loop does."""
@@ -160,7 +163,7 @@ class Holdings:
         """Return the numbers that the loop carries from step to step, such as a count."""
         values = {name: self.sites[0].variable(name).read() for name in self._carried}
         found = {name: each for name, each in values.items() if type(each) in (int, float, bool)}
-        return {name: each for name, each in found.items() if not stamps.is_clock_reading(each)}
+        return {name: each for name, each in found.items() if not timers.is_reading(each)}
 
     # Saving
 
@@ -180,8 +183,8 @@ class Holdings:
         saver = Saver(self._objects, context, is_trial=is_trial)
         # To ask a loader for its state would start it, and the cursor saves that of a source.
         # The loader inside one of Accelerate's has to start from its beginning, for the replay.
-        inside = [getattr(each, "__dict__", {}).get("base_dataloader") for each in sources]
-        never = {id(each) for each in (*sources, *inside) if holders.is_stateful(each)}
+        own = [*sources, *map(workers.loader_in, sources)]
+        never = {id(e) for e in own if holders.is_stateful(e) or workers.is_persistent(e)}
         loaders = {
             id(e)
             for e in self.kept()
@@ -227,8 +230,7 @@ class Holdings:
     def digest(self, value: object) -> str:
         try:
             return self._objects.digest(value)
-        except Exception as error:
-            raise_if_a_handlers(error)
+        except Exception:
             return kinds.UNREADABLE
 
     # Loading

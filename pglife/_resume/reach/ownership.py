@@ -1,5 +1,6 @@
 """Which code is the user's own. An installed package's code is not an input of a stage."""
 
+import contextlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import PathFinder, SourceFileLoader
@@ -9,7 +10,6 @@ from typing import Any
 import attrs
 
 from pglife._diagnostics import places
-from pglife._diagnostics.handlers import Ignoring
 from pglife._resume.reach.flow import flow_of
 from pglife._resume.reach.uses import uses_in
 
@@ -68,7 +68,7 @@ def _code_of_module(name: str, seen: set[str]) -> Iterator[tuple[str, CodeType]]
         folders = list(spec.submodule_search_locations or ())
     code = None
     if spec and isinstance(spec.loader, SourceFileLoader):
-        with Ignoring(OSError, SyntaxError):  # The import itself will report that.
+        with contextlib.suppress(OSError, SyntaxError):  # The import itself will report that.
             code = spec.loader.get_code(spec.name)
     if code:
         yield name, code

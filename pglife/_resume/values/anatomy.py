@@ -1,6 +1,7 @@
 """What any value consists of. Looking runs none of the user's code, and consumes no iterator."""
 
 import collections
+import contextlib
 import copyreg
 import enum
 import functools
@@ -23,7 +24,6 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
-from pglife._diagnostics.handlers import Ignoring
 from pglife._resume.reach.ownership import Ownership, package_of
 from pglife._resume.values import configs, holders, tools
 from pglife._torch import hidden
@@ -111,6 +111,8 @@ def parts_of(value: Any, ownership: Ownership, longest: int = LONG) -> Parts:
         return Parts(Form.ARRAY, None, path=os.fspath(getattr(value, "filename", None) or ""))
     if (file := file_behind(value)) is not None:
         return _of_file(file)
+    if configs.is_wandbs(value):
+        return Parts(Form.CONSTANT, None, _named(configs.settings_of_wandb(value)), True)
     if tools.is_tool(value):
         return Parts(Form.TOOL, None)
     for reader in _of_code, _of_torch, _of_other_libraries:
@@ -162,7 +164,7 @@ def file_behind(value: object) -> Any:
 
 def _of_file(file: Any) -> Parts:
     """A file that is open for reading is an input, and moves on like an iterator."""
-    with Ignoring(OSError, ValueError, AttributeError):
+    with contextlib.suppress(OSError, ValueError, AttributeError):
         if type(file.name) is str and os.path.isfile(file.name):
             if file.writable():
                 return Parts(Form.TOOL, None, path=file.name)
@@ -189,14 +191,14 @@ def _of_code(value: Any, ownership: Ownership) -> Parts | None:
             or type(value.__self__).__name__ == "PyCapsule"
         )
         is_bound = not (is_capsule or is_default_generator(value.__self__))
-        return Parts(Form.CONSTANT, name_of(value), _got(value, "__self__") * is_bound)
+        return Parts(Form.CONSTANT, name_of(value), _got(value, "__self__") if is_bound else [])
     if kind in (staticmethod, classmethod):
         return Parts(Form.CONSTANT, kind.__name__, _got(value, "__func__"))
     if kind is property:
         return Parts(Form.CONSTANT, None, _got(value, "fget", "fset"))
     if kind is functools.partial:
         return Parts(Form.CONSTANT, None, _got(value, "func", "args", "keywords"))
-    if kind.__name__ == "_lru_cache_wrapper":
+    if is_cached_function(value):
         return Parts(Form.CONSTANT, None, _got(value, "__wrapped__"))
     if issubclass(kind, type):
         if not ownership.has_class(value):
@@ -213,6 +215,25 @@ def _of_code(value: Any, ownership: Ownership) -> Parts | None:
     if is_descriptor or kind is object:
         return Parts(Form.CONSTANT, (kind.__name__, getattr(value, "__name__", None)))
     return None
+
+
+def is_cached_function(value: object) -> bool:
+    return type(value).__name__ == "_lru_cache_wrapper"
+
+
+def cached_by(function: Any) -> list[tuple[object, object]]:
+    """Return the keys and the results that an ``lru_cache`` holds."""
+    held = gc.get_referents(function)
+    cache = [each for each in held if type(each) is dict and each is not vars(function)][-1]
+    if function.cache_info().maxsize is None:
+        return list(cache.items())
+    # A cache with a limit holds links, and shows the collector each key before its result.
+    keys, found, rest = set(map(id, cache)), [], iter(held)
+    for each in rest:
+        if id(each) in keys:
+            keys.remove(id(each))
+            found.append((each, next(rest)))
+    return found
 
 
 def is_default_generator(value: object) -> bool:
@@ -259,7 +280,7 @@ def _of_torch(value: Any, ownership: Ownership) -> Parts | None:
 def _script_of(value: Any) -> str | None:
     """Return the source of what TorchScript has compiled, without the numbers in its names."""
     if any(each.__name__.startswith("Script") for each in type(value).__mro__):
-        with Ignoring(AttributeError, RuntimeError):  # A module need have no `forward`.
+        with contextlib.suppress(AttributeError, RuntimeError):  # A module need have no `forward`.
             return re.sub(r"___torch_mangle_\d+\.", "", value.code)
     return None
 
@@ -353,7 +374,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     for base in kind.__mro__:
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
             if type(slot) is types.MemberDescriptorType:
-                with Ignoring(AttributeError):
+                with contextlib.suppress(AttributeError):
                     found[name] = slot.__get__(value)
     names: Iterable[str] = found
     is_torchs = package_of(kind.__module__) == "torch"
@@ -383,7 +404,7 @@ def data_in(roots: list[Any], ownership: Ownership, skipped: list[Any]) -> Itera
         if type(value) in ATOMS or id(value) in seen or issubclass(type(value), type):
             continue
         seen[id(value)] = value
-        with Ignoring(Exception):  # What cannot be read shows no data.
+        with contextlib.suppress(Exception):  # What cannot be read shows no data.
             parts = parts_of(value, ownership)
             if parts.form in (Form.TENSOR, Form.ARRAY, Form.BULK, Form.SEQUENCE):
                 yield value

@@ -1,5 +1,6 @@
 """A digest of any value. It is the same in every process, whatever its hash seed."""
 
+import contextlib
 import hashlib
 import io
 import itertools
@@ -9,7 +10,6 @@ from typing import Any
 
 import torch
 
-from pglife._diagnostics.handlers import Ignoring
 from pglife._resume.reach.flow import flow_of
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.values import anatomy, stamps, tools
@@ -50,8 +50,10 @@ class Digester:
         marks: bool = False,
         on_code: Callable[[Any], object] = id,
     ) -> None:
-        self._ownership, self._contents = ownership, contents
-        self._marks, self._on_code = marks, on_code
+        self._ownership = ownership
+        self._contents = contents
+        self._marks = marks
+        self._on_code = on_code
         self._seen: dict[int, tuple[str, object]] = {}
 
     def digest(self, value: Any) -> str:
@@ -111,7 +113,9 @@ class Digester:
         return found.hexdigest()[:32]
 
     def _pickled(self, rows: list[object]) -> bytes:
-        with Ignoring(_HasSets, ValueError):  # The pickler raises ValueError for a cycle.
+        with contextlib.suppress(
+            _HasSets, ValueError
+        ):  # The pickler raises ValueError for a cycle.
             _Pickler(buffer := io.BytesIO(), self.digest).dump(rows)
             return buffer.getvalue()
         return ascii(list(map(self.digest, rows))).encode()

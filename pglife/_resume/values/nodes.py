@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from pglife._diagnostics.handlers import raise_if_a_handlers
 from pglife._resume.reach.variables import UNBOUND, Variable
-from pglife._resume.values import anatomy, stamps, tools
+from pglife._resume.values import anatomy, timers, tools
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.holders import Holder
 
@@ -60,17 +59,18 @@ class Whole(Node):
         self, value: object, mark: Callable[[Any], object], holder: Callable[[Any], Holder] | None
     ) -> None:
         super().__init__(value)
-        self._mark, self.holder = mark, holder
+        self._mark = mark
+        self.holder = holder
         self.reset()
 
     def reset(self) -> None:
-        self._before, self._has_changed = self._read(), False
+        self._before = self._read()
+        self._has_changed = False
 
     def _read(self) -> object:
         try:
             return None if self.value is None else self._mark(self.value)
-        except Exception as error:
-            raise_if_a_handlers(error)
+        except Exception:
             return "unreadable"
 
     def has_changed(self) -> bool:
@@ -151,7 +151,8 @@ class Entries(Shallow):
             if key in now and key not in written:
                 self._delete(key)
         for key, each in written.items():
-            if adds or not stamps.is_clock_reading(now.get(key)):  # A timer goes on by this run.
+            # A timer goes on by this run.
+            if adds or not timers.is_reading(now.get(key), self.value):
                 self._write(key, each)
         for key in order or ():
             if key in self.value:
@@ -226,7 +227,7 @@ class Elements(Shallow):
         has_grown, elements = change or (True, [])
         value = self.value
         if not (has_grown and (adds or self.change() is None)):
-            elements = [each() for each in self._before] * has_grown + elements
+            elements = [*(each() for each in self._before), *elements] if has_grown else elements
             value.clear()
         (value.update if isinstance(value, set) else value.extend)(elements)
 

@@ -191,7 +191,7 @@ _guard = Patches()
 
 
 def _guard_saves() -> None:
-    _guard.divert("torch:save", _save_unless_garbage)
+    _guard.divert("torch.serialization:save", _save_unless_garbage)
 
 
 def _save_unless_garbage(save: Callable[..., None], arguments: dict[str, Any]) -> None:

@@ -21,7 +21,9 @@ _diversions: dict[object, "_Diversion"] = {}
 
 def divert(function: Callable[..., Any], handler: Handler) -> Callable[[], None]:
     """The newest handler comes first. Gives what removes this one."""
-    bare = inspect.unwrap(function)
+    bare = inspect.unwrap(function) if type(function) is types.FunctionType else None
+    if type(bare) is not types.FunctionType or bare.__closure__:
+        return lambda: None  # It is written in C, or a mock has taken its name.
     diversion = _diversions[bare] = _diversions.get(bare) or _Diversion(bare)
     diversion.handlers.append(handler)
     return functools.partial(diversion.remove, handler)
@@ -55,6 +57,8 @@ class _Diversion:
         self.handlers.remove(handler)
         if not self.handlers:
             function = self._function
+            if function.__code__ is not _entry.__code__:
+                return  # Someone else has replaced the code since, and may put this back.
             function.__code__ = self._original.__code__
             function.__kwdefaults__ = self._original.__kwdefaults__
             del function.__signature__, _diversions[function]

@@ -17,6 +17,10 @@ LAUNCHES = f"{DIST}:ProcessGroup.<collectives>"
 GRAPH = "torch.cuda:CUDAGraph"
 LIGHTNING = "lightning.fabric.plugins.environments:ClusterEnvironment"
 STRATEGY_DEVICE = "lightning.fabric.strategies:ParallelStrategy.root_device"
+EXISTENCE_TESTS = (
+    *(f"os.path:{name}" for name in ("exists", "isfile", "isdir")),
+    *(f"pathlib:Path.{name}" for name in ("exists", "is_file", "is_dir")),
+)
 
 
 class When(enum.Enum):
@@ -108,7 +112,7 @@ TABLE = (
     ),
     Patch(
         When.STAGES,
-        (f"{DIST}:init_process_group", f"{DIST}:destroy_process_group"),
+        (f"{C10D}:init_process_group", f"{C10D}:destroy_process_group"),
         "To let code that was written for a whole job run inside a stage.",
     ),
     Patch(
@@ -123,7 +127,7 @@ TABLE = (
     ),
     Patch(
         When.PROTECT,
-        (f"{DIST}:init_process_group", f"{DIST}:destroy_process_group"),
+        (f"{C10D}:init_process_group", f"{C10D}:destroy_process_group"),
         "To open and end the stage.",
     ),
     Patch(
@@ -144,7 +148,7 @@ TABLE = (
     ),
     Patch(
         When.DEVICE,
-        ("torch:save",),
+        ("torch.serialization:save",),
         "To keep a good file from being emptied for a tensor that is stuck or holds garbage. It "
         "stays for as long as such a tensor does.",
     ),
@@ -226,8 +230,13 @@ TABLE = (
     ),
     Patch(
         When.RESUME,
-        ("torch:save",),
+        ("torch.serialization:save",),
         "To learn which files the stage writes. torch opens a path in C++, with no audit event.",
+    ),
+    Patch(
+        When.RESUME,
+        EXISTENCE_TESTS,
+        "To learn which files your code looks for. `stat` has no audit event.",
     ),
     Patch(
         When.SUBSET,

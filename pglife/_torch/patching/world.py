@@ -100,8 +100,8 @@ class WorldPatches:
         self._patches.remove()
 
     def divert_init_and_destroy(self, init: Call, destroy: Call) -> None:
-        self._patches.divert(f"{DIST}:init_process_group", init)
-        self._patches.divert(f"{DIST}:destroy_process_group", destroy)
+        self._patches.divert(f"{C10D}:init_process_group", init)
+        self._patches.divert(f"{C10D}:destroy_process_group", destroy)
 
     def follow_samplers(self, here: Callable[[], Place]) -> Samplers:
         return Samplers(self._patches, here)
@@ -149,7 +149,7 @@ class WorldPatches:
                 self._patches.wrap(f"{_GROUP}.barrier", _on_own_device)
                 self._replays.follow(device_type)
                 save = functools.partial(saving.save_when_ready, device_type, garbage.require_sound)
-                self._patches.divert("torch:save", save)
+                self._patches.divert("torch.serialization:save", save)
 
     def follow_launches(self) -> None:
         if not self._follows_every_launch:

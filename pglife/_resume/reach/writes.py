@@ -1,0 +1,149 @@
+"""Writes that no cheap look at a value shows, but that the user's bytecode does."""
+
+import inspect
+import sys
+import types
+from collections.abc import Collection, Iterator
+
+import torch
+
+from pglife._resume.reach import assignments, names
+from pglife._resume.reach.assignments import CALL, NAME, NEW, OPERATION, Action, Term
+from pglife._resume.reach.flow import Region, flow_of
+from pglife._resume.reach.instructions import CONSTANT
+from pglife._resume.reach.names import Namespace
+from pglife._resume.reach.ownership import Ownership
+from pglife._resume.reach.uses import Part, own_reads_in
+from pglife._resume.reach.variables import UNBOUND
+
+_OF_WEIGHTS = frozenset(["parameters", "named_parameters", "state_dict", "weight", "bias"])
+# These methods only initialise a tensor.
+_INITIALISERS = "normal_", "uniform_", "zero_", "fill_", "requires_grad_", "share_memory_"
+_VIEWS = "reshape", "view", "ravel", "numpy", "asarray", "from_numpy", "as_tensor", "get"
+_MUTATORS = "put", "putmask", "place", "copyto", "fill_diagonal", "at", "setitem", "__setitem__"
+_DEEPEST_CALL = 4
+
+
+def has_written_weights(ownership: Ownership, stage: Collection[types.CodeType]) -> bool:
+    """Whether the code that has led here may have changed weights through ``.data``.
+
+    torch does not count such a change. The code of the ``stage`` itself has yet to run.
+    """
+    seen = set(stage)
+    frame: types.FrameType | None = sys._getframe(1)
+    running = []
+    while frame:
+        if ownership.has_namespace(frame.f_globals):
+            flow = flow_of(frame.f_code)
+            past = flow.up_to([flow.index_at(frame.f_lasti)], flow.whole)
+            running.append((names.namespace_in(frame), past))
+            seen.add(frame.f_code)
+        frame = frame.f_back
+    return any(_writes_weights(*each, ownership, seen, _DEEPEST_CALL) for each in running)
+
+
+def _writes_weights(
+    namespace: Namespace,
+    region: Region,
+    ownership: Ownership,
+    seen: set[types.CodeType],
+    depth: int,
+) -> bool:
+    code = namespace.code
+    actions = assignments.actions_in(code) if _OF_WEIGHTS & set(code.co_names) else ()
+    owners = (_written_through_data(each) for each in actions if each.place in region)
+    if any(_may_be_tensor(each, namespace, ownership) for each in owners if each):
+        return True
+    for function in _functions_named(namespace, region, ownership) if depth else ():
+        if function.__code__ not in seen:
+            seen.add(function.__code__)
+            inner, whole = names.namespace_of(function, {}), flow_of(function.__code__).whole
+            if _writes_weights(inner, whole, ownership, seen, depth - 1):
+                return True
+    return False
+
+
+def _written_through_data(action: Action) -> Term | None:
+    """Return ``x`` for an action like ``x.data = y``, ``x.data[0] = y`` or ``x.data.add_(y)``."""
+    if (written := action.target) is None:
+        function = action.value.operands[0]
+        method = str(function.last_name)
+        if method == "vector_to_parameters":
+            return assignments.UNKNOWN
+        if not method.endswith("_") or method in _INITIALISERS:
+            return None
+        written = function._replace(parts=function.parts[:-1])
+    parts = list(written.parts)
+    while parts and parts[-1].is_item:
+        parts.pop()
+    if parts[-1:] != [Part("data")] or Part("grad") in parts:
+        return None
+    return written._replace(parts=tuple(parts[:-1]))
+
+
+def _may_be_tensor(term: Term, namespace: Namespace, ownership: Ownership) -> bool:
+    """Other objects have an attribute ``data`` too, such as a data set or the options."""
+    if term.kind != NAME:
+        return True
+    reached = names.follow(namespace.read(term.value), term.parts, ownership)
+    if reached.value is UNBOUND or reached.rest:
+        return term != Term(NAME, "self")
+    return issubclass(type(reached.value), torch.Tensor)
+
+
+def _functions_named(
+    namespace: Namespace, region: Region, ownership: Ownership
+) -> Iterator[types.FunctionType]:
+    """Yield the user's own functions, methods and constructors that the region names."""
+    for use in own_reads_in(flow_of(namespace.code), region):
+        reached = names.follow(namespace.read(use.name), use.parts, ownership)
+        value = reached.value
+        if reached.rest:
+            value = inspect.getattr_static(value, str(reached.rest[0].key), None)
+        elif issubclass(type(value), type):
+            value = inspect.getattr_static(value, "__init__")
+        if type(value) in (classmethod, staticmethod):
+            value = value.__func__
+        if type(value) is types.FunctionType and ownership.has_namespace(value.__globals__):
+            yield value
+
+
+def may_write_to_elements(code: types.CodeType) -> bool:
+    """Whether it may assign to some elements of a container or an array that it has not made."""
+    for each in assignments.nested_in(code):
+        actions = assignments.actions_in(each)
+        made = _made_in(each, actions)
+        if any(term.kind != NAME or term.value not in made for term in _written_by(actions)):
+            return True
+    return False
+
+
+def _made_in(code: types.CodeType, actions: Collection[Action]) -> set[str]:
+    """Return the local variables that only ever hold what this code has made."""
+    count = code.co_argcount + code.co_kwonlyargcount
+    made = {*code.co_varnames, *code.co_cellvars} - set(code.co_varnames[:count])
+    for action in actions:
+        if action.target and not action.target.parts and not _is_new(action.value):
+            made.discard(action.target.value)
+    return made
+
+
+def _is_new(term: Term) -> bool:
+    if term.kind == CALL:
+        return term.operands[0].last_name not in _VIEWS
+    return term.kind in (NEW, CONSTANT, OPERATION)
+
+
+def _written_by(actions: Collection[Action]) -> Iterator[Term]:
+    for action in actions:
+        if action.target and action.target.parts[-1:] and action.target.parts[-1].is_item:
+            yield action.target
+        elif not action.target:
+            function, *arguments = action.value.operands
+            keywords = action.value.value
+            if "out" in keywords:
+                yield arguments[keywords.index("out") - len(keywords)]
+            elif function.last_name in _MUTATORS and arguments:
+                yield arguments[0]
+            elif function.last_name == "fill" or _written_through_data(action):
+                yield function
