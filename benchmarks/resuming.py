@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pglife
 from pglife._resume.history import History
-from pglife._runtime.process import process
+from pglife._world.process import process
 
 STEP = 0.01  # seconds
 
@@ -51,7 +51,7 @@ def blocked(folder: Path) -> tuple[list[float], list[float]]:
             for step in stage.lockstep(range(3), keep={"model": model}, save_every=1e-6):
                 if step == 2:  # The first step is followed by a check of what can be kept.
                     ours.append(time.perf_counter() - began)
-                stage._scope.shelf.await_record()
+                stage._scope.record_store.await_record()
                 model[0].bias.data += 1
                 stage.barrier()
                 began = time.perf_counter()
@@ -187,7 +187,7 @@ def far_step(folder: Path) -> tuple[list[float], list[float]]:
             for _ in stage.lockstep(loader, keep=True):
                 ours.append(time.perf_counter() - began)
                 if not turn:  # To take a million steps would only cost time.
-                    stage._scope.shelf.keeper._outer.index = far
+                    stage._scope.record_store.keeper._outer.index = far
                 os.kill(os.getpid(), signal.SIGTERM)
     indices = functools.partial(itertools.islice, loader.batch_sampler, far, None)
     return ours[1:], [timed(lambda: next(indices())) for _ in ours[1:]]

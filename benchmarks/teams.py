@@ -19,8 +19,8 @@ from torch.distributed.fsdp import fully_shard
 
 import pglife
 from pglife._core import ops
-from pglife._runtime.process import process
-from pglife._runtime.teams.buckets import BUCKET
+from pglife._teams.buckets import BUCKET
+from pglife._world.process import process
 
 MB = 10**6
 Turns = dict[str, list[float]]

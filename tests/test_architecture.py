@@ -18,8 +18,8 @@ LAYERS = [
     {"_spawn", "_run"},
     {"_api"},
     {"_protect"},
-    {"_runtime"},
-    {"_monitor", "_integrations", "_resume"},
+    *({name} for name in ("_world", "_teams", "_resume", "_groups", "_options", "_history")),
+    {"_monitor", "_libraries"},
     *({name} for name in ("_rendezvous", "_torch", "_store", "_core", "_diagnostics")),
     {"_os"},
     {"_errors", "_text", "_timing", "_policy"},
@@ -48,7 +48,7 @@ def test_imports_point_one_way():
         for name in imports(path)
         if name.startswith("pglife.")
     }
-    assert ("_runtime", "_core") in edges
+    assert ("_world", "_core") in edges
     assert not [(a, b) for a, b in edges if a != b and LEVEL[a] >= LEVEL[b]]
 
 

@@ -7,7 +7,7 @@ from pglife import UsageError
 from pglife._api.ddp import plan
 from pglife._cli import checks
 from pglife._rendezvous.devices import choose_devices, require_own_gpus
-from pglife._rendezvous.placement import Process, place
+from pglife._rendezvous.placement import Ancestry, place
 from pglife._rendezvous.roster import Member
 from tests.test_placement import BY_HAND, SRUN
 
@@ -61,7 +61,7 @@ def test_doctor_flags_a_shared_gpu():
     ],
 )
 def test_doctor_flags_stale_variables(variables, stale):
-    assert checks.stale_variables(variables, place(variables, Process())) == stale
+    assert checks.stale_variables(variables, place(variables, Ancestry())) == stale
 
 
 @pytest.mark.parametrize(

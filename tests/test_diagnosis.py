@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from pglife._diagnostics import report
 from pglife._diagnostics.culprits import odd_ones
 from pglife._diagnostics.diagnosis import Deadlock, diagnose
+from pglife._diagnostics.rank_snapshot import COLLECTIVE, Activity, Need, OpenStage, Snapshot
 from pglife._diagnostics.rows import whereabouts
-from pglife._diagnostics.snapshot import COLLECTIVE, Need, OpenStage, Snapshot, Stance
 from pglife._text import name_ranks, one_line, pack_ranks, printable, unpack_ranks
 
 STAGE = OpenStage(key="k", name="train")
@@ -122,10 +122,10 @@ def test_a_report_for_1024_ranks_fits_on_one_screen_and_is_text(places, source):
 
 def test_ranks_in_one_place_fold_and_the_odd_one_comes_first():
     snapshots = {
-        rank: Snapshot(rank=rank, stance=Stance.WAITING, doing="all_reduce", place="a.py:1")
+        rank: Snapshot(rank=rank, activity=Activity.WAITING, doing="all_reduce", place="a.py:1")
         for rank in range(64)
     }
-    snapshots[7] = Snapshot(rank=7, stance=Stance.BARRIER, doing="barrier", place="a.py:9")
+    snapshots[7] = Snapshot(rank=7, activity=Activity.BARRIER, doing="barrier", place="a.py:9")
     assert whereabouts(range(64), snapshots).split("\n") == [
         "  rank 7           barrier     a.py:9",
         "  ranks 0-6, 8-63  all_reduce  a.py:1",
@@ -143,13 +143,15 @@ def test_long_lists_and_control_characters():
 
 
 def test_ranks_in_one_call_are_one_side_whatever_its_text():
-    def at(rank, stance, op, doing):
-        return Snapshot(rank=rank, stance=stance, op=op, doing=doing, place=f"train.py:{len(op)}")
+    def at(rank, activity, op, doing):
+        return Snapshot(
+            rank=rank, activity=activity, op=op, doing=doing, place=f"train.py:{len(op)}"
+        )
 
     ranks = [
-        at(0, Stance.TRANSFER, "send", "send to rank 1"),
-        at(1, Stance.TRANSFER, "send", "send to rank 2"),
-        at(2, Stance.WAITING, "all_reduce", "all_reduce"),
+        at(0, Activity.P2P, "send", "send to rank 1"),
+        at(1, Activity.P2P, "send", "send to rank 2"),
+        at(2, Activity.WAITING, "all_reduce", "all_reduce"),
     ]
     proof = Deadlock(OpenStage(key="world", name="world"), (0, 1, 2))
     assert odd_ones(proof, dict(enumerate(ranks))) == [2]

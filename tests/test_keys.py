@@ -18,15 +18,15 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import pglife
-from pglife._resume import keys
+from pglife._options.options import Request
+from pglife._resume import key_digests
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.values.contents import Contents
-from pglife._runtime.options import Request
 from tests.support.jobs import ROOT
 
 
 def key_of(value):
-    return keys.of_arguments({"a": value}, Ownership(""), Contents()).by_name["a"]
+    return key_digests.of_arguments({"a": value}, Ownership(""), Contents()).by_name["a"]
 
 
 @dataclasses.dataclass

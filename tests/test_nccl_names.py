@@ -13,8 +13,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pglife._torch import backends, graphs, names, recorder
+from pglife._torch import backends, names
 from pglife._torch.adapters import nccl
+from pglife._torch.following import graphs, recorder
 from pglife._torch.names import c10d, native
 from tests.support.jobs import ROOT
 from tests.support.training import RELEASE

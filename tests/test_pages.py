@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pglife._core import pages
 from pglife._diagnostics import folds
 from pglife._diagnostics.pace import Pace, find_slow
-from pglife._diagnostics.snapshot import Detail, Head, Snapshot
+from pglife._diagnostics.rank_snapshot import Detail, Head, Snapshot
 from pglife._rendezvous import summaries
 from pglife._rendezvous.directory import Summary
 from pglife._rendezvous.roster import Invitation, Member

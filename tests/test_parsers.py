@@ -16,7 +16,7 @@ from pglife._diagnostics import folds
 from pglife._diagnostics.calls import Call
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.pace import Pace
-from pglife._diagnostics.snapshot import Head, Need, OpenStage, Snapshot
+from pglife._diagnostics.rank_snapshot import Head, Need, OpenStage, Snapshot
 from pglife._rendezvous import links, nodelist
 from pglife._rendezvous.hosts import Hosts
 from pglife._rendezvous.roster import Invitation, Member

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pglife import UsageError
-from pglife._protect import placement as plain
+from pglife._protect import init_placement as plain
 from pglife._rendezvous import nodelist, pals
-from pglife._rendezvous.placement import Process, place
+from pglife._rendezvous.placement import Ancestry, place
 from pglife._rendezvous.values import Variables, parse_address, parse_duration
 from pglife._torch.backends import checked_backend
 from tests.support import launchers
@@ -71,17 +71,17 @@ NODE1 = {"MASTER_ADDR": "node1"}
     ],
 )
 def test_the_first_source_wins(variables, expected):
-    found = place(variables, Process())
+    found = place(variables, Ancestry())
     assert (found.source, found.rank, found.size, found.host) == expected
 
 
 @pytest.mark.parametrize("outer", [SRUN, OMPI, HYDRA, FLUX, PALS, {"PMIX_RANK": "3"}])
 def test_a_deliberate_job_works_inside_any_launcher(outer):
-    assert place({**outer, **ONE, **TORCHRUN}, Process()).size == 1
-    assert place({**outer, **BY_HAND, **TORCHRUN}, Process()).size == 2
-    assert place({**outer, **BY_HAND}, Process()).size == 2
-    assert place({**outer, **ONE}, Process(spawn_index=1), rank=0, world_size=1).size == 1
-    protected = plain.place(outer, Process(spawn_index=1), 0, 1, is_agents=False)
+    assert place({**outer, **ONE, **TORCHRUN}, Ancestry()).size == 1
+    assert place({**outer, **BY_HAND, **TORCHRUN}, Ancestry()).size == 2
+    assert place({**outer, **BY_HAND}, Ancestry()).size == 2
+    assert place({**outer, **ONE}, Ancestry(spawn_index=1), rank=0, world_size=1).size == 1
+    protected = plain.place(outer, Ancestry(spawn_index=1), 0, 1, is_agents=False)
     assert (protected.size, protected.warning) == (1, None)
 
 
@@ -101,50 +101,50 @@ def test_a_deliberate_job_works_inside_any_launcher(outer):
 )
 def test_one_of_several_processes_never_runs_alone(variables, message):
     with pytest.raises(UsageError, match=message + ".*world\\(rank=0, world_size=1\\)"):
-        place(variables, Process())
+        place(variables, Ancestry())
 
 
 def test_the_first_rank_of_a_launcher_that_gives_no_size_is_warned():
-    assert "PMIX_RANK='0' and no size" in place({"PMIX_RANK": "0"}, Process()).warning
+    assert "PMIX_RANK='0' and no size" in place({"PMIX_RANK": "0"}, Ancestry()).warning
 
 
 @pytest.mark.parametrize(("variables", "index"), [({}, 0), ({}, 1), (ONE_TASK, 0), (ONE, 1)])
 def test_a_worker_of_mp_spawn_needs_a_rank_of_its_own(variables, index):
     with pytest.raises(UsageError, match=f"worker {index} of mp.spawn has no rank.*pglife.spawn"):
-        place(variables, Process(spawn_index=index))
+        place(variables, Ancestry(spawn_index=index))
 
 
 def test_the_only_worker_of_mp_spawn_may_set_its_own_variables():
-    assert place(ONE, Process(spawn_index=0)).size == 1
+    assert place(ONE, Ancestry(spawn_index=0)).size == 1
 
 
 def test_pals_file_gives_the_size_and_the_address():
     data = launchers.apinfo(["x1", "x2", "x3"], 2)
-    found = place(PALS, Process(pals_application=pals.parse(data)))
+    found = place(PALS, Ancestry(pals_application=pals.parse(data)))
     assert (found.size, found.local_rank, found.host, found.one_host) == (6, 1, "x1", False)
     assert not any(pals.parse(data[:length]) for length in range(len(data)))
 
 
 def test_a_local_rank_of_minus_one_is_none():
     found = place(
-        {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "LOCAL_RANK": " -1"}, Process()
+        {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "LOCAL_RANK": " -1"}, Ancestry()
     )
     assert (found.rank, found.local_rank) == (1, None)
 
 
 def test_a_world_has_a_limit():
     with pytest.raises(UsageError, match="2,000,000 ranks .* above the limit of 1,048,576"):
-        place({"RANK": "1", "WORLD_SIZE": "2000000", "MASTER_ADDR": "a"}, Process())
+        place({"RANK": "1", "WORLD_SIZE": "2000000", "MASTER_ADDR": "a"}, Ancestry())
 
 
 def test_arguments_beat_variables():
-    found = place(BY_HAND, Process(), rank=3, world_size=4, init_method="tcp://[::1]:99")
+    found = place(BY_HAND, Ancestry(), rank=3, world_size=4, init_method="tcp://[::1]:99")
     assert (found.rank, found.size, found.host, found.port) == (3, 4, "::1", 99)
 
 
 def test_each_slurm_step_has_its_own_port_and_identity():
-    first, peer = (place({**SRUN, "SLURM_PROCID": rank}, Process()) for rank in "04")
-    second = place({**SRUN, "SLURM_STEP_ID": "1"}, Process())
+    first, peer = (place({**SRUN, "SLURM_PROCID": rank}, Ancestry()) for rank in "04")
+    second = place({**SRUN, "SLURM_STEP_ID": "1"}, Ancestry())
     assert (first.port, first.job) == (peer.port, peer.job)
     assert first.port != second.port
     assert first.job != second.job
@@ -154,7 +154,7 @@ def test_each_slurm_step_has_its_own_port_and_identity():
 @pytest.mark.parametrize("form", [" {} ", '"{}"', "'{}'", "{}\r", '" {}"\r\n', "\ufeff{}"])
 def test_values_as_people_type_them(form):
     typed = {name: form.format(value) for name, value in BY_HAND.items()}
-    assert place(typed, Process()) == place(BY_HAND, Process())
+    assert place(typed, Ancestry()) == place(BY_HAND, Ancestry())
 
 
 @pytest.mark.parametrize(
@@ -180,13 +180,13 @@ def test_values_as_people_type_them(form):
 )
 def test_bad_variables_are_named(variables, message):
     with pytest.raises(UsageError, match=message):
-        place(variables, Process())
+        place(variables, Ancestry())
 
 
 @pytest.mark.parametrize("url", ["node:1", "tcp://node", "file://relative", "http://a:1", 5])
 def test_bad_init_methods(url):
     with pytest.raises(UsageError, match="init_method=.*Use 'env://'"):
-        place({}, Process(), rank=0, world_size=2, init_method=url)
+        place({}, Ancestry(), rank=0, world_size=2, init_method=url)
 
 
 def test_backends_in_any_case():

@@ -10,9 +10,10 @@ import torch
 
 from pglife._os import stacks
 from pglife._os.alarm import Alarm
-from pglife._torch import frames, recorder
+from pglife._torch import frames
+from pglife._torch.following import recorder
+from pglife._torch.following.ledger import Ledger, family
 from pglife._torch.frames import Sync
-from pglife._torch.ledger import Ledger, family
 from tests.support.jobs import ALARMED
 
 

@@ -2,7 +2,7 @@
 
 from pglife import DeadlockError, PeerFailedError, StageTimeoutError
 from pglife._core import pages
-from pglife._diagnostics.snapshot import Snapshot
+from pglife._diagnostics.rank_snapshot import Snapshot
 from tests.sim.large import Cluster
 
 WORK = "meeting", "stage", "step", "failure", "deadlock", "timeout"

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pglife._diagnostics.tally import Tally
-from pglife._runtime.teams import buckets
-from pglife._runtime.teams.layout import teams_of
+from pglife._teams import buckets
+from pglife._teams.layout import teams_of
 from pglife._torch import parcels
 
 

@@ -20,14 +20,14 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from pglife._resume import keys
+from pglife._resume import key_digests
 from pglife._resume.inputs import filenames, files, sampling, watching
 from pglife._resume.inputs.kinds import Ignored
+from pglife._resume.inventory import Survey
 from pglife._resume.loop import phases
 from pglife._resume.loop.schedule import Schedule
 from pglife._resume.reach import writes
 from pglife._resume.reach.ownership import Ownership
-from pglife._resume.survey import Survey
 from pglife._resume.values import initial, timers
 from pglife._resume.values.contents import Contents
 from pglife._torch import hidden, tensors
@@ -100,7 +100,7 @@ def test_looking_runs_no_lazy_code_and_consumes_no_iterator():
     iterators = [iter([1]), (each for each in [1]), itertools.count(1), iter(DataLoader([1]))]
     value = [lazy, *iterators]
     assert "unreadable" not in str(inputs_of(value))
-    keys.of_arguments({"value": value}, Ownership("tests"), Contents())
+    key_digests.of_arguments({"value": value}, Ownership("tests"), Contents())
     assert [next(each) for each in iterators] == [1, 1, 1, 1]
 
 

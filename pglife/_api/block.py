@@ -5,14 +5,14 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TypeVar
 
-from pglife._api import exits
+from pglife._api import missed_exit
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
+from pglife._options.options import Request
 from pglife._resume.body import Body
-from pglife._runtime.options import Request
-from pglife._runtime.process import Planner, process
-from pglife._runtime.resuming import commits_of, resuming_of
-from pglife._runtime.runtime import Runtime
+from pglife._resume.resuming import commits_of, resuming_of
+from pglife._world.process import Planner, process
+from pglife._world.runtime import Runtime
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class Block:
                 f"{self._request.describe()} is already open, and cannot be entered inside "
                 f"itself. Call pglife.{self._request.kind}() again for a nested one."
             )
-        exits.unless_it_runs(self, self._leave_if_open)
+        missed_exit.unless_it_runs(self, self._leave_if_open)
         try:
             note = functools.partial(setattr, self, "_open")
             process.enter(self._planner, self._request, note, body=body)
@@ -46,7 +46,7 @@ class Block:
         if self._open:
             self._open[0].leave_if_open(self._open[1], error)
 
-    @exits.watched
+    @missed_exit.watched
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -61,4 +61,4 @@ class Block:
         except BaseException as raised:
             self._leave_if_open(raised)
             raise
-        exits.has_run(self)
+        missed_exit.has_run(self)

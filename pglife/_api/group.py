@@ -5,9 +5,9 @@ from typing import cast
 import torch.distributed as dist
 
 from pglife._api.block import Block
-from pglife._runtime import options
-from pglife._runtime.options import Duration, Ranks, Request
-from pglife._runtime.side_group import SideGroup, plan_group
+from pglife._groups.side_group import SideGroup, plan_group
+from pglife._options import options
+from pglife._options.options import Duration, Ranks, Request
 
 
 class GroupBlock(Block):

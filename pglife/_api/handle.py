@@ -14,12 +14,13 @@ from pglife._core import steps
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
+from pglife._groups import owned
+from pglife._groups.owned import DefaultGroups
+from pglife._options import options
 from pglife._os import handlers
-from pglife._runtime import options, owned
-from pglife._runtime.owned import DefaultGroups
-from pglife._runtime.runtime import Runtime
-from pglife._runtime.teams.transferring import Transfers
+from pglife._teams.transferring import Transfers
 from pglife._text import shown
+from pglife._world.runtime import Runtime
 
 T = TypeVar("T")
 MaybeNone: TypeAlias = (

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar, cast
 
 import attrs
 
-from pglife._core import news, pacing, steps, stopping
+from pglife._core import pacing, steps, stopping, voting
 from pglife._core.job import Job
 from pglife._core.loop import RAN_OUT, Loop
 from pglife._core.scope import Phase, Scope
@@ -18,8 +18,8 @@ from pglife._resume.loop import holdings
 from pglife._resume.loop.cursor import Cursor, length_of
 from pglife._resume.loop.host import Options
 from pglife._resume.loop.keeper import Keeper
+from pglife._resume.resuming import keep_loop, resuming_of
 from pglife._resume.values.holders import is_stateful
-from pglife._runtime.resuming import keep_loop, resuming_of
 from pglife._text import one_line, shown
 
 T = TypeVar("T")
@@ -126,7 +126,7 @@ class _Source:
     def wishes(self) -> Sequence[str]:
         return stopping.wish(self._job)
 
-    def act(self, words: news.News, *, now: bool) -> None:
+    def act(self, votes: voting.Votes, *, now: bool) -> None:
         pass
 
     def arrive(self) -> None:
@@ -161,8 +161,8 @@ class _KeptSource(_Source):
     def wishes(self) -> Sequence[str]:
         return self._keeper.wishes(self._cursor)
 
-    def act(self, words: news.News, *, now: bool) -> None:
-        self._keeper.act(self._cursor, words, now=now)
+    def act(self, votes: voting.Votes, *, now: bool) -> None:
+        self._keeper.act(self._cursor, votes, now=now)
 
     def arrive(self) -> None:
         self._keeper.arrive(self._cursor)

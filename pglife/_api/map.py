@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeVar, overload
 
+from pglife._api.map_call import Sweep
 from pglife._api.stage import ExceptionTypes
-from pglife._api.sweep import Sweep
 from pglife._diagnostics.failure import Failure
 from pglife._errors import StageError
+from pglife._options import options
+from pglife._options.options import Duration, Folder, Names, Request
 from pglife._os import handlers
-from pglife._resume import keys
+from pglife._resume import key_digests
 from pglife._resume.records import digest_of
-from pglife._runtime import options
-from pglife._runtime.options import Duration, Folder, Names, Request
 from pglife._torch.patching import handling
 
 T = TypeVar("T")
@@ -89,8 +89,8 @@ def map(
     options.plain_function(fn, "pglife.map")
     options.flag(return_exceptions, "return_exceptions")
     with handling.following():  # There may be no world yet.
-        sketches = handlers.deferring(keys.of_items)(items, options.item_count(items))
-        closely = handlers.deferring(keys.of_items)(items, len(items), closely=True)
+        sketches = handlers.deferring(key_digests.of_items)(items, options.item_count(items))
+        closely = handlers.deferring(key_digests.of_items)(items, len(items), closely=True)
     named = fn.func if isinstance(fn, functools.partial) else fn
     request = Request.of(
         "map",

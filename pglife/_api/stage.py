@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from pglife._api.block import Block
-from pglife._api.call import Call
+from pglife._api.decorated import DecoratedCall
 from pglife._api.handle import Stage, handle_of
 from pglife._errors import UsageError
+from pglife._groups.stage_groups import plan_stage
+from pglife._options import options
+from pglife._options.options import Duration, Folder, Names, Ranks, Request, Signals
 from pglife._resume.body import BlockBody
-from pglife._runtime import options
-from pglife._runtime.options import Duration, Folder, Names, Ranks, Request, Signals
-from pglife._runtime.stage_groups import plan_stage
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,7 +37,7 @@ class StageBlock(Block):
 
         @functools.wraps(function)
         def in_stage(*args: P.args, **kwargs: P.kwargs) -> Any:
-            return Call(self._request, functools.partial(function, *args, **kwargs)).run()
+            return DecoratedCall(self._request, functools.partial(function, *args, **kwargs)).run()
 
         vars(in_stage)["_pglife_version"] = self._request.version  # A stage around it counts this.
         return in_stage

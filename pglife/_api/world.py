@@ -6,14 +6,15 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import ParamSpec, TypeVar
 
-from pglife._api import exits
+from pglife._api import missed_exit
 from pglife._api.handle import Stage, handle_of
 from pglife._errors import UsageError
-from pglife._runtime import opening, options
-from pglife._runtime.options import Duration, WorldOptions
-from pglife._runtime.owned import innermost_stage
-from pglife._runtime.process import process
+from pglife._groups.owned import innermost_stage
+from pglife._options import options
+from pglife._options.options import Duration, WorldOptions
 from pglife._torch.backends import checked_backend
+from pglife._world import opening
+from pglife._world.process import process
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,10 +42,10 @@ class World:
             leave = None if runtime else functools.partial(opened.leave_if_open, root)
             self._leaves.append(leave)
             if leave:
-                exits.unless_it_runs(self, leave)
+                missed_exit.unless_it_runs(self, leave)
             return handle_of(opened, root)
 
-    @exits.watched
+    @missed_exit.watched
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -58,7 +59,7 @@ class World:
             except BaseException as raised:
                 leave(raised)
                 raise
-            exits.has_run(self)
+            missed_exit.has_run(self)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         options.plain_function(function, "pglife.world")

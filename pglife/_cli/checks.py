@@ -7,7 +7,7 @@ import attrs
 
 from pglife._errors import UsageError
 from pglife._rendezvous import devices
-from pglife._rendezvous.placement import Placement, Process, place
+from pglife._rendezvous.placement import Ancestry, Placement, place
 from pglife._rendezvous.roster import Member
 from pglife._rendezvous.values import Variables
 from pglife._text import name_ranks, one_line, shown
@@ -51,7 +51,7 @@ def stale_variables(environ: Mapping[str, str], placement: Placement) -> list[st
     elif placement.source == "env://":
         rest = {name: value for name, value in environ.items() if name not in _BY_HAND[:4]}
         try:
-            hidden = place(rest, Process())
+            hidden = place(rest, Ancestry())
         except UsageError:
             hidden = placement
         if hidden.size > 1 and (hidden.rank, hidden.size) != (placement.rank, placement.size):

@@ -26,16 +26,17 @@ from pglife._core.barrier import Barrier, sign
 from pglife._core.ports import StoreLost
 from pglife._diagnostics.failure import cause_of
 from pglife._errors import RendezvousError, StageError, UsageError
+from pglife._groups import hardware, torch_support
 from pglife._rendezvous import devices, network, roster
-from pglife._rendezvous.attempt import Session
+from pglife._rendezvous.ancestry import this_process
 from pglife._rendezvous.meeting import meet
 from pglife._rendezvous.placement import Placement, place
-from pglife._rendezvous.process import this_process
+from pglife._rendezvous.rendezvous import Session
 from pglife._rendezvous.values import Variables
-from pglife._runtime import hardware, opening, support
-from pglife._runtime.runtime import job_of
 from pglife._text import duration, name_ranks, one_line, printable, shown, table, to_json
 from pglife._torch import backends
+from pglife._world import opening
+from pglife._world.runtime import job_of
 
 _MEGABYTES = 16
 
@@ -82,7 +83,7 @@ def run(timeout: float | None, *, as_json: bool) -> int:
 
 def _examine(report: _Report, placement: Placement, timeout: float) -> None:
     """Through the store alone, so that it works where no backend could connect."""
-    support.prepare_torch()
+    torch_support.prepare_torch()
     backend, began = opening.backend_from(Variables(os.environ)), time.monotonic()
     session = meet(placement, timeout, roster.Holding(gpus=hardware.identities(backend)))
     report.seconds_to_meet = time.monotonic() - began

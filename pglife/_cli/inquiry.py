@@ -13,10 +13,10 @@ import attrs
 from pglife._core import keys, ops, queue, survey
 from pglife._core.keys import INVITATION
 from pglife._core.ports import StoreLost, StoreSilent
-from pglife._diagnostics.snapshot import Snapshot
+from pglife._diagnostics.rank_snapshot import Snapshot
 from pglife._diagnostics.tally import Tally
 from pglife._errors import UsageError
-from pglife._rendezvous import network, records
+from pglife._rendezvous import job_notes, network
 from pglife._rendezvous.roster import Invitation, Member
 from pglife._rendezvous.values import clean, parse_address
 from pglife._store.client import Store, slack_for
@@ -41,7 +41,7 @@ class Findings:
 
 
 def local_jobs() -> list[Findings]:
-    found = list(records.running())
+    found = list(job_notes.running())
     with concurrent.futures.ThreadPoolExecutor(max(1, min(len(found), 64))) as pool:
         jobs = [job for job in pool.map(_recorded_job, found) if job]
     if not jobs:
@@ -52,7 +52,7 @@ def local_jobs() -> list[Findings]:
     return jobs
 
 
-def _recorded_job(record: records.Record) -> Findings | None:
+def _recorded_job(record: job_notes.JobNote) -> Findings | None:
     known = {each.rank: each for each in record.members}
     job = Findings(
         address=show_address(record.address),
@@ -82,7 +82,7 @@ def job_at(text: str) -> Findings:
         try:
             return _job_in_store((numeric, port))
         except StoreSilent:
-            known = (each for each in records.running() if each.address == (numeric, port))
+            known = (each for each in job_notes.running() if each.address == (numeric, port))
             if job := next(map(_recorded_job, known), None):
                 return job
             problem = "nothing answers as a store, so it is frozen or is something else"

@@ -80,10 +80,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "run":
             return command.run([])
         if arguments.command == "records":
-            from pglife._cli import records
+            from pglife._cli import records_command
 
             given = arguments.action, arguments.folder, arguments.stage
-            return records.run(*given, is_confirmed=getattr(arguments, "yes", False))
+            return records_command.run(*given, is_confirmed=getattr(arguments, "yes", False))
         if arguments.command == "doctor":
             from pglife._cli import doctor
 

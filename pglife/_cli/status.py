@@ -14,8 +14,8 @@ from pglife._cli import folder, inquiry
 from pglife._cli.inquiry import Findings
 from pglife._cli.style import on_terminal, paint
 from pglife._diagnostics import delays, pace
+from pglife._diagnostics.rank_snapshot import Snapshot
 from pglife._diagnostics.rows import activity, fold
-from pglife._diagnostics.snapshot import Snapshot
 from pglife._errors import UsageError
 from pglife._rendezvous.roster import Member
 from pglife._text import duration, name_ranks, one_line, printable, shown, table

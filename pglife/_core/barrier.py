@@ -2,7 +2,7 @@
 
 Each rank signs a roll and counts itself, and the last writes the result that the rest wait for.
 So a barrier costs each rank the same few requests, whatever the job's size. The roll has pages of
-a bounded length, and is read only for offers or news, or to name who is missing.
+a bounded length, and is read only for offers or votes, or to name who is missing.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from pglife._core.ops import Op
 from pglife._core.scope import Limit, Scope
 from pglife._core.survey import expire, for_a_report
 from pglife._diagnostics import places, report
-from pglife._diagnostics.snapshot import Need, Stance
+from pglife._diagnostics.rank_snapshot import Activity, Need
 from pglife._text import duration, from_json, name_ranks, pack_ranks
 from pglife._timing import timing
 
@@ -85,7 +85,7 @@ def sign(
     *,
     rank: int | None = None,
     objects: bool = False,
-    news: Collection[str] = (),
+    votes: Collection[str] = (),
     again: bool = False,
     before: Sequence[Op] = (),
     replies: list[Any] | None = None,
@@ -93,13 +93,13 @@ def sign(
 ) -> bytes | None:
     """Sign in, for ``rank`` if not for this one. The last to come gets the result at once.
 
-    That is ``OBJECTED`` if any rank ``objects``. If any has ``news``, the result also holds the
-    words of all the news and offers. ``again``: the rank may have signed before. The last rank
+    That is ``OBJECTED`` if any rank ``objects``. If any has ``votes``, the result also holds the
+    votes of all the votes and offers. ``again``: the rank may have signed before. The last rank
     deletes ``discard``, and ``replies`` gets those to ``before``.
     """
     rank = job.rank if rank is None else rank
-    line = f"{rank} {' '.join([offer, *news]).strip()}\n".encode()
-    weight = 1 + objects * _OBJECTION + bool(news or again) * _NEWS
+    line = f"{rank} {' '.join([offer, *votes]).strip()}\n".encode()
+    weight = 1 + objects * _OBJECTION + bool(votes or again) * _NEWS
     signature = ops.append(barrier.page_of(rank), line), ops.add(barrier.count, weight)
     noted = [ops.put(last, b"%d" % rank)] if (last := barrier.last) else []
     *found, _, tally = job.call(*before, *noted, *signature, within=within)
@@ -121,19 +121,19 @@ def stand_in(job: Job, barrier: Barrier, lost: int) -> None:
 def _conclude(
     job: Job, barrier: Barrier, tally: int, within: float, discard: Sequence[str] = ()
 ) -> bytes | None:
-    has_news, tally = divmod(tally, _NEWS)
+    is_notified, tally = divmod(tally, _NEWS)
     objections, count = divmod(tally, _OBJECTION)
     if count < len(barrier.ranks):
         return None
-    result, words = OBJECTED if objections else barrier.decide, b""
-    if callable(result) or has_news:
+    result, votes = OBJECTED if objections else barrier.decide, b""
+    if callable(result) or is_notified:
         offers = offers_in(job, barrier, within)
         if len(offers) < len(barrier.ranks):
             return None
         result = result(offers) if callable(result) else result
-        if has_news:
-            words = b"\n" + " ".join(sorted(set(" ".join(offers.values()).split()))).encode()
-    claim = ops.claim(barrier.result, result + words)
+        if is_notified:
+            votes = b"\n" + " ".join(sorted(set(" ".join(offers.values()).split()))).encode()
+    claim = ops.claim(barrier.result, result + votes)
     return bytes(job.call(claim, *map(ops.delete, discard), within=within)[0])
 
 
@@ -183,7 +183,7 @@ def wait(
     need: Need | None,
     limits: Sequence[Limit],
     *,
-    stance: Stance = Stance.WAITING,
+    activity: Activity = Activity.WAITING,
     loops_of: Scope | None = None,
     may_give_up: bool = False,
 ) -> bytes:
@@ -201,7 +201,7 @@ def wait(
     def has_ended() -> object:
         return job.call(ops.peek(barrier.result), within=patience)[0]
 
-    with job.waiting(doing, stance=stance, key=barrier.result, need=need):
+    with job.waiting(doing, activity=activity, key=barrier.result, need=need):
         while True:
             loops = list(loops_of.loops) if loops_of else []
             seconds = min(look - clock.monotonic(), timing.loop_check if loops else math.inf)

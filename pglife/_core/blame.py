@@ -15,7 +15,7 @@ from pglife._core.scope import Phase, Scope
 from pglife._core.survey import ask, expire, lateness
 from pglife._diagnostics import diagnosis, report
 from pglife._diagnostics.failure import Failure, cause_of, chain, raised
-from pglife._diagnostics.snapshot import Detail
+from pglife._diagnostics.rank_snapshot import Detail
 from pglife._errors import ResumeError, StageError, Stopped, UsageError, is_from_a_handler
 from pglife._text import duration, shown
 from pglife._timing import timing
@@ -32,7 +32,7 @@ def is_success(error: BaseException | None) -> bool:
     return error is None or isinstance(error, GeneratorExit)
 
 
-def is_news(job: Job, error: BaseException) -> bool:
+def is_new_error(job: Job, error: BaseException) -> bool:
     """Whether an exception in pglife's own code is anything but pglife's report of a failure."""
     return not (isinstance(error, StageError) and job.failure)
 
@@ -65,7 +65,7 @@ def describe(job: Job, scope: Scope, error: BaseException, advice: str = "") -> 
 
 def interrupt(job: Job, scope: Scope, error: BaseException) -> None:
     """``error`` has cut short a step that the ranks take together, which fails the scope."""
-    if not is_news(job, error):
+    if not is_new_error(job, error):
         return
     failure = _passing_through(scope, error) or describe(job, scope, error)
     job.fail(scope, failure, BRIEFLY)
@@ -130,7 +130,7 @@ def _await_real_cause(job: Job, scope: Scope, symptom: Symptom) -> None:
 
 def _await_news(job: Job, scope: Scope) -> None:
     if not scope.failed.wait(2 * BRIEFLY):
-        job.hear(within=job.grace)  # the store may be the reason why no news has come
+        job.hear(within=job.grace)  # the store may be the reason why no votes has come
 
 
 def explain_broken_connection(job: Job, root: Scope, symptom: Symptom) -> Failure | None:
@@ -157,7 +157,7 @@ def _desertion(job: Job, root: Scope, symptom: Symptom) -> Failure | None:
         found = ask(job, root.plan.ranks, Detail.STATUS, timing.report_answers)
     gone = {rank: each for rank, each in found.items() if each.is_farewell}
     own = found.get(job.rank)
-    if not (own and (proof := diagnosis.deserted(own, gone, is_transfer=symptom.is_transfer))):
+    if not (own and (proof := diagnosis.deserted(own, gone, is_p2p=symptom.is_p2p))):
         return None
     culprits = [rank for rank in proof.ranks if rank != job.rank]
     return attrs.evolve(report.deadlock(proof, found, job.policy), ranks=culprits)

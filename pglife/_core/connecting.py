@@ -56,7 +56,7 @@ class Connecting(Generic[T]):
                 let_go(is_done)
                 has_ended = is_done
             except BaseException as error:
-                if blame.is_news(job, error):
+                if blame.is_new_error(job, error):
                     if scope.held is not None:
                         self._given_up.append(blame.describe(job, scope, error))
                         raise  # the user insists

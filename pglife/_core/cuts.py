@@ -23,8 +23,8 @@ def cut(job: Job, outer: Scope, group: str, cause: Failure) -> None:
         job.fail(next((s for s in inside if len(s.plan.ranks) == len(members)), outer), cause)
         line = b"%s %s\n" % (group.encode(), cause.encode())
         with contextlib.suppress(StageError):
-            news = ops.append(keys.cuts(outer.plan.space), line), *job.notify(members)
-            job.call(*news, within=job.grace)
+            votes = ops.append(keys.cuts(outer.plan.space), line), *job.notify(members)
+            job.call(*votes, within=job.grace)
     job.learn_cut(outer, group, cause)
 
 

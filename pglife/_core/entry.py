@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from pglife._core import blame, keys, news, ops, stopping
+from pglife._core import blame, keys, ops, stopping, voting
 from pglife._core.barrier import GO, Barrier, Decide, compare, digest_of, sign, wait
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.scope import Scope
@@ -42,13 +42,13 @@ def agree(job: Job, parent: Scope, scope: Scope) -> Decision:
         disagree(job, parent, scope, sides)
     job.check()
     objects = kept is None or any(each != kept.encode() for each in first_kept)
-    shortage = news.shortage(job.rank, "" if kept else scope.groups.shortage())
+    shortage = voting.shortage(job.rank, "" if kept else scope.groups.shortage())
 
     def meet() -> bytes:
         before = [ops.delete(key) for key in own]
         wish = [*shortage, *(stopping.wish(job) if plan.is_stage else ())]
         if result := sign(
-            job, barrier, within, objects=objects, news=wish, before=before, discard=common
+            job, barrier, within, objects=objects, votes=wish, before=before, discard=common
         ):
             return result
         need = barrier.need(parent.plan.space, "enter", parent.counts["enter"])
@@ -56,19 +56,19 @@ def agree(job: Job, parent: Scope, scope: Scope) -> Decision:
         doing = f"entering {kind}({shown(plan.name) * given.startswith(repr(plan.name))})"
         return wait(job, scope, barrier, doing, need, plan.limits(plan.ranks), loops_of=parent)
 
-    result, words = news.split(go_ahead(job, scope, barrier, meet))
+    result, votes = voting.split(go_ahead(job, scope, barrier, meet))
     if not scope.held:
         scope.garbage.difference_update(own, common, [barrier.first])
-    require_headroom(scope, words)
+    require_headroom(scope, votes)
     if plan.deadline is not None:
         scope.expires = job.clock.monotonic() + plan.deadline
         job.alert()
-    return Decision(reuse=result == GO, stop=news.signal_in(words))
+    return Decision(reuse=result == GO, stop=voting.signal_in(votes))
 
 
-def require_headroom(scope: Scope, words: news.News) -> None:
+def require_headroom(scope: Scope, votes: voting.Votes) -> None:
     """Raises on all the ranks that have met, before any has begun to connect."""
-    if short := news.shortages_in(words):
+    if short := voting.shortages_in(votes):
         scope.raise_held()
         raise UsageError(report.shortage(short))
 
@@ -131,7 +131,7 @@ def go_ahead(job: Job, scope: Scope, barrier: Barrier, meet: Callable[[], bytes]
                 (result,) = job.call(ops.claim(barrier.result, WITHDRAWN), within=BRIEFLY)
         if result == WITHDRAWN:
             raise
-        if blame.is_news(job, error):
+        if blame.is_new_error(job, error):
             scope.held = error
         job.withhold()
     if result == WITHDRAWN:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pglife._core import keys, ops, survey
 from pglife._core.job import Job
 from pglife._diagnostics import folds
-from pglife._diagnostics.snapshot import Head
+from pglife._diagnostics.rank_snapshot import Head
 
 
 class Folder:

@@ -1,6 +1,6 @@
 """How a rank's watcher is woken: by a key of its own or, in a large job, by one for everyone.
 
-Neither holds the news. A watcher first makes sure that the next write will wake it, and then reads
+Neither holds the votes. A watcher first makes sure that the next write will wake it, and then reads
 all that may have changed.
 """
 
@@ -27,7 +27,7 @@ class Inbox:
         self._own: Watch | None = None
         self._common: Watch | None = None
 
-    def has_news(self, within: float) -> bool:
+    def is_notified(self, within: float) -> bool:
         """If so, delete the rank's key before reading them."""
         if self._is_large and not self._common:
             self._common = self._store.watch_for_ring(keys.everyone(self._job), self._stop)
@@ -40,7 +40,7 @@ class Inbox:
             if common.arrived(0):
                 self._common = None
                 common.close()
-                return self.has_news(0)
+                return self.is_notified(0)
         if not own.arrived(0 if common else within):
             return False
         self._own = None

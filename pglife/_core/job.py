@@ -11,14 +11,14 @@ from typing import Any
 
 import attrs
 
-from pglife._core import inbox, keys, news, ops
+from pglife._core import inbox, keys, ops, voting
 from pglife._core.catching import Catching
 from pglife._core.ops import Op
 from pglife._core.ports import Clock, Links, Store, StoreLost, StoreSilent, Symptom, Threads
 from pglife._core.scope import Phase, Scope, Success
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.snapshot import Need, Snapshots, Stance
+from pglife._diagnostics.rank_snapshot import Activity, Need, Snapshots
 from pglife._diagnostics.tally import Tally
 from pglife._policy import STAGES, Policy
 
@@ -37,7 +37,7 @@ class Waiting:
 
     doing: str
     began: float
-    stance: Stance = Stance.WAITING
+    activity: Activity = Activity.WAITING
     key: str = ""
     need: Need | None = None
     drains: bool = False  # it waits for all that is queued on the device
@@ -227,8 +227,8 @@ class Job:
     def learn(self, scope: Scope, verdict: bytes | None) -> None:
         if verdict and not scope.verdict:
             if verdict.startswith(SUCCESS):
-                last, words = news.split(verdict.removeprefix(SUCCESS))
-                self.accept(scope, Success(int(last), news.signal_in(words)))
+                last, votes = voting.split(verdict.removeprefix(SUCCESS))
+                self.accept(scope, Success(int(last), voting.signal_in(votes)))
             else:
                 self.accept(scope, Failure.decode(verdict))
 

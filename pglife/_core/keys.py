@@ -8,7 +8,7 @@ def job(nonce: str) -> str:
     return f"pglife/{nonce}"
 
 
-def door(word: str) -> str:
+def rendezvous_key(word: str) -> str:
     """In place of ``INVITATION``, in a store that jobs share by their prefixes."""
     return f"{INVITATION}/{word}"
 

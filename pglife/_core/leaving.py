@@ -6,17 +6,17 @@ import functools
 import math
 from collections.abc import Callable, Collection
 
-from pglife._core import entry, keys, news, ops, pages
+from pglife._core import entry, keys, ops, pages, voting
 from pglife._core.barrier import OBJECTED, Barrier, comparing, sign, stand_in, wait
 from pglife._core.job import BRIEFLY, SUCCESS, Job
 from pglife._core.scope import Scope
-from pglife._diagnostics.snapshot import FINISHED, Detail, Stance
+from pglife._diagnostics.rank_snapshot import FINISHED, Activity, Detail
 from pglife._errors import StageError
 
 _OF_A_RANK = keys.inbox, keys.answer, keys.answer_body
 
 
-class Sequel(enum.Enum):
+class NextAction(enum.Enum):
     """What follows a failure."""
 
     RETRY = b"retry"
@@ -24,22 +24,22 @@ class Sequel(enum.Enum):
     AWAY = b"away"  # they raise, and some rank is still inside
 
 
-def await_all(job: Job, scope: Scope, words: Collection[str]) -> news.News:
+def await_all(job: Job, scope: Scope, votes: Collection[str]) -> voting.Votes:
     """Say that this rank has finished, and wait for the others, with the verdict still open."""
     barrier = Barrier(keys.barrier(scope.key, "finished"), scope.plan.ranks)
     scope.garbage.update(barrier.keys(job.rank))
-    return news.split(_finish(job, scope, barrier, words))[1]
+    return voting.split(_finish(job, scope, barrier, votes))[1]
 
 
-def vote(job: Job, scope: Scope, words: Collection[str]) -> None:
+def vote(job: Job, scope: Scope, votes: Collection[str]) -> None:
     """The same, but the last rank to come writes success."""
     barrier = Barrier(keys.barrier(scope.key, "exit"), scope.plan.ranks, SUCCESS + b"%d" % job.rank)
-    job.learn(scope, _finish(job, scope, barrier, words))
+    job.learn(scope, _finish(job, scope, barrier, votes))
     if scope.failure:
         job.check()
 
 
-def _finish(job: Job, scope: Scope, barrier: Barrier, words: Collection[str]) -> bytes:
+def _finish(job: Job, scope: Scope, barrier: Barrier, votes: Collection[str]) -> bytes:
     plan = scope.plan
     within = plan.patience if plan.times_exit else math.inf
     job.check()
@@ -51,18 +51,18 @@ def _finish(job: Job, scope: Scope, barrier: Barrier, words: Collection[str]) ->
     has_peers, first = len(plan.members) > 1, list[bytes]()
     comparison = has_peers and comparing(job, scope, Barrier(slot, plan.members), entry.LEAVING)
     before = [comparison[0]] if comparison else []
-    if result := sign(job, barrier, within, news=words, before=before, replies=first):
+    if result := sign(job, barrier, within, votes=votes, before=before, replies=first):
         return result
     if comparison and (sides := comparison[1](first[0])):
         entry.disagree(job, scope, scope, sides)
         job.check()
     limits = plan.limits(plan.members) if plan.times_exit else []
-    return wait(job, scope, barrier, FINISHED, need, limits, stance=Stance.FINISHED)
+    return wait(job, scope, barrier, FINISHED, need, limits, activity=Activity.FINISHED)
 
 
 def acknowledge(
     job: Job, scope: Scope, *, retry: bool, within: float, again: bool = False
-) -> Sequel:
+) -> NextAction:
     """After a failure and this rank's teardown, wait for the others' for ``within`` seconds."""
     barrier, result = acknowledgements(scope), None
     try:
@@ -74,17 +74,17 @@ def acknowledge(
                 stop = functools.partial(job.outer_failure, scope)
                 result = job.store.wait(barrier.result, within, stop, max(within, BRIEFLY))
         # By now every group that the failure has cost is known.
-        claim = ops.claim(barrier.result, Sequel.AWAY.value)
+        claim = ops.claim(barrier.result, NextAction.AWAY.value)
         has_waited = not (result or job.outer_failure(scope))
         (result,) = job.hear(claim, within=BRIEFLY if has_waited else max(within, BRIEFLY))
     except StageError:
         pass  # the store is gone
-    return Sequel(news.split(result or Sequel.AWAY.value)[0])
+    return NextAction(voting.split(result or NextAction.AWAY.value)[0])
 
 
 def acknowledgements(scope: Scope) -> Barrier:
     key = keys.barrier(scope.key, "ack")
-    return Barrier(key, scope.plan.ranks, Sequel.RETRY.value, has_stand_ins=True)
+    return Barrier(key, scope.plan.ranks, NextAction.RETRY.value, has_stand_ins=True)
 
 
 def departures(scope: Scope) -> Barrier:
@@ -159,7 +159,7 @@ def sweep(job: Job, root: Scope, more: list[str]) -> None:
     found = [*more, *_last_keys(root), *acknowledgements(root).keys(), *departures(root).keys()]
     found += [keys.stop(job.key), keys.overdue(job.key)]
     found += [keys.question(job.key, detail) for detail in Detail]
-    found += [keys.inbox(job.key, rank) for rank in range(job.size)]  # news may have come late
+    found += [keys.inbox(job.key, rank) for rank in range(job.size)]  # votes may have come late
     if folds := [keys.fold(job.key, page.start) for page in pages.of(job.size)]:
         everyone = keys.everyone(job.key)
         found += [*folds, keys.to_fold(job.key), everyone, keys.rings(everyone)]

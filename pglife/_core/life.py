@@ -11,10 +11,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn, Protocol
 
-from pglife._core import blame, cuts, entry, leaving, news, records, stopping, survey
+from pglife._core import blame, cuts, entry, leaving, record_protocol, stopping, survey, voting
 from pglife._core.catching import Catching
 from pglife._core.job import BRIEFLY, Job
-from pglife._core.leaving import Sequel
+from pglife._core.leaving import NextAction
 from pglife._core.ports import Groups
 from pglife._core.scope import Phase, Plan, Scope, Success
 from pglife._diagnostics.failure import Failure
@@ -33,9 +33,9 @@ class Commit(Protocol):
         """If not, ``prepare`` is all of it, which saves a barrier."""
 
     def prepare(self, job: Job, scope: Scope) -> Sequence[str]:
-        """This rank has finished. Gives its news for the others."""
+        """This rank has finished. Gives its votes for the others."""
 
-    def commit(self, job: Job, scope: Scope, words: news.News) -> None:
+    def commit(self, job: Job, scope: Scope, votes: voting.Votes) -> None:
         """Every rank has finished, or has been stopped."""
 
 
@@ -77,8 +77,8 @@ def enter(job: Job, scope: Scope) -> bool:
             parent.raise_held()  # from the end of the attempt before
             scope.raise_held()
             decision = entry.agree(job, parent, scope)
-            if scope.shelf and not decision.stop:
-                scope.is_skipped = records.consult(job, scope, scope.shelf)
+            if scope.record_store and not decision.stop:
+                scope.is_skipped = record_protocol.consult(job, scope, scope.record_store)
         if not (decision.stop or scope.is_skipped):
             scope.groups.set_up(scope, reuse=decision.reuse)
         scope.raise_held()
@@ -101,7 +101,7 @@ def leave(
 
     Returns whether to run it again. Raises if this rank should raise anything but ``error``.
     """
-    outcome, sequel = error, Sequel.RAISE
+    outcome, next_action = error, NextAction.RAISE
     at_entry = scope.phase is Phase.ENTERING and len(job.scopes) > 1
     try:
         if scope.plan.ranks:
@@ -113,14 +113,14 @@ def leave(
             _tear_down(job, scope)
             scope.phase = Phase.TORN_DOWN
             if failure := scope.failure:
-                outcome, sequel = _after_failure(job, scope, error, outcome, failure, at_entry)
+                outcome, next_action = _after_failure(job, scope, error, outcome, failure, at_entry)
             elif isinstance(outcome, StageError):  # it succeeded before an outer scope failed
                 outcome = error
                 job.withhold()
             if isinstance(scope.verdict, Success) and scope.verdict.signal:
                 outcome = outcome or stopping.stopped(job, scope.verdict.signal)
-        _depart(job, scope, settled=sequel is not Sequel.AWAY)
-        if sequel is Sequel.RETRY or scope.is_passed_over:
+        _depart(job, scope, settled=next_action is not NextAction.AWAY)
+        if next_action is NextAction.RETRY or scope.is_passed_over:
             job.scopes[-1].held = scope.take_held()
             return True
         if (outcome := _last_word(scope, outcome)) is not None and outcome is not error:
@@ -178,13 +178,13 @@ def _finish(
         if job.clock.monotonic() >= scope.expires:  # the liveness thread may have yet to wake
             survey.pass_deadline(job, scope)
             job.check()
-        stop = news.stop(error.signal if isinstance(error, Stopped) else 0)
+        stop = voting.stop(error.signal if isinstance(error, Stopped) else 0)
         mine = stop + [word for each in commits for word in each.prepare(job, scope)]
         if any(each.needs_all for each in commits):
             is_cut_short = scope.is_cut_short or error is not None
-            words = leaving.await_all(job, scope, mine + [news.CUT_SHORT] * is_cut_short)
+            votes = leaving.await_all(job, scope, mine + [voting.CUT_SHORT] * is_cut_short)
             for each in commits:
-                each.commit(job, scope, words)
+                each.commit(job, scope, votes)
         if not job.policy.leaves_together:  # The others are told as its world closes.
             job.accept(scope, Success(job.rank))
             job.check()
@@ -242,10 +242,10 @@ def _after_failure(
     outcome: BaseException | None,
     failure: Failure,
     at_entry: bool,
-) -> tuple[BaseException, Sequel]:
+) -> tuple[BaseException, NextAction]:
     """Returns what to raise, unless the rank is to enter again."""
     assert outcome is not None
-    own, sequel = blame.own_exception(job, scope, outcome, failure), None
+    own, next_action = blame.own_exception(job, scope, outcome, failure), None
     is_leaving = scope.held or (error is not None and blame.is_success(error))
     retry = not is_leaving and blame.may_retry(job, scope, own, failure)
     # A launcher kills every rank once one exits, so all wait for one that is at work. After a
@@ -258,20 +258,20 @@ def _after_failure(
             with _holding(scope):
                 entry.abandon(job, job.scopes[-2], scope)
         with _holding(scope):
-            sequel = leaving.acknowledge(job, scope, retry=retry, within=within)
-        if sequel is None:
+            next_action = leaving.acknowledge(job, scope, retry=retry, within=within)
+        if next_action is None:
             with _holding(scope):
-                sequel = leaving.acknowledge(job, scope, retry=False, within=0, again=True)
+                next_action = leaving.acknowledge(job, scope, retry=False, within=0, again=True)
         plan = scope.plan
-        if at_entry and not (is_own or sequel is Sequel.RETRY or job.outer_failure(scope)):
+        if at_entry and not (is_own or next_action is NextAction.RETRY or job.outer_failure(scope)):
             with _holding(scope):
                 scope.is_passed_over = entry.is_passed_over(job, scope)
-        if sequel is not Sequel.RETRY:
+        if next_action is not NextAction.RETRY:
             job.told = failure.token
         elif job.rank == plan.ranks[0]:
             message = "pglife: %s; starting attempt %d of %d."
             logger.warning(message, failure.headline, plan.attempt + 1, plan.attempts)
-        return blame.to_raise(scope, own, failure), sequel or Sequel.AWAY
+        return blame.to_raise(scope, own, failure), next_action or NextAction.AWAY
     finally:
         del own, error, outcome
 
@@ -286,7 +286,7 @@ def _depart(job: Job, scope: Scope, *, settled: bool) -> None:
     with _holding(scope):
         scope.groups.close(settled=settled)
     job.pop(scope)
-    scope.shelf = None  # which holds the user's objects
+    scope.record_store = None  # which holds the user's objects
 
 
 def _last_word(scope: Scope, outcome: BaseException | None) -> BaseException | None:

@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Callable, Collection, Sequence
 
-from pglife._core import keys, news, ops, stopping
+from pglife._core import keys, ops, stopping, voting
 from pglife._core.barrier import Barrier, sign
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import StoreLost
@@ -12,7 +12,7 @@ from pglife._core.scope import Scope
 from pglife._core.steps import all_or_nothing, numbered
 from pglife._core.tree import Step
 from pglife._diagnostics import places
-from pglife._diagnostics.snapshot import Stance
+from pglife._diagnostics.rank_snapshot import Activity
 
 RAN_OUT, LEFT = "ran out", "left the loop"
 
@@ -27,7 +27,7 @@ class Loop:
         self._lock = job.threads.lock()  # so that no stop is written once this rank has ended it
         self._is_told = self._is_over = False
         self._stop: tuple[int, int, str] | None = None  # any thread: a step, a rank, and why
-        self.steps = 0  # meetings, of which a step with news takes two
+        self.steps = 0  # meetings, of which a step with votes takes two
         self.left = self.has_run_out = False
         self.stopped_by: tuple[int, str] | None = None  # a rank, and why
         self._begun_at = list(places.outwards())[::-1]
@@ -39,7 +39,7 @@ class Loop:
             scope=self._scope,
             series=self._series,
             number=self.steps + 1,
-            stance=Stance.STEP,
+            activity=Activity.STEP,
             doing="lockstep",
             stop=self.stop_key,
             is_off=self._is_off,
@@ -52,10 +52,10 @@ class Loop:
         """Those that may exist while this rank has not ended the loop."""
         return [self.stop_key, *self._ending().keys()]
 
-    def advance(self, words: Collection[str] = (), aside: str = "") -> news.News | None:
-        """Meet the members, and give their news. None if one of them has ended the loop.
+    def advance(self, votes: Collection[str] = (), aside: str = "") -> voting.Votes | None:
+        """Meet the members, and give their votes. None if one of them has ended the loop.
 
-        ``aside`` is a word that matters only if some member has news.
+        ``aside`` is a word that matters only if some member has votes.
         """
         job, scope = self._job, self._scope
         if self._is_over:
@@ -64,10 +64,10 @@ class Loop:
             scope.counts[self._series] = self.steps + 1
             # The watcher may have been notified before this rank had begun the loop.
             if not self._is_off(not self.steps):
-                found = self._next().meet([*words, *[news.ANY] * bool(words), *aside.split()])
+                found = self._next().meet([*votes, *[voting.ANY] * bool(votes), *aside.split()])
                 if found is not None:
                     self.steps += 1
-                    return found - {news.ANY} if news.ANY in found else frozenset()
+                    return found - {voting.ANY} if voting.ANY in found else frozenset()
             assert self._stop
             self.stopped_by = self._stop[1:]
             self._end()

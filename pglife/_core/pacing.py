@@ -8,7 +8,7 @@ if another has fetched already and cannot put its item back, all act one step la
 from collections.abc import Sequence
 from typing import Protocol
 
-from pglife._core import news, stopping
+from pglife._core import stopping, voting
 from pglife._core.job import Job
 from pglife._core.loop import RAN_OUT, Loop
 
@@ -23,9 +23,9 @@ class Source(Protocol):
         """Whether there is an item."""
 
     def wishes(self) -> Sequence[str]:
-        """Its news: a stop or a save, and whether that has to wait."""
+        """Its votes: a stop or a save, and whether that has to wait."""
 
-    def act(self, words: news.News, *, now: bool) -> None:
+    def act(self, votes: voting.Votes, *, now: bool) -> None:
         """The members have agreed on these, for this step or for the next that allows it."""
 
 
@@ -36,35 +36,35 @@ def step(job: Job, loop: Loop, source: Source) -> bool:
     if has_fetched and not source.fetch():
         return _run_out(loop, source)
     is_late = has_fetched and not source.can_put_back
-    words = loop.advance(wishes or source.wishes(), news.WAIT * is_late)
-    if words == frozenset():
+    votes = loop.advance(wishes or source.wishes(), voting.WAIT * is_late)
+    if votes == frozenset():
         return True
-    if words is None or news.END in words:
+    if votes is None or voting.END in votes:
         if not has_fetched:
-            source.fetch()  # as in a run with no news, since it may draw random numbers
-        return _end(loop, source, words)
-    _act(job, loop, source, words)
+            source.fetch()  # as in a run with no votes, since it may draw random numbers
+        return _end(loop, source, votes)
+    _act(job, loop, source, votes)
     if not (has_fetched or source.fetch()):
         return _run_out(loop, source)
-    words = loop.advance()
-    return words == frozenset() or _end(loop, source, words)
+    votes = loop.advance()
+    return votes == frozenset() or _end(loop, source, votes)
 
 
-def _act(job: Job, loop: Loop, source: Source, words: news.News) -> None:
-    job.ask_to_stop(signal := news.signal_in(words))
-    source.act(words, now=news.WAIT not in words)
-    if signal and news.WAIT not in words:
+def _act(job: Job, loop: Loop, source: Source, votes: voting.Votes) -> None:
+    job.ask_to_stop(signal := voting.signal_in(votes))
+    source.act(votes, now=voting.WAIT not in votes)
+    if signal and voting.WAIT not in votes:
         loop.stop("was stopped")
         raise stopping.stopped(job, signal)
 
 
 def _run_out(loop: Loop, source: Source) -> bool:
-    return _end(loop, source, loop.advance([news.END]) if source.ends_together else None)
+    return _end(loop, source, loop.advance([voting.END]) if source.ends_together else None)
 
 
-def _end(loop: Loop, source: Source, words: news.News | None) -> bool:
+def _end(loop: Loop, source: Source, votes: voting.Votes | None) -> bool:
     loop.stop(RAN_OUT)
-    if words:
+    if votes:
         loop.has_run_out = True
-        source.act(frozenset([news.END]), now=True)
+        source.act(frozenset([voting.END]), now=True)
     return False

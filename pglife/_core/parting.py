@@ -18,7 +18,7 @@ from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
 from pglife._core.survey import answer, last_answers
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.snapshot import FOR_GOOD, Need, Snapshot
+from pglife._diagnostics.rank_snapshot import FOR_GOOD, Need, Snapshot
 from pglife._errors import StageError
 
 

@@ -1,4 +1,4 @@
-"""What the core is handed. ``_runtime`` has the real ones, and the tests have simulated ones."""
+"""What the core is handed. ``_world`` has the real ones, and the tests have simulated ones."""
 
 import contextlib
 import math
@@ -103,7 +103,7 @@ class Symptom:
     """An error of a connection, which may well be another rank's fault."""
 
     doing: str  # for display
-    is_transfer: bool = False
+    is_p2p: bool = False
     place: tuple[str, str] | None = None
     timed_out: bool = False
     seconds: float | None = None  # for which it waited, if that is known
@@ -169,7 +169,7 @@ class Groups(Protocol):
     def await_abort(self, seconds: float, /) -> bool: ...
 
 
-class Shelf(Protocol):
+class RecordStore(Protocol):
     """The records of one call of a stage. Each of these may raise."""
 
     def history(self) -> str:

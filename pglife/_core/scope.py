@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import attrs
 
 from pglife._core import keys
-from pglife._core.ports import Event, Groups, Shelf
+from pglife._core.ports import Event, Groups, RecordStore
 from pglife._diagnostics.failure import Failure
 from pglife._text import pack_ranks
 
@@ -106,7 +106,7 @@ class Scope:
     cuts: dict[str, Failure] = attrs.field(factory=dict)  # groups lost to failures inside it
 
     # The thread that opened it, or the finaliser of a loop that it has dropped
-    shelf: Shelf | None = None  # with `resume`
+    record_store: RecordStore | None = None  # with `resume`
     phase: Phase = Phase.ENTERING
     expires: float = math.inf
     marks: Sequence[object] = ()  # of the groups of each open scope, at its entry

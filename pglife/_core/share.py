@@ -10,14 +10,14 @@ import attrs
 
 from pglife._core import entry
 from pglife._core.job import Job
-from pglife._core.news import News, signal_in
 from pglife._core.scope import Scope
+from pglife._core.voting import Votes, signal_in
 from pglife._diagnostics import report
 
 _UNSHARED = "unshared-"  # followed by a rank that has no result
 
 
-class Courier(Protocol):
+class Delivery(Protocol):
     def pack(self) -> None:
         """On the first member of each part."""
 
@@ -29,7 +29,7 @@ class Courier(Protocol):
 class Share:
     needs_all = True
 
-    courier: Courier
+    delivery: Delivery
     is_leaving: bool = False  # by a clean exit, so it has no result and wants none
 
     def prepare(self, job: Job, scope: Scope) -> Sequence[str]:
@@ -37,14 +37,14 @@ class Share:
             return ()
         if self.is_leaving:
             return [f"{_UNSHARED}{job.rank}"]
-        self.courier.pack()
+        self.delivery.pack()
         return ()
 
-    def commit(self, job: Job, scope: Scope, words: News) -> None:
+    def commit(self, job: Job, scope: Scope, votes: Votes) -> None:
         plan = scope.plan
         scope.groups.tear_down()  # so that a value is unpickled as it would be after the stage
-        gone = [int(word.removeprefix(_UNSHARED)) for word in words if word.startswith(_UNSHARED)]
-        if signal_in(words) or not plan.ranks[1:] or (gone and self.is_leaving):
+        gone = [int(word.removeprefix(_UNSHARED)) for word in votes if word.startswith(_UNSHARED)]
+        if signal_in(votes) or not plan.ranks[1:] or (gone and self.is_leaving):
             return
         if gone:
             how = "It called sys.exit() before it had returned the result that the others wait for."
@@ -52,4 +52,4 @@ class Share:
             job.fail(scope, report.left(plan.name, min(gone), who, how, plan.ranks))
             job.check()
         entry.gather(job, scope, "share", at_least=job.grace)
-        self.courier.deliver(scope, is_wanted=not self.is_leaving)
+        self.delivery.deliver(scope, is_wanted=not self.is_leaving)

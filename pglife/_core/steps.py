@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
-from pglife._core import blame, entry, keys, news, ops
+from pglife._core import blame, entry, keys, ops, voting
 from pglife._core.barrier import (
     GO,
     LATE,
@@ -21,7 +21,7 @@ from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._core.tree import Step
 from pglife._diagnostics import report
-from pglife._diagnostics.snapshot import Stance
+from pglife._diagnostics.rank_snapshot import Activity
 from pglife._errors import StageError
 from pglife._text import shown
 
@@ -63,7 +63,7 @@ def meet_next(
     doing: str,
     offer: str = "",
     decide: Decide | bytes = GO,
-    stance: Stance = Stance.WAITING,
+    activity: Activity = Activity.WAITING,
     *,
     timeout: float | None = None,
     among: Among | None = None,
@@ -77,7 +77,7 @@ def meet_next(
     if not (result := sign(job, current, timeout, offer, discard=spent)):
         need = current.need((among or scope.plan).space, series, number)
         limits = [(timeout, current.ranks)]
-        result = wait(job, scope, current, doing, need, limits, stance=stance, loops_of=scope)
+        result = wait(job, scope, current, doing, need, limits, activity=activity, loops_of=scope)
     if result != entry.WITHDRAWN:  # whose writer deletes nothing
         scope.garbage.difference_update(spent)
     return result
@@ -95,11 +95,11 @@ def barrier(job: Job, scope: Scope, name: str | None, timeout: float) -> None:
         if sides := compare(job, scope, current, f"barrier({name!r})", timeout)[0]:
             remedy = "Every member must reach the same barriers, in the same order."
             _differ(job, scope, "ranks are at different barriers", sides, remedy)
-        meet_next(job, scope, "barrier", doing, stance=Stance.BARRIER, timeout=timeout)
+        meet_next(job, scope, "barrier", doing, activity=Activity.BARRIER, timeout=timeout)
 
 
 def any_of(job: Job, scope: Scope, flag: bool) -> bool:
-    return bool(tell(job, scope, "any", "any()", [news.ANY] * flag, Stance.ANY))
+    return bool(tell(job, scope, "any", "any()", [voting.ANY] * flag, Activity.ANY))
 
 
 def tell(
@@ -107,14 +107,16 @@ def tell(
     scope: Scope,
     series: str,
     doing: str,
-    words: Sequence[str] = (),
-    stance: Stance = Stance.WAITING,
-) -> news.News:
-    """The members meet without the store, and learn each other's words."""
+    votes: Sequence[str] = (),
+    activity: Activity = Activity.WAITING,
+) -> voting.Votes:
+    """The members meet without the store, and learn each other's votes."""
     with all_or_nothing(job, scope):
         number = scope.count(series)
-        step = Step(job=job, scope=scope, series=series, number=number, stance=stance, doing=doing)
-        return step.meet(words) or frozenset()
+        step = Step(
+            job=job, scope=scope, series=series, number=number, activity=activity, doing=doing
+        )
+        return step.meet(votes) or frozenset()
 
 
 def same_group(job: Job, scope: Scope, name: str, ranks: Sequence[int], timeout: float) -> Barrier:
@@ -146,12 +148,12 @@ def gate(
     scope.garbage.update(gate.keys(job.rank))
 
     def meet() -> bytes:
-        result = sign(job, gate, timeout, news=news.shortage(job.rank, shortage))
+        result = sign(job, gate, timeout, votes=voting.shortage(job.rank, shortage))
         return result or wait(job, scope, gate, "new_group", need, [(timeout, ranks)])
 
     with all_or_nothing(job, scope):
         result = entry.go_ahead(job, scope, gate, meet)
-    entry.require_headroom(scope, news.split(result)[1])
+    entry.require_headroom(scope, voting.split(result)[1])
 
 
 def gate_or_give_up(

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 
-from pglife._core import keys, news, ops
+from pglife._core import keys, ops, voting
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import StoreLost
 from pglife._errors import Stopped, signal_name
@@ -32,7 +32,7 @@ def learn(job: Job, request: bytes | None) -> None:
 
 def wish(job: Job) -> list[str]:
     """For a place with no record of its own. Inside a loop that keeps, that loop stops the job."""
-    return news.stop(job.asked) if job.asked and not any(s.keeps for s in job.scopes) else []
+    return voting.stop(job.asked) if job.asked and not any(s.keeps for s in job.scopes) else []
 
 
 def suspect(job: Job) -> None:

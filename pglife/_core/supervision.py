@@ -10,7 +10,7 @@ from pglife._core.scope import Phase, Scope
 from pglife._core.survey import ask, pass_deadline
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.snapshot import Detail
+from pglife._diagnostics.rank_snapshot import Detail
 from pglife._errors import StageError, signal_name
 from pglife._timing import timing
 

@@ -19,7 +19,7 @@ from pglife._core.ports import Clock, Store
 from pglife._core.scope import Scope
 from pglife._diagnostics import chains, folds, report
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.snapshot import Detail, Head, Need, Snapshot, body_digest
+from pglife._diagnostics.rank_snapshot import Detail, Head, Need, Snapshot, body_digest
 from pglife._text import duration, name_ranks
 from pglife._timing import timing
 
@@ -182,7 +182,7 @@ def _with_bodies(store: Store, job: str, heads: Mapping[int, Head], patience: fl
 
 def read_inbox(job: Job, within: float) -> tuple[int, ...]:
     """For a watcher that has been notified. Gives the latest question at each level of detail."""
-    job.call(ops.delete(keys.inbox(job.key, job.rank)), within=within)  # first: news may follow
+    job.call(ops.delete(keys.inbox(job.key, job.rank)), within=within)  # first: votes may follow
     questions = (ops.peek(keys.question(job.key, detail)) for detail in Detail)
     stop, *asked = job.hear(ops.peek(keys.stop(job.key)), *questions, within=within)
     stopping.learn(job, stop)

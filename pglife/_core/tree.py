@@ -10,10 +10,10 @@ import attrs
 
 from pglife._core import keys
 from pglife._core.job import BRIEFLY, Job
-from pglife._core.news import News
 from pglife._core.scope import Scope
 from pglife._core.survey import expire
-from pglife._diagnostics.snapshot import Need, Stance
+from pglife._core.voting import Votes
+from pglife._diagnostics.rank_snapshot import Activity, Need
 from pglife._text import duration, name_ranks
 from pglife._timing import timing
 
@@ -28,19 +28,19 @@ class Step:
     scope: Scope
     series: str
     number: int
-    stance: Stance
+    activity: Activity
     doing: str
     stop: str = ""  # the key at which a member can call it off
     # Whether one has. Given True, it asks the store.
     is_off: Callable[[bool], bool] = lambda asks: False
 
-    def meet(self, words: Collection[str]) -> News | None:
-        """Gives the words of all the members, or None if it was called off."""
-        job, scope, found = self.job, self.scope, frozenset(words)
+    def meet(self, votes: Collection[str]) -> Votes | None:
+        """Gives the votes of all the members, or None if it was called off."""
+        job, scope, found = self.job, self.scope, frozenset(votes)
         parent, children, ranks = scope.tree(job.rank)
         need = Need(owner=scope.plan.space, counter=self.series, number=self.number, ranks=ranks)
         began = job.clock.monotonic()
-        with job.waiting(self.doing, stance=self.stance, key=self.stop, need=need):
+        with job.waiting(self.doing, activity=self.activity, key=self.stop, need=need):
             for child in children:
                 if (theirs := self._await(child, _UP, need, began)) is None:
                     return None
@@ -68,16 +68,16 @@ class Step:
     def _name(self) -> str:
         return keys.step(self.scope.plan.space, self.series, self.number)
 
-    def _send(self, rank: int, way: str, words: Collection[str] = ()) -> None:
+    def _send(self, rank: int, way: str, votes: Collection[str] = ()) -> None:
         """One that cannot be reached has gone, which is found out in another way."""
-        job, message = self.job, " ".join([self._name(), *words])
+        job, message = self.job, " ".join([self._name(), *votes])
         job.links.send(rank, self._topic(way), message, lambda: job.failure)
 
-    def _from(self, rank: int, way: str) -> News | None:
-        name, *words = self.job.links.latest(rank, self._topic(way)).split(" ")
-        return frozenset(words) if name == self._name() else None
+    def _from(self, rank: int, way: str) -> Votes | None:
+        name, *votes = self.job.links.latest(rank, self._topic(way)).split(" ")
+        return frozenset(votes) if name == self._name() else None
 
-    def _await(self, rank: int, way: str, need: Need, began: float) -> News | None:
+    def _await(self, rank: int, way: str, need: Need, began: float) -> Votes | None:
         job, scope, clock = self.job, self.scope, self.job.clock
         limit, look, was_stopped = began + scope.plan.timeout, began + timing.tree_nudge, False
         nudged: set[int] = set()

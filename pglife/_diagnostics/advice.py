@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from pglife._diagnostics.calls import Call, Term
 from pglife._diagnostics.diagnosis import Deadlock
-from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
+from pglife._diagnostics.rank_snapshot import Activity, Snapshot, Snapshots
 from pglife._policy import Policy
 from pglife._text import name_ranks, one_line, shown, unpack_ranks
 
@@ -29,7 +29,7 @@ FOR_DRIFT = (
     "DDP averages only gradients. Look for a learning rate, a schedule, a skipped step or a change "
     "to the weights that is not the same on every rank."
 )
-_TRAINING = (Stance.BACKWARD, Stance.FORWARD, Stance.BUFFER_SYNC)
+_TRAINING = (Activity.BACKWARD, Activity.FORWARD, Activity.BUFFER_SYNC)
 
 
 def _ranks(chosen: Iterable[Snapshot]) -> str:
@@ -45,15 +45,15 @@ def for_deadlock(
     remedies = (
         two_threads(stuck),
         _called_alone(stuck, proof, snapshots),
-        _of_crossing(stuck),
+        _of_weight_transfer(stuck),
         _of_any(stuck),
         _in_a_loop(stuck, blamed, policy),
         FOR_TERM[proof.term] if proof.term not in (None, Term.OP) else "",
-        _of_transfers(stuck),
+        _of_p2p_calls(stuck),
     )
     if remedy := next(filter(None, remedies), ""):
         return remedy
-    left = [each for each in stuck if each.stance is Stance.FINISHED]
+    left = [each for each in stuck if each.activity is Activity.FINISHED]
     if left and proof.term is not Term.OP:
         return f"{_ranks(left)} left without making that call. {_SAME_ORDER}"
     return _BRANCH
@@ -99,13 +99,13 @@ def _repeats(each: Snapshot) -> bool:
     """Whether it waits in a kind of call that has just succeeded."""
     done = {(call.owner, call.op) for call in each.calls if not call.is_pending}
     is_again = any((call.owner, call.op) in done for call in each.calls if call.is_pending)
-    return is_again and each.stance not in (Stance.FINISHED, Stance.STEP)
+    return is_again and each.activity not in (Activity.FINISHED, Activity.STEP)
 
 
-def _of_crossing(stuck: Sequence[Snapshot]) -> str:
-    if not any(each.stance is Stance.CROSSING for each in stuck):
+def _of_weight_transfer(stuck: Sequence[Snapshot]) -> str:
+    if not any(each.activity is Activity.WEIGHT_TRANSFER for each in stuck):
         return ""
-    others = [each for each in stuck if each.stance is not Stance.CROSSING]
+    others = [each for each in stuck if each.activity is not Activity.WEIGHT_TRANSFER]
     return f"{_ranks(others)} did not call transfer(). " * bool(others) + (
         "Every member of the source and of each part in `to` must make each call, with the same "
         "`source` and `to`."
@@ -114,8 +114,8 @@ def _of_crossing(stuck: Sequence[Snapshot]) -> str:
 
 def _of_any(stuck: Sequence[Snapshot]) -> str:
     """Unless some rank has left the loop, which is then the cause."""
-    asking = [each for each in stuck if each.stance is Stance.ANY]
-    others = [each for each in stuck if each.stance is not Stance.ANY]
+    asking = [each for each in stuck if each.activity is Activity.ANY]
+    others = [each for each in stuck if each.activity is not Activity.ANY]
     if not (asking and others) or any(set(asking[0].loops) - set(e.loops) for e in others):
         return ""
     if any(each.is_training and each.uses_any for each in others):
@@ -133,7 +133,7 @@ def _in_a_loop(stuck: Sequence[Snapshot], blamed: Sequence[int], policy: Policy)
             f"{_ranks(joined)} ran out of batches, and join() stands in only for the collectives "
             f"of the model itself. Move any other out of the loop, or use `{stage}.lockstep`."
         )
-    training = [each for each in stuck if each.stance in _TRAINING]
+    training = [each for each in stuck if each.activity in _TRAINING]
     looping = [each for each in training or filter(_repeats, stuck) if each.loops]
     if len(training) == len(stuck) == len(looping) and len({e.loops for e in stuck}) == 1:
         return ""
@@ -141,7 +141,7 @@ def _in_a_loop(stuck: Sequence[Snapshot], blamed: Sequence[int], policy: Policy)
     alone = _evaluates_alone(training) if is_odd or not looping else ""
     if not looping or (alone and any(each.is_evaluating for each in training)):
         return alone
-    first = max(looping, key=lambda each: (each.stance is Stance.BACKWARD, len(each.loops)))
+    first = max(looping, key=lambda each: (each.activity is Activity.BACKWARD, len(each.loops)))
     loop, split = first.loops[-1], _split_of(stuck)
     stage += ".parent" * bool(split)
     is_paced = loop in first.paced and not (split and first.paced[loop].startswith(split))
@@ -152,16 +152,18 @@ def _in_a_loop(stuck: Sequence[Snapshot], blamed: Sequence[int], policy: Policy)
             "step's collectives."
         )
     if gone:
-        may_join = policy.suggests_join and first.stance is not Stance.FORWARD and bool(training)
+        may_join = (
+            policy.suggests_join and first.activity is not Activity.FORWARD and bool(training)
+        )
         return (
             f"{_ranks(gone)} left the loop first. If ranks hold different numbers of batches, "
             f"{'put the loop under `with model.join():`, or ' * may_join}"
             f"iterate with `for batch in {stage}.lockstep(loader)`. {alone}"
         ).rstrip()
-    skipping = [each for each in stuck if each.stance not in _TRAINING]
+    skipping = [each for each in stuck if each.activity not in _TRAINING]
     if not (skipping and training):
         return ""
-    what = "forward" if first.stance is Stance.FORWARD else "backward"
+    what = "forward" if first.activity is Activity.FORWARD else "backward"
     if is_odd and all(each.rank not in blamed for each in skipping):
         return (
             f"{_ranks(training)} began a {what} that the others left out of this step. Every "
@@ -174,12 +176,12 @@ def _in_a_loop(stuck: Sequence[Snapshot], blamed: Sequence[int], policy: Policy)
 
 
 def _evaluates_alone(training: Sequence[Snapshot]) -> str:
-    if syncing := [each for each in training if each.stance is Stance.BUFFER_SYNC]:
+    if syncing := [each for each in training if each.activity is Activity.BUFFER_SYNC]:
         return (
             f"{_ranks(syncing)} called a DDP model alone, and its forward broadcasts buffers. To "
             "evaluate on some ranks only, call `model.module`."
         )
-    if gathering := [e for e in training if e.stance is Stance.FORWARD]:
+    if gathering := [e for e in training if e.activity is Activity.FORWARD]:
         return (
             f"{_ranks(gathering)} called an FSDP model alone, and its forward gathers the weights. "
             "Every rank must call it."
@@ -187,13 +189,13 @@ def _evaluates_alone(training: Sequence[Snapshot]) -> str:
     return ""
 
 
-def _of_transfers(stuck: Sequence[Snapshot]) -> str:
-    waiting = [each for each in stuck if each.stance is Stance.TRANSFER]
+def _of_p2p_calls(stuck: Sequence[Snapshot]) -> str:
+    waiting = [each for each in stuck if each.activity is Activity.P2P]
     posted = {
         (call.owner, call.op, each.rank, peer): call
         for each in stuck
         for call in each.calls
-        if call.is_transfer and call.is_pending
+        if call.is_p2p and call.is_pending
         for peer in unpack_ranks(call.ranks)
     }
     for (owner, op, sender, receiver), send in posted.items():
@@ -206,9 +208,9 @@ def _of_transfers(stuck: Sequence[Snapshot]) -> str:
     if not waiting:
         return ""
     if len(waiting) < len(stuck):
-        others = (each for each in stuck if each.stance is not Stance.TRANSFER)
+        others = (each for each in stuck if each.activity is not Activity.P2P)
         wanted = "recv" if waiting[0].op == "send" else "send"
-        left = all(e.stance in (Stance.FINISHED, Stance.TRANSFER) for e in stuck)
+        left = all(e.activity in (Activity.FINISHED, Activity.P2P) for e in stuck)
         how = "left without making that call" if left else "went on without that call"
         return f"{_ranks(others)} {how}: the matching {wanted} is missing."
     if all(each.is_async for each in waiting):
@@ -218,10 +220,10 @@ def _of_transfers(stuck: Sequence[Snapshot]) -> str:
 
 def for_timeout(late: Sequence[int], snapshots: Snapshots, option: str, policy: Policy) -> str:
     who, seen = name_ranks(late).capitalize(), [snapshots[r] for r in late if r in snapshots]
-    stances = {each.stance for each in seen}
-    if stances == {Stance.FINISHED}:
+    activities = {each.activity for each in seen}
+    if activities == {Activity.FINISHED}:
         return f"{who} left without making that call. {_SAME_ORDER}"
-    if stances - {Stance.RUNNING}:
+    if activities - {Activity.RUNNING}:
         return two_threads(seen) or (
             f"{who} did not get there in time, and no rank is at work of its own. If a transfer is "
             f"only slow, raise `{option}`. Otherwise compare the calls above."

@@ -50,7 +50,7 @@ class Call:
     source: str = ""
 
     @property
-    def is_transfer(self) -> bool:
+    def is_p2p(self) -> bool:
         return self.op in ("send", "recv")
 
     def value(self, term: Term) -> object:

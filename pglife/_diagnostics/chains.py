@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from pglife._diagnostics.snapshot import Need, Snapshots, Stance
+from pglife._diagnostics.rank_snapshot import Activity, Need, Snapshots
 from pglife._text import unpack_ranks
 
 
@@ -23,7 +23,7 @@ def reached(start: Iterable[int], ranks: Sequence[int], snapshots: Snapshots) ->
     todo = list(found)
     while todo:
         each = snapshots.get(todo.pop())
-        if each and each.stance is not Stance.RUNNING and each.awaits not in seen:
+        if each and each.activity is not Activity.RUNNING and each.awaits not in seen:
             seen.add(each.awaits)
             todo += set(behind(each.awaits, snapshots) if each.awaits else ranks) - found
             found.update(todo)
@@ -32,4 +32,6 @@ def reached(start: Iterable[int], ranks: Sequence[int], snapshots: Snapshots) ->
 
 def ends(chain: Collection[int], snapshots: Snapshots) -> list[int]:
     """Those that wait for nobody, or do not answer."""
-    return sorted(r for r in chain if r not in snapshots or snapshots[r].stance is Stance.RUNNING)
+    return sorted(
+        r for r in chain if r not in snapshots or snapshots[r].activity is Activity.RUNNING
+    )

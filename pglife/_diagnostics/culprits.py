@@ -5,21 +5,23 @@ from collections.abc import Mapping
 
 from pglife._diagnostics.calls import Term
 from pglife._diagnostics.diagnosis import Deadlock
-from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
+from pglife._diagnostics.rank_snapshot import Activity, Snapshot, Snapshots
 
-_APART = Stance.FINISHED, Stance.BARRIER, Stance.STEP
+_APART = Activity.FINISHED, Activity.BARRIER, Activity.STEP
 
 
 def odd_ones(proof: Deadlock, snapshots: Snapshots) -> list[int]:
     """The minority. In a tie, those that have left the common work; failing that, all of them."""
 
     def side(each: Snapshot) -> object:
-        return each.through or each.is_training or (each.stance, each.op, each.place)
+        return each.through or each.is_training or (each.activity, each.op, each.place)
 
     def oddness(each: Snapshot) -> tuple[int, ...]:
         call = proof.calls.get(each.rank)
-        is_alone = each.through or (each.stance is Stance.BUFFER_SYNC and each.is_evaluating)
-        kind = 0 if is_alone else 1 if each.stance in _APART else 3 - (each.stance is Stance.ANY)
+        is_alone = each.through or (each.activity is Activity.BUFFER_SYNC and each.is_evaluating)
+        kind = (
+            0 if is_alone else 1 if each.activity in _APART else 3 - (each.activity is Activity.ANY)
+        )
         return votes[call.value(Term.OP)] if call else 0, sides[side(each)], kind
 
     stuck = {rank: snapshots[rank] for rank in proof.ends or proof.ranks}
@@ -28,7 +30,7 @@ def odd_ones(proof: Deadlock, snapshots: Snapshots) -> list[int]:
     sides = collections.Counter(map(side, alike.values()))
     at = {(call.owner, call.number) for call in proof.calls.values()}
     made = {r: c for r, s in snapshots.items() for c in s.calls if (c.owner, c.number) in at}
-    ops = (each.value(Term.OP) for each in {**made, **proof.calls}.values() if not each.is_transfer)
+    ops = (each.value(Term.OP) for each in {**made, **proof.calls}.values() if not each.is_p2p)
     votes = collections.Counter(ops)
     least = min(map(oddness, stuck.values()))
     return sorted(rank for rank, each in stuck.items() if oddness(each) == least)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import attrs
 
 from pglife._diagnostics import chains, diagnosis, report
+from pglife._diagnostics.rank_snapshot import Activity, Snapshot, Snapshots
 from pglife._diagnostics.rows import activity, whereabouts
-from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
 from pglife._text import duration, shown
 
 
@@ -30,14 +30,14 @@ def warning(me: int, size: int, ranks: Sequence[int], snapshots: Snapshots, afte
     if not (mine and mine.stages):
         return ""
     still = [each for each in snapshots.values() if each.stages and each.still > after / 2]
-    waiting = [each for each in still if each.stance is not Stance.RUNNING]
+    waiting = [each for each in still if each.activity is not Activity.RUNNING]
     if any(_order(each) < _order(mine) for each in waiting):
         return ""
     seen = dict(snapshots)
     for rank in set(range(size)) - seen.keys():
         seen[rank] = Snapshot(rank=rank, condition=silence_of(rank, snapshots))
     stage = shown(mine.stages[-1].name)
-    if mine.stance is Stance.RUNNING:  # in a lockstep loop
+    if mine.activity is Activity.RUNNING:  # in a lockstep loop
         held = [each for each in waiting if each.rank in ranks]
         if not held:
             if any(snapshots[r].still <= after / 2 for r in ranks if r in snapshots):

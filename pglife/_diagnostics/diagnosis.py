@@ -12,7 +12,14 @@ from collections.abc import Iterable, Mapping
 import attrs
 
 from pglife._diagnostics.calls import ROOTED, Call, Term, difference
-from pglife._diagnostics.snapshot import COLLECTIVE, Need, OpenStage, Snapshot, Snapshots, Stance
+from pglife._diagnostics.rank_snapshot import (
+    COLLECTIVE,
+    Activity,
+    Need,
+    OpenStage,
+    Snapshot,
+    Snapshots,
+)
 from pglife._text import unpack_ranks
 
 
@@ -46,7 +53,7 @@ def diagnose(before: Snapshots, after: Snapshots) -> Deadlock | None:
     )
 
 
-def deserted(waiter: Snapshot, gone: Snapshots, *, is_transfer: bool) -> Deadlock | None:
+def deserted(waiter: Snapshot, gone: Snapshots, *, is_p2p: bool) -> Deadlock | None:
     """``waiter``'s connection has broken. The ranks that have left the job without that call."""
 
     def is_behind(last: Snapshot) -> bool:
@@ -57,9 +64,9 @@ def deserted(waiter: Snapshot, gone: Snapshots, *, is_transfer: bool) -> Deadloc
         )
         return any(theirs < mine < sys.maxsize for theirs, mine in counts)
 
-    finished = [rank for rank, last in gone.items() if last.stance is Stance.FINISHED]
+    finished = [rank for rank, last in gone.items() if last.activity is Activity.FINISHED]
     ranks = [rank for rank in finished if is_behind(gone[rank])]
-    if not ranks and waiter.stance is not Stance.RUNNING and is_transfer:
+    if not ranks and waiter.activity is not Activity.RUNNING and is_p2p:
         ranks = finished
     return Deadlock(waiter.stages[0], (waiter.rank, *ranks)) if ranks and waiter.stages else None
 
@@ -79,7 +86,7 @@ def _mismatch(steady: Snapshots) -> Mismatch | None:
     """An unfinished collective, and one of another kind at its number."""
     alike: dict[tuple[int, str], dict[int, Call]] = collections.defaultdict(dict)
     for rank, snapshot in steady.items():
-        known = {(call.number, call.owner): call for call in snapshot.calls if not call.is_transfer}
+        known = {(call.number, call.owner): call for call in snapshot.calls if not call.is_p2p}
         for need in snapshot.pending:
             at = need.number, need.owner
             alike[at][rank] = attrs.evolve(known.get(at) or Call(op=""), op=need.op)
@@ -98,7 +105,7 @@ def _unlike(before: Snapshots, steady: Snapshots) -> Mismatch:
     """A collective that is stuck, and that its ranks gave different roots, dtypes or sizes."""
     alike: dict[tuple[int, str, object], dict[int, Call]] = collections.defaultdict(dict)
     for rank, snapshot in steady.items():
-        for call in (each for each in snapshot.calls if each.number and not each.is_transfer):
+        for call in (each for each in snapshot.calls if each.number and not each.is_p2p):
             alike[call.number, call.owner, call.value(Term.OP)][rank] = call
     for (number, _, op), calls in sorted(alike.items(), key=lambda item: item[0][0]):
         stuck = [r for r, call in calls.items() if call.is_pending and call in before[r].calls]
@@ -117,7 +124,7 @@ def _left_behind(before: Snapshots, steady: Snapshots) -> list[int]:
     """Ranks with queued work for one that has finished their stage, wherever they may block."""
     finished: dict[str, dict[int, Snapshot]] = collections.defaultdict(dict)
     for rank, now in steady.items():
-        if now.stance is Stance.FINISHED and now.stages and _is_blocked(before[rank], now):
+        if now.activity is Activity.FINISHED and now.stages and _is_blocked(before[rank], now):
             finished[now.stages[-1].key][rank] = now
     for key, gone in finished.items():
         awaited = functools.cache(functools.partial(lacking, snapshots=gone))

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from pglife._diagnostics.snapshot import FOR_GOOD, Head
+from pglife._diagnostics.rank_snapshot import FOR_GOOD, Head
 from pglife._text import from_json, pack_ranks, to_json, unpack_ranks
 
 

@@ -9,8 +9,8 @@ from pglife._diagnostics.calls import Call, Term
 from pglife._diagnostics.culprits import minority, odd_ones
 from pglife._diagnostics.diagnosis import Deadlock
 from pglife._diagnostics.failure import Failure
+from pglife._diagnostics.rank_snapshot import Activity, Snapshot, Snapshots
 from pglife._diagnostics.rows import Row, as_table, fold_rows, in_call, row_of, whereabouts
-from pglife._diagnostics.snapshot import Snapshot, Snapshots, Stance
 from pglife._errors import signal_name
 from pglife._policy import STAGES, Policy
 from pglife._text import duration, name_ranks, one_line, shown, table
@@ -28,7 +28,7 @@ def deadlock(proof: Deadlock, snapshots: Snapshots, policy: Policy = STAGES) -> 
             f"Rank {handler.rank} then waited for the others while it handled this. {never} "
             "a `finally` or `except` block."
         )
-        if not policy.leaves_together and handler.stance is Stance.FINISHED:
+        if not policy.leaves_together and handler.activity is Activity.FINISHED:
             note = f"Rank {handler.rank} then left the job, while the others waited for it."
         rows = whereabouts(proof.ranks, snapshots)
         return attrs.evolve(handled, report=f"{handled.report}\n{rows}\n{note}")
@@ -44,7 +44,7 @@ def deadlock(proof: Deadlock, snapshots: Snapshots, policy: Policy = STAGES) -> 
     culprits = odd_ones(proof, seen)
     if term:
         cause = f"{_differing(term)} (number {proof.number} of the group)"
-    elif any(each.stance is Stance.FINISHED for each in stuck):
+    elif any(each.activity is Activity.FINISHED for each in stuck):
         cause = "ranks wait for a rank that has left it"
     if term and whole:
         culprits = minority({rank: call.value(term) for rank, call in proof.calls.items()})
@@ -116,8 +116,8 @@ def timeout(
 ) -> Failure:
     """``missing`` are the ranks known to be late; without them, whom the reporter waits for."""
     chain = chain_of(ranks, snapshots, missing, reporter, option)
-    stances = {rank: snapshots[rank].stance for rank in chain if rank in snapshots}
-    finished = sorted(rank for rank in stances if stances[rank] is Stance.FINISHED)
+    activities = {rank: snapshots[rank].activity for rank in chain if rank in snapshots}
+    finished = sorted(rank for rank in activities if activities[rank] is Activity.FINISHED)
     late = chains.ends(chain, snapshots) or missing or finished or sorted(chain)
     late = suspected.ranks if suspected else late
     if missing:  # some of them may only be waiting
@@ -136,7 +136,7 @@ def timeout(
 def chain_of(
     ranks: Sequence[int], snapshots: Snapshots, missing: Sequence[int], reporter: int, option: str
 ) -> set[int]:
-    waits = reporter in snapshots and snapshots[reporter].stance is not Stance.RUNNING
+    waits = reporter in snapshots and snapshots[reporter].activity is not Activity.RUNNING
     start = missing or ([reporter] if waits and option == "timeout" else ranks)
     return chains.reached(start, ranks, snapshots)
 
@@ -184,7 +184,7 @@ def lost(
     posted = {
         rank: in_call(each, attrs.evolve(each.calls[-1], is_pending=True), whole=True)
         for rank, each in (others or {}).items()
-        if each.calls and each.stance is not Stance.RUNNING
+        if each.calls and each.activity is not Activity.RUNNING
     }
     rows = ""
     if posted and (name == "SIGABRT" or not signal):

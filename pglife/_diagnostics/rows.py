@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import attrs
 
 from pglife._diagnostics.calls import Call
-from pglife._diagnostics.snapshot import Snapshot, Snapshots
+from pglife._diagnostics.rank_snapshot import Snapshot, Snapshots
 from pglife._text import name_ranks, one_line, shown, table
 
 _MOST_ROWS = 12

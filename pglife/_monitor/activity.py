@@ -6,21 +6,21 @@ from types import CodeType
 import attrs
 
 from pglife._diagnostics import places
-from pglife._diagnostics.snapshot import Snapshot, Stance
+from pglife._diagnostics.rank_snapshot import Activity, Snapshot
 from pglife._monitor import evidence, needs
 from pglife._monitor.glance import Glance
 from pglife._torch import frames
+from pglife._torch.following.ledger import MONITORED, Operation, family
 from pglife._torch.frames import Context
-from pglife._torch.ledger import MONITORED, Operation, family
 
-_STANCES: dict[object, Stance] = {
-    Context.BACKWARD: Stance.BACKWARD,
-    Context.BUFFER_SYNC: Stance.BUFFER_SYNC,
-    Context.FORWARD: Stance.FORWARD,
-    "barrier": Stance.BARRIER,
-    MONITORED: Stance.BARRIER,
-    "send": Stance.TRANSFER,
-    "recv": Stance.TRANSFER,
+_ACTIVITIES: dict[object, Activity] = {
+    Context.BACKWARD: Activity.BACKWARD,
+    Context.BUFFER_SYNC: Activity.BUFFER_SYNC,
+    Context.FORWARD: Activity.FORWARD,
+    "barrier": Activity.BARRIER,
+    MONITORED: Activity.BARRIER,
+    "send": Activity.P2P,
+    "recv": Activity.P2P,
 }
 
 
@@ -28,29 +28,29 @@ def context_of(stack: Sequence[tuple[CodeType, int]]) -> Context:
     return frames.context(code for code, _ in stack)
 
 
-def _stance(op: str, context: Context) -> Stance:
-    return _STANCES.get(context) or _STANCES.get(op) or Stance.WAITING
+def _activity(op: str, context: Context) -> Activity:
+    return _ACTIVITIES.get(context) or _ACTIVITIES.get(op) or Activity.WAITING
 
 
 def as_seen(snapshot: Snapshot, glance: Glance) -> Snapshot:
-    context, op, doing, stance = context_of(glance.stack), "", "", Stance.RUNNING
+    context, op, doing, activity = context_of(glance.stack), "", "", Activity.RUNNING
     codes, operation = [code for code, _ in glance.stack], glance.wait and glance.wait.operation
     if glance.waiting:
-        doing, stance = glance.waiting.doing, glance.waiting.stance
-    elif operation and operation.is_transfer:
-        op, doing, stance = operation.op, operation.describe(), _stance(operation.op, context)
+        doing, activity = glance.waiting.doing, glance.waiting.activity
+    elif operation and operation.is_p2p:
+        op, doing, activity = operation.op, operation.describe(), _activity(operation.op, context)
     elif glance.in_torch:
         call = frames.public_call(codes)
         op = family(call) or call or (operation.op if operation else "")
         doing = call or context.value or op or "a collective"
-        stance = _stance(family(call) or call, context)
+        activity = _activity(family(call) or call, context)
     elif glance.delegated:
-        op, stance = glance.delegated.op, Stance.WAITING
+        op, activity = glance.delegated.op, Activity.WAITING
         doing = f"{op} on another thread"
     place, source = (glance.waiting and glance.waiting.place) or places.user_place(glance.stack)
     return attrs.evolve(
         snapshot,
-        stance=stance,
+        activity=activity,
         op=op,
         doing=doing,
         context=context.value,
@@ -71,7 +71,7 @@ def with_latest(snapshot: Snapshot, glance: Glance) -> Snapshot:
     need = glance.waiting and glance.waiting.need
     if not operation and glance.in_torch:  # only hooks have seen it
         found = (each for lane in glance.lanes if not lane.queued for each in lane.unfinished())
-        operation = next((each for each in found if not each.is_transfer), None)
+        operation = next((each for each in found if not each.is_p2p), None)
     return attrs.evolve(
         snapshot,
         awaits=need or (needs.roughly(operation) if operation else None),
@@ -92,6 +92,6 @@ def in_operation(snapshot: Snapshot, operation: Operation, context: Context) -> 
         snapshot = attrs.evolve(snapshot, through=through)
     if context is Context.NONE and operation.in_backward:
         context = Context.BACKWARD
-    stance, op = _stance(operation.op, context), operation.op.removesuffix("_coalesced")
+    activity, op = _activity(operation.op, context), operation.op.removesuffix("_coalesced")
     doing = operation.describe().removesuffix("_coalesced")
-    return attrs.evolve(snapshot, stance=stance, op=op, doing=doing, context=context.value)
+    return attrs.evolve(snapshot, activity=activity, op=op, doing=doing, context=context.value)

@@ -9,8 +9,8 @@ from collections.abc import Collection
 from typing import Any
 
 from pglife._diagnostics import places
-from pglife._monitor.kernel import task_of
 from pglife._os import stacks, threads
+from pglife._os.thread_states import task_of
 from pglife._text import shown
 
 _DEEPEST, _WIDEST = 7, 2000  # of the search for the user's code among what a thread holds

@@ -8,12 +8,12 @@ import attrs
 
 from pglife._diagnostics import places
 from pglife._diagnostics.calls import Call
-from pglife._diagnostics.snapshot import Snapshot
+from pglife._diagnostics.rank_snapshot import Snapshot
 from pglife._monitor.glance import Glance
-from pglife._monitor.kernel import task_of
+from pglife._os.thread_states import task_of
 from pglife._text import pack_ranks, shown
 from pglife._torch import frames
-from pglife._torch.ledger import Ledger, Operation
+from pglife._torch.following.ledger import Ledger, Operation
 
 _MOST_CALLS = 64
 _LATELY = 16  # collectives
@@ -53,7 +53,7 @@ def calls(
 ) -> tuple[Call, ...]:
     """Oldest first."""
     pending = pending[:_MOST_CALLS]
-    is_open = {(each.ledger, each.number) for each in pending if not each.is_transfer}
+    is_open = {(each.ledger, each.number) for each in pending if not each.is_p2p}
     done = [each for each in finished if (each.ledger, each.number) not in is_open]
     found = [(each, False) for each in sorted(done, key=lambda each: each.stamp)[-_MOST_CALLS:]]
     found += [(each, True) for each in pending]

@@ -9,16 +9,17 @@ import attrs
 from pglife._core.job import Job, Waiting
 from pglife._core.scope import Scope
 from pglife._diagnostics import places
-from pglife._monitor import kernel
-from pglife._os import stacks
+from pglife._os import stacks, thread_states
 from pglife._timing import timing
-from pglife._torch import frames, loading, saves
+from pglife._torch import frames
+from pglife._torch.checkpoints import saves
+from pglife._torch.following.indirect import Futures
+from pglife._torch.following.lanes import Lane
+from pglife._torch.following.ledger import Operation
+from pglife._torch.following.traffic import Traffic, Wait
 from pglife._torch.frames import Sync
-from pglife._torch.groups import groups_of
-from pglife._torch.indirect import Futures
-from pglife._torch.lanes import Lane
-from pglife._torch.ledger import Operation
-from pglife._torch.traffic import Traffic, Wait
+from pglife._torch.group_set import groups_of
+from pglife._torch.loaders import loading
 
 
 @attrs.frozen
@@ -89,7 +90,7 @@ def glance_at(job: Job, traffic: Traffic, thread: int | None) -> Glance:
         [loop.steps for each in scopes for loop in list(each.loops)],
         wait and wait.began,
         waiting and waiting.began,
-        inferred and kernel.cpu_time(thread),
+        inferred and thread_states.cpu_time(thread),
     )
     delegated = None if wait or waiting else _delegated(stack, traffic)
     return Glance(scopes, thread, stack, wait, None if wait else waiting, inferred, mark, delegated)
@@ -109,4 +110,4 @@ def _delegated(stack: places.Stack, traffic: Traffic) -> Operation | None:
     if not is_blocked or any(loading.is_fetching(code) for code, _ in stack):
         return None
     found = (w.operation for t, w in list(traffic.waits.items()) if t not in saves.savers)
-    return next((each for each in found if each and not each.is_transfer), None)
+    return next((each for each in found if each and not each.is_p2p), None)

@@ -8,9 +8,9 @@ from pglife._os.device_timer import DeviceTimer
 from pglife._text import duration
 from pglife._timing import timing
 from pglife._torch.aborts.draining import devices_of
-from pglife._torch.graphs import is_capturing
-from pglife._torch.groups import groups_of
-from pglife._torch.lanes import Lane
+from pglife._torch.following.graphs import is_capturing
+from pglife._torch.following.lanes import Lane
+from pglife._torch.group_set import groups_of
 
 
 class LastResort:

@@ -14,7 +14,8 @@ from pglife._core.job import Job
 from pglife._os import stacks
 from pglife._text import duration
 from pglife._timing import timing
-from pglife._torch import frames, saves
+from pglife._torch import frames
+from pglife._torch.checkpoints import saves
 
 logger = logging.getLogger("pglife")
 

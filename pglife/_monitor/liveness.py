@@ -22,22 +22,22 @@ from pglife._diagnostics import failure, places
 from pglife._errors import StageError, signal_name
 from pglife._monitor.glance import Glance
 from pglife._monitor.guard import Guard
-from pglife._monitor.killers import Killers
 from pglife._monitor.last_resort import LastResort
 from pglife._monitor.launcher import Launcher, is_saving
 from pglife._monitor.lifelines import Lifelines
 from pglife._monitor.release.control import Release
 from pglife._monitor.sampler import Sampler
-from pglife._monitor.signals import Wakeup
 from pglife._monitor.sigterm import Sigterm
 from pglife._monitor.stop_signals import StopSignals
+from pglife._os.killers import Killers
 from pglife._os.threads import Thread
-from pglife._rendezvous.attempt import Session
+from pglife._os.wakeup import Wakeup
+from pglife._rendezvous.rendezvous import Session
 from pglife._text import name_ranks, one_line
 from pglife._timing import timing
-from pglife._torch import saves
-from pglife._torch.groups import groups_of
-from pglife._torch.ledger import Ledger
+from pglife._torch.checkpoints import saves
+from pglife._torch.following.ledger import Ledger
+from pglife._torch.group_set import groups_of
 
 
 class Liveness:
@@ -207,7 +207,7 @@ class Liveness:
         return [
             each.ledger
             for each in self._sampler.unfinished(glance)
-            if (queued if each.ledger.queued else on_host and not each.is_transfer)
+            if (queued if each.ledger.queued else on_host and not each.is_p2p)
         ]
 
     def _free_blocked_thread(self) -> None:

@@ -12,8 +12,8 @@ from pglife._core.job import Job
 from pglife._core.scope import Phase
 from pglife._diagnostics import places
 from pglife._diagnostics.pace import Pace
-from pglife._monitor import kernel
 from pglife._monitor.glance import Glance
+from pglife._os import thread_states
 from pglife._timing import timing
 
 _MOST_LINES = 6
@@ -97,4 +97,4 @@ def _waits(glance: Glance, due: float) -> bool:
         return True
     if glance.has_queues:
         return glance.is_at_a_sync
-    return glance.inferred and kernel.state_of_thread(glance.thread) == "sleeping"
+    return glance.inferred and thread_states.state_of_thread(glance.thread) == "sleeping"

@@ -4,17 +4,17 @@ import sys
 
 import attrs
 
-from pglife._diagnostics.snapshot import COLLECTIVE, LAUNCHED, Need
+from pglife._diagnostics.rank_snapshot import COLLECTIVE, LAUNCHED, Need
 from pglife._text import pack_ranks
+from pglife._torch.following.ledger import MONITORED, Backlog, Ledger, Operation
 from pglife._torch.frames import Sync
-from pglife._torch.ledger import MONITORED, Backlog, Ledger, Operation
 
 
 def of(operation: Operation) -> Need:
     """For a collective, or a transfer on a device, where the nth send meets the nth receive."""
     ledger = operation.ledger
     if operation.peer is not None:
-        return _of_transfer(operation, operation.peer, operation.number)
+        return _of_p2p(operation, operation.peer, operation.number)
     return Need(
         owner=ledger.key,
         counter=MONITORED if operation.op == MONITORED else COLLECTIVE,
@@ -24,18 +24,18 @@ def of(operation: Operation) -> Need:
     )
 
 
-def of_host_transfer(operation: Operation) -> list[Need]:
+def of_host_p2p(operation: Operation) -> list[Need]:
     """It needs one more of its opposite, with its tag, than have been used up."""
     ledger = operation.ledger
     peers = range(len(ledger.ranks)) if operation.peer is None else [operation.peer]
     return [
-        _of_transfer(operation, peer, ledger.completed[operation.counter(operation.op, peer)] + 1)
+        _of_p2p(operation, peer, ledger.completed[operation.counter(operation.op, peer)] + 1)
         for peer in peers
         if peer != ledger.rank
     ]
 
 
-def _of_transfer(operation: Operation, peer: int, number: int) -> Need:
+def _of_p2p(operation: Operation, peer: int, number: int) -> Need:
     ledger, opposite = operation.ledger, "recv" if operation.op == "send" else "send"
     return Need(
         owner=ledger.key,
@@ -51,7 +51,7 @@ def roughly(operation: Operation) -> Need:
     ledger = operation.ledger
     if operation.op == MONITORED:
         return of(operation)
-    if operation.is_transfer:
+    if operation.is_p2p:
         peers = ledger.ranks if operation.peer is None else [ledger.ranks[operation.peer]]
         return Need(owner=ledger.key, counter="", number=1, ranks=pack_ranks(peers))
     number = operation.index or ledger.count + 1
@@ -72,13 +72,13 @@ def of_sync(sync: Sync | None, queued: list[Operation]) -> list[Operation]:
 def is_comparable(operation: Operation) -> bool:
     """Whether a collective of another name at its number is a mistake."""
     is_plain = operation.ledger.is_complete or "coalesced" not in operation.op
-    return is_plain and not operation.is_transfer
+    return is_plain and not operation.is_p2p
 
 
 def as_if_launched(operation: Operation, backlog: Backlog) -> tuple[Operation, Backlog]:
     """An operation whose launch has not returned, with its number, and the backlog that has it."""
     ledger = operation.ledger
-    if operation.is_transfer:
+    if operation.is_p2p:
         # One in a batch was numbered as it was added.
         number = operation.number or ledger.posted[operation.counter()] + 1
     elif backlog.count is None:
@@ -95,7 +95,7 @@ def as_if_launched(operation: Operation, backlog: Backlog) -> tuple[Operation, B
 def progress(ledger: Ledger, backlog: Backlog) -> dict[str, int]:
     counters = dict(ledger.posted)
     for each in backlog.unfinished:
-        if each.is_transfer:  # one may still be in its launch
+        if each.is_p2p:  # one may still be in its launch
             counter = each.counter()
             counters[counter] = max(counters.get(counter, 0), each.number)
     for name, anyone in [each for each in counters.items() if each[0].startswith("recv None")]:

@@ -11,7 +11,7 @@ from pglife._core import ops
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import failure, places
-from pglife._diagnostics.snapshot import Detail, Need, OpenStage, Snapshot, Stance
+from pglife._diagnostics.rank_snapshot import Activity, Detail, Need, OpenStage, Snapshot
 from pglife._monitor import activity, companions, condition, evidence, needs
 from pglife._monitor.glance import Glance, glance_at
 from pglife._monitor.meter import Meter
@@ -19,12 +19,12 @@ from pglife._monitor.stalls import Stalls
 from pglife._os import stacks
 from pglife._timing import timing
 from pglife._torch import frames
+from pglife._torch.following.lanes import Lane
+from pglife._torch.following.ledger import MONITORED, Backlog, Ledger, Operation
+from pglife._torch.following.recorder import Reading
+from pglife._torch.following.traffic import Traffic
 from pglife._torch.frames import Context, Sync
-from pglife._torch.groups import groups_of
-from pglife._torch.lanes import Lane
-from pglife._torch.ledger import MONITORED, Backlog, Ledger, Operation
-from pglife._torch.recorder import Reading
-from pglife._torch.traffic import Traffic
+from pglife._torch.group_set import groups_of
 
 
 class Sampler:
@@ -61,7 +61,7 @@ class Sampler:
         """This rank, if it is in an operation or has just failed in one. On any thread."""
         glance = self.glance()
         snapshot = activity.as_seen(Snapshot(rank=self._job.rank), glance)
-        snapshot = activity.with_latest(attrs.evolve(snapshot, stance=Stance.WAITING), glance)
+        snapshot = activity.with_latest(attrs.evolve(snapshot, activity=Activity.WAITING), glance)
         return {self._job.rank: snapshot} if snapshot.calls else {}
 
     def handled_exception(self, glance: Glance) -> BaseException | None:
@@ -87,7 +87,7 @@ class Sampler:
             pace=self.meter.pace(glance),
         )
         snapshot = activity.with_latest(activity.as_seen(snapshot, glance), glance)
-        if snapshot.stance is Stance.RUNNING and (holding := self.stalls.holding(glance)):
+        if snapshot.activity is Activity.RUNNING and (holding := self.stalls.holding(glance)):
             snapshot = activity.in_operation(snapshot, holding, activity.context_of(glance.stack))
         if not job.failure and (_has_just_waited(glance) or self._unwinds_a_timeout(glance)):
             snapshot = self._where_it_waited(snapshot, glance)
@@ -96,7 +96,7 @@ class Sampler:
         if detail >= Detail.STATUS or (detail is Detail.PROOF and snapshot.blocked):
             snapshot = self._with_proof(snapshot, glance)
         if detail is Detail.CONDITION:
-            found = condition.of(glance) if snapshot.stance is Stance.RUNNING else ""
+            found = condition.of(glance) if snapshot.activity is Activity.RUNNING else ""
             snapshot = attrs.evolve(
                 snapshot, condition=found, neighbours=condition.of_neighbours(job)
             )
@@ -115,8 +115,8 @@ class Sampler:
             place, source = stall.place
             snapshot = attrs.evolve(snapshot, place=place, source=source)
             return activity.in_operation(snapshot, stall.holding, Context.NONE)
-        if snapshot.stance is Stance.RUNNING:
-            return attrs.evolve(snapshot, stance=Stance.WAITING, doing="a collective")
+        if snapshot.activity is Activity.RUNNING:
+            return attrs.evolve(snapshot, activity=Activity.WAITING, doing="a collective")
         return snapshot
 
     def _with_proof(self, snapshot: Snapshot, glance: Glance) -> Snapshot:
@@ -144,7 +144,7 @@ class Sampler:
                 else snapshot
             )
         elif glance.inferred:
-            snapshot = attrs.evolve(snapshot, stance=Stance.RUNNING, op="", doing="")
+            snapshot = attrs.evolve(snapshot, activity=Activity.RUNNING, op="", doing="")
         handled = self.handled_exception(glance)
         handling = None
         is_own = isinstance(handled, Exception) and not frames.is_transport_error(handled)
@@ -160,9 +160,7 @@ class Sampler:
         companion = companions.find(glance.thread, known, self.traffic.communicators)
         proof = attrs.evolve(
             evidence.of_loops(snapshot, glance),
-            calls=evidence.calls(
-                glance, finished, [e for e in unfinished if e.number or e.is_transfer]
-            ),
+            calls=evidence.calls(glance, finished, [e for e in unfinished if e.number or e.is_p2p]),
             needs=tuple(wanted),
             needs_all=needs_all,
             pending=tuple(needs.of(each) for each in numbered if needs.is_comparable(each)),
@@ -191,7 +189,7 @@ class Sampler:
     ) -> tuple[list[Operation], list[Need], bool]:
         """The operations that block the thread, its needs, and whether it needs them all."""
         wait, waiting = glance.wait, glance.waiting
-        on_host = [each for each in unfinished if not (each.ledger.queued or each.is_transfer)]
+        on_host = [each for each in unfinished if not (each.ledger.queued or each.is_p2p)]
         queued = [each for each in unfinished if each.ledger.queued]
         operation, found = wait and wait.operation, list[Operation]()
         lane = cast(Lane, operation.ledger) if operation else None
@@ -201,7 +199,7 @@ class Sampler:
             if launched and launched.number:
                 # A barrier that blocks in its launch waits for the group's earlier collectives.
                 is_barrier = launched.op == "barrier"
-                earlier = [e for e in queued if e.ledger is launched.ledger and not e.is_transfer]
+                earlier = [e for e in queued if e.ledger is launched.ledger and not e.is_p2p]
                 found = earlier if is_barrier and earlier else [launched]
         elif wait and wait.is_for_any:
             is_sure = not any(each.launches for each in bounded)
@@ -209,8 +207,8 @@ class Sampler:
         elif wait and (wait.is_bounded or operation is None):
             pass  # it ends by itself, or is work that pglife did not see launched
         elif operation and not operation.ledger.queued:
-            if operation.is_transfer:
-                return [], needs.of_host_transfer(operation), False
+            if operation.is_p2p:
+                return [], needs.of_host_p2p(operation), False
             if operation.op == MONITORED:
                 return [], [needs.of(operation)], False
             return on_host, list(map(needs.of, on_host)), False

@@ -50,7 +50,9 @@ class Sigterm:
         """A rank that has finished a stage with ``resume`` may be taking or writing its record."""
         job = self._job
         is_waiting = bool(job.waits)
-        is_recording = any(each.shelf and each.phase is Phase.DRAINING for each in job.scopes)
+        is_recording = any(
+            each.record_store and each.phase is Phase.DRAINING for each in job.scopes
+        )
         return is_saving() or (is_recording and not is_waiting)
 
     def outlive_the_world(self) -> None:

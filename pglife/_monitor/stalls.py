@@ -8,9 +8,9 @@ from pglife._diagnostics import places
 from pglife._monitor.glance import Glance
 from pglife._os import stacks
 from pglife._timing import timing
-from pglife._torch.lanes import Lane
-from pglife._torch.ledger import Operation
-from pglife._torch.recorder import Reading
+from pglife._torch.following.lanes import Lane
+from pglife._torch.following.ledger import Operation
+from pglife._torch.following.recorder import Reading
 
 
 @attrs.frozen

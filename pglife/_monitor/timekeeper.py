@@ -15,7 +15,7 @@ from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import StoreLost, StoreSilent
 from pglife._core.scope import Scope
 from pglife._diagnostics import delays, pace
-from pglife._diagnostics.snapshot import Detail, Snapshot
+from pglife._diagnostics.rank_snapshot import Detail, Snapshot
 from pglife._monitor import condition
 from pglife._monitor.glance import Glance
 from pglife._monitor.sampler import Sampler

@@ -16,7 +16,7 @@ from pglife._core.scope import Scope
 from pglife._diagnostics import report
 from pglife._diagnostics.diagnosis import Deadlock, diagnose, suspect
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.snapshot import Detail, Snapshot, Snapshots, Stance
+from pglife._diagnostics.rank_snapshot import Activity, Detail, Snapshot, Snapshots
 from pglife._errors import StageError
 from pglife._monitor.glance import Glance
 from pglife._monitor.guard import Guard
@@ -27,8 +27,8 @@ from pglife._rendezvous.directory import directory_of
 from pglife._store.client import Store
 from pglife._timing import timing
 from pglife._torch.adapters import base
-from pglife._torch.groups import groups_of
-from pglife._torch.traffic import Traffic, Wait
+from pglife._torch.following.traffic import Traffic, Wait
+from pglife._torch.group_set import groups_of
 
 _IDLE = 0.25  # of one core
 
@@ -93,7 +93,7 @@ class Watcher:
         deadline, folder = time.monotonic() + seconds, self._folder
         while not self._stopping:
             until = min(deadline, folder.due) if folder else deadline
-            if self._inbox.has_news(max(0, until - time.monotonic())):
+            if self._inbox.is_notified(max(0, until - time.monotonic())):
                 self._catch_up()
                 if folder:
                     folder.listen()
@@ -188,7 +188,7 @@ class Watcher:
                 scopes[0].garbage.add(keys.suspicion(job.key))
                 suspected = [ops.put(keys.suspicion(job.key), found.encode())]
             # A cycle is over only if a rank runs again. One that has timed out in it does not.
-            elif any(each.stance is Stance.RUNNING for each in snapshots.values()):
+            elif any(each.activity is Activity.RUNNING for each in snapshots.values()):
                 suspected = [ops.delete(keys.suspicion(job.key))]
         finally:
             job.store.call(*suspected, ops.delete(key))
@@ -224,7 +224,7 @@ class Watcher:
         They then get torch's own error, as they would without pglife, and the script may go on.
         """
         stuck = [snapshots[rank] for rank in proof.ranks]
-        has_left = any(each.stance is Stance.FINISHED for each in stuck)
+        has_left = any(each.activity is Activity.FINISHED for each in stuck)
         on_a_device = any(each.needs_all or each.queued for each in stuck)
         if self._job.policy.leaves_together or proof.term or on_a_device or not has_left:
             return False

@@ -17,17 +17,18 @@ from pglife._core.scope import Phase
 from pglife._diagnostics import places
 from pglife._diagnostics.failure import Failure, cause_of
 from pglife._errors import StageError
+from pglife._os.processes import ancestors
 from pglife._os.threads import is_main_thread
 from pglife._protect.lingering import Lingering
-from pglife._protect.world import Exit, ProtectedWorld
+from pglife._protect.protected_world import Exit, ProtectedWorld
 from pglife._rendezvous.directory import directory_of
-from pglife._rendezvous.process import ancestors
-from pglife._runtime import uncaught
-from pglife._runtime.process import process
 from pglife._timing import timing
-from pglife._torch import frames, traffic
+from pglife._torch import frames
+from pglife._torch.following import traffic
 from pglife._torch.patching.installing import Patches
 from pglife._torch.shutdown import before_exit
+from pglife._world import uncaught
+from pglife._world.process import process
 
 _FORKERS = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
 

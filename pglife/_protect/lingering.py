@@ -14,7 +14,7 @@ from pglife._monitor.lifelines import Lifelines
 from pglife._os.threads import Thread
 from pglife._timing import timing
 from pglife._torch import shutdown
-from pglife._torch.lanes import FollowedGroup
+from pglife._torch.following.lanes import FollowedGroup
 from pglife._torch.reaper import Reaper
 
 

@@ -9,13 +9,14 @@ import torch.distributed as dist
 
 from pglife._os import handlers
 from pglife._os.signals import in_forked_child
-from pglife._protect import opening
+from pglife._protect import init_meeting
 from pglife._protect.exits import Exits
-from pglife._protect.world import Exit, ProtectedWorld
-from pglife._runtime.process import process
+from pglife._protect.protected_world import Exit, ProtectedWorld
 from pglife._store.server import Server
-from pglife._torch import creation, workers
+from pglife._torch import creation
+from pglife._torch.loaders import workers
 from pglife._torch.patching import handling
+from pglife._world.process import process
 
 Call = Callable[..., None]
 
@@ -46,7 +47,7 @@ class Protection:
     @handlers.deferring
     def _open(self, launched: dict[str, str], given: dict[str, Any]) -> bool:
         """Return False if the call has to be left to torch."""
-        if not (found := opening.prepare(given, launched, process.worlds)):
+        if not (found := init_meeting.prepare(given, launched, process.worlds)):
             return False
         world, trace = found
         self._worlds.append(world)

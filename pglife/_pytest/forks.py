@@ -15,7 +15,7 @@ from multiprocessing import reduction
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-from pglife._rendezvous.process import die_with_parent, start_of, status_of
+from pglife._os.processes import die_with_parent, start_of, status_of
 from pglife._spawn.children import Channel, Children, Message
 
 _BUFFERED = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}

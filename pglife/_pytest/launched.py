@@ -10,10 +10,10 @@ import pytest
 import torch.distributed as dist
 
 from pglife._errors import PglifeError
+from pglife._options.options import Request, WorldOptions
 from pglife._pytest import marker
 from pglife._pytest.staging import Staging, world_is_whole
-from pglife._runtime.options import Request, WorldOptions
-from pglife._runtime.process import process
+from pglife._world.process import process
 
 
 class Launched(Staging):

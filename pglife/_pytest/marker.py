@@ -65,7 +65,7 @@ def skipped(reason: str, kind: Any = pytest.skip.Exception) -> BaseException:
 
 
 def _checked(item: pytest.Function) -> Options:
-    from pglife._runtime import options  # imports torch
+    from pglife._options import options  # imports torch
     from pglife._torch.backends import checked_backend
 
     values, known = given(item), list(attrs.fields_dict(Options))

@@ -7,9 +7,9 @@ import pytest
 
 from pglife._errors import UsageError
 from pglife._pytest import marker
-from pglife._pytest.folder import SharedTmpPath
+from pglife._pytest.tmp_paths import SharedTmpPath
 from pglife._rendezvous import pals
-from pglife._rendezvous.placement import Process, place
+from pglife._rendezvous.placement import Ancestry, place
 
 if TYPE_CHECKING:
     from pglife._api.handle import Stage
@@ -55,7 +55,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 def _is_launched() -> bool:
     """Whether pytest itself is one of several ranks, as under ``torchrun -m pytest``."""
     try:
-        process = Process(hydra_proxy=os.getppid(), pals_application=pals.read(os.environ))
+        process = Ancestry(hydra_proxy=os.getppid(), pals_application=pals.read(os.environ))
         placement = place(os.environ, process)
     except UsageError:
         return False

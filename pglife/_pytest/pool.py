@@ -11,10 +11,10 @@ from typing import Any
 
 import pytest
 
+from pglife._os.processes import describe_exit
 from pglife._pytest import rank as rank_module
-from pglife._pytest import stacks
+from pglife._pytest import stack_dumps
 from pglife._pytest.forks import Forks
-from pglife._rendezvous.process import describe_exit
 from pglife._spawn.children import Children, Message
 from pglife._text import duration, name_ranks, printable
 from pglife._torch.imports import SLOW
@@ -162,7 +162,7 @@ class Pool:
         for rank, path in paths.items():
             if path.exists():  # else the signal would kill it
                 self._children.processes[rank].send_signal(rank_module.STACK_SIGNAL)
-        return stacks.describe(stacks.collect(paths))
+        return stack_dumps.describe(stack_dumps.collect(paths))
 
 
 def _coverage_settings() -> dict[str, Any] | None:

@@ -17,7 +17,7 @@ import pytest
 
 from pglife._errors import PglifeError
 from pglife._pytest import forks, marker, results
-from pglife._pytest.folder import SharedTmpPath
+from pglife._pytest.tmp_paths import SharedTmpPath
 from pglife._rendezvous.placement import Placement
 from pglife._spawn.children import Channel, Message, join_parent
 from pglife._torch.imports import SLOW
@@ -135,10 +135,10 @@ class Rank:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        from pglife._options.options import WorldOptions
         from pglife._pytest.staging import world_is_whole
-        from pglife._runtime.opening import Assignment
-        from pglife._runtime.options import WorldOptions
-        from pglife._runtime.process import process
+        from pglife._world.opening import Assignment
+        from pglife._world.process import process
 
         self._channel.send({"event": "collected", "can fork": forks.holdings() <= self._held})
         process.assigned = Assignment(self._become_a_rank(), WorldOptions(grace=GRACE))

@@ -15,11 +15,11 @@ from pglife._core.scope import Scope
 from pglife._diagnostics import places
 from pglife._diagnostics.failure import cause_of
 from pglife._errors import PeerFailedError, PglifeError, StageError
+from pglife._groups.stage_groups import plan_stage
+from pglife._options.options import LONGEST_TEXT, Request
 from pglife._pytest import marker
-from pglife._runtime.options import LONGEST_TEXT, Request
-from pglife._runtime.process import process
-from pglife._runtime.runtime import Runtime
-from pglife._runtime.stage_groups import plan_stage
+from pglife._world.process import process
+from pglife._world.runtime import Runtime
 
 END = "end of the test"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pglife._core import keys, ops, pages
 from pglife._rendezvous import postings, summaries
-from pglife._rendezvous.attempt import NotYet, Rendezvous
+from pglife._rendezvous.rendezvous import NotYet, Rendezvous
 from pglife._rendezvous.roster import Invitation, Member
 from pglife._store.client import Store
 from pglife._text import to_json
@@ -80,7 +80,7 @@ class Follower(Rendezvous):
         deadline, may_linger = self.deadline, bool(pages.of(invitation.size))
         with store.watch(key) as watch:
             while not watch.arrived(min(0.1 + self.slack, deadline - time.monotonic())):
-                if self._ask(store, ops.peek(self.placement.door)) != to_json(invitation):
+                if self._ask(store, ops.peek(self.placement.rendezvous_key)) != to_json(invitation):
                     raise NotYet("rank 0 has not opened a new meeting")
                 if time.monotonic() >= deadline and may_linger:
                     # If all have come, rank 0 may be waiting for a page, or doing that page's work.

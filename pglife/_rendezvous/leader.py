@@ -13,11 +13,11 @@ from pglife._core import keys, ops, pages
 from pglife._core.ports import StoreLost
 from pglife._errors import RendezvousError
 from pglife._rendezvous import network, postings, summaries
-from pglife._rendezvous.attempt import NotYet, Rendezvous, Session
 from pglife._rendezvous.directory import Summary
 from pglife._rendezvous.placement import agreed_port
+from pglife._rendezvous.rendezvous import NotYet, Rendezvous, Session
 from pglife._rendezvous.roster import Invitation
-from pglife._store import choice
+from pglife._store import clients
 from pglife._store.client import Store
 from pglife._store.connection import Address
 from pglife._store.server import Server, listen
@@ -68,7 +68,7 @@ class Leader(Rendezvous):
         if placement.server == "pglife":
             server = self._serve()
             resources.callback(server.close)
-            store = resources.enter_context(contextlib.closing(choice.client(server.address)))
+            store = resources.enter_context(contextlib.closing(clients.client(server.address)))
             self._ask(store, ops.ping())
         else:
             store, _ = self._knock(self._advertised()[0], resources, timing.meeting_answer)
@@ -81,7 +81,9 @@ class Leader(Rendezvous):
             shares_its_address=placement.policy.shares_its_address,
         )
         slot = ops.put(invitation.slot(0), to_json(invitation.leader))
-        store.call(slot, ops.put(placement.door, to_json(invitation)), within=self._patience())
+        store.call(
+            slot, ops.put(placement.rendezvous_key, to_json(invitation)), within=self._patience()
+        )
         if server and self.posting:
             resources.callback(postings.post_address(self.posting, server.address, invitation.key))
         return server, store, invitation

@@ -10,10 +10,10 @@ import time
 import attrs
 
 from pglife._rendezvous import postings, roster
-from pglife._rendezvous.attempt import Session
 from pglife._rendezvous.follower import Follower
 from pglife._rendezvous.leader import Leader
 from pglife._rendezvous.placement import Placement
+from pglife._rendezvous.rendezvous import Session
 
 
 def meet(

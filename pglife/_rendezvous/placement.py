@@ -42,13 +42,13 @@ class Placement:
     variables: Mapping[str, str] = attrs.field(factory=dict, eq=False)
     warning: str | None = None
     doubt: str = ""  # Variables that give other numbers are named here, in case the meeting fails.
-    door: str = keys.INVITATION
+    rendezvous_key: str = keys.INVITATION
     policy: Policy = STAGES
     may_narrow: bool = True  # to loopback, if the job turns out to be on one host
 
 
 @attrs.frozen(kw_only=True)
-class Process:
+class Ancestry:
     """What the process itself knows about how it was started."""
 
     parent: int | None = None  # if multiprocessing started it
@@ -59,7 +59,7 @@ class Process:
 
 def place(
     environ: Mapping[str, str],
-    process: Process,
+    process: Ancestry,
     *,
     rank: int | None = None,
     world_size: int | None = None,
@@ -99,7 +99,7 @@ def place(
     return attrs.evolve(_with_address(found, env, url), variables=env.used)
 
 
-def launched(env: Variables, process: Process) -> Placement | None:
+def launched(env: Variables, process: Ancestry) -> Placement | None:
     """Return the place that the first source gives, or None if no source gives one."""
     return (
         _torchrun(env)
@@ -111,7 +111,7 @@ def launched(env: Variables, process: Process) -> Placement | None:
     )
 
 
-def contradiction(found: Placement, env: Variables, process: Process) -> str:
+def contradiction(found: Placement, env: Variables, process: Ancestry) -> str:
     """Describe the variables that put this process in another job of several, if there are any."""
     if found.source == "torchrun":  # It sets every variable anew, whatever has started it.
         return ""
@@ -125,7 +125,9 @@ def contradiction(found: Placement, env: Variables, process: Process) -> str:
     return f"{variables} say rank {found.rank} of {found.size}, but {rival}"
 
 
-def _compared_with_other_launchers(found: Placement, env: Variables, process: Process) -> Placement:
+def _compared_with_other_launchers(
+    found: Placement, env: Variables, process: Ancestry
+) -> Placement:
     """Refuse a job of one in a process that some launcher has started as one of several."""
     problem = contradiction(found, env, process)
     if not problem or found.size > 1:
@@ -141,7 +143,7 @@ def _compared_with_other_launchers(found: Placement, env: Variables, process: Pr
     )
 
 
-def _require_ranks_in_spawned_workers(found: Placement, process: Process) -> None:
+def _require_ranks_in_spawned_workers(found: Placement, process: Ancestry) -> None:
     """Refuse a job of one in a worker of ``mp.spawn``, which sets no variables."""
     if process.spawn_index is None or found.size > 1:
         return
@@ -193,7 +195,7 @@ def _by_hand(env: Variables) -> Placement | None:
     return found
 
 
-def _mpi(env: Variables, process: Process) -> Placement | None:
+def _mpi(env: Variables, process: Ancestry) -> Placement | None:
     if env.has("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"):
         names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
         found = _ranked(env, claims.OPEN_MPI, *names)
@@ -218,7 +220,7 @@ def _mpi(env: Variables, process: Process) -> Placement | None:
     return _uncontradicted(env, found, "mpirun")
 
 
-def _pals(env: Variables, process: Process) -> Placement | None:
+def _pals(env: Variables, process: Ancestry) -> Placement | None:
     application = process.pals_application
     if not (claim := claims.pals_claim(env, application)):
         return None
@@ -307,7 +309,7 @@ def _uncontradicted(env: Variables, found: Placement, launcher: str) -> Placemen
     return found
 
 
-def _alone(env: Variables, process: Process) -> Placement:
+def _alone(env: Variables, process: Ancestry) -> Placement:
     if (env.integer("WORLD_SIZE", 1) or 1) > 1:
         remedy = "Start the script with torchrun, srun or mpirun, set RANK, or unset WORLD_SIZE."
         env.reject("WORLD_SIZE", "is set, but nothing gives this process a rank", remedy)

@@ -29,7 +29,7 @@ _ACCEPTED = "?"  # An objection begins so if the user has accepted what it says.
 
 
 @attrs.frozen(kw_only=True)
-class Seat:
+class Membership:
     """A rank's place in a stage."""
 
     member: int  # This is -1 on a rank that is no member.
@@ -45,7 +45,7 @@ class Attempt:
         title: str,
         body: Body,
         history: History,
-        seat: Seat,
+        membership: Membership,
         *,
         shares: bool,
     ) -> None:
@@ -54,7 +54,7 @@ class Attempt:
         self.body = body
         self.history = history
         self.title = title  # An item's has its index, while its name is its map's.
-        self.seat = seat
+        self.membership = membership
         self._shares = shares
         self.reader: Reader | None = None  # This is of the record that it uses.
         self.used: Candidate | None = None
@@ -93,9 +93,9 @@ class Attempt:
 
     def _reader(self, candidate: Candidate) -> Reader:
         if candidate not in self._readers:
-            path, seat = self.folder / candidate.home / candidate.name, self.seat
+            path, membership = self.folder / candidate.home / candidate.name, self.membership
             self._readers[candidate] = Reader(
-                path, records.read(path), seat.member, seat.size, seat.devices
+                path, records.read(path), membership.member, membership.size, membership.devices
             )
         return self._readers[candidate]
 
@@ -103,7 +103,7 @@ class Attempt:
         """Each member reads its share of the files, so they must meet before one loads it."""
         if candidate not in self._verified:
             reader = self._reader(candidate)
-            records.verify(reader.path, reader.record, self.seat.member, self.seat.size)
+            records.verify(reader.path, reader.record, self.membership.member, self.membership.size)
             self._verified.add(candidate)
 
     # Comparing
@@ -123,15 +123,15 @@ class Attempt:
                 differences = self._differences(reader, now, set(objects), read)
             is_accepted = _may_be_accepted(candidate) and self._awaits_amendment(reader)
             text = comparing.summary(differences)
-            if text and self.seat.member:
-                text = f"on rank {self.seat.member}, {text}"
+            if text and self.membership.member:
+                text = f"on rank {self.membership.member}, {text}"
             if text and is_accepted:
                 text = _ACCEPTED + text
             found.append(self._misfit(reader) or text)
         return json.dumps(found)
 
     def _awaits_amendment(self, reader: Reader) -> bool:
-        has_amended = records.has_amended(reader.path, self.seat.member)
+        has_amended = records.has_amended(reader.path, self.membership.member)
         return records.is_accepted(reader.path) and not has_amended
 
     def _misfit(self, reader: Reader) -> str:
@@ -146,13 +146,13 @@ class Attempt:
         is_portable = self._shares and all(map(reader.is_alike, own))
         if reader.is_resized and not (is_portable and record.has_alike_inputs):
             ranks = "ranks" if record.size > 1 else "rank"
-            return f"it had {record.size} {ranks}, and now has {self.seat.size}"
+            return f"it had {record.size} {ranks}, and now has {self.membership.size}"
         return ""
 
     def _differences(
         self, reader: Reader, now: Inputs, objects: set[str], read: Collection[str]
     ) -> list[str]:
-        record, member = reader.record, self.seat.member
+        record, member = reader.record, self.membership.member
         if record.has_format_1 and not records.has_amended(reader.path, member):
             return [] if member else format1.differences(record, self.body)
         if reader.is_resized and member:
@@ -167,7 +167,7 @@ class Attempt:
             has_version=self.body.has_version,
             is_retry=self.is_retry,
             is_unfinished=record.state == records.PROGRESS,
-            sizes=(record.size, self.seat.size),
+            sizes=(record.size, self.membership.size),
         )
         return comparison.differences(saved)
 
@@ -181,7 +181,7 @@ class Attempt:
         for each in own:
             if each.state == records.PROGRESS:
                 raise self._refusal(each, texts[each])
-        if own and self.seat.member == 0:
+        if own and self.membership.member == 0:
             what = "runs again" if own[0].state == records.FINISHED else "runs its loop again"
             logger.warning(
                 "pglife: stage %s %s, because %s.", shown(self.title), what, texts[own[0]]
@@ -198,7 +198,7 @@ class Attempt:
         self.history.use(candidate.home)
         if not candidate.has_format_1:
             self.home = candidate.home
-        if self.seat.member < 0:
+        if self.membership.member < 0:
             return
         self.verify(candidate)
         reader = self.reader = self._reader(candidate)
@@ -206,17 +206,17 @@ class Attempt:
             self.number = records.number_of(
                 (records.newest(reader.path.parent) or reader.path).name
             )
-        member = min(self.seat.member, reader.record.size - 1)
+        member = min(self.membership.member, reader.record.size - 1)
         self.saved = records.inputs_of(reader.path, reader.record, member)
         is_open = candidate.has_format_1 or (
             _may_be_accepted(candidate) and records.is_accepted(reader.path)
         )
         with watching.paused():
-            if is_open and not records.has_amended(reader.path, self.seat.member):
+            if is_open and not records.has_amended(reader.path, self.membership.member):
                 self._amend(reader, now)
         self.body.files.carry_on(self.saved, now)
         self._drawn_earlier = set(seeds.drawn_in(self.saved))
-        if self.seat.member == 0:
+        if self.membership.member == 0:
             self._tell(reader)
 
     def _amend(self, reader: Reader, now: Inputs) -> None:
@@ -227,16 +227,18 @@ class Attempt:
             loose = found[name].loose if saved[name].loose else ""
             found[name] = attrs.evolve(found[name], is_state=saved[name].is_state, loose=loose)
         self.saved = found | files.as_they_are(saved, now)
-        records.amend(reader.path, self.seat.member, self.saved)
+        records.amend(reader.path, self.membership.member, self.saved)
 
     def given_inputs(self) -> Inputs:
         """The first member notes them. Repeated calls of one stage do not depend on each other."""
         tokens: dict[str, list[str]] = {}
-        for stage, token in sorted(self._given) if self.seat.member == 0 else ():
+        for stage, token in sorted(self._given) if self.membership.member == 0 else ():
             if stage != self.full_name:
                 tokens.setdefault(stage, []).append(token)
         own = (
-            {"the call": Input(kinds.CALL, self.finding.identity)} if self.seat.member == 0 else {}
+            {"the call": Input(kinds.CALL, self.finding.identity)}
+            if self.membership.member == 0
+            else {}
         )
         return own | {
             f"what stage {shown(stage)} gave": Input(kinds.GIVEN, " ".join(each), stage)
@@ -256,7 +258,7 @@ class Attempt:
         state = reader.random_state()
         if not reader.record.has_format_1:
             state = self.body.seeds.restorable(state, self.saved)
-        randomness.restore(state, self.seat.devices)
+        randomness.restore(state, self.membership.devices)
 
     def roll_back(self) -> Rollback | None:
         """On a retry, put the objects back as they were when the loop first began."""
@@ -271,24 +273,26 @@ class Attempt:
 
     def begin_body(self, rollback: Rollback | None) -> None:
         """Code before the loop must draw what it drew in the run that has left the record."""
-        devices = self.seat.devices
+        devices = self.membership.devices
         if rollback:
             randomness.restore(rollback.random, devices)
         elif earlier := self.candidates(are_finished=False):
             reader = self._reader(earlier[0])
-            start = reader.load(START) if self.seat.member < reader.record.size else None
+            start = reader.load(START) if self.membership.member < reader.record.size else None
             randomness.restore(self.body.seeds.unseeded(start or {}), devices)
         for each in self.candidates(are_finished=False):
             if each.state == records.PROGRESS:
                 with watching.paused():
-                    spares.put_back(self._reader(each).path, self.seat.member, self.seat.size)
+                    spares.put_back(
+                        self._reader(each).path, self.membership.member, self.membership.size
+                    )
         self.start = randomness.capture(devices)
         self._states = seeds.states_now()
 
     def keep_deleted_files(self) -> None:
         """A later run may go on from the newest record, and needs the files that exist now."""
         watch, home = self.body.files.watch, self.folder / self.home
-        watch.spares = spares.Spares(home, self.number, self.seat.member, list(watch.written))
+        watch.spares = spares.Spares(home, self.number, self.membership.member, list(watch.written))
 
     def template(self) -> Record:
         """This runs on the first member."""
@@ -300,7 +304,7 @@ class Attempt:
             key=key,
             state="",
             token="",
-            size=self.seat.size,
+            size=self.membership.size,
             family=family,
             call=self.finding.identity,
         )

@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
-from pglife._resume import keys
+from pglife._resume import key_digests
 from pglife._resume.inputs import kinds
 from pglife._resume.inputs.files import Files, Named
 from pglife._resume.inputs.kinds import Ignored, Input, Inputs
 from pglife._resume.inputs.seeds import Seeds
+from pglife._resume.inventory import Inventory
 from pglife._resume.loop import outputs
 from pglife._resume.reach import writes
+from pglife._resume.reach.attributes import namespace_in
 from pglife._resume.reach.flow import Region, flow_of
-from pglife._resume.reach.names import namespace_in
 from pglife._resume.reach.ownership import Ownership, package_of
-from pglife._resume.survey import Survey
 from pglife._resume.values import anatomy
 from pglife._resume.values.contents import Contents
 
 
-class Likeness(NamedTuple):
+class ItemKey(NamedTuple):
     """What tells an item of a map from the others."""
 
     digest: str
@@ -44,11 +44,11 @@ class Body:
     """All attempts of a call have one, which knows how things stood before the first."""
 
     is_call = False
-    item: Likeness | None = None
+    item: ItemKey | None = None
 
     def __init__(self) -> None:
         self.contents = Contents()
-        self._survey: Survey | None = None
+        self._survey: Inventory | None = None
 
     def look(
         self, ignore: tuple[str, ...], job_rank: int, *, has_version: bool, is_first: bool
@@ -63,7 +63,7 @@ class Body:
             survey = self.new_survey()
             with self.contents.unchanging():
                 self.inputs = self._fill(survey) | _modes()
-                self.digests = self._digests() if is_first else keys.Digests({}, True)
+                self.digests = self._digests() if is_first else key_digests.Digests({}, True)
             survey.close()
             self._look_closer(survey)
             self._survey = survey
@@ -72,12 +72,12 @@ class Body:
                 self.files.watch.note_append(path)
 
     @property
-    def survey(self) -> Survey:
+    def survey(self) -> Inventory:
         assert self._survey
         return self._survey
 
-    def new_survey(self, *, only_data: bool = False) -> Survey:
-        return Survey(
+    def new_survey(self, *, only_data: bool = False) -> Inventory:
+        return Inventory(
             self.ownership,
             self.ignored,
             self.contents,
@@ -94,7 +94,7 @@ class Body:
     def _own_code(self) -> list[types.CodeType]:
         return []
 
-    def _look_closer(self, survey: Survey) -> None:
+    def _look_closer(self, survey: Inventory) -> None:
         """Samples of what a map's items share would miss a write to a few of its elements."""
         if self.contents.only_samples and any(map(writes.may_write_to_elements, survey.regions)):
             self.contents.only_samples = False
@@ -105,7 +105,7 @@ class Body:
     def _module(self) -> object:
         raise NotImplementedError
 
-    def _fill(self, survey: Survey) -> Inputs:
+    def _fill(self, survey: Inventory) -> Inputs:
         raise NotImplementedError
 
     def _seeds(self) -> Seeds:
@@ -114,10 +114,10 @@ class Body:
     def arguments(self) -> dict[str, object]:
         return {}
 
-    def _digests(self) -> keys.Digests:
+    def _digests(self) -> key_digests.Digests:
         """These are of the arguments, for the key, which only the first member makes."""
         counted = {n: each for n, each in self.arguments().items() if not self.ignored.covers(n)}
-        return keys.of_arguments(counted, self.ownership, self.contents)
+        return key_digests.of_arguments(counted, self.ownership, self.contents)
 
     def unseeded_weights(self) -> set[int]:
         """Return the ids of models that a later run will begin with other random weights."""
@@ -138,7 +138,7 @@ class Body:
         return inputs, {text: e for text, e in survey.named.items() if ("text", text) in reached}
 
     def file_inputs(
-        self, named: Mapping[str, Named], surveys: Collection[Survey], *, is_over: bool
+        self, named: Mapping[str, Named], surveys: Collection[Inventory], *, is_over: bool
     ) -> Inputs:
         for each in self.survey, *surveys:
             self.files.ignored |= each.ignored_paths
@@ -170,7 +170,7 @@ class BlockBody(Body):
     def _module(self) -> object:
         return self._name
 
-    def _fill(self, survey: Survey) -> Inputs:
+    def _fill(self, survey: Inventory) -> Inputs:
         frame, self._frame = self._frame, None
         assert frame
         flow = flow_of(frame.f_code)
@@ -188,7 +188,7 @@ class Invocation(Body):
     def __init__(
         self,
         function: "functools.partial[Any]",
-        item: Likeness | None = None,
+        item: ItemKey | None = None,
         shared: Shared | None = None,
     ) -> None:
         super().__init__()
@@ -211,7 +211,7 @@ class Invocation(Body):
     def arguments(self) -> dict[str, object]:
         return _bound(self.function.func, self.function.args, self.function.keywords)
 
-    def _fill(self, survey: Survey) -> Inputs:
+    def _fill(self, survey: Inventory) -> Inputs:
         call, shared = self.function, self._shared
         if not shared:
             self._add_call(survey, call.args)
@@ -224,7 +224,7 @@ class Invocation(Body):
         survey.finish()
         return shared.inputs | {n: e for n, e in survey.inputs.items() if n not in common}
 
-    def _add_call(self, survey: Survey, args: tuple[object, ...]) -> None:
+    def _add_call(self, survey: Inventory, args: tuple[object, ...]) -> None:
         function = self.function.func
         if type(function) is types.MethodType:
             args = function.__self__, *args

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pglife._resume import keys, records
+from pglife._resume import key_digests, records
 from pglife._resume.body import Body, Invocation
 from pglife._resume.reading import Reader
 from pglife._resume.records import Record
@@ -19,7 +19,7 @@ from pglife._torch import tensors
 
 
 def digests_of(body: Invocation) -> dict[str, str]:
-    return {name: keys.Walk().digest(each) for name, each in body.arguments().items()}
+    return {name: key_digests.Walk().digest(each) for name, each in body.arguments().items()}
 
 
 def with_item(arguments: dict[str, str], body: Body) -> dict[str, str]:
@@ -34,25 +34,28 @@ def differences(record: Record, body: Body) -> list[str]:
     found = ["its source has changed"] if is_edited and not body.has_version else []
     for name, value in body.arguments().items():
         if (noted := record.notes.get(f"argument {name}")) and not body.ignored.covers(name):
-            (walk := keys.Walk()).digest(value)
+            (walk := key_digests.Walk()).digest(value)
             models = [each for each in walk.others if isinstance(each, torch.nn.Module)]
             is_random = any(initial.grades(each)[0] for each in models)
-            if not is_random and noted != keys.hash_of(map(_details, walk.others)):
+            if not is_random and noted != key_digests.hash_of(map(_details, walk.others)):
                 found.append(f"{name} has changed")
     return found
 
 
 def _details(value: Any) -> object:
     if isinstance(value, torch.nn.Module):
-        return [*map(tensors.sample, value.parameters()), *map(keys.settings_of, value.modules())]
+        return [
+            *map(tensors.sample, value.parameters()),
+            *map(key_digests.settings_of, value.modules()),
+        ]
     if isinstance(value, types.FunctionType):
         return _source_of(value)
-    return "" if isinstance(value, type) else keys.settings_of(value)
+    return "" if isinstance(value, type) else key_digests.settings_of(value)
 
 
 def _source_of(function: Any) -> str:
     try:
-        return keys.hash_of([inspect.getsource(function)])
+        return key_digests.hash_of([inspect.getsource(function)])
     except (OSError, TypeError):
         return ""
 

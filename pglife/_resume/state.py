@@ -12,11 +12,11 @@ from pglife._resume import snapshot
 from pglife._resume.inputs import kinds
 from pglife._resume.inputs.kinds import Input, Inputs
 from pglife._resume.reading import Reader
-from pglife._resume.values import holders, nodes, workers
+from pglife._resume.values import holders, nodes, worker_state
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.holders import Holder
-from pglife._resume.values.registry import Registry
-from pglife._resume.values.weights import Model
+from pglife._resume.values.models import Model
+from pglife._resume.values.objects import Registry
 from pglife._text import one_line, shown
 from pglife._torch import tensors
 
@@ -29,7 +29,7 @@ def title_of(path: str) -> str:
 
 def is_random(item: str) -> bool:
     """Whether the item is a random state: the rank's own, or that of a loader's workers."""
-    return item.startswith("random.") or item.endswith(workers.SUFFIX)
+    return item.startswith("random.") or item.endswith(worker_state.SUFFIX)
 
 
 @attrs.define
@@ -62,7 +62,7 @@ class Saver:
                 isinstance(node, nodes.Whole)
                 and node.value is not None
                 and id(node.value) not in never
-                and not (self._is_trial and isinstance(node, workers.Node))
+                and not (self._is_trial and isinstance(node, worker_state.Node))
             ):
                 if (id(node.value) in always and node.holder) or node.has_changed():
                     found[path] = node
@@ -71,8 +71,8 @@ class Saver:
         models = [each.value for each in found.values() if isinstance(each, Model)]
         inside = {id(each) for model in models for each in model.modules() if each is not model}
         for path, node in found.items():
-            if not self._is_trial and workers.draw_unsaved(node.value, is_in_pass=False):
-                self.taken.problems[path] = workers.UNSAVED
+            if not self._is_trial and worker_state.draw_unsaved(node.value, is_in_pass=False):
+                self.taken.problems[path] = worker_state.UNSAVED
             if node.holder and id(node.value) not in inside:
                 self.add_holder(WHOLE + path, path, node.holder(node.value))
                 self.taken.paths.append(path)
@@ -154,7 +154,7 @@ def restore_wholes(reader: Reader, objects: Registry, only: Collection[str] | No
         node = objects.nodes.get(path)
         if isinstance(node, nodes.Whole) and node.holder and node.value is not None:
             holder = node.holder(node.value)
-            if reader.is_resized and isinstance(node, workers.Node):
+            if reader.is_resized and isinstance(node, worker_state.Node):
                 continue  # Every rank would get the first one's random numbers.
             if only is None or holder.kind in only:
                 found[path] = holder
@@ -206,9 +206,9 @@ class Rollback:
         is_data = getattr(type(value), "nbytes", None) and not getattr(value, "requires_grad", 0)
         if not node.holder or (is_data and value.nbytes > self._LARGEST):
             return None
-        if isinstance(node, workers.Node):
-            with contextlib.suppress(workers.Unreachable):
-                return workers.Workers(value).capture(holders.Marks())
+        if isinstance(node, worker_state.Node):
+            with contextlib.suppress(worker_state.Unreachable):
+                return worker_state.Workers(value).capture(holders.Marks())
         if isinstance(value, torch.utils.data.DataLoader):
             return None  # To ask for its state would start it, and its loop begins it anew.
         state = node.holder(value).capture(holders.Marks())

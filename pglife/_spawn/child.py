@@ -71,9 +71,9 @@ def _run(placement: Placement, channel: Channel) -> bytes:
     importing_main = False
     function, args = pickle.loads(payload)
 
-    from pglife._runtime.opening import Assignment
-    from pglife._runtime.options import WorldOptions
-    from pglife._runtime.process import process
+    from pglife._options.options import WorldOptions
+    from pglife._world.opening import Assignment
+    from pglife._world.process import process
 
     process.assigned = Assignment(placement, WorldOptions(timeout=order["timeout"]))
     process.open(WorldOptions(), implicit=True)

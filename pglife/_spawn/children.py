@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
+from pglife._os.processes import die_with_parent
 from pglife._rendezvous import postings
 from pglife._rendezvous.placement import Placement
-from pglife._rendezvous.process import die_with_parent
 from pglife._spawn import strays
 from pglife._store.connection import Address
 

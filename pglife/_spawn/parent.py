@@ -17,19 +17,19 @@ from pglife._core.keys import INVITATION
 from pglife._core.ports import StoreLost
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
-from pglife._diagnostics.snapshot import Detail, Snapshot
+from pglife._diagnostics.rank_snapshot import Detail, Snapshot
 from pglife._errors import Stopped, UsageError
+from pglife._options import options
 from pglife._os import handlers
-from pglife._rendezvous.process import describe_exit
+from pglife._os.processes import describe_exit
 from pglife._rendezvous.roster import Invitation
-from pglife._runtime import options
-from pglife._runtime.opening import GRACE
 from pglife._spawn import child
 from pglife._spawn.children import Children, Message
-from pglife._store import choice
+from pglife._store import clients
 from pglife._text import duration, one_line, shown
 from pglife._timing import timing
 from pglife._torch.patching import handling
+from pglife._world.opening import GRACE
 
 R = TypeVar("R")
 
@@ -164,7 +164,7 @@ def _overdue(children: Children, limit: float) -> Failure:
     ranks = range(len(children.processes))
     snapshots: dict[int, Snapshot] = {}
     if address := children.address():
-        with contextlib.closing(choice.client(address)) as store, contextlib.suppress(StoreLost):
+        with contextlib.closing(clients.client(address)) as store, contextlib.suppress(StoreLost):
             if invitation := store.ask(ops.peek(INVITATION), 0.3):
                 world = Invitation.decode(invitation).key
                 snapshots = survey.survey(

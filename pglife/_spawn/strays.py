@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from pglife._rendezvous.process import parent_of, start_of
+from pglife._os.processes import parent_of, start_of
 from pglife._timing import timing
 
 _VARIABLE = "_PGLIFE_STARTED_BY"

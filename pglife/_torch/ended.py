@@ -18,7 +18,7 @@ import torch.distributed as dist
 from pglife._errors import UsageError
 from pglife._text import shown
 from pglife._torch import frames
-from pglife._torch.ledger import family
+from pglife._torch.following.ledger import family
 from pglife._torch.names import native
 
 # torch binds neither to Python: what it calls before it frees a group, and the class's vtable.
@@ -145,7 +145,7 @@ def _register(name: str) -> None:
         native._register_process_group(name, _stand_ins[name])
 
 
-def hollow(group: object) -> bool:
+def release_backends(group: object) -> bool:
     """Have an ended group let go of its backends and store. False if this torch does not allow it.
 
     The caller holds the backends, so that their destructors do not run here.

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from pglife._os.threads import Thread, in_background
 from pglife._timing import timing
 from pglife._torch import ended, shutdown
-from pglife._torch.lanes import FollowedGroup
+from pglife._torch.following.lanes import FollowedGroup
 
 _BACKLOG = 8  # stages whose groups may be waiting to be freed
 
 
-class _Hollowing(NamedTuple):
+class _EndedGroup(NamedTuple):
     group: object  # which the user may still hold
 
 
@@ -34,7 +34,7 @@ class Reaper:
             # An abort or a shutdown that still runs may be reading the group's table of backends.
             lanes = (lane for lane in each.lanes.values() if lane.queued)
             is_quiet = not any(lane.is_broken or shutdown.is_held(lane) for lane in lanes)
-            group = [_Hollowing(each.group)] * is_quiet
+            group = [_EndedGroup(each.group)] * is_quiet
             doomed += [*each.release(), *group]
         if thread := in_background("reaper", functools.partial(_drop, doomed)):
             self._threads.append(thread)
@@ -47,6 +47,6 @@ class Reaper:
 
 def _drop(doomed: list[object]) -> None:
     while doomed:
-        if isinstance(doomed[-1], _Hollowing):
-            ended.hollow(doomed[-1].group)
+        if isinstance(doomed[-1], _EndedGroup):
+            ended.release_backends(doomed[-1].group)
         doomed.pop()

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from pglife._torch import names
 from pglife._torch.compiler import untraced
-from pglife._torch.lanes import followed
+from pglife._torch.following.lanes import followed
 from pglife._torch.names import NATIVE, Feature
 
 # Each takes its outputs first, then any inputs, and then the group. A send or a receive may be

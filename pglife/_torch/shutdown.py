@@ -9,10 +9,10 @@ from pglife._os.alarm import Alarm
 from pglife._os.threads import Thread, in_background
 from pglife._text import duration
 from pglife._timing import timing
-from pglife._torch import graphs
 from pglife._torch.aborts.draining import Draining, devices_of
-from pglife._torch.lanes import Lane
-from pglife._torch.recorder import Reading
+from pglife._torch.following import graphs
+from pglife._torch.following.lanes import Lane
+from pglife._torch.following.recorder import Reading
 
 logger = logging.getLogger("pglife")
 

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pglife._os.environment import environment
 from pglife._timing import timing
-from pglife._torch import names, recorder, traffic
+from pglife._torch import names
 from pglife._torch.adapters.gloo import Gloo, close_pairs
-from pglife._torch.environment import environment
-from pglife._torch.ledger import Ledger, family
+from pglife._torch.following import recorder, traffic
+from pglife._torch.following.ledger import Ledger, family
 from pglife._torch.names import Feature
 
 _NAME = "pglife-trial"

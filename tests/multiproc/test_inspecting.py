@@ -18,7 +18,7 @@ import torch
 
 import pglife
 from pglife._cli.main import main
-from pglife._rendezvous import local, records
+from pglife._rendezvous import job_notes, local
 from tests.support import leaks
 from tests.support.hosts import in_another_pid_namespace, require_namespaces
 from tests.support.jobs import by_hand, free_port, stranger, torchrun
@@ -149,13 +149,13 @@ def test_colour_on_a_terminal(running):
 def test_records_are_private_and_those_of_dead_jobs_are_cleared(jobs):
     job = jobs.start(waiting)
     job.await_text("inside")
-    (record,) = [each for each in records.running() if each.pid == job[0].pid]
+    (record,) = [each for each in job_notes.running() if each.pid == job[0].pid]
     path = local.private_directory() / f"job-{record.world.rpartition('/')[2]}.json"
     assert [stat.S_IMODE(each.stat().st_mode) for each in (path, path.parent)] == [0o600, 0o700]
     for each in job:
         each.signal(signal.SIGKILL)
     job.wait()
-    assert record not in list(records.running())
+    assert record not in list(job_notes.running())
     assert not path.exists()
 
 
@@ -167,7 +167,7 @@ def test_a_reader_in_another_pid_namespace_keeps_a_live_jobs_note(jobs):
         local.private_directory = Path.cwd
         with pglife.world():
             (note,) = Path.cwd().glob("job-*.json")
-            return in_another_pid_namespace(lambda: len(list(records.running()))), note.exists()
+            return in_another_pid_namespace(lambda: len(list(job_notes.running()))), note.exists()
 
     assert jobs.rank(program).result == (1, True)
 

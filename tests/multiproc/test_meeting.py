@@ -14,7 +14,7 @@ import torch.multiprocessing
 
 import pglife
 from pglife._cli import inquiry
-from pglife._rendezvous.attempt import NotYet, Rendezvous
+from pglife._rendezvous.rendezvous import NotYet, Rendezvous
 from tests.support import leaks, training
 from tests.support.jobs import Job, by_hand, free_port, stranger
 from tests.support.training import caught, check_two_stages, total, two_stages

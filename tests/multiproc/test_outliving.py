@@ -107,7 +107,7 @@ def test_ended_groups_that_are_still_held_have_no_threads_or_sockets():
             kept[-1](torch.ones(4)).sum().backward()
         counts.append(leaks.resources())
     assert counts[-1] == counts[2]
-    assert ended.hollow(kept[0])
+    assert ended.release_backends(kept[0])
 
 
 @pytest.mark.parametrize("kind", ["fork", "torchdata", "forkserver"])

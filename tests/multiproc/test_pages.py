@@ -12,7 +12,7 @@ import pglife
 from pglife._core import pages
 from pglife._diagnostics import folds
 from pglife._rendezvous import summaries
-from pglife._store import choice
+from pglife._store import clients
 from pglife._store.fallback import TorchStore
 from tests.multiproc.test_meeting import has_come
 from tests.support import leaks
@@ -46,7 +46,7 @@ def test_each_fault_names_its_rank_and_the_next_stage_works(jobs, client):
         read, decode = [], folds.decode
         folds.decode = lambda data: read.append(data) or decode(data)
         if client == "torch's":
-            choice.client = TorchStore
+            clients.client = TorchStore
         errors = [caught(pglife.stage("a")(body)) for body in (raises, deadlocks)]
         return errors, pglife.stage("b")(total)(), bool(read)
 

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pglife
 from pglife._torch import names
-from pglife._torch.ledger import family
+from pglife._torch.following.ledger import family
 from pglife._torch.patching.installing import Patches
 from pglife._torch.patching.table import LAUNCHES, TABLE, When
 from tests.support import training

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pglife
 from pglife._core.survey import survey
-from pglife._diagnostics.snapshot import Detail
+from pglife._diagnostics.rank_snapshot import Detail
 from tests.support import leaks, training
 from tests.support.jobs import Job, by_hand, free_port, stranger
 from tests.support.launchers import srun

@@ -27,10 +27,10 @@ import torch.distributed as dist
 import pglife
 from pglife import PeerFailedError, PeerLostError, StageMismatchError, StageTimeoutError
 from pglife._core import barrier, connecting, entry, leaving, life, ops
+from pglife._groups.stage_groups import StageGroups
 from pglife._os import stacks
-from pglife._runtime.stage_groups import StageGroups
-from pglife._runtime.teams import delivery
 from pglife._store.adapter import GroupStore
+from pglife._teams import delivery
 from pglife._torch import registry
 from tests.support import leaks
 from tests.support.accelerators import outcome

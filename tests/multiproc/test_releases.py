@@ -11,8 +11,9 @@ import torch.distributed as dist
 
 import pglife
 from pglife._store import wire
-from pglife._torch import registry, traffic
+from pglife._torch import registry
 from pglife._torch.adapters import gloo
+from pglife._torch.following import traffic
 from pglife._torch.names import c10d, native
 from tests.support import leaks, training
 from tests.support.accelerators import in_stage, outcome

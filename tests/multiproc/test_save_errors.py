@@ -8,7 +8,8 @@ from torch.distributed.checkpoint import CheckpointException, async_save
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import pglife
-from pglife._torch import names, save_errors
+from pglife._torch import names
+from pglife._torch.checkpoints import save_errors
 
 WAYS = [
     AsyncCheckpointerType.THREAD,

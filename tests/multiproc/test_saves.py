@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import pglife
 from pglife import PeerFailedError, StageTimeoutError, UsageError
-from pglife._torch import saves
+from pglife._torch.checkpoints import saves
 from tests.support import leaks
 from tests.support.jobs import PROGRAMS, torchrun
 from tests.support.training import caught, runtime_here, total

@@ -11,21 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pglife._store import choice
-from pglife._torch import (
-    caches,
-    frames,
-    indirect,
-    names,
-    recorder,
-    registry,
-    traffic,
-    trials,
-    wrappers,
-)
+from pglife._store import clients
+from pglife._torch import caches, frames, names, registry, trials, wrappers
 from pglife._torch.adapters.gloo import close_pairs
-from pglife._torch.lanes import FollowedGroup, followed
-from pglife._torch.traffic import Traffic
+from pglife._torch.following import indirect, recorder, traffic
+from pglife._torch.following.lanes import FollowedGroup, followed
+from pglife._torch.following.traffic import Traffic
 from tests.support import leaks, training
 from tests.support.training import RELEASE, caught, total
 
@@ -81,7 +72,7 @@ def test_the_tables_that_are_found():
 
 def test_the_trials_pass_on_a_release_that_the_tests_know(jobs):
     def program():
-        return trials.try_gloo("lo"), choice.try_own_client(), names.lost
+        return trials.try_gloo("lo"), clients.try_own_client(), names.lost
 
     assert jobs.rank(program).result == (traffic.has_hooks(), True, {})
 
@@ -140,7 +131,7 @@ def test_gloos_sequence_counts_each_transfer_once(pglife_stage):
     (lane,) = followed[id(pglife_stage.group)].lanes.values()
     before = lane.sequence()
     (dist.recv if pglife_stage.rank else dist.send)(torch.ones(1), 1 - pglife_stage.rank)
-    assert (lane.sequence() - before, lane.adapter.sequence_has_transfers) == (1, True)
+    assert (lane.sequence() - before, lane.adapter.sequence_counts_p2p) == (1, True)
 
 
 def test_a_functional_collective_can_be_given_a_kernel():

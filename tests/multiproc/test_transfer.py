@@ -16,8 +16,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import pglife
 from pglife import DeadlockError, PeerFailedError, StageMismatchError, UsageError
-from pglife._runtime.teams import buckets
-from pglife._runtime.teams.bridge import Bridge
+from pglife._teams import buckets
+from pglife._teams.bridge import Bridge
 from tests.support import leaks
 from tests.support.accelerators import everywhere, outcome
 from tests.support.training import caught, total

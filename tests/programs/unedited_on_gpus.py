@@ -32,7 +32,7 @@ dist.barrier()
 result = {
     "losses": losses,
     "weights": [each.tolist() for each in model.parameters()],
-    "is_protected": "pglife._protect.world" in sys.modules,
+    "is_protected": "pglife._protect.protected_world" in sys.modules,
 }
 Path(f"{sys.argv[1]}{rank}.json").write_text(json.dumps(result))
 dist.destroy_process_group()

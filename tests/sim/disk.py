@@ -3,7 +3,7 @@
 import collections
 import contextlib
 
-from pglife._core import news, records
+from pglife._core import record_protocol, voting
 from pglife._core.ports import Fault
 from tests.sim.groups import TransportError, symptom_of
 
@@ -87,8 +87,8 @@ class Draft:
             drafts.pop(self._name, None)
 
 
-class Shelf:
-    """The core's ``Shelf`` and a ``Commit``, and with ``keep`` its ``Source``."""
+class RecordStore:
+    """The core's ``RecordStore`` and a ``Commit``, and with ``keep`` its ``Source``."""
 
     ends_together = True
 
@@ -136,15 +136,15 @@ class Shelf:
 
     def wishes(self):
         self._is_due |= self._rank.rank == 0 and self.done == self._save_at
-        return news.stop(self._rank.job.asked) + [news.SAVE] * self._is_due
+        return voting.stop(self._rank.job.asked) + [voting.SAVE] * self._is_due
 
-    def act(self, words, *, now):
-        self._is_due = not now and (self._is_due or news.SAVE in words)
-        self._has_ended = news.END in words
+    def act(self, votes, *, now):
+        self._is_due = not now and (self._is_due or voting.SAVE in votes)
+        self._has_ended = voting.END in votes
         if now:
-            is_exact = self.can_put_back or news.END in words or self._fetched == self.done
+            is_exact = self.can_put_back or voting.END in votes or self._fetched == self.done
             self._write(self._number + 1, self.done if is_exact else None)
-            if news.signal_in(words):
+            if voting.signal_in(votes):
                 self._scope.groups.await_record()
 
     def _write(self, number, step):
@@ -154,9 +154,9 @@ class Shelf:
 
         def write():
             try:
-                records.write(draft, rank.rank, job.size)
+                record_protocol.write(draft, rank.rank, job.size)
             except TransportError as error:
-                records.declare(job, scope, Fault(error, symptom_of(error)))
+                record_protocol.declare(job, scope, Fault(error, symptom_of(error)))
 
         scope.groups.writer = rank.scheduler.spawn(rank, "record", write)
 
@@ -165,7 +165,7 @@ class Shelf:
     def prepare(self, job, scope):
         return ()
 
-    def commit(self, job, scope, words):
-        if not (scope.is_skipped or news.CUT_SHORT in words):
+    def commit(self, job, scope, votes):
+        if not (scope.is_skipped or voting.CUT_SHORT in votes):
             self._write(FINISHED, self.done if self._has_ended else None)
             scope.groups.await_record()

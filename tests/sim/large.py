@@ -20,10 +20,10 @@ from pglife._core.job import Job
 from pglife._core.loop import Loop
 from pglife._core.scope import Plan
 from pglife._diagnostics.calls import Call
-from pglife._diagnostics.snapshot import COLLECTIVE, Need, OpenStage, Snapshot, Stance
+from pglife._diagnostics.rank_snapshot import COLLECTIVE, Activity, Need, OpenStage, Snapshot
 from pglife._errors import StageError
 from pglife._monitor import watcher
-from pglife._rendezvous import attempt, follower, leader, summaries
+from pglife._rendezvous import follower, leader, rendezvous, summaries
 from pglife._rendezvous.placement import Placement
 from pglife._rendezvous.roster import Holding
 from pglife._store import wire
@@ -208,7 +208,12 @@ class Rank:
         group, ranks = f"{scopes[-1].key}/0/1/cuda", pack_ranks(range(self.job.size))
         need = Need(owner=group, counter=COLLECTIVE, number=16, ranks=ranks, op=op)
         call = Call(owner=group, number=16, ranks=ranks, op=op, is_pending=True)
-        waiting = {"stance": Stance.WAITING, "blocked": True, "needs": (need,), "pending": (need,)}
+        waiting = {
+            "activity": Activity.WAITING,
+            "blocked": True,
+            "needs": (need,),
+            "pending": (need,),
+        }
         return Snapshot(
             rank=self.rank,
             answers=answers,
@@ -321,11 +326,11 @@ class Cluster(contextlib.ExitStack):
         for owner, name, value in [
             *(
                 (each, "time", self.clock)
-                for each in (attempt, leader, follower, summaries, watcher)
+                for each in (rendezvous, leader, follower, summaries, watcher)
             ),
-            (attempt.choice, "client", lambda address: self.knocking),
-            (attempt.network, "resolve", lambda host, within: [host]),
-            (attempt.network, "machine_id", str),
+            (rendezvous.choice, "client", lambda address: self.knocking),
+            (rendezvous.network, "resolve", lambda host, within: [host]),
+            (rendezvous.network, "machine_id", str),
             (watcher, "threading", types.SimpleNamespace(Thread=thread)),
             # A tick sends nothing, and takes real time.
             (timing, "watcher_tick", max(0.2, size / 4000)),

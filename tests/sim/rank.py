@@ -25,11 +25,11 @@ from pglife._core.loop import Loop
 from pglife._core.scope import Phase, Plan
 from pglife._core.share import Share
 from pglife._diagnostics import failure
-from pglife._diagnostics.snapshot import COLLECTIVE, OpenStage, Snapshot, Stance
+from pglife._diagnostics.rank_snapshot import COLLECTIVE, Activity, OpenStage, Snapshot
 from pglife._errors import StageError
 from pglife._policy import STAGES
 from pglife._protect.policy import PROTECTED
-from tests.sim.disk import Shelf
+from tests.sim.disk import RecordStore
 from tests.sim.groups import Groups, symptom_of
 from tests.sim.links import Links
 from tests.sim.scheduler import Event, Lock, Process
@@ -141,8 +141,8 @@ class Rank(Process):
         job, last = self.job, self._snapshot(())
         self._stop("watcher")
         try:
-            stance = Stance.RUNNING if root.failure else Stance.FINISHED
-            parting.part(job, root, attrs.evolve(last, stance=stance, doing=stance.name))
+            activity = Activity.RUNNING if root.failure else Activity.FINISHED
+            parting.part(job, root, attrs.evolve(last, activity=activity, doing=activity.name))
         finally:
             self._stop("liveness")
             job.store.close()
@@ -169,7 +169,7 @@ class Rank(Process):
         with contextlib.suppress(StageError), job.reaching_store():
             while "watcher" not in self._stopping:
                 within = max(folder.due - self.scheduler.now, 1e-6) if folder else math.inf
-                if inbox.has_news(within) and "watcher" not in self._stopping:
+                if inbox.is_notified(within) and "watcher" not in self._stopping:
                     asked = survey.read_inbox(job, math.inf)
                     if sum(asked) > answered:
                         answered, snapshot = sum(asked), self._snapshot(asked)
@@ -185,9 +185,9 @@ class Rank(Process):
             None, (g for e in self.job.scopes for g in (e.groups.group, e.groups.bridge))
         )
         is_waiting = self.blocked_on or any(each.is_broken and not each.cut_by for each in groups)
-        stance = Stance.WAITING if is_waiting else Stance.RUNNING
-        stance = waiting.stance if waiting else stance
-        snapshot = Snapshot(rank=self.rank, answers=asked, stance=stance, doing=stance.name)
+        activity = Activity.WAITING if is_waiting else Activity.RUNNING
+        activity = waiting.activity if waiting else activity
+        snapshot = Snapshot(rank=self.rank, answers=asked, activity=activity, doing=activity.name)
         if self.job.policy.leaves_together:
             counts = {each.plan.space: dict(each.counts) for each in self.job.scopes}
             return attrs.evolve(snapshot, progress=counts)
@@ -278,7 +278,7 @@ class Rank(Process):
                 self.outcomes[chosen.key, chosen.name] = outcome
             outcome.scopes.append(life.new_scope(job, chosen, Groups(self, chosen, reuse=reuse)))
             if resume:
-                outcome.scopes[-1].shelf = Shelf(self, outcome.scopes[-1])
+                outcome.scopes[-1].record_store = RecordStore(self, outcome.scopes[-1])
             return outcome.scopes[-1]
 
         def run(scope):
@@ -286,8 +286,8 @@ class Rank(Process):
             outcome.value = body(scope) if scope.plan.members and not scope.is_skipped else None
 
         def leave(scope, error):
-            share = unpack and Share(Courier(self, outcome, unpack), error is not None)
-            return life.leave(job, scope, error, list(filter(None, [scope.shelf, share])))
+            share = unpack and Share(Delivery(self, outcome, unpack), error is not None)
+            return life.leave(job, scope, error, list(filter(None, [scope.record_store, share])))
 
         try:
             life.run(lambda attempt: life.open_scope(job, lambda: planned(attempt)), run, leave)
@@ -322,7 +322,7 @@ class Rank(Process):
 
 
 @attrs.frozen
-class Courier:
+class Delivery:
     """The core's. The outcome's value becomes what ``unpack`` makes of every part's."""
 
     rank: Rank
@@ -354,5 +354,5 @@ class Items:
     def wishes(self):
         return stopping.wish(self.rank.job)
 
-    def act(self, words, *, now):
+    def act(self, votes, *, now):
         pass

@@ -6,9 +6,9 @@ import signal
 import attrs
 
 from pglife._core import blame, keys, queue, steps
-from pglife._core.crossing import Crossing
 from pglife._core.overdue import Overdue
 from pglife._core.strict import Comparisons
+from pglife._core.transfer_agreement import TransferAgreement
 from pglife._diagnostics.calls import Call
 from pglife._errors import (
     DeadlockError,
@@ -312,7 +312,7 @@ def map_on_one_team(rank, root):
 
 def transfer(rank, scope, plan, shape="[2]"):
     """Gives the plan's name."""
-    crossing = Crossing(rank.job, scope, "transfer()", scope.plan.ranks)
+    crossing = TransferAgreement(rank.job, scope, "transfer()", scope.plan.ranks)
     with crossing.all_or_nothing():
         if not (plan := crossing.common_plan(plan)):
             crossing.require_same({"weight": shape})
@@ -537,7 +537,7 @@ def stop_and_save(rank, root):
     """To fetch moves the loader, so the stop waits for a step at which no rank has done so."""
 
     def body(scope):
-        source = scope.shelf.keep(9, can_put_back=False, save_at=None)
+        source = scope.record_store.keep(9, can_put_back=False, save_at=None)
         rank.lockstep(scope, 9, lambda: is_last(rank) and rank.hear_sigterm(), source=source)
 
     code = stop_of(lambda: rank.stage("a", body, resume=True))
@@ -552,7 +552,7 @@ def _call_twice(rank):
 
     def body(scope):
         ran[-1] = "ran"
-        source = scope.shelf.keep(2 + rank.rank, can_put_back=True, save_at=1)
+        source = scope.record_store.keep(2 + rank.rank, can_put_back=True, save_at=1)
         steps = rank.lockstep(scope, 2, rank.work, source=source)
         if steps != 2 and rank.cluster.fault != "handler-exits":  # which leaves the loop
             rank.scheduler.violate("the loop has lost its place")

@@ -17,7 +17,7 @@ from pglife._core import (
     pacing,
     parting,
     queue,
-    records,
+    record_protocol,
     share,
     shielding,
     steps,
@@ -26,12 +26,12 @@ from pglife._core import (
     supervision,
 )
 from pglife._core.connecting import Connecting
-from pglife._core.crossing import Crossing
 from pglife._core.job import Job
 from pglife._core.loop import Loop
 from pglife._core.overdue import Overdue
 from pglife._core.scope import Plan
 from pglife._core.strict import Comparisons
+from pglife._core.transfer_agreement import TransferAgreement
 from tests.sim import search
 from tests.sim.scheduler import Violation
 
@@ -51,8 +51,8 @@ class Bug(NamedTuple):
 RACES = {
     "an exit during entry counts as success": Bug(
         blame.interrupt,
-        "if not is_news(job, error):",
-        "if is_success(error) or not is_news(job, error):",
+        "if not is_new_error(job, error):",
+        "if is_success(error) or not is_new_error(job, error):",
         "stage",
         "it took|says|wait",
         fault="handler-exits",
@@ -77,8 +77,8 @@ RACES = {
     ),
     "a shared value is unpickled after the verdict": Bug(
         life._finish,
-        "each.commit(job, scope, words)",
-        "leaving.vote(job, scope, stop); each.commit(job, scope, words)",
+        "each.commit(job, scope, votes)",
+        "leaving.vote(job, scope, stop); each.commit(job, scope, votes)",
         "share_unreadable",
         "succeeded, and one raised",
     ),
@@ -190,32 +190,36 @@ OTHERS = {
         life._last_word, "is None:\n", "is None or True:\n", "stage", "swallowed", fault="ctrl-c"
     ),
     "a record has its name before every share is written": Bug(
-        records.write,
+        record_protocol.write,
         "draft.write(shares[0]), *map(draft.receive, others)]",
         "draft.write(shares[0])]",
         "resume",
         "not whole",
     ),
     "a record is named before it is sealed": Bug(
-        records.write,
+        record_protocol.write,
         "draft.seal(",
         "draft.publish() or draft.seal(",
         "resume",
         "not whole|KeyError",
     ),
     "the last record goes before the next is whole": Bug(
-        records.write, "    try:\n", "    try:\n        draft.prune()\n", "resume", "has been lost"
+        record_protocol.write,
+        "    try:\n",
+        "    try:\n        draft.prune()\n",
+        "resume",
+        "has been lost",
     ),
     "each member goes by its own objection to a record": Bug(
-        records.consult,
-        'pool("compared", own, shelf.weigh)',
+        record_protocol.consult,
+        'pool("compared", own, record_store.weigh)',
         "own",
         "stale_record",
         "skips a stage",
         fault="raise",
     ),
     "a save follows a fetch that cannot be put back": Bug(
-        pacing.step, "news.WAIT * is_late", "''", "stop_and_save", "not whole"
+        pacing.step, "voting.WAIT * is_late", "''", "stop_and_save", "not whole"
     ),
     "a request to stop stays on its rank": Bug(
         stopping.learn, "if request:", "if False:", "stop", "never stopped", fault="raise"
@@ -253,7 +257,11 @@ OTHERS = {
         queue._of_the_item, "is_the_items and", "", "map_on_one_team", "swallowed"
     ),
     "a transfer does not compare its tensors": Bug(
-        Crossing.require_same, "theirs != mine", "False", "transfer_of_another_shape", "differ"
+        TransferAgreement.require_same,
+        "theirs != mine",
+        "False",
+        "transfer_of_another_shape",
+        "differ",
     ),
     "a loop's stop notifies nobody": Bug(
         Loop._tell, "call(*job.notify(members))", "pass", "lockstep", "it took|says"
@@ -264,7 +272,7 @@ OTHERS = {
     "a deadline does not wait for a paused store": Bug(
         supervision.tend, "late > job.pause or", "True or", "paused_host", "no answer"
     ),
-    "any() ignores the flag": Bug(steps.any_of, "[news.ANY] * flag", "[]", "any_of", "gave"),
+    "any() ignores the flag": Bug(steps.any_of, "[voting.ANY] * flag", "[]", "any_of", "gave"),
     "a call that differs is launched": Bug(
         Comparisons.same_call, "first != mine and", "False and", "strict_and_unlike", "launched"
     ),

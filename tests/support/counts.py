@@ -3,7 +3,7 @@
 import torch.distributed as dist
 
 from pglife._core import ops
-from pglife._runtime.process import process
+from pglife._world.process import process
 from tests.support import leaks
 
 

@@ -7,7 +7,7 @@ import signal
 import pglife
 from pglife._cli import folder
 from pglife._resume.history import History
-from pglife._runtime.process import process
+from pglife._world.process import process
 
 # By these names a test watches or disturbs a run, which a user's script does not do to itself.
 SPIES = "ran, after, after_step, stop_at, stop_in, stops, fails, flag, grows, when, later"

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import pglife
-from pglife._runtime.process import process
+from pglife._world.process import process
 
 STEPS, BATCH = 4, 12
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))

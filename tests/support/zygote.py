@@ -30,7 +30,7 @@ from pathlib import Path
 import torch
 
 import pglife
-from pglife._rendezvous.process import die_with_parent
+from pglife._os.processes import die_with_parent
 from tests.support import leaks, spares, timings
 
 

@@ -13,7 +13,7 @@ from pglife._timing import timing
 from pglife._torch import frames
 from pglife._torch.aborts.blocking import Blocker, blocker_at, writes_before_it_can_raise
 from pglife._torch.aborts.interruption import Interruptions
-from pglife._torch.traffic import Traffic
+from pglife._torch.following.traffic import Traffic
 
 
 class _Position(NamedTuple):

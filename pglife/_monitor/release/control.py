@@ -10,16 +10,16 @@ from pglife._core.job import Job
 from pglife._diagnostics.failure import Failure
 from pglife._errors import UsageError
 from pglife._monitor.release.blocked import BlockedThreads
-from pglife._monitor.release.steps import Steps, devices_at_risk, held_aborts
+from pglife._monitor.release.procedure import Steps, devices_at_risk, held_aborts
 from pglife._monitor.release.verdict import Verdict
 from pglife._os import threads
 from pglife._os.threads import Thread
 from pglife._timing import timing
-from pglife._torch import graphs
 from pglife._torch.aborts import interruption
 from pglife._torch.aborts.quarantine import Quarantine
-from pglife._torch.groups import groups_of
-from pglife._torch.traffic import Traffic
+from pglife._torch.following import graphs
+from pglife._torch.following.traffic import Traffic
+from pglife._torch.group_set import groups_of
 
 
 class Release:

@@ -15,8 +15,8 @@ from typing import Any
 
 import attrs
 
-from pglife._resume.inputs import filenames, groups, kinds, sampling, watching
-from pglife._resume.inputs.groups import Group
+from pglife._resume.inputs import file_sets, filenames, kinds, sampling, watching
+from pglife._resume.inputs.file_sets import Group
 from pglife._resume.inputs.kinds import Input, Inputs
 from pglife._resume.inputs.sampling import FOLDER, MISSING
 from pglife._text import shown
@@ -64,7 +64,7 @@ class Files:
         self._folders: dict[str, list[str]] = {}
         self._groups: Inputs = {}
         self._earlier_groups: Inputs = {}
-        self._allowance = groups.Allowance()
+        self._allowance = file_sets.Allowance()
 
     def carry_on(self, saved: Inputs, now: Inputs) -> None:
         """Take over the files of a record that is used, in this run's output folder."""
@@ -77,7 +77,7 @@ class Files:
                 self.watch.modules.setdefault(path, each.digest)
             elif each.loose == _TESTED:
                 self.watch.tested.setdefault(path, each.digest == _PRESENT)
-            elif each.loose == groups.MARK:
+            elif each.loose == file_sets.MARK:
                 self._groups[name] = self._earlier_groups[name] = each
             elif each.kind == kinds.READ and each.digest != MISSING and not each.loose:
                 self.watch.read.setdefault(path, watching.version_of(path))
@@ -124,9 +124,9 @@ class Files:
         for path, start in list(watch.appended.items()):
             is_checked = is_finished and self._counts(path) and not filenames.is_log(path)
             found |= _appended(path, start, is_checked=is_checked)
-        for group in groups.few(list(watch.more_read)):
+        for group in file_sets.few(list(watch.more_read)):
             found |= self._of_group(group)
-        for group in groups.few(list(watch.more_written)) if is_over else ():
+        for group in file_sets.few(list(watch.more_written)) if is_over else ():
             found |= self._of_group(group, is_written=True)
         return found | self._of_patterns(named, written) | self._of_modules()
 
@@ -150,10 +150,10 @@ class Files:
         group = group._replace(folder=os.path.dirname(name_of(f"{group.folder}/*")) or ".")
         name = f"the files {group.pattern}"
         if is_written:  # What later stages add to them does not count.
-            found = groups.input_of(group, self._allowance, math.inf)
+            found = file_sets.input_of(group, self._allowance, math.inf)
             self._groups[name] = attrs.evolve(found, spread=[time.time()])
         elif name not in self._groups:
-            self._groups[name] = groups.input_of(group, self._allowance, self._began / 1e9)
+            self._groups[name] = file_sets.input_of(group, self._allowance, self._began / 1e9)
         return {name: self._groups[name]}
 
     def _of_patterns(self, named: Mapping[str, Named], written: set[str]) -> Inputs:
@@ -315,8 +315,8 @@ def digest_now(saved: Input, path: str) -> str:
         return sampling.digest_of_module(path)
     if saved.loose == _TESTED:
         return _PRESENT if os.path.exists(path) else MISSING
-    if saved.loose == groups.MARK:
-        return groups.digest_now(saved, path)
+    if saved.loose == file_sets.MARK:
+        return file_sets.digest_now(saved, path)
     if saved.kind == kinds.LISTED:
         return sampling.digest_of_names(sampling.files_in(path, is_deep=path.endswith(_DEEP)))
     if saved.loose:
@@ -339,9 +339,9 @@ def difference(saved: Input, moved: Mapping[str, str], *, is_unfinished: bool) -
         return f"{shown(path)} matches other files"
     if saved.kind == kinds.LISTED:
         return f"the folder {shown(path)} has other files"
-    if saved.loose == groups.MARK and groups.has_content(saved):
+    if saved.loose == file_sets.MARK and file_sets.has_content(saved):
         return f"one of the files {shown(path)} has changed"
-    if saved.loose == groups.MARK:
+    if saved.loose == file_sets.MARK:
         return f"one of the files {shown(path)} has a new date, and they are too much to read"
     how = "is gone" if now == MISSING else "is new" if saved.digest == MISSING else "has changed"
     if sampling.differ_only_in_date(saved.digest, now):

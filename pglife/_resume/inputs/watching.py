@@ -12,7 +12,7 @@ from typing import Any
 from pglife._diagnostics import places
 from pglife._os import handlers
 from pglife._resume.inputs import filenames
-from pglife._resume.inputs.groups import Group
+from pglife._resume.inputs.file_sets import Group
 from pglife._resume.reach.flow import flow_of
 from pglife._resume.spares import Spares
 from pglife._torch import compiler

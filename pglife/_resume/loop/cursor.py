@@ -17,7 +17,7 @@ from pglife._os import handlers
 from pglife._resume import randomness
 from pglife._resume.loop import skipping
 from pglife._resume.loop.draws import Draws, Noted
-from pglife._resume.values import anatomy, holders, workers
+from pglife._resume.values import anatomy, holders, worker_state
 from pglife._resume.values.holders import Holder, Marks, Misfit, is_generator, is_stateful
 from pglife._torch import hidden
 
@@ -62,7 +62,7 @@ class Cursor:
         is_stock = type(iterable) is DataLoader and not parts and all(map(_is_stock, found[1:]))
         self.can_put_back = self.is_inert or is_stock
         self.holds_saves = False
-        self._loader = workers.loader_in(iterable)
+        self._loader = worker_state.loader_in(iterable)
         self._lost_workers = ""  # This says why the state of its workers is not known.
 
     @property
@@ -74,8 +74,8 @@ class Cursor:
         """Say why a later run could not go on from this place."""
         if self.has_lost_track:
             return "it draws from the body's random generator in every step, and needs its own"
-        if workers.draw_unsaved(self._loader, is_in_pass=self.index > 0):
-            return workers.UNSAVED
+        if worker_state.draw_unsaved(self._loader, is_in_pass=self.index > 0):
+            return worker_state.UNSAVED
         return self._lost_workers
 
     def hold_saves(self) -> None:
@@ -97,23 +97,23 @@ class Cursor:
         self._began = {
             "random": None if self.is_inert else randomness.capture(self._devices),
             "parts": copy.deepcopy([each.capture(Marks()) for each in self._parts]),
-            "counters": list(map(workers.counters_of, self._counting)),
+            "counters": list(map(worker_state.counters_of, self._counting)),
             "has_workers": hidden.has_live_workers(self.iterable),
             "workers": self._state_of_workers(),
         }
         return self._iter(0, bool)
 
     def _state_of_workers(self) -> holders.State | None:
-        if workers.is_persistent(self._loader):
+        if worker_state.is_persistent(self._loader):
             try:
-                return workers.Workers(self._loader).capture(Marks())
-            except workers.Unreachable as error:
+                return worker_state.Workers(self._loader).capture(Marks())
+            except worker_state.Unreachable as error:
                 self._lost_workers = str(error)
         return None
 
     def _restore_workers(self, state: holders.State, *, checks: bool) -> None:
         try:
-            workers.Workers(self._loader).restore(state)
+            worker_state.Workers(self._loader).restore(state)
         except Misfit:
             if checks:
                 raise
@@ -153,13 +153,13 @@ class Cursor:
         self.index = index = saved["index"]
         if self.is_stateful:
             self.iterable.load_state_dict(copy.deepcopy(own))
-        elif began.get("workers") and workers.is_persistent(self._loader):
+        elif began.get("workers") and worker_state.is_persistent(self._loader):
             self._restore_workers(began["workers"], checks=checks)
         elif began["has_workers"] and not hidden.has_live_workers(self.iterable):
             iter(self.iterable)
         is_indexed = skipping.is_indexed(self.iterable) and not self.is_stateful
         if is_indexed and index and self.iterable.num_workers:
-            is_indexed = not workers.have_state(self.iterable, saved.get("latest"))
+            is_indexed = not worker_state.have_state(self.iterable, saved.get("latest"))
         self._rewind(began)
         items = self._iter(index if is_indexed else 0, on_progress, saved.get("draws"))
         if self.is_stateful:

@@ -12,19 +12,19 @@ from pglife._resume import format1, snapshot, state
 from pglife._resume.body import Body
 from pglife._resume.inputs import files, kinds
 from pglife._resume.inputs.kinds import Input, Inputs
-from pglife._resume.loop import frames, outputs, replayable, settings, variables
+from pglife._resume.loop import call_site, kept_variables, outputs, replayable, settings
+from pglife._resume.loop.call_site import Site
 from pglife._resume.loop.cursor import Cursor
-from pglife._resume.loop.frames import Site
+from pglife._resume.reach.attributes import namespace_in
 from pglife._resume.reach.flow import flow_of
-from pglife._resume.reach.names import namespace_in
 from pglife._resume.reach.variables import UNBOUND
 from pglife._resume.reading import Reader
 from pglife._resume.state import Saver, Taken
-from pglife._resume.values import holders, nodes, timers, workers
+from pglife._resume.values import holders, nodes, timers, worker_state
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.digest import hashed
-from pglife._resume.values.registry import EXCUSED
-from pglife._resume.values.weights import Model
+from pglife._resume.values.models import Model
+from pglife._resume.values.objects import EXCUSED
 from pglife._text import shown
 
 _NAMED, _OF_STEP, _FILE = "keep.", "step.", "file."  # These begin the names of items.
@@ -93,7 +93,7 @@ class Holdings:
     def _regions(self) -> dict[Any, Any]:
         """What comes after the loop cannot change what the loop does."""
         regions = {}
-        for frame in frames.outwards():
+        for frame in call_site.outwards():
             flow = flow_of(frame.f_code)
             site = next((each for each in self.sites if each.frame is frame), None)
             last = site.body if site else [flow.index_at(frame.f_lasti)]
@@ -136,7 +136,7 @@ class Holdings:
     def inputs(self) -> Inputs:
         return _joined(self._entered, self._made())
 
-    def noted(self, taken: Taken, held: variables.Found, *, is_over: bool) -> Inputs:
+    def noted(self, taken: Taken, held: kept_variables.Found, *, is_over: bool) -> Inputs:
         rebound = [name for _, name in held.values]
         entry = self._body.survey
         changed = [*taken.paths, *rebound]
@@ -174,17 +174,17 @@ class Holdings:
         sources: Sequence[object],
         *,
         is_trial: bool = False,
-    ) -> tuple[Taken, variables.Found]:
+    ) -> tuple[Taken, kept_variables.Found]:
         """``sources`` are the iterables of the loops that are running, the innermost last."""
         known = self._objects.known()
         ids = set(map(id, known.values()))
         source = sources[-1] if inner else None
-        found = variables.find(self.sites, inner, self._body.ignored, ids, source)
+        found = kept_variables.find(self.sites, inner, self._body.ignored, ids, source)
         saver = Saver(self._objects, context, is_trial=is_trial)
         # To ask a loader for its state would start it, and the cursor saves that of a source.
         # The loader inside one of Accelerate's has to start from its beginning, for the replay.
-        own = [*sources, *map(workers.loader_in, sources)]
-        never = {id(e) for e in own if holders.is_stateful(e) or workers.is_persistent(e)}
+        own = [*sources, *map(worker_state.loader_in, sources)]
+        never = {id(e) for e in own if holders.is_stateful(e) or worker_state.is_persistent(e)}
         loaders = {
             id(e)
             for e in self.kept()
@@ -213,7 +213,7 @@ class Holdings:
         return taken, found
 
     def _handles(self, inner: Sequence[Site]) -> dict[str, Any]:
-        values = *self._objects.fixed().values(), *variables.values_in(self.sites, inner)
+        values = *self._objects.fixed().values(), *kept_variables.values_in(self.sites, inner)
         return outputs.handles_among(values)
 
     def is_replayable(self, source: Any, context: snapshot.Context) -> bool:
@@ -261,7 +261,7 @@ class Holdings:
         light = {"generator", "tensor", "array", "long container"}
         state.restore_wholes(reader, self._objects, None if weights else light)
         if inner and weights:
-            made = variables.in_place(self.sites, inner, reader.names_under(_OF_STEP))
+            made = kept_variables.in_place(self.sites, inner, reader.names_under(_OF_STEP))
             pairs = ((name, holders.kind_of_holder(each), each) for name, each in made.items())
             reader.restore(_OF_STEP, {n: kind(e) for n, kind, e in pairs if kind}, self._pinned)
         changes = (
@@ -270,7 +270,7 @@ class Holdings:
         self._changes = None if weights else changes
         files.move_texts(changes, self._moved)
         state.apply_changes(changes, self._objects, adds=False)
-        variables.write(self.sites, inner, changes)
+        kept_variables.write(self.sites, inner, changes)
 
     def follow(self, saved: Inputs) -> None:
         """Note where the output folder of a record's run is in this run."""
@@ -278,7 +278,7 @@ class Holdings:
 
     def saved_iterable(self, given: object) -> object:
         """After a load without weights, return the inner loop's iterable as it was saved."""
-        return (self._changes or {}).get(variables.ITERABLE, given)
+        return (self._changes or {}).get(kept_variables.ITERABLE, given)
 
     def load_files(self, reader: Reader, inner: Sequence[Site], *, cuts: bool) -> None:
         if reader.is_resized and reader.member:

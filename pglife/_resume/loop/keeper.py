@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pglife._core import news, steps
+from pglife._core import steps, voting
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
@@ -14,17 +14,17 @@ from pglife._resume import attempt as attempts
 from pglife._resume import randomness, records, snapshot, state
 from pglife._resume.draft import Save
 from pglife._resume.inputs import comparing
-from pglife._resume.loop import frames, phases
+from pglife._resume.loop import call_site, phases
+from pglife._resume.loop.call_site import Site
 from pglife._resume.loop.cursor import Cursor, length_of
-from pglife._resume.loop.frames import Site
+from pglife._resume.loop.enclosing import Wrappers
 from pglife._resume.loop.holdings import Holdings
 from pglife._resume.loop.host import Host, Options
 from pglife._resume.loop.phases import Event, Phase
+from pglife._resume.loop.restoring import WayBack
 from pglife._resume.loop.schedule import Schedule
-from pglife._resume.loop.way_back import WayBack
-from pglife._resume.loop.wrappers import Wrappers
 from pglife._resume.reading import Reader
-from pglife._resume.values import holders, workers
+from pglife._resume.values import holders, worker_state
 from pglife._text import shown
 from pglife._torch import hidden
 
@@ -44,7 +44,7 @@ class Keeper:
         self._host = host
         self._options = options
         self._attempt = host.attempt
-        self._devices = host.attempt.seat.devices
+        self._devices = host.attempt.membership.devices
         self._history = host.attempt.history
         self.phase = Phase.NEW
         self.position = [0, _BEFORE]
@@ -79,14 +79,14 @@ class Keeper:
                 f"the loop with `keep` of stage {stage} was begun a second time, or in a stage "
                 "inside. Run it once, in its own stage, as the outer loop."
             )
-        sites = frames.consumers()
-        if frames.collects(sites):
+        sites = call_site.consumers()
+        if call_site.collects(sites):
             raise UsageError(
                 f"the items of the loop with `keep` of stage {stage} go into a call or a "
                 "comprehension, which would get only the later ones in a resumed run. Write a "
                 "`for` statement, and append to a list."
             )
-        frames.refuse_counting(sites, self._options.loop_class)
+        call_site.refuse_counting(sites, self._options.loop_class)
         rollback = attempt.roll_back()
         if self._history.may_retry and not rollback:
             objects = attempt.body.survey.objects
@@ -138,14 +138,14 @@ class Keeper:
         """Another loop is asked for its first item. Return None unless it is the inner loop."""
         if not (phases.allows(self.phase, Event.LOOP) and self._host.is_innermost):
             return None
-        sites = frames.inside(self._holdings.sites[0])
-        if sites is None or frames.collects(consumers := frames.consumers()):
+        sites = call_site.inside(self._holdings.sites[0])
+        if sites is None or call_site.collects(consumers := call_site.consumers()):
             return None
         is_repeated = self.phase is Phase.REPEATING
         self._move(Event.LOOP)
         if self.phase is not Phase.INNER:
             return None
-        frames.refuse_counting(consumers, self._options.loop_class)
+        call_site.refuse_counting(consumers, self._options.loop_class)
         self._inner_sites = sites
         self._marks[1] = self._history.mark()
         if not is_repeated:
@@ -191,7 +191,7 @@ class Keeper:
                 f"the loop of stage {shown(self._scope.plan.name)} changes {state.title_of(path)}, "
                 f"which cannot be kept: {problem}. {remedy}"
             )
-        if tells and self._attempt.seat.member == 0:
+        if tells and self._attempt.membership.member == 0:
             names = comparing.outermost(
                 [*map(state.title_of, taken.paths), *(n for _, n in found.needed)]
             )
@@ -237,14 +237,14 @@ class Keeper:
         host, schedule = self._host, self._schedule
         if cursor is not self._outer and cursor is not self._inner:
             return []  # The user has kept its iterator beyond its step.
-        if self._attempt.seat.member == 0 and not host.is_writing:
+        if self._attempt.membership.member == 0 and not host.is_writing:
             schedule.is_due |= schedule.has_come(host.writing_time)
-        words = news.stop(self._job.asked)
+        votes = voting.stop(self._job.asked)
         if schedule.is_due:
-            words.append(news.SAVE)
-        if words and not self._is_saved and self._must_wait(cursor):
-            words.append(news.WAIT)
-        return words
+            votes.append(voting.SAVE)
+        if votes and not self._is_saved and self._must_wait(cursor):
+            votes.append(voting.WAIT)
+        return votes
 
     def _must_wait(self, cursor: Cursor) -> bool:
         # What the inner loop's iterable carries over is saved with it, as its next pass begins.
@@ -259,9 +259,9 @@ class Keeper:
             cursor.hold_saves()
         return cursor.holds_saves
 
-    def act(self, cursor: Cursor, words: news.News, *, now: bool) -> None:
+    def act(self, cursor: Cursor, votes: voting.Votes, *, now: bool) -> None:
         host = self._host
-        if news.END in words:
+        if voting.END in votes:
             host.await_record()
             if self.phase is Phase.RETURNING:
                 raise self._way_back.other_data("it ends before the step that was saved")
@@ -271,7 +271,7 @@ class Keeper:
             else:  # It has ended only if that work succeeds.
                 self.left = self._take(records.ENDED)
         elif not now:
-            self._schedule.is_due |= news.SAVE in words
+            self._schedule.is_due |= voting.SAVE in votes
         else:
             began = time.monotonic()
             if not self._is_saved:
@@ -280,7 +280,7 @@ class Keeper:
                 host.write(self._take(records.PROGRESS))
                 self._attempt.keep_deleted_files()
             self._schedule.restart(time.monotonic() - began)
-            if news.signal_in(words):
+            if voting.signal_in(votes):
                 host.await_record()
 
     def end(self, cursor: Cursor, *, is_dropped: bool) -> None:
@@ -325,7 +325,9 @@ class Keeper:
     # Saving
 
     def _context(self, *, blocks: bool = True) -> snapshot.Context:
-        return snapshot.Context(devices=self._devices, size=self._attempt.seat.size, blocks=blocks)
+        return snapshot.Context(
+            devices=self._devices, size=self._attempt.membership.size, blocks=blocks
+        )
 
     def _sources(self) -> list[object]:
         return [each.iterable for each in (self._outer, self._inner) if each]
@@ -352,7 +354,9 @@ class Keeper:
         }
         sources = self._sources()
         if is_over:  # No cursor answers any more for workers that later code may use.
-            sources = [e for e in sources if not workers.is_persistent(workers.loader_in(e))]
+            sources = [
+                e for e in sources if not worker_state.is_persistent(worker_state.loader_in(e))
+            ]
         random = None if is_over else self._before_fetch
         values |= randomness.as_items(random or randomness.capture(self._devices))
         with self._attempt.body.contents.unchanging():

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from pglife._resume import snapshot
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.values import anatomy, holders
-from pglife._resume.values.registry import Registry
+from pglife._resume.values.objects import Registry
 
 
 def is_replayable(

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from pglife._resume.loop.frames import Site
+from pglife._resume.loop.call_site import Site
 from pglife._resume.values import holders, nodes
-from pglife._resume.values.registry import Registry
+from pglife._resume.values.objects import Registry
 
 Settings = dict[tuple[str, object], object]  # The keys are a path and a name in it.
 

@@ -10,8 +10,8 @@ from typing import Any
 import attrs
 import torch
 
-from pglife._resume.reach import names
-from pglife._resume.reach.names import Namespace
+from pglife._resume.reach import attributes
+from pglife._resume.reach.attributes import Namespace
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.reach.uses import Part, Use, Uses
 from pglife._resume.reach.variables import UNBOUND, Cell, Global, Variable
@@ -82,7 +82,7 @@ def reached_by(
 ) -> list[Root]:
     """Return them in an order that does not depend on the code's, with the models first."""
     reads = list(uses.reads)
-    if names.sees_all_variables(uses.reads):
+    if attributes.sees_all_variables(uses.reads):
         code = namespace.code
         every = *namespace.globals, *code.co_varnames, *code.co_cellvars, *code.co_freevars
         reads += [Use(name) for name in every if not name.startswith("_")]
@@ -110,24 +110,24 @@ def _roots_of(
 ) -> Iterator[Root]:
     variable = namespace.variable(use.name)
     value = variable.read() if variable else UNBOUND
-    if names.reads_environment(use, value):
+    if attributes.reads_environment(use, value):
         key = next((part.key for part in use.parts if part.is_item or part.is_test), "")
         yield Root(Role.ENVIRONMENT, str(key))
     if variable is None or value is UNBOUND or use.name.startswith("__"):
         return
     label = labels.of_variable(variable, use.name, namespace.code)
-    for each in names.narrowed(use, namespace, ownership):
+    for each in attributes.narrowed(use, namespace, ownership):
         for count in range(len(each.parts)):
-            passed = names.follow(value, each.parts[:count], ownership)
+            passed = attributes.follow(value, each.parts[:count], ownership)
             yield Root(Role.PASSED, label + passed.suffix, passed.value)
-        reached = names.follow(value, each.parts, ownership)
+        reached = attributes.follow(value, each.parts, ownership)
         is_module = issubclass(type(reached.value), types.ModuleType)
         if is_module and not ownership.has_namespace(vars(reached.value)):
             continue
         is_assigned = each.assigns and not (
             reached.rest or issubclass(type(reached.value), torch.Tensor)
         )
-        is_plain = is_assigned and names.has_plain_attribute(reached.value, each.assigns or "")
+        is_plain = is_assigned and attributes.has_plain_attribute(reached.value, each.assigns or "")
         is_logged = configs.is_wandbs(reached.value) and reached.rest[:1] == (Part("update"),)
         role = Role.ASSIGNED if is_plain else Role.PASSED if is_shown or is_logged else Role.READ
         yield Root(
@@ -144,5 +144,5 @@ def _is_only_shown(use: Use, uses: Uses, namespace: Namespace, ownership: Owners
     callee = namespace.read(use.callee.name)
     if use.callee == Use("print") and callee in (UNBOUND, builtins.print):
         return not any(e.callee == use.callee and e.parameter == "file" for e in uses.reads)
-    reached = names.follow(callee, use.callee.parts, ownership)
+    reached = attributes.follow(callee, use.callee.parts, ownership)
     return bool(reached.rest) and tools.is_reporter(reached.value)

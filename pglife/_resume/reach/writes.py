@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator
 
 import torch
 
-from pglife._resume.reach import assignments, names
+from pglife._resume.reach import assignments, attributes
 from pglife._resume.reach.assignments import CALL, NAME, NEW, OPERATION, Action, Term
+from pglife._resume.reach.attributes import Namespace
 from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.instructions import CONSTANT
-from pglife._resume.reach.names import Namespace
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.reach.uses import Part, own_reads_in
 from pglife._resume.reach.variables import UNBOUND
@@ -36,7 +36,7 @@ def has_written_weights(ownership: Ownership, stage: Collection[types.CodeType])
         if ownership.has_namespace(frame.f_globals):
             flow = flow_of(frame.f_code)
             past = flow.up_to([flow.index_at(frame.f_lasti)], flow.whole)
-            running.append((names.namespace_in(frame), past))
+            running.append((attributes.namespace_in(frame), past))
             seen.add(frame.f_code)
         frame = frame.f_back
     return any(_writes_weights(*each, ownership, seen, _DEEPEST_CALL) for each in running)
@@ -57,7 +57,7 @@ def _writes_weights(
     for function in _functions_named(namespace, region, ownership) if depth else ():
         if function.__code__ not in seen:
             seen.add(function.__code__)
-            inner, whole = names.namespace_of(function, {}), flow_of(function.__code__).whole
+            inner, whole = attributes.namespace_of(function, {}), flow_of(function.__code__).whole
             if _writes_weights(inner, whole, ownership, seen, depth - 1):
                 return True
     return False
@@ -85,7 +85,7 @@ def _may_be_tensor(term: Term, namespace: Namespace, ownership: Ownership) -> bo
     """Other objects have an attribute ``data`` too, such as a data set or the options."""
     if term.kind != NAME:
         return True
-    reached = names.follow(namespace.read(term.value), term.parts, ownership)
+    reached = attributes.follow(namespace.read(term.value), term.parts, ownership)
     if reached.value is UNBOUND or reached.rest:
         return term != Term(NAME, "self")
     return issubclass(type(reached.value), torch.Tensor)
@@ -96,7 +96,7 @@ def _functions_named(
 ) -> Iterator[types.FunctionType]:
     """Yield the user's own functions, methods and constructors that the region names."""
     for use in own_reads_in(flow_of(namespace.code), region):
-        reached = names.follow(namespace.read(use.name), use.parts, ownership)
+        reached = attributes.follow(namespace.read(use.name), use.parts, ownership)
         value = reached.value
         if reached.rest:
             value = inspect.getattr_static(value, str(reached.rest[0].key), None)

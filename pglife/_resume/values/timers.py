@@ -15,10 +15,10 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from pglife._diagnostics import places
-from pglife._resume.reach import assignments, names
+from pglife._resume.reach import assignments, attributes
 from pglife._resume.reach.assignments import ANY_ITEM, CALL, NAME, OPERATION, RESULT, Term
+from pglife._resume.reach.attributes import Namespace
 from pglife._resume.reach.instructions import CONSTANT
-from pglife._resume.reach.names import Namespace
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.reach.uses import Part
 from pglife._resume.values import anatomy, stamps
@@ -40,7 +40,7 @@ class Timers:
         frame: types.FrameType | None = sys._getframe(1)
         while frame:
             if places.is_own(frame.f_code.co_filename):
-                self.add_code(names.namespace_in(frame))
+                self.add_code(attributes.namespace_in(frame))
             frame = frame.f_back
 
     def __contains__(self, value: object) -> bool:
@@ -99,7 +99,7 @@ def _may_be_duration(value: object) -> bool:
 def _values_at(root: object, place: Term) -> list[Any]:
     has_any_item = place.parts[-1:] == (ANY_ITEM,)
     parts = place.parts[:-1] if has_any_item else place.parts
-    reached = names.follow(root, parts, Ownership(""))
+    reached = attributes.follow(root, parts, Ownership(""))
     if reached.rest:
         return []
     if not has_any_item:

@@ -10,7 +10,7 @@ from typing import Any
 from pglife._os.alarm import Alarm
 from pglife._os.threads import Thread, in_background
 from pglife._timing import timing
-from pglife._torch.lanes import FollowedGroup, Lane
+from pglife._torch.following.lanes import FollowedGroup, Lane
 
 logger = logging.getLogger("pglife")
 

@@ -10,7 +10,7 @@ import torch
 from pglife._os import threads
 from pglife._os.threads import Thread
 from pglife._torch.adapters.base import Adapter
-from pglife._torch.lanes import Lane
+from pglife._torch.following.lanes import Lane
 
 
 def devices_of(lanes: Iterable[Lane]) -> list[torch.device]:

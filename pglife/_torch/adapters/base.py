@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from pglife._os import handlers
-from pglife._torch import graphs, recorder
-from pglife._torch.ledger import Backlog, Ledger, Operation
+from pglife._torch.following import graphs, recorder
+from pglife._torch.following.ledger import Backlog, Ledger, Operation
 
 EVERYONE = "all"
 _SUCCESS = 0  # of torch's `WorkResult`
@@ -41,7 +41,7 @@ class Adapter:
     serves_one_device: ClassVar[bool] = False  # a group refuses tensors on any other
     takes_any_store: ClassVar[bool] = False  # else its threads need one that needs no GIL
     shows_all_work: ClassVar[bool] = True  # a hook sees when each of its operations ends
-    sequence_has_transfers: ClassVar[bool | None] = None  # None where that is not known
+    sequence_counts_p2p: ClassVar[bool | None] = None  # None where that is not known
     batches_by_thread: ClassVar[bool] = True  # an open batch takes in all the thread's later calls
 
     def __init__(self, name: str, device_type: str | None) -> None:
@@ -100,7 +100,7 @@ class Adapter:
 
         It then blocks the host until its peers have come. ``EVERYONE`` is the whole group's.
         """
-        return (operation.peer if operation.is_transfer and not batched else EVERYONE,)
+        return (operation.peer if operation.is_p2p and not batched else EVERYONE,)
 
     def communicator_for(self, operation: Operation | None) -> tuple[int, ...] | None:
         """The group's ranks that make a communicator for an operation, if it is the first.
@@ -155,7 +155,7 @@ class Adapter:
         dump = functools.partial(self.dump, backend)
         if backend is None or not (recorded := reading.backlog(self.name, dump, ledger)):
             return Backlog(seen, None)
-        transfers = [each for each in seen if each.is_transfer]
+        transfers = [each for each in seen if each.is_p2p]
         return attrs.evolve(recorded, unfinished=recorded.unfinished + transfers)
 
     def _is_unused(self, backend: Any, ledger: Ledger) -> bool:

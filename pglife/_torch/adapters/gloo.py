@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pglife._torch.adapters.base import Adapter, Fault
-from pglife._torch.ledger import Ledger, Operation
+from pglife._torch.following.ledger import Ledger, Operation
 
 _UNUSED_TAG = 0x7FFF_FF00  # a tag picks its context by remainder, and there is one for each device
 
@@ -20,7 +20,7 @@ class Gloo(Adapter):
     connects_when_made = True
     # It can crash if a peer connects just as it gives up, and a peer takes some milliseconds.
     least_to_connect = timedelta(seconds=0.1)
-    takes_any_store = sequence_has_transfers = True
+    takes_any_store = sequence_counts_p2p = True
     batches_by_thread = False
 
     def environment(self, interface: str | None) -> dict[str, str]:
@@ -45,7 +45,7 @@ class Gloo(Adapter):
     def follow(self, operation: Operation, work: Any) -> Callable[[], bool] | None:
         if work is None:
             return None
-        if operation.is_transfer:  # it ends only in its wait, or when the user drops it
+        if operation.is_p2p:  # it ends only in its wait, or when the user drops it
             held = weakref.ref(work)
             return lambda: held() is None
         operation.work = work

@@ -16,9 +16,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pglife._torch import graphs, names, recorder
+from pglife._torch import names
 from pglife._torch.adapters.base import EVERYONE, Adapter, Fault
-from pglife._torch.ledger import REPLAY, Ledger, Operation
+from pglife._torch.following import graphs, recorder
+from pglife._torch.following.ledger import REPLAY, Ledger, Operation
 from pglife._torch.names import NATIVE, Feature
 
 NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
@@ -76,7 +77,7 @@ class _Nccl(Adapter):
 
 
 class OldNccl(_Nccl):
-    sequence_has_transfers = False
+    sequence_counts_p2p = False
     shows_all_work = False  # a call without async_op gives no Work
     ERRORS = (f"{NATIVE}:ProcessGroupNCCL.get_error",)
     SPARING = (
@@ -93,13 +94,13 @@ class OldNccl(_Nccl):
         return super().environment(interface)
 
     def connections_for(self, operation: Operation, batched: bool) -> tuple[object, ...]:
-        if not operation.is_transfer:
+        if not operation.is_p2p:
             return (EVERYONE,)
         communicator = EVERYONE if batched else operation.peer
         return communicator, (communicator, operation.op, operation.peer)
 
     def communicator_for(self, operation: Operation | None) -> tuple[int, ...] | None:
-        if operation is None or not operation.is_transfer:
+        if operation is None or not operation.is_p2p:
             return ()
         return _pair_of(operation)
 
@@ -123,7 +124,7 @@ class Nccl2(_Nccl):
     ERRORS = (f"{NATIVE}:ProcessGroupNCCL2.get_error",)
 
     def connections_for(self, operation: Operation, batched: bool) -> tuple[object, ...]:
-        if not operation.is_transfer:
+        if not operation.is_p2p:
             return (EVERYONE,)
         direction = operation.op, operation.peer
         if self.name == "nccl-lazy" and not batched:
@@ -131,7 +132,7 @@ class Nccl2(_Nccl):
         return (direction,)
 
     def communicator_for(self, operation: Operation | None) -> tuple[int, ...] | None:
-        if self.name == "nccl-lazy" and operation is not None and operation.is_transfer:
+        if self.name == "nccl-lazy" and operation is not None and operation.is_p2p:
             return _pair_of(operation)
         return None
 

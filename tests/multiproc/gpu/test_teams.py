@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import pglife
-from pglife._runtime.teams.bridge import Bridge
+from pglife._teams.bridge import Bridge
 from tests.support import training
 from tests.support.accelerators import NCCL, compute, on, outcome
 from tests.support.runs import anew

@@ -105,7 +105,7 @@ def test_only_the_newest_progress_stays(jobs):
         most = []
 
         def after(index):
-            pglife.current()._scope.shelf.await_record()
+            pglife.current()._scope.record_store.await_record()
             dist.barrier()
             most.append(len(list(Path("run").glob("*/*"))))
 
@@ -117,7 +117,7 @@ def test_only_the_newest_progress_stays(jobs):
 
 def test_keep_last(jobs):
     def after(index):
-        pglife.current()._scope.shelf.await_record()
+        pglife.current()._scope.record_store.await_record()
         if index == 4:
             ask_to_stop()
 
@@ -134,7 +134,7 @@ def test_a_retry_goes_on_from_the_last_record(jobs):
             s, state = pglife.current(), {"sum": 0}
             for item in s.lockstep(range(6), keep={"state": state}, save_every=1e-6):
                 ran.append(item)
-                s._scope.shelf.await_record()
+                s._scope.record_store.await_record()
                 s.barrier()
                 state["sum"] += item
                 if (item, s.attempt, s.rank) == (4, 1, 1):

@@ -334,7 +334,7 @@ def test_lines_that_were_appended_after_the_last_save_are_not_there_twice(oracle
     source = """
     with pglife.stage("train", resume="run", ignore="FAILS") as stage:
         for step in stage.lockstep(range(5), keep=True, save_every=1e-6):
-            stage._scope.shelf.await_record()
+            stage._scope.record_store.await_record()
             with open("results", "a") as file:
                 file.write(str(step))
             if step == 3 and os.environ.get("FAILS"):
@@ -460,7 +460,7 @@ def train():
     optimizer = torch.optim.SGD([weight], RATE)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
     for step in stage.lockstep(range(6), keep=True, save_every=1e-6):
-        stage._scope.shelf.await_record()
+        stage._scope.record_store.await_record()
         weight.grad = -torch.ones(1) * (torch.nan if step == 2 and RATE > 8 else 1)
         optimizer.step()
         schedule.step()

@@ -328,7 +328,7 @@ def test_a_full_disk_fails_the_stage_and_loses_nothing(jobs):
         state, ran = {}, []
         with anew(), pglife.stage("train", resume="run", ignore=SPIES) as s:
             for item in s.lockstep(range(9), keep={"state": state}, save_every=1e-6):
-                s._scope.shelf.await_record()
+                s._scope.record_store.await_record()
                 ran.append(item)
                 state["rows"] = torch.rand(10**6 if grows and item >= 2 and s.rank else 1)
         return ran

@@ -1,0 +1,70 @@
+"""How ranks agree on what earlier runs have left, and how they leave a record themselves."""
+
+import contextlib
+from collections.abc import Callable
+
+from pglife._core import blame, entry
+from pglife._core.job import Job
+from pglife._core.ports import Draft, Fault, RecordStore
+from pglife._core.scope import Scope
+from pglife._core.survey import expire
+from pglife._errors import StageError
+from pglife._text import duration
+
+
+def consult(job: Job, scope: Scope, record_store: RecordStore) -> bool:
+    """At the entry, before the ranks connect. One rank searches, and any member may object."""
+
+    def pool(name: str, offer: str, decide: Callable[[dict[int, str]], str] = _distinct) -> str:
+        # A lock may have to be waited for, and a record read through.
+        return entry.pool(job, scope, name, offer, decide, at_least=job.grace)
+
+    history = pool("history", record_store.history(), record_store.merge)
+    is_first = job.rank in scope.plan.members[:1]
+    own = record_store.compare(
+        history, pool("finding", record_store.look(history) if is_first else "")
+    )
+    skips = record_store.inspect("" if own is None else pool("compared", own, record_store.weigh))
+    pool("inspected", "")
+    return skips
+
+
+def _distinct(offers: dict[int, str]) -> str:
+    """The same for any number of ranks that offer the same."""
+    return " ".join(sorted(set(offers.values()) - {""}))
+
+
+def write(draft: Draft, member: int, size: int) -> None:
+    """A record gets its name only once every share is on the disk, and the last stays until then.
+
+    It needs no store, so a save in flight outlives a failure, and the launcher too.
+    """
+    if member:
+        draft.send(0, draft.plan())
+        draft.send(0, draft.write(draft.receive(0)))
+        draft.receive(0)
+        return
+    others = range(1, size)
+    try:
+        shares = draft.divide([draft.plan(), *map(draft.receive, others)])
+        for other in others:
+            draft.send(other, shares[other])
+        draft.seal([draft.write(shares[0]), *map(draft.receive, others)])
+        draft.publish()
+    finally:
+        draft.discard()
+    draft.prune()
+    for other in others:
+        draft.send(other, b"whole")
+
+
+def declare(job: Job, scope: Scope, fault: Fault) -> None:
+    """On the thread that writes, whose connection to another member has failed."""
+    with contextlib.suppress(StageError):
+        if fault.symptom.timed_out and not job.failure:
+            cause = (
+                f"rank {job.rank} waited {duration(scope.plan.timeout)} for a record's other shares"
+            )
+            expire(job, scope, cause, in_background=True)
+        else:
+            blame.declare_fault(job, scope, fault)

@@ -1,0 +1,68 @@
+"""Finds out, as a world opens, what this torch allows, and says once what it does not."""
+
+import functools
+import importlib
+import logging
+import os
+
+import torch
+
+from pglife._errors import UsageError
+from pglife._rendezvous import network
+from pglife._store import clients
+from pglife._torch import caches, names, registry, trials
+from pglife._torch.following import recorder, traffic
+from pglife._torch.names import Feature
+
+logger = logging.getLogger("pglife")
+
+_told: set[Feature] = set()
+
+
+def prepare_torch() -> None:
+    """Refuse a torch on which no stage can work, before anything is created."""
+    _examine_torch()
+    # The first DDP imports this, and its default arguments would pin that stage's group for ever.
+    importlib.import_module("torch.distributed.nn.functional")
+
+
+@functools.cache
+def can_protect() -> bool:
+    """A script that ran without pglife must run on any torch."""
+    try:
+        _examine_torch()
+        if names.has(Feature.CREATION):
+            return True
+        raise names.unsupported(names.missing(names.NEEDS[Feature.CREATION]))
+    except UsageError as error:
+        logger.warning("pglife: this process is not protected: %s", error)
+        return False
+
+
+def _examine_torch() -> None:
+    names.require_essentials()
+    registry.find_tables()
+    caches.find_clearers()
+    if not has_hooks():
+        names.need(Feature.PROOFS, recorder.DUMP)
+    # These variables switch the store to TLS.
+    is_set_up = any(name.startswith("TORCH_TCPSTORE_") for name in os.environ)
+    if (is_set_up or not names.is_known_release()) and not clients.try_own_client():
+        names.lost.setdefault(Feature.STORE, "has a store that pglife's own client cannot talk to")
+
+
+@functools.cache
+def has_hooks() -> bool:
+    if names.is_known_release():
+        return traffic.has_hooks()
+    return trials.try_gloo(network.interface_of("127.0.0.1"))
+
+
+def warn(job_rank: int) -> None:
+    """One warning for the job, with the losses that are new."""
+    fresh = [feature for feature in names.lost if feature not in _told]
+    _told.update(fresh)
+    if fresh and job_rank == 0:
+        losses = (f"It {names.lost[each]}, so pglife cannot {each.value}." for each in fresh)
+        message = "pglife: torch %s differs from what pglife knows. %s The rest works."
+        logger.warning(message, torch.__version__, " ".join(losses))

@@ -1,1 +1,0 @@
-"""What training libraries remember about the default group. Stale, it gives wrong results."""

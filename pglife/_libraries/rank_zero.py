@@ -1,0 +1,21 @@
+"""Which rank prints, in torchmetrics and Lightning."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from pglife._libraries.stage_ranks import StageRanks
+
+
+@contextlib.contextmanager
+def in_stage(ranks: StageRanks, outer: StageRanks) -> Iterator[None]:
+    def tell(rank: int) -> None:
+        for name in ("lightning_utilities.core.rank_zero", "torchmetrics.utilities.prints"):
+            if module := sys.modules.get(name):
+                module.rank_zero_only.rank = rank
+
+    tell(ranks.rank)
+    try:
+        yield
+    finally:
+        tell(outer.rank)

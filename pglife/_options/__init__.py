@@ -1,0 +1,1 @@
+"""The options of stages and worlds, which are checked before anything is created."""

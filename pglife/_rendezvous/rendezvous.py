@@ -1,0 +1,332 @@
+"""What every rank does to meet: tries, with backoff, until there is a roster."""
+
+import abc
+import contextlib
+import json
+import logging
+import os
+import random
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import attrs
+import tenacity
+
+from pglife._core import keys, ops, pages
+from pglife._core.ports import StoreLost
+from pglife._errors import RendezvousError
+from pglife._os import handlers
+from pglife._rendezvous import network, postings, roster
+from pglife._rendezvous.directory import Directory, Summary
+from pglife._rendezvous.links import Links
+from pglife._rendezvous.placement import Placement, is_loopback
+from pglife._rendezvous.roster import Invitation, Member
+from pglife._store import clients
+from pglife._store.client import Store, slack_for
+from pglife._store.connection import Address, show_address
+from pglife._store.server import Server, listen
+from pglife._text import (
+    duration,
+    name_ranks,
+    one_line,
+    pack_ranks,
+    printable,
+    to_json,
+    unpack_ranks,
+)
+from pglife._timing import timing
+
+logger = logging.getLogger("pglife")
+_TIMED_OUT = "the ranks did not meet"
+
+
+@attrs.frozen
+class Session:
+    """A job that has met. ``resources`` closes its sockets, the store's server last."""
+
+    placement: Placement
+    store: Store
+    server: Server | None
+    listener: socket.socket
+    invitation: Invitation
+    members: Directory
+    links: Links
+    resources: contextlib.ExitStack
+
+    def keys(self) -> list[str]:
+        invitation = self.invitation
+        return [
+            self.placement.rendezvous_key,
+            invitation.result,
+            invitation.readers,
+            keys.arrivals(invitation.key),
+            keys.all_came(invitation.key),
+            *(keys.summary(invitation.key, page.start) for page in pages.of(invitation.size)),
+            *map(invitation.slot, range(invitation.size)),
+        ]
+
+    def abandon(self, deadline: float) -> None:
+        """Close it unused. A rank that found the store gone would wait for a new meeting."""
+        with self.resources, contextlib.suppress(StoreLost):
+            if self.placement.rank == 0:
+                await_readers(self.store, self.invitation, self.invitation.size, deadline)
+
+
+class NotYet(Exception):
+    """Something that may heal by itself, with the ranks that it keeps away."""
+
+    def __init__(self, problem: str, ranks: Sequence[int] = (0,)) -> None:
+        super().__init__(problem)
+        self.ranks = ranks
+
+
+class Rendezvous(abc.ABC):
+    """One rank's side of one meeting."""
+
+    def __init__(
+        self,
+        placement: Placement,
+        posting: postings.Posting | None,
+        timeout: float,
+        deadline: float,
+        holding: roster.Holding,
+    ) -> None:
+        self.placement, self.posting = placement, posting
+        self.timeout, self.deadline = timeout, deadline
+        self.began = time.monotonic()
+        self.slack = slack_for(placement.size)
+        self.next_log = min(10.0, timeout / 2)
+        self.me = Member(
+            rank=placement.rank,
+            host=socket.gethostname(),
+            machine=network.machine_id(),
+            pid=os.getpid(),
+            ticket=os.urandom(8).hex(),
+            node=placement.node,
+            local_rank=placement.local_rank,
+            is_narrow=placement.one_host,
+            may_narrow=placement.may_narrow,
+            **attrs.asdict(holding),
+        )
+        self.where = (
+            show_address((placement.host, placement.port))
+            if placement.host and placement.port
+            else one_line(placement.file or "a port of rank 0's choice")
+        )
+
+    @abc.abstractmethod
+    def _get_invitation(
+        self, resources: contextlib.ExitStack
+    ) -> tuple[Server | None, Store, Invitation]:
+        """Raises ``NotYet`` to be tried again, once ``resources`` has been closed."""
+
+    @abc.abstractmethod
+    def _join(self, store: Store, invitation: Invitation) -> dict[str, Any]:
+        """The meeting's result: the roster, or an error."""
+
+    def run(self) -> Session:
+        backoff = tenacity.wait_exponential(multiplier=0.002, max=timing.longest_meeting_retry)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(NotYet),
+            stop=lambda _: time.monotonic() >= self.deadline,
+            # tenacity's own jitter would move the random state that the user has seeded.
+            wait=lambda state: backoff(state) + random.SystemRandom().uniform(0, 0.002),
+            reraise=True,
+        )
+        with contextlib.ExitStack() as cleanup:
+            listeners = [cleanup.enter_context(listen(self._bound_host(), 0)) for _ in range(2)]
+            lifeline, links = (each.getsockname()[1] for each in listeners)
+            self.me = attrs.evolve(self.me, lifeline=lifeline, links=links)
+            try:
+                session = retrying(self._try, *listeners)
+            except NotYet as problem:
+                report = self._late(str(problem))
+                raise RendezvousError(report, address=self.where, ranks=problem.ranks) from None
+            session.resources.push(cleanup.pop_all())
+            return session
+
+    def _try(self, listener: socket.socket, for_links: socket.socket) -> Session:
+        handlers.checkpoint()
+        with contextlib.ExitStack() as resources:
+            try:
+                server, store, invitation = self._get_invitation(resources)
+                members = self.meet_in(store, invitation)
+            # In a variable, either would make a cycle that keeps the frames of the user's code.
+            except NotYet as error:
+                self._log(str(error))
+                raise
+            except StoreLost as error:
+                self._log(problem := f"the store of rank 0 stopped working: {error}")
+                raise NotYet(problem) from None
+            links = Links(invitation.key, self.me.rank, members, for_links)
+            resources.callback(links.close)
+            store.slack = self.slack
+            held = resources.pop_all()
+            return Session(
+                self.placement, store, server, listener, invitation, members, links, held
+            )
+
+    def meet_in(self, store: Store, invitation: Invitation) -> Directory:
+        if not (result := self._join(store, invitation)):
+            raise NotYet("rank 0 has not opened a new meeting")
+        members = None
+        if "summary" in result:
+            summary, within = Summary(**result["summary"]), timing.meeting_answer + self.slack
+            members = Directory(summary, store, invitation.key, self.me.rank, within)
+        with contextlib.suppress(StoreLost):
+            self._ask(store, ops.add(invitation.readers))
+        if members is not None:
+            return members
+        ranks = unpack_ranks(result["ranks"])
+        if self.me.rank == 0:
+            # After a conflict, more ranks of the clashing host are likely on their way.
+            came = invitation.size + 1 if result["conflict"] else invitation.size - len(ranks)
+            with contextlib.suppress(StoreLost):
+                await_readers(store, invitation, came, time.monotonic() + timing.failed_meeting)
+        raise RendezvousError(printable(result["error"]), address=self.where, ranks=ranks)
+
+    def _conflict(
+        self, store: Store, invitation: Invitation, problem: str, spoil: bool = True
+    ) -> NoReturn:
+        """Raise, and fail the meeting too if it is still open. A running job is left alone."""
+        report = f"the ranks cannot meet at {self.where}: {problem}."
+        error = {"error": report, "ranks": str(self.me.rank), "conflict": True}
+        spoilt = spoil and self._decide(store, invitation, error) == error
+        # A launcher's store keeps the invitations of dead attempts. Only a live one is read.
+        if self.placement.server != "pglife" and not (spoilt and store.wait(invitation.readers, 1)):
+            raise NotYet(problem, [self.me.rank])
+        raise RendezvousError(report, address=self.where, ranks=[self.me.rank])
+
+    def _claimed_twice(self, holder: Member) -> str:
+        return (
+            f"rank {holder.rank} is claimed twice, on {holder} and on {self.me}. Give each process "
+            "a rank of its own or, if these are two jobs, each its own MASTER_PORT or PGLIFE_JOB_ID"
+            + self._doubt()
+        )
+
+    def _doubt(self) -> str:
+        """Return a sentence on variables that contradict this rank's numbers, if any do."""
+        doubt = self.placement.doubt
+        return f". On {self.me}, {doubt}. Unset any that were inherited" if doubt else ""
+
+    def _refuse(self, problem: str, ranks: Sequence[int]) -> NoReturn:
+        report = f"the ranks cannot meet at {self.where}: {problem}. Choose another MASTER_PORT."
+        raise RendezvousError(report, address=self.where, ranks=ranks)
+
+    def _is_ending(self, store: Store, invitation: Invitation) -> bool:
+        """Whether it is that of a protected world which some rank has left."""
+        return (
+            invitation.shares_its_address
+            and self._ask(store, ops.peek(invitation.leavers)) is not None
+        )
+
+    def _is_other_job(self, invitation: Invitation) -> bool:
+        if invitation.job != self.placement.job:
+            return True
+        family = self.placement.family
+        if self.me.rank == 0 and invitation.leader.machine == self.me.machine:
+            return family != invitation.family
+        local = invitation.leader.machine == self.me.machine
+        return (
+            local
+            and family is not None
+            and family not in (invitation.family, invitation.leader.pid)
+        )
+
+    def _give_up(self, store: Store, invitation: Invitation, missing: list[int]) -> dict[str, Any]:
+        report = self._late(
+            f"{name_ranks(missing)} of {invitation.size} did not come. Check that every rank was "
+            "started, and with this address and size"
+        )
+        return self._decide(
+            store, invitation, {"error": report, "ranks": pack_ranks(missing), "conflict": False}
+        )
+
+    def _decide(
+        self, store: Store, invitation: Invitation, result: dict[str, Any]
+    ) -> dict[str, Any]:
+        waking = [ops.put(keys.all_came(invitation.key), b"1")] if pages.of(invitation.size) else []
+        claim = ops.claim(invitation.result, to_json(result))
+        return dict(json.loads(store.call(claim, *waking, within=self._patience())[0]))
+
+    def _missing(self, store: Store, invitation: Invitation, came: dict[int, Member]) -> list[int]:
+        """Adds new arrivals to ``came``, and returns the rest."""
+        ranks = [rank for rank in range(invitation.size) if rank not in came]
+        slots = store.call(
+            *(ops.peek(invitation.slot(rank)) for rank in ranks), within=self._patience()
+        )
+        came.update((r, Member.decode(s)) for r, s in zip(ranks, slots, strict=True) if s)
+        return [rank for rank in ranks if rank not in came]
+
+    def _knock(
+        self, address: Address, resources: contextlib.ExitStack, within: float
+    ) -> tuple[Store, Invitation | None]:
+        host, port = address
+        problem = f"the name {one_line(host)} does not resolve"
+        for numeric in network.resolve(host, max(0.2, self.deadline - time.monotonic())):
+            store = resources.enter_context(contextlib.closing(clients.client((numeric, port))))
+            try:
+                data = store.ask(
+                    ops.peek(self.placement.rendezvous_key),
+                    min(within + self.slack, self._patience()),
+                )
+            except StoreLost as error:
+                problem = f"no store answers there ({error})"
+                continue
+            try:
+                return store, Invitation.decode(data) if data else None
+            except ValueError as error:
+                problem = f"no store answers there ({error})"
+        leader = "rank 0" if self.placement.server != "launcher" else "the launcher of rank 0"
+        raise NotYet(f"{problem}. Check that {leader} was started, and at this address")
+
+    def _advertised(self) -> list[Address]:
+        host, port = self.placement.host, self.placement.port
+        return [(host, port)] if host and port else []
+
+    def _bound_host(self) -> str:
+        host = self.placement.host or ""
+        literal = is_loopback(host) and host.lower() != "localhost"
+        return "" if not self.placement.one_host else host if literal else "127.0.0.1"
+
+    def _seen_by(self, store: Store) -> Member:
+        address, store_address = store.route()
+        if is_loopback(store_address) and "%" in (host := self.placement.host or ""):
+            # Rank 0 reaches its own store over loopback, but its peers through this interface.
+            store_address = host
+        reached = self._bound_host() or address
+        return attrs.evolve(self.me, address=reached, store_address=store_address)
+
+    def _ask(self, store: Store, request: ops.Op) -> Any:
+        return store.ask(request, self._patience())
+
+    def _patience(self) -> float:
+        return max(0.25, min(timing.meeting_answer, self.deadline - time.monotonic())) + self.slack
+
+    def _late(self, problem: str) -> str:
+        within = duration(self.timeout)
+        return f"{_TIMED_OUT} at {self.where} within {within}: {problem}{self._doubt()}."
+
+    def _log(self, problem: str) -> None:
+        waited = time.monotonic() - self.began
+        if waited >= self.next_log:
+            self.next_log = waited + min(2 * self.next_log, 60)
+            message = "pglife: rank %d has waited %s at %s: %s."
+            policy = self.placement.policy
+            message += (
+                policy.hint_at_later_meeting if self.me.worlds else policy.hint_at_first_meeting
+            )
+            logger.warning(message, self.me.rank, duration(waited), self.where, problem)
+
+
+def has_timed_out(error: RendezvousError) -> bool:
+    """Whether some rank never came. Otherwise those that came were in conflict."""
+    return str(error).startswith(_TIMED_OUT)
+
+
+def await_readers(store: Store, invitation: Invitation, count: int, deadline: float) -> None:
+    readers = ops.add(invitation.readers, 0)
+    while store.ask(readers, timing.meeting_answer) < count and time.monotonic() < deadline:
+        time.sleep(0.005)

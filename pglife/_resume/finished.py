@@ -1,0 +1,89 @@
+"""The record of a decorated stage that has finished, and what a skip brings back from it."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import torch
+
+from pglife._resume import randomness, records, snapshot, state
+from pglife._resume.body import Body
+from pglife._resume.inputs import files
+from pglife._resume.reading import Reader
+from pglife._resume.state import Saver, Taken
+from pglife._resume.values.models import Model
+from pglife._text import shown
+
+RESULT, SHARED = "result", "shared"
+
+
+class NotRecorded(Exception):
+    """Says why a later run cannot skip the stage, and how to mend that."""
+
+
+def take(
+    body: Body, result: dict[str, object], devices: Sequence[torch.device], size: int
+) -> tuple[Taken, set[int]]:
+    """Return the record's items, and the ids of the unseeded models that it may stand for."""
+    objects = body.survey.objects
+    _require_same_structure(body)
+    known = objects.known()
+    saver = Saver(objects, snapshot.Context(devices=devices, size=size))
+    returned = Saver(objects, snapshot.Context(devices=devices, size=size, has_meshes=False))
+    for name, each in result.items():
+        try:
+            saver.taken.items[name] = returned.take(name, each, known)
+        except snapshot.Unpicklable as error:
+            raise NotRecorded(
+                f"its result cannot be pickled: {error.why}. Use plain data, such as a state dict."
+            ) from error
+        known |= state.parts_of_result(each)
+
+    # Weights that were trained beside a frozen random model are of use only with that model.
+    unseeded = body.unseeded_weights()
+    has_weights = any(each.copies for each in saver.taken.items.values()) or any(
+        each.has_changed() for each in body.survey.weights.nodes.values()
+    )
+    saver.add_wholes(unseeded if has_weights else ())
+    saver.add_changes({}, known)
+    for path, problem in saver.taken.problems.items():
+        raise NotRecorded(
+            f"its change to {state.title_of(path)} cannot be put back: {problem}. Make that "
+            "object inside the stage, or name it in `ignore`."
+        )
+    for name, each in randomness.as_items(randomness.capture(devices)).items():
+        saver.taken.items[name] = saver.take(name, each, {})
+    return saver.taken, unseeded
+
+
+def _require_same_structure(body: Body) -> None:
+    for path, node in body.survey.objects.nodes.items():
+        is_model = isinstance(node, Model) and node.value is not None
+        if is_model and (part := cast(Model, node).altered_part()) is not None:
+            raise NotRecorded(
+                f"it has added, removed, replaced, reshaped or cast {shown(part)} in "
+                f"{state.title_of(path)}. Do that before the stage, or to a copy that it returns."
+            )
+
+
+def outcome_of(taken: Taken, body: Body) -> str:
+    """Return a digest of all that this member has made, but for its random state."""
+    items = {name: each for name, each in taken.items.items() if not state.is_random(name)}
+    rows = {
+        name: (hashlib.sha256(each.pickled).hexdigest(), each.digests())
+        for name, each in items.items()
+    }
+    return records.digest_of(rows, body.files.written())
+
+
+def put_back(reader: Reader, body: Body, moved: Mapping[str, str], *, has_result: bool) -> Any:
+    """Repeat the body's changes, and return its result."""
+    objects = body.survey.objects
+    known = objects.known()
+    state.restore_wholes(reader, objects)
+    name = RESULT if RESULT in reader.record.items else SHARED
+    result = reader.load(name, known | objects.known()) if has_result else None
+    known |= objects.known() | state.parts_of_result(result)
+    changes = reader.load(state.CHANGES, known) or {}
+    state.apply_changes(files.move_texts(changes, moved), objects, adds=True)
+    return files.move_texts(result, moved)

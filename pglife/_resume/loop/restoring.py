@@ -1,0 +1,166 @@
+"""How a loop finds its place again from a record, and gets its state back."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from pglife._core import steps, stopping, voting
+from pglife._core.job import Job
+from pglife._core.scope import Scope
+from pglife._errors import ResumeError
+from pglife._resume import randomness, records
+from pglife._resume.loop.call_site import Site
+from pglife._resume.loop.cursor import Cursor
+from pglife._resume.loop.enclosing import Wrappers
+from pglife._resume.loop.holdings import Holdings
+from pglife._resume.loop.host import Host
+from pglife._resume.loop.phases import Event
+from pglife._resume.reading import Reader
+from pglife._resume.values.holders import Misfit
+from pglife._text import shown
+from pglife._timing import timing
+
+logger = logging.getLogger("pglife")
+
+
+class WayBack:
+    def __init__(
+        self,
+        job: Job,
+        scope: Scope,
+        host: Host,
+        holdings: Holdings,
+        wrappers: Wrappers,
+        reader: Reader,
+    ) -> None:
+        self._job = job
+        self._scope = scope
+        self._host = host
+        self._attempt = host.attempt
+        self._holdings = holdings
+        self._wrappers = wrappers
+        self._reader = reader
+        self._devices = host.attempt.membership.devices
+        holdings.require_portable(reader)
+        holdings.follow(host.attempt.saved)
+        self._saved: dict[str, Any] = reader.load("loop")
+
+    def to_outer(self, cursor: Cursor) -> tuple[Iterator[Any], Event]:
+        """Return the items that are left, and how the loop begins."""
+        reader, saved = self._reader, self._saved
+        if reader.record.state == records.ENDED:
+            cursor.index = saved["outer"]["index"]
+            self._load((), ())
+            return iter(()), Event.RUN_OUT
+        has_begun = saved["outer"]["index"] > 0 and "place" in reader.record.items
+        if reader.is_resized and has_begun and not reader.is_alike("place"):
+            raise self.other_data("each rank had items of its own")
+        own = randomness.capture(self._devices)
+        items = self._catch_up(cursor, saved["outer"], reader.load("iterable"))
+        randomness.restore(own, self._devices)
+        if not reader.is_resized:
+            self._wrappers.restore_buckets(saved["wrappers"])
+        self._load((), cursor.parts)
+        if saved["inner"] and not reader.is_resized:
+            self._return_to_top(saved["top"])
+            return items, Event.BEGIN_INSIDE
+        self._holdings.unpin()
+        if reader.is_resized and self._attempt.membership.member == 0:
+            message = (
+                "pglife: stage %s had %d ranks, so it goes on from the start of step %d, with its "
+                "objects as they were saved."
+            )
+            logger.warning(message, shown(self._scope.plan.name), reader.record.size, cursor.index)
+        return items, Event.BEGIN if saved["nests"] else Event.BEGIN_FLAT
+
+    def _return_to_top(self, top: dict[str, Any]) -> None:
+        """The code between the top of the step and its inner loop must draw what it drew."""
+        self._attempt.history.chain = top.get("history", "")
+        randomness.restore(top["random"], self._devices)
+        for holder, saved in zip(
+            self._holdings.generators(), top.get("generators", ()), strict=False
+        ):
+            holder.restore(saved)
+        for name, value in top.get("numbers", {}).items():
+            self._holdings.sites[0].variable(name).write(value)
+
+    def to_inner(
+        self, given: object, sites: Sequence[Site], outer: Cursor
+    ) -> tuple[Cursor, Iterator[Any]]:
+        """The top of the step has run again, with a state from later in that step."""
+        holdings = self._holdings
+        holdings.load(self._reader, sites, (), weights=False)
+        cursor = holdings.cursor(holdings.saved_iterable(given))
+        items = self._catch_up(cursor, self._saved["inner"], self._saved["own"])
+        self._load(sites, (*outer.parts, *cursor.parts))
+        holdings.unpin()
+        return cursor, items
+
+    def _catch_up(self, cursor: Cursor, saved: Any, own: object) -> Iterator[Any]:
+        """Bring an iterable to its saved place. All members do, and a signal stops them all."""
+        job, reader = self._job, self._reader
+        checks = reader.is_resized or not records.is_accepted(reader.path)
+        items: Iterator[Any] = iter(())
+        try:
+            items = cursor.go_on(saved, own, self._on_progress(saved["index"]), checks=checks)
+        except Misfit as error:
+            if not job.asked:
+                raise self.other_data(str(error)) from None
+        votes = steps.tell(job, self._scope, "replay", "lockstep", voting.stop(job.asked))
+        if signal := voting.signal_in(votes):
+            raise stopping.stopped(job, signal)
+        return items
+
+    def _on_progress(self, total: int) -> Callable[[int], bool]:
+        told = time.monotonic()
+
+        def report(count: int) -> bool:
+            nonlocal told
+            if (
+                time.monotonic() > told + timing.replay_report
+                and self._attempt.membership.member == 0
+            ):
+                told = time.monotonic()
+                message = "pglife: stage %s has passed over %d of the %d steps that were done."
+                logger.warning(message, shown(self._scope.plan.name), count, total)
+            self._job.check()
+            return not self._job.asked
+
+        return report
+
+    def _load(self, inner: Sequence[Site], but: tuple[object, ...]) -> None:
+        reader, saved, holdings = self._reader, self._saved, self._holdings
+        is_accepted = records.is_accepted(reader.path)
+        with self._host.reading():
+            holdings.load(reader, inner, but)
+            try:
+                # After a stop or the loop's end, whatever has been appended is somebody else's.
+                holdings.load_files(reader, inner, cuts=bool(saved.get("is_periodic")))
+            except Misfit as error:
+                if not is_accepted:
+                    raise self._refusal(str(error)) from None
+        if is_accepted:
+            holdings.prevail(saved.get("settings", {}))
+        self._wrappers.restore_syncing(saved["wrappers"], is_resized=reader.is_resized)
+        self._attempt.history.chain = saved.get("history", "")
+        self._attempt.restore_random(reader)
+
+    def _refusal(self, reason: str) -> ResumeError:
+        return records.unfinished(
+            self._reader.path, self._reader.record, self._attempt.name, reason
+        )
+
+    def other_data(self, why: str) -> ResumeError:
+        if not self._reader.is_resized:
+            return self._refusal(f"its loop has other data: {why}")
+        size, now = self._reader.record.size, self._attempt.membership.size
+        return records.misfit(
+            self._reader.path,
+            f"with {now} ranks in place of {size}, its steps stand for other data ({why})",
+            f"Start the job with {size} ranks. To go on with any number, keep a loop over epochs",
+        )
+
+    def no_inner_loop(self, step: int) -> ResumeError:
+        how = f"it was saved in the inner loop of step {step}, which had none now"
+        return records.misfit(self._reader.path, how, "Run that loop in this step again")

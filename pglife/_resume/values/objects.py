@@ -1,0 +1,171 @@
+"""The objects that a survey has met, by their paths, with a node for each that can change."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from pglife._resume.inputs.kinds import Ignored
+from pglife._resume.reach.ownership import Ownership
+from pglife._resume.reach.variables import Variable
+from pglife._resume.values import anatomy, configs, holders, nodes, worker_state
+from pglife._resume.values.anatomy import ATOMS, Form, Parts
+from pglife._resume.values.contents import Contents
+from pglife._resume.values.digest import Digester
+from pglife._resume.values.holders import Holder
+from pglife._resume.values.nodes import Node, Reference, Whole
+
+
+class Registry:
+    def __init__(self, ownership: Ownership, contents: Contents) -> None:
+        self._ownership = ownership
+        self.mark = functools.partial(_mark, ownership, contents)
+        self._contents = contents
+        self.nodes: dict[str, Node] = {}
+        self._known: dict[str, Reference] = {}
+        self._fixed: dict[str, Reference] = {}  # These are the user's code and tools.
+        self._with_nodes: set[tuple[int, type]] = set()
+        self._around: list[str] = []  # These are the ways in which outer objects are saved.
+
+    def digest(self, value: object) -> str:
+        return Digester(self._ownership, self._contents).digest(value)
+
+    def know(self, path: str, value: object) -> None:
+        """A record that holds this object then means the later run's, and not a copy."""
+        if type(value) not in ATOMS and type(value) not in (tuple, torch.device):
+            self._known.setdefault(path, nodes.reference_to(value))
+
+    def known(self) -> dict[str, object]:
+        found = _alive(self._fixed) | _alive(self._known)
+        for path, module in list(found.items()):
+            if issubclass(type(module), torch.nn.Module):
+                parts: Any = module
+                named = *parts.named_modules(), *parts.named_parameters(), *parts.named_buffers()
+                found |= {f"{path}.{name}": each for name, each in named if name}
+        return found
+
+    def fixed(self) -> dict[str, object]:
+        return _alive(self._fixed)
+
+    def add(self, path: str, node: Node) -> None:
+        key = id(node.value), type(node)
+        if type(node) is nodes.Binding or key not in self._with_nodes:
+            self._with_nodes.add(key)
+            self.nodes.setdefault(path, node)
+
+    def add_tool(self, path: str, value: object) -> None:
+        self._fixed.setdefault(f"{path}<file>", nodes.reference_to(value))
+
+    def add_binding(self, path: str, variable: Variable) -> None:
+        if f"{path} =" not in self.nodes:
+            self.add(f"{path} =", nodes.Binding(variable))
+
+    def add_assigned(self, path: str, value: object, ignored: Ignored) -> None:
+        self.know(path, value)
+        if configs.is_omegaconf(value):
+            self.add(path, Whole(value, self.mark, holders.Config))
+        elif not nodes.is_left_alone(value):
+            self._add_attributes(path, value, ignored)
+
+    def _add_attributes(self, path: str, value: object, ignored: Ignored) -> None:
+        names = functools.partial(_is_ignored, ignored, path) if ignored else None
+        self.add(f"{path}.__dict__", nodes.Attributes(value, names))
+
+    @contextlib.contextmanager
+    def within(self, way: str) -> Iterator[None]:
+        self._around.append(way)
+        try:
+            yield
+        finally:
+            self._around.pop()
+
+    @property
+    def is_sealed(self) -> bool:
+        """Whether the holder of an outer object saves what is met now."""
+        return self._around[-1:] == [SEALED]
+
+    @contextlib.contextmanager
+    def adding(self, path: str, value: Any, parts: Parts, ignored: Ignored) -> Iterator[None]:
+        """Add the value's nodes. Its children are to be added inside."""
+        form = parts.form
+        is_class = issubclass(type(value), type)
+        is_independent = is_class or issubclass(
+            type(value), torch.nn.Module | torch.optim.Optimizer
+        )
+        way = self._around[-1] if self._around and not is_independent else OPEN
+        if form is Form.FUNCTION or (is_class and form is Form.ATTRIBUTES):
+            self._fixed.setdefault(path, nodes.reference_to(value))
+        if form is Form.TOOL and nodes.is_left_alone(value):
+            self._fixed.setdefault(path, nodes.reference_to(value))
+        elif way != SEALED and form not in (Form.CONSTANT, Form.TOOL, Form.FUNCTION):
+            self.know(path, value)
+            way = self._add_nodes(path, value, form, ignored, way)
+        elif issubclass(type(value), torch.nn.Module):
+            self.know(path, value)
+        with self.within(way):
+            yield
+
+    def _add_nodes(self, path: str, value: Any, form: Form, ignored: Ignored, way: str) -> str:
+        has_state = form is Form.ATTRIBUTES and holders.is_stateful(value)
+        if has_state and (path.startswith("keep.") or hasattr(type(value), "__iter__")):
+            self.add(path, Whole(value, self.mark, Holder))
+            way = EXCUSED
+        if worker_state.is_persistent(value):
+            self.add(path + worker_state.SUFFIX, worker_state.Node(value))
+        if form is Form.MAPPING:
+            keys = functools.partial(_is_ignored, ignored, path) if ignored else None
+            self.add(path, nodes.Entries(value, keys))
+        elif form is Form.SEQUENCE:
+            self.add(path, nodes.Elements(value))
+        elif form not in (Form.ATTRIBUTES, Form.MODULE, Form.TENSOR):
+            self.add(path, Whole(value, self.mark, _holder_of(value, form)))
+        is_subclass = form in (Form.MAPPING, Form.SEQUENCE) and type(value) not in _PLAIN
+        if form in (Form.ATTRIBUTES, Form.MODULE) or (
+            is_subclass and hasattr(type(value), "__dict__")
+        ):
+            self._add_attributes(path, value, ignored)
+        for each in path, f"{path}.__dict__":
+            if way == EXCUSED and each in self.nodes and not (has_state and each == path):
+                self.nodes[each].is_excused = True
+        return (
+            SEALED
+            if form is Form.WHOLE and not isinstance(value, torch.utils.data.DataLoader)
+            else way
+        )
+
+
+# An outer object's parts are saved one by one, or by its holder, or both where that is possible.
+OPEN, SEALED, EXCUSED = "open", "sealed", "excused"
+_PLAIN = dict, list, set, collections.deque, collections.OrderedDict, collections.defaultdict
+
+
+def _alive(references: dict[str, Reference]) -> dict[str, object]:
+    found = {path: each() for path, each in references.items()}
+    return {path: each for path, each in found.items() if each is not None}
+
+
+def _is_ignored(ignored: Ignored, path: str, key: object) -> bool:
+    return type(key) in (str, int) and ignored.covers(f"{path}.{key}")
+
+
+def _mark(ownership: Ownership, contents: Contents, value: object) -> str:
+    parts = anatomy.parts_of(value, ownership)
+    if parts.form is Form.ITERATOR:  # What it holds has nodes of its own.
+        held = (each if type(each) in ATOMS else id(each) for _, each in parts.children)
+        return ascii([parts.head, *([] if hasattr(value, "__len__") else held)])
+    return Digester(ownership, contents, marks=True).digest(value)
+
+
+def _holder_of(value: Any, form: Form) -> Callable[[Any], Holder] | None:
+    if form is Form.ARRAY:
+        return holders.Array
+    if form is Form.BULK:
+        return None if isinstance(value, tuple | frozenset) else holders.Bulk
+    if configs.is_omegaconf(value):
+        return holders.Config
+    if found := holders.kind_of_holder(value):
+        return found
+    return holders.Pickled if form is Form.WHOLE and hasattr(type(value), "__setstate__") else None

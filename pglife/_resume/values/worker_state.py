@@ -1,0 +1,261 @@
+"""The state of a loader's persistent workers, which lasts from one pass to the next.
+
+It is each worker's random state, and the generators and counters in its copy of the data set. The
+functions whose names begin with ``_own`` run in a worker.
+"""
+
+import contextlib
+import functools
+import pickle
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from pglife._resume.inputs import seeds
+from pglife._resume.reach.ownership import Ownership
+from pglife._resume.values import anatomy, holders
+from pglife._resume.values.anatomy import ATOMS, Form
+from pglife._resume.values.contents import Contents
+from pglife._resume.values.digest import Digester, hashed
+from pglife._resume.values.holders import Holder, Marks, Misfit, State
+from pglife._resume.values.nodes import Whole
+from pglife._torch import hidden
+from pglife._torch.loaders import loading
+
+SUFFIX = "<workers>"  # The path of their node is their loader's with this.
+UNSAVED = (
+    "its workers draw random numbers, which its state_dict leaves out (torch's own DataLoader goes "
+    "on exactly)"
+)
+
+_MOST_OBJECTS = 2000  # A worker looks at this many objects of its data set.
+_SAVERS_OF_RANDOM_STATE = frozenset(["get_rng_state", "getstate", "get_state"])
+
+
+class Unreachable(Exception):
+    """The workers have a state, and cannot be asked for it."""
+
+
+def is_persistent(loader: object) -> bool:
+    """Whether it is one of torch's own loaders, whose workers outlive a pass."""
+    kind = type(loader)
+    is_plain = issubclass(kind, data.DataLoader) and not holders.is_stateful(loader)
+    is_wrapper = is_plain and "base_dataloader" in vars(loader)
+    return is_plain and not is_wrapper and bool(vars(loader).get("persistent_workers"))
+
+
+def loader_in(iterable: object) -> Any:
+    """Return the loader inside one that Accelerate has prepared, or else the iterable."""
+    return getattr(iterable, "__dict__", {}).get("base_dataloader", iterable)
+
+
+class Workers(Holder):
+    """The holder of a loader's persistent workers between two passes."""
+
+    kind = "workers"
+
+    def _capture(self, marks: Marks) -> State:
+        loader = self.value
+        if not hidden.has_live_workers(loader):
+            return {"state": None}
+        if (states := loading.ask_workers(loader, _own_state)) is not None:
+            return {"state": states}
+        if _may_have_state(loader):
+            raise Unreachable("its persistent workers were started outside a stage, or hang")
+        return {"state": []}
+
+    def _restore(self, state: State) -> None:
+        loader, states = self.value, state["state"]
+        loading.drop_workers(loader)
+        if states is None:
+            return
+        loading.start_workers(loader)
+        if len(states) != loader.num_workers:
+            if any(each["has_drawn"] for each in states):
+                raise Misfit(f"it had {len(states)} workers that draw random numbers")
+            return
+        problems = loading.ask_workers(loader, functools.partial(_own_restore, states))
+        for problem in filter(None, problems or ["its workers do not answer"]):
+            raise Misfit(problem)
+
+
+class Node(Whole):
+    """Nothing shows from outside whether live workers have changed, so they always count."""
+
+    def __init__(self, loader: object) -> None:
+        super().__init__(loader, hidden.has_live_workers, Workers)
+
+    def has_changed(self) -> bool:
+        return hidden.has_live_workers(self.value)
+
+
+def draw_unsaved(loader: Any, *, is_in_pass: bool) -> bool:
+    """Whether the workers of a loader with a ``state_dict`` draw numbers that it leaves out.
+
+    They run ahead of the loop, so only the loader could know their state at a step.
+    """
+    if not (issubclass(type(loader), data.DataLoader) and holders.is_stateful(loader)):
+        return False
+    if hidden.iterator_of(loader) is None or not (is_in_pass or loader.persistent_workers):
+        return False
+    saver = getattr(getattr(type(loader.dataset), "state_dict", None), "__code__", None)
+    if saver and _SAVERS_OF_RANDOM_STATE & set(saver.co_names):
+        return False
+    answers = loading.ask_workers(loader, _own_has_drawn, when_idle=False)
+    return _may_have_state(loader) if answers is None else any(answers)
+
+
+def _may_have_state(loader: Any) -> bool:
+    if isinstance(loader.dataset, data.IterableDataset):
+        return True
+    return have_state(loader, 0 if loader.batch_sampler is None else [0])
+
+
+def have_state(loader: Any, indices: object) -> bool:
+    """Whether loading a batch changes a worker, as augmentation does to its random state.
+
+    Its later batches then depend on its earlier ones. One worker of its own finds out.
+    """
+    if indices is None:
+        return True
+    probe = _Probe(loader.dataset, loader.collate_fn, indices, loader.batch_sampler is not None)
+    trial = data.DataLoader[bool](
+        probe,
+        None,
+        num_workers=1,
+        multiprocessing_context=loader.multiprocessing_context,
+        generator=torch.Generator(),  # The rank's own random state must stay as it is.
+    )
+    with contextlib.suppress(Exception):  # It may need its `worker_init_fn`.
+        return any(list(trial))
+    return True
+
+
+class _Probe(data.Dataset[bool]):
+    def __init__(self, dataset: Any, collate: Any, indices: Any, is_batched: bool) -> None:
+        self._dataset = dataset
+        self._collate = collate
+        self._indices = indices
+        self._is_batched = is_batched
+
+    def __len__(self) -> int:
+        return 1
+
+    def _mark(self) -> object:
+        return seeds.states_now(), _mark_of([self._dataset, self._collate])
+
+    def __getitem__(self, _: int) -> bool:
+        before, dataset = self._mark(), self._dataset
+        if not self._is_batched:
+            self._collate(dataset[self._indices])
+        elif getattr(dataset, "__getitems__", None):
+            self._collate(dataset.__getitems__(self._indices))
+        else:
+            self._collate([dataset[each] for each in self._indices])
+        return self._mark() != before
+
+
+def _mark_of(value: object) -> str:
+    return Digester(Ownership(""), Contents(only_samples=True), marks=True).digest(value)
+
+
+def counters_of(value: object) -> dict[str, int]:
+    """A sampler, a loader or a data set may count its passes, and shuffle by that count."""
+    found = anatomy.attributes_of(value).items()
+    return {
+        name: each
+        for name, each in found
+        if type(each) is int and ("epoch" in name or "iter" in name)
+    }
+
+
+# In a worker
+
+
+def _own_objects() -> Iterator[tuple[str, Any, Form]]:
+    """Yield what the data set and the function that collates consist of, the nearest first."""
+    pending = list(loading.own_sources().items())
+    seen: dict[int, object] = {}
+    for path, value in pending:  # The list grows meanwhile.
+        if type(value) in ATOMS or id(value) in seen or issubclass(type(value), type):
+            continue
+        if len(seen) == _MOST_OBJECTS:
+            return
+        seen[id(value)] = value
+        parts = None
+        with contextlib.suppress(
+            Exception
+        ):  # What cannot be read, such as an open file, holds no state.
+            parts = anatomy.parts_of(value, Ownership(""), longest=100)
+        if parts and not anatomy.is_default_generator(value):
+            yield path, value, parts.form
+            if not holders.is_generator(value):
+                pending += [(path + suffix, each) for suffix, each in parts.children]
+
+
+def _own_generators() -> dict[str, Any]:
+    numpy = sys.modules.get("numpy.random")
+    found = {"torch": torch.default_generator, "Python": random.random.__self__}  # type: ignore[attr-defined]
+    if numpy:
+        found["NumPy"] = numpy.rand.__self__
+    return found | {path: each for path, each, _ in _own_objects() if holders.is_generator(each)}
+
+
+def _own_orders() -> dict[str, str]:
+    """Return a digest of each list of names or numbers, which a stream may shuffle in place."""
+    if not isinstance(loading.own_sources()["dataset"], data.IterableDataset):
+        return {}
+    lists = ((path, each) for path, each, _ in _own_objects() if type(each) is list)
+    return {path: hashed(e) for path, e in lists if e and all(type(x) in ATOMS for x in e)}
+
+
+def _own_state() -> dict[str, Any]:
+    generators = {path: holders.state_of_generator(e) for path, e in _own_generators().items()}
+    objects = ((path, each) for path, each, form in _own_objects() if form is Form.ATTRIBUTES)
+    return {
+        "seed": loading.own_seed(),
+        "generators": pickle.dumps(generators),
+        "counters": {path: found for path, each in objects if (found := counters_of(each))},
+        "orders": _own_orders(),
+        "has_drawn": _own_has_drawn(),
+    }
+
+
+def _own_restore(states: list[dict[str, Any]]) -> str:
+    """Return what could not be put back."""
+    info = data.get_worker_info()
+    assert info
+    state, generators = states[info.id], _own_generators()
+    loading.set_own_seed(state["seed"])
+    for path, saved in pickle.loads(state["generators"]).items():
+        if path not in generators:
+            return f"its workers had made {path} as they loaded. Make that in `worker_init_fn`"
+        kind = holders.kind_of_holder(generators[path])
+        assert kind
+        kind(generators[path]).restore({"kind": "generator", "state": saved})
+    for path, each, _ in _own_objects():
+        for name, count in state["counters"].get(path, {}).items():
+            object.__setattr__(each, name, count)
+    orders = _own_orders()
+    for path in sorted(orders.keys() & state["orders"].keys()):
+        if orders[path] != state["orders"][path]:
+            return f"its workers had changed {path} in place. Shuffle a copy of it"
+    return ""
+
+
+def _own_has_drawn() -> bool:
+    """Whether one of the worker's default generators is no longer as a seed leaves it."""
+    fresh = torch.Generator().manual_seed(torch.initial_seed())
+    numpy = sys.modules.get("numpy.random")
+    keys = [random.getstate()[1], *([numpy.get_state()[1].tolist()] if numpy else [])]
+    has_torch_drawn = not torch.equal(torch.get_rng_state(), fresh.get_state())
+    return has_torch_drawn or not all(map(_is_freshly_seeded, keys))
+
+
+def _is_freshly_seeded(key: list[int]) -> bool:
+    """The Mersenne Twister has two ways to be seeded, and its first draw rewrites its whole key."""
+    return key[0] == 2**31 or key[1] == (1812433253 * (key[0] ^ key[0] >> 30) + 1) % 2**32

@@ -1,0 +1,1 @@
+"""Follows the saves of ``torch.distributed.checkpoint``, and keeps them whole."""

@@ -1,0 +1,1 @@
+"""Follows each operation of a group from its launch to its end."""

@@ -1,0 +1,231 @@
+"""A process group as pglife follows it: one lane for each backend in it."""
+
+import functools
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from pglife._core import ports
+from pglife._os.stacks import Stack
+from pglife._text import duration
+from pglife._torch import backends, ended, names, registry
+from pglife._torch.adapters.base import EVERYONE, Adapter, Fault
+from pglife._torch.following import graphs
+from pglife._torch.following.ledger import Backlog, Ledger, Operation, is_p2p
+from pglife._torch.following.recorder import Reading
+
+
+class Lane(Ledger):
+    """One backend of one group. Each numbers its collectives by itself."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        backend: Any,
+        device: torch.device | None,
+        timeout: float,
+        **ledger: Any,
+    ) -> None:
+        super().__init__(**ledger, queued=adapter.device_type is not None)
+        self.adapter, self.device, self._timeout = adapter, device if self.queued else None, timeout
+        # Under TORCH_DISTRIBUTED_DEBUG=DETAIL, each collective first meets the other ranks.
+        self.meets_first = hasattr(backend, "wrapped_pg")
+        self.backend = backend.wrapped_pg if self.meets_first else backend
+        self._has_sequence = adapter.sequence(self.backend) is not None
+        self.connections: set[object] = {EVERYONE} if self.sequence() else set()
+        self._first = self.sequence()  # the members of an adopted group may differ in it
+        self.newest: dict[int, tuple[Operation, Any]] = {}  # by thread, with its Work
+        self.is_hooked = self.posts_p2p = False
+        self.waits_block = adapter.waits_block()
+        self.is_broken = False  # it has failed, or is being aborted
+        self.is_ending = False  # an abort or a shutdown has claimed it
+        self.is_over = False  # it has been aborted or shut down
+        self.callers: set[int] = set()  # the threads that are inside a call of a device's backend
+        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have captured it
+        # Waits for two of its ranks, or for all, before a call that makes their communicator.
+        self.meet: Callable[[Lane, Sequence[int], str], None] | None = None
+        self.cut_by: Callable[[], Exception] | None = None  # gives what its use now raises
+
+    @property
+    def timeout(self) -> float:
+        return self.adapter.timeout(self.backend) or self._timeout
+
+    def is_left_to_timeout(self, stack: Stack) -> bool:
+        return self.counts_on_timeout(self.timeout, stack)
+
+    def has_own_timeout(self, operation: Operation) -> bool:
+        """Whether its call was given a timeout. No hook is told that, but its work knows."""
+        timeout = getattr(operation.work, "timeout", None)
+        timeout = timeout() if callable(timeout) else timeout
+        differs = timeout is not None and abs(timeout.total_seconds() - self.timeout) > 0.002
+        return operation.has_own_timeout or differs
+
+    def sequence(self) -> int:
+        return (self._has_sequence and self.adapter.sequence(self.backend)) or 0
+
+    def operations(self) -> int:
+        """A count that moves with every operation, those that C++ launches too."""
+        return self.launches + self.sequence()
+
+    def claim_end(self) -> bool:
+        """True for one caller. An abort beside a shutdown would free the communicator twice."""
+        with self._lock:
+            is_first = not (self.is_ending or self.is_over)
+            self.is_ending = True
+        return is_first
+
+    def next_number(self) -> int:
+        """For the collective about to be launched. The same on every member, or 0."""
+        if self.is_hooked or not self._has_sequence:
+            return self.count + 1
+        counts = self.adapter.sequence_counts_p2p
+        number = self.sequence() - self._first - self.skew - self.transfers * bool(counts) + 1
+        # Another thread may be halfway through the launch of a transfer.
+        is_unsure = self.posts_p2p and (counts is None or len(self.threads) > 1)
+        return 0 if is_unsure else number
+
+    def backlog(self, reading: Reading) -> Backlog:
+        found = self.adapter.backlog(self.backend, self, reading)
+        if self.was_captured:
+            unfinished = [attrs.evolve(each, number=0) for each in found.unfinished]
+            found = attrs.evolve(found, unfinished=unfinished, count=None)
+        is_unknown = self.queued and (self.is_over or graphs.is_capturing())
+        return attrs.evolve(found, unfinished=[]) if is_unknown else found
+
+    def fault(self) -> Fault | None:
+        backend = self.backend
+        if self.is_over or self.cut_by or not self.queued or backend is None:
+            return None
+        return self.adapter.fault(backend, self, lambda: self.timeout)
+
+    def may_have_work(self, reading: Reading) -> bool:
+        """False only where all that was launched on the device is known to have finished."""
+        backend = self.backend
+        if backend is None:  # the user has destroyed the group, and its ledger is gone
+            return self.is_broken
+        if self.is_over:
+            return False
+        # The recorder also retires work that has failed, so the fault is asked for last.
+        return self._has_unfinished(reading) or bool(
+            self.adapter.fault(backend, self, lambda: self.timeout)
+        )
+
+    def _has_unfinished(self, reading: Reading) -> bool:
+        if self.callers or self.unfinished():
+            return True
+        if self.is_complete or (not self.launches and self.sequence() == self._first):
+            return False
+        found = self.backlog(reading)
+        # The recorder never says that coalesced work has finished, nor anything of a batch's.
+        is_known = found.count is not None and found.last and "coalesced" not in found.last.op
+        return bool(found.unfinished) or not is_known or self.transfers > self.completed.total()
+
+    def describe(self, fault: Fault) -> ports.Fault:
+        """With an error like torch's, which is taken for a symptom until no cause is found."""
+        if fault.timed_out:
+            text = f"{fault.op} timed out after {round(self.timeout * 1000)} ms"
+        else:
+            text = "a connection failed, or a peer aborted it"
+        error = dist.DistBackendError(f"{self.adapter.title} group {self.name}: {text}")
+        symptom = ports.Symptom(
+            doing=fault.op,
+            is_p2p=is_p2p(fault.op),
+            timed_out=fault.timed_out,
+            seconds=self.timeout,
+        )
+        return ports.Fault(error, symptom)
+
+    def raise_fault(self) -> None:
+        if self.cut_by:
+            raise self.cut_by()
+        if fault := self.fault():
+            raise self.describe(fault).error
+
+    def tidy(self) -> None:
+        """Let go of work that has ended, and of its tensors."""
+        self.unfinished()
+        for thread, (operation, _) in list(self.newest.items()):
+            if time.monotonic() - operation.began > 0.1:
+                self.newest.pop(thread, None)
+
+    def stuck(self, doing: str, seconds: float) -> str:
+        """What the last resort says."""
+        return (
+            f"pglife: rank {self.ranks[self.rank]} is ended, because {doing} its "
+            f"{self.adapter.title} group has not returned after {duration(seconds)}."
+        )
+
+
+class FollowedGroup:
+    """A process group and its lanes. Holding this keeps the group alive."""
+
+    def __init__(
+        self,
+        group: Any,
+        backend: str,
+        ranks: Sequence[int],
+        key: str,
+        *,
+        timeout: float,
+        device: torch.device | None = None,
+    ) -> None:
+        self.group, self.key, self.ranks = group, key, tuple(ranks)
+        self.name = registry.name_of(group)
+        lane = functools.partial(Lane, name=self.name, ranks=ranks, rank=group.rank())
+        self.lanes = {
+            kind: lane(adapter, names.backend_of(group, kind), device, timeout, key=f"{key}/{kind}")
+            for kind, adapter in backends.adapters_of(backend).items()
+        }
+        # A group that was split from a mixed one may have only some of its backends.
+        self.lanes = {k: each for k, each in self.lanes.items() if each.backend} or self.lanes
+        self.helpers: list[Any] = []  # the gloo groups on which lanes meet first
+        self.is_hooked = self.is_adopted = self.is_saving = False
+        self.origin: ended.Origin | None = None  # if its use is refused once it has ended
+        self.keep: object = None  # whatever must live as long as the group, such as its store
+        self.before_abort: Callable[[], None] = lambda: None
+        followed[id(group)] = self
+
+    @property
+    def broken(self) -> bool:
+        return any(lane.is_broken for lane in self.lanes.values())
+
+    def operations(self) -> int:
+        """A count that moves with every operation, those that C++ launches too."""
+        return sum(lane.operations() for lane in self.lanes.values())
+
+    def lane_for(self, device: Callable[[], torch.device | None]) -> Lane:
+        """``device`` gives an operation's, which costs a little and is rarely needed."""
+        lanes = self.lanes
+        if len(lanes) > 1:
+            found = device() or self.group.bound_device_id or torch.device("cpu")
+            if found.type in lanes:
+                return lanes[found.type]
+        return next(iter(lanes.values()))
+
+    def end(self) -> None:
+        for lane in self.lanes.values():
+            lane.is_over = True
+
+    def refuse_use(self) -> None:
+        if self.origin:
+            ended.end(self.group, self.origin)
+
+    def release(self) -> list[object]:
+        """Returns all that holds threads and sockets, to be dropped last first."""
+        self.end()
+        held = [self.keep, self.group, self.helpers]
+        for lane in self.lanes.values():
+            held += [lane.backend, lane.clear(), lane.newest]
+            lane.backend, lane.newest = None, {}
+        if followed.get(id(self.group)) is self:
+            del followed[id(self.group)]
+        self.group, self.keep, self.helpers = None, None, []
+        return held
+
+
+followed: weakref.WeakValueDictionary[int, FollowedGroup] = weakref.WeakValueDictionary()

@@ -1,0 +1,104 @@
+"""torch's flight recorder: what C++ launched, on groups where no hook sees that."""
+
+import collections
+import os
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pglife._os.environment import environment
+from pglife._torch import names
+from pglife._torch.following import terms
+from pglife._torch.following.ledger import LATEST, Backlog, Ledger, Operation, family
+from pglife._torch.names import Feature
+
+_SIZE = "TORCH_FR_BUFFER_SIZE"
+DUMP = f"{names.NATIVE}:_dump_fr_trace"
+
+Dump = Callable[[bool], bytes | None]  # given whether only the active entries are wanted
+
+
+def recorder_environment() -> dict[str, str]:
+    """The recorder is off by default on older releases. A size that the user chose stands."""
+    chosen = _SIZE in os.environ or "TORCH_NCCL_TRACE_BUFFER_SIZE" in os.environ
+    return {} if chosen else {_SIZE: "2000"}
+
+
+def start_recorder() -> None:
+    """The recorder reads its size on first use."""
+    if dump := names.find(DUMP):
+        with environment(recorder_environment()):
+            dump(includeCollectives=False)
+
+
+def dump_of(backend_name: str, only_active: bool) -> bytes | None:
+    """Where a hook feeds the recorder, each backend has one. Before that, only gloo used it."""
+    hooked = hasattr(names.native, "FlightRecorderHook")
+    if not (dump := names.find(DUMP)) or not (hooked or backend_name == "gloo"):
+        return None
+    which = {} if backend_name == "gloo" else {"backend": backend_name}
+    return bytes(dump(includeStackTraces=False, onlyActive=only_active, **which))
+
+
+class Reading:
+    """One look at the recorders. A full one takes 50 ms or more, so each is dumped only once."""
+
+    def __init__(self, *, only_active: bool = False) -> None:
+        self._only_active = only_active
+        self._entries: dict[str, dict[str, list[dict[str, Any]]]] = {}
+
+    def backlog(self, source: str, dump: Dump, ledger: Ledger) -> Backlog | None:
+        """The group's collectives, or None if the recorder has none of them."""
+        if not names.has(Feature.PROOFS):
+            return None
+        if source not in self._entries:
+            by_group = self._entries[source] = collections.defaultdict(list)
+            data = dump(self._only_active)  # from this process's own recorder
+            for entry in pickle.loads(data).get("entries", ()) if data else ():
+                by_group[entry["process_group"][0]].append(entry)
+        return parse(self._entries[source][ledger.name], ledger)
+
+
+def parse(entries: list[dict[str, Any]], ledger: Ledger) -> Backlog | None:
+    entries = [entry for entry in entries if entry["time_created_ns"] / 1e9 >= ledger.since]
+    threads = frozenset(int(entry.get("thread_id") or 0) for entry in entries)
+    entries = [entry for entry in entries if not entry["is_p2p"]]
+    entries = [entry for entry in entries if entry["collective_seq_id"] > ledger.uncounted]
+    if not entries:
+        return None
+    # Entries of coalesced work never retire, so they say nothing of what is unfinished.
+    mute = {each["collective_seq_id"] for each in entries if "coalesced" in each["profiling_name"]}
+    unfinished = [
+        _operation(entry, ledger)
+        for entry in entries
+        if not (entry["retired"] or entry["state"] == "completed")
+        and entry["collective_seq_id"] not in mute
+    ]
+    numbered = {entry["collective_seq_id"]: entry for entry in entries}
+    latest = [_operation(numbered[number], ledger) for number in sorted(numbered)[-LATEST:]]
+    return Backlog(unfinished, latest[-1].number, latest, threads)
+
+
+def _operation(entry: dict[str, Any], ledger: Ledger) -> Operation:
+    name, stamp = entry["profiling_name"].rpartition(":")[2], entry["time_created_ns"] / 1e9
+    op, seen = family(name) or name, ledger.launch_at(stamp)
+    root = seen.terms.root if seen and seen.op == op else None
+    return Operation(
+        ledger=ledger,
+        op=op,
+        number=entry["collective_seq_id"] - ledger.uncounted,
+        terms=terms.of_entry(op, entry)._replace(root=root),
+        thread=seen.thread if seen else 0,
+        began=time.monotonic() - (time.time() - stamp),
+        stamp=stamp,
+        stack=seen.stack if seen else (),
+        in_backward=entry.get("thread_name", "").startswith("pt_autograd"),
+    )
+
+
+def is_profiling() -> bool:
+    """Whether torch's profiler records this thread."""
+    return names.has(Feature.PROFILER) and bool(torch.autograd._profiler_enabled())

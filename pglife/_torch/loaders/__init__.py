@@ -1,0 +1,1 @@
+"""Follows data loaders: their workers and their samplers."""

@@ -1,0 +1,163 @@
+"""From ``world``'s options to a job that has met."""
+
+import logging
+import os
+from typing import Any
+
+import attrs
+import torch.distributed as dist
+
+from pglife._errors import UsageError
+from pglife._groups import hardware, torch_support
+from pglife._history import timeline
+from pglife._options.options import WARN_AFTER, WorldOptions
+from pglife._rendezvous import job_notes, postings
+from pglife._rendezvous.ancestry import this_process
+from pglife._rendezvous.meeting import meet
+from pglife._rendezvous.placement import Placement, is_loopback, place
+from pglife._rendezvous.roster import Holding
+from pglife._rendezvous.values import Variables
+from pglife._text import shown
+from pglife._torch import backends, creation, registry
+from pglife._world.runtime import Runtime
+
+logger = logging.getLogger("pglife")
+
+GRACE = 30.0
+_ADOPTED = "an existing group"
+_RENDEZVOUS_TIMEOUT = 600.0
+
+
+@attrs.frozen
+class Assignment:
+    """From ``pglife.spawn`` or the pytest plugin, which start ranks themselves."""
+
+    placement: Placement
+    options: WorldOptions
+
+
+def prepare(
+    options: WorldOptions, assigned: Assignment | None, worlds: int, *, implicit: bool
+) -> tuple[Runtime, bool, str | None]:
+    """Meet the other ranks. Returns the runtime, whether it adopts, and the trace's path."""
+    torch_support.prepare_torch()
+    env = Variables(os.environ)
+    adopted, posting = creation.has_default(), None
+    if assigned:
+        options = attrs.evolve(assigned.options, **options.given())
+    if adopted:
+        placement, posting = _adopt(env)
+        backend = creation.resolved(str(dist.get_backend()))
+    else:
+        backend = options.backend or backend_from(env)
+        placement = (
+            assigned.placement
+            if assigned
+            else place(
+                os.environ,
+                this_process(),
+                rank=options.rank,
+                world_size=options.world_size,
+                init_method=options.init_method,
+            )
+        )
+    default = creation.group_timeout(dist.group.WORLD, backend) if adopted else None
+    settings = WorldOptions(
+        backend=backend,
+        timeout=options.timeout
+        or env.duration("PGLIFE_TIMEOUT")
+        or default
+        or backends.default_timeout(backend),
+        rendezvous_timeout=options.rendezvous_timeout
+        or env.duration("PGLIFE_RENDEZVOUS_TIMEOUT")
+        or _RENDEZVOUS_TIMEOUT,
+        rank=placement.rank,
+        world_size=placement.size,
+        init_method=options.init_method,
+        devices_per_rank=options.devices_per_rank or 1,
+        grace=options.grace or GRACE,
+        warn_after=options.warn_after or env.duration("PGLIFE_WARN_AFTER") or WARN_AFTER,
+        strict=env.flag("PGLIFE_STRICT") if options.strict is None else options.strict,
+    )
+    require_no_conflict(options, settings)
+    trace = env.text("PGLIFE_TRACE")
+    if trace and placement.rank == 0:
+        timeline.checked_path(trace)
+    if placement.warning:
+        logger.warning("pglife: %s", placement.warning)
+    warn_a_helper(placement, worlds)
+    assert settings.rendezvous_timeout
+    device = hardware.device_in_use(backend) if adopted else None
+    gpus, wanted = hardware.identities(backend), options.devices_per_rank or 1
+    holding = Holding(gpus=gpus, gpus_wanted=wanted, device=device, worlds=worlds)
+    session = meet(placement, settings.rendezvous_timeout, holding, posting)
+    if adopted:
+        # The user's server lives only as long as something refers to it.
+        session.resources.callback([registry.default_store()].clear)
+    return Runtime(session, settings, implicit=implicit), adopted, trace
+
+
+def warn_a_helper(placement: Placement, worlds: int) -> None:
+    """A process that a rank has started takes that rank's variables for its own."""
+    if worlds or placement.size == 1 or placement.source in ("arguments", "pglife", _ADOPTED):
+        return
+    if starter := job_notes.starter(placement.port):
+        logger.warning(
+            "pglife: this process was started by rank %d of a running job (%s), and has its "
+            "variables. So it takes itself for rank %d of %d, and waits for peers that may never "
+            "come. To run it alone, start it without RANK, WORLD_SIZE and the launcher's "
+            "variables, or open pglife.world(rank=0, world_size=1) in it.",
+            *(starter.rank, starter, placement.rank, placement.size),
+        )
+
+
+def conflicts(options: WorldOptions, settings: WorldOptions) -> list[tuple[str, Any, Any]]:
+    """Each option that differs from the one in force. How the ranks met no longer matters."""
+    found = []
+    for name, value in options.given().items():
+        actual = getattr(settings, name)
+        if name == "backend" and value in actual.replace(":", ",").split(","):
+            continue
+        if value != actual and name != "rendezvous_timeout" and actual is not None:
+            found.append((name, value, actual))
+    return found
+
+
+def require_no_conflict(options: WorldOptions, settings: WorldOptions) -> None:
+    for name, value, actual in conflicts(options, settings):
+        raise UsageError(
+            f"world({name}={shown(value)}) conflicts with the default group that is already open, "
+            f"which has {name}={shown(actual)}. Leave the option out, give it where that group is "
+            "opened, or close that one first (pglife.shutdown() closes an implicit world)."
+        )
+
+
+def backend_from(env: Variables) -> str:
+    value = env.text("PGLIFE_BACKEND")
+    return (
+        backends.checked_backend(value, "PGLIFE_BACKEND") if value else backends.default_backend()
+    )
+
+
+def _adopt(env: Variables) -> tuple[Placement, postings.Posting | None]:
+    rank, size, store = dist.get_rank(), dist.get_world_size(), registry.default_store()
+    local = env.text("LOCAL_RANK") or ""
+    found = Placement(
+        source=_ADOPTED,
+        rank=rank,
+        size=size,
+        local_rank=int(local) if local.isdecimal() else None,
+        node=env.text("GROUP_RANK") or "",
+    )
+    if size == 1:
+        return attrs.evolve(found, one_host=True), None
+    if not isinstance(store, dist.TCPStore):
+        return found, postings.StorePosting(store, _RENDEZVOUS_TIMEOUT)
+    agent = env.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return attrs.evolve(
+        found,
+        host=store.host,
+        port=store.port,
+        one_host=is_loopback(store.host),
+        server="launcher" if agent and env.text("MASTER_PORT") == str(store.port) else "user",
+    ), None
