@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 from pglife._resume import key_digests
 from pglife._resume.inputs import filenames, files, sampling, watching
 from pglife._resume.inputs.kinds import Ignored
-from pglife._resume.inventory import Survey
+from pglife._resume.inventory import Inventory
 from pglife._resume.loop import phases
 from pglife._resume.loop.schedule import Schedule
 from pglife._resume.reach import writes
@@ -35,7 +35,7 @@ from tests.support.jobs import ROOT
 
 
 def inputs_of(value):
-    survey = Survey(Ownership("tests"), Ignored(()), Contents(), job_rank=0, counts_code=False)
+    survey = Inventory(Ownership("tests"), Ignored(()), Contents(), job_rank=0, counts_code=False)
     survey.add_value("value", value)
     survey.finish()
     return survey.inputs
