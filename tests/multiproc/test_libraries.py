@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import pglife
 from pglife._libraries import lightning as for_lightning
-from pglife._libraries.stage_ranks import Seat
+from pglife._libraries.stage_ranks import StageRanks
 from pglife._torch import caches
 from tests.support import training, workloads
 from tests.support.hosts import ADDRESSES, two_hosts
@@ -228,7 +228,7 @@ def test_lightning_keeps_a_members_own_gpu_in_a_subset(jobs):
 
         gpus = [torch.device("cuda", index) for index in range(3)]  # To name one needs no GPU.
         both = [each.DDPStrategy(parallel_devices=gpus[:2]) for each in (fabrics, trainers)]
-        with for_lightning.in_stage(Seat(rank=0, size=2, device=gpus[2], renumbered=True)):
+        with for_lightning.in_stage(StageRanks(rank=0, size=2, device=gpus[2], renumbered=True)):
             inside = [each.root_device.index for each in both]
         return inside, [each.root_device.index for each in both]
 
