@@ -124,7 +124,7 @@ class _Source:
         return bool(self.fetched)
 
     def wishes(self) -> Sequence[str]:
-        return stopping.wish(self._job)
+        return stopping.votes(self._job)
 
     def act(self, votes: voting.Votes, *, now: bool) -> None:
         pass

@@ -107,7 +107,9 @@ class Sweep:
 
         own = [drawn, attrs.asdict(chosen)] * (job.rank in givers)
         offer = json.dumps([history.chain, history.count_of(self._call), own])
-        self._chain, self._count, given = json.loads(entry.pool(job, scope, "start", offer, decide))
+        self._chain, self._count, given = json.loads(
+            entry.gather(job, scope, "start", offer, decide)
+        )
         self._drawn, noted = given[self._groups.rank]
         self._shared = Shared(Seeds(**noted))
         self._mark = history.mark()

@@ -22,7 +22,7 @@ from pglife._cli.checks import Facts, Flag
 from pglife._cli.style import paint
 from pglife._cli.version import version
 from pglife._core import keys
-from pglife._core.barrier import Barrier, sign
+from pglife._core.barrier import Barrier, decision_in, sign
 from pglife._core.ports import StoreLost
 from pglife._diagnostics.failure import cause_of
 from pglife._errors import RendezvousError, StageError, UsageError
@@ -134,10 +134,11 @@ def _exchange(session: Session, mine: Facts, timeout: float) -> list[Facts]:
             raise StoreLost(f"a rank did not answer within {duration(timeout)}")
         return result or b""
 
-    def gather(offers: dict[int, str]) -> bytes:
-        return "\n".join(offers[rank] for rank in ranks).encode()
+    def gather(offers: dict[int, str]) -> str:
+        return "\n".join(offers[rank] for rank in ranks)
 
-    lines = meet_at(Barrier(key("facts"), ranks, gather), to_json(mine).decode()).splitlines()
+    result = meet_at(Barrier(key("facts"), ranks, gather), to_json(mine).decode())
+    lines = decision_in(result).split("\n")
     with contextlib.suppress(StageError):  # rank 0 may close the store at once
         meet_at(Barrier(key("read"), ranks), wait=mine.rank == 0)
     return [Facts(**json.loads(line)) for line in lines]

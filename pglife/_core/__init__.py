@@ -1,1 +1,5 @@
-"""The life of a stage and the protocol between ranks, with no torch, socket, thread or clock."""
+"""The protocol between ranks.
+
+This package imports no torch, socket, thread or clock. It is handed those through ``ports``, so
+that the simulator can drive the same code. Begin with ``life``.
+"""

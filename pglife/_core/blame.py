@@ -1,4 +1,8 @@
-"""Whose fault an exception is, and what this rank then raises."""
+"""Decides whose fault an exception is, and what this rank then raises.
+
+When one rank fails, its peers often see a broken connection first. Such an error is a symptom. It
+becomes the cause only after a bounded wait for a better one, so that a victim is never blamed.
+"""
 
 import contextlib
 import functools
@@ -26,19 +30,21 @@ _NEVER_RETRIED = (UsageError, KeyboardInterrupt, SystemExit)
 
 
 def is_success(error: BaseException | None) -> bool:
-    """Whether the body has left its groups healthy, so that the ranks can leave in order."""
+    """Return whether the body has left its groups healthy, so that the ranks can leave in order."""
     if isinstance(error, SystemExit):
         return error.code in (None, 0) or isinstance(error, Stopped)
     return error is None or isinstance(error, GeneratorExit)
 
 
 def is_new_error(job: Job, error: BaseException) -> bool:
-    """Whether an exception in pglife's own code is anything but pglife's report of a failure."""
+    """Return whether an exception is anything but the report of a failure that is already known."""
     return not (isinstance(error, StageError) and job.failure)
 
 
-def _links(scope: Scope, error: BaseException) -> Iterator[BaseException]:
-    """The exceptions behind ``error`` that arose in this scope and not in one inside it."""
+def _chain_in(scope: Scope, error: BaseException) -> Iterator[BaseException]:
+    """Yield ``error`` and the exceptions behind it that arose in this scope and not in an inner
+    one.
+    """
     for link in chain(error):
         if id(link) == scope.ambient:
             return
@@ -48,7 +54,7 @@ def _links(scope: Scope, error: BaseException) -> Iterator[BaseException]:
 
 
 def _passing_through(scope: Scope, error: BaseException) -> Failure | None:
-    """The cause that ``error`` brings from inside. An exception raised anew brings none."""
+    """Return the cause that ``error`` brings from an inner scope. A new exception brings none."""
     cause = cause_of(error)
     if cause and (isinstance(error, StageError) or keys.is_inside(cause.through, scope.key)):
         return cause
@@ -56,6 +62,7 @@ def _passing_through(scope: Scope, error: BaseException) -> Failure | None:
 
 
 def describe(job: Job, scope: Scope, error: BaseException, advice: str = "") -> Failure:
+    """Return the failure that blames this rank for ``error``."""
     if is_success(error):
         how = "A signal handler called sys.exit() there, while the rank was meeting the others."
         return report.left(scope.plan.name, job.rank, job.who, how, scope.plan.ranks)
@@ -64,7 +71,7 @@ def describe(job: Job, scope: Scope, error: BaseException, advice: str = "") -> 
 
 
 def interrupt(job: Job, scope: Scope, error: BaseException) -> None:
-    """``error`` has cut short a step that the ranks take together, which fails the scope."""
+    """Fail the scope, because ``error`` has cut short a step that the ranks take together."""
     if not is_new_error(job, error):
         return
     failure = _passing_through(scope, error) or describe(job, scope, error)
@@ -72,7 +79,10 @@ def interrupt(job: Job, scope: Scope, error: BaseException) -> None:
 
 
 def declare(job: Job, scope: Scope, error: BaseException) -> None:
-    """Make sure that the scope has a verdict. It is a failure, unless the rank had voted."""
+    """Make sure that a scope whose body has raised ``error`` has a verdict.
+
+    The verdict is a failure, unless this rank had already voted for success.
+    """
     cause = _passing_through(scope, error)
     # Whatever was raised after a backend's error may only have come from the garbage that it left.
     for each in job.scopes:
@@ -92,14 +102,21 @@ def declare(job: Job, scope: Scope, error: BaseException) -> None:
 
 
 def inherit(job: Job, scope: Scope) -> None:
-    """An outer failure is this scope's too, unless the store has another verdict for it."""
+    """Give the scope an outer scope's failure, unless the store has another verdict for it."""
     if failure := job.failure:
         job.fail(scope, failure)
-        job.accept(scope, failure)  # if the store is gone
+        job.accept(scope, failure)  # This matters only if the store is gone.
+
+
+def _symptom_behind(job: Job, scope: Scope, error: BaseException) -> Symptom | None:
+    """Return the error of a connection that ``error`` is, or follows from, if there is one."""
+    return next(filter(None, map(job.symptom_of, _chain_in(scope, error))), None)
 
 
 def _behind_symptom(job: Job, scope: Scope, error: BaseException) -> Failure | None:
-    if not (symptom := next(filter(None, map(job.symptom_of, _links(scope, error))), None)):
+    """If ``error`` is a symptom, wait for its cause. Return that if it has cut a group."""
+    symptom = _symptom_behind(job, scope, error)
+    if symptom is None:
         return None
     if silence := _find_cause(job, scope, symptom):
         job.abandon(silence)
@@ -108,7 +125,10 @@ def _behind_symptom(job: Job, scope: Scope, error: BaseException) -> Failure | N
 
 
 def _find_cause(job: Job, scope: Scope, symptom: Symptom) -> Failure | None:
-    """Gives the store's silence, where that has not failed the job by itself."""
+    """Wait for a symptom's cause.
+
+    If the store is silent and has not failed the job, return that.
+    """
     try:
         with job.waiting(symptom.doing, place=symptom.place):
             _await_real_cause(job, scope, symptom)
@@ -119,18 +139,19 @@ def _find_cause(job: Job, scope: Scope, symptom: Symptom) -> Failure | None:
 
 
 def _await_real_cause(job: Job, scope: Scope, symptom: Symptom) -> None:
-    """A broken connection is a victim's error: give the culprit a moment to be found."""
+    """Report a timeout, or give the culprit of a broken connection a moment to be found."""
     if not symptom.timed_out:
         if desertion := _desertion(job, scope, symptom):
             job.fail(scope, desertion, BRIEFLY)
-        _await_news(job, scope)
+        _await_verdict(job, scope)
     elif not job.failure:
         expire(job, scope, _waited(job, scope, symptom))
 
 
-def _await_news(job: Job, scope: Scope) -> None:
+def _await_verdict(job: Job, scope: Scope) -> None:
+    """Wait briefly for the scope to fail, and then ask the store."""
     if not scope.failed.wait(2 * BRIEFLY):
-        job.hear(within=job.grace)  # the store may be the reason why no votes has come
+        job.hear(within=job.grace)  # The store may be the reason why nothing has been heard.
 
 
 def explain_broken_connection(job: Job, root: Scope, symptom: Symptom) -> Failure | None:
@@ -142,7 +163,7 @@ def explain_broken_connection(job: Job, root: Scope, symptom: Symptom) -> Failur
     with contextlib.suppress(StageError), job.waiting(symptom.doing, place=symptom.place):
         if desertion := _desertion(job, root, symptom):
             return desertion
-        _await_news(job, root)
+        _await_verdict(job, root)
     return None
 
 
@@ -157,7 +178,8 @@ def _desertion(job: Job, root: Scope, symptom: Symptom) -> Failure | None:
         found = ask(job, root.plan.ranks, Detail.STATUS, timing.report_answers)
     gone = {rank: each for rank, each in found.items() if each.is_farewell}
     own = found.get(job.rank)
-    if not (own and (proof := diagnosis.deserted(own, gone, is_p2p=symptom.is_p2p))):
+    proof = diagnosis.deserted(own, gone, is_p2p=symptom.is_p2p) if own else None
+    if proof is None:
         return None
     culprits = [rank for rank in proof.ranks if rank != job.rank]
     return attrs.evolve(report.deadlock(proof, found, job.policy), ranks=culprits)
@@ -169,8 +191,8 @@ def _waited(job: Job, scope: Scope, symptom: Symptom) -> str:
 
 
 def in_case(job: Job, scope: Scope, error: BaseException) -> Failure | None:
-    """What to report if ``error``, which a protected script is handling, turns out to matter."""
-    symptom = next(filter(None, map(job.symptom_of, _links(scope, error))), None)
+    """Return what to report if ``error``, which a protected script is handling, ends the rank."""
+    symptom = _symptom_behind(job, scope, error)
     if symptom and symptom.timed_out:
         with contextlib.suppress(StageError), job.waiting(symptom.doing, place=symptom.place):
             return attrs.evolve(
@@ -182,7 +204,7 @@ def in_case(job: Job, scope: Scope, error: BaseException) -> Failure | None:
 
 
 def declare_fault(job: Job, scope: Scope, fault: Fault) -> None:
-    """Blocks for a moment. On any thread."""
+    """Fail the scope over an error of queued work. This blocks for a moment, on any thread."""
     cuts = len(scope.cuts)
     with contextlib.suppress(StageError):
         _await_real_cause(job, scope, fault.symptom)
@@ -195,16 +217,19 @@ def declare_fault(job: Job, scope: Scope, fault: Fault) -> None:
 def own_exception(
     job: Job, scope: Scope, error: BaseException, failure: Failure
 ) -> BaseException | None:
-    """What this rank raised of its own accord; None if ``error`` follows from ``failure``."""
+    """Return what this rank raised of its own accord, or None if ``error`` follows from
+    ``failure``.
+    """
     if not isinstance(error, Exception):
         return None if _is_reported_by_a_checkpoint(error, failure) else error
     if failure.ranks == (job.rank,):
         for link in chain(error):
-            if id(link) == failure.origin:  # after which a signal may have come
+            if id(link) == failure.origin:  # A signal handler may have raised since.
                 return error if is_from_a_handler(error) else link
-    if (cause := _passing_through(scope, error)) is not None:
+    cause = _passing_through(scope, error)
+    if cause is not None:
         return None if isinstance(error, StageError) and cause.token != failure.token else error
-    for link in _links(scope, error):
+    for link in _chain_in(scope, error):
         cause = cause_of(link)
         if job.symptom_of(link) or (cause and cause.token == failure.token):
             # A signal can come while such an error is being handled.
@@ -221,7 +246,10 @@ def own_exception(
 
 
 def _is_reported_by_a_checkpoint(error: BaseException, failure: Failure) -> bool:
-    """torch's ``CheckpointException`` wraps whatever was raised in a save, and is no Exception."""
+    """Return whether ``error`` only wraps the report of ``failure``.
+
+    torch's ``CheckpointException`` wraps whatever was raised in a save, and is no ``Exception``.
+    """
     by_rank = getattr(error, "failures", None)
     if type(error).__name__ != "CheckpointException" or not by_rank:
         return False
@@ -230,6 +258,7 @@ def _is_reported_by_a_checkpoint(error: BaseException, failure: Failure) -> bool
 
 
 def to_raise(scope: Scope, own: BaseException | None, failure: Failure) -> BaseException:
+    """Return this rank's own exception or else the failure's error, tagged with the cause."""
     is_a_record = isinstance(own, StageError) and failure.is_a(ResumeError)
     error = failure.error_at_exit() if own is None or is_a_record else own
     attrs.evolve(failure, through=scope.key).tag(error)
@@ -237,7 +266,7 @@ def to_raise(scope: Scope, own: BaseException | None, failure: Failure) -> BaseE
 
 
 def may_retry(job: Job, scope: Scope, own: BaseException | None, failure: Failure) -> bool:
-    """This rank's vote."""
+    """Return whether this rank votes for another attempt."""
     plan = scope.plan
     if plan.attempt == plan.attempts or failure.kind in ("lost", "mismatch"):
         return False

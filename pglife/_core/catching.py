@@ -1,4 +1,4 @@
-"""An ``except`` clause that can be used in many places."""
+"""An ``except`` clause as a context manager, so that it can be used in many places."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +8,11 @@ import attrs
 
 @attrs.define
 class Catching:
-    """No generator: from Python 3.12, one that catches an exception makes a cycle with it.
+    """Passes an exception of the given kind to ``handle``, and swallows it unless that raises.
 
-    The cycle would keep the frames of the user's code, and so a failed stage's groups and tensors.
+    It is no generator, because from Python 3.12 one that catches an exception makes a cycle with
+    it. The cycle would hold the frames of the user's code, and so a failed stage's groups and
+    tensors.
     """
 
     kind: type[BaseException]
@@ -20,6 +22,7 @@ class Catching:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
-        if is_caught := isinstance(error, self.kind):
+        is_caught = isinstance(error, self.kind)
+        if is_caught:
             self.handle(error)
         return is_caught

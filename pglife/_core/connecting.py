@@ -20,29 +20,42 @@ T = TypeVar("T")
 
 
 class Connecting(Generic[T]):
-    """``size`` ranks that have just met wait for each other, each in a call on a thread.
+    """One rank's part in connecting a group of ``size`` ranks that have just met.
 
-    They finish even after a failure, and hold their exceptions until then, unless one cannot.
+    Each rank makes the backend's call on a thread. The ranks finish even after a failure, and hold
+    their exceptions until then, unless one of them cannot.
     """
 
     def __init__(self, job: Job, scope: Scope, group: str, size: int) -> None:
-        self._job, self._scope, self._size = job, scope, size
+        self._job = job
+        self._scope = scope
+        self._size = size
         self._count = Barrier(keys.barrier(group, "connected"), ()).count
         self._done = job.threads.event()
-        self._given_up: list[Failure] = []
+        self._given_up: list[Failure] = []  # This holds the reason once the rank stops waiting.
         self._results: list[T] = []
         self._errors: list[Exception] = []
-        self._noticed = math.inf  # when it heard of a failure
+        self._noticed = math.inf  # when this rank heard of a failure
         if size > 1:
             scope.garbage.add(self._count)
 
     def run(self, make: Callable[[], T], timeout: float = math.inf) -> T:
-        """With no ``timeout``, the backend has one, and a call left behind does no harm."""
+        """Return what ``make`` gives.
+
+        Give no ``timeout`` where the backend has its own, and a call that is left behind does no
+        harm.
+        """
         with self._job.waiting("connecting"):
             return self._run([make], timeout)
 
     def _run(self, tasks: list[Callable[[], T]], timeout: float) -> T:
-        job, scope, began = self._job, self._scope, self._job.clock.monotonic()
+        """Start the thread and wait for it.
+
+        The task is in a list, so that only one thread takes it.
+        """
+        job = self._job
+        scope = self._scope
+        began = job.clock.monotonic()
         let_go: Callable[[bool], None] | None = None
         has_ended: bool | None = None
         while has_ended is None:
@@ -59,13 +72,13 @@ class Connecting(Generic[T]):
                 if blame.is_new_error(job, error):
                     if scope.held is not None:
                         self._given_up.append(blame.describe(job, scope, error))
-                        raise  # the user insists
+                        raise  # This is a second exception, so the user insists.
                     scope.held = error
                     blame.interrupt(job, scope, error)
         if self._results:
             return self._results.pop()
         if not has_ended and timeout < math.inf:
-            job.fail(job.scopes[0], self._given_up[0])  # it still holds the device
+            job.fail(job.scopes[0], self._given_up[0])  # The thread still holds the device.
         scope.raise_held()
         if self._given_up:
             self._errors.clear()
@@ -73,15 +86,17 @@ class Connecting(Generic[T]):
         raise self._errors.pop()
 
     def _connect(self, tasks: list[Callable[[], T]]) -> None:
-        job, thread = self._job, self._job.threads.current()
+        """Make the group, and count this rank as connected. This runs on the new thread."""
+        job = self._job
+        thread = job.threads.current()
         try:
             make = tasks.pop()
         except IndexError:
-            return  # it was started twice, because the first start was interrupted
+            return  # The thread was started twice, because the first start was interrupted.
         job.connecting[thread] = self._given_up
         try:
             if (failure := job.failure) and _is_hopeless(failure):
-                self._given_up.append(failure)  # its peers may have left their addresses behind
+                self._given_up.append(failure)  # Peers that are gone may have left addresses.
             else:
                 self._results.append(make())
         except Exception as error:
@@ -93,18 +108,24 @@ class Connecting(Generic[T]):
         self._done.set()
 
     def _consider_giving_up(self, is_late: bool, timeout: float) -> None:
+        """Fail the stage if this rank is late, and stop waiting some time after any failure."""
         job = self._job
         if is_late and not job.failure:
             expire(job, job.scopes[-1], f"rank {job.rank} did not connect in {duration(timeout)}")
         if failure := job.failure:
-            self._noticed = min(self._noticed, now := job.clock.monotonic())
+            now = job.clock.monotonic()
+            self._noticed = min(self._noticed, now)
             patience = timing.lost_connecting_peer if _is_hopeless(failure) else job.grace
             if is_late or now - self._noticed > patience:
                 self._given_up.append(failure)
 
     def await_all(self) -> None:
-        """Before an abort. A rank cut off while it connects leaves its other peers waiting."""
-        job, pause = self._job, 0.001
+        """Wait for every rank to have connected, before the group is aborted.
+
+        A rank that is cut off while it connects would leave its other peers waiting.
+        """
+        job = self._job
+        pause = 0.001
         deadline = job.clock.monotonic() + min(timing.connecting_peers, job.grace / 2)
         with contextlib.suppress(StoreLost):
             while self._size > 1 and not isinstance(self._scope.verdict, Success):
@@ -112,10 +133,12 @@ class Connecting(Generic[T]):
                 is_vain = job.failure and _is_hopeless(job.failure)
                 if int(count or 0) >= self._size or is_vain or job.clock.monotonic() > deadline:
                     return
-                job.clock.sleep(pause := min(2 * pause, timing.poll))
+                pause = min(2 * pause, timing.poll)
+                job.clock.sleep(pause)
 
 
 def _is_hopeless(failure: Failure) -> bool:
+    """Return whether some rank will probably never connect, or the user does not want to wait."""
     return failure.kind == "lost" or failure.strands or failure.is_a(KeyboardInterrupt)
 
 
@@ -126,11 +149,13 @@ def require_wanted(job: Job) -> None:
 
 
 def await_key(job: Job, key: str, seconds: float) -> bytes | None:
-    """For a backend that waits in the store. None after ``seconds``."""
+    """Wait for a key on behalf of a backend, and return its value, or None after ``seconds``."""
     given_up = job.connecting.get(job.threads.current())
     stop: Callable[[], Any] = (lambda: job.failure) if given_up is None else (lambda: given_up)
     with job.reaching_store(seconds):
         value = job.store.wait(key, seconds, stop, max(seconds, BRIEFLY))
-    if value is None:
-        job.check() if given_up is None else require_wanted(job)
+    if value is None and given_up is None:
+        job.check()
+    elif value is None:
+        require_wanted(job)
     return value

@@ -1,6 +1,6 @@
-"""Outer groups that a failure leaves with work which the other ranks will never match.
+"""A failure can leave an outer group with work that the other ranks will never match.
 
-Such a group is cut: aborted on every member, so that its next use raises. Its stage goes on.
+Such a group is cut: it is aborted on every member, so that its next use raises. Its stage goes on.
 """
 
 import contextlib
@@ -13,8 +13,12 @@ from pglife._errors import StageError
 
 
 def cut(job: Job, outer: Scope, group: str, cause: Failure) -> None:
-    """On any thread, after ``cause`` has failed ``outer`` or a scope inside it."""
-    scopes, members = job.scopes, outer.plan.members
+    """Cut a group of ``outer``, after ``cause`` has failed that scope or one inside it.
+
+    Any thread may call this.
+    """
+    scopes = job.scopes
+    members = outer.plan.members
     if outer not in scopes or group in outer.cuts:
         return
     if not outer.failed.is_set():
@@ -23,13 +27,13 @@ def cut(job: Job, outer: Scope, group: str, cause: Failure) -> None:
         job.fail(next((s for s in inside if len(s.plan.ranks) == len(members)), outer), cause)
         line = b"%s %s\n" % (group.encode(), cause.encode())
         with contextlib.suppress(StageError):
-            votes = ops.append(keys.cuts(outer.plan.space), line), *job.notify(members)
-            job.call(*votes, within=job.grace)
+            note = ops.append(keys.cuts(outer.plan.space), line)
+            job.call(note, *job.notify(members), within=job.grace)
     job.learn_cut(outer, group, cause)
 
 
 def cut_unsettled(job: Job, scope: Scope, cause: Failure) -> None:
-    """As ``scope`` ends."""
+    """Cut each group on which a failed scope has left unmatched work, as that scope ends."""
     scopes = job.scopes
     if any(each.groups.hold_the_thread() for each in scopes):
         job.fail(scopes[0], cause)

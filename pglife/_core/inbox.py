@@ -1,7 +1,7 @@
 """How a rank's watcher is woken: by a key of its own or, in a large job, by one for everyone.
 
-Neither holds the votes. A watcher first makes sure that the next write will wake it, and then reads
-all that may have changed.
+Neither key says what has happened. A watcher first makes sure that the next write will wake it, and
+then reads all that may have changed.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,10 @@ from pglife._core.ports import Store, Watch
 
 
 def notify(job: str, ranks: Sequence[int], size: int = 0) -> list[ops.Op]:
-    """Wakes the watchers of these ranks and, if the job's ``size`` is given, perhaps the rest."""
+    """Return the requests that wake the watchers of these ranks.
+
+    If the job's ``size`` is given, they may wake all other watchers too, where that is cheaper.
+    """
     if pages.is_most(len(ranks), size):
         return ops.ring(keys.everyone(job))
     some = (ranks[start : start + pages.RANKS] for start in range(0, len(ranks), pages.RANKS))
@@ -19,23 +22,35 @@ def notify(job: str, ranks: Sequence[int], size: int = 0) -> list[ops.Op]:
 
 
 class Inbox:
+    """A watcher's standing waits for the keys that wake it.
+
+    They end early once ``stop`` is true.
+    """
+
     def __init__(
         self, store: Store, job: str, rank: int, size: int, stop: Callable[[], object]
     ) -> None:
-        self._store, self._job, self._rank, self._stop = store, job, rank, stop
+        self._store = store
+        self._job = job
+        self._rank = rank
+        self._stop = stop
         self._is_large = bool(pages.of(size))
         self._own: Watch | None = None
         self._common: Watch | None = None
 
     def is_notified(self, within: float) -> bool:
-        """If so, delete the rank's key before reading them."""
+        """Wait up to ``within`` seconds to be woken.
+
+        After True, the caller deletes the rank's key, and only then reads what may have changed.
+        """
         if self._is_large and not self._common:
             self._common = self._store.watch_for_ring(keys.everyone(self._job), self._stop)
             return True
-        own = self._own = self._own or self._store.watch(
-            keys.inbox(self._job, self._rank), self._stop
-        )
-        if common := self._common:
+        if self._own is None:
+            self._own = self._store.watch(keys.inbox(self._job, self._rank), self._stop)
+        own = self._own
+        common = self._common
+        if common:
             self._store.await_any([own, common], within)
             if common.arrived(0):
                 self._common = None

@@ -24,11 +24,11 @@ from pglife._policy import STAGES, Policy
 
 
 class _Hurry(float):
-    """Seconds that ``Job.call`` does not stretch."""
+    """A number of seconds that ``Job.call`` does not stretch to ``Job.pause``."""
 
 
-BRIEFLY: float = _Hurry(1)  # given to the store where someone is already out of patience
-SUCCESS = b"ok "  # followed by the last rank to finish
+BRIEFLY: float = _Hurry(1)  # The store gets this long where someone is already out of patience.
+SUCCESS = b"ok "  # A verdict of success is this, followed by the last rank to finish.
 
 
 @attrs.frozen(kw_only=True)
@@ -45,7 +45,7 @@ class Waiting:
 
 
 class Listener:
-    """Is told of what a timeline shows."""
+    """Is told of the events that a timeline or a progress bar shows. This one ignores them."""
 
     def waited(self, doing: str, began: float, ended: float) -> None: ...
     def ended(self, scope: Scope) -> None: ...
@@ -54,10 +54,12 @@ class Listener:
 
 @attrs.define(kw_only=True, eq=False)
 class Job:
+    """One rank's view of the job, and the store, links, clock and threads through which it acts."""
+
     key: str
     rank: int
-    members: Sequence[Any]  # each prints as its host and process
-    launchers_store: str = ""  # its address, unless rank 0 hosts the store
+    members: Sequence[Any]  # Each prints as its host and process.
+    launchers_store: str = ""  # the store's address, unless rank 0 hosts it
     grace: float
     policy: Policy = STAGES
     store: Store
@@ -66,31 +68,34 @@ class Job:
     threads: Threads
     symptom_of: Callable[[BaseException], Symptom | None]
     listener: Listener = attrs.field(factory=Listener)
-    alert: Callable[[], None] = lambda: None  # tells the liveness thread to look again
-    free_devices: Callable[[], None] = lambda: None  # begins the aborts that are held back
+    alert: Callable[[], None] = lambda: None  # This makes the liveness thread look again.
+    free_devices: Callable[[], None] = lambda: None  # This begins the held aborts.
     # This counts each Ctrl-C, and each signal to stop that another handler has also taken.
     interruptions: Callable[[], int] = lambda: 0
     user_handles: Callable[[int], bool] = lambda signal: False
-    killer_of: Callable[[int], int] = lambda rank: 0  # the signal that ended it, if that is known
-    posted: Callable[[], Snapshots] = dict  # this rank's, for the report of a loss
+    # This gives the signal that has ended a rank, if that is known.
+    killer_of: Callable[[int], int] = lambda rank: 0
+    # This gives this rank's snapshot if it is in an operation, for the report of a loss.
+    posted: Callable[[], Snapshots] = dict
 
-    # Seconds beyond `grace` that a rank may need after a failure, to free its device.
+    # After a failure, a rank may need this many seconds beyond `grace` to free its device.
     release_time: float = 0.0
 
-    # Outermost first. Only the user's thread alters these, and never in place.
+    # The open scopes are listed outermost first. Only the user's thread replaces these lists.
     stack: Sequence[Scope] = ()
-    scopes: Sequence[Scope] = ()  # without those that this rank only passes through
-    has_stopped: bool = False  # it has raised `Stopped`
-    # The token of the last failure that was raised to the user, by whichever thread raised it.
+    scopes: Sequence[Scope] = ()  # the stack, less the scopes that this rank only passes through
+    has_stopped: bool = False  # This rank has raised `Stopped`.
+    # This is the token of the last failure that was raised to the user, on whichever thread.
     told: str = ""
-    # Any thread or signal handler. Each goes one way, and any signal's number will do.
+    # Any thread or signal handler may set these. Nothing clears them, and any signal will do.
     asked: int = 0  # the signal that has asked the job to stop
-    has_spread: bool = False  # the other ranks have been told
-    # By thread, and each writes its own.
+    has_spread: bool = False  # The other ranks have been told of it.
+    # Each thread writes its own entry in these.
     waits: dict[int, Waiting] = attrs.field(factory=dict)
-    connecting: dict[int, list[Failure]] = attrs.field(factory=dict)  # why to give up, if at all
-    # Any thread, under the lock.
-    failure: Failure | None = None  # of the outermost open scope that has failed
+    # A thread that connects a group gives up once its list here holds a failure.
+    connecting: dict[int, list[Failure]] = attrs.field(factory=dict)
+    # Any thread may write these, under the lock.
+    failure: Failure | None = None  # the failure of the outermost open scope that has one
     abandoned: Failure | None = None  # why this rank gave up on the store
     lock: contextlib.AbstractContextManager[Any] = attrs.field(
         default=attrs.Factory(lambda self: self.threads.lock(), takes_self=True)
@@ -102,10 +107,11 @@ class Job:
 
     @property
     def who(self) -> str:
+        """This rank's host and process, for a report."""
         return str(self.members[self.rank])
 
     def stage_of(self, rank: int) -> str:
-        """The name of the innermost open scope that the rank enters too."""
+        """Return the name of the innermost open scope that the given rank enters too."""
         found = (each.plan for each in reversed(self.scopes) if rank in each.plan.ranks)
         return next((plan.name for plan in found), "world")
 
@@ -115,39 +121,49 @@ class Job:
     # The stack
 
     def push(self, scope: Scope) -> None:
+        """Make the scope the innermost open one. This is safe to repeat."""
         with self.lock:
             self._set([*(each for each in self.stack if each is not scope), scope])
             if self.failure:
                 scope.failed.set()
 
     def pop(self, scope: Scope) -> None:
-        """From here on no other thread writes this scope's keys, so they can be deleted."""
+        """Close the scope. From here on no other thread writes its keys, so they can be deleted."""
         with self.lock:
             self._set([each for each in self.stack if each is not scope])
 
     def _set(self, stack: Sequence[Scope]) -> None:
-        self.stack, self.scopes = stack, [each for each in stack if each.plan.ranks]
+        scopes = [each for each in stack if each.plan.ranks]
+        # No other thread can run between these two assignments.
+        self.stack = stack
+        self.scopes = scopes
         self.failure = next((each.failure for each in stack if each.failure), None)
 
     def outer_failure(self, scope: Scope) -> Failure | None:
+        """Return the failure of a scope around this one, if there is any."""
         scopes = self.scopes
         outer = scopes[: scopes.index(scope)] if scope in scopes else scopes
         return next((each.failure for each in outer if each.failure), None)
 
     def check(self) -> None:
+        """Raise the error of an open scope's failure, if there is one."""
         if failure := self.failure:
-            with self.lock:  # another thread may have yet to start the aborts, and their alarms
+            with self.lock:  # Another thread may have yet to start the aborts, and their alarms.
                 self.told = failure.token
             raise failure.error()
 
     def withhold(self) -> None:
-        """For code that swallows the error of ``check``: the user has yet to hear of it."""
+        """Note that pglife has swallowed the error of ``check``, so the user has yet to see it."""
         self.told = ""
 
     @contextlib.contextmanager
     def waiting(self, doing: str, **details: Any) -> Iterator[None]:
+        """Note, for the length of the block, what this thread waits for.
+
+        ``Waiting`` has the details.
+        """
         thread = self.threads.current()
-        outer = self.waits.get(thread)  # a signal handler can wait inside a wait
+        outer = self.waits.get(thread)  # A signal handler can wait inside a wait.
         self.waits[thread] = what = Waiting(doing=doing, began=self.clock.monotonic(), **details)
         try:
             yield
@@ -162,10 +178,16 @@ class Job:
 
     @property
     def pause(self) -> float:
-        """For how long the store's host may stand still, however short a stage's limits are."""
+        """The seconds for which the store's host may stand still, however short a stage's limits
+        are.
+        """
         return max(self.grace / 3, 1.0)
 
     def call(self, *requests: Op, within: float) -> list[Any]:
+        """Send requests to the store and return its replies.
+
+        Its loss is raised as a ``StageError``.
+        """
         within = within if isinstance(within, _Hurry) else max(within, self.pause)
         try:
             return self.store.call(*requests, within=within)
@@ -173,15 +195,17 @@ class Job:
             raise self._lose_store(error, within) from None
 
     def reaching_store(self, within: float = math.inf) -> contextlib.AbstractContextManager[None]:
+        """Raise the store's loss as a ``StageError``, in a block that uses the store directly."""
+
         def lose(error: StoreLost) -> None:
             raise self._lose_store(error, within) from None
 
         return Catching(StoreLost, lose)
 
     def _lose_store(self, error: StoreLost, within: float) -> Exception:
-        """Losing the store, or giving up on it, fails the whole job on this rank.
+        """Fail the whole job on this rank, which has lost the store, and return the error to raise.
 
-        A protected one goes on unwatched, since torch's groups need no store once they are made.
+        A protected job goes on unwatched, since torch's groups need no store once they are made.
         """
         failure = self._store_failure(error, within)
         if not self.policy.survives_its_store:
@@ -189,9 +213,12 @@ class Job:
         return (self.failure or failure).error()
 
     def _store_failure(self, error: StoreLost, within: float) -> Failure:
-        ranks, who = [0], f"rank 0 ({self.members[0]}), which hosts the job's store"
         if self.launchers_store:
-            ranks, who = [], f"the launcher's store at {self.launchers_store}"
+            ranks = []
+            who = f"the launcher's store at {self.launchers_store}"
+        else:
+            ranks = [0]
+            who = f"rank 0 ({self.members[0]}), which hosts the job's store"
         stage = self.stage_of(ranks[0] if ranks else self.rank)
         if isinstance(error, StoreSilent):
             return report.silent_store(stage, ranks, who, within, self.rank)
@@ -200,6 +227,7 @@ class Job:
         return report.lost(stage, ranks, who, str(error), 1, self.killer_of(0), self.posted())
 
     def notify(self, ranks: Sequence[int]) -> list[Op]:
+        """Return the requests that wake the watchers of these ranks."""
         return inbox.notify(self.key, ranks, self.size)
 
     # Verdicts
@@ -209,8 +237,9 @@ class Job:
         within = self.grace if within is None else within
         if scope.verdict or scope not in self.scopes:
             return
-        offer, is_told = failure.encode(), False
-        try:  # without the lock, since the store may be slow
+        offer = failure.encode()
+        is_told = False
+        try:  # The lock is not held meanwhile, since the store may be slow.
             (verdict,) = self.store.call(ops.claim(keys.verdict(scope.key), offer), within=within)
             if verdict == offer:
                 self.store.call(*self.notify(scope.plan.ranks), within=within)
@@ -220,11 +249,12 @@ class Job:
             is_silent = isinstance(error, StoreSilent)
             self.abandon(failure if is_silent else self._store_failure(error, within))
         finally:
-            if not (is_told or self.abandoned):  # a handler has raised in between
+            if not (is_told or self.abandoned):  # A signal handler has raised in between.
                 with contextlib.suppress(StoreLost):
                     self.store.call(*self.notify(scope.plan.ranks), within=BRIEFLY)
 
     def learn(self, scope: Scope, verdict: bytes | None) -> None:
+        """Act on the value of a scope's verdict key, which may still be empty."""
         if verdict and not scope.verdict:
             if verdict.startswith(SUCCESS):
                 last, votes = voting.split(verdict.removeprefix(SUCCESS))
@@ -233,6 +263,10 @@ class Job:
                 self.accept(scope, Failure.decode(verdict))
 
     def accept(self, scope: Scope, verdict: Success | Failure) -> None:
+        """Give the scope its verdict.
+
+        A failure aborts its groups and those inside, and ends every wait.
+        """
         with self.lock:
             if scope.verdict or scope not in self.scopes:
                 return
@@ -248,7 +282,10 @@ class Job:
         self.alert()
 
     def abandon(self, failure: Failure) -> None:
-        """Fail the job without waiting for the store. If it is only frozen, it hears on waking."""
+        """Fail the job without waiting for the store.
+
+        A store that is only frozen hears of it later.
+        """
         if not (scopes := self.scopes):
             return
         if not scopes[0].verdict:
@@ -261,7 +298,9 @@ class Job:
         self.store.close()
 
     def hear(self, *more: Op, within: float) -> list[Any]:
-        """Read what has become of the open scopes. Gives the replies to ``more``."""
+        """Read the verdicts, cuts and loop stops of the open scopes, and return the replies to
+        ``more``.
+        """
         scopes = self.scopes
         names = (key for s in scopes for key in (keys.verdict(s.key), keys.cuts(s.plan.space)))
         loops = [loop for scope in scopes for loop in list(scope.loops)]
@@ -269,16 +308,16 @@ class Job:
         replies = self.call(*map(ops.peek, names), *more, *stops, within=within)
         for loop in reversed(loops):
             loop.learn(replies.pop())
-        for index, scope in enumerate(scopes):
-            self.learn(scope, replies[2 * index])
-        for index, scope in enumerate(scopes):
-            for line in (replies[2 * index + 1] or b"").splitlines():
+        for scope, verdict in zip(scopes, replies[::2], strict=False):
+            self.learn(scope, verdict)
+        for scope, cuts in zip(scopes, replies[1::2], strict=False):
+            for line in (cuts or b"").splitlines():
                 group, _, cause = line.partition(b" ")
                 self.learn_cut(scope, group.decode(), Failure.decode(cause))
         return replies[2 * len(scopes) :]
 
     def learn_cut(self, scope: Scope, group: str, cause: Failure) -> None:
-        """One of the scope's groups must be aborted, over a failure in a scope inside it."""
+        """Abort one of the scope's groups, over a failure in a scope inside it."""
         with self.lock:
             if scope not in self.scopes or scope.phase >= Phase.TORN_DOWN or group in scope.cuts:
                 return

@@ -1,4 +1,4 @@
-"""How ranks leave a scope: vote, acknowledge a failure, and see to the keys."""
+"""How ranks leave a scope: they vote on its success, acknowledge a failure, and delete its keys."""
 
 import contextlib
 import enum
@@ -7,32 +7,34 @@ import math
 from collections.abc import Callable, Collection
 
 from pglife._core import entry, keys, ops, pages, voting
-from pglife._core.barrier import OBJECTED, Barrier, comparing, sign, stand_in, wait
+from pglife._core.barrier import OBJECTED, Barrier, sign, stand_in, wait
+from pglife._core.comparing import Statement
 from pglife._core.job import BRIEFLY, SUCCESS, Job
 from pglife._core.scope import Scope
 from pglife._diagnostics.rank_snapshot import FINISHED, Activity, Detail
 from pglife._errors import StageError
 
-_OF_A_RANK = keys.inbox, keys.answer, keys.answer_body
+_KEYS_OF_A_RANK = keys.inbox, keys.answer, keys.answer_body
 
 
 class NextAction(enum.Enum):
-    """What follows a failure."""
+    """What the ranks do after a failure. Each value is a result of ``acknowledgements``."""
 
-    RETRY = b"retry"
-    RAISE = OBJECTED
-    AWAY = b"away"  # they raise, and some rank is still inside
+    RETRY = b"retry"  # Every rank has voted for another attempt.
+    RAISE = OBJECTED  # Every rank has torn the scope down, and some rank wants no retry.
+    AWAY = b"away"  # The ranks raise, although one of them is still inside the scope.
 
 
 def await_all(job: Job, scope: Scope, votes: Collection[str]) -> voting.Votes:
-    """Say that this rank has finished, and wait for the others, with the verdict still open."""
+    """Wait until every rank has finished, and return their votes. The verdict is still open."""
     barrier = Barrier(keys.barrier(scope.key, "finished"), scope.plan.ranks)
     scope.garbage.update(barrier.keys(job.rank))
-    return voting.split(_finish(job, scope, barrier, votes))[1]
+    _, everyones = voting.split(_finish(job, scope, barrier, votes))
+    return everyones
 
 
 def vote(job: Job, scope: Scope, votes: Collection[str]) -> None:
-    """The same, but the last rank to come writes success."""
+    """Wait until every rank has finished. The last one writes success as the verdict."""
     barrier = Barrier(keys.barrier(scope.key, "exit"), scope.plan.ranks, SUCCESS + b"%d" % job.rank)
     job.learn(scope, _finish(job, scope, barrier, votes))
     if scope.failure:
@@ -40,20 +42,25 @@ def vote(job: Job, scope: Scope, votes: Collection[str]) -> None:
 
 
 def _finish(job: Job, scope: Scope, barrier: Barrier, votes: Collection[str]) -> bytes:
+    """Pass a barrier at the scope's end, and fail if another member enters a new scope instead."""
     plan = scope.plan
     within = plan.patience if plan.times_exit else math.inf
     job.check()
     for loop in list(scope.loops):
         loop.stop("left the loop")
     need = barrier.need(plan.key, "exit", scope.count("exit"))
-    # Leaving takes the place of the next entry, where it meets any rank that goes on.
-    slot = keys.barrier(keys.child(plan.space, scope.counts["enter"] + 1), "entry")
-    has_peers, first = len(plan.members) > 1, list[bytes]()
-    comparison = has_peers and comparing(job, scope, Barrier(slot, plan.members), entry.LEAVING)
-    before = [comparison[0]] if comparison else []
-    if result := sign(job, barrier, within, votes=votes, before=before, replies=first):
+    # Leaving takes the place of the next entry, where it meets any member that goes on.
+    statement = None
+    claims = []
+    if len(plan.members) > 1:
+        key = Barrier(keys.barrier(scope.next_key(), "entry"), plan.members).first
+        statement = Statement(job, entry.LEAVING)
+        scope.garbage.add(key)
+        claims.append(ops.claim(key, statement.value))
+    firsts: list[bytes] = []
+    if result := sign(job, barrier, within, votes=votes, before=claims, replies=firsts):
         return result
-    if comparison and (sides := comparison[1](first[0])):
+    if statement and (sides := statement.sides(firsts[0])):
         entry.disagree(job, scope, scope, sides)
         job.check()
     limits = plan.limits(plan.members) if plan.times_exit else []
@@ -63,38 +70,45 @@ def _finish(job: Job, scope: Scope, barrier: Barrier, votes: Collection[str]) ->
 def acknowledge(
     job: Job, scope: Scope, *, retry: bool, within: float, again: bool = False
 ) -> NextAction:
-    """After a failure and this rank's teardown, wait for the others' for ``within`` seconds."""
-    barrier, result = acknowledgements(scope), None
-    try:
+    """Say that this rank has torn a failed scope down, and wait ``within`` seconds for the others.
+
+    ``retry`` is this rank's vote. ``again`` is given if an earlier call may have signed already.
+    """
+    barrier = acknowledgements(scope)
+    patience = max(within, BRIEFLY)
+    result = None
+    with contextlib.suppress(StageError):  # That means that the store is gone.
         # After an outer failure some ranks may never enter. The outer scope waits for them.
         if not job.outer_failure(scope):
-            result = sign(job, barrier, max(within, BRIEFLY), objects=not retry, again=again)
+            result = sign(job, barrier, patience, objects=not retry, again=again)
         if not result:
             with job.waiting("waiting for the others after a failure"), job.reaching_store(within):
                 stop = functools.partial(job.outer_failure, scope)
-                result = job.store.wait(barrier.result, within, stop, max(within, BRIEFLY))
-        # By now every group that the failure has cost is known.
+                result = job.store.wait(barrier.result, within, stop, patience)
+        # By now every group that the failure has cost is known, so this also reads the cuts.
         claim = ops.claim(barrier.result, NextAction.AWAY.value)
         has_waited = not (result or job.outer_failure(scope))
-        (result,) = job.hear(claim, within=BRIEFLY if has_waited else max(within, BRIEFLY))
-    except StageError:
-        pass  # the store is gone
-    return NextAction(voting.split(result or NextAction.AWAY.value)[0])
+        (result,) = job.hear(claim, within=BRIEFLY if has_waited else patience)
+    action, _ = voting.split(result or NextAction.AWAY.value)
+    return NextAction(action)
 
 
 def acknowledgements(scope: Scope) -> Barrier:
+    """Return the barrier that ranks sign once they have torn a failed scope down."""
     key = keys.barrier(scope.key, "ack")
     return Barrier(key, scope.plan.ranks, NextAction.RETRY.value, has_stand_ins=True)
 
 
 def departures(scope: Scope) -> Barrier:
+    """Return the barrier that ranks sign once they no longer read the scope's keys."""
     return Barrier(keys.barrier(scope.key, "left"), scope.plan.ranks, has_stand_ins=True)
 
 
 def _last_keys(scope: Scope) -> list[str]:
-    """The keys that are read to the very end."""
-    first, last = (Barrier(keys.barrier(scope.key, n), scope.plan.ranks) for n in ("entry", "exit"))
-    found = [first.first, *first.keys(), *last.keys()]
+    """Return the scope's keys that ranks read to the very end."""
+    at_entry = entry.barrier_of(scope.plan)
+    at_exit = Barrier(keys.barrier(scope.key, "exit"), scope.plan.ranks)
+    found = [at_entry.first, *at_entry.keys(), *at_exit.keys()]
     if scope.failure:
         found += acknowledgements(scope).keys() + departures(scope).keys()
         found.append(keys.abandoned(scope.key))
@@ -102,24 +116,32 @@ def _last_keys(scope: Scope) -> list[str]:
 
 
 def _own_keys(scope: Scope) -> list[str]:
-    scope.garbage.update(*scope.take_remains(), *(loop.keys() for loop in scope.loops))
-    return [*scope.garbage, keys.cuts(scope.plan.space)] if scope.cuts else list(scope.garbage)
+    """Return the scope's keys that this rank may have written, and has to delete."""
+    scope.garbage.update(*scope.take_leftover_keys(), *(loop.keys() for loop in scope.loops))
+    found = list(scope.garbage)
+    if scope.cuts:
+        found.append(keys.cuts(scope.plan.space))
+    return found
 
 
 def depart(job: Job, parent: Scope, scope: Scope, *, settled: bool) -> None:
-    """See to the scope's keys. ``settled``: every rank has finished, or acknowledged."""
+    """Close the scope, and delete its keys now or leave them to its parent.
+
+    ``settled`` says that every rank has finished, or has acknowledged the failure.
+    """
     job.pop(scope)
-    own, last = _own_keys(scope), _last_keys(scope)
+    own = _own_keys(scope)
+    last = _last_keys(scope)
     if settled and not scope.failure:
-        parent.remains = own, last
+        parent.leftover_keys = own, last
         return
-    parent.garbage.update(own, last)  # by the parent's end, nobody is left in here
+    parent.garbage.update(own, last)  # By the parent's end, nobody is left in this scope.
     if settled:
-        # A report can be large, so the last to leave deletes it now. The stage's outcome stands;
-        # if the store has gone, the next call says so.
+        # A report can be large, so the last rank to leave deletes it now. The stage's outcome
+        # stands even if the store has gone, which the next call then says.
         with contextlib.suppress(StageError):
-            within, before = max(scope.plan.timeout, job.grace), list(map(ops.delete, own))
-            sign(job, departures(scope), within, before=before, discard=last)
+            within = max(scope.plan.timeout, job.grace)
+            sign(job, departures(scope), within, before=list(map(ops.delete, own)), discard=last)
             parent.garbage.difference_update(own, last)
 
 
@@ -137,29 +159,35 @@ def leave_job(
     stop_watcher: Callable[[], None],
     stop_liveness: Callable[[], None],
 ) -> bool:
-    """Rank 0 leaves last, for its store may be the job's. Returns whether it saw all leave."""
+    """Leave the world. Rank 0 waits to be last, because the job's store may be its own.
+
+    This returns True on rank 0 if it has seen every rank leave.
+    """
     stop_watcher()
-    if job.rank != 0:  # rank 0 goes on signing for any rank that dies
+    if job.rank != 0:  # Rank 0 goes on signing for any rank that dies.
         stop_liveness()
-    barrier, within, own = departures(root), BRIEFLY, []
+    barrier = departures(root)
+    within = BRIEFLY
+    own = []
     if settled:
-        own = [*_own_keys(root), *(name(job.key, job.rank) for name in _OF_A_RANK)]
+        own = [*_own_keys(root), *(name(job.key, job.rank) for name in _KEYS_OF_A_RANK)]
         within = job.grace if root.failure else max(root.plan.timeout, job.grace)
     try:
         with contextlib.suppress(StageError), job.reaching_store(within):
-            gone = sign(job, barrier, within, before=list(map(ops.delete, own)))
-            return job.rank == 0 and bool(gone or job.store.wait(barrier.result, within))
+            all_gone = sign(job, barrier, within, before=list(map(ops.delete, own)))
+            return job.rank == 0 and bool(all_gone or job.store.wait(barrier.result, within))
         return False
     finally:
         stop_liveness()
 
 
 def sweep(job: Job, root: Scope, more: list[str]) -> None:
-    """Delete the world's last keys from a store that outlives it."""
+    """Delete the world's last keys, and ``more``, from a store that outlives the world."""
     found = [*more, *_last_keys(root), *acknowledgements(root).keys(), *departures(root).keys()]
     found += [keys.stop(job.key), keys.overdue(job.key)]
     found += [keys.question(job.key, detail) for detail in Detail]
-    found += [keys.inbox(job.key, rank) for rank in range(job.size)]  # votes may have come late
+    # A rank may have been notified after it had deleted its inbox.
+    found += [keys.inbox(job.key, rank) for rank in range(job.size)]
     if folds := [keys.fold(job.key, page.start) for page in pages.of(job.size)]:
         everyone = keys.everyone(job.key)
         found += [*folds, keys.to_fold(job.key), everyone, keys.rings(everyone)]

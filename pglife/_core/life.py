@@ -26,34 +26,51 @@ logger = logging.getLogger("pglife")
 
 
 class Commit(Protocol):
-    """What can fail on one rank after its body, and so must come before the verdict."""
+    """Work that can fail on one rank after its body, and so must come before the verdict.
+
+    Writing a record and sharing a result are such work.
+    """
 
     @property
     def needs_all(self) -> bool:
-        """If not, ``prepare`` is all of it, which saves a barrier."""
+        """Whether ``commit`` has to run.
+
+        If not, ``prepare`` is all of it, which saves a barrier.
+        """
 
     def prepare(self, job: Job, scope: Scope) -> Sequence[str]:
-        """This rank has finished. Gives its votes for the others."""
+        """Do this rank's own part once it has finished, and return its votes for the others."""
 
     def commit(self, job: Job, scope: Scope, votes: voting.Votes) -> None:
-        """Every rank has finished, or has been stopped."""
+        """Do the rest, once every rank has finished or has been stopped."""
 
 
 def new_scope(job: Job, plan: Plan, groups: Groups) -> Scope:
-    now, ambient = job.clock.monotonic(), id(sys.exc_info()[1])
-    return Scope(plan, groups, job.threads.current(), now, ambient, job.threads.event())
+    return Scope(
+        plan,
+        groups,
+        thread=job.threads.current(),
+        began=job.clock.monotonic(),
+        ambient=id(sys.exc_info()[1]),
+        failed=job.threads.event(),
+    )
 
 
 def open_scope(job: Job, planned: Callable[[], Scope]) -> Scope | None:
-    """None where the entry failed, and every rank voted to retry."""
-    while not enter(job, scope := _plan(planned)):  # each turn takes an exception on another rank
+    """Plan a scope and enter it. Return None if the entry failed and every rank voted to retry."""
+    while True:  # Each further turn takes an exception on another rank, so this ends.
+        scope = _plan(planned)
+        if enter(job, scope):
+            return scope
         if not scope.is_passed_over:
             return None
-    return scope
 
 
 def _plan(planned: Callable[[], Scope]) -> Scope:
-    """What a handler raises meanwhile is held for the entry, where the others learn of it."""
+    """Return the planned scope.
+
+    What a signal handler raises meanwhile is held for the entry, where the other ranks learn of it.
+    """
     try:
         return planned()
     except BaseException as error:
@@ -66,7 +83,10 @@ def _plan(planned: Callable[[], Scope]) -> Scope:
 
 
 def enter(job: Job, scope: Scope) -> bool:
-    """Returns False where the entry failed, and is to be made again."""
+    """Agree with the other ranks, and set the scope up.
+
+    Return False if it must be entered again.
+    """
     parent = job.scopes[-1] if job.scopes else scope
     try:
         parent.admit(scope)
@@ -74,7 +94,7 @@ def enter(job: Job, scope: Scope) -> bool:
         decision = entry.Decision()
         if scope.plan.ranks:
             scope.marks = [each.groups.mark() for each in job.scopes]
-            parent.raise_held()  # from the end of the attempt before
+            parent.raise_held()  # It may hold an exception from the end of the last attempt.
             scope.raise_held()
             decision = entry.agree(job, parent, scope)
             if scope.record_store and not decision.stop:
@@ -97,11 +117,13 @@ def enter(job: Job, scope: Scope) -> bool:
 def leave(
     job: Job, scope: Scope, error: BaseException | None, commits: Sequence[Commit] = ()
 ) -> bool:
-    """End the scope after its body, which raised ``error`` or not.
+    """End the scope after its body, which has raised ``error`` or nothing.
 
-    Returns whether to run it again. Raises if this rank should raise anything but ``error``.
+    This returns whether to run the scope again. It raises if this rank should raise anything but
+    ``error``.
     """
-    outcome, next_action = error, NextAction.RAISE
+    outcome = error
+    next_action = NextAction.RAISE
     at_entry = scope.phase is Phase.ENTERING and len(job.scopes) > 1
     try:
         if scope.plan.ranks:
@@ -114,7 +136,7 @@ def leave(
             scope.phase = Phase.TORN_DOWN
             if failure := scope.failure:
                 outcome, next_action = _after_failure(job, scope, error, outcome, failure, at_entry)
-            elif isinstance(outcome, StageError):  # it succeeded before an outer scope failed
+            elif isinstance(outcome, StageError):  # It succeeded before an outer scope failed.
                 outcome = error
                 job.withhold()
             if isinstance(scope.verdict, Success) and scope.verdict.signal:
@@ -123,11 +145,12 @@ def leave(
         if next_action is NextAction.RETRY or scope.is_passed_over:
             job.scopes[-1].held = scope.take_held()
             return True
-        if (outcome := _last_word(scope, outcome)) is not None and outcome is not error:
+        outcome = _with_held(scope, outcome)
+        if outcome is not None and outcome is not error:
             _raise_as_it_is(outcome)
         return False
     finally:
-        del outcome, error  # a cycle through this frame would keep the stage's tensors
+        del outcome, error  # A cycle through this frame would hold the stage's tensors.
 
 
 def run(
@@ -136,8 +159,9 @@ def run(
     leave: Callable[[Scope, BaseException | None], bool],
 ) -> None:
     """Run ``body`` in one attempt after another, until one is not retried."""
-    for attempt in itertools.count(1):  # in the last, every rank votes against a retry
-        if (scope := enter(attempt)) is None:
+    for attempt in itertools.count(1):  # In the last attempt, every rank votes against a retry.
+        scope = enter(attempt)
+        if scope is None:
             continue
         try:
             try:
@@ -153,14 +177,16 @@ def run(
 
 
 def _take_pending_exception() -> None:
-    """Python raises an exception that another thread has set as soon as a function begins.
+    """Do nothing, but let Python raise an exception that another thread has set for this one.
 
-    A blocked call that wakes on garbage may raise by itself first. The pending one would then
-    land in ``leave``, and cost the retry.
+    Python does so as soon as a function begins. A blocked call that wakes on garbage may raise by
+    itself first. The pending exception would then land in ``leave``, and cost the retry.
     """
 
 
 def _holding(scope: Scope) -> Catching:
+    """Hold what a step of the exit raises, so that the steps after it still run."""
+
     def hold(error: BaseException) -> None:
         if scope.held is None or not isinstance(error, StageError):
             scope.held = error
@@ -171,18 +197,19 @@ def _holding(scope: Scope) -> Catching:
 def _finish(
     job: Job, scope: Scope, error: BaseException | None, commits: Sequence[Commit]
 ) -> BaseException | None:
-    """Returns the exception that the rank has to answer for."""
+    """Drain, commit and vote for success. Return the exception that this rank has to answer for."""
     with _holding(scope):
         job.check()
         scope.groups.drain()
-        if job.clock.monotonic() >= scope.expires:  # the liveness thread may have yet to wake
+        if job.clock.monotonic() >= scope.expires:  # The liveness thread may have yet to wake.
             survey.pass_deadline(job, scope)
             job.check()
         stop = voting.stop(error.signal if isinstance(error, Stopped) else 0)
-        mine = stop + [word for each in commits for word in each.prepare(job, scope)]
+        mine = stop + [vote for each in commits for vote in each.prepare(job, scope)]
         if any(each.needs_all for each in commits):
-            is_cut_short = scope.is_cut_short or error is not None
-            votes = leaving.await_all(job, scope, mine + [voting.CUT_SHORT] * is_cut_short)
+            if scope.is_cut_short or error is not None:
+                mine.append(voting.CUT_SHORT)
+            votes = leaving.await_all(job, scope, mine)
             for each in commits:
                 each.commit(job, scope, votes)
         if not job.policy.leaves_together:  # The others are told as its world closes.
@@ -200,6 +227,7 @@ def _finish(
 
 
 def _decide(job: Job, scope: Scope, outcome: BaseException | None) -> None:
+    """Make sure that the scope has a verdict, however often a signal handler interrupts that."""
     try:
         if not scope.verdict and outcome is not None:
             with _holding(scope):
@@ -208,13 +236,14 @@ def _decide(job: Job, scope: Scope, outcome: BaseException | None) -> None:
             with _holding(scope):
                 blame.interrupt(job, scope, scope.held)
                 blame.inherit(job, scope)
-        if not scope.verdict and scope.held:  # it is interrupted whenever it tries
+        if not scope.verdict and scope.held:  # A signal handler has raised at each try.
             job.accept(scope, blame.describe(job, scope, scope.held))
     finally:
         del outcome
 
 
 def _tear_down(job: Job, scope: Scope) -> None:
+    """Undo what the scope has set up. After a failure, first wait for saves and aborts."""
     groups = scope.groups
     if failure := scope.failure:
         with _holding(scope):
@@ -222,16 +251,17 @@ def _tear_down(job: Job, scope: Scope) -> None:
         with _holding(scope):
             cuts.cut_unsettled(job, scope, failure)
     with _holding(scope):
-        with job.lock:  # another thread may be halfway through failing the scope
+        with job.lock:  # Another thread may be halfway through failing the scope.
             if scope.failed.is_set() and job.failure:
                 groups.abort(job.failure.headline)
-        # In slices, so that a time for which the process is stopped counts for only one.
-        if not any(map(groups.await_abort, [job.grace / 10] * 10 + [BRIEFLY])) and job.failure:
+        # The wait is in slices, so that a time for which the process is stopped counts for one.
+        slices = [job.grace / 10] * 10 + [BRIEFLY]
+        if not any(map(groups.await_abort, slices)) and job.failure:
             stuck_too_long(job, job.failure, "the teardown of an aborted group")
     with _holding(scope):
         groups.tear_down()
     with _holding(scope):
-        groups.await_abort(job.grace)  # one that an outer failure has just begun
+        groups.await_abort(job.grace)  # An outer failure may just have begun another abort.
         _log_end(job, scope)
 
 
@@ -243,9 +273,10 @@ def _after_failure(
     failure: Failure,
     at_entry: bool,
 ) -> tuple[BaseException, NextAction]:
-    """Returns what to raise, unless the rank is to enter again."""
+    """Acknowledge the failure. Return what to raise, and what the ranks have agreed to do next."""
     assert outcome is not None
-    own, next_action = blame.own_exception(job, scope, outcome, failure), None
+    own = blame.own_exception(job, scope, outcome, failure)
+    next_action = None
     is_leaving = scope.held or (error is not None and blame.is_success(error))
     retry = not is_leaving and blame.may_retry(job, scope, own, failure)
     # A launcher kills every rank once one exits, so all wait for one that is at work. After a
@@ -259,7 +290,7 @@ def _after_failure(
                 entry.abandon(job, job.scopes[-2], scope)
         with _holding(scope):
             next_action = leaving.acknowledge(job, scope, retry=retry, within=within)
-        if next_action is None:
+        if next_action is None:  # A signal handler has cut the acknowledgement short.
             with _holding(scope):
                 next_action = leaving.acknowledge(job, scope, retry=False, within=0, again=True)
         plan = scope.plan
@@ -277,6 +308,7 @@ def _after_failure(
 
 
 def _depart(job: Job, scope: Scope, *, settled: bool) -> None:
+    """Close the scope's loops, see to its keys, and take it off the job's stack."""
     for loop in list(scope.loops):
         with _holding(scope):
             loop.close()
@@ -286,12 +318,16 @@ def _depart(job: Job, scope: Scope, *, settled: bool) -> None:
     with _holding(scope):
         scope.groups.close(settled=settled)
     job.pop(scope)
-    scope.record_store = None  # which holds the user's objects
+    scope.record_store = None  # It holds the user's objects.
 
 
-def _last_word(scope: Scope, outcome: BaseException | None) -> BaseException | None:
-    """What a handler raised is never swallowed."""
-    if (held := scope.take_held()) is None:
+def _with_held(scope: Scope, outcome: BaseException | None) -> BaseException | None:
+    """Return what to raise.
+
+    An exception that is held comes first, so that it is never swallowed.
+    """
+    held = scope.take_held()
+    if held is None:
         return outcome
     if held.__context__ is None and held is not outcome:
         held.__context__ = outcome
@@ -299,7 +335,8 @@ def _last_word(scope: Scope, outcome: BaseException | None) -> BaseException | N
 
 
 def _log_end(job: Job, scope: Scope) -> None:
-    plan, verdict = scope.plan, scope.verdict
+    plan = scope.plan
+    verdict = scope.verdict
     if not plan.is_stage:
         return
     if job.rank == plan.ranks[0] and logger.isEnabledFor(logging.INFO):
@@ -315,10 +352,12 @@ def _log_end(job: Job, scope: Scope) -> None:
 
 
 def stuck_too_long(job: Job, cause: Failure, where: str) -> None:
+    """End a process that is still blocked in an aborted call after ``grace``."""
     exit_with_report(job, cause, f"it is still inside {where} after {duration(job.grace)}")
 
 
 def exit_with_report(job: Job, cause: Failure, why: str) -> None:
+    """Print the failure and why this rank cannot raise it, and end the process."""
     # A peer that was stuck over the same cause may have exited a moment ago, and so be lost.
     error = next((each.failure for each in reversed(job.scopes) if each.failure), cause).error()
     job.threads.end_process(
@@ -327,7 +366,7 @@ def exit_with_report(job: Job, cause: Failure, why: str) -> None:
 
 
 def _raise_as_it_is(error: BaseException) -> NoReturn:
-    """Raise without chaining on the torch error that it replaces."""
+    """Raise the error, without chaining it to the error from torch that it replaces."""
     context = error.__context__
     try:
         raise error

@@ -1,14 +1,19 @@
-"""Requests to the store, as values. ``_store`` turns them into bytes."""
+"""Requests to the store, as values.
+
+``_store`` turns them into bytes, and the simulator runs them.
+"""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pglife._core.keys import rings
 
-MAX_VALUE = 8 * 2**20  # the server drops a connection that sends more
+MAX_VALUE = 8 * 2**20  # The server drops a connection that sends more bytes in one value.
 
 
 class Op(NamedTuple):
+    """One request, which the function of the same name makes."""
+
     name: str
     arguments: tuple[Any, ...] = ()
 
@@ -26,22 +31,25 @@ def append(key: str, value: bytes) -> Op:
 
 
 def add(key: str, amount: int = 1) -> Op:
-    """Gives the sum."""
+    """Add to a count. The reply is the sum."""
     return Op("add", (key, amount))
 
 
 def swap(key: str, expected: bytes, desired: bytes) -> Op:
-    """``compare_set``: gives the value that the key holds afterwards."""
+    """Write ``desired`` if the key holds ``expected``. The reply is what it holds afterwards."""
     return Op("swap", (key, expected, desired))
 
 
 def claim(key: str, value: bytes) -> Op:
-    """The first writer wins; gives the winner's value."""
+    """Write the value unless the key has one. The reply is the value of the first writer."""
     return swap(key, b"", value)
 
 
 def peek(key: str) -> Op:
-    """Gives the value, or None if it is missing or empty. Never blocks, and wakes nobody."""
+    """Read a key without blocking or waking anybody.
+
+    The reply is None if it is missing or empty.
+    """
     return Op("peek", (key,))
 
 
@@ -50,7 +58,7 @@ def delete(key: str) -> Op:
 
 
 def ring(key: str) -> list[Op]:
-    """Ends each ``watch_for_ring``. The count is for a client that can only poll."""
+    """End every ``watch_for_ring`` on the key. The count is for a client that can only poll."""
     return [add(rings(key)), put(key, b"1")]
 
 

@@ -21,14 +21,18 @@ class Overdue:
         self._job = job
         self._key = keys.overdue(job.key)
         self._is_counted = False
+        self._excused_at = -math.inf  # when this rank last had a reason to stay
         self.since = math.inf  # when this rank heard of the signal
 
     def look(self, *, is_saving: bool) -> bool:
         """Call this at each turn after a SIGTERM. It returns whether the job is to end now."""
         job = self._job
-        self.since = min(self.since, job.clock.monotonic())
-        is_late = job.clock.monotonic() > self.since + job.grace
-        is_willing = is_late and not (is_saving or self._can_stop() or job.failure)
+        now = job.clock.monotonic()
+        self.since = min(self.since, now)
+        if is_saving or self._can_stop() or job.failure:
+            self._excused_at = now
+        # A rank that has just saved, or ended a loop, may be about to enter the next stage.
+        is_willing = now > max(self.since + job.grace, self._excused_at + 2 * BRIEFLY)
         if not (is_willing or self._is_counted):
             return False
         change = int(is_willing) - int(self._is_counted)

@@ -14,34 +14,37 @@ from pglife._core.loop import RAN_OUT, Loop
 
 
 class Source(Protocol):
-    """One member's side of the loop."""
+    """Where one member's items come from, and what that member wants between two steps."""
 
-    can_put_back: bool  # to fetch changes nothing that a record holds, or that the user saves
-    ends_together: bool  # its end is saved, so all must know that none has left by a `break`
+    can_put_back: bool  # Fetching changes nothing that a record holds, or that the user saves.
+    ends_together: bool  # The loop's end is saved, so all must know that none left by a `break`.
 
     def fetch(self) -> bool:
-        """Whether there is an item."""
+        """Take the next item, and return whether there was one."""
 
     def wishes(self) -> Sequence[str]:
-        """Its votes: a stop or a save, and whether that has to wait."""
+        """Return this member's votes: for a stop or a save, and whether that has to wait."""
 
     def act(self, votes: voting.Votes, *, now: bool) -> None:
-        """The members have agreed on these, for this step or for the next that allows it."""
+        """Do what the members have voted for, either ``now`` or at the next step that allows it."""
 
 
 def step(job: Job, loop: Loop, source: Source) -> bool:
-    """Whether every member has an item for the next step. Raises ``Stopped`` on all, or on none."""
+    """Return whether every member has an item for the next step.
+
+    This raises ``Stopped`` on all members, or on none.
+    """
     wishes = source.wishes()
     has_fetched = not wishes
     if has_fetched and not source.fetch():
         return _run_out(loop, source)
     is_late = has_fetched and not source.can_put_back
-    votes = loop.advance(wishes or source.wishes(), voting.WAIT * is_late)
-    if votes == frozenset():
+    votes = loop.advance(wishes or source.wishes(), voting.WAIT if is_late else "")
+    if votes == frozenset():  # Every member has an item, and none wants anything.
         return True
     if votes is None or voting.END in votes:
         if not has_fetched:
-            source.fetch()  # as in a run with no votes, since it may draw random numbers
+            source.fetch()  # A run without votes fetches here too, and that may draw numbers.
         return _end(loop, source, votes)
     _act(job, loop, source, votes)
     if not (has_fetched or source.fetch()):
@@ -51,7 +54,9 @@ def step(job: Job, loop: Loop, source: Source) -> bool:
 
 
 def _act(job: Job, loop: Loop, source: Source, votes: voting.Votes) -> None:
-    job.ask_to_stop(signal := voting.signal_in(votes))
+    """Save or stop as the members have voted."""
+    signal = voting.signal_in(votes)
+    job.ask_to_stop(signal)
     source.act(votes, now=voting.WAIT not in votes)
     if signal and voting.WAIT not in votes:
         loop.stop("was stopped")
@@ -59,10 +64,13 @@ def _act(job: Job, loop: Loop, source: Source, votes: voting.Votes) -> None:
 
 
 def _run_out(loop: Loop, source: Source) -> bool:
-    return _end(loop, source, loop.advance([voting.END]) if source.ends_together else None)
+    """End the loop because this member has no item, and return False."""
+    votes = loop.advance([voting.END]) if source.ends_together else None
+    return _end(loop, source, votes)
 
 
 def _end(loop: Loop, source: Source, votes: voting.Votes | None) -> bool:
+    """End the loop and return False. There are ``votes`` only if every member came to this step."""
     loop.stop(RAN_OUT)
     if votes:
         loop.has_run_out = True

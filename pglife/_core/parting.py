@@ -12,7 +12,8 @@ from collections.abc import Sequence
 import attrs
 
 from pglife._core import keys, leaving, ops
-from pglife._core.barrier import Barrier, digest_of, sign
+from pglife._core.barrier import Barrier, sign
+from pglife._core.comparing import digest_of
 from pglife._core.job import BRIEFLY, Job
 from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
@@ -31,12 +32,15 @@ class Announced(enum.Enum):
 
 
 def need_of(root: Scope) -> Need:
-    """A rank that has left counts as waiting until all have."""
+    """Say what a rank that has left counts as waiting for, which is that all others leave."""
     return Barrier(root.key, root.plan.ranks).need(root.key, "exit", 1)
 
 
 def part(job: Job, root: Scope, last: Snapshot) -> None:
-    """Call once the rank's watcher has stopped, and before its lifelines close."""
+    """Write this rank's farewell, and sign the barriers that others may wait at.
+
+    Call this once the rank's watcher has stopped, and before its lifelines close.
+    """
     farewell = answer(job, attrs.evolve(last, answers=FOR_GOOD))
 
     def sign_off(*, again: bool) -> None:
@@ -46,15 +50,18 @@ def part(job: Job, root: Scope, last: Snapshot) -> None:
 
     try:
         sign_off(again=False)
-    except BaseException:  # a signal handler's
+    except BaseException:  # A signal handler has raised it.
         sign_off(again=True)
         raise
 
 
 def without_farewell(job: Job, ranks: Sequence[int]) -> list[int]:
-    """Those of the ranks that have died. Without the store, that is known only of its host."""
+    """Return those of these ranks that have died, and not left.
+
+    Without the store, that is known only of the store's own host.
+    """
     if 0 in ranks and not job.launchers_store:
-        return list(ranks)  # its lifelines would have said that it left
+        return list(ranks)  # Had rank 0 left in order, it would have said so on its lifelines.
     try:
         found = last_answers(job.store, job.key, ranks, 2 * BRIEFLY)
     except StoreLost:
@@ -63,14 +70,14 @@ def without_farewell(job: Job, ranks: Sequence[int]) -> list[int]:
 
 
 def fail_afterwards(job: Job, root: Scope, cause: Failure) -> None:
-    """The exception that a rank was handling as it left has turned out to be its end."""
+    """Fail a world that this rank has left, because the exception that it was handling ends it."""
     verdict = ops.claim(keys.verdict(root.key), cause.encode())
     with contextlib.suppress(StoreLost):
         job.store.call(verdict, *job.notify(root.plan.ranks), within=BRIEFLY)
 
 
 def has_failed(job: Job, root: Scope) -> bool:
-    """For a rank that has left."""
+    """Ask the store whether a world that this rank has left has failed since."""
     with contextlib.suppress(StoreLost):
         return job.store.call(ops.peek(keys.verdict(root.key)), within=BRIEFLY) != [None]
     return False
@@ -90,7 +97,7 @@ def first_report(job: Job, root: Scope, report: Failure) -> Announced:
 
 
 def may_announce(job: Job, root: Scope) -> bool:
-    """True on one rank, the first to ask. Without the store, on the failure's reporter."""
+    """Return True on the first rank to ask, or without the store on the failure's reporter."""
     mine = b"%d" % job.rank
     try:
         return job.store.call(ops.claim(keys.announcer(root.key), mine), within=BRIEFLY) == [mine]

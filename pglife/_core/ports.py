@@ -1,4 +1,7 @@
-"""What the core is handed. ``_world`` has the real ones, and the tests have simulated ones."""
+"""The interfaces of what the core is handed.
+
+``_world`` has the real ones, and the simulator models.
+"""
 
 import contextlib
 import math
@@ -20,34 +23,40 @@ class StoreSilent(StoreLost):
 
 
 class Watch(Protocol):
-    """A standing wait, which costs the store nothing more while it lasts."""
+    """A standing wait for one key, which costs the store nothing more while it lasts."""
 
     def arrived(self, within: float, /) -> bool: ...
     def close(self) -> None: ...
 
 
 class Store(Protocol):
-    """For any number of threads."""
+    """The job's key-value store. Any number of threads may use it at once."""
 
     def call(self, *ops: Op, within: float = math.inf) -> list[Any]:
-        """Run the requests in order. Raises ``StoreSilent`` after ``within`` seconds."""
+        """Run the requests in order, and return their replies.
+
+        This raises ``StoreSilent`` after ``within`` seconds.
+        """
 
     def wait(
         self, key: str, within: float, stop: Callable[[], object] = ..., patience: float = ...
     ) -> bytes | None:
-        """The key's value, or None if the time passes or ``stop`` comes true first.
+        """Return the key's value, or None if the time passes or ``stop`` comes true first.
 
         ``patience`` bounds the reading of a value that has come.
         """
 
     def watch(self, key: str, stop: Callable[[], object] = ...) -> Watch:
-        """For the key to exist."""
+        """Begin to wait for the key to exist."""
 
     def watch_for_ring(self, key: str, stop: Callable[[], object]) -> Watch:
-        """For the first ``ring`` after this has returned, if not for an earlier one."""
+        """Begin to wait for the next ``ops.ring`` of the key.
+
+        An earlier one may end the wait too.
+        """
 
     def await_any(self, watches: Sequence[Any], within: float) -> None:
-        """Until one has arrived or been stopped, at the latest."""
+        """Block until one of the watches has arrived or been stopped, or for less long."""
 
     def wake(self) -> None:
         """End the waits whose ``stop`` has come true."""
@@ -57,43 +66,54 @@ class Store(Protocol):
 
 
 class Links(Protocol):
-    """Messages straight from rank to rank. Of one rank's on one topic, only the latest is kept."""
+    """Messages straight from rank to rank. Only a sender's latest message on each topic is kept."""
 
     def send(self, rank: int, topic: str, message: str, stop: Callable[[], object]) -> None:
-        """Lost in silence if that rank has gone, or if ``stop`` comes true while it connects."""
+        """Send a message. It is lost if that rank has gone, or if ``stop`` comes true meanwhile."""
 
     def latest(self, rank: int, topic: str) -> str:
-        """Empty if ``wait`` has taken in none."""
+        """Return that rank's latest message on the topic that ``wait`` has taken in, or an empty
+        text.
+        """
 
     def wait(self, within: float, /) -> None:
-        """Until a message or a ``wake``, at the latest."""
+        """Take in messages. This blocks until one comes or ``wake`` is called, or for less long."""
 
     def wake(self) -> None: ...
 
 
 class Clock(Protocol):
+    """The part of the ``time`` module that the core uses."""
+
     def monotonic(self) -> float: ...
     def sleep(self, seconds: float, /) -> None: ...
 
 
 class Event(Protocol):
+    """The part of ``threading.Event`` that the core uses."""
+
     def set(self) -> None: ...
     def is_set(self) -> bool: ...
     def wait(self, timeout: float, /) -> bool: ...
 
 
 class Threads(Protocol):
+    """The process's threads, and its end."""
+
     def current(self) -> int: ...
     def event(self) -> Event: ...
 
     def lock(self) -> contextlib.AbstractContextManager[Any]:
-        """One that its holder may take again, as a signal handler does."""
+        """Return a lock that its holder may take again, as a signal handler does."""
 
     def start(self, name: str, task: Callable[[], None], /) -> Callable[[bool], None]:
-        """Gives what lets go of the thread, given whether its task has ended."""
+        """Run the task on a new thread.
+
+        This returns a function that lets go of the thread, and is given whether the task has ended.
+        """
 
     def undisturbed(self, call: Callable[[], Failure], /) -> Failure:
-        """For code that swallows exceptions. What a signal handler raises meanwhile comes out."""
+        """Call code that swallows exceptions, and still raise what a signal handler raises."""
 
     def end_process(self, message: str, code: int = 1, /) -> None: ...
 
@@ -102,11 +122,11 @@ class Threads(Protocol):
 class Symptom:
     """An error of a connection, which may well be another rank's fault."""
 
-    doing: str  # for display
+    doing: str  # the call that failed, for a report
     is_p2p: bool = False
     place: tuple[str, str] | None = None
     timed_out: bool = False
-    seconds: float | None = None  # for which it waited, if that is known
+    seconds: float | None = None  # how long it waited, if that is known
 
 
 @attrs.frozen
@@ -170,23 +190,31 @@ class Groups(Protocol):
 
 
 class RecordStore(Protocol):
-    """The records of one call of a stage. Each of these may raise."""
+    """The records that earlier runs have left for one call of a stage.
+
+    ``record_protocol.consult`` calls these methods in turn, and each may raise.
+    """
 
     def history(self) -> str:
-        """A word for the records that have come before on this rank."""
+        """Return a text that stands for the records which this rank has used so far."""
 
     def look(self, history: str, /) -> str:
-        """On the first member, given what ``merge`` made of the histories: what it has found."""
+        """Search for records, given what ``merge`` has returned. This runs on the first member."""
 
-    def merge(self, histories: dict[int, str], /) -> str: ...
+    def merge(self, histories: dict[int, str], /) -> str:
+        """Return one history for those of all ranks. This runs on any one rank."""
 
     def compare(self, history: str, finding: str, /) -> str | None:
-        """On every rank: its objections to the finished records. None on all if there is none."""
+        """Return this rank's objections to the finished records.
 
-    def weigh(self, objections: dict[int, str], /) -> str: ...
+        If there is no such record, this returns None on all ranks.
+        """
+
+    def weigh(self, objections: dict[int, str], /) -> str:
+        """Return the objections that count, of those of all ranks. This runs on any one rank."""
 
     def inspect(self, objections: str, /) -> bool:
-        """On every rank: check its part of the record. Gives whether the stage is skipped."""
+        """Check this rank's part of the chosen record, and return whether the stage is skipped."""
 
 
 class Draft(Protocol):
@@ -196,14 +224,15 @@ class Draft(Protocol):
     def receive(self, member: int, /) -> bytes: ...
 
     def plan(self) -> bytes:
-        """What this member has."""
+        """Describe what this member has to write."""
 
     def write(self, share: bytes, /) -> bytes:
-        """Put its share on the disk, and give the receipt."""
+        """Put this member's share on the disk, and return a receipt for it."""
 
-    # On the first member
+    # Only the first member calls the rest.
 
-    def divide(self, plans: Sequence[bytes], /) -> Sequence[bytes]: ...
+    def divide(self, plans: Sequence[bytes], /) -> Sequence[bytes]:
+        """Return each member's share, given each member's plan."""
 
     def seal(self, receipts: Sequence[bytes], /) -> None:
         """Write the list of what the record holds."""
@@ -212,7 +241,7 @@ class Draft(Protocol):
         """Give the record its name, in one step."""
 
     def prune(self) -> None:
-        """Delete the progress that came before it."""
+        """Delete the records of progress that came before this one."""
 
     def discard(self) -> None:
-        """Delete it, unless it has its name."""
+        """Delete the draft, unless it has been published."""

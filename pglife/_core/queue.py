@@ -18,32 +18,44 @@ from pglife._errors import Stopped, signal_behind, signal_name
 
 logger = logging.getLogger("pglife")
 
-_ABOUT_THE_ITEM = "SIGALRM", "SIGCHLD"  # a timer of its own, or the death of a loader's worker
+# These signals come from the item's own timer, or from the death of its loader's worker.
+_ABOUT_THE_ITEM = "SIGALRM", "SIGCHLD"
 
 
-class Worker(Protocol):
+class ItemRunner(Protocol):
+    """Runs the items that this rank's team takes."""
+
     def run(self, index: int, /) -> bool:
-        """The item's stage. Gives whether it was skipped."""
+        """Run the item's stage, and return whether it was skipped."""
 
     def note_failure(self, index: int, cause: Failure, /) -> None: ...
 
 
-def work_through(job: Job, scope: Scope, worker: Worker) -> None:
-    """The body of a map. An item's failure is noted, and any other is the map's."""
-    if is_first := job.rank == scope.plan.members[0]:
+def work_through(job: Job, scope: Scope, runner: ItemRunner) -> None:
+    """Take and run items until none is left. This is the body of a map's own stage.
+
+    The failure of an item is noted, and any other failure is the map's.
+    """
+    is_first = job.rank == scope.plan.members[0]
+    if is_first:
         scope.garbage.update(keys.tally(scope.key, name) for name in COUNTS)
     cause = None
-    while (index := _take(job, scope, after_failure=cause is not None)) < (scope.plan.items or 0):
+    while True:
+        index = _take(job, scope, after_failure=cause is not None)
+        if index >= (scope.plan.items or 0):
+            return
         try:
-            outcome, cause = "skipped" if worker.run(index) else "done", None
+            outcome = "skipped" if runner.run(index) else "done"
+            cause = None
         except Stopped:
             raise
         except BaseException as error:
-            if not (cause := _of_the_item(job, scope, error)):
+            cause = _of_the_item(job, scope, error)
+            if cause is None:
                 _end_the_map(job, scope, error)
                 raise
             outcome = "failed"
-            worker.note_failure(index, cause)
+            runner.note_failure(index, cause)
         if is_first:
             if cause:
                 logger.warning("pglife: %s; the other items go on.", cause.headline)
@@ -51,8 +63,9 @@ def work_through(job: Job, scope: Scope, worker: Worker) -> None:
 
 
 def _take(job: Job, scope: Scope, *, after_failure: bool) -> int:
+    """Return the index of the team's next item, which is past the end if there is none."""
     plan = scope.plan
-    if after_failure:  # a member may still be at work, and hold up the next item
+    if after_failure:  # A member may still be at work, and would hold up the next item.
         steps.tell(job, scope, "item", "waiting for its team")
     job.check()
     taken = []
@@ -63,8 +76,9 @@ def _take(job: Job, scope: Scope, *, after_failure: bool) -> int:
 
 
 def _of_the_item(job: Job, scope: Scope, error: BaseException) -> Failure | None:
-    """None for what must end the job: Ctrl-C, an exit, or what a signal's handler has raised."""
-    cause, signal = cause_of(error), signal_behind(error)
+    """Return the item's failure, or None for Ctrl-C, an exit, or a signal handler's exception."""
+    cause = cause_of(error)
+    signal = signal_behind(error)
     if not (isinstance(error, Exception) and cause and keys.is_inside(cause.through, scope.key)):
         return None
     is_the_items = signal is None or signal_name(signal) in _ABOUT_THE_ITEM
@@ -72,20 +86,21 @@ def _of_the_item(job: Job, scope: Scope, error: BaseException) -> Failure | None
 
 
 def _end_the_map(job: Job, scope: Scope, error: BaseException) -> None:
-    """A clean exit would only be noticed once the other teams had done all the rest."""
+    """Fail the map over a clean exit, which would otherwise show only once all else was done."""
     if isinstance(error, SystemExit) and blame.is_success(error):
         how = "It called sys.exit() in an item, so the map cannot give every result."
         job.fail(scope, report.left(scope.plan.name, job.rank, job.who, how, scope.plan.ranks))
 
 
 def _count(job: Job, scope: Scope, outcome: str) -> Tally:
+    """Count an item's outcome, and return the tally of all teams."""
     added = ops.add(keys.tally(scope.key, outcome))
     _, *counts = job.call(added, *_peeks(scope.key), within=scope.plan.timeout)
     return Tally.of(scope.plan.items or 0, counts)
 
 
 def tally(store: Store, scope: str, items: int, within: float) -> Tally:
-    """On any thread, or from outside the job."""
+    """Read a map's tally, on any thread or from outside the job."""
     return Tally.of(items, store.call(*_peeks(scope), within=within))
 
 

@@ -1,9 +1,9 @@
 """How ranks agree on what earlier runs have left, and how they leave a record themselves."""
 
 import contextlib
-from collections.abc import Callable
 
 from pglife._core import blame, entry
+from pglife._core.barrier import Decide
 from pglife._core.job import Job
 from pglife._core.ports import Draft, Fault, RecordStore
 from pglife._core.scope import Scope
@@ -13,36 +13,40 @@ from pglife._text import duration
 
 
 def consult(job: Job, scope: Scope, record_store: RecordStore) -> bool:
-    """At the entry, before the ranks connect. One rank searches, and any member may object."""
+    """Return whether the stage is skipped. This runs at the entry, before the ranks connect.
 
-    def pool(name: str, offer: str, decide: Callable[[dict[int, str]], str] = _distinct) -> str:
+    One rank searches for records, and any member may object to what it finds.
+    """
+
+    def gather(name: str, offer: str, decide: Decide = _distinct) -> str:
         # A lock may have to be waited for, and a record read through.
-        return entry.pool(job, scope, name, offer, decide, at_least=job.grace)
+        return entry.gather(job, scope, name, offer, decide, at_least=job.grace)
 
-    history = pool("history", record_store.history(), record_store.merge)
+    history = gather("history", record_store.history(), record_store.merge)
     is_first = job.rank in scope.plan.members[:1]
-    own = record_store.compare(
-        history, pool("finding", record_store.look(history) if is_first else "")
-    )
-    skips = record_store.inspect("" if own is None else pool("compared", own, record_store.weigh))
-    pool("inspected", "")
+    finding = gather("finding", record_store.look(history) if is_first else "")
+    own = record_store.compare(history, finding)
+    objections = "" if own is None else gather("compared", own, record_store.weigh)
+    skips = record_store.inspect(objections)
+    gather("inspected", "")
     return skips
 
 
 def _distinct(offers: dict[int, str]) -> str:
-    """The same for any number of ranks that offer the same."""
+    """Decide on the distinct offers, which is the same for any number of ranks that offer alike."""
     return " ".join(sorted(set(offers.values()) - {""}))
 
 
 def write(draft: Draft, member: int, size: int) -> None:
-    """A record gets its name only once every share is on the disk, and the last stays until then.
+    """Write one member's share of a record. The first member directs the others.
 
-    It needs no store, so a save in flight outlives a failure, and the launcher too.
+    A record gets its name only once every share is on the disk, and the last record stays until
+    then. This needs no store, so a save in flight outlives a failure, and the launcher too.
     """
     if member:
         draft.send(0, draft.plan())
         draft.send(0, draft.write(draft.receive(0)))
-        draft.receive(0)
+        draft.receive(0)  # This comes once the record is whole.
         return
     others = range(1, size)
     try:
@@ -59,7 +63,7 @@ def write(draft: Draft, member: int, size: int) -> None:
 
 
 def declare(job: Job, scope: Scope, fault: Fault) -> None:
-    """On the thread that writes, whose connection to another member has failed."""
+    """Fail the stage from the thread that writes, whose connection to another member has failed."""
     with contextlib.suppress(StageError):
         if fault.symptom.timed_out and not job.failure:
             cause = (

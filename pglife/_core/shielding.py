@@ -5,6 +5,7 @@ same collective on the others, with a wrong result and no error. Each member the
 barrier of the group once it is shielded, or has no work that could be released.
 """
 
+import contextlib
 import enum
 from collections.abc import Sequence
 
@@ -20,14 +21,16 @@ from pglife._timing import timing
 
 
 class Peers(enum.Enum):
-    SHIELDED = enum.auto()
-    EXPOSED = enum.auto()  # some living member has not signed, and may be unable to
-    UNKNOWN = enum.auto()  # the store is gone
+    """What is known of a group's other members, before this rank aborts the group."""
+
+    SHIELDED = enum.auto()  # Every living member has signed.
+    EXPOSED = enum.auto()  # Some living member has not signed, and may be unable to.
+    UNKNOWN = enum.auto()  # The store is gone.
 
 
 @attrs.frozen
 class Shield:
-    """The barrier of one group, which belongs to the scope ``owner``."""
+    """The barrier before the abort of one group, which belongs to the scope ``owner``."""
 
     owner: Scope
     group: str
@@ -36,7 +39,10 @@ class Shield:
 
     @property
     def is_needed(self) -> bool:
-        """Two members are both stuck only where their calls differ."""
+        """Whether two members can both be stuck.
+
+        In a group of two, that takes calls that differ.
+        """
         fewest = 2 if self.cause.kind == "deadlock" else 3
         return len(self.members) >= fewest
 
@@ -48,18 +54,16 @@ class Shield:
 
 
 def declare(job: Job, shield: Shield) -> None:
-    """No garbage from this group can reach this rank's user any more."""
+    """Tell the others that no garbage from this group can reach this rank's user any more."""
     if shield.is_needed:
         barrier = shield.barrier
         shield.owner.garbage.update(barrier.keys(job.rank))
-        try:
+        with contextlib.suppress(StageError):  # That means that the store is gone.
             sign(job, barrier, job.grace)
-        except StageError:
-            return  # the store is gone
 
 
 def await_peers(job: Job, shield: Shield, deadline: float) -> Peers:
-    """After ``declare``, and before this rank's abort."""
+    """Wait for the others to be shielded. Call this after ``declare``, and before the abort."""
     if not shield.is_needed:
         return Peers.SHIELDED
     barrier = shield.barrier
@@ -79,7 +83,7 @@ def await_peers(job: Job, shield: Shield, deadline: float) -> Peers:
 
 
 def _only_absent_ranks_are_missing(job: Job, barrier: Barrier) -> bool:
-    """Those have died since the failure, or have left a protected world."""
+    """Return whether every rank that has not signed has died, or has left a protected world."""
     departures = leaving.departures(job.scopes[0])
     if job.call(ops.peek(departures.count), within=BRIEFLY) == [None]:
         return False

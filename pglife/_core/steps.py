@@ -1,22 +1,18 @@
-"""What the members of a stage do together in its body: barriers, and making groups and models."""
+"""What the members of a stage do together in its body: barriers, votes, new groups and models.
+
+Every member must take each of these steps. So a rank that begins one and does not finish it fails
+the stage.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import attrs
 
 from pglife._core import blame, entry, keys, ops, voting
-from pglife._core.barrier import (
-    GO,
-    LATE,
-    Barrier,
-    Decide,
-    compare,
-    digest_of,
-    offers_in,
-    sign,
-    wait,
-)
+from pglife._core.barrier import GO, LATE, Barrier, Decide, decision_in, offers_in, sign, wait
+from pglife._core.comparing import compare, digest_of, first_value
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._core.tree import Step
@@ -28,7 +24,7 @@ from pglife._text import shown
 
 @contextlib.contextmanager
 def all_or_nothing(job: Job, scope: Scope) -> Iterator[None]:
-    """A rank that has signed in and stops waiting puts the members out of step for good."""
+    """Fail the scope if the block raises, since the members would be out of step for good."""
     job.check()
     try:
         yield
@@ -39,7 +35,7 @@ def all_or_nothing(job: Job, scope: Scope) -> Iterator[None]:
 
 @attrs.frozen
 class Among:
-    """The ranks that take a step together, and the prefix of its keys."""
+    """The ranks that take a step together, and the prefix of the step's keys."""
 
     space: str
     ranks: Sequence[int]
@@ -52,54 +48,72 @@ def numbered(
     among: Among | None = None,
     decide: Decide | bytes = GO,
 ) -> Barrier:
+    """Return one barrier of a series, which by default is among the scope's members."""
     among = among or Among(scope.plan.space, scope.plan.members)
     return Barrier(keys.step(among.space, series, number), among.ranks, decide)
 
 
-def meet_next(
+def gather(
     job: Job,
     scope: Scope,
     series: str,
     doing: str,
     offer: str = "",
     decide: Decide | bytes = GO,
-    activity: Activity = Activity.WAITING,
     *,
+    activity: Activity = Activity.WAITING,
     timeout: float | None = None,
     among: Among | None = None,
-) -> bytes:
-    """Hold the series' current barrier, which deletes the keys of the one before."""
-    number, timeout = scope.counts[series], timeout or scope.plan.timeout
+) -> str:
+    """Meet at the series' current barrier, and return what its last rank decides from all offers.
+
+    The caller has counted the barrier in ``scope.counts``. The last rank also deletes the keys of
+    the barrier before. ``entry.gather`` does the same outside a body.
+    """
+    number = scope.counts[series]
+    timeout = timeout or scope.plan.timeout
     current = numbered(scope, series, number, among, decide)
     previous = numbered(scope, series, number - 1, among)
     spent = [previous.first, *previous.keys()]
     scope.garbage.update(current.keys(job.rank))
-    if not (result := sign(job, current, timeout, offer, discard=spent)):
+    result = sign(job, current, timeout, offer, discard=spent)
+    if not result:
         need = current.need((among or scope.plan).space, series, number)
         limits = [(timeout, current.ranks)]
         result = wait(job, scope, current, doing, need, limits, activity=activity, loops_of=scope)
-    if result != entry.WITHDRAWN:  # whose writer deletes nothing
+    if (
+        result == entry.WITHDRAWN
+    ):  # The rank that withdrew has failed the stage, and deleted nothing.
+        job.hear(within=job.grace)
+        job.check()
+    else:
         scope.garbage.difference_update(spent)
-    return result
+    return decision_in(result)
 
 
-def _differ(job: Job, scope: Scope, cause: str, sides: Sequence[report.Side], remedy: str) -> None:
+def _fail_as_mismatch(
+    job: Job, scope: Scope, cause: str, sides: Sequence[report.Side], remedy: str
+) -> None:
     job.fail(scope, report.mismatch(scope.plan.name, cause, sides, remedy))
     job.check()
 
 
 def barrier(job: Job, scope: Scope, name: str | None, timeout: float) -> None:
+    """Wait for the members, as ``Stage.barrier`` does."""
     doing = "barrier" if name is None else f"barrier {shown(name)}"
     with all_or_nothing(job, scope):
         current = numbered(scope, "barrier", scope.count("barrier"))
-        if sides := compare(job, scope, current, f"barrier({name!r})", timeout)[0]:
+        sides, _ = compare(job, scope, current.first, f"barrier({name!r})", timeout)
+        if sides:
             remedy = "Every member must reach the same barriers, in the same order."
-            _differ(job, scope, "ranks are at different barriers", sides, remedy)
-        meet_next(job, scope, "barrier", doing, activity=Activity.BARRIER, timeout=timeout)
+            _fail_as_mismatch(job, scope, "ranks are at different barriers", sides, remedy)
+        gather(job, scope, "barrier", doing, activity=Activity.BARRIER, timeout=timeout)
 
 
 def any_of(job: Job, scope: Scope, flag: bool) -> bool:
-    return bool(tell(job, scope, "any", "any()", [voting.ANY] * flag, Activity.ANY))
+    """Return whether the flag is true on any member, as ``Stage.any`` does."""
+    votes = [voting.ANY] if flag else []
+    return bool(tell(job, scope, "any", "any()", votes, Activity.ANY))
 
 
 def tell(
@@ -110,7 +124,7 @@ def tell(
     votes: Sequence[str] = (),
     activity: Activity = Activity.WAITING,
 ) -> voting.Votes:
-    """The members meet without the store, and learn each other's votes."""
+    """Meet the members over their direct connections, and return the votes of them all."""
     with all_or_nothing(job, scope):
         number = scope.count(series)
         step = Step(
@@ -119,8 +133,46 @@ def tell(
         return step.meet(votes) or frozenset()
 
 
+# Loops
+
+
+def shortest(job: Job, scope: Scope, length: int | None) -> int | None:
+    """Return the least of the lengths that the members know, or None if none knows its own."""
+
+    def least(offers: dict[int, str]) -> str:
+        return min(filter(None, offers.values()), key=int, default="")
+
+    with all_or_nothing(job, scope):
+        scope.count("length")
+        offer = "" if length is None else str(length)
+        result = gather(job, scope, "length", "lockstep", offer, least)
+    return int(result) if result else None
+
+
+def gather_for_keep(job: Job, scope: Scope, offer: str, decide: Decide) -> str:
+    """Gather the members' offers as a ``keep`` loop begins or ends, and return the decision."""
+    with all_or_nothing(job, scope):
+        scope.count("keep")
+        return gather(job, scope, "keep", "lockstep", offer, decide)
+
+
+def common_digest(offers: dict[int, str]) -> str:
+    """Decide on the offer that all have made, or else on a digest of the different ones."""
+    distinct = sorted(set(offers.values()))
+    return distinct[0] if len(distinct) == 1 else digest_of(" ".join(distinct))
+
+
+def any_member(job: Job, scope: Scope, flag: bool) -> bool:
+    """Return whether the flag is true on any member, as a ``keep`` loop begins or ends."""
+    offer = "yes" if flag else ""
+    return bool(gather_for_keep(job, scope, offer, lambda offers: max(offers.values())))
+
+
+# New groups
+
+
 def same_group(job: Job, scope: Scope, name: str, ranks: Sequence[int], timeout: float) -> Barrier:
-    """Fail the stage if an earlier member gave this new group other ranks. Waits for nobody."""
+    """Fail the stage if an earlier member gave this new group other ranks. This never waits."""
     gate = Barrier(keys.step(scope.plan.space, "group", name), ranks)
     with all_or_nothing(job, scope):
         _require_same_ranks(job, scope, gate, timeout)
@@ -128,9 +180,13 @@ def same_group(job: Job, scope: Scope, name: str, ranks: Sequence[int], timeout:
 
 
 def _require_same_ranks(job: Job, scope: Scope, gate: Barrier, timeout: float) -> None:
-    if sides := compare(job, scope, gate, f"new_group of job ranks {list(gate.ranks)}", timeout)[0]:
+    sides, _ = compare(
+        job, scope, gate.first, f"new_group of job ranks {list(gate.ranks)}", timeout
+    )
+    if sides:
+        cause = "ranks asked for different subgroups in one call"
         remedy = "Every member must make every group, with the same ranks and in the same order."
-        _differ(job, scope, "ranks asked for different subgroups in one call", sides, remedy)
+        _fail_as_mismatch(job, scope, cause, sides, remedy)
 
 
 def gate(
@@ -142,7 +198,11 @@ def gate(
     timeout: float,
     shortage: str = "",
 ) -> None:
-    """Wait until all of a new group's ranks are about to connect, which then takes moments."""
+    """Wait until all of a new group's ranks are about to connect, which then takes moments.
+
+    ``number`` counts the call among the stage's ``new_group`` calls, if every member makes it.
+    ``shortage`` is what this rank has too few of to make the group.
+    """
     gate = same_group(job, scope, name, ranks, timeout)
     need = gate.need(scope.plan.space, "new_group", number) if number else None
     scope.garbage.update(gate.keys(job.rank))
@@ -153,7 +213,8 @@ def gate(
 
     with all_or_nothing(job, scope):
         result = entry.go_ahead(job, scope, gate, meet)
-    entry.require_headroom(scope, voting.split(result)[1])
+    _, votes = voting.split(result)
+    entry.require_headroom(scope, votes)
 
 
 def gate_or_give_up(
@@ -205,64 +266,35 @@ def first_call(
         entry.go_ahead(job, scope, gate, meet)
 
 
+# Models
+
+
 def same_model(job: Job, scope: Scope, tensors: Sequence[str]) -> None:
     """Fail the stage if the members' tensors differ. Each is a name, a NUL and what must agree."""
     job.check()
-    key, timeout = keys.step(scope.plan.space, "model", scope.count("model")), scope.plan.timeout
-    scope.garbage.add(key)
-    text = "\n".join([str(job.rank), *(line.replace("\n", " ") for line in tensors)])
-    (first,) = job.call(ops.claim(key, text.encode()[: ops.MAX_VALUE]), within=timeout)
+    key = keys.step(scope.plan.space, "model", scope.count("model"))
+    timeout = scope.plan.timeout
+    mine = [line.replace("\n", " ") for line in tensors]
+    text = "\n".join([str(job.rank), *mine])
+    first, _ = first_value(job, scope, key, text.encode()[: ops.MAX_VALUE], timeout)
     rank, *theirs = first.decode(errors="replace").split("\n")
-    mine = text.split("\n")[1:]
-    if len(first) == ops.MAX_VALUE or (pair := first_difference(theirs, mine)) is None:
-        barrier(job, scope, "ddp()", timeout)  # or the first to come would not hear the rest
+    was_cut_off = len(first) == ops.MAX_VALUE
+    pair = None if was_cut_off else _first_difference(theirs, mine)
+    if pair is None:
+        # Without a barrier, the first member would go on before a later one has found a difference.
+        barrier(job, scope, "ddp()", timeout)
         return
     sides = [
         report.Side(who, line.replace("\0", ": "))
         for who, line in zip((int(rank), job.rank), pair, strict=True)
     ]
     remedy = "DDP needs the same parameters and buffers on every member. Build them the same way."
-    _differ(job, scope, "the ranks' models differ", sides, remedy)
+    _fail_as_mismatch(job, scope, "the ranks' models differ", sides, remedy)
 
 
-def first_difference(theirs: Sequence[str], mine: Sequence[str]) -> tuple[str, str] | None:
-    for index in range(max(len(theirs), len(mine))):
-        a, b = (side[index] if index < len(side) else "no more tensors" for side in (theirs, mine))
-        if a.rpartition("\0")[2] != b.rpartition("\0")[2]:
-            return a, b
+def _first_difference(theirs: Sequence[str], mine: Sequence[str]) -> tuple[str, str] | None:
+    """Return the first two tensors that differ in more than their names."""
+    for one, other in itertools.zip_longest(theirs, mine, fillvalue="no more tensors"):
+        if one.rpartition("\0")[2] != other.rpartition("\0")[2]:
+            return one, other
     return None
-
-
-def merged(job: Job, scope: Scope, word: str) -> str:
-    """One word for those of all the members, which is theirs if they have the same."""
-
-    def merge(offers: dict[int, str]) -> str:
-        first, *more = sorted(set(offers.values()))
-        return digest_of(" ".join([first, *more])) if more else first
-
-    return decided(job, scope, word, merge)
-
-
-def decided(job: Job, scope: Scope, offer: str, decide: Callable[[dict[int, str]], str]) -> str:
-    """What one member makes of the offers of all, as a loop that keeps begins or ends."""
-
-    def result_of(offers: dict[int, str]) -> bytes:
-        return GO + decide(offers).encode()  # An empty result would mean that there is none yet.
-
-    with all_or_nothing(job, scope):
-        scope.count("keep")
-        result = meet_next(job, scope, "keep", "lockstep", offer, result_of)
-    return result.removeprefix(GO).decode()
-
-
-def shortest(job: Job, scope: Scope, length: int | None) -> int | None:
-    """The least of the lengths that the members know."""
-
-    def least(offers: dict[int, str]) -> bytes:
-        return b"%d" % min((int(offer) for offer in offers.values() if offer), default=-1)
-
-    with all_or_nothing(job, scope):
-        scope.count("length")
-        offer = "" if length is None else str(length)
-        result = meet_next(job, scope, "length", "lockstep", offer, least)
-    return None if int(result) < 0 else int(result)

@@ -1,4 +1,4 @@
-"""A request to stop: how it spreads from the rank that got the signal, and where it may act."""
+"""How a request to stop spreads from the rank that got the signal, and where it may take effect."""
 
 import contextlib
 import logging
@@ -12,10 +12,14 @@ logger = logging.getLogger("pglife")
 
 
 def spread(job: Job) -> None:
-    """On the liveness thread, which tries again at its next turn if the store is silent."""
+    """Tell the other ranks of this rank's signal.
+
+    This runs on the liveness thread, which tries again at its next turn if the store is silent.
+    """
     if not job.asked or job.has_spread or job.failure:
         return
-    key, mine = keys.stop(job.key), b"%d %d" % (job.asked, job.rank)
+    key = keys.stop(job.key)
+    mine = b"%d %d" % (job.asked, job.rank)
     with contextlib.suppress(StoreLost):
         if job.store.call(ops.claim(key, mine), within=BRIEFLY / 2) == [mine]:
             job.store.call(*job.notify(range(job.size)), within=BRIEFLY / 2)
@@ -25,25 +29,32 @@ def spread(job: Job) -> None:
 
 
 def learn(job: Job, request: bytes | None) -> None:
+    """Take note of the value of the job's stop key, which may be empty."""
     if request:
         job.has_spread = True
         job.ask_to_stop(int(request.split()[0]))
 
 
-def wish(job: Job) -> list[str]:
-    """For a place with no record of its own. Inside a loop that keeps, that loop stops the job."""
+def votes(job: Job) -> list[str]:
+    """Return the vote to stop, at a step or an entry that has no record of its own.
+
+    Inside a ``keep`` loop there is none, because that loop stops the job once it has saved.
+    """
     return voting.stop(job.asked) if job.asked and not any(s.keeps for s in job.scopes) else []
 
 
 def suspect(job: Job) -> None:
-    """A loop has been left early. The user's own handler may have set a flag that says so."""
+    """Count the open stages as cut short, if a loop was left after a signal that the user handles.
+
+    The user's handler may have set a flag, which made the loop end early.
+    """
     if job.asked and not job.has_stopped and job.user_handles(job.asked):
         for scope in job.scopes:
             scope.is_cut_short = True
 
 
 def stopped(job: Job, signal: int) -> Stopped:
-    """What to raise. Even if the user catches it, no stage that is open now has finished."""
+    """Return the exception to raise. Even if the user catches it, no open stage has finished."""
     job.ask_to_stop(signal)
     job.has_stopped = True
     for scope in job.scopes:

@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pglife._core import ops
-from pglife._core.barrier import Barrier, digest_of, offers_in
+from pglife._core.barrier import Barrier, offers_in
+from pglife._core.comparing import digest_of, first_value
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import advice, calls, report
@@ -20,11 +21,11 @@ from pglife._diagnostics.failure import Failure
 from pglife._text import shown, to_json
 from pglife._timing import timing
 
-_MOST_SUMS = 20_000  # which fit in one value of the store
+_MOST_SUMS = 20_000  # This many checksums fit in one value of the store.
 
 
 class Comparisons:
-    """Those on one group. Each deletes the keys of an old one."""
+    """The comparisons of the calls on one group. Each deletes the keys of an old one."""
 
     def __init__(self, window: int = 16) -> None:
         """A rank that is further behind than ``window`` calls compares with nobody."""
@@ -33,11 +34,13 @@ class Comparisons:
 
     def same_call(self, job: Job, scope: Scope, key: str, ranks: Sequence[int], call: Call) -> None:
         """Fail the scope if an earlier member's call differs."""
-        barrier, spent = Barrier(key, ranks), list[str]()
+        barrier = Barrier(key, ranks)
+        spent: list[str] = []
         if len(self._held) >= self._window:
             holder, spent = self._held.popleft()
-        self._held.append((scope, [barrier.first, barrier.page_of(job.rank)]))
-        first = _offer(job, scope, barrier, mine := to_json(call), mine, spent)
+        self._held.append((scope, [barrier.first, barrier.signature_key_of(job.rank)]))
+        mine = to_json(call)
+        first = _offer(job, scope, barrier, mine, mine, spent)
         if spent:
             holder.garbage.difference_update(spent)
         if first != mine and (term := calls.difference([Call(**json.loads(first)), call])):
@@ -50,10 +53,10 @@ def same_replica(
     job: Job, scope: Scope, key: str, ranks: Sequence[int], sums: Mapping[str, str], place: str
 ) -> None:
     """Fail the scope if an earlier member's model differs. ``sums`` has a checksum by name."""
-    barrier, whole = Barrier(key, ranks), to_json(dict(itertools.islice(sums.items(), _MOST_SUMS)))
-    first = json.loads(
-        _offer(job, scope, barrier, whole, to_json(digest_of(whole.decode())[:8]), [])
-    )
+    barrier = Barrier(key, ranks)
+    whole = to_json(dict(itertools.islice(sums.items(), _MOST_SUMS)))
+    side = to_json(digest_of(whole.decode())[:8])
+    first = json.loads(_offer(job, scope, barrier, whole, side, []))
     if differing := next((each for each in sums if first.get(each, sums[each]) != sums[each]), ""):
         name = differing.partition("\0")[0]
         cause = f"the replicas of a DDP model differ, first in parameter {shown(name)}"
@@ -67,17 +70,19 @@ def same_replica(
 def _offer(
     job: Job, scope: Scope, barrier: Barrier, whole: bytes, side: bytes, spent: Sequence[str]
 ) -> bytes:
+    """Add this rank's ``side`` to the list, and return the ``whole`` value of the first rank."""
     job.check()
-    scope.garbage.update([barrier.first, barrier.page_of(job.rank)])
-    requests = (
-        ops.append(barrier.page_of(job.rank), b"%d %s\n" % (job.rank, side)),
-        ops.claim(barrier.first, whole),
-    )
-    return bytes(job.call(*requests, *map(ops.delete, spent), within=scope.plan.timeout)[1])
+    sides_key = barrier.signature_key_of(job.rank)
+    scope.garbage.add(sides_key)
+    note = ops.append(sides_key, b"%d %s\n" % (job.rank, side))
+    deletes = [ops.delete(key) for key in spent]
+    within = scope.plan.timeout
+    first, _ = first_value(job, scope, barrier.first, whole, within, before=[note], after=deletes)
+    return first
 
 
 def _sides(job: Job, scope: Scope, barrier: Barrier) -> dict[int, Any]:
-    """Only the others' sides tell whether the first rank is the odd one."""
+    """Wait briefly for every member's side, since only they tell which rank is the odd one."""
     deadline = job.clock.monotonic() + timing.strict_gathering
     with job.waiting("comparing calls"):
         while True:

@@ -16,16 +16,21 @@ from pglife._timing import timing
 
 
 def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Failure | None) -> bool:
-    """``reason`` is what the first of them said before it went. False: call this again."""
+    """Fail the job because these ranks are gone. Return False if the call has to be repeated.
+
+    ``reason`` is what the first of them said before it went, if it said anything.
+    """
     if not job.policy.leaves_together:
         ranks = parting.without_farewell(job, ranks)
-    if not (ranks and (scopes := job.scopes)):
+    scopes = job.scopes
+    if not (ranks and scopes):
         return True
     has_store = bool(0 not in ranks or job.launchers_store)
     if has_store and not (reason or _has_heard_the_end(job, scopes[0])):
         return False
     reporter = next(rank for rank in range(job.size) if rank not in ranks)
-    stage, signal = job.stage_of(ranks[0]), job.killer_of(ranks[0])
+    stage = job.stage_of(ranks[0])
+    signal = job.killer_of(ranks[0])
     others = job.posted()
     if has_store and signal_name(signal) == "SIGABRT" and not (reason or job.failure):
         living = [rank for rank in range(job.size) if rank not in ranks]
@@ -33,7 +38,7 @@ def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Fail
             others = ask(job, living, Detail.PLACE, timing.death_answers)
     lost = reason or report.lost(stage, ranks, who, why, reporter, signal, others)
     if not has_store:
-        job.abandon(lost)  # the store's sockets may live on in that rank's forked workers
+        job.abandon(lost)  # The store's sockets may live on in that rank's forked workers.
         return True
     job.fail(scopes[0], lost, 2 * BRIEFLY)
     with contextlib.suppress(StageError):
@@ -43,7 +48,10 @@ def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Fail
 
 
 def _has_heard_the_end(job: Job, root: Scope) -> bool:
-    """Once this rank has finished, another may have left rightly. Only the verdict tells."""
+    """Read the world's verdict if this rank has finished, and return False if the store is silent.
+
+    Another rank may have left rightly by then, and only the verdict tells.
+    """
     if root.counts.get("exit") and job.policy.leaves_together and not root.verdict:
         try:
             job.learn(root, job.store.call(ops.peek(keys.verdict(root.key)), within=BRIEFLY / 2)[0])
@@ -53,7 +61,7 @@ def _has_heard_the_end(job: Job, root: Scope) -> bool:
 
 
 def timed(job: Job) -> list[Scope]:
-    """The scopes whose deadline still counts."""
+    """Return the scopes whose deadline still counts."""
     return [s for s in job.scopes if s.phase < Phase.DECIDED and not (s.verdict or job.failure)]
 
 
@@ -70,7 +78,10 @@ def tend(job: Job) -> None:
 
 
 def _is_paused(job: Job) -> bool:
-    """Then the stage can fail, and be retried, only once the store's host has woken."""
+    """Return whether the store is silent.
+
+    A stage can then fail, and be retried, only once it wakes.
+    """
     try:
         job.store.call(ops.ping(), within=BRIEFLY / 2)
     except StoreLost as error:

@@ -1,9 +1,10 @@
-"""Asking ranks what they are doing.
+"""A survey asks ranks what they are doing. This module has both sides, and the report of a timeout.
 
-A rank's watcher waits on its inbox. A question is a counter that has gone up, and an answer is a
-snapshot that names the counters it saw, so it was taken after the question was asked. Its head is
-short, and its body is read from only one of the ranks that have the same. In a large job the heads
-are folded first, a page at a time.
+A rank's watcher waits on its inbox. A question is a count that has gone up. An answer is a snapshot
+that names the counts it saw, so it is known to have been taken after the question was asked.
+
+An answer has a short head, and a body that is read from only one of the ranks that have the same.
+In a large job the heads are folded first, a page at a time.
 """
 
 import collections
@@ -29,22 +30,22 @@ Found = dict[int, Snapshot]
 
 
 def for_a_report(size: int) -> float:
-    """The longest that a survey of so many ranks takes for that."""
+    """Return the most seconds that a survey for a report takes, in a job of this size."""
     return timing.report_answers + size * timing.answers_per_rank
 
 
 def for_answers(count: int) -> float:
-    """The least that so many ranks take to answer."""
+    """Return the fewest seconds in which so many ranks can answer."""
     return count * timing.answers_per_rank / 5
 
 
 def for_folds(size: int) -> float:
-    """After which a page that lacks some ranks will not get them."""
+    """Return the seconds after which a fold that lacks some ranks will not get them."""
     return timing.folding + size * timing.answers_per_rank / 2
 
 
 def ask(job: Job, ranks: Sequence[int], detail: Detail, within: float, **options: Any) -> Found:
-    """A survey by one of the job's ranks."""
+    """Make a survey from one of the job's own ranks. ``survey`` has the options."""
     return survey(job.store, job.clock, job.key, ranks, detail, within, size=job.size, **options)
 
 
@@ -60,16 +61,21 @@ def survey(
     patience: float = BRIEFLY,
     pause: Callable[[float], object] | None = None,
 ) -> Found:
-    """Fresh snapshots of those ``ranks`` that answer in time. ``patience`` bounds each call.
+    """Return fresh snapshots of those ``ranks`` that answer in time.
 
-    Given the job's ``size``, it may take folds, whose times and paces hold for the ranks together.
+    ``patience`` bounds each call of the store, and ``pause`` stands in for sleeping. Given the
+    job's ``size``, this may take folds, whose times and paces hold for their ranks together.
     """
     asking = _Survey(store, clock, job, ranks, detail, patience, pause or clock.sleep)
-    return asking.in_pages(size, within) if pages.is_most(len(ranks), size) else asking.each(within)
+    if pages.is_most(len(ranks), size):
+        return asking.in_pages(size, within)
+    return asking.each(within)
 
 
 @attrs.define
 class _Survey:
+    """One survey, from its question to its last answer."""
+
     store: Store
     clock: Clock
     job: str
@@ -77,22 +83,27 @@ class _Survey:
     detail: Detail
     patience: float
     pause: Callable[[float], object]
-    number: int = 0  # of its question
+    number: int = 0  # the count of its question
 
     def each(self, within: float) -> Found:
+        """Wake each rank, and read each rank's own answer."""
         deadline = self.clock.monotonic() + within + len(self.ranks) * timing.answers_per_rank
         self._ask(*notify(self.job, self.ranks))
         return self._complete({}, deadline)
 
     def in_pages(self, size: int, within: float) -> Found:
-        began, heads, wanted = self.clock.monotonic(), dict[int, Head](), set(self.ranks)
+        """Wake all ranks, read the pages' folds, and then the answers that those lack."""
+        began = self.clock.monotonic()
+        heads: dict[int, Head] = {}
+        wanted = set(self.ranks)
         self._ask()
         to_fold = ops.put(keys.to_fold(self.job), b"%d %d" % (self.detail, self.number))
         self.store.call(to_fold, *notify(self.job, self.ranks, size), within=self.patience)
         self.pause(for_answers(size))
         while wanted and self.clock.monotonic() < began + for_folds(size):
             self.pause(for_answers(size) / 4)
-            heads |= (fresh := self._folded(wanted))
+            fresh = self._folded(wanted)
+            heads |= fresh
             wanted -= fresh.keys()
         answers = _with_bodies(self.store, self.job, heads, self.patience)
         deadline = began + within + size * timing.answers_per_rank
@@ -112,7 +123,7 @@ class _Survey:
         return {r: head for r, head in heads.items() if r in ranks and self._is_fresh(head.answers)}
 
     def _complete(self, answers: Found, deadline: float, slack: float = 0) -> Found:
-        """Read the answers of the other ranks, each from its own key."""
+        """Read the answers of the ranks that ``answers`` lacks, each from its own key."""
         interval = 0.001
         while len(answers) < len(self.ranks) and self.clock.monotonic() < deadline:
             silent = [rank for rank in self.ranks if rank not in answers]
@@ -123,15 +134,18 @@ class _Survey:
 
 
 def answer(job: Job, snapshot: Snapshot) -> list[ops.Op]:
+    """Return the requests that publish this rank's snapshot."""
     head, body = snapshot.encode()
     own = job.key, job.rank
     return [ops.put(keys.answer_body(*own), body), ops.put(keys.answer(*own), head)]
 
 
 def conditions(asking: Callable[[Sequence[int], Detail], Found], ranks: Sequence[int]) -> Found:
-    """Only the smallest question tells who is silent, since a busy rank is slow to answer this one.
+    """Survey the ranks in the most detail that each can give.
 
-    An answer may also have been replaced by one to a smaller question.
+    The smallest question comes first, since only that tells who is silent: a busy rank is slow to
+    answer the largest. It is asked several times, because the answer to another survey may replace
+    its own.
     """
     found = asking(ranks, Detail.PLACE)
     for _ in range(4):
@@ -149,6 +163,7 @@ def last_answers(
     patience: float,
     is_fresh: Callable[[Sequence[int]], bool] = bool,
 ) -> Found:
+    """Read the snapshots that these ranks have published, without asking for new ones."""
     heads = heads_of(store, job, ranks, patience)
     fresh = {rank: head for rank, head in heads.items() if is_fresh(head.answers)}
     return _with_bodies(store, job, fresh, patience)
@@ -160,12 +175,14 @@ def heads_of(store: Store, job: str, ranks: Sequence[int], patience: float) -> d
 
 
 def _with_bodies(store: Store, job: str, heads: Mapping[int, Head], patience: float) -> Found:
+    """Complete the heads to snapshots, reading each distinct body once."""
     alike: dict[str, list[int]] = collections.defaultdict(list)
     for rank, head in heads.items():
         alike[head.body].append(rank)
     answers: dict[int, Snapshot] = {}
-    for _ in range(_TRIES):  # a rank may have answered again meanwhile
-        if not (alike := {digest: some for digest, some in alike.items() if some}):
+    for _ in range(_TRIES):  # A rank may have answered again meanwhile.
+        alike = {digest: some for digest, some in alike.items() if some}
+        if not alike:
             break
         peeks = (ops.peek(keys.answer_body(job, some[-1])) for some in alike.values())
         for (digest, some), data in zip(
@@ -181,8 +198,9 @@ def _with_bodies(store: Store, job: str, heads: Mapping[int, Head], patience: fl
 
 
 def read_inbox(job: Job, within: float) -> tuple[int, ...]:
-    """For a watcher that has been notified. Gives the latest question at each level of detail."""
-    job.call(ops.delete(keys.inbox(job.key, job.rank)), within=within)  # first: votes may follow
+    """Catch up after a watcher has been woken, and return the latest question at each detail."""
+    # The key goes first, so that whatever happens after the reading wakes the watcher again.
+    job.call(ops.delete(keys.inbox(job.key, job.rank)), within=within)
     questions = (ops.peek(keys.question(job.key, detail)) for detail in Detail)
     stop, *asked = job.hear(ops.peek(keys.stop(job.key)), *questions, within=within)
     stopping.learn(job, stop)
@@ -202,10 +220,11 @@ def expire(
 ) -> None:
     """Fail the scope for being late, with where each rank is. One rank asks for them all.
 
-    Of a wait ``in_background`` the answers say nothing, except that those ranks are not stopped.
-    With a ``need``, they tell who is really ``missing``.
+    The answers say nothing of a wait ``in_background``, except that those ranks are not stopped.
+    With a ``need``, they tell which ranks are really ``missing``.
     """
-    key, mine = keys.expiring(scope.key), b"%d" % job.rank
+    key = keys.expiring(scope.key)
+    mine = b"%d" % job.rank
     scope.garbage.add(key)
     if job.call(ops.claim(key, mine), within=within) != [mine]:
         scope.failed.wait(BRIEFLY + 2 * job.size * timing.answers_per_rank)
@@ -215,9 +234,11 @@ def expire(
 
 
 def pass_deadline(job: Job, scope: Scope, within: float = 0) -> None:
-    """If nobody could say so for a while, then the store's host has stood still."""
-    plan, is_long_past = scope.plan, job.clock.monotonic() > scope.expires + BRIEFLY
-    host = [0] * (is_long_past and not job.launchers_store and 0 in plan.ranks)
+    """Fail the scope because its deadline has passed."""
+    plan = scope.plan
+    # If no rank could say so for a while, then the store's host has stood still.
+    is_long_past = job.clock.monotonic() > scope.expires + BRIEFLY
+    host = [0] if is_long_past and not job.launchers_store and 0 in plan.ranks else []
     cause = f"its deadline of {duration(plan.deadline or 0)} passed"
     expire(job, scope, cause, host, "deadline", within=within)
 
@@ -231,18 +252,23 @@ def lateness(
     in_background: bool = False,
     need: Need | None = None,
 ) -> Failure:
+    """Survey the ranks, and return the failure that says who is late.
+
+    ``expire`` has the arguments.
+    """
     plan = scope.plan
     with job.reaching_store(BRIEFLY):
         found = ask(job, plan.ranks, Detail.PLACE, timing.report_answers)
         if need and job.rank not in (behind := chains.behind(need, found)):
-            cause, missing = cause.replace(name_ranks(missing), name_ranks(behind), 1), behind
+            cause = cause.replace(name_ranks(missing), name_ranks(behind), 1)
+            missing = behind
         chain = report.chain_of(plan.ranks, found, missing, job.rank, option)
-        if not chain <= set(plan.ranks):  # a rank waits on an outer group
+        if not chain <= set(plan.ranks):  # A rank waits on an outer group.
             rest = sorted(set(range(job.size)).difference(plan.ranks))
             found |= ask(job, rest, Detail.PLACE, timing.report_answers)
             chain = report.chain_of(plan.ranks, found, missing, job.rank, option)
         suspected = None
-        if not (in_background or chains.ends(chain, found)):  # they all wait for each other
+        if not (in_background or chains.ends(chain, found)):  # They all wait for each other.
             (data,) = job.store.call(ops.peek(keys.suspicion(job.key)), within=BRIEFLY)
             suspected = data and Failure.decode(data)
     if in_background:

@@ -84,7 +84,7 @@ class Hardware:
             return ""
 
         offer = "" if part is None else json.dumps([part, identities(backend)])
-        if problem := entry.pool(self._job, scope, "devices", offer, decide):
+        if problem := entry.gather(self._job, scope, "devices", offer, decide):
             raise UsageError(problem)
 
     def _require_of(self, backend: str, members: Sequence[Member]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pglife._core import keys, ops, pages
-from pglife._core.barrier import digest_of
+from pglife._core.comparing import digest_of
 from pglife._core.ports import StoreLost
 from pglife._rendezvous.directory import Summary
 from pglife._rendezvous.roster import Invitation, Member

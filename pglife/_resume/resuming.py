@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import attrs
 
-from pglife._core import barrier, blame, life, voting
+from pglife._core import blame, comparing, life, voting
 from pglife._core import record_protocol as protocol
 from pglife._core.catching import Catching
 from pglife._core.job import Job
@@ -101,7 +101,7 @@ class Resuming:
 
     def merge(self, histories: dict[int, str], /) -> str:
         chains, given = zip(*map(json.loads, set(histories.values())), strict=True)
-        chain = barrier.digest_of(" ".join(sorted(set(chains) - {""})))
+        chain = comparing.digest_of(" ".join(sorted(set(chains) - {""})))
         return json.dumps([chain, sorted({tuple(each) for row in given for each in row})])
 
     def look(self, history: str, /) -> str:

@@ -13,7 +13,7 @@ from typing import Any, cast
 import attrs
 import torch
 
-from pglife._core.barrier import digest_of
+from pglife._core.comparing import digest_of
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._core.transfer_agreement import TransferAgreement

@@ -11,7 +11,7 @@ import attrs
 import torch
 
 from pglife._core import keys, strict
-from pglife._core.barrier import digest_of
+from pglife._core.comparing import digest_of
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import places

@@ -470,7 +470,7 @@ class Lazy(collections.UserList):
 
 
 READINGS = {
-    "result": lambda value: pglife.stage("train", share=True)(lambda: value)(),
+    "result": lambda value: pglife.map(lambda _: value, [0]),
     "record": lambda value: pglife.stage("train", resume="run")(lambda: value)(),
     "item": lambda value: pglife.map(len, Lazy([value])),
 }

@@ -328,7 +328,7 @@ class Cluster(contextlib.ExitStack):
                 (each, "time", self.clock)
                 for each in (rendezvous, leader, follower, summaries, watcher)
             ),
-            (rendezvous.choice, "client", lambda address: self.knocking),
+            (rendezvous.clients, "client", lambda address: self.knocking),
             (rendezvous.network, "resolve", lambda host, within: [host]),
             (rendezvous.network, "machine_id", str),
             (watcher, "threading", types.SimpleNamespace(Thread=thread)),

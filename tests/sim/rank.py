@@ -352,7 +352,7 @@ class Items:
         return self.fetched <= self.count
 
     def wishes(self):
-        return stopping.wish(self.rank.job)
+        return stopping.votes(self.rank.job)
 
     def act(self, votes, *, now):
         pass

@@ -66,8 +66,8 @@ RACES = {
         "it took|says|left",
     ),
     "ranks do not compare the groups that they have kept": Bug(
-        entry.agree,
-        " or any(each != kept.encode() for each in first_kept)",
+        entry._compare_requests,
+        " and all(each == reusable.encode() for each in firsts)",
         "",
         "reuse",
         "TransportError",
@@ -105,7 +105,7 @@ RACES = {
     ),
     "only the last signer concludes a barrier": Bug(
         barrier._look,
-        "return _conclude(job, barrier, int(tally or 0), within)",
+        "return _conclude(job, barrier, int(total or 0), within)",
         "return None",
         "barrier",
         "without a bound",
@@ -159,7 +159,7 @@ OTHERS = {
         "swallowed|it took|disagree|says",
     ),
     "a victim does not wait for the real cause": Bug(
-        blame._await_news,
+        blame._await_verdict,
         "if not scope.failed.wait(2 * BRIEFLY):",
         "if False:",
         "stage",
@@ -167,7 +167,7 @@ OTHERS = {
     ),
     "a stage's keys go before the others have left": Bug(
         leaving.depart,
-        "parent.remains = own, last",
+        "parent.leftover_keys = own, last",
         "job.store.call(*map(ops.delete, own + last), within=1)",
         "stage",
         "it took|disagree|says|keys are left",
@@ -187,7 +187,7 @@ OTHERS = {
         entry.is_passed_over, "bool(found)", "False", "ctrl_c_between_stages", "says|it gave"
     ),
     "a held exception is dropped": Bug(
-        life._last_word, "is None:\n", "is None or True:\n", "stage", "swallowed", fault="ctrl-c"
+        life._with_held, "is None:\n", "is None or True:\n", "stage", "swallowed", fault="ctrl-c"
     ),
     "a record has its name before every share is written": Bug(
         record_protocol.write,
@@ -212,14 +212,14 @@ OTHERS = {
     ),
     "each member goes by its own objection to a record": Bug(
         record_protocol.consult,
-        'pool("compared", own, record_store.weigh)',
+        'gather("compared", own, record_store.weigh)',
         "own",
         "stale_record",
         "skips a stage",
         fault="raise",
     ),
     "a save follows a fetch that cannot be put back": Bug(
-        pacing.step, "voting.WAIT * is_late", "''", "stop_and_save", "not whole"
+        pacing.step, "if is_late else", "if False else", "stop_and_save", "not whole"
     ),
     "a request to stop stays on its rank": Bug(
         stopping.learn, "if request:", "if False:", "stop", "never stopped", fault="raise"
@@ -245,7 +245,7 @@ OTHERS = {
         "has failed the script",
     ),
     "the rank that waits for one that has left is blamed": Bug(
-        blame._desertion, "(own and", "(False and", "deserted", "says|raised"
+        blame._desertion, "if own else", "if False else", "deserted", "says|raised"
     ),
     "two teams take one item": Bug(
         queue._take, '"taken")', '"taken" + plan.space)', "map_on_two_teams", "ran twice"
@@ -258,8 +258,8 @@ OTHERS = {
     ),
     "a transfer does not compare its tensors": Bug(
         TransferAgreement.require_same,
-        "theirs != mine",
-        "False",
+        "theirs == mine",
+        "True",
         "transfer_of_another_shape",
         "differ",
     ),
@@ -272,12 +272,12 @@ OTHERS = {
     "a deadline does not wait for a paused store": Bug(
         supervision.tend, "late > job.pause or", "True or", "paused_host", "no answer"
     ),
-    "any() ignores the flag": Bug(steps.any_of, "[voting.ANY] * flag", "[]", "any_of", "gave"),
+    "any() ignores the flag": Bug(steps.any_of, "if flag else", "if False else", "any_of", "gave"),
     "a call that differs is launched": Bug(
         Comparisons.same_call, "first != mine and", "False and", "strict_and_unlike", "launched"
     ),
     "the keys of an old comparison stay": Bug(
-        strict._offer, ", *map(ops.delete, spent)", "", "strict", "keys are left"
+        strict._offer, ", after=deletes", "", "strict", "keys are left"
     ),
     "a cut of the stage's own group vetoes its retry": Bug(
         blame.may_retry, " if each is not scope", "", "retry_after_a_slow_abort", "it gave"

@@ -96,7 +96,9 @@ class Keeper:
         self._holdings = Holdings(attempt.body, self._options.named, iterable, sites, self._devices)
         self._wrappers = Wrappers(self._host, self._holdings)
         self._outer = cursor = self._holdings.cursor(iterable)
-        self._history.chain = steps.merged(self._job, self._scope, self._history.chain)
+        self._history.chain = steps.gather_for_keep(
+            self._job, self._scope, self._history.chain, steps.common_digest
+        )
         self._host.connect()
         self._choose_record()
         self._marks[0] = self._history.mark()
@@ -118,10 +120,12 @@ class Keeper:
         inputs = holdings.inputs()
         with self._host.reading():
             own = attempt.objections(candidates, inputs, holdings.paths, holdings.sites[0].needed())
-            found = steps.decided(job, scope, own, attempts.first_objections)
+            found = steps.gather_for_keep(job, scope, own, attempts.first_objections)
             if chosen := attempt.choose(candidates, found):
                 attempt.use(chosen, inputs)
-                steps.merged(job, scope, "")  # Each member has now verified its share.
+                steps.gather_for_keep(
+                    job, scope, "", steps.common_digest
+                )  # Each member has now verified its share.
 
     def _go_on(self, cursor: Cursor, reader: Reader) -> Iterator[Any]:
         self._way_back = way = WayBack(
@@ -266,7 +270,7 @@ class Keeper:
             if self.phase is Phase.RETURNING:
                 raise self._way_back.other_data("it ends before the step that was saved")
             self._move(Event.RUN_OUT)
-            if steps.merged(self._job, self._scope, str(host.has_other_work)) == str(False):
+            if not steps.any_member(self._job, self._scope, host.has_other_work):
                 host.write(self._take(records.ENDED))
             else:  # It has ended only if that work succeeds.
                 self.left = self._take(records.ENDED)
