@@ -7,7 +7,8 @@ from pglife import UsageError
 from pglife._api.ddp import plan
 from pglife._cli import checks
 from pglife._rendezvous.devices import choose_devices, require_own_gpus
-from pglife._rendezvous.placement import Ancestry, place
+from pglife._rendezvous.locating import place
+from pglife._rendezvous.placement import Ancestry
 from pglife._rendezvous.roster import Member
 from tests.test_placement import BY_HAND, SRUN
 

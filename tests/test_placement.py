@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from pglife import UsageError
 from pglife._protect import init_placement as plain
 from pglife._rendezvous import nodelist, pals
-from pglife._rendezvous.placement import Ancestry, place
+from pglife._rendezvous.locating import place
+from pglife._rendezvous.placement import Ancestry
 from pglife._rendezvous.values import Variables, parse_address, parse_duration
 from pglife._torch.backends import checked_backend
 from tests.support import launchers

@@ -7,7 +7,8 @@ import attrs
 
 from pglife._errors import UsageError
 from pglife._rendezvous import devices
-from pglife._rendezvous.placement import Ancestry, Placement, place
+from pglife._rendezvous.locating import place
+from pglife._rendezvous.placement import Ancestry, Placement
 from pglife._rendezvous.roster import Member
 from pglife._rendezvous.values import Variables
 from pglife._text import name_ranks, one_line, shown

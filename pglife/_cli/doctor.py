@@ -29,8 +29,9 @@ from pglife._errors import RendezvousError, StageError, UsageError
 from pglife._groups import hardware, torch_support
 from pglife._rendezvous import devices, network, roster
 from pglife._rendezvous.ancestry import this_process
+from pglife._rendezvous.locating import place
 from pglife._rendezvous.meeting import meet
-from pglife._rendezvous.placement import Placement, place
+from pglife._rendezvous.placement import Placement
 from pglife._rendezvous.rendezvous import Session
 from pglife._rendezvous.values import Variables
 from pglife._text import duration, name_ranks, one_line, printable, shown, table, to_json

@@ -15,7 +15,7 @@ from pglife._core.job import BRIEFLY, Job
 from pglife._core.scope import Scope
 from pglife._os.alarm import Alarm
 from pglife._os.environment import environment
-from pglife._os.threads import Worker
+from pglife._os.threads import DedicatedThread
 from pglife._rendezvous import network
 from pglife._rendezvous.directory import directory_of
 from pglife._store.adapter import GroupStore, native_client
@@ -30,7 +30,7 @@ class Connector:
         address = directory_of(job).public_address
         self._interface = network.gloo_interface(address)
         self._native: dict[float, dist.Store] = {}  # by timeout
-        self._warming = Worker("warm-up")
+        self._warming = DedicatedThread("warm-up")
 
     def store_for(
         self, scope: Scope, space: str, adapters: Collection[Adapter], timeout: float

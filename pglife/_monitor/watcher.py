@@ -251,7 +251,7 @@ def _late_launch(scope: Scope, wait: Wait | None) -> Fault | None:
     for lane in groups_of(scope).lanes:
         if lane is operation.ledger and time.monotonic() - wait.began > lane.timeout:
             op = "connecting" if wait.connecting else operation.op
-            return lane.describe(base.Fault(timed_out=True, op=op))
+            return lane.describe(base.BackendFault(timed_out=True, op=op))
     return None
 
 

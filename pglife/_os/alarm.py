@@ -16,12 +16,13 @@ import time
 from typing import Any
 
 NativeCall = tuple[Any, ...]  # a C function, and its arguments as integers
-_SIGEV_SIGNAL, _SIGEV_THREAD = 0, 2
+_SIGEV_SIGNAL = 0
+_SIGEV_THREAD = 2
 _LONGEST_REASON = 8192  # bytes
 _BETWEEN_STEPS = 0.15  # seconds for the reason, and then for the stacks, to be printed
 
 
-class _Event(ctypes.Structure):
+class _SigEvent(ctypes.Structure):
     """This is ``struct sigevent``."""
 
     _fields_ = (
@@ -40,10 +41,11 @@ def _librt() -> Any:
 
 @functools.cache
 def libc() -> Any:
+    """Return the C library, with every other symbol that the process has loaded globally."""
     return ctypes.CDLL(None)
 
 
-def _setting(seconds: float) -> Any:
+def _itimerspec(seconds: float) -> Any:
     """Return the ``struct itimerspec`` that makes a timer expire once. Zero stops it."""
     whole, part = divmod(seconds, 1)
     return (ctypes.c_long * 4)(0, 0, int(whole), int(part * 1e9))
@@ -52,27 +54,31 @@ def _setting(seconds: float) -> Any:
 class KernelTimer:
     """A POSIX timer, which starts stopped."""
 
-    def __init__(self, event: _Event) -> None:
+    def __init__(self, event: _SigEvent) -> None:
         self._id = ctypes.c_void_p()
         self._settings: dict[float, Any] = {}  # Native calls point into these.
         if _librt().timer_create(time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._id)):
-            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+            code = ctypes.get_errno()
+            raise OSError(code, os.strerror(code))
 
     @staticmethod
     def calling(function: Any, argument: int = 0) -> "KernelTimer":
         """Make a timer that calls a C function with one argument, on a new thread."""
         address = ctypes.cast(function, ctypes.c_void_p)
-        return KernelTimer(_Event(argument, 0, _SIGEV_THREAD, address))
+        return KernelTimer(_SigEvent(argument, 0, _SIGEV_THREAD, address))
 
     def set(self, seconds: float) -> float:
-        """Return the seconds that it had left, which is zero if it was stopped or had expired."""
-        before = _setting(0)
-        _librt().timer_settime(self._id, 0, _setting(seconds), before)
+        """Make the timer expire after ``seconds``, or stop it if that is zero.
+
+        Return the seconds that it had left, which is zero if it was stopped or had expired.
+        """
+        before = _itimerspec(0)
+        _librt().timer_settime(self._id, 0, _itimerspec(seconds), before)
         return float(before[2] + before[3] / 1e9)
 
     def native_set(self, seconds: float) -> NativeCall:
         """Return the C call that does what ``set`` does."""
-        setting = self._settings.setdefault(seconds, _setting(seconds))
+        setting = self._settings.setdefault(seconds, _itimerspec(seconds))
         return _librt().timer_settime, self._id.value, 0, ctypes.addressof(setting), 0
 
     def delete(self) -> None:
@@ -89,11 +95,12 @@ class Ending:
         faulthandler.register(for_stacks, file=2)
         self._timers = (
             KernelTimer.calling(libc().warnx, ctypes.addressof(self._reason)),
-            KernelTimer(_Event(0, for_stacks, _SIGEV_SIGNAL)),
+            KernelTimer(_SigEvent(0, for_stacks, _SIGEV_SIGNAL)),
             KernelTimer.calling(libc().abort),
         )
 
     def give_reason(self, reason: str) -> None:
+        """Set the text that is printed before the process ends. A long one is cut short."""
         text = reason.encode(errors="backslashreplace")[: _LONGEST_REASON // 2 - 1]
         self._reason.value = text.replace(b"%", b"%%")  # warnx takes it for a format.
 
@@ -103,9 +110,11 @@ class Ending:
             timer.set(delay)
 
     def native_set(self, seconds: float) -> list[NativeCall]:
+        """Return the C calls that do what ``set`` does."""
         return [timer.native_set(delay) for timer, delay in self._delays(seconds)]
 
     def _delays(self, seconds: float) -> list[tuple[KernelTimer, float]]:
+        """Pair each timer with its delay, so that they expire one after another."""
         gap = _BETWEEN_STEPS if seconds else 0
         return [(timer, seconds + step * gap) for step, timer in enumerate(self._timers)]
 
@@ -115,7 +124,10 @@ class Ending:
 
 
 class Alarm:
-    """Ends the process with ``reason`` unless it is cancelled within ``seconds``. Linux only."""
+    """A timer that ends the process with ``reason`` unless it is cancelled within ``seconds``.
+
+    It starts at once. On systems other than Linux it does nothing.
+    """
 
     def __init__(self, seconds: float, reason: str) -> None:
         self._seconds = seconds
@@ -128,6 +140,7 @@ class Alarm:
             self.restart()
 
     def restart(self) -> None:
+        """Start the time again, unless the alarm has been cancelled."""
         with self._lock:
             if self._ending is not None:
                 self._ending.set(self._seconds)
@@ -148,4 +161,5 @@ class Alarm:
         self.cancel()
 
 
-_armed: set[Alarm] = set()  # These are kept, because a timer points into its reason's bytes.
+# Running alarms are held here, because a timer points into its reason's bytes.
+_armed: set[Alarm] = set()

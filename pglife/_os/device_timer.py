@@ -16,8 +16,8 @@ from pglife._os.alarm import Ending, KernelTimer, NativeCall, libc
 _STACK = 2**20  # bytes for each call
 
 
-class _Context(ctypes.Structure):
-    """``ucontext_t``, whose first fields are the same on x86-64 and on Arm."""
+class _UContext(ctypes.Structure):
+    """This is ``ucontext_t``, whose first fields are the same on x86-64 and on Arm."""
 
     _fields_ = (
         ("flags", ctypes.c_ulong),
@@ -38,7 +38,7 @@ class _NativeCalls:
 
     def __init__(self, calls: Sequence[NativeCall]) -> None:
         calls = [*calls, (libc().pthread_exit, 0)]
-        self._contexts = [_Context() for _ in calls]
+        self._contexts = [_UContext() for _ in calls]
         self._stacks = mmap.mmap(-1, _STACK * len(calls), flags=mmap.MAP_PRIVATE)
         stacks = ctypes.addressof(ctypes.c_char.from_buffer(self._stacks))
         for index, (function, *arguments) in enumerate(calls):
@@ -53,11 +53,15 @@ class _NativeCalls:
 
     @property
     def first(self) -> int:
+        """The address of the first context, which is the argument for ``setcontext``."""
         return ctypes.addressof(self._contexts[0])
 
 
 class DeviceTimer:
-    """Ends the process if it is not fed in time, and a device then stays busy. Linux only."""
+    """A watchdog that ends the process if it is not fed in time and a device then stays busy.
+
+    On systems other than Linux it does nothing.
+    """
 
     def __init__(self, patience: float) -> None:
         """``patience`` is how long the devices get, once the time has run out."""
@@ -68,7 +72,7 @@ class DeviceTimer:
         self._calls: _NativeCalls | None = None
         self._synchronize: Sequence[NativeCall] = ()
         self._is_running = False
-        self._has_expired = False
+        self._has_ever_expired = False
         self._is_closed = sys.platform != "linux"
 
     def feed(self, seconds: float, synchronize: Sequence[NativeCall], reason: str) -> None:
@@ -86,6 +90,7 @@ class DeviceTimer:
             self._is_running = True
 
     def pause(self) -> None:
+        """Stop the timer and the alarm until the next ``feed``."""
         with self._lock:
             if self._alarm is not None:
                 self._alarm.set(0)
@@ -94,8 +99,9 @@ class DeviceTimer:
             has_expired = self._is_running and self._timer.set(0) == 0
             self._is_running = False
             if has_expired:
-                _in_use.append((self._alarm, self._calls))  # its thread may still be making them
-                self._has_expired = True
+                # The timer's thread may still be making these calls, so they must never be freed.
+                _in_use.append((self._alarm, self._calls))
+                self._has_ever_expired = True
                 self._delete_timer()
 
     def _make_timer(self, alarm: Ending, synchronize: Sequence[NativeCall]) -> KernelTimer:
@@ -114,9 +120,10 @@ class DeviceTimer:
             self.pause()
             self._is_closed = True
             self._delete_timer()
-            if self._alarm is not None and not self._has_expired:
+            if self._alarm is not None and not self._has_ever_expired:
                 self._alarm.delete()
             self._alarm = None
 
 
+# These alarms and calls may be in use by the thread of a timer that has expired.
 _in_use: list[object] = []

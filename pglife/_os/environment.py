@@ -1,4 +1,4 @@
-"""Variables that torch reads at one moment, set for that moment only."""
+"""Sets environment variables only for the moment at which torch reads them."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 
 def _set(values: Mapping[str, str | None]) -> dict[str, str | None]:
-    """Set variables, or unset those given as None; returns what puts them back."""
+    """Set variables, or unset those given as None, and return their previous values."""
     before = {name: os.environ.get(name) for name in values}
     for name, value in values.items():
         if value is None:
@@ -18,6 +18,7 @@ def _set(values: Mapping[str, str | None]) -> dict[str, str | None]:
 
 @contextlib.contextmanager
 def environment(values: Mapping[str, str | None]) -> Iterator[None]:
+    """Set these variables within the block. A value of None unsets its variable."""
     before = _set(values)
     try:
         yield

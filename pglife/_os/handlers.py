@@ -30,6 +30,8 @@ _held: list[Exception] = []  # at most one
 
 
 def deferring(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Decorate a function in which a handler's exception is held until a checkpoint."""
+
     @functools.wraps(function)
     def holding_exceptions(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         try:
@@ -56,7 +58,7 @@ def checkpoint() -> None:
 
 
 class _Followed:
-    """Stands in for one handler of the user's."""
+    """A wrapper around one handler of the user's, which marks and may hold its exception."""
 
     def __init__(self, handler: Callable[..., object]) -> None:
         self.handler = handler
@@ -81,6 +83,7 @@ _INTERRUPTIBLE = interruptibly.__code__, _Followed.__call__.__code__
 
 
 def _is_deferred(interrupted: FrameType | None) -> bool:
+    """Return whether the frame is under ``deferring``, with nothing interruptible in between."""
     frame = interrupted
     while frame is not None and frame.f_code not in _INTERRUPTIBLE:
         # The decorator's own lines may be past their last look at what is held.
@@ -103,10 +106,12 @@ def users(handler: object) -> object:
 
 
 def follow_all() -> None:
+    """Wrap every handler that the user has installed."""
     _replace_all(followed)
 
 
 def leave_all() -> None:
+    """Put the user's own handlers back in place of the wrappers."""
     _replace_all(users)
 
 

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from pglife._errors import signal_name
 
@@ -19,23 +20,43 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
-def facts_of(pid: int) -> list[bytes]:
-    """The fields of its ``stat``, from its state on. Empty if it is gone."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return []
+class Stat(NamedTuple):
+    """The fields that pglife uses of ``/proc/PID/stat``."""
+
+    state: str  # a letter, such as R for running or Z for a zombie
+    parent: int
+    start_ticks: int  # clock ticks from the boot to the start of the process
+    exit_status: int | None  # None on a kernel that does not list it
+
+
+def read_stat(entry: int | str) -> Stat:
+    """Parse ``/proc/{entry}/stat``. Raise an ``OSError`` if the process or thread is gone."""
+    # The command's name comes before these fields, and may itself hold spaces and brackets.
+    fields = Path(f"/proc/{entry}/stat").read_bytes().rpartition(b")")[2].split()
+    if len(fields) < 20:
+        raise ProcessLookupError(entry)
+    return Stat(
+        state=fields[0].decode(),
+        parent=int(fields[1]),
+        start_ticks=int(fields[19]),
+        exit_status=int(fields[49]) if len(fields) > 49 else None,
+    )
 
 
 def start_of(pid: int) -> str | None:
-    """When the process began, in the kernel's units. None if it is gone."""
-    if facts := facts_of(pid):
-        return None if facts[0] == b"Z" else facts[19].decode()
-    return "" if is_unreaped(pid) else None
+    """Return when the process began, in the kernel's units, or None if it has ended.
+
+    Without ``/proc``, the result is '' for any process that has not been reaped.
+    """
+    try:
+        stat = read_stat(pid)
+    except OSError:
+        return "" if is_unreaped(pid) else None
+    return None if stat.state == "Z" else str(stat.start_ticks)
 
 
 def is_unreaped(pid: int) -> bool:
-    """It runs, or its parent has yet to take its status. This needs no ``/proc``."""
+    """Return whether the process runs or is a zombie. This needs no ``/proc``."""
     with contextlib.suppress(OSError):
         os.kill(pid, 0)
         return True
@@ -43,22 +64,29 @@ def is_unreaped(pid: int) -> bool:
 
 
 def parent_of(pid: int) -> int:
-    """0 if it has none, or is gone."""
-    return int(facts[1]) if (facts := facts_of(pid)) else 0
+    """Return the pid of the process's parent, or 0 if it has none or is gone."""
+    try:
+        return read_stat(pid).parent
+    except OSError:
+        return 0
 
 
 def status_of(pid: int) -> int | None:
-    """As ``wait`` would give it. None once its parent has taken that."""
-    return int(facts[49]) if len(facts := facts_of(pid)) > 49 else None
+    """Return the status that ``wait`` would give, or None once the process has been reaped."""
+    try:
+        return read_stat(pid).exit_status
+    except OSError:
+        return None
 
 
 def ancestors(pid: int) -> Iterator[int]:
+    """Yield the pid of the process's parent, then that of its grandparent, and so on."""
     while pid := parent_of(pid):
         yield pid
 
 
 def describe_exit(code: int) -> str:
-    """From a ``subprocess`` return code."""
+    """Say how a process ended, given its ``subprocess`` return code."""
     if code >= 0:
         return f"exited with code {code}"
     return f"was killed by {signal_name(-code)}"

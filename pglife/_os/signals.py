@@ -28,6 +28,7 @@ class Action(NamedTuple):
 
     @staticmethod
     def of(number: int) -> "Action":
+        """Return the kernel's present action for a signal."""
         data = ctypes.create_string_buffer(256)
         libc().sigaction(int(number), None, data)
         return Action(data.raw)
@@ -76,6 +77,7 @@ class _Forks:
             self._in_child.append(call)
 
     def _block(self) -> None:
+        """Block each signal that has a Python handler, and note which were not blocked before."""
         self._blocked.clear()
         handled = {number for number in ALL if callable(get_handler(number))}
         self._blocked.update(handled - _signal.pthread_sigmask(signal.SIG_BLOCK, ()))

@@ -11,8 +11,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
 _T = TypeVar("_T")
 _running: dict[int, "Thread"] = {}  # by ident
@@ -32,7 +31,7 @@ class Thread:
         self._pid = os.getpid()
         self._has_ended = threading.Event()
         self._listed: threading.Thread | None = None
-        # The task is handed over in a list, so that nothing else keeps what it refers to.
+        # The task is handed over in a list, so that nothing else holds what it refers to.
         if is_listed:
             self._listed = threading.Thread(None, self._run, self.name, ([task],), daemon=True)
             self._listed.start()
@@ -54,6 +53,7 @@ class Thread:
         return self._pid == os.getpid() and not self._has_ended.is_set()
 
     def join(self, seconds: float | None = None) -> None:
+        """Wait for the thread to end, for at most ``seconds``."""
         if self.is_alive():
             self._has_ended.wait(seconds)
         # Joining through `threading` would list the calling thread.
@@ -85,6 +85,7 @@ def stay_unlisted() -> None:
 
 
 def _name_the_thread(record: logging.LogRecord) -> bool:
+    """Give a log record the name of its unlisted thread. As a filter, this passes every record."""
     if _is_unlisted():
         record.threadName = _running[threading.get_ident()].name
         stay_unlisted()
@@ -104,30 +105,85 @@ def in_background(name: str, task: Callable[[], object]) -> Thread | None:
     return None
 
 
-def on_a_thread(name: str, call: Callable[[], _T], give_up: Callable[[], None]) -> _T:
-    """Wait for ``call``. If ``give_up`` raises meanwhile, it is left behind until it times out."""
-    results: list[_T] = []
-    errors: list[Exception] = []
+class ThreadCall(Generic[_T]):
+    """One call that runs on another thread, with its result or its error.
 
-    def run() -> None:
+    The caller can stop waiting for a call that nothing can interrupt. With ``forwards_errors``, an
+    ``Exception`` is raised by ``result``. Without it, the exception ends the thread and is printed,
+    and the call is never done.
+    """
+
+    def __init__(
+        self, name: str, function: Callable[[], _T], *, forwards_errors: bool = True
+    ) -> None:
+        self.thread: Thread | None = None
+        self._name = name
+        self._forwarded = (Exception,) if forwards_errors else ()
+        # Each list has at most one item. It is popped, so that the call does not hold it longer.
+        self._functions = [function]
+        self._results: list[_T] = []
+        self._errors: list[Exception] = []
+        self._done = threading.Event()
+
+    def start(self) -> None:
+        """Make the call on a new thread. Raise a ``RuntimeError`` if none can start."""
+        self.thread = Thread(self._name, self.run)
+
+    def start_or_run(self) -> None:
+        """Make the call on a new thread, or on this one if none can start."""
+        self.thread = in_background(self._name, self.run)
+
+    def run(self) -> None:
+        """Make the call on this thread."""
         try:
-            results.append(call())
-        except Exception as error:
-            errors.append(error)
+            self._results.append(self._functions.pop()())
+        except self._forwarded as error:
+            self._errors.append(error)
+        self._done.set()
 
-    thread = in_background(name, run)
+    def is_done(self) -> bool:
+        """Return whether the call has a result or a forwarded error."""
+        return self._done.is_set()
+
+    def is_running(self) -> bool:
+        """Return whether the call has a thread of its own that is still alive."""
+        return self.thread is not None and self.thread.is_alive()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Wait at most ``seconds`` for the call to be done, and return whether it is."""
+        return self._done.wait(seconds)
+
+    def join(self, seconds: float) -> None:
+        """Wait at most ``seconds`` for the call's own thread to end, if it has one."""
+        if self.thread is not None:
+            self.thread.join(seconds)
+
+    def result(self) -> _T:
+        """Return the result of a call that is done, or raise its error. This works only once."""
+        if self._errors:
+            raise self._errors.pop()
+        return self._results.pop()
+
+    def let_go(self) -> None:
+        """Join the thread if the call is done, or else leave it for ``await_left_behind``."""
+        let_go(self.thread, self.is_done())
+
+
+def on_a_thread(name: str, function: Callable[[], _T], give_up: Callable[[], None]) -> _T:
+    """Call ``function`` on a thread, and call ``give_up`` regularly while waiting for it.
+
+    If ``give_up`` raises, the thread is left behind until its call times out.
+    """
+    call = ThreadCall(name, function)
+    call.start_or_run()
     try:
-        while thread and thread.is_alive():
-            thread.join(0.05)
-            if thread.is_alive():
+        while call.is_running():
+            call.join(0.05)
+            if call.is_running():
                 give_up()
-    except BaseException:
-        let_go(thread, False)
-        raise
-    let_go(thread, True)
-    if errors:
-        raise errors.pop()
-    return results.pop()
+    finally:
+        call.let_go()
+    return call.result()
 
 
 def let_go(thread: Thread | None, has_ended: bool) -> None:
@@ -146,7 +202,10 @@ def await_left_behind() -> None:
 
 
 def can_start(count: int) -> bool:
-    """Whether so many more threads can run at once. Only trying covers every kind of limit."""
+    """Return whether so many more threads can run at once.
+
+    Only trying covers every kind of limit.
+    """
     tried = threading.Event()
     started: list[Thread] = []
     try:
@@ -161,38 +220,37 @@ def can_start(count: int) -> bool:
     return True
 
 
-class Worker:
-    """Makes calls for other threads, all on one thread that lasts until ``close``."""
+class DedicatedThread:
+    """One thread that makes calls for other threads.
+
+    It lasts from the first call until ``close``.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._calls: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[ThreadCall[None] | None] = queue.SimpleQueue()
         self._thread: Thread | None = None
 
     def call(self, function: Callable[[], None]) -> None:
-        """Wait for it without a bound, so the caller must be a thread that can be left behind."""
-        outcome: Future[None] = Future()
+        """Call ``function`` on the thread, and raise what it raises.
 
-        def run() -> None:
-            try:
-                function()
-            except Exception as error:
-                outcome.set_exception(error)
-            else:
-                outcome.set_result(None)
-
+        The wait has no bound, so the caller must be a thread that can be left behind.
+        """
+        call = ThreadCall(self._name, function)
         if self._thread is None:
             self._thread = Thread(self._name, self._serve, is_listed=False)
-        self._calls.put(run)
-        outcome.result()
+        self._calls.put(call)
+        call.wait()
+        call.result()
 
     def _serve(self) -> None:
         while call := self._calls.get():
-            call()
-            del call  # It holds a backend.
+            call.run()
+            del call  # Through its error, it may hold a backend.
             stay_unlisted()
 
     def close(self) -> None:
+        """Have the thread end after its present call, without waiting for that."""
         if thread := self._thread:
             self._thread = None
             self._calls.put(None)

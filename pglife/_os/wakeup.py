@@ -1,4 +1,4 @@
-"""Hearing of a signal at once, while the main thread is in a collective and cannot run handlers."""
+"""Notices a signal at once, even while the main thread is in a collective and runs no handlers."""
 
 import collections
 import contextlib
@@ -20,21 +20,27 @@ class Wakeup:
         self._previous: int | None = None
         self._counts = collections.Counter[int]()
         self._lock = threading.RLock()
-        self._identity: tuple[int, int] | None = None
+        self._previous_identity: tuple[int, int] | None = None
 
     def install(self) -> None:
-        """Safe to repeat: an event loop that has come and gone leaves the descriptor unset."""
+        """Take the wake-up descriptor, if this is the main thread.
+
+        This is safe to repeat, which is needed because an event loop that has come and gone leaves
+        the descriptor unset.
+        """
         if is_main_thread():
             previous = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
             if previous != self._writer.fileno():
-                self._previous, self._identity = previous, _identity(previous)
+                self._previous = previous
+                self._previous_identity = _file_identity(previous)
 
     def poke(self) -> None:
+        """Make ``reader`` readable without a signal, to wake the thread that waits for it."""
         with contextlib.suppress(OSError):
             self._writer.send(b"\0")
 
     def read(self) -> bytes:
-        """The numbers of the signals that have come."""
+        """Return the numbers of the signals that have come, and pass them on to the owner."""
         try:
             with self._lock:
                 numbers = self.reader.recv(4096).replace(b"\0", b"")
@@ -55,17 +61,19 @@ class Wakeup:
             return self._counts + collections.Counter(unread)
 
     def _still_open(self) -> int:
-        """The previous descriptor, unless its number has since gone to some other file."""
-        if self._previous is None or self._identity is None:
+        """Return the previous descriptor, or -1 if its number has since gone to another file."""
+        if self._previous is None or self._previous_identity is None:
             return -1
-        return self._previous if _identity(self._previous) == self._identity else -1
+        return self._previous if _file_identity(self._previous) == self._previous_identity else -1
 
     def close(self) -> None:
+        """Give the wake-up descriptor back, unless someone else has taken it since."""
         if self._previous is not None:
             try:
                 current = signal.set_wakeup_fd(self._still_open())
             except ValueError:
-                _kept.append(self)  # only the main thread can unset it, so it must stay open
+                # Only the main thread can unset the descriptor, so it must stay open.
+                _left_open.append(self)
                 return
             if current != self._writer.fileno():
                 signal.set_wakeup_fd(current)
@@ -73,10 +81,11 @@ class Wakeup:
         self._writer.close()
 
 
-_kept: list[Wakeup] = []
+_left_open: list[Wakeup] = []
 
 
-def _identity(descriptor: int) -> tuple[int, int] | None:
+def _file_identity(descriptor: int) -> tuple[int, int] | None:
+    """Return the device and inode of an open file, or None if the descriptor is closed."""
     try:
         found = os.fstat(descriptor)
     except OSError:

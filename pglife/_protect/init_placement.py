@@ -6,7 +6,9 @@ import attrs
 
 from pglife._errors import UsageError
 from pglife._protect.policy import PROTECTED
-from pglife._rendezvous.placement import Ancestry, Placement, contradiction, is_loopback, launched
+from pglife._rendezvous.addresses import is_loopback
+from pglife._rendezvous.launchers import contradiction, launched
+from pglife._rendezvous.placement import Ancestry, Placement
 from pglife._rendezvous.values import Variables
 
 _OWN = "the script"

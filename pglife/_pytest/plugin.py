@@ -9,7 +9,8 @@ from pglife._errors import UsageError
 from pglife._pytest import marker
 from pglife._pytest.tmp_paths import SharedTmpPath
 from pglife._rendezvous import pals
-from pglife._rendezvous.placement import Ancestry, place
+from pglife._rendezvous.locating import place
+from pglife._rendezvous.placement import Ancestry
 
 if TYPE_CHECKING:
     from pglife._api.handle import Stage

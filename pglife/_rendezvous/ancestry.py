@@ -1,4 +1,4 @@
-"""What this process can find out about whatever started it, beyond its environment variables."""
+"""Finds out what has started this process, beyond what its environment variables say."""
 
 import multiprocessing
 import os
@@ -11,6 +11,7 @@ from pglife._torch.frames import spawn_index
 
 
 def this_process() -> Ancestry:
+    """Return what this process can find out about its own start."""
     parent = multiprocessing.parent_process()
     return Ancestry(
         parent=parent.pid if parent else None,
@@ -21,7 +22,10 @@ def this_process() -> Ancestry:
 
 
 def _hydra_proxy() -> int:
-    """The pid at the other end of hydra's socket: the parent, unless a script stands between."""
+    """Return the pid at the other end of hydra's socket.
+
+    That is the parent, unless a script stands between them. Without the socket, it is taken to be.
+    """
     try:
         with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as sock:
             credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)

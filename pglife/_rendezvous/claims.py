@@ -1,4 +1,4 @@
-"""What each launcher's variables say about this process, and whether they agree. Pure.
+"""What each launcher's variables say about this process, and whether they agree.
 
 Variables are inherited, so a process can carry those of several launchers, one inside the other.
 A wrong choice among them is dangerous only if it gives a job of one. In a larger job it makes two
@@ -61,7 +61,7 @@ def is_in_slurm_step(env: Variables) -> bool:
     """Return whether ``srun`` started this process or one of its ancestors as a task."""
     if not env.has("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"):
         return False
-    step = env.glance("SLURM_STEP_ID")
+    step = env.peek_integer("SLURM_STEP_ID")
     return step is not None and step < _SLURM_SPECIAL_STEPS
 
 
@@ -79,17 +79,21 @@ def all_claims(env: Variables, application: Application | None) -> list[Claim]:
 
 
 def pals_claim(env: Variables, application: Application | None) -> Claim | None:
-    """Return None also if Flux or ``srun`` has set the variables, as both do for Cray's MPI."""
-    if (rank := env.glance("PALS_RANKID")) is None:
+    """Return the claim of Cray PALS, if it has started this process.
+
+    Flux and ``srun`` set the same variables for Cray's MPI, and the result is then None.
+    """
+    if (rank := env.peek_integer("PALS_RANKID")) is None:
         return None
-    least_size = max(rank + 1, env.glance("PALS_LOCAL_SIZE") or 1)
-    names, size = ["PALS_RANKID", "PALS_LOCAL_SIZE"], None
+    least_size = max(rank + 1, env.peek_integer("PALS_LOCAL_SIZE") or 1)
+    names = ["PALS_RANKID", "PALS_LOCAL_SIZE"]
+    size = None
     if application and application.size >= least_size:
         names.append("PALS_APINFO")
         size = application.size
-    elif env.glance("PMI_RANK") == rank and (env.glance("PMI_SIZE") or 0) >= least_size:
+    elif env.peek_integer("PMI_RANK") == rank and (env.peek_integer("PMI_SIZE") or 0) >= least_size:
         names.append("PMI_SIZE")
-        size = env.glance("PMI_SIZE")
+        size = env.peek_integer("PMI_SIZE")
     claim = Claim(
         launcher=PALS,
         rank=rank,
@@ -101,6 +105,7 @@ def pals_claim(env: Variables, application: Application | None) -> Claim | None:
 
 
 def _schedulers(env: Variables) -> list[Claim]:
+    """Return the claims of Flux and of ``srun``."""
     candidates = []
     if env.has("FLUX_JOB_SIZE"):
         candidates.append(_read(env, FLUX, "FLUX_TASK_RANK", "FLUX_JOB_SIZE"))
@@ -110,9 +115,10 @@ def _schedulers(env: Variables) -> list[Claim]:
 
 
 def _read(env: Variables, launcher: str, rank_name: str, size_name: str) -> Claim | None:
-    if (rank := env.glance(rank_name)) is None:
+    """Return the claim that these two variables make, or None if the rank is not set."""
+    if (rank := env.peek_integer(rank_name)) is None:
         return None
-    size = env.glance(size_name) or None
+    size = env.peek_integer(size_name) or None
     return Claim(
         launcher=launcher,
         rank=rank,
@@ -123,6 +129,7 @@ def _read(env: Variables, launcher: str, rank_name: str, size_name: str) -> Clai
 
 
 def _repeats(claim: Claim, others: Sequence[Claim]) -> bool:
+    """Return whether the claim may be only another account of one of the others."""
     return any(claim.fits(other.rank, other.size) for other in others)
 
 

@@ -1,4 +1,4 @@
-"""Which GPUs a rank takes. Pure."""
+"""Decides which GPUs a rank takes. This module does no I/O."""
 
 import collections
 from collections.abc import Sequence
@@ -9,7 +9,10 @@ from pglife._text import name_ranks, one_line
 
 
 def choose_devices(local_rank: int, visible: int, per_rank: int) -> tuple[int, ...]:
-    """Indices among the ``visible`` GPUs. A rank that sees just its share was given that share."""
+    """Return the rank's indices among the ``visible`` GPUs.
+
+    A rank that sees exactly its share was given that share by its launcher.
+    """
     first = 0 if visible == per_rank else local_rank * per_rank
     if first + per_rank > visible:
         raise UsageError(
@@ -21,7 +24,10 @@ def choose_devices(local_rank: int, visible: int, per_rank: int) -> tuple[int, .
 
 
 def chosen_apart(members: Sequence[Member]) -> bool:
-    """Whether each is on a GPU of its own. If not, the script never called ``set_device``."""
+    """Return whether each is on a GPU of its own.
+
+    If not, the script never called ``set_device``.
+    """
     used = {each.gpus[each.device] for each in members if each.device is not None}
     return len(used) == len(members)
 

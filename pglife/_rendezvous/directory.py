@@ -21,21 +21,23 @@ def _as_hosts(value: Any) -> Hosts:
 
 @attrs.frozen(kw_only=True)
 class Summary:
-    """What the meeting makes of all the members, or of those on some machines."""
+    """What the meeting has found out about all the members, or about those on some machines."""
 
     size: int
     machines: Hosts = attrs.field(converter=_as_hosts)
-    nodes: Hosts = attrs.field(converter=_as_hosts)  # the same, but each launcher's count apart
-    worlds: int  # the most that a member has been in
-    stranger: int  # a rank on another machine than rank 0's, or 0
-    may_narrow: bool  # loopback is enough
-    is_settled: bool  # and every member listens accordingly
-    has_own_gpus: bool  # so that any stage's members have
-    chosen_apart: bool  # each is on a GPU of its own already
+    nodes: Hosts = attrs.field(converter=_as_hosts)  # Here each launcher counts as a host.
+    worlds: int  # the most worlds that any member has been in
+    stranger: int  # a rank on another machine than rank 0's, or 0 if there is none
+    may_narrow: bool  # Listening on loopback is enough.
+    is_settled: bool  # Every member already listens as `may_narrow` says.
+    has_own_gpus: bool  # No two members would share a GPU, in this or any stage.
+    chosen_apart: bool  # Each member is on a GPU of its own already.
 
     @staticmethod
     def of(members: Sequence[Member], invitation: Invitation) -> "Summary":
-        machines, has_own_gpus = Hosts.of(each.machine for each in members), False
+        """Summarise these members, which are in the order of their ranks."""
+        machines = Hosts.of(each.machine for each in members)
+        has_own_gpus = False
         leader = invitation.leader
         is_one_host = machines.count == 1 and len(members) == invitation.size
         may_narrow = is_one_host and all(each.may_narrow for each in members)
@@ -56,7 +58,7 @@ class Summary:
 
     @staticmethod
     def joined(parts: Sequence["Summary"]) -> "Summary":
-        """Of ranks that follow each other, where no two parts share a machine or a GPU."""
+        """Join the summaries of consecutive ranks. No two parts may share a machine or a GPU."""
         return Summary(
             size=sum(each.size for each in parts),
             machines=Hosts.of((n, host) for n, each in enumerate(parts) for host in each.machines),
@@ -71,10 +73,17 @@ class Summary:
 
 
 class Directory(Sequence[Member]):
-    """For any thread. It has at once the members that a report needs when the store has gone."""
+    """The job's members by rank, which are read from the store as they are needed.
+
+    Any thread may use it. It fetches at once the members that a report needs when the store has
+    gone.
+    """
 
     def __init__(self, summary: Summary, store: Store, job: str, rank: int, within: float) -> None:
-        self.summary, self._store, self._job, self._rank = summary, store, job, rank
+        self.summary = summary
+        self._store = store
+        self._job = job
+        self._rank = rank
         self._known: dict[int, Member] = {}
         around = ((rank + step) % summary.size for step in (-1, 1))
         self._fetch({0, summary.stranger, *around, *summary.machines.beside(rank)}, within)
@@ -88,6 +97,7 @@ class Directory(Sequence[Member]):
         return self._known.get(rank) or self.some([rank], BRIEFLY)[0]
 
     def some(self, ranks: Sequence[int], within: float) -> list[Member]:
+        """Return these members, with a placeholder for each that the store cannot give in time."""
         with contextlib.suppress(StoreLost):
             self._fetch(ranks, within)
         return [self._known.get(rank) or Member.unknown(rank) for rank in ranks]
@@ -105,17 +115,19 @@ class Directory(Sequence[Member]):
 
     @property
     def here(self) -> list[Member]:
-        """Those on this rank's machine, with itself."""
+        """The members on this rank's machine, including itself."""
         return [self[rank] for rank in self.summary.machines.beside(self._rank)]
 
     @property
     def public_address(self) -> str:
-        """Where the job's other hosts reach this rank, or loopback if there are none."""
-        me, summary = self[self._rank], self.summary
+        """The address at which the job's other hosts reach this rank, or loopback on one host."""
+        me = self[self._rank]
+        summary = self.summary
         remote = summary.stranger if me.machine == self[0].machine else 0
         return own_address(me, self[remote]) if summary.stranger else "127.0.0.1"
 
 
 def directory_of(job: Job) -> Directory:
+    """Return the job's members with their real type, which the core does not know."""
     assert isinstance(job.members, Directory)
     return job.members

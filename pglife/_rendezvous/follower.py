@@ -15,12 +15,15 @@ from pglife._timing import timing
 
 
 class Follower(Rendezvous):
+    """The side of the meeting that every rank but rank 0 takes."""
+
     def _get_invitation(self, resources: contextlib.ExitStack) -> tuple[None, Store, Invitation]:
+        """Try each address that rank 0 may have, until one has this job's invitation."""
         posted = postings.posted_addresses(self.posting) if self.posting else []
         problem = "rank 0 has not come"
         for address in [*posted, *self._advertised()]:
             try:
-                store, invitation = self._knock(address, resources, timing.meeting_answer)
+                store, invitation = self._connect(address, resources, timing.meeting_answer)
             except NotYet as error:
                 problem = str(error)
                 continue
@@ -38,6 +41,7 @@ class Follower(Rendezvous):
         raise NotYet(problem)
 
     def _join(self, store: Store, invitation: Invitation) -> dict[str, Any]:
+        """Claim this rank's slot, summarise a page if this rank leads one, and await the result."""
         me = self._seen_by(store)
         slot = invitation.slot(me.rank)
         decided, held = store.call(
@@ -48,9 +52,8 @@ class Follower(Rendezvous):
                 f"rank {me.rank} ({me}) has world size {self.placement.size}, but rank 0 "
                 f"({invitation.leader}) has {invitation.size}. Give every rank the same WORLD_SIZE"
             )
-            if (
-                self.placement.policy.shares_its_address
-            ):  # this rank may be one of a later, larger init
+            # This rank may belong to a later, larger init at the same address.
+            if self.placement.policy.shares_its_address:
                 raise NotYet(problem, [me.rank])
             self._conflict(store, invitation, problem)
         if not decided:
@@ -69,15 +72,19 @@ class Follower(Rendezvous):
                 return dict(result)
             raise NotYet("rank 0 has not opened a new meeting")
         if not (page := pages.led_by(me.rank, invitation.size)):
-            return self._await(store, invitation, invitation.result)
-        if result := self._await(store, invitation, keys.all_came(invitation.key)):
+            return self._await_result(store, invitation, invitation.result)
+        if result := self._await_result(store, invitation, keys.all_came(invitation.key)):
             return result
         with summaries.offered(store, invitation, page, self._patience()):
-            return self._await(store, invitation, invitation.result)
+            return self._await_result(store, invitation, invitation.result)
 
-    def _await(self, store: Store, invitation: Invitation, key: str) -> dict[str, Any]:
-        """Gives the meeting's result, if it has one by then."""
-        deadline, may_linger = self.deadline, bool(pages.of(invitation.size))
+    def _await_result(self, store: Store, invitation: Invitation, key: str) -> dict[str, Any]:
+        """Wait for ``key``, and return the meeting's result, which is empty if it has none yet.
+
+        At the deadline, this fails the meeting and names the ranks that are missing.
+        """
+        deadline = self.deadline
+        may_linger = bool(pages.of(invitation.size))
         with store.watch(key) as watch:
             while not watch.arrived(min(0.1 + self.slack, deadline - time.monotonic())):
                 if self._ask(store, ops.peek(self.placement.rendezvous_key)) != to_json(invitation):

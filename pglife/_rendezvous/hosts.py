@@ -1,4 +1,4 @@
-"""Which ranks share a host, in a few numbers for a job of any size. Pure."""
+"""Records which ranks share a host, in a few numbers for a job of any size."""
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
@@ -13,17 +13,22 @@ def _as_runs(runs: Iterable[Any]) -> tuple[tuple[int, int, int], ...]:
 
 @attrs.frozen
 class Hosts:
-    """Hosts count from 0 as they first appear. A launcher's layout takes one run, or a few."""
+    """The host of each rank, as runs of ranks. A launcher's layout takes one run, or a few.
 
-    # Ranks in a row: the first host, the number of hosts from it on, and the ranks on each.
+    Hosts are numbered from 0 in the order in which they first appear.
+    """
+
+    # Each run has its first host, the number of consecutive hosts, and the ranks on each of them.
     runs: tuple[tuple[int, int, int], ...] = attrs.field(converter=_as_runs)
 
     @staticmethod
     def of(labels: Iterable[Hashable]) -> "Hosts":
+        """Encode one label for each rank. Ranks with equal labels share a host."""
         numbers: dict[Hashable, int] = {}
         runs: list[list[int]] = []
         for label, alike in itertools.groupby(labels):
-            host, count = numbers.setdefault(label, len(numbers)), len(list(alike))
+            host = numbers.setdefault(label, len(numbers))
+            count = len(list(alike))
             if runs and (runs[-1][0] + runs[-1][1], runs[-1][2]) == (host, count):
                 runs[-1][1] += 1
             else:
@@ -35,7 +40,7 @@ class Hosts:
         return max(first + hosts for first, hosts, _ in self.runs)
 
     def __iter__(self) -> Iterator[int]:
-        """The host of each rank."""
+        """Yield the host of each rank."""
         for first, hosts, each in self.runs:
             for host in range(first, first + hosts):
                 yield from itertools.repeat(host, each)
@@ -48,10 +53,13 @@ class Hosts:
         raise IndexError(rank)
 
     def beside(self, rank: int) -> list[int]:
-        """The ranks on its host, with itself."""
-        host, found, start = self.host_of(rank), list[int](), 0
+        """Return the ranks on this rank's host, including itself."""
+        host = self.host_of(rank)
+        found: list[int] = []
+        start = 0
         for first, hosts, each in self.runs:
             if first <= host < first + hosts:
-                found += range(at := start + (host - first) * each, at + each)
+                lowest = start + (host - first) * each
+                found += range(lowest, lowest + each)
             start += hosts * each
         return found

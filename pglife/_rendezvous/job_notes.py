@@ -26,19 +26,24 @@ from pglife._text import to_json
 
 @attrs.frozen(kw_only=True)
 class JobNote:
+    """One running job, as a process on this host has described it."""
+
     world: str
     address: Address
     command: str
     pid: int
-    started: str  # with the pid, tells the process from a later one with its number
+    started: str  # With the pid, this tells the process from a later one with its number.
     machine: str
     size: int
-    members: tuple[Member, ...]  # those on this host
+    members: tuple[Member, ...]  # the members on this host
 
 
 def register(world: str, address: Address, members: Directory) -> Callable[[], None]:
-    """Returns what removes the record. A job runs on without one where none can be written."""
-    record = JobNote(
+    """Write the job's note, and return the function that removes it.
+
+    Where no note can be written, the job runs on without one.
+    """
+    note = JobNote(
         world=world,
         address=address,
         command=" ".join(sys.argv),
@@ -50,7 +55,7 @@ def register(world: str, address: Address, members: Directory) -> Callable[[], N
     )
     try:
         path = local.private_directory() / f"job-{world.rpartition('/')[2]}.json"
-        held = _write_and_hold(path, to_json(record))
+        held = _write_and_hold(path, to_json(note))
     except (OSError, UsageError):
         return lambda: None
 
@@ -84,36 +89,36 @@ def _is_abandoned(path: Path) -> bool:
     return False
 
 
-def _is_in_sight(record: JobNote) -> bool:
+def _is_in_sight(note: JobNote) -> bool:
     """Return whether the note's writer lives, with the same pid here as it knows itself by."""
-    return start_of(record.pid) == record.started
+    return start_of(note.pid) == note.started
 
 
 def running() -> Iterator[JobNote]:
-    """This user's jobs on this host. Records of dead ones are removed."""
+    """Yield this user's jobs on this host, and remove the notes of dead ones."""
     for path in sorted(local.private_directory().glob("job-*.json")):
         try:
             fields = json.loads(path.read_bytes())
             members = tuple(Member(**each) for each in fields["members"])
-            record = JobNote(**{**fields, "address": tuple(fields["address"]), "members": members})
+            note = JobNote(**{**fields, "address": tuple(fields["address"]), "members": members})
         except (OSError, ValueError, TypeError, KeyError):
             continue
-        if not _is_in_sight(record) and _is_abandoned(path):
+        if not _is_in_sight(note) and _is_abandoned(path):
             path.unlink(missing_ok=True)
-        elif record.machine == network.machine_id():
-            yield record
+        elif note.machine == network.machine_id():
+            yield note
 
 
 def starter(port: int | None) -> Member | None:
-    """The rank of a running job at that port, if any, from which this process descends."""
+    """Return the rank of a running job from which this process descends, if any.
+
+    With a ``port``, only the job at that port counts.
+    """
     with contextlib.suppress(OSError, UsageError):
         jobs = [
             each for each in running() if port in (None, each.address[1]) and _is_in_sight(each)
         ]
         ranks = {m.pid: m for job in jobs for m in job.members if m.machine == job.machine}
-        return (
-            next((ranks[pid] for pid in ancestors(os.getpid()) if pid in ranks), None)
-            if ranks
-            else None
-        )
+        if ranks:
+            return next((ranks[pid] for pid in ancestors(os.getpid()) if pid in ranks), None)
     return None

@@ -13,8 +13,8 @@ from pglife._core import keys, ops, pages
 from pglife._core.ports import StoreLost
 from pglife._errors import RendezvousError
 from pglife._rendezvous import network, postings, summaries
+from pglife._rendezvous.addresses import agreed_port
 from pglife._rendezvous.directory import Summary
-from pglife._rendezvous.placement import agreed_port
 from pglife._rendezvous.rendezvous import NotYet, Rendezvous, Session
 from pglife._rendezvous.roster import Invitation
 from pglife._store import clients
@@ -26,7 +26,7 @@ from pglife._timing import timing
 
 
 class PortTaken(Exception):
-    """For a protected script, which expects torch's error."""
+    """Another program holds the port. A protected script gets torch's own error for this."""
 
 
 class _LoopbackMayNotDo(Exception):
@@ -34,6 +34,8 @@ class _LoopbackMayNotDo(Exception):
 
 
 class Leader(Rendezvous):
+    """The side of the meeting that rank 0 takes. It runs the store, unless another party does."""
+
     _last_ending = 0.0  # when a world that is ending was last seen to hold the port
 
     def run(self) -> Session:
@@ -46,16 +48,17 @@ class Leader(Rendezvous):
             return super().run()
         self.placement = attrs.evolve(self.placement, is_one_host_a_guess=False)
         port = self.placement.port or agreed_port(self.placement.job)
-        with contextlib.suppress(
-            OSError
-        ):  # If another program holds the port, no other host could come.
+        # If another program holds the port, no other host could come.
+        with contextlib.suppress(OSError):
             listen("", port).close()
             self.placement = attrs.evolve(self.placement, one_host=False, port=port)
             self.me = attrs.evolve(self.me, is_narrow=False)
         return super().run()
 
     def _should_listen_everywhere(self) -> bool:
-        placement, now = self.placement, time.monotonic()
+        """Return whether to stop guessing that the job is on one host, as ranks are missing."""
+        placement = self.placement
+        now = time.monotonic()
         if not placement.is_one_host_a_guess or placement.server != "pglife":
             return False
         # Just before the deadline, the ranks that have come could not come again in time.
@@ -64,14 +67,16 @@ class Leader(Rendezvous):
     def _get_invitation(
         self, resources: contextlib.ExitStack
     ) -> tuple[Server | None, Store, Invitation]:
-        placement, server = self.placement, None
+        """Start or reach the store, and put a new invitation in it."""
+        placement = self.placement
+        server = None
         if placement.server == "pglife":
             server = self._serve()
             resources.callback(server.close)
             store = resources.enter_context(contextlib.closing(clients.client(server.address)))
             self._ask(store, ops.ping())
         else:
-            store, _ = self._knock(self._advertised()[0], resources, timing.meeting_answer)
+            store, _ = self._connect(self._advertised()[0], resources, timing.meeting_answer)
         invitation = Invitation(
             key=keys.job(os.urandom(6).hex()),
             size=placement.size,
@@ -89,7 +94,9 @@ class Leader(Rendezvous):
         return server, store, invitation
 
     def _serve(self) -> Server:
-        host, port = self._bound_host(), self.placement.port
+        """Start the store's server. If its port is taken, find out by whom, and act on that."""
+        host = self._bound_host()
+        port = self.placement.port
         # To read a store may be to wait for the key, which only this rank would write.
         is_readable = not isinstance(self.posting, postings.StorePosting)
         if self.posting and is_readable and (posted := postings.posted_address(self.posting)):
@@ -102,10 +109,10 @@ class Leader(Rendezvous):
                 remedy = "Choose another MASTER_ADDR or MASTER_PORT."
                 raise RendezvousError(f"{report} {remedy}", address=self.where, ranks=[0]) from None
         other = self._refuse_twin((host or "127.0.0.1", port))
-        if self.placement.policy.shares_its_address and (
-            server := Server.of_script(port, self.placement.may_narrow)
-        ):
-            return server
+        if self.placement.policy.shares_its_address:
+            server = Server.of_script(port, self.placement.may_narrow)
+            if server:
+                return server
         if self.posting or self.placement.size == 1:
             return Server(host, 0)
         if other:
@@ -119,9 +126,12 @@ class Leader(Rendezvous):
         )
 
     def _refuse_twin(self, address: Address) -> Invitation | None:
-        """Raise if a rank 0 that cannot be told from this one is at ``address``."""
+        """Raise if a rank 0 that cannot be told from this one is at ``address``.
+
+        If another job is there, return its invitation.
+        """
         with contextlib.ExitStack() as resources, contextlib.suppress(NotYet, StoreLost):
-            store, invitation = self._knock(address, resources, within=0.5)
+            store, invitation = self._connect(address, resources, within=0.5)
             if invitation and self._is_ending(store, invitation):
                 self._last_ending = time.monotonic()
             elif invitation and not self._is_mine(invitation):
@@ -135,14 +145,18 @@ class Leader(Rendezvous):
         return None
 
     def _is_mine(self, invitation: Invitation) -> bool:
-        """A protected script's server can outlive a meeting."""
+        """Return whether this rank wrote it. A protected script's server can outlive a meeting."""
         if self.placement.policy.shares_its_address:
             return invitation.leader.is_same_process(self.me)
         return invitation.leader.ticket == self.me.ticket
 
     def _join(self, store: Store, invitation: Invitation) -> dict[str, Any]:
-        came, pause, next_probe = {0: invitation.leader}, 0.001, time.monotonic() + 0.1
-        page, counted = pages.led_by(0, invitation.size), -1
+        """Poll until every rank has come or the time is up, and then write the result."""
+        came = {0: invitation.leader}
+        pause = 0.001
+        next_probe = time.monotonic() + 0.1
+        page = pages.led_by(0, invitation.size)
+        last_absent = -1
         while True:
             peeks = ops.peek(keys.arrivals(invitation.key)), ops.peek(invitation.result)
             arrivals, decided = store.call(*peeks, within=self._patience())
@@ -150,19 +164,20 @@ class Leader(Rendezvous):
                 return dict(json.loads(decided))
             # The slots are read only once they may all be there, or to say which are not.
             is_late = time.monotonic() >= self.deadline
-            is_due = is_late or time.monotonic() - self.began >= self.next_log
+            is_log_due = is_late or time.monotonic() - self.began >= self.next_log
             absent = invitation.size - 1 - int(arrivals or 0)
             if page and absent <= 0 and not is_late:
                 if result := self._by_pages(store, invitation, page):
                     return result
                 page = None
-            if page and is_due and not is_late and absent != counted:  # they are still coming
-                self._log(f"{(counted := absent):,} of {invitation.size:,} ranks did not come yet")
-            elif is_due or absent <= 0:
+            if page and is_log_due and not is_late and absent != last_absent:
+                # Ranks are still arriving, so the log counts the missing ones and names none.
+                last_absent = absent
+                self._log(f"{absent:,} of {invitation.size:,} ranks did not come yet")
+            elif is_log_due or absent <= 0:
                 if not (missing := self._missing(store, invitation, came)):
-                    summary = Summary.of(
-                        [came[rank] for rank in range(invitation.size)], invitation
-                    )
+                    members = [came[rank] for rank in range(invitation.size)]
+                    summary = Summary.of(members, invitation)
                     return self._decide(store, invitation, {"summary": summary})
                 if is_late:
                     return self._give_up(store, invitation, missing)
@@ -172,17 +187,23 @@ class Leader(Rendezvous):
             if not self.placement.one_host and time.monotonic() > next_probe:
                 self._look_for_twin()
                 next_probe = time.monotonic() + timing.rival_search_gap
-            time.sleep(pause := min(pause * 1.5, timing.poll))
+            pause = min(pause * 1.5, timing.poll)
+            time.sleep(pause)
 
     def _by_pages(self, store: Store, invitation: Invitation, page: range) -> dict[str, Any] | None:
+        """Decide the meeting from the summaries of its pages, or return None if one is missing."""
         self._ask(store, ops.put(keys.all_came(invitation.key), b"1"))
         with summaries.offered(store, invitation, page, self._patience()):
             summary = summaries.gather(store, invitation, self._patience())
             return self._decide(store, invitation, {"summary": summary}) if summary else None
 
     def _look_for_twin(self) -> None:
-        """A second host that claims rank 0 serves a store that nobody dials."""
-        host, port = self.placement.host, self.placement.port
+        """Raise if another rank 0 is at the job's address.
+
+        A second host that claims rank 0 serves a store that nobody dials, so it has to look.
+        """
+        host = self.placement.host
+        port = self.placement.port
         if host and port and self.placement.server == "pglife":
             for address in network.resolve(host, min(0.5, self._patience()))[:1]:
                 if not network.is_local(address):

@@ -10,7 +10,7 @@ from pglife._text import shown
 
 
 def private_directory() -> Path:
-    """A folder that only this user can read.
+    """Return a folder that only this user can read, and make it if it is missing.
 
     It ignores TMPDIR, which launchers and shells set differently for processes that must meet.
     """
@@ -27,7 +27,7 @@ def private_directory() -> Path:
 
 
 def write_whole(path: Path, data: bytes, mode: int = 0o600) -> None:
-    """A reader finds the old file or the new one, never a part."""
+    """Write a file so that a reader finds the old one or the new one, and never a part."""
     scratch = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:

@@ -22,7 +22,7 @@ def meet(
     holding: roster.Holding,
     posting: postings.Posting | None = None,
 ) -> Session:
-    """Blocks until every rank has come, for ``timeout`` seconds at most."""
+    """Block until every rank has come, for at most ``timeout`` seconds."""
     deadline = time.monotonic() + timeout
     posting = posting or postings.posting_for(placement)
     role = Leader if placement.rank == 0 else Follower

@@ -1,4 +1,4 @@
-"""Names, addresses and interfaces."""
+"""Looks up host names, this host's addresses, and its network interfaces."""
 
 import contextlib
 import fcntl
@@ -9,29 +9,32 @@ import struct
 from pathlib import Path
 
 from pglife._os import handlers
-from pglife._os.threads import Thread
-from pglife._rendezvous.placement import is_loopback
+from pglife._os.threads import ThreadCall
+from pglife._rendezvous.addresses import is_loopback
 from pglife._store.connection import family_of, for_socket, host_in
 
 _SIOCGIFADDR = 0x8915
 
 
 def resolve(host: str, within: float) -> list[str]:
-    """The host's addresses, IPv4 first; none if the name is unknown or the lookup is too slow."""
+    """Return the host's addresses, IPv4 first, or none if its lookup fails or is too slow."""
     with contextlib.suppress(ValueError):
         return [str(ipaddress.ip_address(host))]
-    found: list[str] = []
 
-    def look_up() -> None:
+    def look_up() -> list[str]:
         with contextlib.suppress(OSError, UnicodeError):
             entries = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-            found.extend(dict.fromkeys(host_in(entry[4]) for entry in sorted(entries)))
+            return list(dict.fromkeys(host_in(entry[4]) for entry in sorted(entries)))
+        return []
 
-    handlers.interruptibly(Thread("resolve", look_up).join, within)
-    return list(found)
+    call = ThreadCall("resolve", look_up, forwards_errors=False)
+    call.start()
+    handlers.interruptibly(call.join, within)
+    return call.result() if call.is_done() else []
 
 
 def is_local(address: str) -> bool:
+    """Return whether the address is one of this host's."""
     try:
         with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
             probe.bind(for_socket((address, 0)))
@@ -41,7 +44,7 @@ def is_local(address: str) -> bool:
 
 
 def machine_id() -> str:
-    """Equal for two processes exactly when they share a loopback interface."""
+    """Return an id that is equal for two processes exactly when they share a loopback interface."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot[:13]}-{os.stat('/proc/self/ns/net').st_ino}"
@@ -77,11 +80,12 @@ def _ipv4_interfaces() -> dict[str, str]:
 
 
 def own_addresses() -> list[str]:
+    """Return this host's IPv4 addresses, without those of loopback."""
     return [each for each in _ipv4_interfaces().values() if not is_loopback(each)]
 
 
 def gloo_interface(address: str) -> str | None:
-    """The interface to give gloo on a rank that its peers reach at ``address``.
+    """Return the interface to give gloo on a rank that its peers reach at ``address``.
 
     None leaves the choice to the user's GLOO_SOCKET_IFNAME or to gloo, which takes the address of
     the host name. That is wrong on one host, which needs no more than loopback, and wherever the

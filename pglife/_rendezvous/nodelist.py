@@ -1,4 +1,4 @@
-"""SLURM's node lists, read without expanding them."""
+"""Reads SLURM's node lists without expanding them."""
 
 import re
 
@@ -8,6 +8,7 @@ _BRACKET = re.compile(r"\[(\d+)[^\]]*\]")
 
 
 def _patterns(nodelist: str) -> list[str]:
+    """Split a node list into its patterns, such as ``n[01-04]``."""
     patterns = _HOST.findall(nodelist)
     if not patterns or _HOST.sub("", nodelist).strip(", \t"):
         raise ValueError("is not a SLURM node list")
@@ -15,7 +16,7 @@ def _patterns(nodelist: str) -> list[str]:
 
 
 def first_host(nodelist: str) -> str:
-    """``rack1-n01`` from ``rack[1-2]-n[01-04]``: the first as listed, with its zeros."""
+    """Return the first host as listed, with its zeros: ``rack1-n01`` of ``rack[1-2]-n[01-04]``."""
     return _BRACKET.sub(r"\1", _patterns(nodelist)[0])
 
 

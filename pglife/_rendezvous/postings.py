@@ -1,10 +1,18 @@
-"""Where rank 0 posts its address when the others cannot know it beforehand."""
+"""Where rank 0 posts its address when the others cannot know it beforehand.
+
+A posting is a file, or a key in the user's own store. On one host it also has a *beacon*, because
+ranks in containers may each have a ``/tmp`` of their own, and so cannot see each other's files.
+They do share Linux's abstract Unix sockets, which belong to the network namespace. A beacon is such
+a socket with the address in its name. The kernel lists the names, so nothing has to answer there.
+"""
 
 import contextlib
 import hashlib
 import json
 import os
 import socket
+import struct
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -12,19 +20,26 @@ from typing import Any, Protocol
 
 from pglife._core import keys
 from pglife._errors import UsageError
-from pglife._rendezvous import beacons, local, network
-from pglife._rendezvous.placement import Placement, is_loopback
+from pglife._rendezvous import local, network
+from pglife._rendezvous.addresses import is_loopback
+from pglife._rendezvous.placement import Placement
 from pglife._store.connection import Address
 from pglife._text import shown, to_json
 
+_CREDENTIALS = struct.Struct("iII")  # These are the pid, the user and the group.
+
 
 class Posting(Protocol):
+    """A place that all ranks know, and that holds one notice."""
+
     def post(self, notice: bytes) -> None: ...
     def read(self) -> bytes | None: ...
     def clear(self) -> None: ...
 
 
 class FilePosting:
+    """A posting in a file that every rank can read."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -46,7 +61,7 @@ class HostPosting(FilePosting):
 
 
 class StorePosting:
-    """The store of an adopted group, when that is no TCPStore."""
+    """A posting in the store of an adopted group, when that is no TCPStore."""
 
     def __init__(self, store: Any, timeout: float) -> None:
         self._store = store
@@ -64,10 +79,11 @@ class StorePosting:
         return self._store.get(keys.ADDRESS) if is_there else None
 
     def clear(self) -> None:
-        """The next world posts over it, and deleting would race with a reader's ``get``."""
+        """Do nothing. The next world posts over it, and deleting would race with a ``get``."""
 
 
 def posting_for(placement: Placement) -> Posting | None:
+    """Return where rank 0 of this job posts its address, or None if it posts none."""
     if placement.file:
         # Beside the named file, which may be the user's own or a FileStore's.
         path = Path(placement.file + ".pglife")
@@ -86,20 +102,19 @@ def posting_for(placement: Placement) -> Posting | None:
 
 
 def post_address(posting: Posting, address: Address, job: str) -> Callable[[], None]:
-    """Gives what takes it down, unless a later job has posted over it."""
-    posting.post(
-        notice := to_json(
-            [network.machine_id(), socket.gethostname(), network.own_addresses(), *address, job]
-        )
+    """Post the address, and return what takes it down unless a later job has posted over it."""
+    notice = to_json(
+        [network.machine_id(), socket.gethostname(), network.own_addresses(), *address, job]
     )
+    posting.post(notice)
     withdraw = None
     if isinstance(posting, HostPosting):
-        withdraw = beacons.publish(posting.path.name, address)
+        withdraw = _publish_beacon(posting.path.name, address)
 
     def clear() -> None:
         if withdraw:
             withdraw()
-        with contextlib.suppress(RuntimeError):  # the user's store may have gone
+        with contextlib.suppress(RuntimeError):  # The user's store may have gone.
             if posting.read() == notice:
                 posting.clear()
 
@@ -109,7 +124,7 @@ def post_address(posting: Posting, address: Address, job: str) -> Callable[[], N
 def posted_addresses(posting: Posting) -> list[Address]:
     """Return where to try for rank 0. Another host may be unable to resolve its name."""
     # The beacon comes first, because a file may be left from a rank 0 that was killed.
-    if isinstance(posting, HostPosting) and (address := beacons.find(posting.path.name)):
+    if isinstance(posting, HostPosting) and (address := _find_beacon(posting.path.name)):
         return [address]
     notice = posting.read()
     try:
@@ -122,3 +137,45 @@ def posted_addresses(posting: Posting) -> list[Address]:
 
 def posted_address(posting: Posting) -> Address | None:
     return next(iter(posted_addresses(posting)), None)
+
+
+def _publish_beacon(key: str, address: Address) -> Callable[[], None]:
+    """Publish the address where the system allows it, and return what withdraws it."""
+    host, port = address
+    beacon = socket.socket(socket.AF_UNIX)
+    with contextlib.suppress(OSError):
+        beacon.bind(f"\0pglife/{key}/{time.time_ns():020}/{host}/{port}")
+        beacon.listen(socket.SOMAXCONN)
+    owner = os.getpid()
+
+    def withdraw() -> None:
+        if os.getpid() == owner:
+            with contextlib.suppress(OSError):
+                beacon.shutdown(socket.SHUT_RDWR)  # A forked child may still hold a copy.
+        beacon.close()
+
+    return withdraw
+
+
+def _find_beacon(key: str) -> Address | None:
+    """Return the newest address that a process of this user has published under the key."""
+    names: set[str] = set()
+    with contextlib.suppress(OSError):
+        words = Path("/proc/net/unix").read_text(errors="replace").split()
+        names = {word[1:] for word in words if word.startswith(f"@pglife/{key}/")}
+    for name in sorted(names, reverse=True):
+        *_, host, port = name.split("/")
+        if port.isdecimal() and _is_this_users(name):
+            return host, int(port)
+    return None
+
+
+def _is_this_users(name: str) -> bool:
+    """Ask the kernel whether this user listens at the name, since anyone may bind any name."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        probe.connect(f"\0{name}")
+        credentials = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        _, user, _ = _CREDENTIALS.unpack(credentials)
+        return bool(user == os.geteuid())
+    return False

@@ -1,4 +1,4 @@
-"""What every rank does to meet: tries, with backoff, until there is a roster."""
+"""What rank 0 and the other ranks share in a meeting: they try until there is a result."""
 
 import abc
 import contextlib
@@ -19,9 +19,10 @@ from pglife._core.ports import StoreLost
 from pglife._errors import RendezvousError
 from pglife._os import handlers
 from pglife._rendezvous import network, postings, roster
+from pglife._rendezvous.addresses import is_loopback
 from pglife._rendezvous.directory import Directory, Summary
 from pglife._rendezvous.links import Links
-from pglife._rendezvous.placement import Placement, is_loopback
+from pglife._rendezvous.placement import Placement
 from pglife._rendezvous.roster import Invitation, Member
 from pglife._store import clients
 from pglife._store.client import Store, slack_for
@@ -56,6 +57,7 @@ class Session:
     resources: contextlib.ExitStack
 
     def keys(self) -> list[str]:
+        """Return the store keys that the meeting has written."""
         invitation = self.invitation
         return [
             self.placement.rendezvous_key,
@@ -68,14 +70,17 @@ class Session:
         ]
 
     def abandon(self, deadline: float) -> None:
-        """Close it unused. A rank that found the store gone would wait for a new meeting."""
+        """Close the session unused. Rank 0 first waits for the others to read the result.
+
+        A rank that found the store gone would wait for a new meeting.
+        """
         with self.resources, contextlib.suppress(StoreLost):
             if self.placement.rank == 0:
                 await_readers(self.store, self.invitation, self.invitation.size, deadline)
 
 
 class NotYet(Exception):
-    """Something that may heal by itself, with the ranks that it keeps away."""
+    """A problem that may heal by itself, with the ranks that it keeps away."""
 
     def __init__(self, problem: str, ranks: Sequence[int] = (0,)) -> None:
         super().__init__(problem)
@@ -93,11 +98,13 @@ class Rendezvous(abc.ABC):
         deadline: float,
         holding: roster.Holding,
     ) -> None:
-        self.placement, self.posting = placement, posting
-        self.timeout, self.deadline = timeout, deadline
+        self.placement = placement
+        self.posting = posting
+        self.timeout = timeout
+        self.deadline = deadline
         self.began = time.monotonic()
         self.slack = slack_for(placement.size)
-        self.next_log = min(10.0, timeout / 2)
+        self.next_log = min(10.0, timeout / 2)  # seconds after `began`
         self.me = Member(
             rank=placement.rank,
             host=socket.gethostname(),
@@ -120,13 +127,17 @@ class Rendezvous(abc.ABC):
     def _get_invitation(
         self, resources: contextlib.ExitStack
     ) -> tuple[Server | None, Store, Invitation]:
-        """Raises ``NotYet`` to be tried again, once ``resources`` has been closed."""
+        """Return the server if this rank runs it, a client of the store, and the invitation.
+
+        Raise ``NotYet`` to be tried again, once ``resources`` has been closed.
+        """
 
     @abc.abstractmethod
     def _join(self, store: Store, invitation: Invitation) -> dict[str, Any]:
-        """The meeting's result: the roster, or an error."""
+        """Take part in the meeting, and return its result: a summary of the ranks, or an error."""
 
     def run(self) -> Session:
+        """Try to meet, with backoff, until the deadline."""
         backoff = tenacity.wait_exponential(multiplier=0.002, max=timing.longest_meeting_retry)
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(NotYet),
@@ -142,12 +153,13 @@ class Rendezvous(abc.ABC):
             try:
                 session = retrying(self._try, *listeners)
             except NotYet as problem:
-                report = self._late(str(problem))
+                report = self._timeout_report(str(problem))
                 raise RendezvousError(report, address=self.where, ranks=problem.ranks) from None
             session.resources.push(cleanup.pop_all())
             return session
 
     def _try(self, listener: socket.socket, for_links: socket.socket) -> Session:
+        """Make one attempt, and close all that it has opened if it fails."""
         handlers.checkpoint()
         with contextlib.ExitStack() as resources:
             try:
@@ -158,7 +170,8 @@ class Rendezvous(abc.ABC):
                 self._log(str(error))
                 raise
             except StoreLost as error:
-                self._log(problem := f"the store of rank 0 stopped working: {error}")
+                problem = f"the store of rank 0 stopped working: {error}"
+                self._log(problem)
                 raise NotYet(problem) from None
             links = Links(invitation.key, self.me.rank, members, for_links)
             resources.callback(links.close)
@@ -169,11 +182,14 @@ class Rendezvous(abc.ABC):
             )
 
     def meet_in(self, store: Store, invitation: Invitation) -> Directory:
-        if not (result := self._join(store, invitation)):
+        """Join the invitation's meeting, and return its members or raise its error."""
+        result = self._join(store, invitation)
+        if not result:
             raise NotYet("rank 0 has not opened a new meeting")
         members = None
         if "summary" in result:
-            summary, within = Summary(**result["summary"]), timing.meeting_answer + self.slack
+            summary = Summary(**result["summary"])
+            within = timing.meeting_answer + self.slack
             members = Directory(summary, store, invitation.key, self.me.rank, within)
         with contextlib.suppress(StoreLost):
             self._ask(store, ops.add(invitation.readers))
@@ -212,17 +228,19 @@ class Rendezvous(abc.ABC):
         return f". On {self.me}, {doubt}. Unset any that were inherited" if doubt else ""
 
     def _refuse(self, problem: str, ranks: Sequence[int]) -> NoReturn:
+        """Raise because another job has the port."""
         report = f"the ranks cannot meet at {self.where}: {problem}. Choose another MASTER_PORT."
         raise RendezvousError(report, address=self.where, ranks=ranks)
 
     def _is_ending(self, store: Store, invitation: Invitation) -> bool:
-        """Whether it is that of a protected world which some rank has left."""
+        """Return whether the invitation is that of a protected world which some rank has left."""
         return (
             invitation.shares_its_address
             and self._ask(store, ops.peek(invitation.leavers)) is not None
         )
 
     def _is_other_job(self, invitation: Invitation) -> bool:
+        """Return whether the invitation has another job's id, or another parent's rank 0."""
         if invitation.job != self.placement.job:
             return True
         family = self.placement.family
@@ -236,7 +254,8 @@ class Rendezvous(abc.ABC):
         )
 
     def _give_up(self, store: Store, invitation: Invitation, missing: list[int]) -> dict[str, Any]:
-        report = self._late(
+        """Fail the meeting for these missing ranks, and return the result that stands."""
+        report = self._timeout_report(
             f"{name_ranks(missing)} of {invitation.size} did not come. Check that every rank was "
             "started, and with this address and size"
         )
@@ -247,12 +266,13 @@ class Rendezvous(abc.ABC):
     def _decide(
         self, store: Store, invitation: Invitation, result: dict[str, Any]
     ) -> dict[str, Any]:
+        """Write the meeting's result unless it has one, and return the result that stands."""
         waking = [ops.put(keys.all_came(invitation.key), b"1")] if pages.of(invitation.size) else []
         claim = ops.claim(invitation.result, to_json(result))
         return dict(json.loads(store.call(claim, *waking, within=self._patience())[0]))
 
     def _missing(self, store: Store, invitation: Invitation, came: dict[int, Member]) -> list[int]:
-        """Adds new arrivals to ``came``, and returns the rest."""
+        """Add new arrivals to ``came``, and return the ranks that are still missing."""
         ranks = [rank for rank in range(invitation.size) if rank not in came]
         slots = store.call(
             *(ops.peek(invitation.slot(rank)) for rank in ranks), within=self._patience()
@@ -260,9 +280,13 @@ class Rendezvous(abc.ABC):
         came.update((r, Member.decode(s)) for r, s in zip(ranks, slots, strict=True) if s)
         return [rank for rank in ranks if rank not in came]
 
-    def _knock(
+    def _connect(
         self, address: Address, resources: contextlib.ExitStack, within: float
     ) -> tuple[Store, Invitation | None]:
+        """Return a client of the store at an address, and the invitation if it holds one.
+
+        Raise ``NotYet`` if no store answers there.
+        """
         host, port = address
         problem = f"the name {one_line(host)} does not resolve"
         for numeric in network.resolve(host, max(0.2, self.deadline - time.monotonic())):
@@ -283,15 +307,21 @@ class Rendezvous(abc.ABC):
         raise NotYet(f"{problem}. Check that {leader} was started, and at this address")
 
     def _advertised(self) -> list[Address]:
-        host, port = self.placement.host, self.placement.port
+        """Return the address that the placement names, if it is complete."""
+        host = self.placement.host
+        port = self.placement.port
         return [(host, port)] if host and port else []
 
     def _bound_host(self) -> str:
+        """Return the address on which this rank listens, which is '' for every interface."""
+        if not self.placement.one_host:
+            return ""
         host = self.placement.host or ""
-        literal = is_loopback(host) and host.lower() != "localhost"
-        return "" if not self.placement.one_host else host if literal else "127.0.0.1"
+        is_numeric_loopback = is_loopback(host) and host.lower() != "localhost"
+        return host if is_numeric_loopback else "127.0.0.1"
 
     def _seen_by(self, store: Store) -> Member:
+        """Return this member with the addresses of its connection to the store."""
         address, store_address = store.route()
         if is_loopback(store_address) and "%" in (host := self.placement.host or ""):
             # Rank 0 reaches its own store over loopback, but its peers through this interface.
@@ -303,13 +333,15 @@ class Rendezvous(abc.ABC):
         return store.ask(request, self._patience())
 
     def _patience(self) -> float:
+        """Return the seconds that one call of the store may take."""
         return max(0.25, min(timing.meeting_answer, self.deadline - time.monotonic())) + self.slack
 
-    def _late(self, problem: str) -> str:
+    def _timeout_report(self, problem: str) -> str:
         within = duration(self.timeout)
         return f"{_TIMED_OUT} at {self.where} within {within}: {problem}{self._doubt()}."
 
     def _log(self, problem: str) -> None:
+        """Log what this rank is waiting for, at growing intervals."""
         waited = time.monotonic() - self.began
         if waited >= self.next_log:
             self.next_log = waited + min(2 * self.next_log, 60)
@@ -322,11 +354,12 @@ class Rendezvous(abc.ABC):
 
 
 def has_timed_out(error: RendezvousError) -> bool:
-    """Whether some rank never came. Otherwise those that came were in conflict."""
+    """Return whether some rank never came. Otherwise those that came were in conflict."""
     return str(error).startswith(_TIMED_OUT)
 
 
 def await_readers(store: Store, invitation: Invitation, count: int, deadline: float) -> None:
+    """Wait until so many ranks have read the meeting's result, or until the deadline."""
     readers = ops.add(invitation.readers, 0)
     while store.ask(readers, timing.meeting_answer) < count and time.monotonic() < deadline:
         time.sleep(0.005)

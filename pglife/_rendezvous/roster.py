@@ -1,4 +1,4 @@
-"""Who is in the job."""
+"""What ranks tell each other as they meet, and the addresses at which they reach each other."""
 
 import collections
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import attrs
 
 from pglife._core import keys
 from pglife._rendezvous import network
-from pglife._rendezvous.placement import is_loopback
+from pglife._rendezvous.addresses import is_loopback
 from pglife._text import as_strings, from_json, one_line
 
 PROTOCOL = 9
@@ -18,7 +18,7 @@ PROTOCOL = 9
 class Holding:
     """What a rank brings to a meeting, and so into the roster."""
 
-    gpus: tuple[str, ...] = attrs.field(default=(), converter=as_strings)  # those that it sees
+    gpus: tuple[str, ...] = attrs.field(default=(), converter=as_strings)  # the GPUs that it sees
     device: int | None = None  # the index of the one that it uses, if its group is adopted
     gpus_wanted: int = 1
     worlds: int = 0  # how many worlds it has been in
@@ -26,27 +26,29 @@ class Holding:
 
 @attrs.frozen(kw_only=True)
 class Member:
+    """One rank, as it describes itself in its slot."""
+
     rank: int
     host: str
     machine: str
     pid: int
-    ticket: str  # new for each meeting
+    ticket: str  # a random id, which is new for each meeting
     node: str = ""
     local_rank: int | None = None
     address: str = "127.0.0.1"  # this end of its connection to the store
-    store_address: str = "127.0.0.1"  # and the other end
+    store_address: str = "127.0.0.1"  # the other end of that connection
     lifeline: int = 0  # a port that is open for as long as it lives
-    links: int = 0  # one for the messages of other ranks
+    links: int = 0  # the port for the messages of other ranks
     gpus: tuple[str, ...] = attrs.field(default=(), converter=as_strings)
     gpus_wanted: int = 1
     device: int | None = None
     worlds: int = 0
-    is_narrow: bool = False  # it listens on loopback only
+    is_narrow: bool = False  # It listens on loopback only.
     may_narrow: bool = True
 
     @staticmethod
     def unknown(rank: int) -> "Member":
-        """One that the store can no longer be asked about."""
+        """Return a placeholder for a rank that the store can no longer be asked about."""
         return Member(rank=rank, host="another host", machine="", pid=0, ticket="")
 
     @staticmethod
@@ -54,7 +56,8 @@ class Member:
         return from_json(data, lambda fields: Member(**fields), "a rank's claim")
 
     def __str__(self) -> str:
-        return one_line(self.host) + f", pid {self.pid}" * bool(self.pid)
+        host = one_line(self.host)
+        return f"{host}, pid {self.pid}" if self.pid else host
 
     def is_same_process(self, other: "Member") -> bool:
         return (self.machine, self.pid) == (other.machine, other.pid)
@@ -83,18 +86,22 @@ class Invitation:
         return from_json(data, build, "an invitation")
 
     def slot(self, rank: int) -> str:
+        """Return the key under which a rank describes itself."""
         return keys.slot(self.key, rank)
 
     @property
     def result(self) -> str:
+        """The key of the meeting's result."""
         return keys.roster(self.key)
 
     @property
     def leavers(self) -> str:
+        """The key that counts the ranks which have left the world."""
         return keys.part_of(keys.barrier(keys.world(self.key), "left"), "count")
 
     @property
     def readers(self) -> str:
+        """The key that counts the ranks which have read the result."""
         return keys.readers(self.key)
 
 

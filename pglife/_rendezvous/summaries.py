@@ -21,13 +21,18 @@ _BEYOND = 16  # slots to read at once past a page's end
 
 
 class _Absent(Exception):
-    pass
+    """A rank has not filled its slot."""
 
 
 @contextlib.contextmanager
 def offered(store: Store, invitation: Invitation, page: range, within: float) -> Iterator[None]:
-    """Leave this once the meeting has a result, since the claims go with it."""
-    job, mine, parts = invitation.key, b"%d" % page.start, None
+    """Write this page's summary, and hold the claims on its hardware within the block.
+
+    Leave the block only once the meeting has a result, since that deletes the claims.
+    """
+    job = invitation.key
+    mine = b"%d" % page.start
+    parts = None  # This tells rank 0 that the page has no summary.
     try:
         members = _members(store, invitation, page, within)
     except _Absent:
@@ -44,7 +49,9 @@ def offered(store: Store, invitation: Invitation, page: range, within: float) ->
 
 
 def gather(store: Store, invitation: Invitation, within: float) -> Summary | None:
-    deadline, parts = time.monotonic() + within, list[Summary]()
+    """Join the summaries of all pages, or return None if one has failed or is late."""
+    deadline = time.monotonic() + within
+    parts: list[Summary] = []
     for page in pages.of(invitation.size):
         left = max(0, deadline - time.monotonic())
         data = store.wait(keys.summary(invitation.key, page.start), left, patience=within)
@@ -59,9 +66,11 @@ def _parts(listed: Any) -> list[Summary] | None:
 
 
 def _members(store: Store, invitation: Invitation, page: range, within: float) -> list[Member]:
+    """Return the members of the machines whose first rank is in this page."""
     known: dict[int, Member] = {}
 
     def member(rank: int, ahead: int = _BEYOND) -> Member:
+        """Return one member, and read the next few slots with it."""
         if rank not in known:
             ranks = range(rank, min(rank + ahead, invitation.size))
             slots = store.call(*(ops.peek(invitation.slot(each)) for each in ranks), within=within)
@@ -71,10 +80,10 @@ def _members(store: Store, invitation: Invitation, page: range, within: float) -
         return known[rank]
 
     def next_machine(rank: int) -> int:
-        """The first rank from this one on that begins a run on a machine."""
+        """Return the first rank from this one on that begins a run on a machine."""
         while 0 < rank < invitation.size and member(rank - 1).machine == member(rank).machine:
             rank += 1
         return rank
 
-    member(max(page.start - 1, 0), len(page) + 2)
+    member(max(page.start - 1, 0), len(page) + 2)  # This reads the whole page in one call.
     return [member(rank) for rank in range(next_machine(page.start), next_machine(page.stop))]

@@ -1,4 +1,4 @@
-"""Environment variables as people type them."""
+"""Parses environment variables as people type them."""
 
 import re
 from collections.abc import Mapping
@@ -7,10 +7,11 @@ from typing import NoReturn
 from pglife._errors import UsageError
 from pglife._text import shown
 
-LONGEST = 100 * 365 * 86400.0  # torch's clocks overflow a little later
-MOST_RANKS = 2**20  # which a barrier's count can hold
+LONGEST = 100 * 365 * 86400.0  # seconds; torch's clocks overflow a little later
+MOST_RANKS = 2**20  # the most that a barrier's count can hold
 
-_YES, _NO = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
+_YES = ("1", "true", "yes", "on", "y", "t")
+_NO = ("0", "false", "no", "off", "n", "f")
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)"
 _UNITS = {
     **dict.fromkeys(("ms", "msec"), 0.001),
@@ -22,7 +23,7 @@ _UNITS = {
 
 
 def clean(value: str) -> str:
-    """Without the spaces, carriage returns and quotes that scripts and env files leave."""
+    """Strip the spaces, carriage returns and quotes that scripts and env files leave."""
     value = value.strip().removeprefix("\ufeff")
     while len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
         value = value[1:-1].strip()
@@ -30,8 +31,12 @@ def clean(value: str) -> str:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds from ``90``, ``90s``, ``10m``, ``1h30m``, ``1:30:00`` or SLURM's ``2-12:00:00``."""
-    if len(text := text.lower()) > 100:
+    """Return the seconds in a duration.
+
+    It is written as ``90``, ``90s``, ``10m``, ``1h30m``, ``1:30:00`` or SLURM's ``2-12:00:00``.
+    """
+    text = text.lower()
+    if len(text) > 100:
         raise ValueError("is not a duration")
     if re.fullmatch(rf"{_NUMBER}(e[+-]?\d+)?", text, re.ASCII):
         seconds = float(text)
@@ -52,7 +57,10 @@ def parse_duration(text: str) -> float:
 
 
 def parse_address(text: str) -> tuple[str, int | None]:
-    """Host and port from ``node``, ``node:29500``, ``::1``, ``[::1]`` or ``tcp://[::1]:29500``."""
+    """Return the host and any port of an address.
+
+    It is written as ``node``, ``node:29500``, ``::1``, ``[::1]`` or ``tcp://[::1]:29500``.
+    """
     text = re.sub(r"^tcp://", "", text, flags=re.IGNORECASE).rstrip("/")
     match = (
         re.fullmatch(r"\[([0-9a-fA-F:.]+(?:%[\w.-]+)?)\](?::(\d+))?", text, re.ASCII)
@@ -67,13 +75,17 @@ def parse_address(text: str) -> tuple[str, int | None]:
 
 
 class Variables:
-    """Reads clean values, and remembers which it found. An empty variable is an unset one."""
+    """A reader of environment variables, which notes in ``used`` those that it has found.
+
+    Each value is cleaned, and an empty variable counts as unset.
+    """
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
         self.used: dict[str, str] = {}
 
     def has(self, *names: str) -> bool:
+        """Return whether all these variables are set."""
         return all(clean(self._environ.get(name, "")) for name in names)
 
     def text(self, name: str) -> str | None:
@@ -89,7 +101,7 @@ class Variables:
             self.reject(name, f"is not a whole number {bounds}", "Correct it or unset it.")
         return int(value)
 
-    def glance(self, name: str) -> int | None:
+    def peek_integer(self, name: str) -> int | None:
         """Return a whole number without noting it as used. Any other value counts as unset."""
         value = clean(self._environ.get(name, ""))
         return int(value) if re.fullmatch(r"\+?[0-9]{1,10}", value) else None
@@ -99,7 +111,7 @@ class Variables:
         return ", ".join(f"{name}={shown(self._environ[name])}" for name in names if self.has(name))
 
     def local_rank(self, name: str) -> int | None:
-        """Several trainers set -1 for none."""
+        """Return a local rank, or None also for -1, which several trainers set for none."""
         return None if clean(self._environ.get(name, "")) == "-1" else self.integer(name)
 
     def flag(self, name: str) -> bool:
@@ -123,4 +135,5 @@ class Variables:
             self.reject(name, str(error), "Give the host of rank 0, as node1 or node1:29500.")
 
     def reject(self, name: str, problem: str, remedy: str) -> NoReturn:
+        """Raise a ``UsageError`` that quotes the variable."""
         raise UsageError(f"{name}={shown(self._environ[name])} {problem}. {remedy}") from None

@@ -29,7 +29,9 @@ class GroupStore(dist.Store):
         written: MutableSet[str],
     ) -> None:
         super().__init__()
-        self._call, self._prefix, self._wait = call, prefix, await_key
+        self._call = call
+        self._prefix = prefix
+        self._wait = await_key
         self.set_timeout(timedelta(seconds=timeout))
         self._written = written
 
@@ -41,21 +43,22 @@ class GroupStore(dist.Store):
             raise dist.DistStoreError(f"timed out after {duration(seconds)} on key {key}")
         return value
 
-    def _write(self, key: str) -> str:
+    def _note_written(self, key: str) -> str:
+        """Note the key for later deletion, and return it with its prefix."""
         self._written.add(self._prefix + key)
         return self._prefix + key
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._call(ops.put(self._write(key), _bytes(value)))
+        self._call(ops.put(self._note_written(key), _bytes(value)))
 
     def append(self, key: str, value: str | bytes) -> None:
-        self._call(ops.append(self._write(key), _bytes(value)))
+        self._call(ops.append(self._note_written(key), _bytes(value)))
 
     def add(self, key: str, value: int) -> int:
-        return int(self._ask(ops.add(self._write(key), value)))
+        return int(self._ask(ops.add(self._note_written(key), value)))
 
     def compare_set(self, key: str, expected: str | bytes, desired: str | bytes) -> bytes:
-        request = ops.swap(self._write(key), _bytes(expected), _bytes(desired))
+        request = ops.swap(self._note_written(key), _bytes(expected), _bytes(desired))
         return bytes(self._ask(request))
 
     def get(self, key: str) -> bytes:
@@ -86,7 +89,8 @@ def _bytes(value: str | bytes) -> bytes:
 
 
 def native_client(address: Address, timeout: float) -> dist.Store:
-    """torch's own client, for backends whose threads use the store and must not need the GIL."""
+    """Return torch's own client, for backends whose threads use the store without the GIL."""
     client = dist.TCPStore(*address, wait_for_workers=False, timeout=timedelta(seconds=60))
-    client.set_timeout(timedelta(seconds=max(timeout, 0.001)))  # torch takes 0 ms to mean for ever
+    # torch takes 0 ms to mean for ever.
+    client.set_timeout(timedelta(seconds=max(timeout, 0.001)))
     return client

@@ -1,4 +1,4 @@
-"""The job's store, for any number of threads."""
+"""pglife's own client of the job's store, which any number of threads can share."""
 
 import contextlib
 import math
@@ -20,22 +20,23 @@ _BATCH = 512  # requests in one write, so that unread replies cannot pile up wit
 
 
 def slack_for(size: int) -> float:
-    """Seconds for which a call may queue behind those that the other ranks make at once."""
+    """Return the seconds for which a call may queue behind the other ranks' calls in such a job."""
     return size / 2000
 
 
 class Store:
-    """Lends a connection to each call, so that one thread's wait never blocks another."""
+    """A client that lends a connection to each call, so one thread's wait never blocks another."""
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self.slack = 0.0  # which each call gets beyond its bound
-        self._lock = threading.RLock()  # a signal handler may re-enter
+        self.slack = 0.0  # seconds that each call gets beyond its bound
+        self._lock = threading.RLock()  # A signal handler may re-enter.
         self._idle: list[Connection] = []
         self._lent: set[Connection] = set()
         self._watches: set[Watch] = set()
         self._closed = False
-        self._classic: bool | None = None
+        # The first call finds out whether the server is that of USE_LIBUV=0.
+        self._is_classic: bool | None = None
 
     @handlers.deferring
     def call(self, *ops: Op, within: float = math.inf) -> list[Any]:
@@ -44,13 +45,15 @@ class Store:
         Raises ``StoreSilent`` after ``within`` seconds, ``StoreLost`` if the store is gone.
         """
         handlers.checkpoint()
-        deadline, requests = time.monotonic() + within + self.slack, tuple(map(wire.encode, ops))
-        connection, reusable = self._borrow(), False
+        deadline = time.monotonic() + within + self.slack
+        requests = tuple(map(wire.encode, ops))
+        connection = self._borrow()
+        reusable = False
         try:
-            if self._classic is None:
+            if self._is_classic is None:
                 connection.greet(deadline)
-                (self._classic,) = connection.exchange([wire.is_classic()], deadline)
-            if self._classic:
+                (self._is_classic,) = connection.exchange([wire.is_classic()], deadline)
+            if self._is_classic:
                 requests = tuple(r._replace(data=r.classic()) if r.classic else r for r in requests)
             replies = []
             for start in range(0, max(len(requests), 1), _BATCH):
@@ -64,13 +67,18 @@ class Store:
             self._give_back(connection, reusable)
 
     def ask(self, request: Op, within: float = math.inf) -> Any:
+        """Run one request, as ``call`` does, and return its reply."""
         return self.call(request, within=within)[0]
 
     def watch(self, key: str, stop: Callable[[], object] = lambda: False) -> "Watch":
+        """Return a wait for the key to exist. ``wake`` ends it once ``stop`` returns true."""
         return Watch(self, key, stop)
 
     def watch_for_ring(self, key: str, stop: Callable[[], object]) -> "Watch":
-        """A write ends every wait that the server has, so others may delete the key at once."""
+        """Return a wait for the next write of the key, which the server already has on return.
+
+        A write ends every wait that the server has, so others may delete the key at once.
+        """
         watch = Watch(self, key, stop)
         try:
             watch.renew()
@@ -80,6 +88,7 @@ class Store:
         return watch
 
     def await_any(self, watches: Sequence["Watch"], within: float) -> None:
+        """Wait at most ``within`` seconds, until one of the watches may have ended."""
         if not any(each.arrived(0) or each._cancelled for each in watches):
             poller = select.poll()
             for connection in filter(None, (each._connection for each in watches)):
@@ -94,7 +103,10 @@ class Store:
         stop: Callable[[], object] = lambda: False,
         patience: float = 1.0,
     ) -> bytes | None:
-        """The key's value, or None if the time passes or ``stop`` comes true first."""
+        """Return the key's value, or None if the time passes or ``stop`` comes true first.
+
+        Once the key exists, reading it may take ``patience`` seconds.
+        """
         deadline = time.monotonic() + within
         tick = timing.signal_tick if is_main_thread() else math.inf
         with self.watch(key, stop) as watch:
@@ -117,7 +129,7 @@ class Store:
                 self._idle.insert(0, Connection(self.address))
 
     def route(self) -> tuple[str, str]:
-        """This host's address and the store's, as an answered connection has them."""
+        """Return this host's address and the store's, as an answered connection has them."""
         sock = self._idle[-1].socket
         return host_in(sock.getsockname()), host_in(sock.getpeername())
 
@@ -134,8 +146,9 @@ class Store:
                 self._idle.pop().close()
 
     def disown(self) -> None:
-        """In a forked child: close the descriptors, and leave the parent's connections up."""
-        self._lock, self._closed = threading.RLock(), True
+        """Close the descriptors in a forked child, and leave the parent's connections up."""
+        self._lock = threading.RLock()
+        self._closed = True
         for connection in [*self._idle, *self._lent]:
             connection.close()
 
@@ -160,9 +173,14 @@ class Watch:
     """A standing wait for one key, which costs the store nothing more while it lasts."""
 
     def __init__(self, store: Store, key: str, stop: Callable[[], object]) -> None:
-        self._store, self._key, self._stop = store, key, stop
+        self._store = store
+        self._key = key
+        self._stop = stop
         self._connection: Connection | None = None
-        self._sent = self._arrived = self._cancelled = self._confirmed = False
+        self._sent = False
+        self._arrived = False
+        self._cancelled = False
+        self._cancel_confirmed = False
 
     def __enter__(self) -> "Watch":
         return self
@@ -171,12 +189,12 @@ class Watch:
         self.close()
 
     def arrived(self, within: float) -> bool:
-        """Whether the key exists, waiting up to ``within`` seconds unless stopped."""
+        """Return whether the key exists, waiting up to ``within`` seconds unless stopped."""
         deadline = time.monotonic() + within
         if self._connection is None:
             self._connection = self._store._borrow()
             self._connection.send(wire.wait(self._key), deadline=deadline + timing.store_connect)
-            self._stand()
+            self._register()
         if not (self._arrived or self._cancelled):
             self._read(self._connection, deadline)
         elif self._store._closed and not (self._arrived or self._stop()):
@@ -188,19 +206,22 @@ class Watch:
         self._connection = self._store._borrow()
         requests = [wire.delete(self._key), wire.wait_now(self._key)]
         _, self._arrived = self._connection.exchange(requests, math.inf)
-        self._stand()
+        self._register()
 
-    def _stand(self) -> None:
+    def _register(self) -> None:
+        """Make a wait that has been sent known to the store's ``wake`` and ``close``."""
         with self._store._lock:
             self._sent = True
             self._store._watches.add(self)
             self.reconsider()
 
     def reconsider(self) -> None:
+        """Cancel the wait if its ``stop`` has come true."""
         if self._stop():
             self._cancel()
 
     def close(self) -> None:
+        """Cancel the wait if it still stands, and give its connection back."""
         if (connection := self._connection) is None:
             return
         with self._store._lock:
@@ -210,12 +231,15 @@ class Watch:
             # Merely hanging up can race with the key's arrival, and the server then complains.
             deadline = time.monotonic() + timing.store_cancel
             with contextlib.suppress(StoreLost):
-                while self._cancelled and not self._confirmed and self._read(connection, deadline):
+                while (
+                    self._cancelled
+                    and not self._cancel_confirmed
+                    and self._read(connection, deadline)
+                ):
                     pass
         finally:
-            self._store._give_back(
-                connection, self._confirmed if self._cancelled else self._arrived
-            )
+            reusable = self._cancel_confirmed if self._cancelled else self._arrived
+            self._store._give_back(connection, reusable)
             self._connection = None
 
     def _cancel(self) -> None:
@@ -224,7 +248,8 @@ class Watch:
             self._connection.nudge(wire.CANCEL_WAIT)
 
     def _read(self, connection: Connection, deadline: float) -> bool:
+        """Read one reply of the server, and return whether it came before the deadline."""
         reply = connection.next_byte(deadline)
         self._arrived |= reply == wire.KEY_ARRIVED
-        self._confirmed |= reply == wire.WAIT_CANCELLED
+        self._cancel_confirmed |= reply == wire.WAIT_CANCELLED
         return reply is not None

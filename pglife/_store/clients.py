@@ -1,4 +1,4 @@
-"""Which client this process uses: pglife's own, unless the server has stopped understanding it."""
+"""Chooses this process's client: pglife's own, unless the server does not understand it."""
 
 import contextlib
 import functools
@@ -15,33 +15,47 @@ _kind: type[Store] = Store
 
 
 def client(address: Address) -> Store:
+    """Return a client of the chosen kind. It connects at its first use."""
     return _kind(address)
 
 
 @functools.cache
 def try_own_client() -> bool:
-    """Put every kind of request to a server of this torch. Returns whether all went right."""
+    """Try pglife's client on a server of this torch, and return whether it works.
+
+    If it does not, ``client`` gives torch's own from then on.
+    """
     global _kind
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(contextlib.closing(Server("127.0.0.1", 0)))
         try:
-            works = _speaks(stack.enter_context(contextlib.closing(Store(server.address))))
+            works = _is_understood(stack.enter_context(contextlib.closing(Store(server.address))))
         except StoreLost:
             works = False
     _kind = Store if works else TorchStore
     return works
 
 
-def _speaks(store: Store) -> bool:
-    requests = (
-        *(ops.put("a", b"x"), ops.append("a", b"y"), ops.put_all(["b", "c"], b"z")),
-        *(ops.peek("a"), ops.peek("c"), ops.peek("d"), ops.add("n", 2), ops.delete("b")),
-        *(ops.claim("a", b"late"), ops.swap("a", b"xy", b"new"), ops.count_keys()),
-    )
-    expected = [None, None, None, b"xy", b"z", None, 2, 1, b"xy", b"new", 3]
+def _is_understood(store: Store) -> bool:
+    """Make every kind of request to an empty store, and return whether each reply was right."""
+    trials = [
+        (ops.put("a", b"x"), None),
+        (ops.append("a", b"y"), None),
+        (ops.put_all(["b", "c"], b"z"), None),
+        (ops.peek("a"), b"xy"),
+        (ops.peek("c"), b"z"),
+        (ops.peek("d"), None),
+        (ops.add("n", 2), 2),
+        (ops.delete("b"), 1),
+        (ops.claim("a", b"late"), b"xy"),
+        (ops.swap("a", b"xy", b"new"), b"new"),
+        (ops.count_keys(), 3),
+    ]
+    requests = [request for request, _ in trials]
+    expected = [reply for _, reply in trials]
     if store.call(*requests, within=timing.store_trial) != expected:
         return False
-    if store.wait("d", 0.01) is not None:  # which is cancelled
+    if store.wait("d", 0.01) is not None:  # This wait times out, and is cancelled.
         return False
     with store.watch("d") as watch:
         early = watch.arrived(0.01)

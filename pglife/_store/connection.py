@@ -42,6 +42,7 @@ def host_in(socket_address: tuple[Any, ...]) -> str:
 
 
 def show_address(address: Address) -> str:
+    """Return the address as ``host:port``, with brackets around an IPv6 host."""
     host, port = address
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
@@ -56,7 +57,7 @@ def keep_alive(sock: socket.socket) -> None:
 
 
 class Connection:
-    """Used by one thread at a time, though any thread may ``interrupt`` it."""
+    """A connection for one thread at a time. Any thread may ``nudge`` or ``interrupt`` it."""
 
     def __init__(self, address: Address) -> None:
         self._address = address
@@ -66,30 +67,37 @@ class Connection:
         keep_alive(self.socket)
         self._poller = select.poll()
         self._connected = False
-        self._nonce: bytes | None = None  # sent, and not yet echoed
+        self._nonce: bytes | None = None  # the bytes of the greeting that the store has yet to echo
         self._received = bytearray()
         self._deadline = math.inf
 
-    def exchange(self, requests: Sequence[wire.Request], deadline: float) -> list[Any]:
+    def exchange(self, requests: Sequence[wire.Command], deadline: float) -> list[Any]:
         """Send the requests in one write and read their replies."""
         self.send(*requests, deadline=deadline)
         return [request.reply(self._read) if request.reply else None for request in requests]
 
-    def send(self, *requests: wire.Request, deadline: float = math.inf) -> None:
+    def send(self, *requests: wire.Command, deadline: float = math.inf) -> None:
+        """Send the requests without reading their replies, and connect first if that is needed."""
         self._deadline = deadline
         data = b"".join(request.data for request in requests)
         if not self._connected:
             self._connect()
-            self._connected, self._nonce = True, os.urandom(4)
+            self._connected = True
+            self._nonce = os.urandom(4)
             data = wire.greeting(self._nonce) + data
         self._write(data)
 
     def greet(self, deadline: float) -> None:
-        """One reply only, which a store that wakes after we have gone can write without error."""
+        """Connect, and wait for the store to echo the greeting.
+
+        That is only one reply, which a store that wakes after the client has gone can write without
+        an error.
+        """
         self.send(deadline=deadline)
         self._read(0)
 
     def next_byte(self, deadline: float) -> bytes | None:
+        """Return the next byte from the store, or None if none comes before the deadline."""
         self._deadline = deadline
         try:
             return self._read(1)
@@ -102,6 +110,7 @@ class Connection:
             self.socket.send(data)
 
     def interrupt(self) -> None:
+        """Make the call that another thread has in progress raise ``StoreLost``."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
@@ -123,6 +132,10 @@ class Connection:
             raise _lost(error) from None
 
     def _await(self, event: int) -> None:
+        """Wait for a poll event until the deadline.
+
+        The main thread passes checkpoints meanwhile.
+        """
         if self.socket.fileno() < 0:
             raise StoreLost("the connection is closed")
         self._poller.register(self.socket, event)
@@ -146,6 +159,7 @@ class Connection:
                 self._await(select.POLLOUT)
 
     def _read(self, size: int) -> bytes:
+        """Return the next bytes of a reply, after checking the greeting's echo if that is due."""
         if self._nonce is not None:
             if self._take(4) != self._nonce:
                 raise NotAStore("the listener there is not a torch store")

@@ -22,6 +22,8 @@ from pglife._timing import timing
 
 
 class TorchStore(Store):
+    """A ``Store`` that sends every request through one client of torch's."""
+
     def __init__(self, address: Address) -> None:
         super().__init__(address)
         self._client: Any = None
@@ -32,12 +34,14 @@ class TorchStore(Store):
         return self.run([wire.encode(op) for op in ops], within)
 
     @handlers.deferring
-    def run(self, requests: list[wire.Request], within: float = math.inf) -> list[Any]:
+    def run(self, requests: list[wire.Command], within: float = math.inf) -> list[Any]:
+        """Run requests that are already encoded, and return their replies."""
         handlers.checkpoint()
         try:
             client = self._connect(min(within, timing.torch_store_connect))
             replies = [request.through(client) for request in requests]
-            if not requests or not requests[-1].reply:  # a write succeeds against a dead server
+            # A write has no reply of its own, and would succeed against a dead server.
+            if not requests or not requests[-1].reply:
                 wire.ping().through(client)
         except (OSError, RuntimeError) as error:
             raise StoreLost(str(error).partition("\n")[0]) from None
@@ -53,13 +57,14 @@ class TorchStore(Store):
         time.sleep(min(within, timing.poll))
 
     def reserve(self, count: int) -> None:
-        """All threads share torch's one connection."""
+        """Do nothing, since all threads share torch's one connection."""
 
     def route(self) -> tuple[str, str]:
         return self._route
 
     def close(self) -> None:
-        self._closed, self._client = True, None
+        self._closed = True
+        self._client = None
 
     def _connect(self, seconds: float) -> Any:
         with self._connecting:
@@ -74,27 +79,34 @@ class TorchStore(Store):
 
 
 class _Poll(Watch):
+    """A watch that asks again and again whether its key exists, with growing pauses."""
+
     _store: TorchStore
     _pause = 0.0005
 
     def arrived(self, within: float) -> bool:
         deadline = time.monotonic() + within
         while not self._arrived:
-            self._arrived = self._look()
-            if self._arrived or self._stop() or (left := deadline - time.monotonic()) <= 0:
+            self._arrived = self._has_happened()
+            if self._arrived or self._stop():
+                break
+            left = deadline - time.monotonic()
+            if left <= 0:
                 break
             self._pause = min(2 * self._pause, timing.poll)
             time.sleep(min(self._pause, left))
         return self._arrived
 
-    def _look(self) -> bool:
+    def _has_happened(self) -> bool:
         return bool(self._store.run([wire.wait(self._key)])[0])
 
 
 class _RingPoll(_Poll):
+    """A watch for the next ring, which it sees as a change in the count of rings."""
+
     def __init__(self, store: TorchStore, key: str, stop: Callable[[], object]) -> None:
         super().__init__(store, key, stop)
         self._count = store.ask(peek(key))
 
-    def _look(self) -> bool:
+    def _has_happened(self) -> bool:
         return bool(self._store.ask(peek(self._key)) != self._count)

@@ -1,4 +1,4 @@
-"""torch's TCPStore server, on a socket that we bind."""
+"""Runs torch's TCPStore server on a socket that pglife has bound."""
 
 import contextlib
 import copy
@@ -26,22 +26,22 @@ def listen(host: str, port: int) -> socket.socket:
 
 @attrs.define(eq=False)
 class _Serving:
-    """It ends with the last reference to ``store``."""
+    """A running server, which ends with the last reference to ``store``."""
 
     store: dist.TCPStore
     address: Address
     descriptor: int | None = None
-    is_narrow: bool = False
+    is_narrow: bool = False  # It listens on one address only.
 
 
 _shared = weakref.WeakValueDictionary[int, _Serving]()  # by port
 
 
 class Server:
-    """Serves from a thread of torch's own, so it answers while this process holds the GIL."""
+    """A handle on a server, whose thread is torch's own and so answers without the GIL."""
 
     def __init__(self, host: str, port: int, *, is_shared: bool = False) -> None:
-        """``is_shared`` with this process's later stores on that port, as torch's own is."""
+        """With ``is_shared``, this process's later stores on the port share it, as in torch."""
         # Left to itself, the server binds every interface whatever host it is given.
         with listen(host, port) as sock:
             self.address: Address = (host or "127.0.0.1", sock.getsockname()[1])
@@ -53,7 +53,10 @@ class Server:
 
     @staticmethod
     def of_script(port: int, may_be_narrow: bool) -> "Server | None":
-        """The one that this process already has on that port, for an earlier group or for RPC."""
+        """Return the server that this process has on the port, for an earlier group or for RPC.
+
+        Return None if there is none, or if it listens on one address only and that is not allowed.
+        """
         serving = _shared.get(port)
         if serving is None and is_listening(port):
             with contextlib.suppress(RuntimeError):
@@ -62,18 +65,19 @@ class Server:
         if serving is None or (serving.is_narrow and not may_be_narrow):
             return None
         server = object.__new__(Server)
-        server.address, server._serving = serving.address, serving
+        server.address = serving.address
+        server._serving = serving
         return server
 
     def share(self) -> "Server":
-        """It serves until both have closed."""
+        """Return a second handle. The server runs until both have been closed."""
         return copy.copy(self)
 
     def close(self) -> None:
         self._serving = None
 
     def disown(self) -> None:
-        """In a forked child: let go of the port, which would otherwise outlive the job."""
+        """Let go of the port in a forked child, where it would otherwise outlive the job."""
         if serving := self._serving:
             _inherited.append(serving.store)
             _shared.pop(self.address[1], None)
@@ -90,7 +94,7 @@ def _serve(address: Address, **options: Any) -> dist.TCPStore:
 
 
 def is_listening(port: int) -> bool:
-    """Whether this process listens on the port."""
+    """Return whether this process listens on the port."""
     for number in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
             if not stat.S_ISSOCK(os.fstat(number).st_mode):

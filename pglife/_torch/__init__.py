@@ -1,1 +1,4 @@
-"""Every private torch name and third-role reset. Takes callbacks, never a Stage."""
+"""All that pglife needs to know of torch's internals, including every private torch name.
+
+The code here takes callbacks, and never a ``Stage``.
+"""

@@ -1,4 +1,4 @@
-"""Backends as users write them: ``gloo``, a registered name, or ``cpu:gloo,cuda:nccl``."""
+"""Parses backends as users write them: ``gloo``, a registered name, or ``cpu:gloo,cuda:nccl``."""
 
 import functools
 
@@ -12,17 +12,21 @@ from pglife._torch.adapters.base import Adapter
 
 
 def adapters_of(backend: str) -> dict[str, Adapter]:
-    """By device type. A backend that serves several is listed once, under its first."""
+    """Return the backend's adapters by device type.
+
+    A backend that serves several types is listed once: under the CPU, or else under its first.
+    """
     return _adapters_of(backend, len(dist.Backend.backend_list))
 
 
 @functools.cache
 def _adapters_of(backend: str, registered: int) -> dict[str, Adapter]:
+    """``registered`` is only part of the cache's key, so that a new backend is noticed."""
     found: dict[str, tuple[str, Adapter]] = {}
     for item in backend.split(","):
         device, _, name = item.rpartition(":")
         if not device:
-            dist.is_backend_available(name)  # which registers one that has an entry point
+            dist.is_backend_available(name)  # This registers one that has an entry point.
             served = dist.Backend.backend_capability.get(name, ["cpu"])
             device = "cpu" if "cpu" in served else served[0]
         adapter = choice.adapter_for(name, None if device == "cpu" else device)
@@ -32,17 +36,18 @@ def _adapters_of(backend: str, registered: int) -> dict[str, Adapter]:
 
 
 def accelerator_of(backend: str) -> Adapter | None:
-    """The adapter, if any, of the part that runs on an accelerator."""
+    """Return the adapter, if any, of the backend's part that runs on an accelerator."""
     return next((each for each in adapters_of(backend).values() if each.device_type), None)
 
 
 def can_follow(backend: str) -> bool:
-    """Whether it is available, and is gloo or runs on an accelerator."""
+    """Return whether each part of the backend is available, and is gloo or on an accelerator."""
     found = adapters_of(backend).values()
     return all((e.device_type or e.name == choice.FALLBACK) and e.is_available() for e in found)
 
 
 def default_backend() -> str:
+    """Return torch's backend for this host's accelerator if it is available, or else gloo."""
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         name = dist.Backend.default_device_backend_map.get(accelerator.type)
         if name and (adapter := accelerator_of(name)) and adapter.is_available():
@@ -51,14 +56,14 @@ def default_backend() -> str:
 
 
 def default_timeout(backend: str) -> float:
-    """torch's, which for a mixed backend is the longest."""
+    """Return torch's default timeout in seconds, which for a mixed backend is the longest."""
     return max(each.default_timeout for each in adapters_of(backend).values()).total_seconds()
 
 
 def checked_backend(
     value: object, source: str = "backend", *, even_without_devices: bool = False
 ) -> str:
-    """A backend's clean name."""
+    """Return a backend's normalised name, or raise a ``UsageError`` that names ``source``."""
     problem = "is not a string"
     if isinstance(value, str):
         backend = "".join(value.lower().split())

@@ -1,4 +1,4 @@
-"""State that torch derives from the default group. Stale, it gives wrong results."""
+"""Resets the state that torch derives from the default group, which is wrong once it is stale."""
 
 import contextlib
 import functools
@@ -16,7 +16,11 @@ TRACED = "torch._dynamo.convert_frame:input_codes.seen"
 
 
 def find_clearers() -> None:
-    """On a torch that the tests have not seen, DTensor's slow import beats a warning halfway."""
+    """Look up the functions that clear DTensor's caches.
+
+    On a torch that the tests have not seen, this imports DTensor. That is slow, but better than a
+    warning halfway through the job.
+    """
     if not is_known_release():
         with contextlib.suppress(ImportError):
             importlib.import_module("torch.distributed.tensor")
@@ -25,7 +29,10 @@ def find_clearers() -> None:
 
 
 def dtensor_clearers() -> list[Callable[[], None]]:
-    """Nothing until DTensor is imported, which takes too long to do for every job."""
+    """Return the functions that clear DTensor's caches, or none until it has been imported.
+
+    That import takes too long to do for every job.
+    """
     return _clearers() if "torch.distributed.tensor" in sys.modules else []
 
 
@@ -43,15 +50,16 @@ def _clearers() -> list[Callable[[], None]]:
 
 
 def compiled_graphs() -> int:
-    """A count that moves whenever Dynamo compiles."""
+    """Return a count that grows whenever Dynamo compiles."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
     return int(counters["stats"]["unique_graphs"]) if counters else 0
 
 
 def reset_torch(*, renumbered: bool, compiled: int | None = None) -> None:
-    """Call on each side of a stage. ``renumbered``: this rank's number or the size has changed.
+    """Clear what torch has cached for another stage's ranks. Call it at each entry and exit.
 
-    ``compiled`` is given at the exit, and is ``compiled_graphs()`` at the entry.
+    ``renumbered`` says that this rank's number or the size has changed. ``compiled`` is given only
+    at the exit, and is what ``compiled_graphs()`` returned at the entry.
     """
     # Code that was compiled for a mesh names its groups, and Dynamo does not guard on those.
     names_groups = compiled not in (None, compiled_graphs()) and _has_meshes()
@@ -64,7 +72,7 @@ def reset_torch(*, renumbered: bool, compiled: int | None = None) -> None:
 
 
 def _has_traced() -> bool:
-    """Whether Dynamo holds any code. Its reset imports Inductor, which takes seconds."""
+    """Return whether Dynamo holds any code. Its reset imports Inductor, which takes seconds."""
     if "torch._dynamo" not in sys.modules:
         return False
     return bool(find(TRACED, default=True))

@@ -9,7 +9,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def untraced(function: _F) -> _F:
-    """A call of it is a graph break, and neither it nor what it calls is compiled."""
+    """Make each call of the function a graph break, so that nothing in it is compiled."""
     if not names.missing(names.NEEDS[names.Feature.COMPILER]):
         frames = names.find("torch._C:_dynamo.eval_frame")
         skip = frames._FrameAction.SKIP

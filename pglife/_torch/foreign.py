@@ -31,16 +31,24 @@ _PROFILE = _codes(
 
 
 class ForeignRanks(dict[int, int]):
+    """An entry of torch's ``pg_group_ranks`` for a group of an outer stage.
+
+    ``outer`` and ``inner`` are the job ranks of the outer stage and of the open one.
+    """
+
     def __init__(
         self, group: Any, table: dict[int, int], outer: Sequence[int], inner: Sequence[int]
     ) -> None:
-        self._rank, self._inner = int(group.rank()), inner
+        self._rank = int(group.rank())
+        self._inner = inner
         self._job_ranks: list[int] = (
             table._job_ranks if isinstance(table, ForeignRanks) else [outer[rank] for rank in table]
         )
 
     def __contains__(self, rank: object) -> bool:
-        return _is_read_by(_OWN_RANK) or _refuse()
+        if not _is_read_by(_OWN_RANK):
+            _refuse()
+        return True
 
     def __getitem__(self, rank: int) -> int:
         return self._rank
@@ -52,7 +60,9 @@ class ForeignRanks(dict[int, int]):
         _refuse()
 
     def keys(self) -> Any:
-        return list(self._job_ranks) if _is_read_by(_PROFILE) else _refuse()
+        if not _is_read_by(_PROFILE):
+            _refuse()
+        return list(self._job_ranks)
 
     def items(self) -> Any:
         if not _is_read_by(_SENDER):
@@ -63,7 +73,10 @@ class ForeignRanks(dict[int, int]):
 
 
 def _is_read_by(codes: set[object]) -> bool:
-    """Directly, or through one of torch's helpers."""
+    """Return whether one of these functions reads the table, directly or through one helper.
+
+    This counts frames, so only a method of ``ForeignRanks`` may call it.
+    """
     return sys._getframe(2).f_code in codes or sys._getframe(3).f_code in codes
 
 

@@ -21,9 +21,9 @@ _SAVING = (
     os.path.join("torch", "distributed", "checkpoint", "state_dict_saver.py"),
 )
 
-# Where torch waits for a collective in C++, out of sight of the hook on Work.wait.
+# In these files torch waits for a collective in C++, out of sight of the hook on Work.wait.
 _WAITING_FILES = (_DDP, os.path.join(_DISTRIBUTED, "utils.py"))
-# Functions that do not look like collectives, and that scripts therefore call on one rank.
+# These functions do not look like collectives, so scripts call them on one rank.
 _HIDING = (
     *("full_tensor", "redistribute", "distribute_tensor", "consolidate_state_dict", "unshard"),
     *("save", "async_save", "load", "summon_full_params", "clip_grad_norm_", "optim_state_dict"),
@@ -44,15 +44,16 @@ _TRANSPORT_TYPES = ("DistBackendError", "DistNetworkError", "DistStoreError")
 
 
 def may_be_waiting(innermost: CodeType) -> bool:
-    """Whether this is a frame that blocks on collectives from C++."""
+    """Return whether this is a frame that blocks on collectives from C++."""
     return runs_backward(innermost) or innermost.co_filename.endswith(_WAITING_FILES)
 
 
 def hiding_call(stack: Iterable[CodeType]) -> str:
-    """The outermost function of torch on the stack that hides its collectives, or ''."""
+    """Return the outermost function of torch on the stack that hides its collectives, or ''."""
     for code in stack:
         if _DISTRIBUTED in code.co_filename and code.co_name in _HIDING:
-            return f"{'dcp.' * code.co_name.endswith(('save', 'load'))}{code.co_name}"
+            is_checkpoint = code.co_name.endswith(("save", "load"))
+            return f"dcp.{code.co_name}" if is_checkpoint else code.co_name
         if _FSDP in code.co_filename and code.co_name == "_pre_state_dict_hook":
             return "state_dict"
         if _FSDP in code.co_filename and code.co_name.endswith(("pre_forward", "pre_backward")):
@@ -61,7 +62,7 @@ def hiding_call(stack: Iterable[CodeType]) -> str:
 
 
 def is_joined(stack: Iterable[CodeType]) -> bool:
-    """Whether it stands in for a rank that has run out of batches under ``Join``."""
+    """Return whether the stack is that of a rank which has run out of batches under ``Join``."""
     return any(code.co_name == "__exit__" and code.co_filename.endswith(_JOIN) for code in stack)
 
 
@@ -70,30 +71,34 @@ def runs_backward(code: CodeType) -> bool:
 
 
 def rebuilds_buckets(code: CodeType) -> bool:
-    """Whether a broadcast that C++ launches from this frame is of DDP's order of buckets."""
+    """Return whether a broadcast that C++ launches from this frame is of DDP's bucket order."""
     return code.co_name in ("_pre_forward", "main_hook") and code.co_filename.endswith(_DDP)
 
 
 def is_c10d(code: CodeType) -> bool:
+    """Return whether the code is in ``torch.distributed.distributed_c10d``."""
     return code.co_filename.endswith(_C10D)
 
 
 def past_relay(frame: FrameType | None) -> FrameType | None:
     """Return the frame that launched a collective, as if no kernel of ``relay`` stood between."""
-    kernel = frame and frame.f_back  # the frame itself is torch's `redispatch`
+    kernel = frame and frame.f_back  # The frame itself is torch's `redispatch`.
     return kernel.f_back if kernel and kernel.f_code.co_filename.endswith(_RELAY) else frame
 
 
 class Sync(enum.Enum):
     """A call that waits for queued work, by the work that it waits for."""
 
-    DEVICE = enum.auto()  # all of it
-    STREAM = enum.auto()  # that of the current stream
-    SOME = enum.auto()  # that of some stream or event
+    DEVICE = enum.auto()  # all the device's work
+    STREAM = enum.auto()  # the work of the current stream
+    SOME = enum.auto()  # the work of some stream or event
 
 
 def sync_at(code: CodeType, offset: int) -> Sync | None:
-    """The sync, if any, that a thread is in whose innermost frame is at this instruction."""
+    """Return the sync, if any, that a thread is in whose innermost frame is at this instruction.
+
+    A method that is written in C, such as ``item``, has no frame, so the bytecode has to tell.
+    """
     if code.co_name == "synchronize" and f"{os.sep}torch" in code.co_filename:
         return Sync.SOME if code.co_filename.endswith("streams.py") else Sync.DEVICE
     if code.co_filename.endswith(_PRINTING):
@@ -102,7 +107,11 @@ def sync_at(code: CodeType, offset: int) -> Sync | None:
 
 
 def _method_at(code: CodeType, offset: int) -> str:
-    """The method that this instruction calls with no arguments, or ''. It is loaded just before."""
+    """Return the name of the method that this instruction calls with no arguments, or ''.
+
+    With no arguments to load, the method is loaded just before the call. Only instructions that
+    prepare the call, which differ among Python's versions, may stand between the two.
+    """
     done = [each for each in dis.get_instructions(code) if each.offset <= offset]
     if not done or done[-1].opname not in _CALLING or done[-1].arg != 0:
         return ""
@@ -110,7 +119,8 @@ def _method_at(code: CodeType, offset: int) -> str:
     return str(loaded.argval) if loaded.opname in ("LOAD_METHOD", "LOAD_ATTR") else ""
 
 
-_CALLING, _PREPARING = ("CALL", "CALL_METHOD", "PRECALL"), ("PRECALL", "PUSH_NULL")
+_CALLING = ("CALL", "CALL_METHOD", "PRECALL")
+_PREPARING = ("PRECALL", "PUSH_NULL")
 _SYNCS = {**dict.fromkeys(("item", "tolist", "cpu"), Sync.STREAM), "synchronize": Sync.SOME}
 
 
@@ -125,6 +135,7 @@ class Context(enum.Enum):
 
 
 def context(stack: Iterable[CodeType]) -> Context:
+    """Return the part of training that a stack is in. Its frames come outermost first."""
     found = Context.NONE
     for code in stack:
         if runs_backward(code):
@@ -139,12 +150,12 @@ def context(stack: Iterable[CodeType]) -> Context:
 
 
 def public_call(stack: Iterable[CodeType]) -> str:
-    """The ``torch.distributed`` function that the stack is in, or ''."""
+    """Return the name of the ``torch.distributed`` function that the stack is in, or ''."""
     return next((code.co_name for code in stack if is_c10d(code)), "")
 
 
 def is_saving(stack: Iterable[CodeType]) -> bool:
-    """Whether the stack is in ``torch.save``, or in the save of a distributed checkpoint."""
+    """Return whether the stack is in ``torch.save``, or in a distributed checkpoint's save."""
     return any(code.co_name == "save" and code.co_filename.endswith(_SAVING) for code in stack)
 
 
@@ -153,7 +164,7 @@ def is_torch_save(code: CodeType) -> bool:
 
 
 def is_transport_error(error: BaseException) -> bool:
-    """Whether torch raised this because of a connection, which may well be another's fault."""
+    """Return whether torch raised this for a connection, which may be another rank's fault."""
     kind = type(error)
     if kind.__module__.startswith("torch") and kind.__name__ in _TRANSPORT_TYPES:
         return True
@@ -162,23 +173,24 @@ def is_transport_error(error: BaseException) -> bool:
 
 
 def is_timeout(error: BaseException) -> bool:
+    """Return whether the error's text says that something has timed out."""
     text = str(error).lower()
     return any(each in text for each in _TIMEOUT_TEXT)
 
 
 def timeout_in(error: BaseException) -> float | None:
-    """The seconds that gloo says it waited."""
+    """Return the seconds that gloo says it waited, if the error says so."""
     found = re.search(r"(\d+) ?ms", str(error))
     return int(found[1]) / 1000 if found else None
 
 
 def is_spawns(code: CodeType) -> bool:
-    """Whether it is what ``torch.multiprocessing.spawn`` runs in each process."""
+    """Return whether the code is what ``torch.multiprocessing.spawn`` runs in each process."""
     return code.co_name == "_wrap" and code.co_filename.endswith(_SPAWN)
 
 
 def spawn_index() -> int | None:
-    """This process's index, if ``torch.multiprocessing.spawn`` started it."""
+    """Return this process's index, if ``torch.multiprocessing.spawn`` started it."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if is_spawns(frame.f_code):

@@ -24,18 +24,21 @@ REDUCER = tuple(
 
 
 def has_live_workers(loader: Any) -> bool:
-    """A loader draws its workers' seed only when it starts them."""
+    """Return whether the value is a loader whose persistent workers have started.
+
+    That matters because a loader draws its workers' seed only when it starts them.
+    """
     is_persistent = isinstance(loader, DataLoader) and loader.persistent_workers
     return is_persistent and iterator_of(loader) is not None
 
 
 def is_loading(value: object) -> bool:
-    """Whether it is a loader, or the iterator of one."""
+    """Return whether the value is a loader, or the iterator of one."""
     return issubclass(type(value), (DataLoader, getattr(dataloader, "_BaseDataLoaderIter", ())))
 
 
 def orders_by_itself(loader: Any) -> bool:
-    """Whether a pass of a loader, or of its iterator, depends on more than the random state."""
+    """Return whether a pass of a loader, or of its iterator, depends on more than random state."""
     batches = getattr(loader, "_index_sampler", None)
     holders = loader, batches, getattr(batches, "sampler", None)
     is_persistent = any(getattr(loader, f"{each}persistent_workers", False) for each in ("", "_"))
@@ -43,6 +46,7 @@ def orders_by_itself(loader: Any) -> bool:
 
 
 def count_loaded(iterator: object) -> int | None:
+    """Return how many batches a loader's iterator has yielded, or None for any other object."""
     return getattr(iterator, "_num_yielded", None)
 
 
@@ -53,6 +57,7 @@ def sources_of(iterator: Any) -> dict[str, object]:
 
 
 def hooks_of(module: torch.nn.Module) -> list[object]:
+    """Return the module's own forward and backward hooks."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
     return [each for table in (*tables, module._backward_pre_hooks) for each in table.values()]
 
@@ -68,7 +73,8 @@ def iter_by(loader: Any, wrap: Callable[[Any], Any]) -> Iterator[Any]:
     """Begin a pass of a loader, which takes its indices from a wrapper of its sampler."""
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     sampler = vars(loader)[name]
-    wrapper = vars(loader)[name] = wrap(sampler)
+    wrapper = wrap(sampler)
+    vars(loader)[name] = wrapper
     try:
         if has_live_workers(loader):
             loader._iterator._index_sampler = wrapper
@@ -81,12 +87,12 @@ def iter_by(loader: Any, wrap: Callable[[Any], Any]) -> Iterator[Any]:
 
 
 def iterator_of(loader: Any) -> object:
-    """The last of a loader with persistent workers, or with a state of its own."""
+    """Return the last iterator of a loader that has persistent workers or a state of its own."""
     return getattr(loader, "_iterator", None)
 
 
 def holds_unreduced_gradients(module: torch.nn.Module) -> bool:
-    """Whether FSDP2 is accumulating gradients in buffers of its own."""
+    """Return whether FSDP2 is accumulating gradients in buffers of its own."""
     for _, group in _fsdp_groups(module.modules()):
         held = [group._partial_reduce_output]
         for each in group.fsdp_params:
@@ -98,9 +104,14 @@ def holds_unreduced_gradients(module: torch.nn.Module) -> bool:
 
 
 def reshard(given: Iterable[torch.Tensor]) -> None:
-    """Each FSDP2 module that owns one of these. After a forward it may hold a second copy."""
+    """Reshard each FSDP2 module that owns one of these tensors.
+
+    After a forward, such a module may hold a second copy of its parameters.
+    """
     owners = list(_fsdp_groups(list(names.find(_COMPOSED, ()))))
-    addresses = set(map(tensors.address, given if owners else ())) - {0}
+    if not owners:
+        return
+    addresses = set(map(tensors.address, given)) - {0}
     for module, group in owners:
         copies = (getattr(each, name, None) for each in group.fsdp_params for name in _COPIES)
         if any(each is not None and tensors.address(each) in addresses for each in copies):
@@ -108,6 +119,7 @@ def reshard(given: Iterable[torch.Tensor]) -> None:
 
 
 def _fsdp_groups(modules: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """Yield each FSDP2 module among these with each of its parameter groups."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     for module in (each for each in modules if isinstance(each, kind)):
         state = module._get_fsdp_state()
@@ -117,13 +129,14 @@ def _fsdp_groups(modules: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
 
 
 def bucket_order(ddp: Any) -> list[str]:
-    """The parameters as DDP has laid them out since its first backward. All members call this.
+    """Return the parameters' names as DDP has laid them out since its first backward.
 
-    A sum over three ranks or more rounds differently at each place in a bucket.
+    Every member must call this. The order matters because a sum over three ranks or more rounds
+    differently at each place in a bucket.
     """
     if not _is_reordered(ddp) or not names.need(Feature.BUCKETS, *REDUCER):
         return []
-    if ddp.reducer._rebuild_buckets():  # as its next forward would
+    if ddp.reducer._rebuild_buckets():  # Its next forward would do the same.
         ddp._has_rebuilt_buckets = True
     if not ddp._has_rebuilt_buckets:
         return []
@@ -133,7 +146,10 @@ def bucket_order(ddp: Any) -> list[str]:
 
 
 def restore_buckets(ddp: Any, order: list[str]) -> None:
-    """DDP lays its buckets out in the order of its first backward, so run one in that order."""
+    """Give a new DDP wrapper the order that ``bucket_order`` returned.
+
+    DDP lays its buckets out in the order of its first backward, so this runs one in that order.
+    """
     named = dict(ddp.module.named_parameters())
     trained = {name for name, each in named.items() if each.requires_grad}
     if set(order) != trained - set(ddp.parameters_to_ignore) or not _is_reordered(ddp):
@@ -143,7 +159,8 @@ def restore_buckets(ddp: Any, order: list[str]) -> None:
         return
     before = {name: named[name].grad for name in order}
     with torch.enable_grad():
-        terms = [named[name].sum() for name in reversed(order)]  # the last made runs first
+        # The term that is made last runs first.
+        terms = [named[name].sum() for name in reversed(order)]
         ddp.reducer.prepare_for_forward()
         ddp.reducer.prepare_for_backward([])
         for name in order:
@@ -154,6 +171,7 @@ def restore_buckets(ddp: Any, order: list[str]) -> None:
 
 
 def _is_reordered(ddp: DistributedDataParallel) -> bool:
+    """Return whether DDP reorders its buckets, among enough ranks for that to change a sum."""
     is_fixed = ddp.static_graph or ddp.find_unused_parameters
     is_own = getattr(ddp, "_use_python_reducer", False) or getattr(ddp, "reducer", None) is None
     return not (is_fixed or is_own) and ddp.process_group.size() > 2

@@ -1,3 +1,4 @@
-"""What torch imports late. This file imports no torch."""
+"""Names what torch imports late, for code that must not import torch itself."""
 
-SLOW = "torch._dynamo"  # at the first DDP or optimizer, and in over a second
+# torch imports this at the first DDP wrapper or optimizer, which takes over a second.
+SLOW = "torch._dynamo"

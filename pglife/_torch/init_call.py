@@ -14,7 +14,7 @@ from pglife._torch import creation
 
 @attrs.frozen(kw_only=True)
 class InitCall:
-    """None stands for what neither the call nor the environment gives."""
+    """The arguments of one call. None stands for what neither it nor the environment gives."""
 
     backend: str | None
     rank: int | None
@@ -25,18 +25,18 @@ class InitCall:
     host: str | None
     port: int | None
     file: str | None
-    is_usual: bool  # it meets in one of torch's three ways, for one job of fixed ranks
+    is_usual: bool  # It meets in one of torch's three ways, for one job of fixed ranks.
 
     @property
     def real_backend(self) -> str:
-        """Which torch would choose, if none was named."""
+        """The backend that was named, or else the one that torch would choose."""
         by_device = dist.Backend.default_device_backend_map
         kind = self.device.type if isinstance(self.device, torch.device) else ""
         return creation.resolved(self.backend or by_device.get(kind) or "undefined")
 
 
 def read(arguments: Mapping[str, Any], environ: Mapping[str, str]) -> InitCall | None:
-    """None if torch would refuse it."""
+    """Return what the arguments ask for, or None if torch would refuse them."""
     store, method, timeout = map(arguments.get, ("store", "init_method", "timeout"))
     if not isinstance(timeout, timedelta | None) or (store is not None and method is not None):
         return None
@@ -46,8 +46,9 @@ def read(arguments: Mapping[str, Any], environ: Mapping[str, str]) -> InitCall |
         query = dict(urllib.parse.parse_qsl(url.query))
 
         def number(name: str) -> int | None:
-            given = arguments.get(name, -1)
-            found = query.get(name) or env.get(name.upper()) if given == -1 else given
+            found = arguments.get(name, -1)
+            if found == -1:
+                found = query.get(name) or env.get(name.upper())
             return None if found in (None, "") else int(found)
 
         port = url.port if url.scheme == "tcp" else env.get("MASTER_PORT")

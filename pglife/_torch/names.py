@@ -19,13 +19,16 @@ if not dist.is_available():
         "Install a build that has it."
     )
 
-C10D, NATIVE = "torch.distributed.distributed_c10d", "torch._C._distributed_c10d"
+C10D = "torch.distributed.distributed_c10d"
+NATIVE = "torch._C._distributed_c10d"
 _DDP = "torch.nn.parallel.distributed"
 
 c10d: Any = importlib.import_module(C10D)
 native: Any = importlib.import_module(NATIVE)
 
-OLDEST, NEWEST = (2, 8), (2, 16)  # the releases on which the tests pin these names
+# The tests pin these names on the releases from OLDEST to NEWEST.
+OLDEST = (2, 8)
+NEWEST = (2, 16)
 
 # A name is "module:path", or "module:function(argument=)".
 ESSENTIAL = (
@@ -89,11 +92,12 @@ NEEDS = {
     Feature.UNUSED: (f"{NATIVE}:Reducer._check_reducer_finalized",),
 }
 
-# Why each feature is lost, as text that completes "torch 2.99 ...".
+# This says why each lost feature is lost, in text that completes "torch 2.99 ...".
 lost: dict[Feature, str] = {}
 
 
 def find(name: str, default: object = None) -> Any:
+    """Import and return what a name refers to, or ``default`` if torch lacks it or its argument."""
     module, _, path = name.partition(":")
     path, _, argument = path.removesuffix("=)").partition("(")
     try:
@@ -104,26 +108,30 @@ def find(name: str, default: object = None) -> Any:
 
 
 def missing(names: Iterable[str]) -> list[str]:
+    """Return those of the names that torch lacks, spelt for a message."""
     return [name.replace(":", ".") for name in names if find(name, ...) is ...]
 
 
 def need(feature: Feature, *names: str) -> bool:
-    """Whether torch has the names. If not, the feature is noted as lost."""
+    """Return whether torch has the names. If it does not, note the feature as lost."""
     if lacking := missing(names):
         lost.setdefault(feature, f"lacks {', '.join(lacking)}")
     return not lacking
 
 
 def has(feature: Feature) -> bool:
+    """Return whether nothing has so far shown the feature to be lost."""
     return feature not in lost
 
 
 def is_known_release() -> bool:
+    """Return whether this torch is a release that the tests have seen, and not a nightly build."""
     release = re.fullmatch(r"(\d+)\.(\d+)\.\d+(\+.*)?", torch.__version__)
     return release is not None and OLDEST <= (int(release[1]), int(release[2])) <= NEWEST
 
 
 def unsupported(lacking: Iterable[str]) -> UsageError:
+    """Return the error for a torch that lacks these essential names."""
     return UsageError(
         f"pglife cannot work with torch {torch.__version__}, which lacks {', '.join(lacking)}. "
         "Install a torch from {}.{} to {}.{}, or a newer pglife.".format(*OLDEST, *NEWEST)
@@ -142,7 +150,7 @@ def require_essentials() -> None:
 
 
 def backend_of(group: Any, device_type: str) -> Any:
-    """The object that runs the group's work on that device. None if the group does so itself."""
+    """Return the object that runs the group's work on that device, or None if it has none."""
     get = getattr(group, "get_backend", None) or group._get_backend
     try:
         return get(torch.device(device_type))

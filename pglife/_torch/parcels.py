@@ -16,31 +16,37 @@ _SMALL = 2**16  # bytes, below which a buffer is cheaper to copy into the pickle
 
 @attrs.frozen
 class Parcel:
+    """A pickle, and the large buffers that it refers to."""
+
     pickled: bytearray
-    storages: list[torch.Tensor]  # of bytes, on any device
+    storages: list[torch.Tensor]  # tensors of bytes, on any device
     arrays: list[Any]  # Python's buffers, such as NumPy's
 
     def copy(self) -> "Parcel":
-        """One on the CPU, which later changes to the value do not reach."""
+        """Return a copy on the CPU, which later changes to the value do not reach."""
         storages = [each.to("cpu", copy=True) for each in self.storages]
         return Parcel(self.pickled, storages, list(map(bytearray, self.arrays)))
 
 
 def pack(value: object) -> Parcel:
+    """Take a value apart. The parcel shares its large buffers with the value."""
     parcel = Parcel(bytearray(), [], [])
     _Packer(parcel).dump(value)
     return parcel
 
 
 def unpack(parcel: Parcel) -> Any:
-    """The value takes the parcel's buffers for its own."""
+    """Rebuild the value, which takes the parcel's buffers for its own."""
     value = _Unpacker(parcel).load()
-    torch._utils._validate_loaded_sparse_tensors()  # or torch would hold them for good
+    torch._utils._validate_loaded_sparse_tensors()  # Otherwise torch would hold them for good.
     return value
 
 
 class _Packer(pickle.Pickler):
-    """Fills a parcel. It is in no reference cycle, which would keep a GPU's tensors for a while."""
+    """A pickler that fills a parcel.
+
+    It is in no reference cycle, which would hold a GPU's tensors for a while.
+    """
 
     def __init__(self, parcel: Parcel) -> None:
         # Python 3.12 crashes if it collects a BytesIO together with a view of its buffer.
@@ -72,6 +78,7 @@ class _Packer(pickle.Pickler):
 
 
 def _stays_in_the_pickle(arrays: list[Any], buffer: pickle.PickleBuffer) -> bool:
+    """Return whether to copy a buffer into the pickle. If not, add it to ``arrays``."""
     view = buffer.raw()
     if len(view) < _SMALL or view.readonly:
         return True
@@ -80,6 +87,8 @@ def _stays_in_the_pickle(arrays: list[Any], buffer: pickle.PickleBuffer) -> bool
 
 
 class _Unpacker(pickle.Unpickler):
+    """An unpickler that takes the large buffers from a parcel."""
+
     def __init__(self, parcel: Parcel) -> None:
         super().__init__(io.BytesIO(parcel.pickled), buffers=parcel.arrays)
         self._storages = parcel.storages
@@ -95,4 +104,5 @@ class _Unpacker(pickle.Unpickler):
 
 
 def _own_copy(data: bytes) -> torch.Tensor:
+    """Return a tensor with these bytes. torch refuses to make one from an empty buffer."""
     return tensors.from_bytes(data or b"\0")[: len(data)].clone()

@@ -12,11 +12,15 @@ from pglife._torch.following.lanes import FollowedGroup
 _BACKLOG = 8  # stages whose groups may be waiting to be freed
 
 
-class _EndedGroup(NamedTuple):
-    group: object  # which the user may still hold
+class _ToRelease(NamedTuple):
+    """A group that must let go of its backends, because the user may still hold it."""
+
+    group: object
 
 
 class Reaper:
+    """Drops the last references to ended groups, on one thread for each stage."""
+
     def __init__(self) -> None:
         self._threads: list[Thread] = []
 
@@ -27,26 +31,28 @@ class Reaper:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         if len(self._threads) >= _BACKLOG:
             self._threads.pop(0).join(timing.group_destructor)
-        doomed: list[object] = []
+        references: list[object] = []
         while groups:
             each = groups.pop(0)
             each.refuse_use()
             # An abort or a shutdown that still runs may be reading the group's table of backends.
             lanes = (lane for lane in each.lanes.values() if lane.queued)
             is_quiet = not any(lane.is_broken or shutdown.is_held(lane) for lane in lanes)
-            group = [_EndedGroup(each.group)] * is_quiet
-            doomed += [*each.release(), *group]
-        if thread := in_background("reaper", functools.partial(_drop, doomed)):
+            to_release = [_ToRelease(each.group)] if is_quiet else []
+            references += [*each.release(), *to_release]
+        thread = in_background("reaper", functools.partial(_drop, references))
+        if thread:
             self._threads.append(thread)
 
     def finish(self) -> None:
+        """Wait a bounded time for the groups that are still being freed."""
         deadline = time.monotonic() + timing.group_destructor
         while self._threads:
             self._threads.pop().join(max(0, deadline - time.monotonic()))
 
 
-def _drop(doomed: list[object]) -> None:
-    while doomed:
-        if isinstance(doomed[-1], _EndedGroup):
-            ended.release_backends(doomed[-1].group)
-        doomed.pop()
+def _drop(references: list[object]) -> None:
+    while references:
+        if isinstance(references[-1], _ToRelease):
+            ended.release_backends(references[-1].group)
+        references.pop()

@@ -16,7 +16,7 @@ from pglife._torch.foreign import ForeignRanks
 from pglife._torch.names import c10d, native
 from pglife._torch.patching import diversion
 
-Entry = dict[str, Any]
+Entry = dict[str, Any]  # what each of torch's tables holds for one group, by the table's name
 
 TABLES: list[str] = []  # the dicts, lists and sets of torch's `_world`, by attribute
 _INHERITED = ("pg_map", "pg_backend_config", "pg_to_tag", "pg_group_ranks")
@@ -24,10 +24,10 @@ _GLOBALS = ("_backend", "_default_pg_init_method", "_pg_names")
 
 
 def find_tables() -> None:
-    """By looking, so that a table which a later release adds is put aside with the rest."""
+    """Find torch's tables by looking, so that one which a later release adds is put aside too."""
     found: dict[int, str] = {}
     for name in sorted(dir(c10d._world), key=lambda name: not name.startswith("_")):
-        with contextlib.suppress(Exception):  # a property may need a default group
+        with contextlib.suppress(Exception):  # A property may need a default group.
             value = getattr(c10d._world, name)
             is_stored = value is getattr(c10d._world, name) and not name.startswith("__")
             if is_stored and isinstance(value, (dict, list, set)):
@@ -36,20 +36,21 @@ def find_tables() -> None:
 
 
 class Registry:
-    """Puts torch's tables aside and leaves them empty, until ``restore``.
+    """One stage's registry, which puts torch's tables aside until ``restore``.
 
-    New groups are numbered from ``first_name``. A name must never return: a DTensor that was
-    kept looks its group up by name, and would silently reduce over the wrong one.
+    New groups are numbered from ``first_name``. A name must never return: a DTensor that outlives
+    its stage looks its group up by name, and would silently reduce over the wrong one.
     """
 
     def __init__(self, first_name: int, outer: Sequence[int], inner: Sequence[int]) -> None:
         """``outer`` and ``inner`` are the job ranks of the old and the new default group."""
         world = c10d._world
         self._tables = {name: getattr(world, name).copy() for name in TABLES}
-        self._default, self._count = world.default_pg, world.group_count
+        self._default = world.default_pg
+        self._count = world.group_count
         self._globals = {name: vars(c10d)[name] for name in _GLOBALS if name in vars(c10d)}
         if "_pg_names" in self._globals:
-            c10d._pg_names = _Names()
+            c10d._pg_names = _NameTable()
         _fill(self._inherited(outer, inner))
         c10d._update_default_pg(None)
         world.group_count = first_name
@@ -73,9 +74,13 @@ class Registry:
 
     @contextlib.contextmanager
     def surviving_destroy(self) -> Iterator[None]:
-        """torch's destroy of the default group also forgets the outer groups, and its count."""
+        """Keep the outer groups and the count of groups across a destroy of the default group.
+
+        torch's own destroy forgets both.
+        """
         world = c10d._world
-        count, own = world.group_count, set(world.pg_names)
+        count = world.group_count
+        own = set(world.pg_names)
         before = {name: getattr(world, name).copy() for name in _INHERITED}
         tags = {
             tag: [g for g in groups if g not in own] for tag, groups in world.tags_to_pg.items()
@@ -91,6 +96,7 @@ class Registry:
         ended.register_again()
 
     def restore(self) -> None:
+        """Forget the stage's groups, and give torch its earlier tables and default group back."""
         world = c10d._world
         for name in world.pg_names.values():
             native._unregister_process_group(name)
@@ -102,7 +108,8 @@ class Registry:
         for group in world.pg_map:
             if not isinstance(group, NoGroup):
                 _register(group)
-        self._tables, self._default = {}, None
+        self._tables = {}
+        self._default = None
 
 
 def _fill(contents: Mapping[str, Any]) -> None:
@@ -133,6 +140,7 @@ def name_of(group: Any) -> str:
 
 
 def _register(group: dist.ProcessGroup) -> None:
+    """Register the group's name in C++, unless that name is registered."""
     try:
         native._resolve_process_group(name_of(group))
     except RuntimeError:
@@ -146,8 +154,9 @@ def _set_default(group: Any) -> None:
 
 @contextlib.contextmanager
 def no_trace_of_non_members() -> Iterator[None]:
-    """``new_group`` files its ranks under NON_GROUP_MEMBER too, and nothing removes them."""
-    table, key = c10d._world.pg_group_ranks, dist.GroupMember.NON_GROUP_MEMBER
+    """Undo what ``new_group`` files under NON_GROUP_MEMBER in the block, as nothing else does."""
+    table = c10d._world.pg_group_ranks
+    key = dist.GroupMember.NON_GROUP_MEMBER
     before = {key: table[key]} if key in table else {}
     try:
         yield
@@ -158,7 +167,10 @@ def no_trace_of_non_members() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_outer_groups() -> Iterator[None]:
-    """``shrink_group`` of the default group aborts every other that has a table of ranks."""
+    """Hide the outer stages' groups from torch within the block.
+
+    ``shrink_group`` of the default group aborts every other group that has a table of ranks.
+    """
     world = c10d._world
     outer = {key: table for key, table in world.pg_group_ranks.items() if key not in world.pg_names}
     for key in outer:
@@ -170,21 +182,22 @@ def without_outer_groups() -> Iterator[None]:
 
 
 def end_coalescing(group: dist.ProcessGroup) -> None:
-    """While torch takes a group to be in a coalescing block, it only collects its collectives."""
+    """End the group's coalescing block, in which torch would only collect its collectives."""
     getattr(c10d._world, "pg_coalesce_state", {}).pop(group, None)
 
 
 def destroy(group: dist.ProcessGroup) -> None:
-    """Through torch, which knows all that it keeps for a group, but this one alone."""
+    """Destroy this group alone. That goes through torch, which knows all it holds for a group."""
     end_coalescing(group)
     if group is c10d._world.default_pg:
         c10d._update_default_pg(None)
     with diversion.undiverted():
         dist.destroy_process_group(group)
-    forget(group)  # torch may empty a table only when it destroys all groups
+    forget(group)  # torch may empty a table only when it destroys all groups.
 
 
 def forget(group: dist.ProcessGroup) -> None:
+    """Remove the group from torch's tables, without shutting it down."""
     if is_registered(group):
         native._unregister_process_group(name_of(group))
     for name in entry_of(group):
@@ -200,7 +213,7 @@ def is_registered(group: dist.ProcessGroup) -> bool:
 
 
 def registered_groups() -> dict[dist.ProcessGroup, tuple[str, list[int]]]:
-    """Each group with its backend and its ranks."""
+    """Return each group with its backend and its ranks."""
     world = c10d._world
     return {
         group: (str(backend), list(world.pg_group_ranks[group]))
@@ -209,7 +222,7 @@ def registered_groups() -> dict[dist.ProcessGroup, tuple[str, list[int]]]:
 
 
 def default_store() -> dist.Store:
-    """The store under the default group, without its prefixes."""
+    """Return the store under the default group, without its prefixes."""
     store = c10d._world.pg_map[c10d._world.default_pg][1]
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
@@ -217,7 +230,7 @@ def default_store() -> dist.Store:
 
 
 def entry_of(group: dist.ProcessGroup) -> Entry:
-    """What ``reinstate`` needs to make ``group`` the default of a later stage."""
+    """Return what ``reinstate`` needs to make ``group`` the default of a later stage."""
     tables = {name: getattr(c10d._world, name) for name in TABLES}
     return {
         n: each[group] for n, each in tables.items() if isinstance(each, dict) and group in each
@@ -225,18 +238,20 @@ def entry_of(group: dist.ProcessGroup) -> Entry:
 
 
 def put_back(group: dist.ProcessGroup, entry: Entry) -> None:
+    """Enter a group from an earlier stage in torch's tables again."""
     world = c10d._world
     ended.revive(group)
     for name, value in entry.items():
         getattr(world, name)[group] = value
     for tag in ("", entry["pg_to_tag"]):
         world.tags_to_pg.setdefault(tag, []).append(group)
-    native._register_process_group(name_of(group), group)  # its last stage unregistered it
+    native._register_process_group(name_of(group), group)  # Its last stage unregistered it.
 
 
 def reinstate(group: dist.ProcessGroup, entry: Entry) -> None:
+    """Make a group from an earlier stage the default group."""
     put_back(group, entry)
-    c10d._world.group_count += 1  # as if the group had been made here
+    c10d._world.group_count += 1  # The count is as if the group had been made here.
     _set_default(group)
 
 
@@ -246,7 +261,7 @@ def forbid_default(message: str) -> None:
     torch stays initialised: with no default group, libraries would run silently on one rank.
     """
     group = NoGroup(message)
-    c10d._world.pg_map[group] = ("gloo", None)  # torch's error logger looks the backend up
+    c10d._world.pg_map[group] = ("gloo", None)  # torch's error logger looks the backend up.
     _set_default(group)
 
 
@@ -262,8 +277,8 @@ class NoGroup:
         raise UsageError(self._message)
 
 
-class _Names(dict[Any, str]):
-    """``pg_names``, which also answers for the outer groups that it does not list."""
+class _NameTable(dict[Any, str]):
+    """A ``pg_names`` that also answers for the outer groups, which it does not list."""
 
     def __missing__(self, group: Any) -> str:
         return str(group.group_name)

@@ -75,6 +75,7 @@ def installed() -> Iterator[None]:
 
 
 def _kernel(operator: Any, side_streams: Callable[[torch.device], Any]) -> Callable[..., Any]:
+    """Return the kernel for one operator. ``side_streams`` gives each device's side stream."""
     parameters = [each.name for each in operator._schema.arguments]
     group_at = parameters.index("process_group")
     async_at = parameters.index("async_op")
@@ -139,7 +140,7 @@ def _on_side_streams(streams: list[Any], tensors: Any) -> Iterator[None]:
 def _order_after(boxed_work: Any) -> None:
     """Make the current stream of the group's device wait for the collective."""
     work = dist.Work.unbox(boxed_work)
-    if work is not None:  # without one, the collective ran on that stream itself
+    if work is not None:  # Without one, the collective ran on that stream itself.
         work.wait()
 
 
@@ -152,12 +153,15 @@ def _copy_back(
             # A collective does not count as a change in place, so the copy must not either.
             output.data.copy_(result)
     future: Any = torch.futures.Future(devices=list(devices))
-    future.set_result(outputs)  # which records an event on each output's current stream
+    future.set_result(outputs)  # This records an event on each output's current stream.
     return names.native._create_work_from_future(future).boxed()
 
 
 def _copied_to(device: torch.device, value: Any) -> Any:
-    """A copy between devices waits for the current stream of both, and both then wait for it."""
+    """Return the tensor, or the nested lists of tensors, on that device.
+
+    A copy between devices waits for the current stream of both, and both then wait for it.
+    """
     if isinstance(value, torch.Tensor):
         return value if value.device == device else value.detach().to(device)
     return [_copied_to(device, each) for each in value]

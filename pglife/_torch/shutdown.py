@@ -1,4 +1,4 @@
-"""Shutting a device's group down, which may wait for its peers, and for graphs that captured it."""
+"""Shuts a device's group down, which may wait for its peers and for graphs that captured it."""
 
 import gc
 import logging
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from pglife._os.alarm import Alarm
-from pglife._os.threads import Thread, in_background
+from pglife._os.threads import Thread, ThreadCall
 from pglife._text import duration
 from pglife._timing import timing
 from pglife._torch.aborts.draining import Draining, devices_of
@@ -17,11 +17,15 @@ from pglife._torch.following.recorder import Reading
 logger = logging.getLogger("pglife")
 
 
-_held: dict[Thread, tuple[Lane, float]] = {}
+# Each thread that is still shutting a lane down is here, with the seconds that it gets at the exit.
+_unfinished: dict[Thread, tuple[Lane, float]] = {}
 
 
 def await_work(lane: Lane, patience: float) -> None:
-    """A shutdown waits for the group's work too, but cannot be aborted if that never finishes."""
+    """Wait at most ``patience`` seconds for the lane's queued work, ahead of its shutdown.
+
+    A shutdown waits for that work too, but cannot be aborted if the work never finishes.
+    """
     if lane.device is None or not lane.operations():
         return
     deadline = time.monotonic() + patience
@@ -32,33 +36,35 @@ def await_work(lane: Lane, patience: float) -> None:
 
 
 def shut_down(lane: Lane, shutdown: Callable[[], None], patience: float, grace: float) -> None:
-    """Wait ``patience`` seconds, then go on: the stage's work is done, and must not be lost."""
-    errors: list[Exception] = []
+    """Run ``shutdown`` on a thread, and wait at most ``patience`` seconds for it.
+
+    After that the rank goes on, because the stage's work is done and must not be lost.
+    """
 
     def run() -> None:
-        try:
-            assert lane.device is not None
-            lane.adapter.shut_down(shutdown, lane.device)
-        except Exception as error:
-            errors.append(error)
+        assert lane.device is not None
+        lane.adapter.shut_down(shutdown, lane.device)
 
+    call = ThreadCall("shutdown", run)
     limit = lane.timeout + grace
     with Alarm(patience + limit, lane.stuck("the shutdown of", patience + limit)):
         deadline = time.monotonic() + patience
-        if thread := in_background("shutdown", run):
-            _held[thread] = lane, limit
+        call.start_or_run()
+        if thread := call.thread:
+            _unfinished[thread] = lane, limit
             thread.join(min(patience, timing.quick_shutdown))
             if thread.is_alive():
-                gc.collect()  # a graph that is garbage holds it too
+                gc.collect()  # A graph that is only waiting to be collected holds the group too.
             while thread.is_alive() and time.monotonic() < deadline:
-                if lane.is_broken:  # it waits for peers, which have `grace` to abort theirs
+                # The shutdown waits for peers, which have `grace` to abort their groups.
+                if lane.is_broken:
                     deadline = min(deadline, time.monotonic() + grace + timing.quick_shutdown)
                 thread.join(timing.poll)
-    for each in [each for each in _held if not each.is_alive()]:
-        del _held[each]
-    if errors:
-        raise errors.pop()
-    if thread in _held and lane.was_captured:
+    for each in [each for each in _unfinished if not each.is_alive()]:
+        del _unfinished[each]
+    if call.is_done():
+        call.result()  # This raises the shutdown's error, if it had one.
+    if call.thread in _unfinished and lane.was_captured:
         logger.warning(
             "pglife: rank %d goes on, although its %s group has not shut down after %s. A graph "
             "that captured the group keeps it and its memory. Delete such graphs inside the stage.",
@@ -67,12 +73,16 @@ def shut_down(lane: Lane, shutdown: Callable[[], None], patience: float, grace: 
 
 
 def is_held(lane: Lane) -> bool:
-    return any(each is lane for each, _ in list(_held.values()))
+    """Return whether a thread may still be shutting this lane down."""
+    return any(each is lane for each, _ in list(_unfinished.values()))
 
 
 def before_exit() -> None:
-    """A thread that returns from torch while Python exits aborts the process, so none may."""
-    for thread, (lane, limit) in list(_held.items()):
+    """Wait for the shutdowns that still run, and set an alarm for any that does not end.
+
+    A thread that returns from torch while Python exits aborts the process, so none may.
+    """
+    for thread, (lane, limit) in list(_unfinished.items()):
         if thread.is_alive():
             graphs.keep_for_ever(lane.adapter.device_type or "")
             thread.join(timing.quick_shutdown if lane.was_captured else timing.shutdown_at_exit)

@@ -1,4 +1,4 @@
-"""Looking at tensors without NumPy, and without importing DTensor."""
+"""Inspects tensors without NumPy, and without importing DTensor."""
 
 import contextlib
 import ctypes
@@ -12,22 +12,30 @@ _SAMPLED = 1024  # elements
 
 
 def is_sharded(value: object) -> bool:
+    """Return whether the value is a DTensor."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def is_whole(tensor: Any) -> bool:
-    """Whether this rank holds all its values."""
-    found = enumerate(tensor.placements) if is_sharded(tensor) else ()
-    return all(how.is_replicate() or tensor.device_mesh.size(dim) == 1 for dim, how in found)
+    """Return whether this rank holds all the tensor's values."""
+    if not is_sharded(tensor):
+        return True
+    return all(
+        placement.is_replicate() or tensor.device_mesh.size(dim) == 1
+        for dim, placement in enumerate(tensor.placements)
+    )
 
 
 def local(tensor: Any) -> torch.Tensor:
-    """With no operation on a DTensor, which would cache a plan for a mesh that may have ended."""
+    """Return this rank's part of a tensor, detached.
+
+    It runs no operation on a DTensor, which would cache a plan for a mesh that may have ended.
+    """
     return (tensor._local_tensor if is_sharded(tensor) else tensor).detach()  # type: ignore[no-any-return]
 
 
 def address(tensor: torch.Tensor) -> int:
-    """That of its storage. 0 if there is none to read, as with FSDP's freed parameters."""
+    """Return the address of the tensor's storage, or 0 if it has none or FSDP has freed it."""
     with contextlib.suppress(RuntimeError, ValueError):
         plain = local(tensor)
         if type(plain) is torch.Tensor and is_dense(plain) and plain.untyped_storage().size():
@@ -36,12 +44,13 @@ def address(tensor: torch.Tensor) -> int:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor is strided, and is not quantized, nested or on the meta device."""
     is_odd = tensor.is_quantized or tensor.is_nested or tensor.is_meta
     return tensor.layout == torch.strided and not is_odd
 
 
 def version(tensor: torch.Tensor) -> int:
-    """A count of the changes in place, other than through ``.data``."""
+    """Return a count of the tensor's changes in place, other than through ``.data``."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
@@ -50,19 +59,21 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def digest(tensor: torch.Tensor) -> str:
-    """Of a dense tensor's type, shape and content."""
-    plain, found = _plain(tensor), hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    """Return a digest of a dense tensor's type, shape and content."""
+    plain = _plain(tensor)
+    found = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
     if plain.numel():
         found.update((ctypes.c_char * plain.nbytes).from_address(plain.data_ptr()))
     return found.hexdigest()[:32]
 
 
 def sample(tensor: torch.Tensor) -> str:
-    """A cheap digest, which training changes and a move to another device does not."""
+    """Return a cheap digest, which training changes and a move to another device does not."""
     if not address(tensor):
         return ""
     flat = local(tensor).reshape(-1)
-    return digest(flat[:: len(flat) // _SAMPLED | 1])
+    step = (len(flat) // _SAMPLED) | 1  # The step is odd, and so never 0.
+    return digest(flat[::step])
 
 
 def checksum(tensor: torch.Tensor) -> str:
@@ -90,7 +101,7 @@ def pieces_of(tensor: Any) -> list[torch.Tensor]:
 
 
 def is_loaded(tensor: torch.Tensor) -> bool:
-    """Whether it lies in memory that ``torch.load``, safetensors or NumPy has filled."""
+    """Return whether the tensor's memory was filled by ``torch.load``, safetensors or NumPy."""
     storage = local(tensor).untyped_storage()
     return not (storage.resizable() or (tensor.is_cpu and storage.is_shared()))
 

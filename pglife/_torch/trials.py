@@ -1,4 +1,4 @@
-"""What can be tried of a torch that the tests have not seen, on two gloo ranks in one process."""
+"""Tries out a torch that the tests have not seen, on two gloo ranks in one process."""
 
 import concurrent.futures
 import contextlib
@@ -22,14 +22,16 @@ _NAME = "pglife-trial"
 
 
 def try_gloo(loopback: str | None) -> bool:
-    """Notes the features that do not work as pglife expects. Returns whether the hooks do."""
+    """Note the features that do not work as pglife expects, and return whether the hooks do."""
     recorder.start_recorder()
     try:
         with environment(Gloo("gloo", None).environment(loopback)):
             group, backends = _connect()
     except Exception:
-        return traffic.has_hooks()  # nothing was tried, so the names are all there is to go by
-    hooks, seen = traffic.has_hooks(), list[Any]()
+        # Nothing was tried, so the names are all there is to go by.
+        return traffic.has_hooks()
+    hooks = traffic.has_hooks()
+    seen: list[Any] = []
     try:
         if hooks:
             group.register_pre_hook(0, lambda args: seen.append(_facts(args)))
@@ -37,7 +39,8 @@ def try_gloo(loopback: str | None) -> bool:
         work = group.broadcast([torch.ones(1, device="cpu")])
         hooks = seen == [("broadcast", True, 0, 1, 0), work]
     except Exception:
-        hooks, work = False, backends[0].broadcast([torch.ones(1, device="cpu")])
+        hooks = False
+        work = backends[0].broadcast([torch.ones(1, device="cpu")])
     # The other rank never takes part, so this is blocked until it is aborted.
     blocked = backends[0].allreduce([torch.ones(1, device="cpu")])
     if not (hooks or _is_recorded(backends[0])):
@@ -57,6 +60,7 @@ def try_gloo(loopback: str | None) -> bool:
 
 
 def _connect() -> tuple[Any, list[Any]]:
+    """Return a group for rank 0, and the connected backends of both ranks."""
     store = dist.HashStore()
     timeout = timedelta(seconds=timing.backend_trial)
     make = functools.partial(dist.ProcessGroupGloo, store, size=2, timeout=timeout)
@@ -70,13 +74,15 @@ def _connect() -> tuple[Any, list[Any]]:
 
 
 def _facts(args: Any) -> tuple[object, ...]:
+    """Return what pglife reads from the argument of a pre-hook."""
     sizes = len(args.input_tensors), len(args.output_tensors)
     return family(args.name.name), args.async_op, args.root, *sizes
 
 
 def _is_recorded(backend: Any) -> bool:
-    """Whether the recorder, if it is on, can be read."""
-    ledger, adapter = Ledger("", _NAME, [0, 1], 0, queued=False), Gloo("gloo", None)
+    """Return whether the flight recorder, if it is on, can be read."""
+    ledger = Ledger("", _NAME, [0, 1], 0, queued=False)
+    adapter = Gloo("gloo", None)
     try:
         adapter.backlog(backend, ledger, recorder.Reading())
     except Exception:

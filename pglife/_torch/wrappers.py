@@ -15,7 +15,7 @@ from pglife._os import handlers
 from pglife._text import shown
 from pglife._torch.names import Feature, has
 
-# Everything through which a wrapper reaches its group.
+# A wrapper reaches its group through these attributes, and no others.
 _RELEASED = ("reducer", "logger", "process_group", "device_mesh")
 _MOST_NAMES = 10
 _never_compiled: Callable[[Any], Callable[..., None]] = getattr(
@@ -24,7 +24,10 @@ _never_compiled: Callable[[Any], Callable[..., None]] = getattr(
 
 
 def retire(ddp: Any, stage: str) -> None:
-    """Cut the wrapper loose. The caller must hold the group: a reducer that frees it deadlocks."""
+    """Detach a wrapper from its group, and make it a ``RetiredDDP``.
+
+    The caller must hold the group, because a reducer that frees it deadlocks.
+    """
     if isinstance(ddp, RetiredDDP):
         return
     if getattr(ddp, "reducer", None) is not None and has(Feature.UNHOOKING):
@@ -48,14 +51,19 @@ class RetiredDDP(DistributedDataParallel):
         if self.device_ids and has(Feature.MOVING):
             device = self._input_device(self.device_ids[0])
             moved, named = ddp_module._to_kwargs(inputs, kwargs, device, False)
-            inputs, kwargs = (moved[0], named[0]) if moved else (inputs, kwargs)
+            if moved:
+                inputs = moved[0]
+                kwargs = named[0]
         output = self.module(*inputs, **kwargs)
         if torch.is_grad_enabled() and has(Feature.GUARD):
             self._guard(output)
         return output
 
     def _input_device(self, index: int) -> torch.device:
-        """That of ``device_ids``, unless the module has left it, as a shared result does."""
+        """Return the device of ``device_ids``, unless the module has left it.
+
+        The module of a shared result does leave it.
+        """
         named = torch.device(self.device_type, index)
         device = named
         for parameter in self.module.parameters():
@@ -66,6 +74,7 @@ class RetiredDDP(DistributedDataParallel):
 
     @_never_compiled
     def _guard(self, output: object) -> None:
+        """Hook the outputs, so that a backward into the module's parameters raises."""
         trainable = [p for p in self.module.parameters() if p.requires_grad]
         if trainable:
             hook = functools.partial(_refuse_training, trainable, self._pglife_stage)
@@ -92,17 +101,19 @@ class RetiredDDP(DistributedDataParallel):
 
 @functools.cache
 def _retired_class(live: type) -> type:
+    """Return the retired counterpart of DDP or of a subclass of it."""
     if live is DistributedDataParallel:
         return RetiredDDP
     return type(live.__name__, (live, RetiredDDP), {})
 
 
 def _blank(live: type) -> Any:
-    """Pickles of retired wrappers name this function, so it keeps its name and its home."""
+    """Return an empty retired wrapper. Stored pickles name this function, so it must not move."""
     return object.__new__(_retired_class(live))
 
 
 def _ended(stage: str, problem: str) -> UsageError:
+    """Return the error for a use of a retired wrapper."""
     return UsageError(
         f"this DistributedDataParallel was built in stage {shown(stage)}, which has ended, and "
         f"{problem}. To train it, wrap it again in this stage: stage.ddp(wrapper.module). To use "
@@ -112,6 +123,7 @@ def _ended(stage: str, problem: str) -> UsageError:
 
 @handlers.deferring
 def _refuse_training(parameters: list[torch.Tensor], stage: str, gradient: object) -> None:
+    """Raise if the running backward would give one of these parameters a gradient."""
     with torch.enable_grad():
         nodes = [
             torch.autograd.graph.get_gradient_edge(p).node for p in parameters if p.requires_grad
@@ -124,7 +136,7 @@ def _refuse_training(parameters: list[torch.Tensor], stage: str, gradient: objec
 
 
 def unreduced(ddp: Any) -> str:
-    """Advice that names the parameters which the last backward left out, or ''."""
+    """Return advice that names the parameters which the last backward left out, or ''."""
     try:
         if getattr(ddp, "reducer", None) is not None and has(Feature.UNUSED):
             ddp.reducer._check_reducer_finalized()
@@ -143,7 +155,7 @@ def unreduced(ddp: Any) -> str:
 
 
 def _reduced_names(ddp: Any) -> Iterator[str]:
-    """The parameters' names, in the reducer's order."""
+    """Yield the parameters' names in the reducer's order."""
     for name, parameter in ddp.module.named_parameters():
         if parameter.requires_grad and name not in ddp.parameters_to_ignore:
             yield name
@@ -151,13 +163,16 @@ def _reduced_names(ddp: Any) -> Iterator[str]:
 
 @_never_compiled
 def require_reduced(ddp: Any, inputs: object = None) -> None:
-    """A forward pre-hook: torch's own error for this gives indices, not names."""
+    """Raise, as a forward pre-hook, if the last backward left parameters out.
+
+    torch's own error for this gives indices, and no names.
+    """
     if torch.is_grad_enabled() and (advice := unreduced(ddp)):
         raise UsageError(advice)
 
 
 def verified_state(module: torch.nn.Module, buffers: bool) -> list[str]:
-    """One line for each tensor that DDP needs to be the same on every rank."""
+    """Return one line for each tensor that DDP needs to be the same on every rank."""
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
     tensors: list[tuple[str, str, torch.Tensor]]
     tensors = [("parameter", *item) for item in module.named_parameters()]

@@ -12,9 +12,11 @@ from pglife._groups import hardware, torch_support
 from pglife._history import timeline
 from pglife._options.options import WARN_AFTER, WorldOptions
 from pglife._rendezvous import job_notes, postings
+from pglife._rendezvous.addresses import is_loopback
 from pglife._rendezvous.ancestry import this_process
+from pglife._rendezvous.locating import place
 from pglife._rendezvous.meeting import meet
-from pglife._rendezvous.placement import Placement, is_loopback, place
+from pglife._rendezvous.placement import Placement
 from pglife._rendezvous.roster import Holding
 from pglife._rendezvous.values import Variables
 from pglife._text import shown

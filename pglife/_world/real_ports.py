@@ -35,15 +35,15 @@ class RealThreads:
 
     def undisturbed(self, call: Callable[[], Failure], /) -> Failure:
         """Handlers run on the main thread alone."""
-        found: list[Failure] = []
-        if is_main_thread():
-            thread = threads.in_background("describe", lambda: found.append(call()))
-            try:
-                if thread:
-                    thread.join(timing.held_lock)
-            finally:
-                threads.let_go(thread, bool(found))
-        return found[0] if found else call()
+        if not is_main_thread():
+            return call()
+        describing = threads.ThreadCall("describe", call, forwards_errors=False)
+        describing.start_or_run()
+        try:
+            describing.join(timing.held_lock)
+        finally:
+            describing.let_go()
+        return describing.result() if describing.is_done() else call()
 
     def end_process(self, message: str, code: int = 1, /) -> NoReturn:
         with contextlib.suppress(Exception):

@@ -45,7 +45,7 @@ from pglife._torch.checkpoints import saves
 from pglife._torch.following import recorder
 from pglife._torch.following.lanes import FollowedGroup
 from pglife._torch.following.traffic import Traffic
-from pglife._torch.loaders.samplers import Place
+from pglife._torch.loaders.samplers import SamplerStage
 from pglife._torch.patching import handling
 from pglife._torch.patching.world_patches import WorldPatches
 from pglife._world.real_ports import RealThreads, symptom_of
@@ -205,9 +205,9 @@ class Runtime:
         )
         patches.divert_init_and_destroy(init, destroy)
 
-        def here() -> Place:
+        def here() -> SamplerStage:
             scope, stage = innermost_stage(job)
-            return Place(scope.plan.name, stage.ranks)
+            return SamplerStage(scope.plan.name, stage.ranks)
 
         samplers = patches.follow_samplers(here)
         if adopted:

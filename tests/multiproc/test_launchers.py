@@ -77,7 +77,8 @@ def test_flux_with_a_private_tmp_for_each_rank(jobs):
 def test_mpiruns_ranks_that_inherit_a_size_of_one_do_not_train_alone(jobs):
     # To place a rank needs no torch, whose import would take most of this test's time.
     code = (
-        "import os; from pglife._rendezvous.placement import Ancestry, place; "
+        "import os; from pglife._rendezvous.placement import Ancestry; "
+        "from pglife._rendezvous.locating import place; "
         "place(os.environ, Ancestry())"
     )
     command = [*mpirun("mpirun.openmpi"), "-np", "2", sys.executable, "-c", code]

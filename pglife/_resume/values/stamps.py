@@ -7,8 +7,9 @@ import os
 import re
 import socket
 import time
-from pathlib import Path
 from typing import Any
+
+from pglife._os.processes import read_stat
 
 # The launcher, or the first rank, may have named a folder a little before this process began.
 _EARLIER = 120.0
@@ -24,7 +25,7 @@ _SHORTEST_NAME = 5  # A shorter host name or job number may stand in any text by
 
 @functools.cache
 def _start_of_process() -> float:
-    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    ticks = read_stat("self").start_ticks
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
     return time.time() - age
 

@@ -16,7 +16,7 @@ logger = logging.getLogger("pglife")
 
 
 class Abort:
-    """It is held until ``start``. Any thread may start it."""
+    """A requested abort of one lane. It is held until ``start``, which any thread may call."""
 
     def __init__(self, group: FollowedGroup, lane: Lane, cause: str, grace: float) -> None:
         self.lane = lane
@@ -42,6 +42,7 @@ class Abort:
         return self._thread is not None and self._thread.is_alive()
 
     def start(self) -> None:
+        """Start the abort on its thread, unless it has started or is not needed."""
         with self._lock:
             if self.is_held and self._is_needed:
                 self.reprieve()
@@ -55,7 +56,7 @@ class Abort:
             self._thread.join(max(0, seconds))
 
     def reprieve(self) -> None:
-        """Start the last resort's time again."""
+        """Restart the alarm that ends the process if the abort hangs."""
         if self._alarm is not None:
             self._alarm.restart()
 
@@ -72,7 +73,10 @@ class Abort:
         lane.is_over = True
 
     def _await_callers(self) -> None:
-        """A call that fails may free the communicator itself, so it must leave first."""
+        """Wait for the threads inside the backend to leave it.
+
+        A call that fails may free the communicator itself, so it must leave before the abort.
+        """
         deadline = time.monotonic() + self._grace / 2
         while self.lane.callers and time.monotonic() < deadline:
             time.sleep(timing.poll / 5)

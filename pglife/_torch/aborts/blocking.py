@@ -39,7 +39,8 @@ _ON_THE_HOST = _OUTPUT | {
 _CONVERSIONS = frozenset(("float", "int", "bool", "complex", "max", "min", "any", "all", "sorted"))
 
 _CALLS = ("CALL", "PRECALL", "CALL_METHOD", "CALL_FUNCTION")
-_CALLS_WITH_NAMES = ("CALL_KW", "CALL_FUNCTION_KW")  # the names take one more place on the stack
+# With these, the names of the keywords take one more place on the stack.
+_CALLS_WITH_NAMES = ("CALL_KW", "CALL_FUNCTION_KW")
 _OPERATORS = (
     *("BINARY_", "INPLACE_", "UNARY_", "STORE_SUBSCR", "STORE_SLICE"),
     *("COMPARE_OP", "CONTAINS_OP", "TO_BOOL", "POP_JUMP_", "JUMP_IF_"),
@@ -47,6 +48,8 @@ _OPERATORS = (
 
 
 class Blocker(enum.Enum):
+    """What a blocked thread is waiting for."""
+
     DEVICE = enum.auto()  # a call of torch, which a stuck queue can block
     HOST = enum.auto()  # a file, a lock or a sleep
     UNKNOWN = enum.auto()  # a function of some other library
@@ -54,13 +57,14 @@ class Blocker(enum.Enum):
 
 @functools.lru_cache(256)
 def blocker_at(code: CodeType, offset: int) -> Blocker:
-    """For a thread whose innermost frame is at this instruction."""
+    """Return what blocks a thread whose innermost frame is at this instruction."""
     instructions = list(dis.get_instructions(code))
     index = _index_of(instructions, offset)
     instruction = instructions[index]
     path = code.co_filename
     if instruction.opname.startswith(_OPERATORS):
-        return Blocker.DEVICE  # such as `if loss > 1`, which only a tensor makes slow
+        # An example is `if loss > 1`, which only a tensor makes slow.
+        return Blocker.DEVICE
     if "CALL" not in instruction.opname:
         return Blocker.HOST
     name = _callee(instructions, index)
@@ -77,7 +81,7 @@ def blocker_at(code: CodeType, offset: int) -> Blocker:
 
 
 def writes_before_it_can_raise(code: CodeType, offset: int) -> bool:
-    """Whether the thread may pass what it is reading to a file before Python lets it raise.
+    """Return whether the thread may write what it is reading to a file before it can raise.
 
     Python looks for an exception from another thread after each call, but not after an operator.
     So in ``file.write("%f" % loss)``, the write would still happen.
@@ -103,12 +107,15 @@ def _names_of_operators() -> frozenset[str]:
 
 
 def _index_of(instructions: Sequence[dis.Instruction], offset: int) -> int:
-    """The offset may point into the cache that follows an instruction."""
+    """Return the index of the instruction at an offset, which may point into its inline cache."""
     return max(0, sum(each.offset <= offset for each in instructions) - 1)
 
 
 def _callee(instructions: Sequence[dis.Instruction], index: int) -> str:
-    """The name of what this instruction calls, or ''. It is loaded just before the arguments."""
+    """Return the name of what this instruction calls, or ''.
+
+    The callee is loaded just before the arguments, so this walks back past them.
+    """
     call = instructions[index]
     if call.opname not in _CALLS + _CALLS_WITH_NAMES:
         return ""
@@ -117,7 +124,7 @@ def _callee(instructions: Sequence[dis.Instruction], index: int) -> str:
         arguments += 1
     for each in reversed(instructions[:index]):
         if each.opname == "PRECALL" and each is instructions[index - 1]:
-            continue  # Python 3.11 makes a call in two instructions
+            continue  # Python 3.11 makes a call in two instructions.
         if "JUMP" in each.opname:
             return ""
         if arguments > 0:

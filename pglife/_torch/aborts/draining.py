@@ -1,19 +1,19 @@
-"""Waiting for devices to finish their queues, in a way that can be given up."""
+"""Waits for devices to finish their queues, in a way that can be given up."""
 
 import contextlib
-import threading
+import functools
 import time
 from collections.abc import Collection, Iterable
 
 import torch
 
-from pglife._os import threads
-from pglife._os.threads import Thread
+from pglife._os.threads import ThreadCall
 from pglife._torch.adapters.base import Adapter
 from pglife._torch.following.lanes import Lane
 
 
 def devices_of(lanes: Iterable[Lane]) -> list[torch.device]:
+    """Return each accelerator that the lanes use, once."""
     return list(dict.fromkeys(lane.device for lane in lanes if lane.device is not None))
 
 
@@ -23,27 +23,19 @@ class Draining:
     def __init__(self, devices: Collection[torch.device], *, every_stream: bool = True) -> None:
         """Without ``every_stream``, it only looks at each device's current stream."""
         self._devices = devices
-        self._done = threading.Event()
-        self._thread: Thread | None = None
+        self._call = ThreadCall("drain", functools.partial(_drain, devices), forwards_errors=False)
         if every_stream:
-            with contextlib.suppress(
-                RuntimeError
-            ):  # Python 3.12 starts no thread in an exit handler
-                self._thread = Thread("drain", self._run)
-
-    def _run(self) -> None:
-        with contextlib.suppress(RuntimeError):  # a device that has an error runs nothing more
-            for device in self._devices:
-                torch.accelerator.set_device_index(device)
-                Adapter.drain(device)
-        self._done.set()
+            # Python 3.12 starts no thread in an exit handler.
+            with contextlib.suppress(RuntimeError):
+                self._call.start()
 
     def has_drained(self, within: float) -> bool:
-        """Whether every stream is known to have finished. Waits this long for that."""
-        return self._done.wait(within)
+        """Wait up to ``within`` seconds, and return whether every stream is known to be done."""
+        return self._call.wait(within)
 
     def has_drained_as_far_as_seen(self, within: float) -> bool:
-        if self._thread is not None:
+        """Do as ``has_drained`` does, but go by the current streams if there is no thread."""
+        if self._call.thread is not None:
             return self.has_drained(within)
         time.sleep(within)
         with contextlib.suppress(RuntimeError):
@@ -54,4 +46,11 @@ class Draining:
         return self
 
     def __exit__(self, *_: object) -> None:
-        threads.let_go(self._thread, self._done.is_set())
+        self._call.let_go()
+
+
+def _drain(devices: Collection[torch.device]) -> None:
+    with contextlib.suppress(RuntimeError):  # A device that has an error runs nothing more.
+        for device in devices:
+            torch.accelerator.set_device_index(device)
+            Adapter.drain(device)

@@ -15,7 +15,7 @@ import torch
 from pglife._torch.aborts import samples, saving
 from pglife._torch.patching.installing import Patches
 
-_MARK = "_pglife_mark"
+_TAINT = "_pglife_mark"
 
 # These say nothing of a tensor's values.
 _HARMLESS = frozenset(
@@ -42,51 +42,56 @@ _OVERWRITES = frozenset(
 
 
 @attrs.define(eq=False)
-class Mark:
-    """What is known of one tensor."""
+class Taint:
+    """The record on a tensor that is, or may turn out to be, garbage."""
 
     own_class: type
-    await_verdict: Callable[[], None]  # returns once it is known which tensors have changed
+    await_verdict: Callable[[], None]  # It returns once it is known which tensors changed.
     error: Callable[[], Exception]
     content: bytes | None = None  # a sample of the garbage, if it could be read
-    source: "Mark | None" = None  # that of the tensor of which this one is a view
-    overwritten: dict[object, int] = attrs.field(factory=dict)  # the size of each such view
+    source: "Taint | None" = None  # the taint of the tensor of which this one is a view
+    # the size of each view that has been overwritten
+    overwritten: dict[object, int] = attrs.field(factory=dict)
 
 
-# By id. A WeakSet's callback is Python, and would swallow an exception that lands in it.
-_marks: dict[int, weakref.ref[Mark]] = {}
+# The key is the id. A WeakSet's callback is Python, and would swallow an exception that lands in
+# it.
+_taints: dict[int, weakref.ref[Taint]] = {}
 
 
 def mark(
     tensor: torch.Tensor, await_verdict: Callable[[], None], error: Callable[[], Exception]
-) -> Mark:
-    """From now on, a use of the tensor waits for the verdict. Unless it is cleared, it raises."""
-    made = Mark(type(tensor), await_verdict, error)
-    _marks[id(made)] = weakref.ref(made, functools.partial(_marks.pop, id(made)))
+) -> Taint:
+    """Make each use of the tensor wait for the verdict, and then raise unless it is cleared."""
+    made = Taint(type(tensor), await_verdict, error)
+    _taints[id(made)] = weakref.ref(made, functools.partial(_taints.pop, id(made)))
     _guard_saves()
-    vars(tensor)[_MARK] = made
+    vars(tensor)[_TAINT] = made
     tensor.__class__ = _garbage_class(made.own_class)
     return made
 
 
 def clear(tensor: torch.Tensor) -> None:
-    if found := vars(tensor).get(_MARK):
+    """Make the tensor an ordinary one again."""
+    if found := vars(tensor).get(_TAINT):
         tensor.__class__ = found.own_class
-        vars(tensor).pop(_MARK, None)
+        vars(tensor).pop(_TAINT, None)
 
 
 def is_marked(tensor: torch.Tensor) -> bool:
-    return _MARK in vars(tensor)
+    return _TAINT in vars(tensor)
 
 
 def require_sound(tensors: Iterable[torch.Tensor]) -> None:
+    """Raise if one of the tensors holds garbage. This may wait for the verdict."""
     for tensor in tensors:
-        if found := _mark_that_stands(tensor):
+        if found := _standing_taint(tensor):
             raise found.error()
 
 
-def _mark_that_stands(tensor: torch.Tensor) -> Mark | None:
-    found: Mark | None = vars(tensor).get(_MARK)
+def _standing_taint(tensor: torch.Tensor) -> Taint | None:
+    """Wait for the verdict, and return the tensor's taint if it still holds garbage."""
+    found: Taint | None = vars(tensor).get(_TAINT)
     if found is None:
         return None
     found.await_verdict()
@@ -95,7 +100,8 @@ def _mark_that_stands(tensor: torch.Tensor) -> Mark | None:
     return found if is_marked(tensor) else None
 
 
-def _is_overwritten(tensor: torch.Tensor, found: Mark) -> bool:
+def _is_overwritten(tensor: torch.Tensor, found: Taint) -> bool:
+    """Return whether all the tensor's garbage has been replaced."""
     if found.overwritten:
         return sum(found.overwritten.values()) >= samples.size_of(tensor)
     # Nothing can compute with it, so other content was written through an older view, or by C++.
@@ -103,25 +109,33 @@ def _is_overwritten(tensor: torch.Tensor, found: Mark) -> bool:
 
 
 def _note_overwriting(view: torch.Tensor) -> None:
-    found: Mark | None = vars(view).get(_MARK)
-    while found and (found := found.source):
-        found.overwritten[samples.place_of(view)] = samples.size_of(view)
+    """Clear a view that has been overwritten, and tell the tensors that it is a view of."""
+    found: Taint | None = vars(view).get(_TAINT)
+    source = found.source if found else None
+    while source:
+        source.overwritten[samples.region_of(view)] = samples.size_of(view)
+        source = source.source
     clear(view)
 
 
 @functools.cache
 def _garbage_class(own_class: type) -> type:
-    members = {"__slots__": (), "__torch_function__": classmethod(_use), "__module__": __name__}
+    members = {
+        "__slots__": (),
+        "__torch_function__": classmethod(_torch_function),
+        "__module__": __name__,
+    }
     return type(own_class)(f"Garbage{own_class.__name__}", (own_class,), members)
 
 
-def _use(
+def _torch_function(
     cls: type,
     function: Callable[..., Any],
     types: object,
     args: tuple[Any, ...] = (),
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
+    """Run a use of a marked tensor that cannot spread its garbage, and raise at any other."""
     kwargs = kwargs or {}
     name = getattr(function, "__name__", "")
     given = [*args, *kwargs.values()]
@@ -132,9 +146,11 @@ def _use(
 
     if name in _HARMLESS:
         return run()
-    if name == "__get__" and not isinstance(value := run(), torch.Tensor):
-        return value
-    garbage = [each for each in _tensors_in(given) if _mark_that_stands(each)]
+    if name == "__get__":
+        value = run()
+        if not isinstance(value, torch.Tensor):
+            return value
+    garbage = [each for each in _tensors_in(given) if _standing_taint(each)]
     if not garbage:
         return function(*args, **kwargs)
     if name == "__repr__":
@@ -147,12 +163,16 @@ def _use(
         for each in _tensors_in(given[:1]):
             _note_overwriting(each)
         return result
-    is_a_move = name == garbage[0].device.type  # as `module.to` and the like call for each tensor
-    if (name in _VIEWS or is_a_move) and isinstance(result := run(), torch.Tensor):
-        is_view = _pass_on(garbage[0], result)
-        if is_view or name == "__get__":  # a property may give another tensor, as `grad` does
-            return result
-    raise vars(garbage[0])[_MARK].error()
+    # `module.to` and the like call such a method on each tensor.
+    is_a_move = name == garbage[0].device.type
+    if name in _VIEWS or is_a_move:
+        result = run()
+        if isinstance(result, torch.Tensor):
+            is_view = _pass_on(garbage[0], result)
+            # A property may give another tensor, as `grad` does.
+            if is_view or name == "__get__":
+                return result
+    raise vars(garbage[0])[_TAINT].error()
 
 
 def _assign(setter: Any, tensor: torch.Tensor, value: object, run: Callable[[], None]) -> None:
@@ -166,11 +186,11 @@ def _assign(setter: Any, tensor: torch.Tensor, value: object, run: Callable[[], 
 
 
 def _pass_on(source: torch.Tensor, view: torch.Tensor) -> bool:
-    """Mark ``view``, if it is one of ``source``."""
+    """Taint ``view`` if it shares the memory of ``source``, and return whether it does."""
     if samples.memory_of(view) != samples.memory_of(source):
         return False
     if not is_marked(view):
-        found: Mark = vars(source)[_MARK]
+        found: Taint = vars(source)[_TAINT]
         made = mark(view, found.await_verdict, found.error)
         made.content = samples.sample(view)
         made.source = found
@@ -186,7 +206,7 @@ def _tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
 
 
 # torch.save empties its file before it looks at a tensor. This guard outlives the world, as the
-# marks do, and removes itself once it finds none left.
+# taints do, and removes itself once it finds none left.
 _guard = Patches()
 
 
@@ -195,7 +215,7 @@ def _guard_saves() -> None:
 
 
 def _save_unless_garbage(save: Callable[..., None], arguments: dict[str, Any]) -> None:
-    if _marks:
+    if _taints:
         require_sound(saving.tensors_in(arguments["obj"]))
     else:
         _guard.remove()

@@ -1,4 +1,4 @@
-"""Making a thread raise as soon as the call that it is blocked in returns."""
+"""Makes a thread raise as soon as the call that it is blocked in returns."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ import torch
 
 _NAME = "PyThreadState_SetAsyncExc", ctypes.pythonapi
 _set_exception = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.c_void_p)(_NAME)
-# The same as the callback of a weak reference, whose argument it ignores.
+# This is the same function, typed as the callback of a weak reference, whose argument it ignores.
 _set_exception_as_callback = ctypes.PYFUNCTYPE(
     ctypes.c_int, ctypes.c_ulong, ctypes.py_object, ctypes.py_object
 )(_NAME)
@@ -23,18 +23,25 @@ class _Trigger:
 
 
 class Interruptions:
+    """The asynchronous exceptions that are set for the threads which one abort releases."""
+
     def __init__(self) -> None:
-        self._raised: dict[int, tuple[int, type]] = {}  # by thread: its error's id, and the class
+        # For each thread, this has the id of the error that it raised, and the class that made it.
+        self._raised: dict[int, tuple[int, type]] = {}
         self._triggers: list[weakref.ref[_Trigger]] = []
         self._previous_hook: Callable[[Any], object] | None = None
 
     def interrupt(self, thread: int, kind: type[Exception], make: Callable[[], Exception]) -> None:
-        """``make`` gives the exception, of that kind. It runs on the thread, before any handler."""
+        """Have the thread raise the exception of this kind that ``make`` returns.
+
+        ``make`` runs on that thread, before any handler.
+        """
 
         # Python takes only a class, and calls it for the exception.
         def new(cls: type, *args: object) -> Exception:
             if args and isinstance(args[0], kind):
-                return args[0]  # Python 3.10 asks again in each frame that the exception leaves
+                # Python 3.10 asks again in each frame that the exception leaves.
+                return args[0]
             error = make()
             self._raised[thread] = id(error), cls
             return error
@@ -46,11 +53,11 @@ class Interruptions:
         _set_exception(thread, id(stand_in))
 
     def withdraw(self, thread: int) -> None:
-        """Does nothing if the thread has already raised."""
+        """Take a thread's exception back. This does nothing if the thread has already raised."""
         _set_exception(thread, None)
 
     def close(self) -> None:
-        """Once every thread has raised, or has been spared."""
+        """Restore the unraisable hook. Call it once every thread has raised or has been spared."""
         if self._previous_hook is not None and sys.unraisablehook == self._raise_again:
             sys.unraisablehook = self._previous_hook
             self._previous_hook = None
@@ -58,9 +65,10 @@ class Interruptions:
         self._triggers = []
 
     def _raise_again(self, unraisable: Any) -> Any:
-        """Python ignores an exception that lands in a finaliser, such as a temporary tensor's.
+        """Set an exception again that Python has ignored. This is ``sys.unraisablehook``.
 
-        To set it again from here would raise it here. So it is set as the result is dropped.
+        Python ignores an exception that lands in a finaliser, such as a temporary tensor's. To set
+        it again from here would raise it here, so it is set as this hook's result is dropped.
         """
         thread = threading.get_ident()
         error, stand_in = self._raised.get(thread, (0, None))
@@ -73,5 +81,5 @@ class Interruptions:
 
 
 def is_in_backward() -> bool:
-    """Whether this thread runs part of a backward, perhaps for another thread."""
+    """Return whether this thread runs part of a backward, perhaps for another thread."""
     return torch._C._current_graph_task_id() != -1

@@ -4,20 +4,23 @@ While the queue is stuck, the device's memory holds only sound values, and anoth
 them. Whatever differs once the queue has run was written behind the aborted operation.
 """
 
-import threading
+import contextlib
 import time
 from collections.abc import Callable, Collection, Iterable
 
 import torch
 
-from pglife._os import threads
+from pglife._os.threads import ThreadCall
 from pglife._torch.aborts import garbage, samples
 
 _SMALL = 1 << 20  # bytes
 
 
 class Quarantine:
-    """One thread takes it through ``enclose``, ``read`` and ``decide``."""
+    """The tensors that one abort may spoil.
+
+    One thread calls ``enclose``, ``read`` and ``decide``, in that order.
+    """
 
     def __init__(
         self,
@@ -28,61 +31,61 @@ class Quarantine:
         self._devices = devices
         self._await_verdict = await_verdict
         self._error = error
-        self._suspects: list[tuple[torch.Tensor, garbage.Mark]] = []
-        self._before: dict[object, int] = {}  # checksums, by the place of each suspect
-        self._trainable: list[tuple[torch.Tensor, torch.Tensor | None]] = []  # and its gradient
+        self._suspects: list[tuple[torch.Tensor, garbage.Taint]] = []
+        self._before: dict[object, int] = {}  # checksums, by the region of each suspect
+        # Each trainable tensor is paired with its gradient, if that is sound.
+        self._trainable: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self.has_garbage = False
 
     def enclose(self) -> bool:
-        """Make every use of a live tensor wait for the verdict. Gives whether any was new."""
+        """Make every use of a live tensor wait for the verdict, and return whether any was new."""
         before = len(self._suspects)
         for tensor in samples.live_tensors(self._devices):
             if not garbage.is_marked(tensor):
-                mark = garbage.mark(tensor, self._await_verdict, self._error)
-                self._suspects.append((tensor, mark))
+                taint = garbage.mark(tensor, self._await_verdict, self._error)
+                self._suspects.append((tensor, taint))
         return len(self._suspects) > before
 
     def read(self, within: float) -> None:
-        """Before the abort. A tensor that cannot be read in that time will count as changed."""
-        done = threading.Event()
+        """Take each tensor's checksum, before the abort.
+
+        A tensor that cannot be read within that many seconds will count as changed.
+        """
         suspects = sorted((tensor for tensor, _ in self._suspects), key=_reading_order)
         found: dict[object, int] = {}
         deadline = time.monotonic() + within
 
         def take_checksums() -> None:
-            try:
+            with contextlib.suppress(RuntimeError):  # The device has an error.
                 for device in self._devices:
                     samples.use_idle_stream(device)
                 _add_checksums(found, suspects, lambda: time.monotonic() < deadline)
-            except RuntimeError:
-                pass  # the device has an error
-            finally:
-                done.set()
 
         # The driver may make these copies wait for the stuck queue after all.
-        thread = threads.in_background("sample", take_checksums)
-        done.wait(within)
+        call = ThreadCall("sample", take_checksums, forwards_errors=False)
+        call.start_or_run()
+        call.join(within)
         self._before = dict(found)
-        threads.let_go(thread, done.is_set())
+        call.let_go()
 
     def lift(self) -> None:
-        """In place of ``read`` and ``decide``, where no work turned out to be stuck."""
+        """Clear every tensor, in region of ``read`` and ``decide``, if no work was stuck."""
         suspects, self._suspects = self._suspects, []
         for tensor, _ in suspects:
             garbage.clear(tensor)
 
     def decide(self) -> None:
-        """Once the released work has run."""
+        """Clear the tensors that have not changed. Call it once the released work has run."""
         suspects, self._suspects = self._suspects, []
-        known = [each for each, _ in suspects if samples.place_of(each) in self._before]
+        known = [each for each, _ in suspects if samples.region_of(each) in self._before]
         after: dict[object, int] = {}
         _add_checksums(after, known, lambda: True)
-        for tensor, mark in suspects:
-            place = samples.place_of(tensor)
-            if place in after and after[place] == self._before[place]:
+        for tensor, taint in suspects:
+            region = samples.region_of(tensor)
+            if region in after and after[region] == self._before[region]:
                 garbage.clear(tensor)
             else:
-                mark.content = samples.sample(tensor)
+                taint.content = samples.sample(tensor)
                 self.has_garbage = True
         sound = {id(tensor) for tensor, _ in suspects if not garbage.is_marked(tensor)}
         with torch._C.DisableTorchFunctionSubclass():
@@ -95,7 +98,7 @@ class Quarantine:
     def discard_lost_step(self) -> None:
         """Drop unsound gradients, and reset scalers. Call it when no backward is running.
 
-        A backward adds to a gradient, or makes a new one, where no mark can stop it.
+        A backward adds to a gradient, or makes a new one, where no taint can stop it.
         """
         with torch._C.DisableTorchFunctionSubclass():
             for tensor, sound_gradient in self._trainable:
@@ -107,7 +110,7 @@ class Quarantine:
 
 
 def _abandon_scaled_steps() -> None:
-    """A GradScaler that is between ``unscale_`` and ``update`` would go on with the lost step.
+    """Reset each GradScaler, which between ``unscale_`` and ``update`` is still in the lost step.
 
     It would skip the next unscaling, and read its old check for infinities. No ``state_dict``
     holds this state, so loading a checkpoint does not reset it.
@@ -126,7 +129,8 @@ def _reading_order(tensor: torch.Tensor) -> tuple[bool, bool, int]:
 def _add_checksums(
     found: dict[object, int], tensors: Iterable[torch.Tensor], may_go_on: Callable[[], bool]
 ) -> None:
+    """Add to ``found`` the checksum of each tensor that can be read while ``may_go_on`` holds."""
     for tensor in tensors:
-        place = samples.place_of(tensor)
-        if place not in found and (checksum := samples.checksum(tensor, may_go_on)) is not None:
-            found[place] = checksum
+        region = samples.region_of(tensor)
+        if region not in found and (checksum := samples.checksum(tensor, may_go_on)) is not None:
+            found[region] = checksum

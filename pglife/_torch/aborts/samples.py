@@ -1,4 +1,4 @@
-"""Finding the tensors that a device can write to, and reading them without a kernel.
+"""Finds the tensors that a device can write to, and reads them without a kernel.
 
 A kernel might have to be loaded first, which waits for the whole device. So these are plain copies,
 on the current stream.
@@ -15,19 +15,20 @@ import torch
 from pglife._torch import tensors
 
 _PIECE = 1024  # bytes, of which a sample has three
-_CHUNK = 4 << 20  # bytes, of which a checksum copies so many at a time
+_CHUNK = 4 << 20  # bytes that a checksum copies at a time
 _POOLED_STREAMS = 32
 
 _Object = TypeVar("_Object")
 
 
 def live(kind: type[_Object]) -> list[_Object]:
-    gc.unfreeze()  # or the collector would not list what the user has frozen
+    """Return every object of this class that the garbage collector knows."""
+    gc.unfreeze()  # Otherwise the collector would not list what the user has frozen.
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
 def live_tensors(devices: Collection[torch.device]) -> list[torch.Tensor]:
-    """Those on the devices, and those in pinned memory, which a queued copy may yet fill."""
+    """Return the tensors on the devices, and those in pinned memory, which a copy may yet fill."""
     everything = live(torch.Tensor)
     with torch._C.DisableTorchFunctionSubclass():
         found = [each for each in everything if _is_reachable_from(each, devices)]
@@ -38,6 +39,7 @@ def live_tensors(devices: Collection[torch.device]) -> list[torch.Tensor]:
 
 
 def _is_reachable_from(tensor: torch.Tensor, devices: Collection[torch.device]) -> bool:
+    """Return whether work on one of the devices could write to the tensor."""
     with contextlib.suppress(RuntimeError, NotImplementedError, AttributeError):
         plain = _unwrapped(tensor)
         wraps_others = type(plain).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -45,7 +47,7 @@ def _is_reachable_from(tensor: torch.Tensor, devices: Collection[torch.device]) 
             return False
         if plain.device not in devices and not (plain.is_cpu and plain.is_pinned()):
             return False
-        return plain.untyped_storage().nbytes() > 0  # FSDP frees that of its parameters
+        return plain.untyped_storage().nbytes() > 0  # FSDP frees the storage of its parameters.
     return False
 
 
@@ -54,26 +56,26 @@ def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def memory_of(tensor: torch.Tensor) -> int:
-    """The same for tensors that are views of each other."""
+    """Return a key that is the same for tensors that are views of each other."""
     with torch._C.DisableTorchFunctionSubclass():
         return int(_unwrapped(tensor).untyped_storage()._cdata)
 
 
-def place_of(tensor: torch.Tensor) -> tuple[object, ...]:
-    """The same for tensors that cover the same elements of the same memory."""
+def region_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Return a key that is the same for tensors that cover the same elements of the same memory."""
     with torch._C.DisableTorchFunctionSubclass():
         plain = _unwrapped(tensor)
         return memory_of(plain), plain.dtype, plain.storage_offset(), plain.shape, plain.stride()
 
 
 def size_of(tensor: torch.Tensor) -> int:
-    """The bytes that this rank holds of it."""
+    """Return the number of bytes that this rank holds of the tensor."""
     with torch._C.DisableTorchFunctionSubclass():
         return _unwrapped(tensor).nbytes
 
 
 def sample(tensor: torch.Tensor) -> bytes | None:
-    """The first, middle and last bytes of its memory, or None if they cannot be read."""
+    """Return the first, middle and last bytes of a tensor's memory, or None if it is unreadable."""
     with (
         contextlib.suppress(RuntimeError, NotImplementedError),
         torch._C.DisableTorchFunctionSubclass(),
@@ -87,7 +89,10 @@ def sample(tensor: torch.Tensor) -> bytes | None:
 
 
 def checksum(tensor: torch.Tensor, may_go_on: Callable[[], bool]) -> int | None:
-    """That of all its memory. None if that cannot be read, or once ``may_go_on`` says no."""
+    """Return a checksum of a tensor's memory, or None if it cannot be read.
+
+    The result is also None once ``may_go_on`` returns false.
+    """
     with (
         contextlib.suppress(RuntimeError, NotImplementedError),
         torch._C.DisableTorchFunctionSubclass(),
@@ -107,7 +112,7 @@ def checksum(tensor: torch.Tensor, may_go_on: Callable[[], bool]) -> int | None:
 
 
 def _span_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The bytes from its first element to its last."""
+    """Return a view of the bytes from the tensor's first element to its last."""
     plain = _unwrapped(tensor)
     steps = zip(plain.shape, plain.stride(), strict=True)
     elements = 1 + sum((size - 1) * stride for size, stride in steps)

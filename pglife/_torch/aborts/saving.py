@@ -21,7 +21,7 @@ _CODE = (type, types.ModuleType, types.FunctionType)
 
 @handlers.deferring
 def tensors_in(value: object) -> list[torch.Tensor]:
-    """Those that pickling the value is likely to reach."""
+    """Return the tensors that pickling the value is likely to reach."""
     found: list[torch.Tensor] = []
     seen: set[int] = set()
     level = [value]
@@ -31,7 +31,7 @@ def tensors_in(value: object) -> list[torch.Tensor]:
             if id(each) in seen or type(each) in (int, float, str):
                 continue
             seen.add(id(each))
-            with contextlib.suppress(Exception):  # an object that resists a look may still pickle
+            with contextlib.suppress(Exception):  # An object that resists a look may still pickle.
                 if isinstance(each, torch.Tensor):
                     found.append(each)
                 elif isinstance(each, torch.nn.Module):
@@ -56,10 +56,11 @@ def save_when_ready(
     save: Callable[..., None],
     arguments: dict[str, Any],
 ) -> None:
+    """Wait for the tensors' devices and check the tensors, and only then call ``torch.save``."""
     found = tensors_in(arguments["obj"])
     real = (each for each in found if not hasattr(each, "fake_mode"))
     for device in {each.device for each in real if each.device.type == device_type}:
         torch.accelerator.current_stream(device).synchronize()
-    require_sound(found)  # an abort may have ended that wait
+    require_sound(found)  # An abort may have ended that wait.
     del found, real
     save(**arguments)

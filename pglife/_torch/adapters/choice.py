@@ -1,4 +1,4 @@
-"""From a backend's name to its adapter."""
+"""Chooses the adapter for a backend's name."""
 
 import functools
 
@@ -8,12 +8,12 @@ from pglife._torch.adapters import nccl
 from pglife._torch.adapters.base import Adapter
 from pglife._torch.adapters.gloo import Gloo
 
-FALLBACK = "gloo"  # which runs anywhere
+FALLBACK = "gloo"  # This backend runs anywhere.
 
 
 @functools.cache
 def adapter_for(name: str, device_type: str | None) -> Adapter:
-    """``device_type`` is the accelerator that the backend serves, or None for the CPU."""
+    """Return the adapter. ``device_type`` is the backend's accelerator, or None for the CPU."""
     if name == "gloo":
         return Gloo(name, None)
     if name in nccl.NAMES:
@@ -26,5 +26,5 @@ def known_names() -> list[str]:
 
 
 def is_default_timeout(timeout: object) -> bool:
-    """Whether torch filled it in: a user's own value is never the same object."""
+    """Return whether torch filled the timeout in. A user's own value is never the same object."""
     return timeout is Adapter.default_timeout or timeout is nccl.DEFAULT_TIMEOUT

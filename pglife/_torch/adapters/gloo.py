@@ -1,4 +1,4 @@
-"""gloo, whose calls block on the host and time out by themselves."""
+"""The adapter of gloo, whose calls block on the host and time out by themselves."""
 
 import contextlib
 import os
@@ -9,18 +9,22 @@ from typing import Any
 
 import torch
 
-from pglife._torch.adapters.base import Adapter, Fault
+from pglife._torch.adapters.base import Adapter, BackendFault
 from pglife._torch.following.ledger import Ledger, Operation
 
-_UNUSED_TAG = 0x7FFF_FF00  # a tag picks its context by remainder, and there is one for each device
+# A tag picks its context by remainder, and there is one context for each network device.
+_UNUSED_TAG = 0x7FFF_FF00
 
 
 class Gloo(Adapter):
+    """The adapter of a backend that queues nothing on a device, and raises its own errors."""
+
     interface_variable = "GLOO_SOCKET_IFNAME"
     connects_when_made = True
     # It can crash if a peer connects just as it gives up, and a peer takes some milliseconds.
     least_to_connect = timedelta(seconds=0.1)
-    takes_any_store = sequence_counts_p2p = True
+    takes_any_store = True
+    sequence_counts_p2p = True
     batches_by_thread = False
 
     def environment(self, interface: str | None) -> dict[str, str]:
@@ -30,14 +34,8 @@ class Gloo(Adapter):
         return size - 1 if self.waits_when_made() else 0
 
     def waits_when_made(self) -> bool:
-        is_lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "").lower() in (
-            "1",
-            "y",
-            "yes",
-            "t",
-            "true",
-        )
-        return not is_lazy
+        lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "").lower()
+        return lazy not in ("1", "y", "yes", "t", "true")
 
     def connections_for(self, operation: Operation, batched: bool) -> tuple[object, ...]:
         return ()
@@ -45,7 +43,7 @@ class Gloo(Adapter):
     def follow(self, operation: Operation, work: Any) -> Callable[[], bool] | None:
         if work is None:
             return None
-        if operation.is_p2p:  # it ends only in its wait, or when the user drops it
+        if operation.is_p2p:  # It ends only in its wait, or when the user drops it.
             held = weakref.ref(work)
             return lambda: held() is None
         operation.work = work
@@ -56,12 +54,15 @@ class Gloo(Adapter):
 
     def _is_unused(self, backend: Any, ledger: Ledger) -> bool:
         sequence = ledger.before_monitored
-        sequence = self.sequence(backend) if sequence is None else sequence
-        return (
-            not ledger.count and sequence is not None and sequence <= ledger.launches + ledger.skew
-        )
+        if sequence is None:
+            sequence = self.sequence(backend)
+        if ledger.count or sequence is None:
+            return False
+        return sequence <= ledger.launches + ledger.skew
 
-    def fault(self, backend: Any, ledger: Ledger, timeout: Callable[[], float]) -> Fault | None:
+    def fault(
+        self, backend: Any, ledger: Ledger, timeout: Callable[[], float]
+    ) -> BackendFault | None:
         return None
 
     def abort(self, group: Any, backend: Any, device: torch.device | None) -> None:
@@ -69,7 +70,10 @@ class Gloo(Adapter):
 
 
 def close_pairs(gloo: Any) -> None:
-    """gloo ignores ``abort()``, but a receive that times out makes it close every connection."""
+    """Close a gloo backend's connections, which ends its blocked calls.
+
+    gloo ignores ``abort()``, but a receive that times out makes it close every connection.
+    """
     buffer = torch.empty(1, device="cpu")
     contexts = len(getattr(gloo.options, "_devices", [None]))
     for tag in range(_UNUSED_TAG, _UNUSED_TAG + contexts):

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from pglife._torch import names
-from pglife._torch.adapters.base import EVERYONE, Adapter, Fault
+from pglife._torch.adapters.base import EVERYONE, Adapter, BackendFault
 from pglife._torch.following import graphs, recorder
 from pglife._torch.following.ledger import REPLAY, Ledger, Operation
 from pglife._torch.names import NATIVE, Feature
@@ -29,10 +29,14 @@ _ERRORS_ONLY = 2
 
 
 class _Nccl(Adapter):
+    """What the two NCCL backends have in common."""
+
     interface_variable = "NCCL_SOCKET_IFNAME"
     default_timeout = DEFAULT_TIMEOUT
-    has_watchdog = refuses_sharing = True
+    has_watchdog = True
+    refuses_sharing = True
     ERRORS: tuple[str, ...]  # the names through which the watchdog's findings are seen
+    # With these variables, the watchdog reports an error and does not end the process.
     SPARING: tuple[tuple[str, str], ...] = (("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"),)
 
     @property
@@ -40,7 +44,7 @@ class _Nccl(Adapter):
         return "NCCL"
 
     def identities(self) -> list[str]:
-        """NCCL takes ranks with different values of NCCL_HOSTID to be on different hosts."""
+        """Add NCCL_HOSTID to each id, since NCCL takes it for the host's identity."""
         host = os.environ.get("NCCL_HOSTID")
         return [f"{each}@{host}" if host else each for each in super().identities()]
 
@@ -49,21 +53,24 @@ class _Nccl(Adapter):
         sparing = dict(self.SPARING) if names.need(Feature.NCCL_ERRORS, *self.ERRORS) else {}
         return sparing | recorder.recorder_environment()
 
-    def fault(self, backend: Any, ledger: Ledger, timeout: Callable[[], float]) -> Fault | None:
+    def fault(
+        self, backend: Any, ledger: Ledger, timeout: Callable[[], float]
+    ) -> BackendFault | None:
         ask = getattr(backend, "get_error", None)
-        if ask is None or (error := ask().name) == "SUCCESS":
+        error = "SUCCESS" if ask is None else ask().name
+        if error == "SUCCESS":
             oldest = ledger.oldest() if ledger.is_timed else None
-            if oldest and (oldest.op == REPLAY or ledger.waits_block):  # no watchdog sees these
+            if oldest and (oldest.op == REPLAY or ledger.waits_block):  # No watchdog sees these.
                 return super().fault(backend, ledger, timeout)
             return None
         if getattr(backend.options, "enable_reconfigure", False):
-            return None  # such a group's errors are its owner's to mend
-        return Fault(timed_out=error == "TIMEOUT", op=ledger.stalled_in)
+            return None  # Such a group's errors are its owner's to mend.
+        return BackendFault(timed_out=error == "TIMEOUT", op=ledger.stalled_in)
 
     def native_synchronize(self, device: torch.device) -> list[tuple[Any, ...]]:
         prefix = "hip" if torch.version.hip else "cuda"
-        set_device = _function(f"{prefix}SetDevice")
-        synchronize = _function(f"{prefix}DeviceSynchronize")
+        set_device = _c_function(f"{prefix}SetDevice")
+        synchronize = _c_function(f"{prefix}DeviceSynchronize")
         return [(set_device, device.index), (synchronize,)] if set_device and synchronize else []
 
     def waits_block(self) -> bool:
@@ -77,8 +84,10 @@ class _Nccl(Adapter):
 
 
 class OldNccl(_Nccl):
+    """The adapter of ``ProcessGroupNCCL``, which makes each communicator at its first use."""
+
     sequence_counts_p2p = False
-    shows_all_work = False  # a call without async_op gives no Work
+    shows_all_work = False  # A call without async_op gives no Work.
     ERRORS = (f"{NATIVE}:ProcessGroupNCCL.get_error",)
     SPARING = (
         *_Nccl.SPARING,
@@ -106,7 +115,7 @@ class OldNccl(_Nccl):
 
     def follow(self, operation: Operation, work: Any) -> Callable[[], bool] | None:
         if work is None and not operation.ledger.waits_block:
-            return None  # the recorder follows it
+            return None  # The flight recorder follows it.
         return super().follow(operation, work)
 
     def dump(self, backend: Any, only_active: bool) -> bytes | None:
@@ -118,6 +127,8 @@ class OldNccl(_Nccl):
 
 
 class Nccl2(_Nccl):
+    """The adapter of NCCL2, which connects as it is made, on one device."""
+
     connects_when_made = True
     serves_one_device = True
     batches_by_thread = False
@@ -137,11 +148,11 @@ class Nccl2(_Nccl):
         return None
 
     def interrupt_calls(self, backend: Any) -> bool:
-        """NCCL2's abort needs a mutex that each call holds, and NCCL connects inside first calls.
+        """Revoke the communicator, so that its calls return and the abort can free it.
 
-        Revoking the communicator makes them return, and leaves it to be freed by the abort.
+        NCCL2's abort needs a mutex that each call holds, and NCCL connects inside first calls.
         """
-        revoke = _function("ncclCommRevoke")
+        revoke = _c_function("ncclCommRevoke")
         communicator = getattr(backend, "comm_ptr", 0)
         if not (revoke and communicator):
             return False
@@ -157,18 +168,23 @@ class Nccl2(_Nccl):
             backend.shutdown()
 
 
-def _pair_of(transfer: Operation) -> tuple[int, ...] | None:
-    own = transfer.ledger.rank
-    return None if transfer.peer is None else tuple(sorted({own, transfer.peer}))
+def _pair_of(operation: Operation) -> tuple[int, ...] | None:
+    """Return the two ranks of a send or a receive, or None if its peer is not known."""
+    own = operation.ledger.rank
+    return None if operation.peer is None else tuple(sorted({own, operation.peer}))
 
 
 def _setting(name: str, default: str) -> str:
+    """Return one of torch's NCCL variables, under its present name or its older one."""
     return os.environ.get(f"TORCH_NCCL_{name}") or os.environ.get(f"NCCL_{name}") or default
 
 
 @functools.cache
-def _function(name: str) -> Any:
-    """The C function that torch would call, or None. torch loads some libraries for itself only."""
+def _c_function(name: str) -> Any:
+    """Return the C function that torch would call, or None.
+
+    torch loads some libraries for itself only, so its own dependencies are searched too.
+    """
     libraries = ctypes.CDLL(None), ctypes.CDLL(torch._C.__file__)
     return next((getattr(each, name) for each in libraries if hasattr(each, name)), None)
 
@@ -178,7 +194,7 @@ _quiet = threading.Lock()
 
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
-    """torch's C++ logs only errors meanwhile. It has no call that sets the level."""
+    """Have torch's C++ log only errors within the block. It has no call that sets the level."""
     level = ctypes.c_int()
     with contextlib.suppress(ValueError):
         level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), LOG_LEVEL)
@@ -192,7 +208,10 @@ def _without_warnings() -> Iterator[None]:
 
 
 def kind_of(name: str) -> type[Adapter]:
-    """``nccl`` is whichever torch registers, which its release and TORCH_DIST_USE_NCCL2 decide."""
+    """Return the adapter class for one of ``NAMES``.
+
+    ``nccl`` is whichever torch registers, which its release and TORCH_DIST_USE_NCCL2 decide.
+    """
     if name != "nccl":
         return OldNccl if name == "nccl-legacy" else Nccl2
     if register := getattr(dist.Backend, "_ensure_backend_registered", None):

@@ -17,7 +17,7 @@ SERVE = "_checkpointing_subprocess"
 
 
 def summarise(original: Callable[..., Any], error: BaseException) -> Any:
-    """In place of the function that pairs an error with the summary of its traceback."""
+    """Replace the function that pairs an error with its traceback's summary, and drop the code."""
     wrapped = original(error)
     for frame in wrapped[1]:
         if hasattr(frame, "_code"):
@@ -26,7 +26,7 @@ def summarise(original: Callable[..., Any], error: BaseException) -> Any:
 
 
 def is_needed() -> bool:
-    """Whether this torch leaves code in the summary."""
+    """Return whether this torch leaves code objects in the summary."""
     original = names.find(SUMMARISE)
     if original is None:
         return False
@@ -37,13 +37,13 @@ def is_needed() -> bool:
 
 
 def start_helper(start: Callable[..., None], helper: Any, /, *args: Any, **kwargs: Any) -> None:
-    """In place of the constructor of the process-based checkpointer, whose child needs it too."""
+    """Replace the constructor of the process-based checkpointer, so that its child is patched."""
     vars(helper)[SERVE] = _serve
     start(helper, *args, **kwargs)
 
 
 def _serve(*args: Any, **kwargs: Any) -> None:
-    """The body of the helper process."""
+    """Patch the summary in the helper process, and then run torch's own body of that process."""
     serve = names.find(f"{HELPER}.{SERVE}")
     Patches().wrap(SUMMARISE, summarise)
     serve(*args, **kwargs)

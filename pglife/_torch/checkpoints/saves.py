@@ -1,4 +1,4 @@
-"""Following ``torch.distributed.checkpoint.async_save``, however it was imported.
+"""Follows ``torch.distributed.checkpoint.async_save``, however it was imported.
 
 Its thread looks the default group up at each collective, and so would meet training's collectives,
 or a later stage's. Its two executors are wrapped, which every such save goes through.
@@ -24,31 +24,38 @@ from pglife._torch.names import Feature
 from pglife._torch.patching.installing import Patches
 
 _PACKAGE = "torch.distributed.checkpoint"
-_SAVER, _PROCESS = f"{_PACKAGE}.state_dict_saver", f"{_PACKAGE}._async_process_executor"
+_SAVER = f"{_PACKAGE}.state_dict_saver"
+_PROCESS = f"{_PACKAGE}._async_process_executor"
 EXECUTORS = (
     f"{_PACKAGE}._async_thread_executor:_ThreadBasedAsyncCheckpointExecutor",
     f"{_PROCESS}:_ProcessBasedAsyncCheckpointExecutor",
 )
-WRITER, WRITE = f"{_PACKAGE}.filesystem", "_write_files_from_queue"
-_COPY_AHEAD = "inflight_threshhold"
+WRITER = f"{_PACKAGE}.filesystem"
+WRITE = "_write_files_from_queue"
+_COPY_AHEAD = "inflight_threshhold"  # torch spells it so.
 
 savers: set[int] = set()  # the threads that are saving, which a failure does not stop at once
-_port = contextlib.ExitStack()  # that of the helper of the save that is just beginning
+_port = contextlib.ExitStack()  # the port reserved for the helper of the save that is beginning
 
 
-class Owner(Protocol):
+class SavingStage(Protocol):
     """The stage in which a save begins."""
 
     @property
     def address(self) -> str:
-        """At which the other members reach this rank."""
+        """The address at which the other members reach this rank."""
 
-    def side_group(self) -> Any: ...
-    def saves_on(self, group: Any, /) -> "list[Future[Any]]": ...
-    def add_save(self, future: "Future[Any]", group: Any, /) -> None: ...
+    def side_group(self) -> Any:
+        """Return the stage's group for saves, which training's collectives do not use."""
+
+    def saves_on(self, group: Any, /) -> "list[Future[Any]]":
+        """Return the saves on this group that have not finished."""
+
+    def add_save(self, future: "Future[Any]", group: Any, /) -> None:
+        """Note a save that has begun on this group."""
 
 
-def follow(patches: Patches, owner: Callable[[], Owner], *, in_stages: bool) -> None:
+def follow(patches: Patches, owner: Callable[[], SavingStage], *, in_stages: bool) -> None:
     """Install the patches, after the package's import. Outside stages, a save is only followed."""
     has_executors = names.need(
         Feature.SAVES, *(f"{e}.execute_save(process_group=)" for e in EXECUTORS)
@@ -67,21 +74,27 @@ def follow(patches: Patches, owner: Callable[[], Owner], *, in_stages: bool) -> 
         patches.wrap(f"{_SAVER}:_save_state_dict", shards.save)
     if in_stages and has_executors:
         patches.wrap(f"{_SAVER}:_get_default_group", _with_cpu, owner)
-        patches.wrap(f"{_PROCESS}:get_free_port", _kept_free)
+        patches.wrap(f"{_PROCESS}:get_free_port", _reserved_port)
 
 
-def _with_cpu(owner: Callable[[], Owner], default: Callable[[], Any]) -> Any:
-    """``async_save`` refuses a default group that has no backend for the CPU."""
+def _with_cpu(owner: Callable[[], SavingStage], default: Callable[[], Any]) -> Any:
+    """Return the default group, or the side group if the default has no backend for the CPU.
+
+    ``async_save`` would refuse such a default group.
+    """
     group = default()
-    is_alone = sys._getframe(2).f_locals.get("no_dist")  # Then the other members may never come.
+    # Two frames up, past the patch's wrapper, is `async_save`. With `no_dist`, the other members
+    # may never come.
+    is_alone = sys._getframe(2).f_locals.get("no_dist")
     return group if is_alone or names.backend_of(group, "cpu") else owner().side_group()
 
 
 @handlers.deferring
-def _kept_free(find: Callable[[], int]) -> int:
-    """The helper listens only once it has imported torch, and any connection could take its port.
+def _reserved_port(find: Callable[[], int]) -> int:
+    """Find a port for the helper process, and keep it bound until the save ends.
 
-    Linux gives a bound port to none of those, and yet lets the helper have it.
+    The helper listens only once it has imported torch, and any connection could take its port
+    meanwhile. Linux gives a bound port to none of those, and yet lets the helper have it.
     """
     port = find()
     if sys.platform == "linux":
@@ -93,9 +106,10 @@ def _kept_free(find: Callable[[], int]) -> int:
 
 
 def _write(write: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    """To copy ahead, torch waits for the default stream, which a failed peer leaves stuck.
+    """Write a save's files, and in an asynchronous save do so without copying ahead.
 
-    An asynchronous save has its data on the host already, so it has nothing to copy.
+    To copy ahead, torch waits for the default stream, which a failed peer leaves stuck. An
+    asynchronous save has its data on the host already, so it has nothing to copy.
     """
     given = inspect.signature(write).bind(*args, **kwargs).arguments
     if threading.get_ident() in savers:
@@ -104,7 +118,7 @@ def _write(write: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
 
 
 def _execute_in_stage(
-    owner: Callable[[], Owner], execute: Any, /, *args: Any, **kwargs: Any
+    owner: Callable[[], SavingStage], execute: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Give a save that names no group one of its own, which training's collectives do not use."""
     given = inspect.signature(execute).bind(*args, **kwargs).arguments
@@ -112,7 +126,8 @@ def _execute_in_stage(
     group = given.get("process_group")
     earlier = []
     if group is None and not given.get("no_dist"):
-        kwargs["process_group"] = group = stage.side_group()
+        group = stage.side_group()
+        kwargs["process_group"] = group
         earlier = stage.saves_on(group)
     # A helper process meets its peers at the address of the group's first rank.
     is_helped = type(args[0]).__module__ == _PROCESS
@@ -121,22 +136,26 @@ def _execute_in_stage(
         return _begin(stage, functools.partial(execute, *args, **kwargs), args[0], group, earlier)
 
 
-def _execute(owner: Callable[[], Owner], execute: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _execute(owner: Callable[[], SavingStage], execute: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Follow a save outside stages, on the group that torch would use."""
     given = inspect.signature(execute).bind(*args, **kwargs).arguments
     group = given.get("process_group") or names.c10d.GroupMember.WORLD
     return _begin(owner(), functools.partial(execute, *args, **kwargs), args[0], group, [])
 
 
 def _begin(
-    stage: Owner,
+    stage: SavingStage,
     execute: Callable[[], Any],
     executor: Any,
     group: Any,
     earlier: "list[Future[Any]]",
 ) -> Any:
+    """Start a save behind the ``earlier`` ones, and list its thread in ``savers`` meanwhile."""
+
     def begin() -> int:
-        savers.add(thread := threading.get_ident())
-        concurrent.futures.wait(earlier)  # two at once would pair each other's collectives
+        thread = threading.get_ident()
+        savers.add(thread)
+        concurrent.futures.wait(earlier)  # Two at once would pair each other's collectives.
         return thread
 
     begun = executor._executor.submit(begin)  # It has one thread.
@@ -155,11 +174,15 @@ def _begin(
 
 @contextlib.contextmanager
 def own_helper() -> Iterator[None]:
-    """torch keeps one helper process, made for the first group. Dropping one ends it."""
+    """Give the block a helper process of its own, and end that afterwards.
+
+    torch has one helper process, made for the first group. Dropping a helper ends it.
+    """
 
     def swap(helper: object) -> object:
         found = vars(module) if (module := sys.modules.get(_PROCESS)) else {}
-        before, found["_CHECKPOINT_PROCESS"] = found.get("_CHECKPOINT_PROCESS"), helper
+        before = found.get("_CHECKPOINT_PROCESS")
+        found["_CHECKPOINT_PROCESS"] = helper
         return before
 
     outer = swap(None)
@@ -167,12 +190,18 @@ def own_helper() -> Iterator[None]:
         yield
     finally:
         # torch gives it 5 s, and then signals it without waiting.
-        if process := getattr(swap(outer), "_save_process", None):
+        process = getattr(swap(outer), "_save_process", None)
+        if process:
             process.join(timing.saver_exit)
 
 
 def await_earlier() -> None:
-    """As a world opens. A save that began before could not follow torch's tables into a stage."""
-    for thread in threading.enumerate() if _PACKAGE in sys.modules else ():
+    """Wait for the saves that began before the world. Call it as a world opens.
+
+    Such a save could not follow torch's tables into a stage.
+    """
+    if _PACKAGE not in sys.modules:
+        return
+    for thread in threading.enumerate():
         if thread.name.startswith("AsyncCheckpointExecutor"):
             thread.join()

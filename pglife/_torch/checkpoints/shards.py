@@ -1,4 +1,4 @@
-"""A checkpoint of a sharded tensor needs all its ranks. torch would save a part in silence."""
+"""Refuses a checkpoint that lacks some ranks' shards, which torch would save in silence."""
 
 import inspect
 import sys
@@ -14,7 +14,7 @@ from pglife._torch.following.lanes import followed
 
 
 def save(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """In place of the function through which ``dcp.save`` and ``async_save`` write."""
+    """Replace the function through which ``dcp.save`` and ``async_save`` write."""
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     savers = followed.get(id(given.get("process_group") or dist.group.WORLD))
     if savers and not given.get("no_dist"):
@@ -24,6 +24,7 @@ def save(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _sharding_groups(state: object) -> Iterator[object]:
+    """Yield each group over which a DTensor in the state is split."""
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     found: dict[tuple[int, int], Any] = {}
     todo = [state]
@@ -38,10 +39,11 @@ def _sharding_groups(state: object) -> Iterator[object]:
         try:
             yield mesh.get_group(dim)
         except RuntimeError:
-            continue  # it is from another run, and nothing is known of its ranks
+            continue  # It is from another run, and nothing is known of its ranks.
 
 
 def _require_all(group: object, savers: tuple[int, ...]) -> None:
+    """Raise unless every rank of the group is among the job ranks that are saving."""
     live = followed.get(id(group))
     origin = ended.origin_of(group) or (live and live.origin)
     if origin and (missing := set(origin.ranks) - set(savers)):

@@ -14,7 +14,7 @@ from pglife._core import ports
 from pglife._os.stacks import Stack
 from pglife._text import duration
 from pglife._torch import backends, ended, names, registry
-from pglife._torch.adapters.base import EVERYONE, Adapter, Fault
+from pglife._torch.adapters.base import EVERYONE, Adapter, BackendFault
 from pglife._torch.following import graphs
 from pglife._torch.following.ledger import Backlog, Ledger, Operation, is_p2p
 from pglife._torch.following.recorder import Reading
@@ -97,7 +97,7 @@ class Lane(Ledger):
         is_unknown = self.queued and (self.is_over or graphs.is_capturing())
         return attrs.evolve(found, unfinished=[]) if is_unknown else found
 
-    def fault(self) -> Fault | None:
+    def fault(self) -> BackendFault | None:
         backend = self.backend
         if self.is_over or self.cut_by or not self.queued or backend is None:
             return None
@@ -125,7 +125,7 @@ class Lane(Ledger):
         is_known = found.count is not None and found.last and "coalesced" not in found.last.op
         return bool(found.unfinished) or not is_known or self.transfers > self.completed.total()
 
-    def describe(self, fault: Fault) -> ports.Fault:
+    def describe(self, fault: BackendFault) -> ports.Fault:
         """With an error like torch's, which is taken for a symptom until no cause is found."""
         if fault.timed_out:
             text = f"{fault.op} timed out after {round(self.timeout * 1000)} ms"

@@ -1,4 +1,4 @@
-"""Questions to a DataLoader's workers: the line that one is at, and the state that they have."""
+"""Asks a DataLoader's workers for the line that they are at, and for the state that they have."""
 
 import contextlib
 import functools
@@ -25,16 +25,16 @@ from pglife._torch import hidden
 _LINE = b"?"  # This question asks for the line. Any other is a pickle, and so is its answer.
 _PICKLE = pickle.PROTO
 _PATIENCE = 300.0  # Workers get this many seconds to load the batches that they were asked for.
-_GLANCE = 0.001
+_POLL = 0.001  # seconds between two looks at a worker
 
 
 def is_fetching(code: CodeType) -> bool:
-    """Whether it is the method in which a loader's iterator waits for its workers."""
+    """Return whether the code is the method in which a loader's iterator waits for its workers."""
     return code.co_name == "_try_get_data" and code.co_filename.endswith("dataloader.py")
 
 
 def awaited_worker(iterator: Any) -> tuple[int, Any] | None:
-    """Its number and its process."""
+    """Return the number and the process of the worker whose batch the iterator needs next."""
     with contextlib.suppress(AttributeError, LookupError):
         number = iterator._task_info[iterator._rcvd_idx][0]
         return number, iterator._workers[number]
@@ -43,8 +43,9 @@ def awaited_worker(iterator: Any) -> tuple[int, Any] | None:
 
 @contextlib.contextmanager
 def answering(process: Any) -> Iterator[None]:
-    """Around a worker's start. A thread in it then tells its line to whoever asks."""
-    (questions, ask), (hear, answers) = (multiprocessing.Pipe(duplex=False) for _ in range(2))
+    """Give a worker that starts within the block a thread that answers its rank's questions."""
+    questions, ask = multiprocessing.Pipe(duplex=False)
+    hear, answers = multiprocessing.Pipe(duplex=False)
     process._target = functools.partial(run, questions, answers, process._target)
     with questions, answers:
         yield
@@ -52,10 +53,15 @@ def answering(process: Any) -> Iterator[None]:
 
 
 def run(questions: Connection, answers: Connection, target: Any, /, *args: Any, **kw: Any) -> None:
+    """Start the thread that answers, and then run the worker's own target."""
+
     def answer(worker: int) -> None:
-        with contextlib.suppress(OSError, EOFError, ValueError):  # the last as the worker ends
+        # ValueError comes as the worker ends.
+        with contextlib.suppress(OSError, EOFError, ValueError):
             while question := questions.recv_bytes():
-                answers.send_bytes(_line(worker) if question == _LINE else _call(worker, question))
+                answers.send_bytes(
+                    _line(worker) if question == _LINE else _answer_call(worker, question)
+                )
 
     me = threading.get_ident()
     Thread("line", functools.partial(answer, me), is_listed=False)
@@ -63,6 +69,7 @@ def run(questions: Connection, answers: Connection, target: Any, /, *args: Any, 
 
 
 def _line(worker: int) -> bytes:
+    """Return the user's line that the worker's thread is at."""
     outwards = traceback.walk_stack(sys._current_frames()[worker])
     stack = [(frame.f_code, line) for frame, line in outwards][::-1]
     # Below the worker's loop lie the frames that it was forked from.
@@ -70,18 +77,18 @@ def _line(worker: int) -> bytes:
     return "  ".join(places.user_place(stack[begin:])).encode()
 
 
-def _call(worker: int, question: bytes) -> bytes:
-    """The answer is a list that holds the function's result, or that is empty if it has raised."""
+def _answer_call(worker: int, question: bytes) -> bytes:
+    """Call a pickled function. The answer is a list with its result, or is empty if it raised."""
     with contextlib.suppress(Exception):
         function, when_idle = pickle.loads(question)
         while when_idle and not _is_idle(worker):
-            time.sleep(_GLANCE)
+            time.sleep(_POLL)
         return pickle.dumps([function()])
     return pickle.dumps([])
 
 
 def _frames_of(thread: int) -> list[FrameType]:
-    """Return them from the worker's loop inwards, or none if that has yet to begin."""
+    """Return a thread's frames from the worker's loop inwards, or none if it is not in one."""
     inwards = []
     for frame, _ in traceback.walk_stack(sys._current_frames()[thread]):
         inwards.append(frame)
@@ -91,18 +98,21 @@ def _frames_of(thread: int) -> list[FrameType]:
 
 
 def _is_idle(worker: int) -> bool:
-    """Whether it waits for indices. It has not taken any for as long as it polls their queue."""
+    """Return whether the worker polls its queue of indices, and so has not taken any."""
     names = [each.f_code.co_name for each in _frames_of(worker)]
     return names[1:3] == ["get", "poll"]
 
 
 def drop_workers(loader: Any) -> None:
-    """Its next pass starts new ones. These end with the last loop that holds them."""
+    """Have the loader's next pass start new workers.
+
+    The old ones end with the last loop that holds them.
+    """
     loader._iterator = None
 
 
 def start_workers(loader: Any) -> None:
-    """Start its persistent workers. That loads no batch, and draws from no generator."""
+    """Start the loader's persistent workers. That loads no batch, and draws from no generator."""
     generator = loader.generator
     loader.generator = torch.Generator()
     try:
@@ -124,6 +134,7 @@ def own_seed() -> int | None:
 
 
 def set_own_seed(seed: int | None) -> None:
+    """In a worker, set the seed that ``get_worker_info`` gives."""
     object.__setattr__(data.get_worker_info(), "seed", seed)  # The class forbids assignments.
 
 
@@ -135,8 +146,10 @@ def ask_workers(
     With ``when_idle``, each first loads the batches that it has been asked for. A worker that was
     started outside a stage never answers.
     """
-    iterator, deadline = loader._iterator, time.monotonic() + _PATIENCE
-    question, found = pickle.dumps((function, when_idle)), []
+    iterator = loader._iterator
+    deadline = time.monotonic() + _PATIENCE
+    question = pickle.dumps((function, when_idle))
+    found = []
     for number, worker in enumerate(getattr(iterator, "_workers", ())):
         if not (when_idle or worker.is_alive()):
             continue  # It has come to the end of its part of a stream.
@@ -145,9 +158,10 @@ def ask_workers(
         while when_idle and iterator._index_queues[number].qsize():
             if time.monotonic() > deadline or not worker.is_alive():
                 return None
-            time.sleep(_GLANCE)
+            time.sleep(_POLL)
             handlers.checkpoint()
-        if answer := _ask(worker, question, deadline):
+        answer = _ask(worker, question, deadline)
+        if answer:
             found += answer
         elif when_idle or worker.is_alive():
             return None
@@ -155,29 +169,34 @@ def ask_workers(
 
 
 def _ask(worker: Any, question: bytes, deadline: float) -> Any:
+    """Return a worker's answer to a pickled question, or None if none comes by the deadline."""
     ask, hear, turn = worker._pglife_line
     with turn, contextlib.suppress(OSError, EOFError):
         while hear.poll(0):  # This answer came too late.
             hear.recv_bytes()
         ask.send_bytes(question)
         while time.monotonic() < deadline and worker.is_alive():
-            if hear.poll(timing.loader_answer) and (answer := hear.recv_bytes())[:1] == _PICKLE:
-                return pickle.loads(answer)
+            if hear.poll(timing.loader_answer):
+                answer = hear.recv_bytes()
+                if answer.startswith(_PICKLE):
+                    return pickle.loads(answer)
     return None
 
 
 def line_of(worker: Any) -> str:
-    """Empty if it holds the GIL, or was started outside a stage."""
+    """Return the line that a worker is at, or '' if it holds the GIL or began outside a stage."""
     with contextlib.suppress(AttributeError, OSError, EOFError):
         ask, hear, turn = worker._pglife_line
         if not turn.acquire(blocking=False):
             return ""
         try:
-            while hear.poll(0):  # an answer that came too late
+            while hear.poll(0):  # This answer came too late.
                 hear.recv_bytes()
             ask.send_bytes(_LINE)
-            if hear.poll(timing.loader_answer) and (answer := hear.recv_bytes())[:1] != _PICKLE:
-                return str(answer.decode(errors="replace").strip())
+            if hear.poll(timing.loader_answer):
+                answer = hear.recv_bytes()
+                if not answer.startswith(_PICKLE):
+                    return str(answer.decode(errors="replace").strip())
         finally:
             turn.release()
     return ""

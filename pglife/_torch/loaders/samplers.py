@@ -19,32 +19,36 @@ from pglife._torch.patching.installing import Patches
 from pglife._torch.patching.table import DATA
 
 
-class Place(NamedTuple):
+class SamplerStage(NamedTuple):
     """The stage in which a sampler is built or used."""
 
     name: str
     ranks: Sequence[int]  # the members' job ranks
 
 
-# Where each sampler took its numbers from, or None if it was given both. This outlives a world.
-_origins: dict[int, tuple[Place | None, object]] = {}
+# By each sampler's id, this has the stage that it took its numbers from, or None if it was given
+# both, and a weak reference that removes the entry. It outlives a world.
+_origins: dict[int, tuple[SamplerStage | None, object]] = {}
 
 
 class Samplers:
-    def __init__(self, patches: Patches, here: Callable[[], Place]) -> None:
+    """The patches that note where a sampler is built, and check it where it is iterated."""
+
+    def __init__(self, patches: Patches, here: Callable[[], SamplerStage]) -> None:
         self._patches = patches
         self._here = here
-        self._adopted: tuple[Place, int] | None = None
+        self._adopted: tuple[SamplerStage, int] | None = None
         patches.wrap(f"{DATA}:DistributedSampler.__init__", self._build)
         if _origins:
             self._follow(DistributedSampler)
 
-    def note_adopted(self, world: Place, rank: int) -> None:
-        """The user's own group was open before the world, and samplers may have come from it."""
+    def note_adopted(self, world: SamplerStage, rank: int) -> None:
+        """Note that the user's group was open before the world, so samplers may come from it."""
         self._adopted = world, rank
         self._follow(DistributedSampler)
 
     def _follow(self, kind: type) -> None:
+        """Patch ``__iter__`` in a sampler's class, and in each base that has its own."""
         for each in kind.__mro__:
             if issubclass(each, DistributedSampler):
                 self._patches.wrap(f"{DATA}:DistributedSampler.__iter__", self._iterate, on=each)
@@ -56,7 +60,8 @@ class Samplers:
         given = inspect.signature(build).bind(sampler, *args, **kwargs).arguments
         is_explicit = given.get("num_replicas") is not None and given.get("rank") is not None
         forget = weakref.ref(sampler, functools.partial(_origins.pop, id(sampler)))
-        _origins[id(sampler)] = None if is_explicit else self._here(), forget
+        origin = None if is_explicit else self._here()
+        _origins[id(sampler)] = origin, forget
         self._follow(type(sampler))
 
     def _iterate(self, iterate: Callable[[Any], Any], sampler: Any) -> Any:
@@ -65,7 +70,8 @@ class Samplers:
             _require_fit(sampler, origin, self._here())
         return iterate(sampler)
 
-    def _origin_of(self, sampler: Any) -> Place | None:
+    def _origin_of(self, sampler: Any) -> SamplerStage | None:
+        """Return the stage that gave the sampler its numbers, or None if none is known to have."""
         if id(sampler) in _origins:
             return _origins[id(sampler)][0]
         if self._adopted is None:
@@ -78,7 +84,8 @@ def _numbers_of(sampler: Any) -> tuple[object, object]:
     return getattr(sampler, "rank", None), getattr(sampler, "num_replicas", None)
 
 
-def _require_fit(sampler: Any, origin: Place, here: Place) -> None:
+def _require_fit(sampler: Any, origin: SamplerStage, here: SamplerStage) -> None:
+    """Raise if the sampler's numbers would not share the data out among this stage's ranks."""
     rank, size = _numbers_of(sampler)
     # The same members in another order still take one part each.
     if set(origin.ranks) == set(here.ranks):

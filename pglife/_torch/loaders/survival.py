@@ -51,22 +51,28 @@ def start(
 
 
 def _forget(key: int, _: object) -> None:
+    """Forget a worker that has been freed, and unpatch ``os.kill`` after the last."""
     _workers.pop(key, None)
     if not _workers:
         _patches.remove()
 
 
 def _kill(kill: Callable[[int, int], None], pid: int, number: int, /) -> None:
-    if number == signal.SIGTERM and any(_is_ours(held(), pid) for held in list(_workers.values())):
+    """Replace ``os.kill``, and send the spare signal ahead of a SIGTERM to such a worker."""
+    if number == signal.SIGTERM and any(
+        _is_live_child(held(), pid) for held in list(_workers.values())
+    ):
         kill(pid, _spare_signal())
     kill(pid, number)
 
 
-def _is_ours(process: Any, pid: int) -> bool:
-    """Whether it is a child of this process that has that pid, and has not been reaped."""
+def _is_live_child(process: Any, pid: int) -> bool:
+    """Return whether the process is a child of this one with that pid, and is not reaped."""
     child = process and process._popen
+    if not child:
+        return False
     return bool(
-        child and (child.pid, child.returncode, process._parent_pid) == (pid, None, os.getpid())
+        child.pid == pid and child.returncode is None and process._parent_pid == os.getpid()
     )
 
 
@@ -92,6 +98,7 @@ def run(
 
 
 def _survive(number: int) -> None:
+    """Give a signal a handler that does nothing. A forked child gets the old one back."""
     action = Action.of(number)
 
     def do_nothing(number: int, frame: object) -> None:

@@ -22,27 +22,33 @@ _NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 def may_have_persistent_ones() -> bool:
-    """Whether a loader may have workers from before the world."""
+    """Return whether a loader may have persistent workers from before the world."""
     return any(each.daemon for each in list(vars(multiprocessing.process)["_children"]))
 
 
 def iterate(original: Any, loader: Any) -> Any:
-    """In place of a loader's ``__iter__``. Persistent workers have the numbers of their start."""
+    """Replace a loader's ``__iter__``, and restart workers that have another stage's numbers.
+
+    Persistent workers keep the rank and the size that they started with.
+    """
     started = vars(loader).get("_iterator")
     if hasattr(started, "_workers") and loader.persistent_workers and dist.is_initialized():
         is_stale = (started._rank, started._world_size) != (dist.get_rank(), dist.get_world_size())
         if is_stale and not vars(loader).get("_initial_iter_for_state_dict"):
-            loader._iterator = None  # its workers end with the last loop that holds it
+            loader._iterator = None  # Its workers end with the last loop that holds it.
     del started
     return original(loader)
 
 
 def start_in_stage(original: Any, process: Any) -> None:
-    """In place of ``Process.start``. A fork server has the variables of its own start."""
-    if _is_worker(process) and _method_of(process) == "forkserver":
+    """Replace ``Process.start``, to give a worker the stage's variables and let it answer.
+
+    A fork server would pass on the variables of its own start.
+    """
+    if _is_worker(process) and _start_method_of(process) == "forkserver":
         variables = {name: os.environ.get(name) for name in _NUMBERS}
         process._target = functools.partial(_run_with, variables, process._target)
-    if _is_loaders(process):
+    if _is_loader_worker(process):
         with loading.answering(process):
             original(process)
     else:
@@ -55,7 +61,10 @@ def _run_with(variables: dict[str, str | None], target: Any, /, *args: Any, **kw
 
 
 def is_in_one() -> bool:
-    """Whether this process is such a worker. The checkpointer's has a default group of its own."""
+    """Return whether this process is a loader's worker or the checkpointer's helper.
+
+    The helper has a default group of its own.
+    """
     outwards = (frame for frame, _ in traceback.walk_stack(None))
     return any((f.f_globals.get("__name__"), f.f_code.co_name) in _TARGETS for f in outwards)
 
@@ -64,7 +73,7 @@ _OURS = _run_with, loading.run, survival.run
 
 
 def _target_of(process: Any) -> Any:
-    """Without what pglife has put around it."""
+    """Return the process's target, without the wrappers that pglife has put around it."""
     target = getattr(process, "_target", None)
     while isinstance(target, functools.partial) and target.func in _OURS:
         target = target.args[-1]
@@ -72,23 +81,24 @@ def _target_of(process: Any) -> Any:
 
 
 def _is_worker(process: Any) -> bool:
+    """Return whether the process is a loader's worker or the checkpointer's helper."""
     target = _target_of(process)
     return (getattr(target, "__module__", None), getattr(target, "__name__", None)) in _TARGETS
 
 
-def _method_of(process: Any) -> str | None:
+def _start_method_of(process: Any) -> str | None:
     return process._start_method or multiprocessing.get_start_method()
 
 
-def _is_loaders(process: Any) -> bool:
+def _is_loader_worker(process: Any) -> bool:
     return _is_worker(process) and _target_of(process).__name__ == "_worker_loop"
 
 
 def start(survived: Callable[[], Collection[int]], original: Any, process: Any) -> None:
-    """In place of ``Process.start``. ``survived`` gives the signals that the rank lives through."""
+    """Replace ``Process.start``, so that a worker survives the signals that ``survived`` gives."""
     # A fork server would die of the signal, and its workers would then leave by themselves.
-    can_survive = _is_worker(process) and _method_of(process) != "forkserver"
+    can_survive = _is_worker(process) and _start_method_of(process) != "forkserver"
     if can_survive and hasattr(signal, "SIGRTMAX") and (numbers := survived()):
-        survival.start(process, original, numbers, is_loader=_is_loaders(process))
+        survival.start(process, original, numbers, is_loader=_is_loader_worker(process))
     else:
         original(process)

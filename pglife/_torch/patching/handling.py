@@ -30,6 +30,7 @@ def hold() -> Callable[[], None]:
 
 @contextlib.contextmanager
 def following() -> Iterator[None]:
+    """Follow the handlers within the block."""
     release = hold()
     try:
         yield
@@ -43,6 +44,7 @@ def _stop() -> None:
 
 
 def _after_fork() -> None:
+    """End every hold in a forked child, which has no part in its parent's job."""
     if _holders:
         _holders.clear()
         _stop()

@@ -7,6 +7,8 @@ This module imports no torch.
 
 import contextlib
 import functools
+import importlib.abc
+import importlib.util
 import sys
 import types
 from collections.abc import Callable
@@ -42,6 +44,7 @@ class _Wrapper:
         setattr(self._owner, self._name, self._value)
 
     def remove(self) -> None:
+        """Stop wrapping, and put back what was found unless another party has the name now."""
         self._around = None
         if vars(self._owner).get(self._name) is not self._value:
             return
@@ -68,7 +71,7 @@ def _past_removed(value: object) -> object:
 
 
 class Patches:
-    """Some patches that are removed together."""
+    """A set of patches that are removed together."""
 
     def __init__(self, prepare: Callable[[Call], object] = lambda function: None) -> None:
         """``prepare`` is given each wrapper before it is installed."""
@@ -118,6 +121,7 @@ class Patches:
         self.remove()
 
     def at_removal(self, undo: Callable[[], object]) -> None:
+        """Call ``undo`` when the patches are removed."""
         self._undo.callback(undo)
 
     def remove(self) -> None:
@@ -136,3 +140,48 @@ def _locate(target: str, owner: object, name: str) -> tuple[Any, str]:
         for each in outer:
             owner = getattr(owner, each, None)
     return owner, name or last
+
+
+def once_imported(package: str, then: Callable[[], None]) -> Callable[[], None]:
+    """Call ``then`` now or after the package's import, and return what calls that off.
+
+    This puts off the patches for a package until the job imports it.
+    """
+    if package in sys.modules:
+        then()
+        return lambda: None
+    finder = _ImportHook(package, then)
+    sys.meta_path.insert(0, finder)
+    return finder.remove
+
+
+class _ImportHook(importlib.abc.MetaPathFinder):
+    """A finder that leaves the finding to the others, and only adds a step to the loading."""
+
+    def __init__(self, package: str, then: Callable[[], None]) -> None:
+        self._package = package
+        self._then = then
+        self._is_asking = False
+
+    def remove(self) -> None:
+        self._then = lambda: None
+        with contextlib.suppress(ValueError):
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: object, target: object = None) -> Any:
+        if name != self._package or self._is_asking:
+            return None
+        self._is_asking = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_asking = False
+        run = spec.loader.exec_module
+
+        def exec_module(module: object) -> None:
+            del spec.loader.exec_module
+            run(module)
+            self._then()
+
+        spec.loader.exec_module = exec_module
+        return spec

@@ -46,6 +46,8 @@ class When(enum.Enum):
 
 
 class Patch(NamedTuple):
+    """One row of the table: when its targets are replaced, and why."""
+
     when: When
     targets: tuple[str, ...]
     why: str

@@ -27,10 +27,9 @@ from pglife._torch.following.ledger import family
 from pglife._torch.following.replays import Replays
 from pglife._torch.following.traffic import Traffic
 from pglife._torch.loaders import workers
-from pglife._torch.loaders.samplers import Place, Samplers
+from pglife._torch.loaders.samplers import Samplers, SamplerStage
 from pglife._torch.names import Feature
-from pglife._torch.patching.importing import once_imported
-from pglife._torch.patching.installing import Patches
+from pglife._torch.patching.installing import Patches, once_imported
 from pglife._torch.patching.table import C10D, DATA, DCP, DDP, DIST, LAUNCHES, NATIVE
 
 _GROUP = f"{DIST}:ProcessGroup"
@@ -43,20 +42,31 @@ _signature = functools.lru_cache(4)(inspect.signature)
 
 
 class Creator(Protocol):
-    """Is told of each step by which torch makes a group."""
+    """The object that is told of each step by which torch makes a group."""
 
-    def name(self, name: str, /) -> str: ...
-    def create(self, build: Call, arguments: dict[str, Any], /) -> Any: ...
+    def name(self, name: str, /) -> str:
+        """Return the name to use for a group that torch would give this name."""
+
+    def create(self, build: Call, arguments: dict[str, Any], /) -> Any:
+        """Make a group in place of ``build``, which is torch's ``_new_process_group_helper``."""
+
     def derive(
         self, parent: Lane, ranks: list[int], among: Sequence[int], make: Call, options: Any, /
-    ) -> Any: ...
-    def helper_made(self, helper: Any, /) -> None: ...
-    def job_ranks(self, ranks: list[int], /) -> list[int]: ...
-    def registered(self, group: Any, name: str, /) -> None: ...
+    ) -> Any:
+        """Make a group of ``ranks`` from its parent, by a split or a shrink that ``among`` call."""
+
+    def helper_made(self, helper: Any, /) -> None:
+        """Note the helper group of a wrapper that ``TORCH_DISTRIBUTED_DEBUG=DETAIL`` has made."""
+
+    def job_ranks(self, ranks: list[int], /) -> list[int]:
+        """Return the job ranks of these ranks of the stage."""
+
+    def registered(self, group: Any, name: str, /) -> None:
+        """Note that torch has registered a group under its name."""
 
 
 class WorldPatches:
-    """Installs the wrappers.
+    """The installed wrappers of one world.
 
     ``wrapped`` is told of each DDP wrapper and its module, and ``dropped`` of each that is freed.
     Without ``in_stages``, torch is only followed, and does nothing that it would not do alone.
@@ -78,7 +88,8 @@ class WorldPatches:
         self._creator = creator
         self._hooks = hooks
         self._in_stages = in_stages
-        self._patches = patches = Patches(untraced)
+        patches = Patches(untraced)
+        self._patches = patches
         self._replays = Replays(traffic, patches)
         self._device_types: set[str] = set()
         self._follows_every_launch = False
@@ -103,16 +114,21 @@ class WorldPatches:
         self._patches.remove()
 
     def divert_init_and_destroy(self, init: Call, destroy: Call) -> None:
+        """Send the calls of ``init_process_group`` and ``destroy_process_group`` to handlers."""
         self._patches.divert(f"{C10D}:init_process_group", init)
         self._patches.divert(f"{C10D}:destroy_process_group", destroy)
 
-    def follow_samplers(self, here: Callable[[], Place]) -> Samplers:
+    def follow_samplers(self, here: Callable[[], SamplerStage]) -> Samplers:
+        """Check each ``DistributedSampler`` against the open stage, which ``here`` gives."""
         return Samplers(self._patches, here)
 
     def follow_saves_and_loaders(
-        self, owner: Callable[[], saves.Owner], survived: Callable[[], Collection[int]]
+        self, owner: Callable[[], saves.SavingStage], survived: Callable[[], Collection[int]]
     ) -> None:
-        """``owner`` gives the open stage, and ``survived`` the signals that workers survive."""
+        """Patch checkpoints and loaders once the job first uses them.
+
+        ``owner`` gives the open stage, and ``survived`` the signals that workers survive.
+        """
         patches = self._patches
 
         def follow_workers() -> None:
@@ -135,7 +151,7 @@ class WorldPatches:
             self._follow_loaders(torch.utils.data.DataLoader)
 
     def _follow_loaders(self, kind: type) -> None:
-        """A subclass may have an ``__iter__`` of its own, as torchdata's does."""
+        """Patch ``__iter__`` in a loader's class and its bases. torchdata's has its own."""
         for each in kind.__mro__:
             if self._in_stages and issubclass(each, torch.utils.data.DataLoader):
                 self._patches.wrap(f"{DATA}:DataLoader.__iter__", workers.iterate, on=each)
@@ -155,6 +171,7 @@ class WorldPatches:
                 self._patches.divert("torch.serialization:save", save)
 
     def follow_launches(self) -> None:
+        """Wrap every method that launches a collective, for groups that have no hooks."""
         if not self._follows_every_launch:
             self._follows_every_launch = True
             for name in filter(family, list(vars(dist.ProcessGroup))):
@@ -163,22 +180,29 @@ class WorldPatches:
     # Launches
 
     def _launch(self, name: str, launch: Call, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run one method of a group, and tell the traffic of its operation.
+
+        If the group has hooks, they do that, and only the call's arguments are noted here.
+        """
         if (each := followed.get(id(group))) is None:
             self._traffic.check(None)
             return launch(group, *args, **kwargs)
         op = family(name)
         given = terms.of_call(op, args, kwargs)
         if each.is_hooked:
-            self._traffic.given[thread := threading.get_ident()] = given
+            thread = threading.get_ident()
+            self._traffic.given[thread] = given
             try:
                 return launch(group, *args, **kwargs)
             finally:
                 self._traffic.given.pop(thread, None)
-        values, peer = (*args, *kwargs.values()), None
+        values = (*args, *kwargs.values())
+        peer = None
         if name in _PEERS:
             peer = args[1] if args[1:] else kwargs.get(_PEERS[name])
         device = functools.partial(_device_in, values)
-        lane, is_async = each.lane_for(device), getattr(values and values[-1], "asyncOp", True)
+        lane = each.lane_for(device)
+        is_async = getattr(values[-1], "asyncOp", True) if values else True
         operation = self._traffic.before(lane, op, peer, given, is_async, device)
         operation.has_own_timeout = any(map(_sets_a_timeout, values[-1:]))
         try:
@@ -221,6 +245,7 @@ class WorldPatches:
     # The making of groups
 
     def _follow_creation(self) -> None:
+        """Send each step by which torch makes a group to the creator."""
         creator = self._creator
 
         def helper(build: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -275,12 +300,14 @@ class WorldPatches:
         inner = getattr(backend, "wrapped_pg", backend)
         if (lane := next((lane for lane in lanes if lane.backend is inner), None)) is None:
             return make(**kw)
-        kept = [rank for rank in range(len(lane.ranks)) if rank not in ranks_to_exclude]
-        return self._creator.derive(lane, kept, kept, make, kw)
+        remaining = [rank for rank in range(len(lane.ranks)) if rank not in ranks_to_exclude]
+        return self._creator.derive(lane, remaining, remaining, make, kw)
 
     # DDP
 
     def _follow_wrappers(self, wrapped: Call, dropped: Call) -> None:
+        """Call ``wrapped`` for each new or copied DDP wrapper, and ``dropped`` as it is freed."""
+
         def note(wrapper: Any, module: object) -> None:
             if not hasattr(DistributedDataParallel, "__del__"):
                 self._patches.add(f"{DDP}.__del__", lambda _, ddp: dropped(ddp))
@@ -299,11 +326,11 @@ class WorldPatches:
 
 
 def _note_abort(abort: Call, group: Any) -> None:
-    """The errors of a group that its user aborts are no failure."""
+    """Run the user's abort of a group, and note that its errors are then no failure."""
     each = followed.get(id(group))
     lanes = [lane for lane in each.lanes.values() if lane.queued] if each else []
     if any(lane.is_broken and lane.is_ending for lane in lanes):
-        return  # pglife aborts it, once that can release no garbage unseen
+        return  # pglife aborts it, once that can release no garbage unseen.
     for lane in lanes:
         lane.claim_end()
         lane.is_over = True
@@ -311,8 +338,9 @@ def _note_abort(abort: Call, group: Any) -> None:
 
 
 def _on_own_device(barrier: Call, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """As a group's first operation, a barrier would guess the device from the rank."""
-    each, given = followed.get(id(group)), (*args, *kwargs.values())
+    """Run a barrier on the rank's device, which a group's first operation would only guess."""
+    each = followed.get(id(group))
+    given = (*args, *kwargs.values())
     if each and given and getattr(given[0], "device_ids", None) == []:
         fresh = (lane for lane in each.lanes.values() if EVERYONE not in lane.connections)
         given[0].device_ids = [lane.device.index for lane in fresh if lane.device]
@@ -320,11 +348,13 @@ def _on_own_device(barrier: Call, group: Any, /, *args: Any, **kwargs: Any) -> A
 
 
 def _sets_a_timeout(last_argument: object) -> bool:
+    """Return whether a call's last argument is a timeout, or options that hold one."""
     timeout = getattr(last_argument, "timeout", last_argument)  # Options hold -1 ms for none.
     return isinstance(timeout, timedelta) and timeout > timedelta(0)
 
 
 def _device_in(values: Any) -> torch.device | None:
+    """Return the device of the first tensor among a call's arguments, if there is one."""
     for value in values:
         found = _device_in(value) if isinstance(value, list) else getattr(value, "device", None)
         if found is not None:
