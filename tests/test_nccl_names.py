@@ -111,5 +111,5 @@ def test_the_c_functions_that_are_called_without_torch():
 
 @pytest.mark.skipif(RELEASE < (2, 15), reason="NCCL2 is not yet the default")
 def test_nccl2_can_be_revoked():
-    assert nccl._function("ncclCommRevoke") is not None
+    assert nccl._c_function("ncclCommRevoke") is not None
     assert isinstance(inspect.getattr_static(native.ProcessGroupNCCL2, "comm_ptr"), property)
