@@ -14,9 +14,11 @@ class Wakeup:
     """Takes Python's wake-up descriptor, and passes signals on to its owner, such as asyncio."""
 
     def __init__(self) -> None:
-        self.reader, self._writer = socket.socketpair()
+        self.reader, self._writer = _left_open.pop(os.getpid(), None) or socket.socketpair()
         self.reader.setblocking(False)
         self._writer.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            self.reader.recv(1 << 20)  # These signals came before this world.
         self._previous: int | None = None
         self._counts = collections.Counter[int]()
         self._lock = threading.RLock()
@@ -33,6 +35,8 @@ class Wakeup:
             if previous != self._writer.fileno():
                 self._previous = previous
                 self._previous_identity = _file_identity(previous)
+            elif self._previous is None:  # Someone has put back what an earlier world left open.
+                self._previous = -1
 
     def poke(self) -> None:
         """Make ``reader`` readable without a signal, to wake the thread that waits for it."""
@@ -67,21 +71,28 @@ class Wakeup:
         return self._previous if _file_identity(self._previous) == self._previous_identity else -1
 
     def close(self) -> None:
-        """Give the wake-up descriptor back, unless someone else has taken it since."""
-        if self._previous is not None:
-            try:
-                current = signal.set_wakeup_fd(self._still_open())
-            except ValueError:
-                # Only the main thread can unset the descriptor, so it must stay open.
-                _left_open.append(self)
-                return
-            if current != self._writer.fileno():
-                signal.set_wakeup_fd(current)
-        self.reader.close()
-        self._writer.close()
+        """Give the wake-up descriptor back, and close the sockets unless they may yet be used."""
+        if self._previous is None or self._give_back():
+            self.reader.close()
+            self._writer.close()
+        else:
+            _left_open[os.getpid()] = self.reader, self._writer
+
+    def _give_back(self) -> bool:
+        """Put the previous descriptor back, and return whether nobody can still hold this one."""
+        try:
+            current = signal.set_wakeup_fd(self._still_open())
+        except ValueError:  # Only the main thread can unset the descriptor.
+            return False
+        if current == self._writer.fileno():
+            return True
+        # Whoever has taken the descriptor since may have saved this one, to put it back later.
+        signal.set_wakeup_fd(current)
+        return current == -1
 
 
-_left_open: list[Wakeup] = []
+# By process, these are the sockets that had to stay open. The next world takes them over.
+_left_open: dict[int, tuple[socket.socket, socket.socket]] = {}
 
 
 def _file_identity(descriptor: int) -> tuple[int, int] | None:

@@ -338,6 +338,13 @@ def test_a_sampler_of_another_stage_is_refused(kind):
 
 
 @three
+def test_a_copy_of_a_sampler_is_refused_as_the_sampler_is():
+    with pglife.stage("train"):
+        sampler = pickle.loads(pickle.dumps(DistributedSampler(range(9))))
+    assert "was built in stage 'train', as rank 1 of 3" in rows_in(sampler, [1])
+
+
+@three
 def test_a_sampler_with_its_own_numbers_is_left_alone():
     assert rows_in(DistributedSampler(range(9), num_replicas=3, rank=0), [1]) == 3
 

@@ -285,6 +285,27 @@ def a_mock_that_ends_after_the_destroy():
 
 
 @healthy
+def a_mock_of_exit_around_the_whole_script():
+    with mock.patch("sys.exit"):
+        init()
+        seen = finish()
+        sys.exit(0)
+        return seen, sys.exit.call_count
+
+
+@healthy
+def a_wakeup_descriptor_that_is_put_back_after_the_destroy():
+    init()
+    with socket.socket() as own:
+        own.setblocking(False)
+        saved = signal.set_wakeup_fd(own.fileno())
+        seen = finish()
+        signal.set_wakeup_fd(saved)
+    init(store=dist.HashStore(), rank=0, world_size=1)
+    return finish(seen), signal.raise_signal(signal.SIGURG)
+
+
+@healthy
 def handlers_of_signals():
     def handler(number, frame):
         raise TimeoutError(frame.f_code.co_name)

@@ -29,6 +29,8 @@ class SamplerStage(NamedTuple):
 # By each sampler's id, this has the stage that it took its numbers from, or None if it was given
 # both, and a weak reference that removes the entry. It outlives a world.
 _origins: dict[int, tuple[SamplerStage | None, object]] = {}
+# A copy or an unpickled sampler is never built, so its origin is looked up by its rank and size.
+_origins_by_numbers: dict[tuple[object, object], SamplerStage | None] = {}
 
 
 class Samplers:
@@ -39,7 +41,7 @@ class Samplers:
         self._here = here
         self._adopted: tuple[SamplerStage, int] | None = None
         patches.wrap(f"{DATA}:DistributedSampler.__init__", self._build)
-        if _origins:
+        if _origins_by_numbers:
             self._follow(DistributedSampler)
 
     def note_adopted(self, world: SamplerStage, rank: int) -> None:
@@ -62,6 +64,10 @@ class Samplers:
         forget = weakref.ref(sampler, functools.partial(_origins.pop, id(sampler)))
         origin = None if is_explicit else self._here()
         _origins[id(sampler)] = origin, forget
+        numbers = _numbers_of(sampler)
+        # Numbers that the user has once given may be meant in any copy.
+        if _origins_by_numbers.get(numbers, origin) is not None:
+            _origins_by_numbers[numbers] = origin
         self._follow(type(sampler))
 
     def _iterate(self, iterate: Callable[[Any], Any], sampler: Any) -> Any:
@@ -74,10 +80,13 @@ class Samplers:
         """Return the stage that gave the sampler its numbers, or None if none is known to have."""
         if id(sampler) in _origins:
             return _origins[id(sampler)][0]
+        numbers = _numbers_of(sampler)
+        if numbers in _origins_by_numbers:
+            return _origins_by_numbers[numbers]
         if self._adopted is None:
             return None
         world, rank = self._adopted
-        return world if _numbers_of(sampler) == (rank, len(world.ranks)) else None
+        return world if numbers == (rank, len(world.ranks)) else None
 
 
 def _numbers_of(sampler: Any) -> tuple[object, object]:

@@ -98,8 +98,7 @@ class Patches:
 
     def _install(self, owner: Any, name: str, around: Call, leading: tuple[object, ...]) -> None:
         found = vars(owner).get(name)
-        is_mock = isinstance(owner, type) and found is not None and not hasattr(found, "__get__")
-        if is_mock or (owner, name, around) in self._installed:
+        if _is_mock(owner, found) or (owner, name, around) in self._installed:
             return
         self._installed.add((owner, name, around))
         wrapper = _Wrapper(owner, name, functools.partial(around, *leading) if leading else around)
@@ -127,6 +126,13 @@ class Patches:
     def remove(self) -> None:
         self._undo.close()
         self._installed.clear()
+
+
+def _is_mock(owner: object, found: object) -> bool:
+    """Return whether a test has put a mock there, which it expects to find again."""
+    if type(found).__module__ == "unittest.mock":
+        return True
+    return isinstance(owner, type) and found is not None and not hasattr(found, "__get__")
 
 
 def _locate(target: str, owner: object, name: str) -> tuple[Any, str]:
