@@ -94,6 +94,7 @@ def test_only_the_adapters_know_a_backend_by_name():
 def test_only_three_packages_are_needed_at_run_time():
     core = (path for path in SOURCES if layer_of(path) != "_pytest")
     needed = {name.split(".")[0] for path in core for name in imports(path)}
+    needed.discard("typing_extensions")  # The next test shows that only type checkers import it.
     assert needed - sys.stdlib_module_names == {
         "pglife",
         "torch",
@@ -101,6 +102,12 @@ def test_only_three_packages_are_needed_at_run_time():
         "tenacity",
         "cloudpickle",
     }
+
+
+def test_only_type_checkers_import_typing_extensions():
+    for path in SOURCES:
+        guarded = re.sub(r"(?m)^if TYPE_CHECKING:\n(    .*\n|\n)+", "", path.read_text())
+        assert "typing_extensions" not in guarded, path
 
 
 def test_importing_pglife_imports_no_torch():

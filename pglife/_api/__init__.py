@@ -1,1 +1,1 @@
-"""What users hold: checks its arguments, and calls the core."""
+"""The functions and objects that users hold. They check arguments, and call the layers below."""

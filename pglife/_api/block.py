@@ -1,4 +1,4 @@
-"""The ``with`` statement's side of a scope."""
+"""How a ``with`` statement enters and leaves a scope. ``decorated.py`` does so for a decorator."""
 
 import functools
 from collections.abc import Callable
@@ -18,13 +18,19 @@ T = TypeVar("T")
 
 
 class Block:
-    """Can be entered again once it has been left."""
+    """The base of the context managers that ``stage``, ``split`` and ``group`` return.
+
+    A block can be entered again once it has been left.
+    """
 
     def __init__(self, request: Request, planner: Planner) -> None:
-        self._request, self._planner = request, planner
+        self._request = request
+        self._planner = planner
+        # This is the latest scope that was planned. It stays here after the scope has ended.
         self._open: tuple[Runtime, Scope] | None = None
 
-    def _enter(self, give: Callable[[Runtime, Scope], T], body: Body | None = None) -> T:
+    def _enter(self, make_target: Callable[[Runtime, Scope], T], body: Body | None = None) -> T:
+        """Enter the scope, and return what ``make_target`` makes of it for the ``as`` clause."""
         if self._open and self._open[1] in self._open[0].job.stack:
             raise UsageError(
                 f"{self._request.describe()} is already open, and cannot be entered inside "
@@ -32,12 +38,13 @@ class Block:
             )
         missed_exit.unless_it_runs(self, self._leave_if_open)
         try:
+            # The scope is noted before it opens, so that it is left even if the entry is cut short.
             note = functools.partial(setattr, self, "_open")
             process.enter(self._planner, self._request, note, body=body)
             assert self._open is not None
             if resuming := resuming_of(self._open[1]):
                 resuming.begin_body()
-            return give(*self._open)
+            return make_target(*self._open)
         except BaseException as error:
             self._leave_if_open(error)
             raise

@@ -1,4 +1,4 @@
-"""``Stage.ddp``."""
+"""``Stage.ddp``: it places a module, compares it between the members, and wraps it."""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -18,10 +18,15 @@ from pglife._torch import wrappers
 def plan(
     found: Collection[torch.device], own: Sequence[torch.device]
 ) -> tuple[torch.device | None, list[torch.device] | None]:
-    """Where to move a module whose tensors are on ``found``, and its ``device_ids``. Pure."""
+    """Return the device to move a module to, if any, and the ``device_ids`` for its wrapper.
+
+    The module's tensors are on the devices ``found``, and the rank owns the devices ``own``.
+    """
     names = ", ".join(sorted(map(str, found)))
     if all(device.type == "cpu" for device in found):
-        return (None, None) if own[0].type == "cpu" else (own[0], [own[0]])
+        if own[0].type == "cpu":
+            return None, None
+        return own[0], [own[0]]
     if len({device.type for device in found}) > 1 or any(each.type == "meta" for each in found):
         raise UsageError(
             f"the module lies on {names}, and DDP needs real devices of one type. Move all of it "
@@ -32,12 +37,14 @@ def plan(
             f"the module lies on {names}, but this rank owns {', '.join(map(str, own))}. Move it "
             "to stage.device, or ask for more with pglife.world(devices_per_rank=...)."
         )
-    return None, list(found) if len(found) == 1 else None
+    device_ids = list(found) if len(found) == 1 else None
+    return None, device_ids
 
 
 def wrap(
     job: Job, scope: Scope, devices: Sequence[torch.device], module: object, options: dict[str, Any]
 ) -> DistributedDataParallel:
+    """Return the module in a ``DistributedDataParallel``, to which ``options`` are passed on."""
     if isinstance(module, wrappers.RetiredDDP):
         module = module.module
     if not isinstance(module, torch.nn.Module) or isinstance(module, DistributedDataParallel):

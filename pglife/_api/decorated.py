@@ -1,4 +1,7 @@
-"""The decorator's side of a stage: its attempts, and its result."""
+"""How a decorated function runs as a stage: its attempts, and its result.
+
+``block.py`` does the same for a ``with`` statement, which can be neither retried nor skipped.
+"""
 
 import collections
 import contextlib
@@ -11,7 +14,7 @@ from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._core.share import Share
 from pglife._groups.stage_groups import plan_stage
-from pglife._options import options
+from pglife._options import validation
 from pglife._options.options import Request
 from pglife._resume.body import Invocation, ItemKey, Shared
 from pglife._resume.resuming import commits_of, resuming_of
@@ -22,6 +25,11 @@ from pglife._world.runtime import Runtime
 
 
 class DecoratedCall:
+    """One call of a decorated function. The core calls its three steps once for each attempt.
+
+    ``item`` and ``shared`` are given only for an item of a map.
+    """
+
     def __init__(
         self,
         request: Request,
@@ -30,18 +38,23 @@ class DecoratedCall:
         item: ItemKey | None = None,
         shared: Shared | None = None,
     ) -> None:
-        self._request, self._function, self._planner = request, function, planner
+        self._request = request
+        self._function = function
+        self._planner = planner
         self._value: Any = None
         self._delivery: Delivery | None = None
         self._invocation = Invocation(function, item, shared)
-        self._before = process.history.chain, process.history.mark()
+        self._chain_before = process.history.chain
+        self._mark_before = process.history.mark()
+        # This holds the scope of the latest attempt, from before that opens.
         self._planned: collections.deque[tuple[Runtime, Scope]] = collections.deque(maxlen=1)
 
     def run(self) -> Any:
+        """Run the stage, with its retries, and return this rank's result or the shared one."""
         try:
             with process.history.retrying() if self._request.retries else contextlib.nullcontext():
                 life.run(self._enter, self._body, self._leave)
-            return self._shared(self._delivery) if self._delivery else self._value
+            return self._shared_result(self._delivery) if self._delivery else self._value
         except BaseException as error:
             for runtime, scope in self._planned:
                 runtime.leave_if_open(scope, error)
@@ -52,10 +65,11 @@ class DecoratedCall:
 
     def _enter(self, attempt: int) -> Scope | None:
         self._value = self._delivery = None
-        process.history.chain, mark = self._before  # each attempt has the same records
-        process.history.rewind(mark)
-        note, call = self._planned.append, self._invocation
-        return process.enter(self._planner, self._request, note, attempt, call)
+        # Each attempt starts from the same history, and so finds the same records.
+        process.history.chain = self._chain_before
+        process.history.rewind(self._mark_before)
+        note = self._planned.append
+        return process.enter(self._planner, self._request, note, attempt, self._invocation)
 
     def _body(self, scope: Scope) -> None:
         if not scope.plan.members:
@@ -64,17 +78,20 @@ class DecoratedCall:
         self._value = resuming.run() if resuming else self._function()
         if inspect.iscoroutine(self._value):
             self._value.close()
-            raise options.deferred_body(self._function.func, f"pglife.{self._request.kind}")
+            raise validation.deferred_body(self._function.func, f"pglife.{self._request.kind}")
 
     def _leave(self, scope: Scope, error: BaseException | None) -> bool:
+        """Leave the attempt's scope, and return whether the ranks have agreed to retry."""
         runtime = self._planned[0][0]
         try:
             commits = [*commits_of(scope), *self._sharing(runtime.job, error)]
             return runtime.leave(scope, error, commits)
         finally:
-            del error  # or the exception that replaces it would keep its frames and groups
+            # Otherwise the exception that replaces this one would hold its frames and groups.
+            del error
 
     def _sharing(self, job: Job, error: BaseException | None) -> list[life.Commit]:
+        """Return the commit that sends the result to every rank, in a list, if it is shared."""
         request = self._request
         if not request.share and request.items is None:
             return []
@@ -82,11 +99,16 @@ class DecoratedCall:
         self._delivery = Delivery(job, self._value, functools.partial(packed, what=what))
         return [Share(self._delivery, error is not None)]
 
-    def _shared(self, delivery: Delivery) -> Any:
-        """The first member's value; of a split, each part's by name; of a map, each team's."""
-        request, plan = self._request, self._planned[0][1].plan
-        if not (values := [delivery.values[rank] for rank in plan.firsts]):
-            return None  # the rank is no member of the enclosing stage
+    def _shared_result(self, delivery: Delivery) -> Any:
+        """Return the first member's value.
+
+        A split gives a dict with that of each part, and a map a list with that of each team.
+        """
+        request = self._request
+        _, scope = self._planned[0]
+        values = [delivery.values[rank] for rank in scope.plan.firsts]
+        if not values:
+            return None  # This rank is no member of the enclosing stage.
         if request.parts:
             found = dict(zip(sorted(request.parts), values, strict=True))
             return {name: found[name] for name in request.parts}

@@ -1,4 +1,7 @@
-"""The object that a stage gives its body."""
+"""``pglife.Stage``, the object that a stage gives its body.
+
+Its methods check their arguments and that the stage is still open, and then call the core.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, TypeAlias, TypeVar, cast
@@ -16,16 +19,15 @@ from pglife._core.scope import Scope
 from pglife._errors import UsageError
 from pglife._groups import owned
 from pglife._groups.owned import DefaultGroups
-from pglife._options import options
+from pglife._options import validation
 from pglife._os import handlers
 from pglife._teams.transferring import Transfers
 from pglife._text import shown
 from pglife._world.runtime import Runtime
 
 T = TypeVar("T")
-MaybeNone: TypeAlias = (
-    Any  # as in typeshed: a type checker allows a test for None, and asks for none
-)
+# As in typeshed, `X | MaybeNone` lets the user test for None, and does not force them to.
+MaybeNone: TypeAlias = Any
 
 
 @attrs.define(kw_only=True, eq=False, on_setattr=attrs.setters.frozen)
@@ -41,16 +43,16 @@ class Stage:
     rank: int
     """This rank's number in the stage, or -1 on a non-member."""
     ranks: tuple[int, ...]
-    """The members' job ranks, in the stage's order. In a split, those of this rank's part."""
+    """The members' job ranks, in the stage's order. In a split, those of this rank's part only."""
     job_rank: int
     part: str | None
     """In a split, the name of this rank's part."""
     parts: Mapping[str, tuple[int, ...]] = attrs.field(repr=False)
-    """In a split, each part's ranks in the parent's numbering. Otherwise empty."""
+    """In a split, each part's ranks in the parent's numbering. Other stages have none."""
     attempt: int
-    """Counts from 1."""
+    """The number of this attempt at the stage, which counts from 1."""
     parent: "Stage | MaybeNone" = attrs.field(repr=False)
-    """The enclosing stage. None at the root."""
+    """The enclosing stage, or None at the root."""
     devices: tuple[torch.device, ...] = attrs.field(repr=False)
     _runtime: Runtime = attrs.field(repr=False)
     _scope: Scope = attrs.field(repr=False)
@@ -58,44 +60,49 @@ class Stage:
 
     @property
     def member(self) -> bool:
+        """This is true if the rank is one of the stage's members."""
         return self.rank >= 0
 
     @property
     def size(self) -> int:
+        """The number of members. In a split, only those of this rank's part count."""
         return len(self.ranks)
 
     @property
     def device(self) -> torch.device:
+        """The first of this rank's ``devices``."""
         return self.devices[0]
 
     @property
     def group(self) -> dist.ProcessGroup | MaybeNone:
-        """The stage's default group. None on a non-member."""
+        """The stage's default group, or None on a non-member."""
         return cast(DefaultGroups, self._scope.groups).default_group
 
-    def barrier(self, name: str | None = None, *, timeout: options.Duration | None = None) -> None:
+    def barrier(
+        self, name: str | None = None, *, timeout: validation.Duration | None = None
+    ) -> None:
         """Wait for the members, which must give the same ``name``.
 
         It goes through the store, so it can never pair with a collective. After ``timeout``, by
         default the stage's, the stage fails with the missing ranks.
         """
-        name = None if name is None else options.text(name, "name")
-        seconds = options.optional_seconds(timeout, "timeout")
-        job, scope = self._for_members("barrier()")
+        name = None if name is None else validation.text(name, "name")
+        seconds = validation.optional_seconds(timeout, "timeout")
+        job, scope = self._require_member("barrier()")
         steps.barrier(job, scope, name, seconds or scope.plan.timeout)
 
     def any(self, flag: object) -> bool:
-        """Whether ``flag`` is true on any member. Every member calls it, and gets the same answer.
+        """Return whether ``flag`` is true on any member. All members call it, and get one answer.
 
-        Use it to skip a batch or to stop early on all ranks together. It goes through the store,
-        so it can never pair with a collective.
+        Use it to skip a batch or to stop early on all ranks together. It goes over pglife's own
+        direct connections between the ranks, so it can never pair with a collective.
         """
-        job, scope = self._for_members("any()")
-        return steps.any_of(job, scope, options.truth(flag))
+        job, scope = self._require_member("any()")
+        return steps.any_of(job, scope, validation.truth(flag))
 
     def check(self) -> None:
-        """Raise now if the stage has failed on another rank. Never blocks."""
-        owned.check(self._open("check()"))
+        """Raise now if the stage has failed on another rank. This never blocks."""
+        owned.check(self._require_open("check()"))
 
     def ddp(self, module: torch.nn.Module, **ddp_options: Any) -> DistributedDataParallel:
         """Wrap ``module`` for this stage, with the right ``device_ids``. Every member calls it.
@@ -103,7 +110,7 @@ class Stage:
         A module that lies wholly on the CPU is moved to ``device``. If the members' models differ,
         the stage fails with the tensor that does. The wrapper trains only until the stage ends.
         """
-        job, scope = self._for_members("ddp()")
+        job, scope = self._require_member("ddp()")
         if scope is not owned.innermost_stage(job)[0]:
             raise UsageError(
                 f"ddp() was called on stage {shown(self.name)} from a stage inside it. Call it on "
@@ -125,15 +132,15 @@ class Stage:
         with its own object. The receivers' are changed in place, whatever the wrapping, sharding or
         precision on either side. On any other part it does nothing.
         """
-        _, scope = self._for_members("transfer()")
+        _, scope = self._require_member("transfer()")
         if not self.parts:
             raise UsageError(
                 f"transfer() was called on stage {shown(self.name)}, which has no parts. Call it "
                 "on the stage that pglife.split() gives, which is a nested stage's `parent`."
             )
-        (source,) = options.part_names(options.text(source, "source"), "source", self.parts)
+        (source,) = validation.part_names(validation.text(source, "source"), "source", self.parts)
         others = sorted(self.parts.keys() - {source})
-        receivers = others if to is None else options.part_names(to, "to", self.parts)
+        receivers = others if to is None else validation.part_names(to, "to", self.parts)
         if source in receivers:
             raise UsageError(f"to={shown(to)} holds the source. Name only the parts that receive.")
         if receivers and scope.plan.part_name in (source, *receivers):
@@ -142,9 +149,9 @@ class Stage:
     def wait_for(self, future: T) -> T:
         """Tie background work to the stage: its exit waits for it, and its failure is the stage's.
 
-        Takes a future of ``concurrent.futures`` or of torch, and gives it back.
+        This takes a future of ``concurrent.futures`` or of torch, and returns it.
         """
-        self._open("wait_for()")
+        self._require_open("wait_for()")
         cast(DefaultGroups, self._scope.groups).background.add(future)
         return future
 
@@ -154,7 +161,7 @@ class Stage:
         iterable: Iterable[T],
         *,
         keep: bool | Mapping[str, object] | None = None,
-        save_every: options.Duration | None = None,
+        save_every: validation.Duration | None = None,
         keep_last: int = 1,
     ) -> Lockstep[T]:
         """Iterate until the first member runs out or leaves the loop. Every member calls it.
@@ -167,11 +174,12 @@ class Stage:
         that and goes on from there. A dict names objects to keep besides those that are found.
         The newest ``keep_last`` records of its progress stay.
         """
-        seconds = options.optional_seconds(save_every, "save_every")
-        count = options.positive(keep_last, "keep_last")
-        return Lockstep(lambda: self._for_members("lockstep()"), iterable, keep, seconds, count)
+        seconds = validation.optional_seconds(save_every, "save_every")
+        count = validation.positive(keep_last, "keep_last")
+        return Lockstep(lambda: self._require_member("lockstep()"), iterable, keep, seconds, count)
 
-    def _open(self, call: str) -> Job:
+    def _require_open(self, call: str) -> Job:
+        """Return the job, or raise if the stage has ended or belongs to another process."""
         if self._scope not in self._runtime.job.stack:
             raise UsageError(
                 f"{call} was called on stage {shown(self.name)}, which has ended. Call it inside "
@@ -180,8 +188,9 @@ class Stage:
         self._runtime.require_own_process()
         return self._runtime.job
 
-    def _for_members(self, call: str) -> tuple[Job, Scope]:
-        job = self._open(call)
+    def _require_member(self, call: str) -> tuple[Job, Scope]:
+        """Return the job and the scope, or raise unless this is a member of the open stage."""
+        job = self._require_open(call)
         if not self.member:
             raise UsageError(
                 f"{call} was called on job rank {self.job_rank}, which is not a member of stage "
@@ -196,11 +205,11 @@ class Stage:
         )
 
     def __exit__(self, *_: object) -> None:
-        """Never reached. Without it, ``with`` would raise a TypeError before ``__enter__``."""
+        """This never runs. Without it, ``with`` would raise a TypeError before ``__enter__``."""
 
 
 def handle_of(runtime: Runtime, scope: Scope) -> Stage:
-    """The same object each time, for an open world, stage or split."""
+    """Return the ``Stage`` of an open world, stage or split. It is the same object each time."""
     groups, plan = cast(DefaultGroups, scope.groups), scope.plan
     if groups.handle is None:
         outer = groups.parent.parent if groups.parent and groups.parent.is_unseen else groups.parent

@@ -15,10 +15,12 @@ F = TypeVar("F", bound=Callable[..., None])
 
 
 class UnseenError(Exception):
-    """Stands for the handler's exception, and is of no type that a user's code would test for."""
+    """This stands in for the handler's exception, as a type that no user's code tests for."""
 
 
-class _Exit:
+class _WatchedExit:
+    """A descriptor for ``__exit__``, which leaves a weak reference to each method that it binds."""
+
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
 
@@ -31,21 +33,31 @@ class _Exit:
 
 
 def watched(function: F) -> F:
-    """Decorates ``__exit__``."""
-    return cast(F, _Exit(function))
+    """Decorate ``__exit__``, so that ``unless_it_runs`` can see when it has been missed."""
+    return cast(F, _WatchedExit(function))
 
 
 def unless_it_runs(manager: Any, leave: Callable[[BaseException], object]) -> None:
-    """In ``__enter__``: call ``leave`` if a ``with`` statement ends before ``has_run``."""
+    """Have ``leave`` called if the ``with`` statement ends before ``has_run`` is called.
+
+    Call this in ``__enter__``.
+    """
 
     def run(_: object) -> None:
-        with contextlib.suppress(Exception):  # the handler's exception is on its way
+        with contextlib.suppress(Exception):  # The handler's exception is already propagating.
             leave(UnseenError("a signal handler raised just as the block began or ended"))
 
-    if bound := vars(manager).pop("_bound_exit", lambda: None)():
+    # A `with` statement looks up `__exit__` before it calls `__enter__`.
+    reference = vars(manager).pop("_bound_exit", None)
+    bound = reference() if reference else None
+    if bound:
         manager._watch = weakref.ref(bound, run)
 
 
 def has_run(manager: Any) -> None:
-    """Python ignores what a handler raises in a weak reference's callback, so spare it that."""
+    """Cancel the watch. Call this at the end of ``__exit__``.
+
+    Python ignores what a signal handler raises in a weak reference's callback, so the callback must
+    not run without need.
+    """
     manager._watch = None

@@ -1,4 +1,7 @@
-"""``protect``. It loads little, since it may run in the middle of any import of torch."""
+"""``pglife.protect``, which hands torch's init and destroy over to the ``_protect`` package.
+
+This module imports little, since it may run in the middle of any import of torch.
+"""
 
 import atexit
 import functools
@@ -19,7 +22,7 @@ def protect() -> None:
 
     Every rank must call it, before its init. ``pglife run`` does so in every Python process under
     a command. A destroy waits for nobody, and only an uncaught exception, a death or a proven
-    deadlock fails the stage. Safe to call twice.
+    deadlock fails the stage. It is safe to call this twice.
     """
     divert()
     importlib.import_module(_PROTECTION)
@@ -27,15 +30,27 @@ def protect() -> None:
 
 @functools.cache
 def divert() -> None:
+    """Redirect torch's init and destroy, once. The rest of pglife loads at their first call."""
     importlib.import_module("torch.distributed")
     launched = dict(os.environ)
     patches = Patches()
     patches.divert(f"{C10D}:init_process_group", lambda *call: _protection().init(launched, *call))
     patches.divert(f"{C10D}:destroy_process_group", lambda *call: _protection().destroy(*call))
-    # Now, so that these run after the script's own finalisers and exit handlers.
-    weakref.finalize(divert, lambda: _PROTECTION in sys.modules and _protection().exits.at_last())
-    atexit.register(lambda: _PROTECTION in sys.modules and _protection().exits.at_exit())
+    # These are registered now, so that they run after the script's finalisers and exit handlers.
+    weakref.finalize(divert, _at_last)
+    atexit.register(_at_exit)
+
+
+def _at_last() -> None:
+    if _PROTECTION in sys.modules:
+        _protection().exits.at_last()
+
+
+def _at_exit() -> None:
+    if _PROTECTION in sys.modules:
+        _protection().exits.at_exit()
 
 
 def _protection() -> Any:
+    """Return the process's ``Protection``. Its module is imported only now, and by name."""
     return importlib.import_module(_PROTECTION).protection

@@ -1,26 +1,38 @@
-"""``pglife.stage`` and ``pglife.split``."""
+"""``pglife.stage`` and ``pglife.split``.
+
+Both check their arguments and return a ``StageBlock``. Nothing is opened until that is entered
+(``block.py``) or its decorated function is called (``decorated.py``). The options are declared in
+``_options/options.py``. The overloads differ only in what a decorated function returns.
+"""
 
 import functools
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
+from pglife._api import keywords
 from pglife._api.block import Block
 from pglife._api.decorated import DecoratedCall
 from pglife._api.handle import Stage, handle_of
 from pglife._errors import UsageError
 from pglife._groups.stage_groups import plan_stage
-from pglife._options import options
-from pglife._options.options import Duration, Folder, Names, Ranks, Request, Signals
+from pglife._options import validation
+from pglife._options.options import SplitKeywords, StageKeywords
+from pglife._options.validation import Ranks
 from pglife._resume.body import BlockBody
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 P = ParamSpec("P")
 R = TypeVar("R")
-ExceptionTypes = type[BaseException] | tuple[type[BaseException], ...]
 
 
 class StageBlock(Block):
-    """A context manager and a decorator. A decorated function returns None on a non-member."""
+    """A stage or split that has yet to be entered, as a context manager or a decorator.
+
+    A decorated function returns None on a non-member, unless its result is shared.
+    """
 
     def __enter__(self) -> Stage:
         request = self._request
@@ -30,16 +42,18 @@ class StageBlock(Block):
                 f"a function to call again or a result to send. Use pglife.{request.kind} as a "
                 "decorator."
             )
-        return self._enter(handle_of, BlockBody(sys._getframe(1)) if request.resume else None)
+        body = BlockBody(sys._getframe(1)) if request.resume else None
+        return self._enter(handle_of, body)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R | None]:
-        options.plain_function(function, f"pglife.{self._request.kind}")
+        validation.plain_function(function, f"pglife.{self._request.kind}")
 
         @functools.wraps(function)
         def in_stage(*args: P.args, **kwargs: P.kwargs) -> Any:
             return DecoratedCall(self._request, functools.partial(function, *args, **kwargs)).run()
 
-        vars(in_stage)["_pglife_version"] = self._request.version  # A stage around it counts this.
+        # A resumable stage that calls this function counts the version among its own inputs.
+        vars(in_stage)["_pglife_version"] = self._request.version
         return in_stage
 
 
@@ -58,78 +72,44 @@ def stage(  # type: ignore[overload-overlap]
     name: str,
     *,
     ranks: None = None,
-    backend: str | None = None,
-    timeout: Duration | None = None,
-    deadline: Duration | None = None,
-    reuse: bool = False,
-    retries: int = 0,
-    retry_on: ExceptionTypes = Exception,
     share: bool = False,
-    resume: Folder | None = None,
-    version: object = None,
-    ignore: Names = (),
-    stop_on: Signals | None = None,
+    **options: "Unpack[StageKeywords]",
 ) -> _WithResult: ...
 @overload
 def stage(  # type: ignore[overload-overlap]
     name: str,
     *,
     ranks: Ranks | None,
-    backend: str | None = None,
-    timeout: Duration | None = None,
-    deadline: Duration | None = None,
-    reuse: bool = False,
-    retries: int = 0,
-    retry_on: ExceptionTypes = Exception,
     share: Literal[True],
-    resume: Folder | None = None,
-    version: object = None,
-    ignore: Names = (),
-    stop_on: Signals | None = None,
+    **options: "Unpack[StageKeywords]",
 ) -> _WithResult: ...
 @overload
 def stage(
     name: str,
     *,
     ranks: Ranks | None,
-    backend: str | None = None,
-    timeout: Duration | None = None,
-    deadline: Duration | None = None,
-    reuse: bool = False,
-    retries: int = 0,
-    retry_on: ExceptionTypes = Exception,
     share: bool = False,
-    resume: Folder | None = None,
-    version: object = None,
-    ignore: Names = (),
-    stop_on: Signals | None = None,
+    **options: "Unpack[StageKeywords]",
 ) -> StageBlock: ...
+@keywords.in_signature(StageKeywords)
 def stage(
     name: str | Callable[..., Any],
     *,
     ranks: Ranks | None = None,
-    backend: str | None = None,
-    timeout: Duration | None = None,
-    deadline: Duration | None = None,
-    reuse: bool = False,
-    retries: int = 0,
-    retry_on: ExceptionTypes = Exception,
     share: bool = False,
-    resume: Folder | None = None,
-    version: object = None,
-    ignore: Names = (),
-    stop_on: Signals | None = None,
+    **options: Any,
 ) -> Any:
-    """A named block whose own process group is torch's default. A context manager or a decorator.
+    """Return a named block whose own process group is torch's default.
 
-    Every rank of the enclosing stage enters it, with the same name and options. Entry and exit
-    block until all have come. The stage ends the same way on every rank: all succeed, or the rank
-    at fault raises its own exception and the rest raise a ``StageError``.
+    Use it as a context manager or a decorator. Every rank of the enclosing stage enters it, with
+    the same name and options. Entry and exit block until all have come. The stage ends the same way
+    on every rank: all succeed, or the rank at fault raises its own exception and the rest raise a
+    ``StageError``.
 
     ``ranks`` chooses the members, in the enclosing stage's numbering; its order gives their new
     ranks. A non-member runs a ``with`` body and should test ``member``; the decorator skips it.
     ``timeout`` bounds each collective and each wait for a member, ``deadline`` the whole stage.
-    With ``reuse``, a healthy group is kept for the next such stage.
+    With ``reuse``, a healthy group is cached for the next such stage.
 
     As a decorator only: the stage runs again up to ``retries`` times after a cause in ``retry_on``,
     and with ``share`` every rank gets the first member's result, with its tensors on the CPU.
@@ -142,22 +122,15 @@ def stage(
     A signal in ``stop_on`` makes every rank raise ``Stopped`` after the same step. With ``resume``
     those are SIGTERM, and SIGUSR1 and SIGUSR2 unless the script handles them.
     """
+    keywords.refuse_unknown(stage, options)
+    # As a bare decorator, this is given the function in place of a name.
     function = name if callable(name) and not isinstance(name, (str, type)) else None
-    request = Request.of(
+    request = keywords.request_for(
         "stage",
         name=getattr(function, "__name__", "stage") if function else name,
         ranks=ranks,
-        backend=backend,
-        timeout=timeout,
-        deadline=deadline,
-        reuse=reuse,
-        retries=retries,
-        retry_on=retry_on,
         share=share,
-        resume=resume,
-        version=version,
-        ignore=ignore,
-        stop_on=stop_on,
+        **options,
     )
     block = StageBlock(request, plan_stage)
     return block(function) if function else block
@@ -174,31 +147,26 @@ def split(  # type: ignore[overload-overlap]
     name: str,
     parts: Mapping[str, Ranks],
     *,
-    backend: str | None = None,
-    timeout: Duration | None = None,
-    deadline: Duration | None = None,
     share: Literal[True],
+    **options: "Unpack[SplitKeywords]",
 ) -> _WithResults: ...
 @overload
 def split(
     name: str,
     parts: Mapping[str, Ranks],
     *,
-    backend: str | None = None,
-    timeout: Duration | None = None,
-    deadline: Duration | None = None,
     share: bool = False,
+    **options: "Unpack[SplitKeywords]",
 ) -> StageBlock: ...
+@keywords.in_signature(SplitKeywords)
 def split(
     name: str,
     parts: Mapping[str, Ranks],
     *,
-    backend: str | None = None,
-    timeout: Duration | None = None,
-    deadline: Duration | None = None,
     share: bool = False,
+    **options: Any,
 ) -> Any:
-    """A stage whose disjoint ``parts`` run side by side, each with its own default group.
+    """Return a stage whose disjoint ``parts`` run side by side, each with its own default group.
 
     ``Stage.part`` names this rank's part; a rank in none is a non-member. The parts end together,
     and a failure in one fails them all. ``Stage.transfer`` copies weights between them, and
@@ -206,13 +174,12 @@ def split(
 
     As a decorator with ``share``, every rank gets a dict of the result of each part's first member.
     """
-    request = Request.of(
+    keywords.refuse_unknown(split, options)
+    request = keywords.request_for(
         "split",
         name=name,
-        parts=options.disjoint_parts(parts),
-        backend=backend,
-        timeout=timeout,
-        deadline=deadline,
+        parts=validation.disjoint_parts(parts),
         share=share,
+        **options,
     )
     return StageBlock(request, plan_stage)

@@ -1,4 +1,7 @@
-"""``world``, ``current`` and ``shutdown``."""
+"""``pglife.world``, ``pglife.current`` and ``pglife.shutdown``.
+
+A process has at most one open world, which ``_world/process.py`` opens and closes.
+"""
 
 import functools
 import os
@@ -10,8 +13,9 @@ from pglife._api import missed_exit
 from pglife._api.handle import Stage, handle_of
 from pglife._errors import UsageError
 from pglife._groups.owned import innermost_stage
-from pglife._options import options
-from pglife._options.options import Duration, WorldOptions
+from pglife._options import validation
+from pglife._options.options import WorldOptions
+from pglife._options.validation import Duration
 from pglife._torch.backends import checked_backend
 from pglife._world import opening
 from pglife._world.process import process
@@ -25,7 +29,9 @@ class World:
 
     def __init__(self, chosen: WorldOptions) -> None:
         self._options = chosen
-        self._leaves: list[Callable[[BaseException], None] | None] = []  # None: not its world
+        # For each open entry, this has the function that leaves the world after an error. It has
+        # None for an entry that found the world open, and so must not close it.
+        self._leaves: list[Callable[[BaseException], None] | None] = []
 
     def __enter__(self) -> Stage:
         with process.entering():
@@ -52,7 +58,8 @@ class World:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        *self._leaves, leave = self._leaves  # no call, after which a handler could run
+        # This avoids `pop()`, since a signal handler could run after any call.
+        *self._leaves, leave = self._leaves
         if leave:
             try:
                 process.close(error)
@@ -62,7 +69,7 @@ class World:
             missed_exit.has_run(self)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        options.plain_function(function, "pglife.world")
+        validation.plain_function(function, "pglife.world")
 
         @functools.wraps(function)
         def in_world(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -72,12 +79,15 @@ class World:
         return in_world
 
 
-class _Default(float):
-    """A default that can be told from the same value given, which may conflict."""
+class _DefaultFloat(float):
+    """A default value that can be told from the same number given by the user.
+
+    Only a value that was given can conflict with a world that is already open.
+    """
 
 
-class _One(int):
-    pass
+class _DefaultInt(int):
+    """The same as ``_DefaultFloat``, for an integer."""
 
 
 def world(
@@ -88,16 +98,17 @@ def world(
     rank: int | None = None,
     world_size: int | None = None,
     init_method: str | None = None,
-    devices_per_rank: int = _One(1),
-    grace: Duration = _Default(opening.GRACE),  # noqa: B008
+    devices_per_rank: int = _DefaultInt(1),
+    grace: Duration = _DefaultFloat(opening.GRACE),  # noqa: B008
     warn_after: Duration | None = None,
     strict: bool | None = None,
 ) -> World:
-    """The job's default group, as a context manager or a decorator. Gives the root ``Stage``.
+    """Open the job's default group, as a context manager or a decorator.
 
-    Optional: the first stage opens a world with the defaults, which lasts until ``shutdown()``
-    or exit. A default group that exists is adopted and left as found. Inside another world this
-    reuses that one, and options that conflict with it are a ``UsageError``.
+    Entering it gives the root ``Stage``. It is optional: the first stage opens a world with the
+    defaults, which lasts until ``shutdown()`` or exit. A default group that exists is adopted and
+    left as found. Inside another world this reuses that one, and options that conflict with it are
+    a ``UsageError``.
 
     Entry blocks until every rank has come, for ``rendezvous_timeout`` at most. ``timeout`` bounds
     each collective and each wait for a member, and stages inherit it. After a failure, ranks wait
@@ -105,18 +116,24 @@ def world(
     logs whom it waits for. With ``strict``, ranks compare each collective before it starts, and
     their DDP replicas at a stage's end.
     """
+    if backend is not None:
+        backend = checked_backend(backend)
+    given_devices = None
+    if not isinstance(devices_per_rank, _DefaultInt):
+        given_devices = validation.positive(devices_per_rank, "devices_per_rank")
+    given_grace = None
+    if not isinstance(grace, _DefaultFloat):
+        given_grace = validation.seconds(grace, "grace")
     return World(
         WorldOptions.of(
-            backend=None if backend is None else checked_backend(backend),
+            backend=backend,
             timeout=timeout,
             rendezvous_timeout=rendezvous_timeout,
             rank=rank,
             world_size=world_size,
             init_method=init_method,
-            devices_per_rank=None
-            if isinstance(devices_per_rank, _One)
-            else options.whole(devices_per_rank, "devices_per_rank", 1),
-            grace=None if isinstance(grace, _Default) else options.seconds(grace, "grace"),
+            devices_per_rank=given_devices,
+            grace=given_grace,
             warn_after=warn_after,
             strict=strict,
         )
@@ -124,7 +141,7 @@ def world(
 
 
 def current() -> Stage:
-    """The innermost open stage."""
+    """Return the innermost open stage."""
     if process.runtime is None:
         raise UsageError(
             "pglife.current() was called with no world open. Call it inside pglife.stage() or "

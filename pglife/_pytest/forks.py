@@ -1,4 +1,9 @@
-"""New ranks in milliseconds: each is a fork of one that has collected the tests, and run none."""
+"""New ranks for a pool in milliseconds, by forking.
+
+Each rank is a fork of a parent that has collected the tests, and runs none. When a test spoils its
+ranks, the parents fork new ones. ``ForkedRanks`` is the pool's side of that, and ``serve`` a
+parent's.
+"""
 
 import atexit
 import contextlib
@@ -19,13 +24,14 @@ from pglife._os.processes import die_with_parent, start_of, status_of
 from pglife._spawn.children import Channel, Children, Message
 
 _BUFFERED = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
-_is_leaving: list[bool] = []
+_is_leaving = False  # This is true once a fork has called `leave`.
 
 
-def holdings() -> set[object]:
-    """What a fork would share with its parent, or would lack. Nothing is known but on Linux.
+def resources() -> set[object]:
+    """Return what a fork would share with this process, or would lack.
 
     That is threads, such as OpenMP's, open files, sockets and devices, shared memory and children.
+    Only Linux tells, so elsewhere each call returns something new, and no fork seems safe.
     """
     if sys.platform != "linux":
         return {object()}
@@ -42,53 +48,66 @@ def holdings() -> set[object]:
 
 
 def leave() -> None:
-    """Run a fork's exit handlers, but none that it has inherited: the next fork needs those."""
-    _is_leaving.append(True)
+    """End a fork, after its own exit handlers. The next fork needs those that it has inherited."""
+    global _is_leaving
+    _is_leaving = True
     atexit._run_exitfuncs()
 
 
 def flush_files() -> None:
-    """Those that tests have left open, for an exit that finalises no object."""
-    for each in (sys.stdout, *(e for e in gc.get_objects() if type(e) in _BUFFERED)):
+    """Flush the files that tests have left open, before an exit that finalises no object."""
+    files = [each for each in gc.get_objects() if type(each) in _BUFFERED]
+    for file in (sys.stdout, *files):
         with contextlib.suppress(OSError, ValueError):
-            each.flush()
+            file.flush()
 
 
-def _last_of_its_own() -> None:
+def _exit_before_inherited_handlers() -> None:
+    """End a fork that is leaving. Exit handlers run newest first, so its own have run by now."""
     if _is_leaving:
         flush_files()
         os._exit(0)
 
 
 def serve(channel: Channel) -> tuple[Channel, Message]:
-    """Follow the pool's orders. Returns in the process that is to run tests, with its own."""
-    last = 0
-    while (order := channel.receive()[0])["do"] in ("import", "fork"):
+    """Follow the pool's orders to import and to fork, and return in a process that is to run tests.
+
+    That is each new fork, or this process itself after any other order. The result is the
+    process's own channel to the pool, and the order that it has been given.
+    """
+    last_fork = 0
+    while True:
+        order, _ = channel.receive()
         if order["do"] == "import":
             importlib.import_module(order["module"])
             continue
-        descriptor, state = reduction.recv_handle(channel.connection), random.getstate()
-        if last:  # until now, the pool could read how it had ended
-            os.waitpid(last, 0)
+        if order["do"] != "fork":
+            return channel, order
+        descriptor = reduction.recv_handle(channel.connection)
+        random_state = random.getstate()
+        if last_fork:
+            # It is reaped only now, so that the pool could read how it had ended.
+            os.waitpid(last_fork, 0)
         sys.stdout.flush()
-        gc.freeze()  # or the fork's first collection would copy most of its parent's pages
-        if not (last := os.fork()):
+        gc.freeze()  # Otherwise the fork's first collection would copy most of its parent's memory.
+        last_fork = os.fork()
+        if last_fork == 0:
             die_with_parent()
-            atexit.register(_last_of_its_own)  # handlers run newest first
-            random.setstate(state)  # which Python has just seeded anew
+            atexit.register(_exit_before_inherited_handlers)
+            random.setstate(random_state)  # Python seeds it anew in a fork.
             channel.connection.close()
             os.set_inheritable(descriptor, False)
             return Channel(Connection(descriptor)), order
         os.close(descriptor)
-        channel.send({"event": "forked", "pid": last})
-    return channel, order
+        channel.send({"event": "forked", "pid": last_fork})
 
 
 class _Fork:
-    """As much of a ``Popen`` as a pool uses, for a process that its parent has not reaped."""
+    """A stand-in for ``Popen``, for another process's child that has not been reaped yet."""
 
     def __init__(self, pid: int) -> None:
-        self.pid, self._start = pid, start_of(pid)
+        self.pid = pid
+        self._start = start_of(pid)
         self.returncode: int | None = None
 
     def poll(self) -> int | None:
@@ -116,12 +135,17 @@ class _Fork:
         self.send_signal(signal.SIGKILL)
 
 
-class Forks(Children):
-    """One of each of the ``parents``. Raises ``EOFError`` or ``OSError`` if one has gone."""
+class ForkedRanks(Children):
+    """A job whose ranks are forks, one of each of the ``parents``.
+
+    Making it raises ``EOFError`` or ``OSError`` if a parent has gone.
+    """
 
     def __init__(self, parents: Children, order: Message) -> None:
-        self._begin(len(parents.processes))
-        self._marked, self._spared = parents.job, {each.pid for each in parents.processes}
+        self._init_empty(len(parents.processes))
+        # A fork has its parent's environment, and so its mark. The parents themselves must stay.
+        self._marked_job = parents.job
+        self._spared = {each.pid for each in parents.processes}
         try:
             for rank, parent in enumerate(parents.channels):
                 ours, theirs = Pipe()

@@ -1,4 +1,4 @@
-"""Under ``torchrun -m pytest``: every rank runs pytest, and the tests use those ranks."""
+"""The runner under ``torchrun -m pytest``, where every rank runs pytest and there is no pool."""
 
 import contextlib
 import shutil
@@ -12,11 +12,13 @@ import torch.distributed as dist
 from pglife._errors import PglifeError
 from pglife._options.options import Request, WorldOptions
 from pglife._pytest import marker
-from pglife._pytest.staging import Staging, world_is_whole
+from pglife._pytest.staging import StagingRunner, world_is_whole
 from pglife._world.process import process
 
 
-class Launched(Staging):
+class LaunchedRunner(StagingRunner):
+    """This plugin runs each distributed test on the first ``world_size`` launched ranks."""
+
     def __init__(self, config: pytest.Config) -> None:
         super().__init__()
         self._cleanup = contextlib.ExitStack()
@@ -24,7 +26,8 @@ class Launched(Staging):
         config.add_cleanup(self._cleanup.close)
 
     def request_for(self, item: pytest.Function) -> Request:
-        chosen, size = marker.options_of(item), self._open_world()
+        chosen = marker.options_of(item)
+        size = self._open_world()
         if chosen.world_size > size:
             raise marker.skipped(
                 f"needs {chosen.world_size} ranks, and the launcher started {size}"
@@ -39,13 +42,15 @@ class Launched(Staging):
             vars(item).update(setup=lambda: self.enter(item), runtest=lambda: self.leave(item))
 
     def _open_world(self) -> int:
-        """Ranks cannot be replaced here, but a broken world can."""
+        """Make sure that a sound world is open, and return its size.
+
+        Ranks cannot be replaced here, but a broken world can.
+        """
         if self._opened and not world_is_whole():
             self._close_world()
         if process.runtime is None:
-            process.open(
-                WorldOptions(backend=None if dist.is_initialized() else "gloo"), implicit=True
-            )
+            backend = None if dist.is_initialized() else "gloo"
+            process.open(WorldOptions(backend=backend), implicit=True)
         if not self._opened:
             self._opened = True
             folder = [tempfile.mkdtemp(prefix="pglife-tests-") if dist.get_rank() == 0 else ""]

@@ -1,4 +1,4 @@
-"""Which tests are distributed, and with what options."""
+"""The ``pglife`` marker: which tests are distributed, and with what options."""
 
 import difflib
 import inspect
@@ -9,16 +9,19 @@ import attrs
 import pytest
 
 from pglife._errors import UsageError
+from pglife._options import validation
 from pglife._rendezvous.values import Variables
 from pglife._text import shown
 
 FIXTURE = "pglife_stage"
 DEADLINE_OPTION = "pglife_deadline"
-RUNNER = "pglife-runner"  # the plugin that runs distributed tests in this process
+RUNNER = "pglife-runner"  # the name of the plugin that runs distributed tests in this process
 
 
 @attrs.frozen(kw_only=True)
-class Options:
+class MarkerOptions:
+    """The checked options of one test, with the defaults filled in."""
+
     world_size: int
     backend: str
     timeout: float | None
@@ -28,54 +31,63 @@ class Options:
 
 
 def is_distributed(item: pytest.Item) -> bool:
+    """Return whether the test has the marker, or uses the ``pglife_stage`` fixture."""
     return isinstance(item, pytest.Function) and (
         FIXTURE in item.fixturenames or item.get_closest_marker("pglife") is not None
     )
 
 
 def given(item: pytest.Item) -> dict[str, Any]:
-    """A function's options beat its class's, and those beat the module's."""
+    """Return the unchecked options of the test's markers.
+
+    A function's options override its class's, and those override the module's.
+    """
     marks = reversed(list(item.iter_markers("pglife")))
     return {name: value for mark in marks for name, value in mark.kwargs.items()}
 
 
 def listed_sizes(item: pytest.Item) -> list[Any]:
+    """Return the sizes if ``world_size`` lists several, and otherwise an empty list."""
     sizes = given(item).get("world_size")
     return list(sizes) if isinstance(sizes, (list, tuple, range)) else []
 
 
-def options_of(item: pytest.Function) -> Options:
-    """Fails the test if its options are wrong, and skips it if there are too few GPUs."""
+def options_of(item: pytest.Function) -> MarkerOptions:
+    """Return the test's options. This fails it if they are wrong, and skips it for lack of GPUs."""
     try:
         chosen = _checked(item)
     except UsageError as error:
         raise pytest.fail.Exception(f"pglife: {error}", pytrace=False) from None
-    from pglife._torch.backends import accelerator_of  # imports torch
+    from pglife._torch.backends import accelerator_of  # This imports torch.
 
-    adapter, size = accelerator_of(chosen.backend), chosen.world_size
-    if adapter and (gpus := adapter.device_count()) < size:
-        raise skipped(f"needs {size} GPU(s) for {adapter.title}, and this host has {gpus}")
+    if adapter := accelerator_of(chosen.backend):
+        size = chosen.world_size
+        gpus = adapter.device_count()
+        if gpus < size:
+            raise skipped(f"needs {size} GPU(s) for {adapter.title}, and this host has {gpus}")
     return chosen
 
 
 def skipped(reason: str, kind: Any = pytest.skip.Exception) -> BaseException:
-    """A skip that is reported at the test's line, not at ours."""
+    """Return an exception that skips the test, and is reported at the test's own line."""
     error: BaseException = kind(reason, _use_item_location=True)
     return error
 
 
-def _checked(item: pytest.Function) -> Options:
-    from pglife._options import options  # imports torch
-    from pglife._torch.backends import checked_backend
+def _checked(item: pytest.Function) -> MarkerOptions:
+    """Return the test's options, or raise a ``UsageError``."""
+    from pglife._torch.backends import checked_backend  # This imports torch.
 
-    values, known = given(item), list(attrs.fields_dict(Options))
+    values = given(item)
+    known = list(attrs.fields_dict(MarkerOptions))
     for mark in item.iter_markers("pglife"):
         if mark.args:
             raise UsageError(
                 f"the marker got {shown(mark.args[0])} without a name. Give options by name, as in "
                 "@pytest.mark.pglife(world_size=2)."
             )
-    for name in sorted(values.keys() - known):
+    if unknown := values.keys() - known:
+        name = min(unknown)
         close = difflib.get_close_matches(name, known, 1)
         remedy = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
         raise UsageError(f"the marker has no option {shown(name)}. {remedy}")
@@ -87,20 +99,24 @@ def _checked(item: pytest.Function) -> Options:
     parameters = getattr(getattr(item, "callspec", None), "params", {})
     size = parameters.get(FIXTURE, values.get("world_size", 2))
     backend = values.get("backend") or Variables(os.environ).text("PGLIFE_BACKEND") or "gloo"
-    backend = checked_backend(backend, even_without_devices=True)  # which is a skip, not a mistake
+    # A lack of devices is no mistake, and only skips the test.
+    backend = checked_backend(backend, even_without_devices=True)
     ini = Variables({DEADLINE_OPTION: str(item.config.getini(DEADLINE_OPTION))})
-    deadline = options.optional_seconds(values.get("deadline"), "deadline")
-    return Options(
-        world_size=options.whole(size, "world_size", 1),
+    deadline = validation.optional_seconds(values.get("deadline"), "deadline")
+    return MarkerOptions(
+        world_size=validation.whole(size, "world_size", 1),
         backend=backend,
-        timeout=options.optional_seconds(values.get("timeout"), "timeout"),
+        timeout=validation.optional_seconds(values.get("timeout"), "timeout"),
         deadline=deadline or ini.duration(DEADLINE_OPTION) or 60.0,
-        isolate=options.flag(values.get("isolate", False), "isolate"),
-        strict=options.flag(values["strict"], "strict") if "strict" in values else None,
+        isolate=validation.flag(values.get("isolate", False), "isolate"),
+        strict=validation.flag(values["strict"], "strict") if "strict" in values else None,
     )
 
 
 def address(item: pytest.Item) -> str:
-    """Names a test in every process. Its node id does not: xdist can add to that."""
+    """Return a name for the test that is the same in every process.
+
+    Its node id will not do, since xdist can add to that.
+    """
     names = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     return "::".join([str(item.path), *names, item.name])

@@ -1,4 +1,7 @@
-"""What pytest loads in every project that has pglife. The rest loads when a test needs it."""
+"""The hooks and the fixture that pytest loads in every project that has pglife.
+
+The rest of the plugin is loaded only when a test needs it.
+"""
 
 import os
 from typing import TYPE_CHECKING
@@ -31,6 +34,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Run a test once for each size, if its marker lists several."""
     if sizes := marker.listed_sizes(metafunc.definition):
         if marker.FIXTURE not in metafunc.fixturenames:
             metafunc.fixturenames.append(marker.FIXTURE)
@@ -39,21 +43,22 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
+    """Register a runner if any test is distributed. A pooled rank has one already."""
     plugins = session.config.pluginmanager
     if plugins.has_plugin(marker.RUNNER) or not any(map(marker.is_distributed, session.items)):
         return
     if _is_launched():
-        from pglife._pytest.launched import Launched
+        from pglife._pytest.launched import LaunchedRunner
 
-        plugins.register(Launched(session.config), marker.RUNNER)
+        plugins.register(LaunchedRunner(session.config), marker.RUNNER)
     else:
-        from pglife._pytest.remote import Remote
+        from pglife._pytest.remote import RemoteRunner
 
-        plugins.register(Remote(session), marker.RUNNER)
+        plugins.register(RemoteRunner(session), marker.RUNNER)
 
 
 def _is_launched() -> bool:
-    """Whether pytest itself is one of several ranks, as under ``torchrun -m pytest``."""
+    """Return whether pytest itself is one of several ranks, as under ``torchrun -m pytest``."""
     try:
         process = Ancestry(hydra_proxy=os.getppid(), pals_application=pals.read(os.environ))
         placement = place(os.environ, process)

@@ -1,4 +1,7 @@
-"""In the pytest process: sends each distributed test to a pool, and reports it as one test."""
+"""The runner in the pytest process, which sends each distributed test to a pool of ranks.
+
+It replaces the test's setup and call with waits for the ranks, and reports them as one test.
+"""
 
 import builtins
 import contextlib
@@ -10,78 +13,95 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 import pytest
 
 from pglife._pytest import marker, results
-from pglife._pytest.pool import Broken, Pool
+from pglife._pytest.pool import BrokenPool, Pool
 from pglife._pytest.rank import GRACE
 
 _MOST_POOLS = 4
-_RELEASING = 60.0  # seconds for the fixtures of a class, module or session to tear down
+_TEARING_DOWN = 60.0  # seconds for the fixtures of a class, module or session to tear down
 
 
-class _Run:
-    """One test on one pool."""
+class _TestRun:
+    """One test while it runs on a pool."""
 
-    def __init__(self, item: pytest.Function, chosen: marker.Options, pool: Pool) -> None:
-        self.item, self.options, self.pool = item, chosen, pool
+    def __init__(self, item: pytest.Function, chosen: marker.MarkerOptions, pool: Pool) -> None:
+        self.item = item
+        self.options = chosen
+        self.pool = pool
         self.began = time.monotonic()
-        self.broken = False
+        self.broken = False  # This is true once a wait has been cut short, in mid-test.
         self._reports: list[tuple[int, pytest.TestReport]] = []
-        self._patience = math.inf
+        self._patience = math.inf  # A failure on any rank sets this shorter deadline.
 
     def reports(self) -> results.Reports:
+        """Return the reports that the ranks have sent so far."""
         for rank, message in self.pool.messages("report")[len(self._reports) :]:
             report = results.decode(self.item.config, message["report"])
             self._reports.append((rank, report))
-            if report.failed:  # the others stop by themselves, unless they hang in their own code
+            if report.failed:  # The others stop by themselves, unless they hang in their own code.
                 waited = time.monotonic() - self.began
                 self._patience = min(self._patience, math.ceil(waited + GRACE + 2))
         return self._reports
 
     def is_set_up(self) -> bool:
+        """Return whether the wait for the test's setup is over, for better or worse."""
         return self.pool.all_sent("set up") or self.has_died_since_setup() or self.is_over()
 
     def has_died_since_setup(self) -> bool:
-        """A death belongs to the dead rank's phase, however far the others have come."""
-        set_up, done = ({rank for rank, _ in self.pool.messages(e)} for e in ("set up", "done"))
+        """Return whether ranks have died, and all of them after their own setup.
+
+        A death belongs to the dead rank's phase, however far the others have come.
+        """
+        set_up = {rank for rank, _ in self.pool.messages("set up")}
+        done = {rank for rank, _ in self.pool.messages("done")}
         return bool(self.pool.dead) and set(self.pool.dead) <= set_up - done
 
     def is_over(self) -> bool:
+        """Return whether every rank is done. This raises if one could not run the test."""
         done = self.pool.messages("done")
-        if problem := next((f"rank {r}: {m['problem']}" for r, m in done if m["problem"]), ""):
-            raise Broken(problem)
-        self.reports()
+        for rank, message in done:
+            if message["problem"]:
+                raise BrokenPool(f"rank {rank}: {message['problem']}")
+        self.reports()  # A new failure among them shortens the wait.
         return len(done) == self.pool.size
 
     def wait(self, done: Callable[[], bool]) -> None:
+        """Wait until ``done()`` is true. A death or the deadline fails the test."""
         with self.guarded():
             self.pool.until(done, self.began, lambda: min(self.options.deadline, self._patience))
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """Whatever interrupts a wait, as pytest-timeout does, leaves the ranks in mid-test."""
+        """Mark the run as broken after any exception, and turn a broken pool into a failed test.
+
+        Whatever interrupts a wait, as pytest-timeout does, leaves the ranks in mid-test.
+        """
         try:
             yield
         except BaseException as error:
             self.broken = True
             _attach_output(self.item, self.pool)
-            if not isinstance(error, Broken):
+            if not isinstance(error, BrokenPool):
                 raise
-            failed = [(rank, each) for rank, each in self.reports() if each.failed]
             texts = [
-                f"[rank {r}]\n{each.longreprtext}" for r, each in failed if results.is_own(each)
+                f"[rank {rank}]\n{report.longreprtext}"
+                for rank, report in self.reports()
+                if report.failed and results.is_own(report)
             ]
             text = "\n\n".join([f"pglife: {error}", *texts])
             raise pytest.fail.Exception(text, pytrace=False) from None
 
 
-_RUN = pytest.StashKey[_Run]()
+_RUN = pytest.StashKey[_TestRun]()
 
 
-class Remote:
+class RemoteRunner:
+    """The plugin that owns the pools, and runs each distributed test on one of its size."""
+
     def __init__(self, session: pytest.Session) -> None:
         self._config = session.config
         items = filter(marker.is_distributed, session.items)
         self._files = list(dict.fromkeys(str(item.path) for item in items))
-        self._pools: list[Pool] = []  # the last was used last
+        self._pools: list[Pool] = []  # The one that was used most recently comes last.
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -94,9 +114,9 @@ class Remote:
         return (yield)
 
     def _set_up(self, item: pytest.Function) -> None:
+        """Find or start a pool, send it the test, and wait until the ranks have set it up."""
         chosen = marker.options_of(item)
-        warm = [] if chosen.isolate else [p for p in self._pools if p.size == chosen.world_size]
-        pool = next((each for each in warm if each.is_alive() or each.can_renew), None)
+        pool = None if chosen.isolate else self._usable_pool(chosen.world_size)
         is_new = pool is None
         if pool is None:
             if len(self._pools) >= _MOST_POOLS:
@@ -104,7 +124,7 @@ class Remote:
             factory: pytest.TempPathFactory = vars(self._config)["_tmp_path_factory"]
             pool = Pool(self._config, chosen.world_size, factory.mktemp("pglife"))
         self._pools = [*(each for each in self._pools if each is not pool), pool]
-        run = item.stash[_RUN] = _Run(item, chosen, pool)
+        run = item.stash[_RUN] = _TestRun(item, chosen, pool)
         with run.guarded():
             if is_new:
                 files = [str(item.path)] if chosen.isolate else self._files
@@ -112,18 +132,28 @@ class Remote:
             elif not pool.is_alive():
                 pool.dismiss(gently=False)
                 pool.renew()
-        pool.nodes, run.began = item.listchain()[:-1], time.monotonic()
+        pool.nodes = item.listchain()[:-1]
+        run.began = time.monotonic()  # The pool's start does not count against the deadline.
         pool.send(do="run", test=marker.address(item))
         run.wait(run.is_set_up)
         if results.ends_in_setup(run.reports()) and not run.has_died_since_setup():
-            _call(item)
+            _call(item)  # pytest will not call the test, so wait for the ranks here.
+
+    def _usable_pool(self, size: int) -> Pool | None:
+        """Return a pool of this size whose ranks are alive or can be renewed, if there is one."""
+        for pool in self._pools:
+            if pool.size == size and (pool.is_alive() or pool.can_renew):
+                return pool
+        return None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Give the report the ranks' outcome, unless this process has a failure of its own."""
         report = yield
-        if (run := item.stash.get(_RUN, None)) is None:
+        run = item.stash.get(_RUN, None)
+        if run is None:
             return report
         if not (call.excinfo or run.broken or run.has_died_since_setup()):
             results.merge(report, results.decisive(run.reports(), call.when), run.pool.size)
@@ -135,14 +165,15 @@ class Remote:
     def pytest_runtest_teardown(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, None, None]:
+        """End ranks that the test has spoilt, and tear down fixtures that are no longer needed."""
         __tracebackhide__ = True
         problems = []
         if run := item.stash.get(_RUN, None):
-            if not run.broken:  # with --setup-only there was no call
+            if not run.broken:  # With --setup-only, no call has waited for the ranks.
                 with contextlib.suppress(pytest.fail.Exception):
                     run.wait(run.is_over)
             _pass_on_details(run)
-            run.pool.look_ahead()
+            run.pool.preload_slow_imports()
             whole = all(message["whole"] for _, message in run.pool.messages("done"))
             if run.broken or run.options.isolate or not whole or results.spoils_pool(run.reports()):
                 stays = nextitem is not None and run.pool.can_renew
@@ -151,35 +182,43 @@ class Remote:
             if nextitem is None or not (pool.is_alive() or pool.can_renew):
                 problems += self._retire(pool, item)
             elif pool.is_alive():
-                problems += self._release(pool, item, nextitem.listchain())
+                problems += self._tear_down_fixtures(pool, item, nextitem.listchain())
         yield
         if problems:
             pytest.fail("\n".join(problems), pytrace=False)
 
-    def _release(self, pool: Pool, item: pytest.Item, kept: Sequence[object]) -> list[str]:
-        """Tear down the ranks' fixtures that belong to none of the ``kept`` nodes."""
-        depth = sum(held is node for held, node in zip(pool.nodes, kept, strict=False))
+    def _tear_down_fixtures(
+        self, pool: Pool, item: pytest.Item, staying: Sequence[object]
+    ) -> list[str]:
+        """Tear down the ranks' fixtures but those of the ``staying`` nodes. Return any errors."""
+        # Both lists are paths from the session inwards, so this counts the nodes that they share.
+        depth = sum(held is node for held, node in zip(pool.nodes, staying, strict=False))
         if depth == len(pool.nodes):
             return []
         pool.nodes = pool.nodes[:depth]
         pool.send(do="release", depth=depth)
         try:
-            pool.until(lambda: pool.all_sent("done"), time.monotonic(), lambda: _RELEASING)
+            pool.until_all_sent("done", _TEARING_DOWN)
         except BaseException as error:
             self._retire(pool, item, gently=False)
-            if isinstance(error, Broken):
+            if isinstance(error, BrokenPool):
                 return [f"pglife: while fixtures were torn down, {error}"]
             raise
         _attach_output(item, pool)
         done = pool.messages("done")
-        return [f"[rank {rank}] {said['problem']}" for rank, said in done if said["problem"]]
+        return [
+            f"[rank {rank}] {message['problem']}" for rank, message in done if message["problem"]
+        ]
 
     def _retire(
         self, pool: Pool, item: pytest.Item, *, gently: bool = True, stays: bool = False
     ) -> list[str]:
-        """``stays``: only its ranks end, and the next test forks new ones."""
+        """End a pool, and return any errors from the teardown of its fixtures.
+
+        With ``stays``, only its ranks end, and the next test forks new ones.
+        """
         gently = gently and pool.is_alive()
-        problems = self._release(pool, item, []) if gently else []
+        problems = self._tear_down_fixtures(pool, item, []) if gently else []
         if pool in self._pools:
             _attach_output(item, pool)
             if stays:
@@ -191,7 +230,7 @@ class Remote:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
-        """Pools are left only by a run that is cut short. They end before coverage is combined."""
+        """Close the pools that a run has left by being cut short, before coverage is combined."""
         gently = True
         try:
             return (yield)
@@ -205,11 +244,12 @@ class Remote:
 
 
 def _call(item: pytest.Item) -> None:
+    """Wait until the ranks have finished the test, and attach their output and logs to it."""
     run = item.stash[_RUN]
     run.wait(run.is_over)
     _attach_output(item, run.pool)
     for rank, report in sorted(run.reports(), key=lambda each: each[0]):
-        if report.when == "teardown":  # which holds the log of all three phases
+        if report.when == "teardown":  # This report holds the log of all three phases.
             item.add_report_section(f"of rank {rank}", "log", report.caplog)
 
 
@@ -218,16 +258,17 @@ def _attach_output(item: pytest.Item, pool: Pool) -> None:
         item.add_report_section(f"of rank {rank}", stream, text)
 
 
-def _pass_on_details(run: _Run) -> None:
-    """Rank 0's recorded properties, and each distinct warning."""
+def _pass_on_details(run: _TestRun) -> None:
+    """Pass rank 0's recorded properties, and each distinct warning, on to this session."""
     item = run.item
     for rank, report in run.reports():
         if rank == 0 and report.when == "teardown":
             item.user_properties.extend((name, value) for name, value in report.user_properties)
-    warned = dict.fromkeys(tuple(said["warning"]) for _, said in run.pool.messages("warning"))
+    warned = dict.fromkeys(tuple(message["warning"]) for _, message in run.pool.messages("warning"))
     for name, text, filename, line in warned:
         category = getattr(builtins, name, None) or UserWarning
-        text = text if category.__name__ == name else f"{name}: {text}"
+        if category.__name__ != name:
+            text = f"{name}: {text}"
         warning = warnings.WarningMessage(category(text), category, filename, line)
         details = {"warning_message": warning, "when": "runtest", "location": None}
         item.ihook.pytest_warning_recorded.call_historic(kwargs={**details, "nodeid": item.nodeid})

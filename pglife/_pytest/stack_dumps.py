@@ -1,4 +1,4 @@
-"""The stacks of ranks that hang. They come from faulthandler, which needs no GIL."""
+"""Reading the stacks of pooled ranks that hang. faulthandler dumps them, and needs no GIL."""
 
 import collections
 import re
@@ -11,12 +11,13 @@ from pglife._diagnostics import places
 from pglife._text import name_ranks, printable
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_PATIENCE = 2.0
+_PATIENCE = 2.0  # seconds for the ranks to write their dumps
 
 
 def collect(paths: Mapping[int, Path]) -> dict[int, str]:
-    """Each rank's dump, once it has stopped growing."""
-    deadline, dumps = time.monotonic() + _PATIENCE, dict.fromkeys(paths, "")
+    """Return each rank's dump, once the files have stopped growing."""
+    deadline = time.monotonic() + _PATIENCE
+    dumps = dict.fromkeys(paths, "")
     while time.monotonic() < deadline:
         time.sleep(0.05)
         before = dumps
@@ -27,6 +28,7 @@ def collect(paths: Mapping[int, Path]) -> dict[int, str]:
 
 
 def describe(dumps: Mapping[int, str]) -> str:
+    """Return the stack of each rank's main thread. Ranks with the same stack share one."""
     alike = collections.defaultdict(list)
     for rank, dump in dumps.items():
         alike[_main_thread(dump)].append(rank)
@@ -34,8 +36,9 @@ def describe(dumps: Mapping[int, str]) -> str:
 
 
 def _main_thread(dump: str) -> str:
-    """From the test inwards, with source lines. The main thread is the last in a dump."""
-    found = _FRAME.findall(dump.strip().rpartition("\n\n")[2])
+    """Return the main thread's frames from the test inwards, with their source lines."""
+    last_thread = dump.strip().rpartition("\n\n")[2]  # The main thread is the last in a dump.
+    found = _FRAME.findall(last_thread)
     frames = [
         traceback.FrameSummary(path.encode().decode("unicode_escape"), int(line), name)
         for path, line, name in reversed(found)

@@ -1,1 +1,1 @@
-"""Ranks that pglife starts itself."""
+"""Ranks that pglife starts itself, for ``pglife.spawn`` and for the pytest plugin."""

@@ -1,4 +1,8 @@
-"""``pglife.spawn``: a rank's side, and the pickling that both sides use."""
+"""The side of ``pglife.spawn`` that runs in each rank, and the pickling that both sides use.
+
+A rank sends its parent (``parent.py``) three events: "ready" to be sent the function, "met" once
+its world is open, and "done" with its result or its failure.
+"""
 
 import contextlib
 import multiprocessing.spawn
@@ -13,11 +17,15 @@ from pglife._rendezvous.placement import Placement
 from pglife._spawn.children import Channel, join_parent
 from pglife._text import one_line
 
+# This is true while the rank imports the user's script, which must not call `spawn` meanwhile.
 importing_main = False
 
 
 def dumps(value: object, what: str) -> bytes:
-    """By reference where the other side can import it, else with cloudpickle."""
+    """Pickle a value, by reference if the other side can import it, and else with cloudpickle.
+
+    ``what`` names the value in the ``UsageError`` that is raised if neither works.
+    """
     main = sys.modules["__main__"]
     importable = main.__spec__ or os.path.isfile(getattr(main, "__file__", ""))
     try:
@@ -34,13 +42,16 @@ def dumps(value: object, what: str) -> bytes:
     except ImportError:
         remedy = "Define them at the top of a module, or `pip install cloudpickle`."
     except Exception as error:
-        problem, remedy = one_line(str(error)), "Use plain data, such as a state dict."
+        problem = one_line(str(error))
+        remedy = "Use plain data, such as a state dict."
     raise UsageError(f"pglife.spawn cannot pickle {what}: {problem}. {remedy}")
 
 
 def main() -> None:
+    """Run the parent's function as one rank, and report how that ended."""
     placement, channel = join_parent()
-    from pglife._diagnostics import failure  # after join_parent, as is all that imports torch
+    # Slow imports, such as torch's, wait until the process is sure to die with its parent.
+    from pglife._diagnostics import failure
 
     try:
         result = _run(placement, channel)
@@ -58,11 +69,8 @@ def main() -> None:
     channel.send({"event": "done", "failure": None}, result)
 
 
-def _is_clean_exit(error: BaseException | None) -> bool:
-    return isinstance(error, SystemExit) and error.code in (None, 0)
-
-
 def _run(placement: Placement, channel: Channel) -> bytes:
+    """Receive the function, run it in a new world, and return its pickled result."""
     global importing_main
     channel.send({"event": "ready"})
     order, payload = channel.receive()
@@ -80,11 +88,14 @@ def _run(placement: Placement, channel: Channel) -> bytes:
     channel.send({"event": "met"})
     value: Any = None
     try:
-        with contextlib.ExitStack() as stack:
-            stack.push(lambda _, error, __: _is_clean_exit(error))
+        try:
             value = function(*args)
+        except SystemExit as exiting:
+            if exiting.code not in (None, 0):  # A clean exit counts as returning None.
+                raise
         if runtime := process.runtime:
-            runtime.groups.release_wrappers()  # a live wrapper cannot be unpickled without a group
+            # A live DDP wrapper cannot be unpickled without a group.
+            runtime.groups.release_wrappers()
         result = dumps(value, "the result")
     except BaseException as error:
         process.close(error)

@@ -1,4 +1,7 @@
-"""Ranks that pglife starts itself, each with a channel for JSON messages. Imports no torch."""
+"""Starting and ending local ranks, each of which has a channel to the parent for messages.
+
+``pglife.spawn`` and the pytest plugin both build on this. It imports no torch.
+"""
 
 import contextlib
 import json
@@ -20,15 +23,22 @@ from pglife._store.connection import Address
 
 Message = dict[str, Any]
 
-# What would make a child take itself for a rank of the job that started it.
-_INHERITED = (
-    *("TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "SLURM_STEP_", "GROUP_RANK", "ROLE_"),
-    *("FLUX_TASK_", "PALS_RANKID", "PMIX_RANK"),
+# Variables that begin so would make a child take itself for a rank of the job that started it.
+_LAUNCHER_PREFIXES = (
+    "TORCHELASTIC_",
+    "OMPI_COMM_WORLD_",
+    "PMI_",
+    "SLURM_STEP_",
+    "GROUP_RANK",
+    "ROLE_",
+    "FLUX_TASK_",
+    "PALS_RANKID",
+    "PMIX_RANK",
 )
 
 
 class Channel:
-    """Messages are JSON, each with an attachment of bytes."""
+    """One end of a connection to or from a rank. A message is JSON, with attached bytes."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -37,17 +47,21 @@ class Channel:
         self.connection.send_bytes(json.dumps(message, default=repr).encode() + b"\n" + attachment)
 
     def receive(self) -> tuple[Message, bytes]:
-        """Raises EOFError or OSError when the other end has gone."""
+        """Wait for a message. This raises ``EOFError`` or ``OSError`` if the other end has gone."""
         message, _, attachment = self.connection.recv_bytes().partition(b"\n")
         return json.loads(message), attachment
 
 
 def placement_of(job: str, rank: int, size: int) -> Placement:
+    """Return the placement of a rank that pglife has started on this host."""
     return Placement(source="pglife", rank=rank, size=size, local_rank=rank, one_host=True, job=job)
 
 
 class Children:
-    """Starts ``size`` processes that each call ``module.main()``. ``close`` leaves none behind."""
+    """The ``size`` processes of a local job, each of which calls ``module.main()``.
+
+    ``outputs`` has each rank's files for stdout and stderr. ``close`` leaves no process behind.
+    """
 
     def __init__(
         self,
@@ -58,12 +72,14 @@ class Children:
         outputs: Sequence[Any] | None = None,
         directory: str | None = None,
     ) -> None:
-        self._begin(size)
+        self._init_empty(size)
         base = dict(os.environ if environment is None else environment)
-        base = {name: value for name, value in base.items() if not name.startswith(_INHERITED)}
+        base = {
+            name: value for name, value in base.items() if not name.startswith(_LAUNCHER_PREFIXES)
+        }
         base |= strays.mark(self.job)
         base.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // size)))
-        # This copy of pglife, wherever the child's own path would lead.
+        # The child imports this copy of pglife, wherever its own path would lead.
         home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
         code = (
             f"import sys; sys.path[0] = {home!r}; import pglife; del sys.path[0]; "
@@ -95,12 +111,14 @@ class Children:
             self.close()
             raise
 
-    def _begin(self, size: int) -> None:
-        self.job = self._marked = f"local-{os.urandom(8).hex()}"
-        self.processes: list[Any] = []
+    def _init_empty(self, size: int) -> None:
+        """Set up a job that has no processes yet. A subclass may start them in another way."""
+        self.job = f"local-{os.urandom(8).hex()}"
+        self._marked_job = self.job  # the job whose name is in the children's environment
+        self.processes: list[Any] = []  # for each rank, a `Popen` or something that acts like one
         self.channels: list[Channel] = []
         self._living: dict[Any, int] = {}  # ranks, by connection
-        self._spared: set[int] = set()  # of the processes that have the mark
+        self._spared: set[int] = set()  # marked processes that `close` must not end
         self._posting = postings.posting_for(placement_of(self.job, 0, size))
 
     def _add_channel(self, rank: int, connection: Connection) -> None:
@@ -108,12 +126,16 @@ class Children:
         self._living[connection] = rank
 
     def send(self, message: Message, attachment: bytes = b"") -> None:
+        """Send a message to every rank."""
         for channel in self.channels:
-            with contextlib.suppress(OSError):  # its death is reported by `listen`
+            with contextlib.suppress(OSError):  # If the rank has died, `listen` reports that.
                 channel.send(message, attachment)
 
     def listen(self, seconds: float) -> Iterator[tuple[int, Message | None, bytes]]:
-        """What arrives within ``seconds``. The message is None for a rank that has ended."""
+        """Wait for up to ``seconds``, and yield the rank, message and attachment of what arrives.
+
+        The message is None for a rank that has ended. This returns early, so call it in a loop.
+        """
         for connection in wait(list(self._living), max(0, min(seconds, 0.1))):
             rank = self._living[connection]
             try:
@@ -131,11 +153,13 @@ class Children:
                 yield rank, None, b""
 
     def address(self) -> Address | None:
+        """Return the address of the job's store, once rank 0 has posted it."""
         return postings.posted_address(self._posting) if self._posting else None
 
     def close(self, patience: float = 0) -> None:
-        """Give the processes ``patience`` seconds to exit, then end them and their own."""
-        deadline, started = time.monotonic() + patience, strays.find(self._marked)
+        """Give the ranks ``patience`` seconds to exit, then end them and all that they started."""
+        deadline = time.monotonic() + patience
+        started = strays.find(self._marked_job)
         try:
             for child in self.processes:
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -145,7 +169,7 @@ class Children:
                 child.kill()
             for child in self.processes:
                 child.wait()
-            strays.end(self._marked, started, self._spared)
+            strays.end(self._marked_job, started, self._spared)
             for channel in self.channels:
                 channel.connection.close()
             if self._posting:
@@ -157,18 +181,22 @@ def _cores() -> int:
 
 
 def join_parent() -> tuple[Placement, Channel]:
-    """The first call in a child. From here on it dies when its parent does."""
+    """Return a child's placement and its channel. This must be its first call.
+
+    From here on, the child dies when its parent does.
+    """
     job, rank, size, descriptor, parent = json.loads(sys.argv.pop())
     die_with_parent()
     if os.getppid() != parent:
         os._exit(1)
     if sys.platform != "linux":
-        threading.Thread(target=_outlive_nobody, args=(parent,), daemon=True).start()
+        threading.Thread(target=_die_after_parent, args=(parent,), daemon=True).start()
     os.set_inheritable(descriptor, False)
     return placement_of(job, rank, size), Channel(Connection(descriptor))
 
 
-def _outlive_nobody(parent: int) -> None:
+def _die_after_parent(parent: int) -> None:
+    """Kill this process once its parent has gone. This runs on a thread, except on Linux."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os.kill(os.getpid(), signal.SIGKILL)

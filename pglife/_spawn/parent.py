@@ -1,4 +1,7 @@
-"""``pglife.spawn``: the parent's side."""
+"""``pglife.spawn``, as it runs in the calling process. ``child.py`` is the ranks' side.
+
+The parent is no rank. It starts them, sends each the function, and collects their outcomes.
+"""
 
 import contextlib
 import math
@@ -19,7 +22,7 @@ from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.rank_snapshot import Detail, Snapshot
 from pglife._errors import Stopped, UsageError
-from pglife._options import options
+from pglife._options import validation
 from pglife._os import handlers
 from pglife._os.processes import describe_exit
 from pglife._rendezvous.roster import Invitation
@@ -33,6 +36,8 @@ from pglife._world.opening import GRACE
 
 R = TypeVar("R")
 
+_AFTER_AN_EXCEPTION = 2.0  # seconds for the other ranks to report, once one has reported a failure
+
 
 @handling.following()
 @handlers.deferring
@@ -41,21 +46,21 @@ def spawn(
     nprocs: int,
     *,
     args: Iterable[Any] = (),
-    timeout: options.Duration | None = None,
-    deadline: options.Duration | None = None,
+    timeout: validation.Duration | None = None,
+    deadline: validation.Duration | None = None,
 ) -> list[R]:
     """Run ``fn(*args)`` on ``nprocs`` new local ranks, in a world of their own.
 
-    Blocks, then returns the results by rank or raises the root cause. ``timeout`` is the world's.
-    ``deadline`` bounds the whole call, start-up included. No process is left behind.
+    This blocks, then returns the results by rank or raises the root cause. ``timeout`` is the
+    world's. ``deadline`` bounds the whole call, start-up included. No process is left behind.
 
     ``fn``, ``args`` and the results are pickled. A lambda, or a function from a notebook's cell,
     needs cloudpickle. A script must guard its call with ``if __name__ == "__main__":``.
     """
-    options.plain_function(fn, "pglife.spawn")
-    size = options.whole(nprocs, "nprocs", 1)
-    seconds = options.optional_seconds(timeout, "timeout")
-    limit = options.optional_seconds(deadline, "deadline") or math.inf
+    validation.plain_function(fn, "pglife.spawn")
+    size = validation.whole(nprocs, "nprocs", 1)
+    seconds = validation.optional_seconds(timeout, "timeout")
+    limit = validation.optional_seconds(deadline, "deadline") or math.inf
     if isinstance(args, (str, bytes)) or not isinstance(args, (tuple, list)):
         raise UsageError(
             f"args={shown(args)} is not a tuple. Write args=(value,) for one argument."
@@ -66,14 +71,16 @@ def spawn(
             'start ranks without end. Put the call under `if __name__ == "__main__":`.'
         )
     payload = child.dumps((fn, tuple(args)), "the function and its arguments")
-    began, patience = time.monotonic(), 0.0
+    ends_at = time.monotonic() + limit
+    patience = 0.0  # how long the ranks get to exit by themselves
     children = Children(child.__name__, size)
     try:
         order = {"timeout": seconds, "preparation": _preparation(payload)}
-        outcomes = _collect(children, order, payload, began + limit)
+        outcomes = _collect(children, order, payload, ends_at)
         if len(outcomes) < size and not any(each.failure for each in outcomes.values()):
             raise _overdue(children, limit).error()
-        patience = min(GRACE, began + limit - time.monotonic()) if len(outcomes) == size else 0
+        if len(outcomes) == size:
+            patience = min(GRACE, ends_at - time.monotonic())
     except KeyboardInterrupt:
         patience = timing.own_interrupt
         raise
@@ -87,9 +94,9 @@ def spawn(
 
 
 def _preparation(payload: bytes) -> Message:
-    """What ``multiprocessing`` would tell a child, so that it can import what we can."""
+    """Return what ``multiprocessing`` tells a child, so that it can import what the parent can."""
     data: Message = {
-        "sys_path": [p or os.getcwd() for p in map(str, sys.path)],
+        "sys_path": [entry or os.getcwd() for entry in map(str, sys.path)],
         "sys_argv": sys.argv,
     }
     main = sys.modules["__main__"]
@@ -102,18 +109,24 @@ def _preparation(payload: bytes) -> Message:
 
 
 @attrs.frozen
-class _Outcome:
+class _RankOutcome:
+    """How one rank has ended."""
+
     rank: int
     data: bytes = b""  # the pickled result, or exception
     failure: Failure | None = None
     died: bool = False
-    signal: int = 0  # that has stopped it
+    signal: int = 0  # the signal that has stopped the rank, if one has
 
 
 def _collect(
     children: Children, order: Message, payload: bytes, deadline: float
-) -> dict[int, _Outcome]:
-    outcomes: dict[int, _Outcome] = {}  # in order of arrival
+) -> dict[int, _RankOutcome]:
+    """Send each rank its work, and return the ranks' outcomes in order of arrival.
+
+    Some are missing if the ``deadline`` passes first. A failure brings the deadline forward.
+    """
+    outcomes: dict[int, _RankOutcome] = {}  # in order of arrival
     met: set[int] = set()
     while len(outcomes) < len(children.processes) and time.monotonic() < deadline:
         handlers.checkpoint()
@@ -121,12 +134,7 @@ def _collect(
             if rank in outcomes:
                 continue
             if message is None:
-                ended = children.processes[rank]
-                who = f"rank {rank} ({socket.gethostname()}, pid {ended.pid})"
-                why = f"it {describe_exit(ended.returncode)}"
-                outcomes[rank] = _Outcome(
-                    rank, b"", report.lost("world", [rank], who, why, 0), True
-                )
+                outcomes[rank] = _death_of(children, rank)
             elif message["event"] == "ready":
                 with contextlib.suppress(OSError):
                     children.channels[rank].send(order, payload)
@@ -134,15 +142,29 @@ def _collect(
                 met.add(rank)
             else:
                 failure = message["failure"] and Failure.decode(message["failure"])
-                outcomes[rank] = _Outcome(rank, data, failure, signal=message.get("signal", 0))
+                outcomes[rank] = _RankOutcome(rank, data, failure, signal=message.get("signal", 0))
             if (outcome := outcomes.get(rank)) and outcome.failure:
                 # Ranks that have met stop each other, and one may be writing a checkpoint.
-                wait = 0 if rank not in met else GRACE if outcome.died else 2
+                if rank not in met:
+                    wait = 0.0
+                elif outcome.died:
+                    wait = GRACE
+                else:
+                    wait = _AFTER_AN_EXCEPTION
                 deadline = min(deadline, time.monotonic() + wait)
     return outcomes
 
 
-def _root_cause(failed: list[_Outcome]) -> BaseException:
+def _death_of(children: Children, rank: int) -> _RankOutcome:
+    """Return the outcome of a rank that has ended without a report."""
+    ended = children.processes[rank]
+    who = f"rank {rank} ({socket.gethostname()}, pid {ended.pid})"
+    why = f"it {describe_exit(ended.returncode)}"
+    return _RankOutcome(rank, failure=report.lost("world", [rank], who, why, 0), died=True)
+
+
+def _root_cause(failed: list[_RankOutcome]) -> BaseException:
+    """Return the exception to raise, which is the culprit's own if that can be unpickled."""
     failure = next((each.failure for each in failed if not each.died), failed[0].failure)
     assert failure is not None
     for each in failed:
@@ -154,13 +176,14 @@ def _root_cause(failed: list[_Outcome]) -> BaseException:
             with contextlib.suppress(Exception):
                 error = pickle.loads(each.data)
                 if isinstance(error, Exception):
-                    error.__cause__ = failure.error()  # which holds the rank and its traceback
+                    error.__cause__ = failure.error()  # This holds the rank and its traceback.
                     failure.tag(error)
                     return error
     return failure.error()
 
 
 def _overdue(children: Children, limit: float) -> Failure:
+    """Return the failure for a missed deadline, with the place of each rank that answers."""
     ranks = range(len(children.processes))
     snapshots: dict[int, Snapshot] = {}
     if address := children.address():

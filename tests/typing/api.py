@@ -88,6 +88,9 @@ def mistakes() -> None:
     main()  # type: ignore[call-arg]
     pglife.stage("a", timeout="10m")  # type: ignore[call-overload]
     pglife.stage("a", [0])  # type: ignore[call-overload]
+    pglife.stage("a", timout=1)  # type: ignore[call-overload]
+    pglife.split("a", {"b": [0]}, retries=1)  # type: ignore[call-overload]
+    pglife.map(bare, [1], retries="2")  # type: ignore[call-overload]
     pglife.world(retries=1)  # type: ignore[call-arg]
 
 
