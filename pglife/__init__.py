@@ -1,6 +1,6 @@
 """Stages for torch.distributed: process groups that start, end and fail together.
 
-PYTEST_DONT_REWRITE: or pytest would warn wherever pglife is imported before it starts.
+PYTEST_DONT_REWRITE: without this word, pytest warns wherever pglife is imported before it starts.
 """
 
 import importlib as _importlib
@@ -55,8 +55,9 @@ if _typing.TYPE_CHECKING:
     from pglife._diagnostics.failure import caused_by
     from pglife._spawn.parent import spawn
 else:
-    # Loaded on first use: pytest imports this package in every project, and torch takes seconds.
-    _HOMES = {
+    # These names are loaded on first use, since pytest imports this package in every project, and
+    # torch takes seconds to import.
+    _MODULE_OF = {
         "Stage": "_api.handle",
         "caused_by": "_diagnostics.failure",
         "current": "_api.world",
@@ -71,9 +72,9 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'pglife' has no attribute {name!r}")
-        value = getattr(_importlib.import_module(f"pglife.{_HOMES[name]}"), name)
+        value = getattr(_importlib.import_module(f"pglife.{_MODULE_OF[name]}"), name)
         globals()[name] = value
         return value
 

@@ -1,3 +1,5 @@
+"""``python -m pglife``, which is the same as the ``pglife`` command."""
+
 import sys
 
 from pglife._cli.main import main

@@ -1,4 +1,8 @@
-"""The exception types. Their facts are attributes, which pickle with them."""
+"""The exception types, and the mark on an exception that a signal handler has raised.
+
+An error's facts are attributes, which are pickled with it. Each type names ``pglife`` as its
+module, so that tracebacks and pickles show the public name.
+"""
 
 import signal
 from collections.abc import Iterable
@@ -46,7 +50,7 @@ class StageError(PglifeError):
     __module__ = "pglife"
 
     index: int | None = None
-    """That of the item, in an error from ``pglife.map``."""
+    """In an error from ``pglife.map``, this is the index of the item that failed."""
 
     def __init__(self, report: str, *, stage: str = "", ranks: Iterable[int] = ()) -> None:
         super().__init__(report)
@@ -126,10 +130,12 @@ def signal_behind(error: BaseException) -> int | None:
 
 
 def is_from_a_handler(error: BaseException) -> bool:
+    """Return whether a signal handler has raised the exception."""
     return _SIGNAL in vars(error)
 
 
 def _signal_of(number: int) -> int:
+    """Return the member of ``signal.Signals`` with this number, or the number if there is none."""
     return next((each for each in signal.Signals if each == number), number)
 
 

@@ -12,54 +12,54 @@ import attrs
 
 @attrs.define
 class Timing:
-    """Every field is in seconds."""
+    """The intervals and time limits, each in seconds."""
 
     # --- Pace: how often pglife looks at something, and how long it lets something last first.
 
-    # Between the watcher's looks at the user's thread.
+    # The watcher looks at the user's thread this often.
     watcher_tick: float = 0.2
-    # How long a rank stands still before it probes for a deadlock. The gaps then grow.
+    # A rank stands still this long before it probes for a deadlock. The gaps then grow.
     first_probe: float = 0.3
     # The gap between two probes grows up to this.
     longest_probe_gap: float = 10.0
-    # Added to that gap for each rank, so that probes never keep the store busy.
+    # This is added to that gap for each rank, so that probes never keep the store busy.
     probe_gap_per_rank: float = 0.002
-    # Between the two rounds of a proof, which must find the ranks in the same waits.
+    # The two rounds of a proof, which must find the ranks in the same waits, are this far apart.
     between_probe_rounds: float = 0.2
-    # How long a wait must last before its rank counts as blocked.
+    # A wait must last this long before its rank counts as blocked.
     blocked_after: float = 0.05
-    # The same for another thread, which may be saving through an outer group.
+    # Another thread's wait must last this long, since it may be saving through an outer group.
     other_thread_blocked_after: float = 1.0
     # A healthy rank often waits this long for its device.
     device_step: float = 1.0
-    # After a failure, how long a thread must stand in a call of torch to count as blocked in it.
+    # After a failure, a thread must stand in a call of torch this long to count as blocked in it.
     device_blocked_after: float = 0.3
-    # The longest that the liveness thread sleeps.
+    # The liveness thread sleeps no longer than this.
     liveness_tick: float = 1.0
-    # Between a rank's looks at whether all are ready to obey a SIGTERM that nothing has taken up.
+    # A rank looks this often at whether all are ready to obey a SIGTERM that nothing has taken up.
     overdue_look: float = 0.25
-    # How old an operation on a device must be before it counts as held up in the queue.
+    # An operation on a device must be this old before it counts as held up in the queue.
     queued_after: float = 0.1
-    # How long a thread's CPU time is watched, to tell whether it computes.
+    # A thread's CPU time is watched this long, to tell whether it computes.
     cpu_sample: float = 0.03
-    # Between a waiting rank's looks at the loops that it has open.
+    # A waiting rank looks this often at the loops that it has open.
     loop_check: float = 0.1
     # After this, a rank in a tree tells those that it waits for, and looks at its loops.
     tree_nudge: float = 0.1
-    # The longest that the main thread blocks at a time. The kernel may give a signal to another
+    # The main thread blocks no longer than this at a time. The kernel may give a signal to another
     # thread, and so not wake the main one.
     signal_tick: float = 0.1
-    # The longest pause between two looks at something that sends no notice.
+    # The pause between two looks at something that sends no notice is no longer than this.
     poll: float = 0.05
     # The pause between two tries to meet grows up to this.
     longest_meeting_retry: float = 0.25
-    # Between rank 0's looks for a rival at its address, while it waits for the others.
+    # Rank 0 looks this often for a rival at its address, while it waits for the others.
     rival_search_gap: float = 0.5
-    # The mean gap between samples of a rank's time in a young stage, which has few so far.
+    # A rank's time is sampled this often, on average, in a young stage, which has few samples yet.
     early_sample: float = 0.1
-    # The same in an older stage.
+    # It is sampled this often in an older stage.
     later_sample: float = 0.25
-    # The same while a timeline is recorded.
+    # It is sampled this often while a timeline is recorded.
     traced_sample: float = 0.02
     # A stage counts as young for this long.
     young_stage: float = 8.0
@@ -71,101 +71,110 @@ class Timing:
     longest_slow_rank_gap: float = 300.0
     # A timeline omits shorter waits, or a lockstep loop would add an event for every step.
     shortest_traced_wait: float = 0.001
-    # Between two drawings of a map's progress on a terminal.
+    # A map's tally is drawn this often on a terminal.
     progress_drawn: float = 0.5
-    # Between two lines of a map's progress in a log.
+    # A map's tally is written this often to a log.
     progress_logged: float = 10.0
-    # Between two screens of `pglife status --watch`.
+    # `pglife status --watch` refreshes its screen this often.
     status_refresh: float = 1.0
 
     # --- Patience with other ranks, which may be busy.
 
-    # How long a report waits to hear where each rank is. With torch loaded, one garbage collection
+    # A report waits this long to hear where each rank is. With torch loaded, one garbage collection
     # can hold a rank's watcher for half of that.
     report_answers: float = 0.8
-    # The same for a probe that asks which ranks are blocked.
+    # A probe waits this long to hear which ranks are blocked.
     probe_answers: float = 0.3
-    # The same for each round of the proof of a deadlock, which reads flight recorders.
+    # Each round of the proof of a deadlock, which reads flight recorders, waits this long.
     proof_answers: float = 3.0
-    # The same after a death, when the others say what they had posted.
+    # After a death, the other ranks get this long to say what they had posted.
     death_answers: float = 0.3
-    # The same in a look for a slow rank. After this, a rank counts as silent.
+    # A look for a slow rank waits this long for answers. After that, a rank counts as silent.
     slow_rank_answers: float = 2.0
-    # The same for `pglife status`, which has the ranks read flight recorders that may be full.
+    # `pglife status` waits this long, since it has the ranks read flight recorders that may be
+    # full.
     status_answers: float = 1.2
-    # Added to each of those for each rank that is asked.
+    # This is added to each of those waits for each rank that is asked.
     answers_per_rank: float = 0.002
-    # For a page's answers to be folded. It leaves half of the shortest survey to read each rank.
+    # A page's answers get this long to be folded. That leaves half of the shortest survey to read
+    # each rank.
     folding: float = 0.15
-    # For a rank to free a device that is stuck, beyond the time that its own work gets.
+    # A rank gets this long to free a device that is stuck, beyond the time that its own work gets.
     device_release: float = 5.0
-    # Between a rank's looks for members that have gone, while it waits for them to be shielded.
+    # A rank that waits for the members to be shielded looks this often for any that have gone.
     shield_look: float = 0.5
-    # How long the other members get to shield themselves from an abort, once the store is gone.
+    # Once the store is gone, the other members get this long to shield themselves from an abort.
     shield_without_store: float = 2.0
-    # For any other cause of a broken connection to come to light.
+    # Any other cause of a broken connection gets this long to come to light.
     real_cause: float = 0.3
-    # How long an abort waits for peers that are still connecting.
+    # An abort waits this long for peers that are still connecting.
     connecting_peers: float = 10.0
-    # The same for a connecting peer that has probably gone.
+    # It waits only this long for a connecting peer that has probably gone.
     lost_connecting_peer: float = 0.5
-    # Further time for a rank that has already made the stage time out.
+    # A rank that has already made the stage time out gets this much further time.
     latecomer: float = 0.2
-    # How long a report of strict mode waits for the calls of later ranks.
+    # A report of strict mode waits this long for the calls of later ranks.
     strict_gathering: float = 1.5
-    # For ranks that are blocked on this one to find that it has left.
+    # Ranks that are blocked on this one get this long to find that it has left.
     proof_of_leaving: float = 1.5
-    # How long a rank lets the one that has failed exit first.
+    # A rank waits up to this long for the one that has failed to exit first.
     culprit_exit: float = 5.0
-    # How long one try to meet gives the other end.
+    # One try to meet gives the other end this long to answer.
     meeting_answer: float = 2.0
-    # How long rank 0 listens on loopback only, where nothing but its address suggests one host.
+    # Rank 0 listens on loopback only for this long, where nothing but its address suggests one
+    # host.
     loopback_only: float = 5.0
-    # How long rank 0 keeps a failed meeting's store up, for the others to read why it failed.
+    # Rank 0 leaves a failed meeting's store up this long, for the others to read why it failed.
     failed_meeting: float = 1.5
-    # How long a protected script waits for a port that a stranger holds.
+    # A protected script waits this long for a port that a stranger holds.
     port_release: float = 2.0
-    # For the last job's ranks to exit and free a folder, or for another host to see a file.
+    # The last job's ranks get this long to exit and free a folder, and another host to see a file.
     folder_lock: float = 3.0
-    # The least time between two saves of a loop that was given no `save_every`.
+    # A loop that was given no `save_every` lets at least this much time pass between two saves.
     save_every: float = 60.0
-    # Between two lines on how far a replay has come.
+    # A replay logs how far it has come this often.
     replay_report: float = 5.0
 
     # --- Patience with the store.
 
-    # To connect and send a request. By then the kernel has given up on a host.
+    # A client gets this long to connect and send a request. By then the kernel has given up on a
+    # host.
     store_connect: float = 30.0
-    # For torch's own client to connect.
+    # torch's own client gets this long to connect.
     torch_store_connect: float = 10.0
-    # For the store to confirm that a wait has ended.
+    # The store gets this long to confirm that a wait has ended.
     store_cancel: float = 0.25
-    # For each request in the trial of whether pglife's client can speak to torch's store.
+    # Each request gets this long in the trial of whether pglife's client can speak to torch's
+    # store.
     store_trial: float = 2.0
-    # For the store to answer `pglife status`.
+    # The store gets this long to answer `pglife status`.
     status_store: float = 0.5
 
     # --- Patience with torch and its backends.
 
-    # For work that may be about to finish.
+    # Work that may be about to finish gets this long.
     work_finishing: float = 0.1
     # Within this, a device's backend reports work that has finished.
     device_reporting: float = 1.5
-    # For the work that a rank has queued to finish, before it tells the others of its exception.
+    # A rank's queued work gets this long to finish, before the rank tells the others of its
+    # exception.
     queued_before_failure: float = 3.0
-    # For queued work to finish, or be reported, before it is aborted. NCCL2 reports once a second.
+    # Queued work gets this long to finish, or be reported, before it is aborted. NCCL2 reports once
+    # a second.
     device_settling: float = 1.2
-    # For the tensors to be read from a device whose queue is stuck, unless `grace` allows more.
+    # Reading the tensors from a device whose queue is stuck may take this long, unless `grace`
+    # allows more.
     device_sample: float = 2.0
-    # For a shutdown or an abort of a group that has nothing to wait for.
+    # A group that has nothing to wait for gets this long to shut down or abort.
     quick_shutdown: float = 1.0
-    # For a group that the user destroys in a stage. Its shutdown then goes on in the background.
+    # A group that the user destroys in a stage gets this long. Its shutdown then goes on in the
+    # background.
     users_shutdown: float = 5.0
-    # For a protected script's group to shut down as the process exits.
+    # A protected script's group gets this long to shut down as the process exits.
     shutdown_at_exit: float = 5.0
     # A group's destructor that takes longer has a stranded operation, and is left to it.
     group_destructor: float = 1.0
-    # For the trial of what gloo can do on this release of torch.
+    # The trial of what gloo can do on this release of torch may take this long.
     backend_trial: float = 5.0
     # A protected script may count on a side group's timeout that is shorter than this.
     deliberate_timeout: float = 60.0
@@ -174,15 +183,15 @@ class Timing:
 
     # After this, a call on another thread may be waiting for a lock that this thread holds.
     held_lock: float = 1.0
-    # For a DataLoader's worker to say where it is.
+    # A DataLoader's worker gets this long to say where it is.
     loader_answer: float = 0.3
-    # For the process of an `async_save` to die.
+    # The process of an `async_save` gets this long to die.
     saver_exit: float = 10.0
     # A signal may reach the launcher this much earlier than it reaches the rank.
     straggling_signal: float = 0.2
-    # For spawned ranks to act on the terminal's Ctrl-C themselves.
+    # Spawned ranks get this long to act on the terminal's Ctrl-C themselves.
     own_interrupt: float = 0.5
-    # For the processes that a spawned rank has left behind to end.
+    # The processes that a spawned rank has left behind get this long to end.
     stray_exit: float = 1.0
 
 

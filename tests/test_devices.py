@@ -44,7 +44,7 @@ def test_more_devices_than_the_host_has():
 def test_doctor_flags_a_shared_gpu():
     names = dict.fromkeys(("host", "device", "interface", "torch", "pglife"), "")
     rest = {"loopback": True, "unknown_interface": False, "descriptors": 4096, "stale": []}
-    facts = [checks.Facts(rank=rank, backend="nccl", **names, **rest) for rank in range(2)]
+    facts = [checks.RankFacts(rank=rank, backend="nccl", **names, **rest) for rank in range(2)]
     assert not list(checks.flags(facts, members("ab", "ab")))
     (flag,) = checks.flags(facts, members("a", "a"))
     assert flag.fatal

@@ -1,1 +1,1 @@
-"""The ``pglife`` command."""
+"""The ``pglife`` command. ``main.py`` parses its arguments, and calls each subcommand's module."""

@@ -1,4 +1,7 @@
-"""What ``pglife doctor`` flags. Pure."""
+"""The problems that ``pglife doctor`` looks for in the facts that it has gathered from the ranks.
+
+Nothing here talks to another rank, so it can be tested without a job.
+"""
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,12 +16,23 @@ from pglife._rendezvous.values import Variables
 from pglife._text import name_ranks, one_line, shown
 from pglife._torch.backends import accelerator_of
 
-_BY_HAND = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_OURS = ("BACKEND", "TIMEOUT", "RENDEZVOUS_TIMEOUT", "JOB_ID", "TRACE", "WARN_AFTER", "STRICT")
+# torch's `env://` reads these, and people set them by hand.
+_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_ADDRESS_VARIABLES = ("MASTER_ADDR", "MASTER_PORT")
+# pglife reads these, each with the prefix PGLIFE_.
+_PGLIFE_VARIABLES = (
+    "BACKEND",
+    "TIMEOUT",
+    "RENDEZVOUS_TIMEOUT",
+    "JOB_ID",
+    "TRACE",
+    "WARN_AFTER",
+    "STRICT",
+)
 
 
 @attrs.frozen(kw_only=True)
-class Facts:
+class RankFacts:
     """What a rank knows about itself."""
 
     rank: int
@@ -26,30 +40,32 @@ class Facts:
     device: str
     backend: str
     interface: str
-    loopback: bool  # gloo or NCCL would use a loopback interface
-    unknown_interface: bool
-    torch: str
-    pglife: str
-    descriptors: int
-    stale: list[str]
+    loopback: bool  # gloo or NCCL would use a loopback interface.
+    unknown_interface: bool  # The interface that is chosen for gloo does not exist.
+    torch: str  # the version of torch
+    pglife: str  # the version of pglife
+    descriptors: int  # the limit on open files
+    stale: list[str]  # the result of `stale_variables`
 
 
 @attrs.frozen
 class Flag:
+    """One problem and its remedy. A fatal problem would keep a job from running."""
+
     fatal: bool
     problem: str
     remedy: str
 
 
 def stale_variables(environ: Mapping[str, str], placement: Placement) -> list[str]:
-    """Those that nothing reads, and those that hide the launcher's own."""
+    """Return the variables that nothing reads or that hide the launcher's, as ``NAME=value``."""
     env = Variables(environ)
     ours = (name for name in environ if name.startswith("PGLIFE_"))
-    names = [name for name in ours if name.removeprefix("PGLIFE_") not in _OURS]
+    names = [name for name in ours if name.removeprefix("PGLIFE_") not in _PGLIFE_VARIABLES]
     if placement.source == "a single process":
-        names += [*_BY_HAND, "TORCHELASTIC_RUN_ID"]
+        names += [*_RANK_VARIABLES, *_ADDRESS_VARIABLES, "TORCHELASTIC_RUN_ID"]
     elif placement.source == "env://":
-        rest = {name: value for name, value in environ.items() if name not in _BY_HAND[:4]}
+        rest = {name: value for name, value in environ.items() if name not in _RANK_VARIABLES}
         try:
             hidden = place(rest, Ancestry())
         except UsageError:
@@ -59,37 +75,61 @@ def stale_variables(environ: Mapping[str, str], placement: Placement) -> list[st
     return [f"{one_line(name)}={shown(env.text(name))}" for name in names if env.has(name)]
 
 
-def flags(facts: Sequence[Facts], members: Sequence[Member]) -> Iterator[Flag]:
+def flags(facts: Sequence[RankFacts], members: Sequence[Member]) -> Iterator[Flag]:
+    """Yield every problem with these ranks."""
+    yield from _differing_versions(facts)
+    yield from _missing_gpus(facts, members)
+    yield from _unusable_interfaces(facts, members)
+    yield from _too_few_descriptors(facts)
+    yield from _stale_environments(facts)
+
+
+def _differing_versions(facts: Sequence[RankFacts]) -> Iterator[Flag]:
     for package in ("torch", "pglife"):
         by_version = collections.defaultdict(list)
         for each in facts:
             by_version[getattr(each, package)].append(each.rank)
         if len(by_version) > 1:
-            sides = "; ".join(f"{one_line(v)} on {name_ranks(r)}" for v, r in by_version.items())
+            sides = "; ".join(
+                f"{one_line(version)} on {name_ranks(ranks)}"
+                for version, ranks in by_version.items()
+            )
             remedy = "Run every rank from one environment or image."
             yield Flag(False, f"the versions of {package} differ: {sides}", remedy)
+
+
+def _missing_gpus(facts: Sequence[RankFacts], members: Sequence[Member]) -> Iterator[Flag]:
     for adapter in filter(None, map(accelerator_of, {each.backend for each in facts})):
         try:
             devices.require_own_gpus(members, 1, may_share=not adapter.refuses_sharing)
         except UsageError as error:
             problem, _, remedy = str(error).partition(". ")
             yield Flag(True, problem, remedy)
+
+
+def _unusable_interfaces(facts: Sequence[RankFacts], members: Sequence[Member]) -> Iterator[Flag]:
     choose = "Unset GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME, or name one that `ip addr` lists"
     if ranks := [each.rank for each in facts if each.unknown_interface]:
-        yield Flag(
-            True, f"the chosen interface does not exist on {name_ranks(ranks)}", f"{choose}."
-        )
-    if len({each.machine for each in members}) > 1 and (
-        ranks := [each.rank for each in facts if each.loopback]
-    ):
+        problem = f"the chosen interface does not exist on {name_ranks(ranks)}"
+        yield Flag(True, problem, f"{choose}.")
+    spans_hosts = len({each.machine for each in members}) > 1
+    ranks = [each.rank for each in facts if each.loopback]
+    if spans_hosts and ranks:
         problem = f"the job spans hosts, but {name_ranks(ranks)} would use a loopback interface"
         yield Flag(True, problem, f"{choose} and that the other hosts reach.")
+
+
+def _too_few_descriptors(facts: Sequence[RankFacts]) -> Iterator[Flag]:
     # A gloo group takes a socket for each peer, and rank 0 serves up to five more for each.
-    least, enough = 8 * len(facts) + 32, 16 * len(facts) + 512
+    least = 8 * len(facts) + 32
+    enough = 16 * len(facts) + 512
     if low := [each for each in facts if each.descriptors < enough]:
         limit = min(each.descriptors for each in low)
         problem = f"the descriptor limit is {limit} on {name_ranks(each.rank for each in low)}"
         yield Flag(limit < least, problem, f"Run `ulimit -n {max(4096, enough)}` before the job.")
+
+
+def _stale_environments(facts: Sequence[RankFacts]) -> Iterator[Flag]:
     if stale := [each for each in facts if each.stale]:
         problem = f"stale variables on {name_ranks(each.rank for each in stale)}"
         remedy = "Unset them: they are misspelt, left from another job, or hide the launcher's own."

@@ -1,4 +1,8 @@
-"""``pglife doctor``: meet as the job would, compare the ranks, then run a real stage."""
+"""``pglife doctor``, which checks that a job would run.
+
+It is started on every rank, as the job would be. The ranks meet, compare their facts
+(``checks.py``), and then time an all-reduce in a real stage.
+"""
 
 import collections
 import contextlib
@@ -18,7 +22,7 @@ import torch.distributed as dist
 from pglife._api.stage import stage
 from pglife._api.world import world
 from pglife._cli import checks
-from pglife._cli.checks import Facts, Flag
+from pglife._cli.checks import Flag, RankFacts
 from pglife._cli.style import paint
 from pglife._cli.version import version
 from pglife._core import keys
@@ -38,14 +42,16 @@ from pglife._torch import backends
 from pglife._world import opening
 from pglife._world.runtime import job_of
 
-_MEGABYTES = 16
+_MEGABYTES = 16  # the size of the all-reduce that measures bandwidth
 
 
 @attrs.define
-class _Report:
+class _Examination:
+    """What the doctor has found so far. Its fields are the keys of the ``--json`` output."""
+
     launcher: str = ""
     variables: dict[str, str] = attrs.field(factory=dict)
-    ranks: list[Facts] = attrs.field(factory=list)
+    ranks: list[RankFacts] = attrs.field(factory=list)
     seconds_to_meet: float | None = None
     all_reduce_seconds: float | None = None
     all_reduce_bytes_per_second: float | None = None
@@ -57,34 +63,44 @@ class _Report:
 
 
 def run(timeout: float | None, *, as_json: bool) -> int:
-    """Rank 0 prints, or any rank that could not reach it."""
-    report, speaks = _Report(), True
+    """Run the checks on this rank, and return the exit code.
+
+    Rank 0 prints the report, and so does any rank that could not reach it.
+    """
+    report = _Examination()
+    is_reporter = True
     try:
         placement = place(os.environ, this_process())
-        report.launcher, report.variables = placement.source, dict(placement.variables)
+        report.launcher = placement.source
+        report.variables = dict(placement.variables)
         if placement.warning:
             problem, _, remedy = placement.warning.partition(". ")
             report.flags.append(Flag(False, problem, remedy))
         timeout = timeout or Variables(os.environ).duration("PGLIFE_RENDEZVOUS_TIMEOUT") or 60.0
         _examine(report, placement, timeout)
-        speaks = placement.rank == 0
+        is_reporter = placement.rank == 0
         if report.would_run:
             _measure(report, timeout)
-    except RuntimeError as error:  # pglife's errors, and those of a backend
+    except RuntimeError as error:  # This covers pglife's errors, and those of a backend.
         cause = cause_of(error)
         report.flags.append(Flag(True, printable(cause.headline if cause else str(error)), ""))
-    if speaks:
+    if is_reporter:
         data = {**attrs.asdict(report), "would_run": report.would_run}
         print(json.dumps(data) if as_json else _as_text(report), flush=True)
     elif not report.would_run:
-        time.sleep(0.5)  # a launcher kills rank 0, which is printing, once another rank has failed
+        # A launcher kills rank 0 once another rank has failed, so give it time to print.
+        time.sleep(0.5)
     return 0 if report.would_run else 1
 
 
-def _examine(report: _Report, placement: Placement, timeout: float) -> None:
-    """Through the store alone, so that it works where no backend could connect."""
+def _examine(report: _Examination, placement: Placement, timeout: float) -> None:
+    """Meet the other ranks, and add their facts and the problems with them to the report.
+
+    This uses the store alone, so that it works where no backend could connect.
+    """
     torch_support.prepare_torch()
-    backend, began = opening.backend_from(Variables(os.environ)), time.monotonic()
+    backend = opening.backend_from(Variables(os.environ))
+    began = time.monotonic()
     session = meet(placement, timeout, roster.Holding(gpus=hardware.identities(backend)))
     report.seconds_to_meet = time.monotonic() - began
     with session.resources:
@@ -96,20 +112,23 @@ def _examine(report: _Report, placement: Placement, timeout: float) -> None:
     report.flags += checks.flags(report.ranks, members)
 
 
-def _facts(session: Session, backend: str) -> Facts:
-    me, env = session.members[session.placement.rank], Variables(os.environ)
-    address, device = session.members.public_address, "cpu"
+def _facts(session: Session, backend: str) -> RankFacts:
+    """Return this rank's facts."""
+    me = session.members[session.placement.rank]
+    env = Variables(os.environ)
+    address = session.members.public_address
+    device = "cpu"
     gloo = env.text("GLOO_SOCKET_IFNAME") or network.gloo_interface(address)
     interface = gloo or network.interface_of(address) or "unknown"
     existing = {name for _, name in socket.if_nameindex()}
     if adapter := backends.accelerator_of(backend):
         interface = env.text(adapter.interface_variable) or interface
         device = "none"
-        with contextlib.suppress(UsageError):  # it is flagged with the other ranks' GPUs
+        with contextlib.suppress(UsageError):  # `checks.flags` reports this for all ranks.
             (index,) = devices.choose_devices(me.local_rank or 0, len(me.gpus), 1)
             device = f"{adapter.device_type}:{index}"
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return Facts(
+    return RankFacts(
         rank=me.rank,
         host=me.host,
         device=device,
@@ -124,26 +143,32 @@ def _facts(session: Session, backend: str) -> Facts:
     )
 
 
-def _exchange(session: Session, mine: Facts, timeout: float) -> list[Facts]:
-    job, ranks = job_of(session, timeout), range(len(session.members))
+def _exchange(session: Session, mine: RankFacts, timeout: float) -> list[RankFacts]:
+    """Send this rank's facts through the store, and return those of every rank."""
+    job = job_of(session, timeout)
+    ranks = range(len(session.members))
     key = functools.partial(keys.doctor, job.key)
 
     def meet_at(barrier: Barrier, offer: str = "", *, wait: bool = True) -> bytes:
         result = sign(job, barrier, timeout, offer)
-        if not result and wait and not (result := job.store.wait(barrier.result, timeout)):
-            raise StoreLost(f"a rank did not answer within {duration(timeout)}")
+        if not result and wait:
+            result = job.store.wait(barrier.result, timeout)
+            if not result:
+                raise StoreLost(f"a rank did not answer within {duration(timeout)}")
         return result or b""
 
     def gather(offers: dict[int, str]) -> bytes:
         return "\n".join(offers[rank] for rank in ranks).encode()
 
     lines = meet_at(Barrier(key("facts"), ranks, gather), to_json(mine).decode()).splitlines()
-    with contextlib.suppress(StageError):  # rank 0 may close the store at once
+    # Rank 0 waits until all have read the facts, and may then close the store at once.
+    with contextlib.suppress(StageError):
         meet_at(Barrier(key("read"), ranks), wait=mine.rank == 0)
-    return [Facts(**json.loads(line)) for line in lines]
+    return [RankFacts(**json.loads(line)) for line in lines]
 
 
-def _measure(report: _Report, timeout: float) -> None:
+def _measure(report: _Examination, timeout: float) -> None:
+    """Run a real stage, and add the latency and bandwidth of its all-reduce to the report."""
     with world(timeout=timeout, rendezvous_timeout=timeout), stage("doctor") as here:
 
         def all_reduce(elements: int, rounds: int) -> float:
@@ -152,28 +177,32 @@ def _measure(report: _Report, timeout: float) -> None:
                 tensor = torch.ones(elements, device=here.device)
                 began = time.perf_counter()
                 dist.all_reduce(tensor)
-                total = tensor[-1].item()  # which waits for a GPU
+                total = tensor[-1].item()  # This waits for a GPU to finish.
                 seconds.append(time.perf_counter() - began)
                 if total != here.size:
                     raise RuntimeError(f"all_reduce gave {total} for a sum of {here.size} ones")
-            return statistics.median(seconds[1:])
+            return statistics.median(seconds[1:])  # The first round only warms up.
 
         report.all_reduce_seconds = all_reduce(1, 30)
         report.all_reduce_bytes_per_second = _MEGABYTES * 1e6 / all_reduce(_MEGABYTES * 250_000, 5)
 
 
-def _as_text(report: _Report) -> str:
+def _as_text(report: _Examination) -> str:
     lines = []
     if report.launcher:
         read = " ".join(f"{name}={shown(value)}" for name, value in report.variables.items())
-        lines.append(f"launcher: {report.launcher}" + f", from {read}" * bool(read))
+        line = f"launcher: {report.launcher}"
+        if read:
+            line += f", from {read}"
+        lines.append(line)
     alike = collections.defaultdict(list)
     for each in report.ranks:
         row = each.host, each.device, each.backend, each.interface, each.torch, each.pglife
         alike[tuple(map(one_line, row))].append(each.rank)
     if alike:
         heading = "", "host", "device", "backend", "interface", "torch", "pglife"
-        lines.append(table([heading, *((name_ranks(r), *row) for row, r in alike.items())]))
+        rows = [(name_ranks(ranks), *row) for row, ranks in alike.items()]
+        lines.append(table([heading, *rows]))
     if report.seconds_to_meet is not None:
         lines.append(f"time to meet: {duration(report.seconds_to_meet)}")
     if report.all_reduce_seconds and report.all_reduce_bytes_per_second:
@@ -183,6 +212,11 @@ def _as_text(report: _Report) -> str:
         )
     for flag in report.flags:
         label = paint("error", "red") if flag.fatal else paint("warning", "yellow")
-        lines.append(f"{label}: {flag.problem}" + f"\n  {flag.remedy}" * bool(flag.remedy))
-    good, bad = paint("A job would run.", "green"), paint("A job would not run.", "red")
-    return "\n".join([*lines, good if report.would_run else bad])
+        lines.append(f"{label}: {flag.problem}")
+        if flag.remedy:
+            lines.append(f"  {flag.remedy}")
+    if report.would_run:
+        lines.append(paint("A job would run.", "green"))
+    else:
+        lines.append(paint("A job would not run.", "red"))
+    return "\n".join(lines)

@@ -4,34 +4,41 @@ import time
 from pathlib import Path
 from typing import Any
 
-from pglife._cli.style import paint
+from pglife._cli.style import counted, paint
 from pglife._errors import ResumeError
 from pglife._resume import records
 from pglife._text import duration, one_line, table
+
+# A record is described by its facts for `--json`, and its state in words.
+_Description = tuple[dict[str, Any], str]
 
 _STATES = {records.FINISHED: "finished", records.ENDED: "loop ended", records.PROGRESS: "at step"}
 
 
 def as_data(folder: Path) -> dict[str, Any]:
-    return {"folder": str(folder), "records": [row for row, _ in _found(folder)]}
+    """Return the folder's records for ``--json``."""
+    return {"folder": str(folder), "records": [row for row, _ in _describe_all(folder)]}
 
 
 def as_text(folder: Path) -> str:
-    found = _found(folder)
-    title = f"{one_line(str(folder), 1000)}: {len(found) or 'no'} record{'s' * (len(found) != 1)}"
+    found = _describe_all(folder)
+    count = counted(len(found), "record") if found else "no records"
+    title = f"{one_line(str(folder), 1000)}: {count}"
     return "\n".join([paint(title, "bold"), *_lines(folder, found)])
 
 
 def rows_of(folder: Path, paths: list[Path]) -> str:
+    """Return the table for these records only."""
     return "\n".join(_lines(folder, list(filter(None, map(_describe, paths)))))
 
 
-def _lines(folder: Path, found: list[tuple[dict[str, Any], str]]) -> list[str]:
+def _lines(folder: Path, found: list[_Description]) -> list[str]:
+    """Return the table of the readable records, and then a line for each problem."""
     rows = [
         (
             one_line(" / ".join(row["stage"]), 60),
             state,
-            f"{row['ranks']} rank{'s' * (row['ranks'] > 1)}",
+            counted(row["ranks"], "rank"),
             f"{duration(row['seconds'])} ago",
             _size(row["bytes"]),
             one_line(str(Path(row["path"]).relative_to(folder))),
@@ -40,10 +47,11 @@ def _lines(folder: Path, found: list[tuple[dict[str, Any], str]]) -> list[str]:
         if "stage" in row
     ]
     problems = [paint(f"  {row['problem']}", "yellow") for row, _ in found if row["problem"]]
-    return [*([table(rows)] if rows else []), *problems]
+    return [table(rows), *problems] if rows else problems
 
 
-def _found(folder: Path) -> list[tuple[dict[str, Any], str]]:
+def _describe_all(folder: Path) -> list[_Description]:
+    """Describe the folder's records, the oldest first."""
     try:
         found = filter(None, map(_describe, records.all_in(folder)))
         return sorted(found, key=lambda each: -each[0].get("seconds", 0))
@@ -51,8 +59,11 @@ def _found(folder: Path) -> list[tuple[dict[str, Any], str]]:
         raise records.unusable(folder, error) from None
 
 
-def _describe(path: Path) -> tuple[dict[str, Any], str] | None:
-    """It checks the files' sizes, and leaves their content to the job."""
+def _describe(path: Path) -> _Description | None:
+    """Describe a record, or return None if it has just been deleted.
+
+    This checks the sizes of its files, and leaves their content for the job to check.
+    """
     row: dict[str, Any] = {"path": str(path), "problem": None}
     state = ""
     try:
@@ -65,17 +76,19 @@ def _describe(path: Path) -> tuple[dict[str, Any], str] | None:
             "seconds": max(0, time.time() - record.written),
             "bytes": sum(size for size, _ in record.files.values()),
         }
-        state = _STATES[record.state] + f" {records.step_of(record)}" * (
-            record.state == records.PROGRESS
-        )
+        state = _STATES[record.state]
+        if record.state == records.PROGRESS:
+            state += f" {records.step_of(record)}"
         records.require_sizes(path, record)
     except ResumeError as error:
-        if (newer := records.newest(path.parent)) != path:  # a live job has replaced it
+        newer = records.newest(path.parent)
+        if newer != path:  # A live job has replaced the record.
             return _describe(newer) if newer else None
         row["problem"] = str(error)
     return row, state
 
 
 def _size(count: float) -> str:
+    """Return a number of bytes in kB, MB, GB or TB."""
     unit = next((power for power in (4, 3, 2) if count >= 1000**power), 1)
     return f"{count / 1000**unit:.1f} {' kMGT'[unit]}B"

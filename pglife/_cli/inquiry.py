@@ -1,4 +1,8 @@
-"""Finding running jobs, and asking their ranks what they are doing."""
+"""How ``pglife status`` finds running jobs, and asks their ranks what they are doing.
+
+It is one more client of a job's store, and surveys the ranks as they survey each other.
+``status.py`` shows what it finds.
+"""
 
 import concurrent.futures
 import contextlib
@@ -27,23 +31,24 @@ from pglife._timing import timing
 
 @attrs.frozen(kw_only=True)
 class Findings:
-    """One job, as far as it answered."""
+    """What is known of one job, as far as it has answered."""
 
     address: str
     command: str = ""
     size: int
     members: tuple[Member, ...]  # fewer than ``size`` while the ranks are meeting
-    fresh: Mapping[int, Snapshot] = attrs.field(factory=dict)
-    stale: Mapping[int, Snapshot] = attrs.field(factory=dict)
+    fresh: Mapping[int, Snapshot] = attrs.field(factory=dict)  # from the ranks that answered now
+    stale: Mapping[int, Snapshot] = attrs.field(factory=dict)  # the last answers of the others
     tallies: Mapping[str, Tally] = attrs.field(factory=dict)  # by the key of each open map
-    meeting: bool = False
-    frozen: bool = False  # its store does not answer
+    meeting: bool = False  # The ranks have not all met yet.
+    frozen: bool = False  # The job's store does not answer.
 
 
 def local_jobs() -> list[Findings]:
+    """Ask each of the user's jobs on this host. This raises a ``UsageError`` if there is none."""
     found = list(job_notes.running())
     with concurrent.futures.ThreadPoolExecutor(max(1, min(len(found), 64))) as pool:
-        jobs = [job for job in pool.map(_recorded_job, found) if job]
+        jobs = [job for job in pool.map(_noted_job, found) if job]
     if not jobs:
         raise UsageError(
             f"no job of yours is running on {one_line(socket.gethostname())}. For one on another "
@@ -52,24 +57,26 @@ def local_jobs() -> list[Findings]:
     return jobs
 
 
-def _recorded_job(record: job_notes.JobNote) -> Findings | None:
-    known = {each.rank: each for each in record.members}
+def _noted_job(note: job_notes.JobNote) -> Findings | None:
+    """Ask the job that has left this note on the host, or return None if it has ended."""
+    known = {each.rank: each for each in note.members}
     job = Findings(
-        address=show_address(record.address),
-        command=record.command,
-        size=record.size,
-        members=tuple(known.get(rank) or Member.unknown(rank) for rank in range(record.size)),
+        address=show_address(note.address),
+        command=note.command,
+        size=note.size,
+        members=tuple(known.get(rank) or Member.unknown(rank) for rank in range(note.size)),
     )
-    with contextlib.closing(Store(record.address)) as store:
+    with contextlib.closing(Store(note.address)) as store:
         try:
-            return _ask(store, record.world, job)
+            return _ask(store, note.world, job)
         except StoreSilent:
             return attrs.evolve(job, frozen=True)
         except StoreLost:
-            return None  # it has just ended
+            return None  # The job has just ended.
 
 
 def job_at(text: str) -> Findings:
+    """Ask the job whose store is at ``HOST:PORT``, or raise a ``UsageError`` if there is none."""
     remedy = "Give the job's MASTER_ADDR and MASTER_PORT, as node1:29500, or a folder of records."
     try:
         host, port = parse_address(clean(text))
@@ -83,7 +90,7 @@ def job_at(text: str) -> Findings:
             return _job_in_store((numeric, port))
         except StoreSilent:
             known = (each for each in job_notes.running() if each.address == (numeric, port))
-            if job := next(map(_recorded_job, known), None):
+            if job := next(map(_noted_job, known), None):
                 return job
             problem = "nothing answers as a store, so it is frozen or is something else"
             break
@@ -93,6 +100,7 @@ def job_at(text: str) -> Findings:
 
 
 def _job_in_store(address: Address) -> Findings:
+    """Find the job that is open in a store, and ask its ranks if they have met."""
     with contextlib.closing(Store(address)) as store:
         if not (data := store.ask(ops.peek(INVITATION), timing.status_store)):
             raise ValueError("a torch store answers, but no pglife world is open in it")
@@ -105,13 +113,17 @@ def _job_in_store(address: Address) -> Findings:
 
 
 def _members(store: Store, world: str, size: int) -> tuple[Member, ...]:
+    """Return the members that have come to the meeting so far."""
     peeks = (ops.peek(keys.slot(world, rank)) for rank in range(size))
     return tuple(map(Member.decode, filter(None, store.call(*peeks, within=timing.status_store))))
 
 
 def _ask(store: Store, world: str, job: Findings) -> Findings:
-    ranks, store.slack = range(job.size), slack_for(job.size)
-    if len(members := _members(store, world, job.size)) < job.size:
+    """Survey the ranks, and return ``job`` with their answers and the tally of each open map."""
+    ranks = range(job.size)
+    store.slack = slack_for(job.size)
+    members = _members(store, world, job.size)
+    if len(members) < job.size:
         raise StoreLost("it has just ended")
     ask = functools.partial(
         survey.survey,
@@ -122,10 +134,14 @@ def _ask(store: Store, world: str, job: Findings) -> Findings:
         patience=timing.status_store,
     )
     fresh = survey.conditions(ask, ranks)
-    stale = survey.last_answers(
-        store, world, [r for r in ranks if r not in fresh], timing.status_store
-    )
-    maps = {s.key: s.items for each in fresh.values() for s in each.stages if s.items is not None}
+    silent = [rank for rank in ranks if rank not in fresh]
+    stale = survey.last_answers(store, world, silent, timing.status_store)
+    maps = {
+        stage.key: stage.items
+        for snapshot in fresh.values()
+        for stage in snapshot.stages
+        if stage.items is not None
+    }
     tallies = {
         key: queue.tally(store, key, items, timing.status_store) for key, items in maps.items()
     }

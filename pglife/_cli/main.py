@@ -1,4 +1,7 @@
-"""Arguments. ``status`` imports no torch, so that it answers at once."""
+"""The entry point of the ``pglife`` command, and its arguments.
+
+A subcommand is imported only when it runs. So ``status`` imports no torch, and answers at once.
+"""
 
 import argparse
 import os
@@ -71,8 +74,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that the arguments name, and return the exit code."""
     words = list(sys.argv[1:] if argv is None else argv)
-    if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):  # its words are not ours
+    # What follows `run` is the user's command, whose options argparse must not see.
+    if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
         return command.run(words[1:])
     arguments = _parser().parse_args(words)
     as_json = getattr(arguments, "json", False)
@@ -82,8 +87,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "records":
             from pglife._cli import records_command
 
-            given = arguments.action, arguments.folder, arguments.stage
-            return records_command.run(*given, is_confirmed=getattr(arguments, "yes", False))
+            is_confirmed = getattr(arguments, "yes", False)
+            return records_command.run(
+                arguments.action, arguments.folder, arguments.stage, is_confirmed=is_confirmed
+            )
         if arguments.command == "doctor":
             from pglife._cli import doctor
 
@@ -98,6 +105,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as under `| head`
+    except BrokenPipeError:  # The reader has gone, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

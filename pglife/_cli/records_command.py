@@ -1,4 +1,8 @@
-"""``pglife records accept`` and ``pglife records drop``."""
+"""``pglife records accept`` and ``pglife records drop``.
+
+They settle a stage whose inputs have changed since its record was written: the next run either uses
+the record all the same, or starts afresh.
+"""
 
 import contextlib
 import os
@@ -8,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pglife._cli import folder as listing
+from pglife._cli.style import counted
 from pglife._errors import ResumeError, UsageError
 from pglife._resume import records
 from pglife._resume.locks import Locks
@@ -18,39 +23,44 @@ Found = list[tuple[Path, Record | None]]  # A damaged record has only its path.
 
 
 def run(action: str, given: str, stage: str, *, is_confirmed: bool) -> int:
+    """Accept or drop the stage's records in the folder ``given``, and return the exit code."""
     folder = Path(os.path.expanduser(given))
     if not folder.is_dir():
         raise UsageError(f"{shown(given)} is no folder. Give the stage's `resume` folder.")
     try:
-        _of_stage(folder, stage)  # A folder without such records gets no lock file.
+        _records_of_stage(folder, stage)  # A folder without such records gets no lock file.
         with _claimed(folder):
-            found = _of_stage(folder, stage)
-            return (
-                _accept(found, stage) if action == "accept" else _drop(folder, found, is_confirmed)
-            )
+            found = _records_of_stage(folder, stage)
+            if action == "accept":
+                return _accept(found, stage)
+            return _drop(folder, found, is_confirmed)
     except OSError as error:
         raise records.unusable(folder, error) from None
 
 
 @contextlib.contextmanager
 def _claimed(folder: Path) -> Iterator[None]:
-    """A live job would go on writing what it has found."""
+    """Hold the folder's lock, since a live job would go on writing the records it has found."""
     with contextlib.closing(Locks(os.urandom(8).hex())) as locks:
         locks.hold(folder)
         yield
 
 
-def _of_stage(folder: Path, stage: str) -> Found:
-    """Return the newest record of each of its calls, the oldest first."""
+def _records_of_stage(folder: Path, stage: str) -> Found:
+    """Return the newest record of each of the stage's calls, the oldest first."""
     found: Found = []
     names = set()
     for path in records.all_in(folder):
         try:
             record = records.read(path)
         except ResumeError:
-            found += [(path, None)] * (path.parent.name.rpartition("-")[0] == Key.slug_of(stage))
+            # Only its folder's name tells which stage a damaged record belongs to.
+            if path.parent.name.rpartition("-")[0] == Key.slug_of(stage):
+                found.append((path, None))
             continue
-        names.add(" / ".join(parts := record.key.stage))
+        parts = record.key.stage
+        names.add(" / ".join(parts))
+        # The user may name the stage alone, or with some of the stages around it.
         spellings = {joint.join(parts[n:]) for joint in ("/", " / ") for n in range(len(parts))}
         if stage in spellings:
             found.append((path, record))
@@ -61,21 +71,25 @@ def _of_stage(folder: Path, stage: str) -> Found:
 
 
 def _unfinished(found: Found) -> Found:
-    return [each for each in found if each[1] and each[1].state == records.PROGRESS]
+    return [(path, record) for path, record in found if record and record.state == records.PROGRESS]
 
 
 def _accept(found: Found, stage: str) -> int:
+    """Mark the unfinished records as accepted, or if there are none, the newest of each call."""
     newest = {record.call or str(path): (path, record) for path, record in found if record}
     chosen = _unfinished(found) or list(newest.values())
     for path, _ in chosen:
         records.accept(records.newest_sound(path.parent) or path)
-    count = f"{len(chosen)} record{'s' * (len(chosen) != 1)}"
+    count = counted(len(chosen), "record")
     print(f"The next run will use {count} of stage {shown(stage)}, whatever has changed.")
     return 0
 
 
 def _drop(folder: Path, found: Found, is_confirmed: bool) -> int:
-    """Unfinished progress is what stands in a run's way, so it goes first, and alone."""
+    """Delete the unfinished records, or if there are none, all the others.
+
+    Unfinished progress is what stands in a run's way, so it goes first, and alone.
+    """
     chosen = _unfinished(found) or found
     print(f"This deletes from {one_line(str(folder), 1000)}:")
     print(listing.rows_of(folder, [path for path, _ in chosen]))

@@ -1,4 +1,4 @@
-"""The version that is installed."""
+"""The installed version of pglife, which ``--version`` prints and ``doctor`` compares."""
 
 import importlib.metadata
 

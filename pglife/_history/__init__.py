@@ -1,1 +1,1 @@
-"""What a job leaves on disk about its own course, which is the timeline."""
+"""What a job writes to disk about its own course. So far that is the timeline."""

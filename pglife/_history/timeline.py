@@ -1,4 +1,4 @@
-"""``PGLIFE_TRACE``: one Chrome-trace file for the job.
+"""The timeline that ``PGLIFE_TRACE`` asks for, which is one Chrome-trace file for the job.
 
 The file is whole after every write, so it survives ranks that are killed. Ranks on rank 0's host
 add to it directly, and the others send their events through the store.
@@ -24,12 +24,15 @@ from pglife._timing import timing
 
 logger = logging.getLogger("pglife")
 
-_HEAD, _TAIL = b'{"traceEvents":[\n', b"\n]}\n"
-_MOST_HELD = 10_000  # events
-_started: set[str] = set()  # a later world of this process adds to the file
+_HEAD = b'{"traceEvents":[\n'
+_TAIL = b"\n]}\n"
+_MOST_HELD = 10_000  # With more events than this in memory, a rank flushes them.
+# This process has begun these files. A later world adds to them, and does not start them anew.
+_started: set[str] = set()
 
 
 def checked_path(value: str) -> str:
+    """Return the absolute path of the trace, or raise if it cannot or must not be written."""
     path = os.path.abspath(os.path.expanduser(value))
     if os.path.isdir(path) or not os.access(os.path.dirname(path), os.W_OK):
         problem = "is a folder, or its folder is missing or not writable"
@@ -41,21 +44,27 @@ def checked_path(value: str) -> str:
 
 
 def _is_trace(path: str) -> bool:
+    """Return whether the file is writable, and is empty or an earlier trace."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return os.access(path, os.W_OK) and file.read(len(_HEAD)) in (_HEAD, b"")
     return False
 
 
 class Timeline(Listener):
-    """Made on rank 0 before any rank can flush, since the world's entry comes between."""
+    """One rank's events, which it holds in memory until it flushes them.
+
+    Rank 0 creates the file here. No rank can flush before that, since the world's entry comes
+    between.
+    """
 
     def __init__(self, job: Job, path: str) -> None:
-        self._job, self._path = job, os.path.abspath(os.path.expanduser(path))
+        self._job = job
+        self._path = os.path.abspath(os.path.expanduser(path))
         self._events: list[dict[str, Any]] = []
         self._epoch = time.time() - time.monotonic()
-        self._writing = threading.RLock()  # a file's lock keeps out only other processes
+        self._writing = threading.RLock()  # The file's lock keeps out only other processes.
         self._key = keys.trace(job.key)
-        self._local = job.members[job.rank].machine == job.members[0].machine
+        self._is_on_first_host = job.members[job.rank].machine == job.members[0].machine
         is_new = self._path not in _started
         _started.add(self._path)
         if job.rank == 0 and is_new:
@@ -66,30 +75,35 @@ class Timeline(Listener):
         self._add("M", "thread_sort_index", args={"sort_index": job.rank})
 
     def span(self, category: str, name: str, began: float, ended: float, **details: object) -> None:
-        start, end = self._micros(began), self._micros(ended)
+        """Add an event that lasted from ``began`` to ``ended``, on the monotonic clock."""
+        start = self._micros(began)
+        end = self._micros(ended)
         self._add("X", name, cat=category, ts=start, dur=end - start, args=details)
 
     def mark(self, category: str, name: str, **details: object) -> None:
+        """Add an event for this instant."""
         self._add("i", name, cat=category, ts=self._micros(time.monotonic()), s="t", args=details)
 
     def flush(self) -> None:
+        """Write the events to the file, or from another host to the store."""
         events, self._events = self._events, []
         data = b"".join(b",\n" + json.dumps(event).encode() for event in events)
-        with contextlib.suppress(StoreLost):
-            if not self._local:
-                chunks = range(0, len(data), ops.MAX_VALUE)
-                requests = (ops.append(self._key, data[at : at + ops.MAX_VALUE]) for at in chunks)
-                self._job.store.call(*requests, within=BRIEFLY)
-        if self._local:
+        if self._is_on_first_host:
             self._write(data)
+            return
+        starts = range(0, len(data), ops.MAX_VALUE)
+        requests = (ops.append(self._key, data[at : at + ops.MAX_VALUE]) for at in starts)
+        with contextlib.suppress(StoreLost):
+            self._job.store.call(*requests, within=BRIEFLY)
 
     def collect(self) -> None:
-        """On rank 0, once the others have left: add what other hosts sent."""
+        """Add what other hosts have sent to the file. Rank 0 calls this once the rest have left."""
         with contextlib.suppress(StoreLost):
             requests = ops.peek(self._key), ops.delete(self._key)
             self._write(self._job.store.call(*requests, within=5 * BRIEFLY)[0] or b"")
 
     def _write(self, data: bytes) -> None:
+        """Insert events before the file's closing brackets."""
         try:
             with self._writing, open(self._path, "r+b") as file:
                 fcntl.lockf(file, fcntl.LOCK_EX)
@@ -99,13 +113,16 @@ class Timeline(Listener):
             logger.warning("pglife: cannot write the trace to %s: %s", shown(self._path), error)
 
     def waited(self, doing: str, began: float, ended: float) -> None:
+        """Add a wait of this rank, unless it was very short."""
         if ended - began >= timing.shortest_traced_wait:
             self.span("wait", f"wait: {doing}", began, ended)
         if len(self._events) > _MOST_HELD:
             self.flush()
 
     def ended(self, scope: Scope) -> None:
-        plan, failure = scope.plan, scope.failure
+        """Add a scope that has ended, with its failure if it had one, and flush."""
+        plan = scope.plan
+        failure = scope.failure
         if failure:
             name = type(failure.error()).__name__
             self.mark("failure", name, cause=failure.headline, ranks=failure.ranks)
@@ -122,12 +139,17 @@ class Timeline(Listener):
         self.flush()
 
     def counted(self, scope: Scope, tally: Tally) -> None:
+        """Add a map's tally, which a viewer draws as a graph."""
         counts = {"done": tally.done, "failed": tally.failed, "running": tally.running}
         self._add("C", scope.plan.name, cat="map", ts=self._micros(time.monotonic()), args=counts)
 
     def _micros(self, moment: float) -> int:
+        """Convert a time on the monotonic clock to microseconds of wall time."""
         return round((self._epoch + moment) * 1e6)
 
     def _add(self, phase: str, name: str, **fields: object) -> None:
-        row = {"pid": 1, "tid": self._job.rank + 2}  # Perfetto gives 0 and the pid other meanings
+        """Hold one event. ``phase`` is the trace format's letter for its kind."""
+        # Each rank is shown as a thread. Perfetto gives the thread ids 0 and 1, which is the pid,
+        # other meanings.
+        row = {"pid": 1, "tid": self._job.rank + 2}
         self._events.append({"ph": phase, "name": one_line(name), **row, **fields})

@@ -1,1 +1,1 @@
-"""The state of other libraries that a stage must reset, with a file for each library."""
+"""The state of other libraries that a stage must reset. ``notifying.py`` is the way in."""

@@ -1,4 +1,7 @@
-"""Lightning and Fabric."""
+"""This module makes Lightning and Fabric follow a stage.
+
+They work their ranks out from the launcher's variables, and never from the default group.
+"""
 
 import contextlib
 import sys
@@ -18,7 +21,7 @@ _PACKAGES = (*_FABRICS, "lightning.pytorch", "pytorch_lightning")
 
 @contextlib.contextmanager
 def in_stage(ranks: StageRanks) -> Iterator[None]:
-    """Lightning works its ranks out from the launcher's variables, never from the group."""
+    """Patch Lightning to report the stage's ranks, wherever its own answers would be wrong."""
 
     def validate(
         original: object, environment: object, /, num_devices: int, num_nodes: int
@@ -46,7 +49,7 @@ def in_stage(ranks: StageRanks) -> Iterator[None]:
                     patches.add(f"{LIGHTNING}.{name}", answer, on=kind)
         if ranks.renumbered and ranks.device is not None and ranks.device.type != "cpu":
             for kind in _strategies_that_pick_a_device():
-                patches.wrap(STRATEGY_DEVICE, _keep_device, ranks.device, on=kind)
+                patches.wrap(STRATEGY_DEVICE, _use_the_stages_device, ranks.device, on=kind)
         yield
 
 
@@ -61,9 +64,13 @@ def _strategies_that_pick_a_device() -> list[type]:
     return [kind for kind in kinds if isinstance(vars(kind).get("root_device"), property)]
 
 
-def _keep_device(
+def _use_the_stages_device(
     device: torch.device, pick: Callable[[Any], torch.device], strategy: Any
 ) -> torch.device:
-    """A strategy picks its device by the local rank, which in a subset no longer names one."""
+    """Return the stage's device in place of one of the same type that the strategy picks.
+
+    A strategy picks its device by the local rank, which no longer names one in a subset of the
+    ranks.
+    """
     picked = pick(strategy)
     return device if picked.type == device.type else picked

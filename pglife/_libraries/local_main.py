@@ -28,7 +28,7 @@ def in_stage(ranks: StageRanks) -> Iterator[None]:
     is_first = ranks.local_rank == 0
     was_imported = "accelerate.state" in sys.modules
     with Patches() as patches:
-        _answer(patches, ranks.local_rank)
+        _patch_the_role(patches, ranks.local_rank)
         yield
     state = None if was_imported else sys.modules.get("accelerate.state")
     if state and state.PartialState._shared_state and is_first and os.getenv("LOCAL_RANK") != "0":
@@ -40,7 +40,7 @@ def in_stage(ranks: StageRanks) -> Iterator[None]:
         )
 
 
-def _answer(patches: Patches, local_rank: int) -> None:
+def _patch_the_role(patches: Patches, local_rank: int) -> None:
     """Replace each question about the role, in the libraries that are imported."""
 
     def on_local_process(

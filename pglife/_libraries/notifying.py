@@ -1,4 +1,7 @@
-"""Tells each library of a stage. One is touched only if the user has imported it."""
+"""This module tells every library of a stage, and undoes that at its end.
+
+A library is touched only if the user has imported it.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,7 +12,10 @@ from pglife._libraries.stage_ranks import StageRanks
 
 @contextlib.contextmanager
 def in_stage(ranks: StageRanks, outer: StageRanks) -> Iterator[None]:
-    """Enter once the stage's group and variables are in place."""
+    """Have the libraries follow a stage, and go back to the ``outer`` one afterwards.
+
+    Enter this once the stage's group and environment variables are in place.
+    """
     with (
         accelerate.in_stage(outer),
         local_main.in_stage(ranks),

@@ -1,4 +1,4 @@
-"""What a library is told."""
+"""The facts about a stage that other libraries are told."""
 
 import attrs
 import torch
@@ -14,4 +14,4 @@ class StageRanks:
     node_rank: int = 0  # among the stage's hosts
     spans_hosts: bool = False
     device: torch.device | None = None
-    renumbered: bool = False  # the launcher's numbers do not hold
+    renumbered: bool = False  # This is true where the launcher's numbers do not hold in the stage.

@@ -1,1 +1,1 @@
-"""``pglife run``: a command whose Python processes are protected."""
+"""``pglife run``, which runs a command and protects every Python process under it."""

@@ -1,4 +1,8 @@
-"""Replaces this process with the command, whose interpreters load ``site/sitecustomize.py``."""
+"""``pglife run`` replaces its own process with the user's command.
+
+It puts the folder ``site`` first on ``PYTHONPATH``, so that every interpreter under the command
+loads the ``sitecustomize.py`` there.
+"""
 
 import errno
 import os
@@ -12,21 +16,25 @@ _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 
 
 def run(command: Sequence[str]) -> int:
-    """Returns only if the command cannot start, with the shell's exit code for that."""
-    command = command[1:] if command[:1] == ["--"] else command
+    """Become the command. If that cannot start, return the exit code that a shell would give."""
+    if command[:1] == ["--"]:
+        command = command[1:]
     if not command:
         return _refuse(2, "run needs a command, as in: pglife run torchrun --nproc-per-node=8 x.py")
     program = command[0]
     if program.endswith(".py") and os.path.isfile(program) and not _names_its_interpreter(program):
         command = [sys.executable, *command]
-    others = [each for each in [os.environ.get("PYTHONPATH")] if each]
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
+    search_path = [_SITE]
+    if inherited := os.environ.get("PYTHONPATH"):
+        search_path.append(inherited)
+    # Python ignores these signals, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(
             command[0],
             list(command),
-            {**os.environ, "PYTHONPATH": os.pathsep.join([_SITE, *others])},
+            {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)},
         )
     except (OSError, ValueError) as error:
         if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.ENOTDIR):
@@ -35,6 +43,7 @@ def run(command: Sequence[str]) -> int:
 
 
 def _names_its_interpreter(path: str) -> bool:
+    """Return whether a shell could run this script as it is, by its ``#!`` line."""
     if os.sep not in path or not os.access(path, os.R_OK | os.X_OK):
         return False
     with open(path, "rb") as file:
@@ -42,6 +51,7 @@ def _names_its_interpreter(path: str) -> bool:
 
 
 def _remedy(program: str) -> str:
+    """Return advice for a program that was not found."""
     if "=" in program.partition(" ")[0] and not program.startswith("-"):
         return "Put variables before `pglife run`."
     if program.startswith("-"):
@@ -52,5 +62,6 @@ def _remedy(program: str) -> str:
 
 
 def _refuse(code: int, message: str) -> int:
+    """Print the message, and return the exit code."""
     print(f"pglife: {message}", file=sys.stderr)
     return code

@@ -1,4 +1,4 @@
-"""Python loads this at its start under ``pglife run``. It protects the process once torch is in.
+"""Python loads this at its start under ``pglife run``. It protects a process that imports torch.
 
 Any interpreter may load it, so it imports next to nothing, and keeps to what Python 3.0 can parse.
 """
@@ -8,22 +8,26 @@ import sys
 
 
 class _AfterTorch:
-    """A finder that leaves the finding to the others."""
+    """An import finder that calls ``_protect`` once ``torch`` has been imported.
 
-    is_asking = False
+    It lets the other finders find torch, and wraps the loader that they return.
+    """
+
+    is_searching = False  # This is true while the other finders are being asked.
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if name != "torch" or self.is_asking:
+        if name != "torch" or self.is_searching:
             return None
         import importlib.util
 
-        self.is_asking = True
+        self.is_searching = True
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self.is_asking = False
+            self.is_searching = False
         if spec and spec.origin and spec.loader and hasattr(spec.loader, "__dict__"):
-            run, loader = spec.loader.exec_module, vars(spec.loader)
+            run = spec.loader.exec_module
+            loader = vars(spec.loader)
 
             def exec_module(module: "type(sys)") -> None:  # type: ignore[valid-type]
                 loader.pop("exec_module", None)
@@ -36,23 +40,29 @@ class _AfterTorch:
 
 
 def _protect() -> None:
+    """Protect this process, if it has ``torch.distributed`` and can import pglife."""
     import importlib.util
 
     dist = sys.modules.get("torch.distributed")
     if not (dist and dist.is_available() and importlib.util.find_spec("pglife")):
         return
-    is_in_use = "pglife" in sys.modules  # then this may be in the middle of importing it
+    # If pglife is in `sys.modules`, it may be only half imported, so no more of it can be loaded.
+    is_in_use = "pglife" in sys.modules
     try:
         from pglife._api import protect
 
-        protect.divert() if is_in_use else protect.protect()
+        if is_in_use:
+            protect.divert()
+        else:
+            protect.protect()
     except Exception as error:
         print("pglife: this process is not protected:", repr(error), file=sys.stderr)
 
 
-def _step_aside() -> None:
-    """For the ``sitecustomize`` that Python would have loaded."""
-    here, this = os.path.dirname(__file__), sys.modules.pop(__name__)
+def _load_the_hidden_sitecustomize() -> None:
+    """Import the ``sitecustomize`` that Python would have loaded without this one, if any."""
+    here = os.path.dirname(__file__)
+    this = sys.modules.pop(__name__)
     sys.path[:] = [each for each in sys.path if each != here]
     try:
         __import__(__name__)
@@ -66,4 +76,4 @@ def _step_aside() -> None:
 if __name__ == "sitecustomize":
     if sys.version_info[:2] >= (3, 10):  # noqa: UP036
         sys.meta_path.insert(0, _AfterTorch())  # type: ignore[arg-type]
-    _step_aside()
+    _load_the_hidden_sitecustomize()
