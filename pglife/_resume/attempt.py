@@ -1,4 +1,10 @@
-"""One attempt of a stage with ``resume``, up to the choice of the record that it uses."""
+"""How one attempt of a stage with ``resume`` chooses the record that it uses.
+
+The first member searches for candidates. Every member compares its own inputs with those of each
+candidate, and states an *objection* if they differ. All ranks then choose the first candidate to
+which nobody objects. That happens at the stage's entry for finished records, and as the ``keep``
+loop begins for the records of a loop.
+"""
 
 import json
 import logging
@@ -24,20 +30,22 @@ from pglife._text import duration, shown, to_json
 
 logger = logging.getLogger("pglife")
 
-START = "random.start"  # This item is the random state in which the first run began the body.
-_ACCEPTED = "?"  # An objection begins so if the user has accepted what it says.
+START = "random.start"  # the item that has the random state at the body's first start
+_ACCEPTED = "?"  # the prefix of an objection that the user has accepted
 
 
 @attrs.frozen(kw_only=True)
 class Membership:
     """A rank's place in a stage."""
 
-    member: int  # This is -1 on a rank that is no member.
+    member: int  # -1 on a rank that is no member
     size: int
     devices: Sequence[torch.device]
 
 
 class Attempt:
+    """One rank's view of the candidate records of a call, and of the one that was chosen."""
+
     def __init__(
         self,
         folder: Path,
@@ -53,27 +61,31 @@ class Attempt:
         self.name = name
         self.body = body
         self.history = history
-        self.title = title  # An item's has its index, while its name is its map's.
+        # This is the name in messages. An item's has its index, while `name` is its map's.
+        self.title = title
         self.membership = membership
         self._shares = shares
-        self.reader: Reader | None = None  # This is of the record that it uses.
-        self.used: Candidate | None = None
-        self.saved: Inputs = {}  # These are that record's inputs.
-        self.number = 0  # This is that of its newest progress.
+        self.reader: Reader | None = None  # the reader of the chosen record
+        self.used: Candidate | None = None  # the chosen record
+        self.saved: Inputs = {}  # the inputs in the chosen record
+        self.number = 0  # the N of this call's newest `progress-N`
         self._readers: dict[Candidate, Reader] = {}
         self._verified: set[Candidate] = set()
         self._search: Search | None = None
-        self._drawn_earlier: set[str] = set()
+        self._drawn_earlier: set[str] = set()  # the generators that the record's run drew from
 
     # What the ranks have found
 
     def search(self, key: Key, chain: str) -> str:
-        """This runs on the first member."""
+        """Search the folder, and return the ``Finding`` as JSON. This runs on the first member."""
         self._search = Search(self.folder, key, self.body, self.history)
         return to_json(self._search.find(chain)).decode()
 
     def learn(self, finding: str, given: Iterable[tuple[str, str]], full_name: str) -> None:
-        """``given`` is what earlier stages gave last on any rank, by their full names."""
+        """Take in what the first member has found, and count this call in the history.
+
+        ``given`` has the full name and the latest token of each earlier stage, on any rank.
+        """
         self.full_name = full_name
         found = json.loads(finding)
         candidates = [Candidate(**each) for each in found["candidates"]]
@@ -88,19 +100,24 @@ class Attempt:
         history.chain = self.finding.chain
 
     def candidates(self, *, are_finished: bool) -> list[Candidate]:
+        """Return either the finished records, or those of a loop."""
         found = self.finding.candidates
         return [each for each in found if (each.state == records.FINISHED) == are_finished]
 
     def _reader(self, candidate: Candidate) -> Reader:
         if candidate not in self._readers:
-            path, membership = self.folder / candidate.home / candidate.name, self.membership
+            membership = self.membership
+            path = self.folder / candidate.home / candidate.name
             self._readers[candidate] = Reader(
                 path, records.read(path), membership.member, membership.size, membership.devices
             )
         return self._readers[candidate]
 
     def verify(self, candidate: Candidate) -> None:
-        """Each member reads its share of the files, so they must meet before one loads it."""
+        """Check this member's share of the record's files against their checksums.
+
+        The members must meet after this, before any of them loads the record.
+        """
         if candidate not in self._verified:
             reader = self._reader(candidate)
             records.verify(reader.path, reader.record, self.membership.member, self.membership.size)
@@ -115,7 +132,11 @@ class Attempt:
         objects: Iterable[str],
         read: Collection[str] = (),
     ) -> str:
-        """Return this member's reason against each, as JSON. ``read`` are a loop's variables."""
+        """Return this member's objection to each candidate, as JSON. An empty one is consent.
+
+        ``now`` are this run's inputs, ``objects`` the paths of what it could load a state into, and
+        ``read`` the variables whose saved values its loop would read.
+        """
         found = []
         for candidate in candidates:
             reader = self._reader(candidate)
@@ -131,11 +152,12 @@ class Attempt:
         return json.dumps(found)
 
     def _awaits_amendment(self, reader: Reader) -> bool:
+        """Whether the user has accepted the record, and this member has yet to amend it."""
         has_amended = records.has_amended(reader.path, self.membership.member)
         return records.is_accepted(reader.path) and not has_amended
 
     def _misfit(self, reader: Reader) -> str:
-        """Say why a finished record cannot serve, whatever its inputs."""
+        """Return why a finished record cannot serve whatever its inputs, or an empty string."""
         record = reader.record
         if record.state != records.FINISHED:
             return ""
@@ -152,7 +174,9 @@ class Attempt:
     def _differences(
         self, reader: Reader, now: Inputs, objects: set[str], read: Collection[str]
     ) -> list[str]:
-        record, member = reader.record, self.membership.member
+        """Return a phrase for each input that differs from the record's."""
+        record = reader.record
+        member = self.membership.member
         if record.has_format_1 and not records.has_amended(reader.path, member):
             return [] if member else format1.differences(record, self.body)
         if reader.is_resized and member:
@@ -172,11 +196,15 @@ class Attempt:
         return comparison.differences(saved)
 
     def choose(self, candidates: list[Candidate], objections: str) -> Candidate | None:
-        """Every rank makes the same choice. Raise if unfinished progress does not match."""
+        """Return the record to use, if any. Every rank makes the same choice.
+
+        Raise if none matches, and this call has unfinished progress that would then be lost.
+        """
         texts = dict(zip(candidates, json.loads(objections), strict=True))
-        for is_good in (lambda text: not text), (lambda text: text.startswith(_ACCEPTED)):
-            if found := next((each for each in candidates if is_good(texts[each])), None):
-                return found
+        matching = [each for each in candidates if not texts[each]]
+        accepted = [each for each in candidates if texts[each].startswith(_ACCEPTED)]
+        if matching or accepted:
+            return (matching or accepted)[0]
         own = [each for each in candidates if each.is_own]
         for each in own:
             if each.state == records.PROGRESS:
@@ -193,7 +221,7 @@ class Attempt:
         return records.unfinished(reader.path, reader.record, self.name, reason)
 
     def use(self, candidate: Candidate, now: Inputs) -> None:
-        """From here on, its new records join this one."""
+        """Go on from this record. The attempt's new records are then written to the same home."""
         self.used = candidate
         self.history.use(candidate.home)
         if not candidate.has_format_1:
@@ -203,16 +231,15 @@ class Attempt:
         self.verify(candidate)
         reader = self.reader = self._reader(candidate)
         if not candidate.has_format_1:
-            self.number = records.number_of(
-                (records.newest(reader.path.parent) or reader.path).name
-            )
+            newest = records.newest(reader.path.parent) or reader.path
+            self.number = records.number_of(newest.name)
         member = min(self.membership.member, reader.record.size - 1)
         self.saved = records.inputs_of(reader.path, reader.record, member)
-        is_open = candidate.has_format_1 or (
+        takes_new_inputs = candidate.has_format_1 or (
             _may_be_accepted(candidate) and records.is_accepted(reader.path)
         )
         with watching.paused():
-            if is_open and not records.has_amended(reader.path, self.membership.member):
+            if takes_new_inputs and not records.has_amended(reader.path, self.membership.member):
                 self._amend(reader, now)
         self.body.files.carry_on(self.saved, now)
         self._drawn_earlier = set(seeds.drawn_in(self.saved))
@@ -220,7 +247,7 @@ class Attempt:
             self._tell(reader)
 
     def _amend(self, reader: Reader, now: Inputs) -> None:
-        """From now on the record answers for this run's inputs."""
+        """Replace this member's inputs in the record by those of this run."""
         saved = self.saved
         found = now | self.body.seeds.inputs(seeds.drawn_in(saved)) | self.given_inputs()
         for name in found.keys() & saved.keys():
@@ -230,20 +257,20 @@ class Attempt:
         records.amend(reader.path, self.membership.member, self.saved)
 
     def given_inputs(self) -> Inputs:
-        """The first member notes them. Repeated calls of one stage do not depend on each other."""
+        """Return the inputs for this call's identity and for what earlier stages gave.
+
+        Only the first member notes them. Repeated calls of one stage do not depend on each other.
+        """
+        if self.membership.member != 0:
+            return {}
         tokens: dict[str, list[str]] = {}
-        for stage, token in sorted(self._given) if self.membership.member == 0 else ():
+        for stage, token in sorted(self._given):
             if stage != self.full_name:
                 tokens.setdefault(stage, []).append(token)
-        own = (
-            {"the call": Input(kinds.CALL, self.finding.identity)}
-            if self.membership.member == 0
-            else {}
-        )
-        return own | {
-            f"what stage {shown(stage)} gave": Input(kinds.GIVEN, " ".join(each), stage)
-            for stage, each in tokens.items()
-        }
+        inputs = {"the call": Input(kinds.CALL, self.finding.identity)}
+        for stage, each in tokens.items():
+            inputs[f"what stage {shown(stage)} gave"] = Input(kinds.GIVEN, " ".join(each), stage)
+        return inputs
 
     def late_inputs(self) -> Inputs:
         """Return the seeds that the body has drawn from so far, and what earlier stages gave."""
@@ -254,7 +281,7 @@ class Attempt:
     # The body
 
     def restore_random(self, reader: Reader) -> None:
-        """A seeded generator that the record's stage never drew from stays as it is."""
+        """Load the record's random state, except into seeded generators that it never drew from."""
         state = reader.random_state()
         if not reader.record.has_format_1:
             state = self.body.seeds.restorable(state, self.saved)
@@ -263,16 +290,20 @@ class Attempt:
     def roll_back(self) -> Rollback | None:
         """On a retry, put the objects back as they were when the loop first began."""
         rollback = self.history.rollbacks.get(self.finding.identity)
-        for path in rollback.apply() if rollback else ():
+        lost = rollback.apply() if rollback else ()
+        if lost:
             raise ResumeError(
                 f"stage {shown(self.name)} cannot be retried, because its loop has changed "
-                f"{title_of(path)}, of which no copy was kept. Make that inside the stage.",
+                f"{title_of(lost[0])}, of which no copy was kept. Make that inside the stage.",
                 path=str(self.folder),
             )
         return rollback
 
     def begin_body(self, rollback: Rollback | None) -> None:
-        """Code before the loop must draw what it drew in the run that has left the record."""
+        """Put back the random state and the deleted files from before an interrupted loop.
+
+        The code before the loop must draw what it drew in the run that has left the record.
+        """
         devices = self.membership.devices
         if rollback:
             randomness.restore(rollback.random, devices)
@@ -290,14 +321,18 @@ class Attempt:
         self._states = seeds.states_now()
 
     def keep_deleted_files(self) -> None:
-        """A later run may go on from the newest record, and needs the files that exist now."""
-        watch, home = self.body.files.watch, self.folder / self.home
+        """Preserve each file that the loop deletes from now on.
+
+        A later run may go on from the newest record, and needs the files that exist now.
+        """
+        watch = self.body.files.watch
+        home = self.folder / self.home
         watch.spares = spares.Spares(home, self.number, self.membership.member, list(watch.written))
 
     def template(self) -> Record:
-        """This runs on the first member."""
+        """Return the fields that this attempt's records share. This runs on the first member."""
         assert self._search
-        key, family = self._search.fresh_key, self._search.family
+        key = self._search.fresh_key
         if self.reader and not self.reader.record.has_format_1:
             key = self.reader.record.key
         return Record(
@@ -305,13 +340,14 @@ class Attempt:
             state="",
             token="",
             size=self.membership.size,
-            family=family,
+            family=self._search.family,
             call=self.finding.identity,
         )
 
     # The log
 
     def _tell(self, reader: Reader) -> None:
+        """Log which record the stage uses."""
         record = reader.record
         when = f"{duration(max(0, time.time() - record.written))} ago ({shown_path(reader.path)})"
         outcome = {
@@ -327,9 +363,13 @@ class Attempt:
         log("pglife: stage %s %s", shown(self.title), outcome)
 
     def tell_of_none(self) -> None:
-        """This runs on the first member, if the search has found nothing."""
+        """Log that the call has no record, and how the nearest record differs.
+
+        This runs on the first member.
+        """
         assert self._search
-        stage, folder = shown(self.title), shown_path(self.folder)
+        stage = shown(self.title)
+        folder = shown_path(self.folder)
         differences, is_progress = self._search.nearest()
         if differences:
             message = "pglife: stage %s runs from its start, because its record in %s is for %s.%s"
@@ -342,15 +382,17 @@ class Attempt:
 
 
 def _may_be_accepted(candidate: Candidate) -> bool:
-    """The finished record of another call never stands for this one by the user's word."""
+    """Whether ``pglife records accept`` counts for it. It never does for another call's result."""
     return candidate.is_own or candidate.state == records.PROGRESS
 
 
 def first_objections(offers: dict[int, str]) -> str:
-    """Return, for each candidate, the objection that weighs most among the ranks'."""
+    """Return, for each candidate, the strongest objection of any rank. The lowest wins a tie."""
     rows = [json.loads(offer) for _, offer in sorted(offers.items()) if offer]
 
     def weight(text: str) -> int:
-        return 0 if not text else 1 if text.startswith(_ACCEPTED) else 2
+        if not text:
+            return 0
+        return 1 if text.startswith(_ACCEPTED) else 2
 
     return json.dumps([max(each, key=weight) for each in zip(*rows, strict=True)])

@@ -1,4 +1,8 @@
-"""The code of a stage, a function or a ``with`` block, with what it reached as the stage began."""
+"""The body of a stage, which is a function or a ``with`` block, and what it reached at first.
+
+A ``Body`` takes the inventory of its code once, at the first attempt. Records are compared with
+that inventory, and what has changed since is what a record saves.
+"""
 
 import functools
 import inspect
@@ -25,10 +29,10 @@ from pglife._resume.values.contents import Contents
 
 
 class ItemKey(NamedTuple):
-    """What tells an item of a map from the others."""
+    """The key that tells an item of a map from the others."""
 
     digest: str
-    repeat: int  # This counts the items with that digest so far, from 1.
+    repeat: int  # the number of items with that digest so far, from 1
 
 
 @attrs.define
@@ -41,7 +45,7 @@ class Shared:
 
 
 class Body:
-    """All attempts of a call have one, which knows how things stood before the first."""
+    """The code of one call of a stage. All attempts share it, so it knows the first one's start."""
 
     is_call = False
     item: ItemKey | None = None
@@ -50,26 +54,28 @@ class Body:
         self.contents = Contents()
         self._survey: Inventory | None = None
 
-    def look(
+    def take_inventory(
         self, ignore: tuple[str, ...], job_rank: int, *, has_version: bool, is_first: bool
     ) -> None:
-        if self._survey is None:
-            self.ignored = Ignored(ignore)
-            self.has_version = has_version
-            self._job_rank = job_rank
-            self.ownership = Ownership(package_of(self._module()))
-            self.seeds = self._seeds()
-            self.files = Files(counts_code=not has_version)
-            survey = self.new_survey()
-            with self.contents.unchanging():
-                self.inputs = self._fill(survey) | _modes()
-                self.digests = self._digests() if is_first else key_digests.Digests({}, True)
-            survey.close()
-            self._look_closer(survey)
-            self._survey = survey
-            self._flush()
-            for path in survey.open_files:
-                self.files.watch.note_append(path)
+        """Find the body's inputs and objects, unless an earlier attempt has done so."""
+        if self._survey is not None:
+            return
+        self.ignored = Ignored(ignore)
+        self.has_version = has_version
+        self._job_rank = job_rank
+        self.ownership = Ownership(package_of(self._module()))
+        self.seeds = self._seeds()
+        self.files = Files(counts_code=not has_version)
+        survey = self.new_survey()
+        with self.contents.unchanging():
+            self.inputs = self._fill(survey) | _modes()
+            self.digests = self._digests() if is_first else key_digests.Digests({}, True)
+        survey.close()
+        self._look_closer(survey)
+        self._survey = survey
+        self._flush()
+        for path in survey.open_files:
+            self.files.watch.note_append(path)
 
     @property
     def survey(self) -> Inventory:
@@ -77,6 +83,7 @@ class Body:
         return self._survey
 
     def new_survey(self, *, only_data: bool = False) -> Inventory:
+        """Return an empty inventory with this body's settings."""
         return Inventory(
             self.ownership,
             self.ignored,
@@ -92,10 +99,11 @@ class Body:
         return writes.has_written_weights(self.ownership, self._own_code())
 
     def _own_code(self) -> list[types.CodeType]:
+        """Return the body's own code, if none of it has run yet."""
         return []
 
     def _look_closer(self, survey: Inventory) -> None:
-        """Samples of what a map's items share would miss a write to a few of its elements."""
+        """Mark whole values and not samples, if a map's code may write to a few of their elements."""
         if self.contents.only_samples and any(map(writes.may_write_to_elements, survey.regions)):
             self.contents.only_samples = False
             with self.contents.unchanging():
@@ -103,9 +111,11 @@ class Body:
                     node.reset()
 
     def _module(self) -> object:
+        """Return the name of the module that the body is in."""
         raise NotImplementedError
 
     def _fill(self, survey: Inventory) -> Inputs:
+        """Add the body to the inventory, and return its inputs."""
         raise NotImplementedError
 
     def _seeds(self) -> Seeds:
@@ -115,7 +125,7 @@ class Body:
         return {}
 
     def _digests(self) -> key_digests.Digests:
-        """These are of the arguments, for the key, which only the first member makes."""
+        """Return the digests of the arguments for the key, which only the first member makes."""
         counted = {n: each for n, each in self.arguments().items() if not self.ignored.covers(n)}
         return key_digests.of_arguments(counted, self.ownership, self.contents)
 
@@ -125,7 +135,7 @@ class Body:
         return {id(each.value) for each in nodes}
 
     def before(self, regions: Mapping[types.CodeType, Region]) -> tuple[Inputs, dict[str, Named]]:
-        """Return the inputs and the texts that are reached if of this code only these parts run."""
+        """Return the inputs and strings that are reached if only these regions of their code run."""
         survey = self.survey
         regions = {
             c: each & survey.regions[c] for c, each in regions.items() if c in survey.regions
@@ -140,6 +150,11 @@ class Body:
     def file_inputs(
         self, named: Mapping[str, Named], surveys: Collection[Inventory], *, is_over: bool
     ) -> Inputs:
+        """Return the inputs that stand for the files which the stage has named, read or written.
+
+        ``inventories`` has the loop's inventory for a loop's record, and is empty for a finished
+        one.
+        """
         for each in self.survey, *surveys:
             self.files.ignored |= each.ignored_paths
             for path in each.open_files:
@@ -149,13 +164,16 @@ class Body:
         return self.files.inputs(named, is_over=is_over, is_finished=not surveys)
 
     def _flush(self) -> None:
+        """Flush the files that the body reaches and that are open for writing."""
         for each in outputs.handles_among(self.survey.objects.fixed().values()).values():
             each.flush()
 
 
 class BlockBody(Body):
+    """The body of a ``with`` block. It is never skipped, but its ``keep`` loop can be."""
+
     def __init__(self, frame: types.FrameType) -> None:
-        """Give the frame that enters the block."""
+        """``frame`` is the frame that enters the block."""
         super().__init__()
         # `ExitStack` and `contextmanager` enter a block on behalf of their caller.
         while frame.f_back and (
@@ -174,7 +192,8 @@ class BlockBody(Body):
         frame, self._frame = self._frame, None
         assert frame
         flow = flow_of(frame.f_code)
-        region = flow.block_at(index := flow.index_at(self._offset))
+        index = flow.index_at(self._offset)
+        region = flow.block_at(index)
         survey.add_code(namespace_in(frame), region, flow.live(index + 1, region))
         survey.finish()
         return survey.inputs
@@ -212,19 +231,27 @@ class Invocation(Body):
         return _bound(self.function.func, self.function.args, self.function.keywords)
 
     def _fill(self, survey: Inventory) -> Inputs:
-        call, shared = self.function, self._shared
+        call = self.function
+        shared = self._shared
         if not shared:
             self._add_call(survey, call.args)
             return survey.inputs
+        # What a map's items share counts as it was before the first item, which may have changed
+        # it.
         shared.contents.forget_unused()
         self._add_call(survey, (*call.args[:-1], None))
         common = dict(survey.inputs)
-        shared.inputs = common if shared.inputs is None else shared.inputs
-        survey.add_value("the item", call.args[-1:][0] if call.args else None)
+        if shared.inputs is None:
+            shared.inputs = common
+        survey.add_value("the item", call.args[-1] if call.args else None)
         survey.finish()
         return shared.inputs | {n: e for n, e in survey.inputs.items() if n not in common}
 
     def _add_call(self, survey: Inventory, args: tuple[object, ...]) -> None:
+        """Add the function and its arguments.
+
+        Of the user's own, only what it reads of them counts.
+        """
         function = self.function.func
         if type(function) is types.MethodType:
             args = function.__self__, *args
@@ -255,6 +282,7 @@ def _modes() -> Inputs:
 
 
 def _bound(function: Any, args: tuple[object, ...], keywords: dict[str, Any]) -> dict[str, object]:
+    """Return the arguments of a call by their names, with the defaults filled in."""
     try:
         bound = inspect.signature(function).bind(*args, **keywords)
     except (TypeError, ValueError):  # The call itself may then raise.

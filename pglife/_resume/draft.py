@@ -1,5 +1,6 @@
-"""A record as it is written, by DCP's own planner and writer.
+"""A record while it is written, by the planner and writer of ``torch.distributed.checkpoint``.
 
+``_core/record_protocol.py`` calls the steps in order, and passes their results between the members.
 ``dcp.save`` would run these same steps, but it needs NumPy and torch's tables of groups.
 """
 
@@ -31,23 +32,26 @@ class Save:
     state: str
     items: Mapping[str, snapshot.Item]
     inputs: Inputs
-    divided: Collection[str] = ()
+    divided: Collection[str] = ()  # the items of which each rank has a part, such as ZeRO's state
     step: list[int] = attrs.field(factory=list)
     keep_last: int = 1
 
 
 class Draft:
-    """The core's ``Draft``. It is made on the user's thread, and then used on one other."""
+    """One member's side of a record that is being written, as the core's ``Draft`` describes it.
+
+    It is made on the user's thread, and then used on one other thread.
+    """
 
     def __init__(
         self,
         path: Path,
         name: str,
-        record: Record | None,  # on the first member
+        record: Record | None,  # None except on the first member
         save: Save,
         group: Any,
     ) -> None:
-        import torch.distributed.checkpoint as dcp  # which takes a second
+        import torch.distributed.checkpoint as dcp  # This import takes a second.
 
         _hush()
         self.path = path
@@ -70,11 +74,14 @@ class Draft:
             self._group.send([tensor], member, 0).wait()
 
     def receive(self, member: int, /) -> bytes:
-        self._group.recv([size := torch.tensor([0])], member, 0).wait()
-        self._group.recv([data := torch.empty(int(size), dtype=torch.uint8)], member, 0).wait()
+        size = torch.tensor([0])
+        self._group.recv([size], member, 0).wait()
+        data = torch.empty(int(size), dtype=torch.uint8)
+        self._group.recv([data], member, 0).wait()
         return tensors.to_bytes(data)
 
     def plan(self) -> bytes:
+        """Return DCP's plan of what this member has to write."""
         state, self._index = snapshot.flatten(self._items, self._divided)
         is_first = self._group.rank() == 0
         self._planner.set_up_planner(state, self._writer.storage_meta(), is_first)
@@ -82,10 +89,12 @@ class Draft:
         return pickle.dumps(self._writer.prepare_local_plan(self._planner.create_local_plan()))
 
     def divide(self, plans: Sequence[bytes], /) -> Sequence[bytes]:
+        """Return each member's share of the writing. This runs on the first member."""
         shares, self._metadata = self._planner.create_global_plan(list(map(pickle.loads, plans)))
         return list(map(pickle.dumps, self._writer.prepare_global_plan(shares)))
 
     def write(self, share: bytes, /) -> bytes:
+        """Write this member's share, and return a receipt with what ``seal`` has to know of it."""
         plan = self._planner.finish_plan(pickle.loads(share))
         results = self._writer.write_data(plan, self._planner).wait()
         names = {each.storage_data.relative_path for each in results}
@@ -95,18 +104,19 @@ class Draft:
         return pickle.dumps((results, json.dumps([files, self._index, inputs, is_finite])))
 
     def seal(self, receipts: Sequence[bytes], /) -> None:
+        """Write DCP's metadata and ``record.json``. This runs on the first member."""
         results, texts = zip(*map(pickle.loads, receipts), strict=True)
         assert self._record
         self._writer.finish(self._metadata, list(results))
         files = {".metadata": records.receipt_of(self.path / ".metadata")}
-        holders = collections.defaultdict(list)
-        owns, indices, inputs, finite = zip(*map(json.loads, texts), strict=True)
-        for member, (own, index) in enumerate(zip(owns, indices, strict=True)):
+        members_with = collections.defaultdict(list)
+        written, indices, inputs, finite = zip(*map(json.loads, texts), strict=True)
+        for member, (own, index) in enumerate(zip(written, indices, strict=True)):
             files.update(own)
             for name, (entry, likeness) in index.items():
-                holders[name, entry, likeness].append(member)
+                members_with[name, entry, likeness].append(member)
         items = collections.defaultdict(list)
-        for (name, *rest), members in holders.items():
+        for (name, *rest), members in members_with.items():
             items[name].append([pack_ranks(members), *rest])
         whole = attrs.evolve(
             self._record,
@@ -128,11 +138,11 @@ class Draft:
         shutil.rmtree(self.path, ignore_errors=True)
 
     def close(self) -> None:
-        """An exception's frames may keep this, and must not keep the group or the copies."""
+        """Drop the group and the copies, since an exception's frames may go on holding the draft."""
         vars(self).clear()
 
 
 @functools.cache
 def _hush() -> None:
-    """The writer of torch 2.8 warns of a call that it makes itself."""
+    """Silence a warning that the writer of torch 2.8 gives about a call of its own."""
     warnings.filterwarnings("ignore", "TypedStorage is deprecated", module=r".*\.checkpoint\.")

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -14,17 +14,23 @@ from pglife._resume.state import Saver, Taken
 from pglife._resume.values.models import Model
 from pglife._text import shown
 
-RESULT, SHARED = "result", "shared"
+# These are the names of the item that holds the result, without `share` and with it.
+RESULT = "result"
+SHARED = "shared"
 
 
 class NotRecorded(Exception):
-    """Says why a later run cannot skip the stage, and how to mend that."""
+    """A later run cannot skip the stage. The message says why, and how to mend that."""
 
 
 def take(
     body: Body, result: dict[str, object], devices: Sequence[torch.device], size: int
 ) -> tuple[Taken, set[int]]:
-    """Return the record's items, and the ids of the unseeded models that it may stand for."""
+    """Snapshot a member's result, the changes that its body made, and its random state.
+
+    Also return the ids of the unseeded models, for which the record allows other random weights.
+    Raise ``NotRecorded`` if a skip could not repeat what the body did.
+    """
     objects = body.survey.objects
     _require_same_structure(body)
     known = objects.known()
@@ -57,9 +63,11 @@ def take(
 
 
 def _require_same_structure(body: Body) -> None:
+    """Raise ``NotRecorded`` if the body has changed the layers of a model from outside it."""
     for path, node in body.survey.objects.nodes.items():
-        is_model = isinstance(node, Model) and node.value is not None
-        if is_model and (part := cast(Model, node).altered_part()) is not None:
+        if not isinstance(node, Model) or node.value is None:
+            continue
+        if (part := node.altered_part()) is not None:
             raise NotRecorded(
                 f"it has added, removed, replaced, reshaped or cast {shown(part)} in "
                 f"{state.title_of(path)}. Do that before the stage, or to a copy that it returns."

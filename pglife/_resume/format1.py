@@ -1,4 +1,7 @@
-"""Using a record of format 1, which notes few inputs and holds only the objects it was given."""
+"""The use of records of format 1, which releases up to 0.2.3 wrote.
+
+Such a record notes few inputs, and holds only the objects that the stage was given.
+"""
 
 import inspect
 import types
@@ -19,22 +22,25 @@ from pglife._torch import tensors
 
 
 def digests_of(body: Invocation) -> dict[str, str]:
+    """Return the digests of the call's arguments, as a key of format 1 has them."""
     return {name: key_digests.Walk().digest(each) for name, each in body.arguments().items()}
 
 
 def with_item(arguments: dict[str, str], body: Body) -> dict[str, str]:
+    """Add the digest of a map's item to those of the arguments, as format 1 did."""
     return arguments | ({"the item": body.item.digest} if body.item else {})
 
 
 def differences(record: Record, body: Body) -> list[str]:
-    """Compare what it has noted of the first member's function and arguments."""
+    """Return how the first member's function and arguments differ from the record's notes."""
     if not isinstance(body, Invocation):
         return []
     is_edited = record.notes.get("source") != _source_of(body.function.func)
     found = ["its source has changed"] if is_edited and not body.has_version else []
     for name, value in body.arguments().items():
         if (noted := record.notes.get(f"argument {name}")) and not body.ignored.covers(name):
-            (walk := key_digests.Walk()).digest(value)
+            walk = key_digests.Walk()
+            walk.digest(value)
             models = [each for each in walk.others if isinstance(each, torch.nn.Module)]
             is_random = any(initial.grades(each)[0] for each in models)
             if not is_random and noted != key_digests.hash_of(map(_details, walk.others)):
@@ -43,6 +49,7 @@ def differences(record: Record, body: Body) -> list[str]:
 
 
 def _details(value: Any) -> object:
+    """Return what format 1 noted of an object, beyond the type and structure in its key."""
     if isinstance(value, torch.nn.Module):
         return [
             *map(tensors.sample, value.parameters()),
@@ -74,6 +81,7 @@ def put_back(reader: Reader, body: Body, *, has_result: bool) -> Any:
 
 
 def _stateful(name: str, value: Any, around: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
+    """Yield the objects with a state in this value, each with its path."""
     if holders.is_stateful(value) or holders.is_generator(value):
         yield name, value
     elif isinstance(value, (dict, list, tuple)) and id(value) not in around:
@@ -85,7 +93,7 @@ def _stateful(name: str, value: Any, around: tuple[int, ...] = ()) -> Iterator[t
 def restore(
     reader: Reader, prefix: str, objects: Mapping[str, object], but: tuple[object, ...] = ()
 ) -> None:
-    """Load the items with this prefix into the objects of their names."""
+    """Load the items with this prefix into the objects of their names, except those in ``but``."""
     saved = reader.names_under(prefix)
     found = {name: holder for name in saved if (holder := _holder_of(objects.get(name)))}
     if missing := [name for name in saved if name not in found]:
@@ -98,6 +106,7 @@ def restore(
 
 
 def _holder_of(value: object, around: frozenset[int] = frozenset()) -> Holder | None:
+    """Return the holder with which format 1 saved such a value, or None if it had none."""
     if type(value) in ATOMS:
         return None
     if kind := holders.kind_of_holder(value):
@@ -110,7 +119,7 @@ def _holder_of(value: object, around: frozenset[int] = frozenset()) -> Holder | 
 
 
 class _Container(Holder):
-    """An entry that is still the object that it was at first is restored in place."""
+    """The holder of a dict, list or tuple. Entries that it had at first are restored in place."""
 
     kind = "container"
 
@@ -139,7 +148,7 @@ class _Container(Holder):
 
 
 def _bare(key: object, state: State) -> object:
-    """The value of an entry that the container no longer begins with."""
+    """Return the saved value of an entry that the container no longer begins with."""
     if state["kind"] == "tensor":
         return state["state"]
     if state["kind"] != _Container.kind:

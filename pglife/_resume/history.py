@@ -1,4 +1,8 @@
-"""What a process knows of the calls with ``resume`` that its run has made so far."""
+"""What a process knows of the calls with ``resume`` that its run has made so far.
+
+A key includes how many equal calls came before, and a record notes what earlier stages gave. Both
+come from here.
+"""
 
 import contextlib
 import itertools
@@ -13,19 +17,23 @@ _ABSENT = object()
 
 
 class History:
-    """It can be rewound, so that a retry or a resumed step sees what the first try saw."""
+    """The count of each call, the homes that are taken, and the tokens that stages gave.
+
+    Changes to these go through a journal. So the history can be rewound, and a retry or a resumed
+    step sees what the first try saw.
+    """
 
     def __init__(self) -> None:
         self.catalogue = Catalogue()
-        self.chain = ""  # Format 1 has this digest of all earlier calls in each key.
-        self.item = ""  # This tells the item of a map that is running from all others.
-        self.attempted: set[str] = set()  # These calls have begun in this process.
+        self.chain = ""  # the digest of all earlier calls, which keys of format 1 have
+        self.item = ""  # what tells the running item of a map from all others
+        self.attempted: set[str] = set()  # the calls that have begun and may be retried
         self.rollbacks: dict[str, Rollback] = {}
         self._retrying = 0
         self._counts: dict[str, int] = {}
         self._latest: dict[str, tuple[int, str]] = {}
-        self.given: dict[tuple[str, str], bool] = {}
-        self.used: dict[str, bool] = {}  # These homes belong to earlier calls of this run.
+        self.given: dict[tuple[str, str], bool] = {}  # the set of all stages and their tokens
+        self.used: dict[str, bool] = {}  # the set of homes that this run's calls have taken
         self._journal: list[tuple[dict[Any, Any], object, object]] = []
 
     def _set(self, table: dict[Any, Any], key: object, value: object) -> None:
@@ -33,6 +41,7 @@ class History:
         table[key] = value
 
     def mark(self) -> int:
+        """Return a point in the journal to which ``rewind`` can go back."""
         return len(self._journal)
 
     def rewind(self, mark: int) -> None:
@@ -44,20 +53,24 @@ class History:
                 table[key] = value
 
     def count_of(self, call: str) -> int:
+        """Return how many calls with this digest the run has made."""
         return self._counts.get(call, 0)
 
     def count(self, call: str, number: int) -> None:
+        """Note a call that had ``number`` equal calls before it."""
         self._set(self._counts, call, number + 1)
 
     def use(self, home: str) -> None:
+        """Note that this home belongs to a call, so that no later call takes its records."""
         self._set(self.used, home, True)
 
     def give(self, stage: str, token: str) -> None:
+        """Note the token that stands for what a finished stage gave."""
         self._set(self._latest, stage, (len(self._journal), token))
         self._set(self.given, (stage, token), True)
 
     def latest(self) -> list[tuple[str, str]]:
-        """Return what each stage has given last, by its name."""
+        """Return the name and the last token of each stage that has recently given one."""
         ordered = sorted(self._latest.items(), key=lambda each: each[1], reverse=True)
         return [(stage, token) for stage, (_, token) in itertools.islice(ordered, _LATEST)]
 
@@ -67,7 +80,7 @@ class History:
 
     @contextlib.contextmanager
     def retrying(self) -> Iterator[None]:
-        """A stage that may be retried is open meanwhile."""
+        """Return the context of a stage that may be retried. Rollbacks last until the last ends."""
         self._retrying += 1
         try:
             yield

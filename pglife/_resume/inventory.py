@@ -1,6 +1,11 @@
-"""A survey of all that some code can reach. It finds the code's inputs, and what it may change.
+"""An inventory of all that some code can reach: its inputs, and the objects that it may change.
 
-Each value is known by a *path*, such as ``args.lr``, which is the same in every run.
+``reach/`` tells which values the code names, and ``values/`` takes each of them apart. This module
+joins the two. It walks from the code to its values, and from the user's functions among those
+values to their code in turn.
+
+Each value is known by a *path*, such as ``args.lr``, which is the same in every run. An inventory
+is taken at a stage's entry, and another as its ``keep`` loop begins.
 """
 
 import collections
@@ -33,7 +38,9 @@ from pglife._resume.values.objects import Registry
 from pglife._resume.values.timers import Timers
 from pglife._text import one_line, shown
 
-_DEEPEST_FIELD, _MOST_FIELDS = 4, 200  # Within these, a message can name the field that differs.
+# Within these limits each field is an input of its own, so that a message can name it.
+_DEEPEST_FIELD = 4
+_MOST_FIELDS = 200
 _MOST_NODES = 20_000  # After this many, every container is read in bulk.
 _MOST_TEXTS = 5000
 _DATA_PACKAGES = {"builtins", "collections", "types", "argparse", "torch", "numpy", "pandas"}
@@ -41,9 +48,13 @@ _VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9_]+")
 
 
 class Inventory:
-    """With ``only_data``, the objects of other libraries count only by their class.
+    """The inputs, objects and possible file names that some code reaches.
 
-    ``may_be_written`` says whether weights that look initial may have been changed unseen.
+    Add code and values, call ``finish``, and then ``close``. The results are in ``inputs``,
+    ``objects``, ``weights`` and ``named``.
+
+    With ``only_data``, the objects of other libraries count only by their class. ``may_be_written``
+    says whether weights that look initial may have been changed unseen.
     """
 
     def __init__(
@@ -66,26 +77,33 @@ class Inventory:
         self.inputs: Inputs = {}
         self.objects = Registry(ownership, contents)
         self.weights = Weights(self.objects, contents, may_be_written)
-        self.named: dict[str, Named] = {}
+        self.named: dict[str, Named] = {}  # the strings that may be paths of files
         self.ignored_paths: set[str] = set()
-        self.open_files: set[str] = set()  # These were open for writing.
-        self.regions: dict[types.CodeType, Region] = {}
+        self.open_files: set[str] = set()  # the files that were open for writing
+        self.regions: dict[types.CodeType, Region] = {}  # the part of each code that was read
         self._labels = roots.Labels()
-        # What led to each input: another input, a piece of code, or one use of a name in it.
+        # `_links` is a graph from each source to all that it has led to. A source is the path of
+        # an input, a code object, or a code object with one use of a name in it. The root is "".
         self._links = collections.defaultdict[object, set[object]](set)
-        self._source: object = ""
-        self._seen: dict[int, tuple[str, object, object]] = {}  # A digest, a source, the value.
+        self._source: object = ""  # the source that is being read
+        # Each visited id has its digest, its source, and its value, so that the id is not reused.
+        self._seen: dict[int, tuple[str, object, object]] = {}
         self._pending: collections.deque[Callable[[], None]] = collections.deque()
-        self._reads_any_variable = False
+        self._reads_any_variable = False  # whether code reads os.environ by a computed name
         self._timers = Timers()
 
-    # What to survey
+    # Filling the inventory
 
     def add_value(self, path: str, value: object) -> None:
+        """Add a value, and all that it holds, under this path."""
         self._note(path, value, _DEEPEST_FIELD, is_direct=True)
 
     def add_code(self, namespace: Namespace, region: Region, live: Collection[str] | None) -> None:
-        """Give the variables that are ``live`` where the region begins, if it is in a frame."""
+        """Add a region of code, which ``finish`` will read.
+
+        For code in a running frame, ``live`` are the variables that are live where the region
+        begins. For a function that has yet to be called, it is None.
+        """
         code = namespace.code
         self._links[self._source].add(code)
         self.regions[code] = region
@@ -93,10 +111,12 @@ class Inventory:
         self._pending.append(functools.partial(self._read_code, namespace, region, live))
 
     def add_function(self, function: types.FunctionType, arguments: Mapping[str, object]) -> None:
+        """Add the whole code of a function, with those of its arguments that are known."""
         self._seen[id(function)] = function.__qualname__, self._source, function
         self.add_code(namespace_of(function, arguments), flow_of(function.__code__).whole, None)
 
     def finish(self) -> None:
+        """Read all code that has been added, and all code that this leads to."""
         while self._pending:
             self._guarded(self._pending.popleft())
         self._guarded(self._add_weights)
@@ -111,7 +131,10 @@ class Inventory:
             self._links[source].add(name)
 
     def _guarded(self, step: Callable[[], None]) -> None:
-        """The stage runs whatever it reaches, but no later run trusts what was not all seen."""
+        """Run one step of the walk. If it raises, note an input that never counts as unchanged.
+
+        The stage must run whatever it reaches, but no later run may trust an incomplete inventory.
+        """
         try:
             step()
         except Exception as error:
@@ -120,7 +143,7 @@ class Inventory:
             self._links[""].add("the stage")
 
     def close(self) -> None:
-        """Let go of the user's values."""
+        """Drop the references to the user's values."""
         self._seen.clear()
         self._labels = roots.Labels(self._labels)
         self.weights.close()
@@ -130,7 +153,9 @@ class Inventory:
     def _read_code(
         self, namespace: Namespace, region: Region, live: Collection[str] | None
     ) -> None:
-        code = self._source = namespace.code
+        """Note a region's digest, its imports and its strings, and add the values that it names."""
+        code = namespace.code
+        self._source = code
         uses = uses_in(flow_of(code), region)
         self._note_code(code, flow_of(code).digest(region))
         package = namespace.globals.get("__package__") or ""
@@ -150,10 +175,14 @@ class Inventory:
             self._add_root(root, uses.texts)
 
     def _add_root(self, root: roots.Root, texts: Iterable[str]) -> None:
+        """Add what the code names, as an input or only as an object, depending on its role."""
         if root.role is roots.Role.ENVIRONMENT:
-            self._reads_any_variable |= not root.path
-            for name in [root.path] if root.path else filter(_VARIABLE_NAME.fullmatch, texts):
-                self._note_variable(name)
+            if root.path:
+                self._note_variable(root.path)
+            else:  # The name is computed, so any string in the code may be it.
+                self._reads_any_variable = True
+                for name in filter(_VARIABLE_NAME.fullmatch, texts):
+                    self._note_variable(name)
         elif self._ignored.covers(root.path) or root.role is roots.Role.READ:
             self.add_value(root.path, root.value)
         elif root.role is roots.Role.REBOUND:
@@ -164,29 +193,40 @@ class Inventory:
             self.objects.know(root.path, root.value)
 
     def code_name(self, code: types.CodeType, name: str = "") -> str:
+        """Return the name of the input that stands for this code."""
         plain = name or getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
         return f"the code of {self._labels.of_code(code, plain.replace('<module>', 'the script'))}"
 
-    def _note_code(self, code: types.CodeType, found: str, name: str = "") -> None:
+    def _note_code(self, code: types.CodeType, code_digest: str, name: str = "") -> None:
         if self._counts_code:
-            self.inputs[name := self.code_name(code, name)] = Input(kinds.CODE, found)
-            self._links[self._source].add(name)
+            self._add_input(self.code_name(code, name), Input(kinds.CODE, code_digest))
+
+    def _add_input(self, name: str, value: Input) -> None:
+        """Note an input to which the present source has led."""
+        self.inputs[name] = value
+        self._links[self._source].add(name)
 
     def _note_variable(self, variable: str) -> None:
+        """Make a variable of the environment an input, unless it is the launcher's or ignored."""
         if not (tools.is_launchers_variable(variable) or self._ignored.covers(variable)):
-            name, value = f"the environment variable {variable}", os.environ.get(variable)
-            self.inputs[name] = Input(kinds.ENVIRONMENT, hashed(variable, digest_of_atom(value)))
-            self._links[self._source].add(name)
+            value = os.environ.get(variable)
+            noted = Input(kinds.ENVIRONMENT, hashed(variable, digest_of_atom(value)))
+            self._add_input(f"the environment variable {variable}", noted)
             self.objects.add_binding(f"os.environ[{variable!r}]", Global(os.environ, variable))
             self._note_text(variable, value or "", is_secret=True)
 
     # Values
 
     def _note(self, path: str, value: object, depth: int, *, is_direct: bool = False) -> str:
-        """Make the value an input of its own. Return the digest of all of it."""
+        """Make the value an input of its own, and return the digest of all of it.
+
+        Its fields become inputs too, down to ``depth`` levels. ``is_direct`` means that the code
+        itself names the value.
+        """
         if self._ignored.covers(path):
             return self._pass_over(path, value)
-        outer, self._source = self._source, path
+        outer = self._source
+        self._source = path
         self._links[outer].add(path)
         whole = self._visit(path, value, depth, is_direct=is_direct)
         self._source = outer
@@ -196,6 +236,7 @@ class Inventory:
         return whole
 
     def _pass_over(self, path: str, value: Any) -> str:
+        """Note a value that ``ignore`` names, and return the digest that stands for it."""
         self.objects.know(path, value)
         if isinstance(value, str | os.PathLike) and type(value).__module__.startswith(
             ("builtins", "pathlib")
@@ -204,6 +245,7 @@ class Inventory:
         return "ignored"
 
     def _visit(self, path: str, value: Any, depth: int, *, is_direct: bool = False) -> str:
+        """Walk the value, unless it has been seen, and return its digest."""
         if type(value) in ATOMS or stamps.is_clock_reading(value):
             if type(value) is str:
                 self._note_text(path, value, is_direct=is_direct)
@@ -219,27 +261,35 @@ class Inventory:
             label = self._labels.of_object(value, value.__name__)
             self._note(label, value, 1, is_direct=True)
             return label
-        self._seen[id(value)] = "itself", self._source, value
+        self._seen[id(value)] = "itself", self._source, value  # A cycle finds this digest.
         try:
-            longest = anatomy.LONG if len(self.objects.nodes) < _MOST_NODES else 0
-            parts = anatomy.parts_of(value, self._ownership, longest)
-            if parts.form in (Form.ATTRIBUTES, Form.WHOLE, Form.MODULE):
-                self._timers.add_object(value)
-            found = self._digest(path, value, parts, depth)
-            if anatomy.is_cached_function(value):
-                self._note_cache(path, value)
-            if parts.path:
-                self._note_text(path, parts.path, is_direct=is_direct)
-            if parts.path and parts.form is Form.TOOL:
-                self.open_files.add(os.path.abspath(parts.path))
-                self.objects.add_tool(path, anatomy.file_behind(value))
+            found = self._visit_parts(path, value, depth, is_direct=is_direct)
         except Exception:
             found = self._note_unreadable(value)
         self._seen[id(value)] = found, self._source, value
         return found
 
+    def _visit_parts(self, path: str, value: Any, depth: int, *, is_direct: bool) -> str:
+        """Take a new value apart, note its timers, cache and file, and return its digest."""
+        longest = anatomy.LONG if len(self.objects.nodes) < _MOST_NODES else 0
+        parts = anatomy.parts_of(value, self._ownership, longest)
+        if parts.form in (Form.ATTRIBUTES, Form.WHOLE, Form.MODULE):
+            self._timers.add_object(value)
+        found = self._digest(path, value, parts, depth)
+        if anatomy.is_cached_function(value):
+            self._note_cache(path, value)
+        if parts.path:
+            self._note_text(path, parts.path, is_direct=is_direct)
+        if parts.path and parts.form is Form.TOOL:
+            self.open_files.add(os.path.abspath(parts.path))
+            self.objects.add_tool(path, anatomy.file_behind(value))
+        return found
+
     def _note_cache(self, path: str, function: Any) -> None:
-        """A result from before the stage stands for all that the function has read to make it."""
+        """Make inputs of the results that an ``lru_cache`` of the user's holds.
+
+        A result from before the stage stands for all that the function has read to make it.
+        """
         if not anatomy.is_own(function.__wrapped__, self._ownership):
             return
         results = {self.objects.digest(key): each for key, each in anatomy.cached_by(function)}
@@ -257,10 +307,12 @@ class Inventory:
         return kinds.UNREADABLE
 
     def _digest(self, path: str, value: Any, parts: Parts, depth: int) -> str:
+        """Add the value's nodes, visit its children, and return the digest of all of it."""
         is_opaque = self._only_data and self._is_foreign(value, parts)
         has_fields = parts.has_fields and depth > 0 and len(parts.children) <= _MOST_FIELDS
         content = self._content(path, value, parts)
-        children, fields = [], []
+        children = []  # These count as part of the value's own input.
+        fields = []  # These are inputs of their own.
         with self.objects.adding(path, value, parts, self._ignored):
             for suffix, child in parts.children:
                 if has_fields and not is_opaque and not suffix.startswith(".__"):
@@ -279,6 +331,7 @@ class Inventory:
         return digest.combined(parts, content, children + fields)
 
     def _is_foreign(self, value: object, parts: Parts) -> bool:
+        """Whether the value is an object of a library that is not known to hold plain data."""
         if parts.form not in (Form.ATTRIBUTES, Form.WHOLE) or issubclass(type(value), type):
             return False
         kind = type(value)
@@ -287,6 +340,7 @@ class Inventory:
         )
 
     def _content(self, path: str, value: Any, parts: Parts) -> object:
+        """Return what counts of the value beside its children, such as an array's bytes."""
         if parts.form is Form.FUNCTION:
             self.add_function(value, {})
             return value.__name__
@@ -300,31 +354,32 @@ class Inventory:
                 self._note_text(path, text)
         code: list[Any] = []
         found = Digester(self._ownership, self.contents, on_code=code.append).content(value, parts)
-        for each in self.contents.code_in(value, code) if parts.form is Form.BULK else code:
+        if parts.form is Form.BULK:
+            code = self.contents.code_in(value, code)
+        for each in code:
             self._visit(f"{path}.{each.__name__}", each, 0)
         return found
 
     def _note_text(
         self, path: str, text: str, *, is_direct: bool = False, is_secret: bool = False
     ) -> None:
+        """Note a string that may be the path of a file, and any stamp of this run in it."""
         if not 0 < len(text) < 1000 or not text.isprintable() or len(self.named) >= _MOST_TEXTS:
             return
         is_secret = is_secret or tools.is_secret(path, None)
-        if (plain := stamps.without_stamps(text)) != text and (
-            os.path.exists(text) or not is_secret
-        ):
-            self.inputs[name := f"the stamp {hashed(plain)}"] = Input(
-                kinds.STAMP, "", files.name_of(text)
-            )
-            self._links[self._source].add(name)
-        text = os.path.expanduser(text) if text.startswith("~/") else text
+        plain = stamps.without_stamps(text)
+        if plain != text and (os.path.exists(text) or not is_secret):
+            stamp = Input(kinds.STAMP, "", files.name_of(text))
+            self._add_input(f"the stamp {hashed(plain)}", stamp)
+        if text.startswith("~/"):
+            text = os.path.expanduser(text)
         self.named.setdefault(text, Named(path, is_direct and not is_secret))
         self._links[self._source].add(("text", text))
 
-    # What follows from it
+    # Using the inventory
 
     def reached_within(self, regions: Mapping[types.CodeType, Region]) -> set[object]:
-        """Return the inputs and texts that are reached if of this code only these parts run."""
+        """Return the inputs and strings that are reached if only these regions of their code run."""
         found: set[object] = set()
         pending: list[object] = [""]
         uses = collections.defaultdict[object, list[object]](list)
@@ -332,7 +387,8 @@ class Inventory:
             if isinstance(source, tuple) and isinstance(source[0], types.CodeType):
                 uses[source[0]].append(source)
         while pending:
-            if (source := pending.pop()) in found:
+            source = pending.pop()
+            if source in found:
                 continue
             found.add(source)
             pending += self._links.get(source, ())
@@ -346,13 +402,16 @@ class Inventory:
     def noted(self, inputs: Inputs, changed: Collection[str], carried: Collection[int]) -> Inputs:
         """Return these inputs as a record notes them, given the paths of what has changed.
 
-        Another random start can stand in only for weights that the record replaces, or ``carried``.
+        An input that has changed is flagged as state. Weights retain their loose digest, which lets
+        another random start stand in for them, only if the record replaces them or if their model's
+        id is in ``carried``.
         """
         changed = {each.removesuffix(".__dict__") for each in changed}
         above = {path for each in changed for path in _prefixes(each)}
         found = {}
         for name, each in inputs.items():
-            node, path = self.weights.nodes.get(name), name.removeprefix("the weights of ")
+            node = self.weights.nodes.get(name)
+            path = name.removeprefix("the weights of ")
             is_state = path in above or not changed.isdisjoint(_prefixes(path))
             if node:
                 is_state = node.has_changed()
@@ -364,31 +423,40 @@ class Inventory:
 
 
 def _prefixes(path: str) -> Iterator[str]:
+    """Yield the path of each value that holds this one, and then the path itself."""
     yield from (path[: each.start()] for each in re.finditer(r"[.\[<{]", path))
     yield path
 
 
 def _texts_in(rows: list[Any]) -> Iterator[str]:
+    """Yield the strings and paths among some rows of a long container, or their first fields."""
     for row in rows:
-        inner = row.values() if type(row) is dict else row if type(row) in (list, tuple) else [row]
-        for each in list(inner)[:8]:
+        if type(row) is dict:
+            fields = list(row.values())
+        elif type(row) in (list, tuple):
+            fields = list(row)
+        else:
+            fields = [row]
+        for each in fields[:8]:
             if type(each) is str or type(each).__module__.startswith("pathlib"):
                 yield str(each)
 
 
 def _shown(path: str, value: Any) -> str:
-    """Return an empty text unless the value is short, plain and no secret."""
+    """Return the value's text for a message if it is short, plain and no secret, and else ""."""
     parts = value if type(value) in (list, tuple) and len(value) <= 8 else [value]
-    is_plain = all(
-        (
-            type(each) in ATOMS
-            or type(each) is torch.dtype
-            or type(each).__module__.startswith("pathlib")
-        )
-        and not (type(each) in (str, bytes) and len(each) > 80)
-        and not (type(each) is int and abs(each) > 2**64)
-        and not tools.is_secret(path, each)
-        for each in parts
-    )
-    text = repr(value) if is_plain and not path.startswith("sys.argv") else ""
+    if not all(_may_be_shown(path, each) for each in parts) or path.startswith("sys.argv"):
+        return ""
+    text = repr(value)
     return one_line(text) if len(text) <= 80 else ""
+
+
+def _may_be_shown(path: str, value: Any) -> bool:
+    kind = type(value)
+    if not (kind in ATOMS or kind is torch.dtype or kind.__module__.startswith("pathlib")):
+        return False
+    if kind in (str, bytes) and len(value) > 80:
+        return False
+    if kind is int and abs(value) > 2**64:
+        return False
+    return not tools.is_secret(path, value)

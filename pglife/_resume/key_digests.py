@@ -1,7 +1,8 @@
 """Digests for a record's key, and for telling a map's items apart.
 
 Plain data counts by value, tensors and arrays by content, and all else by type and structure. What
-that leaves out is compared as an input. Records of format 1 are found by these same digests.
+that leaves out is compared as an input, by ``values/digest.py``. Stored records, also those of
+format 1, are found by these digests, so none of them may ever change.
 """
 
 import argparse
@@ -36,13 +37,16 @@ from pglife._resume.values.holders import is_stateful
 from pglife._text import shown
 from pglife._torch import tensors
 
-_DEEPEST = 4  # objects, each inside the last
+_DEEPEST = 4  # `_CloseSketch` looks into this many objects, each inside the last.
+# Values of these types count by their `repr`.
 _PRINTED = (
     *(range, slice, bytearray, decimal.Decimal, numbers.Number, uuid.UUID, torch.dtype),
     *(datetime.date, datetime.time, datetime.timedelta),
 )
+# Values of these types can be read without running the user's code.
 _SAFE = torch.Tensor, pathlib.PurePath, type
-_PARTS = {  # of the datasets that are only containers
+# These datasets and loaders are only containers, and count by the attributes that are named here.
+_PARTS = {
     data.TensorDataset: ("tensors",),
     data.Subset: ("dataset", "indices"),
     data.ConcatDataset: ("datasets",),
@@ -51,6 +55,7 @@ _PARTS = {  # of the datasets that are only containers
 
 
 def of_plain_data(value: object, name: str) -> str:
+    """Return the digest of the option ``name``. Raise ``UsageError`` unless it is plain data."""
     walk = Walk()
     digest = walk.digest(value)
     if walk.others:
@@ -63,6 +68,8 @@ def of_plain_data(value: object, name: str) -> str:
 
 @attrs.frozen
 class Digests:
+    """The digests of a call's arguments, and whether format 1 would have had the same."""
+
     by_name: dict[str, str]
     are_as_in_format_1: bool
 
@@ -70,15 +77,17 @@ class Digests:
 def of_arguments(
     arguments: Mapping[str, object], ownership: Ownership, contents: Contents
 ) -> Digests:
+    """Return the digests of a call's arguments, without running the user's code or raising."""
     walk = _Careful(ownership, contents)
     found = {name: walk.digest(each) for name, each in arguments.items()}
     return Digests(found, not walk.has_deviated)
 
 
 def of_items(items: Any, count: int, *, closely: bool = False) -> list[str]:
-    """A cheap digest for each item of a map. None is read from what may load it lazily.
+    """Return a cheap digest of each item of a map.
 
-    ``closely``: the attributes of objects count too, although ranks may rightly differ in them.
+    The digests are empty if ``items`` may load its elements lazily. With ``closely``, the
+    attributes of objects count too, although ranks may rightly differ in them.
     """
     if not (isinstance(items, list | tuple | range) or hasattr(items, "shape")):
         return [""] * count
@@ -87,6 +96,7 @@ def of_items(items: Any, count: int, *, closely: bool = False) -> list[str]:
 
 
 def structure_of(module: torch.nn.Module) -> dict[str, object]:
+    """Return the shape and dtype of each parameter and buffer, or None for a lazy one."""
     named = *module.named_parameters(), *module.named_buffers()
     is_lazy = torch.nn.parameter.is_lazy
     return {name: None if is_lazy(t) else (list(t.shape), str(t.dtype)) for name, t in named}
@@ -97,9 +107,11 @@ def hash_of(parts: Iterable[object]) -> str:
 
 
 class Walk:
+    """A walk that digests values as format 1 did. Its subclasses are more careful or cheaper."""
+
     def __init__(self) -> None:
-        self.others: list[object] = []  # whose values do not count
-        self._inside: set[int] = set()
+        self.others: list[object] = []  # the objects that have counted only by type and structure
+        self._inside: set[int] = set()  # the ids of the values around the present one
 
     def digest(self, value: Any) -> str:
         if id(value) in self._inside:
@@ -117,6 +129,7 @@ class Walk:
         return sorted(map(ascii, self._each(values)))
 
     def _parts(self, value: Any) -> list[object]:
+        """Return the plain data whose hash is the value's digest."""
         kind = type(value)
         if kind in ATOMS:
             return [value]
@@ -147,11 +160,12 @@ class Walk:
             whole = value.coalesce()
             return [list(value.shape), *self._each([whole.indices(), whole.values()])]
         if tensors.is_sharded(value) or not tensors.address(value):
-            return self._other(value)  # a shard would depend on the number of ranks
+            return self._other(value)  # A shard would depend on the number of ranks.
         return [tensors.digest(value)]
 
     def _array(self, value: Any) -> list[object]:
-        array, labels = value.__array__(), list(map(str, getattr(value, "columns", ())))
+        array = value.__array__()
+        labels = list(map(str, getattr(value, "columns", ())))
         if array.dtype.hasobject:
             return [labels, self.digest(array.tolist())]
         return [labels, str(array.dtype), array.shape, self._bytes_of(array, value)]
@@ -160,6 +174,7 @@ class Walk:
         return Contents().digest(array)
 
     def _other(self, value: Any) -> list[object]:
+        """Return the type and structure of an object that is not plain data."""
         self.others.append(value)
         parts: list[object] = [name_of(type(value))]
         if isinstance(value, torch.nn.Module):
@@ -183,13 +198,13 @@ class Walk:
 
 
 class _Careful(Walk):
-    """Never raises, runs none of the user's code, and hashes no tensor that a survey has."""
+    """A walk that never raises, runs none of the user's code, and reuses an inventory's hashes."""
 
     def __init__(self, ownership: Ownership, contents: Contents) -> None:
         super().__init__()
         self._ownership = ownership
         self._contents = contents
-        self.has_deviated = False
+        self.has_deviated = False  # whether some digest differs from that of a plain `Walk`
 
     def _parts(self, value: Any) -> list[object]:
         try:
@@ -200,6 +215,7 @@ class _Careful(Walk):
             return [name_of(type(value))]
 
     def _without_running(self, value: Any) -> list[object] | None:
+        """Return the parts of a value that ``Walk`` must not read, or None if it may read it."""
         kind = type(value)
         if kind in ATOMS or issubclass(kind, _SAFE) or anatomy.is_array(value):
             return None
@@ -234,11 +250,12 @@ class _Careful(Walk):
 
 
 class _Sketch(_Careful):
-    """Only samples tensors and arrays, and looks once at what several items share."""
+    """A walk that only samples tensors and arrays, and reads what several items share once."""
 
     def __init__(self) -> None:
         super().__init__(Ownership(""), Contents(only_samples=True))
-        self._known: dict[int, tuple[object, str]] = {}  # held, so that no id comes again
+        # Each value is held beside its digest, so that its id is not reused.
+        self._known: dict[int, tuple[object, str]] = {}
 
     def digest(self, value: Any) -> str:
         if id(value) not in self._known:
@@ -246,7 +263,7 @@ class _Sketch(_Careful):
         return self._known[id(value)][1]
 
     def _without_running(self, value: Any) -> list[object] | None:
-        """An item's digest seeds it, so it stays as it has been wherever that is safe."""
+        """Deviate from ``Walk`` only where it is unsafe, since an item's digest seeds the item."""
         kind = type(value)
         is_plain = issubclass(kind, anatomy.CONTAINERS) and not self._ownership.has_class(kind)
         is_libraries = not (configs.is_omegaconf(value) or self._ownership.has_class(kind))
@@ -267,7 +284,7 @@ class _Sketch(_Careful):
 
 
 class _CloseSketch(_Sketch):
-    """Tells ``Ridge(1)`` from ``Ridge(10)``, and one closure from another."""
+    """A sketch that tells ``Ridge(1)`` from ``Ridge(10)``, and one closure from another."""
 
     _depth = 0
 
@@ -275,29 +292,26 @@ class _CloseSketch(_Sketch):
         parts = super()._other(value)
         if self._depth == _DEEPEST or isinstance(value, type | types.ModuleType | torch.Tensor):
             return parts
-        if isinstance(value, torch.nn.Module):  # whose weights may be drawn anew in each run
+        if isinstance(value, torch.nn.Module):  # Its weights may be drawn anew in each run.
             return parts + list(map(settings_of, value.modules()))
         if isinstance(value, types.FunctionType):
             cells = [gc.get_referents(each) for each in value.__closure__ or ()]
             state: list[object] = [cells, value.__defaults__, value.__kwdefaults__]
         else:
-            slots = (
-                n
-                for n in dir(type(value))
-                if inspect.ismemberdescriptor(getattr(type(value), n, None))
-            )
+            kind = type(value)
+            slots = (n for n in dir(kind) if inspect.ismemberdescriptor(getattr(kind, n, None)))
             state = [getattr(value, "__dict__", None), [getattr(value, n, None) for n in slots]]
         self._depth += 1
         try:
             return parts + self._each(state)
-        except Exception:  # it holds something that cannot be read, such as a closed file
+        except Exception:  # It holds something that cannot be read, such as a closed file.
             return parts
         finally:
             self._depth -= 1
 
 
 def _fields_of(value: Any) -> Iterable[str] | None:
-    """Return the names of the fields of an object that is only a record of values."""
+    """Return the field names of an object that only groups values, and None for any other."""
     kind = type(value)
     if dataclasses.is_dataclass(kind):
         return [each.name for each in dataclasses.fields(kind)]
@@ -306,11 +320,13 @@ def _fields_of(value: Any) -> Iterable[str] | None:
     if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
         return list(vars(value))
     if kind is type and (names := [name for name in dir(value) if not name.startswith("_")]):
-        found = (inspect.getattr_static(value, name) for name in names)  # `class CFG: lr = 0.1`
+        # This is a class that holds settings, as in `class CFG: lr = 0.1`.
+        found = (inspect.getattr_static(value, name) for name in names)
         return None if any(hasattr(type(each), "__get__") for each in found) else names
-    return getattr(kind, "model_fields", None)  # pydantic's
+    return getattr(kind, "model_fields", None)  # A model of pydantic has these.
 
 
 def settings_of(value: object) -> object:
+    """Return the public attributes of an object and its class that are numbers, strings or such."""
     found = {**vars(type(value)), **getattr(value, "__dict__", {})}.items()
     return sorted((n, each) for n, each in found if type(each) in ATOMS and str(n)[:1] != "_")

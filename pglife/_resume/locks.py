@@ -1,6 +1,7 @@
-"""One live job to a folder. The kernel holds the lock, so a job that is killed leaves none.
+"""The lock that lets only one live job use a ``resume`` folder.
 
-These are POSIX record locks, which network file systems honour and forked workers do not inherit.
+The kernel holds the lock, so a job that is killed leaves none. These are POSIX record locks, which
+network file systems honour and forked workers do not inherit.
 """
 
 import contextlib
@@ -21,8 +22,10 @@ from pglife._timing import timing
 
 logger = logging.getLogger("pglife")
 
-_TURN, _CLAIM = 0, 1  # bytes of the file: for a moment, and for as long as a job uses the folder
-_MOST = 64  # folders, so that one for each trial does not use up the descriptors
+# These bytes of the file `lock` are locked.
+_TURN = 0  # A rank locks this for a moment, while it checks or writes the owner.
+_CLAIM = 1  # This stays locked for as long as a job uses the folder.
+_MOST = 64  # Only so many folders stay locked, so that one for each trial leaves descriptors free.
 _UNSUPPORTED = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP
 
 _patiently = tenacity.retry(
@@ -34,6 +37,8 @@ _patiently = tenacity.retry(
 
 
 class Locks:
+    """The folders that this process has locked for its job."""
+
     def __init__(self, job: str) -> None:
         self._job = job
         self._held: dict[Path, int] = {}
@@ -41,8 +46,9 @@ class Locks:
     def hold(self, folder: Path) -> None:
         """Make the folder, and claim it for this job. Several of its ranks may do so."""
         folder.mkdir(parents=True, exist_ok=True)
-        if (descriptor := self._held.pop(folder, None)) and not os.fstat(descriptor).st_nlink:
-            os.close(descriptor)  # the user has deleted the folder
+        descriptor = self._held.pop(folder, None)
+        if descriptor and not os.fstat(descriptor).st_nlink:
+            os.close(descriptor)  # The user has deleted the folder.
             descriptor = None
         self._held[folder] = descriptor or self._claim(folder)
         if len(self._held) > _MOST:
@@ -50,6 +56,7 @@ class Locks:
 
     @_patiently
     def _claim(self, folder: Path) -> int:
+        """Lock the folder, and return the lock's descriptor. Raise if another job has it."""
         descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o666)
         with contextlib.ExitStack() as stack:
             stack.callback(os.close, descriptor)
@@ -73,14 +80,17 @@ class Locks:
         return descriptor
 
     def _sign(self, folder: Path) -> None:
-        """This writes in place, so that a full disk does not keep a job from its records."""
+        """Write the file ``owner``, in place, so that a full disk does not lock a job out."""
         text = f"{self._job} {socket.gethostname()}, pid {os.getpid()}".ljust(199) + "\n"
         with open(os.open(folder / "owner", os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.write(text.encode())
 
     @_patiently
     def require_shared(self, folder: Path, who: str) -> None:
-        """This runs on each member, once the first has claimed the folder."""
+        """Raise unless this rank sees the job's folder and can write to it.
+
+        This runs on each member, once the first has claimed the folder.
+        """
         if _owner(folder)[0] != self._job:
             raise ResumeError(
                 f"{who} cannot see the stage's folder: {shown_path(folder)} there is not the one "
@@ -95,7 +105,7 @@ class Locks:
 
 
 def _lock(descriptor: int, byte: int, how: int) -> bool | None:
-    """None where the file system has no locks."""
+    """Lock or unlock a byte without waiting. Return whether that worked, or None without locks."""
     try:
         fcntl.lockf(descriptor, how if how == fcntl.LOCK_UN else how | fcntl.LOCK_NB, 1, byte)
     except (BlockingIOError, PermissionError):
@@ -108,7 +118,7 @@ def _lock(descriptor: int, byte: int, how: int) -> bool | None:
 
 
 def _owner(folder: Path) -> tuple[str, str]:
-    """The job's key, and where it runs."""
+    """Return the key of the job that has claimed the folder, and where that job runs."""
     try:
         job, _, who = (folder / "owner").read_text(errors="replace").partition(" ")
     except FileNotFoundError:

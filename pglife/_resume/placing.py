@@ -18,13 +18,14 @@ _HOST = torch.device("cpu")
 
 
 def place_of(device: torch.device, own: Sequence[torch.device]) -> Place:
+    """Return the place of a device, given the stage's ``own`` devices."""
     if device in own:
         return device.type, own.index(device)
     return device.type, device.index, local_rank()
 
 
 def device_at(place: Place | None, own: Sequence[torch.device]) -> torch.device:
-    """Return the CPU for None, and for a device of a kind that this run does not have."""
+    """Return this run's device for a place. That is the CPU for None, or if there is no such."""
     if place is None:
         return _HOST
     if len(place) == 2:
@@ -47,6 +48,6 @@ def device_at(place: Place | None, own: Sequence[torch.device]) -> torch.device:
 
 
 def local_rank() -> int:
-    """Return what the stage has told the user's code."""
+    """Return ``LOCAL_RANK``, as the stage has set it for the user's code."""
     text = os.environ.get("LOCAL_RANK", "")
     return int(text) if text.isdecimal() else 0

@@ -1,4 +1,4 @@
-"""A rank's random state: Python's, NumPy's, and torch's on the CPU and on the accelerator."""
+"""Capturing and restoring a rank's random state: Python's, NumPy's, and torch's on each device."""
 
 import random
 import sys
@@ -17,6 +17,7 @@ _OPTIONAL = "other_devices", "pending_seeds"
 
 
 def capture(devices: Sequence[torch.device]) -> dict[str, Any]:
+    """Return the state of every default generator, under the keys in ``KINDS``."""
     numpy = sys.modules.get("numpy.random")
     accelerators = (each for each in devices if each.type != "cpu")
     return {
@@ -30,7 +31,10 @@ def capture(devices: Sequence[torch.device]) -> dict[str, Any]:
 
 
 def _other_devices(own: Sequence[torch.device]) -> list[torch.device]:
-    """The local rank's device comes last, so that it prevails in a run with fewer devices."""
+    """Return the initialised devices that are not the stage's own.
+
+    The local rank's device comes last, so that it prevails in a run with fewer devices.
+    """
     others = [each for each in seeding.initialised_devices() if each not in own]
     local_rank = placing.local_rank()
     return sorted(others, key=lambda each: each.index == local_rank)
@@ -50,7 +54,7 @@ def restore(state: Mapping[str, Any], devices: Sequence[torch.device]) -> None:
         torch.set_rng_state(state["torch"])
     seeding.repeat_seeds(state.get("pending_seeds", []))
     for device, found in state.get("other_devices", ()):
-        if device.type != "cpu":  # which stands for a device that this run does not have
+        if device.type != "cpu":  # The CPU stands for a device that this run does not have.
             _set_state(device, found)
     for place, each in enumerate(devices):
         if (found := state.get("devices", {}).get((each.type, place))) is not None:
@@ -58,7 +62,7 @@ def restore(state: Mapping[str, Any], devices: Sequence[torch.device]) -> None:
 
 
 def is_numpy_seeded() -> bool:
-    """``numpy.random.seed`` drops the seed sequence that the generator was made from."""
+    """Whether ``numpy.random.seed`` was called, which drops the generator's seed sequence."""
     numpy = sys.modules.get("numpy.random")
     return numpy is not None and numpy.rand.__self__._bit_generator._seed_seq is None
 
@@ -66,7 +70,10 @@ def is_numpy_seeded() -> bool:
 def _restore_numpy(state: Mapping[str, Any]) -> None:
     numpy = __import__("numpy").random
     if state.get("is_seeded", is_numpy_seeded()) != is_numpy_seeded():
-        numpy.seed(0) if state["is_seeded"] else numpy.set_bit_generator(numpy.MT19937())
+        if state["is_seeded"]:
+            numpy.seed(0)
+        else:
+            numpy.set_bit_generator(numpy.MT19937())
     numpy.set_state(state)
 
 
@@ -79,6 +86,6 @@ def _set_state(device: torch.device, state: torch.Tensor) -> None:
 
 
 def as_items(state: Mapping[str, Any]) -> dict[str, Any]:
-    """One for each kind, since ranks may share one seed and not another."""
+    """Split a state into one item for each kind, since ranks may share only some seeds."""
     kinds = (kind for kind in KINDS if kind not in _OPTIONAL or state.get(kind))
     return {f"random.{kind}": state[kind] for kind in kinds}

@@ -1,4 +1,7 @@
-"""Loading a record that has been verified. A rank reads what it needs, and waits for nobody."""
+"""Loading the items of a verified record, which undoes what ``snapshot.py`` did.
+
+A rank reads what it needs, and waits for no other rank.
+"""
 
 import functools
 import io
@@ -19,6 +22,8 @@ from pglife._torch import tensors
 
 
 class Reader:
+    """One member's access to a record, which may have been written by another number of ranks."""
+
     def __init__(
         self, path: Path, record: Record, member: int, size: int, devices: Sequence[torch.device]
     ) -> None:
@@ -30,7 +35,10 @@ class Reader:
         self.is_resized = size != record.size
 
     def require_alike(self, name: str) -> None:
-        """With another number of ranks, each gets the first rank's."""
+        """Raise if the item differed between ranks, and their number has changed.
+
+        With another number of ranks, each gets the first rank's version.
+        """
         if self.is_resized and name in self.record.items and not self.is_alike(name):
             raise records.misfit(
                 self.path,
@@ -40,28 +48,38 @@ class Reader:
             )
 
     def names_under(self, prefix: str) -> list[str]:
+        """Return the names of this rank's items with this prefix, without the prefix."""
         names = (name for name in self.record.items if name.startswith(prefix))
         return sorted(name.removeprefix(prefix) for name in names if self._entry(name))
 
     def is_alike(self, name: str) -> bool:
+        """Whether all members had the item, in versions that can stand in for each other."""
         rows = self.record.items[name]
         members = sum(len(unpack_ranks(row[0])) for row in rows)
         return members == self.record.size and len({row[2] for row in rows}) == 1
 
     def _entry(self, name: str) -> str | None:
+        """Return the checkpoint's entry from which this rank loads the item, if there is one."""
         rows = self.record.items.get(name, [])
         if self.is_resized and rows and not name.startswith("random."):
             return rows[0][1]
-        own = (entry for members, entry, _ in rows if self.member in unpack_ranks(members))
-        return next(own, rows[0][1] if rows and self.is_resized and self.is_alike(name) else None)
+        for members, entry, _ in rows:
+            if self.member in unpack_ranks(members):
+                return entry
+        if rows and self.is_resized and self.is_alike(name):
+            return rows[0][1]
+        return None
 
     def load(self, name: str, known: Mapping[str, object] | None = None) -> Any:
-        """None if this rank has no such item."""
+        """Return an item's value, or None if this rank has no such item.
+
+        ``known`` are this run's objects by their paths, to which the value may refer.
+        """
         entry = self._entry(name)
         return self._blamed(name, self._load, entry, {}, [], known or {}) if entry else None
 
     def random_state(self) -> dict[str, Any]:
-        """A rank that is new keeps its own, unless the ranks all had the same."""
+        """Return the saved random state. A new rank gets only the kinds that all ranks shared."""
         found = {kind: self.load(f"random.{kind}") for kind in randomness.KINDS}
         return {kind: each for kind, each in found.items() if each is not None}
 
@@ -76,11 +94,12 @@ class Reader:
         }
         sharded: Any = filter(tensors.is_sharded, templates.values())
         meshes = list({id(each.device_mesh): each.device_mesh for each in sharded}.values())
-        # Models first, since an optimizer puts its state where their parameters are.
+        # Models come first, since an optimizer puts its state where their parameters are.
         for name, holder in sorted(holders.items(), key=lambda each: each[1].kind != "module"):
             self._blamed(name, self._restore, prefix + name, holder, (templates, meshes, known))
 
     def _blamed(self, name: str, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Make the call, and turn its error into a ``ResumeError`` that names the item."""
         try:
             return call(*arguments)
         except PglifeError:
@@ -92,6 +111,7 @@ class Reader:
             raise records.misfit(self.path, f"{shown(name)} cannot be loaded: {why}") from error
 
     def _restore(self, name: str, holder: Holder, live: tuple[Any, Any, Any]) -> None:
+        """Load one item into its holder. ``live`` has the last three arguments of ``_load``."""
         state = self._load(self._entry(name), *live)
         if holder.is_divided and self.is_resized:
             for _, entry, _ in self.record.items[name][1:]:
@@ -100,11 +120,12 @@ class Reader:
 
     @functools.cached_property
     def _metadata(self) -> Any:
-        import torch.distributed.checkpoint as dcp  # which takes a second
+        import torch.distributed.checkpoint as dcp  # This import takes a second.
 
         return dcp.FileSystemReader(self.path).read_metadata()
 
     def _read(self, state: dict[str, Any]) -> None:
+        """Fill these tensors from the checkpoint's entries of the same names."""
         import torch.distributed.checkpoint as dcp
 
         reader = dcp.FileSystemReader(self.path)
@@ -113,22 +134,32 @@ class Reader:
         reader.set_up_storage_reader(self._metadata, True)
         reader.read_data(reader.prepare_local_plan(planner.create_local_plan()), planner).wait()
 
-    def _load(self, entry: Any, templates: Any, meshes: list[Any], known: Mapping[str, Any]) -> Any:
-        size = self._metadata.state_dict_metadata[entry].size
-        self._read({entry: (blob := torch.empty(size, dtype=torch.uint8))})
-        table, pickled, *places = pickle.loads(tensors.to_bytes(blob))
+    def _load_tensors(
+        self, table: list[dict[str, Any]], templates: Any, meshes: list[Any]
+    ) -> list[torch.Tensor]:
+        """Return a new tensor for each row of an item's table, with its saved content."""
         made = [self._buffer(row, templates, meshes) for row in table]
-        turns: list[dict[str, Any]] = []  # tensors with the same content have one entry
+        # Tensors with the same content have one entry, and one read fills only one of them.
+        reads: list[dict[str, Any]] = []
         counts: dict[str, int] = {}
         for row, buffer in zip(table, made, strict=True):
-            turn = counts[row["entry"]] = counts.get(row["entry"], -1) + 1
-            if turn == len(turns):
-                turns.append({})
-            turns[turn][row["entry"]] = buffer
-        for state in turns:
+            earlier = counts.get(row["entry"], 0)
+            counts[row["entry"]] = earlier + 1
+            if earlier == len(reads):
+                reads.append({})
+            reads[earlier][row["entry"]] = buffer
+        for state in reads:
             self._read(state)
         for row, buffer in zip(table, made, strict=True):
             buffer.requires_grad_(row["requires_grad"])
+        return made
+
+    def _load(self, entry: Any, templates: Any, meshes: list[Any], known: Mapping[str, Any]) -> Any:
+        """Unpickle an entry. ``templates`` are live tensors whose sharding the loaded ones get."""
+        blob = torch.empty(self._metadata.state_dict_metadata[entry].size, dtype=torch.uint8)
+        self._read({entry: blob})
+        table, pickled, *places = pickle.loads(tensors.to_bytes(blob))
+        made = self._load_tensors(table, templates, meshes)
 
         def device(named: int | placing.Place) -> torch.device:
             # Up to release 0.2.3, the pickle held the place itself.
@@ -149,7 +180,13 @@ class Reader:
         return _Unpickler(pickled, finders).load()
 
     def _buffer(self, row: dict[str, Any], templates: Any, meshes: list[Any]) -> Any:
-        shape, dtype, path = row["shape"], getattr(torch, row["dtype"]), row["path"]
+        """Return an empty tensor for a row.
+
+        It is sharded like the live tensor at its path, if any.
+        """
+        shape = row["shape"]
+        dtype = getattr(torch, row["dtype"])
+        path = row["path"]
         while path and path not in templates:
             path = path.rpartition(".")[0]
         like = templates.get(path)
@@ -167,6 +204,8 @@ class Reader:
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that resolves each persistent id with the finder for its kind."""
+
     def __init__(self, data: bytes, finders: Mapping[str, Callable[[Any], object]]) -> None:
         super().__init__(io.BytesIO(data))
         self._finders = finders
@@ -180,6 +219,7 @@ def _view(base: torch.Tensor, shape: list[int], stride: list[int], start: int) -
 
 
 def _mesh(meshes: list[Any], wanted: tuple[object, ...]) -> Any:
+    """Return the live mesh that has the wanted number of dimensions and their names."""
     for mesh in meshes:
         if (mesh.ndim, mesh.mesh_dim_names) == wanted:
             return mesh

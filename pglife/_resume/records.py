@@ -1,4 +1,9 @@
-"""The folder of a run: each call of a stage has a home in it for its records. Imports no torch."""
+"""The layout of a ``resume`` folder, and the file ``record.json`` in each record.
+
+Each call of a stage has a *home*, which is a subfolder that is named after its key. A home holds
+that call's records and drafts. ``docs/formats.md`` describes the format. This module also has the
+errors about records. It imports no torch, so that the command line starts quickly.
+"""
 
 import contextlib
 import errno
@@ -21,29 +26,36 @@ from pglife._text import one_line, pack_ranks, shown, to_json, unpack_ranks
 
 FORMAT = 2
 LIST = "record.json"
-FINISHED, PROGRESS, ENDED = "finished", "progress", "ended"
-DRAFT = "writing-"
-DELETED = "deleted-"  # This begins the name of a folder of files that a loop has deleted.
+# These are the states of a record.
+FINISHED = "finished"  # The stage has finished.
+PROGRESS = "progress"  # Its loop has steps left.
+ENDED = "ended"  # Its loop has ended, and the code after the loop has yet to run.
+DRAFT = "writing-"  # the prefix of what is still being written
+DELETED = "deleted-"  # the prefix of a folder of files that a loop has deleted
 _ACCEPTED = "accepted"
 _NUMBERED = re.compile(r"progress-(\d+)")
 
 
 def digest_of(*values: object) -> str:
+    """Return a digest of JSON data. Stored records depend on it, so it must never change."""
     text = json.dumps(values, default=attrs.asdict, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 @attrs.frozen(kw_only=True)
 class Key:
-    stage: list[str]  # outermost first
+    """What tells one call of a stage from all others. Its digest names the call's home."""
+
+    stage: list[str]  # the names of the open stages, the outermost first
     version: str | None
-    is_call: bool  # of a decorated function. A block cannot be skipped.
-    arguments: dict[str, str]  # a digest for each
-    position: list[int]  # in the `keep` loops around it
-    history: str
+    is_call: bool  # true for a decorated function, false for a block, which is never skipped
+    arguments: dict[str, str]  # a digest of each argument, by its name
+    position: list[int]  # the steps of the `keep` loops around the call
+    history: str  # a digest that tells equal calls, and the generations of one call, apart
 
     @property
     def slug(self) -> str:
+        """The stage's name, as it is spelled in the name of its home."""
         return self.slug_of(self.stage[-1])
 
     @staticmethod
@@ -55,6 +67,7 @@ class Key:
         return f"{self.slug}-{digest_of(self)}"
 
     def differences(self, other: "Key") -> list[str]:
+        """Return a phrase for each way in which the other key is for something else."""
         names = sorted(self.arguments.keys() | other.arguments.keys())
         changed = [n for n in names if self.arguments.get(n) != other.arguments.get(n)]
         found = ["another version"] if self.version != other.version else []
@@ -68,22 +81,22 @@ class Key:
 
 @attrs.frozen(kw_only=True)
 class Record:
-    """What ``record.json`` says."""
+    """The content of ``record.json``."""
 
     key: Key
     state: str
-    token: str  # stands for its outcome among the inputs of later stages
-    size: int
-    call: str = ""  # is the same for the generations of one call
-    family: str = ""  # is the same for calls that differ only in their arguments or their count
-    step: list[int] = attrs.field(factory=list)  # the next, of the outer loop and the inner
-    is_finite: bool = True  # whether all its weights are
+    token: str  # a digest of the outcome, which is an input of later stages
+    size: int  # the number of members
+    call: str = ""  # a digest that the generations of one call share
+    family: str = ""  # a digest shared by calls that differ only in arguments or count
+    step: list[int] = attrs.field(factory=list)  # the next step: outer loop, then inner
+    is_finite: bool = True  # whether all weights in the record are finite
     written: float = 0.0
-    files: dict[str, list[Any]] = attrs.field(factory=dict)  # bytes, and SHA-256
-    # For each item: the members that have it, its entry in the checkpoint, and a digest that is
-    # the same on members for which either's will do.
+    files: dict[str, list[Any]] = attrs.field(factory=dict)  # each one's size and SHA-256
+    # Each item has rows of three: the members that have it, its entry in the checkpoint, and a
+    # digest that is equal on members whose versions of the item can stand in for each other.
     items: dict[str, list[list[str]]] = attrs.field(factory=dict)
-    # For each input: the members that have it, and what they noted.
+    # Each input has rows of two: the members that have it, and what they noted.
     inputs: dict[str, list[list[Any]]] = attrs.field(factory=dict)
     # Format 1 has these in place of `family` and `inputs`.
     notes: dict[str, str] = attrs.field(factory=dict)
@@ -95,10 +108,12 @@ class Record:
 
     @property
     def has_alike_inputs(self) -> bool:
-        """Whether all members had the same values, and so another number could have them too."""
-        return all(len(e) == 1 for e in self.inputs.values() if e[0][1]["kind"] == kinds.VALUE)
+        """Whether all members had the same values, so that more or fewer could have them too."""
+        values = (rows for rows in self.inputs.values() if rows[0][1]["kind"] == kinds.VALUE)
+        return all(len(rows) == 1 for rows in values)
 
     def inputs_of(self, member: int) -> Inputs:
+        """Return the inputs that this member noted when the record was written."""
         return {
             name: Input(**noted)
             for name, rows in self.inputs.items()
@@ -111,7 +126,10 @@ class Record:
 
 
 def merged_inputs(members: Sequence[Mapping[str, str]]) -> dict[str, list[list[Any]]]:
-    """Join the members' inputs. What one member writes or appends to is no other's input."""
+    """Join the members' inputs, each of which is JSON, into ``Record.inputs``.
+
+    A file that one member writes or appends to is not noted as another member's input.
+    """
     rows: dict[str, dict[str, list[int]]] = {}
     for member, inputs in enumerate(members):
         for name, text in inputs.items():
@@ -120,19 +138,23 @@ def merged_inputs(members: Sequence[Mapping[str, str]]) -> dict[str, list[list[A
     for name, row in rows.items():
         noted = [(pack_ranks(ranks), json.loads(text)) for text, ranks in row.items()]
         present = {each["kind"] for _, each in noted}
-        chosen = next(
-            ({each} for each in (kinds.APPENDED, kinds.WRITTEN) if each in present), present
-        )
+        if kinds.APPENDED in present:
+            chosen = {kinds.APPENDED}
+        elif kinds.WRITTEN in present:
+            chosen = {kinds.WRITTEN}
+        else:
+            chosen = present
         found[name] = [[ranks, each] for ranks, each in noted if each["kind"] in chosen]
     return found
 
 
 def inputs_of(path: Path, record: Record, member: int) -> Inputs:
-    """Return those that the member has amended, or else the record's own."""
+    """Return a member's inputs: the amended ones if there are any, or else the record's own."""
     if not has_amended(path, member):
         return record.inputs_of(member)
+    file = _amendment(path, member)
     try:
-        found = json.loads((file := _amendment(path, member)).read_bytes())
+        found = json.loads(file.read_bytes())
         return {name: Input(**noted) for name, noted in found.items()}
     except (ValueError, TypeError, AttributeError) as error:
         raise damaged(path, f"{file.name} cannot be read ({one_line(str(error))})") from None
@@ -147,6 +169,7 @@ def has_amended(path: Path, member: int) -> bool:
 
 
 def amend(path: Path, member: int, inputs: Inputs) -> None:
+    """Store inputs beside a record, which from now on replace those of this member."""
     draft = path / f"{DRAFT}{member}"
     with draft.open("wb") as file:
         file.write(to_json({name: each.as_data() for name, each in inputs.items()}))
@@ -156,7 +179,10 @@ def amend(path: Path, member: int, inputs: Inputs) -> None:
 
 
 def accept(path: Path) -> None:
-    """Each member of the next run then amends the record with its own inputs."""
+    """Let the next run use this record, whatever has changed.
+
+    Each member of that run then amends the record with its own inputs.
+    """
     (path / _ACCEPTED).touch()
     for each in path.glob(_amendment(path, "*").name):
         each.unlink()
@@ -167,14 +193,17 @@ def is_accepted(path: Path) -> bool:
 
 
 def name_of(state: str, number: int) -> str:
+    """Return the name of a record's folder in its home."""
     return FINISHED if state == FINISHED else f"{PROGRESS}-{number}"
 
 
 def number_of(name: str) -> int:
+    """Return the N of ``progress-N``, or 0 for any other name."""
     return int(found[1]) if (found := _NUMBERED.fullmatch(name)) else 0
 
 
 def newest(home: Path) -> Path | None:
+    """Return the home's finished record, or else its latest progress, or else None."""
     names = os.listdir(home) if home.exists() else []
     name = FINISHED if FINISHED in names else max(names, key=number_of, default="")
     return home / name if name == FINISHED or number_of(name) else None
@@ -197,6 +226,7 @@ def _newest_finite(home: Path) -> Path | None:
 
 
 def read(path: Path) -> Record:
+    """Read a record's ``record.json``. Raise if it is damaged, or from a later release."""
     try:
         found = json.loads((path / LIST).read_bytes())
         if found["format"] > FORMAT:
@@ -213,19 +243,22 @@ def read(path: Path) -> Record:
 
 
 def is_from_later(path: Path) -> bool:
+    """Whether the record has a format that only a later release can read."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         return bool(json.loads((path / LIST).read_bytes())["format"] > FORMAT)
     return False
 
 
 def all_in(folder: Path, slug: str = "*") -> Iterator[Path]:
-    """Return the newest record of each call."""
+    """Return the newest record of each call in the folder, or only of the stages with this slug."""
     homes = folder.glob(f"{slug}-{'[0-9a-f]' * 32}")
     return filter(None, map(newest, filter(Path.is_dir, homes)))
 
 
 def receipt_of(file: Path) -> list[Any]:
-    digest, buffer = hashlib.sha256(), memoryview(bytearray(2**20))
+    """Return the file's size and its SHA-256, as ``Record.files`` has them."""
+    digest = hashlib.sha256()
+    buffer = memoryview(bytearray(2**20))
     with file.open("rb", buffering=0) as stream:
         while count := stream.readinto(buffer):
             digest.update(buffer[:count])
@@ -233,9 +266,11 @@ def receipt_of(file: Path) -> list[Any]:
 
 
 def require_sizes(path: Path, record: Record, names: Iterable[str] | None = None) -> None:
+    """Raise unless the named files of the record, by default all, have their recorded sizes."""
     for name in record.files if names is None else names:
         try:
-            size, expected = (path / name).stat().st_size, record.files[name][0]
+            size = (path / name).stat().st_size
+            expected = record.files[name][0]
         except FileNotFoundError:
             raise damaged(path, f"{shown(name)} is missing") from None
         if size != expected:
@@ -244,13 +279,15 @@ def require_sizes(path: Path, record: Record, names: Iterable[str] | None = None
 
 def verify(path: Path, record: Record, member: int, size: int) -> None:
     """Check this member's share of the record's files against their checksums."""
-    require_sizes(path, record, names := sorted(record.files)[member::size])
+    names = sorted(record.files)[member::size]
+    require_sizes(path, record, names)
     for name in names:
         if receipt_of(path / name) != record.files[name]:
             raise damaged(path, f"{shown(name)} has been altered")
 
 
 def seal(draft: Path, record: Record) -> None:
+    """Write ``record.json`` into a draft, and sync it to the disk."""
     with (draft / LIST).open("wb") as file:
         file.write(record.encode())
         file.flush()
@@ -259,40 +296,51 @@ def seal(draft: Path, record: Record) -> None:
 
 
 def publish(draft: Path, name: str) -> None:
+    """Turn a sealed draft into a record, by one rename that is then synced to the disk."""
     draft.rename(draft.with_name(name))
     _sync(draft.parent)
     _sync(draft.parent.parent)
 
 
 def prune(home: Path, name: str = "", keep_last: int = 1) -> None:
-    """Delete the drafts. After the record with this name, delete the progress that is spare."""
+    """Delete a home's drafts. Given the ``name`` of a new record, also delete what it replaces.
+
+    A finished record replaces all progress. Otherwise the last ``keep_last`` records stay, and so
+    does the newest whose weights are finite.
+    """
     names = os.listdir(home) if home.exists() else []
-    spare = sorted(filter(number_of, names), key=number_of) if name else []
-    if spare and name != FINISHED:
+    progress = sorted(filter(number_of, names), key=number_of)
+    obsolete = progress if name else []
+    if obsolete and name != FINISHED:
         finite = _newest_finite(home)
-        spare = [each for each in spare[:-keep_last] if home / each != finite]
-    for each in [*spare, *(each for each in names if each.startswith(DRAFT))]:
+        obsolete = [each for each in progress[:-keep_last] if home / each != finite]
+    drafts = [each for each in names if each.startswith(DRAFT)]
+    for each in [*obsolete, *drafts]:
         shutil.rmtree(home / each, ignore_errors=True)
-    kept = [number_of(each) for each in names if number_of(each) and each not in spare]
-    for number, _, folder in deleted_in(home) if name else ():
-        if all(number < each for each in kept):
+    if not name:
+        return
+    # A run that goes on from a record needs only the files that were deleted after it.
+    remaining = [number_of(each) for each in progress if each not in obsolete]
+    for number, _, folder in deleted_in(home):
+        if all(number < each for each in remaining):
             shutil.rmtree(folder, ignore_errors=True)
 
 
 def deleted_in(home: Path) -> list[tuple[int, int, Path]]:
-    """Return each folder of deleted files with its record's number and its member, oldest first."""
+    """Return the record's number, the member and the path of each ``deleted-N-R``, oldest first."""
     found = (re.fullmatch(rf"{DELETED}(\d+)-(\d+)", each) for each in os.listdir(home))
     return sorted((int(each[1]), int(each[2]), home / each[0]) for each in found if each)
 
 
 def step_of(record: Record) -> str:
+    """Return the record's next step, as a message shows it."""
     return ", inner step ".join(map(str, record.step))
 
 
 def _sync(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # some file systems cannot sync a folder
+        with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
@@ -303,6 +351,7 @@ def shown_path(path: Path) -> str:
 
 
 def damaged(path: Path, how: str) -> ResumeError:
+    """Return the error for a record whose files are not as they were written."""
     return ResumeError(
         f"the record {shown_path(path)} is damaged: {how}. Put back a copy of it, or delete it to "
         "run that stage from its start.",
@@ -311,6 +360,7 @@ def damaged(path: Path, how: str) -> ResumeError:
 
 
 def misfit(path: Path, how: str, remedy: str = "Give it the same objects as before") -> ResumeError:
+    """Return the error for a whole record that cannot be loaded into this run's objects."""
     return ResumeError(
         f"the record {shown_path(path)} does not fit: {how}. {remedy}, or change the stage's "
         "`version` to run it from its start.",
@@ -319,10 +369,12 @@ def misfit(path: Path, how: str, remedy: str = "Give it the same objects as befo
 
 
 def command(action: str, folder: Path, stage: str) -> str:
+    """Return the ``pglife records`` command line that a message suggests."""
     return shlex.join(["pglife", "records", action, one_line(str(folder), 1000), one_line(stage)])
 
 
 def unfinished(path: Path, record: Record, stage: str, reason: str) -> ResumeError:
+    """Return the error for progress that this run can neither use nor silently drop."""
     folder = path.parent.parent
     return ResumeError(
         f"stage {shown(stage)} was stopped at step {step_of(record)}, and cannot go on as it is: "
@@ -335,6 +387,7 @@ def unfinished(path: Path, record: Record, stage: str, reason: str) -> ResumeErr
 
 
 def unusable(path: Path, error: OSError) -> ResumeError:
+    """Return the error for a folder that cannot be read or written."""
     remedy = "Give `resume` a folder that every rank can read and write."
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         remedy = "Make room there, and start the job again: it goes on from its last whole record."

@@ -1,4 +1,9 @@
-"""One attempt of a stage with ``resume``: what it finds at its entry, and leaves at its exit."""
+"""The link between the core and the records, for one attempt of a stage with ``resume``.
+
+At the stage's entry, the core calls ``Resuming`` to find a finished record that lets it skip the
+body. While the body runs, ``Resuming`` writes the records of a ``keep`` loop in the background. At
+the exit it writes the finished record. ``attempt.py`` has the rules for choosing a record.
+"""
 
 import functools
 import json
@@ -42,16 +47,21 @@ from pglife._torch.checkpoints import saves
 
 logger = logging.getLogger("pglife")
 
-# A member's votes at the exit
-_AGAIN = "again-"  # a later run cannot skip the body; then the member's number
-_GAVE = "gave-"  # then a digest of its outcome
-_KEPT = "kept"  # it has had a loop with `keep`
-_NOT_LEFT = "not-left"  # it has no state of that loop yet to write
-_NOT_STOPPED = "not-stopped"  # by pglife
+# These are the votes that a member can bring to the stage's exit.
+_CANNOT_SKIP = "again-"  # A later run cannot skip the body. The member's number follows.
+_OUTCOME = "gave-"  # A digest of the member's outcome follows.
+_HAD_LOOP = "kept"  # The member has had a loop with `keep`.
+_NO_FINAL_SAVE = "not-left"  # The member has no last state of that loop that is still to write.
+_NOT_STOPPED = "not-stopped"  # pglife has not stopped this member.
 
 
 class Resuming:
-    """The core's ``RecordStore``, a ``Commit``, and the ``Host`` of its loop."""
+    """One rank's dealings with records during one attempt of a stage.
+
+    This class has three roles. It is the core's ``RecordStore`` at the entry, a ``Commit`` at the
+    exit, and the ``RecordWriter`` of the stage's ``keep`` loop in between. Ranks that are no
+    members have one too, and their ``groups.rank`` is negative.
+    """
 
     needs_all = True
 
@@ -59,39 +69,52 @@ class Resuming:
         self, job: Job, scope: Scope, request: Request, body: Body, locks: Locks, history: History
     ) -> None:
         assert request.resume
-        self._job, self._scope, self._request = job, scope, request
-        self._body, self._locks, self._history = body, locks, history
+        self._job = job
+        self._scope = scope
+        self._request = request
+        self._body = body
+        self._locks = locks
+        self._history = history
         self._folder = Path(os.path.realpath(request.resume))
         self.groups = cast(DefaultGroups, scope.groups)
         self.keeper: Keeper | None = None
-        self.identity = ""  # tells this call from all others, for the stages inside it
-        self.writing_time = 0.0
+        # This digest tells the call from all others. The keys of the stages inside it include it.
+        self.identity = ""
+        self.writing_time = 0.0  # the seconds that the last record took to write
         self._writing: Future[None] | None = None
         self._thread: Thread | None = None
         self._interruptions = job.interruptions()
-        self._returned: list[object] = []
+        self._returned: list[object] = []  # the body's result, once it has returned one
         self._finished: Save | None = None
-        self._written: Path | None = None  # its last record
-        self._token = ""
-        self._reason = ""  # why a later run cannot skip it
+        self._written: Path | None = None  # the last record that this attempt has begun to write
+        self._token = ""  # a digest of all members' outcomes
+        self._reason = ""  # why a later run cannot skip the stage
 
     def reading(self) -> Catching:
+        """Return a context in which an ``OSError`` becomes a ``ResumeError`` about the folder."""
         return _using(self._folder)
 
-    # The entry
+    # The entry. The core calls these methods in this order.
 
     def history(self) -> str:
-        groups, request = self.groups, self._request
+        """Take the body's inventory, and return this rank's history of earlier calls as JSON."""
+        groups = self.groups
+        request = self._request
         membership = Membership(
             member=groups.rank, size=len(self._scope.plan.members), devices=groups.devices
         )
-        name, title = request.name, self._scope.plan.name
         self.attempt = Attempt(
-            self._folder, name, title, self._body, self._history, membership, shares=request.share
+            self._folder,
+            request.name,
+            self._scope.plan.name,
+            self._body,
+            self._history,
+            membership,
+            shares=request.share,
         )
         if groups.rank >= 0:
             with watching.paused():
-                self._body.look(
+                self._body.take_inventory(
                     request.ignore,
                     self._job.rank,
                     has_version=request.version is not None,
@@ -100,12 +123,15 @@ class Resuming:
         return json.dumps([self._history.chain, self._history.latest()])
 
     def merge(self, histories: dict[int, str], /) -> str:
+        """Combine the ranks' histories into one, which all of them then use."""
         chains, given = zip(*map(json.loads, set(histories.values())), strict=True)
         chain = barrier.digest_of(" ".join(sorted(set(chains) - {""})))
         return json.dumps([chain, sorted({tuple(each) for row in given for each in row})])
 
     def look(self, history: str, /) -> str:
-        job, body = self._job, self._body
+        """Claim the folder, and return what a search finds there. This runs on the first member."""
+        job = self._job
+        body = self._body
         key = Key(
             stage=names_of(job),
             version=self._request.version,
@@ -120,7 +146,9 @@ class Resuming:
         return finding
 
     def compare(self, history: str, finding: str, /) -> str | None:
-        attempt, body = self.attempt, self._body
+        """Return this rank's objections to the finished records, or None if there are none such."""
+        attempt = self.attempt
+        body = self._body
         attempt.learn(finding, map(tuple, json.loads(history)[1]), " / ".join(names_of(self._job)))
         self.identity = attempt.finding.identity
         candidates = attempt.candidates(are_finished=True)
@@ -132,10 +160,16 @@ class Resuming:
         return found if candidates else None
 
     def weigh(self, objections: dict[int, str], /) -> str:
+        """Return the strongest of the ranks' objections to each record."""
         return attempts.first_objections(objections)
 
     def inspect(self, objections: str, /) -> bool:
-        attempt, is_member = self.attempt, self.groups.rank >= 0
+        """Choose a finished record, and return whether the stage is skipped.
+
+        Each member also verifies its share of the record that the attempt will load first.
+        """
+        attempt = self.attempt
+        is_member = self.groups.rank >= 0
         chosen = objections and attempt.choose(attempt.candidates(are_finished=True), objections)
         with self.reading():
             if chosen:
@@ -152,6 +186,7 @@ class Resuming:
 
     @handlers.deferring
     def begin_body(self) -> None:
+        """Put back the state in which the body first began, and start to note its files."""
         if self.groups.rank >= 0:
             self.groups.undo.callback(self._close)
             with self.reading():
@@ -161,21 +196,24 @@ class Resuming:
     def _close(self) -> None:
         if self.keeper:
             self.keeper.close()
-        self.keeper = self._finished = None
+        self.keeper = None
+        self._finished = None
         self._returned = []
 
     def run(self) -> Any:
-        """On a member of a decorated stage."""
+        """Run a decorated stage's body on a member, or get its result from the record."""
         body = self._body
         assert isinstance(body, Invocation)
         if not self._scope.is_skipped:
             self.begin_body()
-            self._returned = [result := body.function()]
+            result = body.function()
+            self._returned = [result]
             return result
         return self._put_back(body)
 
     @handlers.deferring
     def _put_back(self, body: Invocation) -> Any:
+        """Repeat the changes of a skipped stage from its record, and return its result."""
         reader = self.attempt.reader
         assert reader
         if reader.record.has_format_1:
@@ -188,6 +226,7 @@ class Resuming:
 
     @property
     def _has_result(self) -> bool:
+        """Whether this member's result is recorded. With ``share``, only the first one's is."""
         return self.groups.rank == 0 or not self._request.share
 
     @property
@@ -196,7 +235,7 @@ class Resuming:
 
     @property
     def is_cut_short(self) -> bool:
-        """After a signal that the user's code may have acted on, it may have returned early."""
+        """Whether the body may have returned early, after a signal that user code acted on."""
         return self._scope.is_cut_short or self._job.interruptions() > self._interruptions
 
     @property
@@ -212,22 +251,28 @@ class Resuming:
         return bool(self._writing and not self._writing.done())
 
     def await_record(self) -> None:
+        """Wait for the record that is being written, and raise if the job has failed."""
         if self.is_writing:
             self.groups.background.finish_saves(id(self.connect()))
         self._job.check()
 
     def connect(self) -> Any:
-        """Gives the group for records. Every member calls this."""
+        """Return the process group over which records are written. Every member calls this."""
         return self.groups.background.side_group("records")
 
     def write(self, save: Save) -> None:
-        """In the background, after the last. Every member calls this."""
+        """Wait for the previous record, then start to write this one in the background.
+
+        Every member calls this.
+        """
         self.await_record()
         self._require_sound(save)
         if self._writing is None:
             self.groups.undo.callback(self._let_go)
         self._let_go()
-        attempt, group, record = self.attempt, self.connect(), None
+        attempt = self.attempt
+        group = self.connect()
+        record = None
         attempt.number += 1
         if self.groups.rank == 0:
             record = attrs.evolve(
@@ -237,13 +282,14 @@ class Resuming:
         self._written = self._folder / attempt.home / records.name_of(save.state, attempt.number)
         draft = Draft(self._written.with_name(draft_name), self._written.name, record, save, group)
         earlier = self.groups.background.before_record()
-        self._writing = done = Future[None]()
+        done = Future[None]()
+        self._writing = done
         self.groups.background.add_save(done, group)
         try:
             task = functools.partial(self._write, draft, earlier, done)
             self._thread = threads.in_background("record", task)
         except BaseException as error:
-            blame.interrupt(self._job, self._scope, error)  # it may or may not have begun
+            blame.interrupt(self._job, self._scope, error)  # The thread may or may not have begun.
             raise
 
     def _require_sound(self, save: Save) -> None:
@@ -262,8 +308,13 @@ class Resuming:
     def _write(
         self, draft: Draft, earlier: Callable[[], BaseException | None], done: Future[None]
     ) -> None:
-        """Its trouble fails the stage, so that no rank trains on in the belief that it is saved."""
-        saves.savers.add(thread := threading.get_ident())
+        """Write the draft. This runs on the background thread.
+
+        An error fails the stage, so that no rank trains on in the belief that it is saved.
+        ``earlier`` waits for the user's own saves, and returns the error of one that has failed.
+        """
+        thread = threading.get_ident()
+        saves.savers.add(thread)
         began = time.monotonic()
         try:
             # A later run would not make an earlier save again, and so would lose it.
@@ -280,7 +331,9 @@ class Resuming:
             done.set_result(None)
 
     def _fail(self, error: BaseException, told: BaseException) -> None:
-        job, scope = self._job, self._scope
+        """Fail the stage with ``reported``, unless ``error`` is a symptom of the backend's fault."""
+        job = self._job
+        scope = self._scope
         if isinstance(error, Exception) and (symptom := job.symptom_of(error)):
             protocol.declare(job, scope, Fault(error, symptom))
         else:
@@ -291,6 +344,7 @@ class Resuming:
         threads.let_go(thread, not self.is_writing)
 
     def _unwritten(self, error: Exception) -> ResumeError:
+        """Return the error that tells the user why a record could not be written."""
         home = self._folder / self.attempt.home
         cause = next((each for each in chain(error) if isinstance(each, OSError)), None)
         found = records.unusable(home, cause or OSError(f"writing a record raised {error!r}"))
@@ -300,11 +354,17 @@ class Resuming:
     # The exit
 
     def prepare(self, job: Job, scope: Scope) -> Sequence[str]:
+        """Snapshot what this member has made, and return its votes for the exit."""
         if self.groups.rank < 0 or scope.is_skipped:
             return ()
         keeper = self.keeper
-        votes = [_KEPT] * bool(keeper) + [_NOT_LEFT] * (not (keeper and keeper.left))
-        votes += [_NOT_STOPPED] * (not job.has_stopped)
+        votes = []
+        if keeper:
+            votes.append(_HAD_LOOP)
+        if not (keeper and keeper.final_save):
+            votes.append(_NO_FINAL_SAVE)
+        if not job.has_stopped:
+            votes.append(_NOT_STOPPED)
         scope.is_cut_short = self.is_cut_short
         if scope.is_cut_short and not job.has_stopped and (self._returned or keeper):
             message = (
@@ -322,7 +382,8 @@ class Resuming:
 
     def _take(self) -> str:
         """Take this member's part of the finished record, and return a digest of its outcome."""
-        body, name = self._body, finished.SHARED if self._request.share else finished.RESULT
+        body = self._body
+        name = finished.SHARED if self._request.share else finished.RESULT
         result = {name: self._returned[0]} if self._has_result else {}
         with body.contents.unchanging():
             taken, unseeded = finished.take(
@@ -336,36 +397,53 @@ class Resuming:
         return finished.outcome_of(taken, body)
 
     def commit(self, job: Job, scope: Scope, votes: voting.Votes) -> None:
-        left = self.keeper.left if self.keeper and _NOT_LEFT not in votes else None
+        """Write the stage's last record, given the votes of all members."""
+        final_save = None
+        if self.keeper and _NO_FINAL_SAVE not in votes:
+            final_save = self.keeper.final_save
         if voting.CUT_SHORT in votes:
             # A loop that had been left before the stop came has ended all the same.
-            self._write_last(left if _NOT_STOPPED not in votes else None)
+            if _NOT_STOPPED not in votes:
+                self._write_last(final_save)
             return
-        attempt, history = self.attempt, self._history
-        again = [int(word.removeprefix(_AGAIN)) for word in votes if word.startswith(_AGAIN)]
-        if again and self.groups.rank == min(again):
+
+        unskippable = [
+            int(vote.removeprefix(_CANNOT_SKIP)) for vote in votes if vote.startswith(_CANNOT_SKIP)
+        ]
+        if unskippable and self.groups.rank == min(unskippable):
             message = "pglife: stage %s cannot be skipped by a later run, because %s"
             logger.warning(message, shown(scope.plan.name), self._reason)
-        is_recorded = self._body.is_call and not again
-        if scope.is_skipped and attempt.used:
-            self._token = attempt.used.token
+        is_recorded = self._body.is_call and not unskippable
+        if scope.is_skipped and self.attempt.used:
+            self._token = self.attempt.used.token
         elif is_recorded:
-            self._token = digest_of(sorted(word for word in votes if word.startswith(_GAVE)))
+            self._token = digest_of(sorted(vote for vote in votes if vote.startswith(_OUTCOME)))
+
         if is_recorded and self._finished:
             self._write_last(self._with_files(self._finished))
         elif not is_recorded:
-            self._write_last(left)
+            self._write_last(final_save)
             self._note_later_writes()
+        self._add_to_history(is_recorded=is_recorded, had_loop=_HAD_LOOP in votes)
+
+    def _add_to_history(self, *, is_recorded: bool, had_loop: bool) -> None:
+        """Note the stage's success for later calls of this run."""
+        attempt = self.attempt
+        history = self._history
         history.rollbacks.pop(self.identity, None)
         if is_recorded:
+            # A run that skips this stage never makes the calls inside it, so they must not count.
             history.rewind(self._mark)
             history.give(attempt.full_name, self._token)
-        if self._body.is_call or _KEPT in votes:
+        if self._body.is_call or had_loop:
             old = attempt.used if attempt.used and attempt.used.has_format_1 else None
             history.chain = digest_of(history.chain, old.token if old else "")
 
     def _with_files(self, save: Save) -> Save:
-        """Every member has returned, so each sees the files as the stage leaves them."""
+        """Add the stage's files to the inputs of the finished record.
+
+        Every member has returned by now, so each sees the files as the stage leaves them.
+        """
         body = self._body
         named = body.survey.named | files.named_in(self._returned[0])
         return attrs.evolve(save, inputs=save.inputs | body.file_inputs(named, [], is_over=True))
@@ -376,7 +454,10 @@ class Resuming:
             self.await_record()
 
     def _note_later_writes(self) -> None:
-        """Code after a loop may write over a file that the loop wrote, and will do so again."""
+        """Amend the record of an ended loop with the present digests of the files that it wrote.
+
+        Code after the loop may write over such a file, and a later run will do so again.
+        """
         attempt = self.attempt
         self.await_record()
         path = self._written or (attempt.reader.path if attempt.reader else None)
@@ -388,7 +469,9 @@ class Resuming:
 
 
 def keep_loop(job: Job, scope: Scope, options: Options) -> None:
-    stage, resuming = shown(scope.plan.name), resuming_of(scope)
+    """Give the stage its ``keep`` loop. Raise if it has no folder, or has such a loop already."""
+    stage = shown(scope.plan.name)
+    resuming = resuming_of(scope)
     if resuming is None:
         raise UsageError(
             f"lockstep() was given `keep`, but stage {stage} has no folder to keep it in. Give "
@@ -403,12 +486,16 @@ def keep_loop(job: Job, scope: Scope, options: Options) -> None:
 
 
 def names_of(job: Job) -> list[str]:
-    """An item goes by its map's name, since its own holds an index that may change."""
+    """Return the names of the open stages and their parts, the outermost first.
+
+    An item goes by its map's name, since its own name holds an index that may change.
+    """
     plans = [each.plan for each in job.scopes[1:] if each.plan.is_stage and not each.plan.is_item]
     return [name for plan in plans for name in (plan.name, plan.part_name) if name is not None]
 
 
 def position_in(job: Job) -> list[int]:
+    """Return the positions of the ``keep`` loops of all open stages, as one list."""
     keepers = (each.keeper for each in map(resuming_of, job.scopes) if each)
     return [number for keeper in keepers if keeper for number in keeper.position]
 
@@ -420,6 +507,8 @@ def around(job: Job, history: History) -> str:
 
 
 def _using(folder: Path) -> Catching:
+    """Return a context that turns an ``OSError`` into a ``ResumeError`` about this folder."""
+
     def explain(error: OSError) -> None:
         raise records.unusable(folder, error) from error
 
@@ -427,13 +516,17 @@ def _using(folder: Path) -> Catching:
 
 
 def claim_folder(locks: Locks, given: Path) -> None:
-    with _using(folder := Path(os.path.realpath(given))):
+    """Make the folder if it is missing, and lock it for this job."""
+    folder = Path(os.path.realpath(given))
+    with _using(folder):
         locks.hold(folder)
 
 
 def resuming_of(scope: Scope) -> Resuming | None:
+    """Return the scope's ``Resuming``, or None if it has no ``resume``."""
     return cast("Resuming | None", scope.record_store)
 
 
 def commits_of(scope: Scope) -> list[life.Commit]:
+    """Return what the core has to commit at the scope's exit for the sake of its records."""
     return [found] if (found := resuming_of(scope)) else []

@@ -20,35 +20,42 @@ from pglife._resume.values import stamps
 from pglife._resume.values.anatomy import ATOMS
 from pglife._text import shown
 
-_MOST_OWN, _MOST_SIBLINGS, _MOST_EXPLAINED = 16, 8, 50
+_MOST_OWN = 16
+_MOST_SIBLINGS = 8
+_MOST_EXPLAINED = 50
 
 
 @attrs.frozen
 class Candidate:
+    """A record that the call might use, as the first member describes it to the others."""
+
     home: str
     name: str
     state: str
     token: str
-    is_own: bool
+    is_own: bool  # false for a sibling
     has_format_1: bool
 
 
 @attrs.frozen
 class Finding:
-    call: str  # This is a digest of the key, without the count of equal calls.
-    count: int
-    fresh_home: str  # This is for new records, unless a candidate is used.
-    chain: str  # This is the home that format 1 gave this call.
-    nonce: str
+    """The result of a search, which the first member sends to all ranks."""
+
+    call: str  # a digest of the key, without the count of equal calls
+    count: int  # the number of equal calls before this one
+    fresh_home: str  # the home for new records, unless a candidate is used
+    chain: str  # the home that format 1 gave this call
+    nonce: str  # what makes the names of this attempt's drafts unique
     candidates: list[Candidate]
 
     @property
     def identity(self) -> str:
+        """A digest that tells this call from all others, and is the same in every run."""
         return digest_of(self.call, self.count)
 
 
 class Search:
-    """The key's ``history`` stands for the calls around this one."""
+    """The search for one call. The ``history`` of its key stands for the calls around it."""
 
     def __init__(self, folder: Path, key: Key, body: Body, history: History) -> None:
         self._folder = folder
@@ -58,12 +65,17 @@ class Search:
         self.family = digest_of(attrs.evolve(key, arguments={}))
 
     def find(self, chain: str) -> Finding:
+        """Return the call's own records, the newest first, and then its siblings.
+
+        This also deletes the drafts that earlier runs have left in the call's homes.
+        """
         call = digest_of(self._key)
         count = self._history.count_of(call)
         own: list[Path] = []
         for generation in itertools.count():  # It ends with the homes that exist.
             self.fresh_key = attrs.evolve(self._key, history=digest_of(call, count, generation))
-            records.prune(home := self._folder / self.fresh_key.home)
+            home = self._folder / self.fresh_key.home
+            records.prune(home)
             if not (path := records.newest_sound(home)):
                 break
             own.insert(0, path)
@@ -85,13 +97,15 @@ class Search:
         return list(filter(None, found))
 
     def _family(self) -> list[Entry]:
+        """Return the records of the calls that differ from this one only in arguments or count."""
         if self._body.item:  # A map may have a million, and its items go by their values.
             return []
         return self._history.catalogue.families(self._folder, self._key.slug).get(self.family, [])
 
     def _of_format_1(self, chain: str) -> str:
         """Return the home that release 0.2 gave this call."""
-        key, body = attrs.evolve(self._key, history=chain), self._body
+        key = attrs.evolve(self._key, history=chain)
+        body = self._body
         if isinstance(body, Invocation) and not body.digests.are_as_in_format_1:
             if "" not in self._history.catalogue.families(self._folder, key.slug):
                 return ""
@@ -99,6 +113,7 @@ class Search:
         return attrs.evolve(key, arguments=format1.with_item(key.arguments, body)).home
 
     def _siblings(self) -> Iterator[Path]:
+        """Yield the unused homes in the family that are accepted, or may have the same inputs."""
         for entry in self._family():
             is_accepted = entry.state == records.PROGRESS and records.is_accepted(entry.path)
             is_unused = entry.path.parent.name not in self._history.used
@@ -106,8 +121,13 @@ class Search:
                 yield entry.path.parent
 
     def _may_be_same(self, entry: Entry) -> bool:
-        """A number that the stage never reads may be there to tell repeated trials apart."""
-        arguments, inputs = self._body.arguments(), self._body.inputs
+        """Whether the entry may be for the same inputs, although its arguments have other digests.
+
+        It is not if they differ in a plain value that the stage never reads, since that may be
+        there to tell repeated trials apart.
+        """
+        arguments = self._body.arguments()
+        inputs = self._body.inputs
         for name, digest in self._key.arguments.items():
             value = arguments[name]
             is_stamped = isinstance(value, str) and stamps.without_stamps(value) != value
@@ -117,8 +137,9 @@ class Search:
         return all(inputs[n].digest == each for n, each in entry.values.items() if n in inputs)
 
     def nearest(self) -> tuple[list[str], bool]:
-        """Say how the unused record that is most like this call differs, and if it is progress."""
-        catalogue, key = self._history.catalogue, self._key
+        """Return how the most similar unused record differs, and whether it could be accepted."""
+        catalogue = self._history.catalogue
+        key = self._key
         if self._body.item:  # Of a map's items, only the first that a rank misses looks.
             if catalogue.explained == key.slug:
                 return [], False
@@ -135,14 +156,16 @@ class Search:
         return min(found, key=lambda each: len(each[0]), default=([], False))
 
     def _differences(self, entry: Entry) -> list[str]:
-        """Name the option that differs, where the argument holds many."""
-        inputs, texts = self._body.inputs, self._key.differences(entry.key)
+        """Return how the entry's key differs. Of an argument with many options, name the option."""
+        inputs = self._body.inputs
+        texts = self._key.differences(entry.key)
         changed = [
             n for n, each in entry.values.items() if n in inputs and inputs[n].digest != each
         ]
         for name in self._key.arguments:
             inside = [each for each in changed if each.startswith((f"{name}.", f"{name}["))]
-            texts = [e.replace(shown(name), shown(inside[0])) if inside else e for e in texts]
+            if inside:
+                texts = [text.replace(shown(name), shown(inside[0])) for text in texts]
         return texts
 
 

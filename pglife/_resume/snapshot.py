@@ -1,7 +1,9 @@
-"""A rank's values, copied to the host: for each item a pickle, and its tensors beside it.
+"""Snapshots of a rank's values on the host: for each item a pickle, and its tensors beside it.
 
-DCP takes tensors of one name for replicas, and keeps one. So a tensor's name holds the digest of
-its content: ranks share an entry exactly where they have the same bytes.
+A snapshot is taken on the user's thread, and ``draft.py`` then writes it in the background.
+``torch.distributed.checkpoint`` (DCP) takes tensors of one name for replicas, and stores only one.
+So a tensor's name holds the digest of its content: ranks share an entry exactly where they have the
+same bytes.
 """
 
 import hashlib
@@ -23,11 +25,15 @@ from pglife._torch.aborts import garbage
 from pglife._torch.wrappers import RetiredDDP
 
 PROTOCOL = 5
-_MANY, _SMALL = 500, 2**16  # After so many entries, a tensor of so few bytes stands in the pickle.
+# Once an item has `_MANY` tensors, further ones of up to `_SMALL` bytes go into its pickle.
+_MANY = 500
+_SMALL = 2**16
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 class Unpicklable(Exception):
+    """The value of ``item`` cannot be pickled, for the reason ``why``."""
+
     def __init__(self, item: str, why: str) -> None:
         super().__init__(item, why)
         self.item = item
@@ -36,17 +42,21 @@ class Unpicklable(Exception):
 
 @attrs.frozen(kw_only=True)
 class Context:
+    """What a snapshot needs to know of the stage, and of the objects that it need not copy."""
+
     devices: Sequence[torch.device]
     size: int
     marks: Marks = attrs.field(factory=Marks)
-    known: Mapping[int, str] = attrs.field(factory=dict)  # objects that a later run has too
-    aliases: Mapping[object, torch.Tensor] = attrs.field(factory=dict)  # known, by their memory
-    has_meshes: bool = True  # a later run will have one for a DTensor
-    blocks: bool = True  # it may wait for a device
+    # This has the path for the id of each object that a later run has too.
+    known: Mapping[int, str] = attrs.field(factory=dict)
+    # This has the known tensors by the address of their memory.
+    aliases: Mapping[object, torch.Tensor] = attrs.field(factory=dict)
+    has_meshes: bool = True  # whether a later run will have a mesh for a DTensor
+    blocks: bool = True  # whether the snapshot may wait for a device
 
 
 def knowing(context: Context, known: Mapping[str, object]) -> Context:
-    """The first of an object's names prevails."""
+    """Return the context with these known objects. The first of an object's names prevails."""
     names = {id(each): name for name, each in reversed(list(known.items()))}
     dense: Any = (e for e in known.values() if type(e) in _PLAIN and tensors.address(cast(Any, e)))
     whole = (each for each in dense if each.is_contiguous())
@@ -56,13 +66,16 @@ def knowing(context: Context, known: Mapping[str, object]) -> Context:
 
 @attrs.frozen
 class Item:
+    """The snapshot of one value."""
+
     pickled: bytes
-    table: list[dict[str, Any]]  # how to make each tensor
+    table: list[dict[str, Any]]  # a row for each tensor, which says how to make it
     copies: list[torch.Tensor]
-    lenient: set[int]  # the rows that may differ between ranks
-    # The devices that the pickle names. They stand apart, so that ranks' pickles can be alike.
+    lenient: set[int]  # the rows that may differ between ranks, such as a model's buffers
+    # These are the devices that the pickle names. They stand apart, so that the pickles of ranks
+    # can be equal.
     places: list[placing.Place]
-    arrivals: list[torch.Event]  # the copies are whole only once these have happened
+    arrivals: list[torch.Event]  # the events after which the copies are whole
     weights: set[int]  # the rows that are parameters
     _digests: list[str] = attrs.field(factory=list, init=False)
 
@@ -73,12 +86,15 @@ class Item:
         return self._digests
 
     def is_finite(self) -> bool:
+        """Whether all weights in the item are finite."""
         found = (tensors.local(self.copies[row]) for row in self.weights)
         return all(bool(each.isfinite().all()) for each in found if each.element_size() > 1)
 
 
 def take(name: str, value: object, context: Context, *, copy: bool = True) -> Item:
-    pickler = _Pickler(buffer := io.BytesIO(), name, value, context, is_trial=not copy)
+    """Snapshot a value, or raise ``Unpicklable``. Without ``copy``, only try to pickle it."""
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer, name, value, context, is_trial=not copy)
     try:
         pickler.dump(value)
     except Exception as error:
@@ -90,22 +106,36 @@ def take(name: str, value: object, context: Context, *, copy: bool = True) -> It
     devices = {each.device for each in found if each.device.type != "cpu"}
     pending = () if context.blocks else devices
     arrivals = [torch.accelerator.current_stream(each).record_event() for each in pending]
-    rows = pickler.table, copies, pickler.lenient
-    return Item(buffer.getvalue(), *rows, pickler.places, arrivals, pickler.weights)
+    return Item(
+        pickled=buffer.getvalue(),
+        table=pickler.table,
+        copies=copies,
+        lenient=pickler.lenient,
+        places=pickler.places,
+        arrivals=arrivals,
+        weights=pickler.weights,
+    )
 
 
 def _copy_to_host(tensor: torch.Tensor, context: Context) -> torch.Tensor:
     if tensor.device.type != "cpu" and context.blocks:
-        return tensor.detach().cpu()  # which the monitor knows for a wait, as it does not `to`
+        return tensor.detach().cpu()  # The monitor recognises `cpu` as a wait, and not `to`.
     return tensor.detach().to("cpu", non_blocking=not context.blocks, copy=True)
 
 
 @attrs.frozen
 class _Index:
+    """A placeholder for a device's index in DDP's ``device_ids``, which follows a moved rank."""
+
     device: torch.device
 
 
 class _Pickler(pickle.Pickler):
+    """A pickler that writes references in place of tensors, devices, meshes and known objects.
+
+    It collects the tensors in ``found``, and a row for each in ``table``.
+    """
+
     def __init__(
         self, file: io.BytesIO, name: str, value: object, context: Context, *, is_trial: bool
     ) -> None:
@@ -135,44 +165,42 @@ class _Pickler(pickle.Pickler):
         if not issubclass(kind, torch.Tensor):
             return None
         if self._is_trial and garbage.is_marked(value):
-            return "garbage"  # a retry is about to load its record into it
+            return "garbage"  # A retry is about to load its record into this tensor.
         is_plain = kind is torch.Tensor and tensors.is_dense(value) and not vars(value)
-        if is_plain and id(value) not in self._rows and (short := self._without_row(value)):
-            return short
+        if is_plain and id(value) not in self._rows:
+            short = self._as_view(value) or self._as_bytes(value)
+            if short:
+                return short
         if is_plain or self._is_whole(value):
             if id(value) not in self._rows:
                 self._add(value)
             return "tensor", self._rows[id(value)]
         return None
 
-    def _without_row(self, tensor: torch.Tensor) -> object:
-        """A view of a known tensor, as in a state dict, has to go on changing with that one."""
+    def _as_view(self, tensor: torch.Tensor) -> object:
+        """Return a reference if the tensor is a view of a known one, and otherwise None.
+
+        Such a view, as in a state dict, has to go on changing with the known tensor.
+        """
         base = self._context.aliases.get(tensors.address(tensor))
-        if base is not None and base.dtype == tensor.dtype and tensor.numel():
-            start = int(tensor.storage_offset() - base.storage_offset())
-            span = sum(
-                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-            )
-            if start >= 0 and start + span < base.numel():
-                return "view", (
-                    self._context.known[id(base)],
-                    list(tensor.shape),
-                    tensor.stride(),
-                    start,
-                )
+        if base is None or base.dtype != tensor.dtype or not tensor.numel():
+            return None
+        start = int(tensor.storage_offset() - base.storage_offset())
+        span = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        if start < 0 or start + span >= base.numel():
+            return None
+        return "view", (self._context.known[id(base)], list(tensor.shape), tensor.stride(), start)
+
+    def _as_bytes(self, tensor: torch.Tensor) -> object:
+        """Return the content of a small tensor if the table is long already, and otherwise None."""
         is_small = tensor.is_cpu and 0 < tensor.nbytes <= _SMALL and not tensor.requires_grad
-        is_small = is_small and tensors.address(tensor) not in self._context.marks.weights
-        if (
-            is_small
-            and len(self.table) >= _MANY
-            and tensors.address(tensor) not in self._context.marks.buffers
-        ):
-            return "bytes", (
-                tensors.to_bytes(tensor),
-                str(tensor.dtype).removeprefix("torch."),
-                list(tensor.shape),
-            )
-        return None
+        if not is_small or len(self.table) < _MANY:
+            return None
+        address = tensors.address(tensor)
+        if address in self._context.marks.weights or address in self._context.marks.buffers:
+            return None
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return "bytes", (tensors.to_bytes(tensor), dtype, list(tensor.shape))
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.nn.Module):
@@ -190,7 +218,10 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
     def _is_whole(self, value: Any) -> bool:
-        """Whether the members' shards add up to it. If not, each keeps its own."""
+        """Whether it is a DTensor to which the members' shards add up.
+
+        If not, each saves its own.
+        """
         if not tensors.is_sharded(value):
             return False
         if not self._context.has_meshes:
@@ -207,7 +238,9 @@ class _Pickler(pickle.Pickler):
         return len(self.places) - 1
 
     def _add(self, tensor: Any) -> None:
-        marks, address = self._context.marks, tensors.address(tensor)
+        """Add a tensor to ``found``, and its row to ``table``."""
+        marks = self._context.marks
+        address = tensors.address(tensor)
         is_on_host = tensor.device.type == "cpu" or address in marks.on_host
         row = {
             "path": self._paths.get(id(tensor), self._name),
@@ -217,8 +250,12 @@ class _Pickler(pickle.Pickler):
             "requires_grad": tensor.requires_grad and tensor.is_leaf,
         }
         if tensors.is_sharded(tensor):
-            self._shards += id(tensor) not in self._paths
-            number = 0 if id(tensor) in self._paths else self._shards
+            number = 0
+            if (
+                id(tensor) not in self._paths
+            ):  # It has no path of its own, so a number tells it apart.
+                self._shards += 1
+                number = self._shards
             mesh = digest_of(tensor.device_mesh.mesh.tolist(), number)[:8]
             row |= {
                 "entry": f"{row['path']}@mesh-{mesh}",
@@ -243,12 +280,18 @@ def _placement(placement: Any) -> int | str:
 
 
 def set_gradient(parameter: torch.Tensor, state: tuple[torch.Tensor]) -> None:
-    """Records name this function, so it keeps its name and its home."""
+    """Give an unpickled parameter its gradient.
+
+    Stored records name this function, so its name and its module must not change.
+    """
     (parameter.grad,) = state
 
 
 def from_local(local: torch.Tensor, mesh: Any, placements: Any, shape: Any, stride: Any) -> Any:
-    """Records name this function, so it keeps its name and its home."""
+    """Make a DTensor from an unpickled shard.
+
+    Stored records name this function, so its name and its module must not change.
+    """
     from torch.distributed.tensor import DTensor
 
     return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
@@ -257,9 +300,13 @@ def from_local(local: torch.Tensor, mesh: Any, placements: Any, shape: Any, stri
 def flatten(
     items: Mapping[str, Item], divided: Collection[str]
 ) -> tuple[dict[str, torch.Tensor], dict[str, tuple[str, str]]]:
-    """The state dict for DCP, and each item's entry and likeness. Reads every byte."""
+    """Return the state dict for DCP, and an index of the items. This reads every byte.
+
+    The index has each item's entry, and a digest that is equal on ranks whose versions of the item
+    can stand in for each other. That digest is empty for the ``divided`` items.
+    """
     state: dict[str, torch.Tensor] = {}
-    entries: dict[str, str] = {}  # by digest
+    entries: dict[str, str] = {}  # the entry for each digest of a tensor
     index = {}
     for name, item in items.items():
         likeness = [hashlib.sha256(item.pickled).hexdigest()]
@@ -271,6 +318,7 @@ def flatten(
             likeness.append("" if number in item.lenient else digest)
         parts = (item.table, item.pickled, *item.places)
         blob = tensors.from_bytes(pickle.dumps(parts, PROTOCOL))
-        state[entry := f"{name}@pickle-{tensors.digest(blob)}"] = blob
+        entry = f"{name}@pickle-{tensors.digest(blob)}"
+        state[entry] = blob
         index[name] = entry, "" if name in divided else digest_of(likeness)
     return state, index

@@ -1,8 +1,8 @@
 """Files that a loop has deleted since its last record, such as the oldest of its checkpoints.
 
 A run that goes on from that record repeats those steps, and they need the files again. So each is
-kept, as a hard link where possible, in ``deleted-N-R`` beside the records. N is the number of the
-newest record at the time, and R is the member.
+preserved, as a hard link where possible, in ``deleted-N-R`` beside the records. N is the number of
+the newest record at the time, and R is the member.
 """
 
 import contextlib
@@ -15,12 +15,17 @@ from pathlib import Path
 from pglife._resume import records
 from pglife._resume.inputs import sampling
 
-# A path below the working directory is kept from there, so that a project can move.
-_RELATIVE, _ABSOLUTE = "here", "root"
+# These are the two subfolders of `deleted-N-R`. A path below the working directory is stored
+# relative to that, so that a project can move.
+_RELATIVE = "here"
+_ABSOLUTE = "root"
 
 
 class Spares:
-    """Keeps what is deleted after one record was taken. ``written`` are the stage's files then."""
+    """Preserves the files that one member deletes after one record was taken.
+
+    ``written`` are the files that the stage had written by then.
+    """
 
     def __init__(self, home: Path, number: int, member: int, written: Collection[str]) -> None:
         self._folder = home / f"{records.DELETED}{number}-{member}"
@@ -30,7 +35,7 @@ class Spares:
         self._written_to = {os.path.dirname(each) for each in self._written}
 
     def keep(self, path: str) -> None:
-        """The file or folder is about to be deleted or renamed. This never raises."""
+        """Preserve a file or folder that is about to be deleted or renamed. This never raises."""
         if os.path.exists(self._next):  # Only the record of the loop's end has no spares.
             return
         for each in _tree(path):
@@ -42,11 +47,13 @@ class Spares:
                     self._keep_file(each)
 
     def _was_there(self, path: str) -> bool:
+        """Whether the file existed when the record was taken."""
         version = sampling.version_of_file(path)
         return path in self._written or bool(version and version[0] <= self._taken)
 
     def _keep_file(self, path: str) -> None:
-        if os.path.lexists(spare := self._spare_of(path)):
+        spare = self._spare_of(path)
+        if os.path.lexists(spare):
             return
         try:
             _place(path, spare, _link)
@@ -56,6 +63,7 @@ class Spares:
                 _place(path, spare, _copy)
 
     def _spare_of(self, path: str) -> str:
+        """Return the path at which this file is preserved."""
         base = os.path.join(os.getcwd(), "")
         if path.startswith(base):
             return os.path.join(self._folder, _RELATIVE, path.removeprefix(base))
@@ -89,16 +97,19 @@ def _is_folder(path: str) -> bool:
 
 
 def _tree(path: str) -> Iterator[str]:
+    """Yield the path, and everything below it if it is a folder."""
     yield path
-    for folder, folders, files in os.walk(path) if _is_folder(path) else ():
-        yield from (os.path.join(folder, each) for each in (*folders, *files))
+    if _is_folder(path):
+        for folder, folders, files in os.walk(path):
+            yield from (os.path.join(folder, each) for each in (*folders, *files))
 
 
 def _place(source: str, target: str, make: Callable[[str, str], object]) -> None:
-    """A kill must not leave half of a file under its name."""
+    """Make the target under another name and rename it, so that a kill leaves no half of it."""
     folder, name = os.path.split(target)
     os.makedirs(folder, exist_ok=True)
-    make(source, draft := f"{folder}/.{name}.pglife-{os.urandom(4).hex()}")
+    draft = f"{folder}/.{name}.pglife-{os.urandom(4).hex()}"
+    make(source, draft)
     os.replace(draft, target)
 
 

@@ -1,4 +1,9 @@
-"""What code has changed among the objects that it reaches: saving that, and putting it back."""
+"""Saving what code has changed among the objects in an inventory, and putting it back.
+
+An object is saved in one of two ways. A model, an optimizer or an array is saved *whole*, as an
+item of its own. Of containers and plain instances only the changed entries are saved, all in one
+item. ``Rollback`` holds copies of both in memory, for a retry.
+"""
 
 import contextlib
 import copy
@@ -20,10 +25,14 @@ from pglife._resume.values.objects import Registry
 from pglife._text import one_line, shown
 from pglife._torch import tensors
 
-WHOLE, CHANGES, _GROUPS = "state.", "changes", "groups."  # These name the items of a record.
+# These name the items of a record.
+WHOLE = "state."  # the prefix for an object that is saved whole
+CHANGES = "changes"  # the changed entries of all other objects, and the loop's variables
+_GROUPS = "groups."  # the prefix for the parameters in each group of an optimizer
 
 
 def title_of(path: str) -> str:
+    """Return a node's path as a message shows it."""
     return one_line(path.removeprefix("keep.").removesuffix(".__dict__").removesuffix(" ="))
 
 
@@ -34,17 +43,20 @@ def is_random(item: str) -> bool:
 
 @attrs.define
 class Taken:
+    """The items of one member's snapshot, and what they could not hold."""
+
     items: dict[str, snapshot.Item] = attrs.field(factory=dict)
-    divided: list[str] = attrs.field(factory=list)
-    paths: list[str] = attrs.field(factory=list)  # These are the objects that it holds.
-    problems: dict[str, str] = attrs.field(factory=dict)  # These are the ones that it cannot hold.
+    divided: list[str] = attrs.field(factory=list)  # the items of which each rank has a part
+    paths: list[str] = attrs.field(factory=list)  # the objects that the items hold
+    problems: dict[str, str] = attrs.field(factory=dict)  # why an object is not held, by its path
 
     def inputs(self) -> Inputs:
+        """Return inputs by which a later run checks that it still has each saved object."""
         return {f"the state of {each}": Input(kinds.STATE, "", each) for each in self.paths}
 
 
 class Saver:
-    """Takes one snapshot. With ``is_trial`` it copies no tensor, and only finds the problems."""
+    """Builds one snapshot in ``taken``. A trial copies no tensor, and only finds the problems."""
 
     def __init__(
         self, objects: Registry, context: snapshot.Context, *, is_trial: bool = False
@@ -54,20 +66,28 @@ class Saver:
         self._is_trial = is_trial
         self.taken = Taken()
 
-    def add_wholes(self, always: Collection[int], never: Collection[int] = ()) -> None:
-        """Both are the ids of objects, which are saved or not whether or not they have changed."""
+    def _wholes_to_save(
+        self, always: Collection[int], never: Collection[int]
+    ) -> dict[str, nodes.Whole]:
         found: dict[str, nodes.Whole] = {}
         for path, node in self._objects.nodes.items():
-            if (
-                isinstance(node, nodes.Whole)
-                and node.value is not None
-                and id(node.value) not in never
-                and not (self._is_trial and isinstance(node, worker_state.Node))
-            ):
-                if (id(node.value) in always and node.holder) or node.has_changed():
-                    found[path] = node
-                elif isinstance(node, Model) and node.flags.has_changed():
-                    found[path] = node.flags
+            if not isinstance(node, nodes.Whole) or node.value is None or id(node.value) in never:
+                continue
+            if self._is_trial and isinstance(node, worker_state.Node):
+                continue
+            if (id(node.value) in always and node.holder) or node.has_changed():
+                found[path] = node
+            elif isinstance(node, Model) and node.flags.has_changed():
+                found[path] = node.flags
+        return found
+
+    def add_wholes(self, always: Collection[int], never: Collection[int] = ()) -> None:
+        """Save each object that is saved whole and has changed.
+
+        Changed or not, the objects whose ids are in ``always`` are saved, and those in ``never``
+        are not. A model that is a part of another saved model is left to that one.
+        """
+        found = self._wholes_to_save(always, never)
         models = [each.value for each in found.values() if isinstance(each, Model)]
         inside = {id(each) for model in models for each in model.modules() if each is not model}
         for path, node in found.items():
@@ -83,14 +103,16 @@ class Saver:
                 self.taken.problems[path] = f"it is a {kind.__name__} that {verb}"
 
     def _add_groups(self, path: str, value: object) -> None:
-        """A loop may give its optimizer more groups, as it unfreezes layers."""
+        """Save which parameters an optimizer's groups have, since a loop may add groups."""
         if isinstance(value, torch.optim.Optimizer) and len(value.param_groups) > 1:
             known = self._objects.known()
-            ids, groups = set(map(id, known.values())), [e["params"] for e in value.param_groups]
+            ids = set(map(id, known.values()))
+            groups = [each["params"] for each in value.param_groups]
             if all(id(each) in ids for group in groups for each in group):
                 self.taken.items[_GROUPS + path] = self.take(_GROUPS + path, groups, known)
 
     def add_holder(self, name: str, path: str, holder: Holder) -> None:
+        """Save a holder's state as the item ``name``, or note the problem under ``path``."""
         known = self._objects.known() if type(holder) is holders.Bulk else self._objects.fixed()
         try:
             state = holder.capture(self._context.marks)
@@ -110,17 +132,17 @@ class Saver:
         known: Mapping[str, object],
         optional: Collection[object] = (),
     ) -> None:
-        """One pickle holds them all, so that what was one object comes back as one.
+        """Save the changed entries of containers and instances, and these variables.
 
-        The ``optional`` variables are left out if they cannot be pickled.
+        One pickle holds them all, so that what was one object comes back as one. The ``optional``
+        variables are left out if they cannot be pickled.
         """
         shallow = {p: n for p, n in self._objects.nodes.items() if isinstance(n, nodes.Shallow)}
-        changes: dict[Any, object] = {
-            p: n.change() for p, n in shallow.items() if n.value is not None
-        }
-        changes = {path: each for path, each in changes.items() if each is not None} | dict(
-            variables
-        )
+        changes: dict[Any, object] = {}
+        for path, node in shallow.items():
+            if node.value is not None and (change := node.change()) is not None:
+                changes[path] = change
+        changes.update(variables)
         try:
             self.taken.items[CHANGES] = self.take(CHANGES, changes, known)
         except snapshot.Unpicklable:
@@ -135,6 +157,7 @@ class Saver:
     def _unpicklable(
         self, changes: Mapping[Any, object], known: Mapping[str, object]
     ) -> Iterator[tuple[Any, str]]:
+        """Yield the key of each change that cannot be pickled, with the reason."""
         context = snapshot.knowing(self._context, known)
         for key, each in changes.items():
             try:
@@ -143,12 +166,13 @@ class Saver:
                 yield key, error.why
 
     def take(self, name: str, value: object, known: Mapping[str, object]) -> snapshot.Item:
+        """Snapshot a value, which refers to the ``known`` objects in place of copying them."""
         context = snapshot.knowing(self._context, known)
         return snapshot.take(name, value, context, copy=not self._is_trial)
 
 
 def restore_wholes(reader: Reader, objects: Registry, only: Collection[str] | None = None) -> None:
-    """``only`` gives the kinds of holders, if not all are to be loaded."""
+    """Load the objects that were saved whole, or ``only`` those with these kinds of holders."""
     found = {}
     for path in reader.names_under(WHOLE):
         node = objects.nodes.get(path)
@@ -167,6 +191,10 @@ def restore_wholes(reader: Reader, objects: Registry, only: Collection[str] | No
 
 
 def apply_changes(changes: Mapping[Any, object], objects: Registry, *, adds: bool) -> None:
+    """Write the saved entries into the containers and instances.
+
+    With ``adds``, what this run has changed in them stays. Without, that is undone.
+    """
     for path, node in objects.nodes.items():
         if not isinstance(node, nodes.Shallow) or node.value is None:
             continue
@@ -175,7 +203,10 @@ def apply_changes(changes: Mapping[Any, object], objects: Registry, *, adds: boo
 
 
 def parts_of_result(value: Any, path: str = "the result", depth: int = 3) -> dict[str, object]:
-    """A stage may both return an object and store it in another."""
+    """Return a result and the objects in it, by their paths.
+
+    A stage may both return an object and store it in another, and it must come back as one.
+    """
     if type(value) in ATOMS:
         return {}
     found = {path: value}
@@ -186,7 +217,10 @@ def parts_of_result(value: Any, path: str = "the result", depth: int = 3) -> dic
 
 
 class Rollback:
-    """Copies, on the host, of objects that outlive an attempt of a stage."""
+    """Copies, on the host, of the objects that outlive an attempt of a stage.
+
+    They are taken as the ``keep`` loop first begins, so that a retry can start from there.
+    """
 
     _LARGEST = 2**26  # A larger tensor that is not trained is taken for data, and is not copied.
 
@@ -200,8 +234,9 @@ class Rollback:
                 self._nodes.append((path, node, self._copy_of(node)))
 
     def _copy_of(self, node: Any) -> Any:
+        """Return what ``apply`` needs to restore the node's object, or None if it has no copy."""
         if isinstance(node, nodes.Shallow):
-            return node.held()  # This keeps them alive.
+            return node.held()  # This holds the entries alive.
         value = node.value
         is_data = getattr(type(value), "nbytes", None) and not getattr(value, "requires_grad", 0)
         if not node.holder or (is_data and value.nbytes > self._LARGEST):
@@ -222,7 +257,7 @@ class Rollback:
         )
 
     def apply(self) -> Sequence[str]:
-        """Return the paths of the objects that have changed, and that it has no copy of."""
+        """Restore the objects. Return the paths of those that have changed and have no copy."""
         lost = []
         for path, node, state in self._nodes:
             if node.value is None:

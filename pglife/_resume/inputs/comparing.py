@@ -1,4 +1,4 @@
-"""How the inputs of this run differ from those in a record."""
+"""The comparison of this run's inputs with those in a record, and the words for what differs."""
 
 import re
 from collections.abc import Collection
@@ -15,40 +15,44 @@ _COMPARED_BY_NAME = kinds.VALUE, kinds.CODE, kinds.WEIGHTS, kinds.SHARD, kinds.E
 
 @attrs.frozen(kw_only=True)
 class Comparison:
+    """All that is known of this run, for comparing it with a record."""
+
     now: Inputs
     ignored: Ignored
-    objects: Collection[str]  # These are the paths of what this run could load a state into.
-    read: Collection[str] = ()  # These are the variables whose saved values this run would read.
-    given: Collection[tuple[str, str]] = ()  # These are what earlier stages gave, by their names.
-    has_version: bool = False  # The code may then name other things than it did.
+    objects: Collection[str]  # the paths of what this run could load a state into
+    read: Collection[str] = ()  # the variables whose saved values this run would read
+    given: Collection[tuple[str, str]] = ()  # the names and tokens of earlier stages
+    has_version: bool = False  # With a version, the code may name other things than it did.
     is_retry: bool = False
-    is_unfinished: bool = False
-    sizes: tuple[int, int] = (0, 0)  # These are the numbers of ranks, then and now.
+    is_unfinished: bool = False  # whether the record is a loop's progress
+    sizes: tuple[int, int] = (0, 0)  # the numbers of ranks, then and now
 
     def differences(self, saved: Inputs) -> list[str]:
-        """Return a phrase for each, the most telling first."""
+        """Return a phrase for each input that differs, the most telling first."""
         moves = files.moves(saved, self.now)
         found = []
         for name in {**saved, **self.now}:
-            then, now = saved.get(name), self.now.get(name)
+            then = saved.get(name)
+            now = self.now.get(name)
             if then and then.kind in kinds.FILES:
                 text = files.difference(then, moves, is_unfinished=self.is_unfinished)
+            elif self._is_excused(name, then, now):
+                continue
             else:
-                text = (
-                    ""
-                    if self._is_excused(name, then, now)
-                    else self._differ(name.strip(), then, now)
-                )
+                text = self._differ(name.strip(), then, now)
             if text:
                 either = then or now
                 assert either
                 has_values = bool(then and now and then.shown)
+                # Differences that show both values come first, and inputs that are new or gone
+                # last.
                 found.append((either.at_loop, not has_values, not (then and now), text))
         # What the stage's code makes usually differs only because some other input does.
         causes = [each for each in found if not each[0]] or found
         return [one_line(each[-1], 400) for each in sorted(causes)]
 
     def _is_excused(self, name: str, then: Input | None, now: Input | None) -> bool:
+        """Whether this input may differ without costing the record."""
         either = then or now
         assert either
         if either.kind in (kinds.STAMP, kinds.CALL) or self.ignored.covers(path_in(name)):
@@ -64,6 +68,7 @@ class Comparison:
         return either.at_loop and (not (then and now) or either.is_state)
 
     def _differ(self, name: str, then: Input | None, now: Input | None) -> str:
+        """Return a phrase for how this input differs, or an empty string if it does not."""
         if then and then.kind == kinds.REFUSAL:
             return then.shown
         if then and then.kind == kinds.STATE:
@@ -84,6 +89,7 @@ class Comparison:
 
 
 def _changed(name: str, then: Input, now: Input) -> str:
+    """Return a phrase for how an input that both runs have has changed, or an empty string."""
     if kinds.UNREADABLE in (then.digest, now.digest):
         return f"{name} holds {now.shown or then.shown}, which cannot be compared"
     if kinds.LAUNCHERS in (then.digest, now.digest) and then.shown == now.shown != "":
@@ -100,7 +106,7 @@ def _changed(name: str, then: Input, now: Input) -> str:
 
 
 def path_in(name: str) -> str:
-    """Return what `ignore` would call this input."""
+    """Return the name by which ``ignore`` would leave out this input."""
     if stage := re.fullmatch(r"what stage '(?:.* / )?(.*)' gave", name):
         return stage[1]
     for prefix in "the weights of ", "the code of ", "the environment variable ", "the state of ":
@@ -109,7 +115,7 @@ def path_in(name: str) -> str:
 
 
 def outermost(paths: list[str]) -> list[str]:
-    """Leave out each that lies inside another."""
+    """Return the paths in order, without those that lie inside another."""
     found: list[str] = []
     for path in sorted(set(paths)):
         if not any(path.startswith((f"{each}.", f"{each}[")) for each in found[-30:]):
@@ -118,5 +124,6 @@ def outermost(paths: list[str]) -> list[str]:
 
 
 def summary(differences: list[str]) -> str:
+    """Join the first three differences, and count the rest."""
     more = len(differences) - 3
     return "; ".join(differences[:3]) + (f"; and {more} more" if more > 0 else "")

@@ -1,4 +1,4 @@
-"""Files that are too many for an input each. One input stands for all of a folder's.
+"""Inputs for files that are too many for an input each. One then stands for a folder's files.
 
 It holds their sizes and dates. Where they are few enough to read, it also holds their content, so
 that a copy with new dates is known to be the same.
@@ -17,16 +17,17 @@ import attrs
 from pglife._resume.inputs import kinds, sampling
 from pglife._resume.inputs.kinds import Input
 
-MARK = "group"  # An input of this kind has that in its `loose`.
-_DEEP, _FLAT = "/**", "/*"
+METHOD = "group"  # the `method` of such an input
+_DEEP = "/**"
+_FLAT = "/*"
 _PER_FILE = 2**16  # To open a file takes about as long as to read this many bytes.
 _MOST_GROUPS = 1000
 
-_Row = tuple[str, int, int]  # These are a file's name, the time of its last change, and its size.
+_Row = tuple[str, int, int]  # a file's name, the time of its last change, and its size
 
 
 class Group(NamedTuple):
-    """The files in a folder whose names have this ending."""
+    """The files in a folder whose names have one ending. A deep group includes subfolders."""
 
     folder: str
     is_deep: bool
@@ -34,10 +35,12 @@ class Group(NamedTuple):
 
     @classmethod
     def around(cls, path: str) -> "Group":
+        """Return the group of the files beside this one that have its ending."""
         return cls(os.path.dirname(path), False, os.path.splitext(path)[1])
 
     @classmethod
     def parse(cls, pattern: str) -> "Group":
+        """Return the group whose ``pattern`` this is."""
         folder, _, rest = pattern.rpartition(_FLAT)
         return cls(folder, rest.startswith("*"), rest.removeprefix("*"))
 
@@ -53,9 +56,9 @@ class Group(NamedTuple):
         """Return the files that were last changed before that time, in seconds."""
         found = []
         for name in sampling.files_in(self.folder, is_deep=self.is_deep):
-            version = name.endswith(self.ending) and sampling.version_of_file(
-                os.path.join(self.folder, name)
-            )
+            if not name.endswith(self.ending):
+                continue
+            version = sampling.version_of_file(os.path.join(self.folder, name))
             if version and version[0] / 1e9 < before:
                 found.append((name, *version))
         return found
@@ -76,11 +79,12 @@ def few(groups: Iterable[Group]) -> list[Group]:
 
 @attrs.define
 class Allowance:
-    """How many more bytes of its groups a stage may read."""
+    """The number of bytes that a stage may still read to digest its groups."""
 
     left: int = attrs.field(factory=lambda: sampling.WHOLE_FILE)
 
     def take(self, rows: list[_Row]) -> bool:
+        """Deduct the cost of reading these files, and return whether enough was left for that."""
         cost = sum(max(size, _PER_FILE) for _, _, size in rows)
         if cost > self.left:
             return False
@@ -89,8 +93,12 @@ class Allowance:
 
 
 def input_of(group: Group, allowance: Allowance, outputs_from: float) -> Input:
-    """Files that have been changed since that time, in seconds, are outputs and do not count."""
-    rows, soon = group.rows(math.inf), time.time() + 10
+    """Return the input for a group.
+
+    Files that have been changed since ``outputs_from``, in seconds, are outputs and do not count.
+    """
+    rows = group.rows(math.inf)
+    soon = time.time() + 10
     has_outputs = any(outputs_from <= changed / 1e9 <= soon for _, changed, _ in rows)
     if has_outputs:
         rows = [each for each in rows if each[1] / 1e9 < outputs_from]
@@ -98,13 +106,13 @@ def input_of(group: Group, allowance: Allowance, outputs_from: float) -> Input:
     if allowance.take(rows):
         digests.append(_digest_of_content(group, tuple(rows)))
     limits = [outputs_from] if has_outputs else []
-    return Input(kinds.READ, " ".join(digests), group.pattern, MARK, limits)
+    return Input.of_file(kinds.READ, " ".join(digests), group.pattern, METHOD, limits)
 
 
 def digest_now(saved: Input, pattern: str) -> str:
-    """Return the saved digest if the files have either the same dates or the same content."""
+    """Return the group's present digest, which is the saved one if dates or content agree."""
     group = Group.parse(pattern)
-    rows = group.rows(min(saved.spread, default=math.inf))
+    rows = group.rows(min(saved.bounds, default=math.inf))
     dates, _, content = saved.digest.partition(" ")
     if _digest_of_dates(rows) == dates:
         return saved.digest
@@ -115,6 +123,7 @@ def digest_now(saved: Input, pattern: str) -> str:
 
 
 def has_content(saved: Input) -> bool:
+    """Whether the input has a digest of the files' content, beside that of their dates."""
     return " " in saved.digest
 
 

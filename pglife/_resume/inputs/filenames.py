@@ -1,4 +1,4 @@
-"""Which files cannot be the user's data. Every other file counts, wherever it lies."""
+"""The rules for which files cannot be the user's data. Every other file counts, wherever it is."""
 
 import os
 import re
@@ -20,10 +20,11 @@ _OF_A_LIBRARY = re.compile(
     r"|\.cache/(huggingface|torch/(hub|kernels)))(/|$)|\.(pyc?|so)$"
 )
 _LIBRARIES = tuple(f"{each}/" for each in (Path(os.__file__).parent, Path(__file__).parents[2]))
-# Libraries keep their own settings and caches in these places, but users keep data there too.
+# Libraries have their own settings and caches in these places, but users have data there too.
 _SHARED_WITH_LIBRARIES = re.compile(r"^/(etc|usr|run|var/(run|lib))/|/\.[^/]")
 
 _LOGGERS = "logging", "loguru"
+# These libraries open settings and caches for purposes of their own.
 _HOUSEKEEPERS = (
     *("wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboard", "sentry_sdk"),
     *("matplotlib.font_manager", "triton", "numba"),
@@ -48,7 +49,7 @@ _IN_RECORD_OR_TRACKER = re.compile(r"/(\w*-[0-9a-f]{32}|wandb|mlruns|lightning_l
 
 
 def is_bookkeeping(path: str) -> bool:
-    """Whether the file is a record's, a tracker's, a tool's or source code."""
+    """Whether the file belongs to a record, a tracker or a tool, or is source code."""
     name = os.path.basename(path)
     return bool(_IS_BOOKKEEPING.fullmatch(name) or _IN_RECORD_OR_TRACKER.search(path))
 
@@ -58,7 +59,7 @@ def is_log(path: str) -> bool:
 
 
 def is_unlisted(name: str) -> bool:
-    """Whether a file of this name counts only if the stage opens it, and not as a folder's."""
+    """Whether a file of this name counts only if the stage opens it, and not as part of a folder."""
     return bool(_IS_UNLISTED.fullmatch(name))
 
 
@@ -69,7 +70,7 @@ def is_installed(path: str) -> bool:
 
 
 def is_for_a_library(path: str, *, is_written: bool) -> bool:
-    """Whether the running code is a library's that opens this file for a purpose of its own."""
+    """Whether the running code is a library that opens this file for a purpose of its own."""
     is_shared = bool(_SHARED_WITH_LIBRARIES.search(path.removeprefix(os.getcwd())))
     frame: types.FrameType | None = sys._getframe(1) if is_shared or is_written else None
     while frame and not places.is_own(frame.f_code.co_filename):

@@ -1,4 +1,9 @@
-"""The files and folders that a stage has named, read or written."""
+"""The inputs that stand for the files and folders which a stage has named, read or written.
+
+``watching.py`` sees what the stage opens, and the inventory finds the strings that may be paths.
+``Files`` turns both into inputs for a record, and ``difference`` checks one in a later run. If the
+output folder is named after the time of its run, ``moves`` maps the record's to this run's.
+"""
 
 import dataclasses
 import itertools
@@ -28,12 +33,15 @@ _OUTPUT = re.compile(
 )
 _LIKE_A_FILE = re.compile(r"[\w./-]*\w\.[A-Za-z]\w{0,11}")
 _DEEP = "/"  # A listed folder's path ends so if its subfolders count too.
-# These say how an input is to be read again.
-_PATTERN, _MODULE, _TESTED = "pattern", "module", "tested"
-_PRESENT = "present"  # This is the digest of a file that was only tested for, and was there.
+# These are values of `Input.method`, which says how a later run reads the input again. Beside them
+# there is `file_sets.METHOD`, and a number for a file of which so many bytes were sampled.
+_PATTERN = "pattern"  # The path is a glob, whose matches count.
+_MODULE = "module"  # The file is Python code, whose bytecode counts.
+_TESTED = "tested"  # Only the file's existence counts.
+_PRESENT = "present"  # the digest of a file that was only tested for, and was there
 # Compiled code opens such files, so that no audit event shows them.
 _UNSEEN = re.compile(r"[\w./-]*\.(safetensors|parquet|arrow|feather|h5|hdf5|lmdb|onnx|gguf|db)")
-_IN_A_RESULT = 1000
+_IN_A_RESULT = 1000  # This many values of a result are searched for paths.
 _MOST_MATCHES = 100
 _IN_A_SAMPLE = 2**20  # At least this many bytes of each file in a folder's sample are read.
 _IN_ALL_SAMPLES = 2**28
@@ -41,38 +49,45 @@ _IN_ALL_SAMPLES = 2**28
 
 @attrs.frozen
 class Named:
-    """A text among a stage's values, which may be a path."""
+    """A string among a stage's values, which may be a path."""
 
-    label: str
-    is_direct: bool = False  # Whether the code itself names it, and not some object.
+    label: str  # the path of the value that holds it, such as `args.data`
+    is_direct: bool = False  # whether the code itself names it, and not some object
 
 
 def name_of(path: str) -> str:
-    """A path below the working directory is noted from there, so that a project can move."""
-    whole, base = os.path.abspath(path), os.path.join(os.getcwd(), "")
+    """Return the name under which a record notes a file.
+
+    A path below the working directory is relative to that, so that a project can move.
+    """
+    whole = os.path.abspath(path)
+    base = os.path.join(os.getcwd(), "")
     return whole.removeprefix(base) if base != "/" else whole
 
 
 class Files:
+    """The files of one call of a stage, over all its attempts."""
+
     def __init__(self, *, counts_code: bool) -> None:
         self.counts_code = counts_code
         self.watch = watching.Watch()
-        self.ignored: set[str] = set()
+        self.ignored: set[str] = set()  # the paths that `ignore` covers
         self._began = time.time_ns()
-        self._earlier: set[str] = set()  # These are the files that earlier runs of it wrote.
+        self._earlier: set[str] = set()  # the files that earlier runs of the stage wrote
+        # These are caches, so that not every save reads the same data again.
         self._read: Inputs = {}
         self._folders: dict[str, list[str]] = {}
         self._groups: Inputs = {}
-        self._earlier_groups: Inputs = {}
+        self._earlier_groups: Inputs = {}  # the groups in the record that the stage goes on from
         self._allowance = file_sets.Allowance()
 
     def carry_on(self, saved: Inputs, now: Inputs) -> None:
         """Take over the files of a record that is used, in this run's output folder."""
         moved = moves(saved, now)
         for name, each in saved.items():
-            path = (
-                os.path.abspath(moved_path(each.shown, moved)) if each.kind in kinds.FILES else ""
-            )
+            path = ""
+            if each.kind in kinds.FILES:
+                path = os.path.abspath(moved_path(each.shown, moved))
             if each.loose == _MODULE:
                 self.watch.modules.setdefault(path, each.digest)
             elif each.loose == _TESTED:
@@ -90,20 +105,51 @@ class Files:
 
     @watching.paused()
     def written(self) -> list[tuple[str, str]]:
+        """Return the base name and the digest of each file that the stage has written."""
         paths = sorted(filter(self._counts_as_output, self.watch.written))
         digests = ((os.path.basename(each), sampling.digest_of_file(each)) for each in paths)
         return [each for each in digests if each[1] != MISSING]
 
     @watching.paused()
     def inputs(self, named: Mapping[str, Named], *, is_over: bool, is_finished: bool) -> Inputs:
-        """Until the work ``is_over``, what it writes may still change, and so gets no digest."""
+        """Return the inputs for all that the stage has done to files so far.
+
+        ``named`` are the strings that may be paths. Until the work ``is_over``, what it writes may
+        still change, and so gets no digest. ``is_finished`` is for the record of a whole stage.
+        """
         watch = self.watch
         paths = {os.path.abspath(text): each for text, each in named.items()}
         paths = {path: each for path, each in paths.items() if self._counts_unopened(path)}
         read = {path for path, version in list(watch.read.items()) if version}
         read = set(filter(self._counts_as_input, read))
         written = set(filter(self._counts_as_output, [*self._earlier, *watch.written]))
+
+        # Where several of these have an input for one file, the later one prevails.
         found = self._of_tests(written, is_over) | self._earlier_groups
+        found |= self._of_named(paths, read, written, is_over)
+        for path in read - written:
+            found |= self._of_read(path)
+        found |= self._of_listed(written)
+        for path in filter(os.path.exists, written):
+            found |= _entry(kinds.WRITTEN, path, sampling.digest_of_file(path) if is_over else "")
+        for path, start in list(watch.appended.items()):
+            is_checked = is_finished and self._counts(path) and not filenames.is_log(path)
+            found |= _appended(path, start, is_checked=is_checked)
+        for group in file_sets.few(list(watch.more_read)):
+            found |= self._of_group(group)
+        if is_over:
+            for group in file_sets.few(list(watch.more_written)):
+                found |= self._of_group(group, is_written=True)
+        return found | self._of_patterns(named, written) | self._of_modules()
+
+    def _of_named(
+        self, paths: Mapping[str, Named], read: set[str], written: set[str], is_over: bool
+    ) -> Inputs:
+        """Return the inputs for named folders and missing files.
+
+        Compiled code may have opened the other named files, so add them to ``read`` or ``written``.
+        """
+        found: Inputs = {}
         for path, how in paths.items():
             if os.path.isdir(path):
                 found |= self._of_folder(path, how, read, written, is_over)
@@ -113,25 +159,19 @@ class Files:
                 read.add(path)
             elif is_over and how.is_direct and _is_missing_file(path) and path not in written:
                 found |= _entry(kinds.READ, path, MISSING)
-        for path in read - written:
-            found |= self._of_read(path)
-        for path in filter(self._counts_unopened, list(watch.listed)):
+        return found
+
+    def _of_listed(self, written: set[str]) -> Inputs:
+        """Return the inputs for the folders that the stage has listed, and has not written to."""
+        found: Inputs = {}
+        for path in filter(self._counts_unopened, list(self.watch.listed)):
             if not (self._is_new(path) or _holds(path, written) or path in sys.path):
                 names = sampling.files_in(path, is_deep=False)
                 found |= _entry(kinds.LISTED, path, sampling.digest_of_names(names))
-        for path in filter(os.path.exists, written):
-            found |= _entry(kinds.WRITTEN, path, sampling.digest_of_file(path) if is_over else "")
-        for path, start in list(watch.appended.items()):
-            is_checked = is_finished and self._counts(path) and not filenames.is_log(path)
-            found |= _appended(path, start, is_checked=is_checked)
-        for group in file_sets.few(list(watch.more_read)):
-            found |= self._of_group(group)
-        for group in file_sets.few(list(watch.more_written)) if is_over else ():
-            found |= self._of_group(group, is_written=True)
-        return found | self._of_patterns(named, written) | self._of_modules()
+        return found
 
     def _of_tests(self, written: set[str], is_over: bool) -> Inputs:
-        """Return the paths whose existence the stage has asked for, and has not changed."""
+        """Return the inputs for paths whose existence the stage has tested, and has not changed."""
         found: Inputs = {}
         for path, was_there in list(self.watch.tested.items()):
             is_own = path in written or path in self.watch.appended or self._is_new(path)
@@ -141,29 +181,31 @@ class Files:
             is_for_output = watching.is_checkpoint(path) or _OUTPUT.search(name_of(path))
             if was_there or is_over or not is_for_output:
                 digest = _PRESENT if was_there else MISSING
-                found[_title(path)] = Input(kinds.READ, digest, name_of(path), _TESTED)
+                found[_title(path)] = Input.of_file(kinds.READ, digest, name_of(path), _TESTED)
         return found
 
     def _of_group(self, group: Group, *, is_written: bool = False) -> Inputs:
+        """Return the one input for a group of files, unless their folder does not count."""
         if not self._counts(os.path.join(group.folder, "*")):
             return {}
         group = group._replace(folder=os.path.dirname(name_of(f"{group.folder}/*")) or ".")
         name = f"the files {group.pattern}"
         if is_written:  # What later stages add to them does not count.
             found = file_sets.input_of(group, self._allowance, math.inf)
-            self._groups[name] = attrs.evolve(found, spread=[time.time()])
+            self._groups[name] = found.with_bounds([time.time()])
         elif name not in self._groups:
             self._groups[name] = file_sets.input_of(group, self._allowance, self._began / 1e9)
         return {name: self._groups[name]}
 
     def _of_patterns(self, named: Mapping[str, Named], written: set[str]) -> Inputs:
-        """Return the stage's globs, and the ends of names such as ``f"{split}.parquet"``."""
+        """Return the inputs for globs, and for the ends of names such as ``f"{split}.parquet"``."""
         found: Inputs = {}
         for pattern in list(self.watch.patterns):
-            matches = sampling.matches_of(name := name_of(pattern))
+            name = name_of(pattern)
+            matches = sampling.matches_of(name)
             if not any(self._is_new(each) or os.path.abspath(each) in written for each in matches):
                 digest = sampling.digest_of_names(matches)
-                found[_title(pattern)] = Input(kinds.LISTED, digest, name, _PATTERN)
+                found[_title(pattern)] = Input.of_file(kinds.LISTED, digest, name, _PATTERN)
         for text, how in named.items():
             if how.is_direct and _UNSEEN.fullmatch(text) and not os.path.exists(text):
                 matches = [e for depth in ("*", "*/*") for e in sampling.matches_of(depth + text)]
@@ -174,14 +216,16 @@ class Files:
         return found
 
     def _of_modules(self) -> Inputs:
-        """Return the user's own modules that the stage has loaded under a name that it computed."""
-        loaded = list(self.watch.modules.items()) if self.counts_code else []
+        """Return the inputs for the user's own modules that were loaded while the stage ran."""
+        if not self.counts_code:
+            return {}
         return {
-            _title(path): Input(kinds.READ, each, name_of(path), _MODULE) for path, each in loaded
+            _title(path): Input.of_file(kinds.READ, digest, name_of(path), _MODULE)
+            for path, digest in list(self.watch.modules.items())
         }
 
     def _counts(self, path: str) -> bool:
-        """A folder that holds the whole project is nobody's input."""
+        """Whether a path can count at all. A folder that holds the whole project never does."""
         is_above = os.path.join(os.getcwd(), "").startswith(os.path.join(path, ""))
         is_ignored = any(path == each or path.startswith(each + "/") for each in self.ignored)
         is_general = path in ("/tmp", "/dev/shm", os.path.expanduser("~"))
@@ -192,21 +236,22 @@ class Files:
         return self._counts(path) and not sampling.is_passed_over(path)
 
     def _counts_as_input(self, path: str) -> bool:
-        """A log that the stage reads is its data, unless the job is still writing it."""
+        """Whether a file that was read counts. A log does, unless the job is still writing it."""
         is_running_log = sampling.is_passed_over(path) and self._is_new(path)
         return self._counts(path) and not is_running_log
 
     def _counts_as_output(self, path: str) -> bool:
-        """A file such as ``job.out`` that is still open takes what the job goes on to print."""
+        """Whether a written file counts. A log does not, nor does an open file like ``job.out``."""
         is_printed_to = sampling.is_passed_over(path) and _is_open(path)
         return self._counts(path) and not (filenames.is_log(path) or is_printed_to)
 
     def _is_new(self, path: str) -> bool:
-        """Whether it has been written since the stage began, perhaps by another rank."""
+        """Whether the file has been written since the stage began, perhaps by another rank."""
         version = watching.version_of(path)
         return bool(version and self._began <= version[0] <= time.time_ns() + 10**10)
 
     def _of_read(self, path: str) -> Inputs:
+        """Return the input for a file that was read, unless it is gone or is a folder."""
         if path not in self._read:
             opened = self.watch.read.get(path)
             is_edited = opened and opened != watching.version_of(path)
@@ -218,12 +263,15 @@ class Files:
     def _of_folder(
         self, folder: str, how: Named, read: set[str], written: set[str], is_over: bool
     ) -> Inputs:
-        """Add to ``written`` what is new in it. The rest counts, unless it is for output."""
+        """Return the inputs for a named folder, and add its new files to ``written``.
+
+        Its other files count, unless it is for output. Of many files, a sample is read.
+        """
         is_output = _is_output(folder, how) and not _holds(folder, read)
         if folder not in self._folders or is_over or is_output:
             self._folders[folder] = sampling.files_in(folder)
         names = self._folders[folder]
-        step = -(-len(names) // sampling.MOST_FILES) or 1
+        step = math.ceil(len(names) / sampling.MOST_FILES) or 1
         sample = [os.path.join(folder, each) for each in names[::step]]
         new = (each for each in sample if self._is_new(each) and each not in read)
         written.update(filter(self._counts, new))
@@ -233,18 +281,25 @@ class Files:
         found: Inputs = {}
         if not is_written:
             found = _entry(kinds.LISTED, folder, sampling.digest_of_names(names), _DEEP)
-        beside = {os.path.dirname(each) for each in written}
         most = max(_IN_A_SAMPLE, _IN_ALL_SAMPLES // max(1, len(sample)))
-        for path in sample:
-            if os.path.dirname(path) not in beside and self._counts(path):
-                if (key := path + _DEEP) not in self._read:
-                    digest = sampling.digest_of_sample(path, most)
-                    self._read[key] = Input(kinds.READ, digest, name_of(path), loose=str(most))
-                found[_title(path)] = self._read[key]
+        found |= self._of_sample(sample, most, written)
         sizes = (version[1] for version in map(sampling.version_of_file, sample) if version)
         if step > 1 or max(sizes, default=0) > most:  # The sample has missed a part.
             for group in self._unwritten_parts(folder, names, written):
                 found |= self._of_group(group)
+        return found
+
+    def _of_sample(self, sample: list[str], most: int, written: set[str]) -> Inputs:
+        """Return inputs from ``most`` bytes of each file that is not beside a written one."""
+        beside = {os.path.dirname(each) for each in written}
+        found: Inputs = {}
+        for path in sample:
+            if os.path.dirname(path) not in beside and self._counts(path):
+                key = path + _DEEP  # The path itself is the key for a digest of the whole file.
+                if key not in self._read:
+                    digest = sampling.digest_of_sample(path, most)
+                    self._read[key] = Input.of_file(kinds.READ, digest, name_of(path), str(most))
+                found[_title(path)] = self._read[key]
         return found
 
     def _unwritten_parts(self, folder: str, names: list[str], written: set[str]) -> list[Group]:
@@ -254,27 +309,35 @@ class Files:
         found = set()
         for inner in {os.path.dirname(each) for each in names}:
             path = pathlib.Path(folder, inner)
-            inwards = [*path.parents[: inner.count("/") + bool(inner)][::-1], path]
+            depth = inner.count("/") + 1 if inner else 0
+            # Of the folders from `folder` down to this one, take the first that is untouched.
+            inwards = [*reversed(path.parents[:depth]), path]
+            flat = Group(str(path), is_deep=False)
             if whole := next((str(e) for e in inwards if str(e) not in above), None):
                 found.add(Group(whole, is_deep=True))
-            elif str(path) not in beside and not any(
-                map(Group(str(path), False).holds, self.ignored)
-            ):
-                found.add(Group(str(path), is_deep=False))
+            elif str(path) not in beside and not any(map(flat.holds, self.ignored)):
+                found.add(flat)
         return sorted(found)
 
 
 def _appended(path: str, start: int, *, is_checked: bool) -> Inputs:
-    """A skip appends nothing, so what the stage appended must still be there."""
+    """Return the input for a file that the stage has appended to, from the offset ``start``.
+
+    A skip appends nothing, so with ``is_checked`` a later run requires those bytes to be there.
+    """
     version = watching.version_of(path)
     if not (is_checked and version and version[1] > start):
         return as_appended(path)
     digest = sampling.digest_of_part(path, start, version[1])
-    return {_title(path): Input(kinds.APPENDED, digest, name_of(path), spread=[start, version[1]])}
+    return {
+        _title(path): Input.of_file(
+            kinds.APPENDED, digest, name_of(path), bounds=[start, version[1]]
+        )
+    }
 
 
 def _is_output(path: str, how: Named) -> bool:
-    """Go by its name, since the stage may not have written there yet."""
+    """Whether the path is for output, going by its name, since it may not be written to yet."""
     if os.path.exists(f"{path}/lock") and os.path.exists(f"{path}/owner"):
         return True  # It is some stage's `resume` folder.
     last = re.split(r"[.\[]", how.label)[-1]
@@ -282,19 +345,23 @@ def _is_output(path: str, how: Named) -> bool:
 
 
 def _is_open(path: str) -> bool:
+    """Whether this process has the file open."""
     descriptors = pathlib.Path("/proc/self/fd").iterdir()
     return os.path.realpath(path) in map(os.path.realpath, descriptors)
 
 
 def _is_missing_file(path: str) -> bool:
+    """Whether the path looks like a file's name, and nothing is there."""
     return bool(_LIKE_A_FILE.fullmatch(os.path.basename(path))) and not os.path.exists(path)
 
 
 def _holds(folder: str, paths: Iterable[str]) -> bool:
+    """Whether any of the paths lies in this folder."""
     return any(each.startswith(folder + "/") for each in paths)
 
 
 def _title(path: str) -> str:
+    """Return the name of the input for a file."""
     return f"the file {name_of(path)}"
 
 
@@ -303,12 +370,14 @@ def _entry(kind: str, path: str, digest: str, end: str = "") -> Inputs:
 
 
 def as_appended(path: str) -> Inputs:
+    """Return an input that marks a file as appended to, and that no later run finds changed."""
     return _entry(kinds.APPENDED, path, "")
 
 
 def digest_now(saved: Input, path: str) -> str:
+    """Return the digest that a saved input has now, read from this path as it was read then."""
     if saved.kind == kinds.APPENDED:
-        return saved.digest and sampling.digest_of_part(path, *map(int, saved.spread))
+        return saved.digest and sampling.digest_of_part(path, *map(int, saved.bounds))
     if saved.loose == _PATTERN:
         return sampling.digest_of_names(sampling.matches_of(path))
     if saved.loose == _MODULE:
@@ -325,6 +394,7 @@ def digest_now(saved: Input, path: str) -> str:
 
 
 def difference(saved: Input, moved: Mapping[str, str], *, is_unfinished: bool) -> str:
+    """Return a phrase for how a file differs from its saved input, or an empty string."""
     path = moved_path(saved.shown, moved)
     if saved.kind == kinds.WRITTEN and not os.path.exists(path):
         path = saved.shown  # It will be copied from there.
@@ -343,16 +413,22 @@ def difference(saved: Input, moved: Mapping[str, str], *, is_unfinished: bool) -
         return f"one of the files {shown(path)} has changed"
     if saved.loose == file_sets.MARK:
         return f"one of the files {shown(path)} has a new date, and they are too much to read"
-    how = "is gone" if now == MISSING else "is new" if saved.digest == MISSING else "has changed"
     if sampling.differ_only_in_date(saved.digest, now):
         how = "has a new date, and is too large to read"
+    elif now == MISSING:
+        how = "is gone"
+    elif saved.digest == MISSING:
+        how = "is new"
+    else:
+        how = "has changed"
     whose = ", which it wrote," if saved.kind == kinds.WRITTEN else ""
     return f"the file {shown(path)}{whose} {how}"
 
 
 def as_they_are(saved: Inputs, now: Inputs) -> Inputs:
     """Return a record's files with their present digests."""
-    moved, found = moves(saved, now), {}
+    moved = moves(saved, now)
+    found = {}
     for name, each in saved.items():
         if each.kind in kinds.FILES:
             path = moved_path(each.shown, moved)
@@ -361,7 +437,10 @@ def as_they_are(saved: Inputs, now: Inputs) -> Inputs:
 
 
 def with_writes_as_they_are(saved: Inputs) -> Inputs:
-    """A file that is gone keeps its digest, so that its loop runs again and makes it."""
+    """Return the inputs with the present digests of the files that were written.
+
+    A file that is gone retains its digest, so that its loop runs again and makes it.
+    """
     written = {
         n: e for n, e in saved.items() if e.kind == kinds.WRITTEN and os.path.exists(e.shown)
     }
@@ -369,11 +448,13 @@ def with_writes_as_they_are(saved: Inputs) -> Inputs:
 
 
 def named_in(result: object) -> dict[str, Named]:
-    """Return the texts in a result, which may name what compiled code has written."""
-    found, pending = {}, [result]
+    """Return the strings in a result, which may name what compiled code has written."""
+    found = {}
+    pending = [result]
     for value in itertools.islice(pending, _IN_A_RESULT):  # The list grows meanwhile.
         if isinstance(value, str | pathlib.PurePath):
-            if 0 < len(text := os.fspath(value)) < 1000 and text.isprintable():
+            text = os.fspath(value)
+            if 0 < len(text) < 1000 and text.isprintable():
                 found[text] = Named("")
         elif isinstance(value, dict | list | tuple):
             pending += itertools.islice(
@@ -385,7 +466,7 @@ def named_in(result: object) -> dict[str, Named]:
 
 
 def moves(saved: Inputs, now: Inputs) -> dict[str, str]:
-    """Return where each path that holds the time of the record's run is in this run."""
+    """Return this run's path for each path that holds the time of the record's run."""
     pairs = (
         (e.shown, now[name].shown)
         for name, e in saved.items()
@@ -395,6 +476,7 @@ def moves(saved: Inputs, now: Inputs) -> dict[str, str]:
 
 
 def moved_path(path: str, moved: Mapping[str, str]) -> str:
+    """Return where a path from the record's run is in this run, given the ``moves``."""
     for then, now in moved.items():
         if path == then or path.startswith(then + "/"):
             return now + path.removeprefix(then)
@@ -402,21 +484,29 @@ def moved_path(path: str, moved: Mapping[str, str]) -> str:
 
 
 def move_texts(value: Any, moved: Mapping[str, str], depth: int = 5) -> Any:
-    """Make the paths in a loaded value lead to this run's output folder."""
-    if moved and isinstance(value, str | pathlib.PurePath) and "/" in (text := os.fspath(value)):
-        now = moved_path(name := name_of(text), moved)
+    """Return a loaded value with its paths leading to this run's output folder.
+
+    Dicts and lists are changed in place.
+    """
+    if not moved:
+        return value
+    if isinstance(value, str | pathlib.PurePath) and "/" in os.fspath(value):
+        text = os.fspath(value)
+        name = name_of(text)
+        now = moved_path(name, moved)
         if now != name:
             return type(value)(os.path.abspath(now) if os.path.isabs(text) else now)
-    elif moved and depth and type(value) in (dict, list, tuple) and len(value) <= _IN_A_RESULT:
+    elif depth and type(value) in (dict, list, tuple) and len(value) <= _IN_A_RESULT:
         for key, each in list(value.items() if type(value) is dict else enumerate(value)):
-            if (new := move_texts(each, moved, depth - 1)) is not each and type(value) is not tuple:
+            new = move_texts(each, moved, depth - 1)
+            if new is not each and type(value) is not tuple:
                 value[key] = new
     return value
 
 
 def bring(source: str, target: str, *, is_forced: bool = False) -> None:
-    """Copy a file from an earlier run's output folder."""
-    if is_forced:  # It may be open, and so has to stay the same file.
+    """Copy a file from an earlier run's output folder, over an existing one if ``is_forced``."""
+    if is_forced:  # The target may be open, and so has to stay the same file.
         os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
         shutil.copyfile(source, target)
     elif os.path.isfile(source) and not os.path.exists(target):

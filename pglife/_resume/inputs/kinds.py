@@ -1,40 +1,85 @@
-"""One input as a record notes it, and the names that ``ignore`` leaves out. Imports no torch."""
+"""An input as a record notes it, its kinds, and the names that ``ignore`` leaves out.
+
+The kinds and the fields of ``Input`` are stored in records. This module imports no torch.
+"""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
 
-VALUE, CODE, WEIGHTS, SHARD = "value", "code", "weights", "shard"
-ENVIRONMENT, SEED, RANDOM, GIVEN = "environment", "seed", "random", "given"
-READ, LISTED, WRITTEN, APPENDED = "read", "listed", "written", "appended"
-STAMP = "stamp"  # This is a text that holds the time of its run, such as an output folder.
-STATE = "state"  # This is an object whose state the record holds.
-REFUSAL = "refusal"  # This says why the record is not enough to go on from.
-DROPPED = "dropped"  # This is a variable that was not saved, because nothing read it again.
-CALL = "call"  # This says which call has written or accepted the record, whatever its key.
+# These are the kinds of inputs.
+VALUE = "value"  # an argument, a global or an outer variable, or a field of one
+CODE = "code"  # a function or a module of the user's
+WEIGHTS = "weights"  # a model's parameters and buffers, or a trainable tensor
+SHARD = "shard"  # weights of which each rank has a part
+ENVIRONMENT = "environment"  # a variable of the environment
+SEED = "seed"  # torch's seed, its default dtype, or autocast
+RANDOM = "random"  # the state of a default generator that the stage draws from
+GIVEN = "given"  # what an earlier stage gave
+READ = "read"  # a file that was read, named or tested for
+LISTED = "listed"  # the names in a folder, or the matches of a glob
+WRITTEN = "written"  # a file that was written
+APPENDED = "appended"  # a file that was appended to
+STAMP = "stamp"  # a string that holds the time of its run, such as an output folder
+STATE = "state"  # an object whose state the record holds
+REFUSAL = "refusal"  # a reason why the record is not enough to go on from
+DROPPED = "dropped"  # a variable that was not saved, because nothing read it again
+CALL = "call"  # the call that has written or accepted the record, whatever its key
 FILES = READ, LISTED, WRITTEN, APPENDED
 
-UNREADABLE = "unreadable"
-LAUNCHERS = "the launcher's"  # This is the digest of a value that equals one of the launcher's.
-CACHED = ".<cached>"  # This stands in the path of each result that an `lru_cache` holds.
+UNREADABLE = "unreadable"  # the digest of a value that could not be read
+LAUNCHERS = "the launcher's"  # the digest of a value that equals one of the launcher's
+CACHED = ".<cached>"  # a part of the path of each result that an `lru_cache` holds
 
 
 @attrs.frozen
 class Input:
+    """One thing on which a stage's result may depend.
+
+    ``loose`` and ``spread`` describe weights. The stored format has an input for a file use the
+    same two fields for other things, which code reads as ``method`` and ``bounds``.
+    """
+
     kind: str
     digest: str = ""
-    shown: str = ""  # This is its value if that is short and no secret, or a file's path.
-    loose: str = ""  # This digest leaves out the values of random initial weights.
-    spread: list[float] = attrs.field(factory=list)  # This is how widely those are spread.
-    is_state: bool = False  # Whether the stage has changed it.
-    at_loop: bool = False  # Whether the stage's own code made it, before its loop.
+    shown: str = ""  # the value if it is short and no secret, or a file's path
+    loose: str = ""  # a digest that leaves out the values of random initial weights
+    spread: list[float] = attrs.field(factory=list)  # how widely those weights are spread
+    is_state: bool = False  # whether the stage has changed it
+    at_loop: bool = False  # whether the stage's own code made it, before its loop
+
+    @classmethod
+    def of_file(
+        cls, kind: str, digest: str, path: str, method: str = "", bounds: Iterable[float] = ()
+    ) -> "Input":
+        """Return the input for a file that a later run must read in a special way."""
+        return cls(kind, digest, path, loose=method, spread=list(bounds))
+
+    @property
+    def method(self) -> str:
+        """How a later run reads the file again. ``files.py`` lists the values."""
+        return self.loose
+
+    @property
+    def bounds(self) -> list[float]:
+        """The limits of what was read.
+
+        For an appended file, they are the first and the last offset. For a group of files, there
+        is at most one: the time from which a file is an output.
+        """
+        return self.spread
+
+    def with_bounds(self, bounds: list[float]) -> "Input":
+        return attrs.evolve(self, spread=bounds)
 
     def as_data(self) -> dict[str, Any]:
+        """Return the fields that a record stores, which are those that are not empty."""
         return {name: each for name, each in attrs.asdict(self).items() if each}
 
 
-Inputs = dict[str, Input]  # The keys are what a message calls them.
+Inputs = dict[str, Input]  # Each input is under the name that a message gives it.
 
 
 def _dotted(path: str) -> str:
@@ -44,6 +89,8 @@ def _dotted(path: str) -> str:
 
 
 class Ignored:
+    """The names in a stage's ``ignore``."""
+
     def __init__(self, names: tuple[str, ...]) -> None:
         self._names = [f".{_dotted(each)}." for each in names]
 
@@ -51,7 +98,10 @@ class Ignored:
         return bool(self._names)
 
     def covers(self, path: str) -> bool:
-        """``args.name`` also covers ``self.args.name``, but ``name`` covers only that variable."""
+        """Whether the value at this path is ignored, or lies inside one that is.
+
+        ``args.name`` also covers ``self.args.name``, but ``name`` covers only that variable.
+        """
         if not self._names:
             return False
         whole = f".{_dotted(path)}."

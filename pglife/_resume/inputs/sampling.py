@@ -13,11 +13,15 @@ from pathlib import Path
 from pglife._resume.inputs import filenames
 from pglife._resume.reach.flow import flow_of
 
-MISSING, FOLDER = "missing", "a folder"
-WHOLE_FILE = 2**30  # A file of up to this many bytes is read whole.
-MOST_NAMES, MOST_FILES = 1_000_000, 1000  # These are the limits for one folder.
+# These stand in for the digest of what is no file.
+MISSING = "missing"
+FOLDER = "a folder"
 
-_BLOCKS = 256
+WHOLE_FILE = 2**30  # A file of up to this many bytes is read whole.
+MOST_NAMES = 1_000_000  # At most this many files of a folder are listed.
+MOST_FILES = 1000  # At most this many files of a folder get an input each.
+
+_BLOCKS = 256  # A sample consists of this many blocks, evenly spaced.
 _CACHED_FROM = 2**20  # A smaller file may be written twice within one tick of the clock.
 _DATED = "@"  # This stands between the digest of a file's sample and the file's date.
 
@@ -25,7 +29,8 @@ _DATED = "@"  # This stands between the digest of a file's sample and the file's
 def version_of_file(path: str) -> tuple[int, int] | None:
     """Return the time of a regular file's last change, and its size."""
     with contextlib.suppress(OSError, ValueError):
-        if stat.S_ISREG((found := os.stat(path)).st_mode):
+        found = os.stat(path)
+        if stat.S_ISREG(found.st_mode):
             return found.st_mtime_ns, found.st_size
     return None
 
@@ -36,13 +41,17 @@ def differ_only_in_date(first: str, second: str) -> bool:
 
 
 def digest_of_file(path: str) -> str:
-    """Return a digest of all of it. Of a large file, its date stands for what is not read."""
-    found, version = digest_of_sample(path, WHOLE_FILE), version_of_file(path)
+    """Return a digest of a whole file. Of a large file, its date stands for what is not read."""
+    found = digest_of_sample(path, WHOLE_FILE)
+    version = version_of_file(path)
     return f"{found}{_DATED}{version[0]}" if version and version[1] > WHOLE_FILE else found
 
 
 def digest_of_sample(path: str, most: int) -> str:
-    """Return an empty text for a device, a pipe, or a file that may not be read."""
+    """Return a digest of up to ``most`` bytes of a file.
+
+    It is empty for a device, a pipe, or a file that may not be read.
+    """
     if not os.path.exists(path):
         return MISSING
     with contextlib.suppress(OSError):
@@ -57,12 +66,16 @@ def digest_of_sample(path: str, most: int) -> str:
 
 @functools.lru_cache(4096)
 def _read(path: str, size: int, most: int, changed: int) -> str:
+    """Read and digest a sample. ``changed`` is only there as a part of the cache's key."""
     found = hashlib.sha256(b"%d" % size)
     block = 2**20 if size <= most else min(2**20, most // _BLOCKS)
-    spaced = (index * (size - block) // (_BLOCKS - 1) for index in range(_BLOCKS))
+    if size <= most:
+        offsets = list(range(0, size, block))
+    else:
+        offsets = [index * (size - block) // (_BLOCKS - 1) for index in range(_BLOCKS)]
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        for offset in range(0, size, block) if size <= most else spaced:
+        for offset in offsets:
             found.update(os.pread(descriptor, block, offset))
     finally:
         os.close(descriptor)
@@ -72,12 +85,14 @@ def _read(path: str, size: int, most: int, changed: int) -> str:
 def digest_of_part(path: str, start: int, end: int) -> str:
     """Return a digest of the last MiB of this range of a file."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        file.seek(start := max(start, end - 2**20))
+        start = max(start, end - 2**20)
+        file.seek(start)
         return hashlib.sha256(file.read(end - start)).hexdigest()[:32]
     return MISSING
 
 
 def digest_of_module(path: str) -> str:
+    """Return a digest of a Python file's bytecode, which its comments do not change."""
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         flow = flow_of(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True))
         return flow.digest(flow.whole)
@@ -85,6 +100,7 @@ def digest_of_module(path: str) -> str:
 
 
 def matches_of(pattern: str) -> list[str]:
+    """Return the paths that match a glob and that count, in order."""
     found = itertools.islice(glob.iglob(pattern, recursive=True), MOST_NAMES)
     if filenames.is_unlisted(os.path.basename(pattern)):  # It asks for just such files.
         return sorted(itertools.filterfalse(filenames.is_bookkeeping, found))
@@ -92,21 +108,27 @@ def matches_of(pattern: str) -> list[str]:
 
 
 def is_passed_over(path: str) -> bool:
-    """Whether the file is no input by merely standing in a folder or among a stage's values."""
+    """Whether the file is no input if it merely stands in a folder or among a stage's values."""
     return filenames.is_bookkeeping(path) or filenames.is_unlisted(os.path.basename(path))
 
 
 def files_in(folder: str, *, is_deep: bool = True) -> list[str]:
-    """Return their paths from there, in an order that does not depend on the file system."""
+    """Return the relative paths of a folder's files, in the same order on any file system."""
     found: list[str] = []
-    pending, count = collections.deque([""]), 0
+    pending = collections.deque([""])
+    count = 0
     while pending and count < MOST_NAMES:
         inner = pending.popleft()
         with contextlib.suppress(OSError), os.scandir(os.path.join(folder, inner)) as entries:
-            files, folders = list[str](), list[str]()
+            files = []
+            folders = []
             for each in entries:
-                if not filenames.is_unlisted(each.name):
-                    (folders if is_deep and each.is_dir() else files).append(inner + each.name)
+                if filenames.is_unlisted(each.name):
+                    continue
+                if is_deep and each.is_dir():
+                    folders.append(inner + each.name)
+                else:
+                    files.append(inner + each.name)
             found += sorted(files)
             # A link may lead back up, but the count bounds that.
             pending += [f"{each}/" for each in sorted(folders)]

@@ -1,4 +1,4 @@
-"""The seeds that the user has set. A random state that nobody chose is not an input."""
+"""The inputs for the seeds that the user has set. A random state that nobody chose is no input."""
 
 import inspect
 import itertools
@@ -28,6 +28,7 @@ _LARGEST_CHOSEN = 2**40  # torch draws its own seed from 64 bits.
 
 
 def states_now() -> dict[str, str]:
+    """Return a digest of the present state of Python's, NumPy's and torch's default generator."""
     numpy = sys.modules.get("numpy.random")
     return {
         "python": hashed(hash(random.getstate()[1])),
@@ -38,11 +39,14 @@ def states_now() -> dict[str, str]:
 
 @attrs.frozen
 class Seeds:
-    torch_seed: int | None
-    states: dict[str, str]  # These are digests, of the generators that the user has seeded.
+    """The seeds and random states that the user had chosen as a stage began."""
+
+    torch_seed: int | None  # None unless the user has chosen it
+    states: dict[str, str]  # a digest for each generator that the user has seeded
 
     @classmethod
     def now(cls) -> "Seeds":
+        """Find out which of the default generators the user has seeded."""
         seed = torch.initial_seed()
         is_chosen = seed < _LARGEST_CHOSEN and not stamps.is_clock_reading(seed)
         is_from_clock = stamps.is_clock_reading(seed)  # The others then have that seed too.
@@ -55,7 +59,7 @@ class Seeds:
         return cls(seed if is_chosen else None, states)
 
     def inputs(self, drawn: Iterable[str]) -> Inputs:
-        """A generator's state counts only if the stage has drawn from it."""
+        """Return the inputs for torch's seed, and for each generator that was ``drawn`` from."""
         seed = _UNSEEDED if self.torch_seed is None else str(self.torch_seed)
         found = {_name(e): Input(kinds.RANDOM, self.states.get(e, _UNSEEDED)) for e in drawn}
         return {"torch's seed": Input(kinds.SEED, seed, seed), **found}
@@ -66,7 +70,10 @@ class Seeds:
         return {kind: each for kind, each in state.items() if owners[kind] not in self.states}
 
     def restorable(self, state: Mapping[str, Any], saved: Collection[str]) -> dict[str, Any]:
-        """Leave a seeded generator as it is, unless the record's stage drew from it."""
+        """Return a saved random state without the seeded generators that its stage never drew from.
+
+        ``saved`` are the names of the record's inputs.
+        """
         undrawn = {kind for kind in self.states if _name(kind) not in saved}
         return {kind: each for kind, each in state.items() if kind not in undrawn}
 
@@ -81,7 +88,10 @@ def _name(kind: str) -> str:
 
 
 def _has_seeded_python() -> bool:
-    """Its generator does not tell, so look for ``random.seed`` in the code that has led here."""
+    """Whether the code that has led here has called ``random.seed``.
+
+    Python's generator does not tell, so this reads the bytecode.
+    """
     frames = list(_own_frames())
     running = {frame.f_code for frame in frames}
     for frame in frames:
@@ -100,6 +110,7 @@ def _has_seeded_python() -> bool:
 
 
 def _own_frames() -> Iterable[types.FrameType]:
+    """Yield the running frames of the user's code that name anything with "seed" in it."""
     frame = inspect.currentframe()
     while frame:
         if places.is_own(frame.f_code.co_filename) and "seed" in " ".join(frame.f_code.co_names):

@@ -1,4 +1,8 @@
-"""Which files a stage opens. Python's audit hook tells, except for what compiled code opens."""
+"""The tracking of which files a running stage opens, lists, tests for and deletes.
+
+Python's audit hook shows most of that, though not what compiled code opens. ``torch.save`` and the
+tests for a file's existence raise no audit event, so they are patched.
+"""
 
 import contextlib
 import contextvars
@@ -20,10 +24,12 @@ from pglife._torch.patching import diversion
 from pglife._torch.patching.installing import Patches
 from pglife._torch.patching.table import EXISTENCE_TESTS
 
-MOST_READ, MOST_WRITTEN = 1000, 10_000
+# Beyond these numbers, files are noted by groups and not one by one.
+MOST_READ = 1000
+MOST_WRITTEN = 10_000
 
 _EVENTS = frozenset(["open", "os.listdir", "os.scandir", "os.mkdir"])
-# Each takes a file away. This is the place among its arguments of the folder that its path is in.
+# Each of these events takes a file away. The number is the position of its argument `dir_fd`.
 _REMOVALS = {"os.remove": 1, "os.rmdir": 1, "os.rename": 2}
 _CHECKPOINTS = (
     ".pt",
@@ -38,12 +44,13 @@ _CHECKPOINTS = (
     ".npz",
 )
 
-_watches: list["Watch"] = []
+_watches: list["Watch"] = []  # one for each open stage with `resume`
 _is_paused = contextvars.ContextVar("pglife is reading files itself", default=False)
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
+    """Return a context in which pglife's own use of files is not taken for the stage's."""
     token = _is_paused.set(True)
     try:
         yield
@@ -55,20 +62,21 @@ class Watch:
     """What one stage has done to files. Every path is absolute."""
 
     def __init__(self) -> None:
-        self.read: dict[str, tuple[int, int] | None] = {}  # This is how each was when last opened.
-        self.written: dict[str, None] = {}
-        self.appended: dict[str, int] = {}  # This is how long each was at first.
-        self.patterns: set[str] = set()
-        self.modules: dict[str, str] = {}  # These have the digests of their code.
+        self.read: dict[str, tuple[int, int] | None] = {}  # each one's version when last opened
+        self.written: dict[str, None] = {}  # a set, in the order of the first writes
+        self.appended: dict[str, int] = {}  # each one's size at first
+        self.patterns: set[str] = set()  # the globs
+        self.modules: dict[str, str] = {}  # the digest of each loaded module's code
         self.listed: set[str] = set()
-        self.checkpoints = 0  # This counts the writes of files that are named like one.
-        self.tested: dict[str, bool] = {}  # This is whether each was there when first asked for.
+        self.checkpoints = 0  # the number of writes of files that are named like a checkpoint
+        self.tested: dict[str, bool] = {}  # whether each was there when first tested for
         # These stand for the files beyond `MOST_READ` and `MOST_WRITTEN`.
         self.more_read: set[Group] = set()
         self.more_written: set[Group] = set()
         self.spares: Spares | None = None  # A loop sets this with each record of its progress.
 
     def start(self, undo: contextlib.ExitStack) -> None:
+        """Note what happens to files from now on, until ``undo`` is closed."""
         _install_hook()
         _watches.append(self)
         undo.callback(_watches.remove, self)
@@ -84,6 +92,7 @@ class Watch:
             self.appended[path] = (version_of(path) or (0, 0))[1]
 
     def note(self, event: str, path: str, flags: int) -> None:
+        """Note an audit event that lists, writes or reads this path."""
         if event in ("os.listdir", "os.scandir"):
             if path in self.listed or len(self.listed) < MOST_READ:
                 self.listed.add(path)
@@ -93,10 +102,12 @@ class Watch:
             self.note_append(path)
         elif event != "open" or flags & (os.O_WRONLY | os.O_RDWR):
             if len(self.written) >= MOST_WRITTEN:
-                self.written.pop(oldest := next(iter(self.written)), None)
+                oldest = next(iter(self.written))
+                self.written.pop(oldest, None)
                 self.more_written.add(Group.around(oldest))
             self.written[path] = None
-            self.checkpoints += is_checkpoint(path)
+            if is_checkpoint(path):
+                self.checkpoints += 1
         elif path in self.read or len(self.read) < MOST_READ:
             self.read[path] = version_of(path)
         else:
@@ -116,6 +127,7 @@ def is_checkpoint(path: str) -> bool:
 
 
 def version_of(path: str) -> tuple[int, int] | None:
+    """Return the time of the last change and the size of whatever is at this path, if anything."""
     with contextlib.suppress(OSError, ValueError):
         found = os.stat(path)
         return found.st_mtime_ns, found.st_size
@@ -124,9 +136,13 @@ def version_of(path: str) -> tuple[int, int] | None:
 
 @functools.cache
 def _install_hook() -> None:
-    """Python cannot remove an audit hook. Outside a stage with ``resume`` it returns at once."""
+    """Install the audit hook, once.
+
+    Python cannot remove it again. Outside a stage with ``resume`` it returns at once.
+    """
     sys.addaudithook(compiler.untraced(_on_event))
-    os.register_at_fork(after_in_child=functools.partial(_is_paused.set, True))  # It is a worker.
+    # A forked child is a worker.
+    os.register_at_fork(after_in_child=functools.partial(_is_paused.set, True))
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
@@ -148,12 +164,11 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 @handlers.deferring
 def _note_removal(given: Any, folder: int) -> None:
+    """Preserve a file that is about to be deleted or renamed. ``folder`` is its ``dir_fd``."""
     if _is_paused.get() or not any(each.spares for each in _watches):
         return
-    with (
-        contextlib.suppress(OSError, ValueError, TypeError),
-        paused(),
-    ):  # The call itself will raise that.
+    # The call itself will raise for a bad argument.
+    with contextlib.suppress(OSError, ValueError, TypeError), paused():
         base = os.readlink(f"/proc/self/fd/{folder}") if folder >= 0 else ""
         if path := _counted(os.path.join(base, os.fsdecode(given)), is_written=True):
             for watch in list(_watches):
@@ -162,6 +177,7 @@ def _note_removal(given: Any, folder: int) -> None:
 
 
 def _note_module(code: object) -> None:
+    """Note the digest of a module of the user's that is about to run."""
     if type(code) is types.CodeType and code.co_name == "<module>" and not _is_paused.get():
         path = os.path.abspath(code.co_filename)
         if places.is_own(path) and os.path.isfile(path):
@@ -171,6 +187,7 @@ def _note_module(code: object) -> None:
 
 @handlers.deferring
 def _note_pattern(parts: tuple[Any, ...]) -> None:
+    """Note a glob, unless it is a library's."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         pattern = os.path.abspath(os.path.join(*map(os.fsdecode, parts)))
         is_librarys = filenames.is_for_a_library(pattern, is_written=False)
@@ -181,17 +198,17 @@ def _note_pattern(parts: tuple[Any, ...]) -> None:
 
 @handlers.deferring
 def note(event: str, given: object, flags: int) -> None:
+    """Tell every open stage of an audit event for this path, if it may be the user's data."""
     if isinstance(given, str | bytes | os.PathLike) and not _is_paused.get():
-        with contextlib.suppress(
-            OSError, ValueError, TypeError
-        ):  # The call itself will raise that.
+        # The call itself will raise for a bad argument.
+        with contextlib.suppress(OSError, ValueError, TypeError):
             if path := _counted(given, is_written=bool(flags & (os.O_WRONLY | os.O_RDWR))):
                 for watch in list(_watches):
                     watch.note(event, path, flags)
 
 
 def _counted(given: Any, *, is_written: bool) -> str:
-    """Return the absolute path, or an empty text if it cannot be the user's data."""
+    """Return the absolute path, or an empty string if it cannot be the user's data."""
     path = os.path.abspath(os.fsdecode(given))
     if filenames.is_installed(path) or filenames.is_bookkeeping(path):
         return ""
@@ -199,7 +216,10 @@ def _counted(given: Any, *, is_written: bool) -> str:
 
 
 def _test(test: Callable[..., bool], arguments: dict[str, Any]) -> bool:
-    """Note a path whose existence the user's own code asks for. Libraries ask for many."""
+    """Run a test for a file's existence, and note it if the user's own code has asked.
+
+    Libraries test for many files, and those do not count.
+    """
     caller: types.FrameType | None = sys._getframe(1)
     while caller and caller.f_code.co_filename == diversion.__file__:
         caller = caller.f_back
@@ -217,5 +237,6 @@ def _note_test(given: object) -> None:
 
 
 def _save(save: Callable[..., None], arguments: dict[str, Any]) -> None:
+    """Run ``torch.save``, and note the file that it writes."""
     note("open", arguments["f"], os.O_WRONLY)
     save(**arguments)

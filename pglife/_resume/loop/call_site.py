@@ -1,4 +1,8 @@
-"""The running code that takes a loop's items, and the variables that it carries between steps."""
+"""The running code that takes a loop's items, found by walking the stack.
+
+A ``keep`` loop has to know its ``for`` statement, since the bytecode there tells what the loop's
+body reaches and which variables it carries from one step to the next.
+"""
 
 import inspect
 import itertools
@@ -16,6 +20,7 @@ from pglife._resume.reach.ownership import package_of
 from pglife._resume.reach.variables import UNBOUND, Variable, variable_in
 
 _PROGRESS_BARS = "tqdm", "rich", "fastprogress", "progressbar"
+# These wrappers have a position of their own, which a record could not hold.
 _COUNTING = (
     *(enumerate, zip, itertools.islice, itertools.accumulate, itertools.pairwise),
     *(itertools.cycle, itertools.chain, itertools.zip_longest, getattr(itertools, "batched", zip)),
@@ -27,7 +32,7 @@ class Site:
     """A frame, and the instruction at which it waits for an item."""
 
     frame: types.FrameType
-    head: int
+    head: int  # the index of that instruction
 
     @classmethod
     def of(cls, frame: types.FrameType) -> "Site":
@@ -39,6 +44,7 @@ class Site:
 
     @property
     def body(self) -> Region:
+        """The instructions that run in the steps of the loop."""
         return self.flow.loop_at(self.head, self.flow.whole)
 
     def variable(self, name: str) -> Variable:
@@ -74,7 +80,7 @@ def consumers() -> list[Site]:
 
 
 def inside(site: Site) -> list[Site] | None:
-    """Return the frames from that one's to the running one, or None if it is not running."""
+    """Return the sites from this one's frame to the running frame, or None if it is not running."""
     found = []
     for frame in outwards():
         found.append(Site.of(frame))
@@ -86,7 +92,8 @@ def inside(site: Site) -> list[Site] | None:
 def collects(sites: Sequence[Site]) -> bool:
     """Whether the items go into something that no variable holds, as in ``list(loop)``."""
     for site in sites:
-        code, instructions = site.frame.f_code, site.flow.instructions
+        code = site.frame.f_code
+        instructions = site.flow.instructions
         if code.co_name in (*COMPREHENSIONS, "__next__"):
             return True
         if instructions[site.head].name == "FOR_ITER":
@@ -102,6 +109,7 @@ def collects(sites: Sequence[Site]) -> bool:
 
 
 def refuse_counting(sites: Sequence[Site], loop_class: type) -> None:
+    """Raise if the ``for`` statement wraps the loop in ``enumerate``, ``zip`` or their like."""
     for site in sites:
         for value in _wrappers(site, loop_class):
             kind = value if isinstance(value, type) else type(value)
@@ -116,7 +124,8 @@ def refuse_counting(sites: Sequence[Site], loop_class: type) -> None:
 
 def _wrappers(site: Site, loop_class: type) -> Iterator[Any]:
     """Yield what the ``for`` statement names before it names the loop."""
-    instructions, start = site.flow.instructions, site.head
+    instructions = site.flow.instructions
+    start = site.head
     if instructions[start].name != "FOR_ITER":
         return
     while start and not _ends_statement(site.flow, start - 1):
@@ -125,7 +134,8 @@ def _wrappers(site: Site, loop_class: type) -> Iterator[Any]:
     for each in instructions[start : site.head]:
         if each.name == LOAD:
             value = site.variable(each.value).read()
-            value = site.frame.f_builtins.get(each.value, UNBOUND) if value is UNBOUND else value
+            if value is UNBOUND:
+                value = site.frame.f_builtins.get(each.value, UNBOUND)
         elif each.name == ATTRIBUTE and type(value) is types.ModuleType:
             value = vars(value).get(each.value, UNBOUND)
         if type(value) is loop_class or (each.name, each.value) == (ATTRIBUTE, "lockstep"):
@@ -134,6 +144,7 @@ def _wrappers(site: Site, loop_class: type) -> Iterator[Any]:
 
 
 def _ends_statement(flow: Flow, index: int) -> bool:
+    """Whether the instruction at this index is the last of a statement."""
     each = flow.instructions[index]
     if each.name == STORE:  # An assignment expression copies its value first.
         return flow.instructions[index - 1].name not in ("COPY", "DUP_TOP")

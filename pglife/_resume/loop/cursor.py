@@ -1,11 +1,16 @@
-"""A place in an iterable, which goes on through its own state, by its indices, or by a replay."""
+"""A loop's place in its iterable, and how a later run gets back to it.
+
+There are three ways. An iterable with a ``state_dict`` loads that. A ``DataLoader`` passes over the
+indices of its earlier batches. Any other iterable is *replayed*: it is begun from the same random
+state, and its earlier items are fetched and dropped.
+"""
 
 import contextlib
 import copy
 import gc
 import itertools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,13 +26,18 @@ from pglife._resume.values import anatomy, holders, worker_state
 from pglife._resume.values.holders import Holder, Marks, Misfit, is_generator, is_stateful
 from pglife._torch import hidden
 
-_INERT = range, list, tuple, str, dict, torch.Tensor
-_CODE, _DEEPEST = (type, types.FunctionType, types.ModuleType), 3
+_INERT = range, list, tuple, str, dict, torch.Tensor  # Iterating over these changes nothing.
+_CODE = type, types.FunctionType, types.ModuleType
+_DEEPEST = 3  # A loader is looked for inside this many wrappers.
+# These attributes lead from a loader to what decides its order. A batch sampler may wrap another.
 _PARTS = "dataset", "base_dataloader", "batch_sampler", "batch_sampler", "sampler", "generator"
 
 
 class Cursor:
-    """``kept`` are the objects that were given to ``keep``, and every generator that is kept."""
+    """One pass over an iterable, with all that a later run needs to get to the same place.
+
+    ``kept`` are the objects that were given to ``keep``, and every generator that is kept.
+    """
 
     def __init__(
         self,
@@ -42,36 +52,42 @@ class Cursor:
         self.is_stateful = is_stateful(iterable)
         self.is_inert = type(iterable) in _INERT
         self.is_inert |= anatomy.is_array(iterable)
-        self.index = 0  # This is that of the next item.
-        self._first: str | None = None
+        self.index = 0  # the index of the next item
+        self._first: str | None = None  # a digest of the first item
         self._indices: skipping.Indices | None = None
         self._draws: Draws | None = None
         for loader in filter(hidden.is_loading, _wrapped_by(iterable)):
             _refuse_wrapped(iterable, loader)
-        found = [iterable]
-        for name in _PARTS:
-            found += [getattr(each, name, None) for each in found if _has_parts(each)]
-        own = [each for each in found[1:] if is_generator(each) or _is_among(each, kept)]
-        shared = [] if self.is_inert else list(filter(is_generator, kept))
-        # These draw its order besides the rank's random state. A replay needs them as they began.
-        parts = () if self.is_stateful else {id(each): each for each in [*own, *shared]}.values()
+        reached = _with_parts(iterable)
+        # These decide its order besides the rank's random state. A replay needs them as they began.
+        parts = self._ordering_objects(reached[1:], kept)
         kinds = ((holders.kind_of_holder(each), each) for each in parts)
         self._parts: list[Holder] = [kind(each) for kind, each in kinds if kind]
-        counting = {id(each): each for each in found if hasattr(each, "__dict__")}.values()
-        self._counting = [] if self.is_stateful or self.is_inert else list(counting)
-        is_stock = type(iterable) is DataLoader and not parts and all(map(_is_stock, found[1:]))
+        self._counting: list[object] = []  # the objects that may count their passes
+        if not (self.is_stateful or self.is_inert):
+            self._counting = _unique(each for each in reached if hasattr(each, "__dict__"))
+        is_stock = type(iterable) is DataLoader and not parts and all(map(_is_stock, reached[1:]))
+        # This is true if a save can treat an item that has been fetched as not yet fetched.
         self.can_put_back = self.is_inert or is_stock
         self.holds_saves = False
         self._loader = worker_state.loader_in(iterable)
-        self._lost_workers = ""  # This says why the state of its workers is not known.
+        self._lost_workers = ""  # why the state of its workers is not known
+
+    def _ordering_objects(self, parts: Sequence[object], kept: Sequence[object]) -> list[object]:
+        """Return the generators and kept objects on which the iterable's order may depend."""
+        if self.is_stateful:
+            return []
+        own = [each for each in parts if is_generator(each) or _is_among(each, kept)]
+        shared = [] if self.is_inert else list(filter(is_generator, kept))
+        return _unique([*own, *shared])
 
     @property
     def has_lost_track(self) -> bool:
-        """Whether it has drawn too often from the body's random state for a replay to follow."""
+        """Whether the iterable has shared the body's random state too often for a replay."""
         return self._draws is not None and self._draws.has_overflowed
 
     def problem(self) -> str:
-        """Say why a later run could not go on from this place."""
+        """Return why a later run could not go on from this place, or an empty string."""
         if self.has_lost_track:
             return "it draws from the body's random generator in every step, and needs its own"
         if worker_state.draw_unsaved(self._loader, is_in_pass=self.index > 0):
@@ -79,21 +95,22 @@ class Cursor:
         return self._lost_workers
 
     def hold_saves(self) -> None:
-        """No member saves during this pass, even one that asks before this member has heard."""
+        """Put off saves until this pass ends, even one that another member has already asked for."""
         self.holds_saves = True
         self.can_put_back = False
 
     @property
     def carries_over(self) -> bool:
-        """Whether its next pass depends on this one, in a way that only its cursor saves."""
+        """Whether the next pass depends on this one, in a way that only this cursor saves."""
         return self.is_stateful or hidden.has_live_workers(self.iterable)
 
     @property
     def parts(self) -> tuple[object, ...]:
-        """These are the objects that ``go_on`` leaves as they have to be."""
+        """The objects that ``go_on`` has restored, and that a later load must leave alone."""
         return self.iterable, *(each.value for each in self._parts if each.kind != "generator")
 
     def begin(self) -> Iterator[Any]:
+        """Begin a new pass, and note the state that a replay would have to start from."""
         self._began = {
             "random": None if self.is_inert else randomness.capture(self._devices),
             "parts": copy.deepcopy([each.capture(Marks()) for each in self._parts]),
@@ -121,6 +138,7 @@ class Cursor:
     def _iter(
         self, skipped: int, on_progress: Callable[[int], bool], noted: Noted | None = None
     ) -> Iterator[Any]:
+        """Start iterating. A loader with indices passes over its first ``skipped`` batches."""
         if self.is_stateful or not skipping.is_indexed(self.iterable):
             items: Iterator[Any] = iter(self.iterable)
             is_by_index = isinstance(self.iterable, DataLoader) and not isinstance(
@@ -128,13 +146,14 @@ class Cursor:
             )
             if not (self.is_stateful or self.is_inert or is_by_index):
                 generators = [each.value for each in self._parts if each.kind == "generator"]
-                items = self._draws = Draws(items, generators, noted or {})
+                self._draws = Draws(items, generators, noted or {})
+                items = self._draws
             return items
         self._indices = skipping.Indices(skipped, on_progress)
         return self._indices.begin(self.iterable)
 
     def note(self, item: object) -> None:
-        """A later run knows by the first item that it has the same pass before it."""
+        """Note a digest of the first item, by which a later run knows that it has the same pass."""
         if self._first is None:
             self._first = self._digest(self._indices.first if self._indices else item)
 
@@ -146,17 +165,23 @@ class Cursor:
         *,
         checks: bool,
     ) -> Iterator[Any]:
-        """Go to what ``state`` and ``own_state`` gave, unless ``on_progress`` returns False."""
-        began = self._began = saved["began"]
+        """Go to the place that ``state`` and ``own_state`` described, and return the other items.
+
+        ``on_advance`` is told how many items have been passed over, and stops that by returning
+        False. With ``checks``, raise ``Misfit`` if the iterable is not the one that was saved.
+        """
+        began = saved["began"]
+        self._began = began
         if saved["is_stateful"] != self.is_stateful:
             raise Misfit("it is of another kind")
-        self.index = index = saved["index"]
+        index = saved["index"]
+        self.index = index
         if self.is_stateful:
             self.iterable.load_state_dict(copy.deepcopy(own))
         elif began.get("workers") and worker_state.is_persistent(self._loader):
             self._restore_workers(began["workers"], checks=checks)
         elif began["has_workers"] and not hidden.has_live_workers(self.iterable):
-            iter(self.iterable)
+            iter(self.iterable)  # This starts the workers, as an earlier pass had.
         is_indexed = skipping.is_indexed(self.iterable) and not self.is_stateful
         if is_indexed and index and self.iterable.num_workers:
             is_indexed = not worker_state.have_state(self.iterable, saved.get("latest"))
@@ -177,6 +202,7 @@ class Cursor:
         return items
 
     def _rewind(self, began: dict[str, Any]) -> None:
+        """Put back all that decides the iterable's order, as it was when the pass began."""
         for holder, state in zip(self._parts, copy.deepcopy(began["parts"]), strict=False):
             holder.restore(state)
         for each, counters in zip(self._counting, began.get("counters", ()), strict=False):
@@ -184,6 +210,7 @@ class Cursor:
         randomness.restore(began["random"] or {}, self._devices)
 
     def _replay(self, items: Iterator[Any], on_progress: Callable[[int], bool]) -> None:
+        """Fetch and drop the items before the saved place."""
         count = 0
         if self._draws:
             self._draws.is_replaying = True
@@ -200,6 +227,7 @@ class Cursor:
             raise Misfit(f"it ends before step {self.index}, which the loop had reached")
 
     def state(self, index: int) -> dict[str, Any]:
+        """Return what ``go_on`` needs to continue with the item at this index."""
         return {
             "began": self._began,
             "index": index,
@@ -211,21 +239,35 @@ class Cursor:
         }
 
     def own_state(self) -> object:
+        """Return the iterable's ``state_dict``, or None if it has none."""
         return self.iterable.state_dict() if self.is_stateful else None
 
 
 def length_of(iterable: Any) -> int | None:
-    with contextlib.suppress(
-        TypeError, NotImplementedError
-    ):  # A loader over an IterableDataset raises.
+    """Return the iterable's length, or None if it has none."""
+    # A loader over an IterableDataset raises.
+    with contextlib.suppress(TypeError, NotImplementedError):
         return len(iterable)
     return None
 
 
+def _with_parts(iterable: object) -> list[object]:
+    """Return the iterable, and then its dataset, samplers and generator, with None for gaps."""
+    found = [iterable]
+    for name in _PARTS:
+        found += [getattr(each, name, None) for each in found if _has_parts(each)]
+    return found
+
+
+def _unique(values: Iterable[object]) -> list[object]:
+    return list({id(each): each for each in values}.values())
+
+
 def _wrapped_by(iterable: object) -> list[object]:
-    """Return it, and what an ``enumerate``, a ``zip``, a generator or a progress bar holds."""
+    """Return the iterable and what it holds, if it may be a wrapper such as ``zip`` or tqdm."""
     is_plain = type(iterable) in _INERT or isinstance(iterable, DataLoader) or is_stateful(iterable)
-    found = level = [] if is_plain else [iterable]
+    level = [] if is_plain else [iterable]
+    found = level
     for _ in range(_DEEPEST):
         level = [each for each in level if not (hidden.is_loading(each) or _is_large(each))]
         near = (each for each in gc.get_referents(*level) if not isinstance(each, _CODE))
@@ -239,7 +281,7 @@ def _is_large(value: object) -> bool:
 
 
 def _refuse_wrapped(iterable: object, loader: Any) -> None:
-    """A replay of its wrapper would begin with the order of its first pass."""
+    """Raise for a wrapped loader whose replay would begin with the order of its first pass."""
     if is_stateful(loader) or hidden.orders_by_itself(loader):
         raise UsageError(
             f"lockstep() was given a {type(iterable).__name__} around a loader with a state, a "
@@ -249,12 +291,12 @@ def _refuse_wrapped(iterable: object, loader: Any) -> None:
 
 
 def _has_parts(value: object) -> bool:
-    """A dataset may compute what it is asked for."""
+    """Whether its attributes are safe to read. A dataset may compute what it is asked for."""
     return isinstance(value, data.Sampler | DataLoader)
 
 
 def _is_stock(value: Any) -> bool:
-    """Whether taking a batch from it changes nothing but the rank's random state."""
+    """Whether taking a batch from this part of a loader changes only the rank's random state."""
     if type(value) is data.Subset:
         return _is_stock(value.dataset)
     is_torchs = type(value).__module__.startswith("torch.utils.data.")

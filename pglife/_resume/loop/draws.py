@@ -15,19 +15,24 @@ import torch
 from pglife._resume.values import holders
 from pglife._torch import tensors
 
-MOST = 4000  # Each state takes up to 5 kB.
+MOST = 4000  # This is the most states that are noted. Each takes up to 5 kB.
 
 Noted = dict[tuple[int, int], Any]  # The keys are a step and the number of a generator.
 
 
 def _as_bytes(state: Any) -> object:
+    """Return a generator's state in a form that can be compared with ``==``."""
     if isinstance(state, torch.Tensor):
         return tensors.to_bytes(state)
     return state if type(state) is tuple and len(state) == 3 else pickle.dumps(state)
 
 
 class Draws(Iterator[Any]):
-    """Wraps an iterator. ``noted`` is what an earlier run has noted of the same pass."""
+    """An iterator that notes the random states from which the one inside it draws.
+
+    ``own`` are the generators to watch besides the default ones. ``noted`` is what an earlier run
+    has noted of the same pass.
+    """
 
     def __init__(self, items: Iterator[Any], own: Sequence[object], noted: Noted) -> None:
         self._items = items
@@ -38,7 +43,8 @@ class Draws(Iterator[Any]):
         self._index = 0
         # This is how a replay would find each generator, if the body drew nothing.
         self._left = {number: _as_bytes(each) for number, each in self._states().items()}
-        self.is_replaying = self.has_overflowed = False
+        self.is_replaying = False
+        self.has_overflowed = False
 
     def _states(self) -> dict[int, Any]:
         return {n: holders.state_of_generator(each) for n, each in self._generators.items()}
@@ -46,16 +52,19 @@ class Draws(Iterator[Any]):
     def __next__(self) -> Any:
         if self.has_overflowed:
             return next(self._items)
-        index, self._index = self._index, self._index + 1
-        for number, generator in self._generators.items() if self.is_replaying else ():
-            if (index, number) in self.noted:
-                _setter(generator)({"kind": "generator", "state": self.noted[index, number]})
+        index = self._index
+        self._index += 1
+        if self.is_replaying:
+            for number, generator in self._generators.items():
+                if (index, number) in self.noted:
+                    _setter(generator)({"kind": "generator", "state": self.noted[index, number]})
         before = self._states()
         item = next(self._items)
         for number, state in self._states().items():
-            then, now = _as_bytes(before[number]), _as_bytes(state)
-            if then != now:
-                if then != self._left[number]:
+            then = _as_bytes(before[number])
+            now = _as_bytes(state)
+            if then != now:  # The iterable has drawn.
+                if then != self._left[number]:  # So has the body, since the iterable last did.
                     self.noted[index, number] = before[number]
                 self._left[number] = now
         self.has_overflowed = len(self.noted) > MOST

@@ -1,7 +1,12 @@
-"""What a loop keeps: the objects that it reaches and changes, and the variables that it rebinds."""
+"""What a loop keeps: the objects that it reaches and changes, and the variables that it rebinds.
+
+``Holdings`` takes an inventory as the loop begins. From that it gives the loop's inputs, takes a
+snapshot for each record, and loads a record back into the same objects.
+"""
 
 import inspect
 from collections.abc import Collection, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import attrs
@@ -16,7 +21,7 @@ from pglife._resume.loop import call_site, kept_variables, outputs, replayable, 
 from pglife._resume.loop.call_site import Site
 from pglife._resume.loop.cursor import Cursor
 from pglife._resume.reach.attributes import namespace_in
-from pglife._resume.reach.flow import flow_of
+from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.variables import UNBOUND
 from pglife._resume.reading import Reader
 from pglife._resume.state import Saver, Taken
@@ -24,13 +29,20 @@ from pglife._resume.values import holders, nodes, timers, worker_state
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.digest import hashed
 from pglife._resume.values.models import Model
-from pglife._resume.values.objects import EXCUSED
+from pglife._resume.values.objects import Coverage
 from pglife._text import shown
 
-_NAMED, _OF_STEP, _FILE = "keep.", "step.", "file."  # These begin the names of items.
+# These prefixes begin the names of a record's items.
+_NAMED = "keep."  # an object that was named in a dict for `keep`
+_OF_STEP = "step."  # an object that the top of the step makes, and that is loaded in place
+_FILE = "file."  # a file that the loop writes piece by piece
+
+# A load without weights restores only the holders of these kinds.
+_LIGHT_KINDS = frozenset(["generator", "tensor", "array", "long container"])
 
 
 def checked(keep: object) -> dict[str, object]:
+    """Return the objects that ``keep`` names. Raise unless it is True or a dict with names."""
     if keep is True:
         return {}
     if not isinstance(keep, Mapping) or not all(isinstance(name, str) for name in keep):
@@ -42,6 +54,12 @@ def checked(keep: object) -> dict[str, object]:
 
 
 class Holdings:
+    """The objects, variables and files of one ``keep`` loop.
+
+    ``sites`` are the frames that take the outer loop's items. Where a method takes ``inner``, those
+    are the frames down to the inner loop, and there are none between outer steps.
+    """
+
     def __init__(
         self,
         body: Body,
@@ -56,42 +74,53 @@ class Holdings:
         self.sites = sites
         self._survey = survey = body.new_survey(only_data=True)
         self._objects = survey.objects
-        with body.contents.unchanging():
-            order = sorted(named, key=lambda name: not isinstance(named[name], torch.nn.Module))
-            for name in order:
-                survey.add_value(_NAMED + name, named[name])
-            with self._objects.within(EXCUSED):  # A replay brings an iterator back to its place.
-                survey.add_value("the loop's iterable", iterable)
-            for site in sites:
-                survey.add_code(
-                    namespace_in(site.frame), site.body, site.flow.live(site.head, site.body)
-                )
-            survey.finish()
-        survey.close()
+        self._fill_inventory(iterable)
+        # These are the stage's inputs and strings, without those that only later code reaches.
         self._entered, self._texts = body.before(self._regions())
         self._texts |= survey.named
         self._unseeded = body.unseeded_weights()
         given = (
             node.value for path, node in self._objects.nodes.items() if path.startswith(_NAMED)
         )
+        # The objects with these ids are saved whether or not they have changed.
         self._always = self._unseeded | {id(each) for each in given if _has_state(each)}
         self.settings = settings.of(self._objects, sites)
         first = sites[0]
         carried = first.flow.stored(first.body) & first.flow.live(first.head, first.body)
         self._carried = [name for name in sorted(carried) if not body.ignored.covers(name)]
-        self._pinned: dict[str, object] = {}
-        self._moved: dict[str, str] = {}
-        # A load without weights keeps these, so that the full load puts the same objects back.
+        self._pinned: dict[str, object] = {}  # the objects that are held from one load to the next
+        self._moved: dict[str, str] = {}  # this run's output folder for each of the record's
+        # A load without weights holds these, so that the full load puts the same objects back.
         self._changes: dict[Any, object] | None = None
         self._outputs = outputs.Outputs(body.files.watch, survey.open_files)
 
+    def _fill_inventory(self, iterable: object) -> None:
+        """Add the named objects with the models first, the iterable, and the loop's code."""
+        survey = self._survey
+        named = self._named
+        with self._body.contents.unchanging():
+            for name in sorted(named, key=lambda n: not isinstance(named[n], torch.nn.Module)):
+                survey.add_value(_NAMED + name, named[name])
+            # A replay brings an iterator back to its place.
+            with self._objects.within(Coverage.EXCUSED):
+                survey.add_value("the loop's iterable", iterable)
+            for site in self.sites:
+                live = site.flow.live(site.head, site.body)
+                survey.add_code(namespace_in(site.frame), site.body, live)
+            survey.finish()
+        survey.close()
+
     def close(self) -> None:
+        """Drop the references to the user's frames and objects."""
         self.sites = ()
         self._pinned = {}
         self._changes = None
 
-    def _regions(self) -> dict[Any, Any]:
-        """What comes after the loop cannot change what the loop does."""
+    def _regions(self) -> dict[CodeType, Region]:
+        """Return, for each running code, the part that may run before the loop or in it.
+
+        What comes after the loop cannot change what the loop does.
+        """
         regions = {}
         for frame in call_site.outwards():
             flow = flow_of(frame.f_code)
@@ -102,6 +131,7 @@ class Holdings:
 
     @property
     def paths(self) -> Collection[str]:
+        """The paths of the objects into which a record could be loaded."""
         return self._objects.nodes.keys()
 
     def kept(self) -> list[object]:
@@ -112,6 +142,7 @@ class Holdings:
         return [each for each in found if id(each) in self._always or holders.is_generator(each)]
 
     def generators(self) -> list[holders.Holder]:
+        """Return a holder for each random generator that the loop reaches."""
         found = filter(holders.is_generator, self.kept())
         return [kind(each) for each in found if (kind := holders.kind_of_holder(each))]
 
@@ -134,11 +165,13 @@ class Holdings:
         }
 
     def inputs(self) -> Inputs:
+        """Return this run's inputs of the loop, for comparing with a record's."""
         return _joined(self._entered, self._made())
 
     def noted(self, taken: Taken, held: kept_variables.Found, *, is_over: bool) -> Inputs:
+        """Return the inputs that a record with this snapshot notes."""
         rebound = [name for _, name in held.values]
-        entry = self._body.survey
+        entry = self._body.survey  # the inventory from the stage's entry
         changed = [*taken.paths, *rebound]
         outliving = [path for path, node in entry.objects.nodes.items() if node.has_changed()]
         found = _joined(
@@ -175,12 +208,30 @@ class Holdings:
         *,
         is_trial: bool = False,
     ) -> tuple[Taken, kept_variables.Found]:
-        """``sources`` are the iterables of the loops that are running, the innermost last."""
+        """Snapshot the loop's objects, variables and files. A trial only finds the problems.
+
+        ``sources`` are the iterables of the loops that are running, the innermost last.
+        """
         known = self._objects.known()
         ids = set(map(id, known.values()))
         source = sources[-1] if inner else None
         found = kept_variables.find(self.sites, inner, self._body.ignored, ids, source)
         saver = Saver(self._objects, context, is_trial=is_trial)
+        self._save_wholes(saver, sources, is_trial=is_trial)
+        for name, value in found.in_place.items():
+            kind = holders.kind_of_holder(value)
+            assert kind
+            saver.add_holder(_OF_STEP + name, name.rpartition(" ")[2], kind(value))
+        saver.add_changes(found.values, known, found.values.keys() - found.needed)
+        self._save_files(saver, inner, is_trial=is_trial)
+        saver.taken.problems |= found.problems
+        self._note_altered_models(saver.taken)
+        if not is_trial:
+            self._save_digests_of_named(saver)
+        return saver.taken, found
+
+    def _save_wholes(self, saver: Saver, sources: Sequence[object], *, is_trial: bool) -> None:
+        """Save the models, optimizers and other objects that are saved in one piece."""
         # To ask a loader for its state would start it, and the cursor saves that of a source.
         # The loader inside one of Accelerate's has to start from its beginning, for the replay.
         own = [*sources, *map(worker_state.loader_in, sources)]
@@ -191,28 +242,30 @@ class Holdings:
             if hasattr(type(e), "__iter__") and not isinstance(e, torch.nn.Module | torch.Tensor)
         }
         saver.add_wholes(self._always - loaders if is_trial else self._always, never)
-        for name, value in found.in_place.items():
-            kind = holders.kind_of_holder(value)
-            assert kind
-            saver.add_holder(_OF_STEP + name, name.rpartition(" ")[2], kind(value))
-        saver.add_changes(found.values, known, found.values.keys() - found.needed)
-        taken = saver.taken
+
+    def _save_files(self, saver: Saver, inner: Sequence[Site], *, is_trial: bool) -> None:
         states, problems = self._outputs.take(self._handles(inner), is_trial=is_trial)
-        taken.problems |= problems
+        saver.taken.problems |= problems
         for name, each in states.items():
-            taken.items[_FILE + name] = saver.take(_FILE + name, each, {})
-        taken.problems |= found.problems
+            saver.taken.items[_FILE + name] = saver.take(_FILE + name, each, {})
+
+    def _note_altered_models(self, taken: Taken) -> None:
+        """Note a problem for each saved model that now has other layers than a later run's."""
         for path, node in self._objects.nodes.items():
             if not (isinstance(node, Model) and node.value is not None and path in taken.paths):
                 continue
             if (part := node.altered_part(only_names=True)) is not None:
                 taken.problems[path] = f"its part {shown(part)} has been added or replaced"
-        for name, value in self._named.items() if not is_trial else ():
+
+    def _save_digests_of_named(self, saver: Saver) -> None:
+        """Save a digest of each named value that has no holder, for ``require_portable``."""
+        for name, value in self._named.items():
             if type(value) not in ATOMS and not _has_state(value):
-                taken.items[_NAMED + name] = saver.take(_NAMED + name, self._likeness(value), {})
-        return taken, found
+                digest = self._digest_without_state(value)
+                saver.taken.items[_NAMED + name] = saver.take(_NAMED + name, digest, {})
 
     def _handles(self, inner: Sequence[Site]) -> dict[str, Any]:
+        """Return the files that the loop has open for writing, by their names."""
         values = *self._objects.fixed().values(), *kept_variables.values_in(self.sites, inner)
         return outputs.handles_among(values)
 
@@ -220,7 +273,7 @@ class Holdings:
         return replayable.is_replayable(source, self._objects, self._body.ownership, context)
 
     def _likeness(self, value: Any, depth: int = 3) -> str:
-        """With another number of ranks, what was named must have been the same on all."""
+        """Return a digest of a value that leaves out the objects with a state inside it."""
         if _has_state(value):
             return ""  # It has an item of its own.
         if depth and type(value) in (dict, list, tuple) and len(value) <= 100:
@@ -228,6 +281,7 @@ class Holdings:
         return self.digest(value)
 
     def digest(self, value: object) -> str:
+        """Return a digest of any value, without raising."""
         try:
             return self._objects.digest(value)
         except Exception:
@@ -236,6 +290,7 @@ class Holdings:
     # Loading
 
     def require_portable(self, reader: Reader) -> None:
+        """Raise if the number of ranks has changed, and a named object differed between them."""
         for name in reader.record.items:
             if name.removeprefix(state.WHOLE).startswith(_NAMED):
                 reader.require_alike(name)
@@ -248,7 +303,11 @@ class Holdings:
         *,
         weights: bool = True,
     ) -> None:
-        """Without ``weights``, models and optimizers stay as they are."""
+        """Load the record into the loop's objects and variables.
+
+        Without ``weights``, models and optimizers stay as they are. ``but`` are the objects that a
+        cursor has restored, and that a record of format 1 must leave alone.
+        """
         if reader.record.has_format_1:
             names = reader.names_under(_NAMED)
             found = {name: self.sites[0].variable(name).read() for name in names}
@@ -258,19 +317,25 @@ class Holdings:
             return
         # One load may drop an object to which the record refers in the next.
         self._pinned |= self._objects.known()
-        light = {"generator", "tensor", "array", "long container"}
-        state.restore_wholes(reader, self._objects, None if weights else light)
+        state.restore_wholes(reader, self._objects, None if weights else _LIGHT_KINDS)
         if inner and weights:
-            made = kept_variables.in_place(self.sites, inner, reader.names_under(_OF_STEP))
-            pairs = ((name, holders.kind_of_holder(each), each) for name, each in made.items())
-            reader.restore(_OF_STEP, {n: kind(e) for n, kind, e in pairs if kind}, self._pinned)
-        changes = (
-            self._changes or reader.load(state.CHANGES, self._pinned | self._objects.known()) or {}
-        )
+            self._load_objects_of_step(reader, inner)
+        changes = self._changes
+        if not changes:
+            changes = reader.load(state.CHANGES, self._pinned | self._objects.known()) or {}
         self._changes = None if weights else changes
         files.move_texts(changes, self._moved)
         state.apply_changes(changes, self._objects, adds=False)
         kept_variables.write(self.sites, inner, changes)
+
+    def _load_objects_of_step(self, reader: Reader, inner: Sequence[Site]) -> None:
+        """Load the objects with a state that the top of the step has just made again."""
+        made = kept_variables.in_place(self.sites, inner, reader.names_under(_OF_STEP))
+        found = {}
+        for name, value in made.items():
+            if kind := holders.kind_of_holder(value):
+                found[name] = kind(value)
+        reader.restore(_OF_STEP, found, self._pinned)
 
     def follow(self, saved: Inputs) -> None:
         """Note where the output folder of a record's run is in this run."""
@@ -281,6 +346,7 @@ class Holdings:
         return (self._changes or {}).get(kept_variables.ITERABLE, given)
 
     def load_files(self, reader: Reader, inner: Sequence[Site], *, cuts: bool) -> None:
+        """Put the loop's files back as they were saved. With ``cuts``, remove later appends."""
         if reader.is_resized and reader.member:
             return
         states = {each: reader.load(_FILE + each) for each in reader.names_under(_FILE)}
@@ -293,9 +359,11 @@ class Holdings:
         self._outputs.restore(states, handles, self._moved, own, cuts=cuts and not inner)
 
     def unpin(self) -> None:
+        """Drop the objects that were held for the next load, since there is none."""
         self._pinned = {}
 
     def prevail(self, then: settings.Settings) -> None:
+        """Put back the settings that the user has changed since the run that had ``then``."""
         settings.prevail(self._objects, self.sites[0], then, self.settings)
 
 
@@ -304,5 +372,8 @@ def _has_state(value: object) -> bool:
 
 
 def _joined(entered: Inputs, made: Inputs) -> Inputs:
-    """A value may count both as the stage began and as its loop began."""
+    """Join the inputs from the stage's entry and from the loop's start.
+
+    A value may be among both. The name of the second then gets a trailing space.
+    """
     return entered | {f"{name} " if name in entered else name: each for name, each in made.items()}

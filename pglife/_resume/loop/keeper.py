@@ -1,4 +1,10 @@
-"""A stage's loop with ``keep``: its phase, its position and its saves."""
+"""The driver of a stage's loop with ``keep``: its phase, its position and its saves.
+
+``_api/lockstep.py`` tells the ``Keeper`` of each thing that happens to the loop, and to the inner
+loop in each step. Between two steps, the calls are ``arrive``, then ``fetching`` before the next
+item is taken, and ``yielding`` as the user's code gets it. Meanwhile the members vote with
+``wishes``, and follow the outcome with ``act``.
+"""
 
 import copy
 import logging
@@ -30,14 +36,18 @@ from pglife._torch import hidden
 
 logger = logging.getLogger("pglife")
 
-_BEFORE, _AFTER = -1, -2  # These are the places in a step that are outside its inner loop.
+# These stand for the inner loop's step while a step is outside its inner loop.
+_BEFORE = -1
+_AFTER = -2
 
-
+# These are the remedies for an object that cannot be kept.
 _NO_ITERATOR = "Give that to lockstep() too, as in lockstep(zip(steps, batches))."
 _OTHER = "Give it state_dict and load_state_dict. If no result depends on it, name it in `ignore`."
 
 
 class Keeper:
+    """One member's side of a ``keep`` loop, and of the inner loops in its steps."""
+
     def __init__(self, job: Job, scope: Scope, host: Host, options: Options) -> None:
         self._job = job
         self._scope = scope
@@ -47,20 +57,23 @@ class Keeper:
         self._devices = host.attempt.membership.devices
         self._history = host.attempt.history
         self.phase = Phase.NEW
-        self.position = [0, _BEFORE]
+        self.position = [0, _BEFORE]  # the steps of the outer and the inner loop
         self._schedule = Schedule(options.save_every)
         self._outer: Cursor | None = None
         self._inner: Cursor | None = None
-        self._last_inner: Cursor | None = None  # This is the one that has ended in this step.
+        self._last_inner: Cursor | None = None  # the inner loop that has ended in this step
         self._inner_sites: Sequence[Site] = ()
-        self._is_saved = True  # Whether a save at this position would hold nothing new.
-        self._top: dict[str, Any] = {}  # This is how things stood as the step began.
-        self._before_fetch: dict[str, Any] | None = None  # This is the random state then.
-        self._unchecked = {"outer", "inner"}
+        self._is_saved = True  # whether a save at this position would hold nothing new
+        self._top: dict[str, Any] = {}  # the state at the top of the present step
+        self._before_fetch: dict[str, Any] | None = None  # the random state before the latest fetch
+        self._unchecked = {"outer", "inner"}  # the loops whose first step is yet to be checked
         self._checkpoints_at_top = 0
         self._warned: set[str] = set()
-        self._marks = [0, 0]  # These are the history's, as the outer and the inner loop began.
-        self.left: Save | None = None  # It counts only if the stage succeeds.
+        # These are the history's savepoints from the start of the outer and of the inner loop.
+        self._outer_savepoint = 0
+        self._inner_savepoint = 0
+        # This is the state in which the loop was left. It is written only if the stage succeeds.
+        self.final_save: Save | None = None
 
     def _move(self, event: Event) -> None:
         self.phase = phases.TRANSITIONS[self.phase][event]
@@ -72,8 +85,40 @@ class Keeper:
     # Beginning, or going on
 
     def begin(self, iterable: Any) -> tuple[Cursor, Iterator[Any]]:
-        """The loop is asked for its first item."""
-        attempt, stage = self._attempt, shown(self._scope.plan.name)
+        """Begin the outer loop, from a record if one matches. Return its cursor and its items.
+
+        This runs as the loop is asked for its first item.
+        """
+        attempt = self._attempt
+        sites = self._checked_sites()
+        rollback = attempt.roll_back()
+        if self._history.may_retry and not rollback:
+            objects = attempt.body.survey.objects
+            self._history.rollbacks[attempt.finding.identity] = state.Rollback(
+                objects, attempt.start
+            )
+        self._holdings = Holdings(attempt.body, self._options.named, iterable, sites, self._devices)
+        self._wrappers = Wrappers(self._host, self._holdings)
+        cursor = self._holdings.cursor(iterable)
+        self._outer = cursor
+        self._history.chain = steps.merged(self._job, self._scope, self._history.chain)
+        self._host.connect()
+        self._choose_record()
+        self._outer_savepoint = self._history.mark()
+        if attempt.reader:
+            items = self._go_on(cursor, attempt.reader)
+        else:
+            items = cursor.begin()
+            self._move(Event.BEGIN)
+        self._schedule.restart()
+        self._scope.keeps = not self.has_ended
+        if self.has_ended:
+            self._let_go()
+        return cursor, items
+
+    def _checked_sites(self) -> list[Site]:
+        """Return the frames that take the loop's items. Raise if they could not be resumed."""
+        stage = shown(self._scope.plan.name)
         if self._outer or not self._host.is_innermost:
             raise UsageError(
                 f"the loop with `keep` of stage {stage} was begun a second time, or in a stage "
@@ -87,59 +132,46 @@ class Keeper:
                 "`for` statement, and append to a list."
             )
         call_site.refuse_counting(sites, self._options.loop_class)
-        rollback = attempt.roll_back()
-        if self._history.may_retry and not rollback:
-            objects = attempt.body.survey.objects
-            self._history.rollbacks[attempt.finding.identity] = state.Rollback(
-                objects, attempt.start
-            )
-        self._holdings = Holdings(attempt.body, self._options.named, iterable, sites, self._devices)
-        self._wrappers = Wrappers(self._host, self._holdings)
-        self._outer = cursor = self._holdings.cursor(iterable)
-        self._history.chain = steps.merged(self._job, self._scope, self._history.chain)
-        self._host.connect()
-        self._choose_record()
-        self._marks[0] = self._history.mark()
-        if attempt.reader:
-            items = self._go_on(cursor, attempt.reader)
-        else:
-            items = cursor.begin()
-            self._move(Event.BEGIN)
-        self._schedule.restart()
-        self._scope.keeps = not self.has_ended
-        if self.has_ended:
-            self._let_go()
-        return cursor, items
+        return sites
 
     def _choose_record(self) -> None:
-        attempt, holdings, job, scope = self._attempt, self._holdings, self._job, self._scope
+        """Agree with the other members on the record to go on from, if there is one."""
+        attempt = self._attempt
+        holdings = self._holdings
         if not (candidates := attempt.candidates(are_finished=False)):
             return
         inputs = holdings.inputs()
         with self._host.reading():
             own = attempt.objections(candidates, inputs, holdings.paths, holdings.sites[0].needed())
-            found = steps.decided(job, scope, own, attempts.first_objections)
+            found = steps.decided(self._job, self._scope, own, attempts.first_objections)
             if chosen := attempt.choose(candidates, found):
                 attempt.use(chosen, inputs)
-                steps.merged(job, scope, "")  # Each member has now verified its share.
+                steps.merged(self._job, self._scope, "")  # Each member has now verified its share.
 
     def _go_on(self, cursor: Cursor, reader: Reader) -> Iterator[Any]:
-        self._way_back = way = WayBack(
+        """Load the chosen record, and return the items that are left."""
+        self._way_back = WayBack(
             self._job, self._scope, self._host, self._holdings, self._wrappers, reader
         )
         self._unchecked.clear()
         if reader.record.state == records.PROGRESS:
             self._attempt.keep_deleted_files()
-        items, event = way.to_outer(cursor)
+        items, event = self._way_back.to_outer(cursor)
         self._move(event)
         return items
 
     def begin_inner(self, iterable: Any) -> tuple[Cursor, Iterator[Any]] | None:
-        """Another loop is asked for its first item. Return None unless it is the inner loop."""
+        """Begin another ``lockstep`` loop as this step's inner loop, or return None if it is not.
+
+        This runs as that loop is asked for its first item.
+        """
         if not (phases.allows(self.phase, Event.LOOP) and self._host.is_innermost):
             return None
         sites = call_site.inside(self._holdings.sites[0])
-        if sites is None or call_site.collects(consumers := call_site.consumers()):
+        if sites is None:
+            return None
+        consumers = call_site.consumers()
+        if call_site.collects(consumers):
             return None
         is_repeated = self.phase is Phase.REPEATING
         self._move(Event.LOOP)
@@ -147,9 +179,10 @@ class Keeper:
             return None
         call_site.refuse_counting(consumers, self._options.loop_class)
         self._inner_sites = sites
-        self._marks[1] = self._history.mark()
+        self._inner_savepoint = self._history.mark()
         if not is_repeated:
-            self._inner = cursor = self._holdings.cursor(iterable)
+            cursor = self._holdings.cursor(iterable)
+            self._inner = cursor
             # To run the top of this step again would save later weights over that checkpoint.
             if self._checkpoints() > self._checkpoints_at_top and not cursor.carries_over:
                 cursor.hold_saves()
@@ -161,12 +194,13 @@ class Keeper:
         return cursor, items
 
     def _checkpoints(self) -> int:
+        """Return how often the stage has written a file that is named like a checkpoint."""
         return self._attempt.body.files.watch.checkpoints
 
     # Between steps
 
     def arrive(self, cursor: Cursor) -> None:
-        """The loop is asked for its next item."""
+        """Note that a loop is asked for its next item, and check it after its first step."""
         self._before_fetch = None
         if cursor is self._outer:
             if self.phase is Phase.REPEATING:
@@ -174,13 +208,21 @@ class Keeper:
             self._move(Event.NEXT)
             self._inner = None
             self._inner_sites = ()
-        which = "outer" if cursor is self._outer else "inner" if cursor is self._inner else ""
+        if cursor is self._outer:
+            which = "outer"
+        elif cursor is self._inner:
+            which = "inner"
+        else:
+            return
         if which in self._unchecked and cursor.index:
             self._unchecked.remove(which)
             self._check(tells=which == "outer")
 
     def _check(self, *, tells: bool) -> None:
-        """After the first step, refuse now what a later run could not go on from."""
+        """Try a snapshot, and raise now for what a later run could not go on from.
+
+        With ``tells``, also log what the loop keeps.
+        """
         with self._attempt.body.contents.unchanging():
             taken, found = self._holdings.take(
                 self._context(), self._inner_sites, self._sources(), is_trial=True
@@ -204,7 +246,8 @@ class Keeper:
             )
 
     def fetching(self, cursor: Cursor) -> None:
-        # To capture takes 0.1 ms, most of it NumPy's, so only where it may be needed.
+        """Note what a save may need from before the next item is taken from the iterable."""
+        # Capturing the random state takes 0.1 ms, so it is done only where it may be needed.
         may_nest = cursor is self._outer and self.phase is not Phase.BETWEEN_FLAT
         is_put_back = cursor.can_put_back and not cursor.is_inert
         random = randomness.capture(self._devices) if may_nest or is_put_back else None
@@ -220,6 +263,7 @@ class Keeper:
             }
 
     def yielding(self, cursor: Cursor, item: object) -> None:
+        """Move the position on, since the user's code is about to get this item."""
         if cursor is self._outer:
             self._move(Event.STEP)
             self._checkpoints_at_top = self._checkpoints()
@@ -227,16 +271,20 @@ class Keeper:
             self._last_inner = None
         elif cursor is self._inner:
             self.position = [self.position[0], cursor.index]
-        self._history.rewind(self._marks[cursor is not self._outer])
+        self._history.rewind(
+            self._outer_savepoint if cursor is self._outer else self._inner_savepoint
+        )
         self._is_saved = False
         self._before_fetch = None
         cursor.note(item)
         cursor.index += 1
 
     def wishes(self, cursor: Cursor) -> list[str]:
-        host, schedule = self._host, self._schedule
+        """Return this member's votes before a step: to stop, to save, or to wait with either."""
+        host = self._host
+        schedule = self._schedule
         if cursor is not self._outer and cursor is not self._inner:
-            return []  # The user has kept its iterator beyond its step.
+            return []  # The user still holds an inner loop's iterator from an earlier step.
         if self._attempt.membership.member == 0 and not host.is_writing:
             schedule.is_due |= schedule.has_come(host.writing_time)
         votes = voting.stop(self._job.asked)
@@ -247,6 +295,7 @@ class Keeper:
         return votes
 
     def _must_wait(self, cursor: Cursor) -> bool:
+        """Whether a record from this position would not do, so that a save or a stop must wait."""
         # What the inner loop's iterable carries over is saved with it, as its next pass begins.
         is_early = cursor is self._outer and self._last_inner and self._last_inner.carries_over
         is_accumulating = any(map(hidden.holds_unreduced_gradients, self._holdings.models()))
@@ -260,6 +309,7 @@ class Keeper:
         return cursor.holds_saves
 
     def act(self, cursor: Cursor, votes: voting.Votes, *, now: bool) -> None:
+        """Do what the members have voted for: write the loop's end, save ``now``, or save later."""
         host = self._host
         if voting.END in votes:
             host.await_record()
@@ -269,7 +319,7 @@ class Keeper:
             if steps.merged(self._job, self._scope, str(host.has_other_work)) == str(False):
                 host.write(self._take(records.ENDED))
             else:  # It has ended only if that work succeeds.
-                self.left = self._take(records.ENDED)
+                self.final_save = self._take(records.ENDED)
         elif not now:
             self._schedule.is_due |= voting.SAVE in votes
         else:
@@ -284,31 +334,38 @@ class Keeper:
                 host.await_record()
 
     def end(self, cursor: Cursor, *, is_dropped: bool) -> None:
-        """The loop gives no more items, or the user's code has dropped it. That is a finaliser."""
+        """Note that a loop gives no more items, or that the user's code has dropped it.
+
+        With ``is_dropped``, this runs in a finaliser.
+        """
         if cursor is self._inner:
             self._inner = None
             self._inner_sites = ()
             self._last_inner = cursor
             self.position = [self.position[0], _AFTER]
-            self._history.rewind(self._marks[1])
+            self._history.rewind(self._inner_savepoint)
             if phases.allows(self.phase, Event.LOOP_ENDS):
                 self._move(Event.LOOP_ENDS)
         elif cursor is self._outer and self._scope.keeps:
             self._scope.keeps = False
-            self._history.rewind(self._marks[0])
+            self._history.rewind(self._outer_savepoint)
             if not self.has_ended:
-                has_moved = self.phase not in (Phase.RETURNING, Phase.REPEATING)
-                self._move(Event.LEAVE)
-                is_sound = has_moved and not (self._job.failure or self._host.is_cut_short)
-                if is_sound and (not is_dropped or self._holdings.sites[0].leaves_plainly()):
-                    # The code after the loop runs again in a later run, so it must come after this.
-                    self._inner = None
-                    self._inner_sites = ()
-                    self.left = self._take(records.ENDED, blocks=False)
+                self._leave(is_dropped=is_dropped)
             self._let_go()
 
+    def _leave(self, *, is_dropped: bool) -> None:
+        """Leave the outer loop early. If that is as good as its end, snapshot its final state."""
+        has_moved = self.phase not in (Phase.RETURNING, Phase.REPEATING)
+        self._move(Event.LEAVE)
+        is_sound = has_moved and not (self._job.failure or self._host.is_cut_short)
+        if is_sound and (not is_dropped or self._holdings.sites[0].leaves_plainly()):
+            # The code after the loop runs again in a later run, so it must come after this.
+            self._inner = None
+            self._inner_sites = ()
+            self.final_save = self._take(records.ENDED, blocks=False)
+
     def _let_go(self) -> None:
-        """The rest of the stage may need the memory of what the loop's frames held."""
+        """Drop the loop's frames and objects, since the rest of the stage may need their memory."""
         self.position = [_AFTER, _AFTER]
         self._inner = None
         self._inner_sites = ()
@@ -318,7 +375,7 @@ class Keeper:
         self._holdings.close()
 
     def close(self) -> None:
-        """A loop that the user still has must not keep the stage's frames and copies."""
+        """Drop everything, so that a loop which the user still has holds no frames or copies."""
         vars(self).clear()
         self.phase = Phase.LEFT
 
@@ -330,12 +387,14 @@ class Keeper:
         )
 
     def _sources(self) -> list[object]:
+        """Return the iterables of the running loops, the outer one first."""
         return [each.iterable for each in (self._outer, self._inner) if each]
 
-    def _take(self, kind: str, *, blocks: bool = True) -> Save:
-        outer, inner, is_over = self._outer, self._inner, kind == records.ENDED
+    def _position_items(self, index: int, *, is_over: bool) -> dict[str, object]:
+        """Return the items with the position, the loops' own state and the random state."""
+        outer = self._outer
+        inner = self._inner
         assert outer
-        index, context = outer.index - bool(inner), self._context(blocks=blocks)
         loop = {
             "outer": outer.state(index),
             "inner": inner and inner.state(inner.index),
@@ -346,19 +405,39 @@ class Keeper:
             "settings": self._holdings.settings,
             "wrappers": self._wrappers.state(is_over=is_over),
         }
+        if inner:
+            state_of_iterable = self._top["own"]  # A later run fetches this step's item again.
+        elif is_over:
+            state_of_iterable = None
+        else:
+            state_of_iterable = outer.own_state()
         values = {
             "loop": loop,
-            "iterable": self._top["own"] if inner else None if is_over else outer.own_state(),
+            "iterable": state_of_iterable,
             "place": (outer.state(index)["first"], length_of(outer.iterable)),
             attempts.START: self._attempt.start,
         }
+        random = None if is_over else self._before_fetch
+        return values | randomness.as_items(random or randomness.capture(self._devices))
+
+    def _take(self, kind: str, *, blocks: bool = True) -> Save:
+        """Snapshot this member's part of a record whose state is ``kind``.
+
+        Without ``blocks``, it does not wait for the copies to reach the host.
+        """
+        outer = self._outer
+        inner = self._inner
+        assert outer
+        is_over = kind == records.ENDED
+        # From inside an inner loop, a later run goes on in the outer step that is running.
+        index = outer.index - 1 if inner else outer.index
+        context = self._context(blocks=blocks)
+        values = self._position_items(index, is_over=is_over)
         sources = self._sources()
         if is_over:  # No cursor answers any more for workers that later code may use.
             sources = [
                 e for e in sources if not worker_state.is_persistent(worker_state.loader_in(e))
             ]
-        random = None if is_over else self._before_fetch
-        values |= randomness.as_items(random or randomness.capture(self._devices))
         with self._attempt.body.contents.unchanging():
             taken, found = self._holdings.take(context, self._inner_sites, sources)
             if not is_over and (problem := outer.problem()):
@@ -385,6 +464,7 @@ class Keeper:
         )
 
     def _warn_of(self, problems: dict[str, str]) -> None:
+        """Warn, once for each, of the objects that a record could not hold."""
         for path in problems.keys() - self._warned:
             self._warned.add(path)
             message = "pglife: a later run will not go on in stage %s, since %s cannot be kept: %s."

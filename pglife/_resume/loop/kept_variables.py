@@ -1,4 +1,8 @@
-"""The variables that a loop rebinds, such as ``best`` or ``step``."""
+"""The variables that a loop rebinds, such as ``best`` or ``step``: which to save, and how.
+
+Functions here take the ``outer`` sites, which are the frames that take the outer loop's items, and
+the ``inner`` ones, which lead from there to the inner loop if one is running.
+"""
 
 import sys
 import types
@@ -17,8 +21,9 @@ from pglife._resume.values import anatomy, holders, nodes, timers
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.digest import is_trainable
 
-Key = tuple[str, str]  # This says which frame it is in, and gives its name.
+VariableKey = tuple[str, str]  # a label for the variable's frame, and its name
 
+# The top of a step makes values of these types again, so a record can do without them.
 _MADE_AGAIN = (
     types.FunctionType,
     types.ModuleType,
@@ -33,15 +38,18 @@ _SMALL = 64  # A value with no more elements is saved even if nothing reads it y
 
 @attrs.define
 class Found:
-    values: dict[Key, object] = attrs.field(factory=dict)  # These are saved as copies.
-    needed: set[Key] = attrs.field(factory=set)
-    dropped: list[str] = attrs.field(factory=list)  # Nothing reads these again.
-    in_place: dict[str, Any] = attrs.field(factory=dict)  # The top of the step makes these again.
-    problems: dict[str, str] = attrs.field(factory=dict)
+    """The variables of a loop, sorted by what a record does with them."""
+
+    values: dict[VariableKey, object] = attrs.field(factory=dict)  # saved as copies
+    needed: set[VariableKey] = attrs.field(factory=set)  # the copies that must not be left out
+    dropped: list[str] = attrs.field(factory=list)  # not saved, since nothing reads them again
+    # The top of the step makes these objects again, and their state is then loaded in place.
+    in_place: dict[str, Any] = attrs.field(factory=dict)
+    problems: dict[str, str] = attrs.field(factory=dict)  # why a variable cannot be kept
 
 
 def _frames(outer: Sequence[Site], inner: Sequence[Site]) -> Iterator[tuple[str, Site]]:
-    """``inner`` begins with the frame that runs the outer loop."""
+    """Yield each frame once, with its label. ``inner`` begins with the outer loop's frame."""
     yield from ((f"outer {depth}", each) for depth, each in enumerate(outer))
     yield from ((f"inner {depth}", each) for depth, each in enumerate(inner) if depth)
 
@@ -53,10 +61,15 @@ def find(
     known: Collection[int],
     source: object,
 ) -> Found:
-    """``known`` are the ids of the objects from before the loop, and ``source`` is the inner's."""
+    """Decide what a record does with each variable that the loop has assigned to.
+
+    ``known`` are the ids of the objects from before the loop, and ``source`` is the inner loop's
+    iterable.
+    """
     found = Found()
     for where, site in _frames(outer, inner):
-        code, is_outer = site.frame.f_code, where.startswith("outer")
+        code = site.frame.f_code
+        is_outer = where.startswith("outer")
         carried = site.needed() if is_outer else frozenset()
         needed = site.needed(inner[0].head if inner and site is outer[0] else None)
         names = site.flow.stored(site.body) if is_outer else {*code.co_varnames, *code.co_cellvars}
@@ -64,7 +77,7 @@ def find(
             value = site.variable(name).read()
             if value is UNBOUND or ignored.covers(name) or nodes.is_left_alone(value):
                 continue
-            is_steps = name not in carried and id(value) not in known
+            is_steps = name not in carried and id(value) not in known  # This step has made it.
             if name not in needed:
                 if is_outer and _is_small(value):
                     found.values[where, name] = value
@@ -96,6 +109,7 @@ def _is_small(value: Any) -> bool:
 
 
 def _has_own_state(value: object) -> bool:
+    """Whether the value has a state that a holder can load in place."""
     if issubclass(type(value), torch.Tensor):
         return is_trainable(value)
     is_loader = issubclass(type(value), data.DataLoader)
@@ -110,6 +124,7 @@ def _is_left_to_the_top(value: Any, known: Collection[int], source: object) -> b
 
 
 def _awaits_backward(site: Site, name: str, value: Any) -> bool:
+    """Whether the variable holds a graph that the loop adds to, for a later ``backward``."""
     if not (issubclass(type(value), torch.Tensor) and value.grad_fn):
         return False
     reads = uses_in(site.flow, site.flow.whole).reads
@@ -118,13 +133,13 @@ def _awaits_backward(site: Site, name: str, value: Any) -> bool:
 
 
 def _is_summed(site: Site, name: str) -> bool:
-    """Whether ``backward`` is called on it only after this loop."""
+    """Whether the loop's body never calls ``backward`` on this variable."""
     inside = uses_in(site.flow, site.body).reads
     return not any(each.name == name and Part("backward") in each.parts for each in inside)
 
 
 def values_in(outer: Sequence[Site], inner: Sequence[Site]) -> Iterator[object]:
-    """Yield what the variables hold that the loop has assigned to."""
+    """Yield the values of the variables that the loop has assigned to."""
     for where, site in _frames(outer, inner):
         code = site.frame.f_code
         names = site.flow.stored(site.body) if where.startswith("outer") else code.co_varnames
@@ -134,17 +149,21 @@ def values_in(outer: Sequence[Site], inner: Sequence[Site]) -> Iterator[object]:
 def in_place(
     outer: Sequence[Site], inner: Sequence[Site], names: Collection[str]
 ) -> dict[str, Any]:
+    """Return the present values of the variables that ``in_place`` named in the saving run."""
     sites = dict(_frames(outer, inner))
-    pairs = ((each, *each.rpartition(" ")[::2]) for each in names)
-    return {
-        each: sites[where].variable(name).read() for each, where, name in pairs if where in sites
-    }
+    found = {}
+    for each in names:
+        where, _, name = each.rpartition(" ")
+        if where in sites:
+            found[each] = sites[where].variable(name).read()
+    return found
 
 
 def write(outer: Sequence[Site], inner: Sequence[Site], saved: Mapping[Any, object]) -> None:
+    """Assign the saved values to their variables in the running frames."""
     sites = dict(_frames(outer, inner))
     for key, value in saved.items():
         if isinstance(key, tuple) and key[0] in sites:
             variable = sites[key[0]].variable(key[1])
-            if not timers.is_reading(variable.read()):  # A timer goes on by this run.
+            if not timers.is_reading(variable.read()):  # A timer goes on by this run's clock.
                 variable.write(value)

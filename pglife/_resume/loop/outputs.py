@@ -33,20 +33,27 @@ def handles_among(values: Iterable[object]) -> dict[str, Any]:
 
 
 def _is_plain(handle: Any) -> bool:
-    """A compressor has a state of its own."""
-    raw = getattr(buffer := getattr(handle, "buffer", handle), "raw", buffer)
+    """Whether the handle writes straight to its file. A compressor has a state of its own."""
+    buffer = getattr(handle, "buffer", handle)
+    raw = getattr(buffer, "raw", buffer)
     return type(raw) is io.FileIO
 
 
 class Outputs:
+    """Saves and restores the files of one loop.
+
+    Of a file that is written from its start, a record holds the content. Of one that is appended
+    to, it holds the size and a digest of the end.
+    """
+
     def __init__(self, watch: watching.Watch, open_files: Collection[str]) -> None:
         self._watch = watch
         self._open_files = open_files
-        # This is how the files that are appended to were as the loop began.
+        # These are the versions, as the loop began, of the files that are appended to.
         self._versions = {
             each: watching.version_of(each) for each in (*watch.appended, *open_files)
         }
-        self._sizes: dict[str, int] = {}  # This is how long they were after the last load.
+        self._sizes: dict[str, int] = {}  # their sizes after the last load
 
     @watching.paused()
     def take(
@@ -67,7 +74,8 @@ class Outputs:
                     found[name] = {"content": Path(name).read_bytes()}
         rewritten = {name for name, each in handles.items() if "a" not in str(each.mode)}
         for path in {*self._watch.appended, *self._open_files}:
-            name, version = files.name_of(path), watching.version_of(path)
+            name = files.name_of(path)
+            version = watching.version_of(path)
             is_kept = name not in rewritten and not filenames.is_bookkeeping(path)
             if is_kept and version and version != self._versions.get(path) and os.path.isfile(path):
                 tail = sampling.digest_of_part(path, 0, version[1])
@@ -84,7 +92,10 @@ class Outputs:
         *,
         cuts: bool,
     ) -> None:
-        """With ``cuts``, this member's ``own`` files lose what was appended after the save."""
+        """Put the files back as they were saved.
+
+        With ``cuts``, this member's ``own`` files lose what was appended after the save.
+        """
         for then, state in saved.items():
             name = files.moved_path(then, moved)
             if handle := handles.get(name):
@@ -100,6 +111,7 @@ class Outputs:
     def _restore_appended(
         self, then: str, name: str, state: Mapping[str, Any], *, cuts: bool
     ) -> None:
+        """Check that a file still has what was appended. ``then`` was its name at the save."""
         if name != then and name not in self._sizes and os.path.isfile(then):
             files.bring(then, name, is_forced=True)
         size = os.path.getsize(name) if os.path.isfile(name) else -1
@@ -109,11 +121,12 @@ class Outputs:
             raise Misfit(f"the file {shown(name)} has lost what the loop had appended to it")
         if cuts and size > state["size"]:
             _cut(name, state["size"])
-        self._watch.note_append(path := os.path.abspath(name))
+        path = os.path.abspath(name)
+        self._watch.note_append(path)
         self._versions.pop(path, None)
 
     def undo_appends(self, handles: Mapping[str, Any]) -> None:
-        """The top of a step has run again, and has appended what it did before."""
+        """Remove what the top of a step has appended for a second time, as it ran again."""
         for name, size in self._sizes.items():
             if name in handles:
                 handles[name].flush()
@@ -122,8 +135,12 @@ class Outputs:
 
 
 def _cut(name: str, size: int) -> None:
-    """The steps that wrote the rest will run again. It is set aside, in case another job did."""
-    with open(name, "r+b") as file, open(aside := f"{name}.unsaved", "ab") as rest:
+    """Truncate a file, since the steps that wrote the rest will run again.
+
+    The rest is set aside, in case another job wrote it.
+    """
+    aside = f"{name}.unsaved"
+    with open(name, "r+b") as file, open(aside, "ab") as rest:
         file.seek(size)
         rest.write(file.read())
         rest.flush()

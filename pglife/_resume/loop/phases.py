@@ -9,32 +9,37 @@ import enum
 
 
 class Phase(enum.Enum):
-    NEW = enum.auto()
+    """Where the outer loop stands."""
+
+    NEW = enum.auto()  # It has not begun.
     BETWEEN = enum.auto()  # It is between two steps, and the next may have an inner loop.
     BETWEEN_FLAT = enum.auto()  # It is after a step that had no loop.
     TOP = enum.auto()  # It is in a step, before that step's inner loop.
     FLAT = enum.auto()  # It is in a step in which no loop is part of the position.
-    INNER = enum.auto()
+    INNER = enum.auto()  # It is in a step's inner loop.
     REST = enum.auto()  # It is in a step, after that step's first loop.
     RETURNING = enum.auto()  # It has loaded a record that was saved in an inner loop.
     REPEATING = enum.auto()  # It runs the top of that record's step again.
-    ENDED = enum.auto()
+    ENDED = enum.auto()  # It has run out of items.
     LEFT = enum.auto()  # It was left by a `break`, an exception or a stop.
 
 
 class Event(enum.Enum):
-    BEGIN = enum.auto()
-    BEGIN_FLAT = enum.auto()
-    BEGIN_INSIDE = enum.auto()
+    """What can happen to the outer loop."""
+
+    BEGIN = enum.auto()  # It begins, and its next step may have an inner loop.
+    BEGIN_FLAT = enum.auto()  # It goes on from a record whose last step had no loop.
+    BEGIN_INSIDE = enum.auto()  # It goes on from a record that was saved in an inner loop.
     STEP = enum.auto()  # It gives an item.
     NEXT = enum.auto()  # It is asked for the next.
     LOOP = enum.auto()  # Another loop begins in the step.
-    LOOP_ENDS = enum.auto()
-    RUN_OUT = enum.auto()
-    LEAVE = enum.auto()
+    LOOP_ENDS = enum.auto()  # The inner loop ends.
+    RUN_OUT = enum.auto()  # It has no more items.
+    LEAVE = enum.auto()  # The user's code leaves it early.
 
 
-_P, _E = Phase, Event
+_P = Phase
+_E = Event
 TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
     _P.NEW: {
         _E.BEGIN: _P.BETWEEN,
@@ -59,4 +64,5 @@ for _phase in Phase:
 
 
 def allows(phase: Phase, event: Event) -> bool:
+    """Whether the event can happen in this phase."""
     return event in TRANSITIONS[phase]

@@ -1,4 +1,7 @@
-"""Whether a later run could go on inside an inner loop. If not, saves wait for the step's end."""
+"""The test of whether a later run could go on inside an inner loop.
+
+If it could not, saves wait for the end of the outer loop's step.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,18 +18,21 @@ from pglife._resume.values.objects import Registry
 def is_replayable(
     source: Any, objects: Registry, ownership: Ownership, context: snapshot.Context
 ) -> bool:
-    """It could if a record holds the iterable, or if its data is from before the outer loop.
+    """Whether a later run could replay this iterable of an inner loop.
 
-    Either way, a pass must not reorder that data in place.
+    It could if a record holds the iterable, or if its data is from before the outer loop. Either
+    way, a pass must not reorder that data in place.
     """
     known = objects.known()
     ids = set(map(id, known.values()))
     is_saved = id(source) in ids or _can_pickle(source, snapshot.knowing(context, known))
     if type(source) in (list, tuple, range, torch.Tensor) or anatomy.is_array(source):
         return is_saved
-    roots, skipped = [source], []
+    roots = [source]
+    skipped = []
     if is_saved and isinstance(source, DataLoader):
-        roots, skipped = [source.sampler, source.batch_sampler], [source.dataset]
+        roots = [source.sampler, source.batch_sampler]
+        skipped = [source.dataset]
     nodes = {id(node.value): node for node in objects.nodes.values()}
     for each in anatomy.data_in(roots, ownership, skipped):
         if id(each) in nodes and nodes[id(each)].has_changed():

@@ -25,6 +25,12 @@ logger = logging.getLogger("pglife")
 
 
 class WayBack:
+    """Brings one member's loop to the position and the state in a record.
+
+    ``to_outer`` runs as the loop begins. If the record was saved inside an inner loop, the top of
+    that step then runs again, and ``to_inner`` finishes as the inner loop begins.
+    """
+
     def __init__(
         self,
         job: Job,
@@ -47,8 +53,9 @@ class WayBack:
         self._saved: dict[str, Any] = reader.load("loop")
 
     def to_outer(self, cursor: Cursor) -> tuple[Iterator[Any], Event]:
-        """Return the items that are left, and how the loop begins."""
-        reader, saved = self._reader, self._saved
+        """Restore the outer loop. Return the items that are left, and how the loop begins."""
+        reader = self._reader
+        saved = self._saved
         if reader.record.state == records.ENDED:
             cursor.index = saved["outer"]["index"]
             self._load((), ())
@@ -75,7 +82,10 @@ class WayBack:
         return items, Event.BEGIN if saved["nests"] else Event.BEGIN_FLAT
 
     def _return_to_top(self, top: dict[str, Any]) -> None:
-        """The code between the top of the step and its inner loop must draw what it drew."""
+        """Restore the random state and the numbers with which the saved step began.
+
+        The code between the top of the step and its inner loop must draw what it drew.
+        """
         self._attempt.history.chain = top.get("history", "")
         randomness.restore(top["random"], self._devices)
         for holder, saved in zip(
@@ -88,7 +98,10 @@ class WayBack:
     def to_inner(
         self, given: object, sites: Sequence[Site], outer: Cursor
     ) -> tuple[Cursor, Iterator[Any]]:
-        """The top of the step has run again, with a state from later in that step."""
+        """Restore the inner loop, and return its cursor and the items that are left.
+
+        The top of the step has run again and may have changed the state, so that is loaded again.
+        """
         holdings = self._holdings
         holdings.load(self._reader, sites, (), weights=False)
         cursor = holdings.cursor(holdings.saved_iterable(given))
@@ -99,7 +112,8 @@ class WayBack:
 
     def _catch_up(self, cursor: Cursor, saved: Any, own: object) -> Iterator[Any]:
         """Bring an iterable to its saved place. All members do, and a signal stops them all."""
-        job, reader = self._job, self._reader
+        job = self._job
+        reader = self._reader
         checks = reader.is_resized or not records.is_accepted(reader.path)
         items: Iterator[Any] = iter(())
         try:
@@ -113,6 +127,7 @@ class WayBack:
         return items
 
     def _on_progress(self, total: int) -> Callable[[int], bool]:
+        """Return a callback that logs a long replay, and returns False once a stop is asked for."""
         told = time.monotonic()
 
         def report(count: int) -> bool:
@@ -130,7 +145,10 @@ class WayBack:
         return report
 
     def _load(self, inner: Sequence[Site], but: tuple[object, ...]) -> None:
-        reader, saved, holdings = self._reader, self._saved, self._holdings
+        """Load the objects, variables, files and random state from the record."""
+        reader = self._reader
+        saved = self._saved
+        holdings = self._holdings
         is_accepted = records.is_accepted(reader.path)
         with self._host.reading():
             holdings.load(reader, inner, but)
@@ -152,9 +170,11 @@ class WayBack:
         )
 
     def other_data(self, why: str) -> ResumeError:
+        """Return the error for an iterable that is not the one that the record was saved with."""
         if not self._reader.is_resized:
             return self._refusal(f"its loop has other data: {why}")
-        size, now = self._reader.record.size, self._attempt.membership.size
+        size = self._reader.record.size
+        now = self._attempt.membership.size
         return records.misfit(
             self._reader.path,
             f"with {now} ranks in place of {size}, its steps stand for other data ({why})",
@@ -162,5 +182,6 @@ class WayBack:
         )
 
     def no_inner_loop(self, step: int) -> ResumeError:
+        """Return the error for a repeated step that has not begun its inner loop."""
         how = f"it was saved in the inner loop of step {step}, which had none now"
         return records.misfit(self._reader.path, how, "Run that loop in this step again")

@@ -9,7 +9,8 @@ from pglife._resume.loop.call_site import Site
 from pglife._resume.values import holders, nodes
 from pglife._resume.values.objects import Registry
 
-Settings = dict[tuple[str, object], object]  # The keys are a path and a name in it.
+# The keys are a path, and a name in it. A variable's path is empty.
+Settings = dict[tuple[str, object], object]
 
 _PLAIN = bool, int, float, str
 
@@ -20,6 +21,7 @@ def _is_setting(value: Any) -> bool:
 
 
 def _tables(objects: Registry) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the dicts that hold settings: an optimizer's groups, and a scheduler's attributes."""
     for path, node in objects.nodes.items():
         value = node.value
         if isinstance(value, torch.optim.Optimizer):
@@ -35,7 +37,7 @@ def _is_like_a_scheduler(node: nodes.Node) -> bool:
 
 
 def of(objects: Registry, sites: Sequence[Site]) -> Settings:
-    """Return those of the optimizers and schedulers, and the numbers that the loop rebinds."""
+    """Return the settings of optimizers and schedulers, and the floats that the loop rebinds."""
     found: Settings = {}
     for path, table in _tables(objects):
         for name, each in table.items():
@@ -48,7 +50,10 @@ def of(objects: Registry, sites: Sequence[Site]) -> Settings:
 
 
 def prevail(objects: Registry, site: Site, then: Mapping[Any, Any], now: Mapping[Any, Any]) -> None:
-    """Both are the settings with which a run began its loop."""
+    """Write each setting that the user has changed over the one that has been loaded.
+
+    ``then`` and ``now`` are the settings with which the record's run and this run began the loop.
+    """
     tables = dict(_tables(objects))
     for (path, name), value in now.items():
         if then.get((path, name), value) == value:

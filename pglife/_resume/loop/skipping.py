@@ -10,23 +10,27 @@ from pglife._torch import hidden
 
 
 def is_indexed(loader: Any) -> bool:
-    """A subclass with an ``__iter__`` of its own may do anything with its batches."""
+    """Whether it is a ``DataLoader`` whose batches can be passed over by their indices.
+
+    A subclass with an ``__iter__`` of its own may do anything with its batches.
+    """
     is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
     return is_plain and not isinstance(loader.dataset, IterableDataset)
 
 
 class Indices:
-    """Stands in for a loader's sampler in one pass. It leaves out the first ``skipped`` batches."""
+    """A stand-in for a loader's sampler in one pass. It leaves out ``skipped`` batches at first."""
 
     def __init__(self, skipped: int, on_progress: Callable[[int], bool]) -> None:
         self._skipped = skipped
         self._on_progress = on_progress
-        self.first: list[object] = []  # This holds the indices of the pass's first batch.
-        self.latest: object = None
-        self.passed = 0
+        self.first: list[object] = []  # the indices of the pass's first batch, once it is known
+        self.latest: object = None  # the indices of the latest batch
+        self.passed = 0  # the number of batches that have been left out
         self._pass: Iterator[Any] = iter(())
 
     def begin(self, loader: Any) -> Iterator[Any]:
+        """Return the loader's iterator, with this object in place of its sampler."""
         items = hidden.iter_by(loader, self._wrap)
         self._skip()  # Without workers, nothing has asked for an index yet.
         return items
@@ -49,7 +53,8 @@ class Indices:
         return self.latest
 
     def _skip(self) -> None:
-        count, self._skipped = self._skipped, 0
+        count = self._skipped
+        self._skipped = 0
         for each in itertools.islice(self._pass, count):
             self.first = self.first or [each]
             self.passed += 1

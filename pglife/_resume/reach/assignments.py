@@ -1,6 +1,7 @@
 """What a piece of code assigns to what, and what it calls, as far as plain expressions show.
 
-An expression with a branch, or with an instruction that is not known here, is ``UNKNOWN``.
+``writes.py`` and ``values/timers.py`` use this. An expression with a branch, or with an instruction
+that is not known here, is ``UNKNOWN``.
 """
 
 import functools
@@ -19,7 +20,13 @@ from pglife._resume.reach.instructions import (
 )
 from pglife._resume.reach.uses import Part
 
-NAME, CALL, TUPLE, NEW, OPERATION = "name", "call", "tuple", "new container", "operation"
+# These are the kinds of expressions, beside `CONSTANT`.
+NAME = "name"
+CALL = "call"
+TUPLE = "tuple"
+NEW = "new container"
+OPERATION = "operation"
+
 ANY_ITEM = Part("", is_item=True, is_test=True)  # This stands for an item with a computed key.
 
 # Python 3.10 has an instruction for each operator, and later ones a number.
@@ -31,13 +38,16 @@ _CONTAINERS = "BUILD_LIST", "BUILD_SET", "BUILD_SLICE", "BUILD_STRING"
 
 
 class Term(NamedTuple):
+    """An expression of the user's code, rebuilt from its bytecode."""
+
     kind: str
     # This is a constant, a variable's name, an operator, a call's keywords or a dict's keys.
     value: Any = None
-    parts: tuple[Part, ...] = ()  # These are the attributes and items that are taken from it.
+    parts: tuple[Part, ...] = ()  # the attributes and items that are taken from it
     operands: tuple["Term", ...] = ()  # A call's first is its function.
 
     def taking(self, part: Part) -> "Term":
+        """Return the expression that takes this attribute or item from this one."""
         if self.kind == NAME:
             return self._replace(parts=(*self.parts, part))
         return Term(UNKNOWN.kind, parts=(*self.parts, part))
@@ -52,6 +62,7 @@ class Term(NamedTuple):
 
     @property
     def last_name(self) -> object:
+        """The name of the last attribute or item, or else of the variable."""
         return self.parts[-1].key if self.parts else self.value
 
 
@@ -60,9 +71,9 @@ RESULT = Term(NAME, "<result>")  # A `return` assigns to this.
 
 
 class Action(NamedTuple):
-    """An assignment, or a call, which has no target."""
+    """An assignment, or a call. A call has no target."""
 
-    place: int  # This is the index of its last instruction.
+    place: int  # the index of its last instruction
     target: Term | None
     value: Term
 
@@ -77,18 +88,23 @@ def nested_in(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(4096)
 def actions_in(code: CodeType) -> tuple[Action, ...]:
+    """Return the assignments and calls in the code, in the order of its instructions."""
     instructions = flow_of(code).instructions
     joins = {each.target for each in instructions}
     machine = _Machine()
-    for machine.place, each in enumerate(instructions):
-        if machine.place in joins:
+    for place, each in enumerate(instructions):
+        machine.place = place
+        if place in joins:
             machine.stack.clear()
         machine.run(each)
     return tuple(machine.actions)
 
 
 class _Machine:
-    """Runs instructions on terms in place of values. What lies below its stack is unknown."""
+    """A stack machine that runs instructions on expressions in place of values.
+
+    What lies below its stack is unknown.
+    """
 
     def __init__(self) -> None:
         self.stack: list[Term] = []
@@ -97,7 +113,7 @@ class _Machine:
         self._keywords: tuple[str, ...] = ()
 
     def _pop(self, count: int) -> list[Term]:
-        """Return the topmost terms, the top last."""
+        """Pop and return this many expressions, the topmost last."""
         found = [self.stack.pop() if self.stack else UNKNOWN for _ in range(count)]
         return found[::-1]
 
@@ -108,7 +124,9 @@ class _Machine:
             self.stack.clear()
 
     def _computed(self, each: Instruction) -> Term | None:
-        name, value = each.name, each.value
+        """Run an instruction that computes a value, and return that. Return None for any other."""
+        name = each.name
+        value = each.value
         if name in (LOAD, CONSTANT):
             return Term(NAME if name == LOAD else CONSTANT, value)
         if name == ATTRIBUTE:
@@ -143,6 +161,7 @@ class _Machine:
         return call
 
     def _assigns(self, each: Instruction) -> bool:
+        """Run an instruction that assigns, and return whether it was one."""
         if each.name in (STORE, "RETURN_VALUE"):
             target = Term(NAME, each.value) if each.name == STORE else RESULT
         elif each.name == "STORE_ATTR":
@@ -157,7 +176,9 @@ class _Machine:
         return True
 
     def _reorders(self, each: Instruction) -> bool:
-        name, count = each.name, each.value
+        """Run an instruction that only prepares the stack or a call, and return whether it was one."""
+        name = each.name
+        count = each.value
         if name == "KW_NAMES":
             self._keywords = each.value
         elif name == "SWAP":

@@ -1,4 +1,7 @@
-"""Following a name in the user's code to the narrowest value that the code reads through it."""
+"""Following a name in the user's code to the narrowest value that the code reads through it.
+
+For ``args.lr`` that is the one option, so that a change to another option costs no record.
+"""
 
 import functools
 import inspect
@@ -27,7 +30,7 @@ class Namespace:
 
     code: types.CodeType
     globals: dict[str, Any]
-    # Gives a variable of the function or of one around it. None stands for one that is not set yet.
+    # This gives a variable of the function or of one around it, or None if it is not set yet.
     local: Callable[[str], Variable | None]
 
     def variable(self, name: str) -> Variable | None:
@@ -40,11 +43,13 @@ class Namespace:
         return name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
 
     def read(self, name: str) -> Any:
+        """Return the value that this name has for the code, or ``UNBOUND``."""
         variable = self.variable(name)
         return variable.read() if variable else UNBOUND
 
 
 def namespace_of(function: types.FunctionType, arguments: Mapping[str, object]) -> Namespace:
+    """Return the namespace that a call of the function with these arguments would begin with."""
     variables: dict[str, Variable] = {name: Argument(each) for name, each in arguments.items()}
     cells = map(Cell, function.__closure__ or ())
     variables.update(zip(function.__code__.co_freevars, cells, strict=True))
@@ -52,17 +57,21 @@ def namespace_of(function: types.FunctionType, arguments: Mapping[str, object]) 
 
 
 def namespace_in(frame: types.FrameType) -> Namespace:
+    """Return the namespace of a running frame."""
     return Namespace(frame.f_code, frame.f_globals, functools.partial(variable_in, frame))
 
 
 @attrs.frozen
 class Reached:
-    suffix: str  # As in ".lr" or "['lr']".
+    """How far ``follow`` got from a value."""
+
+    suffix: str  # the path that it followed, as in ".lr" or "['lr']"
     value: Any
-    rest: tuple[Part, ...]  # The parts that could not be followed without running code.
+    rest: tuple[Part, ...]  # the parts that could not be followed without running code
 
 
 def follow(value: Any, parts: tuple[Part, ...], ownership: Ownership) -> Reached:
+    """Take these attributes and items from the value, as far as that needs no code to run."""
     suffix = ""
     for index, part in enumerate(parts):
         is_get = part == Part("get") and parts[index + 1 : index + 2] and parts[index + 1].is_item
@@ -82,7 +91,7 @@ def follow(value: Any, parts: tuple[Part, ...], ownership: Ownership) -> Reached
 
 
 def _part_of(value: Any, part: Part, ownership: Ownership) -> Any:
-    """Return ``UNBOUND`` unless the part is plainly stored in the value."""
+    """Return an attribute or item of the value, or ``UNBOUND`` unless it is plainly stored there."""
     kind = type(value)
     if part.is_test:
         return part.key in value if value is sys.argv else UNBOUND
@@ -109,7 +118,7 @@ def _part_of(value: Any, part: Part, ownership: Ownership) -> Any:
 
 
 def has_plain_attribute(value: object, name: str) -> bool:
-    """Whether an assignment to it only stores the value."""
+    """Whether an assignment to this attribute only stores the value, and runs no other code."""
     kind = type(value)
     if configs.is_omegaconf(value) or configs.is_wandbs(value):
         return True
@@ -118,7 +127,7 @@ def has_plain_attribute(value: object, name: str) -> bool:
 
 
 def narrowed(use: Use, namespace: Namespace, ownership: Ownership, depth: int = 0) -> Iterator[Use]:
-    """For a value that is passed to the user's own function, yield what that function reads."""
+    """Yield the use, or what the user's own function reads of it if it is passed to one."""
     callee = UNBOUND
     if use.callee and depth < _DEEPEST_CALL:
         reached = follow(namespace.read(use.callee.name), use.callee.parts, ownership)
@@ -142,11 +151,12 @@ def narrowed(use: Use, namespace: Namespace, ownership: Ownership, depth: int = 
 
 
 def sees_all_variables(reads: tuple[Use, ...]) -> bool:
+    """Whether the code may read any variable, through ``locals``, ``eval`` or their like."""
     return any(each.name in ("locals", "globals", "eval", "exec") for each in reads)
 
 
 def reads_environment(use: Use, value: Any) -> bool:
-    """Whether it is ``os.environ`` or ``os.getenv``, however that was imported."""
+    """Whether the use is of ``os.environ`` or ``os.getenv``, however that was imported."""
     if value is os.environ or value is os.getenv:
         return True
     is_os = value is os or (value is UNBOUND and use.name == "os")

@@ -30,6 +30,8 @@ COMPREHENSIONS = "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"
 
 
 class Flow:
+    """The graph of one code object's instructions, and the answers that follow from it."""
+
     def __init__(self, code: CodeType) -> None:
         self.code = code
         self.instructions = instructions_of(code)
@@ -44,6 +46,7 @@ class Flow:
         self._digests: dict[Region, str] = {}
 
     def _successors(self, index: int) -> list[int]:
+        """Return the instructions that may run right after this one."""
         each = self.instructions[index]
         following = None if each.name in _GOTOS | _ENDS else index + 1
         # `no_grad` and its like swallow no exception, so no path leads on from their handler.
@@ -53,7 +56,7 @@ class Flow:
         return [one for one in found if one is not None and one < len(self.instructions)]
 
     def index_at(self, offset: int) -> int:
-        """Return the instruction that a frame with this ``f_lasti`` is running."""
+        """Return the index of the instruction that a frame with this ``f_lasti`` is running."""
         return max(0, bisect.bisect_right(self._offsets, offset) - 1)
 
     # Regions
@@ -72,6 +75,7 @@ class Flow:
         return ahead & _closure(guarded, self._previous.__getitem__, outside)
 
     def _handlers_of(self, index: int) -> Iterator[int]:
+        """Yield the handlers that an exception at this instruction may pass, the innermost first."""
         handler = self.instructions[index].handler
         for _ in self.instructions:
             if handler is None:
@@ -80,6 +84,7 @@ class Flow:
             handler = self.instructions[handler].handler
 
     def after(self, index: int, within: Region) -> Region:
+        """Return all that may run after this instruction, by paths inside the region."""
         return _closure(self._next[index], self._next.__getitem__, within)
 
     def up_to(self, region: Iterable[int], within: Region) -> Region:
@@ -114,6 +119,7 @@ class Flow:
         return True
 
     def _straight(self, index: int) -> Iterator[Instruction]:
+        """Yield the instructions from here on, following plain jumps and leaving out the tidying."""
         for _ in self.instructions:
             each = self.instructions[index]
             if each.name not in _GOTOS | _TIDYING:
@@ -125,6 +131,7 @@ class Flow:
     # Variables
 
     def stored(self, region: Region) -> frozenset[str]:
+        """Return the variables that the region assigns to."""
         found = (self.instructions[index] for index in region)
         return frozenset(each.value for each in found if each.name == STORE)
 
@@ -172,7 +179,7 @@ class Flow:
     # The digest
 
     def digest(self, region: Region) -> str:
-        """Return a digest that comments, docstrings and positions do not change."""
+        """Return a digest of the region that comments, docstrings and positions do not change."""
         if region not in self._digests:
             places = {index: place for place, index in enumerate(sorted(region))}
             rows: list[object] = [self.code.co_varnames[: self.code.co_argcount]]
@@ -186,10 +193,12 @@ class Flow:
 
 @functools.lru_cache(4096)
 def flow_of(code: CodeType) -> Flow:
+    """Return the code's ``Flow``, from a cache."""
     return Flow(code)
 
 
 def _constant(value: object) -> object:
+    """Return an instruction's argument in a form that is printed alike in every process."""
     if isinstance(value, CodeType):
         return flow_of(value).digest(flow_of(value).whole)
     if isinstance(value, frozenset):
@@ -198,6 +207,7 @@ def _constant(value: object) -> object:
 
 
 def _read_by(each: Instruction) -> frozenset[str]:
+    """Return the variables that an instruction reads, also through a function that it defines."""
     if each.name in (LOAD, DELETE):
         return frozenset([each.value])
     if each.name == CONSTANT and isinstance(each.value, CodeType):
@@ -206,6 +216,7 @@ def _read_by(each: Instruction) -> frozenset[str]:
 
 
 def _closure(start: Iterable[int], step: Callable[[int], list[int]], within: Region) -> Region:
+    """Return all instructions in the region that repeated steps lead to from ``start``."""
     found: set[int] = set()
     pending = list(start)
     while pending:

@@ -12,8 +12,13 @@ from typing import Any
 
 import attrs
 
-LOAD, STORE, DELETE = "LOAD", "STORE", "DELETE"
-CONSTANT, ATTRIBUTE, ITEM = "LOAD_CONST", "LOAD_ATTR", "BINARY_SUBSCR"
+# Each of these names stands for all the instructions that do the same in some version.
+LOAD = "LOAD"
+STORE = "STORE"
+DELETE = "DELETE"
+CONSTANT = "LOAD_CONST"
+ATTRIBUTE = "LOAD_ATTR"
+ITEM = "BINARY_SUBSCR"
 
 # These depend on the layout of the source, or only prepare the interpreter.
 _PADDING = {
@@ -46,17 +51,20 @@ _JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
 
 @attrs.frozen
 class Instruction:
+    """One instruction, with its argument as ``value``."""
+
     offset: int
     name: str
     value: Any
-    target: int | None = None  # The index of the instruction that it may jump to.
-    handler: int | None = None  # The index of the instruction that an exception leads to.
+    target: int | None = None  # the index of the instruction that it may jump to
+    handler: int | None = None  # the index of the instruction that an exception leads to
 
 
 def instructions_of(code: CodeType) -> list[Instruction]:
+    """Return the code's instructions, without padding and without the docstring of a class."""
     raw = list(dis.get_instructions(code))
-    kept = [each for each in raw if each.opname not in _PADDING]
-    plain = [(each, *spelled) for each in kept for spelled in _spelled(code, each)]
+    meaningful = [each for each in raw if each.opname not in _PADDING]
+    plain = [(each, *spelled) for each in meaningful for spelled in _spelled(code, each)]
     offsets = [each.offset for each, _, _ in plain]
 
     handlers: dict[int, int] = {}
@@ -71,12 +79,14 @@ def instructions_of(code: CodeType) -> list[Instruction]:
             found[-1] = attrs.evolve(found[-1], name=CONSTANT, value=None)
         target = None
         if each.opcode in _JUMPS:
-            target, value = bisect.bisect_left(offsets, value), None
+            target = bisect.bisect_left(offsets, value)
+            value = None
         found.append(Instruction(each.offset, name, value, target, handlers.get(index)))
     return found
 
 
 def _spelled(code: CodeType, each: dis.Instruction) -> list[tuple[str, Any]]:
+    """Return the name and value of the one or two instructions that this one stands for."""
     if each.opname in _PAIRS:
         return list(zip(_PAIRS[each.opname], each.argval, strict=True))
     if each.opname == "BINARY_OP" and each.argrepr == "[]":

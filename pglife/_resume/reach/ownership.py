@@ -1,4 +1,4 @@
-"""Which code is the user's own. An installed package's code is not an input of a stage."""
+"""The rules for which code is the user's own. An installed package's code is no input."""
 
 import contextlib
 import sys
@@ -18,23 +18,30 @@ _NEVER_OWN = {"torch", "pglife", *sys.stdlib_module_names}
 
 
 def package_of(module: object) -> str:
+    """Return the top-level package in a module's name, or an empty string if it is no string."""
     return module.partition(".")[0] if isinstance(module, str) else ""
 
 
 @attrs.frozen
 class Ownership:
-    """The package that holds the stage is the user's too, even if it has been installed."""
+    """Tells the user's own code from that of libraries.
+
+    ``package`` is the one that holds the stage. It is the user's too, even if it is installed.
+    """
 
     package: str
 
     def has_namespace(self, namespace: Mapping[str, Any]) -> bool:
-        name, file = namespace.get("__name__"), namespace.get("__file__")
+        """Whether the module with these globals is the user's."""
+        name = namespace.get("__name__")
+        file = namespace.get("__file__")
         if isinstance(file, str) and places.is_own(file):
             return True
         is_beside = package_of(name) == self.package and self.package not in _NEVER_OWN
         return name in _MAINS or name is None or is_beside
 
     def has_class(self, kind: type) -> bool:
+        """Whether the class was defined in one of the user's modules."""
         name = vars(kind).get("__module__")
         if not isinstance(name, str):
             return False
@@ -59,7 +66,10 @@ def imported_code(
 
 
 def _code_of_module(name: str, seen: set[str]) -> Iterator[tuple[str, CodeType]]:
-    spec, folders, words = None, None, name.split(".")
+    """Yield the code of a module of the user's and of what it imports, without importing it."""
+    spec = None
+    folders = None
+    words = name.split(".")
     for count in range(1, len(words) + 1):
         # `importlib.util.find_spec` would import the packages above it.
         spec = PathFinder.find_spec(words[count - 1], folders)

@@ -1,4 +1,7 @@
-"""The values that a region of code reaches directly, each with the path by which it does."""
+"""The values that a region of code reaches directly, each with the path by which it does.
+
+These *roots* are where the inventory's walk through the values begins.
+"""
 
 import builtins
 import enum
@@ -19,7 +22,9 @@ from pglife._resume.values import configs, tools
 
 
 class Role(enum.Enum):
-    READ = enum.auto()
+    """What the code does with a root."""
+
+    READ = enum.auto()  # The code may read all of it, so it is an input.
     ASSIGNED = enum.auto()  # The code assigns to one of its attributes.
     PASSED = enum.auto()  # The code only passes through it, or shows it.
     REBOUND = enum.auto()  # The value is a variable to which the code assigns.
@@ -28,6 +33,8 @@ class Role(enum.Enum):
 
 @attrs.frozen(eq=False)
 class Root:
+    """A value that code names, with the use of a variable that has led to it."""
+
     role: Role
     path: str
     value: Any = None
@@ -35,22 +42,24 @@ class Root:
 
 
 class Labels:
-    """Gives each thing its own name, with a number if another thing has taken that."""
+    """Gives each variable, class and function a label: its name, with a number if that is taken.
+
+    The labels of code are carried over from ``earlier``.
+    """
 
     def __init__(self, earlier: "Labels | None" = None) -> None:
         self._given: dict[object, str] = {}
         self._taken: set[str] = set()
-        self._held: list[object] = []
+        self._held: list[object] = []  # These are held, so that their ids are not reused.
         self._of_code: dict[types.CodeType, str] = earlier._of_code if earlier else {}
 
     def _label(self, key: object, name: str) -> str:
         if key not in self._given:
-            numbered = (f"{name}#{number}" for number in range(2, len(self._taken) + 3))
-            label = (
-                name
-                if name not in self._taken
-                else next(e for e in numbered if e not in self._taken)
-            )
+            label = name
+            number = 1
+            while label in self._taken:
+                number += 1
+                label = f"{name}#{number}"
             self._given[key] = label
             self._taken.add(label)
         return self._given[key]
@@ -80,7 +89,10 @@ def reached_by(
     ownership: Ownership,
     labels: Labels,
 ) -> list[Root]:
-    """Return them in an order that does not depend on the code's, with the models first."""
+    """Return the roots of these uses, models first, in an order that the code's does not affect.
+
+    ``live`` are the variables that are live where the region begins, or None for a whole function.
+    """
     reads = list(uses.reads)
     if attributes.sees_all_variables(uses.reads):
         code = namespace.code
@@ -92,11 +104,12 @@ def reached_by(
             is_shown = _is_only_shown(use, uses, namespace, ownership)
             for root in _roots_of(use, is_shown, namespace, ownership, labels):
                 found.append(attrs.evolve(root, use=use if use in uses.reads else None))
-    for name in sorted(uses.stores) if live is None else ():
-        if isinstance(variable := namespace.variable(name), Cell | Global):
-            found.append(
-                Root(Role.REBOUND, labels.of_variable(variable, name, namespace.code), variable)
-            )
+    if live is None:
+        for name in sorted(uses.stores):
+            variable = namespace.variable(name)
+            if isinstance(variable, Cell | Global):
+                label = labels.of_variable(variable, name, namespace.code)
+                found.append(Root(Role.REBOUND, label, variable))
 
     def order(root: Root) -> tuple[object, ...]:
         is_model = issubclass(type(root.value), torch.nn.Module)
@@ -108,6 +121,7 @@ def reached_by(
 def _roots_of(
     use: Use, is_shown: bool, namespace: Namespace, ownership: Ownership, labels: Labels
 ) -> Iterator[Root]:
+    """Yield the values that one use of a variable passes through, and the one that it ends at."""
     variable = namespace.variable(use.name)
     value = variable.read() if variable else UNBOUND
     if attributes.reads_environment(use, value):
@@ -129,16 +143,18 @@ def _roots_of(
         )
         is_plain = is_assigned and attributes.has_plain_attribute(reached.value, each.assigns or "")
         is_logged = configs.is_wandbs(reached.value) and reached.rest[:1] == (Part("update"),)
-        role = Role.ASSIGNED if is_plain else Role.PASSED if is_shown or is_logged else Role.READ
-        yield Root(
-            role,
-            label + reached.suffix,
-            sys.argv[1:] if reached.value is sys.argv else reached.value,
-        )
+        if is_plain:
+            role = Role.ASSIGNED
+        elif is_shown or is_logged:
+            role = Role.PASSED
+        else:
+            role = Role.READ
+        counted = sys.argv[1:] if reached.value is sys.argv else reached.value
+        yield Root(role, label + reached.suffix, counted)
 
 
 def _is_only_shown(use: Use, uses: Uses, namespace: Namespace, ownership: Ownership) -> bool:
-    """Whether it goes straight to ``print``, a logger or TensorBoard."""
+    """Whether the value goes straight to ``print``, a logger or TensorBoard."""
     if not use.callee:
         return False
     callee = namespace.read(use.callee.name)

@@ -34,22 +34,24 @@ class Use:
 
     name: str
     parts: tuple[Part, ...] = ()
-    callee: "Use | None" = None  # The function to which it is at once passed, if that is plain.
-    parameter: int | str = 0  # Its position in that call, or its keyword.
-    assigns: str | None = None  # The attribute of it that the code assigns to.
+    callee: "Use | None" = None  # the function to which it is at once passed, if that is plain
+    parameter: int | str = 0  # its position in that call, or its keyword
+    assigns: str | None = None  # the attribute of it that the code assigns to
 
 
 @attrs.frozen
 class Uses:
+    """All that a region of code names."""
+
     reads: tuple[Use, ...]
-    stores: frozenset[str]
-    texts: tuple[str, ...]  # The constant strings, any of which may name a file.
-    imports: tuple[tuple[str, int, tuple[str, ...]], ...]  # A module, its level, and its names.
+    stores: frozenset[str]  # the variables that it assigns to
+    texts: tuple[str, ...]  # the constant strings, any of which may name a file
+    imports: tuple[tuple[str, int, tuple[str, ...]], ...]  # each one's module, level and names
 
 
 @functools.lru_cache(4096)
 def uses_in(flow: Flow, region: Region) -> Uses:
-    """Nested functions count too, except for the variables that are their own."""
+    """Return what a region names. Nested functions count too, except for their own variables."""
     listed = [flow.instructions[index] for index in sorted(region)]
     reads = _reads(listed)
     stores = {each.value for each in listed if each.name == STORE}
@@ -63,7 +65,8 @@ def uses_in(flow: Flow, region: Region) -> Uses:
             inner = uses_in(nested, nested.whole)
             own = {*each.value.co_varnames, *each.value.co_cellvars}
             reads += [use for use in inner.reads if use.name not in own]
-            stores |= inner.stores - own if nested.is_function else set()
+            if nested.is_function:
+                stores |= inner.stores - own
             texts += inner.texts
             imports += inner.imports
         elif each.name in (CONSTANT, "RETURN_CONST"):
@@ -79,8 +82,10 @@ def own_reads_in(flow: Flow, region: Region) -> tuple[Use, ...]:
 
 
 def _reads(listed: list[Instruction]) -> list[Use]:
+    """Return the reads of variables among these instructions, with the calls that they go to."""
     found: list[Use] = []
-    # The reads and constants that directly precede this instruction, as indices into `found`.
+    # These are the reads and constants right before this instruction. A read is an index into
+    # `found`, and a constant is None.
     operands: list[int | None] = []
     keywords: tuple[str, ...] = ()
     index = 0
@@ -101,20 +106,24 @@ def _reads(listed: list[Instruction]) -> list[Use]:
             keywords = each.value
         else:
             if each.name in _CALLS_WITH_NAMES:
-                keywords, operands = listed[index - 1].value, operands[:-1]
+                keywords = listed[index - 1].value
+                operands = operands[:-1]
             if each.name in _CALLS | _CALLS_WITH_NAMES and len(operands) > each.value:
                 _note_call(found, operands[-each.value - 1 :], keywords)
-            operands, keywords = [], ()
+            operands = []
+            keywords = ()
         index += 1
     return found
 
 
 def _use_at(listed: list[Instruction], index: int) -> tuple[Use, int]:
     """Return the use that begins here, and the index after it."""
-    name, parts = listed[index].value, []
+    name = listed[index].value
+    parts = []
     index += 1
     while index + 1 < len(listed):
-        first, second = listed[index], listed[index + 1]
+        first = listed[index]
+        second = listed[index + 1]
         is_key = second.name == CONSTANT and type(second.value) in (str, int)
         if first.name == ATTRIBUTE and first.value in ("get", "getenv") and is_key:
             parts += [Part(first.value), Part(second.value, is_item=True)]
@@ -133,6 +142,7 @@ def _use_at(listed: list[Instruction], index: int) -> tuple[Use, int]:
 
 
 def _note_call(found: list[Use], operands: list[int | None], keywords: tuple[str, ...]) -> None:
+    """Note in ``found``, for each argument of a call, its function and its parameter."""
     callee, *arguments = operands
     if callee is None:
         return

@@ -9,12 +9,14 @@ from typing import Any, Protocol
 
 import attrs
 
-UNBOUND: Any = object()
+UNBOUND: Any = object()  # This stands for the value of a variable that has none.
 
 
 class Variable(Protocol):
+    """A variable of the user's code."""
+
     def read(self) -> Any:
-        """Return its value, or ``UNBOUND``."""
+        """Return the variable's value, or ``UNBOUND``."""
 
     def write(self, value: Any) -> None: ...
 
@@ -97,12 +99,13 @@ class Local:
         self.write(None)  # Python lets no other code unbind it.
 
     def _drop_copy(self, variables: Any) -> None:
-        """Before Python 3.13, ``f_locals`` is a copy, which would keep old values alive."""
+        """Clear ``f_locals``. Before Python 3.13 it is a copy, which would hold old values alive."""
         if sys.version_info < (3, 13):
             variables.clear()
 
 
 def variable_in(frame: FrameType, name: str) -> Variable:
+    """Return the variable that this name stands for in a running frame."""
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:
         own = frame.f_locals

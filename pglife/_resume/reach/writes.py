@@ -1,4 +1,7 @@
-"""Writes that no cheap look at a value shows, but that the user's bytecode does."""
+"""Finding, in the user's bytecode, the writes that no cheap look at a value would show.
+
+There are two: writes to weights through ``.data``, and writes to a few elements of a large array.
+"""
 
 import inspect
 import sys
@@ -49,23 +52,28 @@ def _writes_weights(
     seen: set[types.CodeType],
     depth: int,
 ) -> bool:
+    """Whether the region, or a function within ``depth`` calls of it, writes through ``.data``."""
     code = namespace.code
     actions = assignments.actions_in(code) if _OF_WEIGHTS & set(code.co_names) else ()
     owners = (_written_through_data(each) for each in actions if each.place in region)
     if any(_may_be_tensor(each, namespace, ownership) for each in owners if each):
         return True
-    for function in _functions_named(namespace, region, ownership) if depth else ():
+    if not depth:
+        return False
+    for function in _functions_named(namespace, region, ownership):
         if function.__code__ not in seen:
             seen.add(function.__code__)
-            inner, whole = attributes.namespace_of(function, {}), flow_of(function.__code__).whole
+            inner = attributes.namespace_of(function, {})
+            whole = flow_of(function.__code__).whole
             if _writes_weights(inner, whole, ownership, seen, depth - 1):
                 return True
     return False
 
 
 def _written_through_data(action: Action) -> Term | None:
-    """Return ``x`` for an action like ``x.data = y``, ``x.data[0] = y`` or ``x.data.add_(y)``."""
-    if (written := action.target) is None:
+    """Return ``x`` for code like ``x.data = y``, ``x.data[0] = y`` or ``x.data.add_(y)``."""
+    written = action.target
+    if written is None:
         function = action.value.operands[0]
         method = str(function.last_name)
         if method == "vector_to_parameters":
@@ -82,7 +90,7 @@ def _written_through_data(action: Action) -> Term | None:
 
 
 def _may_be_tensor(term: Term, namespace: Namespace, ownership: Ownership) -> bool:
-    """Other objects have an attribute ``data`` too, such as a data set or the options."""
+    """Whether the owner of an attribute ``data`` may be a tensor, and not a dataset or options."""
     if term.kind != NAME:
         return True
     reached = attributes.follow(namespace.read(term.value), term.parts, ownership)
@@ -109,7 +117,7 @@ def _functions_named(
 
 
 def may_write_to_elements(code: types.CodeType) -> bool:
-    """Whether it may assign to some elements of a container or an array that it has not made."""
+    """Whether the code may assign to elements of a container or an array that it has not made."""
     for each in assignments.nested_in(code):
         actions = assignments.actions_in(each)
         made = _made_in(each, actions)
@@ -129,12 +137,14 @@ def _made_in(code: types.CodeType, actions: Collection[Action]) -> set[str]:
 
 
 def _is_new(term: Term) -> bool:
+    """Whether the expression makes a new object, and not a view of an existing one."""
     if term.kind == CALL:
         return term.operands[0].last_name not in _VIEWS
     return term.kind in (NEW, CONSTANT, OPERATION)
 
 
 def _written_by(actions: Collection[Action]) -> Iterator[Term]:
+    """Yield each expression whose elements these assignments and calls write to."""
     for action in actions:
         if action.target and action.target.parts[-1:] and action.target.parts[-1].is_item:
             yield action.target

@@ -1,4 +1,7 @@
-"""What any value consists of. Looking runs none of the user's code, and consumes no iterator."""
+"""Taking any value apart into a head and children, for digests and for the inventory.
+
+This runs none of the user's code, and consumes no iterator.
+"""
 
 import collections
 import contextlib
@@ -28,11 +31,12 @@ from pglife._resume.reach.ownership import Ownership, package_of
 from pglife._resume.values import configs, holders, tools
 from pglife._torch import hidden
 
-ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])
+ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])  # These have no parts.
 CONTAINERS = dict, list, tuple, set, frozenset, collections.deque
 LONG = 1000  # The entries of a longer container are read in bulk, and not one by one.
 
 _WRITTEN_IN_C = 1 << 8  # This is Py_TPFLAGS_IMMUTABLETYPE.
+# Values of these types count by their `repr`.
 _PRINTED = (
     range,
     slice,
@@ -49,49 +53,58 @@ _OF_A_LOADER = (
     *("dataset", "batch_size", "drop_last", "sampler", "batch_sampler", "collate_fn"),
     *("generator", "worker_init_fn"),
 )
+# These attributes of a DistributedSampler follow from the ranks, and do not count.
 _BY_RANK = "rank", "num_replicas", "num_samples", "total_size"
 
 
 class Form(enum.Enum):
     """How a value can change in place."""
 
-    CONSTANT = enum.auto()
-    TOOL = enum.auto()
-    FUNCTION = enum.auto()  # It is the user's own.
+    CONSTANT = enum.auto()  # It cannot, though its children may.
+    TOOL = enum.auto()  # Its changes do not count. See `tools.py`.
+    FUNCTION = enum.auto()  # It is the user's own function, whose code is read in turn.
     MAPPING = enum.auto()
-    ATTRIBUTES = enum.auto()
-    SEQUENCE = enum.auto()
-    BULK = enum.auto()
+    ATTRIBUTES = enum.auto()  # It is an instance, a class or a module of Python.
+    SEQUENCE = enum.auto()  # It is a list, a deque or a set.
+    BULK = enum.auto()  # It is a container that is too long to read entry by entry.
     TENSOR = enum.auto()
     ARRAY = enum.auto()
-    MODULE = enum.auto()
+    MODULE = enum.auto()  # It is a `torch.nn.Module`.
     WHOLE = enum.auto()  # Only its holder can save and load it.
-    ITERATOR = enum.auto()
+    ITERATOR = enum.auto()  # It moves on, and nothing can put it back.
 
 
-Children = list[tuple[str, Any]]  # Each has what its path adds to its parent's, as in ".lr".
+# Each child comes with what its path adds to its parent's, as in ".lr".
+Children = list[tuple[str, Any]]
 
 
 @attrs.frozen
 class Parts:
+    """What one value consists of."""
+
     form: Form
-    head: object  # This is plain data, which counts beside the children.
+    head: object  # plain data that counts beside the children
     children: Children = attrs.field(factory=list)
-    has_fields: bool = False  # Whether a message should name the child that differs.
-    path: str = ""  # This is the file or folder that it stands for.
+    has_fields: bool = False  # whether a message should name the child that differs
+    path: str = ""  # the file or folder that the value stands for
 
 
 def name_of(thing: Any) -> str:
+    """Return the full name of a class or function, which is the same in a spawned process."""
     module, name = getattr(thing, "__module__", ""), getattr(thing, "__qualname__", "")
     return f"{module}.{name}".replace("__mp_main__", "__main__")
 
 
 def is_array(value: object) -> bool:
+    """Whether it is a NumPy array. This does not import NumPy."""
     return issubclass(type(value), getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
 def parts_of(value: Any, ownership: Ownership, longest: int = LONG) -> Parts:
-    """Raise for a value that cannot be read."""
+    """Take a value apart, or raise if it cannot be read.
+
+    A container with more than ``longest`` entries gets the form ``BULK``.
+    """
     kind = type(value)  # `isinstance` would run a proxy's code.
     if issubclass(kind, enum.Enum):
         return Parts(Form.CONSTANT, name_of(kind), [(".value", value._value_)])
@@ -150,6 +163,7 @@ def _of_container(value: Any, longest: int) -> Parts:
 
 
 def entries_of(mapping: Any) -> dict[Any, Any]:
+    """Return the entries of a dict, without running the methods of a subclass."""
     is_ordered = issubclass(type(mapping), collections.OrderedDict)
     return dict((collections.OrderedDict if is_ordered else dict).items(mapping))
 
@@ -163,7 +177,7 @@ def file_behind(value: object) -> Any:
 
 
 def _of_file(file: Any) -> Parts:
-    """A file that is open for reading is an input, and moves on like an iterator."""
+    """Take a file apart. One that is open for reading is an input, and moves like an iterator."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         if type(file.name) is str and os.path.isfile(file.name):
             if file.writable():
@@ -173,16 +187,10 @@ def _of_file(file: Any) -> Parts:
 
 
 def _of_code(value: Any, ownership: Ownership) -> Parts | None:
+    """Take apart a function, a class, a module or their like. Return None for any other value."""
     kind = type(value)
     if kind is types.FunctionType:
-        children = [(".__defaults__", value.__defaults__), *_named(value.__kwdefaults__ or {})]
-        if ownership.has_namespace(value.__globals__):
-            return Parts(Form.FUNCTION, None, children)
-        # A library's decorator holds the user's function, and its factory the user's settings.
-        wrapped = {k: v for k, v in vars(value).items() if k in ("__wrapped__", "_pglife_version")}
-        cells = [gc.get_referents(each) for each in value.__closure__ or ()]
-        held = [(f".__closure__[{n}]", each[0]) for n, each in enumerate(cells) if each]
-        return Parts(Form.CONSTANT, name_of(value), _named(wrapped) or held)
+        return _of_function(value, ownership)
     if kind is types.MethodType:
         return Parts(Form.CONSTANT, None, _got(value, "__self__", "__func__"))
     if kind is types.BuiltinFunctionType:
@@ -201,10 +209,7 @@ def _of_code(value: Any, ownership: Ownership) -> Parts | None:
     if is_cached_function(value):
         return Parts(Form.CONSTANT, None, _got(value, "__wrapped__"))
     if issubclass(kind, type):
-        if not ownership.has_class(value):
-            return Parts(Form.CONSTANT, name_of(value))
-        bases = [(".__bases__", value.__bases__)]
-        return Parts(Form.ATTRIBUTES, value.__name__, _named(attributes_of(value)) + bases, True)
+        return _of_class(value, ownership)
     if issubclass(kind, types.ModuleType):
         if not ownership.has_namespace(_dict_of(value)):
             return Parts(Form.CONSTANT, _dict_of(value).get("__name__"))
@@ -215,6 +220,24 @@ def _of_code(value: Any, ownership: Ownership) -> Parts | None:
     if is_descriptor or kind is object:
         return Parts(Form.CONSTANT, (kind.__name__, getattr(value, "__name__", None)))
     return None
+
+
+def _of_function(function: types.FunctionType, ownership: Ownership) -> Parts:
+    if ownership.has_namespace(function.__globals__):
+        defaults = _named(function.__kwdefaults__ or {})
+        return Parts(Form.FUNCTION, None, [(".__defaults__", function.__defaults__), *defaults])
+    # A library's decorator holds the user's function, and its factory the user's settings.
+    wrapped = {k: v for k, v in vars(function).items() if k in ("__wrapped__", "_pglife_version")}
+    cells = [gc.get_referents(each) for each in function.__closure__ or ()]
+    held = [(f".__closure__[{n}]", each[0]) for n, each in enumerate(cells) if each]
+    return Parts(Form.CONSTANT, name_of(function), _named(wrapped) or held)
+
+
+def _of_class(kind: type, ownership: Ownership) -> Parts:
+    if not ownership.has_class(kind):
+        return Parts(Form.CONSTANT, name_of(kind))
+    children = [*_named(attributes_of(kind)), (".__bases__", kind.__bases__)]
+    return Parts(Form.ATTRIBUTES, kind.__name__, children, has_fields=True)
 
 
 def is_cached_function(value: object) -> bool:
@@ -228,7 +251,9 @@ def cached_by(function: Any) -> list[tuple[object, object]]:
     if function.cache_info().maxsize is None:
         return list(cache.items())
     # A cache with a limit holds links, and shows the collector each key before its result.
-    keys, found, rest = set(map(id, cache)), [], iter(held)
+    keys = set(map(id, cache))
+    found = []
+    rest = iter(held)
     for each in rest:
         if id(each) in keys:
             keys.remove(id(each))
@@ -237,7 +262,7 @@ def cached_by(function: Any) -> list[tuple[object, object]]:
 
 
 def is_default_generator(value: object) -> bool:
-    """The rank's own random state is saved apart from everything else."""
+    """Whether it is one of the rank's default generators, which ``randomness.py`` saves."""
     numpy = sys.modules.get("numpy.random")
     own = (
         torch.default_generator,
@@ -248,6 +273,7 @@ def is_default_generator(value: object) -> bool:
 
 
 def _of_torch(value: Any, ownership: Ownership) -> Parts | None:
+    """Take apart a model, an optimizer, a generator or a loader. Return None for anything else."""
     kind = type(value)
     if is_default_generator(value):
         return Parts(Form.TOOL, None)
@@ -286,14 +312,18 @@ def _script_of(value: Any) -> str | None:
 
 
 def is_own(function: Any, ownership: Ownership) -> bool:
-    function = function.func if type(function) is functools.partial else function
-    function = function.__func__ if type(function) is types.MethodType else function
+    """Whether a callable is the user's own code."""
+    if type(function) is functools.partial:
+        function = function.func
+    if type(function) is types.MethodType:
+        function = function.__func__
     if type(function) is types.FunctionType:
         return ownership.has_namespace(function.__globals__)
     return ownership.has_class(type(function))
 
 
 def _of_other_libraries(value: Any, ownership: Ownership) -> Parts | None:
+    """Take apart an object of OmegaConf, datasets or pandas. Return None for anything else."""
     kind = type(value)
     if configs.is_omegaconf(value):
         entries = configs.entries_of(value)
@@ -315,6 +345,7 @@ def _of_other_libraries(value: Any, ownership: Ownership) -> Parts | None:
 
 
 def _of_object(value: Any, ownership: Ownership) -> Parts:
+    """Take apart an object for which there is no special rule."""
     kind = type(value)
     native = next(each for each in kind.__mro__ if _is_native(each))
     children = [(".__class__", kind), *_named(attributes_of(value))]
@@ -339,6 +370,7 @@ def _of_object(value: Any, ownership: Ownership) -> Parts:
 
 
 def _of_iterator(value: Any) -> Parts:
+    """Take apart an iterator or a generator, into its place and the objects that it holds."""
     held = gc.get_referents(value)
     frame = value.gi_frame if inspect.isgenerator(value) else None
     if any(each is frame for each in held):  # Python 3.10 keeps a generator's values there.
@@ -353,11 +385,13 @@ def _of_iterator(value: Any) -> Parts:
 
 
 def _is_native(kind: type) -> bool:
+    """Whether the class is written in compiled code."""
     has_own_new = type(vars(kind).get("__new__")) is types.BuiltinFunctionType
     return has_own_new or bool(kind.__flags__ & _WRITTEN_IN_C)
 
 
 def _dict_of(value: object) -> dict[str, Any]:
+    """Return the value's ``__dict__``, without running a ``__getattr__`` of its own."""
     try:
         found: dict[str, Any] = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -366,13 +400,15 @@ def _dict_of(value: object) -> dict[str, Any]:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """Return those that are stored in the value, without the bookkeeping of Python and torch."""
+    """Return the attributes stored in a value, without the bookkeeping of Python and torch."""
     kind = type(value)
     if issubclass(kind, type | types.ModuleType):
         return {name: each for name, each in vars(value).items() if _is_declared(name, each)}
     found = dict(_dict_of(value))
     for base in kind.__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+        if "__slots__" not in vars(base):
+            continue
+        for name, slot in vars(base).items():
             if type(slot) is types.MemberDescriptorType:
                 with contextlib.suppress(AttributeError):
                     found[name] = slot.__get__(value)
@@ -389,6 +425,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def _is_declared(name: str, value: object) -> bool:
+    """Whether the user has written this entry of a class or module, and it was not generated."""
     is_special = name.startswith("_") and name.endswith("_")
     if type(value) is types.FunctionType:
         return not (is_special and inspect.unwrap(value).__code__.co_filename.startswith("<"))
@@ -417,6 +454,7 @@ def _named(entries: dict[str, Any]) -> Children:
 
 
 def _got(value: object, *names: str) -> Children:
+    """Return these attributes of the value as its children."""
     return [(f".{name}", getattr(value, name)) for name in names]
 
 

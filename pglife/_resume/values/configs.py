@@ -26,7 +26,7 @@ def wandbs_config_of(value: object) -> Any:
 
 
 def settings_of_wandb(config: object) -> dict[str, Any]:
-    """Leave out what wandb notes there about the run itself."""
+    """Return the settings in wandb's config, without what wandb notes there about the run."""
     return {name: each for name, each in vars(config)["_items"].items() if name != "_wandb"}
 
 
@@ -37,7 +37,7 @@ def is_config(value: object) -> bool:
 
 
 def entry_of(config: Any, key: str | int) -> Any:
-    """Return ``UNBOUND`` if there is no such entry."""
+    """Return one entry of a config, or ``UNBOUND`` if it has no such entry."""
     if is_wandbs(config):
         return settings_of_wandb(config).get(str(key), UNBOUND)
     if not is_omegaconf(config):
@@ -46,10 +46,12 @@ def entry_of(config: Any, key: str | int) -> Any:
 
 
 def entries_of(config: Any) -> dict[Any, Any]:
+    """Return the entries of an OmegaConf config, with their references filled in."""
     return {key: _resolved(node, _MOST_STEPS) for key, node in _nodes(config).items()}
 
 
 def _nodes(config: Any) -> dict[Any, Any]:
+    """Return OmegaConf's own nodes for the entries of a config."""
     content = vars(config)["_content"] if is_omegaconf(config) else None
     if isinstance(content, list):
         return dict(enumerate(content))
@@ -57,13 +59,15 @@ def _nodes(config: Any) -> dict[Any, Any]:
 
 
 def _resolved(node: Any, steps: int) -> Any:
+    """Return a node's value, with up to ``steps`` references such as ``${a.b}`` filled in."""
     if node is UNBOUND:
         return node
     value = vars(node)["_content" if is_omegaconf(node) else "_val"]
     if is_omegaconf(node) and isinstance(value, dict | list):
         return node
     for _ in range(steps):
-        if not isinstance(value, str) or not (found := _INNERMOST.search(value)):
+        found = _INNERMOST.search(value) if isinstance(value, str) else None
+        if not found:
             break
         target = _target(node, found[1].strip(), steps // 2)
         if found[0] == value:
@@ -74,9 +78,13 @@ def _resolved(node: Any, steps: int) -> Any:
 
 
 def _target(node: Any, reference: str, steps: int) -> Any:
-    """A resolver's call stays as text, with the values of its arguments filled in."""
+    """Return what a reference in this node stands for.
+
+    A resolver's call stays as text, with the values of its arguments filled in.
+    """
     resolver, _, arguments = reference.partition(":")
-    first, unresolved = arguments.partition(",")[0].strip(" '\""), f"<{reference}>"
+    first = arguments.partition(",")[0].strip(" '\"")
+    unresolved = f"<{reference}>"
     if resolver == "oc.env" and first in os.environ:  # Its value must not be shown.
         return f"<{first}: {hashlib.sha256(os.environb[os.fsencode(first)]).hexdigest()[:12]}>"
     if arguments and resolver != "oc.select":
@@ -88,7 +96,6 @@ def _target(node: Any, reference: str, steps: int) -> Any:
         node = node if parent is None else parent
     for key in re.findall(r"[^.\[\]]+", path):
         entries = _nodes(node)
-        node = _resolved(
-            entries.get(key, entries.get(int(key) if key.isdecimal() else key, UNBOUND)), steps
-        )
+        index = int(key) if key.isdecimal() else key
+        node = _resolved(entries.get(key, entries.get(index, UNBOUND)), steps)
     return unresolved if node is UNBOUND else node

@@ -1,4 +1,4 @@
-"""The bytes of tensors and arrays: a digest for a later run, and a cheaper mark for this one."""
+"""Hashing the bytes of tensors and arrays: digests for later runs, and cheaper marks for this."""
 
 import contextlib
 import hashlib
@@ -16,23 +16,23 @@ _CHUNK = 2**24
 
 
 class Contents:
-    """Remembers the digests of large values for as long as their marks stay the same.
+    """A cache of the digests of large values, which last as long as their marks stay the same.
 
     The items of a map share one that only samples, so that an item's cost does not grow with the
-    data that all of them read. It stops that if their code may write to a few elements.
+    data that all of them read. It stops sampling if their code may write to a few elements.
     """
 
     def __init__(self, *, only_samples: bool = False) -> None:
         self.only_samples = only_samples
         self._is_shared = only_samples
-        self.initial: set[str] = set()  # These are the digests of random initial weights.
+        self.initial: set[str] = set()  # the digests of random initial weights
         self._known: dict[object, tuple[Any, object]] = {}
         self._earlier: dict[object, tuple[Any, object]] = {}
         self._marks: dict[int, tuple[str, object]] | None = None
 
     @contextlib.contextmanager
     def unchanging(self) -> Iterator[None]:
-        """No value changes meanwhile, so each is marked only once."""
+        """Return a context in which no value changes, so that each is marked only once."""
         self._marks = {}
         try:
             yield
@@ -44,6 +44,7 @@ class Contents:
         self._earlier, self._known = self._known, {}
 
     def once(self, value: object, mark: Callable[[], str]) -> str:
+        """Return ``mark()``, computed only once for this value inside ``unchanging``."""
         if self._marks is None:
             return mark()
         if id(value) not in self._marks:
@@ -51,6 +52,7 @@ class Contents:
         return self._marks[id(value)][0]
 
     def remembered(self, value: object, mark: str, digest: Callable[[], T]) -> T:
+        """Return ``digest()``, computed only once for as long as the value has this mark."""
         key = id(value), mark
         if key not in self._known:
             # A sample does not prove that a value with this id is the same, so the value is held.
@@ -65,10 +67,14 @@ class Contents:
         return self.remembered(value, " ".join(digests), lambda: grade(value))
 
     def code_in(self, value: object, found: list[Any]) -> list[Any]:
-        """A digest that is remembered meets none of the functions and classes in its value."""
+        """Return the user's functions and classes in a long container, of which ``found`` were met.
+
+        A digest that comes from the cache meets none, so those from the first time are remembered.
+        """
         return self.remembered(value, "code", lambda: found) if self.only_samples else found
 
     def mark(self, value: Any) -> str:
+        """Return a cheap digest of a tensor or array, which only shows a change in this process."""
         return self.once(value, lambda: self._mark(value))
 
     def _mark(self, value: Any) -> str:
@@ -82,7 +88,7 @@ class Contents:
         return _checksum(value)
 
     def digest(self, value: Any) -> str:
-        """For an array, this covers only its bytes."""
+        """Return a digest of all the content. For an array, this covers only its bytes."""
         mark = self.mark(value)
         if _size_of(value) <= SMALL:
             return mark
@@ -113,7 +119,7 @@ def _digest_of_tensor(tensor: torch.Tensor) -> str:
 
 
 def _chunks(array: Any) -> Iterator[Any]:
-    """It may be mapped from a file that is larger than the memory."""
+    """Yield an array's bytes in pieces, since it may be mapped from a file larger than memory."""
     rows = array.reshape(-1) if array.flags.c_contiguous else array.flat
     step = max(1, _CHUNK // max(1, array.itemsize))
     for start in range(0, array.size if array.itemsize else 0, step):
@@ -121,7 +127,7 @@ def _chunks(array: Any) -> Iterator[Any]:
 
 
 def _checksum(array: Any) -> str:
-    """Sums by rows and by columns show an exchange of two elements too."""
+    """Return a digest of sums by rows and by columns, which shows an exchange of elements too."""
     found = hashlib.sha256()
     for chunk in _chunks(array):
         whole = len(chunk) // 4096 * 4096

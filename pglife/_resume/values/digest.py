@@ -1,4 +1,4 @@
-"""A digest of any value. It is the same in every process, whatever its hash seed."""
+"""Digests of any value, for inputs. They are the same in every process, whatever its hash seed."""
 
 import contextlib
 import hashlib
@@ -21,10 +21,12 @@ _SAMPLED = 64
 
 
 def hashed(*parts: object) -> str:
+    """Return a digest of plain data, by its printed form."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def digest_of_atom(value: object) -> str:
+    """Return a text that stands for a number or a string, without the time of this run."""
     if stamps.is_clock_reading(value):
         return "a time"
     if type(value) is str:
@@ -37,8 +39,9 @@ def digest_of_atom(value: object) -> str:
 
 
 class Digester:
-    """With ``marks``, its digests only show a change within this process, and cost less.
+    """Digests values together with all that they hold.
 
+    With ``only_marks``, its digests only show a change within this process, and cost less.
     ``on_code`` is told of the user's own functions and classes, whose names it does not follow.
     """
 
@@ -47,17 +50,17 @@ class Digester:
         ownership: Ownership,
         contents: Contents,
         *,
-        marks: bool = False,
+        only_marks: bool = False,
         on_code: Callable[[Any], object] = id,
     ) -> None:
         self._ownership = ownership
         self._contents = contents
-        self._marks = marks
+        self._only_marks = only_marks
         self._on_code = on_code
         self._seen: dict[int, tuple[str, object]] = {}
 
     def digest(self, value: Any) -> str:
-        """Raise for a value that cannot be read."""
+        """Return the value's digest, or raise if it cannot be read."""
         if type(value) in ATOMS or stamps.is_clock_reading(value):
             return digest_of_atom(value)
         if id(value) not in self._seen:
@@ -80,7 +83,7 @@ class Digester:
 
     def content(self, value: Any, parts: Parts) -> object:
         """Return what the value holds beside its head and its children."""
-        read = self._contents.mark if self._marks else self._contents.digest
+        read = self._contents.mark if self._only_marks else self._contents.digest
         if parts.form is Form.TENSOR:
             return read(value)
         if parts.form is Form.FUNCTION:
@@ -91,21 +94,24 @@ class Digester:
             return None
         if value.dtype.hasobject:
             return value.shape, self._in_bulk(value)
-        if parts.path and not self._marks:  # Its file stands for it.
+        if parts.path and not self._only_marks:  # Its file stands for it.
             return str(value.dtype), value.shape, value.strides, self._contents.mark(value)
         return str(value.dtype), value.shape, read(value)
 
     def _in_bulk(self, value: Any) -> str:
+        """Return a digest of a long container, or of an array of objects."""
+
         def whole() -> str:
             return self._of_rows(_rows_of(value))
 
         if not self._contents.only_samples:
             return self._contents.once(value, whole)
         sample = hashed(len(value), self._of_rows(sample_of(value)))
-        return sample if self._marks else self._contents.remembered(value, sample, whole)
+        return sample if self._only_marks else self._contents.remembered(value, sample, whole)
 
     def _of_rows(self, rows: Iterable[object]) -> str:
-        found, rest = hashlib.sha256(), iter(rows)
+        found = hashlib.sha256()
+        rest = iter(rows)
         while chunk := list(itertools.islice(rest, _CHUNK)):
             seen = dict(self._seen)
             found.update(self._pickled(chunk))
@@ -113,15 +119,17 @@ class Digester:
         return found.hexdigest()[:32]
 
     def _pickled(self, rows: list[object]) -> bytes:
-        with contextlib.suppress(
-            _HasSets, ValueError
-        ):  # The pickler raises ValueError for a cycle.
-            _Pickler(buffer := io.BytesIO(), self.digest).dump(rows)
+        """Return bytes that stand for these rows: their pickle if that is stable, or their digests."""
+        # The pickler raises ValueError for a cycle.
+        with contextlib.suppress(_HasSets, ValueError):
+            buffer = io.BytesIO()
+            _Pickler(buffer, self.digest).dump(rows)
             return buffer.getvalue()
         return ascii(list(map(self.digest, rows))).encode()
 
 
 def combined(parts: Parts, content: object, children: list[tuple[str, str]]) -> str:
+    """Return a value's digest, from its parts, its content and the digests of its children."""
     if parts.form is Form.TOOL:
         return "a tool"
     if parts.form is Form.CONSTANT and parts.path:  # A path counts as its text does.
@@ -154,11 +162,11 @@ def sample_of(value: Any) -> list[Any]:
 
 
 class _HasSets(Exception):
-    """A pickle has a set's members in an order that depends on the hash seed."""
+    """The rows hold a set, whose order in a pickle would depend on the hash seed."""
 
 
 class _Pickler(pickle.Pickler):
-    """Writes plain data at the speed of C, and a digest in place of any other object."""
+    """A pickler that writes plain data at the speed of C, and a digest for any other object."""
 
     def __init__(self, file: io.BytesIO, digest: Callable[[object], str]) -> None:
         super().__init__(file, 3)  # Later protocols write a set without asking.
@@ -172,6 +180,7 @@ class _Pickler(pickle.Pickler):
 
 
 def is_trainable(value: object) -> bool:
+    """Whether it is a parameter, or another leaf tensor that requires a gradient."""
     if not issubclass(type(value), torch.Tensor):
         return False
     tensor: Any = value

@@ -1,7 +1,8 @@
-"""Taking the state of a live object, and putting it back in place.
+"""Holders, which take the state of a live object and put it back in place.
 
-A state is plain containers and tensors. It is loaded by its own structure, not the object's, so a
-fresh optimizer or an empty dict is filled.
+There is a class for each kind of object. A state consists of plain containers and tensors. It is
+loaded by its own structure, not the object's, so a fresh optimizer or an empty dict is filled. The
+``kind`` of a holder and the keys of its state are stored in records.
 """
 
 import inspect
@@ -26,11 +27,11 @@ class Misfit(Exception):
 
 @attrs.define
 class Marks:
-    """What is known of the tensors in a state, by their addresses."""
+    """What holders tell a snapshot about the tensors in their states, by their addresses."""
 
-    buffers: set[int] = attrs.field(factory=set)  # of models, for which the first rank's will do
-    on_host: set[int] = attrs.field(factory=set)  # their owner moves them to its device
-    weights: set[int] = attrs.field(factory=set)  # which should be finite
+    buffers: set[int] = attrs.field(factory=set)  # buffers, for which the first rank's will do
+    on_host: set[int] = attrs.field(factory=set)  # tensors that their owner moves to its device
+    weights: set[int] = attrs.field(factory=set)  # weights, which should be finite
 
     def note_buffers(self, module: torch.nn.Module) -> None:
         if next(module.parameters(), None) is not None:
@@ -38,7 +39,9 @@ class Marks:
 
 
 def tensors_in(state: object, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    seen, stack = set(), [(path, state)]
+    """Yield each tensor in nested dicts, lists and tuples, with its path."""
+    seen = set()
+    stack = [(path, state)]
     while stack:
         path, value = stack.pop()
         if isinstance(value, torch.Tensor):
@@ -53,22 +56,26 @@ _SEARCHED = torch.Tensor, dict, list, tuple
 
 
 def entries_of(container: Any) -> list[tuple[Any, Any]]:
+    """Return the keys and values of a mapping, or the indices and elements of a sequence."""
     return list(container.items() if isinstance(container, Mapping) else enumerate(container))
 
 
 class Holder:
-    """Saves and loads any object that has ``state_dict`` and ``load_state_dict``."""
+    """The base of all holders, and the holder of any object with a ``state_dict``."""
 
     kind = "object"
-    is_divided = False  # each rank has a part, and with other ranks needs parts of them all
+    # If this is true, each rank has a part of the state. With other ranks, it needs parts of all.
+    is_divided = False
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def capture(self, marks: Marks) -> State:
+        """Return the object's state, which may share its tensors, and add their roles to ``roles``."""
         return {"kind": self.kind, **self._capture(marks)}
 
     def restore(self, state: State) -> None:
+        """Load a state into the object, or raise ``Misfit`` if it does not fit."""
         if state["kind"] != self.kind:
             raise Misfit(
                 f"it was of the kind {shown(state['kind'])}, and is now {shown(self.kind)}"
@@ -90,6 +97,8 @@ class Holder:
 
 
 class _Generator(Holder):
+    """The holder of one of Python's, NumPy's or torch's random generators."""
+
     kind = "generator"
 
     def _capture(self, marks: Marks) -> State:
@@ -99,10 +108,10 @@ class _Generator(Holder):
         value = self.value
         if hasattr(value, "bit_generator"):
             value.bit_generator.state = state["state"]
+        elif isinstance(value, random.Random):
+            value.setstate(state["state"])
         else:
-            (value.setstate if isinstance(value, random.Random) else value.set_state)(
-                state["state"]
-            )
+            value.set_state(state["state"])
 
 
 def state_of_generator(value: Any) -> object:
@@ -112,6 +121,8 @@ def state_of_generator(value: Any) -> object:
 
 
 class _Tensor(Holder):
+    """The holder of a tensor and its gradient."""
+
     kind = "tensor"
 
     def templates(self) -> object:
@@ -138,11 +149,13 @@ def _set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
 
 
 class _Module(Holder):
+    """The holder of a model: its state dict, gradients, other buffers, modes and devices."""
+
     kind = "module"
 
     @property
     def _module(self) -> Any:
-        """A run may wrap it or not."""
+        """The model without any DDP wrapper, since one run may wrap it and another not."""
         return self.value.module if isinstance(self.value, DistributedDataParallel) else self.value
 
     def templates(self) -> object:
@@ -151,7 +164,7 @@ class _Module(Holder):
 
     def _capture(self, marks: Marks) -> State:
         module = self._module
-        state = module.state_dict()  # first, since FSDP reshards for it
+        state = module.state_dict()  # This comes first, since FSDP reshards for it.
         parameters = dict(module.named_parameters())
         gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         marks.note_buffers(module)
@@ -198,9 +211,13 @@ class _Module(Holder):
 
 
 def _set_buffer(module: torch.nn.Module, name: str, saved: torch.Tensor) -> None:
-    """A buffer that is not persistent may be a cache that has grown."""
+    """Load a buffer that is not persistent.
+
+    It may be a cache that has grown, and is then replaced.
+    """
     path, _, last = name.rpartition(".")
-    present = getattr(owner := module.get_submodule(path), last, None)
+    owner = module.get_submodule(path)
+    present = getattr(owner, last, None)
     if present is not None and (present.shape, present.dtype) == (saved.shape, saved.dtype):
         present.detach().copy_(saved)
     else:
@@ -215,6 +232,8 @@ def named_tensors(value: Any) -> list[tuple[str, torch.Tensor]]:
 
 
 class _Optimizer(Holder):
+    """The holder of an optimizer."""
+
     kind = "optimizer"
 
     @property
@@ -253,18 +272,23 @@ class _Optimizer(Holder):
         self._restore_types(state["state"].get("state", {}))
 
     def _restore_types(self, saved: Mapping[object, Any]) -> None:
-        """torch casts the state to its parameter's type, which rounds float32 to bfloat16."""
+        """Undo torch's cast of the state to its parameter's dtype, which may round to bfloat16."""
         states = getattr(self.value, "optim", self.value).state
         for index, parameter in enumerate(self._parameters):
             entries = saved.get(index)
-            for name, each in entries.items() if isinstance(entries, dict) else ():
+            if not isinstance(entries, dict):
+                continue
+            for name, each in entries.items():
                 loaded = states.get(parameter, {}).get(name)
                 if isinstance(loaded, torch.Tensor) and loaded.dtype != each.dtype:
                     states[parameter][name] = each.to(loaded.device, copy=True)
 
 
 class _Zero(_Optimizer):
-    """Its own ``state_dict`` needs all of the state gathered on one rank."""
+    """The holder of a ``ZeroRedundancyOptimizer``, of which each rank saves its own part.
+
+    The optimizer's own ``state_dict`` would need all of the state gathered on one rank.
+    """
 
     is_divided = True
 
@@ -273,6 +297,7 @@ class _Zero(_Optimizer):
         return f"ZeRO of {type(self.value.optim).__name__}"
 
     def _own(self) -> dict[int, torch.Tensor]:
+        """Return the parameters that this rank optimizes, by their indices among all."""
         own = {id(each) for group in self.value.optim.param_groups for each in group["params"]}
         return {index: each for index, each in enumerate(self._parameters) if id(each) in own}
 
@@ -286,19 +311,22 @@ class _Zero(_Optimizer):
         state["state"]["state"].update({n: theirs[n] for n in self._own().keys() & theirs.keys()})
 
     def _restore(self, state: State) -> None:
-        whole, own = state["state"], self._own()
+        whole = state["state"]
+        own = self._own()
         found = {index: each for index, each in whole["state"].items() if index in own}
         super()._restore({**state, "state": {**whole, "state": found}})
 
 
 class Weightless(_Module):
-    """Holds a module whose weights are unchanged, though they may have been moved or frozen."""
+    """The holder of a model whose weights are unchanged, though perhaps moved or frozen."""
 
     def _capture(self, marks: Marks) -> State:
         return {**super()._capture(marks), "state": None}
 
 
 class Array(Holder):
+    """The holder of a NumPy array."""
+
     kind = "array"
 
     def _capture(self, marks: Marks) -> State:
@@ -311,21 +339,23 @@ class Array(Holder):
 
 
 class Bulk(Holder):
-    """Holds a long container, which gets copies of the entries that it had."""
+    """The holder of a long container, which gets back copies of the entries that it had."""
 
     kind = "long container"
 
     def _capture(self, marks: Marks) -> State:
-        return {"state": (dict if isinstance(self.value, dict) else list)(self.value)}
+        return {"state": dict(self.value) if isinstance(self.value, dict) else list(self.value)}
 
     def _restore(self, state: State) -> None:
         self.value.clear()
-        is_unordered = isinstance(self.value, dict | set)
-        (self.value.update if is_unordered else self.value.extend)(state["state"])
+        if isinstance(self.value, dict | set):
+            self.value.update(state["state"])
+        else:
+            self.value.extend(state["state"])
 
 
 class Config(Holder):
-    """Holds one of OmegaConf's configs."""
+    """The holder of one of OmegaConf's configs."""
 
     kind = "config"
 
@@ -337,7 +367,7 @@ class Config(Holder):
 
 
 class Pickled(Holder):
-    """Holds a library's object that has ``__setstate__``."""
+    """The holder of a library's object that has ``__setstate__``."""
 
     kind = "pickled object"
 
@@ -349,7 +379,10 @@ class Pickled(Holder):
 
 
 def is_stateful(value: object) -> bool:
-    """Whether it saves its own state. ``hasattr`` would say yes for many a dict of settings."""
+    """Whether the value has ``state_dict`` and ``load_state_dict``.
+
+    ``hasattr`` would say yes for many a dict of settings.
+    """
     found = (
         inspect.getattr_static(value, name, None) for name in ("state_dict", "load_state_dict")
     )
@@ -366,7 +399,10 @@ def is_generator(value: object) -> bool:
 
 
 def kind_of_holder(value: object) -> type[Holder] | None:
-    """Return None unless it is one of torch's objects, a generator, or has a ``state_dict``."""
+    """Return the class of holder for a value.
+
+    There is none unless it is one of torch's objects, a generator, or has a ``state_dict``.
+    """
     zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
     kinds: dict[Any, type[Holder]] = {
         torch.nn.Module: _Module,

@@ -16,7 +16,7 @@ from pglife._torch import tensors
 
 _READ = 2**16  # This many elements of each parameter are looked at.
 _FEWEST = 32  # A smaller parameter says little of its spread.
-_SIGMAS = 6
+_SIGMAS = 6  # A statistic may be this many standard errors from what is expected.
 _AFFINE = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -24,12 +24,18 @@ _AFFINE = (
 
 
 class Grade(enum.Enum):
+    """How certain it is that a parameter is initial."""
+
     SURE = enum.auto()
     LIKELY = enum.auto()
 
 
 class _Look:
-    """The statistics of one parameter."""
+    """The statistics of one parameter, and what they suggest.
+
+    ``is_constant`` means that its values look set by hand, ``is_noise`` that they look drawn around
+    zero, and ``is_default`` that they look as torch's own layer would draw them.
+    """
 
     def __init__(self, tensor: torch.Tensor, layer: nn.Module | None) -> None:
         self.tensor = tensor
@@ -52,10 +58,12 @@ class _Look:
         self.is_default = self.is_noise and max(-low, high) <= self.bound * slack
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             self.is_default = self.is_noise and _is_near(math.log(self.spread), 0, self.count)
-            self.writes -= layer.padding_idx is not None
+            if layer.padding_idx is not None:  # The layer itself has then zeroed one row.
+                self.writes -= 1
 
 
 def _default_bound(layer: Any) -> float:
+    """Return the bound of the uniform distribution that the layer draws from, or 0 if unknown."""
     if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
         return 1 / math.sqrt(layer.hidden_size)
     weight = (
@@ -72,7 +80,10 @@ def _is_near(first: float, second: float, count: int) -> bool:
 
 
 def grades(value: nn.Module | torch.Tensor) -> tuple[dict[int, Grade], list[float]]:
-    """Return the initial parameters by their ids, and their spread."""
+    """Return the grade of each initial parameter by its id, and their spread.
+
+    The spread is the mean logarithm of their root mean squares, and the number of elements read.
+    """
     pairs: Iterable[tuple[torch.Tensor, nn.Module | None]]
     if isinstance(value, nn.Module):
         pairs = ((each, layer) for layer in value.modules() for each in layer.parameters(False))
@@ -100,6 +111,7 @@ def grades(value: nn.Module | torch.Tensor) -> tuple[dict[int, Grade], list[floa
 
 
 def _is_untrained(vector: _Look) -> bool:
+    """Whether a bias or a norm's weight looks as if no optimizer has touched it."""
     is_drawn = vector.is_default if vector.bound else vector.is_noise
     return vector.is_constant or (is_drawn and vector.writes <= 1)
 
@@ -110,4 +122,5 @@ def _can_be_read(tensor: torch.Tensor) -> bool:
 
 
 def is_same_spread(first: list[float], second: list[float]) -> bool:
+    """Whether two spreads, as ``grades`` gives them, may come from one way of initialising."""
     return not first[1] or _is_near(first[0], second[0], int(first[1]))

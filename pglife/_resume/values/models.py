@@ -1,4 +1,4 @@
-"""The tensors that a survey has met. Each model's weights are one input, and have one node."""
+"""The models and tensors in an inventory. Each model's weights are one input, and have one node."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -20,7 +20,11 @@ from pglife._torch import tensors
 
 
 class Model(Whole):
-    """Its mark is that of its weights. ``flags`` shows whether it has been moved or frozen."""
+    """The node of a model, whose mark is that of its weights.
+
+    ``flags`` is a second node, which shows whether the model has been moved or frozen, or has other
+    gradients.
+    """
 
     def __init__(self, module: nn.Module, contents: Contents) -> None:
         self._contents = contents
@@ -62,6 +66,7 @@ def _mark_of_tensor(contents: Contents, tensor: torch.Tensor) -> str:
 
 
 def _structure_of(module: nn.Module) -> dict[str, object]:
+    """Return the shape of each parameter and the class of each layer, or None for a lazy one."""
     is_lazy = nn.parameter.is_lazy
     found: dict[str, object] = {
         name: None if is_lazy(each) else (list(each.shape), each.dtype, tensors.is_sharded(each))
@@ -73,7 +78,10 @@ def _structure_of(module: nn.Module) -> dict[str, object]:
 
 
 class Weights:
-    """``may_be_written`` says whether weights that look initial may have been changed unseen."""
+    """Collects the models and tensors that an inventory meets, and makes their inputs.
+
+    ``may_be_written`` says whether weights that look initial may have been changed unseen.
+    """
 
     def __init__(
         self, objects: Registry, contents: Contents, may_be_written: Callable[[], bool]
@@ -81,14 +89,16 @@ class Weights:
         self._objects = objects
         self._contents = contents
         self._may_be_written = may_be_written
-        self.nodes: dict[str, Whole] = {}  # These are by the names of their inputs.
+        self.nodes: dict[str, Whole] = {}  # the nodes by the names of their inputs
         self.surely_initial: list[Whole] = []
         self._inputs: list[tuple[str, Input, object]] = []
-        self._loose: list[tuple[str, torch.Tensor, object]] = []  # No model may own these.
+        # These tensors get nodes of their own in `finish`, unless a model turns out to own them.
+        self._loose: list[tuple[str, torch.Tensor, object]] = []
         self._owned: set[int] = set()
         self._addresses: set[int] = set()
 
     def add_module(self, path: str, module: nn.Module, source: object) -> None:
+        """Add a model, unless it is a part of one that has been added."""
         if id(module) not in self._owned:
             self._owned.update(map(id, module.modules()))
             own = [each for _, each in named_tensors(module)]
@@ -97,6 +107,7 @@ class Weights:
             self._add(path, module, Model(module, self._contents), source)
 
     def add_tensor(self, path: str, tensor: torch.Tensor, source: object) -> object:
+        """Add a tensor, and return what stands for it in the digest of the value that holds it."""
         if is_trainable(tensor) or not self._objects.is_sealed:
             self._loose.append((path, tensor, source))
         if is_trainable(tensor):
@@ -126,31 +137,34 @@ class Weights:
         self._addresses = set()
 
     def _add(self, path: str, value: Any, node: Whole, source: object) -> None:
+        """Make the input for a model or a trainable tensor.
+
+        Its loose digest has only the shapes of initial weights, so two random starts share it.
+        """
         self._objects.add(path, node)
-        exact, loose = list[object](), list[object]()
         named = named_tensors(value)
         digests = [self._contents.digest(each) for _, each in named]
         grades, spread = self._contents.graded(value, digests, initial.grades)
         if grades and self._may_be_written():
             grades = {}
+        exact: list[object] = []
+        loose: list[object] = []
         for (name, each), digest in zip(named, digests, strict=True):
             gradient = each.grad if each.is_leaf else None
-            flags = (
-                name,
-                each.requires_grad,
-                gradient is not None and self._contents.digest(gradient),
-            )
+            digest_of_gradient = gradient is not None and self._contents.digest(gradient)
+            flags = name, each.requires_grad, digest_of_gradient
             exact.append((flags, digest))
-            loose.append(
-                (flags, (list(each.shape), str(each.dtype)) if id(each) in grades else digest)
-            )
             if id(each) in grades:
+                loose.append((flags, (list(each.shape), str(each.dtype))))
                 self._contents.initial.add(digest)
+            else:
+                loose.append((flags, digest))
         if set(grades.values()) == {initial.Grade.SURE}:
             self.surely_initial.append(node)
         kind = kinds.SHARD if any(tensors.is_sharded(each) for _, each in named) else kinds.WEIGHTS
         found = Input(kind, hashed(exact))
         if grades:
             found = attrs.evolve(found, loose=hashed(loose), spread=spread)
-        self.nodes[name := f"the weights of {path}"] = node
-        self._inputs.append((name, found, source))
+        title = f"the weights of {path}"
+        self.nodes[title] = node
+        self._inputs.append((title, found, source))

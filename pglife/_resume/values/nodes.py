@@ -19,13 +19,17 @@ Reference = Callable[[], Any]
 
 
 def reference_to(value: object) -> Reference:
-    """``Module.to`` may refuse a parameter that has a weak reference."""
+    """Return a callable that gives the value, and that holds it weakly if it can.
+
+    A parameter is held strongly, since ``Module.to`` may refuse one that has a weak reference.
+    """
     if type(value).__weakrefoffset__ and not issubclass(type(value), torch.nn.Parameter):
         return weakref.ref(value)
     return lambda: value
 
 
 def _is_same(before: Reference | None, value: object) -> bool:
+    """Whether the value is the object that was there before, or an equal number or string."""
     if before is None:
         return False
     old = before()
@@ -35,20 +39,23 @@ def _is_same(before: Reference | None, value: object) -> bool:
 
 
 class Node:
+    """Tells whether one object has changed since the node was made or reset."""
+
     def __init__(self, value: object) -> None:
         self._reference = reference_to(value)
-        self.is_excused = False  # An outer object's `state_dict` answers for what cannot be saved.
+        # If this is true, an outer object's `state_dict` answers for what cannot be saved.
+        self.is_excused = False
 
     @property
     def value(self) -> Any:
-        """This is None once the object has been freed."""
+        """The object, or None once it has been freed."""
         return self._reference()
 
     def has_changed(self) -> bool:
         raise NotImplementedError
 
     def reset(self) -> None:
-        """Take the object's present state for its first."""
+        """Count changes from the object's present state on."""
         raise NotImplementedError
 
 
@@ -88,10 +95,11 @@ class Shallow(Node):
         raise NotImplementedError
 
     def apply(self, change: Any, *, adds: bool) -> None:
-        """With ``adds``, other changes since the start stay. Without, they are undone."""
+        """Repeat saved changes. Other changes since the start stay with ``adds``, or are undone."""
         raise NotImplementedError
 
     def held(self) -> list[object]:
+        """Return the object's present entries, which the node itself may hold only weakly."""
         raise NotImplementedError
 
     def has_changed(self) -> bool:
@@ -128,7 +136,9 @@ class Entries(Shallow):
         del self.value[key]
 
     def change(self) -> Any:
-        now, before = self._read(), self._before
+        """Return the written entries, the removed keys, and the keys' order if that is unusual."""
+        now = self._read()
+        before = self._before
         written = {
             key: each
             for key, each in now.items()
@@ -143,15 +153,16 @@ class Entries(Shallow):
         written, removed, order = change or ({}, [], None)
         now = self._read()
         if not adds and (own := self.change()):
-            touched = [*own[0], *own[1]]
+            own_written, own_removed, _ = own
+            touched = [*own_written, *own_removed]
             first = {key: self._before[key]() for key in touched if key in self._before}
-            removed = [*removed, *(key for key in own[0] if key not in self._before)]
+            removed = [*removed, *(key for key in own_written if key not in self._before)]
             written = {key: each for key, each in first.items() if key not in removed} | written
         for key in removed:
             if key in now and key not in written:
                 self._delete(key)
         for key, each in written.items():
-            # A timer goes on by this run.
+            # A timer goes on by this run's clock.
             if adds or not timers.is_reading(now.get(key), self.value):
                 self._write(key, each)
         for key in order or ():
@@ -216,8 +227,9 @@ class Elements(Shallow):
         return [] if self.value is None else list(self.value)
 
     def change(self) -> Any:
-        """Return whether the first elements are still there, and the new ones or else all."""
-        now, count = self.held(), len(self._before)
+        """Return ``(True, new elements)`` if it has only grown, and else ``(False, all elements)``."""
+        now = self.held()
+        count = len(self._before)
         has_grown = len(now) >= count and all(map(_is_same, self._before, now))
         if has_grown and len(now) == count:
             return None
@@ -227,9 +239,13 @@ class Elements(Shallow):
         has_grown, elements = change or (True, [])
         value = self.value
         if not (has_grown and (adds or self.change() is None)):
-            elements = [*(each() for each in self._before), *elements] if has_grown else elements
+            if has_grown:
+                elements = [*(each() for each in self._before), *elements]
             value.clear()
-        (value.update if isinstance(value, set) else value.extend)(elements)
+        if isinstance(value, set):
+            value.update(elements)
+        else:
+            value.extend(elements)
 
 
 def is_left_alone(value: object) -> bool:

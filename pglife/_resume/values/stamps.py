@@ -1,4 +1,7 @@
-"""Values that only say when or where this run was started, such as ``time.time()``."""
+"""Recognising values that only say when or where this run was started, such as ``time.time()``.
+
+These *stamps* differ in every run, and so must not count as inputs.
+"""
 
 import contextlib
 import datetime
@@ -24,17 +27,22 @@ _SHORTEST_NAME = 5  # A shorter host name or job number may stand in any text by
 
 @functools.cache
 def _start_of_process() -> float:
+    """Return the time on the wall clock at which this process began."""
     ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
     return time.time() - age
 
 
 def _is_recent(reading: float, now: float, earlier: float = 1.0) -> bool:
+    """Whether a clock that shows ``now`` has shown this reading since the process began."""
     return -1 <= now - reading <= time.time() - _start_of_process() + earlier
 
 
 def may_be_monotonic(value: object) -> bool:
-    """Whether the monotonic clock may have shown it. Soon after a boot, a loss passes this too."""
+    """Whether the monotonic clock may have shown the value.
+
+    Soon after a boot, a loss passes too.
+    """
     is_precise = type(value) is float and value != round(value, 4)
     return is_precise and _is_recent(value, time.monotonic())  # type: ignore[arg-type]
 
@@ -69,6 +77,7 @@ def without_stamps(text: str) -> str:
 
 
 def _without_date(found: re.Match[str]) -> str:
+    """Return "<time>" for a matched date and time of this run, and any other match unchanged."""
     with contextlib.suppress(ValueError):
         this_year = [time.localtime().tm_year] if found.re is _WITHOUT_YEAR else []
         year, month, day, hour, minute = map(int, [*this_year, *found.groups()][:5])

@@ -1,7 +1,8 @@
-"""Numbers that the user's code has taken from a clock: its readings, and the time between two.
+"""Recognising numbers that the user's code has taken from a clock: readings, and durations.
 
-Only the wall clock shows numbers that nothing else would. Any other number is a time only if the
-bytecode has assigned it from a clock. If that cannot be seen, it counts like any setting.
+Such numbers are no inputs, and a record does not overwrite a reading. Only the wall clock shows
+numbers that nothing else would. Any other number is a time only if the bytecode has assigned it
+from a clock. If that cannot be seen, it counts like any setting.
 """
 
 import contextlib
@@ -27,12 +28,13 @@ _CLOCKS = time.time, time.monotonic, time.perf_counter, time.process_time
 _CLOCK_NAMES = frozenset([*(each.__name__ for each in _CLOCKS), "default_timer"])
 _LONGEST = 1e7  # No duration has more seconds.
 
-# Each place that gets a time has whether it gets nothing else, apart from constants.
+# This has each variable, attribute or item that is assigned a time. Its value says whether it is
+# assigned nothing else, apart from constants.
 _Places = dict[Term, bool]
 
 
 class Timers:
-    """The times that the running code holds, and those of the code and objects that are added."""
+    """The set of times in the running code, and in the code and objects that are added."""
 
     def __init__(self) -> None:
         self._found: set[float] = set()
@@ -47,12 +49,13 @@ class Timers:
         return type(value) is float and value in self._found
 
     def add_code(self, namespace: Namespace) -> None:
+        """Add the times that this code and its module have assigned to variables."""
         code = namespace.code
         self._add(namespace, _places_in((code,), _clocks_in(code, namespace.globals)))
         self._add_module(namespace.globals)
 
     def add_object(self, value: object) -> None:
-        """Add what the methods of its class have assigned to its attributes."""
+        """Add the times that the methods of the value's class have assigned to its attributes."""
         if type(value) is types.ModuleType:
             self._add_module(vars(value))
             return
@@ -61,7 +64,10 @@ class Timers:
             self._add_values(first, place._replace(parts=place.parts[1:]), is_only_time)
 
     def _add_module(self, variables: dict[str, Any]) -> None:
-        """A module that has been imported no longer runs, so its code is read from its file."""
+        """Add the times in a module's globals.
+
+        It no longer runs, so its code is read from its file.
+        """
         loader = variables.get("__loader__")
         if type(loader) is not SourceFileLoader or loader.path in self._modules:
             return
@@ -81,7 +87,7 @@ class Timers:
 
 
 def is_reading(value: object, owner: object = None) -> bool:
-    """Whether it is what a clock has shown in this process. ``owner`` has it as an attribute."""
+    """Whether a clock has shown this value in this process. ``owner`` has it as an attribute."""
     if not stamps.may_be_monotonic(value):
         return stamps.is_clock_reading(value)
     timers = Timers()
@@ -90,13 +96,14 @@ def is_reading(value: object, owner: object = None) -> bool:
 
 
 def _may_be_duration(value: object) -> bool:
-    """A number that somebody may have chosen is none, even where a duration may stand."""
+    """Whether it may be a measured duration. A round number, which somebody may choose, is none."""
     if type(value) is not float or not 0 < value < _LONGEST:
         return False
     return float(fractions.Fraction(value).limit_denominator(100_000)) != value
 
 
 def _values_at(root: object, place: Term) -> list[Any]:
+    """Return the values that the place's attributes and items lead to from ``root``."""
     has_any_item = place.parts[-1:] == (ANY_ITEM,)
     parts = place.parts[:-1] if has_any_item else place.parts
     reached = attributes.follow(root, parts, Ownership(""))
@@ -117,7 +124,7 @@ def _code_of(name: str, path: str) -> types.CodeType | None:
 def _clocks_in(
     code: types.CodeType, variables: Mapping[str, Any], *, has_helpers: bool = True
 ) -> frozenset[str]:
-    """Return the globals that it names which are clocks, or functions that return a time."""
+    """Return the globals that the code names which are clocks, or functions that return a time."""
     found = set()
     for name in _names_in(code):
         value = variables.get(name)
@@ -137,6 +144,7 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
 
 @functools.lru_cache(4096)
 def _places_of_class(kind: type) -> _Places:
+    """Return the attributes of ``self`` to which a class's methods or fields assign a time."""
     methods = [
         each
         for base in kind.__mro__
@@ -159,7 +167,10 @@ def _places_in(codes: tuple[types.CodeType, ...], clocks: frozenset[str]) -> _Pl
         return {}
     pairs = [pair for code in codes for pair in _assignments_in(code)]
     timed: set[Term] = set()
-    while more := {place for place, value in pairs if _is_time(value, timed, clocks)} - timed:
+    while True:  # A time that is assigned on makes another place a timed one.
+        more = {place for place, value in pairs if _is_time(value, timed, clocks)} - timed
+        if not more:
+            break
         timed |= more
     mixed = {
         p for p, value in pairs if not (value.kind == CONSTANT or _is_time(value, timed, clocks))
@@ -172,7 +183,10 @@ def _places_in(codes: tuple[types.CodeType, ...], clocks: frozenset[str]) -> _Pl
 
 
 def _assignments_in(code: types.CodeType) -> Iterator[tuple[Term, Term]]:
-    """A function inside it counts too, but not for the variables that are that function's own."""
+    """Yield the target and the value of each assignment in the code.
+
+    A function inside it counts too, but not for the variables that are that function's own.
+    """
     for each in assignments.nested_in(code):
         own = () if each is code else (*each.co_varnames, *each.co_cellvars, RESULT.value)
         for action in assignments.actions_in(each):
@@ -183,7 +197,7 @@ def _assignments_in(code: types.CodeType) -> Iterator[tuple[Term, Term]]:
 
 
 def _is_time(term: Term, timed: set[Term], clocks: frozenset[str]) -> bool:
-    """A time to which a setting is added, such as a deadline, is not merely a time."""
+    """Whether the expression gives a time. One with a setting added, like a deadline, does not."""
     if term.kind == CALL:
         function = term.operands[0]
         if function.kind != NAME or len(term.operands) > 1:

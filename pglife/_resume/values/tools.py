@@ -1,4 +1,9 @@
-"""Tools: objects that only talk to the outside. They are neither compared nor kept."""
+"""Recognising values that say nothing about a result, or that must not be shown.
+
+A *tool* is an object that only talks to the outside, such as a logger, and is neither compared nor
+saved. Copies of the launcher's values are not compared either. Secrets are compared, but records
+and messages never show them.
+"""
 
 import functools
 import io
@@ -44,6 +49,7 @@ _PASSWORD_IN_URL = re.compile(r"://[^/]*@|://.*\?")
 
 
 def is_tool(value: object) -> bool:
+    """Whether the value is a tool. The name of a device, such as "cuda:0", is one too."""
     kind = type(value)
     if value is os.environ:  # The variables that code names in it are inputs of their own.
         return True
@@ -62,7 +68,7 @@ def _is_tool_class(kind: type) -> bool:
 
 
 def is_reporter(value: object) -> bool:
-    """Whether what is passed to it, or to its methods, is only shown."""
+    """Whether what is passed to this object or module, or to its methods, is only shown."""
     is_module = type(value) is type(os)
     return _is_among(
         vars(value).get("__name__") if is_module else type(value).__module__, _REPORTERS
@@ -74,11 +80,12 @@ def _is_among(module: object, packages: tuple[str, ...]) -> bool:
 
 
 def is_launchers_variable(name: str) -> bool:
+    """Whether a launcher or a scheduler sets this variable of the environment."""
     return bool(_LAUNCHERS_VARIABLE.fullmatch(name))
 
 
 def is_launchers_value(path: str, value: object, job_rank: int) -> bool:
-    """Whether it has the usual name of one of those variables or of a device, and its value."""
+    """Whether the value is a copy of one of the launcher's, by both its name and its value."""
     if path in ("rank", "RANK", "global_rank"):  # It may also be the rank of a matrix.
         return value == job_rank
     found = _LAUNCHERS_NAME.search(path) if type(value) in (int, str) else None
@@ -86,6 +93,7 @@ def is_launchers_value(path: str, value: object, job_rank: int) -> bool:
 
 
 def _launchers_values(name: str) -> list[str | None]:
+    """Return the values that a copy with this name could have on this rank."""
     variables = os.environ
     if name in ("master_addr", "master_port"):
         return [variables.get(name.upper())]
@@ -102,6 +110,7 @@ def _launchers_values(name: str) -> list[str | None]:
 
 
 def is_secret(path: str, value: object) -> bool:
+    """Whether the value may be a secret, by its name, as a URL, or as one from the environment."""
     if _SECRET.search(path):
         return True
     if not isinstance(value, str):

@@ -26,7 +26,7 @@ from pglife._resume.values.nodes import Whole
 from pglife._torch import hidden
 from pglife._torch.loaders import loading
 
-SUFFIX = "<workers>"  # The path of their node is their loader's with this.
+SUFFIX = "<workers>"  # The path of the workers' node is their loader's path with this.
 UNSAVED = (
     "its workers draw random numbers, which its state_dict leaves out (torch's own DataLoader goes "
     "on exactly)"
@@ -69,7 +69,8 @@ class Workers(Holder):
         return {"state": []}
 
     def _restore(self, state: State) -> None:
-        loader, states = self.value, state["state"]
+        loader = self.value
+        states = state["state"]
         loading.drop_workers(loader)
         if states is None:
             return
@@ -84,7 +85,7 @@ class Workers(Holder):
 
 
 class Node(Whole):
-    """Nothing shows from outside whether live workers have changed, so they always count."""
+    """The node of a loader's workers. Live ones always count as changed, since nothing shows it."""
 
     def __init__(self, loader: object) -> None:
         super().__init__(loader, hidden.has_live_workers, Workers)
@@ -110,6 +111,7 @@ def draw_unsaved(loader: Any, *, is_in_pass: bool) -> bool:
 
 
 def _may_have_state(loader: Any) -> bool:
+    """Whether workers that cannot be asked may have a state."""
     if isinstance(loader.dataset, data.IterableDataset):
         return True
     return have_state(loader, 0 if loader.batch_sampler is None else [0])
@@ -118,7 +120,8 @@ def _may_have_state(loader: Any) -> bool:
 def have_state(loader: Any, indices: object) -> bool:
     """Whether loading a batch changes a worker, as augmentation does to its random state.
 
-    Its later batches then depend on its earlier ones. One worker of its own finds out.
+    Its later batches then depend on its earlier ones. An extra worker loads the batch with these
+    ``indices`` to find out.
     """
     if indices is None:
         return True
@@ -136,6 +139,8 @@ def have_state(loader: Any, indices: object) -> bool:
 
 
 class _Probe(data.Dataset[bool]):
+    """A data set of one item, which is whether loading one real batch has changed the worker."""
+
     def __init__(self, dataset: Any, collate: Any, indices: Any, is_batched: bool) -> None:
         self._dataset = dataset
         self._collate = collate
@@ -149,7 +154,8 @@ class _Probe(data.Dataset[bool]):
         return seeds.states_now(), _mark_of([self._dataset, self._collate])
 
     def __getitem__(self, _: int) -> bool:
-        before, dataset = self._mark(), self._dataset
+        before = self._mark()
+        dataset = self._dataset
         if not self._is_batched:
             self._collate(dataset[self._indices])
         elif getattr(dataset, "__getitems__", None):
@@ -160,11 +166,14 @@ class _Probe(data.Dataset[bool]):
 
 
 def _mark_of(value: object) -> str:
-    return Digester(Ownership(""), Contents(only_samples=True), marks=True).digest(value)
+    return Digester(Ownership(""), Contents(only_samples=True), only_marks=True).digest(value)
 
 
 def counters_of(value: object) -> dict[str, int]:
-    """A sampler, a loader or a data set may count its passes, and shuffle by that count."""
+    """Return the attributes with which a sampler, a loader or a data set may count its passes.
+
+    It may shuffle by that count.
+    """
     found = anatomy.attributes_of(value).items()
     return {
         name: each
@@ -187,9 +196,8 @@ def _own_objects() -> Iterator[tuple[str, Any, Form]]:
             return
         seen[id(value)] = value
         parts = None
-        with contextlib.suppress(
-            Exception
-        ):  # What cannot be read, such as an open file, holds no state.
+        # What cannot be read, such as an open file, holds no state.
+        with contextlib.suppress(Exception):
             parts = anatomy.parts_of(value, Ownership(""), longest=100)
         if parts and not anatomy.is_default_generator(value):
             yield path, value, parts.form
@@ -198,6 +206,7 @@ def _own_objects() -> Iterator[tuple[str, Any, Form]]:
 
 
 def _own_generators() -> dict[str, Any]:
+    """Return the worker's default generators and those in its data set, by their names."""
     numpy = sys.modules.get("numpy.random")
     found = {"torch": torch.default_generator, "Python": random.random.__self__}  # type: ignore[attr-defined]
     if numpy:
@@ -214,6 +223,7 @@ def _own_orders() -> dict[str, str]:
 
 
 def _own_state() -> dict[str, Any]:
+    """Return this worker's state."""
     generators = {path: holders.state_of_generator(e) for path, e in _own_generators().items()}
     objects = ((path, each) for path, each, form in _own_objects() if form is Form.ATTRIBUTES)
     return {
@@ -226,10 +236,11 @@ def _own_state() -> dict[str, Any]:
 
 
 def _own_restore(states: list[dict[str, Any]]) -> str:
-    """Return what could not be put back."""
+    """Load this worker's state. Return what could not be put back, or an empty string."""
     info = data.get_worker_info()
     assert info
-    state, generators = states[info.id], _own_generators()
+    state = states[info.id]
+    generators = _own_generators()
     loading.set_own_seed(state["seed"])
     for path, saved in pickle.loads(state["generators"]).items():
         if path not in generators:
@@ -257,5 +268,8 @@ def _own_has_drawn() -> bool:
 
 
 def _is_freshly_seeded(key: list[int]) -> bool:
-    """The Mersenne Twister has two ways to be seeded, and its first draw rewrites its whole key."""
+    """Whether a Mersenne Twister with this key has not been drawn from.
+
+    It has two ways to be seeded, and its first draw rewrites its whole key.
+    """
     return key[0] == 2**31 or key[1] == (1812433253 * (key[0] ^ key[0] >> 30) + 1) % 2**32
