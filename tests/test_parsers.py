@@ -128,7 +128,7 @@ RECORD = records.Record(key=KEY, state="finished", token="t", size=2, notes={})
 
 @given(spoilt(RECORD.encode()))
 def test_records(tmp_path, data):
-    (tmp_path / records.LIST).write_bytes(data)
+    (tmp_path / records.RECORD_FILE).write_bytes(data)
     try:
         assert records.read(tmp_path) == RECORD
     except ResumeError as error:

@@ -219,7 +219,7 @@ def small_limits(monkeypatch, tmp_path):
 def file_inputs(named=(), read=()):
     found = files.Files(counts_code=False)
     with contextlib.ExitStack() as undo:
-        found.watch.start(undo)
+        found.activity.start(undo)
         for each in read:
             each.read_bytes()
     texts = dict.fromkeys(named, files.Named("source"))
@@ -258,7 +258,7 @@ def test_saves_by_default_are_a_minute_apart_or_as_far_as_their_cost_asks():
 
 def test_every_phase_of_a_loop_can_be_reached():
     reached = {each for row in phases.TRANSITIONS.values() for each in row.values()}
-    assert reached | {phases.Phase.NEW} == set(phases.Phase) == set(phases.TRANSITIONS)
+    assert reached | {phases.LoopPhase.NEW} == set(phases.LoopPhase) == set(phases.TRANSITIONS)
 
 
 def test_the_private_names_of_loaders_and_modules():

@@ -34,7 +34,7 @@ class DecoratedCall:
         self._value: Any = None
         self._delivery: Delivery | None = None
         self._invocation = Invocation(function, item, shared)
-        self._before = process.history.chain, process.history.mark()
+        self._before = process.history.chain, process.history.savepoint()
         self._planned: collections.deque[tuple[Runtime, Scope]] = collections.deque(maxlen=1)
 
     def run(self) -> Any:

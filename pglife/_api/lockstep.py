@@ -16,7 +16,7 @@ from pglife._errors import Stopped, UsageError, is_from_a_handler
 from pglife._os import handlers
 from pglife._resume.loop import holdings
 from pglife._resume.loop.cursor import Cursor, length_of
-from pglife._resume.loop.host import Options
+from pglife._resume.loop.interface import KeepOptions
 from pglife._resume.loop.keeper import Keeper
 from pglife._resume.resuming import keep_loop, resuming_of
 from pglife._resume.values.holders import is_stateful
@@ -55,7 +55,7 @@ class Lockstep(Generic[T]):
             )
         if self._keeps:
             named = holdings.checked(keep)
-            chosen = Options(
+            chosen = KeepOptions(
                 named=named, save_every=save_every, keep_last=keep_last, loop_class=Lockstep
             )
             keep_loop(*stage(), chosen)

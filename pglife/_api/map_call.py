@@ -58,7 +58,7 @@ class Sweep:
 
     def outcomes(self) -> list[Outcome] | None:
         history = process.history
-        chain, item, mark = history.chain, history.item, history.mark()
+        chain, item, mark = history.chain, history.item, history.savepoint()
         try:
             teams = DecoratedCall(self._request, functools.partial(self._work), plan_map).run()
         finally:
@@ -110,7 +110,7 @@ class Sweep:
         self._chain, self._count, given = json.loads(entry.pool(job, scope, "start", offer, decide))
         self._drawn, noted = given[self._groups.rank]
         self._shared = Shared(Seeds(**noted))
-        self._mark = history.mark()
+        self._mark = history.savepoint()
         scope.raise_held()
 
     @handlers.deferring

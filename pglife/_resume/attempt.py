@@ -61,7 +61,7 @@ class Attempt:
         self.name = name
         self.body = body
         self.history = history
-        # This is the name in messages. An item's has its index, while `name` is its map's.
+        # This is the name in messages. For an item of a map, only this one has the index.
         self.title = title
         self.membership = membership
         self._shares = shares
@@ -152,7 +152,7 @@ class Attempt:
         return json.dumps(found)
 
     def _awaits_amendment(self, reader: Reader) -> bool:
-        """Whether the user has accepted the record, and this member has yet to amend it."""
+        """Return whether the user has accepted the record, and this member has yet to amend it."""
         has_amended = records.has_amended(reader.path, self.membership.member)
         return records.is_accepted(reader.path) and not has_amended
 
@@ -229,7 +229,8 @@ class Attempt:
         if self.membership.member < 0:
             return
         self.verify(candidate)
-        reader = self.reader = self._reader(candidate)
+        reader = self._reader(candidate)
+        self.reader = reader
         if not candidate.has_format_1:
             newest = records.newest(reader.path.parent) or reader.path
             self.number = records.number_of(newest.name)
@@ -241,10 +242,10 @@ class Attempt:
         with watching.paused():
             if takes_new_inputs and not records.has_amended(reader.path, self.membership.member):
                 self._amend(reader, now)
-        self.body.files.carry_on(self.saved, now)
+        self.body.files.take_over(self.saved, now)
         self._drawn_earlier = set(seeds.drawn_in(self.saved))
         if self.membership.member == 0:
-            self._tell(reader)
+            self._log_use(reader)
 
     def _amend(self, reader: Reader, now: Inputs) -> None:
         """Replace this member's inputs in the record by those of this run."""
@@ -320,14 +321,16 @@ class Attempt:
         self.start = randomness.capture(devices)
         self._states = seeds.states_now()
 
-    def keep_deleted_files(self) -> None:
+    def preserve_deleted_files(self) -> None:
         """Preserve each file that the loop deletes from now on.
 
         A later run may go on from the newest record, and needs the files that exist now.
         """
-        watch = self.body.files.watch
+        activity = self.body.files.activity
         home = self.folder / self.home
-        watch.spares = spares.Spares(home, self.number, self.membership.member, list(watch.written))
+        activity.spares = spares.Spares(
+            home, self.number, self.membership.member, list(activity.written)
+        )
 
     def template(self) -> Record:
         """Return the fields that this attempt's records share. This runs on the first member."""
@@ -346,7 +349,7 @@ class Attempt:
 
     # The log
 
-    def _tell(self, reader: Reader) -> None:
+    def _log_use(self, reader: Reader) -> None:
         """Log which record the stage uses."""
         record = reader.record
         when = f"{duration(max(0, time.time() - record.written))} ago ({shown_path(reader.path)})"
@@ -362,7 +365,7 @@ class Attempt:
         log: Callable[..., None] = logger.info if is_usual else logger.warning
         log("pglife: stage %s %s", shown(self.title), outcome)
 
-    def tell_of_none(self) -> None:
+    def log_no_record(self) -> None:
         """Log that the call has no record, and how the nearest record differs.
 
         This runs on the first member.
@@ -382,7 +385,7 @@ class Attempt:
 
 
 def _may_be_accepted(candidate: Candidate) -> bool:
-    """Whether ``pglife records accept`` counts for it. It never does for another call's result."""
+    """Return whether ``accept`` counts for the record. It never does for another call's result."""
     return candidate.is_own or candidate.state == records.PROGRESS
 
 

@@ -52,13 +52,13 @@ class Body:
 
     def __init__(self) -> None:
         self.contents = Contents()
-        self._survey: Inventory | None = None
+        self._inventory: Inventory | None = None
 
     def take_inventory(
         self, ignore: tuple[str, ...], job_rank: int, *, has_version: bool, is_first: bool
     ) -> None:
         """Find the body's inputs and objects, unless an earlier attempt has done so."""
-        if self._survey is not None:
+        if self._inventory is not None:
             return
         self.ignored = Ignored(ignore)
         self.has_version = has_version
@@ -66,23 +66,23 @@ class Body:
         self.ownership = Ownership(package_of(self._module()))
         self.seeds = self._seeds()
         self.files = Files(counts_code=not has_version)
-        survey = self.new_survey()
+        inventory = self.new_inventory()
         with self.contents.unchanging():
-            self.inputs = self._fill(survey) | _modes()
+            self.inputs = self._fill(inventory) | _modes()
             self.digests = self._digests() if is_first else key_digests.Digests({}, True)
-        survey.close()
-        self._look_closer(survey)
-        self._survey = survey
+        inventory.close()
+        self._stop_sampling_if_unsafe(inventory)
+        self._inventory = inventory
         self._flush()
-        for path in survey.open_files:
-            self.files.watch.note_append(path)
+        for path in inventory.open_files:
+            self.files.activity.note_append(path)
 
     @property
-    def survey(self) -> Inventory:
-        assert self._survey
-        return self._survey
+    def inventory(self) -> Inventory:
+        assert self._inventory
+        return self._inventory
 
-    def new_survey(self, *, only_data: bool = False) -> Inventory:
+    def new_inventory(self, *, only_data: bool = False) -> Inventory:
         """Return an empty inventory with this body's settings."""
         return Inventory(
             self.ownership,
@@ -102,19 +102,19 @@ class Body:
         """Return the body's own code, if none of it has run yet."""
         return []
 
-    def _look_closer(self, survey: Inventory) -> None:
-        """Mark whole values and not samples, if a map's code may write to a few of their elements."""
-        if self.contents.only_samples and any(map(writes.may_write_to_elements, survey.regions)):
+    def _stop_sampling_if_unsafe(self, inventory: Inventory) -> None:
+        """Mark whole values, not samples, if a map's code may write to a few elements."""
+        if self.contents.only_samples and any(map(writes.may_write_to_elements, inventory.regions)):
             self.contents.only_samples = False
             with self.contents.unchanging():
-                for node in survey.objects.nodes.values():
+                for node in inventory.objects.nodes.values():
                     node.reset()
 
     def _module(self) -> object:
         """Return the name of the module that the body is in."""
         raise NotImplementedError
 
-    def _fill(self, survey: Inventory) -> Inputs:
+    def _fill(self, inventory: Inventory) -> Inputs:
         """Add the body to the inventory, and return its inputs."""
         raise NotImplementedError
 
@@ -131,41 +131,41 @@ class Body:
 
     def unseeded_weights(self) -> set[int]:
         """Return the ids of models that a later run will begin with other random weights."""
-        nodes = self.survey.weights.surely_initial if self.seeds.torch_seed is None else []
+        nodes = self.inventory.weights.surely_initial if self.seeds.torch_seed is None else []
         return {id(each.value) for each in nodes}
 
     def before(self, regions: Mapping[types.CodeType, Region]) -> tuple[Inputs, dict[str, Named]]:
-        """Return the inputs and strings that are reached if only these regions of their code run."""
-        survey = self.survey
+        """Return the inputs and strings that are reached if only these regions of code run."""
+        inventory = self.inventory
         regions = {
-            c: each & survey.regions[c] for c, each in regions.items() if c in survey.regions
+            c: each & inventory.regions[c] for c, each in regions.items() if c in inventory.regions
         }
-        reached = survey.reached_within(regions)
-        inputs = {n: e for n, e in self.inputs.items() if n in reached or n not in survey.inputs}
+        reached = inventory.reached_within(regions)
+        inputs = {n: e for n, e in self.inputs.items() if n in reached or n not in inventory.inputs}
         for code, region in regions.items():
-            if (name := survey.code_name(code)) in inputs:
+            if (name := inventory.code_name(code)) in inputs:
                 inputs[name] = Input(kinds.CODE, flow_of(code).digest(region))
-        return inputs, {text: e for text, e in survey.named.items() if ("text", text) in reached}
+        return inputs, {text: e for text, e in inventory.named.items() if ("text", text) in reached}
 
     def file_inputs(
-        self, named: Mapping[str, Named], surveys: Collection[Inventory], *, is_over: bool
+        self, named: Mapping[str, Named], inventories: Collection[Inventory], *, is_over: bool
     ) -> Inputs:
         """Return the inputs that stand for the files which the stage has named, read or written.
 
         ``inventories`` has the loop's inventory for a loop's record, and is empty for a finished
         one.
         """
-        for each in self.survey, *surveys:
+        for each in self.inventory, *inventories:
             self.files.ignored |= each.ignored_paths
             for path in each.open_files:
-                self.files.watch.note_append(path)
-        if not surveys:
+                self.files.activity.note_append(path)
+        if not inventories:
             self._flush()
-        return self.files.inputs(named, is_over=is_over, is_finished=not surveys)
+        return self.files.inputs(named, is_over=is_over, is_finished=not inventories)
 
     def _flush(self) -> None:
         """Flush the files that the body reaches and that are open for writing."""
-        for each in outputs.handles_among(self.survey.objects.fixed().values()).values():
+        for each in outputs.handles_among(self.inventory.objects.fixed().values()).values():
             each.flush()
 
 
@@ -188,15 +188,15 @@ class BlockBody(Body):
     def _module(self) -> object:
         return self._name
 
-    def _fill(self, survey: Inventory) -> Inputs:
+    def _fill(self, inventory: Inventory) -> Inputs:
         frame, self._frame = self._frame, None
         assert frame
         flow = flow_of(frame.f_code)
         index = flow.index_at(self._offset)
         region = flow.block_at(index)
-        survey.add_code(namespace_in(frame), region, flow.live(index + 1, region))
-        survey.finish()
-        return survey.inputs
+        inventory.add_code(namespace_in(frame), region, flow.live(index + 1, region))
+        inventory.finish()
+        return inventory.inputs
 
 
 class Invocation(Body):
@@ -230,24 +230,24 @@ class Invocation(Body):
     def arguments(self) -> dict[str, object]:
         return _bound(self.function.func, self.function.args, self.function.keywords)
 
-    def _fill(self, survey: Inventory) -> Inputs:
+    def _fill(self, inventory: Inventory) -> Inputs:
         call = self.function
         shared = self._shared
         if not shared:
-            self._add_call(survey, call.args)
-            return survey.inputs
+            self._add_call(inventory, call.args)
+            return inventory.inputs
         # What a map's items share counts as it was before the first item, which may have changed
         # it.
         shared.contents.forget_unused()
-        self._add_call(survey, (*call.args[:-1], None))
-        common = dict(survey.inputs)
+        self._add_call(inventory, (*call.args[:-1], None))
+        common = dict(inventory.inputs)
         if shared.inputs is None:
             shared.inputs = common
-        survey.add_value("the item", call.args[-1] if call.args else None)
-        survey.finish()
-        return shared.inputs | {n: e for n, e in survey.inputs.items() if n not in common}
+        inventory.add_value("the item", call.args[-1] if call.args else None)
+        inventory.finish()
+        return shared.inputs | {n: e for n, e in inventory.inputs.items() if n not in common}
 
-    def _add_call(self, survey: Inventory, args: tuple[object, ...]) -> None:
+    def _add_call(self, inventory: Inventory, args: tuple[object, ...]) -> None:
         """Add the function and its arguments.
 
         Of the user's own, only what it reads of them counts.
@@ -259,12 +259,12 @@ class Invocation(Body):
         arguments = _bound(function, args, self.function.keywords)
         is_plain = type(function) is types.FunctionType and not hasattr(function, "__wrapped__")
         if is_plain and anatomy.is_own(function, self.ownership):
-            survey.add_function(function, arguments)  # type: ignore[arg-type]
+            inventory.add_function(function, arguments)  # type: ignore[arg-type]
         else:
             for name, each in arguments.items():
-                survey.add_value(name, each)
-            survey.add_value("the function", function)
-        survey.finish()
+                inventory.add_value(name, each)
+            inventory.add_value("the function", function)
+        inventory.finish()
 
 
 def _modes() -> Inputs:

@@ -53,7 +53,7 @@ class Draft:
     ) -> None:
         import torch.distributed.checkpoint as dcp  # This import takes a second.
 
-        _hush()
+        _silence_warning()
         self.path = path
         self._name = name
         self._record = record
@@ -62,7 +62,7 @@ class Draft:
         self._group = group
         self._inputs = save.inputs
         self._keep_last = save.keep_last
-        # To flatten sharded tensors, torch 2.8 would keep the copies in a reference cycle.
+        # To flatten sharded tensors, torch 2.8 would hold the copies in a reference cycle.
         self._planner = dcp.DefaultSavePlanner(
             flatten_state_dict=False, flatten_sharded_tensors=False
         )
@@ -113,8 +113,8 @@ class Draft:
         written, indices, inputs, finite = zip(*map(json.loads, texts), strict=True)
         for member, (own, index) in enumerate(zip(written, indices, strict=True)):
             files.update(own)
-            for name, (entry, likeness) in index.items():
-                members_with[name, entry, likeness].append(member)
+            for name, (entry, comparable_digest) in index.items():
+                members_with[name, entry, comparable_digest].append(member)
         items = collections.defaultdict(list)
         for (name, *rest), members in members_with.items():
             items[name].append([pack_ranks(members), *rest])
@@ -138,11 +138,11 @@ class Draft:
         shutil.rmtree(self.path, ignore_errors=True)
 
     def close(self) -> None:
-        """Drop the group and the copies, since an exception's frames may go on holding the draft."""
+        """Drop the group and the copies, since an exception's frames may still hold the draft."""
         vars(self).clear()
 
 
 @functools.cache
-def _hush() -> None:
+def _silence_warning() -> None:
     """Silence a warning that the writer of torch 2.8 gives about a call of its own."""
     warnings.filterwarnings("ignore", "TypedStorage is deprecated", module=r".*\.checkpoint\.")

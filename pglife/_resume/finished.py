@@ -1,4 +1,7 @@
-"""The record of a decorated stage that has finished, and what a skip brings back from it."""
+"""The record of a decorated stage that has finished, and what a skip brings back from it.
+
+``resuming.py`` calls ``take`` at the stage's exit, and ``put_back`` in place of a skipped body.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -31,11 +34,13 @@ def take(
     Also return the ids of the unseeded models, for which the record allows other random weights.
     Raise ``NotRecorded`` if a skip could not repeat what the body did.
     """
-    objects = body.survey.objects
+    objects = body.inventory.objects
     _require_same_structure(body)
     known = objects.known()
-    saver = Saver(objects, snapshot.Context(devices=devices, size=size))
-    returned = Saver(objects, snapshot.Context(devices=devices, size=size, has_meshes=False))
+    saver = Saver(objects, snapshot.SnapshotContext(devices=devices, size=size))
+    returned = Saver(
+        objects, snapshot.SnapshotContext(devices=devices, size=size, has_meshes=False)
+    )
     for name, each in result.items():
         try:
             saver.taken.items[name] = returned.take(name, each, known)
@@ -48,7 +53,7 @@ def take(
     # Weights that were trained beside a frozen random model are of use only with that model.
     unseeded = body.unseeded_weights()
     has_weights = any(each.copies for each in saver.taken.items.values()) or any(
-        each.has_changed() for each in body.survey.weights.nodes.values()
+        each.has_changed() for each in body.inventory.weights.nodes.values()
     )
     saver.add_wholes(unseeded if has_weights else ())
     saver.add_changes({}, known)
@@ -64,7 +69,7 @@ def take(
 
 def _require_same_structure(body: Body) -> None:
     """Raise ``NotRecorded`` if the body has changed the layers of a model from outside it."""
-    for path, node in body.survey.objects.nodes.items():
+    for path, node in body.inventory.objects.nodes.items():
         if not isinstance(node, Model) or node.value is None:
             continue
         if (part := node.altered_part()) is not None:
@@ -86,7 +91,7 @@ def outcome_of(taken: Taken, body: Body) -> str:
 
 def put_back(reader: Reader, body: Body, moved: Mapping[str, str], *, has_result: bool) -> Any:
     """Repeat the body's changes, and return its result."""
-    objects = body.survey.objects
+    objects = body.inventory.objects
     known = objects.known()
     state.restore_wholes(reader, objects)
     name = RESULT if RESULT in reader.record.items else SHARED

@@ -40,12 +40,12 @@ class History:
         self._journal.append((table, key, table.get(key, _ABSENT)))
         table[key] = value
 
-    def mark(self) -> int:
+    def savepoint(self) -> int:
         """Return a point in the journal to which ``rewind`` can go back."""
         return len(self._journal)
 
-    def rewind(self, mark: int) -> None:
-        while len(self._journal) > mark:
+    def rewind(self, savepoint: int) -> None:
+        while len(self._journal) > savepoint:
             table, key, value = self._journal.pop()
             if value is _ABSENT:
                 del table[key]

@@ -34,7 +34,7 @@ from pglife._resume.values.anatomy import ATOMS, Form, Parts
 from pglife._resume.values.contents import Contents
 from pglife._resume.values.digest import Digester, digest_of_atom, hashed
 from pglife._resume.values.models import Weights
-from pglife._resume.values.objects import Registry
+from pglife._resume.values.objects import ObjectTable
 from pglife._resume.values.timers import Timers
 from pglife._text import one_line, shown
 
@@ -75,7 +75,7 @@ class Inventory:
         self._only_data = only_data
         self.job_rank = job_rank
         self.inputs: Inputs = {}
-        self.objects = Registry(ownership, contents)
+        self.objects = ObjectTable(ownership, contents)
         self.weights = Weights(self.objects, contents, may_be_written)
         self.named: dict[str, Named] = {}  # the strings that may be paths of files
         self.ignored_paths: set[str] = set()
@@ -331,7 +331,7 @@ class Inventory:
         return digest.combined(parts, content, children + fields)
 
     def _is_foreign(self, value: object, parts: Parts) -> bool:
-        """Whether the value is an object of a library that is not known to hold plain data."""
+        """Return whether the value is a library's object that may not be plain data."""
         if parts.form not in (Form.ATTRIBUTES, Form.WHOLE) or issubclass(type(value), type):
             return False
         kind = type(value)
@@ -379,7 +379,7 @@ class Inventory:
     # Using the inventory
 
     def reached_within(self, regions: Mapping[types.CodeType, Region]) -> set[object]:
-        """Return the inputs and strings that are reached if only these regions of their code run."""
+        """Return the inputs and strings that are reached if only these regions of code run."""
         found: set[object] = set()
         pending: list[object] = [""]
         uses = collections.defaultdict[object, list[object]](list)

@@ -78,7 +78,7 @@ def of_arguments(
     arguments: Mapping[str, object], ownership: Ownership, contents: Contents
 ) -> Digests:
     """Return the digests of a call's arguments, without running the user's code or raising."""
-    walk = _Careful(ownership, contents)
+    walk = _CarefulWalk(ownership, contents)
     found = {name: walk.digest(each) for name, each in arguments.items()}
     return Digests(found, not walk.has_deviated)
 
@@ -197,7 +197,7 @@ class Walk:
         return parts + self._each([getattr(value, name, None) for name in names])
 
 
-class _Careful(Walk):
+class _CarefulWalk(Walk):
     """A walk that never raises, runs none of the user's code, and reuses an inventory's hashes."""
 
     def __init__(self, ownership: Ownership, contents: Contents) -> None:
@@ -249,7 +249,7 @@ class _Careful(Walk):
         return self._contents.digest(array)
 
 
-class _Sketch(_Careful):
+class _Sketch(_CarefulWalk):
     """A walk that only samples tensors and arrays, and reads what several items share once."""
 
     def __init__(self) -> None:

@@ -28,7 +28,7 @@ _CLAIM = 1  # This stays locked for as long as a job uses the folder.
 _MOST = 64  # Only so many folders stay locked, so that one for each trial leaves descriptors free.
 _UNSUPPORTED = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP
 
-_patiently = tenacity.retry(
+_retried_briefly = tenacity.retry(
     retry=tenacity.retry_if_exception_type(ResumeError),
     stop=lambda state: (state.seconds_since_start or 0) >= timing.folder_lock,
     wait=tenacity.wait_exponential(0.01, max=0.2),
@@ -54,7 +54,7 @@ class Locks:
         if len(self._held) > _MOST:
             os.close(self._held.pop(next(iter(self._held))))
 
-    @_patiently
+    @_retried_briefly
     def _claim(self, folder: Path) -> int:
         """Lock the folder, and return the lock's descriptor. Raise if another job has it."""
         descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o666)
@@ -62,11 +62,11 @@ class Locks:
             stack.callback(os.close, descriptor)
             has_turn = _lock(descriptor, _TURN, fcntl.LOCK_EX)
             if has_turn and _lock(descriptor, _CLAIM, fcntl.LOCK_EX):
-                self._sign(folder)
+                self._write_owner(folder)
             elif has_turn is None:
                 message = "pglife: %s has no file locks, so a second job there would go unnoticed."
                 logger.warning(message, shown_path(folder))
-                self._sign(folder)
+                self._write_owner(folder)
             elif not has_turn or _owner(folder)[0] != self._job:
                 raise ResumeError(
                     f"another job is using {shown_path(folder)} ({one_line(_owner(folder)[1])}). "
@@ -79,13 +79,13 @@ class Locks:
             stack.pop_all()
         return descriptor
 
-    def _sign(self, folder: Path) -> None:
+    def _write_owner(self, folder: Path) -> None:
         """Write the file ``owner``, in place, so that a full disk does not lock a job out."""
         text = f"{self._job} {socket.gethostname()}, pid {os.getpid()}".ljust(199) + "\n"
         with open(os.open(folder / "owner", os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.write(text.encode())
 
-    @_patiently
+    @_retried_briefly
     def require_shared(self, folder: Path, who: str) -> None:
         """Raise unless this rank sees the job's folder and can write to it.
 

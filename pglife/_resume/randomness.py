@@ -62,7 +62,7 @@ def restore(state: Mapping[str, Any], devices: Sequence[torch.device]) -> None:
 
 
 def is_numpy_seeded() -> bool:
-    """Whether ``numpy.random.seed`` was called, which drops the generator's seed sequence."""
+    """Return whether ``numpy.random.seed`` was called, which drops the seed sequence."""
     numpy = sys.modules.get("numpy.random")
     return numpy is not None and numpy.rand.__self__._bit_generator._seed_seq is None
 

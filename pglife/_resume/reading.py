@@ -53,7 +53,7 @@ class Reader:
         return sorted(name.removeprefix(prefix) for name in names if self._entry(name))
 
     def is_alike(self, name: str) -> bool:
-        """Whether all members had the item, in versions that can stand in for each other."""
+        """Return whether all members had the item, in versions that can stand in for each other."""
         rows = self.record.items[name]
         members = sum(len(unpack_ranks(row[0])) for row in rows)
         return members == self.record.size and len({row[2] for row in rows}) == 1
@@ -76,7 +76,9 @@ class Reader:
         ``known`` are this run's objects by their paths, to which the value may refer.
         """
         entry = self._entry(name)
-        return self._blamed(name, self._load, entry, {}, [], known or {}) if entry else None
+        return (
+            self._explaining_errors(name, self._load, entry, {}, [], known or {}) if entry else None
+        )
 
     def random_state(self) -> dict[str, Any]:
         """Return the saved random state. A new rank gets only the kinds that all ranks shared."""
@@ -96,9 +98,11 @@ class Reader:
         meshes = list({id(each.device_mesh): each.device_mesh for each in sharded}.values())
         # Models come first, since an optimizer puts its state where their parameters are.
         for name, holder in sorted(holders.items(), key=lambda each: each[1].kind != "module"):
-            self._blamed(name, self._restore, prefix + name, holder, (templates, meshes, known))
+            self._explaining_errors(
+                name, self._restore, prefix + name, holder, (templates, meshes, known)
+            )
 
-    def _blamed(self, name: str, call: Callable[..., Any], *arguments: Any) -> Any:
+    def _explaining_errors(self, name: str, call: Callable[..., Any], *arguments: Any) -> Any:
         """Make the call, and turn its error into a ``ResumeError`` that names the item."""
         try:
             return call(*arguments)

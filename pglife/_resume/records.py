@@ -25,7 +25,7 @@ from pglife._resume.inputs.kinds import Input, Inputs
 from pglife._text import one_line, pack_ranks, shown, to_json, unpack_ranks
 
 FORMAT = 2
-LIST = "record.json"
+RECORD_FILE = "record.json"
 # These are the states of a record.
 FINISHED = "finished"  # The stage has finished.
 PROGRESS = "progress"  # Its loop has steps left.
@@ -55,7 +55,7 @@ class Key:
 
     @property
     def slug(self) -> str:
-        """The stage's name, as it is spelled in the name of its home."""
+        """Return the stage's name, as it is spelled in the name of its home."""
         return self.slug_of(self.stage[-1])
 
     @staticmethod
@@ -108,7 +108,7 @@ class Record:
 
     @property
     def has_alike_inputs(self) -> bool:
-        """Whether all members had the same values, so that more or fewer could have them too."""
+        """Return whether all members had the same values, so that another number could too."""
         values = (rows for rows in self.inputs.values() if rows[0][1]["kind"] == kinds.VALUE)
         return all(len(rows) == 1 for rows in values)
 
@@ -228,7 +228,7 @@ def _newest_finite(home: Path) -> Path | None:
 def read(path: Path) -> Record:
     """Read a record's ``record.json``. Raise if it is damaged, or from a later release."""
     try:
-        found = json.loads((path / LIST).read_bytes())
+        found = json.loads((path / RECORD_FILE).read_bytes())
         if found["format"] > FORMAT:
             raise ResumeError(
                 f"the record {shown_path(path)} has format {found['format']}, from a later pglife, "
@@ -239,13 +239,13 @@ def read(path: Path) -> Record:
             raise ValueError("it has been altered")
         return Record(**{**found["record"], "key": Key(**found["record"]["key"])})
     except (FileNotFoundError, ValueError, TypeError, KeyError, RecursionError) as error:
-        raise damaged(path, f"{LIST} cannot be read ({one_line(str(error))})") from None
+        raise damaged(path, f"{RECORD_FILE} cannot be read ({one_line(str(error))})") from None
 
 
 def is_from_later(path: Path) -> bool:
-    """Whether the record has a format that only a later release can read."""
+    """Return whether the record has a format that only a later release can read."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
-        return bool(json.loads((path / LIST).read_bytes())["format"] > FORMAT)
+        return bool(json.loads((path / RECORD_FILE).read_bytes())["format"] > FORMAT)
     return False
 
 
@@ -267,7 +267,9 @@ def receipt_of(file: Path) -> list[Any]:
 
 def require_sizes(path: Path, record: Record, names: Iterable[str] | None = None) -> None:
     """Raise unless the named files of the record, by default all, have their recorded sizes."""
-    for name in record.files if names is None else names:
+    if names is None:
+        names = record.files
+    for name in names:
         try:
             size = (path / name).stat().st_size
             expected = record.files[name][0]
@@ -288,7 +290,7 @@ def verify(path: Path, record: Record, member: int, size: int) -> None:
 
 def seal(draft: Path, record: Record) -> None:
     """Write ``record.json`` into a draft, and sync it to the disk."""
-    with (draft / LIST).open("wb") as file:
+    with (draft / RECORD_FILE).open("wb") as file:
         file.write(record.encode())
         file.flush()
         os.fsync(file.fileno())

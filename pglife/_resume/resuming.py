@@ -39,7 +39,7 @@ from pglife._resume.draft import Draft, Save
 from pglife._resume.history import History
 from pglife._resume.inputs import files, watching
 from pglife._resume.locks import Locks
-from pglife._resume.loop.host import Options
+from pglife._resume.loop.interface import KeepOptions
 from pglife._resume.loop.keeper import Keeper
 from pglife._resume.records import Key, digest_of
 from pglife._text import shown
@@ -156,7 +156,7 @@ class Resuming:
             return "" if candidates else None
         with self.reading(), watching.paused():
             self._locks.require_shared(self._folder, f"rank {self._job.rank} ({self._job.who})")
-            found = attempt.objections(candidates, body.inputs, body.survey.objects.nodes)
+            found = attempt.objections(candidates, body.inputs, body.inventory.objects.nodes)
         return found if candidates else None
 
     def weigh(self, objections: dict[int, str], /) -> str:
@@ -177,9 +177,9 @@ class Resuming:
             elif is_member and (loops := attempt.candidates(are_finished=False)):
                 attempt.verify(loops[0])
             elif self.groups.rank == 0 and not any(e.is_own for e in attempt.finding.candidates):
-                attempt.tell_of_none()
+                attempt.log_no_record()
         self._history.use(attempt.home)
-        self._mark = self._history.mark()
+        self._savepoint = self._history.savepoint()
         return bool(chosen)
 
     # The body
@@ -191,7 +191,7 @@ class Resuming:
             self.groups.undo.callback(self._close)
             with self.reading():
                 self.attempt.begin_body(self.attempt.roll_back())
-            self._body.files.watch.start(self.groups.undo)
+            self._body.files.activity.start(self.groups.undo)
 
     def _close(self) -> None:
         if self.keeper:
@@ -226,7 +226,10 @@ class Resuming:
 
     @property
     def _has_result(self) -> bool:
-        """Whether this member's result is recorded. With ``share``, only the first one's is."""
+        """Return whether this member's result is recorded.
+
+        With ``share``, only the first one's is.
+        """
         return self.groups.rank == 0 or not self._request.share
 
     @property
@@ -235,7 +238,7 @@ class Resuming:
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether the body may have returned early, after a signal that user code acted on."""
+        """Return whether the body may have returned early because of a stop or a signal."""
         return self._scope.is_cut_short or self._job.interruptions() > self._interruptions
 
     @property
@@ -268,8 +271,8 @@ class Resuming:
         self.await_record()
         self._require_sound(save)
         if self._writing is None:
-            self.groups.undo.callback(self._let_go)
-        self._let_go()
+            self.groups.undo.callback(self._drop_thread)
+        self._drop_thread()
         attempt = self.attempt
         group = self.connect()
         record = None
@@ -330,16 +333,16 @@ class Resuming:
             saves.savers.discard(thread)
             done.set_result(None)
 
-    def _fail(self, error: BaseException, told: BaseException) -> None:
-        """Fail the stage with ``reported``, unless ``error`` is a symptom of the backend's fault."""
+    def _fail(self, error: BaseException, reported: BaseException) -> None:
+        """Fail the stage with ``reported``, unless ``error`` is a symptom of a backend's fault."""
         job = self._job
         scope = self._scope
         if isinstance(error, Exception) and (symptom := job.symptom_of(error)):
             protocol.declare(job, scope, Fault(error, symptom))
         else:
-            job.fail(scope, attrs.evolve(blame.describe(job, scope, told), origin=0))
+            job.fail(scope, attrs.evolve(blame.describe(job, scope, reported), origin=0))
 
-    def _let_go(self) -> None:
+    def _drop_thread(self) -> None:
         thread, self._thread = self._thread, None
         threads.let_go(thread, not self.is_writing)
 
@@ -374,10 +377,10 @@ class Resuming:
             logger.warning(message, job.rank, shown(scope.plan.name))
         if self._returned and not scope.is_cut_short:
             try:
-                votes.append(_GAVE + self._take())
+                votes.append(_OUTCOME + self._take())
             except finished.NotRecorded as reason:
                 self._reason = str(reason)
-                votes.append(f"{_AGAIN}{self.groups.rank}")
+                votes.append(f"{_CANNOT_SKIP}{self.groups.rank}")
         return votes
 
     def _take(self) -> str:
@@ -389,7 +392,7 @@ class Resuming:
             taken, unseeded = finished.take(
                 body, result, self.groups.devices, len(self.groups.ranks)
             )
-            inputs = body.survey.noted(body.inputs, taken.paths, unseeded)
+            inputs = body.inventory.noted(body.inputs, taken.paths, unseeded)
         inputs |= taken.inputs() | self.attempt.late_inputs()
         self._finished = Save(
             state=records.FINISHED, items=taken.items, divided=taken.divided, inputs=inputs
@@ -433,7 +436,7 @@ class Resuming:
         history.rollbacks.pop(self.identity, None)
         if is_recorded:
             # A run that skips this stage never makes the calls inside it, so they must not count.
-            history.rewind(self._mark)
+            history.rewind(self._savepoint)
             history.give(attempt.full_name, self._token)
         if self._body.is_call or had_loop:
             old = attempt.used if attempt.used and attempt.used.has_format_1 else None
@@ -445,7 +448,7 @@ class Resuming:
         Every member has returned by now, so each sees the files as the stage leaves them.
         """
         body = self._body
-        named = body.survey.named | files.named_in(self._returned[0])
+        named = body.inventory.named | files.named_in(self._returned[0])
         return attrs.evolve(save, inputs=save.inputs | body.file_inputs(named, [], is_over=True))
 
     def _write_last(self, save: Save | None) -> None:
@@ -468,7 +471,7 @@ class Resuming:
                     records.amend(path, self.groups.rank, inputs)
 
 
-def keep_loop(job: Job, scope: Scope, options: Options) -> None:
+def keep_loop(job: Job, scope: Scope, options: KeepOptions) -> None:
     """Give the stage its ``keep`` loop. Raise if it has no folder, or has such a loop already."""
     stage = shown(scope.plan.name)
     resuming = resuming_of(scope)

@@ -50,7 +50,7 @@ class Finding:
 
     @property
     def identity(self) -> str:
-        """A digest that tells this call from all others, and is the same in every run."""
+        """Return a digest that tells this call from all others, and is the same in every run."""
         return digest_of(self.call, self.count)
 
 
@@ -121,7 +121,7 @@ class Search:
                 yield entry.path.parent
 
     def _may_be_same(self, entry: Entry) -> bool:
-        """Whether the entry may be for the same inputs, although its arguments have other digests.
+        """Return whether the entry may have the same inputs, despite other digests of arguments.
 
         It is not if they differ in a plain value that the stage never reads, since that may be
         there to tell repeated trials apart.

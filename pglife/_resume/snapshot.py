@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from pglife._resume import placing
 from pglife._resume.records import digest_of
-from pglife._resume.values.holders import Marks, tensors_in
+from pglife._resume.values.holders import TensorRoles, tensors_in
 from pglife._text import one_line
 from pglife._torch import tensors
 from pglife._torch.aborts import garbage
@@ -41,12 +41,12 @@ class Unpicklable(Exception):
 
 
 @attrs.frozen(kw_only=True)
-class Context:
+class SnapshotContext:
     """What a snapshot needs to know of the stage, and of the objects that it need not copy."""
 
     devices: Sequence[torch.device]
     size: int
-    marks: Marks = attrs.field(factory=Marks)
+    roles: TensorRoles = attrs.field(factory=TensorRoles)
     # This has the path for the id of each object that a later run has too.
     known: Mapping[int, str] = attrs.field(factory=dict)
     # This has the known tensors by the address of their memory.
@@ -55,7 +55,7 @@ class Context:
     blocks: bool = True  # whether the snapshot may wait for a device
 
 
-def knowing(context: Context, known: Mapping[str, object]) -> Context:
+def knowing(context: SnapshotContext, known: Mapping[str, object]) -> SnapshotContext:
     """Return the context with these known objects. The first of an object's names prevails."""
     names = {id(each): name for name, each in reversed(list(known.items()))}
     dense: Any = (e for e in known.values() if type(e) in _PLAIN and tensors.address(cast(Any, e)))
@@ -86,15 +86,15 @@ class Item:
         return self._digests
 
     def is_finite(self) -> bool:
-        """Whether all weights in the item are finite."""
+        """Return whether all weights in the item are finite."""
         found = (tensors.local(self.copies[row]) for row in self.weights)
         return all(bool(each.isfinite().all()) for each in found if each.element_size() > 1)
 
 
-def take(name: str, value: object, context: Context, *, copy: bool = True) -> Item:
+def take(name: str, value: object, context: SnapshotContext, *, copy: bool = True) -> Item:
     """Snapshot a value, or raise ``Unpicklable``. Without ``copy``, only try to pickle it."""
     buffer = io.BytesIO()
-    pickler = _Pickler(buffer, name, value, context, is_trial=not copy)
+    pickler = _SnapshotPickler(buffer, name, value, context, is_trial=not copy)
     try:
         pickler.dump(value)
     except Exception as error:
@@ -117,7 +117,7 @@ def take(name: str, value: object, context: Context, *, copy: bool = True) -> It
     )
 
 
-def _copy_to_host(tensor: torch.Tensor, context: Context) -> torch.Tensor:
+def _copy_to_host(tensor: torch.Tensor, context: SnapshotContext) -> torch.Tensor:
     if tensor.device.type != "cpu" and context.blocks:
         return tensor.detach().cpu()  # The monitor recognises `cpu` as a wait, and not `to`.
     return tensor.detach().to("cpu", non_blocking=not context.blocks, copy=True)
@@ -130,14 +130,20 @@ class _Index:
     device: torch.device
 
 
-class _Pickler(pickle.Pickler):
+class _SnapshotPickler(pickle.Pickler):
     """A pickler that writes references in place of tensors, devices, meshes and known objects.
 
     It collects the tensors in ``found``, and a row for each in ``table``.
     """
 
     def __init__(
-        self, file: io.BytesIO, name: str, value: object, context: Context, *, is_trial: bool
+        self,
+        file: io.BytesIO,
+        name: str,
+        value: object,
+        context: SnapshotContext,
+        *,
+        is_trial: bool,
     ) -> None:
         super().__init__(file, PROTOCOL)
         self._is_trial = is_trial
@@ -197,14 +203,14 @@ class _Pickler(pickle.Pickler):
         if not is_small or len(self.table) < _MANY:
             return None
         address = tensors.address(tensor)
-        if address in self._context.marks.weights or address in self._context.marks.buffers:
+        if address in self._context.roles.weights or address in self._context.roles.buffers:
             return None
         dtype = str(tensor.dtype).removeprefix("torch.")
         return "bytes", (tensors.to_bytes(tensor), dtype, list(tensor.shape))
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.nn.Module):
-            self._context.marks.note_buffers(value)
+            self._context.roles.note_buffers(value)
         if isinstance(value, RetiredDDP) and value.device_ids:
             make, arguments, state = value.__reduce_ex__(PROTOCOL)
             own = [_Index(torch.device(value.device_type, each)) for each in value.device_ids]
@@ -218,9 +224,9 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
     def _is_whole(self, value: Any) -> bool:
-        """Whether it is a DTensor to which the members' shards add up.
+        """Return whether the value is a DTensor to which the members' shards add up.
 
-        If not, each saves its own.
+        If they do not, each member saves its own shard.
         """
         if not tensors.is_sharded(value):
             return False
@@ -239,9 +245,9 @@ class _Pickler(pickle.Pickler):
 
     def _add(self, tensor: Any) -> None:
         """Add a tensor to ``found``, and its row to ``table``."""
-        marks = self._context.marks
+        roles = self._context.roles
         address = tensors.address(tensor)
-        is_on_host = tensor.device.type == "cpu" or address in marks.on_host
+        is_on_host = tensor.device.type == "cpu" or address in roles.on_host
         row = {
             "path": self._paths.get(id(tensor), self._name),
             "shape": list(tensor.shape),
@@ -262,9 +268,9 @@ class _Pickler(pickle.Pickler):
                 "mesh": _describe(tensor.device_mesh),
                 "placements": list(map(_placement, tensor.placements)),
             }
-        elif address in marks.buffers:
+        elif address in roles.buffers:
             self.lenient.add(len(self.table))
-        if address and address in marks.weights:
+        if address and address in roles.weights:
             self.weights.add(len(self.table))
         self._rows[id(tensor)] = len(self.table)
         self.found.append(tensor)
@@ -309,16 +315,16 @@ def flatten(
     entries: dict[str, str] = {}  # the entry for each digest of a tensor
     index = {}
     for name, item in items.items():
-        likeness = [hashlib.sha256(item.pickled).hexdigest()]
+        comparable = [hashlib.sha256(item.pickled).hexdigest()]
         for number, (row, tensor) in enumerate(zip(item.table, item.copies, strict=True)):
             digest = "" if "mesh" in row else item.digests()[number]
             if digest:
                 row["entry"] = entries.setdefault(digest, f"{row['path']}@{digest}")
             state.setdefault(row["entry"], tensor)
-            likeness.append("" if number in item.lenient else digest)
+            comparable.append("" if number in item.lenient else digest)
         parts = (item.table, item.pickled, *item.places)
         blob = tensors.from_bytes(pickle.dumps(parts, PROTOCOL))
         entry = f"{name}@pickle-{tensors.digest(blob)}"
         state[entry] = blob
-        index[name] = entry, "" if name in divided else digest_of(likeness)
+        index[name] = entry, "" if name in divided else digest_of(comparable)
     return state, index

@@ -34,7 +34,7 @@ class Spares:
         self._written = set(written)
         self._written_to = {os.path.dirname(each) for each in self._written}
 
-    def keep(self, path: str) -> None:
+    def preserve(self, path: str) -> None:
         """Preserve a file or folder that is about to be deleted or renamed. This never raises."""
         if os.path.exists(self._next):  # Only the record of the loop's end has no spares.
             return
@@ -44,14 +44,14 @@ class Spares:
                     if each in self._written or each in self._written_to:
                         os.makedirs(self._spare_of(each), exist_ok=True)
                 elif self._was_there(each):
-                    self._keep_file(each)
+                    self._preserve_file(each)
 
     def _was_there(self, path: str) -> bool:
-        """Whether the file existed when the record was taken."""
+        """Return whether the file existed when the record was taken."""
         version = sampling.version_of_file(path)
         return path in self._written or bool(version and version[0] <= self._taken)
 
-    def _keep_file(self, path: str) -> None:
+    def _preserve_file(self, path: str) -> None:
         spare = self._spare_of(path)
         if os.path.lexists(spare):
             return

@@ -21,7 +21,7 @@ from pglife._resume.values import holders, nodes, worker_state
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.holders import Holder
 from pglife._resume.values.models import Model
-from pglife._resume.values.objects import Registry
+from pglife._resume.values.objects import ObjectTable
 from pglife._text import one_line, shown
 from pglife._torch import tensors
 
@@ -37,7 +37,7 @@ def title_of(path: str) -> str:
 
 
 def is_random(item: str) -> bool:
-    """Whether the item is a random state: the rank's own, or that of a loader's workers."""
+    """Return whether the item is a random state: the rank's own, or that of a loader's workers."""
     return item.startswith("random.") or item.endswith(worker_state.SUFFIX)
 
 
@@ -59,7 +59,7 @@ class Saver:
     """Builds one snapshot in ``taken``. A trial copies no tensor, and only finds the problems."""
 
     def __init__(
-        self, objects: Registry, context: snapshot.Context, *, is_trial: bool = False
+        self, objects: ObjectTable, context: snapshot.SnapshotContext, *, is_trial: bool = False
     ) -> None:
         self._objects = objects
         self._context = context
@@ -73,7 +73,7 @@ class Saver:
         for path, node in self._objects.nodes.items():
             if not isinstance(node, nodes.Whole) or node.value is None or id(node.value) in never:
                 continue
-            if self._is_trial and isinstance(node, worker_state.Node):
+            if self._is_trial and isinstance(node, worker_state.WorkersNode):
                 continue
             if (id(node.value) in always and node.holder) or node.has_changed():
                 found[path] = node
@@ -115,7 +115,7 @@ class Saver:
         """Save a holder's state as the item ``name``, or note the problem under ``path``."""
         known = self._objects.known() if type(holder) is holders.Bulk else self._objects.fixed()
         try:
-            state = holder.capture(self._context.marks)
+            state = holder.capture(self._context.roles)
         except Exception as error:
             self.taken.problems[path] = f"its state cannot be taken ({shown(error)})"
             return
@@ -171,14 +171,16 @@ class Saver:
         return snapshot.take(name, value, context, copy=not self._is_trial)
 
 
-def restore_wholes(reader: Reader, objects: Registry, only: Collection[str] | None = None) -> None:
+def restore_wholes(
+    reader: Reader, objects: ObjectTable, only: Collection[str] | None = None
+) -> None:
     """Load the objects that were saved whole, or ``only`` those with these kinds of holders."""
     found = {}
     for path in reader.names_under(WHOLE):
         node = objects.nodes.get(path)
         if isinstance(node, nodes.Whole) and node.holder and node.value is not None:
             holder = node.holder(node.value)
-            if reader.is_resized and isinstance(node, worker_state.Node):
+            if reader.is_resized and isinstance(node, worker_state.WorkersNode):
                 continue  # Every rank would get the first one's random numbers.
             if only is None or holder.kind in only:
                 found[path] = holder
@@ -190,7 +192,7 @@ def restore_wholes(reader: Reader, objects: Registry, only: Collection[str] | No
     reader.restore(WHOLE, found, known)
 
 
-def apply_changes(changes: Mapping[Any, object], objects: Registry, *, adds: bool) -> None:
+def apply_changes(changes: Mapping[Any, object], objects: ObjectTable, *, adds: bool) -> None:
     """Write the saved entries into the containers and instances.
 
     With ``adds``, what this run has changed in them stays. Without, that is undone.
@@ -224,7 +226,7 @@ class Rollback:
 
     _LARGEST = 2**26  # A larger tensor that is not trained is taken for data, and is not copied.
 
-    def __init__(self, objects: Registry, random: Mapping[str, Any]) -> None:
+    def __init__(self, objects: ObjectTable, random: Mapping[str, Any]) -> None:
         self.random = random
         self._nodes: list[tuple[str, nodes.Node, Any]] = []
         for path, first in objects.nodes.items():
@@ -241,12 +243,12 @@ class Rollback:
         is_data = getattr(type(value), "nbytes", None) and not getattr(value, "requires_grad", 0)
         if not node.holder or (is_data and value.nbytes > self._LARGEST):
             return None
-        if isinstance(node, worker_state.Node):
+        if isinstance(node, worker_state.WorkersNode):
             with contextlib.suppress(worker_state.Unreachable):
-                return worker_state.Workers(value).capture(holders.Marks())
+                return worker_state.Workers(value).capture(holders.TensorRoles())
         if isinstance(value, torch.utils.data.DataLoader):
             return None  # To ask for its state would start it, and its loop begins it anew.
-        state = node.holder(value).capture(holders.Marks())
+        state = node.holder(value).capture(holders.TensorRoles())
         if node.holder is holders.Bulk:
             return state
         found = [each for _, each in holders.tensors_in(state)]

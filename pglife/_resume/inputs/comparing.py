@@ -52,7 +52,7 @@ class Comparison:
         return [one_line(each[-1], 400) for each in sorted(causes)]
 
     def _is_excused(self, name: str, then: Input | None, now: Input | None) -> bool:
-        """Whether this input may differ without costing the record."""
+        """Return whether this input may differ without costing the record."""
         either = then or now
         assert either
         if either.kind in (kinds.STAMP, kinds.CALL) or self.ignored.covers(path_in(name)):

@@ -123,7 +123,7 @@ def digest_now(saved: Input, pattern: str) -> str:
 
 
 def has_content(saved: Input) -> bool:
-    """Whether the input has a digest of the files' content, beside that of their dates."""
+    """Return whether the input has a digest of the files' content, beside that of their dates."""
     return " " in saved.digest
 
 

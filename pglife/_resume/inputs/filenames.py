@@ -49,7 +49,7 @@ _IN_RECORD_OR_TRACKER = re.compile(r"/(\w*-[0-9a-f]{32}|wandb|mlruns|lightning_l
 
 
 def is_bookkeeping(path: str) -> bool:
-    """Whether the file belongs to a record, a tracker or a tool, or is source code."""
+    """Return whether the file belongs to a record, a tracker or a tool, or is source code."""
     name = os.path.basename(path)
     return bool(_IS_BOOKKEEPING.fullmatch(name) or _IN_RECORD_OR_TRACKER.search(path))
 
@@ -59,18 +59,18 @@ def is_log(path: str) -> bool:
 
 
 def is_unlisted(name: str) -> bool:
-    """Whether a file of this name counts only if the stage opens it, and not as part of a folder."""
+    """Return whether a file of this name counts only if opened, and not as part of a folder."""
     return bool(_IS_UNLISTED.fullmatch(name))
 
 
 def is_installed(path: str) -> bool:
-    """Whether the absolute path belongs to the system, to Python or to a library."""
+    """Return whether the absolute path belongs to the system, to Python or to a library."""
     is_systems = _OF_THE_SYSTEM.search(path) or _OF_A_LIBRARY.search(path)
     return bool(is_systems) or path.startswith(_LIBRARIES)
 
 
 def is_for_a_library(path: str, *, is_written: bool) -> bool:
-    """Whether the running code is a library that opens this file for a purpose of its own."""
+    """Return whether the running code is a library that opens this file for itself."""
     is_shared = bool(_SHARED_WITH_LIBRARIES.search(path.removeprefix(os.getcwd())))
     frame: types.FrameType | None = sys._getframe(1) if is_shared or is_written else None
     while frame and not places.is_own(frame.f_code.co_filename):

@@ -70,7 +70,7 @@ class Files:
 
     def __init__(self, *, counts_code: bool) -> None:
         self.counts_code = counts_code
-        self.watch = watching.Watch()
+        self.activity = watching.FileActivity()
         self.ignored: set[str] = set()  # the paths that `ignore` covers
         self._began = time.time_ns()
         self._earlier: set[str] = set()  # the files that earlier runs of the stage wrote
@@ -81,32 +81,33 @@ class Files:
         self._earlier_groups: Inputs = {}  # the groups in the record that the stage goes on from
         self._allowance = file_sets.Allowance()
 
-    def carry_on(self, saved: Inputs, now: Inputs) -> None:
-        """Take over the files of a record that is used, in this run's output folder."""
+    def take_over(self, saved: Inputs, now: Inputs) -> None:
+        """Count the files in the chosen record as this run's, in this run's output folder."""
         moved = moves(saved, now)
         for name, each in saved.items():
             path = ""
             if each.kind in kinds.FILES:
                 path = os.path.abspath(moved_path(each.shown, moved))
-            if each.loose == _MODULE:
-                self.watch.modules.setdefault(path, each.digest)
-            elif each.loose == _TESTED:
-                self.watch.tested.setdefault(path, each.digest == _PRESENT)
-            elif each.loose == file_sets.MARK:
-                self._groups[name] = self._earlier_groups[name] = each
-            elif each.kind == kinds.READ and each.digest != MISSING and not each.loose:
-                self.watch.read.setdefault(path, watching.version_of(path))
+            if each.method == _MODULE:
+                self.activity.modules.setdefault(path, each.digest)
+            elif each.method == _TESTED:
+                self.activity.tested.setdefault(path, each.digest == _PRESENT)
+            elif each.method == file_sets.METHOD:
+                self._groups[name] = each
+                self._earlier_groups[name] = each
+            elif each.kind == kinds.READ and each.digest != MISSING and not each.method:
+                self.activity.read.setdefault(path, watching.version_of(path))
                 watching.note("open", path, os.O_RDONLY)  # This tells the stages around it.
             elif each.kind == kinds.WRITTEN:
                 self._earlier.add(path)
                 with watching.paused():
-                    bring(each.shown, path)
+                    copy_from_earlier_run(each.shown, path)
                 watching.note("open", path, os.O_WRONLY)
 
     @watching.paused()
     def written(self) -> list[tuple[str, str]]:
         """Return the base name and the digest of each file that the stage has written."""
-        paths = sorted(filter(self._counts_as_output, self.watch.written))
+        paths = sorted(filter(self._counts_as_output, self.activity.written))
         digests = ((os.path.basename(each), sampling.digest_of_file(each)) for each in paths)
         return [each for each in digests if each[1] != MISSING]
 
@@ -117,12 +118,12 @@ class Files:
         ``named`` are the strings that may be paths. Until the work ``is_over``, what it writes may
         still change, and so gets no digest. ``is_finished`` is for the record of a whole stage.
         """
-        watch = self.watch
+        activity = self.activity
         paths = {os.path.abspath(text): each for text, each in named.items()}
         paths = {path: each for path, each in paths.items() if self._counts_unopened(path)}
-        read = {path for path, version in list(watch.read.items()) if version}
+        read = {path for path, version in list(activity.read.items()) if version}
         read = set(filter(self._counts_as_input, read))
-        written = set(filter(self._counts_as_output, [*self._earlier, *watch.written]))
+        written = set(filter(self._counts_as_output, [*self._earlier, *activity.written]))
 
         # Where several of these have an input for one file, the later one prevails.
         found = self._of_tests(written, is_over) | self._earlier_groups
@@ -132,13 +133,13 @@ class Files:
         found |= self._of_listed(written)
         for path in filter(os.path.exists, written):
             found |= _entry(kinds.WRITTEN, path, sampling.digest_of_file(path) if is_over else "")
-        for path, start in list(watch.appended.items()):
+        for path, start in list(activity.appended.items()):
             is_checked = is_finished and self._counts(path) and not filenames.is_log(path)
             found |= _appended(path, start, is_checked=is_checked)
-        for group in file_sets.few(list(watch.more_read)):
+        for group in file_sets.few(list(activity.more_read)):
             found |= self._of_group(group)
         if is_over:
-            for group in file_sets.few(list(watch.more_written)):
+            for group in file_sets.few(list(activity.more_written)):
                 found |= self._of_group(group, is_written=True)
         return found | self._of_patterns(named, written) | self._of_modules()
 
@@ -164,7 +165,7 @@ class Files:
     def _of_listed(self, written: set[str]) -> Inputs:
         """Return the inputs for the folders that the stage has listed, and has not written to."""
         found: Inputs = {}
-        for path in filter(self._counts_unopened, list(self.watch.listed)):
+        for path in filter(self._counts_unopened, list(self.activity.listed)):
             if not (self._is_new(path) or _holds(path, written) or path in sys.path):
                 names = sampling.files_in(path, is_deep=False)
                 found |= _entry(kinds.LISTED, path, sampling.digest_of_names(names))
@@ -173,8 +174,8 @@ class Files:
     def _of_tests(self, written: set[str], is_over: bool) -> Inputs:
         """Return the inputs for paths whose existence the stage has tested, and has not changed."""
         found: Inputs = {}
-        for path, was_there in list(self.watch.tested.items()):
-            is_own = path in written or path in self.watch.appended or self._is_new(path)
+        for path, was_there in list(self.activity.tested.items()):
+            is_own = path in written or path in self.activity.appended or self._is_new(path)
             if is_own or was_there != os.path.exists(path) or not self._counts_unopened(path):
                 continue
             # The steps after the save may write it, and are then run again.
@@ -200,7 +201,7 @@ class Files:
     def _of_patterns(self, named: Mapping[str, Named], written: set[str]) -> Inputs:
         """Return the inputs for globs, and for the ends of names such as ``f"{split}.parquet"``."""
         found: Inputs = {}
-        for pattern in list(self.watch.patterns):
+        for pattern in list(self.activity.patterns):
             name = name_of(pattern)
             matches = sampling.matches_of(name)
             if not any(self._is_new(each) or os.path.abspath(each) in written for each in matches):
@@ -221,39 +222,48 @@ class Files:
             return {}
         return {
             _title(path): Input.of_file(kinds.READ, digest, name_of(path), _MODULE)
-            for path, digest in list(self.watch.modules.items())
+            for path, digest in list(self.activity.modules.items())
         }
 
     def _counts(self, path: str) -> bool:
-        """Whether a path can count at all. A folder that holds the whole project never does."""
+        """Return whether a path can count at all.
+
+        A folder that holds the whole project never does.
+        """
         is_above = os.path.join(os.getcwd(), "").startswith(os.path.join(path, ""))
         is_ignored = any(path == each or path.startswith(each + "/") for each in self.ignored)
         is_general = path in ("/tmp", "/dev/shm", os.path.expanduser("~"))
         return not (is_above or is_ignored or is_general or filenames.is_bookkeeping(path))
 
     def _counts_unopened(self, path: str) -> bool:
-        """Whether a path counts that the stage has only named, listed or tested for."""
+        """Return whether a path counts if the stage has only named, listed or tested for it."""
         return self._counts(path) and not sampling.is_passed_over(path)
 
     def _counts_as_input(self, path: str) -> bool:
-        """Whether a file that was read counts. A log does, unless the job is still writing it."""
+        """Return whether a file that was read counts.
+
+        A log does, unless the job is still writing it.
+        """
         is_running_log = sampling.is_passed_over(path) and self._is_new(path)
         return self._counts(path) and not is_running_log
 
     def _counts_as_output(self, path: str) -> bool:
-        """Whether a written file counts. A log does not, nor does an open file like ``job.out``."""
+        """Return whether a written file counts.
+
+        A log does not, nor does an open file like ``job.out``.
+        """
         is_printed_to = sampling.is_passed_over(path) and _is_open(path)
         return self._counts(path) and not (filenames.is_log(path) or is_printed_to)
 
     def _is_new(self, path: str) -> bool:
-        """Whether the file has been written since the stage began, perhaps by another rank."""
+        """Return whether the file has been written since the stage began, by any rank."""
         version = watching.version_of(path)
         return bool(version and self._began <= version[0] <= time.time_ns() + 10**10)
 
     def _of_read(self, path: str) -> Inputs:
         """Return the input for a file that was read, unless it is gone or is a folder."""
         if path not in self._read:
-            opened = self.watch.read.get(path)
+            opened = self.activity.read.get(path)
             is_edited = opened and opened != watching.version_of(path)
             digest = "edited while the stage ran" if is_edited else sampling.digest_of_file(path)
             self._read[path] = Input(kinds.READ, digest, name_of(path))
@@ -337,7 +347,7 @@ def _appended(path: str, start: int, *, is_checked: bool) -> Inputs:
 
 
 def _is_output(path: str, how: Named) -> bool:
-    """Whether the path is for output, going by its name, since it may not be written to yet."""
+    """Return whether the path is named like one for output. It may not be written to yet."""
     if os.path.exists(f"{path}/lock") and os.path.exists(f"{path}/owner"):
         return True  # It is some stage's `resume` folder.
     last = re.split(r"[.\[]", how.label)[-1]
@@ -345,18 +355,18 @@ def _is_output(path: str, how: Named) -> bool:
 
 
 def _is_open(path: str) -> bool:
-    """Whether this process has the file open."""
+    """Return whether this process has the file open."""
     descriptors = pathlib.Path("/proc/self/fd").iterdir()
     return os.path.realpath(path) in map(os.path.realpath, descriptors)
 
 
 def _is_missing_file(path: str) -> bool:
-    """Whether the path looks like a file's name, and nothing is there."""
+    """Return whether the path looks like a file's name, and nothing is there."""
     return bool(_LIKE_A_FILE.fullmatch(os.path.basename(path))) and not os.path.exists(path)
 
 
 def _holds(folder: str, paths: Iterable[str]) -> bool:
-    """Whether any of the paths lies in this folder."""
+    """Return whether any of the paths lies in this folder."""
     return any(each.startswith(folder + "/") for each in paths)
 
 
@@ -378,18 +388,18 @@ def digest_now(saved: Input, path: str) -> str:
     """Return the digest that a saved input has now, read from this path as it was read then."""
     if saved.kind == kinds.APPENDED:
         return saved.digest and sampling.digest_of_part(path, *map(int, saved.bounds))
-    if saved.loose == _PATTERN:
+    if saved.method == _PATTERN:
         return sampling.digest_of_names(sampling.matches_of(path))
-    if saved.loose == _MODULE:
+    if saved.method == _MODULE:
         return sampling.digest_of_module(path)
-    if saved.loose == _TESTED:
+    if saved.method == _TESTED:
         return _PRESENT if os.path.exists(path) else MISSING
-    if saved.loose == file_sets.MARK:
+    if saved.method == file_sets.METHOD:
         return file_sets.digest_now(saved, path)
     if saved.kind == kinds.LISTED:
         return sampling.digest_of_names(sampling.files_in(path, is_deep=path.endswith(_DEEP)))
-    if saved.loose:
-        return sampling.digest_of_sample(path, int(saved.loose))
+    if saved.method:
+        return sampling.digest_of_sample(path, int(saved.method))
     return sampling.digest_of_file(path)
 
 
@@ -405,13 +415,13 @@ def difference(saved: Input, moved: Mapping[str, str], *, is_unfinished: bool) -
         return ""
     if saved.kind == kinds.APPENDED:
         return f"the file {shown(path)} no longer has what it appended"
-    if saved.loose == _PATTERN:
+    if saved.method == _PATTERN:
         return f"{shown(path)} matches other files"
     if saved.kind == kinds.LISTED:
         return f"the folder {shown(path)} has other files"
-    if saved.loose == file_sets.MARK and file_sets.has_content(saved):
+    if saved.method == file_sets.METHOD and file_sets.has_content(saved):
         return f"one of the files {shown(path)} has changed"
-    if saved.loose == file_sets.MARK:
+    if saved.method == file_sets.METHOD:
         return f"one of the files {shown(path)} has a new date, and they are too much to read"
     if sampling.differ_only_in_date(saved.digest, now):
         how = "has a new date, and is too large to read"
@@ -504,7 +514,7 @@ def move_texts(value: Any, moved: Mapping[str, str], depth: int = 5) -> Any:
     return value
 
 
-def bring(source: str, target: str, *, is_forced: bool = False) -> None:
+def copy_from_earlier_run(source: str, target: str, *, is_forced: bool = False) -> None:
     """Copy a file from an earlier run's output folder, over an existing one if ``is_forced``."""
     if is_forced:  # The target may be open, and so has to stay the same file.
         os.makedirs(os.path.dirname(target) or ".", exist_ok=True)

@@ -59,15 +59,15 @@ class Input:
 
     @property
     def method(self) -> str:
-        """How a later run reads the file again. ``files.py`` lists the values."""
+        """Return how a later run reads the file again. ``files.py`` lists the values."""
         return self.loose
 
     @property
     def bounds(self) -> list[float]:
-        """The limits of what was read.
+        """Return the limits of what was read.
 
-        For an appended file, they are the first and the last offset. For a group of files, there
-        is at most one: the time from which a file is an output.
+        For an appended file, they are the first and the last offset. For a group of files, there is
+        at most one: the time from which a file is an output.
         """
         return self.spread
 
@@ -98,7 +98,7 @@ class Ignored:
         return bool(self._names)
 
     def covers(self, path: str) -> bool:
-        """Whether the value at this path is ignored, or lies inside one that is.
+        """Return whether the value at this path is ignored, or lies inside one that is.
 
         ``args.name`` also covers ``self.args.name``, but ``name`` covers only that variable.
         """

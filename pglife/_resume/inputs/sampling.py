@@ -1,4 +1,7 @@
-"""Digests of files and folders. What is too large to read at each start is sampled."""
+"""Digests of files and folders, from which ``files.py`` makes inputs.
+
+What is too large to read at each start is sampled.
+"""
 
 import collections
 import contextlib
@@ -36,7 +39,7 @@ def version_of_file(path: str) -> tuple[int, int] | None:
 
 
 def differ_only_in_date(first: str, second: str) -> bool:
-    """Whether these digests of large files have the same samples."""
+    """Return whether these digests of large files have the same samples."""
     return _DATED in first and first.partition(_DATED)[0] == second.partition(_DATED)[0]
 
 
@@ -108,7 +111,7 @@ def matches_of(pattern: str) -> list[str]:
 
 
 def is_passed_over(path: str) -> bool:
-    """Whether the file is no input if it merely stands in a folder or among a stage's values."""
+    """Return whether the file is no input by merely being in a folder, or being named."""
     return filenames.is_bookkeeping(path) or filenames.is_unlisted(os.path.basename(path))
 
 

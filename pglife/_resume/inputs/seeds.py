@@ -88,7 +88,7 @@ def _name(kind: str) -> str:
 
 
 def _has_seeded_python() -> bool:
-    """Whether the code that has led here has called ``random.seed``.
+    """Return whether the code that has led here has called ``random.seed``.
 
     Python's generator does not tell, so this reads the bytecode.
     """

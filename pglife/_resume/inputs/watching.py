@@ -44,7 +44,7 @@ _CHECKPOINTS = (
     ".npz",
 )
 
-_watches: list["Watch"] = []  # one for each open stage with `resume`
+_activities: list["FileActivity"] = []  # one for each open stage with `resume`
 _is_paused = contextvars.ContextVar("pglife is reading files itself", default=False)
 
 
@@ -58,7 +58,7 @@ def paused() -> Iterator[None]:
         _is_paused.reset(token)
 
 
-class Watch:
+class FileActivity:
     """What one stage has done to files. Every path is absolute."""
 
     def __init__(self) -> None:
@@ -78,8 +78,8 @@ class Watch:
     def start(self, undo: contextlib.ExitStack) -> None:
         """Note what happens to files from now on, until ``undo`` is closed."""
         _install_hook()
-        _watches.append(self)
-        undo.callback(_watches.remove, self)
+        _activities.append(self)
+        undo.callback(_activities.remove, self)
         # Given a path, torch opens the file in C++.
         patches = Patches()
         undo.callback(patches.remove)
@@ -146,7 +146,7 @@ def _install_hook() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if not _watches:
+    if not _activities:
         return
     if event == "exec":
         _note_module(arguments[0])
@@ -165,15 +165,15 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 @handlers.deferring
 def _note_removal(given: Any, folder: int) -> None:
     """Preserve a file that is about to be deleted or renamed. ``folder`` is its ``dir_fd``."""
-    if _is_paused.get() or not any(each.spares for each in _watches):
+    if _is_paused.get() or not any(each.spares for each in _activities):
         return
     # The call itself will raise for a bad argument.
     with contextlib.suppress(OSError, ValueError, TypeError), paused():
         base = os.readlink(f"/proc/self/fd/{folder}") if folder >= 0 else ""
         if path := _counted(os.path.join(base, os.fsdecode(given)), is_written=True):
-            for watch in list(_watches):
-                if spares := watch.spares:
-                    spares.keep(path)
+            for activity in list(_activities):
+                if spares := activity.spares:
+                    spares.preserve(path)
 
 
 def _note_module(code: object) -> None:
@@ -181,8 +181,8 @@ def _note_module(code: object) -> None:
     if type(code) is types.CodeType and code.co_name == "<module>" and not _is_paused.get():
         path = os.path.abspath(code.co_filename)
         if places.is_own(path) and os.path.isfile(path):
-            for watch in list(_watches):
-                watch.modules[path] = flow_of(code).digest(flow_of(code).whole)
+            for activity in list(_activities):
+                activity.modules[path] = flow_of(code).digest(flow_of(code).whole)
 
 
 @handlers.deferring
@@ -192,8 +192,8 @@ def _note_pattern(parts: tuple[Any, ...]) -> None:
         pattern = os.path.abspath(os.path.join(*map(os.fsdecode, parts)))
         is_librarys = filenames.is_for_a_library(pattern, is_written=False)
         if not (_is_paused.get() or filenames.is_installed(pattern) or is_librarys):
-            for watch in list(_watches):
-                watch.patterns.add(pattern)
+            for activity in list(_activities):
+                activity.patterns.add(pattern)
 
 
 @handlers.deferring
@@ -203,8 +203,8 @@ def note(event: str, given: object, flags: int) -> None:
         # The call itself will raise for a bad argument.
         with contextlib.suppress(OSError, ValueError, TypeError):
             if path := _counted(given, is_written=bool(flags & (os.O_WRONLY | os.O_RDWR))):
-                for watch in list(_watches):
-                    watch.note(event, path, flags)
+                for activity in list(_activities):
+                    activity.note(event, path, flags)
 
 
 def _counted(given: Any, *, is_written: bool) -> str:
@@ -232,8 +232,8 @@ def _test(test: Callable[..., bool], arguments: dict[str, Any]) -> bool:
 def _note_test(given: object) -> None:
     with contextlib.suppress(OSError, ValueError, TypeError):  # It may be a descriptor.
         if path := _counted(given, is_written=False):
-            for watch in list(_watches):
-                watch.note_test(path)
+            for activity in list(_activities):
+                activity.note_test(path)
 
 
 def _save(save: Callable[..., None], arguments: dict[str, Any]) -> None:

@@ -44,7 +44,7 @@ class Site:
 
     @property
     def body(self) -> Region:
-        """The instructions that run in the steps of the loop."""
+        """Return the instructions that run in the steps of the loop."""
         return self.flow.loop_at(self.head, self.flow.whole)
 
     def variable(self, name: str) -> Variable:
@@ -56,7 +56,7 @@ class Site:
         return flow.live(self.head if index is None else index, flow.whole) | flow.read_by_functions
 
     def leaves_plainly(self) -> bool:
-        """Whether the frame, which has dropped the loop, goes on as it would at the loop's end."""
+        """Return whether the frame, having dropped the loop, goes on as at the loop's end."""
         return self.flow.leaves_plainly(self.head, self.flow.index_at(self.frame.f_lasti))
 
 
@@ -90,7 +90,7 @@ def inside(site: Site) -> list[Site] | None:
 
 
 def collects(sites: Sequence[Site]) -> bool:
-    """Whether the items go into something that no variable holds, as in ``list(loop)``."""
+    """Return whether the items go into something that no variable holds, as in ``list(loop)``."""
     for site in sites:
         code = site.frame.f_code
         instructions = site.flow.instructions
@@ -144,7 +144,7 @@ def _wrappers(site: Site, loop_class: type) -> Iterator[Any]:
 
 
 def _ends_statement(flow: Flow, index: int) -> bool:
-    """Whether the instruction at this index is the last of a statement."""
+    """Return whether the instruction at this index is the last of a statement."""
     each = flow.instructions[index]
     if each.name == STORE:  # An assignment expression copies its value first.
         return flow.instructions[index - 1].name not in ("COPY", "DUP_TOP")

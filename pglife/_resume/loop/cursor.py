@@ -23,7 +23,7 @@ from pglife._resume import randomness
 from pglife._resume.loop import skipping
 from pglife._resume.loop.draws import Draws, Noted
 from pglife._resume.values import anatomy, holders, worker_state
-from pglife._resume.values.holders import Holder, Marks, Misfit, is_generator, is_stateful
+from pglife._resume.values.holders import Holder, Misfit, TensorRoles, is_generator, is_stateful
 from pglife._torch import hidden
 
 _INERT = range, list, tuple, str, dict, torch.Tensor  # Iterating over these changes nothing.
@@ -83,7 +83,7 @@ class Cursor:
 
     @property
     def has_lost_track(self) -> bool:
-        """Whether the iterable has shared the body's random state too often for a replay."""
+        """Return whether the iterable has shared the body's random state too often for a replay."""
         return self._draws is not None and self._draws.has_overflowed
 
     def problem(self) -> str:
@@ -95,25 +95,25 @@ class Cursor:
         return self._lost_workers
 
     def hold_saves(self) -> None:
-        """Put off saves until this pass ends, even one that another member has already asked for."""
+        """Put off saves until this pass ends, even one that another member has asked for."""
         self.holds_saves = True
         self.can_put_back = False
 
     @property
     def carries_over(self) -> bool:
-        """Whether the next pass depends on this one, in a way that only this cursor saves."""
+        """Return whether the next pass depends on this one in a way that only a cursor saves."""
         return self.is_stateful or hidden.has_live_workers(self.iterable)
 
     @property
     def parts(self) -> tuple[object, ...]:
-        """The objects that ``go_on`` has restored, and that a later load must leave alone."""
+        """Return the objects that ``go_on`` has restored, which a load must leave alone."""
         return self.iterable, *(each.value for each in self._parts if each.kind != "generator")
 
     def begin(self) -> Iterator[Any]:
         """Begin a new pass, and note the state that a replay would have to start from."""
         self._began = {
             "random": None if self.is_inert else randomness.capture(self._devices),
-            "parts": copy.deepcopy([each.capture(Marks()) for each in self._parts]),
+            "parts": copy.deepcopy([each.capture(TensorRoles()) for each in self._parts]),
             "counters": list(map(worker_state.counters_of, self._counting)),
             "has_workers": hidden.has_live_workers(self.iterable),
             "workers": self._state_of_workers(),
@@ -123,7 +123,7 @@ class Cursor:
     def _state_of_workers(self) -> holders.State | None:
         if worker_state.is_persistent(self._loader):
             try:
-                return worker_state.Workers(self._loader).capture(Marks())
+                return worker_state.Workers(self._loader).capture(TensorRoles())
             except worker_state.Unreachable as error:
                 self._lost_workers = str(error)
         return None
@@ -136,7 +136,7 @@ class Cursor:
                 raise
 
     def _iter(
-        self, skipped: int, on_progress: Callable[[int], bool], noted: Noted | None = None
+        self, skipped: int, on_advance: Callable[[int], bool], noted: Noted | None = None
     ) -> Iterator[Any]:
         """Start iterating. A loader with indices passes over its first ``skipped`` batches."""
         if self.is_stateful or not skipping.is_indexed(self.iterable):
@@ -149,7 +149,7 @@ class Cursor:
                 self._draws = Draws(items, generators, noted or {})
                 items = self._draws
             return items
-        self._indices = skipping.Indices(skipped, on_progress)
+        self._indices = skipping.Indices(skipped, on_advance)
         return self._indices.begin(self.iterable)
 
     def note(self, item: object) -> None:
@@ -161,7 +161,7 @@ class Cursor:
         self,
         saved: dict[str, Any],
         own: object,
-        on_progress: Callable[[int], bool],
+        on_advance: Callable[[int], bool],
         *,
         checks: bool,
     ) -> Iterator[Any]:
@@ -176,30 +176,38 @@ class Cursor:
             raise Misfit("it is of another kind")
         index = saved["index"]
         self.index = index
+        self._load_iterable(began, own, checks=checks)
+        is_indexed = skipping.is_indexed(self.iterable) and not self.is_stateful
+        if is_indexed and index and self.iterable.num_workers:
+            is_indexed = not worker_state.have_state(self.iterable, saved.get("latest"))
+        self._rewind(began)
+        items = self._iter(index if is_indexed else 0, on_advance, saved.get("draws"))
+        if self.is_stateful:
+            self._first = saved.get("first")
+        elif self._indices and is_indexed:
+            self._require(self._indices.passed >= index or not on_advance(index))
+            if index:
+                self.note(None)
+        else:
+            self._replay(items, on_advance)
+        if checks:
+            self._require_same_data(saved)
+        return items
+
+    def _load_iterable(self, began: dict[str, Any], own: object, *, checks: bool) -> None:
+        """Load the iterable's own state, or that with which its workers began the pass."""
         if self.is_stateful:
             self.iterable.load_state_dict(copy.deepcopy(own))
         elif began.get("workers") and worker_state.is_persistent(self._loader):
             self._restore_workers(began["workers"], checks=checks)
         elif began["has_workers"] and not hidden.has_live_workers(self.iterable):
             iter(self.iterable)  # This starts the workers, as an earlier pass had.
-        is_indexed = skipping.is_indexed(self.iterable) and not self.is_stateful
-        if is_indexed and index and self.iterable.num_workers:
-            is_indexed = not worker_state.have_state(self.iterable, saved.get("latest"))
-        self._rewind(began)
-        items = self._iter(index if is_indexed else 0, on_progress, saved.get("draws"))
-        if self.is_stateful:
-            self._first = saved.get("first")
-        elif self._indices and is_indexed:
-            self._require(self._indices.passed >= index or not on_progress(index))
-            if index:
-                self.note(None)
-        else:
-            self._replay(items, on_progress)
-        if checks and index and saved.get("first") not in (None, self._first):
+
+    def _require_same_data(self, saved: dict[str, Any]) -> None:
+        if self.index and saved.get("first") not in (None, self._first):
             raise Misfit("its first item is not the one that it had")
-        if checks and saved.get("length", length_of(self.iterable)) != length_of(self.iterable):
+        if saved.get("length", length_of(self.iterable)) != length_of(self.iterable):
             raise Misfit(f"it had {saved['length']} items, and now has {length_of(self.iterable)}")
-        return items
 
     def _rewind(self, began: dict[str, Any]) -> None:
         """Put back all that decides the iterable's order, as it was when the pass began."""
@@ -209,7 +217,7 @@ class Cursor:
             vars(each).update(counters)
         randomness.restore(began["random"] or {}, self._devices)
 
-    def _replay(self, items: Iterator[Any], on_progress: Callable[[int], bool]) -> None:
+    def _replay(self, items: Iterator[Any], on_advance: Callable[[int], bool]) -> None:
         """Fetch and drop the items before the saved place."""
         count = 0
         if self._draws:
@@ -219,7 +227,7 @@ class Cursor:
             self._require(bool(fetched))
             self.note(fetched[0])
             count += 1
-            if not on_progress(count):
+            if not on_advance(count):
                 return
 
     def _require(self, has_enough: bool) -> None:
@@ -291,12 +299,12 @@ def _refuse_wrapped(iterable: object, loader: Any) -> None:
 
 
 def _has_parts(value: object) -> bool:
-    """Whether its attributes are safe to read. A dataset may compute what it is asked for."""
+    """Return whether the value's attributes are safe to read. A dataset may compute them."""
     return isinstance(value, data.Sampler | DataLoader)
 
 
 def _is_stock(value: Any) -> bool:
-    """Whether taking a batch from this part of a loader changes only the rank's random state."""
+    """Return whether this part of a loader changes nothing but the rank's random state."""
     if type(value) is data.Subset:
         return _is_stock(value.dataset)
     is_torchs = type(value).__module__.startswith("torch.utils.data.")

@@ -15,7 +15,7 @@ import torch
 from pglife._resume.values import holders
 from pglife._torch import tensors
 
-MOST = 4000  # This is the most states that are noted. Each takes up to 5 kB.
+MOST = 4000  # At most this many states are noted. Each takes up to 5 kB.
 
 Noted = dict[tuple[int, int], Any]  # The keys are a step and the number of a generator.
 

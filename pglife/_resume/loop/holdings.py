@@ -72,12 +72,13 @@ class Holdings:
         self._body = body
         self._named = named
         self.sites = sites
-        self._survey = survey = body.new_survey(only_data=True)
-        self._objects = survey.objects
+        inventory = body.new_inventory(only_data=True)
+        self._inventory = inventory
+        self._objects = inventory.objects
         self._fill_inventory(iterable)
         # These are the stage's inputs and strings, without those that only later code reaches.
         self._entered, self._texts = body.before(self._regions())
-        self._texts |= survey.named
+        self._texts |= inventory.named
         self._unseeded = body.unseeded_weights()
         given = (
             node.value for path, node in self._objects.nodes.items() if path.startswith(_NAMED)
@@ -92,23 +93,23 @@ class Holdings:
         self._moved: dict[str, str] = {}  # this run's output folder for each of the record's
         # A load without weights holds these, so that the full load puts the same objects back.
         self._changes: dict[Any, object] | None = None
-        self._outputs = outputs.Outputs(body.files.watch, survey.open_files)
+        self._outputs = outputs.Outputs(body.files.activity, inventory.open_files)
 
     def _fill_inventory(self, iterable: object) -> None:
         """Add the named objects with the models first, the iterable, and the loop's code."""
-        survey = self._survey
+        inventory = self._inventory
         named = self._named
         with self._body.contents.unchanging():
             for name in sorted(named, key=lambda n: not isinstance(named[n], torch.nn.Module)):
-                survey.add_value(_NAMED + name, named[name])
+                inventory.add_value(_NAMED + name, named[name])
             # A replay brings an iterator back to its place.
             with self._objects.within(Coverage.EXCUSED):
-                survey.add_value("the loop's iterable", iterable)
+                inventory.add_value("the loop's iterable", iterable)
             for site in self.sites:
                 live = site.flow.live(site.head, site.body)
-                survey.add_code(namespace_in(site.frame), site.body, live)
-            survey.finish()
-        survey.close()
+                inventory.add_code(namespace_in(site.frame), site.body, live)
+            inventory.finish()
+        inventory.close()
 
     def close(self) -> None:
         """Drop the references to the user's frames and objects."""
@@ -131,7 +132,7 @@ class Holdings:
 
     @property
     def paths(self) -> Collection[str]:
-        """The paths of the objects into which a record could be loaded."""
+        """Return the paths of the objects into which a record could be loaded."""
         return self._objects.nodes.keys()
 
     def kept(self) -> list[object]:
@@ -157,7 +158,7 @@ class Holdings:
 
     def _made(self) -> Inputs:
         """Return the values that the stage's code has made, such as a split of the data."""
-        found = self._survey.inputs.items()
+        found = self._inventory.inputs.items()
         return {
             name: attrs.evolve(each, at_loop=each.kind != kinds.CODE)
             for name, each in found
@@ -168,15 +169,15 @@ class Holdings:
         """Return this run's inputs of the loop, for comparing with a record's."""
         return _joined(self._entered, self._made())
 
-    def noted(self, taken: Taken, held: kept_variables.Found, *, is_over: bool) -> Inputs:
+    def noted(self, taken: Taken, held: kept_variables.KeptVariables, *, is_over: bool) -> Inputs:
         """Return the inputs that a record with this snapshot notes."""
         rebound = [name for _, name in held.values]
-        entry = self._body.survey  # the inventory from the stage's entry
+        entry = self._body.inventory  # the inventory from the stage's entry
         changed = [*taken.paths, *rebound]
         outliving = [path for path, node in entry.objects.nodes.items() if node.has_changed()]
         found = _joined(
             entry.noted(self._entered, [*outliving, *rebound], self._unseeded),
-            self._survey.noted(self._made(), changed, self._unseeded),
+            self._inventory.noted(self._made(), changed, self._unseeded),
         )
         found |= {f"the lack of {each}": Input(kinds.DROPPED, "", each) for each in held.dropped}
         for path, problem in taken.problems.items():
@@ -185,7 +186,7 @@ class Holdings:
             )
             found[f"the loss of {path}"] = Input(kinds.REFUSAL, "", text)
         found |= taken.inputs() | self._body.file_inputs(
-            self._texts, [self._survey], is_over=is_over
+            self._texts, [self._inventory], is_over=is_over
         )
         for name in taken.items:
             if name.startswith(_FILE):  # The record itself answers for this file.
@@ -202,12 +203,12 @@ class Holdings:
 
     def take(
         self,
-        context: snapshot.Context,
+        context: snapshot.SnapshotContext,
         inner: Sequence[Site],
         sources: Sequence[object],
         *,
         is_trial: bool = False,
-    ) -> tuple[Taken, kept_variables.Found]:
+    ) -> tuple[Taken, kept_variables.KeptVariables]:
         """Snapshot the loop's objects, variables and files. A trial only finds the problems.
 
         ``sources`` are the iterables of the loops that are running, the innermost last.
@@ -269,15 +270,20 @@ class Holdings:
         values = *self._objects.fixed().values(), *kept_variables.values_in(self.sites, inner)
         return outputs.handles_among(values)
 
-    def is_replayable(self, source: Any, context: snapshot.Context) -> bool:
+    def is_replayable(self, source: Any, context: snapshot.SnapshotContext) -> bool:
         return replayable.is_replayable(source, self._objects, self._body.ownership, context)
 
-    def _likeness(self, value: Any, depth: int = 3) -> str:
+    def _digest_without_state(self, value: Any, depth: int = 3) -> str:
         """Return a digest of a value that leaves out the objects with a state inside it."""
         if _has_state(value):
             return ""  # It has an item of its own.
         if depth and type(value) in (dict, list, tuple) and len(value) <= 100:
-            return hashed([(k, self._likeness(e, depth - 1)) for k, e in holders.entries_of(value)])
+            return hashed(
+                [
+                    (k, self._digest_without_state(e, depth - 1))
+                    for k, e in holders.entries_of(value)
+                ]
+            )
         return self.digest(value)
 
     def digest(self, value: object) -> str:
@@ -362,9 +368,9 @@ class Holdings:
         """Drop the objects that were held for the next load, since there is none."""
         self._pinned = {}
 
-    def prevail(self, then: settings.Settings) -> None:
+    def apply_changed_settings(self, then: settings.Settings) -> None:
         """Put back the settings that the user has changed since the run that had ``then``."""
-        settings.prevail(self._objects, self.sites[0], then, self.settings)
+        settings.apply_changed_settings(self._objects, self.sites[0], then, self.settings)
 
 
 def _has_state(value: object) -> bool:

@@ -23,11 +23,11 @@ from pglife._resume.inputs import comparing
 from pglife._resume.loop import call_site, phases
 from pglife._resume.loop.call_site import Site
 from pglife._resume.loop.cursor import Cursor, length_of
-from pglife._resume.loop.enclosing import Wrappers
+from pglife._resume.loop.ddp_state import DDPState
 from pglife._resume.loop.holdings import Holdings
-from pglife._resume.loop.host import Host, Options
-from pglife._resume.loop.phases import Event, Phase
-from pglife._resume.loop.restoring import WayBack
+from pglife._resume.loop.interface import KeepOptions, RecordWriter
+from pglife._resume.loop.phases import LoopEvent, LoopPhase
+from pglife._resume.loop.restoring import Restorer
 from pglife._resume.loop.schedule import Schedule
 from pglife._resume.reading import Reader
 from pglife._resume.values import holders, worker_state
@@ -48,15 +48,15 @@ _OTHER = "Give it state_dict and load_state_dict. If no result depends on it, na
 class Keeper:
     """One member's side of a ``keep`` loop, and of the inner loops in its steps."""
 
-    def __init__(self, job: Job, scope: Scope, host: Host, options: Options) -> None:
+    def __init__(self, job: Job, scope: Scope, writer: RecordWriter, options: KeepOptions) -> None:
         self._job = job
         self._scope = scope
-        self._host = host
+        self._writer = writer
         self._options = options
-        self._attempt = host.attempt
-        self._devices = host.attempt.membership.devices
-        self._history = host.attempt.history
-        self.phase = Phase.NEW
+        self._attempt = writer.attempt
+        self._devices = writer.attempt.membership.devices
+        self._history = writer.attempt.history
+        self.phase = LoopPhase.NEW
         self.position = [0, _BEFORE]  # the steps of the outer and the inner loop
         self._schedule = Schedule(options.save_every)
         self._outer: Cursor | None = None
@@ -75,12 +75,12 @@ class Keeper:
         # This is the state in which the loop was left. It is written only if the stage succeeds.
         self.final_save: Save | None = None
 
-    def _move(self, event: Event) -> None:
+    def _move(self, event: LoopEvent) -> None:
         self.phase = phases.TRANSITIONS[self.phase][event]
 
     @property
     def has_ended(self) -> bool:
-        return self.phase is Phase.ENDED
+        return self.phase is LoopPhase.ENDED
 
     # Beginning, or going on
 
@@ -93,33 +93,33 @@ class Keeper:
         sites = self._checked_sites()
         rollback = attempt.roll_back()
         if self._history.may_retry and not rollback:
-            objects = attempt.body.survey.objects
+            objects = attempt.body.inventory.objects
             self._history.rollbacks[attempt.finding.identity] = state.Rollback(
                 objects, attempt.start
             )
         self._holdings = Holdings(attempt.body, self._options.named, iterable, sites, self._devices)
-        self._wrappers = Wrappers(self._host, self._holdings)
+        self._ddp_state = DDPState(self._writer, self._holdings)
         cursor = self._holdings.cursor(iterable)
         self._outer = cursor
         self._history.chain = steps.merged(self._job, self._scope, self._history.chain)
-        self._host.connect()
+        self._writer.connect()
         self._choose_record()
-        self._outer_savepoint = self._history.mark()
+        self._outer_savepoint = self._history.savepoint()
         if attempt.reader:
             items = self._go_on(cursor, attempt.reader)
         else:
             items = cursor.begin()
-            self._move(Event.BEGIN)
+            self._move(LoopEvent.BEGIN)
         self._schedule.restart()
         self._scope.keeps = not self.has_ended
         if self.has_ended:
-            self._let_go()
+            self._drop_references()
         return cursor, items
 
     def _checked_sites(self) -> list[Site]:
         """Return the frames that take the loop's items. Raise if they could not be resumed."""
         stage = shown(self._scope.plan.name)
-        if self._outer or not self._host.is_innermost:
+        if self._outer or not self._writer.is_innermost:
             raise UsageError(
                 f"the loop with `keep` of stage {stage} was begun a second time, or in a stage "
                 "inside. Run it once, in its own stage, as the outer loop."
@@ -141,7 +141,7 @@ class Keeper:
         if not (candidates := attempt.candidates(are_finished=False)):
             return
         inputs = holdings.inputs()
-        with self._host.reading():
+        with self._writer.reading():
             own = attempt.objections(candidates, inputs, holdings.paths, holdings.sites[0].needed())
             found = steps.decided(self._job, self._scope, own, attempts.first_objections)
             if chosen := attempt.choose(candidates, found):
@@ -150,13 +150,13 @@ class Keeper:
 
     def _go_on(self, cursor: Cursor, reader: Reader) -> Iterator[Any]:
         """Load the chosen record, and return the items that are left."""
-        self._way_back = WayBack(
-            self._job, self._scope, self._host, self._holdings, self._wrappers, reader
+        self._restorer = Restorer(
+            self._job, self._scope, self._writer, self._holdings, self._ddp_state, reader
         )
         self._unchecked.clear()
         if reader.record.state == records.PROGRESS:
-            self._attempt.keep_deleted_files()
-        items, event = self._way_back.to_outer(cursor)
+            self._attempt.preserve_deleted_files()
+        items, event = self._restorer.to_outer(cursor)
         self._move(event)
         return items
 
@@ -165,7 +165,7 @@ class Keeper:
 
         This runs as that loop is asked for its first item.
         """
-        if not (phases.allows(self.phase, Event.LOOP) and self._host.is_innermost):
+        if not (phases.allows(self.phase, LoopEvent.LOOP) and self._writer.is_innermost):
             return None
         sites = call_site.inside(self._holdings.sites[0])
         if sites is None:
@@ -173,13 +173,13 @@ class Keeper:
         consumers = call_site.consumers()
         if call_site.collects(consumers):
             return None
-        is_repeated = self.phase is Phase.REPEATING
-        self._move(Event.LOOP)
-        if self.phase is not Phase.INNER:
+        is_repeated = self.phase is LoopPhase.REPEATING
+        self._move(LoopEvent.LOOP)
+        if self.phase is not LoopPhase.INNER:
             return None
         call_site.refuse_counting(consumers, self._options.loop_class)
         self._inner_sites = sites
-        self._inner_savepoint = self._history.mark()
+        self._inner_savepoint = self._history.savepoint()
         if not is_repeated:
             cursor = self._holdings.cursor(iterable)
             self._inner = cursor
@@ -188,14 +188,14 @@ class Keeper:
                 cursor.hold_saves()
             return cursor, cursor.begin()
         assert self._outer
-        cursor, items = self._way_back.to_inner(iterable, sites, self._outer)
+        cursor, items = self._restorer.to_inner(iterable, sites, self._outer)
         self._inner = cursor
         self._is_saved = True
         return cursor, items
 
     def _checkpoints(self) -> int:
         """Return how often the stage has written a file that is named like a checkpoint."""
-        return self._attempt.body.files.watch.checkpoints
+        return self._attempt.body.files.activity.checkpoints
 
     # Between steps
 
@@ -203,9 +203,9 @@ class Keeper:
         """Note that a loop is asked for its next item, and check it after its first step."""
         self._before_fetch = None
         if cursor is self._outer:
-            if self.phase is Phase.REPEATING:
-                raise self._way_back.no_inner_loop(cursor.index - 1)
-            self._move(Event.NEXT)
+            if self.phase is LoopPhase.REPEATING:
+                raise self._restorer.no_inner_loop(cursor.index - 1)
+            self._move(LoopEvent.NEXT)
             self._inner = None
             self._inner_sites = ()
         if cursor is self._outer:
@@ -216,12 +216,12 @@ class Keeper:
             return
         if which in self._unchecked and cursor.index:
             self._unchecked.remove(which)
-            self._check(tells=which == "outer")
+            self._check(logs=which == "outer")
 
-    def _check(self, *, tells: bool) -> None:
+    def _check(self, *, logs: bool) -> None:
         """Try a snapshot, and raise now for what a later run could not go on from.
 
-        With ``tells``, also log what the loop keeps.
+        With ``logs``, also log what the loop keeps.
         """
         with self._attempt.body.contents.unchanging():
             taken, found = self._holdings.take(
@@ -233,7 +233,7 @@ class Keeper:
                 f"the loop of stage {shown(self._scope.plan.name)} changes {state.title_of(path)}, "
                 f"which cannot be kept: {problem}. {remedy}"
             )
-        if tells and self._attempt.membership.member == 0:
+        if logs and self._attempt.membership.member == 0:
             names = comparing.outermost(
                 [*map(state.title_of, taken.paths), *(n for _, n in found.needed)]
             )
@@ -248,7 +248,7 @@ class Keeper:
     def fetching(self, cursor: Cursor) -> None:
         """Note what a save may need from before the next item is taken from the iterable."""
         # Capturing the random state takes 0.1 ms, so it is done only where it may be needed.
-        may_nest = cursor is self._outer and self.phase is not Phase.BETWEEN_FLAT
+        may_nest = cursor is self._outer and self.phase is not LoopPhase.BETWEEN_FLAT
         is_put_back = cursor.can_put_back and not cursor.is_inert
         random = randomness.capture(self._devices) if may_nest or is_put_back else None
         self._before_fetch = random if is_put_back else None
@@ -257,7 +257,7 @@ class Keeper:
                 "random": random,
                 "own": copy.deepcopy(cursor.own_state()),
                 "generators": [
-                    each.capture(holders.Marks()) for each in self._holdings.generators()
+                    each.capture(holders.TensorRoles()) for each in self._holdings.generators()
                 ],
                 "numbers": self._holdings.numbers(),
             }
@@ -265,7 +265,7 @@ class Keeper:
     def yielding(self, cursor: Cursor, item: object) -> None:
         """Move the position on, since the user's code is about to get this item."""
         if cursor is self._outer:
-            self._move(Event.STEP)
+            self._move(LoopEvent.STEP)
             self._checkpoints_at_top = self._checkpoints()
             self.position = [cursor.index, _BEFORE]
             self._last_inner = None
@@ -281,12 +281,12 @@ class Keeper:
 
     def wishes(self, cursor: Cursor) -> list[str]:
         """Return this member's votes before a step: to stop, to save, or to wait with either."""
-        host = self._host
+        writer = self._writer
         schedule = self._schedule
         if cursor is not self._outer and cursor is not self._inner:
             return []  # The user still holds an inner loop's iterator from an earlier step.
-        if self._attempt.membership.member == 0 and not host.is_writing:
-            schedule.is_due |= schedule.has_come(host.writing_time)
+        if self._attempt.membership.member == 0 and not writer.is_writing:
+            schedule.is_due |= schedule.has_come(writer.writing_time)
         votes = voting.stop(self._job.asked)
         if schedule.is_due:
             votes.append(voting.SAVE)
@@ -295,11 +295,11 @@ class Keeper:
         return votes
 
     def _must_wait(self, cursor: Cursor) -> bool:
-        """Whether a record from this position would not do, so that a save or a stop must wait."""
+        """Return whether a save or a stop must wait, since no record from here would do."""
         # What the inner loop's iterable carries over is saved with it, as its next pass begins.
         is_early = cursor is self._outer and self._last_inner and self._last_inner.carries_over
         is_accumulating = any(map(hidden.holds_unreduced_gradients, self._holdings.models()))
-        if is_early or cursor.holds_saves or is_accumulating or not self._host.is_innermost:
+        if is_early or cursor.holds_saves or is_accumulating or not self._writer.is_innermost:
             return True
         if cursor is not self._inner or cursor.carries_over:
             return False
@@ -310,14 +310,14 @@ class Keeper:
 
     def act(self, cursor: Cursor, votes: voting.Votes, *, now: bool) -> None:
         """Do what the members have voted for: write the loop's end, save ``now``, or save later."""
-        host = self._host
+        writer = self._writer
         if voting.END in votes:
-            host.await_record()
-            if self.phase is Phase.RETURNING:
-                raise self._way_back.other_data("it ends before the step that was saved")
-            self._move(Event.RUN_OUT)
-            if steps.merged(self._job, self._scope, str(host.has_other_work)) == str(False):
-                host.write(self._take(records.ENDED))
+            writer.await_record()
+            if self.phase is LoopPhase.RETURNING:
+                raise self._restorer.other_data("it ends before the step that was saved")
+            self._move(LoopEvent.RUN_OUT)
+            if steps.merged(self._job, self._scope, str(writer.has_other_work)) == str(False):
+                writer.write(self._take(records.ENDED))
             else:  # It has ended only if that work succeeds.
                 self.final_save = self._take(records.ENDED)
         elif not now:
@@ -325,13 +325,13 @@ class Keeper:
         else:
             began = time.monotonic()
             if not self._is_saved:
-                host.await_record()  # This comes before the copy, so that there is one at a time.
+                writer.await_record()  # This comes before the copy, so that there is one at a time.
                 self._is_saved = True
-                host.write(self._take(records.PROGRESS))
-                self._attempt.keep_deleted_files()
+                writer.write(self._take(records.PROGRESS))
+                self._attempt.preserve_deleted_files()
             self._schedule.restart(time.monotonic() - began)
             if voting.signal_in(votes):
-                host.await_record()
+                writer.await_record()
 
     def end(self, cursor: Cursor, *, is_dropped: bool) -> None:
         """Note that a loop gives no more items, or that the user's code has dropped it.
@@ -344,27 +344,27 @@ class Keeper:
             self._last_inner = cursor
             self.position = [self.position[0], _AFTER]
             self._history.rewind(self._inner_savepoint)
-            if phases.allows(self.phase, Event.LOOP_ENDS):
-                self._move(Event.LOOP_ENDS)
+            if phases.allows(self.phase, LoopEvent.LOOP_ENDS):
+                self._move(LoopEvent.LOOP_ENDS)
         elif cursor is self._outer and self._scope.keeps:
             self._scope.keeps = False
             self._history.rewind(self._outer_savepoint)
             if not self.has_ended:
                 self._leave(is_dropped=is_dropped)
-            self._let_go()
+            self._drop_references()
 
     def _leave(self, *, is_dropped: bool) -> None:
         """Leave the outer loop early. If that is as good as its end, snapshot its final state."""
-        has_moved = self.phase not in (Phase.RETURNING, Phase.REPEATING)
-        self._move(Event.LEAVE)
-        is_sound = has_moved and not (self._job.failure or self._host.is_cut_short)
+        has_moved = self.phase not in (LoopPhase.RETURNING, LoopPhase.REPEATING)
+        self._move(LoopEvent.LEAVE)
+        is_sound = has_moved and not (self._job.failure or self._writer.is_cut_short)
         if is_sound and (not is_dropped or self._holdings.sites[0].leaves_plainly()):
             # The code after the loop runs again in a later run, so it must come after this.
             self._inner = None
             self._inner_sites = ()
             self.final_save = self._take(records.ENDED, blocks=False)
 
-    def _let_go(self) -> None:
+    def _drop_references(self) -> None:
         """Drop the loop's frames and objects, since the rest of the stage may need their memory."""
         self.position = [_AFTER, _AFTER]
         self._inner = None
@@ -377,12 +377,12 @@ class Keeper:
     def close(self) -> None:
         """Drop everything, so that a loop which the user still has holds no frames or copies."""
         vars(self).clear()
-        self.phase = Phase.LEFT
+        self.phase = LoopPhase.LEFT
 
     # Saving
 
-    def _context(self, *, blocks: bool = True) -> snapshot.Context:
-        return snapshot.Context(
+    def _context(self, *, blocks: bool = True) -> snapshot.SnapshotContext:
+        return snapshot.SnapshotContext(
             devices=self._devices, size=self._attempt.membership.size, blocks=blocks
         )
 
@@ -400,10 +400,10 @@ class Keeper:
             "inner": inner and inner.state(inner.index),
             "own": inner and inner.own_state(),
             "top": {**self._top, "own": None} if inner else None,
-            "nests": self.phase is not Phase.BETWEEN_FLAT,
+            "nests": self.phase is not LoopPhase.BETWEEN_FLAT,
             "is_periodic": not (is_over or self._job.asked),
             "settings": self._holdings.settings,
-            "wrappers": self._wrappers.state(is_over=is_over),
+            "wrappers": self._ddp_state.state(is_over=is_over),
         }
         if inner:
             state_of_iterable = self._top["own"]  # A later run fetches this step's item again.

@@ -37,7 +37,7 @@ _SMALL = 64  # A value with no more elements is saved even if nothing reads it y
 
 
 @attrs.define
-class Found:
+class KeptVariables:
     """The variables of a loop, sorted by what a record does with them."""
 
     values: dict[VariableKey, object] = attrs.field(factory=dict)  # saved as copies
@@ -60,13 +60,13 @@ def find(
     ignored: Ignored,
     known: Collection[int],
     source: object,
-) -> Found:
+) -> KeptVariables:
     """Decide what a record does with each variable that the loop has assigned to.
 
     ``known`` are the ids of the objects from before the loop, and ``source`` is the inner loop's
     iterable.
     """
-    found = Found()
+    found = KeptVariables()
     for where, site in _frames(outer, inner):
         code = site.frame.f_code
         is_outer = where.startswith("outer")
@@ -77,17 +77,17 @@ def find(
             value = site.variable(name).read()
             if value is UNBOUND or ignored.covers(name) or nodes.is_left_alone(value):
                 continue
-            is_steps = name not in carried and id(value) not in known  # This step has made it.
+            is_of_step = name not in carried and id(value) not in known  # This step has made it.
             if name not in needed:
                 if is_outer and _is_small(value):
                     found.values[where, name] = value
                 elif site is outer[0] and name not in carried and not inner:
                     found.dropped.append(name)
-            elif is_steps and _has_own_state(value) and value is not source:
+            elif is_of_step and _has_own_state(value) and value is not source:
                 found.in_place[f"{where} {name}"] = value
-            elif not (is_steps and _is_left_to_the_top(value, known, source)):
+            elif not (is_of_step and _is_left_to_the_top(value, known, source)):
                 found.values[where, name] = value
-                if not (is_steps and (value is source or issubclass(type(value), _MADE_AGAIN))):
+                if not (is_of_step and (value is source or issubclass(type(value), _MADE_AGAIN))):
                     found.needed.add((where, name))
                 if _awaits_backward(site, name, value):
                     found.problems[name] = "it holds a graph for a later backward()"
@@ -109,7 +109,7 @@ def _is_small(value: Any) -> bool:
 
 
 def _has_own_state(value: object) -> bool:
-    """Whether the value has a state that a holder can load in place."""
+    """Return whether the value has a state that a holder can load in place."""
     if issubclass(type(value), torch.Tensor):
         return is_trainable(value)
     is_loader = issubclass(type(value), data.DataLoader)
@@ -117,14 +117,14 @@ def _has_own_state(value: object) -> bool:
 
 
 def _is_left_to_the_top(value: Any, known: Collection[int], source: object) -> bool:
-    """Whether a copy would not do, and the top of the step has to make it again."""
+    """Return whether no copy of the value would do, so that the step has to make it again."""
     is_view = anatomy.is_array(value) and id(value.base) in known
     is_replayed = value is source and isinstance(value, Iterator)
     return is_view or is_replayed or (holders.is_stateful(value) and hasattr(value, "__iter__"))
 
 
 def _awaits_backward(site: Site, name: str, value: Any) -> bool:
-    """Whether the variable holds a graph that the loop adds to, for a later ``backward``."""
+    """Return whether the variable holds a graph that the loop adds to, for a later ``backward``."""
     if not (issubclass(type(value), torch.Tensor) and value.grad_fn):
         return False
     reads = uses_in(site.flow, site.flow.whole).reads
@@ -133,7 +133,7 @@ def _awaits_backward(site: Site, name: str, value: Any) -> bool:
 
 
 def _is_summed(site: Site, name: str) -> bool:
-    """Whether the loop's body never calls ``backward`` on this variable."""
+    """Return whether the loop's body never calls ``backward`` on this variable."""
     inside = uses_in(site.flow, site.body).reads
     return not any(each.name == name and Part("backward") in each.parts for each in inside)
 

@@ -33,7 +33,10 @@ def handles_among(values: Iterable[object]) -> dict[str, Any]:
 
 
 def _is_plain(handle: Any) -> bool:
-    """Whether the handle writes straight to its file. A compressor has a state of its own."""
+    """Return whether the handle writes straight to its file.
+
+    A compressor has a state of its own.
+    """
     buffer = getattr(handle, "buffer", handle)
     raw = getattr(buffer, "raw", buffer)
     return type(raw) is io.FileIO
@@ -46,12 +49,12 @@ class Outputs:
     to, it holds the size and a digest of the end.
     """
 
-    def __init__(self, watch: watching.Watch, open_files: Collection[str]) -> None:
-        self._watch = watch
+    def __init__(self, activity: watching.FileActivity, open_files: Collection[str]) -> None:
+        self._activity = activity
         self._open_files = open_files
         # These are the versions, as the loop began, of the files that are appended to.
         self._versions = {
-            each: watching.version_of(each) for each in (*watch.appended, *open_files)
+            each: watching.version_of(each) for each in (*activity.appended, *open_files)
         }
         self._sizes: dict[str, int] = {}  # their sizes after the last load
 
@@ -73,7 +76,7 @@ class Outputs:
                 elif not is_trial:
                     found[name] = {"content": Path(name).read_bytes()}
         rewritten = {name for name, each in handles.items() if "a" not in str(each.mode)}
-        for path in {*self._watch.appended, *self._open_files}:
+        for path in {*self._activity.appended, *self._open_files}:
             name = files.name_of(path)
             version = watching.version_of(path)
             is_kept = name not in rewritten and not filenames.is_bookkeeping(path)
@@ -113,7 +116,7 @@ class Outputs:
     ) -> None:
         """Check that a file still has what was appended. ``then`` was its name at the save."""
         if name != then and name not in self._sizes and os.path.isfile(then):
-            files.bring(then, name, is_forced=True)
+            files.copy_from_earlier_run(then, name, is_forced=True)
         size = os.path.getsize(name) if os.path.isfile(name) else -1
         if size < state["size"] or sampling.digest_of_part(name, 0, state["size"]) != state["tail"]:
             if filenames.is_log(name):  # A log that has been cleared away costs no record.
@@ -122,7 +125,7 @@ class Outputs:
         if cuts and size > state["size"]:
             _cut(name, state["size"])
         path = os.path.abspath(name)
-        self._watch.note_append(path)
+        self._activity.note_append(path)
         self._versions.pop(path, None)
 
     def undo_appends(self, handles: Mapping[str, Any]) -> None:

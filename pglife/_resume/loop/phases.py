@@ -8,7 +8,7 @@ and so not come again in a step that is run again.
 import enum
 
 
-class Phase(enum.Enum):
+class LoopPhase(enum.Enum):
     """Where the outer loop stands."""
 
     NEW = enum.auto()  # It has not begun.
@@ -24,7 +24,7 @@ class Phase(enum.Enum):
     LEFT = enum.auto()  # It was left by a `break`, an exception or a stop.
 
 
-class Event(enum.Enum):
+class LoopEvent(enum.Enum):
     """What can happen to the outer loop."""
 
     BEGIN = enum.auto()  # It begins, and its next step may have an inner loop.
@@ -38,9 +38,9 @@ class Event(enum.Enum):
     LEAVE = enum.auto()  # The user's code leaves it early.
 
 
-_P = Phase
-_E = Event
-TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
+_P = LoopPhase
+_E = LoopEvent
+TRANSITIONS: dict[LoopPhase, dict[LoopEvent, LoopPhase]] = {
     _P.NEW: {
         _E.BEGIN: _P.BETWEEN,
         _E.BEGIN_FLAT: _P.BETWEEN_FLAT,
@@ -58,11 +58,11 @@ TRANSITIONS: dict[Phase, dict[Event, Phase]] = {
     _P.ENDED: {},
     _P.LEFT: {},
 }
-for _phase in Phase:
-    if _phase not in (Phase.ENDED, Phase.LEFT):
-        TRANSITIONS[_phase][Event.LEAVE] = Phase.LEFT
+for _phase in LoopPhase:
+    if _phase not in (LoopPhase.ENDED, LoopPhase.LEFT):
+        TRANSITIONS[_phase][LoopEvent.LEAVE] = LoopPhase.LEFT
 
 
-def allows(phase: Phase, event: Event) -> bool:
-    """Whether the event can happen in this phase."""
+def allows(phase: LoopPhase, event: LoopEvent) -> bool:
+    """Return whether the event can happen in this phase."""
     return event in TRANSITIONS[phase]

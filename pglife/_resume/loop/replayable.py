@@ -12,13 +12,13 @@ from torch.utils.data import DataLoader
 from pglife._resume import snapshot
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.values import anatomy, holders
-from pglife._resume.values.objects import Registry
+from pglife._resume.values.objects import ObjectTable
 
 
 def is_replayable(
-    source: Any, objects: Registry, ownership: Ownership, context: snapshot.Context
+    source: Any, objects: ObjectTable, ownership: Ownership, context: snapshot.SnapshotContext
 ) -> bool:
-    """Whether a later run could replay this iterable of an inner loop.
+    """Return whether a later run could replay this iterable of an inner loop.
 
     It could if a record holds the iterable, or if its data is from before the outer loop. Either
     way, a pass must not reorder that data in place.
@@ -42,7 +42,7 @@ def is_replayable(
     return True
 
 
-def _can_pickle(source: object, context: snapshot.Context) -> bool:
+def _can_pickle(source: object, context: snapshot.SnapshotContext) -> bool:
     if isinstance(source, Iterator) or holders.is_stateful(source):
         return False
     try:

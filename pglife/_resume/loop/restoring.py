@@ -1,4 +1,7 @@
-"""How a loop finds its place again from a record, and gets its state back."""
+"""How a loop finds its place again from a record, and gets its state back.
+
+``keeper.py`` uses this once the members have chosen a record.
+"""
 
 import logging
 import time
@@ -12,10 +15,10 @@ from pglife._errors import ResumeError
 from pglife._resume import randomness, records
 from pglife._resume.loop.call_site import Site
 from pglife._resume.loop.cursor import Cursor
-from pglife._resume.loop.enclosing import Wrappers
+from pglife._resume.loop.ddp_state import DDPState
 from pglife._resume.loop.holdings import Holdings
-from pglife._resume.loop.host import Host
-from pglife._resume.loop.phases import Event
+from pglife._resume.loop.interface import RecordWriter
+from pglife._resume.loop.phases import LoopEvent
 from pglife._resume.reading import Reader
 from pglife._resume.values.holders import Misfit
 from pglife._text import shown
@@ -24,7 +27,7 @@ from pglife._timing import timing
 logger = logging.getLogger("pglife")
 
 
-class WayBack:
+class Restorer:
     """Brings one member's loop to the position and the state in a record.
 
     ``to_outer`` runs as the loop begins. If the record was saved inside an inner loop, the top of
@@ -35,31 +38,31 @@ class WayBack:
         self,
         job: Job,
         scope: Scope,
-        host: Host,
+        writer: RecordWriter,
         holdings: Holdings,
-        wrappers: Wrappers,
+        ddp_state: DDPState,
         reader: Reader,
     ) -> None:
         self._job = job
         self._scope = scope
-        self._host = host
-        self._attempt = host.attempt
+        self._writer = writer
+        self._attempt = writer.attempt
         self._holdings = holdings
-        self._wrappers = wrappers
+        self._ddp_state = ddp_state
         self._reader = reader
-        self._devices = host.attempt.membership.devices
+        self._devices = writer.attempt.membership.devices
         holdings.require_portable(reader)
-        holdings.follow(host.attempt.saved)
+        holdings.follow(writer.attempt.saved)
         self._saved: dict[str, Any] = reader.load("loop")
 
-    def to_outer(self, cursor: Cursor) -> tuple[Iterator[Any], Event]:
+    def to_outer(self, cursor: Cursor) -> tuple[Iterator[Any], LoopEvent]:
         """Restore the outer loop. Return the items that are left, and how the loop begins."""
         reader = self._reader
         saved = self._saved
         if reader.record.state == records.ENDED:
             cursor.index = saved["outer"]["index"]
             self._load((), ())
-            return iter(()), Event.RUN_OUT
+            return iter(()), LoopEvent.RUN_OUT
         has_begun = saved["outer"]["index"] > 0 and "place" in reader.record.items
         if reader.is_resized and has_begun and not reader.is_alike("place"):
             raise self.other_data("each rank had items of its own")
@@ -67,11 +70,11 @@ class WayBack:
         items = self._catch_up(cursor, saved["outer"], reader.load("iterable"))
         randomness.restore(own, self._devices)
         if not reader.is_resized:
-            self._wrappers.restore_buckets(saved["wrappers"])
+            self._ddp_state.restore_buckets(saved["wrappers"])
         self._load((), cursor.parts)
         if saved["inner"] and not reader.is_resized:
             self._return_to_top(saved["top"])
-            return items, Event.BEGIN_INSIDE
+            return items, LoopEvent.BEGIN_INSIDE
         self._holdings.unpin()
         if reader.is_resized and self._attempt.membership.member == 0:
             message = (
@@ -79,7 +82,7 @@ class WayBack:
                 "objects as they were saved."
             )
             logger.warning(message, shown(self._scope.plan.name), reader.record.size, cursor.index)
-        return items, Event.BEGIN if saved["nests"] else Event.BEGIN_FLAT
+        return items, LoopEvent.BEGIN if saved["nests"] else LoopEvent.BEGIN_FLAT
 
     def _return_to_top(self, top: dict[str, Any]) -> None:
         """Restore the random state and the numbers with which the saved step began.
@@ -117,7 +120,7 @@ class WayBack:
         checks = reader.is_resized or not records.is_accepted(reader.path)
         items: Iterator[Any] = iter(())
         try:
-            items = cursor.go_on(saved, own, self._on_progress(saved["index"]), checks=checks)
+            items = cursor.go_on(saved, own, self._replay_callback(saved["index"]), checks=checks)
         except Misfit as error:
             if not job.asked:
                 raise self.other_data(str(error)) from None
@@ -126,7 +129,7 @@ class WayBack:
             raise stopping.stopped(job, signal)
         return items
 
-    def _on_progress(self, total: int) -> Callable[[int], bool]:
+    def _replay_callback(self, total: int) -> Callable[[int], bool]:
         """Return a callback that logs a long replay, and returns False once a stop is asked for."""
         told = time.monotonic()
 
@@ -150,7 +153,7 @@ class WayBack:
         saved = self._saved
         holdings = self._holdings
         is_accepted = records.is_accepted(reader.path)
-        with self._host.reading():
+        with self._writer.reading():
             holdings.load(reader, inner, but)
             try:
                 # After a stop or the loop's end, whatever has been appended is somebody else's.
@@ -159,8 +162,8 @@ class WayBack:
                 if not is_accepted:
                     raise self._refusal(str(error)) from None
         if is_accepted:
-            holdings.prevail(saved.get("settings", {}))
-        self._wrappers.restore_syncing(saved["wrappers"], is_resized=reader.is_resized)
+            holdings.apply_changed_settings(saved.get("settings", {}))
+        self._ddp_state.restore_syncing(saved["wrappers"], is_resized=reader.is_resized)
         self._attempt.history.chain = saved.get("history", "")
         self._attempt.restore_random(reader)
 

@@ -1,4 +1,7 @@
-"""After ``pglife records accept``, a setting that the user has changed wins over the saved one."""
+"""The settings, such as a learning rate, that the user may change between two runs.
+
+After ``pglife records accept``, a setting that has been changed wins over the saved one.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -7,7 +10,7 @@ import torch
 
 from pglife._resume.loop.call_site import Site
 from pglife._resume.values import holders, nodes
-from pglife._resume.values.objects import Registry
+from pglife._resume.values.objects import ObjectTable
 
 # The keys are a path, and a name in it. A variable's path is empty.
 Settings = dict[tuple[str, object], object]
@@ -20,7 +23,7 @@ def _is_setting(value: Any) -> bool:
     return type(value) in _PLAIN or (is_short and all(type(each) in _PLAIN for each in value))
 
 
-def _tables(objects: Registry) -> Iterator[tuple[str, dict[str, Any]]]:
+def _tables(objects: ObjectTable) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the dicts that hold settings: an optimizer's groups, and a scheduler's attributes."""
     for path, node in objects.nodes.items():
         value = node.value
@@ -36,7 +39,7 @@ def _is_like_a_scheduler(node: nodes.Node) -> bool:
     return has_state and not is_loader and hasattr(node.value, "__dict__")
 
 
-def of(objects: Registry, sites: Sequence[Site]) -> Settings:
+def of(objects: ObjectTable, sites: Sequence[Site]) -> Settings:
     """Return the settings of optimizers and schedulers, and the floats that the loop rebinds."""
     found: Settings = {}
     for path, table in _tables(objects):
@@ -49,7 +52,9 @@ def of(objects: Registry, sites: Sequence[Site]) -> Settings:
     return found
 
 
-def prevail(objects: Registry, site: Site, then: Mapping[Any, Any], now: Mapping[Any, Any]) -> None:
+def apply_changed_settings(
+    objects: ObjectTable, site: Site, then: Mapping[Any, Any], now: Mapping[Any, Any]
+) -> None:
     """Write each setting that the user has changed over the one that has been loaded.
 
     ``then`` and ``now`` are the settings with which the record's run and this run began the loop.

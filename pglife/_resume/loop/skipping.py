@@ -1,4 +1,7 @@
-"""Going on in a ``DataLoader`` by its indices, without loading the earlier batches."""
+"""Going on in a ``DataLoader`` by its indices, without loading the earlier batches.
+
+This is the second of the three ways in ``cursor.py``.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -10,7 +13,7 @@ from pglife._torch import hidden
 
 
 def is_indexed(loader: Any) -> bool:
-    """Whether it is a ``DataLoader`` whose batches can be passed over by their indices.
+    """Return whether this is a ``DataLoader`` whose batches can be skipped by their indices.
 
     A subclass with an ``__iter__`` of its own may do anything with its batches.
     """
@@ -21,9 +24,9 @@ def is_indexed(loader: Any) -> bool:
 class Indices:
     """A stand-in for a loader's sampler in one pass. It leaves out ``skipped`` batches at first."""
 
-    def __init__(self, skipped: int, on_progress: Callable[[int], bool]) -> None:
+    def __init__(self, skipped: int, on_advance: Callable[[int], bool]) -> None:
         self._skipped = skipped
-        self._on_progress = on_progress
+        self._on_advance = on_advance
         self.first: list[object] = []  # the indices of the pass's first batch, once it is known
         self.latest: object = None  # the indices of the latest batch
         self.passed = 0  # the number of batches that have been left out
@@ -58,5 +61,5 @@ class Indices:
         for each in itertools.islice(self._pass, count):
             self.first = self.first or [each]
             self.passed += 1
-            if self.passed % 1024 == 0 and not self._on_progress(self.passed):
+            if self.passed % 1024 == 0 and not self._on_advance(self.passed):
                 break

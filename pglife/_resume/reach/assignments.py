@@ -37,22 +37,22 @@ _CALLS_WITH_NAMES = "CALL_KW", "CALL_FUNCTION_KW"
 _CONTAINERS = "BUILD_LIST", "BUILD_SET", "BUILD_SLICE", "BUILD_STRING"
 
 
-class Term(NamedTuple):
+class Expression(NamedTuple):
     """An expression of the user's code, rebuilt from its bytecode."""
 
     kind: str
     # This is a constant, a variable's name, an operator, a call's keywords or a dict's keys.
     value: Any = None
     parts: tuple[Part, ...] = ()  # the attributes and items that are taken from it
-    operands: tuple["Term", ...] = ()  # A call's first is its function.
+    operands: tuple["Expression", ...] = ()  # A call's first is its function.
 
-    def taking(self, part: Part) -> "Term":
+    def taking(self, part: Part) -> "Expression":
         """Return the expression that takes this attribute or item from this one."""
         if self.kind == NAME:
             return self._replace(parts=(*self.parts, part))
-        return Term(UNKNOWN.kind, parts=(*self.parts, part))
+        return Expression(UNKNOWN.kind, parts=(*self.parts, part))
 
-    def entries(self) -> Iterator[tuple[Part, "Term"]]:
+    def entries(self) -> Iterator[tuple[Part, "Expression"]]:
         """Yield what a new dict holds, or the keywords of a call that may make an object."""
         keys = self.value if self.kind in (NEW, CALL) and self.value else ()
         is_item = self.kind == NEW or (self.kind == CALL and self.operands[0].value == "dict")
@@ -62,20 +62,20 @@ class Term(NamedTuple):
 
     @property
     def last_name(self) -> object:
-        """The name of the last attribute or item, or else of the variable."""
+        """Return the name of the last attribute or item, or else of the variable."""
         return self.parts[-1].key if self.parts else self.value
 
 
-UNKNOWN = Term("unknown")
-RESULT = Term(NAME, "<result>")  # A `return` assigns to this.
+UNKNOWN = Expression("unknown")
+RESULT = Expression(NAME, "<result>")  # A `return` assigns to this.
 
 
-class Action(NamedTuple):
+class Effect(NamedTuple):
     """An assignment, or a call. A call has no target."""
 
     place: int  # the index of its last instruction
-    target: Term | None
-    value: Term
+    target: Expression | None
+    value: Expression
 
 
 def nested_in(code: CodeType) -> Iterator[CodeType]:
@@ -87,7 +87,7 @@ def nested_in(code: CodeType) -> Iterator[CodeType]:
 
 
 @functools.lru_cache(4096)
-def actions_in(code: CodeType) -> tuple[Action, ...]:
+def effects_in(code: CodeType) -> tuple[Effect, ...]:
     """Return the assignments and calls in the code, in the order of its instructions."""
     instructions = flow_of(code).instructions
     joins = {each.target for each in instructions}
@@ -97,7 +97,7 @@ def actions_in(code: CodeType) -> tuple[Action, ...]:
         if place in joins:
             machine.stack.clear()
         machine.run(each)
-    return tuple(machine.actions)
+    return tuple(machine.effects)
 
 
 class _Machine:
@@ -107,28 +107,28 @@ class _Machine:
     """
 
     def __init__(self) -> None:
-        self.stack: list[Term] = []
-        self.actions: list[Action] = []
+        self.stack: list[Expression] = []
+        self.effects: list[Effect] = []
         self.place = 0
         self._keywords: tuple[str, ...] = ()
 
-    def _pop(self, count: int) -> list[Term]:
+    def _pop(self, count: int) -> list[Expression]:
         """Pop and return this many expressions, the topmost last."""
         found = [self.stack.pop() if self.stack else UNKNOWN for _ in range(count)]
         return found[::-1]
 
     def run(self, each: Instruction) -> None:
-        if (term := self._computed(each)) is not None:
-            self.stack.append(term)
+        if (expression := self._computed(each)) is not None:
+            self.stack.append(expression)
         elif not (self._assigns(each) or self._reorders(each)):
             self.stack.clear()
 
-    def _computed(self, each: Instruction) -> Term | None:
+    def _computed(self, each: Instruction) -> Expression | None:
         """Run an instruction that computes a value, and return that. Return None for any other."""
         name = each.name
         value = each.value
         if name in (LOAD, CONSTANT):
-            return Term(NAME if name == LOAD else CONSTANT, value)
+            return Expression(NAME if name == LOAD else CONSTANT, value)
         if name == ATTRIBUTE:
             return self._pop(1)[0].taking(Part(value))
         if name == ITEM:
@@ -136,34 +136,34 @@ class _Machine:
         if name == "BINARY_SLICE":
             return self._pop(3)[0].taking(ANY_ITEM)
         if name.startswith(("BINARY_", "INPLACE_")):
-            return Term(OPERATION, _operator_of(each), operands=tuple(self._pop(2)))
+            return Expression(OPERATION, _operator_of(each), operands=tuple(self._pop(2)))
         if name in _CALLS or name in _CALLS_WITH_NAMES:
             return self._call(each)
         if name == "BUILD_TUPLE":
-            return Term(TUPLE, operands=tuple(self._pop(value)))
+            return Expression(TUPLE, operands=tuple(self._pop(value)))
         if name in _CONTAINERS:
-            return Term(NEW, operands=tuple(self._pop(value)))
+            return Expression(NEW, operands=tuple(self._pop(value)))
         if name == "BUILD_MAP":
             pairs = self._pop(2 * value)
             keys = tuple(each.value if each.kind == CONSTANT else None for each in pairs[::2])
-            return Term(NEW, keys, operands=tuple(pairs[1::2]))
+            return Expression(NEW, keys, operands=tuple(pairs[1::2]))
         if name == "BUILD_CONST_KEY_MAP":
             *entries, names = self._pop(value + 1)
-            return Term(NEW, names.value, operands=tuple(entries))
+            return Expression(NEW, names.value, operands=tuple(entries))
         return None
 
-    def _call(self, each: Instruction) -> Term:
+    def _call(self, each: Instruction) -> Expression:
         if each.name in _CALLS_WITH_NAMES:
             self._keywords = self._pop(1)[0].value or ()
-        call = Term(CALL, self._keywords, operands=tuple(self._pop(each.value + 1)))
+        call = Expression(CALL, self._keywords, operands=tuple(self._pop(each.value + 1)))
         self._keywords = ()
-        self.actions.append(Action(self.place, None, call))
+        self.effects.append(Effect(self.place, None, call))
         return call
 
     def _assigns(self, each: Instruction) -> bool:
         """Run an instruction that assigns, and return whether it was one."""
         if each.name in (STORE, "RETURN_VALUE"):
-            target = Term(NAME, each.value) if each.name == STORE else RESULT
+            target = Expression(NAME, each.value) if each.name == STORE else RESULT
         elif each.name == "STORE_ATTR":
             target = self._pop(1)[0].taking(Part(each.value))
         elif each.name == "STORE_SUBSCR":
@@ -172,24 +172,24 @@ class _Machine:
             target = self._pop(3)[0].taking(ANY_ITEM)
         else:
             return False
-        self.actions.append(Action(self.place, target, self._pop(1)[0]))
+        self.effects.append(Effect(self.place, target, self._pop(1)[0]))
         return True
 
     def _reorders(self, each: Instruction) -> bool:
-        """Run an instruction that only prepares the stack or a call, and return whether it was one."""
+        """Run an instruction that only prepares the stack or a call. Return whether it is one."""
         name = each.name
         count = each.value
         if name == "KW_NAMES":
             self._keywords = each.value
         elif name == "SWAP":
-            terms = self._pop(count)
-            self.stack += [terms[-1], *terms[1:-1], terms[0]]
+            expressions = self._pop(count)
+            self.stack += [expressions[-1], *expressions[1:-1], expressions[0]]
         elif name in ("ROT_TWO", "ROT_THREE"):
             *below, top = self._pop(2 if name == "ROT_TWO" else 3)
             self.stack += [top, *below]
         elif name in ("COPY", "DUP_TOP"):
-            terms = self._pop(count or 1)
-            self.stack += [*terms, terms[0]]
+            expressions = self._pop(count or 1)
+            self.stack += [*expressions, expressions[0]]
         elif name == "DUP_TOP_TWO":
             self.stack += self._pop(2) * 2
         elif name == "UNPACK_SEQUENCE" and self.stack and self.stack[-1].kind == TUPLE:
@@ -199,7 +199,7 @@ class _Machine:
         return True
 
 
-def _item(container: Term, key: Term) -> Term:
+def _item(container: Expression, key: Expression) -> Expression:
     is_plain = key.kind == CONSTANT and type(key.value) in (str, int)
     return container.taking(Part(key.value, is_item=True) if is_plain else ANY_ITEM)
 

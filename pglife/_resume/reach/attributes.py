@@ -91,7 +91,7 @@ def follow(value: Any, parts: tuple[Part, ...], ownership: Ownership) -> Reached
 
 
 def _part_of(value: Any, part: Part, ownership: Ownership) -> Any:
-    """Return an attribute or item of the value, or ``UNBOUND`` unless it is plainly stored there."""
+    """Return an attribute or item of the value, or ``UNBOUND`` unless it is plainly stored."""
     kind = type(value)
     if part.is_test:
         return part.key in value if value is sys.argv else UNBOUND
@@ -118,7 +118,7 @@ def _part_of(value: Any, part: Part, ownership: Ownership) -> Any:
 
 
 def has_plain_attribute(value: object, name: str) -> bool:
-    """Whether an assignment to this attribute only stores the value, and runs no other code."""
+    """Return whether an assignment to this attribute only stores the value."""
     kind = type(value)
     if configs.is_omegaconf(value) or configs.is_wandbs(value):
         return True
@@ -151,12 +151,12 @@ def narrowed(use: Use, namespace: Namespace, ownership: Ownership, depth: int = 
 
 
 def sees_all_variables(reads: tuple[Use, ...]) -> bool:
-    """Whether the code may read any variable, through ``locals``, ``eval`` or their like."""
+    """Return whether the code may read any variable, through ``locals``, ``eval`` or their like."""
     return any(each.name in ("locals", "globals", "eval", "exec") for each in reads)
 
 
 def reads_environment(use: Use, value: Any) -> bool:
-    """Whether the use is of ``os.environ`` or ``os.getenv``, however that was imported."""
+    """Return whether the use is of ``os.environ`` or ``os.getenv``, however that was imported."""
     if value is os.environ or value is os.getenv:
         return True
     is_os = value is os or (value is UNBOUND and use.name == "os")

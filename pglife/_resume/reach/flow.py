@@ -75,7 +75,7 @@ class Flow:
         return ahead & _closure(guarded, self._previous.__getitem__, outside)
 
     def _handlers_of(self, index: int) -> Iterator[int]:
-        """Yield the handlers that an exception at this instruction may pass, the innermost first."""
+        """Yield the handlers that an exception here may pass, the innermost first."""
         handler = self.instructions[index].handler
         for _ in self.instructions:
             if handler is None:
@@ -103,7 +103,7 @@ class Flow:
         return cycle | (Region(range(index, head.target)) & within)
 
     def leaves_plainly(self, head: int, index: int) -> bool:
-        """Whether a loop that is left at ``index`` goes on to the same code as at its end.
+        """Return whether a loop that is left at ``index`` goes on to the same code as at its end.
 
         It does not after a ``return``, or after a ``break`` that passes over an ``else``.
         """
@@ -119,7 +119,7 @@ class Flow:
         return True
 
     def _straight(self, index: int) -> Iterator[Instruction]:
-        """Yield the instructions from here on, following plain jumps and leaving out the tidying."""
+        """Yield the instructions from here on, following plain jumps and skipping tidying."""
         for _ in self.instructions:
             each = self.instructions[index]
             if each.name not in _GOTOS | _TIDYING:
@@ -158,13 +158,13 @@ class Flow:
 
     @functools.cached_property
     def outer_reads(self) -> frozenset[str]:
-        """The globals and the variables of enclosing functions that this code reads."""
+        """Return the globals and the variables of enclosing functions that this code reads."""
         names = frozenset[str]().union(*map(_read_by, self.instructions))
         return names - {*self.code.co_varnames, *self.code.co_cellvars}
 
     @functools.cached_property
     def read_by_functions(self) -> frozenset[str]:
-        """The variables that functions which are defined here may read, whenever they run."""
+        """Return the variables that the functions defined here may read, whenever they run."""
         found: set[str] = set()
         for each in self.code.co_consts:
             if isinstance(each, CodeType):

@@ -32,7 +32,7 @@ class Ownership:
     package: str
 
     def has_namespace(self, namespace: Mapping[str, Any]) -> bool:
-        """Whether the module with these globals is the user's."""
+        """Return whether the module with these globals is the user's."""
         name = namespace.get("__name__")
         file = namespace.get("__file__")
         if isinstance(file, str) and places.is_own(file):
@@ -41,7 +41,7 @@ class Ownership:
         return name in _MAINS or name is None or is_beside
 
     def has_class(self, kind: type) -> bool:
-        """Whether the class was defined in one of the user's modules."""
+        """Return whether the class was defined in one of the user's modules."""
         name = vars(kind).get("__module__")
         if not isinstance(name, str):
             return False

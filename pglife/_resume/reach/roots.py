@@ -154,7 +154,7 @@ def _roots_of(
 
 
 def _is_only_shown(use: Use, uses: Uses, namespace: Namespace, ownership: Ownership) -> bool:
-    """Whether the value goes straight to ``print``, a logger or TensorBoard."""
+    """Return whether the value goes straight to ``print``, a logger or TensorBoard."""
     if not use.callee:
         return False
     callee = namespace.read(use.callee.name)

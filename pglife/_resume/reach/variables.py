@@ -1,4 +1,7 @@
-"""Variables that can be read and assigned to from outside the code that they belong to."""
+"""Variables that can be read and assigned to from outside the code that they belong to.
+
+The inventory reads the user's variables through these, and a resumed loop writes them back.
+"""
 
 import ctypes
 import inspect
@@ -99,7 +102,7 @@ class Local:
         self.write(None)  # Python lets no other code unbind it.
 
     def _drop_copy(self, variables: Any) -> None:
-        """Clear ``f_locals``. Before Python 3.13 it is a copy, which would hold old values alive."""
+        """Clear ``f_locals``, which before Python 3.13 is a copy that holds old values alive."""
         if sys.version_info < (3, 13):
             variables.clear()
 

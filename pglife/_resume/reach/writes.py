@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 import torch
 
 from pglife._resume.reach import assignments, attributes
-from pglife._resume.reach.assignments import CALL, NAME, NEW, OPERATION, Action, Term
+from pglife._resume.reach.assignments import CALL, NAME, NEW, OPERATION, Effect, Expression
 from pglife._resume.reach.attributes import Namespace
 from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.instructions import CONSTANT
@@ -28,7 +28,7 @@ _DEEPEST_CALL = 4
 
 
 def has_written_weights(ownership: Ownership, stage: Collection[types.CodeType]) -> bool:
-    """Whether the code that has led here may have changed weights through ``.data``.
+    """Return whether the code that has led here may have changed weights through ``.data``.
 
     torch does not count such a change. The code of the ``stage`` itself has yet to run.
     """
@@ -52,10 +52,10 @@ def _writes_weights(
     seen: set[types.CodeType],
     depth: int,
 ) -> bool:
-    """Whether the region, or a function within ``depth`` calls of it, writes through ``.data``."""
+    """Return whether the region, or code within ``depth`` calls, writes through ``.data``."""
     code = namespace.code
-    actions = assignments.actions_in(code) if _OF_WEIGHTS & set(code.co_names) else ()
-    owners = (_written_through_data(each) for each in actions if each.place in region)
+    effects = assignments.effects_in(code) if _OF_WEIGHTS & set(code.co_names) else ()
+    owners = (_written_through_data(each) for each in effects if each.place in region)
     if any(_may_be_tensor(each, namespace, ownership) for each in owners if each):
         return True
     if not depth:
@@ -70,11 +70,11 @@ def _writes_weights(
     return False
 
 
-def _written_through_data(action: Action) -> Term | None:
+def _written_through_data(effect: Effect) -> Expression | None:
     """Return ``x`` for code like ``x.data = y``, ``x.data[0] = y`` or ``x.data.add_(y)``."""
-    written = action.target
+    written = effect.target
     if written is None:
-        function = action.value.operands[0]
+        function = effect.value.operands[0]
         method = str(function.last_name)
         if method == "vector_to_parameters":
             return assignments.UNKNOWN
@@ -89,13 +89,13 @@ def _written_through_data(action: Action) -> Term | None:
     return written._replace(parts=tuple(parts[:-1]))
 
 
-def _may_be_tensor(term: Term, namespace: Namespace, ownership: Ownership) -> bool:
-    """Whether the owner of an attribute ``data`` may be a tensor, and not a dataset or options."""
-    if term.kind != NAME:
+def _may_be_tensor(expression: Expression, namespace: Namespace, ownership: Ownership) -> bool:
+    """Return whether the owner of an attribute ``data`` may be a tensor."""
+    if expression.kind != NAME:
         return True
-    reached = attributes.follow(namespace.read(term.value), term.parts, ownership)
+    reached = attributes.follow(namespace.read(expression.value), expression.parts, ownership)
     if reached.value is UNBOUND or reached.rest:
-        return term != Term(NAME, "self")
+        return expression != Expression(NAME, "self")
     return issubclass(type(reached.value), torch.Tensor)
 
 
@@ -117,43 +117,46 @@ def _functions_named(
 
 
 def may_write_to_elements(code: types.CodeType) -> bool:
-    """Whether the code may assign to elements of a container or an array that it has not made."""
+    """Return whether the code may write to elements of a container that it has not made."""
     for each in assignments.nested_in(code):
-        actions = assignments.actions_in(each)
-        made = _made_in(each, actions)
-        if any(term.kind != NAME or term.value not in made for term in _written_by(actions)):
+        effects = assignments.effects_in(each)
+        made = _made_in(each, effects)
+        if any(
+            expression.kind != NAME or expression.value not in made
+            for expression in _written_by(effects)
+        ):
             return True
     return False
 
 
-def _made_in(code: types.CodeType, actions: Collection[Action]) -> set[str]:
+def _made_in(code: types.CodeType, effects: Collection[Effect]) -> set[str]:
     """Return the local variables that only ever hold what this code has made."""
     count = code.co_argcount + code.co_kwonlyargcount
     made = {*code.co_varnames, *code.co_cellvars} - set(code.co_varnames[:count])
-    for action in actions:
-        if action.target and not action.target.parts and not _is_new(action.value):
-            made.discard(action.target.value)
+    for effect in effects:
+        if effect.target and not effect.target.parts and not _is_new(effect.value):
+            made.discard(effect.target.value)
     return made
 
 
-def _is_new(term: Term) -> bool:
-    """Whether the expression makes a new object, and not a view of an existing one."""
-    if term.kind == CALL:
-        return term.operands[0].last_name not in _VIEWS
-    return term.kind in (NEW, CONSTANT, OPERATION)
+def _is_new(expression: Expression) -> bool:
+    """Return whether the expression makes a new object, and not a view of an existing one."""
+    if expression.kind == CALL:
+        return expression.operands[0].last_name not in _VIEWS
+    return expression.kind in (NEW, CONSTANT, OPERATION)
 
 
-def _written_by(actions: Collection[Action]) -> Iterator[Term]:
+def _written_by(effects: Collection[Effect]) -> Iterator[Expression]:
     """Yield each expression whose elements these assignments and calls write to."""
-    for action in actions:
-        if action.target and action.target.parts[-1:] and action.target.parts[-1].is_item:
-            yield action.target
-        elif not action.target:
-            function, *arguments = action.value.operands
-            keywords = action.value.value
+    for effect in effects:
+        if effect.target and effect.target.parts[-1:] and effect.target.parts[-1].is_item:
+            yield effect.target
+        elif not effect.target:
+            function, *arguments = effect.value.operands
+            keywords = effect.value.value
             if "out" in keywords:
                 yield arguments[keywords.index("out") - len(keywords)]
             elif function.last_name in _MUTATORS and arguments:
                 yield arguments[0]
-            elif function.last_name == "fill" or _written_through_data(action):
+            elif function.last_name == "fill" or _written_through_data(effect):
                 yield function

@@ -91,12 +91,13 @@ class Parts:
 
 def name_of(thing: Any) -> str:
     """Return the full name of a class or function, which is the same in a spawned process."""
-    module, name = getattr(thing, "__module__", ""), getattr(thing, "__qualname__", "")
+    module = getattr(thing, "__module__", "")
+    name = getattr(thing, "__qualname__", "")
     return f"{module}.{name}".replace("__mp_main__", "__main__")
 
 
 def is_array(value: object) -> bool:
-    """Whether it is a NumPy array. This does not import NumPy."""
+    """Return whether the value is a NumPy array, without importing NumPy."""
     return issubclass(type(value), getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
@@ -262,7 +263,7 @@ def cached_by(function: Any) -> list[tuple[object, object]]:
 
 
 def is_default_generator(value: object) -> bool:
-    """Whether it is one of the rank's default generators, which ``randomness.py`` saves."""
+    """Return whether this is one of the rank's default generators, which are saved apart."""
     numpy = sys.modules.get("numpy.random")
     own = (
         torch.default_generator,
@@ -312,7 +313,7 @@ def _script_of(value: Any) -> str | None:
 
 
 def is_own(function: Any, ownership: Ownership) -> bool:
-    """Whether a callable is the user's own code."""
+    """Return whether a callable is the user's own code."""
     if type(function) is functools.partial:
         function = function.func
     if type(function) is types.MethodType:
@@ -331,7 +332,7 @@ def _of_other_libraries(value: Any, ownership: Ownership) -> Parts | None:
         return Parts(Form.WHOLE, list(map(str, entries)), children, has_fields=True)
     package = package_of(kind.__module__)
     if package == "datasets" and "_fingerprint" in _dict_of(value):
-        # Its rows may fill a disk, and the library keeps a digest of how they were made.
+        # Its rows may fill a disk, and the library has a digest of how they were made.
         names = "_fingerprint", "_format_type", "_format_columns", "_format_kwargs"
         return Parts(Form.CONSTANT, name_of(kind), _named({n: _dict_of(value)[n] for n in names}))
     if package == "pandas" and kind.__name__.endswith("Index"):
@@ -373,7 +374,7 @@ def _of_iterator(value: Any) -> Parts:
     """Take apart an iterator or a generator, into its place and the objects that it holds."""
     held = gc.get_referents(value)
     frame = value.gi_frame if inspect.isgenerator(value) else None
-    if any(each is frame for each in held):  # Python 3.10 keeps a generator's values there.
+    if any(each is frame for each in held):  # Python 3.10 holds a generator's values there.
         held += gc.get_referents(frame)
     hidden_kinds = types.FrameType, types.CodeType, types.CellType
     cells = [each for each in held if type(each) is types.CellType]
@@ -385,7 +386,7 @@ def _of_iterator(value: Any) -> Parts:
 
 
 def _is_native(kind: type) -> bool:
-    """Whether the class is written in compiled code."""
+    """Return whether the class is written in compiled code."""
     has_own_new = type(vars(kind).get("__new__")) is types.BuiltinFunctionType
     return has_own_new or bool(kind.__flags__ & _WRITTEN_IN_C)
 
@@ -425,7 +426,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def _is_declared(name: str, value: object) -> bool:
-    """Whether the user has written this entry of a class or module, and it was not generated."""
+    """Return whether this entry of a class or module is the user's, and not generated."""
     is_special = name.startswith("_") and name.endswith("_")
     if type(value) is types.FunctionType:
         return not (is_special and inspect.unwrap(value).__code__.co_filename.startswith("<"))

@@ -1,4 +1,7 @@
-"""Reading the configs of OmegaConf, ml_collections and wandb without running their resolvers."""
+"""Reading the configs of OmegaConf, ml_collections and wandb without running their resolvers.
+
+With this, each setting in such a config can be an input of its own, as in a plain dict.
+"""
 
 import hashlib
 import os

@@ -119,11 +119,11 @@ class Digester:
         return found.hexdigest()[:32]
 
     def _pickled(self, rows: list[object]) -> bytes:
-        """Return bytes that stand for these rows: their pickle if that is stable, or their digests."""
+        """Return the pickle of these rows if that is stable, and otherwise their digests."""
         # The pickler raises ValueError for a cycle.
         with contextlib.suppress(_HasSets, ValueError):
             buffer = io.BytesIO()
-            _Pickler(buffer, self.digest).dump(rows)
+            _DigestPickler(buffer, self.digest).dump(rows)
             return buffer.getvalue()
         return ascii(list(map(self.digest, rows))).encode()
 
@@ -165,7 +165,7 @@ class _HasSets(Exception):
     """The rows hold a set, whose order in a pickle would depend on the hash seed."""
 
 
-class _Pickler(pickle.Pickler):
+class _DigestPickler(pickle.Pickler):
     """A pickler that writes plain data at the speed of C, and a digest for any other object."""
 
     def __init__(self, file: io.BytesIO, digest: Callable[[object], str]) -> None:
@@ -180,7 +180,7 @@ class _Pickler(pickle.Pickler):
 
 
 def is_trainable(value: object) -> bool:
-    """Whether it is a parameter, or another leaf tensor that requires a gradient."""
+    """Return whether the value is a parameter, or another leaf that requires a gradient."""
     if not issubclass(type(value), torch.Tensor):
         return False
     tensor: Any = value

@@ -26,7 +26,7 @@ class Misfit(Exception):
 
 
 @attrs.define
-class Marks:
+class TensorRoles:
     """What holders tell a snapshot about the tensors in their states, by their addresses."""
 
     buffers: set[int] = attrs.field(factory=set)  # buffers, for which the first rank's will do
@@ -70,9 +70,9 @@ class Holder:
     def __init__(self, value: Any) -> None:
         self.value = value
 
-    def capture(self, marks: Marks) -> State:
-        """Return the object's state, which may share its tensors, and add their roles to ``roles``."""
-        return {"kind": self.kind, **self._capture(marks)}
+    def capture(self, roles: TensorRoles) -> State:
+        """Return the object's state, which may share its tensors, and note their ``roles``."""
+        return {"kind": self.kind, **self._capture(roles)}
 
     def restore(self, state: State) -> None:
         """Load a state into the object, or raise ``Misfit`` if it does not fit."""
@@ -89,7 +89,7 @@ class Holder:
     def merge(self, state: State, other: State) -> None:
         """Add to ``state`` what this rank needs of another rank's part of a divided state."""
 
-    def _capture(self, marks: Marks) -> State:
+    def _capture(self, roles: TensorRoles) -> State:
         return {"state": self.value.state_dict()}
 
     def _restore(self, state: State) -> None:
@@ -101,7 +101,7 @@ class _Generator(Holder):
 
     kind = "generator"
 
-    def _capture(self, marks: Marks) -> State:
+    def _capture(self, roles: TensorRoles) -> State:
         return {"state": state_of_generator(self.value)}
 
     def _restore(self, state: State) -> None:
@@ -128,10 +128,10 @@ class _Tensor(Holder):
     def templates(self) -> object:
         return {"state": self.value, "gradient": self.value}
 
-    def _capture(self, marks: Marks) -> State:
+    def _capture(self, roles: TensorRoles) -> State:
         gradient = self.value.grad if self.value.is_leaf else None
         if self.value.requires_grad:
-            marks.weights.add(tensors.address(self.value))
+            roles.weights.add(tensors.address(self.value))
         return {"state": self.value.detach(), "gradient": gradient}
 
     def _restore(self, state: State) -> None:
@@ -155,21 +155,21 @@ class _Module(Holder):
 
     @property
     def _module(self) -> Any:
-        """The model without any DDP wrapper, since one run may wrap it and another not."""
+        """Return the model without any DDP wrapper, since one run may wrap it and another not."""
         return self.value.module if isinstance(self.value, DistributedDataParallel) else self.value
 
     def templates(self) -> object:
         module = self._module
         return {"state": module.state_dict(), "gradients": dict(module.named_parameters())}
 
-    def _capture(self, marks: Marks) -> State:
+    def _capture(self, roles: TensorRoles) -> State:
         module = self._module
         state = module.state_dict()  # This comes first, since FSDP reshards for it.
         parameters = dict(module.named_parameters())
         gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
-        marks.note_buffers(module)
-        marks.weights.update(map(tensors.address, parameters.values()))
-        marks.on_host.update(map(tensors.address, [*parameters.values(), *gradients.values()]))
+        roles.note_buffers(module)
+        roles.weights.update(map(tensors.address, parameters.values()))
+        roles.on_host.update(map(tensors.address, [*parameters.values(), *gradients.values()]))
         captured = {
             "state": state,
             "gradients": gradients,
@@ -202,7 +202,8 @@ class _Module(Holder):
             module.load_state_dict(state["state"])
         for name, saved in state.get("buffers", {}).items():
             _set_buffer(module, name, saved)
-        frozen, evaluating = set(state["frozen"]), set(state["evaluating"])
+        frozen = set(state["frozen"])
+        evaluating = set(state["evaluating"])
         for name, parameter in module.named_parameters():
             parameter.requires_grad_(name not in frozen)
             _set_gradient(parameter, state["gradients"].get(name))
@@ -250,9 +251,9 @@ class _Optimizer(Holder):
     def _state_dict(self) -> State:
         return self.value.state_dict()  # type: ignore[no-any-return]
 
-    def _capture(self, marks: Marks) -> State:
+    def _capture(self, roles: TensorRoles) -> State:
         state = self._state_dict()
-        marks.on_host.update(tensors.address(each) for _, each in tensors_in(state.get("state")))
+        roles.on_host.update(tensors.address(each) for _, each in tensors_in(state.get("state")))
         shapes = [list(each.shape) for each in self._parameters]
         return {"state": state, "rule": self._rule, "shapes": shapes}
 
@@ -320,8 +321,8 @@ class _Zero(_Optimizer):
 class Weightless(_Module):
     """The holder of a model whose weights are unchanged, though perhaps moved or frozen."""
 
-    def _capture(self, marks: Marks) -> State:
-        return {**super()._capture(marks), "state": None}
+    def _capture(self, roles: TensorRoles) -> State:
+        return {**super()._capture(roles), "state": None}
 
 
 class Array(Holder):
@@ -329,7 +330,7 @@ class Array(Holder):
 
     kind = "array"
 
-    def _capture(self, marks: Marks) -> State:
+    def _capture(self, roles: TensorRoles) -> State:
         return {"state": self.value.view(sys.modules["numpy"].ndarray)}
 
     def _restore(self, state: State) -> None:
@@ -343,7 +344,7 @@ class Bulk(Holder):
 
     kind = "long container"
 
-    def _capture(self, marks: Marks) -> State:
+    def _capture(self, roles: TensorRoles) -> State:
         return {"state": dict(self.value) if isinstance(self.value, dict) else list(self.value)}
 
     def _restore(self, state: State) -> None:
@@ -359,7 +360,7 @@ class Config(Holder):
 
     kind = "config"
 
-    def _capture(self, marks: Marks) -> State:
+    def _capture(self, roles: TensorRoles) -> State:
         return {"state": sys.modules["omegaconf"].OmegaConf.to_container(self.value)}
 
     def _restore(self, state: State) -> None:
@@ -371,7 +372,7 @@ class Pickled(Holder):
 
     kind = "pickled object"
 
-    def _capture(self, marks: Marks) -> State:
+    def _capture(self, roles: TensorRoles) -> State:
         return {"state": self.value.__reduce_ex__(4)[2]}
 
     def _restore(self, state: State) -> None:
@@ -379,7 +380,7 @@ class Pickled(Holder):
 
 
 def is_stateful(value: object) -> bool:
-    """Whether the value has ``state_dict`` and ``load_state_dict``.
+    """Return whether the value has ``state_dict`` and ``load_state_dict``.
 
     ``hasattr`` would say yes for many a dict of settings.
     """
@@ -392,7 +393,7 @@ def is_stateful(value: object) -> bool:
 
 
 def is_generator(value: object) -> bool:
-    """Whether it is a generator of random numbers."""
+    """Return whether the value is a generator of random numbers."""
     numpy = sys.modules.get("numpy.random")
     kinds = torch.Generator, random.Random, (numpy.Generator, numpy.RandomState) if numpy else ()
     return issubclass(type(value), kinds) and not issubclass(type(value), random.SystemRandom)

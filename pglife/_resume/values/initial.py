@@ -30,7 +30,7 @@ class Grade(enum.Enum):
     LIKELY = enum.auto()
 
 
-class _Look:
+class _Statistics:
     """The statistics of one parameter, and what they suggest.
 
     ``is_constant`` means that its values look set by hand, ``is_noise`` that they look drawn around
@@ -75,7 +75,7 @@ def _default_bound(layer: Any) -> float:
 
 
 def _is_near(first: float, second: float, count: int) -> bool:
-    """Whether two logarithms of a spread may come from one distribution."""
+    """Return whether two logarithms of a spread may come from one distribution."""
     return abs(first - second) <= _SIGMAS / math.sqrt(count)
 
 
@@ -89,29 +89,33 @@ def grades(value: nn.Module | torch.Tensor) -> tuple[dict[int, Grade], list[floa
         pairs = ((each, layer) for layer in value.modules() for each in layer.parameters(False))
     else:
         pairs = [(value, None)]
-    looks = {id(each): _Look(each, layer) for each, layer in pairs if _can_be_read(each)}
-    vectors = [each for each in looks.values() if each.tensor.dim() <= 1]
+    by_id = {id(each): _Statistics(each, layer) for each, layer in pairs if _can_be_read(each)}
+    vectors = [each for each in by_id.values() if each.tensor.dim() <= 1]
     is_untrained = all(map(_is_untrained, vectors))
     has_constants = any(each.is_constant for each in vectors)
 
     found: dict[int, Grade] = {}
-    for key, look in looks.items():
-        bias = looks.get(id(getattr(look.layer, "bias", None)))
-        is_custom = look.writes <= 1 and not (look.bound or isinstance(look.layer, nn.Embedding))
-        if look.is_default and look.writes <= 1:
-            found[key] = Grade.SURE if look.writes else Grade.LIKELY  # A deep copy has no writes.
-        elif look.is_noise and (
+    for key, statistics in by_id.items():
+        bias = by_id.get(id(getattr(statistics.layer, "bias", None)))
+        is_custom = statistics.writes <= 1 and not (
+            statistics.bound or isinstance(statistics.layer, nn.Embedding)
+        )
+        if statistics.is_default and statistics.writes <= 1:
+            found[key] = (
+                Grade.SURE if statistics.writes else Grade.LIKELY
+            )  # A deep copy has no writes.
+        elif statistics.is_noise and (
             (bias and bias.is_constant) or (is_untrained and (has_constants or is_custom))
         ):
             found[key] = Grade.LIKELY
-    large = [looks[key] for key in found if looks[key].count >= _FEWEST]
+    large = [by_id[key] for key in found if by_id[key].count >= _FEWEST]
     count = sum(each.count for each in large)
     mean = sum(each.count * math.log(each.spread) for each in large) / max(1, count)
     return found, [mean, count]
 
 
-def _is_untrained(vector: _Look) -> bool:
-    """Whether a bias or a norm's weight looks as if no optimizer has touched it."""
+def _is_untrained(vector: _Statistics) -> bool:
+    """Return whether a bias or a norm's weight looks as if no optimizer has touched it."""
     is_drawn = vector.is_default if vector.bound else vector.is_noise
     return vector.is_constant or (is_drawn and vector.writes <= 1)
 
@@ -122,5 +126,5 @@ def _can_be_read(tensor: torch.Tensor) -> bool:
 
 
 def is_same_spread(first: list[float], second: list[float]) -> bool:
-    """Whether two spreads, as ``grades`` gives them, may come from one way of initialising."""
+    """Return whether two spreads from ``grades`` may come from one way of initialising."""
     return not first[1] or _is_near(first[0], second[0], int(first[1]))

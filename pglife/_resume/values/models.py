@@ -15,7 +15,7 @@ from pglife._resume.values.contents import Contents
 from pglife._resume.values.digest import hashed, is_trainable
 from pglife._resume.values.holders import named_tensors
 from pglife._resume.values.nodes import Whole
-from pglife._resume.values.objects import Registry
+from pglife._resume.values.objects import ObjectTable
 from pglife._torch import tensors
 
 
@@ -41,7 +41,8 @@ class Model(Whole):
 
     def altered_part(self, *, only_names: bool = False) -> str | None:
         """Return a layer or parameter that a state dict could not bring into its present shape."""
-        before, after = self._structure, _structure_of(self.value)
+        before = self._structure
+        after = _structure_of(self.value)
         if only_names:  # FSDP shows its parameters in other shapes during a step.
             return next(iter(sorted(before.keys() ^ after.keys())), None)
         names = {**before, **after}
@@ -84,7 +85,7 @@ class Weights:
     """
 
     def __init__(
-        self, objects: Registry, contents: Contents, may_be_written: Callable[[], bool]
+        self, objects: ObjectTable, contents: Contents, may_be_written: Callable[[], bool]
     ) -> None:
         self._objects = objects
         self._contents = contents
@@ -93,7 +94,7 @@ class Weights:
         self.surely_initial: list[Whole] = []
         self._inputs: list[tuple[str, Input, object]] = []
         # These tensors get nodes of their own in `finish`, unless a model turns out to own them.
-        self._loose: list[tuple[str, torch.Tensor, object]] = []
+        self._candidates: list[tuple[str, torch.Tensor, object]] = []
         self._owned: set[int] = set()
         self._addresses: set[int] = set()
 
@@ -109,7 +110,7 @@ class Weights:
     def add_tensor(self, path: str, tensor: torch.Tensor, source: object) -> object:
         """Add a tensor, and return what stands for it in the digest of the value that holds it."""
         if is_trainable(tensor) or not self._objects.is_sealed:
-            self._loose.append((path, tensor, source))
+            self._candidates.append((path, tensor, source))
         if is_trainable(tensor):
             return None if nn.parameter.is_lazy(tensor) else (list(tensor.shape), str(tensor.dtype))
         if tensors.is_sharded(tensor):
@@ -120,7 +121,7 @@ class Weights:
     def finish(self) -> Iterator[tuple[str, Input, object]]:
         """Yield each input with its name, and with what led to it."""
         mark = functools.partial(_mark_of_tensor, self._contents)
-        for path, tensor, source in self._loose:
+        for path, tensor, source in self._candidates:
             self._objects.know(path, tensor)
             if id(tensor) not in self._owned and tensors.address(tensor) not in self._addresses:
                 node = Whole(tensor, mark, holders.kind_of_holder(tensor))
@@ -129,7 +130,7 @@ class Weights:
                 else:
                     self._objects.add(path, node)
         yield from self._inputs
-        self._loose = []
+        self._candidates = []
         self._inputs = []
 
     def close(self) -> None:

@@ -29,7 +29,7 @@ def reference_to(value: object) -> Reference:
 
 
 def _is_same(before: Reference | None, value: object) -> bool:
-    """Whether the value is the object that was there before, or an equal number or string."""
+    """Return whether the value is the same object as before, or an equal number or string."""
     if before is None:
         return False
     old = before()
@@ -48,7 +48,7 @@ class Node:
 
     @property
     def value(self) -> Any:
-        """The object, or None once it has been freed."""
+        """Return the object, or None once it has been freed."""
         return self._reference()
 
     def has_changed(self) -> bool:
@@ -227,7 +227,7 @@ class Elements(Shallow):
         return [] if self.value is None else list(self.value)
 
     def change(self) -> Any:
-        """Return ``(True, new elements)`` if it has only grown, and else ``(False, all elements)``."""
+        """Return ``(True, new elements)`` if it has only grown, or ``(False, all elements)``."""
         now = self.held()
         count = len(self._before)
         has_grown = len(now) >= count and all(map(_is_same, self._before, now))
@@ -249,6 +249,6 @@ class Elements(Shallow):
 
 
 def is_left_alone(value: object) -> bool:
-    """Whether it is a tool that a record cannot hold."""
+    """Return whether the value is a tool that a record cannot hold."""
     is_plain = type(value) in (str, torch.device) or type(value).__module__ == "logging"
     return tools.is_tool(value) and not is_plain

@@ -34,7 +34,7 @@ class Coverage(enum.Enum):
     EXCUSED = enum.auto()  # They are saved one by one where possible, and else left to it.
 
 
-class Registry:
+class ObjectTable:
     """The objects that an inventory has met, and their nodes."""
 
     def __init__(self, ownership: Ownership, contents: Contents) -> None:
@@ -56,7 +56,7 @@ class Registry:
             self._known.setdefault(path, nodes.reference_to(value))
 
     def known(self) -> dict[str, object]:
-        """Return the known objects that are still alive, with the parts of models, by their paths."""
+        """Return the known objects that are alive, and the parts of models, by their paths."""
         found = _alive(self._fixed) | _alive(self._known)
         for path, module in list(found.items()):
             if issubclass(type(module), torch.nn.Module):
@@ -107,7 +107,7 @@ class Registry:
 
     @property
     def is_sealed(self) -> bool:
-        """Whether the holder of an outer object saves what is met now."""
+        """Return whether an outer object's holder saves the objects that are added now."""
         return self._around[-1:] == [Coverage.SEALED]
 
     @contextlib.contextmanager
@@ -118,29 +118,33 @@ class Registry:
         is_independent = is_class or issubclass(
             type(value), torch.nn.Module | torch.optim.Optimizer
         )
-        way = self._around[-1] if self._around and not is_independent else Coverage.OPEN
+        coverage = self._around[-1] if self._around and not is_independent else Coverage.OPEN
         if form is Form.FUNCTION or (is_class and form is Form.ATTRIBUTES):
             self._fixed.setdefault(path, nodes.reference_to(value))
         if form is Form.TOOL and nodes.is_left_alone(value):
             self._fixed.setdefault(path, nodes.reference_to(value))
-        elif way is not Coverage.SEALED and form not in (Form.CONSTANT, Form.TOOL, Form.FUNCTION):
+        elif coverage is not Coverage.SEALED and form not in (
+            Form.CONSTANT,
+            Form.TOOL,
+            Form.FUNCTION,
+        ):
             self.know(path, value)
-            way = self._add_nodes(path, value, form, ignored, way)
+            coverage = self._add_nodes(path, value, form, ignored, coverage)
         elif issubclass(type(value), torch.nn.Module):
             self.know(path, value)
-        with self.within(way):
+        with self.within(coverage):
             yield
 
     def _add_nodes(
-        self, path: str, value: Any, form: Form, ignored: Ignored, way: Coverage
+        self, path: str, value: Any, form: Form, ignored: Ignored, coverage: Coverage
     ) -> Coverage:
         """Add the nodes that a value of this form needs, and return its children's coverage."""
         has_state = form is Form.ATTRIBUTES and holders.is_stateful(value)
         if has_state and (path.startswith("keep.") or hasattr(type(value), "__iter__")):
             self.add(path, Whole(value, self.mark, Holder))
-            way = Coverage.EXCUSED
+            coverage = Coverage.EXCUSED
         if worker_state.is_persistent(value):
-            self.add(path + worker_state.SUFFIX, worker_state.Node(value))
+            self.add(path + worker_state.SUFFIX, worker_state.WorkersNode(value))
         if form is Form.MAPPING:
             keys = functools.partial(_is_ignored, ignored, path) if ignored else None
             self.add(path, nodes.Entries(value, keys))
@@ -154,11 +158,15 @@ class Registry:
         ):
             self._add_attributes(path, value, ignored)
         for each in path, f"{path}.__dict__":
-            if way is Coverage.EXCUSED and each in self.nodes and not (has_state and each == path):
+            if (
+                coverage is Coverage.EXCUSED
+                and each in self.nodes
+                and not (has_state and each == path)
+            ):
                 self.nodes[each].is_excused = True
         if form is Form.WHOLE and not isinstance(value, torch.utils.data.DataLoader):
             return Coverage.SEALED
-        return way
+        return coverage
 
 
 def _alive(references: dict[str, Reference]) -> dict[str, object]:

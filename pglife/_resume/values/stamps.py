@@ -34,12 +34,12 @@ def _start_of_process() -> float:
 
 
 def _is_recent(reading: float, now: float, earlier: float = 1.0) -> bool:
-    """Whether a clock that shows ``now`` has shown this reading since the process began."""
+    """Return whether a clock that shows ``now`` has shown this reading since the process began."""
     return -1 <= now - reading <= time.time() - _start_of_process() + earlier
 
 
 def may_be_monotonic(value: object) -> bool:
-    """Whether the monotonic clock may have shown the value.
+    """Return whether the monotonic clock may have shown the value.
 
     Soon after a boot, a loss passes too.
     """
@@ -48,10 +48,10 @@ def may_be_monotonic(value: object) -> bool:
 
 
 def is_clock_reading(value: Any) -> bool:
-    """Whether the wall clock has shown it since this process began.
+    """Return whether the wall clock has shown this value since the process began.
 
-    A changed setting could pass for that only by following the clock from one run to the next.
-    A round number, such as a budget of tokens, never does.
+    A changed setting could pass for that only by following the clock from one run to the next. A
+    round number, such as a budget of tokens, never does.
     """
     kind = type(value)
     if kind in (int, float) and 10**9 < value < 10**19 and value % 10_000:

@@ -17,7 +17,7 @@ from typing import Any
 
 from pglife._diagnostics import places
 from pglife._resume.reach import assignments, attributes
-from pglife._resume.reach.assignments import ANY_ITEM, CALL, NAME, OPERATION, RESULT, Term
+from pglife._resume.reach.assignments import ANY_ITEM, CALL, NAME, OPERATION, RESULT, Expression
 from pglife._resume.reach.attributes import Namespace
 from pglife._resume.reach.instructions import CONSTANT
 from pglife._resume.reach.ownership import Ownership
@@ -30,7 +30,7 @@ _LONGEST = 1e7  # No duration has more seconds.
 
 # This has each variable, attribute or item that is assigned a time. Its value says whether it is
 # assigned nothing else, apart from constants.
-_Places = dict[Term, bool]
+_TimedPlaces = dict[Expression, bool]
 
 
 class Timers:
@@ -76,18 +76,21 @@ class Timers:
         if is_imported and (code := _code_of(loader.name, loader.path)):
             self.add_code(Namespace(code, variables, lambda name: None))
 
-    def _add(self, namespace: Namespace, found: _Places) -> None:
+    def _add(self, namespace: Namespace, found: _TimedPlaces) -> None:
         for place, is_only_time in found.items():
             self._add_values(namespace.read(place.value), place, is_only_time)
 
-    def _add_values(self, root: object, place: Term, is_only_time: bool) -> None:
+    def _add_values(self, root: object, place: Expression, is_only_time: bool) -> None:
         for each in _values_at(root, place):
             if stamps.may_be_monotonic(each) or (is_only_time and _may_be_duration(each)):
                 self._found.add(each)
 
 
 def is_reading(value: object, owner: object = None) -> bool:
-    """Whether a clock has shown this value in this process. ``owner`` has it as an attribute."""
+    """Return whether a clock has shown this value in this process.
+
+    ``owner`` has it as an attribute.
+    """
     if not stamps.may_be_monotonic(value):
         return stamps.is_clock_reading(value)
     timers = Timers()
@@ -96,13 +99,16 @@ def is_reading(value: object, owner: object = None) -> bool:
 
 
 def _may_be_duration(value: object) -> bool:
-    """Whether it may be a measured duration. A round number, which somebody may choose, is none."""
+    """Return whether the value may be a measured duration.
+
+    A round number, which somebody may have chosen, is none.
+    """
     if type(value) is not float or not 0 < value < _LONGEST:
         return False
     return float(fractions.Fraction(value).limit_denominator(100_000)) != value
 
 
-def _values_at(root: object, place: Term) -> list[Any]:
+def _values_at(root: object, place: Expression) -> list[Any]:
     """Return the values that the place's attributes and items lead to from ``root``."""
     has_any_item = place.parts[-1:] == (ANY_ITEM,)
     parts = place.parts[:-1] if has_any_item else place.parts
@@ -143,7 +149,7 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(4096)
-def _places_of_class(kind: type) -> _Places:
+def _places_of_class(kind: type) -> _TimedPlaces:
     """Return the attributes of ``self`` to which a class's methods or fields assign a time."""
     methods = [
         each
@@ -156,17 +162,17 @@ def _places_of_class(kind: type) -> _Places:
     found = {place: each for place, each in found.items() if place.value == "self" and place.parts}
     for name, field in vars(kind).get("__dataclass_fields__", {}).items():
         if any(field.default_factory is each for each in _CLOCKS):
-            found[Term(NAME, "self", (Part(name),))] = False
+            found[Expression(NAME, "self", (Part(name),))] = False
     return found
 
 
 @functools.lru_cache(4096)
-def _places_in(codes: tuple[types.CodeType, ...], clocks: frozenset[str]) -> _Places:
+def _places_in(codes: tuple[types.CodeType, ...], clocks: frozenset[str]) -> _TimedPlaces:
     """Return the variables, attributes and items to which this code assigns a time."""
     if not (clocks or any(_CLOCK_NAMES & _names_in(each) for each in codes)):
         return {}
     pairs = [pair for code in codes for pair in _assignments_in(code)]
-    timed: set[Term] = set()
+    timed: set[Expression] = set()
     while True:  # A time that is assigned on makes another place a timed one.
         more = {place for place, value in pairs if _is_time(value, timed, clocks)} - timed
         if not more:
@@ -178,41 +184,44 @@ def _places_in(codes: tuple[types.CodeType, ...], clocks: frozenset[str]) -> _Pl
     parameters = {
         name for e in codes for name in e.co_varnames[: e.co_argcount + e.co_kwonlyargcount]
     }
-    mixed |= {Term(NAME, each) for each in parameters}
+    mixed |= {Expression(NAME, each) for each in parameters}
     return {place: place not in mixed for place in timed}
 
 
-def _assignments_in(code: types.CodeType) -> Iterator[tuple[Term, Term]]:
+def _assignments_in(code: types.CodeType) -> Iterator[tuple[Expression, Expression]]:
     """Yield the target and the value of each assignment in the code.
 
     A function inside it counts too, but not for the variables that are that function's own.
     """
     for each in assignments.nested_in(code):
         own = () if each is code else (*each.co_varnames, *each.co_cellvars, RESULT.value)
-        for action in assignments.actions_in(each):
-            if action.target and action.target.kind == NAME and action.target.value not in own:
-                yield action.target, action.value
-                for part, value in action.value.entries():
-                    yield action.target.taking(part), value
+        for effect in assignments.effects_in(each):
+            if effect.target and effect.target.kind == NAME and effect.target.value not in own:
+                yield effect.target, effect.value
+                for part, value in effect.value.entries():
+                    yield effect.target.taking(part), value
 
 
-def _is_time(term: Term, timed: set[Term], clocks: frozenset[str]) -> bool:
-    """Whether the expression gives a time. One with a setting added, like a deadline, does not."""
-    if term.kind == CALL:
-        function = term.operands[0]
-        if function.kind != NAME or len(term.operands) > 1:
+def _is_time(expression: Expression, timed: set[Expression], clocks: frozenset[str]) -> bool:
+    """Return whether the expression gives a time.
+
+    One with a setting added, like a deadline, does not.
+    """
+    if expression.kind == CALL:
+        function = expression.operands[0]
+        if function.kind != NAME or len(expression.operands) > 1:
             return False
         if not function.parts:
             return function.value in clocks
         return "time" in function.value and function.last_name in _CLOCK_NAMES
-    if term.kind != OPERATION:
-        return term in timed
-    left, right = (_is_time(each, timed, clocks) for each in term.operands)
-    is_scaled = left and term.operands[1].kind == CONSTANT
+    if expression.kind != OPERATION:
+        return expression in timed
+    left, right = (_is_time(each, timed, clocks) for each in expression.operands)
+    is_scaled = left and expression.operands[1].kind == CONSTANT
     return {
         "+": left and right,
         "+=": right,
-        "-": left and term.operands[1].kind != CONSTANT,
+        "-": left and expression.operands[1].kind != CONSTANT,
         "*": is_scaled,
         "/": is_scaled,
-    }.get(term.value, False)
+    }.get(expression.value, False)

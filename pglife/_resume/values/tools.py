@@ -49,7 +49,7 @@ _PASSWORD_IN_URL = re.compile(r"://[^/]*@|://.*\?")
 
 
 def is_tool(value: object) -> bool:
-    """Whether the value is a tool. The name of a device, such as "cuda:0", is one too."""
+    """Return whether the value is a tool. The name of a device, such as "cuda:0", is one too."""
     kind = type(value)
     if value is os.environ:  # The variables that code names in it are inputs of their own.
         return True
@@ -68,7 +68,7 @@ def _is_tool_class(kind: type) -> bool:
 
 
 def is_reporter(value: object) -> bool:
-    """Whether what is passed to this object or module, or to its methods, is only shown."""
+    """Return whether what is passed to this object or module, or to its methods, is only shown."""
     is_module = type(value) is type(os)
     return _is_among(
         vars(value).get("__name__") if is_module else type(value).__module__, _REPORTERS
@@ -80,12 +80,12 @@ def _is_among(module: object, packages: tuple[str, ...]) -> bool:
 
 
 def is_launchers_variable(name: str) -> bool:
-    """Whether a launcher or a scheduler sets this variable of the environment."""
+    """Return whether a launcher or a scheduler sets this variable of the environment."""
     return bool(_LAUNCHERS_VARIABLE.fullmatch(name))
 
 
 def is_launchers_value(path: str, value: object, job_rank: int) -> bool:
-    """Whether the value is a copy of one of the launcher's, by both its name and its value."""
+    """Return whether the value is a copy of the launcher's, by both name and value."""
     if path in ("rank", "RANK", "global_rank"):  # It may also be the rank of a matrix.
         return value == job_rank
     found = _LAUNCHERS_NAME.search(path) if type(value) in (int, str) else None
@@ -110,7 +110,7 @@ def _launchers_values(name: str) -> list[str | None]:
 
 
 def is_secret(path: str, value: object) -> bool:
-    """Whether the value may be a secret, by its name, as a URL, or as one from the environment."""
+    """Return whether the value may be a secret, going by its name and its content."""
     if _SECRET.search(path):
         return True
     if not isinstance(value, str):

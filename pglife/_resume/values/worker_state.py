@@ -21,7 +21,7 @@ from pglife._resume.values import anatomy, holders
 from pglife._resume.values.anatomy import ATOMS, Form
 from pglife._resume.values.contents import Contents
 from pglife._resume.values.digest import Digester, hashed
-from pglife._resume.values.holders import Holder, Marks, Misfit, State
+from pglife._resume.values.holders import Holder, Misfit, State, TensorRoles
 from pglife._resume.values.nodes import Whole
 from pglife._torch import hidden
 from pglife._torch.loaders import loading
@@ -41,7 +41,7 @@ class Unreachable(Exception):
 
 
 def is_persistent(loader: object) -> bool:
-    """Whether it is one of torch's own loaders, whose workers outlive a pass."""
+    """Return whether this is one of torch's own loaders, with workers that outlive a pass."""
     kind = type(loader)
     is_plain = issubclass(kind, data.DataLoader) and not holders.is_stateful(loader)
     is_wrapper = is_plain and "base_dataloader" in vars(loader)
@@ -58,7 +58,7 @@ class Workers(Holder):
 
     kind = "workers"
 
-    def _capture(self, marks: Marks) -> State:
+    def _capture(self, roles: TensorRoles) -> State:
         loader = self.value
         if not hidden.has_live_workers(loader):
             return {"state": None}
@@ -84,7 +84,7 @@ class Workers(Holder):
             raise Misfit(problem)
 
 
-class Node(Whole):
+class WorkersNode(Whole):
     """The node of a loader's workers. Live ones always count as changed, since nothing shows it."""
 
     def __init__(self, loader: object) -> None:
@@ -95,7 +95,7 @@ class Node(Whole):
 
 
 def draw_unsaved(loader: Any, *, is_in_pass: bool) -> bool:
-    """Whether the workers of a loader with a ``state_dict`` draw numbers that it leaves out.
+    """Return whether the workers of a loader with a ``state_dict`` draw numbers that it leaves out.
 
     They run ahead of the loop, so only the loader could know their state at a step.
     """
@@ -111,14 +111,14 @@ def draw_unsaved(loader: Any, *, is_in_pass: bool) -> bool:
 
 
 def _may_have_state(loader: Any) -> bool:
-    """Whether workers that cannot be asked may have a state."""
+    """Return whether workers that cannot be asked may have a state."""
     if isinstance(loader.dataset, data.IterableDataset):
         return True
     return have_state(loader, 0 if loader.batch_sampler is None else [0])
 
 
 def have_state(loader: Any, indices: object) -> bool:
-    """Whether loading a batch changes a worker, as augmentation does to its random state.
+    """Return whether loading a batch changes a worker, as augmentation does to its random state.
 
     Its later batches then depend on its earlier ones. An extra worker loads the batch with these
     ``indices`` to find out.
@@ -259,7 +259,7 @@ def _own_restore(states: list[dict[str, Any]]) -> str:
 
 
 def _own_has_drawn() -> bool:
-    """Whether one of the worker's default generators is no longer as a seed leaves it."""
+    """Return whether one of the worker's default generators is no longer as a seed leaves it."""
     fresh = torch.Generator().manual_seed(torch.initial_seed())
     numpy = sys.modules.get("numpy.random")
     keys = [random.getstate()[1], *([numpy.get_state()[1].tolist()] if numpy else [])]
@@ -268,7 +268,7 @@ def _own_has_drawn() -> bool:
 
 
 def _is_freshly_seeded(key: list[int]) -> bool:
-    """Whether a Mersenne Twister with this key has not been drawn from.
+    """Return whether a Mersenne Twister with this key has not been drawn from.
 
     It has two ways to be seeded, and its first draw rewrites its whole key.
     """

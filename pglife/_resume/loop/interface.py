@@ -10,7 +10,7 @@ from pglife._resume.attempt import Attempt
 from pglife._resume.draft import Save
 
 
-class Host(Protocol):
+class RecordWriter(Protocol):
     """What a loop needs of its stage. ``Resuming`` provides it."""
 
     attempt: Attempt
@@ -18,23 +18,23 @@ class Host(Protocol):
 
     @property
     def is_writing(self) -> bool:
-        """Whether a record is being written in the background."""
+        """Return whether a record is being written in the background."""
 
     @property
     def is_innermost(self) -> bool:
-        """Whether no other stage is open inside this one."""
+        """Return whether no other stage is open inside this one."""
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether a stop or a signal may have made the user's code leave early."""
+        """Return whether a stop or a signal may have made the user's code leave early."""
 
     @property
     def has_other_work(self) -> bool:
-        """Whether the stage has other work in the background, which may yet fail it."""
+        """Return whether the stage has other work in the background, which may yet fail it."""
 
     @property
     def wrappers(self) -> Sequence[Any]:
-        """The stage's DDP wrappers."""
+        """Return the stage's DDP wrappers."""
 
     def connect(self) -> object:
         """Make the process group over which records are written. Every member calls this."""
@@ -50,7 +50,7 @@ class Host(Protocol):
 
 
 @attrs.frozen(kw_only=True)
-class Options:
+class KeepOptions:
     """The arguments of ``lockstep`` that concern ``keep``."""
 
     named: dict[str, object]  # the objects in a dict for `keep`

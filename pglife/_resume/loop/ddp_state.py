@@ -4,25 +4,27 @@ from collections.abc import Sequence
 from typing import Any
 
 from pglife._resume.loop.holdings import Holdings
-from pglife._resume.loop.host import Host
+from pglife._resume.loop.interface import RecordWriter
 from pglife._torch import hidden
 
 # Each wrapper has the order of its buckets, and whether its next forward sends the buffers.
 Saved = Sequence[tuple[list[str], bool]]
 
 
-class Wrappers:
+class DDPState:
     """Saves and restores that state for the wrappers of the models that a loop reaches."""
 
-    def __init__(self, host: Host, holdings: Holdings) -> None:
-        self._host = host
+    def __init__(self, writer: RecordWriter, holdings: Holdings) -> None:
+        self._writer = writer
         self._holdings = holdings
         self._orders: dict[int, list[str]] = {}
 
     def _all(self) -> list[Any]:
         """Return the stage's wrappers whose models the loop reaches."""
         inside = {id(each) for module in self._holdings.models() for each in module.modules()}
-        return [each for each in self._host.wrappers if id(getattr(each, "module", None)) in inside]
+        return [
+            each for each in self._writer.wrappers if id(getattr(each, "module", None)) in inside
+        ]
 
     def state(self, *, is_over: bool) -> Saved:
         """Return each wrapper's state. Once the loop is over, its buckets no longer matter."""
