@@ -45,7 +45,7 @@ class DecoratedCall:
         self._delivery: Delivery | None = None
         self._invocation = Invocation(function, item, shared)
         self._chain_before = process.history.chain
-        self._mark_before = process.history.mark()
+        self._savepoint = process.history.savepoint()
         # This holds the scope of the latest attempt, from before that opens.
         self._planned: collections.deque[tuple[Runtime, Scope]] = collections.deque(maxlen=1)
 
@@ -67,7 +67,7 @@ class DecoratedCall:
         self._value = self._delivery = None
         # Each attempt starts from the same history, and so finds the same records.
         process.history.chain = self._chain_before
-        process.history.rewind(self._mark_before)
+        process.history.rewind(self._savepoint)
         note = self._planned.append
         return process.enter(self._planner, self._request, note, attempt, self._invocation)
 

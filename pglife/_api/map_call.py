@@ -93,13 +93,13 @@ class MapCall:
         # map as a whole is then added, in the same way on every rank.
         chain = history.chain
         item = history.item
-        mark = history.mark()
+        savepoint = history.savepoint()
         try:
             teams = DecoratedCall(self._request, functools.partial(self._work), plan_map).run()
         finally:
             history.chain = chain
             history.item = item
-            history.rewind(mark)
+            history.rewind(savepoint)
         if teams is None:
             return None
         history.count(self._call, self._count)
@@ -157,7 +157,7 @@ class MapCall:
         )
         self._drawn, noted = given[self._groups.rank]
         self._shared = Shared(Seeds(**noted))
-        self._mark = history.mark()
+        self._savepoint = history.savepoint()
         scope.raise_held()
 
     @handlers.deferring
@@ -179,7 +179,7 @@ class MapCall:
         """Run one item's stage, and return whether a record let it be skipped."""
         function, item_key = self._read(index)
         history = process.history
-        history.rewind(self._mark)
+        history.rewind(self._savepoint)
         history.item = digest_of(self._call, self._count, *item_key)
         if self._request.resume:
             chain_before = digest_of(self._chain)

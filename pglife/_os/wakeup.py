@@ -14,7 +14,8 @@ class Wakeup:
     """Takes Python's wake-up descriptor, and passes signals on to its owner, such as asyncio."""
 
     def __init__(self) -> None:
-        self.reader, self._writer = _left_open.pop(os.getpid(), None) or socket.socketpair()
+        left_open = _left_open.pop(os.getpid(), None)
+        self.reader, self._writer = left_open or socket.socketpair()
         self.reader.setblocking(False)
         self._writer.setblocking(False)
         with contextlib.suppress(BlockingIOError):

@@ -1,4 +1,8 @@
-"""The code of a stage, a function or a ``with`` block, with what it reached as the stage began."""
+"""The body of a stage, which is a function or a ``with`` block, and what it reached at first.
+
+A ``Body`` takes the inventory of its code once, at the first attempt. Records are compared with
+that inventory, and what has changed since is what a record saves.
+"""
 
 import functools
 import inspect
@@ -25,10 +29,10 @@ from pglife._resume.values.contents import Contents
 
 
 class ItemKey(NamedTuple):
-    """What tells an item of a map from the others."""
+    """The key that tells an item of a map from the others."""
 
     digest: str
-    repeat: int  # This counts the items with that digest so far, from 1.
+    repeat: int  # the number of items with that digest so far, from 1
 
 
 @attrs.define
@@ -41,42 +45,45 @@ class Shared:
 
 
 class Body:
-    """All attempts of a call have one, which knows how things stood before the first."""
+    """The code of one call of a stage. All attempts share it, so it knows the first one's start."""
 
     is_call = False
     item: ItemKey | None = None
 
     def __init__(self) -> None:
         self.contents = Contents()
-        self._survey: Inventory | None = None
+        self._inventory: Inventory | None = None
 
-    def look(
+    def take_inventory(
         self, ignore: tuple[str, ...], job_rank: int, *, has_version: bool, is_first: bool
     ) -> None:
-        if self._survey is None:
-            self.ignored = Ignored(ignore)
-            self.has_version = has_version
-            self._job_rank = job_rank
-            self.ownership = Ownership(package_of(self._module()))
-            self.seeds = self._seeds()
-            self.files = Files(counts_code=not has_version)
-            survey = self.new_survey()
-            with self.contents.unchanging():
-                self.inputs = self._fill(survey) | _modes()
-                self.digests = self._digests() if is_first else key_digests.Digests({}, True)
-            survey.close()
-            self._look_closer(survey)
-            self._survey = survey
-            self._flush()
-            for path in survey.open_files:
-                self.files.watch.note_append(path)
+        """Find the body's inputs and objects, unless an earlier attempt has done so."""
+        if self._inventory is not None:
+            return
+        self.ignored = Ignored(ignore)
+        self.has_version = has_version
+        self._job_rank = job_rank
+        self.ownership = Ownership(package_of(self._module()))
+        self.seeds = self._seeds()
+        self.files = Files(counts_code=not has_version)
+        inventory = self.new_inventory()
+        with self.contents.unchanging():
+            self.inputs = self._fill(inventory) | _modes()
+            self.digests = self._digests() if is_first else key_digests.Digests({}, True)
+        inventory.close()
+        self._stop_sampling_if_unsafe(inventory)
+        self._inventory = inventory
+        self._flush()
+        for path in inventory.open_files:
+            self.files.activity.note_append(path)
 
     @property
-    def survey(self) -> Inventory:
-        assert self._survey
-        return self._survey
+    def inventory(self) -> Inventory:
+        assert self._inventory
+        return self._inventory
 
-    def new_survey(self, *, only_data: bool = False) -> Inventory:
+    def new_inventory(self, *, only_data: bool = False) -> Inventory:
+        """Return an empty inventory with this body's settings."""
         return Inventory(
             self.ownership,
             self.ignored,
@@ -92,20 +99,23 @@ class Body:
         return writes.has_written_weights(self.ownership, self._own_code())
 
     def _own_code(self) -> list[types.CodeType]:
+        """Return the body's own code, if none of it has run yet."""
         return []
 
-    def _look_closer(self, survey: Inventory) -> None:
-        """Samples of what a map's items share would miss a write to a few of its elements."""
-        if self.contents.only_samples and any(map(writes.may_write_to_elements, survey.regions)):
+    def _stop_sampling_if_unsafe(self, inventory: Inventory) -> None:
+        """Mark whole values, not samples, if a map's code may write to a few elements."""
+        if self.contents.only_samples and any(map(writes.may_write_to_elements, inventory.regions)):
             self.contents.only_samples = False
             with self.contents.unchanging():
-                for node in survey.objects.nodes.values():
+                for node in inventory.objects.nodes.values():
                     node.reset()
 
     def _module(self) -> object:
+        """Return the name of the module that the body is in."""
         raise NotImplementedError
 
-    def _fill(self, survey: Inventory) -> Inputs:
+    def _fill(self, inventory: Inventory) -> Inputs:
+        """Add the body to the inventory, and return its inputs."""
         raise NotImplementedError
 
     def _seeds(self) -> Seeds:
@@ -115,47 +125,55 @@ class Body:
         return {}
 
     def _digests(self) -> key_digests.Digests:
-        """These are of the arguments, for the key, which only the first member makes."""
+        """Return the digests of the arguments for the key, which only the first member makes."""
         counted = {n: each for n, each in self.arguments().items() if not self.ignored.covers(n)}
         return key_digests.of_arguments(counted, self.ownership, self.contents)
 
     def unseeded_weights(self) -> set[int]:
         """Return the ids of models that a later run will begin with other random weights."""
-        nodes = self.survey.weights.surely_initial if self.seeds.torch_seed is None else []
+        nodes = self.inventory.weights.surely_initial if self.seeds.torch_seed is None else []
         return {id(each.value) for each in nodes}
 
     def before(self, regions: Mapping[types.CodeType, Region]) -> tuple[Inputs, dict[str, Named]]:
-        """Return the inputs and the texts that are reached if of this code only these parts run."""
-        survey = self.survey
+        """Return the inputs and strings that are reached if only these regions of code run."""
+        inventory = self.inventory
         regions = {
-            c: each & survey.regions[c] for c, each in regions.items() if c in survey.regions
+            c: each & inventory.regions[c] for c, each in regions.items() if c in inventory.regions
         }
-        reached = survey.reached_within(regions)
-        inputs = {n: e for n, e in self.inputs.items() if n in reached or n not in survey.inputs}
+        reached = inventory.reached_within(regions)
+        inputs = {n: e for n, e in self.inputs.items() if n in reached or n not in inventory.inputs}
         for code, region in regions.items():
-            if (name := survey.code_name(code)) in inputs:
+            if (name := inventory.code_name(code)) in inputs:
                 inputs[name] = Input(kinds.CODE, flow_of(code).digest(region))
-        return inputs, {text: e for text, e in survey.named.items() if ("text", text) in reached}
+        return inputs, {text: e for text, e in inventory.named.items() if ("text", text) in reached}
 
     def file_inputs(
-        self, named: Mapping[str, Named], surveys: Collection[Inventory], *, is_over: bool
+        self, named: Mapping[str, Named], inventories: Collection[Inventory], *, is_over: bool
     ) -> Inputs:
-        for each in self.survey, *surveys:
+        """Return the inputs that stand for the files which the stage has named, read or written.
+
+        ``inventories`` has the loop's inventory for a loop's record, and is empty for a finished
+        one.
+        """
+        for each in self.inventory, *inventories:
             self.files.ignored |= each.ignored_paths
             for path in each.open_files:
-                self.files.watch.note_append(path)
-        if not surveys:
+                self.files.activity.note_append(path)
+        if not inventories:
             self._flush()
-        return self.files.inputs(named, is_over=is_over, is_finished=not surveys)
+        return self.files.inputs(named, is_over=is_over, is_finished=not inventories)
 
     def _flush(self) -> None:
-        for each in outputs.handles_among(self.survey.objects.fixed().values()).values():
+        """Flush the files that the body reaches and that are open for writing."""
+        for each in outputs.handles_among(self.inventory.objects.fixed().values()).values():
             each.flush()
 
 
 class BlockBody(Body):
+    """The body of a ``with`` block. It is never skipped, but its ``keep`` loop can be."""
+
     def __init__(self, frame: types.FrameType) -> None:
-        """Give the frame that enters the block."""
+        """``frame`` is the frame that enters the block."""
         super().__init__()
         # `ExitStack` and `contextmanager` enter a block on behalf of their caller.
         while frame.f_back and (
@@ -170,14 +188,15 @@ class BlockBody(Body):
     def _module(self) -> object:
         return self._name
 
-    def _fill(self, survey: Inventory) -> Inputs:
+    def _fill(self, inventory: Inventory) -> Inputs:
         frame, self._frame = self._frame, None
         assert frame
         flow = flow_of(frame.f_code)
-        region = flow.block_at(index := flow.index_at(self._offset))
-        survey.add_code(namespace_in(frame), region, flow.live(index + 1, region))
-        survey.finish()
-        return survey.inputs
+        index = flow.index_at(self._offset)
+        region = flow.block_at(index)
+        inventory.add_code(namespace_in(frame), region, flow.live(index + 1, region))
+        inventory.finish()
+        return inventory.inputs
 
 
 class Invocation(Body):
@@ -211,20 +230,28 @@ class Invocation(Body):
     def arguments(self) -> dict[str, object]:
         return _bound(self.function.func, self.function.args, self.function.keywords)
 
-    def _fill(self, survey: Inventory) -> Inputs:
-        call, shared = self.function, self._shared
+    def _fill(self, inventory: Inventory) -> Inputs:
+        call = self.function
+        shared = self._shared
         if not shared:
-            self._add_call(survey, call.args)
-            return survey.inputs
+            self._add_call(inventory, call.args)
+            return inventory.inputs
+        # What a map's items share counts as it was before the first item, which may have changed
+        # it.
         shared.contents.forget_unused()
-        self._add_call(survey, (*call.args[:-1], None))
-        common = dict(survey.inputs)
-        shared.inputs = common if shared.inputs is None else shared.inputs
-        survey.add_value("the item", call.args[-1:][0] if call.args else None)
-        survey.finish()
-        return shared.inputs | {n: e for n, e in survey.inputs.items() if n not in common}
+        self._add_call(inventory, (*call.args[:-1], None))
+        common = dict(inventory.inputs)
+        if shared.inputs is None:
+            shared.inputs = common
+        inventory.add_value("the item", call.args[-1] if call.args else None)
+        inventory.finish()
+        return shared.inputs | {n: e for n, e in inventory.inputs.items() if n not in common}
 
-    def _add_call(self, survey: Inventory, args: tuple[object, ...]) -> None:
+    def _add_call(self, inventory: Inventory, args: tuple[object, ...]) -> None:
+        """Add the function and its arguments.
+
+        Of the user's own, only what it reads of them counts.
+        """
         function = self.function.func
         if type(function) is types.MethodType:
             args = function.__self__, *args
@@ -232,12 +259,12 @@ class Invocation(Body):
         arguments = _bound(function, args, self.function.keywords)
         is_plain = type(function) is types.FunctionType and not hasattr(function, "__wrapped__")
         if is_plain and anatomy.is_own(function, self.ownership):
-            survey.add_function(function, arguments)  # type: ignore[arg-type]
+            inventory.add_function(function, arguments)  # type: ignore[arg-type]
         else:
             for name, each in arguments.items():
-                survey.add_value(name, each)
-            survey.add_value("the function", function)
-        survey.finish()
+                inventory.add_value(name, each)
+            inventory.add_value("the function", function)
+        inventory.finish()
 
 
 def _modes() -> Inputs:
@@ -255,6 +282,7 @@ def _modes() -> Inputs:
 
 
 def _bound(function: Any, args: tuple[object, ...], keywords: dict[str, Any]) -> dict[str, object]:
+    """Return the arguments of a call by their names, with the defaults filled in."""
     try:
         bound = inspect.signature(function).bind(*args, **keywords)
     except (TypeError, ValueError):  # The call itself may then raise.

@@ -1,8 +1,11 @@
-"""The record of a decorated stage that has finished, and what a skip brings back from it."""
+"""The record of a decorated stage that has finished, and what a skip brings back from it.
+
+``resuming.py`` calls ``take`` at the stage's exit, and ``put_back`` in place of a skipped body.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -14,22 +17,30 @@ from pglife._resume.state import Saver, Taken
 from pglife._resume.values.models import Model
 from pglife._text import shown
 
-RESULT, SHARED = "result", "shared"
+# These are the names of the item that holds the result, without `share` and with it.
+RESULT = "result"
+SHARED = "shared"
 
 
 class NotRecorded(Exception):
-    """Says why a later run cannot skip the stage, and how to mend that."""
+    """A later run cannot skip the stage. The message says why, and how to mend that."""
 
 
 def take(
     body: Body, result: dict[str, object], devices: Sequence[torch.device], size: int
 ) -> tuple[Taken, set[int]]:
-    """Return the record's items, and the ids of the unseeded models that it may stand for."""
-    objects = body.survey.objects
+    """Snapshot a member's result, the changes that its body made, and its random state.
+
+    Also return the ids of the unseeded models, for which the record allows other random weights.
+    Raise ``NotRecorded`` if a skip could not repeat what the body did.
+    """
+    objects = body.inventory.objects
     _require_same_structure(body)
     known = objects.known()
-    saver = Saver(objects, snapshot.Context(devices=devices, size=size))
-    returned = Saver(objects, snapshot.Context(devices=devices, size=size, has_meshes=False))
+    saver = Saver(objects, snapshot.SnapshotContext(devices=devices, size=size))
+    returned = Saver(
+        objects, snapshot.SnapshotContext(devices=devices, size=size, has_meshes=False)
+    )
     for name, each in result.items():
         try:
             saver.taken.items[name] = returned.take(name, each, known)
@@ -42,7 +53,7 @@ def take(
     # Weights that were trained beside a frozen random model are of use only with that model.
     unseeded = body.unseeded_weights()
     has_weights = any(each.copies for each in saver.taken.items.values()) or any(
-        each.has_changed() for each in body.survey.weights.nodes.values()
+        each.has_changed() for each in body.inventory.weights.nodes.values()
     )
     saver.add_wholes(unseeded if has_weights else ())
     saver.add_changes({}, known)
@@ -57,9 +68,11 @@ def take(
 
 
 def _require_same_structure(body: Body) -> None:
-    for path, node in body.survey.objects.nodes.items():
-        is_model = isinstance(node, Model) and node.value is not None
-        if is_model and (part := cast(Model, node).altered_part()) is not None:
+    """Raise ``NotRecorded`` if the body has changed the layers of a model from outside it."""
+    for path, node in body.inventory.objects.nodes.items():
+        if not isinstance(node, Model) or node.value is None:
+            continue
+        if (part := node.altered_part()) is not None:
             raise NotRecorded(
                 f"it has added, removed, replaced, reshaped or cast {shown(part)} in "
                 f"{state.title_of(path)}. Do that before the stage, or to a copy that it returns."
@@ -78,7 +91,7 @@ def outcome_of(taken: Taken, body: Body) -> str:
 
 def put_back(reader: Reader, body: Body, moved: Mapping[str, str], *, has_result: bool) -> Any:
     """Repeat the body's changes, and return its result."""
-    objects = body.survey.objects
+    objects = body.inventory.objects
     known = objects.known()
     state.restore_wholes(reader, objects)
     name = RESULT if RESULT in reader.record.items else SHARED

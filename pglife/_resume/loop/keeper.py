@@ -1,4 +1,10 @@
-"""A stage's loop with ``keep``: its phase, its position and its saves."""
+"""The driver of a stage's loop with ``keep``: its phase, its position and its saves.
+
+``_api/lockstep.py`` tells the ``Keeper`` of each thing that happens to the loop, and to the inner
+loop in each step. Between two steps, the calls are ``arrive``, then ``fetching`` before the next
+item is taken, and ``yielding`` as the user's code gets it. Meanwhile the members vote with
+``wishes``, and follow the outcome with ``act``.
+"""
 
 import copy
 import logging
@@ -17,11 +23,11 @@ from pglife._resume.inputs import comparing
 from pglife._resume.loop import call_site, phases
 from pglife._resume.loop.call_site import Site
 from pglife._resume.loop.cursor import Cursor, length_of
-from pglife._resume.loop.enclosing import Wrappers
+from pglife._resume.loop.ddp_state import DDPState
 from pglife._resume.loop.holdings import Holdings
-from pglife._resume.loop.host import Host, Options
-from pglife._resume.loop.phases import Event, Phase
-from pglife._resume.loop.restoring import WayBack
+from pglife._resume.loop.interface import KeepOptions, RecordWriter
+from pglife._resume.loop.phases import LoopEvent, LoopPhase
+from pglife._resume.loop.restoring import Restorer
 from pglife._resume.loop.schedule import Schedule
 from pglife._resume.reading import Reader
 from pglife._resume.values import holders, worker_state
@@ -30,51 +36,92 @@ from pglife._torch import hidden
 
 logger = logging.getLogger("pglife")
 
-_BEFORE, _AFTER = -1, -2  # These are the places in a step that are outside its inner loop.
+# These stand for the inner loop's step while a step is outside its inner loop.
+_BEFORE = -1
+_AFTER = -2
 
-
+# These are the remedies for an object that cannot be kept.
 _NO_ITERATOR = "Give that to lockstep() too, as in lockstep(zip(steps, batches))."
 _OTHER = "Give it state_dict and load_state_dict. If no result depends on it, name it in `ignore`."
 
 
 class Keeper:
-    def __init__(self, job: Job, scope: Scope, host: Host, options: Options) -> None:
+    """One member's side of a ``keep`` loop, and of the inner loops in its steps."""
+
+    def __init__(self, job: Job, scope: Scope, writer: RecordWriter, options: KeepOptions) -> None:
         self._job = job
         self._scope = scope
-        self._host = host
+        self._writer = writer
         self._options = options
-        self._attempt = host.attempt
-        self._devices = host.attempt.membership.devices
-        self._history = host.attempt.history
-        self.phase = Phase.NEW
-        self.position = [0, _BEFORE]
+        self._attempt = writer.attempt
+        self._devices = writer.attempt.membership.devices
+        self._history = writer.attempt.history
+        self.phase = LoopPhase.NEW
+        self.position = [0, _BEFORE]  # the steps of the outer and the inner loop
         self._schedule = Schedule(options.save_every)
         self._outer: Cursor | None = None
         self._inner: Cursor | None = None
-        self._last_inner: Cursor | None = None  # This is the one that has ended in this step.
+        self._last_inner: Cursor | None = None  # the inner loop that has ended in this step
         self._inner_sites: Sequence[Site] = ()
-        self._is_saved = True  # Whether a save at this position would hold nothing new.
-        self._top: dict[str, Any] = {}  # This is how things stood as the step began.
-        self._before_fetch: dict[str, Any] | None = None  # This is the random state then.
-        self._unchecked = {"outer", "inner"}
+        self._is_saved = True  # whether a save at this position would hold nothing new
+        self._top: dict[str, Any] = {}  # the state at the top of the present step
+        self._before_fetch: dict[str, Any] | None = None  # the random state before the latest fetch
+        self._unchecked = {"outer", "inner"}  # the loops whose first step is yet to be checked
         self._checkpoints_at_top = 0
         self._warned: set[str] = set()
-        self._marks = [0, 0]  # These are the history's, as the outer and the inner loop began.
-        self.left: Save | None = None  # It counts only if the stage succeeds.
+        # These are the history's savepoints from the start of the outer and of the inner loop.
+        self._outer_savepoint = 0
+        self._inner_savepoint = 0
+        # This is the state in which the loop was left. It is written only if the stage succeeds.
+        self.final_save: Save | None = None
 
-    def _move(self, event: Event) -> None:
+    def _move(self, event: LoopEvent) -> None:
         self.phase = phases.TRANSITIONS[self.phase][event]
 
     @property
     def has_ended(self) -> bool:
-        return self.phase is Phase.ENDED
+        return self.phase is LoopPhase.ENDED
 
     # Beginning, or going on
 
     def begin(self, iterable: Any) -> tuple[Cursor, Iterator[Any]]:
-        """The loop is asked for its first item."""
-        attempt, stage = self._attempt, shown(self._scope.plan.name)
-        if self._outer or not self._host.is_innermost:
+        """Begin the outer loop, from a record if one matches. Return its cursor and its items.
+
+        This runs as the loop is asked for its first item.
+        """
+        attempt = self._attempt
+        sites = self._checked_sites()
+        rollback = attempt.roll_back()
+        if self._history.may_retry and not rollback:
+            objects = attempt.body.inventory.objects
+            self._history.rollbacks[attempt.finding.identity] = state.Rollback(
+                objects, attempt.start
+            )
+        self._holdings = Holdings(attempt.body, self._options.named, iterable, sites, self._devices)
+        self._ddp_state = DDPState(self._writer, self._holdings)
+        cursor = self._holdings.cursor(iterable)
+        self._outer = cursor
+        self._history.chain = steps.gather_for_keep(
+            self._job, self._scope, self._history.chain, steps.common_digest
+        )
+        self._writer.connect()
+        self._choose_record()
+        self._outer_savepoint = self._history.savepoint()
+        if attempt.reader:
+            items = self._go_on(cursor, attempt.reader)
+        else:
+            items = cursor.begin()
+            self._move(LoopEvent.BEGIN)
+        self._schedule.restart()
+        self._scope.keeps = not self.has_ended
+        if self.has_ended:
+            self._drop_references()
+        return cursor, items
+
+    def _checked_sites(self) -> list[Site]:
+        """Return the frames that take the loop's items. Raise if they could not be resumed."""
+        stage = shown(self._scope.plan.name)
+        if self._outer or not self._writer.is_innermost:
             raise UsageError(
                 f"the loop with `keep` of stage {stage} was begun a second time, or in a stage "
                 "inside. Run it once, in its own stage, as the outer loop."
@@ -87,104 +134,98 @@ class Keeper:
                 "`for` statement, and append to a list."
             )
         call_site.refuse_counting(sites, self._options.loop_class)
-        rollback = attempt.roll_back()
-        if self._history.may_retry and not rollback:
-            objects = attempt.body.survey.objects
-            self._history.rollbacks[attempt.finding.identity] = state.Rollback(
-                objects, attempt.start
-            )
-        self._holdings = Holdings(attempt.body, self._options.named, iterable, sites, self._devices)
-        self._wrappers = Wrappers(self._host, self._holdings)
-        self._outer = cursor = self._holdings.cursor(iterable)
-        self._history.chain = steps.gather_for_keep(
-            self._job, self._scope, self._history.chain, steps.common_digest
-        )
-        self._host.connect()
-        self._choose_record()
-        self._marks[0] = self._history.mark()
-        if attempt.reader:
-            items = self._go_on(cursor, attempt.reader)
-        else:
-            items = cursor.begin()
-            self._move(Event.BEGIN)
-        self._schedule.restart()
-        self._scope.keeps = not self.has_ended
-        if self.has_ended:
-            self._let_go()
-        return cursor, items
+        return sites
 
     def _choose_record(self) -> None:
-        attempt, holdings, job, scope = self._attempt, self._holdings, self._job, self._scope
+        """Agree with the other members on the record to go on from, if there is one."""
+        attempt = self._attempt
+        holdings = self._holdings
         if not (candidates := attempt.candidates(are_finished=False)):
             return
         inputs = holdings.inputs()
-        with self._host.reading():
+        with self._writer.reading():
             own = attempt.objections(candidates, inputs, holdings.paths, holdings.sites[0].needed())
-            found = steps.gather_for_keep(job, scope, own, attempts.first_objections)
+            found = steps.gather_for_keep(self._job, self._scope, own, attempts.first_objections)
             if chosen := attempt.choose(candidates, found):
                 attempt.use(chosen, inputs)
-                steps.gather_for_keep(
-                    job, scope, "", steps.common_digest
-                )  # Each member has now verified its share.
+                # After this, each member has verified its share.
+                steps.gather_for_keep(self._job, self._scope, "", steps.common_digest)
 
     def _go_on(self, cursor: Cursor, reader: Reader) -> Iterator[Any]:
-        self._way_back = way = WayBack(
-            self._job, self._scope, self._host, self._holdings, self._wrappers, reader
+        """Load the chosen record, and return the items that are left."""
+        self._restorer = Restorer(
+            self._job, self._scope, self._writer, self._holdings, self._ddp_state, reader
         )
         self._unchecked.clear()
         if reader.record.state == records.PROGRESS:
-            self._attempt.keep_deleted_files()
-        items, event = way.to_outer(cursor)
+            self._attempt.preserve_deleted_files()
+        items, event = self._restorer.to_outer(cursor)
         self._move(event)
         return items
 
     def begin_inner(self, iterable: Any) -> tuple[Cursor, Iterator[Any]] | None:
-        """Another loop is asked for its first item. Return None unless it is the inner loop."""
-        if not (phases.allows(self.phase, Event.LOOP) and self._host.is_innermost):
+        """Begin another ``lockstep`` loop as this step's inner loop, or return None if it is not.
+
+        This runs as that loop is asked for its first item.
+        """
+        if not (phases.allows(self.phase, LoopEvent.LOOP) and self._writer.is_innermost):
             return None
         sites = call_site.inside(self._holdings.sites[0])
-        if sites is None or call_site.collects(consumers := call_site.consumers()):
+        if sites is None:
             return None
-        is_repeated = self.phase is Phase.REPEATING
-        self._move(Event.LOOP)
-        if self.phase is not Phase.INNER:
+        consumers = call_site.consumers()
+        if call_site.collects(consumers):
+            return None
+        is_repeated = self.phase is LoopPhase.REPEATING
+        self._move(LoopEvent.LOOP)
+        if self.phase is not LoopPhase.INNER:
             return None
         call_site.refuse_counting(consumers, self._options.loop_class)
         self._inner_sites = sites
-        self._marks[1] = self._history.mark()
+        self._inner_savepoint = self._history.savepoint()
         if not is_repeated:
-            self._inner = cursor = self._holdings.cursor(iterable)
+            cursor = self._holdings.cursor(iterable)
+            self._inner = cursor
             # To run the top of this step again would save later weights over that checkpoint.
             if self._checkpoints() > self._checkpoints_at_top and not cursor.carries_over:
                 cursor.hold_saves()
             return cursor, cursor.begin()
         assert self._outer
-        cursor, items = self._way_back.to_inner(iterable, sites, self._outer)
+        cursor, items = self._restorer.to_inner(iterable, sites, self._outer)
         self._inner = cursor
         self._is_saved = True
         return cursor, items
 
     def _checkpoints(self) -> int:
-        return self._attempt.body.files.watch.checkpoints
+        """Return how often the stage has written a file that is named like a checkpoint."""
+        return self._attempt.body.files.activity.checkpoints
 
     # Between steps
 
     def arrive(self, cursor: Cursor) -> None:
-        """The loop is asked for its next item."""
+        """Note that a loop is asked for its next item, and check it after its first step."""
         self._before_fetch = None
         if cursor is self._outer:
-            if self.phase is Phase.REPEATING:
-                raise self._way_back.no_inner_loop(cursor.index - 1)
-            self._move(Event.NEXT)
+            if self.phase is LoopPhase.REPEATING:
+                raise self._restorer.no_inner_loop(cursor.index - 1)
+            self._move(LoopEvent.NEXT)
             self._inner = None
             self._inner_sites = ()
-        which = "outer" if cursor is self._outer else "inner" if cursor is self._inner else ""
+        if cursor is self._outer:
+            which = "outer"
+        elif cursor is self._inner:
+            which = "inner"
+        else:
+            return
         if which in self._unchecked and cursor.index:
             self._unchecked.remove(which)
-            self._check(tells=which == "outer")
+            self._check(logs=which == "outer")
 
-    def _check(self, *, tells: bool) -> None:
-        """After the first step, refuse now what a later run could not go on from."""
+    def _check(self, *, logs: bool) -> None:
+        """Try a snapshot, and raise now for what a later run could not go on from.
+
+        With ``logs``, also log what the loop keeps.
+        """
         with self._attempt.body.contents.unchanging():
             taken, found = self._holdings.take(
                 self._context(), self._inner_sites, self._sources(), is_trial=True
@@ -195,7 +236,7 @@ class Keeper:
                 f"the loop of stage {shown(self._scope.plan.name)} changes {state.title_of(path)}, "
                 f"which cannot be kept: {problem}. {remedy}"
             )
-        if tells and self._attempt.membership.member == 0:
+        if logs and self._attempt.membership.member == 0:
             names = comparing.outermost(
                 [*map(state.title_of, taken.paths), *(n for _, n in found.needed)]
             )
@@ -208,8 +249,9 @@ class Keeper:
             )
 
     def fetching(self, cursor: Cursor) -> None:
-        # To capture takes 0.1 ms, most of it NumPy's, so only where it may be needed.
-        may_nest = cursor is self._outer and self.phase is not Phase.BETWEEN_FLAT
+        """Note what a save may need from before the next item is taken from the iterable."""
+        # Capturing the random state takes 0.1 ms, so it is done only where it may be needed.
+        may_nest = cursor is self._outer and self.phase is not LoopPhase.BETWEEN_FLAT
         is_put_back = cursor.can_put_back and not cursor.is_inert
         random = randomness.capture(self._devices) if may_nest or is_put_back else None
         self._before_fetch = random if is_put_back else None
@@ -218,31 +260,36 @@ class Keeper:
                 "random": random,
                 "own": copy.deepcopy(cursor.own_state()),
                 "generators": [
-                    each.capture(holders.Marks()) for each in self._holdings.generators()
+                    each.capture(holders.TensorRoles()) for each in self._holdings.generators()
                 ],
                 "numbers": self._holdings.numbers(),
             }
 
     def yielding(self, cursor: Cursor, item: object) -> None:
+        """Move the position on, since the user's code is about to get this item."""
         if cursor is self._outer:
-            self._move(Event.STEP)
+            self._move(LoopEvent.STEP)
             self._checkpoints_at_top = self._checkpoints()
             self.position = [cursor.index, _BEFORE]
             self._last_inner = None
         elif cursor is self._inner:
             self.position = [self.position[0], cursor.index]
-        self._history.rewind(self._marks[cursor is not self._outer])
+        self._history.rewind(
+            self._outer_savepoint if cursor is self._outer else self._inner_savepoint
+        )
         self._is_saved = False
         self._before_fetch = None
         cursor.note(item)
         cursor.index += 1
 
     def wishes(self, cursor: Cursor) -> list[str]:
-        host, schedule = self._host, self._schedule
+        """Return this member's votes before a step: to stop, to save, or to wait with either."""
+        writer = self._writer
+        schedule = self._schedule
         if cursor is not self._outer and cursor is not self._inner:
-            return []  # The user has kept its iterator beyond its step.
-        if self._attempt.membership.member == 0 and not host.is_writing:
-            schedule.is_due |= schedule.has_come(host.writing_time)
+            return []  # The user still holds an inner loop's iterator from an earlier step.
+        if self._attempt.membership.member == 0 and not writer.is_writing:
+            schedule.is_due |= schedule.has_come(writer.writing_time)
         votes = voting.stop(self._job.asked)
         if schedule.is_due:
             votes.append(voting.SAVE)
@@ -251,10 +298,11 @@ class Keeper:
         return votes
 
     def _must_wait(self, cursor: Cursor) -> bool:
+        """Return whether a save or a stop must wait, since no record from here would do."""
         # What the inner loop's iterable carries over is saved with it, as its next pass begins.
         is_early = cursor is self._outer and self._last_inner and self._last_inner.carries_over
         is_accumulating = any(map(hidden.holds_unreduced_gradients, self._holdings.models()))
-        if is_early or cursor.holds_saves or is_accumulating or not self._host.is_innermost:
+        if is_early or cursor.holds_saves or is_accumulating or not self._writer.is_innermost:
             return True
         if cursor is not self._inner or cursor.carries_over:
             return False
@@ -264,55 +312,63 @@ class Keeper:
         return cursor.holds_saves
 
     def act(self, cursor: Cursor, votes: voting.Votes, *, now: bool) -> None:
-        host = self._host
+        """Do what the members have voted for: write the loop's end, save ``now``, or save later."""
+        writer = self._writer
         if voting.END in votes:
-            host.await_record()
-            if self.phase is Phase.RETURNING:
-                raise self._way_back.other_data("it ends before the step that was saved")
-            self._move(Event.RUN_OUT)
-            if not steps.any_member(self._job, self._scope, host.has_other_work):
-                host.write(self._take(records.ENDED))
+            writer.await_record()
+            if self.phase is LoopPhase.RETURNING:
+                raise self._restorer.other_data("it ends before the step that was saved")
+            self._move(LoopEvent.RUN_OUT)
+            if not steps.any_member(self._job, self._scope, writer.has_other_work):
+                writer.write(self._take(records.ENDED))
             else:  # It has ended only if that work succeeds.
-                self.left = self._take(records.ENDED)
+                self.final_save = self._take(records.ENDED)
         elif not now:
             self._schedule.is_due |= voting.SAVE in votes
         else:
             began = time.monotonic()
             if not self._is_saved:
-                host.await_record()  # This comes before the copy, so that there is one at a time.
+                writer.await_record()  # This comes before the copy, so that there is one at a time.
                 self._is_saved = True
-                host.write(self._take(records.PROGRESS))
-                self._attempt.keep_deleted_files()
+                writer.write(self._take(records.PROGRESS))
+                self._attempt.preserve_deleted_files()
             self._schedule.restart(time.monotonic() - began)
             if voting.signal_in(votes):
-                host.await_record()
+                writer.await_record()
 
     def end(self, cursor: Cursor, *, is_dropped: bool) -> None:
-        """The loop gives no more items, or the user's code has dropped it. That is a finaliser."""
+        """Note that a loop gives no more items, or that the user's code has dropped it.
+
+        With ``is_dropped``, this runs in a finaliser.
+        """
         if cursor is self._inner:
             self._inner = None
             self._inner_sites = ()
             self._last_inner = cursor
             self.position = [self.position[0], _AFTER]
-            self._history.rewind(self._marks[1])
-            if phases.allows(self.phase, Event.LOOP_ENDS):
-                self._move(Event.LOOP_ENDS)
+            self._history.rewind(self._inner_savepoint)
+            if phases.allows(self.phase, LoopEvent.LOOP_ENDS):
+                self._move(LoopEvent.LOOP_ENDS)
         elif cursor is self._outer and self._scope.keeps:
             self._scope.keeps = False
-            self._history.rewind(self._marks[0])
+            self._history.rewind(self._outer_savepoint)
             if not self.has_ended:
-                has_moved = self.phase not in (Phase.RETURNING, Phase.REPEATING)
-                self._move(Event.LEAVE)
-                is_sound = has_moved and not (self._job.failure or self._host.is_cut_short)
-                if is_sound and (not is_dropped or self._holdings.sites[0].leaves_plainly()):
-                    # The code after the loop runs again in a later run, so it must come after this.
-                    self._inner = None
-                    self._inner_sites = ()
-                    self.left = self._take(records.ENDED, blocks=False)
-            self._let_go()
+                self._leave(is_dropped=is_dropped)
+            self._drop_references()
 
-    def _let_go(self) -> None:
-        """The rest of the stage may need the memory of what the loop's frames held."""
+    def _leave(self, *, is_dropped: bool) -> None:
+        """Leave the outer loop early. If that is as good as its end, snapshot its final state."""
+        has_moved = self.phase not in (LoopPhase.RETURNING, LoopPhase.REPEATING)
+        self._move(LoopEvent.LEAVE)
+        is_sound = has_moved and not (self._job.failure or self._writer.is_cut_short)
+        if is_sound and (not is_dropped or self._holdings.sites[0].leaves_plainly()):
+            # The code after the loop runs again in a later run, so it must come after this.
+            self._inner = None
+            self._inner_sites = ()
+            self.final_save = self._take(records.ENDED, blocks=False)
+
+    def _drop_references(self) -> None:
+        """Drop the loop's frames and objects, since the rest of the stage may need their memory."""
         self.position = [_AFTER, _AFTER]
         self._inner = None
         self._inner_sites = ()
@@ -322,47 +378,69 @@ class Keeper:
         self._holdings.close()
 
     def close(self) -> None:
-        """A loop that the user still has must not keep the stage's frames and copies."""
+        """Drop everything, so that a loop which the user still has holds no frames or copies."""
         vars(self).clear()
-        self.phase = Phase.LEFT
+        self.phase = LoopPhase.LEFT
 
     # Saving
 
-    def _context(self, *, blocks: bool = True) -> snapshot.Context:
-        return snapshot.Context(
+    def _context(self, *, blocks: bool = True) -> snapshot.SnapshotContext:
+        return snapshot.SnapshotContext(
             devices=self._devices, size=self._attempt.membership.size, blocks=blocks
         )
 
     def _sources(self) -> list[object]:
+        """Return the iterables of the running loops, the outer one first."""
         return [each.iterable for each in (self._outer, self._inner) if each]
 
-    def _take(self, kind: str, *, blocks: bool = True) -> Save:
-        outer, inner, is_over = self._outer, self._inner, kind == records.ENDED
+    def _position_items(self, index: int, *, is_over: bool) -> dict[str, object]:
+        """Return the items with the position, the loops' own state and the random state."""
+        outer = self._outer
+        inner = self._inner
         assert outer
-        index, context = outer.index - bool(inner), self._context(blocks=blocks)
         loop = {
             "outer": outer.state(index),
             "inner": inner and inner.state(inner.index),
             "own": inner and inner.own_state(),
             "top": {**self._top, "own": None} if inner else None,
-            "nests": self.phase is not Phase.BETWEEN_FLAT,
+            "nests": self.phase is not LoopPhase.BETWEEN_FLAT,
             "is_periodic": not (is_over or self._job.asked),
             "settings": self._holdings.settings,
-            "wrappers": self._wrappers.state(is_over=is_over),
+            "wrappers": self._ddp_state.state(is_over=is_over),
         }
+        if inner:
+            state_of_iterable = self._top["own"]  # A later run fetches this step's item again.
+        elif is_over:
+            state_of_iterable = None
+        else:
+            state_of_iterable = outer.own_state()
         values = {
             "loop": loop,
-            "iterable": self._top["own"] if inner else None if is_over else outer.own_state(),
+            "iterable": state_of_iterable,
             "place": (outer.state(index)["first"], length_of(outer.iterable)),
             attempts.START: self._attempt.start,
         }
+        random = None if is_over else self._before_fetch
+        return values | randomness.as_items(random or randomness.capture(self._devices))
+
+    def _take(self, kind: str, *, blocks: bool = True) -> Save:
+        """Snapshot this member's part of a record whose state is ``kind``.
+
+        Without ``blocks``, it does not wait for the copies to reach the host.
+        """
+        outer = self._outer
+        inner = self._inner
+        assert outer
+        is_over = kind == records.ENDED
+        # From inside an inner loop, a later run goes on in the outer step that is running.
+        index = outer.index - 1 if inner else outer.index
+        context = self._context(blocks=blocks)
+        values = self._position_items(index, is_over=is_over)
         sources = self._sources()
         if is_over:  # No cursor answers any more for workers that later code may use.
             sources = [
                 e for e in sources if not worker_state.is_persistent(worker_state.loader_in(e))
             ]
-        random = None if is_over else self._before_fetch
-        values |= randomness.as_items(random or randomness.capture(self._devices))
         with self._attempt.body.contents.unchanging():
             taken, found = self._holdings.take(context, self._inner_sites, sources)
             if not is_over and (problem := outer.problem()):
@@ -389,6 +467,7 @@ class Keeper:
         )
 
     def _warn_of(self, problems: dict[str, str]) -> None:
+        """Warn, once for each, of the objects that a record could not hold."""
         for path in problems.keys() - self._warned:
             self._warned.add(path)
             message = "pglife: a later run will not go on in stage %s, since %s cannot be kept: %s."

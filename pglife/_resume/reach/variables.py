@@ -1,4 +1,7 @@
-"""Variables that can be read and assigned to from outside the code that they belong to."""
+"""Variables that can be read and assigned to from outside the code that they belong to.
+
+The inventory reads the user's variables through these, and a resumed loop writes them back.
+"""
 
 import ctypes
 import inspect
@@ -9,12 +12,14 @@ from typing import Any, Protocol
 
 import attrs
 
-UNBOUND: Any = object()
+UNBOUND: Any = object()  # This stands for the value of a variable that has none.
 
 
 class Variable(Protocol):
+    """A variable of the user's code."""
+
     def read(self) -> Any:
-        """Return its value, or ``UNBOUND``."""
+        """Return the variable's value, or ``UNBOUND``."""
 
     def write(self, value: Any) -> None: ...
 
@@ -97,12 +102,13 @@ class Local:
         self.write(None)  # Python lets no other code unbind it.
 
     def _drop_copy(self, variables: Any) -> None:
-        """Before Python 3.13, ``f_locals`` is a copy, which would keep old values alive."""
+        """Clear ``f_locals``, which before Python 3.13 is a copy that holds old values alive."""
         if sys.version_info < (3, 13):
             variables.clear()
 
 
 def variable_in(frame: FrameType, name: str) -> Variable:
+    """Return the variable that this name stands for in a running frame."""
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:
         own = frame.f_locals

@@ -16,7 +16,7 @@ from pglife._torch import tensors
 
 _READ = 2**16  # This many elements of each parameter are looked at.
 _FEWEST = 32  # A smaller parameter says little of its spread.
-_SIGMAS = 6
+_SIGMAS = 6  # A statistic may be this many standard errors from what is expected.
 _AFFINE = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -24,12 +24,18 @@ _AFFINE = (
 
 
 class Grade(enum.Enum):
+    """How certain it is that a parameter is initial."""
+
     SURE = enum.auto()
     LIKELY = enum.auto()
 
 
-class _Look:
-    """The statistics of one parameter."""
+class _Statistics:
+    """The statistics of one parameter, and what they suggest.
+
+    ``is_constant`` means that its values look set by hand, ``is_noise`` that they look drawn around
+    zero, and ``is_default`` that they look as torch's own layer would draw them.
+    """
 
     def __init__(self, tensor: torch.Tensor, layer: nn.Module | None) -> None:
         self.tensor = tensor
@@ -52,10 +58,12 @@ class _Look:
         self.is_default = self.is_noise and max(-low, high) <= self.bound * slack
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             self.is_default = self.is_noise and _is_near(math.log(self.spread), 0, self.count)
-            self.writes -= layer.padding_idx is not None
+            if layer.padding_idx is not None:  # The layer itself has then zeroed one row.
+                self.writes -= 1
 
 
 def _default_bound(layer: Any) -> float:
+    """Return the bound of the uniform distribution that the layer draws from, or 0 if unknown."""
     if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
         return 1 / math.sqrt(layer.hidden_size)
     weight = (
@@ -67,39 +75,47 @@ def _default_bound(layer: Any) -> float:
 
 
 def _is_near(first: float, second: float, count: int) -> bool:
-    """Whether two logarithms of a spread may come from one distribution."""
+    """Return whether two logarithms of a spread may come from one distribution."""
     return abs(first - second) <= _SIGMAS / math.sqrt(count)
 
 
 def grades(value: nn.Module | torch.Tensor) -> tuple[dict[int, Grade], list[float]]:
-    """Return the initial parameters by their ids, and their spread."""
+    """Return the grade of each initial parameter by its id, and their spread.
+
+    The spread is the mean logarithm of their root mean squares, and the number of elements read.
+    """
     pairs: Iterable[tuple[torch.Tensor, nn.Module | None]]
     if isinstance(value, nn.Module):
         pairs = ((each, layer) for layer in value.modules() for each in layer.parameters(False))
     else:
         pairs = [(value, None)]
-    looks = {id(each): _Look(each, layer) for each, layer in pairs if _can_be_read(each)}
-    vectors = [each for each in looks.values() if each.tensor.dim() <= 1]
+    by_id = {id(each): _Statistics(each, layer) for each, layer in pairs if _can_be_read(each)}
+    vectors = [each for each in by_id.values() if each.tensor.dim() <= 1]
     is_untrained = all(map(_is_untrained, vectors))
     has_constants = any(each.is_constant for each in vectors)
 
     found: dict[int, Grade] = {}
-    for key, look in looks.items():
-        bias = looks.get(id(getattr(look.layer, "bias", None)))
-        is_custom = look.writes <= 1 and not (look.bound or isinstance(look.layer, nn.Embedding))
-        if look.is_default and look.writes <= 1:
-            found[key] = Grade.SURE if look.writes else Grade.LIKELY  # A deep copy has no writes.
-        elif look.is_noise and (
+    for key, statistics in by_id.items():
+        bias = by_id.get(id(getattr(statistics.layer, "bias", None)))
+        is_custom = statistics.writes <= 1 and not (
+            statistics.bound or isinstance(statistics.layer, nn.Embedding)
+        )
+        if statistics.is_default and statistics.writes <= 1:
+            found[key] = (
+                Grade.SURE if statistics.writes else Grade.LIKELY
+            )  # A deep copy has no writes.
+        elif statistics.is_noise and (
             (bias and bias.is_constant) or (is_untrained and (has_constants or is_custom))
         ):
             found[key] = Grade.LIKELY
-    large = [looks[key] for key in found if looks[key].count >= _FEWEST]
+    large = [by_id[key] for key in found if by_id[key].count >= _FEWEST]
     count = sum(each.count for each in large)
     mean = sum(each.count * math.log(each.spread) for each in large) / max(1, count)
     return found, [mean, count]
 
 
-def _is_untrained(vector: _Look) -> bool:
+def _is_untrained(vector: _Statistics) -> bool:
+    """Return whether a bias or a norm's weight looks as if no optimizer has touched it."""
     is_drawn = vector.is_default if vector.bound else vector.is_noise
     return vector.is_constant or (is_drawn and vector.writes <= 1)
 
@@ -110,4 +126,5 @@ def _can_be_read(tensor: torch.Tensor) -> bool:
 
 
 def is_same_spread(first: list[float], second: list[float]) -> bool:
+    """Return whether two spreads from ``grades`` may come from one way of initialising."""
     return not first[1] or _is_near(first[0], second[0], int(first[1]))

@@ -21,12 +21,12 @@ from pglife._resume.values import anatomy, holders
 from pglife._resume.values.anatomy import ATOMS, Form
 from pglife._resume.values.contents import Contents
 from pglife._resume.values.digest import Digester, hashed
-from pglife._resume.values.holders import Holder, Marks, Misfit, State
+from pglife._resume.values.holders import Holder, Misfit, State, TensorRoles
 from pglife._resume.values.nodes import Whole
 from pglife._torch import hidden
 from pglife._torch.loaders import loading
 
-SUFFIX = "<workers>"  # The path of their node is their loader's with this.
+SUFFIX = "<workers>"  # The path of the workers' node is their loader's path with this.
 UNSAVED = (
     "its workers draw random numbers, which its state_dict leaves out (torch's own DataLoader goes "
     "on exactly)"
@@ -41,7 +41,7 @@ class Unreachable(Exception):
 
 
 def is_persistent(loader: object) -> bool:
-    """Whether it is one of torch's own loaders, whose workers outlive a pass."""
+    """Return whether this is one of torch's own loaders, with workers that outlive a pass."""
     kind = type(loader)
     is_plain = issubclass(kind, data.DataLoader) and not holders.is_stateful(loader)
     is_wrapper = is_plain and "base_dataloader" in vars(loader)
@@ -58,7 +58,7 @@ class Workers(Holder):
 
     kind = "workers"
 
-    def _capture(self, marks: Marks) -> State:
+    def _capture(self, roles: TensorRoles) -> State:
         loader = self.value
         if not hidden.has_live_workers(loader):
             return {"state": None}
@@ -69,7 +69,8 @@ class Workers(Holder):
         return {"state": []}
 
     def _restore(self, state: State) -> None:
-        loader, states = self.value, state["state"]
+        loader = self.value
+        states = state["state"]
         loading.drop_workers(loader)
         if states is None:
             return
@@ -83,8 +84,8 @@ class Workers(Holder):
             raise Misfit(problem)
 
 
-class Node(Whole):
-    """Nothing shows from outside whether live workers have changed, so they always count."""
+class WorkersNode(Whole):
+    """The node of a loader's workers. Live ones always count as changed, since nothing shows it."""
 
     def __init__(self, loader: object) -> None:
         super().__init__(loader, hidden.has_live_workers, Workers)
@@ -94,7 +95,7 @@ class Node(Whole):
 
 
 def draw_unsaved(loader: Any, *, is_in_pass: bool) -> bool:
-    """Whether the workers of a loader with a ``state_dict`` draw numbers that it leaves out.
+    """Return whether the workers of a loader with a ``state_dict`` draw numbers that it leaves out.
 
     They run ahead of the loop, so only the loader could know their state at a step.
     """
@@ -110,15 +111,17 @@ def draw_unsaved(loader: Any, *, is_in_pass: bool) -> bool:
 
 
 def _may_have_state(loader: Any) -> bool:
+    """Return whether workers that cannot be asked may have a state."""
     if isinstance(loader.dataset, data.IterableDataset):
         return True
     return have_state(loader, 0 if loader.batch_sampler is None else [0])
 
 
 def have_state(loader: Any, indices: object) -> bool:
-    """Whether loading a batch changes a worker, as augmentation does to its random state.
+    """Return whether loading a batch changes a worker, as augmentation does to its random state.
 
-    Its later batches then depend on its earlier ones. One worker of its own finds out.
+    Its later batches then depend on its earlier ones. An extra worker loads the batch with these
+    ``indices`` to find out.
     """
     if indices is None:
         return True
@@ -136,6 +139,8 @@ def have_state(loader: Any, indices: object) -> bool:
 
 
 class _Probe(data.Dataset[bool]):
+    """A data set of one item, which is whether loading one real batch has changed the worker."""
+
     def __init__(self, dataset: Any, collate: Any, indices: Any, is_batched: bool) -> None:
         self._dataset = dataset
         self._collate = collate
@@ -149,7 +154,8 @@ class _Probe(data.Dataset[bool]):
         return seeds.states_now(), _mark_of([self._dataset, self._collate])
 
     def __getitem__(self, _: int) -> bool:
-        before, dataset = self._mark(), self._dataset
+        before = self._mark()
+        dataset = self._dataset
         if not self._is_batched:
             self._collate(dataset[self._indices])
         elif getattr(dataset, "__getitems__", None):
@@ -160,11 +166,14 @@ class _Probe(data.Dataset[bool]):
 
 
 def _mark_of(value: object) -> str:
-    return Digester(Ownership(""), Contents(only_samples=True), marks=True).digest(value)
+    return Digester(Ownership(""), Contents(only_samples=True), only_marks=True).digest(value)
 
 
 def counters_of(value: object) -> dict[str, int]:
-    """A sampler, a loader or a data set may count its passes, and shuffle by that count."""
+    """Return the attributes with which a sampler, a loader or a data set may count its passes.
+
+    It may shuffle by that count.
+    """
     found = anatomy.attributes_of(value).items()
     return {
         name: each
@@ -187,9 +196,8 @@ def _own_objects() -> Iterator[tuple[str, Any, Form]]:
             return
         seen[id(value)] = value
         parts = None
-        with contextlib.suppress(
-            Exception
-        ):  # What cannot be read, such as an open file, holds no state.
+        # What cannot be read, such as an open file, holds no state.
+        with contextlib.suppress(Exception):
             parts = anatomy.parts_of(value, Ownership(""), longest=100)
         if parts and not anatomy.is_default_generator(value):
             yield path, value, parts.form
@@ -198,6 +206,7 @@ def _own_objects() -> Iterator[tuple[str, Any, Form]]:
 
 
 def _own_generators() -> dict[str, Any]:
+    """Return the worker's default generators and those in its data set, by their names."""
     numpy = sys.modules.get("numpy.random")
     found = {"torch": torch.default_generator, "Python": random.random.__self__}  # type: ignore[attr-defined]
     if numpy:
@@ -214,6 +223,7 @@ def _own_orders() -> dict[str, str]:
 
 
 def _own_state() -> dict[str, Any]:
+    """Return this worker's state."""
     generators = {path: holders.state_of_generator(e) for path, e in _own_generators().items()}
     objects = ((path, each) for path, each, form in _own_objects() if form is Form.ATTRIBUTES)
     return {
@@ -226,10 +236,11 @@ def _own_state() -> dict[str, Any]:
 
 
 def _own_restore(states: list[dict[str, Any]]) -> str:
-    """Return what could not be put back."""
+    """Load this worker's state. Return what could not be put back, or an empty string."""
     info = data.get_worker_info()
     assert info
-    state, generators = states[info.id], _own_generators()
+    state = states[info.id]
+    generators = _own_generators()
     loading.set_own_seed(state["seed"])
     for path, saved in pickle.loads(state["generators"]).items():
         if path not in generators:
@@ -248,7 +259,7 @@ def _own_restore(states: list[dict[str, Any]]) -> str:
 
 
 def _own_has_drawn() -> bool:
-    """Whether one of the worker's default generators is no longer as a seed leaves it."""
+    """Return whether one of the worker's default generators is no longer as a seed leaves it."""
     fresh = torch.Generator().manual_seed(torch.initial_seed())
     numpy = sys.modules.get("numpy.random")
     keys = [random.getstate()[1], *([numpy.get_state()[1].tolist()] if numpy else [])]
@@ -257,5 +268,8 @@ def _own_has_drawn() -> bool:
 
 
 def _is_freshly_seeded(key: list[int]) -> bool:
-    """The Mersenne Twister has two ways to be seeded, and its first draw rewrites its whole key."""
+    """Return whether a Mersenne Twister with this key has not been drawn from.
+
+    It has two ways to be seeded, and its first draw rewrites its whole key.
+    """
     return key[0] == 2**31 or key[1] == (1812433253 * (key[0] ^ key[0] >> 30) + 1) % 2**32
