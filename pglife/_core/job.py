@@ -33,15 +33,18 @@ SUCCESS = b"ok "  # followed by the last rank to finish
 
 @attrs.frozen(kw_only=True)
 class Waiting:
-    """A thread's wait inside pglife."""
+    """A thread's wait inside pglife, as it is announced by ``Job.waiting``.
 
-    doing: str
+    ``_monitor/waits.py`` reads this to show the wait and to prove a deadlock.
+    """
+
+    doing: str  # the words that a report shows
     began: float
     activity: Activity = Activity.WAITING
-    key: str = ""
-    need: Need | None = None
-    drains: bool = False  # it waits for all that is queued on the device
-    place: tuple[str, str] | None = None  # if not that of the thread's stack
+    key: str = ""  # a store key whose value ends the wait
+    need: Need | None = None  # what other ranks must do, if they alone can end the wait
+    drains: bool = False  # True if it waits for all that is queued on the device
+    place: tuple[str, str] | None = None  # the user's line and its source, if not the stack's
 
 
 class Listener:

@@ -1,4 +1,4 @@
-"""What a snapshot says of a rank's calls and loops, from which a report picks its remedy."""
+"""Fills in what a snapshot says of a rank's calls and loops, from which a report picks a remedy."""
 
 import threading
 from collections.abc import Iterable, Sequence
@@ -16,13 +16,18 @@ from pglife._torch import frames
 from pglife._torch.following.ledger import Ledger, Operation
 
 _MOST_CALLS = 64
-_LATELY = 16  # collectives
+_RECENT_COLLECTIVES = 16
 
 
 def call_of(operation: Operation, own: int, numbering: Sequence[int], **more: Any) -> Call:
-    """``own`` is the stage's thread, and ``numbering`` the job ranks of the default group."""
-    ledger, terms = operation.ledger, operation.terms
-    ranks, root = ledger.packed_ranks, terms.root
+    """Describe an operation for the other ranks. ``more`` sets or replaces fields.
+
+    ``own`` is the stage's thread, and ``numbering`` has the job ranks of the default group.
+    """
+    ledger = operation.ledger
+    terms = operation.terms
+    ranks = ledger.packed_ranks
+    root = terms.root
     if operation.peer is not None:
         ranks = pack_ranks(ledger.ranks[operation.peer : operation.peer + 1])
     if root is not None and 0 <= root < len(ledger.ranks):
@@ -51,39 +56,53 @@ def _name_of(ident: int, ledger: Ledger) -> str:
 def calls(
     glance: Glance, finished: Iterable[Operation], pending: Sequence[Operation]
 ) -> tuple[Call, ...]:
-    """Oldest first."""
+    """Describe the latest finished operations, oldest first, and then the pending ones."""
     pending = pending[:_MOST_CALLS]
-    is_open = {(each.ledger, each.number) for each in pending if not each.is_p2p}
-    done = [each for each in finished if (each.ledger, each.number) not in is_open]
-    found = [(each, False) for each in sorted(done, key=lambda each: each.stamp)[-_MOST_CALLS:]]
-    found += [(each, True) for each in pending]
+    still_open = {(each.ledger, each.number) for each in pending if not each.is_p2p}
+    done = [each for each in finished if (each.ledger, each.number) not in still_open]
+    done = sorted(done, key=lambda each: each.stamp)[-_MOST_CALLS:]
     numbering = stage.plan.members if (stage := glance.stage) else ()
-    return tuple(call_of(each, glance.thread, numbering, is_pending=flag) for each, flag in found)
+    return (
+        *(call_of(each, glance.thread, numbering, is_pending=False) for each in done),
+        *(call_of(each, glance.thread, numbering, is_pending=True) for each in pending),
+    )
 
 
 def sharing(glance: Glance) -> str:
     """Name two threads that have both just launched collectives on one group, in this stage."""
     since = stage.began if (stage := glance.stage) else 0
     for lane in (each for each in glance.lanes if len(each.threads) > 1):
-        latest = {each.thread: each for each in lane.latest(_LATELY) if each.began >= since}
+        latest = {
+            each.thread: each for each in lane.latest(_RECENT_COLLECTIVES) if each.began >= since
+        }
         named = {ident: name for ident in latest if (name := _name_of(ident, lane))}
         if len(named) > 1:
-            stacks = {i: latest[i].stack or glance.stack * (i == glance.thread) for i in named}
-            lines = {ident: places.user_place(list(stacks[ident]))[0] for ident in named}
-            both = (f"{shown(named[i])}{f' at {lines[i]}' * bool(lines[i])}" for i in named)
-            return " and ".join(sorted(both)[:2])
+            threads = [_thread_at(name, latest[ident], glance) for ident, name in named.items()]
+            return " and ".join(sorted(threads)[:2])
     return ""
 
 
+def _thread_at(name: str, operation: Operation, glance: Glance) -> str:
+    """Return a thread's name, with the line at which it launched the operation if known."""
+    stack = operation.stack
+    if not stack and operation.thread == glance.thread:
+        stack = glance.stack
+    place, _ = places.user_place(list(stack))
+    return f"{shown(name)} at {place}" if place else shown(name)
+
+
 def of_loops(snapshot: Snapshot, glance: Glance) -> Snapshot:
-    codes, scopes = [code for code, _ in glance.stack], glance.scopes
+    """Return the snapshot with the loops that the thread is in, and how it trains in them."""
+    codes = [code for code, _ in glance.stack]
+    scopes = glance.scopes
+    in_wrapped_call = glance.wait.in_torch and glance.wait.is_announced
     wrappers = (each for scope in scopes for each in getattr(scope.groups, "wrappers", ()))
     return attrs.evolve(
         snapshot,
         loops=places.loops(glance.stack),
         paced={at: s.key for s in scopes for loop in list(s.loops) for at in loop.sources()},
         uses_any=any(scope.counts.get("any") for scope in scopes),
-        is_async=glance.wait is not None and not frames.public_call(codes),
+        is_async=in_wrapped_call and not frames.public_call(codes),
         is_joined=frames.is_joined(codes),
         is_evaluating=any(not each.module.training for each in wrappers if hasattr(each, "module")),
     )

@@ -1,50 +1,48 @@
-"""The user's thread, seen from another in microseconds."""
+"""A look at the user's thread from another thread, which takes only microseconds.
 
-import threading
+Every thread of this package begins its turn with a ``Glance``. One glance says what the thread
+waits for. ``Stillness`` compares successive glances, and says for how long it has not moved.
+"""
+
 import time
 from collections.abc import Sequence
 
 import attrs
 
-from pglife._core.job import Job, Waiting
+from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import places
+from pglife._monitor import waits
 from pglife._os import stacks, thread_states
 from pglife._timing import timing
 from pglife._torch import frames
-from pglife._torch.checkpoints import saves
 from pglife._torch.following.indirect import Futures
 from pglife._torch.following.lanes import Lane
-from pglife._torch.following.ledger import Operation
-from pglife._torch.following.traffic import Traffic, Wait
-from pglife._torch.frames import Sync
+from pglife._torch.following.traffic import OpenCall, Traffic
 from pglife._torch.group_set import groups_of
-from pglife._torch.loaders import loading
+
+# A mark changes whenever the thread moves: when it enters or leaves a scope, launches an operation,
+# takes a lockstep step, begins or ends a wait, or uses the CPU during an inferred wait.
+Mark = tuple[object, ...]
 
 
 @attrs.frozen
 class Glance:
-    scopes: Sequence[Scope]
+    """One thread, and the scopes that were open, at one instant."""
+
+    scopes: Sequence[Scope]  # outermost first
     thread: int
     stack: places.Stack
-    wait: Wait | None  # inside Work.wait, or a launch that blocks
-    waiting: Waiting | None  # inside pglife
-    inferred: bool  # in a part of torch that waits from C++
-    mark: tuple[object, ...]
-    delegated: Operation | None  # a collective on a thread that this one seems to wait for
-
-    @property
-    def in_torch(self) -> bool:
-        return self.wait is not None or self.inferred
+    wait: waits.Wait
+    mark: Mark
 
     @property
     def may_await_a_future(self) -> bool:
-        """One that pglife cannot trace to an operation, which a callback may yet complete."""
-        return [code for code, _ in self.stack[-1:]] == [Futures.wait.__code__]
+        """Return whether the thread waits for a future that pglife cannot trace to an operation.
 
-    @property
-    def is_launching(self) -> bool:
-        return self.wait is not None and self.wait.is_launch
+        A callback may yet complete such a future, so the thread does not count as blocked.
+        """
+        return bool(self.stack) and self.stack[-1][0] == Futures.wait.__code__
 
     @property
     def lanes(self) -> list[Lane]:
@@ -52,62 +50,80 @@ class Glance:
 
     @property
     def has_queues(self) -> bool:
-        """Whether it has put work on a device, and so may block in any call that reads one."""
+        """Return whether the rank has put work on a device, so that any read of it may block."""
         return any(lane.queued and (lane.launches or lane.sequence()) for lane in self.lanes)
 
     @property
     def stage(self) -> Scope | None:
-        """The innermost scope that is not the block of a ``group``."""
+        """Return the innermost scope that is not the block of a ``group``."""
         return next((each for each in reversed(self.scopes) if each.plan.is_stage), None)
 
     @property
     def is_at_a_sync(self) -> bool:
-        """At this instant, where ``sync`` asks for one call that has lasted."""
-        return bool((at := stacks.instruction(self.thread)) and frames.sync_at(*at))
+        """Return whether the thread is in a device sync just now, however short that may be."""
+        instruction = stacks.instruction(self.thread)
+        return instruction is not None and frames.sync_at(*instruction) is not None
 
-    def sync(self, seconds: float) -> Sync | None:
-        """The wait for a device, if any, that the thread has now been in for this long."""
-        if self.waiting and self.waiting.drains:
-            return Sync.DEVICE if time.monotonic() - self.waiting.began > seconds else None
-        at = stacks.instruction(self.thread)
-        is_long = at and stacks.seconds_in_one_call(self.thread) > seconds
-        return frames.sync_at(*at) if at and is_long else None
+
+class Stillness:
+    """Tracks for how long the user's thread has stood still.
+
+    Each thread that watches has its own, since each asks what has changed since its own last look.
+    """
+
+    def __init__(self, now: float) -> None:
+        self._mark: Mark | None = None
+        self._since = now
+
+    def update(self, glance: Glance, moved_at: float) -> bool:
+        """Return whether the thread has moved since the last update, and if so, count anew."""
+        if not self.has_moved(glance):
+            return False
+        self._mark = glance.mark
+        self._since = moved_at
+        return True
+
+    def has_moved(self, glance: Glance) -> bool:
+        """Return whether the thread has moved since the last update, without noting that."""
+        return glance.mark != self._mark
+
+    def seconds(self, now: float) -> float:
+        """Return for how long the thread has stood still."""
+        return now - self._since
 
 
 def glance_at(job: Job, traffic: Traffic, thread: int | None) -> Glance:
+    """Look at this thread, or by default at the one that opened the innermost scope."""
     scopes = job.scopes
     thread = thread or (scopes[-1].thread if scopes else 0)
     stack = stacks.stack(thread)
-    wait = traffic.waits.get(thread) or _long_launch(traffic, thread)
+    call = traffic.waits.get(thread) or _long_launch(traffic, thread)
     waiting = job.waits.get(thread)
-    has_left = places.has_left_pglife(stack)  # a signal handler is running on top of the wait
-    if wait and (stack[-1:] != [wait.caller] if wait.caller else has_left):
-        wait = None
-    waiting = None if has_left else waiting
-    inferred = not (wait or waiting) and any(frames.may_be_waiting(c) for c, _ in stack[-1:])
+    has_left = places.has_left_pglife(stack)  # A signal handler may be running on top of the wait.
+    if call and call.caller:
+        if stack[-1:] != [call.caller]:
+            call = None
+    elif has_left:
+        call = None
+    if has_left:
+        waiting = None
+    wait = waits.classify(thread, stack, call, waiting, traffic)
     mark = (
         [(each.key, [group.operations() for group in groups_of(each).all]) for each in scopes],
         [loop.steps for each in scopes for loop in list(each.loops)],
-        wait and wait.began,
-        waiting and waiting.began,
-        inferred and thread_states.cpu_time(thread),
+        call.began if call else None,
+        waiting.began if waiting else None,
+        thread_states.cpu_time(thread) if wait.is_inferred else False,
     )
-    delegated = None if wait or waiting else _delegated(stack, traffic)
-    return Glance(scopes, thread, stack, wait, None if wait else waiting, inferred, mark, delegated)
+    return Glance(scopes, thread, stack, wait, mark)
 
 
-def _long_launch(traffic: Traffic, thread: int) -> Wait | None:
-    """NCCL may be connecting in it. It may also end by itself, so it is no part of a cycle."""
+def _long_launch(traffic: Traffic, thread: int) -> OpenCall | None:
+    """Return the thread's launch on a device, if it has lasted long enough to count as a wait.
+
+    NCCL may be connecting in it. It may also end by itself, so it is marked as bounded.
+    """
     launch = traffic.launches.get(thread)
     if launch and time.monotonic() - launch.began > timing.device_step:
         return launch._replace(is_bounded=True)
     return None
-
-
-def _delegated(stack: places.Stack, traffic: Traffic) -> Operation | None:
-    """In a join, a queue or a future. That is a guess, and so no part of a proof."""
-    is_blocked = any(code.co_filename == threading.__file__ for code, _ in stack[-1:])
-    if not is_blocked or any(loading.is_fetching(code) for code, _ in stack):
-        return None
-    found = (w.operation for t, w in list(traffic.waits.items()) if t not in saves.savers)
-    return next((each for each in found if each and not each.is_p2p), None)

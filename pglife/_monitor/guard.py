@@ -1,4 +1,4 @@
-"""A fault in one of pglife's own threads fails the job, which would otherwise run unwatched."""
+"""Fails the job when one of pglife's own threads raises, since it would otherwise run unwatched."""
 
 import contextlib
 import logging
@@ -14,15 +14,21 @@ from pglife._os import threads
 logger = logging.getLogger("pglife")
 
 
+class ThreadStopped(Exception):
+    """Unwinds one of pglife's threads from the middle of a turn, once it has been told to stop."""
+
+
 class Guard:
-    """Goes around one turn of a thread's loop, so that the thread lives to see the job end."""
+    """Wraps each turn of a thread's loop, so that the thread lives to see the job end."""
 
     def __init__(self, job: Job, thread: str) -> None:
-        self._job, self._thread = job, thread
+        self._job = job
+        self._thread = thread
         self.has_tripped = False
 
     @contextlib.contextmanager
     def turn(self, *expected: type[BaseException]) -> Iterator[None]:
+        """Let the ``expected`` errors through. Swallow any other, and fail the job at the first."""
         try:
             yield
         except expected:

@@ -20,7 +20,7 @@ from pglife._core.life import stuck_too_long
 from pglife._core.scope import Phase, Scope
 from pglife._diagnostics import failure, places
 from pglife._errors import StageError, signal_name
-from pglife._monitor.glance import Glance
+from pglife._monitor.glance import Glance, Stillness
 from pglife._monitor.guard import Guard
 from pglife._monitor.last_resort import LastResort
 from pglife._monitor.launcher import Launcher, is_saving
@@ -36,11 +36,13 @@ from pglife._rendezvous.rendezvous import Session
 from pglife._text import name_ranks, one_line
 from pglife._timing import timing
 from pglife._torch.checkpoints import saves
-from pglife._torch.following.ledger import Ledger
+from pglife._torch.following.ledger import Ledger, Operation
 from pglife._torch.group_set import groups_of
 
 
 class Liveness:
+    """Runs the liveness thread, from its construction until ``stop``."""
+
     def __init__(
         self,
         job: Job,
@@ -50,7 +52,9 @@ class Liveness:
         release: Release,
         last_resort: LastResort,
     ) -> None:
-        self._job, self._sampler, self._stops = job, sampler, stops
+        self._job = job
+        self._sampler = sampler
+        self._stops = stops
         self._release = release
         self._last_resort = last_resort
         self._selector = selectors.PollSelector()
@@ -61,16 +65,19 @@ class Liveness:
         pids = {each.rank: each.pid for each in session.members.here if each.rank != job.rank}
         self._killers = Killers(pids, {0, (job.rank + 1) % job.size, (job.rank - 1) % job.size})
         self.sigterm = Sigterm(job)
-        self._doomed_at = math.inf
-        self._unreported: list[tuple[list[int], str]] = []  # while the store is silent
+        self._obey_signal_at = math.inf
+        self._unreported: list[
+            tuple[list[int], str]
+        ] = []  # losses that a silent store did not take
         self._stopping = False
         self._interrupted: places.Stack | None = None  # where Ctrl-C found the main thread
-        self._insists = False  # it has come again meanwhile
-        self._stuck: tuple[object, float] = None, 0.0
+        self._is_ctrl_c_repeated = False  # True if it came again before Python raised it
+        self._stillness = Stillness(time.monotonic())  # updated only after a failure
         self._failed_at = math.inf
-        self._last_seen: places.Stack = []
+        self._last_stack: places.Stack = []
         self.on_failure: Callable[[failure.Failure], None] = lambda cause: None
-        job.alert, job.killer_of = self.wakeup.poke, self._killers.of
+        job.alert = self.wakeup.poke
+        job.killer_of = self._killers.of
         job.interruptions = lambda: stops.interruptions(self.wakeup.counts())
         self.wakeup.install()
         self._thread = Thread("liveness", self._run, is_listed=False)
@@ -82,6 +89,7 @@ class Liveness:
         self._give_reason()
 
     def close(self) -> None:
+        """Close the sockets and descriptors. A forked child does this too."""
         self.lifelines.close()
         self._killers.close()
         self.wakeup.close()
@@ -91,14 +99,14 @@ class Liveness:
         guard = Guard(self._job, "liveness thread")
         while not self._stopping:
             with guard.turn():
-                with contextlib.suppress(StageError):  # the store is gone, and the job has failed
+                with contextlib.suppress(StageError):  # The store is gone, and the job has failed.
                     self._handle(ready)
-                ready = [key.fileobj for key, _ in self._selector.select(self._sleep())]
+                ready = [key.fileobj for key, _ in self._selector.select(self._seconds_to_sleep())]
                 continue
             ready = []
             time.sleep(timing.blocked_after)
 
-    def _sleep(self) -> float:
+    def _seconds_to_sleep(self) -> float:
         if (
             self._job.failure
             or self._interrupted
@@ -111,24 +119,18 @@ class Liveness:
         return max(0, min(tick, soonest - time.monotonic()))
 
     def _handle(self, ready: list[object]) -> None:
+        """Take one turn. ``ready`` are the sockets that have something to read."""
         job = self._job
         signals = self.wakeup.read()
         self.launcher.heard.update(signals)
         self._stops.hear(signals)
         self.sigterm.look(signals)  # This comes first, since a peer that obeys it is no loss.
         self._release.threads.hear(signals)
-        losses, self._unreported = [*self._unreported, *self.lifelines.losses(ready)], []
+        losses = [*self._unreported, *self.lifelines.losses(ready)]
+        self._unreported = []
         self._unreported = [each for each in losses if not self._report_loss(*each)]
         self.launcher.look()
-        if signal.SIGINT in signals:
-            self._insists = self._interrupted is not None or signals.count(signal.SIGINT) > 1
-        if signal.SIGINT in signals or self._interrupted:
-            # A thread that is computing in C++ may go on to block there, so look until it returns.
-            stack = self._sampler.glance(threading.main_thread().ident).stack
-            is_pending = signal.SIGINT in signals or stack == self._interrupted
-            self._interrupted = stack if is_pending and not job.failure else None
-            if self._interrupted:
-                self._interrupt()
+        self._follow_ctrl_c(signals.count(signal.SIGINT))
         supervision.tend(job)
         self._last_resort.feed()
         self._release.tend()
@@ -140,42 +142,64 @@ class Liveness:
         else:
             self._failed_at = math.inf
 
+    def _follow_ctrl_c(self, count: int) -> None:
+        """Follow a Ctrl-C until the main thread has moved. ``count`` of them have just come."""
+        if count:
+            self._is_ctrl_c_repeated = self._interrupted is not None or count > 1
+        if count or self._interrupted:
+            # A thread that is computing in C++ may go on to block there, so look until it returns.
+            stack = self._sampler.glance(threading.main_thread().ident).stack
+            is_pending = count > 0 or stack == self._interrupted
+            self._interrupted = stack if is_pending and not self._job.failure else None
+            if self._interrupted:
+                self._interrupt()
+
     def _obey_signal(self, cause: failure.Failure) -> None:
-        """With a rank lost no stop can be agreed, so a signal does what it would have done."""
-        job, number = self._job, self._stops.fatal(self.launcher.heard)
+        """End the process for a signal that ``stop_on`` has caught, if a rank is lost.
+
+        No stop can be agreed without that rank, so the signal does what it would have done.
+        """
+        job = self._job
+        number = self._stops.fatal(self.launcher.heard)
         is_at_work = job.scopes and job.scopes[-1].phase is Phase.RUNNING and not job.has_stopped
         if not (number and cause.kind == "lost" and cause.ranks and is_at_work) or is_saving():
-            self._doomed_at = math.inf
-        elif time.monotonic() > self._doomed_at:
+            self._obey_signal_at = math.inf
+        elif time.monotonic() > self._obey_signal_at:
             job.threads.end_process(
                 f"pglife.PeerLostError: {cause.error()}\n"
                 f"pglife: rank {job.rank} exits, because it got {signal_name(number)}."
             )
         else:
-            self._doomed_at = min(self._doomed_at, time.monotonic() + BRIEFLY)
+            self._obey_signal_at = min(self._obey_signal_at, time.monotonic() + BRIEFLY)
 
     def _give_reason(self) -> None:
+        """Tell the neighbours why this rank has given up on the store, if it has."""
         if reason := self._job.abandoned:
             self.lifelines.give_reason(reason)
 
     def _report_loss(self, ranks: list[int], why: str) -> bool:
+        """Fail the job for the loss of these ranks. Return False if that must be tried again."""
         member = self._job.members[ranks[0]]
-        who = f"{name_ranks(ranks)} ({one_line(member.host) if ranks[1:] else member})"
+        who = f"{name_ranks(ranks)} ({one_line(member.host) if len(ranks) > 1 else member})"
         return supervision.report_loss(
             self._job, ranks, who, why, self.lifelines.reason_of(ranks[0])
         )
 
     def _interrupt(self) -> None:
-        """Python raises KeyboardInterrupt only once the main thread's collective has ended."""
+        """Fail the stage for a Ctrl-C, if the main thread is blocked on the other ranks.
+
+        Python raises KeyboardInterrupt only once the main thread's collective has ended.
+        """
         if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
             self._interrupted = None
             return
-        job, main = self._job, threading.main_thread().ident
+        job = self._job
+        main = threading.main_thread().ident
         first = self._sampler.glance(main)
-        if not (first.in_torch or first.has_queues or first.may_await_a_future):
+        if not (first.wait.in_torch or first.has_queues or first.may_await_a_future):
             self._interrupted = None
             return
-        is_the_scripts = job.policy.leaves_ctrl_c_to_the_script and not self._insists
+        is_the_scripts = job.policy.leaves_ctrl_c_to_the_script and not self._is_ctrl_c_repeated
         if is_the_scripts and places.expects_ctrl_c(first.stack):
             return
         self._let_it_finish(first, main)
@@ -183,7 +207,7 @@ class Liveness:
         handled = self._sampler.handled_exception(second)
         if second.mark != first.mark or second.stack != first.stack or not second.scopes:
             return
-        if isinstance(handled, KeyboardInterrupt) or not self._blocking(second):
+        if isinstance(handled, KeyboardInterrupt) or not self._blocking_lanes(second):
             return
         cause = failure.raised(KeyboardInterrupt(), job.stage_of(job.rank), job.rank, job.who)
         place = "  ".join(places.user_place(second.stack))
@@ -191,69 +215,75 @@ class Liveness:
         job.fail(second.scopes[-1], cause, BRIEFLY / 2)
 
     def _let_it_finish(self, first: Glance, thread: int | None) -> None:
+        """Wait a moment for the thread to move, as it does if its collective is healthy."""
         for _ in range(self._job.policy.patience_after_ctrl_c):
             time.sleep(timing.blocked_after)
             if self._sampler.glance(thread).mark != first.mark:
                 return
 
-    def _blocking(self, glance: Glance, *, queued: bool = True) -> list[Ledger]:
-        """The lanes on which the thread may be blocked; if ``queued``, by a device too."""
-        awaited = glance.wait and glance.wait.operation
-        if awaited and (glance.is_launching or not awaited.ledger.queued):
-            return [awaited.ledger]
-        on_host = glance.in_torch or glance.may_await_a_future
+    def _blocking_lanes(self, glance: Glance, *, queued: bool = True) -> list[Ledger]:
+        """Return the lanes that may block the thread. Those on a device count if ``queued``."""
+        if glance.wait.sole_ledger:
+            return [glance.wait.sole_ledger]
+        on_host = glance.wait.in_torch or glance.may_await_a_future
         if not (on_host or (queued and glance.has_queues)):
             return []
-        return [
-            each.ledger
-            for each in self._sampler.unfinished(glance)
-            if (queued if each.ledger.queued else on_host and not each.is_p2p)
-        ]
+
+        def may_block(operation: Operation) -> bool:
+            if operation.ledger.queued:
+                return queued
+            return on_host and not operation.is_p2p
+
+        return [each.ledger for each in self._sampler.unfinished(glance) if may_block(each)]
 
     def _free_blocked_thread(self) -> None:
-        """After a failure, abort whatever else the thread is blocked on; in the end, exit."""
-        job, glance, now = self._job, self._sampler.glance(), time.monotonic()
+        """After a failure, abort whatever else the thread is blocked on. If that fails, exit."""
+        job = self._job
+        glance = self._sampler.glance()
+        now = time.monotonic()
         cause = job.failure
-        if glance.stack != self._last_seen:
-            self._last_seen = glance.stack
+        if glance.stack != self._last_stack:
+            self._last_stack = glance.stack
             for scope in glance.scopes:
                 groups_of(scope).reprieve()
-        if glance.wait and glance.wait.connecting:
-            glance.wait.connecting.restart()  # this thread has a better report to end it with
-        if glance.mark != self._stuck[0]:
-            self._stuck = glance.mark, now
-        blocked_for = now - self._stuck[1]
+        if glance.wait.connecting:
+            glance.wait.connecting.restart()  # This thread has a better report to end it with.
+        self._stillness.update(glance, now)
+        blocked_for = self._stillness.seconds(now)
         if not (cause and glance.scopes and glance.scopes[-1].phase < Phase.DECIDED):
             return
         blocking = []
         if blocked_for >= timing.blocked_after:
             # Work that has finished on a device may not have been reported yet.
-            blocking = self._blocking(glance, queued=blocked_for > timing.device_reporting)
-        for scope, group in _owners(glance, blocking + self._blocking_others(glance, now)):
+            blocking = self._blocking_lanes(glance, queued=blocked_for > timing.device_reporting)
+        for scope, group in _owners(glance, blocking + self._lanes_blocking_others(glance, now)):
             cuts.cut(job, scope, group, cause)
         if now - self._release.aborted_at <= job.grace:
-            return  # `grace` counts from the abort, however long the thread had waited before
+            return  # `grace` counts from the abort, however long the thread had waited before.
         is_held = blocking or self._release.is_busy
-        if is_held and glance.has_queues and glance.sync(job.grace):
+        if is_held and glance.has_queues and glance.wait.sync(job.grace):
             stuck_too_long(job, cause, "a wait for its device")
-        if blocking and glance.in_torch and blocked_for > job.grace:
+        if blocking and glance.wait.in_torch and blocked_for > job.grace:
             stuck_too_long(job, cause, "an aborted collective")
 
-    def _blocking_others(self, glance: Glance, now: float) -> list[Ledger]:
-        """The lanes on which other threads have waited for a while, since the failure."""
+    def _lanes_blocking_others(self, glance: Glance, now: float) -> list[Ledger]:
+        """Return the lanes on which other threads have waited for a while since the failure."""
         self._failed_at = min(self._failed_at, now)
         spared = {glance.thread, *saves.savers}
-        waits = [w for t, w in list(self._sampler.traffic.waits.items()) if t not in spared]
-        return [
-            wait.operation.ledger
-            for wait in waits
-            if wait.operation
-            and now - max(wait.began, self._failed_at) > timing.other_thread_blocked_after
-        ]
+        lanes = []
+        for thread, call in list(self._sampler.traffic.waits.items()):
+            waited = now - max(call.began, self._failed_at)
+            if (
+                thread not in spared
+                and call.operation
+                and waited > timing.other_thread_blocked_after
+            ):
+                lanes.append(call.operation.ledger)
+        return lanes
 
 
 def _owners(glance: Glance, ledgers: list[Ledger]) -> list[tuple[Scope, str]]:
-    """The keys of the groups with these lanes, each with its scope."""
+    """Return the keys of the groups that have these lanes, each with its scope."""
     return [
         (scope, group.key)
         for scope in glance.scopes

@@ -1,4 +1,8 @@
-"""From a rank's operations to what they need of the other ranks, and what they give them. Pure."""
+"""Translates a rank's operations into what they need of other ranks, and what they give them.
+
+A ``Need`` asks that some ranks have counted up to a number. Each rank's snapshot has its counters,
+so a diagnosis can tell who has yet to do its part. These functions have no side effects.
+"""
 
 import sys
 
@@ -11,7 +15,10 @@ from pglife._torch.frames import Sync
 
 
 def of(operation: Operation) -> Need:
-    """For a collective, or a transfer on a device, where the nth send meets the nth receive."""
+    """Return the need of a collective, or of a p2p operation on a device.
+
+    On a device, the nth send to a peer meets that peer's nth receive.
+    """
     ledger = operation.ledger
     if operation.peer is not None:
         return _of_p2p(operation, operation.peer, operation.number)
@@ -25,7 +32,10 @@ def of(operation: Operation) -> Need:
 
 
 def of_host_p2p(operation: Operation) -> list[Need]:
-    """It needs one more of its opposite, with its tag, than have been used up."""
+    """Return the needs of a send or receive on the host, any one of which can end it.
+
+    It needs one more call of the opposite kind, with its tag, than have been used up.
+    """
     ledger = operation.ledger
     peers = range(len(ledger.ranks)) if operation.peer is None else [operation.peer]
     return [
@@ -36,7 +46,9 @@ def of_host_p2p(operation: Operation) -> list[Need]:
 
 
 def _of_p2p(operation: Operation, peer: int, number: int) -> Need:
-    ledger, opposite = operation.ledger, "recv" if operation.op == "send" else "send"
+    """Return the need that ``peer`` has posted this many of the operation's opposite."""
+    ledger = operation.ledger
+    opposite = "recv" if operation.op == "send" else "send"
     return Need(
         owner=ledger.key,
         counter=operation.counter(opposite, ledger.rank),
@@ -47,7 +59,7 @@ def _of_p2p(operation: Operation, peer: int, number: int) -> Need:
 
 
 def roughly(operation: Operation) -> Need:
-    """Good enough to follow a chain of waits, and no part of a proof."""
+    """Return a need that is good enough to follow a chain of waits, but not for a proof."""
     ledger = operation.ledger
     if operation.op == MONITORED:
         return of(operation)
@@ -59,31 +71,34 @@ def roughly(operation: Operation) -> Need:
 
 
 def launched(ledger: Ledger) -> dict[str, int]:
+    """Return those of a ledger's counters that are known without the flight recorder."""
     return {LAUNCHED: ledger.count, MONITORED: ledger.monitored}
 
 
 def of_sync(sync: Sync | None, queued: list[Operation]) -> list[Operation]:
-    """Those of the ``queued`` operations that such a wait for the device cannot end before."""
+    """Return those of the ``queued`` operations that such a device sync cannot end before."""
     if sync is Sync.DEVICE:
         return queued
-    return [each for each in queued if each.holds_up_device] if sync is Sync.STREAM else []
+    if sync is Sync.STREAM:
+        return [each for each in queued if each.holds_up_device]
+    return []
 
 
 def is_comparable(operation: Operation) -> bool:
-    """Whether a collective of another name at its number is a mistake."""
+    """Return whether it is a mistake if a peer has another collective at this one's number."""
     is_plain = operation.ledger.is_complete or "coalesced" not in operation.op
     return is_plain and not operation.is_p2p
 
 
 def as_if_launched(operation: Operation, backlog: Backlog) -> tuple[Operation, Backlog]:
-    """An operation whose launch has not returned, with its number, and the backlog that has it."""
+    """Number an operation whose launch has not returned. Return it, and a backlog with it."""
     ledger = operation.ledger
     if operation.is_p2p:
         # One in a batch was numbered as it was added.
         number = operation.number or ledger.posted[operation.counter()] + 1
     elif backlog.count is None:
         return operation, backlog
-    elif backlog.last and backlog.last.stamp > operation.stamp:  # the recorder has it already
+    elif backlog.last and backlog.last.stamp > operation.stamp:  # The recorder has it already.
         return backlog.last, backlog
     else:
         number = backlog.count + 1
@@ -92,16 +107,20 @@ def as_if_launched(operation: Operation, backlog: Backlog) -> tuple[Operation, B
     return numbered, attrs.evolve(backlog, unfinished=[*backlog.unfinished, numbered])
 
 
-def progress(ledger: Ledger, backlog: Backlog) -> dict[str, int]:
+def counters_of(ledger: Ledger, backlog: Backlog) -> dict[str, int]:
+    """Return a ledger's counters. They may overstate what was posted, but never understate it."""
     counters = dict(ledger.posted)
     for each in backlog.unfinished:
-        if each.is_p2p:  # one may still be in its launch
+        if each.is_p2p:  # It may still be in its launch, and so not yet posted.
             counter = each.counter()
             counters[counter] = max(counters.get(counter, 0), each.number)
-    for name, anyone in [each for each in counters.items() if each[0].startswith("recv None")]:
-        for counter in (name.replace("None", str(peer)) for peer in range(len(ledger.ranks))):
-            counters[counter] = counters.get(counter, 0) + anyone
-    if ledger.was_captured:
+    # A receive from any rank counts as one from each of them.
+    from_any = {name: count for name, count in counters.items() if name.startswith("recv None")}
+    for name, posted in from_any.items():
+        for peer in range(len(ledger.ranks)):
+            counter = name.replace("None", str(peer))
+            counters[counter] = counters.get(counter, 0) + posted
+    if ledger.was_captured:  # A graph's replays may have posted any number.
         peers = range(len(ledger.ranks))
         counters = {f"{op} {peer}": sys.maxsize for op in ("send", "recv") for peer in peers}
     # With collectives that nobody has counted, no rank can be said to lack one.

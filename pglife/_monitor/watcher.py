@@ -1,4 +1,9 @@
-"""The thread that follows the store: reads verdicts, answers questions and looks for deadlock."""
+"""The thread that follows the store: it reads verdicts, answers surveys and looks for deadlock.
+
+Once the user's thread has been blocked for a while, the watcher probes: it asks all ranks where
+they are. If several are blocked, it asks those twice more what they need, and gives the two rounds
+to ``diagnosis``. A proof becomes the verdict of the stage.
+"""
 
 import contextlib
 import math
@@ -18,8 +23,8 @@ from pglife._diagnostics.diagnosis import Deadlock, diagnose, suspect
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.rank_snapshot import Activity, Detail, Snapshot, Snapshots
 from pglife._errors import StageError
-from pglife._monitor.glance import Glance
-from pglife._monitor.guard import Guard
+from pglife._monitor.glance import Glance, Stillness
+from pglife._monitor.guard import Guard, ThreadStopped
 from pglife._monitor.launcher import Launcher
 from pglife._monitor.sampler import Sampler
 from pglife._os.threads import Thread
@@ -27,13 +32,15 @@ from pglife._rendezvous.directory import directory_of
 from pglife._store.client import Store
 from pglife._timing import timing
 from pglife._torch.adapters import base
-from pglife._torch.following.traffic import Traffic, Wait
+from pglife._torch.following.traffic import OpenCall, Traffic
 from pglife._torch.group_set import groups_of
 
-_IDLE = 0.25  # of one core
+_IDLE = 0.25  # A process that uses less than this share of one core is idle.
 
 
 class Watcher:
+    """Runs the watcher's thread, from its construction until ``stop``."""
+
     def __init__(
         self,
         job: Job,
@@ -44,20 +51,24 @@ class Watcher:
     ) -> None:
         """``on_desertion`` is given the report of a wait for a rank that has left."""
         self._on_desertion = on_desertion
-        self._deserted_at = math.inf  # when this rank found that, during its present wait
-        self._job, self._store, self._sampler, self._launcher = job, store, sampler, launcher
+        self._deserted_at = math.inf  # when this rank first found such a wait, since it last moved
+        self._job = job
+        self._store = store
+        self._sampler = sampler
+        self._launcher = launcher
         self._stopping = False
         self._guard = Guard(job, "watcher thread")
         self._declaring: Thread | None = None
         self._inbox = Inbox(store, job.key, job.rank, job.size, lambda: self._stopping)
-        page, hosts = pages.led_by(job.rank, job.size), directory_of(job).summary.machines
+        page = pages.led_by(job.rank, job.size)
+        hosts = directory_of(job).summary.machines
         self._folder = Folder(job, page, hosts.host_of) if page else None
-        self._told = "", ""  # the sampler's last mark, and the one that answers have for it
-        self._used: list[tuple[float, float]] = []  # the clock and the CPU time at recent answers
-        self._answered = (0,) * len(Detail)
-        self._slack = job.size * timing.probe_gap_per_rank
-        self._mark: object = None
-        self._since = time.monotonic()  # when the user's thread last moved
+        self._sampled_mark = ""  # the mark of the latest snapshot
+        self._answered_mark = ""  # the mark that answers carry in its place
+        self._cpu_samples: list[tuple[float, float]] = []  # (clock, CPU time) at recent answers
+        self._answered = (0,) * len(Detail)  # the latest question at each level of detail
+        self._slack = job.size * timing.probe_gap_per_rank  # A larger job probes less often.
+        self._stillness = Stillness(time.monotonic())
         self._next_probe = math.inf  # in seconds of standing still
         self._thread = Thread("watcher", self._run, is_listed=False)
 
@@ -75,22 +86,23 @@ class Watcher:
                 except StoreLost:
                     self._launcher.before_losing_store(lambda: self._stopping or self._job.failure)
                     raise
-        except (StageError, _Stopped):
-            pass  # the store is gone, and the job has failed with that
+        except (StageError, ThreadStopped):
+            pass  # The thread was told to stop, or the store is gone and the job has failed.
         finally:
             self._inbox.close()
 
     def _take_turns(self) -> None:
         while not self._stopping:
-            with self._guard.turn(StageError, StoreLost, _Stopped):
+            with self._guard.turn(StageError, StoreLost, ThreadStopped):
                 self._serve(timing.watcher_tick)
                 self._look()
                 continue
             time.sleep(timing.watcher_tick)
 
     def _serve(self, seconds: float) -> None:
-        """Read the inbox for this long."""
-        deadline, folder = time.monotonic() + seconds, self._folder
+        """Read the inbox for this long. If this rank leads a page, also fold its answers."""
+        deadline = time.monotonic() + seconds
+        folder = self._folder
         while not self._stopping:
             until = min(deadline, folder.due) if folder else deadline
             if self._inbox.is_notified(max(0, until - time.monotonic())):
@@ -101,45 +113,58 @@ class Watcher:
                 folder.work()
             if time.monotonic() >= deadline:
                 return
-        raise _Stopped
+        raise ThreadStopped
 
     def _catch_up(self) -> None:
+        """Take in the verdicts that have come, and answer the questions that are new."""
         job = self._job
-        asked, scopes = survey.read_inbox(job, math.inf), job.scopes
+        asked = survey.read_inbox(job, math.inf)
+        scopes = job.scopes
         fresh = [detail for detail in Detail if asked[detail] > self._answered[detail]]
-        if fresh and scopes:
-            self._answered = asked
-            still = self._track(self._sampler.glance())
-            snapshot = self._sampler.snapshot(max(fresh), asked, still)
-            old = fresh == [Detail.PLACE] and still > timing.longest_probe_gap
-            if snapshot.blocked and (Detail.PROOF in fresh or old):
-                # A probe has this wait in it, and any rank that blocks later starts another.
-                gap = max(timing.first_probe, min(still, timing.longest_probe_gap))
-                self._next_probe = still + self._slack + gap
-            if snapshot.mark != self._told[0]:  # so it is the same on ranks that stand still alike
-                self._told = snapshot.mark, "-".join(map(str, asked))
-            snapshot = attrs.evolve(snapshot, mark=self._told[1], is_idle=self._is_idle())
-            job.store.call(*survey.answer(job, snapshot))
+        if not (fresh and scopes):
+            return
+        self._answered = asked
+        still = self._track(self._sampler.glance())
+        snapshot = self._sampler.snapshot(max(fresh), asked, still)
+        is_old_wait = fresh == [Detail.PLACE] and still > timing.longest_probe_gap
+        if snapshot.blocked and (Detail.PROOF in fresh or is_old_wait):
+            # A probe has this wait in it, and any rank that blocks later starts another.
+            gap = max(timing.first_probe, min(still, timing.longest_probe_gap))
+            self._next_probe = still + self._slack + gap
+        # The mark that is sent names the question at which the rank was first found here. So it
+        # is the same on ranks that stand still alike, and their answers can be folded.
+        if snapshot.mark != self._sampled_mark:
+            self._sampled_mark = snapshot.mark
+            self._answered_mark = "-".join(map(str, asked))
+        snapshot = attrs.evolve(snapshot, mark=self._answered_mark, is_idle=self._is_idle())
+        job.store.call(*survey.answer(job, snapshot))
 
     def _is_idle(self) -> bool:
-        """The process without this thread, since its last answer that can be a round ago."""
-        now, cpu = time.monotonic(), time.process_time() - time.thread_time()
-        old = [each for each in self._used if now - each[0] >= timing.between_probe_rounds]
-        self._used = [*old[-1:], *self._used[len(old) :], (now, cpu)]
-        return bool(old) and cpu - old[-1][1] < _IDLE * (now - old[-1][0])
+        """Return whether the process, apart from this thread, has lately used little CPU.
+
+        This is measured from the latest answer that is at least a round of probing old.
+        """
+        now = time.monotonic()
+        cpu = time.process_time() - time.thread_time()
+        old = [each for each in self._cpu_samples if now - each[0] >= timing.between_probe_rounds]
+        self._cpu_samples = [*old[-1:], *self._cpu_samples[len(old) :], (now, cpu)]
+        if not old:
+            return False
+        then, cpu_then = old[-1]
+        return cpu - cpu_then < _IDLE * (now - then)
 
     def _track(self, glance: Glance) -> float:
-        """For how long the user's thread has stood still."""
+        """Note whether the user's thread has moved, and return for how long it has stood still."""
         now = time.monotonic()
-        if glance.mark != self._mark:
-            wait = glance.wait or glance.waiting
-            self._mark = glance.mark
+        began = glance.wait.began
+        moved_at = now if began is None else max(began, now - timing.watcher_tick)
+        if self._stillness.update(glance, moved_at):
             self._deserted_at = math.inf
-            self._since = max(wait.began, now - timing.watcher_tick) if wait else now
             self._next_probe = timing.first_probe + self._slack / 4
-        return now - self._since
+        return self._stillness.seconds(now)
 
     def _look(self) -> None:
+        """Look at the user's thread and its groups, and probe the job if that is due."""
         glance = self._sampler.glance()
         still = self._track(glance)
         self._sampler.tidy(glance)
@@ -148,14 +173,15 @@ class Watcher:
         self._declare_faults(glance)
         if still < timing.first_probe:
             return
-        stalled = self._sampler.stalls.look(glance, still)
-        waits = glance.in_torch or bool(glance.waiting and glance.waiting.need)
-        waits = waits or glance.delegated is not None
-        if (waits or stalled) and still >= self._next_probe:
+        is_device_stuck = self._sampler.stalls.look(glance, still)
+        if (glance.wait.is_blocked or is_device_stuck) and still >= self._next_probe:
             self._probe(still)
 
     def _declare_faults(self, glance: Glance) -> None:
-        """On a thread, because this one must answer the survey."""
+        """Report a backend's timeout or error, if there is one.
+
+        That surveys the ranks, so it runs on a thread of its own: this one must answer the survey.
+        """
 
         def declare() -> None:
             with contextlib.suppress(StageError), self._guard.turn(StageError):
@@ -163,19 +189,21 @@ class Watcher:
                 blame.declare_fault(self._job, *found)
 
         is_busy = self._declaring and self._declaring.is_alive()
-        if not is_busy and (found := _find_fault(glance, self._sampler.traffic)):
+        found = None if is_busy else _find_fault(glance, self._sampler.traffic)
+        if found:
             self._declaring = Thread("fault", declare)
 
     def _probe(self, still: float) -> None:
-        """Of all the ranks that stand still, one at a time asks the job what it waits for."""
+        """Ask the job what it waits for. Of the ranks that stand still, one at a time does so."""
         job = self._job
-        key, mine = keys.prober(job.key), b"%d" % job.rank
+        key = keys.prober(job.key)
+        mine = b"%d" % job.rank
         holder = self._store.ask(ops.claim(key, mine))
         # The holder may have asked before this rank was blocked, so try again soon.
         gap = max(timing.watcher_tick, min(still / 4, timing.longest_probe_gap))
         self._next_probe = still + self._slack + gap
         is_overdue = still > 3 * (timing.longest_probe_gap + self._slack)
-        if holder != mine and is_overdue:  # it may have been stopped
+        if holder != mine and is_overdue:  # The holder's process may have been stopped.
             holder = self._store.ask(ops.swap(key, holder, mine))
         if holder != mine:
             return
@@ -197,7 +225,11 @@ class Watcher:
         return survey.ask(self._job, ranks, detail, within, patience=math.inf, pause=self._serve)
 
     def _prove(self, ranks: list[int], others: Snapshots) -> Failure | None:
-        """Gives what would be a deadlock, but for a thread that may yet end it."""
+        """Survey these ranks twice, and fail the stage if that proves a deadlock.
+
+        If only another thread of some rank stands in the way of a proof, return the report of that
+        suspicion. ``others`` are the snapshots of the whole job, for the report.
+        """
         job = self._job
         before = self._survey(ranks, Detail.PROOF, timing.proof_answers)
         self._serve(timing.between_probe_rounds)
@@ -219,7 +251,7 @@ class Watcher:
         return None
 
     def _may_end_by_itself(self, proof: Deadlock, snapshots: Snapshots) -> bool:
-        """Whether ranks wait for one that has left, and whose connections are about to close.
+        """Return whether ranks wait for one that has left, whose connections are about to close.
 
         They then get torch's own error, as they would without pglife, and the script may go on.
         """
@@ -234,9 +266,10 @@ class Watcher:
 
 
 def _find_fault(glance: Glance, traffic: Traffic) -> tuple[Scope, Fault] | None:
+    """Return the outermost scope whose groups have a fault, with that. Mark them as spoilt."""
     launch = traffic.launches.get(glance.thread)
     if launch and launch.caller and glance.stack[-1:] != [launch.caller]:
-        launch = None  # it has raised
+        launch = None  # The launch has raised.
     for scope in glance.scopes:
         if fault := scope.groups.fault() or _late_launch(scope, launch):
             scope.groups.is_spoilt = True
@@ -244,16 +277,15 @@ def _find_fault(glance: Glance, traffic: Traffic) -> tuple[Scope, Fault] | None:
     return None
 
 
-def _late_launch(scope: Scope, wait: Wait | None) -> Fault | None:
-    """No watchdog times a launch, and NCCL may connect in any that needs a new algorithm."""
-    if not (wait and wait.is_launch and (operation := wait.operation)):
+def _late_launch(scope: Scope, launch: OpenCall | None) -> Fault | None:
+    """Return a fault if this launch is on a lane of the scope, and has outlasted its timeout.
+
+    No watchdog times a launch, and NCCL may connect in any that needs a new algorithm.
+    """
+    if not (launch and launch.is_launch and (operation := launch.operation)):
         return None
     for lane in groups_of(scope).lanes:
-        if lane is operation.ledger and time.monotonic() - wait.began > lane.timeout:
-            op = "connecting" if wait.connecting else operation.op
+        if lane is operation.ledger and time.monotonic() - launch.began > lane.timeout:
+            op = "connecting" if launch.connecting else operation.op
             return lane.describe(base.Fault(timed_out=True, op=op))
     return None
-
-
-class _Stopped(Exception):
-    pass

@@ -198,10 +198,12 @@ class Rank:
         return call()
 
     def glance(self):
-        wait = self.blocked_in and types.SimpleNamespace(began=self.began, is_launch=False)
-        fields = {"wait": wait, "in_torch": bool(wait), "waiting": None, "delegated": None}
+        is_blocked = bool(self.blocked_in)
+        wait = types.SimpleNamespace(
+            is_blocked=is_blocked, began=self.began if is_blocked else None
+        )
         scopes = self.job.scopes
-        return types.SimpleNamespace(mark=self.blocked_in, scopes=scopes, thread=0, **fields)
+        return types.SimpleNamespace(mark=self.blocked_in, scopes=scopes, thread=0, wait=wait)
 
     def snapshot(self, detail, answers, still):
         scopes, op = self.job.scopes, self.blocked_in or ""

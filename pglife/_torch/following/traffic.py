@@ -43,15 +43,18 @@ _ABORTED_GRAPH = (
 Device = Callable[[], torch.device | None]
 
 
-class Wait(NamedTuple):
-    """A call in which a thread may block: ``Work.wait``, or a launch that needs the other ranks."""
+class OpenCall(NamedTuple):
+    """A call in which a thread may block: a wait for work, or a launch.
+
+    This holds only what the thread can note at no cost. ``_monitor/waits.py`` interprets it.
+    """
 
     began: float
     operation: Operation | None  # None if pglife did not see it launched
-    is_bounded: bool = False  # by a timeout of the caller's
-    is_for_any: bool = False  # for some unfinished work on the host, without saying which
+    is_bounded: bool = False  # True if it may end by itself, as by a timeout of the caller's
+    is_for_any: bool = False  # True if it waits for work on the host, without saying which
     is_launch: bool = False
-    connecting: Alarm | None = None
+    connecting: Alarm | None = None  # ends the process if the backend never connects
     # No hook says that a launch has raised, so it is under way only while its caller is here.
     caller: tuple[CodeType, int] | None = None
 
@@ -74,9 +77,9 @@ class Traffic:
         self, check: Callable[[], None], cover: Callable[[Lane], None], grace: float
     ) -> None:
         """``check`` raises if the stage has failed. ``cover`` is told of launches on a device."""
-        self.waits: dict[int, Wait] = {}  # by thread
+        self.waits: dict[int, OpenCall] = {}  # by thread
         # By thread, every launch on a device. Those that need the other ranks are waits too.
-        self.launches: dict[int, Wait] = {}
+        self.launches: dict[int, OpenCall] = {}
         self._cover = cover
         # Threads that have launched or awaited work, by the kernel's id: an ident is soon reused.
         self.communicators: set[int] = set()
@@ -188,7 +191,7 @@ class Traffic:
             return
         thread = threading.get_ident()
         if operation:
-            self.waits[thread] = Wait(operation.began, operation, is_launch=True)
+            self.waits[thread] = OpenCall(operation.began, operation, is_launch=True)
         try:
             lane.meet(lane, ranks, operation.describe() if operation else "a batch of transfers")
         finally:
@@ -216,14 +219,16 @@ class Traffic:
                 alarm = Alarm(seconds, lane.stuck("connecting", seconds))
             self._cover(lane)
         place = caller and (caller.f_code, caller.f_lineno)
-        launch = Wait(time.monotonic(), operation, is_launch=True, connecting=alarm, caller=place)
+        launch = OpenCall(
+            time.monotonic(), operation, is_launch=True, connecting=alarm, caller=place
+        )
         if lane.queued:
             self.launches[thread] = launch
             lane.callers.add(thread)
         if alarm or blocks:
             self.waits[thread] = launch
 
-    def end_launch(self, thread: int, only: Wait | None = None) -> None:
+    def end_launch(self, thread: int, only: OpenCall | None = None) -> None:
         launch = only or self.launches.get(thread) or self.waits.get(thread)
         if not (launch and launch.is_launch):
             return
@@ -320,14 +325,14 @@ class Traffic:
         lane.before_monitored = before = lane.sequence()
         operation = Operation(ledger=lane, op=MONITORED, number=lane.monitored)
         try:
-            return self._during(Wait(operation.began, operation, is_bounded), call)
+            return self.during(OpenCall(operation.began, operation, is_bounded), call)
         except RuntimeError:
             _note_failed(lane, operation)
             raise
         finally:
             lane.skew, lane.before_monitored = lane.skew + lane.sequence() - before, None
 
-    def _during(self, wait: Wait, call: Callable[[], Any]) -> Any:
+    def during(self, wait: OpenCall, call: Callable[[], Any]) -> Any:
         self.end_launch(thread := threading.get_ident())
         self.communicators.add(threading.get_native_id())
         self.waits[thread] = wait
@@ -344,7 +349,7 @@ class Traffic:
 
     def wait_for_any(self, call: Callable[[], Any]) -> Any:
         try:
-            return self._during(Wait(time.monotonic(), None, is_for_any=True), call)
+            return self.during(OpenCall(time.monotonic(), None, is_for_any=True), call)
         except RuntimeError as error:
             self.explain(error)
             raise
@@ -355,7 +360,7 @@ class Traffic:
         if (lane := cast(Lane, first.ledger)).cut_by:
             raise lane.cut_by()
         try:
-            result = self._during(Wait(time.monotonic(), first), call)
+            result = self.during(OpenCall(time.monotonic(), first), call)
         except RuntimeError as error:
             if frames.is_transport_error(error):  # and not a callback's own
                 _note_failed(lane, first)
@@ -383,7 +388,7 @@ class Traffic:
         try:
             if lane and lane.queued:
                 lane.callers.add(threading.get_ident())
-            result = self._during(Wait(time.monotonic(), first, is_bounded), call)
+            result = self.during(OpenCall(time.monotonic(), first, is_bounded), call)
         except RuntimeError as error:
             # Only a collective survives a wait that timed out; any other error closes the group.
             if lane and first and (first.is_p2p or lane.queued or work.is_completed()):
