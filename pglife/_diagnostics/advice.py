@@ -1,4 +1,8 @@
-"""The one remedy that the evidence points to. Pure."""
+"""Picks the one remedy that ends a report, from the evidence in the snapshots.
+
+Each ``_for_...`` function knows one mistake. It returns its remedy, or "" if the evidence does not
+point to that mistake.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -33,23 +37,25 @@ _TRAINING = (Activity.BACKWARD, Activity.FORWARD, Activity.BUFFER_SYNC)
 
 
 def _ranks(chosen: Iterable[Snapshot]) -> str:
+    """Name these ranks, for the start of a sentence."""
     return name_ranks(each.rank for each in chosen).capitalize()
 
 
 def for_deadlock(
     proof: Deadlock, snapshots: Snapshots, blamed: Sequence[int], policy: Policy
 ) -> str:
+    """Return the remedy for a deadlock. The most specific that fits the evidence wins."""
     stuck = [snapshots[rank] for rank in proof.ends or proof.ranks]
     if known := next((each.advice for each in stuck if each.advice), ""):
         return one_line(known, 2000)
     remedies = (
         two_threads(stuck),
-        _called_alone(stuck, proof, snapshots),
-        _of_weight_transfer(stuck),
-        _of_any(stuck),
-        _in_a_loop(stuck, blamed, policy),
+        _for_hidden_collective(stuck, proof, snapshots),
+        _for_weight_transfer(stuck),
+        _for_any(stuck),
+        _for_loop(stuck, blamed, policy),
         FOR_TERM[proof.term] if proof.term not in (None, Term.OP) else "",
-        _of_p2p_calls(stuck),
+        _for_p2p_calls(stuck),
     )
     if remedy := next(filter(None, remedies), ""):
         return remedy
@@ -60,6 +66,7 @@ def for_deadlock(
 
 
 def two_threads(ranks: Iterable[Snapshot]) -> str:
+    """Return the remedy for two threads that use one group, or "" if no rank has seen that."""
     sharing = [each for each in ranks if each.sharing]
     if not sharing:
         return ""
@@ -69,15 +76,16 @@ def two_threads(ranks: Iterable[Snapshot]) -> str:
     )
 
 
-def _called_alone(stuck: Sequence[Snapshot], proof: Deadlock, snapshots: Snapshots) -> str:
-    """A call that hides its collectives, as ``full_tensor()`` does."""
+def _for_hidden_collective(stuck: Sequence[Snapshot], proof: Deadlock, snapshots: Snapshots) -> str:
+    """Advise on a call that hides collectives, such as ``full_tensor()``, made by only some."""
     callers = [each for each in stuck if each.through]
     if not callers or len(callers) == len(stuck):
         return ""
     first = callers[0]
     callers = [each for each in snapshots.values() if each.through == first.through]
     said = f"{_ranks(callers)} called {first.through}() alone, but every rank must call it."
-    if len(others := [each for each in stuck if not each.through]) < len(callers):
+    others = [each for each in stuck if not each.through]
+    if len(others) < len(callers):
         said = f"{_ranks(others)} did not call {first.through}(), but every rank must call it."
     if any(not stage.is_member for each in stuck for stage in each.stages):
         return (
@@ -88,45 +96,50 @@ def _called_alone(stuck: Sequence[Snapshot], proof: Deadlock, snapshots: Snapsho
 
 
 def _split_of(stuck: Sequence[Snapshot]) -> str:
-    """The key of a split in whose different parts these ranks are."""
+    """Return the key of a split in whose different parts these ranks are, or ""."""
     for level in zip(*(each.stages for each in stuck), strict=False):
         if len({stage.part for stage in level}) > 1:
             return str(level[0].key)
     return ""
 
 
-def _repeats(each: Snapshot) -> bool:
-    """Whether it waits in a kind of call that has just succeeded."""
+def _repeats_a_call(each: Snapshot) -> bool:
+    """Return whether the rank waits in a kind of call that has just succeeded, as in a loop."""
     done = {(call.owner, call.op) for call in each.calls if not call.is_pending}
     is_again = any((call.owner, call.op) in done for call in each.calls if call.is_pending)
     return is_again and each.activity not in (Activity.FINISHED, Activity.STEP)
 
 
-def _of_weight_transfer(stuck: Sequence[Snapshot]) -> str:
+def _for_weight_transfer(stuck: Sequence[Snapshot]) -> str:
+    """Advise on a ``Stage.transfer`` that the ranks did not all call alike."""
     if not any(each.activity is Activity.WEIGHT_TRANSFER for each in stuck):
         return ""
     others = [each for each in stuck if each.activity is not Activity.WEIGHT_TRANSFER]
-    return f"{_ranks(others)} did not call transfer(). " * bool(others) + (
+    absent = f"{_ranks(others)} did not call transfer(). " if others else ""
+    return absent + (
         "Every member of the source and of each part in `to` must make each call, with the same "
         "`source` and `to`."
     )
 
 
-def _of_any(stuck: Sequence[Snapshot]) -> str:
-    """Unless some rank has left the loop, which is then the cause."""
+def _for_any(stuck: Sequence[Snapshot]) -> str:
+    """Advise on a ``Stage.any`` that only some ranks called."""
     asking = [each for each in stuck if each.activity is Activity.ANY]
     others = [each for each in stuck if each.activity is not Activity.ANY]
-    if not (asking and others) or any(set(asking[0].loops) - set(e.loops) for e in others):
+    if not (asking and others):
         return ""
+    if any(set(asking[0].loops) - set(each.loops) for each in others):
+        return ""  # Some rank has left the loop, and that is the cause.
     if any(each.is_training and each.uses_any for each in others):
-        return ""  # they may have skipped a backward, and gone on to the next step's any()
+        return ""  # They may have skipped a backward, and gone on to the next step's any().
     return (
         f"{_ranks(asking)} called any(), and {name_ranks(each.rank for each in others)} did not. "
         "Every member must call it each time: outside any branch, and before any `continue`."
     )
 
 
-def _in_a_loop(stuck: Sequence[Snapshot], blamed: Sequence[int], policy: Policy) -> str:
+def _for_loop(stuck: Sequence[Snapshot], blamed: Sequence[int], policy: Policy) -> str:
+    """Advise on ranks that ran a training loop unevenly: some left it, or skipped a step."""
     stage = policy.stage_expression
     if joined := [each for each in stuck if each.is_joined]:
         return (
@@ -134,16 +147,21 @@ def _in_a_loop(stuck: Sequence[Snapshot], blamed: Sequence[int], policy: Policy)
             f"of the model itself. Move any other out of the loop, or use `{stage}.lockstep`."
         )
     training = [each for each in stuck if each.activity in _TRAINING]
-    looping = [each for each in training or filter(_repeats, stuck) if each.loops]
-    if len(training) == len(stuck) == len(looping) and len({e.loops for e in stuck}) == 1:
+    in_a_step = training or [each for each in stuck if _repeats_a_call(each)]
+    looping = [each for each in in_a_step if each.loops]
+    all_train_in_loops = len(training) == len(stuck) == len(looping)
+    if all_train_in_loops and len({each.loops for each in stuck}) == 1:
         return ""
     is_odd = bool(training) and all(each.rank in blamed for each in training)
-    alone = _evaluates_alone(training) if is_odd or not looping else ""
+    alone = _for_lone_evaluation(training) if is_odd or not looping else ""
     if not looping or (alone and any(each.is_evaluating for each in training)):
         return alone
+    # The loop in question is the innermost of the rank that is most clearly in a training step.
     first = max(looping, key=lambda each: (each.activity is Activity.BACKWARD, len(each.loops)))
-    loop, split = first.loops[-1], _split_of(stuck)
-    stage += ".parent" * bool(split)
+    loop = first.loops[-1]
+    split = _split_of(stuck)
+    if split:
+        stage += ".parent"
     is_paced = loop in first.paced and not (split and first.paced[loop].startswith(split))
     gone = [each for each in stuck if loop not in each.loops]
     if gone and is_paced:
@@ -152,13 +170,11 @@ def _in_a_loop(stuck: Sequence[Snapshot], blamed: Sequence[int], policy: Policy)
             "step's collectives."
         )
     if gone:
-        may_join = (
-            policy.suggests_join and first.activity is not Activity.FORWARD and bool(training)
-        )
+        may_join = policy.suggests_join and first.activity is not Activity.FORWARD and training
+        join = "put the loop under `with model.join():`, or " if may_join else ""
         return (
             f"{_ranks(gone)} left the loop first. If ranks hold different numbers of batches, "
-            f"{'put the loop under `with model.join():`, or ' * may_join}"
-            f"iterate with `for batch in {stage}.lockstep(loader)`. {alone}"
+            f"{join}iterate with `for batch in {stage}.lockstep(loader)`. {alone}"
         ).rstrip()
     skipping = [each for each in stuck if each.activity not in _TRAINING]
     if not (skipping and training):
@@ -175,13 +191,14 @@ def _in_a_loop(stuck: Sequence[Snapshot], blamed: Sequence[int], policy: Policy)
     return f"{_ranks(skipping)} skipped this step's {what}. {remedy}"
 
 
-def _evaluates_alone(training: Sequence[Snapshot]) -> str:
+def _for_lone_evaluation(training: Sequence[Snapshot]) -> str:
+    """Advise on a DDP or FSDP model whose forward only some ranks ran."""
     if syncing := [each for each in training if each.activity is Activity.BUFFER_SYNC]:
         return (
             f"{_ranks(syncing)} called a DDP model alone, and its forward broadcasts buffers. To "
             "evaluate on some ranks only, call `model.module`."
         )
-    if gathering := [e for e in training if e.activity is Activity.FORWARD]:
+    if gathering := [each for each in training if each.activity is Activity.FORWARD]:
         return (
             f"{_ranks(gathering)} called an FSDP model alone, and its forward gathers the weights. "
             "Every rank must call it."
@@ -189,7 +206,8 @@ def _evaluates_alone(training: Sequence[Snapshot]) -> str:
     return ""
 
 
-def _of_p2p_calls(stuck: Sequence[Snapshot]) -> str:
+def _for_p2p_calls(stuck: Sequence[Snapshot]) -> str:
+    """Advise on sends and receives that do not match, in their tags or in their order."""
     waiting = [each for each in stuck if each.activity is Activity.P2P]
     posted = {
         (call.owner, call.op, each.rank, peer): call
@@ -219,7 +237,9 @@ def _of_p2p_calls(stuck: Sequence[Snapshot]) -> str:
 
 
 def for_timeout(late: Sequence[int], snapshots: Snapshots, option: str, policy: Policy) -> str:
-    who, seen = name_ranks(late).capitalize(), [snapshots[r] for r in late if r in snapshots]
+    """Return the remedy for a timeout. ``option`` names the limit that has passed."""
+    who = name_ranks(late).capitalize()
+    seen = [snapshots[r] for r in late if r in snapshots]
     activities = {each.activity for each in seen}
     if activities == {Activity.FINISHED}:
         return f"{who} left without making that call. {_SAME_ORDER}"

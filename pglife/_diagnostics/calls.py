@@ -1,4 +1,4 @@
-"""What ranks gave to one collective, and how that differs. Pure."""
+"""Describes what each rank gave to an operation, and finds how the ranks differ in that."""
 
 import enum
 import math
@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import attrs
 
-# These can finish on one rank before every rank has started them, and may be mid-transfer.
+# These can finish on one rank before every rank has started them, and may still be moving data.
 ROOTED = ("broadcast", "gather", "scatter", "reduce")
 _MOST_TENSORS = 4
 
@@ -14,7 +14,10 @@ Tensors = tuple[tuple[str, tuple[int, ...] | None], ...]
 
 
 class Term(enum.Enum):
-    """A value completes "ranks gave one collective different ..."."""
+    """Something that ranks must agree on in a collective.
+
+    Its value completes the sentence "ranks gave one collective different ...".
+    """
 
     OP = "operations"
     ROOT = "roots"
@@ -37,15 +40,15 @@ class Call:
 
     owner: str = ""  # the key of its group's backend
     number: int = 0
-    ranks: str = ""  # packed job ranks: the group's, or a transfer's peers
+    ranks: str = ""  # packed job ranks: the group's, or the peer of a send or receive
     op: str
     root: int | None = None  # a job rank
-    given_root: int | None = None  # for display: as its default group counts, which may change
+    given_root: int | None = None  # the root as the default group of that time counts, for display
     tensors: Tensors = attrs.field(default=(), converter=_as_tensors)
     reduction: str = ""
     tag: int = 0
     is_pending: bool = False
-    thread: str = ""  # its name, unless it is the one that opened the stage
+    thread: str = ""  # the launching thread's name, unless that opened the stage
     place: str = ""
     source: str = ""
 
@@ -54,7 +57,7 @@ class Call:
         return self.op in ("send", "recv")
 
     def value(self, term: Term) -> object:
-        """None if it is not known, or may rightly differ."""
+        """Return the call's value of this term, or None if it is unknown or may rightly differ."""
         shapes = [shape for _, shape in self.tensors if shape is not None]
         values = {
             Term.OP: self.op.removesuffix("_coalesced"),
@@ -67,17 +70,22 @@ class Call:
         return values[term]
 
     def describe(self) -> str:
+        """Return the call as a report shows it, such as ``all_reduce(float32[4], op=SUM)``."""
         shown = [f"{dtype}{'' if shape is None else list(shape)}" for dtype, shape in self.tensors]
         if len(shown) > _MOST_TENSORS:
             shown[_MOST_TENSORS:] = [f"... {self.value(Term.SIZE)} values in all"]
         if self.root is not None:
-            shown.append(
-                f"{'src' if self.op in ('broadcast', 'scatter') else 'dst'}={self.given_root}"
-            )
-        shown += [f"op={self.reduction}"] * bool(self.reduction)
+            argument = "src" if self.op in ("broadcast", "scatter") else "dst"
+            shown.append(f"{argument}={self.given_root}")
+        if self.reduction:
+            shown.append(f"op={self.reduction}")
         return f"{self.value(Term.OP)}({', '.join(shown)})"
 
 
 def difference(calls: Collection[Call], terms: Iterable[Term] = Term) -> Term | None:
-    """The first of the ``terms`` that two of the calls are known to differ in."""
-    return next((t for t in terms if len({each.value(t) for each in calls} - {None}) > 1), None)
+    """Return the first of the ``terms`` that two of the calls are known to differ in."""
+    for term in terms:
+        known_values = {each.value(term) for each in calls} - {None}
+        if len(known_values) > 1:
+            return term
+    return None

@@ -1,4 +1,8 @@
-"""Follows waits to their end, since a rank that only waits for another is not at fault. Pure."""
+"""Follows a chain of waits to its end, to find whom to blame for a timeout or a stall.
+
+A rank that only waits for another is not at fault. This uses each snapshot's rough need, so it
+proves nothing.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -7,7 +11,7 @@ from pglife._text import unpack_ranks
 
 
 def behind(need: Need, snapshots: Snapshots) -> list[int]:
-    """The ranks that are not known to have done their part."""
+    """Return the need's ranks that are not known to have done their part, or else all of them."""
 
     def has_done(rank: int) -> bool:
         counters = snapshots[rank].progress.get(need.owner, {}) if rank in snapshots else {}
@@ -18,20 +22,27 @@ def behind(need: Need, snapshots: Snapshots) -> list[int]:
 
 
 def reached(start: Iterable[int], ranks: Sequence[int], snapshots: Snapshots) -> set[int]:
-    """``start``, and all that they wait for. A wait that says no more is for any of ``ranks``."""
-    found, seen = set(start), set[Need | None]()
+    """Return the ranks of ``start``, and all that they wait for, directly or through others.
+
+    A wait that does not say whom it needs is taken to be for any of ``ranks``.
+    """
+    found = set(start)
+    seen = set[Need | None]()
     todo = list(found)
     while todo:
         each = snapshots.get(todo.pop())
         if each and each.activity is not Activity.RUNNING and each.awaits not in seen:
             seen.add(each.awaits)
-            todo += set(behind(each.awaits, snapshots) if each.awaits else ranks) - found
+            awaited = behind(each.awaits, snapshots) if each.awaits else ranks
+            todo += set(awaited) - found
             found.update(todo)
     return found
 
 
 def ends(chain: Collection[int], snapshots: Snapshots) -> list[int]:
-    """Those that wait for nobody, or do not answer."""
+    """Return the ranks of the chain that wait for nobody, or do not answer."""
     return sorted(
-        r for r in chain if r not in snapshots or snapshots[r].activity is Activity.RUNNING
+        rank
+        for rank in chain
+        if rank not in snapshots or snapshots[rank].activity is Activity.RUNNING
     )

@@ -1,4 +1,4 @@
-"""Which of the ranks that disagree is the odd one. Pure."""
+"""Decides which of the ranks that disagree are the odd ones, and so are blamed."""
 
 import collections
 from collections.abc import Mapping
@@ -7,37 +7,60 @@ from pglife._diagnostics.calls import Term
 from pglife._diagnostics.diagnosis import Deadlock
 from pglife._diagnostics.rank_snapshot import Activity, Snapshot, Snapshots
 
+# A rank in one of these has left the work that the others are doing.
 _APART = Activity.FINISHED, Activity.BARRIER, Activity.STEP
 
 
 def odd_ones(proof: Deadlock, snapshots: Snapshots) -> list[int]:
-    """The minority. In a tie, those that have left the common work; failing that, all of them."""
+    """Return the minority of a deadlock's ranks.
+
+    In a tie, it returns those that have left the common work, and failing that, all of them.
+    """
 
     def side(each: Snapshot) -> object:
+        """Return a value that is equal for ranks that are doing the same thing."""
         return each.through or each.is_training or (each.activity, each.op, each.place)
 
-    def oddness(each: Snapshot) -> tuple[int, ...]:
+    def usualness(each: Snapshot) -> tuple[int, ...]:
+        """Return a sort key that is least for the oddest rank."""
         call = proof.calls.get(each.rank)
-        is_alone = each.through or (each.activity is Activity.BUFFER_SYNC and each.is_evaluating)
-        kind = (
-            0 if is_alone else 1 if each.activity in _APART else 3 - (each.activity is Activity.ANY)
-        )
-        return votes[call.value(Term.OP)] if call else 0, sides[side(each)], kind
+        in_same_op = op_counts[call.value(Term.OP)] if call else 0
+        return in_same_op, side_counts[side(each)], _tie_breaker(each)
 
     stuck = {rank: snapshots[rank] for rank in proof.ends or proof.ranks}
     # A rank outside the proof counts if it has made the same call, or is further on in the same.
-    alike = {r: s for r, s in snapshots.items() if r in stuck or s.through or s.is_training}
-    sides = collections.Counter(map(side, alike.values()))
-    at = {(call.owner, call.number) for call in proof.calls.values()}
-    made = {r: c for r, s in snapshots.items() for c in s.calls if (c.owner, c.number) in at}
-    ops = (each.value(Term.OP) for each in {**made, **proof.calls}.values() if not each.is_p2p)
-    votes = collections.Counter(ops)
-    least = min(map(oddness, stuck.values()))
-    return sorted(rank for rank, each in stuck.items() if oddness(each) == least)
+    side_counts = collections.Counter(
+        side(each)
+        for rank, each in snapshots.items()
+        if rank in stuck or each.through or each.is_training
+    )
+    disputed = {(call.owner, call.number) for call in proof.calls.values()}
+    made = {
+        rank: call
+        for rank, each in snapshots.items()
+        for call in each.calls
+        if (call.owner, call.number) in disputed
+    }
+    calls = {**made, **proof.calls}.values()
+    op_counts = collections.Counter(call.value(Term.OP) for call in calls if not call.is_p2p)
+    least = min(map(usualness, stuck.values()))
+    return sorted(rank for rank, each in stuck.items() if usualness(each) == least)
+
+
+def _tie_breaker(snapshot: Snapshot) -> int:
+    """Rank what a rank is doing by how likely that is the mistake, from 0 for the likeliest."""
+    evaluates_with_ddp = snapshot.activity is Activity.BUFFER_SYNC and snapshot.is_evaluating
+    if snapshot.through or evaluates_with_ddp:
+        return 0
+    if snapshot.activity in _APART:
+        return 1
+    if snapshot.activity is Activity.ANY:
+        return 2
+    return 3
 
 
 def minority(values: Mapping[int, object]) -> list[int]:
-    """In a tie, all of them."""
+    """Return the ranks that have the rarest value, or each of the rarest in a tie."""
     counts = collections.Counter(value for value in values.values() if value is not None)
     least = min(counts.values(), default=0)
     return sorted(rank for rank, value in values.items() if counts[value] == least)

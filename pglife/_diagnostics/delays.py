@@ -1,4 +1,4 @@
-"""The text of a warning that the job stands still. Pure."""
+"""Writes the warning that a job stands still, which the timekeeper gives before any timeout."""
 
 from collections.abc import Sequence
 
@@ -11,21 +11,26 @@ from pglife._text import duration, shown
 
 
 def silence_of(rank: int, snapshots: Snapshots) -> str:
-    """Why a rank gives no answer, as far as another on its host can tell."""
-    state = next(filter(None, (each.neighbours.get(str(rank)) for each in snapshots.values())), "")
-    if state in ("computing", "sleeping"):  # so its watcher would run, if it could
+    """Say why a rank gives no answer, as far as another on its host can tell."""
+    states = (each.neighbours.get(str(rank)) for each in snapshots.values())
+    state = next(filter(None, states), "")
+    if state in ("computing", "sleeping"):  # Its watcher would answer, if it could run.
         return "holding the GIL"
     return state or "stopped, or holding the GIL"
 
 
 def _order(each: Snapshot) -> tuple[object, ...]:
-    """Of two ranks that wait in different stages or parts, the lesser reports."""
+    """Return a sort key. Of two ranks that wait in different stages or parts, the lesser warns."""
     inner = each.stages[-1]
     return not inner.is_member, -len(each.stages), inner.key, inner.part or ""
 
 
 def warning(me: int, size: int, ranks: Sequence[int], snapshots: Snapshots, after: float) -> str:
-    """Empty if it is no longer true, or is another rank's to give. ``ranks`` are the stage's."""
+    """Return the warning of the rank ``me``, which has stood still for ``after`` seconds.
+
+    It is empty if that is no longer true, or if it is another rank's to give. ``ranks`` are the
+    stage's, and ``size`` is the job's.
+    """
     mine = snapshots.get(me)
     if not (mine and mine.stages):
         return ""
@@ -37,10 +42,10 @@ def warning(me: int, size: int, ranks: Sequence[int], snapshots: Snapshots, afte
     for rank in set(range(size)) - seen.keys():
         seen[rank] = Snapshot(rank=rank, condition=silence_of(rank, snapshots))
     stage = shown(mine.stages[-1].name)
-    if mine.activity is Activity.RUNNING:  # in a lockstep loop
+    if mine.activity is Activity.RUNNING:  # It is in a lockstep loop, and waits for nobody.
         held = [each for each in waiting if each.rank in ranks]
         if not held:
-            if any(snapshots[r].still <= after / 2 for r in ranks if r in snapshots):
+            if any(snapshots[rank].still <= after / 2 for rank in ranks if rank in snapshots):
                 return ""
             said = (
                 f"no rank has finished a lockstep step of stage {stage} for {duration(mine.still)}"

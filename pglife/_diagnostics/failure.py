@@ -1,4 +1,8 @@
-"""A stage's first cause, as every rank sees it."""
+"""A stage's first cause, in the form that every rank sees.
+
+A ``Failure`` is written to the store as the stage's verdict. Each rank makes its exception from
+that, and tags the exception with it, so that an outer stage knows what was reported already.
+"""
 
 import os
 import traceback
@@ -19,8 +23,8 @@ from pglife._text import (
     unpack_ranks,
 )
 
-# Exceptions take no weak references, so the cause rides on the exception. As text, so that a
-# pickled exception needs nothing of pglife.
+# Exceptions take no weak references, so the cause is an attribute of the exception. It is text, so
+# that a pickled exception needs nothing of pglife.
 _TAG = "_pglife_cause"
 _ERRORS: dict[str, type[StageError]] = {
     "raised": PeerFailedError,
@@ -32,26 +36,29 @@ _ERRORS: dict[str, type[StageError]] = {
 
 
 def _as_ranks(ranks: Iterable[int] | str) -> tuple[int, ...]:
-    """Errors that were pickled before 0.2 hold a list, and later ones packed text."""
+    """Accept both forms: errors pickled before 0.2 hold a list, and later ones packed text."""
     return tuple(unpack_ranks(ranks) if isinstance(ranks, str) else ranks)
 
 
 @attrs.frozen(kw_only=True)
 class Failure:
+    """Why a stage has failed, who is to blame, and the report that says so."""
+
     kind: str = attrs.field(validator=attrs.validators.in_(_ERRORS))
     stage: str
-    ranks: tuple[int, ...] = attrs.field(converter=_as_ranks)
+    ranks: tuple[int, ...] = attrs.field(converter=_as_ranks)  # the job ranks that are blamed
     report: str
     reporter: int  # the rank that prints the whole report if nobody catches the error
-    types: tuple[str, ...] = attrs.field(default=(), converter=as_strings)  # of the exception
+    # If a rank has raised, these are its exception's class and bases, its text and its traceback.
+    types: tuple[str, ...] = attrs.field(default=(), converter=as_strings)
     message: str = ""
     traceback: str = ""
-    path: str = ""  # of a ResumeError
-    index: int | None = None  # of the item of a map
+    path: str = ""  # the path of a ResumeError
+    index: int | None = None  # the position of the map's item that failed
     origin: int = 0  # the raised exception's id() on its own rank
     through: str = ""  # the key of the last scope that the exception came out of
-    strands: bool = False  # its rank may have left the others to connect without it
-    token: str = attrs.field(factory=lambda: os.urandom(6).hex())
+    strands: bool = False  # True if its rank may have left the others to connect without it
+    token: str = attrs.field(factory=lambda: os.urandom(6).hex())  # tells failures apart
 
     def encode(self) -> bytes:
         return to_json({**attrs.asdict(self, recurse=False), "ranks": pack_ranks(self.ranks)})
@@ -61,7 +68,7 @@ class Failure:
         return from_json(data, lambda fields: Failure(**fields), "a stage's verdict")
 
     def error(self) -> StageError:
-        """What a rank raises when the fault is not its own exception."""
+        """Return what a rank raises when the fault is not its own exception."""
         error = _ERRORS[self.kind](
             printable(self.report, 64_000), stage=self.stage, ranks=self.ranks
         )
@@ -75,15 +82,20 @@ class Failure:
         return error
 
     def error_at_exit(self) -> Exception:
-        """The same, as it comes out of the stage. A record's trouble is every rank's."""
+        """Return the error as it comes out of the stage.
+
+        Every rank raises a ``ResumeError`` alike.
+        """
         if not self.is_a(ResumeError):
             return self.error()
         return ResumeError(printable(self.message, 64_000), path=self.path)
 
     def tag(self, error: BaseException) -> None:
+        """Attach this failure to the exception, where ``cause_of`` finds it."""
         vars(error)[_TAG] = self.encode().decode()
 
     def is_a(self, *types: type[BaseException]) -> bool:
+        """Return whether the first cause was an instance of one of these types."""
         names = self.types or type_names(_ERRORS[self.kind])
         return any(type_names(each)[0] in names for each in types)
 
@@ -93,13 +105,13 @@ class Failure:
 
 
 def cause_of(error: BaseException) -> Failure | None:
-    """The failure that ``error`` has already reported, if it has come out of a stage."""
+    """Return the failure that ``error`` has already reported, if it has come out of a stage."""
     tag = vars(error).get(_TAG)
     return Failure.decode(tag) if tag else None
 
 
 def caused_by(error: BaseException, *types: type[BaseException]) -> bool:
-    """Whether the first cause of the stage that raised ``error`` was one of ``types``.
+    """Return whether the first cause of the stage that raised ``error`` was one of ``types``.
 
     The answer is the same on every rank, although the culprit raises its own exception and the
     others raise ``PeerFailedError``. For an error that came from no stage, it is ``isinstance``.
@@ -112,6 +124,7 @@ def caused_by(error: BaseException, *types: type[BaseException]) -> bool:
 
 
 def exception_types(value: object, name: str) -> tuple[type[BaseException], ...]:
+    """Return the user's argument ``name`` as a flat tuple of types, or raise ``UsageError``."""
     if isinstance(value, type) and issubclass(value, BaseException):
         return (value,)
     if isinstance(value, (tuple, list)) and value:
@@ -122,17 +135,21 @@ def exception_types(value: object, name: str) -> tuple[type[BaseException], ...]
 
 
 def type_names(kind: type) -> tuple[str, ...]:
-    """Names that compare across processes, in which the main module has two names."""
+    """Return the names of a class and its bases, in a form that compares across processes.
+
+    The main module has another name in a spawned process.
+    """
     names = (f"{each.__module__}:{each.__qualname__}" for each in kind.__mro__[:-1])
     return tuple(name.replace("__mp_main__:", "__main__:") for name in names)
 
 
 def short_name(type_name: str) -> str:
+    """Return the bare class name in one of ``type_names``."""
     return type_name.partition(":")[2].rpartition(".")[2]
 
 
 def chain(error: BaseException) -> Iterator[BaseException]:
-    """The error and those behind it, newest first."""
+    """Yield the error and those behind it, newest first."""
     seen: set[int] = set()
     link: BaseException | None = error
     while link is not None and id(link) not in seen:
@@ -154,7 +171,9 @@ def raised(error: BaseException, stage: str, rank: int, where: str, advice: str 
         trace = printable("".join(traceback.format_tb(error.__traceback__)).rstrip())
     summary = one_line(short_name(types[0]) + (f": {message}" if message else ""), 300)
     lines = [f"stage {shown(stage)} failed: rank {rank} ({where}) raised {summary}"]
-    lines += [f"  {line}" for line in trace.split("\n")] + [advice] * (advice not in message)
+    lines += [f"  {line}" for line in trace.split("\n")]
+    if advice not in message:  # An empty one is in every message.
+        lines.append(advice)
     return Failure(
         kind="raised",
         stage=stage,

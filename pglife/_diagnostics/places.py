@@ -1,4 +1,8 @@
-"""Finding the user's own line in a stack."""
+"""Finds the user's own line in a stack, and what the source around that line does.
+
+A report shows a rank at the line that its user wrote, and not deep inside torch. A place is a text
+such as ``train.py:41``.
+"""
 
 import ast
 import functools
@@ -21,6 +25,11 @@ PGLIFE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(getattr(importlib.util.find_spec("torch"), "origin", "\0/")) + os.sep
 _MODULE = os.path.join(_TORCH, "nn", "modules", "module.py")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
+# How far a file is from the user's own code.
+_OWN = 0
+_LIBRARY = 1  # any installed package but those below
+_FRAMEWORK = 2  # torch, pytest, Python and pglife
+
 _CATCHES = re.compile(r"\b(RuntimeError|Exception|BaseException|Dist\w*Error)\b")
 _SUPPRESSES = re.compile(rf"\b(suppress|raises)\(.*{_CATCHES.pattern}")
 _GIVES_UP = re.compile(r"raise\b|(sys\.|os\._)?exit\(")
@@ -31,7 +40,7 @@ def stack_of_traceback(trace: TracebackType | None) -> Stack:
 
 
 def has_left_pglife(stack: Stack) -> bool:
-    """Whether any of the user's code runs on top of pglife's last frame."""
+    """Return whether any of the user's code runs on top of pglife's last frame."""
     for code, _ in reversed(stack):
         if code.co_filename.startswith(PGLIFE) or is_users(code):
             return is_users(code)
@@ -44,48 +53,59 @@ def is_test_runner(path: str) -> bool:
 
 @functools.lru_cache(4096)
 def _distance(path: str) -> int:
-    """0 for the user's code, 1 for an installed library, 2 for torch, pytest, Python, pglife."""
+    """Return how far this file is from the user's own code."""
     if path.startswith((PGLIFE, _TORCH, "<frozen", "<string>")) or is_test_runner(path):
-        return 2
+        return _FRAMEWORK
     if "site-packages" in path or "dist-packages" in path:
-        return 1
-    return 2 if path.startswith(_STDLIB) else 0
+        return _LIBRARY
+    return _FRAMEWORK if path.startswith(_STDLIB) else _OWN
 
 
 def is_users(code: CodeType) -> bool:
-    return _distance(code.co_filename) < 2
+    """Return whether the code is the user's own, or that of a library which the user installed."""
+    return _distance(code.co_filename) < _FRAMEWORK
 
 
 def is_own(path: str) -> bool:
-    """Whether the file is the user's, and no installed library's."""
-    return _distance(path) == 0
+    """Return whether the file is the user's, and no installed library's."""
+    return _distance(path) == _OWN
 
 
 def expects_ctrl_c(stack: Stack) -> bool:
-    """Whether a function of the user's own on the stack names it, as an ``except`` does."""
+    """Return whether the user's code on the stack names KeyboardInterrupt, as if to catch it."""
     return any(is_own(c.co_filename) and "KeyboardInterrupt" in c.co_names for c, _ in stack)
 
 
 def user_place(stack: Stack) -> tuple[str, str]:
-    """``train.py:41`` and its source, for the innermost frame that is most the user's own."""
+    """Return the place and source of the innermost frame that is most the user's own.
+
+    Both are empty if the stack has none of the user's code.
+    """
     return _nearest(reversed(stack))
 
 
 def here() -> tuple[str, str]:
+    """Return the ``user_place`` of this thread's own stack."""
     return _nearest(outwards())
 
 
 def outwards() -> Iterator[tuple[CodeType, int]]:
-    """This thread's stack, innermost first."""
+    """Yield the code and line of each frame of this thread, innermost first."""
     return ((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
 
 
 def _nearest(outwards: Iterable[tuple[CodeType, int]]) -> tuple[str, str]:
-    least, path, number = 2, "", 0
+    """Return the place and source of the first frame that is nearest to the user's own code."""
+    least = _FRAMEWORK
+    path = ""
+    number = 0
     for code, line in outwards:
-        if (distance := _distance(code.co_filename)) < least:
-            least, path, number = distance, code.co_filename, line
-            if least == 0:
+        distance = _distance(code.co_filename)
+        if distance < least:
+            least = distance
+            path = code.co_filename
+            number = line
+            if least == _OWN:
                 break
     if not path:
         return "", ""
@@ -103,22 +123,22 @@ def format_stack(stack: Stack) -> str:
 
 
 def loops(stack: Stack, *, fetching: bool = False) -> tuple[str, ...]:
-    """The loops that the stack is in, outermost first, and outside any model.
+    """Return the places of the loops that the stack is in, outermost first, outside any model.
 
-    With ``fetching``, only those that are asking for their next item.
+    With ``fetching``, only the loops that are asking for their next item count.
     """
     outside = itertools.takewhile(lambda each: each[0].co_filename != _MODULE, stack)
     found: list[str] = []
     for code, line in reversed([each for each in outside if is_users(each[0])]):
-        here = [
-            f"{os.path.basename(code.co_filename)}:{first}"
-            for first, header, last in _loops_in(code.co_filename)
-            if code.co_firstlineno <= first <= (line or 0) <= (header if fetching else last)
-        ]
-        found[:0] = here
+        in_frame = []
+        for first, header_end, last in _loops_in(code.co_filename):
+            end = header_end if fetching else last
+            if code.co_firstlineno <= first <= (line or 0) <= end:
+                in_frame.append(f"{os.path.basename(code.co_filename)}:{first}")
+        found = in_frame + found
         passes_items_on = code.co_flags & inspect.CO_GENERATOR or code.co_name == "__next__"
-        if fetching and here and not passes_items_on:
-            break  # its caller may be on a loop's first line too, as in a comprehension
+        if fetching and in_frame and not passes_items_on:
+            break  # Its caller may be on a loop's first line too, as in a comprehension.
     return tuple(found)
 
 
@@ -136,31 +156,37 @@ def _syntax_of(path: str) -> ast.AST:
 
 @functools.lru_cache(16)
 def _loops_in(path: str) -> list[tuple[int, int, int]]:
-    """The first line of each, the last of its header, and its last."""
-    nodes = ast.walk(_syntax_of(path))
+    """Return the first line, the header's last line and the last line of each loop in a file."""
     kinds = ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
-    found = [each for each in nodes if isinstance(each, kinds)]
-    heads = (getattr(each, "iter", getattr(each, "test", each)) for each in found)
-    pairs = zip(found, heads, strict=True)
-    return sorted((e.lineno, head.end_lineno or 0, e.end_lineno or 0) for e, head in pairs)
+    found = []
+    for node in ast.walk(_syntax_of(path)):
+        if isinstance(node, kinds):
+            # A comprehension has neither, and is all header.
+            header = getattr(node, "iter", getattr(node, "test", node))
+            found.append((node.lineno, header.end_lineno or 0, node.end_lineno or 0))
+    return sorted(found)
 
 
 def goes_on_after_an_error(stack: Stack) -> bool:
-    """Whether the user's own code on the stack would catch a ``RuntimeError``, and go on."""
+    """Return whether the user's own code on the stack would catch a ``RuntimeError`` and go on."""
     own = ((code.co_filename, line or 0) for code, line in stack if is_own(code.co_filename))
     return any(line in lines for path, line in own for lines in _guarded_lines(path))
 
 
 @functools.lru_cache(16)
 def _guarded_lines(path: str) -> list[range]:
-    blocks = (each.body for each in ast.walk(_syntax_of(path)) if _swallows_errors(each))  # type: ignore[attr-defined]
-    return [range(body[0].lineno, body[-1].end_lineno + 1) for body in blocks]
+    """Return the lines of each block in the file whose errors are caught and not raised again."""
+    return [
+        range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1)
+        for node in ast.walk(_syntax_of(path))
+        if isinstance(node, (ast.With, ast.Try)) and _swallows_errors(node)
+    ]
 
 
-def _swallows_errors(node: ast.AST) -> bool:
+def _swallows_errors(node: ast.With | ast.Try) -> bool:
     if isinstance(node, ast.With):
         return any(_SUPPRESSES.search(ast.unparse(each.context_expr)) for each in node.items)
-    return isinstance(node, ast.Try) and any(
+    return any(
         (each.type is None or _CATCHES.search(ast.unparse(each.type)))
         and not _GIVES_UP.match(ast.unparse(each.body[-1]))
         for each in node.handlers

@@ -1,4 +1,7 @@
-"""From findings to text: the cause, then ranks folded by place, then one remedy. Pure."""
+"""Writes the report of each kind of failure.
+
+A report gives the cause in its first line, then a table of where the ranks are, then one remedy.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,39 +18,38 @@ from pglife._errors import signal_name
 from pglife._policy import STAGES, Policy
 from pglife._text import duration, name_ranks, one_line, shown, table
 
-_REQUESTS = "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT", "SIGXCPU"
+_STOP_SIGNALS = "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT", "SIGXCPU"
 
 
 def deadlock(proof: Deadlock, snapshots: Snapshots, policy: Policy = STAGES) -> Failure:
+    """Report a proven deadlock, or the exception that one of its ranks is still handling."""
     stuck = [snapshots[rank] for rank in proof.ranks]
     # A rank whose cleanup hangs has hidden the real cause.
-    handler = next((each for each in stuck if each.handling), None)
-    if handler and (handled := handler.handling):
-        never = policy.instead_of_syncing
-        note = (
-            f"Rank {handler.rank} then waited for the others while it handled this. {never} "
-            "a `finally` or `except` block."
-        )
-        if not policy.leaves_together and handler.activity is Activity.FINISHED:
-            note = f"Rank {handler.rank} then left the job, while the others waited for it."
-        rows = whereabouts(proof.ranks, snapshots)
-        return attrs.evolve(handled, report=f"{handled.report}\n{rows}\n{note}")
+    for each in stuck:
+        if each.handling:
+            rows = whereabouts(proof.ranks, snapshots)
+            note = _note_on_cleanup(each, policy)
+            return attrs.evolve(each.handling, report=f"{each.handling.report}\n{rows}\n{note}")
     inside = [
         rank
         for rank, each in snapshots.items()
         if any(stage.key == proof.stage.key for stage in each.stages)
     ]
-    cause, term = "ranks wait for each other", proof.term
-    whole = term not in (None, Term.OP)
-    seen = {rank: in_call(snapshots[rank], call, whole=whole) for rank, call in proof.calls.items()}
-    seen = {**snapshots, **seen}
-    culprits = odd_ones(proof, seen)
+    term = proof.term
+    arguments_differ = term not in (None, Term.OP)
+    seen = dict(snapshots)
+    for rank, call in proof.calls.items():
+        seen[rank] = in_call(snapshots[rank], call, whole=arguments_differ)
     if term:
         cause = f"{_differing(term)} (number {proof.number} of the group)"
     elif any(each.activity is Activity.FINISHED for each in stuck):
         cause = "ranks wait for a rank that has left it"
-    if term and whole:
+    else:
+        cause = "ranks wait for each other"
+    if term and arguments_differ:
         culprits = minority({rank: call.value(term) for rank, call in proof.calls.items()})
+    else:
+        culprits = odd_ones(proof, seen)
     lines = [
         f"stage {shown(proof.stage.name)} cannot finish: {cause}",
         whereabouts(inside, seen),
@@ -62,7 +64,19 @@ def deadlock(proof: Deadlock, snapshots: Snapshots, policy: Policy = STAGES) -> 
     )
 
 
+def _note_on_cleanup(handler: Snapshot, policy: Policy) -> str:
+    """Say what a rank did while it handled its own exception, so that the others never heard."""
+    if not policy.leaves_together and handler.activity is Activity.FINISHED:
+        return f"Rank {handler.rank} then left the job, while the others waited for it."
+    never = policy.instead_of_syncing
+    return (
+        f"Rank {handler.rank} then waited for the others while it handled this. {never} "
+        "a `finally` or `except` block."
+    )
+
+
 def unproven(proof: Deadlock, snapshots: Snapshots) -> str:
+    """Say that ranks wait for each other, and which thread may yet end that."""
     busy = next(snapshots[rank] for rank in proof.ranks if not snapshots[rank].alone)
     return (
         f"{name_ranks(proof.ranks).capitalize()} wait for each other. That is a deadlock, unless "
@@ -71,7 +85,7 @@ def unproven(proof: Deadlock, snapshots: Snapshots) -> str:
 
 
 def suspicion(proof: Deadlock, snapshots: Snapshots, policy: Policy) -> Failure:
-    """What a timeout will report, below a first line of its own."""
+    """Report an unproven deadlock, as a timeout will show it below a first line of its own."""
     found = deadlock(proof, snapshots, policy)
     *rows, remedy = found.report.split("\n")[1:]
     return attrs.evolve(found, report="\n".join([*rows, unproven(proof, snapshots), remedy]))
@@ -86,7 +100,7 @@ def _differing(term: Term) -> str:
 def odd_first(
     stage: str, cause: str, rows: Mapping[int, Row], values: Mapping[int, object], remedy: str
 ) -> Failure:
-    """A mismatch, for which the ranks with the rarest of the ``values`` are blamed."""
+    """Report a mismatch, for which the ranks with the rarest of the ``values`` are blamed."""
     odd = minority(values)
     folded = sorted(fold_rows(rows), key=lambda each: each[0][0] not in odd)
     report = f"stage {shown(stage)} cannot go on: {cause}\n{as_table(folded)}\n{remedy}"
@@ -94,7 +108,10 @@ def odd_first(
 
 
 def calls_differ(stage: str, term: Term, calls: Mapping[int, Call]) -> Failure:
-    rows = {r: row_of(in_call(Snapshot(rank=r), call, whole=True)) for r, call in calls.items()}
+    """Report calls that were compared before their launch, and that differ in ``term``."""
+    rows = {
+        rank: row_of(in_call(Snapshot(rank=rank), call, whole=True)) for rank, call in calls.items()
+    }
     values = {rank: call.value(term) for rank, call in calls.items()}
     remedy = advice.FOR_TERM[term]
     if len({call.thread for call in calls.values()}) > 1:
@@ -114,20 +131,26 @@ def timeout(
     policy: Policy = STAGES,
     suspected: Failure | None = None,
 ) -> Failure:
-    """``missing`` are the ranks known to be late; without them, whom the reporter waits for."""
+    """Report that the limit ``option`` has passed, and blame the end of the chain of waits.
+
+    ``missing`` are the ranks that are known to be late. Without them, the chain starts at the
+    reporter if that waits, and otherwise at all of ``ranks``. ``suspected`` is an unproven
+    deadlock, which takes the place of the table and the remedy.
+    """
     chain = chain_of(ranks, snapshots, missing, reporter, option)
     activities = {rank: snapshots[rank].activity for rank in chain if rank in snapshots}
     finished = sorted(rank for rank in activities if activities[rank] is Activity.FINISHED)
     late = chains.ends(chain, snapshots) or missing or finished or sorted(chain)
-    late = suspected.ranks if suspected else late
-    if missing:  # some of them may only be waiting
+    if suspected:
+        late = suspected.ranks
+    if missing:  # Some of them may only be waiting.
         cause = cause.replace(name_ranks(missing), name_ranks(late), 1)
-    lines = [
-        f"stage {shown(stage)} timed out: {cause}",
-        whereabouts(chain.union(ranks), snapshots),
-        advice.for_timeout(late, snapshots, option, policy),
-    ]
-    lines[1:] = [suspected.report] if suspected else lines[1:]
+    lines = [f"stage {shown(stage)} timed out: {cause}"]
+    if suspected:
+        lines.append(suspected.report)
+    else:
+        lines.append(whereabouts(chain.union(ranks), snapshots))
+        lines.append(advice.for_timeout(late, snapshots, option, policy))
     return Failure(
         kind="timeout", stage=stage, ranks=late, report="\n".join(lines), reporter=reporter
     )
@@ -136,6 +159,7 @@ def timeout(
 def chain_of(
     ranks: Sequence[int], snapshots: Snapshots, missing: Sequence[int], reporter: int, option: str
 ) -> set[int]:
+    """Return the ranks that a timeout concerns: those it starts from, and all they wait for."""
     waits = reporter in snapshots and snapshots[reporter].activity is not Activity.RUNNING
     start = missing or ([reporter] if waits and option == "timeout" else ranks)
     return chains.reached(start, ranks, snapshots)
@@ -152,6 +176,7 @@ class Side:
 
 
 def mismatch(stage: str, cause: str, sides: Sequence[Side], remedy: str, *blamed: int) -> Failure:
+    """Report requests that differ. Without ``blamed``, the rank of every side is blamed."""
     ordered = sorted(sides, key=lambda side: side.rank)
     rows = [
         (f"rank {side.rank}", one_line(side.text, 400), one_line(side.place), one_line(side.source))
@@ -175,7 +200,10 @@ def lost(
     signal: int = 0,
     others: Snapshots | None = None,
 ) -> Failure:
-    """``signal`` is the one that killed it, if that is known. ``others`` are survivors."""
+    """Report the loss of ranks, or of the launcher's store if ``ranks`` is empty.
+
+    ``signal`` is the one that killed the process, if that is known. ``others`` are survivors.
+    """
     name = signal_name(signal)
     remedy = (
         "Look in that host's logs for a crash, the out-of-memory killer or a network fault, then "
@@ -200,7 +228,7 @@ def lost(
             "That comes from the out-of-memory killer, a scheduler or a person. Look in that "
             "host's logs, then start the job again."
         )
-    elif name in _REQUESTS:
+    elif name in _STOP_SIGNALS:
         remedy = (
             "To have all ranks stop together at that signal, give the stage `resume=` or "
             f"`stop_on={name!r}`."
@@ -212,7 +240,8 @@ def lost(
         )
     elif signal:
         remedy = "Look in that rank's output for the cause, then start the job again."
-    why += f": it was killed by {name}" if signal else ""
+    if signal:
+        why += f": it was killed by {name}"
     report = f"stage {shown(stage)} lost {who}: {why}\n{rows}The job cannot go on. {remedy}"
     return Failure(kind="lost", stage=stage, ranks=ranks, report=report, reporter=reporter)
 
@@ -220,6 +249,7 @@ def lost(
 def silent_store(
     stage: str, ranks: Sequence[int], who: str, seconds: float, reporter: int
 ) -> Failure:
+    """Report that the process which hosts the store has not answered for so long."""
     report = (
         f"stage {shown(stage)} timed out: no answer in {duration(seconds)} from {who}\n"
         "That process is stopped, or its host is cut off. The job cannot go on."
@@ -228,14 +258,17 @@ def silent_store(
 
 
 def left(stage: str, rank: int, who: str, how: str, ranks: Sequence[int]) -> Failure:
-    """A clean exit in the middle of what ``ranks`` do together. That rank prints nothing."""
+    """Report a clean exit in the middle of what ``ranks`` do together.
+
+    The rank that left prints nothing, so another is the reporter.
+    """
     report = f"stage {shown(stage)} cannot go on: rank {rank} ({who}) left the job\n{how}"
     reporter = next((each for each in ranks if each != rank), rank)
     return Failure(kind="mismatch", stage=stage, ranks=[rank], report=report, reporter=reporter)
 
 
 def cut(cause: Failure, owner: str) -> Failure:
-    """What a group raises that ``cause`` has cost an outer stage."""
+    """Return what a group of the outer stage ``owner`` raises, once ``cause`` has cut it."""
     note = (
         f"A group of stage {shown(owner)} was in use then, and had to be aborted. It cannot be "
         "used again, so open a new stage or group."
@@ -244,6 +277,7 @@ def cut(cause: Failure, owner: str) -> Failure:
 
 
 def shortage(lacking: Mapping[int, str]) -> str:
+    """Say that ranks cannot afford another group. ``lacking`` has what each would run out of."""
     what = lacking[min(lacking)]
     limit = "`ulimit -n`" if what == "descriptors" else "`ulimit -u`, or the container's `pids.max`"
     return (

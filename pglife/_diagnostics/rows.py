@@ -1,4 +1,4 @@
-"""A table of where ranks are, with those in one place folded. Pure."""
+"""Makes the table of a report, in which the ranks that are in one place share a row."""
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,22 +11,25 @@ from pglife._text import name_ranks, one_line, shown, table
 
 _MOST_ROWS = 12
 
-Row = tuple[str, str, str]
+Row = tuple[str, str, str]  # what a rank is doing, its place, and the source there
 
 
 def activity(snapshot: Snapshot) -> str:
+    """Say what the rank is doing, as in ``all_reduce, backward``."""
     doing = snapshot.doing or snapshot.condition or "running"
     both = snapshot.context and snapshot.context != doing
     return one_line(f"{doing}, {snapshot.context}" if both else doing, 400)
 
 
 def row_of(snapshot: Snapshot | None) -> Row:
+    """Return a rank's row. ``snapshot`` is None if the rank gave no answer."""
     if snapshot is None:
         return "busy or stopped: no answer", "", ""
     return activity(snapshot), one_line(snapshot.place), one_line(snapshot.source)
 
 
 def fold_rows(rows: Mapping[int, Row]) -> list[tuple[list[int], Row]]:
+    """Return each distinct row with its ranks, the rarest row first."""
     places = collections.defaultdict(list)
     for rank in sorted(rows):
         places[rows[rank]].append(rank)
@@ -34,15 +37,17 @@ def fold_rows(rows: Mapping[int, Row]) -> list[tuple[list[int], Row]]:
 
 
 def fold(ranks: Iterable[int], snapshots: Snapshots) -> list[tuple[list[int], Row]]:
-    """Ranks in the same place together, the odd ones out first."""
+    """Return the rows of these ranks, with those in one place together and the odd ones first."""
     return fold_rows({rank: row_of(snapshots.get(rank)) for rank in ranks})
 
 
 def whereabouts(ranks: Iterable[int], snapshots: Snapshots) -> str:
+    """Return the table of where these ranks are."""
     return as_table(fold(ranks, snapshots))
 
 
 def as_table(folded: Sequence[tuple[list[int], Row]]) -> str:
+    """Lay folded rows out as text. Of too many, the first ones and the last are shown."""
     rows = [(name_ranks(ranks), *row) for ranks, row in folded]
     if len(rows) > _MOST_ROWS:
         hidden = [rank for ranks, _ in folded[_MOST_ROWS - 2 : -1] for rank in ranks]
@@ -52,7 +57,10 @@ def as_table(folded: Sequence[tuple[list[int], Row]]) -> str:
 
 
 def in_call(snapshot: Snapshot, call: Call, *, whole: bool) -> Snapshot:
-    """The rank, shown at a call that need not be the one that it waits in."""
+    """Return the snapshot changed to show a call, which need not be the one that it waits in.
+
+    With ``whole``, the call's arguments are shown too.
+    """
     op = call.op.removesuffix("_coalesced")
     doing = call.describe() if whole else op
     if call.place and snapshot.op != op:  # The snapshot describes another of the rank's calls.

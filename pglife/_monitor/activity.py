@@ -56,6 +56,7 @@ def with_latest(snapshot: Snapshot, glance: Glance) -> Snapshot:
 
 
 def _current_operation(glance: Glance) -> Operation | None:
+    """Return the operation that the thread waits for or has failed in, if one is known."""
     if glance.wait.operation:
         return glance.wait.operation
     for lane in glance.lanes:

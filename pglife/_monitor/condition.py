@@ -1,4 +1,4 @@
-"""What a rank that waits for no other is doing instead."""
+"""Says what a rank that waits for no other is doing instead, for the warning of a stall."""
 
 import time
 
@@ -11,8 +11,10 @@ from pglife._torch.loaders import loading
 
 
 def of(glance: Glance) -> str:
+    """Describe the user's thread in a few words. This may sleep briefly, to measure its CPU."""
     fetching = next((code for code, _ in glance.stack if loading.is_fetching(code)), None)
-    if fetching and (found := loading.awaited_worker(stacks.receiver(glance.thread, fetching))):
+    found = loading.awaited_worker(stacks.receiver(glance.thread, fetching)) if fetching else None
+    if found:
         number, worker = found
         facts = f"pid {worker.pid}", thread_states.state_of(worker.pid), loading.line_of(worker)
         return f"waiting for DataLoader worker {number} ({', '.join(filter(None, facts))})"
@@ -27,6 +29,6 @@ def of(glance: Glance) -> str:
 
 
 def of_neighbours(job: Job) -> dict[str, str]:
-    """For those that cannot answer."""
+    """Return the kernel's state of each other rank on this host, in case it cannot answer."""
     here = (each for each in directory_of(job).here if each.rank != job.rank)
     return {str(each.rank): thread_states.state_of(each.pid) for each in here}

@@ -1,4 +1,8 @@
-"""Keeps the device timer fed, for as long as the liveness thread can run."""
+"""Ends a rank whose device is stuck while none of pglife's threads can run.
+
+A sync may block while it holds the GIL. So at each turn the liveness thread puts off a timer that
+needs no Python, and the timer fires only once that thread has stopped doing so.
+"""
 
 import os
 import threading
@@ -14,7 +18,7 @@ from pglife._torch.group_set import groups_of
 
 
 class LastResort:
-    """Ends a rank whose device is stuck past its timeout while pglife's threads cannot run."""
+    """Feeds the ``DeviceTimer`` with the timeout of the lanes that are in use."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -23,21 +27,23 @@ class LastResort:
         self._timer = DeviceTimer(job.grace / 2)
         # The lanes that have had work since the innermost stage began. Their timeouts count.
         self._used: dict[Lane, None] = {}
-        self._counts: dict[Lane, int] = {}  # of each lane's operations, when it was last seen
+        self._counts: dict[Lane, int] = {}  # each lane's operations, when it was last seen
 
     def cover(self, lane: Lane) -> None:
-        """Before a launch, after which the thread may keep the GIL at once."""
+        """Include this lane. Call this before a launch, after which the thread may hold the GIL."""
         if lane not in self._used and lane.device is not None:
             with self._lock:
                 self._used[lane] = None
                 self.feed()
 
     def begin_stage(self) -> None:
+        """Forget which lanes were in use, so that only the new stage's timeouts count."""
         with self._lock:
             self._counts = self._count_operations()
             self._used = {}
 
     def feed(self) -> None:
+        """Put the timer off, or pause it if no device has work to be stuck in."""
         job = self._job
         with self._lock:
             counts = self._count_operations()
@@ -52,7 +58,7 @@ class LastResort:
                 for device in devices_of(lanes)
                 for call in adapters[device].native_synchronize(device)
             ]
-            if not calls or is_capturing():  # a synchronize would spoil the capture
+            if not calls or is_capturing():  # A synchronize would spoil the capture.
                 self._timer.pause()
                 return
             reason = f"pglife: rank {job.rank} is ended, because its device is stuck"
@@ -71,7 +77,7 @@ class LastResort:
         return {lane: lane.operations() for lane in lanes if lane.queued and lane.device}
 
     def close(self) -> None:
-        if os.getpid() == self._pid:  # a forked child has no timers
+        if os.getpid() == self._pid:  # A forked child has no timers.
             with self._lock:
                 self._timer.close()
                 self._used = {}

@@ -1,4 +1,4 @@
-"""Ranks do not outlive their launcher, except to finish a checkpoint.
+"""Ends a rank whose launcher has died, but first lets it finish a checkpoint.
 
 A scheduler signals every process of a job, and the launcher may well die first, with its store.
 """
@@ -20,46 +20,58 @@ from pglife._torch.checkpoints import saves
 logger = logging.getLogger("pglife")
 
 _LAUNCHERS = ("torchrun", "Open MPI", "MPICH")
-_REQUESTS = {
+_STOP_SIGNALS = {
     *(signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
     *(signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU),
 }
 
 
 class Launcher:
+    """Watches the rank's parent process, if that is a launcher which pglife knows."""
+
     def __init__(self, job: Job, name: str) -> None:
-        self._job, self._name = job, name
+        self._job = job
+        self._name = name
         self._parent = os.getppid() if name in _LAUNCHERS else None
-        self._died = math.inf
+        self._died_at = math.inf
         self._has_warned = False
         self.heard: set[int] = set()  # the signals for which this rank has had a handler
 
     @property
     def has_died(self) -> bool:
-        return self._died < math.inf
+        return self._died_at < math.inf
 
     def look(self) -> None:
-        """On the liveness thread."""
+        """End the process if the launcher is gone for good. This runs on the liveness thread."""
         if self._parent is None or os.getppid() == self._parent:
             return
-        self._died = min(self._died, time.monotonic())
-        if not self._is_excused(self._died):
+        self._died_at = min(self._died_at, time.monotonic())
+        if not self._may_live_on(self._died_at):
             job = self._job
             job.threads.end_process(
                 f"pglife: rank {job.rank} exits, because its launcher has died."
             )
 
     def before_losing_store(self, give_up: Callable[[], object]) -> None:
-        """On the watcher's thread. Groups need no store, so a save through them can go on."""
+        """Put off the failure for a lost store, while the rank may still be saving.
+
+        This runs on the watcher's thread. Groups need no store, so a save through them can go on.
+        """
         began = time.monotonic()
-        while self._job.launchers_store and not give_up() and self._is_excused(began):
+        while self._job.launchers_store and not give_up() and self._may_live_on(began):
             time.sleep(timing.straggling_signal / 4)
 
-    def _is_excused(self, since: float) -> bool:
-        job, seconds = self._job, time.monotonic() - since
+    def _may_live_on(self, since: float) -> bool:
+        """Return whether a rank that lost its launcher at ``since`` may live a little longer.
+
+        It always waits a moment for a signal of its own. If that has come, or if it is saving, it
+        gets ``grace``.
+        """
+        job = self._job
+        seconds = time.monotonic() - since
         if seconds < timing.straggling_signal:
             return True
-        if seconds > job.grace or not (job.asked or self.heard & _REQUESTS or is_saving()):
+        if seconds > job.grace or not (job.asked or self.heard & _STOP_SIGNALS or is_saving()):
             return False
         if not self._has_warned:
             self._has_warned = True
@@ -72,5 +84,8 @@ class Launcher:
 
 
 def is_saving() -> bool:
-    found = map(stacks.stack, stacks.innermost_codes())
-    return bool(saves.savers) or any(frames.is_saving(code for code, _ in s) for s in found)
+    """Return whether any thread of this process is writing a checkpoint."""
+    if saves.savers:
+        return True
+    all_stacks = map(stacks.stack, stacks.innermost_codes())
+    return any(frames.is_saving(code for code, _ in stack) for stack in all_stacks)

@@ -1,4 +1,4 @@
-"""Death as the kernel sees it: a connection that is silent while both its ranks are in the job.
+"""Notices a rank's death by the end of a lifeline, a connection that is otherwise silent.
 
 Each rank holds one to its nearest living neighbour on each side, and one to rank 0. A process that
 is slow, stopped or holding the GIL keeps its sockets, and its kernel answers the keepalives.
@@ -24,6 +24,11 @@ _PROCESS_GONE = (0, errno.ECONNRESET, errno.ECONNREFUSED, errno.EPIPE)
 
 
 class Lifelines:
+    """This rank's lifelines: those by which it watches others, and those that watch it.
+
+    The liveness thread selects on their sockets, and passes those that are ready to ``losses``.
+    """
+
     def __init__(
         self,
         members: Directory,
@@ -31,30 +36,37 @@ class Lifelines:
         listener: socket.socket,
         selector: selectors.BaseSelector,
     ) -> None:
-        self._members, self._rank = members, rank
-        self._listener, self._selector = listener, selector
-        self._lines: dict[socket.socket, int | None] = {}  # None: held by another rank
+        self._members = members
+        self._rank = rank
+        self._listener = listener
+        self._selector = selector
+        # The rank that each line watches, or None for a line by which another rank watches this.
+        self._lines: dict[socket.socket, int | None] = {}
         self._lost: set[int] = set()
-        self._unreachable: list[tuple[int, int]] = []
-        self._heard: dict[int, bytes] = {}
-        self._informed: set[socket.socket] = set()
+        self._unreachable: list[tuple[int, int]] = []  # (rank, errno) of losses not yet reported
+        self._heard: dict[int, bytes] = {}  # what each watched rank has sent
+        self._informed: set[socket.socket] = set()  # the lines on which this rank has sent
         listener.setblocking(False)
         selector.register(listener, selectors.EVENT_READ)
         self._connect()
 
     def losses(self, ready: Sequence[object]) -> list[tuple[list[int], str]]:
-        """Handle the sockets that are ready. Gives the ranks newly lost, with the reason."""
+        """Handle the sockets that are ready. Return the ranks newly lost, with the reason."""
         if self._listener in ready:
             self._accept()
         for line in [each for each in ready if each in self._lines]:
-            if (code := self._read(line)) is None:
+            code = self._read(line)
+            if code is None:
                 continue
             self._selector.unregister(line)
             line.close()
-            if (rank := self._lines.pop(line)) is not None and self._has_left(rank):
+            rank = self._lines.pop(line)
+            if rank is None:
+                continue
+            if self._has_left(rank):
                 self._lost.add(rank)
                 self._connect()
-            elif rank is not None:
+            else:
                 self._unreachable.append((rank, code))
         losses = []
         while self._unreachable:
@@ -67,15 +79,16 @@ class Lifelines:
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                keep_alive(line := self._listener.accept()[0])
+                line, _ = self._listener.accept()
+                keep_alive(line)
                 self._hold(line, None)
 
     def give_reason(self, failure: Failure) -> None:
-        """Tell the ranks that watch this one why it is about to go. Never blocks."""
+        """Tell the ranks that watch this one why it is about to go. This never blocks."""
         self._tell(failure.encode())
 
     def say_goodbye(self) -> None:
-        """Tell them that it has left a protected world, and so is no loss."""
+        """Tell the ranks that watch this one that it leaves a protected world, and is no loss."""
         self._accept()
         self._tell(_GOODBYE)
 
@@ -83,20 +96,25 @@ class Lifelines:
         return self._heard.get(rank) == _GOODBYE
 
     def hand_over(self) -> "Lifelines":
-        """Gives the lines that other ranks hold, which ``close`` then leaves open."""
-        kept = copy.copy(self)
-        kept._lines, kept._selector = {}, selectors.PollSelector()
+        """Move the lines that watch this rank to a new object, out of reach of ``close``."""
+        heir = copy.copy(self)
+        heir._lines = {}
+        heir._selector = selectors.PollSelector()
         for line in [line for line, rank in self._lines.items() if rank is None]:
-            kept._hold(line, self._lines.pop(line))
-        return kept
+            heir._hold(line, self._lines.pop(line))
+        return heir
 
     def await_unwatched(self, seconds: float) -> bool:
-        """After ``hand_over`` on rank 0, which every rank watches until it leaves or dies."""
+        """Wait up to this long for a line to close, and return whether none is left.
+
+        Rank 0 calls this after ``hand_over``. Every rank watches it until that rank leaves or dies.
+        """
         if self._lines:
             self.losses([key.fileobj for key, _ in self._selector.select(seconds)])
         return not self._lines
 
     def _tell(self, data: bytes) -> None:
+        """Send this on each line that watches this rank, unless that has had a message already."""
         for line, rank in list(self._lines.items()):
             if rank is None and line not in self._informed:
                 self._informed.add(line)
@@ -104,7 +122,7 @@ class Lifelines:
                     line.send(data, socket.MSG_DONTWAIT)
 
     def reason_of(self, rank: int) -> Failure | None:
-        """Why a lost rank went, if it said so and all of that arrived."""
+        """Return why a lost rank went, if it said so and all of that arrived."""
         try:
             return Failure.decode(self._heard.get(rank, b""))
         except (ValueError, TypeError):
@@ -115,7 +133,7 @@ class Lifelines:
             line.close()
 
     def _read(self, line: socket.socket) -> int | None:
-        """The error number with which the line has ended, 0 if it was closed, or None."""
+        """Return the errno with which the line has ended, 0 if it was closed, or None if open."""
         try:
             data = line.recv(1 << 16, socket.MSG_DONTWAIT)
         except BlockingIOError:
@@ -128,7 +146,12 @@ class Lifelines:
         return None
 
     def _lose(self, rank: int, code: int) -> tuple[list[int], str]:
-        ranks, why = [rank], "its process ended without leaving the job"
+        """Note the loss of a rank, or of its whole host if that is unreachable.
+
+        Return who and why.
+        """
+        ranks = [rank]
+        why = "its process ended without leaving the job"
         beside = self._members.summary.machines.beside(rank)
         if code not in _PROCESS_GONE and self._rank not in beside:
             ranks = beside
@@ -137,13 +160,16 @@ class Lifelines:
         return ranks, why
 
     def _connect(self) -> None:
-        size, wanted = len(self._members), {0}
+        """Open the missing lines: to rank 0, and to the nearest living rank on each side."""
+        size = len(self._members)
+        wanted = {0}
         for direction in (1, -1):
             around = ((self._rank + direction * step) % size for step in range(1, size))
             wanted.add(next((rank for rank in around if rank not in self._lost), 0))
         for rank in wanted - self._lost - {self._rank} - set(self._lines.values()):
-            if not (member := self._members[rank]).lifeline:
-                continue  # the store has gone, and with it that rank's address
+            member = self._members[rank]
+            if not member.lifeline:
+                continue  # The store has gone, and with it that rank's address.
             host = address_of(member, self._members[self._rank])
             line = socket.socket(family_of(host))
             line.setblocking(False)

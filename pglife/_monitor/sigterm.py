@@ -1,4 +1,7 @@
-"""Obeys a SIGTERM that ``stop_on`` has caught, and that no step or stage has then taken up."""
+"""Obeys a SIGTERM that ``stop_on`` has caught, and that no step or stage has then taken up.
+
+The ranks agree on the moment through ``_core/overdue.py``. This module ends the process.
+"""
 
 import contextlib
 import signal
@@ -17,6 +20,8 @@ EXIT_CODE = 128 + signal.SIGTERM
 
 
 class Sigterm:
+    """Follows one rank's SIGTERM, from its arrival to an orderly stop or to the exit."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._overdue = Overdue(job)
@@ -25,14 +30,14 @@ class Sigterm:
 
     @property
     def is_pending(self) -> bool:
-        """Whether the process lives only because pglife has caught the signal."""
+        """Return whether the process lives only because pglife has caught the signal."""
         job = self._job
         has_come = job.asked and (self._has_come or job.asked == signal.SIGTERM)
         return bool(has_come) and not (job.has_stopped or job.user_handles(signal.SIGTERM))
 
     @property
     def decides_the_exit(self) -> bool:
-        """Whether it found no stage to finish, so that the job has not ended well."""
+        """Return whether the signal found no stage to finish, so the job has not ended well."""
         return self._came_between_stages
 
     def look(self, signals: Collection[int]) -> None:
@@ -47,7 +52,10 @@ class Sigterm:
             self._end()
 
     def _is_saving(self) -> bool:
-        """A rank that has finished a stage with ``resume`` may be taking or writing its record."""
+        """Return whether the rank is saving.
+
+        A rank that has finished a stage with ``resume`` may be taking or writing its record.
+        """
         job = self._job
         is_waiting = bool(job.waits)
         is_recording = any(
@@ -56,13 +64,15 @@ class Sigterm:
         return is_saving() or (is_recording and not is_waiting)
 
     def outlive_the_world(self) -> None:
-        """As the world closes. Otherwise the script could go on for hours."""
-        self._came_between_stages &= self.is_pending
+        """Go on timing a pending signal as the world closes, or the script could run for hours."""
+        if not self.is_pending:
+            self._came_between_stages = False
         if self.is_pending and not self._job.failure:
             with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread as it exits.
                 threads.Thread("sigterm", self._end_in_time, is_listed=False)
 
     def _end_in_time(self) -> None:
+        """End the process once ``grace`` has passed since the signal, and no thread is saving."""
         now = time.monotonic()
         time.sleep(max(0, min(self._overdue.since, now) + self._job.grace - now))
         while is_saving():

@@ -1,4 +1,7 @@
-"""The handlers of ``stop_on``, which only take note. The user's own handlers still run."""
+"""The signal handlers of ``stop_on``.
+
+They only note that a stop was asked for, and the user's own handlers still run.
+"""
 
 import collections
 import faulthandler
@@ -17,12 +20,12 @@ _DEADLY = signal.SIG_DFL, signal.default_int_handler
 
 
 class _Handler:
-    """Takes one signal, from its construction until ``remove``."""
+    """The handler of one signal, installed from its construction until ``remove``."""
 
-    def __init__(self, job: Job, number: int, alone: collections.Counter[int]) -> None:
+    def __init__(self, job: Job, number: int, unshared: collections.Counter[int]) -> None:
         self._job: Job | None = job
         self.number = number
-        self._alone = alone
+        self._unshared = unshared
         self._pid = os.getpid()
         self.previous: Any = signal.getsignal(number)
         self._previous_action = Action.of(number)
@@ -30,28 +33,29 @@ class _Handler:
         self._own_action = Action.of(number)
 
     @property
-    def has_users(self) -> bool:
+    def wraps_a_users_handler(self) -> bool:
         return _is_users(self.previous)
 
     @property
     def hides_a_native_one(self) -> bool:
-        """Whether it has replaced a handler in C, which is nearly always one that dumps stacks."""
+        """Return whether this has replaced a handler in C, which nearly always dumps stacks."""
         return self._previous_action.address not in (0, 1, self._own_action.address)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self._job and self._pid == os.getpid():
             self._job.ask_to_stop(number)
-            if self.has_users:
+            if self.wraps_a_users_handler:
                 self.previous(number, frame)
             elif id(signal.getsignal(number)) == id(self):
-                self._alone[number] += 1
-        elif callable(self.previous):  # The user has kept this handler, and put it back.
+                self._unshared[number] += 1
+        elif callable(self.previous):  # The user has held on to this handler, and put it back.
             self.previous(number, frame)
         elif self.previous == signal.SIG_DFL and signal.getsignal(number) is self:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
     def remove(self) -> None:
+        """Put the previous handler back if possible, and otherwise only pass signals on to it."""
         self._job = None
         current: object = signal.getsignal(self.number)
         if current is self and is_main_thread():
@@ -64,15 +68,19 @@ class _Handler:
 
 
 class StopSignals:
+    """The handlers that a world has installed for ``stop_on``."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._handlers: dict[int, _Handler] = {}
-        self._alone = collections.Counter[int]()  # These came with no other handler in place.
+        # This counts the signals that came with no other handler in place.
+        self._unshared = collections.Counter[int]()
         job.user_handles = self._user_handles
 
     def _user_handles(self, number: int) -> bool:
+        """Return whether a handler of the user's runs for this signal, alone or behind pglife's."""
         found = signal.getsignal(number)
-        return found.has_users if isinstance(found, _Handler) else _is_users(found)
+        return found.wraps_a_users_handler if isinstance(found, _Handler) else _is_users(found)
 
     def add(self, numbers: Iterable[int], *, are_defaults: bool) -> None:
         """Take these signals until ``close``. This runs on the main thread."""
@@ -81,14 +89,17 @@ class StopSignals:
         for number in {*numbers, *self._handlers}:
             # A handler that the user has installed since then is heard through `hear`.
             if number not in self._handlers or signal.getsignal(number) in _DEADLY:
-                self._handlers[number] = _Handler(self._job, number, self._alone)
+                self._handlers[number] = _Handler(self._job, number, self._unshared)
 
     def interruptions(self, heard: collections.Counter[int]) -> int:
         """Count those of these signals that may have made the user's code return early."""
-        return sum((heard - self._alone)[each] for each in {signal.SIGINT, *self._handlers})
+        return sum((heard - self._unshared)[each] for each in {signal.SIGINT, *self._handlers})
 
     def hear(self, numbers: Iterable[int]) -> None:
-        """This runs on the liveness thread, while the main thread may be in a collective."""
+        """Ask for a stop for each of these signals that is handled here.
+
+        This runs on the liveness thread, since the main thread may be in a collective.
+        """
         for handler in filter(None, map(self._handlers.get, numbers)):
             self._job.ask_to_stop(handler.number)
             if handler.hides_a_native_one:
@@ -96,8 +107,11 @@ class StopSignals:
 
     def fatal(self, heard: Collection[int]) -> int:
         """Return one of these that would have ended the process but for ``stop_on``, or 0."""
-        ours = (n for n, each in list(self._handlers.items()) if signal.getsignal(n) is each)
-        return next((n for n in ours if n in heard and self._handlers[n].previous in _DEADLY), 0)
+        for number, handler in list(self._handlers.items()):
+            is_installed = signal.getsignal(number) is handler
+            if is_installed and number in heard and handler.previous in _DEADLY:
+                return number
+        return 0
 
     def survived(self) -> set[int]:
         """Return the requests to stop that this rank lives through, as its workers must."""

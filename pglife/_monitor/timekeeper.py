@@ -82,6 +82,7 @@ class Timekeeper:
         return max(timing.early_sample if is_young else timing.later_sample, at_rest)
 
     def _turn(self, due: float) -> None:
+        """Take a sample that was meant for the moment ``due``, and give any warning that is due."""
         glance = self._sampler.glance()
         self._sampler.meter.sample(glance, due)
         if self._stillness.update(glance, time.monotonic()):
@@ -145,6 +146,7 @@ class Timekeeper:
             logger.warning("pglife: %s", text)
 
     def _warn_of_store(self, stage: str) -> None:
+        """Warn that the store does not answer, so that no survey can say more."""
         job = self._job
         seen = {job.rank: Snapshot(rank=job.rank, neighbours=condition.of_neighbours(job))}
         who = f"the launcher's store at {job.launchers_store} does not answer"
@@ -157,6 +159,7 @@ class Timekeeper:
         )
 
     def _release_claim(self) -> None:
+        """Let another rank give the next warning of a stall."""
         key, self._claimed_key = self._claimed_key, ""
         if key:
             with contextlib.suppress(StoreLost):
@@ -190,6 +193,8 @@ class Timekeeper:
                 logger.warning("pglife: in stage %s, %s", shown(scope.plan.name), slow)
 
     def _survey(self, ranks: Sequence[int], detail: Detail, within: float) -> dict[int, Snapshot]:
+        """Ask these ranks for their snapshots, in a way that ``stop`` can cut short."""
+
         def pause(seconds: float) -> None:
             if self._stopping.wait(seconds):
                 raise ThreadStopped

@@ -93,10 +93,12 @@ class Awaited:
 
 
 def _any_of(operations: Sequence[Operation]) -> Awaited:
+    """Describe a wait that any one of these operations may end."""
     return Awaited(operations=operations, needs=[needs.of(each) for each in operations])
 
 
 def _all_of(operations: Sequence[Operation]) -> Awaited:
+    """Describe a wait that cannot end before all of these operations have."""
     return attrs.evolve(_any_of(operations), needs_all=bool(operations))
 
 
@@ -251,6 +253,7 @@ class _OperationWait(_CallWait):
         return self._awaited_without_timeout(work)
 
     def _awaited_without_timeout(self, work: Outstanding) -> Awaited:
+        """Return what the wait needs, given that the script does not count on its timeout."""
         raise NotImplementedError
 
 

@@ -222,6 +222,7 @@ class Watcher:
             job.store.call(*suspected, ops.delete(key))
 
     def _survey(self, ranks: Sequence[int], detail: Detail, within: float) -> dict[int, Snapshot]:
+        """Ask these ranks for their snapshots, and go on answering questions meanwhile."""
         return survey.ask(self._job, ranks, detail, within, patience=math.inf, pause=self._serve)
 
     def _prove(self, ranks: list[int], others: Snapshots) -> Failure | None:
@@ -234,21 +235,27 @@ class Watcher:
         before = self._survey(ranks, Detail.PROOF, timing.proof_answers)
         self._serve(timing.between_probe_rounds)
         after = self._survey(ranks, Detail.PROOF, timing.proof_answers)
-        if not job.failure and (proof := diagnose(before, after)):
-            # A rank that was slow to answer, or to block, may be in the same place by now.
-            rest = [rank for rank in range(job.size) if rank not in after]
-            latest = self._survey(rest, Detail.STATUS, timing.report_answers) if rest else {}
-            found = {**others, **latest, **after}
-            failure = report.deadlock(proof, found, job.policy)
-            if self._may_end_by_itself(proof, after):
-                self._on_desertion(failure)
-                return None
-            # This rank need not be in that stage, whose ranks are stuck and so still have it open.
-            verdict = ops.claim(keys.verdict(proof.stage.key), failure.encode())
-            job.store.call(verdict, *job.notify(range(job.size)))
+        if job.failure:
+            return None
+        if proof := diagnose(before, after):
+            self._declare_deadlock(proof, after, others)
         elif not job.failure and (proof := suspect(before, after)):
             return report.suspicion(proof, {**others, **after}, job.policy)
         return None
+
+    def _declare_deadlock(self, proof: Deadlock, after: Snapshots, others: Snapshots) -> None:
+        """Make the proof the verdict of its stage, unless torch's own error is about to end it."""
+        job = self._job
+        # A rank that was slow to answer, or to block, may be in the same place by now.
+        rest = [rank for rank in range(job.size) if rank not in after]
+        latest = self._survey(rest, Detail.STATUS, timing.report_answers) if rest else {}
+        failure = report.deadlock(proof, {**others, **latest, **after}, job.policy)
+        if self._may_end_by_itself(proof, after):
+            self._on_desertion(failure)
+            return
+        # This rank need not be in that stage, whose ranks are stuck and so still have it open.
+        verdict = ops.claim(keys.verdict(proof.stage.key), failure.encode())
+        job.store.call(verdict, *job.notify(range(job.size)))
 
     def _may_end_by_itself(self, proof: Deadlock, snapshots: Snapshots) -> bool:
         """Return whether ranks wait for one that has left, whose connections are about to close.

@@ -74,7 +74,7 @@ def before_exit() -> None:
     """A thread that returns from torch while Python exits aborts the process, so none may."""
     for thread, (lane, limit) in list(_held.items()):
         if thread.is_alive():
-            graphs.keep_for_ever(lane.adapter.device_type or "")
+            graphs.leak_all(lane.adapter.device_type or "")
             thread.join(timing.quick_shutdown if lane.was_captured else timing.shutdown_at_exit)
         if thread.is_alive():
             Alarm(limit, lane.stuck("the shutdown of", limit))

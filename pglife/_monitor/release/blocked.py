@@ -1,4 +1,4 @@
-"""Which of the user's threads are blocked on a device, and making them raise once it is free."""
+"""Finds the user's threads that are blocked on a device, and makes them raise once it is free."""
 
 import _thread
 import signal
@@ -17,11 +17,15 @@ from pglife._torch.following.traffic import Traffic
 
 
 class _Position(NamedTuple):
+    """The instruction that a thread was seen at, and since when it has been there."""
+
     instruction: tuple[CodeType, int]
     since: float
 
 
 class BlockedThreads:
+    """Follows where each of the user's threads is, for the length of a release."""
+
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
         self.interruptions = Interruptions()
@@ -41,13 +45,15 @@ class BlockedThreads:
                     continue
                 before = self._positions.get(thread)
                 since = before.since if before and before.instruction == instruction else now
-                if thread == threading.main_thread().ident:  # only it can tell a loop from a call
+                if (
+                    thread == threading.main_thread().ident
+                ):  # Only there can a loop be told from a call.
                     since = max(since, now - stacks.seconds_in_one_call(thread))
                 positions[thread] = _Position(instruction, since)
             self._positions = positions
 
     def in_a_call(self, blocker: Blocker, since: float) -> list[int]:
-        """The threads that have stood in such a call since that moment, or longer."""
+        """Return the threads that have stood in such a call since that moment, or longer."""
         return [
             thread
             for thread, position in list(self._positions.items())
@@ -55,7 +61,7 @@ class BlockedThreads:
         ]
 
     def in_a_backend(self) -> list[int]:
-        """The threads that are in a launch or a wait of a device's backend."""
+        """Return the threads that are in a launch or a wait of a device's backend."""
         calls = [*self._traffic.launches.items(), *self._traffic.waits.items()]
         return [
             thread
@@ -72,31 +78,35 @@ class BlockedThreads:
         return any(frames.is_torch_save(code) for stack in found for code, _ in stack)
 
     def cannot_raise_in_time(self, thread: int) -> bool:
+        """Return whether the thread's statement would write its result before it could raise."""
         position = self._positions.get(thread)
         return position is not None and writes_before_it_can_raise(*position.instruction)
 
     def interrupt(self, thread: int, kind: type[Exception], make: Callable[[], Exception]) -> None:
-        """Have the thread raise what ``make`` gives, as soon as its call returns."""
+        """Have the thread raise what ``make`` returns, as soon as its call returns."""
         position = self._positions.get(thread)
         if position is None or stacks.instruction(thread) != position.instruction:
             return
         signals = self._unhandled_signals(thread)
         if any(signal.getsignal(each) is signal.default_int_handler for each in signals):
-            return  # Python raises KeyboardInterrupt there
+            return  # Python raises KeyboardInterrupt there.
 
         def make_after_handlers() -> Exception:
             self._interrupted.pop(thread, None)
             error = make()
             # Python began the first handler, and this exception took its place at once.
-            for number in signals[:1]:
-                _thread.interrupt_main(signal.Signals(number))
+            if signals:
+                _thread.interrupt_main(signal.Signals(signals[0]))
             return error
 
         self._interrupted[thread] = position
         self.interruptions.interrupt(thread, kind, make_after_handlers)
 
     def spare(self, unsure: Collection[int]) -> None:
-        """Those of these threads that do not wake with the device were not waiting for it."""
+        """Withdraw the exception of each of these threads that does not wake with the device.
+
+        Such a thread was not waiting for the device after all.
+        """
         deadline = time.monotonic() + timing.quick_shutdown
         while any(map(self._has_not_moved, unsure)) and time.monotonic() < deadline:
             time.sleep(timing.poll)
@@ -105,9 +115,12 @@ class BlockedThreads:
             self._interrupted.pop(thread, None)
 
     def await_raising(self, grace: float) -> bool:
-        """Whether the calls of the interrupted threads return. A backward may take ``grace``."""
+        """Wait for the calls of the interrupted threads to return, and return whether they did.
+
+        A backward may take as long as ``grace``.
+        """
         began = time.monotonic()
-        while stuck := list(filter(self._has_not_moved, list(self._interrupted))):
+        while stuck := [each for each in list(self._interrupted) if self._has_not_moved(each)]:
             codes = (stacks.instruction(thread) for thread in stuck)
             in_backward = all(each and frames.runs_backward(each[0]) for each in codes)
             patience = grace if in_backward else timing.device_release
@@ -119,28 +132,40 @@ class BlockedThreads:
         return True
 
     def _has_not_moved(self, thread: int) -> bool:
+        """Return whether the thread is still at the instruction where it was interrupted."""
         position = self._interrupted.get(thread)
         return position is not None and stacks.instruction(thread) == position.instruction
 
     def spare_backward(self) -> None:
-        """A backward is about to raise by itself. A second exception would land in a handler."""
+        """Withdraw the exception of each thread that is in a backward.
+
+        That backward is about to raise by itself, and a second exception would land in a handler.
+        """
         for thread, position in list(self._interrupted.items()):
             if frames.runs_backward(position.instruction[0]):
                 self.interruptions.withdraw(thread)
                 self._interrupted.pop(thread, None)
 
     def hear(self, signals: Collection[int]) -> None:
-        """Python runs the handler of a signal only once the main thread's call has returned."""
+        """Note when these signals came.
+
+        Python runs the handler of a signal only once the main thread's call has returned.
+        """
         main = threading.main_thread().ident
         if signals and main is not None:
-            stacks.seconds_in_one_call(main)  # which counts from when it is first asked
+            stacks.seconds_in_one_call(main)  # It counts from when it is first asked.
             self._heard.update(dict.fromkeys(signals, time.monotonic()))
 
     def _unhandled_signals(self, thread: int) -> list[int]:
+        """Return the signals that came during the thread's call, and await their handler."""
         if thread != threading.main_thread().ident:
             return []
         began = time.monotonic() - stacks.seconds_in_one_call(thread)
-        found = [n for n, at in self._heard.items() if at > began and callable(signal.getsignal(n))]
+        found = [
+            number
+            for number, came_at in self._heard.items()
+            if came_at > began and callable(signal.getsignal(number))
+        ]
         if isinstance(stacks.handled_exception(thread), KeyboardInterrupt):
             found = [number for number in found if number != signal.SIGINT]
         return sorted(found)

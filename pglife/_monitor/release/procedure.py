@@ -1,7 +1,9 @@
-"""The steps of one release, on its own thread."""
+"""The steps of one release, which run on a thread of their own. The package lists them."""
 
 import functools
 import logging
+import math
+import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -9,12 +11,11 @@ import torch
 
 from pglife._core import shielding
 from pglife._core.job import BRIEFLY, Job
-from pglife._core.life import exit_with_report
+from pglife._core.life import exit_with_report, stuck_too_long
 from pglife._core.scope import Phase
 from pglife._core.shielding import Peers, Shield
 from pglife._diagnostics.failure import Failure
 from pglife._monitor.release.blocked import BlockedThreads
-from pglife._monitor.release.verdict import Verdict
 from pglife._timing import timing
 from pglife._torch.aborts.abort import Abort
 from pglife._torch.aborts.blocking import Blocker
@@ -26,11 +27,38 @@ from pglife._torch.group_set import groups_of
 
 logger = logging.getLogger("pglife")
 
-_MOST_TURNS = 10  # a thread may go on making tensors from nothing
+_MOST_TURNS = 10  # A thread may go on making tensors from nothing.
 
 
-class Steps:
-    """One release."""
+class Completion:
+    """What threads wait for until a release knows which tensors its abort has changed.
+
+    The quarantined tensors hold this, so it must hold no tensor itself.
+    """
+
+    def __init__(self, job: Job, cause: Failure) -> None:
+        self._job: Job | None = job
+        self._cause = cause
+        self._done = threading.Event()
+        self.aborted_at = math.inf
+
+    @property
+    def is_done(self) -> bool:
+        return self._done.is_set()
+
+    def set_done(self) -> None:
+        self._done.set()
+        self._job = None
+
+    def wait(self) -> None:
+        """Wait for the release. End the process if the device stays stuck in spite of the abort."""
+        while not self._done.wait(timing.poll) and (job := self._job):
+            if time.monotonic() > self.aborted_at + job.grace + BRIEFLY:
+                stuck_too_long(job, self._cause, "the teardown of an aborted group")
+
+
+class Procedure:
+    """One release of the aborts that were held when it began, and of any that join them."""
 
     def __init__(
         self,
@@ -39,7 +67,7 @@ class Steps:
         error_for_garbage: Callable[[Failure], Exception],
         held: list[Abort],
         cause: Failure,
-        verdict: Verdict,
+        completion: Completion,
         quarantine: Quarantine,
     ) -> None:
         self._job = job
@@ -48,15 +76,16 @@ class Steps:
         self._held = held
         self._lanes = [each.lane for each in held]
         self._cause = cause
-        self._verdict = verdict
+        self._completion = completion
         self._quarantine = quarantine
         self._began = min(each.requested_at for each in held)
         self._unsure: list[int] = []  # threads told to raise that may be at work of their own
 
     def run(self) -> None:
+        """Take the steps. If the device cannot be freed safely, end the process."""
         try:
-            for device in devices_of(self._lanes)[:1]:
-                torch.accelerator.set_device_index(device)
+            if devices := devices_of(self._lanes):
+                torch.accelerator.set_device_index(devices[0])
             if self._settles(self._began) and self._stays_settled():
                 self._declare_shielded(self._lanes)
                 self._abort(self._held)
@@ -66,14 +95,14 @@ class Steps:
         except Exception:
             logger.exception("pglife: freeing the device of rank %d failed.", self._job.rank)
             exit_with_report(self._job, self._cause, "its device cannot be freed safely")
-        self._verdict.give()
+        self._completion.set_done()
         self._threads.spare(self._unsure)
         # C++ may go on to use what it has read, as DDP does with the number of its buckets.
         if not self._threads.await_raising(self._job.grace):
             exit_with_report(self._job, self._cause, "a call that has read garbage does not return")
 
     def _settles(self, began: float) -> bool:
-        """Whether the work finishes by itself, as it does if every member has launched it."""
+        """Return whether the work finishes by itself, as it does if all members launched it."""
         deadline = began + timing.device_settling
         while any(lane.callers for lane in self._lanes):
             if time.monotonic() > deadline:
@@ -89,7 +118,10 @@ class Steps:
         return True
 
     def _stays_settled(self) -> bool:
-        """Without hooks, nothing refuses what C++ launches. So the threads must stand still."""
+        """Return whether no more work can be launched on the lanes.
+
+        Without hooks, nothing refuses what C++ launches. So the threads must stand still.
+        """
         is_refused = all(lane.is_hooked or not lane.operations() for lane in self._lanes)
         if is_refused or self._job.scopes[-1].phase >= Phase.DECIDED:
             return True
@@ -97,11 +129,12 @@ class Steps:
         return not self._threads.is_any_in_backward() and self._settles(time.monotonic())
 
     def _release_stuck_work(self) -> None:
+        """Take the five steps that the package lists."""
         for scope in self._job.scopes:
             groups_of(scope).is_spoilt |= bool(groups_of(scope).held_aborts)
         self._wait_while(self._threads.is_any_saving)
         enclosed_at = self._enclose(
-            lambda since: self._has_young_call(since) or self._unknown(since)
+            lambda since: self._has_young_call(since) or self._in_unknown_call(since)
         )
         self._quarantine.read(max(timing.device_sample, self._job.grace / 10))
         self._interrupt(enclosed_at)
@@ -111,7 +144,7 @@ class Steps:
         self._quarantine.decide()
 
     def _enclose(self, is_under_way: Callable[[float], object]) -> float:
-        """Make each use of a tensor wait. Gives the moment from which that has held.
+        """Make each use of a tensor wait, and return the moment from which that has held.
 
         A call that began before may return a new tensor, which the next call uses unhindered.
         """
@@ -124,7 +157,7 @@ class Steps:
         return enclosed_at
 
     def _wait_while(self, condition: Callable[[], object]) -> None:
-        """For at most ``grace`` since the failure, but long enough to see who is blocked."""
+        """Wait for at most ``grace`` since the failure, but long enough to see who is blocked."""
         soonest = time.monotonic() + 2 * timing.device_blocked_after
         deadline = max(self._began + self._job.grace, soonest)
         self._threads.look()
@@ -133,26 +166,27 @@ class Steps:
             self._threads.look()
 
     def _has_young_call(self, enclosed_at: float) -> bool:
-        """Whether a call of torch began unhindered, and has neither returned nor lasted."""
+        """Return whether a call of torch began unhindered, and has neither returned nor lasted."""
         began = self._threads.in_a_call(Blocker.DEVICE, enclosed_at)
         return not set(began).issubset(self._threads.in_a_call(Blocker.DEVICE, _a_while_ago()))
 
-    def _unknown(self, enclosed_at: float) -> list[int]:
-        """The stage's thread, if it is in a library that may be syncing, or may be saving."""
+    def _in_unknown_call(self, enclosed_at: float) -> list[int]:
+        """Return the stage's thread, if it is in a library that may be syncing or saving."""
         found = self._threads.in_a_call(Blocker.UNKNOWN, enclosed_at)
         return [thread for thread in found if thread == self._job.scopes[-1].thread]
 
     def _interrupt(self, enclosed_at: float) -> None:
+        """Arrange for the threads that are blocked on the device to raise as they wake."""
         cause = self._cause
-        verdict = self._verdict
+        completion = self._completion
         error_for_garbage = self._error_for_garbage
 
         def error() -> Exception:
-            verdict.wait()
+            completion.wait()
             return error_for_garbage(cause)
 
         self._threads.look()
-        self._unsure = self._unknown(enclosed_at)
+        self._unsure = self._in_unknown_call(enclosed_at)
         # Those in a backend's call are stopped by pglife's own code, as that call returns.
         in_a_backend = self._threads.in_a_backend()
         for thread in (*self._threads.in_a_call(Blocker.DEVICE, _a_while_ago()), *self._unsure):
@@ -163,7 +197,10 @@ class Steps:
                 self._threads.interrupt(thread, type(cause.error()), error)
 
     def _declare_shielded(self, lanes: Sequence[Lane]) -> list[Shield]:
-        """Gives the shields of the groups on which this rank's abort could release work."""
+        """Tell the lanes' other members that an abort can give this rank no garbage any more.
+
+        Return the shields of the groups on which this rank's own abort could release their work.
+        """
         shields = []
         for lane in lanes:
             owners = (
@@ -177,6 +214,7 @@ class Steps:
         return shields
 
     def _await_peers(self, shields: list[Shield]) -> None:
+        """Wait until the other members are shielded too. End the process if one stays exposed."""
         job = self._job
         deadline = max(self._began + job.grace, time.monotonic()) + 3 * BRIEFLY
         for shield in shields:
@@ -184,17 +222,20 @@ class Steps:
             if peers is Peers.EXPOSED:
                 why = "its abort could give garbage to a rank that does not answer"
                 exit_with_report(job, self._cause, why)
-            if peers is Peers.UNKNOWN:  # they have lost the store too, and take the same steps
+            if peers is Peers.UNKNOWN:  # They have lost the store too, and take the same steps.
                 time.sleep(timing.shield_without_store)
                 return
 
     def _abort(self, held: list[Abort]) -> None:
-        self._verdict.aborted_at = min(self._verdict.aborted_at, time.monotonic())
+        self._completion.aborted_at = min(self._completion.aborted_at, time.monotonic())
         for each in held:
             each.start()
 
     def _await_devices(self) -> None:
-        """Whoever waits for the verdict bounds this. An outer group may be cut meanwhile."""
+        """Wait for the devices to drain, and abort any outer group that is cut meanwhile.
+
+        This has no time limit. Whoever waits for the completion sets one.
+        """
         with self._draining(devices_at_risk(self._job, self._held)) as draining:
             while not draining.has_drained_as_far_as_seen(timing.poll):
                 if more := held_aborts(self._job):
@@ -202,24 +243,29 @@ class Steps:
                     self._abort(more)
 
     def _draining(self, devices: list[torch.device]) -> Draining:
-        """Work on a group that goes on may rightly last long, and would hold a synchronize up."""
+        """Return a wait for these devices, which covers every stream only if that is safe.
+
+        Work on a group that goes on may rightly last long, and would hold a synchronize up.
+        """
         lanes = (lane for scope in self._job.scopes for lane in groups_of(scope).lanes)
         others = [lane for lane in lanes if lane.queued and not lane.is_ending]
         return Draining(devices, every_stream=not _may_have_work(others))
 
 
 def held_aborts(job: Job) -> list[Abort]:
+    """Return the aborts that were requested and have not begun, in all open scopes."""
     return [each for scope in job.scopes for each in groups_of(scope).held_aborts]
 
 
 def devices_at_risk(job: Job, held: list[Abort]) -> list[torch.device]:
-    """A copy can carry garbage to the rank's other devices."""
+    """Return the devices of these aborts and the rank's others, since a copy can carry garbage."""
     owned = [device for scope in job.scopes for device in groups_of(scope).devices]
     found = [*devices_of(each.lane for each in held), *owned]
     return [device for device in dict.fromkeys(found) if device.type != "cpu"]
 
 
 def _a_while_ago() -> float:
+    """Return the moment since which a call must have lasted for its thread to count as blocked."""
     return time.monotonic() - timing.device_blocked_after
 
 

@@ -1,4 +1,7 @@
-"""Device graphs, such as CUDA's: a capture forbids queries, and a live graph holds its groups."""
+"""Knows whether a device graph, such as CUDA's, is being captured.
+
+A capture forbids any query of the device, and a live graph holds the groups that it captured.
+"""
 
 import ctypes
 import gc
@@ -16,13 +19,14 @@ _capturing: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def graph_classes(device_type: str) -> list[type]:
-    """Each device module has its own: CUDAGraph, XPUGraph, NPUGraph."""
+    """Return this device's graph classes, such as CUDAGraph, XPUGraph or NPUGraph."""
     modules = getattr(torch, device_type, torch.accelerator), torch.accelerator
     found = {each for module in modules for each in vars(module).values() if isinstance(each, type)}
     return [kind for kind in found if "capture_begin" in vars(kind)]
 
 
 def begin_capture(begin: Callable[..., Any], graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a graph's ``capture_begin``, once no query of the device is under way."""
     with _lock:
         _capturing.add(graph)
     try:
@@ -33,6 +37,7 @@ def begin_capture(begin: Callable[..., Any], graph: Any, /, *args: Any, **kwargs
 
 
 def end_capture(end: Callable[..., Any], graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a graph's ``capture_end``, and allow queries again."""
     try:
         return end(graph, *args, **kwargs)
     finally:
@@ -44,12 +49,16 @@ def is_capturing() -> bool:
 
 
 def unless_capturing(query: Callable[[], _T], otherwise: _T) -> _T:
-    """A query of the device, from any thread, would spoil a capture that is under way."""
+    """Return the result of ``query``, or ``otherwise`` if a capture is under way.
+
+    A query of the device, from any thread, would spoil the capture.
+    """
     with _lock:
         return otherwise if _capturing else query()
 
 
-def keep_for_ever(device_type: str) -> None:
+def leak_all(device_type: str) -> None:
+    """Make sure that no live graph is ever freed, since that would hang at the exit."""
     kinds = tuple(graph_classes(device_type))
     for each in gc.get_objects():
         if issubclass(type(each), kinds):

@@ -1,4 +1,4 @@
-"""Waits that never call ``Work.wait`` from Python: on a future, and on a functional collective.
+"""Follows the waits that bypass ``Work.wait``: on a future, and on a functional collective.
 
 DTensor and compiled graphs wait in the operator ``wait_tensor``, so it gets a kernel for the CPU
 that notes the wait and runs torch's own. On a device that operator only orders streams.
@@ -30,23 +30,29 @@ KERNELS = (
 
 
 def follow_functional(traffic: Traffic) -> Callable[[], None]:
-    """Gives what undoes it. ``torch.library`` would refuse the user a kernel of their own."""
+    """Register the kernels, and return a function that removes them.
+
+    This avoids ``torch.library``, which would then refuse the user a kernel of their own.
+    """
     if not names.need(Feature.FUNCTIONAL, *KERNELS):
         return lambda: None
     library = names.find(KERNELS[0])("IMPL", _NAMESPACE, "")
-    torchs, cpu = torch._C.DispatchKey.CompositeExplicitAutograd, torch._C.DispatchKey.CPU
+    torch_key = torch._C.DispatchKey.CompositeExplicitAutograd
+    cpu_key = torch._C.DispatchKey.CPU
     for name in ("wait_tensor", "wait_tensors"):
         op = names.find(f"torch:ops.{_NAMESPACE}.{name}.default")
         if (
             op
-            and op.has_kernel_for_dispatch_key(torchs)
-            and not op.has_kernel_for_dispatch_key(cpu)
+            and op.has_kernel_for_dispatch_key(torch_key)
+            and not op.has_kernel_for_dispatch_key(cpu_key)
         ):
-            library.impl(name, "CPU", _kernel(traffic, functools.partial(op._op_dk, torchs)))
+            library.impl(name, "CPU", _kernel(traffic, functools.partial(op._op_dk, torch_key)))
     return library.reset  # type: ignore[no-any-return]
 
 
 def _kernel(traffic: Traffic, wait: Call) -> Call:
+    """Return a kernel that runs torch's own ``wait``, and announces it meanwhile."""
+
     @untraced
     def kernel(*args: Any, **kwargs: Any) -> Any:
         return traffic.wait_for_any(functools.partial(wait, *args, **kwargs))
@@ -55,26 +61,33 @@ def _kernel(traffic: Traffic, wait: Call) -> Call:
 
 
 class Futures:
-    """Knows the operations without which a future cannot be done."""
+    """Traces each future to the operations without which it cannot be done.
+
+    Its methods wrap those of torch, and each takes the original as its first argument.
+    """
 
     def __init__(self, traffic: Traffic, patches: Patches) -> None:
         self._traffic = traffic
         self._patches = patches
         self._is_in_use = False
-        self._known: dict[int, tuple[list[Operation], object]] = {}  # by id, as Traffic's works
+        # By the id of a future: its operations, and the weak reference that removes the entry.
+        self._known: dict[int, tuple[list[Operation], object]] = {}
         patches.wrap(f"{DIST}:Work.get_future", self._of_work)
         patches.wrap("torch:Future.wait", self.wait)
 
     def _note(self, future: Any, operations: list[Operation]) -> Any:
+        """Remember that the future depends on these operations, and return it."""
         if operations:
             forget = weakref.ref(future, functools.partial(self._known.pop, id(future)))
             self._known[id(future)] = operations, forget
         return future
 
-    def _behind(self, future: Any) -> list[Operation]:
-        return self._known.get(id(future), ([],))[0]
+    def _operations_of(self, future: Any) -> list[Operation]:
+        operations, _ = self._known.get(id(future), ([], None))
+        return operations
 
     def _of_work(self, get: Call, work: Any) -> Any:
+        """Wrap ``Work.get_future``. Its first use also wraps the calls that derive futures."""
         if not self._is_in_use:
             self._is_in_use = True
             self._patches.wrap("torch:Future.then", self._then)
@@ -82,14 +95,17 @@ class Futures:
         return self._note(get(work), self._traffic.operations_of(work))
 
     def _then(self, then: Call, future: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._note(then(future, *args, **kwargs), self._behind(future))
+        return self._note(then(future, *args, **kwargs), self._operations_of(future))
 
     def _collect(self, collect: Call, futures: Any) -> Any:
-        return self._note(collect(futures), [e for each in futures for e in self._behind(each)])
+        collected = collect(futures)
+        operations = [each for future in futures for each in self._operations_of(future)]
+        return self._note(collected, operations)
 
     def wait(self, wait: Call, future: Any) -> Any:
-        if operations := self._behind(future):
+        """Wrap ``Future.wait``, and announce the wait if it is known to be for other ranks."""
+        if operations := self._operations_of(future):
             return self._traffic.wait_for(operations, functools.partial(wait, future))
-        if frames.may_be_waiting(sys._getframe(2).f_code):  # DDP's, which C++ has made
+        if frames.may_be_waiting(sys._getframe(2).f_code):  # C++ has made this future, for DDP.
             return self._traffic.wait_for_any(functools.partial(wait, future))
         return wait(future)

@@ -1,4 +1,7 @@
-"""A process group as pglife follows it: one lane for each backend in it."""
+"""A process group as pglife follows it, with one lane for each backend in it.
+
+A group such as ``"cpu:gloo,cuda:nccl"`` has two backends, which count, time out and fail apart.
+"""
 
 import functools
 import time
@@ -21,7 +24,10 @@ from pglife._torch.following.recorder import Reading
 
 
 class Lane(Ledger):
-    """One backend of one group. Each numbers its collectives by itself."""
+    """One backend of one group: its ledger, and the backend's own state.
+
+    Each lane numbers its collectives by itself.
+    """
 
     def __init__(
         self,
@@ -32,64 +38,81 @@ class Lane(Ledger):
         **ledger: Any,
     ) -> None:
         super().__init__(**ledger, queued=adapter.device_type is not None)
-        self.adapter, self.device, self._timeout = adapter, device if self.queued else None, timeout
+        self.adapter = adapter
+        self.device = device if self.queued else None
+        self._timeout = timeout
         # Under TORCH_DISTRIBUTED_DEBUG=DETAIL, each collective first meets the other ranks.
         self.meets_first = hasattr(backend, "wrapped_pg")
         self.backend = backend.wrapped_pg if self.meets_first else backend
         self._has_sequence = adapter.sequence(self.backend) is not None
+        # The communicators that the backend has made: with single peers, or with EVERYONE.
         self.connections: set[object] = {EVERYONE} if self.sequence() else set()
-        self._first = self.sequence()  # the members of an adopted group may differ in it
-        self.newest: dict[int, tuple[Operation, Any]] = {}  # by thread, with its Work
-        self.is_hooked = self.posts_p2p = False
+        self._first_sequence = self.sequence()  # An adopted group's members may differ in this.
+        # Each thread's newest operation, with its Work, held so that the caller gets that object.
+        self.newest: dict[int, tuple[Operation, Any]] = {}
+        self.is_hooked = False  # True if torch's hooks report its launches
+        self.posts_p2p = False  # True once a send or a receive has begun its launch
         self.waits_block = adapter.waits_block()
-        self.is_broken = False  # it has failed, or is being aborted
-        self.is_ending = False  # an abort or a shutdown has claimed it
-        self.is_over = False  # it has been aborted or shut down
+        self.is_broken = False  # It has failed, or is being aborted.
+        self.is_ending = False  # An abort or a shutdown has claimed it.
+        self.is_over = False  # It has been aborted or shut down.
         self.callers: set[int] = set()  # the threads that are inside a call of a device's backend
-        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have captured it
-        # Waits for two of its ranks, or for all, before a call that makes their communicator.
+        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # the graphs that captured it
+        # This waits for two of its ranks, or for all, before a call that makes their communicator.
         self.meet: Callable[[Lane, Sequence[int], str], None] | None = None
-        self.cut_by: Callable[[], Exception] | None = None  # gives what its use now raises
+        self.cut_by: Callable[[], Exception] | None = None  # once cut, makes the error for its use
 
     @property
     def timeout(self) -> float:
+        """Return the backend's present timeout in seconds, or else the one it was made with."""
         return self.adapter.timeout(self.backend) or self._timeout
 
     def is_left_to_timeout(self, stack: Stack) -> bool:
+        """Return whether the script counts on the timeout of a wait with this stack."""
         return self.counts_on_timeout(self.timeout, stack)
 
     def has_own_timeout(self, operation: Operation) -> bool:
-        """Whether its call was given a timeout. No hook is told that, but its work knows."""
+        """Return whether the call was given a timeout. No hook is told that, but its work knows."""
         timeout = getattr(operation.work, "timeout", None)
-        timeout = timeout() if callable(timeout) else timeout
+        if callable(timeout):
+            timeout = timeout()
         differs = timeout is not None and abs(timeout.total_seconds() - self.timeout) > 0.002
         return operation.has_own_timeout or differs
 
     def sequence(self) -> int:
-        return (self._has_sequence and self.adapter.sequence(self.backend)) or 0
+        """Return the backend's own count of its operations, or 0 if it has none."""
+        if not self._has_sequence:
+            return 0
+        return self.adapter.sequence(self.backend) or 0
 
     def operations(self) -> int:
-        """A count that moves with every operation, those that C++ launches too."""
+        """Return a count that moves with every operation, including those that C++ launches."""
         return self.launches + self.sequence()
 
     def claim_end(self) -> bool:
-        """True for one caller. An abort beside a shutdown would free the communicator twice."""
+        """Claim the right to end the backend, and return True to only one caller.
+
+        An abort beside a shutdown would free the communicator twice.
+        """
         with self._lock:
             is_first = not (self.is_ending or self.is_over)
             self.is_ending = True
         return is_first
 
     def next_number(self) -> int:
-        """For the collective about to be launched. The same on every member, or 0."""
+        """Return the number that the next collective has on every member, or 0 if unknown."""
         if self.is_hooked or not self._has_sequence:
             return self.count + 1
-        counts = self.adapter.sequence_counts_p2p
-        number = self.sequence() - self._first - self.skew - self.transfers * bool(counts) + 1
-        # Another thread may be halfway through the launch of a transfer.
-        is_unsure = self.posts_p2p and (counts is None or len(self.threads) > 1)
+        counts_p2p = self.adapter.sequence_counts_p2p
+        number = self.sequence() - self._first_sequence - self.skew + 1
+        if counts_p2p:
+            number -= self.p2p_count
+        # Another thread may be halfway through the launch of a p2p operation.
+        is_unsure = self.posts_p2p and (counts_p2p is None or len(self.threads) > 1)
         return 0 if is_unsure else number
 
     def backlog(self, reading: Reading) -> Backlog:
+        """Return the lane's backlog, without what a graph or an abort has made unknowable."""
         found = self.adapter.backlog(self.backend, self, reading)
         if self.was_captured:
             unfinished = [attrs.evolve(each, number=0) for each in found.unfinished]
@@ -98,15 +121,16 @@ class Lane(Ledger):
         return attrs.evolve(found, unfinished=[]) if is_unknown else found
 
     def fault(self) -> Fault | None:
+        """Return the timeout or error of a device's backend, unless the lane is over or cut."""
         backend = self.backend
         if self.is_over or self.cut_by or not self.queued or backend is None:
             return None
         return self.adapter.fault(backend, self, lambda: self.timeout)
 
     def may_have_work(self, reading: Reading) -> bool:
-        """False only where all that was launched on the device is known to have finished."""
+        """Return False only if all that was launched on the device is known to have finished."""
         backend = self.backend
-        if backend is None:  # the user has destroyed the group, and its ledger is gone
+        if backend is None:  # The user has destroyed the group, and its ledger is gone.
             return self.is_broken
         if self.is_over:
             return False
@@ -118,15 +142,18 @@ class Lane(Ledger):
     def _has_unfinished(self, reading: Reading) -> bool:
         if self.callers or self.unfinished():
             return True
-        if self.is_complete or (not self.launches and self.sequence() == self._first):
+        if self.is_complete or (not self.launches and self.sequence() == self._first_sequence):
             return False
         found = self.backlog(reading)
         # The recorder never says that coalesced work has finished, nor anything of a batch's.
         is_known = found.count is not None and found.last and "coalesced" not in found.last.op
-        return bool(found.unfinished) or not is_known or self.transfers > self.completed.total()
+        return bool(found.unfinished) or not is_known or self.p2p_count > self.completed.total()
 
     def describe(self, fault: Fault) -> ports.Fault:
-        """With an error like torch's, which is taken for a symptom until no cause is found."""
+        """Return the fault as the core takes it, with an error like torch's own.
+
+        That error is taken for a symptom, and is raised only if no cause is found.
+        """
         if fault.timed_out:
             text = f"{fault.op} timed out after {round(self.timeout * 1000)} ms"
         else:
@@ -141,6 +168,7 @@ class Lane(Ledger):
         return ports.Fault(error, symptom)
 
     def raise_fault(self) -> None:
+        """Raise if the lane has been cut, or if its backend has failed."""
         if self.cut_by:
             raise self.cut_by()
         if fault := self.fault():
@@ -154,7 +182,7 @@ class Lane(Ledger):
                 self.newest.pop(thread, None)
 
     def stuck(self, doing: str, seconds: float) -> str:
-        """What the last resort says."""
+        """Return the message with which the process is ended if ``doing`` never returns."""
         return (
             f"pglife: rank {self.ranks[self.rank]} is ended, because {doing} its "
             f"{self.adapter.title} group has not returned after {duration(seconds)}."
@@ -162,7 +190,7 @@ class Lane(Ledger):
 
 
 class FollowedGroup:
-    """A process group and its lanes. Holding this keeps the group alive."""
+    """A process group and its lanes. The group lives for as long as this holds it."""
 
     def __init__(
         self,
@@ -174,18 +202,25 @@ class FollowedGroup:
         timeout: float,
         device: torch.device | None = None,
     ) -> None:
-        self.group, self.key, self.ranks = group, key, tuple(ranks)
+        self.group = group
+        self.key = key
+        self.ranks = tuple(ranks)
         self.name = registry.name_of(group)
-        lane = functools.partial(Lane, name=self.name, ranks=ranks, rank=group.rank())
-        self.lanes = {
-            kind: lane(adapter, names.backend_of(group, kind), device, timeout, key=f"{key}/{kind}")
+        new_lane = functools.partial(Lane, name=self.name, ranks=ranks, rank=group.rank())
+        lanes = {
+            kind: new_lane(
+                adapter, names.backend_of(group, kind), device, timeout, key=f"{key}/{kind}"
+            )
             for kind, adapter in backends.adapters_of(backend).items()
         }
         # A group that was split from a mixed one may have only some of its backends.
-        self.lanes = {k: each for k, each in self.lanes.items() if each.backend} or self.lanes
+        present = {kind: lane for kind, lane in lanes.items() if lane.backend}
+        self.lanes = present or lanes  # by device type
         self.helpers: list[Any] = []  # the gloo groups on which lanes meet first
-        self.is_hooked = self.is_adopted = self.is_saving = False
-        self.origin: ended.Origin | None = None  # if its use is refused once it has ended
+        self.is_hooked = False
+        self.is_adopted = False  # True if the user made it before the world opened
+        self.is_saving = False  # True once a background save has used it
+        self.origin: ended.Origin | None = None  # set if its use is refused once it has ended
         self.keep: object = None  # whatever must live as long as the group, such as its store
         self.before_abort: Callable[[], None] = lambda: None
         followed[id(group)] = self
@@ -195,11 +230,14 @@ class FollowedGroup:
         return any(lane.is_broken for lane in self.lanes.values())
 
     def operations(self) -> int:
-        """A count that moves with every operation, those that C++ launches too."""
+        """Return a count that moves with every operation, including those that C++ launches."""
         return sum(lane.operations() for lane in self.lanes.values())
 
     def lane_for(self, device: Callable[[], torch.device | None]) -> Lane:
-        """``device`` gives an operation's, which costs a little and is rarely needed."""
+        """Return the lane that an operation runs on.
+
+        ``device`` returns the operation's device, which costs a little and is rarely needed.
+        """
         lanes = self.lanes
         if len(lanes) > 1:
             found = device() or self.group.bound_device_id or torch.device("cpu")
@@ -208,24 +246,33 @@ class FollowedGroup:
         return next(iter(lanes.values()))
 
     def end(self) -> None:
+        """Note that every backend has been aborted or shut down."""
         for lane in self.lanes.values():
             lane.is_over = True
 
     def refuse_use(self) -> None:
+        """Make later calls on the group raise an error that says where it came from."""
         if self.origin:
             ended.end(self.group, self.origin)
 
     def release(self) -> list[object]:
-        """Returns all that holds threads and sockets, to be dropped last first."""
+        """Let go of the group, and return all that holds threads and sockets.
+
+        The caller must drop those objects from the last to the first.
+        """
         self.end()
         held = [self.keep, self.group, self.helpers]
         for lane in self.lanes.values():
             held += [lane.backend, lane.clear(), lane.newest]
-            lane.backend, lane.newest = None, {}
+            lane.backend = None
+            lane.newest = {}
         if followed.get(id(self.group)) is self:
             del followed[id(self.group)]
-        self.group, self.keep, self.helpers = None, None, []
+        self.group = None
+        self.keep = None
+        self.helpers = []
         return held
 
 
+# Every followed group, by the id of torch's object.
 followed: weakref.WeakValueDictionary[int, FollowedGroup] = weakref.WeakValueDictionary()

@@ -1,4 +1,8 @@
-"""What has been launched on one backend of one group, and what of that is unfinished."""
+"""Records what has been launched on one backend of one group, and what of that is unfinished.
+
+A proof of deadlock compares these counts between ranks. The launching thread writes them during
+every collective, so the code here must stay cheap.
+"""
 
 import collections
 import functools
@@ -17,10 +21,11 @@ from pglife._torch.following.terms import Terms
 
 MONITORED = "monitored_barrier"
 REPLAY = "graph replay"
-LATEST = 4
-_TAGS = 61  # transfers are counted by their tag's remainder, so that the counters stay few
+LATEST = 4  # how many of its newest collectives a backlog shows
+_TAGS = 61  # P2p operations are counted by their tag's remainder, so that the counters stay few.
 
-# Calls that pair with each other get one name, however torch spells them. Longest first.
+# Calls that pair with each other get one name, however torch spells them.
+# A prefix comes before any shorter one that would match too.
 _FAMILIES = {
     "allreducebarrier": "barrier",
     "reducescatter": "reduce_scatter",
@@ -34,7 +39,10 @@ _FAMILIES = {
 
 @functools.cache
 def family(name: str) -> str:
-    """An operation's name, from that of a method, a hook or a recorder's entry. '' if none."""
+    """Return an operation's name, given that of a method, a hook or a recorder's entry.
+
+    The result is empty if the name is of no operation.
+    """
     bare = name.lower().replace("_", "")
     found = next((op for prefix, op in _FAMILIES.items() if bare.startswith(prefix)), "")
     return f"{found}_coalesced" if found and "coalesced" in bare else found
@@ -46,46 +54,55 @@ def is_p2p(name: str) -> bool:
 
 @attrs.define(kw_only=True, eq=False)
 class Operation:
+    """One collective, send or receive that this rank has launched."""
+
     ledger: "Ledger"
     op: str
     peer: int | None = None  # a rank of the group; None for a collective, or for any sender
-    # The same on every rank: among the collectives, or among the like transfers with that peer.
-    number: int = 0  # 0 where that is not known
-    index: int = 0  # among the collectives that were seen
+    # Its position among the collectives, or among the like p2p operations with that peer. This is
+    # the same on every rank, or 0 where it is not known.
+    number: int = 0
+    index: int = 0  # its position among the collectives that pglife has seen
     terms: Terms = Terms()  # noqa: RUF009
-    thread: int = 0  # that launched it
+    thread: int = 0  # the thread that launched it
     began: float = attrs.field(factory=time.monotonic)
     stamp: float = attrs.field(factory=time.time)  # on the flight recorder's clock
     stack: Sequence[tuple[CodeType, int]] = ()  # of its launch, where a wait would not show it
     in_backward: bool = False
-    awaited: bool = False
-    has_own_timeout: bool = False  # Its call was given one.
-    work: Any = None  # held only where nothing else tells when it ends
-    has_ended: Callable[[], bool] | None = None  # None once it has
+    awaited: bool = False  # True once the device's default stream waits for it
+    has_own_timeout: bool = False  # True if its call was given one
+    work: Any = None  # torch's Work, held only where nothing else tells when it ends
+    has_ended: Callable[[], bool] | None = None  # None once it has ended, or if that is unknowable
 
     @property
     def is_p2p(self) -> bool:
         return self.op in ("send", "recv")
 
     def counter(self, op: str | None = None, peer: int | None = None) -> str:
-        """Counts the transfers like this one, or those of ``op`` with ``peer`` and its tag."""
-        tag = 0 if self.ledger.queued else self.terms.tag % _TAGS  # only gloo heeds tags
-        return f"{op or self.op} {self.peer if op is None else peer}" + f" {tag}" * bool(tag)
+        """Return the name of the counter of p2p operations like this one.
+
+        Given ``op`` and ``peer``, it names the counter of those, with this operation's tag.
+        """
+        tag = 0 if self.ledger.queued else self.terms.tag % _TAGS  # Only gloo heeds tags.
+        name = f"{self.op} {self.peer}" if op is None else f"{op} {peer}"
+        return f"{name} {tag}" if tag else name
 
     @property
     def holds_up_device(self) -> bool:
-        """Whether the device's default stream waits for it, and so any later ``.item()``."""
+        """Return whether the device's default stream waits for it, and so any later ``.item()``."""
         earlier = not self.is_p2p and self.stamp <= self.ledger.awaited_until
         return self.awaited or self.in_backward or earlier
 
     def describe(self) -> str:
+        """Return the operation as a report shows it, such as ``send to rank 3 with tag 7``."""
         if not self.is_p2p:
             return self.op
         peer = "any rank" if self.peer is None else f"rank {self.ledger.ranks[self.peer]}"
-        tag = f" with tag {self.terms.tag}" * bool(self.terms.tag)
+        tag = f" with tag {self.terms.tag}" if self.terms.tag else ""
         return f"send to {peer}{tag}" if self.op == "send" else f"recv from {peer}{tag}"
 
     def is_finished(self) -> bool:
+        """Return whether it has ended, and if so, take it off its ledger."""
         has_ended = self.has_ended
         if has_ended is not None and not has_ended():
             return False
@@ -93,16 +110,19 @@ class Operation:
         return True
 
     def finish(self) -> None:
+        """Take it off its ledger, and let go of its work."""
         self.work = self.has_ended = None
         self.ledger.discard(self)
 
 
 @attrs.frozen
 class Backlog:
+    """What is known of one lane's operations at one moment, from its ledger or the recorder."""
+
     unfinished: list[Operation]  # oldest first
-    count: int | None  # of the collectives launched; None if that is not known
+    count: int | None  # how many collectives were launched; None if that is not known
     latest: Sequence[Operation] = ()  # a few collectives, finished or not, oldest first
-    threads: frozenset[int] = frozenset()  # those known to have launched any
+    threads: frozenset[int] = frozenset()  # the threads known to have launched any
 
     @property
     def last(self) -> Operation | None:
@@ -110,48 +130,59 @@ class Backlog:
 
 
 class Ledger:
-    """Written by the threads that launch, and read by any."""
+    """The operations of one backend. The threads that launch write it, and any thread reads."""
 
     def __init__(self, key: str, name: str, ranks: Sequence[int], rank: int, queued: bool) -> None:
-        self.key, self.name = key, name  # pglife's for this backend, and torch's for the group
-        self.ranks, self.rank = tuple(ranks), rank  # job ranks, and this one's place among them
+        self.key = key  # pglife's name for this backend of the group
+        self.name = name  # torch's name for the group
+        self.ranks = tuple(ranks)  # job ranks
+        self.rank = rank  # this rank's position among them
         self.packed_ranks = pack_ranks(ranks)
-        self.queued = queued  # its calls only enqueue work on a device
-        self.is_complete = False  # it sees what C++ launches too, so its numbers are everyone's
-        self.was_captured = False  # a graph may replay collectives that nobody sees
-        self.waits_block = False  # the user has asked for that, and so there is no watchdog
+        self.queued = queued  # True if its calls only enqueue work on a device
+        # It sees what C++ launches too, so its numbers are the same on every rank.
+        self.is_complete = False
+        self.was_captured = False  # A graph may replay collectives that nobody sees.
+        self.waits_block = False  # The user has asked for blocking waits, so there is no watchdog.
         # pglife times what no watchdog does. Plain torch does not, so only on a stage's own groups.
         self.is_timed = False
         # Given its timeout and a thread's stack, this says whether a wait there is left to that.
         self.counts_on_timeout: Callable[[float, Stack], bool] = lambda seconds, stack: False
-        self.since = 0.0  # the recorder's older entries are those of another group of this name
-        self.count = self.transfers = 0
+        self.since = 0.0  # The recorder's older entries are those of another group of this name.
+        self.count = 0  # the collectives that were seen launched
+        self.p2p_count = 0  # the sends and receives that were seen launched
         self.uncounted = 0  # collectives that pglife launched to connect, which the recorder counts
         self.monitored = 0  # calls of monitored_barrier, which has a count of its own
         self.before_monitored: int | None = None  # the backend's sequence, during such a call
         self.skew = 0  # what the backend's sequence holds that was never seen launched
         # The native id of each thread that was seen to launch, by its ident, which is soon reused.
         self.threads: dict[int, int] = {}
-        self.failed_in: Operation | None = None
+        self.failed_in: Operation | None = None  # the operation whose wait raised
         # The latest collectives, each with the moment at which its launch began.
         self.recent: collections.deque[tuple[float, Operation]] = collections.deque(maxlen=256)
+        # The p2p operations that were launched, and those that were awaited, by their counter.
         self.posted: collections.Counter[str] = collections.Counter()
         self.completed: collections.Counter[str] = collections.Counter()
-        self.batch: list[Operation] | None = None  # while its operations are being coalesced
+        self.batch: list[Operation] | None = None  # set while its operations are being coalesced
         self.stalled_in = "a collective"  # the operation at which its device was last seen to stop
-        self.awaited_until = 0.0  # a backend runs its collectives in order
-        self._open: tuple[dict[Operation, None], ...] = {}, {}  # collectives, and transfers
+        # The stamp of the newest awaited collective. A backend runs its collectives in order, so
+        # the older ones are awaited with it.
+        self.awaited_until = 0.0
+        # The unfinished collectives and p2p operations, as ordered sets. `is_p2p` is the index.
+        self._open: tuple[dict[Operation, None], ...] = {}, {}
         self._lock = threading.RLock()
 
     @property
     def launches(self) -> int:
-        return self.count + self.transfers
+        """Return how many operations of any kind were seen launched."""
+        return self.count + self.p2p_count
 
     def number(self, operation: Operation) -> None:
+        """Count an operation whose launch has returned, and give it its number if that is known."""
         with self._lock:
             if operation.is_p2p:
-                self.posted[counter := operation.counter()] += 1
-                self.transfers += 1
+                counter = operation.counter()
+                self.posted[counter] += 1
+                self.p2p_count += 1
                 operation.number = 0 if operation.peer is None else self.posted[counter]
             else:
                 self.count += 1
@@ -161,11 +192,12 @@ class Ledger:
                 operation.stamp = time.time()
 
     def latest(self, count: int = LATEST) -> list[Operation]:
+        """Return the newest collectives, oldest first."""
         with self._lock:
             return [each for _, each in itertools.islice(reversed(self.recent), count)][::-1]
 
     def launch_at(self, stamp: float) -> Operation | None:
-        """The one that was under way at this moment, if it was seen."""
+        """Return the collective whose launch was under way at this moment, if it was seen."""
         with self._lock:
             return next((each for began, each in self.recent if began <= stamp <= each.stamp), None)
 
@@ -180,24 +212,26 @@ class Ledger:
             if oldest is None or not oldest.is_finished():
                 break
         with self._lock:
-            operation.has_ended, alike[operation] = has_ended, None
+            operation.has_ended = has_ended
+            alike[operation] = None
 
     def discard(self, operation: Operation) -> None:
         with self._lock:
             self._open[operation.is_p2p].pop(operation, None)
 
     def oldest(self) -> Operation | None:
-        """Of those not yet seen to end."""
+        """Return the oldest operation that has not yet been seen to end."""
         with self._lock:
             firsts = [next(iter(alike)) for alike in self._open if alike]
         return min(firsts, key=lambda each: each.began, default=None)
 
     def unfinished(self) -> list[Operation]:
+        """Return the operations that have not ended, oldest first, and let go of the rest."""
         found = (each for each in self._all() if not each.is_finished())
         return sorted(found, key=lambda each: each.began)
 
     def clear(self) -> list[Any]:
-        """Returns the work that it held."""
+        """Let go of every operation, and return the work objects that they held."""
         works = [each.work for each in self._all()]
         for each in self._all():
             each.finish()

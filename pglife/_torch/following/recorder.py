@@ -1,4 +1,4 @@
-"""torch's flight recorder: what C++ launched, on groups where no hook sees that."""
+"""Reads torch's flight recorder, which shows what C++ launched where no hook sees that."""
 
 import collections
 import os
@@ -18,26 +18,34 @@ from pglife._torch.names import Feature
 _SIZE = "TORCH_FR_BUFFER_SIZE"
 DUMP = f"{names.NATIVE}:_dump_fr_trace"
 
-Dump = Callable[[bool], bytes | None]  # given whether only the active entries are wanted
+# This returns a recorder's pickled entries, given whether only the active ones are wanted.
+Dump = Callable[[bool], bytes | None]
 
 
 def recorder_environment() -> dict[str, str]:
-    """The recorder is off by default on older releases. A size that the user chose stands."""
+    """Return the variables that turn the recorder on, unless the user has chosen its size.
+
+    It is off by default on older releases.
+    """
     chosen = _SIZE in os.environ or "TORCH_NCCL_TRACE_BUFFER_SIZE" in os.environ
     return {} if chosen else {_SIZE: "2000"}
 
 
 def start_recorder() -> None:
-    """The recorder reads its size on first use."""
+    """Use the recorder once with those variables set, since it reads its size on first use."""
     if dump := names.find(DUMP):
         with environment(recorder_environment()):
             dump(includeCollectives=False)
 
 
 def dump_of(backend_name: str, only_active: bool) -> bytes | None:
-    """Where a hook feeds the recorder, each backend has one. Before that, only gloo used it."""
+    """Return the pickled entries of this backend's recorder, or None if it has none.
+
+    Where a hook feeds the recorder, each backend has one. Before that, only gloo used it.
+    """
     hooked = hasattr(names.native, "FlightRecorderHook")
-    if not (dump := names.find(DUMP)) or not (hooked or backend_name == "gloo"):
+    dump = names.find(DUMP)
+    if not dump or not (hooked or backend_name == "gloo"):
         return None
     which = {} if backend_name == "gloo" else {"backend": backend_name}
     return bytes(dump(includeStackTraces=False, onlyActive=only_active, **which))
@@ -51,18 +59,20 @@ class Reading:
         self._entries: dict[str, dict[str, list[dict[str, Any]]]] = {}
 
     def backlog(self, source: str, dump: Dump, ledger: Ledger) -> Backlog | None:
-        """The group's collectives, or None if the recorder has none of them."""
+        """Return the group's collectives, or None if the recorder has none of them."""
         if not names.has(Feature.PROOFS):
             return None
         if source not in self._entries:
             by_group = self._entries[source] = collections.defaultdict(list)
             data = dump(self._only_active)  # from this process's own recorder
-            for entry in pickle.loads(data).get("entries", ()) if data else ():
-                by_group[entry["process_group"][0]].append(entry)
+            if data:
+                for entry in pickle.loads(data).get("entries", ()):
+                    by_group[entry["process_group"][0]].append(entry)
         return parse(self._entries[source][ledger.name], ledger)
 
 
 def parse(entries: list[dict[str, Any]], ledger: Ledger) -> Backlog | None:
+    """Return the backlog that one group's entries show, or None if they have no collective."""
     entries = [entry for entry in entries if entry["time_created_ns"] / 1e9 >= ledger.since]
     threads = frozenset(int(entry.get("thread_id") or 0) for entry in entries)
     entries = [entry for entry in entries if not entry["is_p2p"]]
@@ -70,12 +80,14 @@ def parse(entries: list[dict[str, Any]], ledger: Ledger) -> Backlog | None:
     if not entries:
         return None
     # Entries of coalesced work never retire, so they say nothing of what is unfinished.
-    mute = {each["collective_seq_id"] for each in entries if "coalesced" in each["profiling_name"]}
+    coalesced_ids = {
+        each["collective_seq_id"] for each in entries if "coalesced" in each["profiling_name"]
+    }
     unfinished = [
         _operation(entry, ledger)
         for entry in entries
         if not (entry["retired"] or entry["state"] == "completed")
-        and entry["collective_seq_id"] not in mute
+        and entry["collective_seq_id"] not in coalesced_ids
     ]
     numbered = {entry["collective_seq_id"]: entry for entry in entries}
     latest = [_operation(numbered[number], ledger) for number in sorted(numbered)[-LATEST:]]
@@ -83,8 +95,11 @@ def parse(entries: list[dict[str, Any]], ledger: Ledger) -> Backlog | None:
 
 
 def _operation(entry: dict[str, Any], ledger: Ledger) -> Operation:
-    name, stamp = entry["profiling_name"].rpartition(":")[2], entry["time_created_ns"] / 1e9
-    op, seen = family(name) or name, ledger.launch_at(stamp)
+    """Return an entry as an operation, with what the ledger knows of the same launch."""
+    name = entry["profiling_name"].rpartition(":")[2]
+    stamp = entry["time_created_ns"] / 1e9
+    op = family(name) or name
+    seen = ledger.launch_at(stamp)
     root = seen.terms.root if seen and seen.op == op else None
     return Operation(
         ledger=ledger,
@@ -100,5 +115,5 @@ def _operation(entry: dict[str, Any], ledger: Ledger) -> Operation:
 
 
 def is_profiling() -> bool:
-    """Whether torch's profiler records this thread."""
+    """Return whether torch's profiler records this thread."""
     return names.has(Feature.PROFILER) and bool(torch.autograd._profiler_enabled())

@@ -15,15 +15,20 @@ Call = Callable[..., Any]
 
 
 class Replays:
-    """Its methods wrap those of a graph's class."""
+    """Notes which lanes each graph captures, and reports its replays to ``Traffic``.
+
+    Its methods wrap those of a graph's class, and each is given the original.
+    """
 
     def __init__(self, traffic: Traffic, patches: Patches) -> None:
         self._traffic = traffic
         self._patches = patches
+        # Each lane's count of operations when a capture began, to tell which lanes it has used.
         self._counts: weakref.WeakKeyDictionary[Any, dict[Lane, int]] = weakref.WeakKeyDictionary()
         self._captured: weakref.WeakKeyDictionary[Any, list[Lane]] = weakref.WeakKeyDictionary()
 
     def follow(self, device_type: str) -> None:
+        """Wrap ``capture_begin`` for this device. The first capture wraps the other methods."""
         for kind in graphs.graph_classes(device_type):
             self._patches.wrap(f"{GRAPH}.capture_begin", self.begin_capture, kind, on=kind)
 
@@ -37,6 +42,7 @@ class Replays:
         return graphs.begin_capture(begin, graph, *args, **kwargs)
 
     def end_capture(self, end: Call, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Note the lanes that had operations during the capture, and end it."""
         before = self._counts.pop(graph, {})
         self._captured[graph] = [lane for lane in before if lane.operations() != before[lane]]
         for lane in self._captured[graph]:

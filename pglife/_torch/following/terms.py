@@ -1,4 +1,8 @@
-"""What an operation was given, as far as its ranks must agree on it. No tensor is kept."""
+"""Reads an operation's terms: what it was given, as far as its ranks must agree on that.
+
+They come from a hook, from the arguments of a Python call, or from the flight recorder. No tensor
+is held.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +11,7 @@ import torch
 
 from pglife._diagnostics.calls import ROOTED
 
-_RECORDED = ("all_reduce", "all_gather", "broadcast", "reduce")  # whose inputs are alike
+_RECORDED = ("all_reduce", "all_gather", "broadcast", "reduce")  # Their inputs must be alike.
 _DTYPES = {
     "Half": "float16",
     "Float": "float32",
@@ -21,39 +25,49 @@ _DTYPES = {
 
 
 class Terms(NamedTuple):
-    tensors: Sequence[tuple[object, Sequence[int] | None]] = ()  # no shape where it may differ
+    """The arguments of one operation, without its data."""
+
+    # The dtype and shape of each tensor. The shape is None where it may rightly differ.
+    tensors: Sequence[tuple[object, Sequence[int] | None]] = ()
     root: int | None = None  # a rank of the group
     reduction: Any = None  # torch's ReduceOp, or options that hold one
     tag: int = 0
 
     @property
     def reduce_op(self) -> str:
+        """Return the name of the reduce op, such as ``SUM``, or "" if there is none."""
         found = getattr(self.reduction, "reduceOp", self.reduction)
         return str(getattr(getattr(found, "op", found), "name", ""))
 
 
-def _of(op: str, inputs: Sequence[Any], outputs: Sequence[Any], is_even: bool) -> list[Any]:
+def _compared_tensors(
+    op: str, inputs: Sequence[Any], outputs: Sequence[Any], is_even: bool
+) -> list[Any]:
+    """Return the dtypes and shapes that every rank must give alike."""
     if op == "all_to_all" and not is_even:
         return [(each.dtype, None) for each in inputs[:1]]
     own, whole = (outputs, inputs) if "scatter" in op else (inputs, outputs)
     if op in ("all_gather", "reduce_scatter") and len({each.shape for each in whole}) > 1:
-        own = whole  # its parts are uneven, and every rank lists them all
+        own = whole  # Its parts are uneven, and every rank lists them all.
     return [(each.dtype, each.shape) for each in own]
 
 
 def of_hook(op: str, args: Any) -> Terms:
-    """A hook is told of no reduce op, tag or split."""
+    """Return the terms that a hook is told of. Those lack the reduce op, the tag and splits."""
     if op in ("send", "recv", "barrier"):
         return Terms()
     outputs = args.output_tensors if "_" in op or op == "scatter" else ()
     root = args.root if op in ROOTED else None
-    return Terms(_of(op, args.input_tensors, outputs, False), root)
+    return Terms(_compared_tensors(op, args.input_tensors, outputs, False), root)
 
 
 def of_call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Terms:
-    """For a method of ``ProcessGroup``. Each takes its outputs, if any, before its inputs."""
+    """Return the terms of a call of a ``ProcessGroup`` method.
+
+    Each such method takes its outputs, if any, before its inputs.
+    """
     if op in ("send", "recv"):
-        tag = kwargs.get("tag", args[-1] if args[1:] else 0)
+        tag = kwargs.get("tag", args[-1] if len(args) > 1 else 0)
         return Terms(tag=tag if isinstance(tag, int) else 0)
     lists: list[Sequence[Any]] = []
     for value in args:
@@ -66,16 +80,17 @@ def of_call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Terms:
     tensors = []
     if lists and not any(isinstance(each, (torch.Tensor, list)) for each in kwargs.values()):
         is_even = len(lists) == 4 and not any(lists[2:])  # all_to_all_single with no splits
+        inputs = lists[1] if len(lists) > 1 else lists[0]
         try:
-            tensors = _of(op, lists[:2][-1], lists[0], is_even)
+            tensors = _compared_tensors(op, inputs, lists[0], is_even)
         except (AttributeError, RuntimeError):
-            return Terms()  # torch has the better error for such arguments
+            return Terms()  # torch has the better error for such arguments.
     reduction = rest[-1] if rest and "reduce" in op else None
     return Terms(tensors, root if isinstance(root, int) else None, reduction)
 
 
 def of_entry(op: str, entry: Mapping[str, Any]) -> Terms:
-    """From the flight recorder."""
+    """Return the terms in an entry of the flight recorder."""
     if op not in _RECORDED:
         return Terms()
     dtypes = (_DTYPES.get(each, each.lower()) for each in entry.get("input_dtypes", ()))

@@ -3,6 +3,9 @@
 Where torch has pre and post hooks, they report the launches, those from C++ too. Elsewhere
 ``patches`` reports those from Python. So it does on an adopted group: torch forbids adding or
 removing a hook while another thread may be using the group.
+
+Either way, a launch is a call of ``Traffic.before`` and one of ``Traffic.after``. These and
+``Traffic.wait`` run on the user's thread during every collective, so they must stay cheap.
 """
 
 import functools
@@ -33,14 +36,16 @@ from pglife._torch.following.ledger import MONITORED, REPLAY, Ledger, Operation,
 from pglife._torch.following.terms import Terms
 from pglife._torch.names import c10d
 
-_DEEPEST = 32  # frames
-_HOOK = 0x7067_6C66  # hooks run in the order of these numbers
+_DEEPEST = 32  # frames of a launch's stack
+_HOOK = 0x7067_6C66  # The id of pglife's hooks. Hooks run in the order of their ids.
 _ABORTED_GRAPH = (
     "this graph captured operations of a process group that was aborted when its stage failed, so "
     "a replay would give garbage. Capture it again in this stage."
 )
 
-Device = Callable[[], torch.device | None]
+Device = Callable[[], torch.device | None]  # finds an operation's device, if that is needed
+# By thread, the launch between its two hooks, and whether its Work must be held for the caller.
+_Launching = dict[int, tuple[Lane, Operation, bool]]
 
 
 class OpenCall(NamedTuple):
@@ -60,19 +65,27 @@ class OpenCall(NamedTuple):
 
 
 def unhook_all() -> None:
-    """At exit. torch frees a group that nobody destroyed after Python, when a hook would crash."""
-    for group in list(c10d._world.pg_map) if has_hooks() else ():
+    """Remove pglife's hooks from every group, as the process exits.
+
+    torch frees a group that nobody destroyed after Python has ended, when a hook would crash.
+    """
+    if not has_hooks():
+        return
+    for group in list(c10d._world.pg_map):
         if isinstance(group, dist.ProcessGroup):
             cast(Any, group).unregister_pre_hook(_HOOK)
             cast(Any, group).unregister_post_hook(_HOOK)
 
 
 def has_hooks() -> bool:
+    """Return whether this release of torch can call hooks around each launch."""
     names = (f"{un}register_{when}_hook" for un in ("", "un") for when in ("pre", "post"))
     return all(hasattr(dist.ProcessGroup, name) for name in names)
 
 
 class Traffic:
+    """The launches and waits of all threads of this rank. Each thread writes its own entries."""
+
     def __init__(
         self, check: Callable[[], None], cover: Callable[[Lane], None], grace: float
     ) -> None:
@@ -83,31 +96,41 @@ class Traffic:
         self._cover = cover
         # Threads that have launched or awaited work, by the kernel's id: an ident is soon reused.
         self.communicators: set[int] = set()
-        self.explain: Callable[[RuntimeError], None] = lambda error: None  # may raise a better one
+        # This is given the error of a wait, and may raise a better one.
+        self.explain: Callable[[RuntimeError], None] = lambda error: None
         self.compare: Callable[[Lane, Operation], None] | None = None  # raises to stop a launch
         self.waited: Callable[[str, float, float], None] | None = None  # for the timeline
         self.given: dict[int, Terms] = {}  # by thread, what Python knows and a hook is not told
-        self._check, self._grace = check, grace
-        # By id. A WeakKeyDictionary's callback is Python, and swallows what a handler raises in it.
+        self._check = check
+        self._grace = grace
+        # By the id of a Work: its lane, its operations, and the weak reference that removes it.
+        # A WeakKeyDictionary's callback is Python, and swallows what a signal handler raises in it.
         self._works: dict[int, tuple[Lane, list[Operation], object]] = {}
 
     def hook(self, group: FollowedGroup) -> None:
+        """Have torch report each launch on this group."""
         # The group holds the hooks in C++, where no collector would find a cycle.
-        launching: dict[int, tuple[Lane, Operation, bool]] = {}
+        launching: _Launching = {}
         group.group.register_pre_hook(
             _HOOK, functools.partial(self._pre_hook, weakref.ref(group), launching)
         )
         group.group.register_post_hook(_HOOK, functools.partial(self._post_hook, launching))
         group.is_hooked = True
         for lane in group.lanes.values():
-            lane.is_hooked, lane.is_complete = True, lane.adapter.shows_all_work
+            lane.is_hooked = True
+            lane.is_complete = lane.adapter.shows_all_work
 
     @untraced
     def _pre_hook(
-        self, held: "weakref.ref[FollowedGroup]", launching: dict[int, Any], args: Any
+        self, held: "weakref.ref[FollowedGroup]", launching: _Launching, args: Any
     ) -> None:
-        launching.pop(thread := threading.get_ident(), None)
-        if (group := held()) is None or group.group is None or not (op := family(args.name.name)):
+        thread = threading.get_ident()
+        launching.pop(thread, None)
+        group = held()
+        if group is None or group.group is None:
+            return
+        op = family(args.name.name)
+        if not op:
             return
         device = functools.partial(_device_of, args)
         caller = frames.past_relay(sys._getframe().f_back)
@@ -123,17 +146,20 @@ class Traffic:
         launching[thread] = lane, operation, bool(is_awaited or (args.async_op and is_returned))
 
     @untraced
-    def _post_hook(self, launching: dict[int, Any], args: Any) -> None:
-        if found := launching.pop(thread := threading.get_ident(), None):
-            lane, operation, is_returned = found
-            work = args.work
-            self.after(lane, operation, work, args.async_op)
-            if is_returned:  # while this object lives, the caller gets the same one
-                lane.newest[thread] = operation, work
-            if lane.queued and operation.op == "broadcast" and _rebuilds_buckets(operation):
-                # DDP reads this result in C++ next, and would allocate by a count that is garbage.
-                work.wait()
-                torch.accelerator.current_stream().synchronize()
+    def _post_hook(self, launching: _Launching, args: Any) -> None:
+        thread = threading.get_ident()
+        found = launching.pop(thread, None)
+        if not found:
+            return
+        lane, operation, is_returned = found
+        work = args.work
+        self.after(lane, operation, work, args.async_op)
+        if is_returned:  # While this object lives, the caller gets the same one.
+            lane.newest[thread] = operation, work
+        if lane.queued and operation.op == "broadcast" and _rebuilds_buckets(operation):
+            # DDP reads this result in C++ next, and would allocate by a count that is garbage.
+            work.wait()
+            torch.accelerator.current_stream().synchronize()
 
     def before(
         self,
@@ -145,9 +171,10 @@ class Traffic:
         device: Device,
         caller: FrameType | None = None,
     ) -> Operation:
+        """Note a launch that is about to begin, and return its operation. Raise to refuse it."""
         thread = threading.get_ident()
         self.end_launch(thread)
-        if lane.batch is None:  # an exception would leave the batch open
+        if lane.batch is None:  # An exception would leave the batch open.
             self.check(lane)
         native_id = threading.get_native_id()
         self.communicators.add(native_id)
@@ -170,15 +197,17 @@ class Traffic:
         return operation
 
     def check(self, lane: Lane | None) -> None:
+        """Raise if the stage or the lane has failed. A thread that is saving ignores the stage."""
         if threading.get_ident() not in saves.savers:
             self._check()
         if lane is not None:
             lane.raise_fault()
 
     def await_peers(self, lane: Lane, operation: Operation | None) -> None:
-        """Before a call that makes a communicator, wait for its ranks where that can be ended.
+        """Wait for the ranks of a communicator that the next call would make.
 
-        ``operation`` is None as a batch begins.
+        A failure can end this wait, but not the backend's own. ``operation`` is None as a batch
+        begins.
         """
         ranks = lane.adapter.communicator_for(operation)
         if ranks is None or lane.meet is None:
@@ -205,6 +234,7 @@ class Traffic:
         device: Device,
         caller: FrameType | None,
     ) -> None:
+        """Announce a launch that is on a device or may block, and time it if it must connect."""
         blocks = lane.meets_first and not operation.is_p2p
         if not (blocks or lane.queued):
             return
@@ -229,6 +259,7 @@ class Traffic:
             self.waits[thread] = launch
 
     def end_launch(self, thread: int, only: OpenCall | None = None) -> None:
+        """Forget the thread's launch, if it has one. With ``only``, forget no later launch."""
         launch = only or self.launches.get(thread) or self.waits.get(thread)
         if not (launch and launch.is_launch):
             return
@@ -245,9 +276,11 @@ class Traffic:
             self.end_launch(thread)
 
     def after(self, lane: Lane, operation: Operation, work: Any, is_async: bool) -> None:
+        """Number an operation whose launch has returned, and follow its work."""
         thread = threading.get_ident()
-        if (wait := self.waits.get(thread)) and wait.is_launch:
-            del self.waits[thread]  # or a snapshot would count the operation twice
+        call = self.waits.get(thread)
+        if call and call.is_launch:
+            del self.waits[thread]  # Otherwise a snapshot would count the operation twice.
         lane.number(operation)
         if lane.batch is not None:
             lane.batch.append(operation)
@@ -255,12 +288,12 @@ class Traffic:
         try:
             self._follow(lane, [operation], work)
         finally:
-            self.end_launch(thread)  # only now, so that an abort sees the launch or its work
+            self.end_launch(thread)  # Only now, so that an abort sees the launch or its work.
         if lane.queued:
             lane.connections.update(lane.adapter.connections_for(operation, False))
             if not is_async:
                 _note_awaited(lane, operation)
-            self._require_whole(lane)
+            self._raise_if_aborted(lane)
 
     def replay(self, lanes: Sequence[Lane], replay: Callable[[], Any]) -> Any:
         """Run a graph that has captured operations of these lanes."""
@@ -283,13 +316,13 @@ class Traffic:
                 lane.callers.discard(thread)
         return result
 
-    def _require_whole(self, lane: Lane) -> None:
-        """After a call on a device, which an abort may have ended without an error."""
+    def _raise_if_aborted(self, lane: Lane) -> None:
+        """Check the lane after a call on a device, which an abort may have ended with no error."""
         if lane.is_broken:
             self.check(lane)
 
     def end_batch(self, lane: Lane, end: Callable[[], Any]) -> Any:
-        """The batch has one Work, which stands for each operation in it."""
+        """Launch a coalesced batch by calling ``end``. Its one Work stands for each operation."""
         batch = lane.batch or []
         try:
             if batch:
@@ -305,12 +338,13 @@ class Traffic:
             lane.batch = None
             self.end_launch(threading.get_ident())
         if lane.queued:
-            self._require_whole(lane)
+            self._raise_if_aborted(lane)
         return work
 
     def _follow(self, lane: Lane, operations: list[Operation], work: Any) -> None:
+        """Enter the operations as unfinished, and remember that this Work stands for them."""
         if lane.queued and lane.adapter.is_capturing():
-            lane.was_captured = True  # its work runs at each replay, and is never seen to end
+            lane.was_captured = True  # Its work runs at each replay, and is never seen to end.
             return
         for operation in operations:
             lane.open(operation, lane.adapter.follow(operation, work))
@@ -319,7 +353,7 @@ class Traffic:
             self._works[id(work)] = lane, operations, forget
 
     def monitored_barrier(self, lane: Lane, call: Callable[[], Any], is_bounded: bool) -> Any:
-        """It sends and receives from C++."""
+        """Run a ``monitored_barrier``, which sends and receives from C++ where no hook sees it."""
         self.check(lane)
         lane.monitored += 1
         lane.before_monitored = before = lane.sequence()
@@ -330,10 +364,13 @@ class Traffic:
             _note_failed(lane, operation)
             raise
         finally:
-            lane.skew, lane.before_monitored = lane.skew + lane.sequence() - before, None
+            lane.skew = lane.skew + lane.sequence() - before
+            lane.before_monitored = None
 
     def during(self, wait: OpenCall, call: Callable[[], Any]) -> Any:
-        self.end_launch(thread := threading.get_ident())
+        """Run ``call``, and let other threads see meanwhile that this one is in that wait."""
+        thread = threading.get_ident()
+        self.end_launch(thread)
         self.communicators.add(threading.get_native_id())
         self.waits[thread] = wait
         try:
@@ -345,9 +382,11 @@ class Traffic:
                 self.waited(doing, wait.began, time.monotonic())
 
     def operations_of(self, work: Any) -> list[Operation]:
+        """Return the operations that a Work stands for, or none if its launch was not seen."""
         return self._works.get(id(work), (None, []))[1]
 
     def wait_for_any(self, call: Callable[[], Any]) -> Any:
+        """Run a call that waits for some work on the host, where it is not known which."""
         try:
             return self.during(OpenCall(time.monotonic(), None, is_for_any=True), call)
         except RuntimeError as error:
@@ -355,14 +394,15 @@ class Traffic:
             raise
 
     def wait_for(self, operations: Sequence[Operation], call: Callable[[], Any]) -> Any:
-        """For a future, which cannot be done before they have all ended."""
+        """Run the wait of a future, which cannot be done before these operations have all ended."""
         first = next((each for each in operations if each.has_ended), operations[0])
-        if (lane := cast(Lane, first.ledger)).cut_by:
+        lane = cast(Lane, first.ledger)
+        if lane.cut_by:
             raise lane.cut_by()
         try:
             result = self.during(OpenCall(time.monotonic(), first), call)
         except RuntimeError as error:
-            if frames.is_transport_error(error):  # and not a callback's own
+            if frames.is_transport_error(error):  # A callback's own error does not break the lane.
                 _note_failed(lane, first)
                 self.explain(error)
             raise
@@ -370,16 +410,17 @@ class Traffic:
             if each.ledger.queued:
                 _note_awaited(each.ledger, each)
         if lane.queued:
-            self._require_whole(lane)
+            self._raise_if_aborted(lane)
         return result
 
     def wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run ``Work.wait``, whose original is ``wait``."""
         lane, operations, _ = self._works.get(id(work)) or (None, [], None)
         first = operations[0] if operations else None
         if lane and lane.cut_by:
             raise lane.cut_by()
         if lane and first and lane.queued and first.op == "barrier":
-            lane.awaited_until = max(lane.awaited_until, first.stamp)  # this wait blocks the host
+            lane.awaited_until = max(lane.awaited_until, first.stamp)  # This wait blocks the host.
         is_bounded = bool(args[0] if args else kwargs.get("timeout"))
         call = functools.partial(wait, work, *args, **kwargs)
         if first and first.op == "recv" and first.peer is None and not first.ledger.queued:
@@ -408,32 +449,37 @@ class Traffic:
                 if operation.is_p2p:
                     lane.completed[operation.counter()] += 1
         if lane and lane.queued:
-            self._require_whole(lane)
+            self._raise_if_aborted(lane)
         return result
 
 
 def _rebuilds_buckets(operation: Operation) -> bool:
+    """Return whether DDP launched this broadcast to agree on the order of its buckets."""
     codes = (code for code, _ in reversed(operation.stack))
     launcher = next((code for code in codes if not code.co_filename.startswith(PGLIFE)), None)
     return launcher is not None and frames.rebuilds_buckets(launcher)
 
 
 def _must_connect(lane: Lane, operation: Operation) -> bool:
+    """Return whether the backend has yet to make a communicator for this operation."""
     needed = lane.adapter.connections_for(operation, lane.batch is not None)
     return not lane.connections.issuperset(needed)
 
 
 def _stack() -> list[tuple[CodeType, int]]:
+    """Return the innermost frames of the caller's stack, outermost first."""
     outwards = itertools.islice(traceback.walk_stack(sys._getframe(1)), _DEEPEST)
     return [(frame.f_code, line) for frame, line in outwards][::-1]
 
 
 def _note_failed(lane: Lane, operation: Operation) -> None:
     operation.stack = operation.stack or _stack()
-    lane.is_broken, lane.failed_in = True, operation
+    lane.is_broken = True
+    lane.failed_in = operation
 
 
 def _note_awaited(lane: Ledger, operation: Operation) -> None:
+    """Note that the device's default stream now waits for the operation, if it is current."""
     if torch.accelerator.current_stream().stream_id == 0:
         operation.awaited = True
         if not operation.is_p2p:
