@@ -73,7 +73,10 @@ class Lane(Ledger):
 
     def has_own_timeout(self, operation: Operation) -> bool:
         """Return whether the call was given a timeout. No hook is told that, but its work knows."""
-        timeout = getattr(operation.work, "timeout", None)
+        try:
+            timeout = getattr(operation.work, "timeout", None)
+        except RuntimeError:  # Some kinds of work refuse to say, such as gloo's reduce_scatter.
+            timeout = None
         if callable(timeout):
             timeout = timeout()
         differs = timeout is not None and abs(timeout.total_seconds() - self.timeout) > 0.002
