@@ -1,18 +1,16 @@
 """``pglife.group``."""
 
-from typing import cast
-
 import torch.distributed as dist
 
 from pglife._api.block import Block
-from pglife._groups.side_group import SideGroup, plan_group
+from pglife._groups.side_group import plan_group, side_group_of
 from pglife._options import options
 from pglife._options.options import Duration, Ranks, Request
 
 
 class GroupBlock(Block):
     def __enter__(self) -> dist.ProcessGroup:
-        return self._enter(lambda _, scope: cast(SideGroup, scope.groups).group)  # type: ignore[no-any-return]
+        return self._enter(lambda _, scope: side_group_of(scope))  # type: ignore[no-any-return]
 
 
 def group(

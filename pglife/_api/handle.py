@@ -15,7 +15,7 @@ from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
 from pglife._groups import owned
-from pglife._groups.owned import DefaultGroups
+from pglife._groups.owned import ScopeResources
 from pglife._options import options
 from pglife._os import handlers
 from pglife._teams.transferring import Transfers
@@ -71,7 +71,7 @@ class Stage:
     @property
     def group(self) -> dist.ProcessGroup | MaybeNone:
         """The stage's default group. None on a non-member."""
-        return cast(DefaultGroups, self._scope.groups).default_group
+        return cast(ScopeResources, self._scope.groups).default_group
 
     def barrier(self, name: str | None = None, *, timeout: options.Duration | None = None) -> None:
         """Wait for the members, which must give the same ``name``.
@@ -145,7 +145,7 @@ class Stage:
         Takes a future of ``concurrent.futures`` or of torch, and gives it back.
         """
         self._open("wait_for()")
-        cast(DefaultGroups, self._scope.groups).background.add(future)
+        cast(ScopeResources, self._scope.groups).background.add(future)
         return future
 
     @handlers.deferring
@@ -201,7 +201,7 @@ class Stage:
 
 def handle_of(runtime: Runtime, scope: Scope) -> Stage:
     """The same object each time, for an open world, stage or split."""
-    groups, plan = cast(DefaultGroups, scope.groups), scope.plan
+    groups, plan = cast(ScopeResources, scope.groups), scope.plan
     if groups.handle is None:
         outer = groups.parent.parent if groups.parent and groups.parent.is_unseen else groups.parent
         parent = next((each for each in runtime.job.stack if each.groups is outer), None)

@@ -14,7 +14,8 @@ from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._core.voting import Votes
 from pglife._diagnostics.failure import Failure
-from pglife._groups.stage_groups import StageGroups, plan_stage
+from pglife._groups.owned import ScopeResources
+from pglife._groups.stage_groups import plan_stage
 from pglife._options.options import Request
 from pglife._os import handlers
 from pglife._resume import key_digests, randomness
@@ -79,7 +80,7 @@ class Sweep:
         assert process.runtime
         job = process.runtime.job
         scope = job.scopes[-1]
-        self._groups = groups = cast(StageGroups, scope.groups)
+        self._groups = groups = cast(ScopeResources, scope.groups)
         self._agree(job, scope)
         if self._request.resume and groups.rank == 0:  # or each item would fail by itself
             handlers.deferring(claim_folder)(process.runtime.locks, self._request.resume)

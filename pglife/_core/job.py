@@ -67,7 +67,6 @@ class Job:
     symptom_of: Callable[[BaseException], Symptom | None]
     listener: Listener = attrs.field(factory=Listener)
     alert: Callable[[], None] = lambda: None  # tells the liveness thread to look again
-    free_devices: Callable[[], None] = lambda: None  # begins the aborts that are held back
     # This counts each Ctrl-C, and each signal to stop that another handler has also taken.
     interruptions: Callable[[], int] = lambda: 0
     user_handles: Callable[[int], bool] = lambda signal: False

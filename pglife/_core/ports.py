@@ -118,55 +118,64 @@ class Fault:
 
 
 class Groups(Protocol):
-    """The process groups of one scope on one rank, and whatever else it sets up."""
+    """The process groups of one scope on one rank, and whatever else the scope sets up.
 
-    is_spoilt: bool  # work was cut short on a device, and may have left garbage
+    The real one is ``ScopeResources``, in ``_groups/owned.py``.
+    """
 
-    # On the thread that opened the scope
+    is_spoilt: bool  # Work was cut short on a device, and may have left garbage.
+
+    # These run on the thread that opened the scope.
 
     def kept(self) -> str | None:
-        """The key of the group that it could reuse; '' if it needs none, None if it will not."""
+        """Return the key of a cached group to reuse, '' if none is needed, or None to refuse."""
 
     def shortage(self) -> str:
-        """What the rank has too few of to make its group, if anything."""
+        """Return what the rank has too few of to make its group, or ''."""
 
-    def set_up(self, scope: Any, /, *, reuse: bool) -> None: ...
+    def set_up(self, scope: Any, /, *, reuse: bool) -> None:
+        """Make the scope's groups, or with ``reuse`` take the cached one. The ranks have met."""
 
     def drain(self) -> None:
         """Wait for the rank's work, and raise if it has not ended well."""
 
     def await_queued(self) -> None:
-        """Before this rank fails the scope, give the work that it has queued time to finish."""
+        """Give queued device work a moment to finish, before this rank fails the scope."""
 
     def await_background(self) -> None:
-        """After a failure, give the rank's saves up to ``grace``."""
+        """Give background work up to ``grace`` to finish after a failure."""
 
     def tear_down(self) -> None:
-        """Undo as much of ``set_up`` as was done. Safe to repeat."""
+        """Undo as much of ``set_up`` as was done. This is safe to repeat."""
 
     def close(self, *, settled: bool) -> None:
-        """The very last step. ``settled``: no other rank is still inside the scope."""
+        """Take the very last step. ``settled`` means that no other rank is still in the scope."""
 
-    def advice(self) -> str: ...
-    def mark(self) -> object: ...
+    def advice(self) -> str:
+        """Return advice about a DDP wrapper whose gradients were not all reduced, or ''."""
+
+    def mark(self) -> object:
+        """Return the state of the groups now, for a later call of ``unsettled``."""
 
     def unsettled(self, mark: Any, /) -> list[str]:
-        """The keys of groups with work, since ``mark``, that the others will never match."""
+        """Return the keys of groups with work, since ``mark``, that the others will never match."""
 
     def hold_the_thread(self) -> bool:
-        """Whether the thread's later calls, on any group, would never run."""
+        """Return whether the thread's later calls, on any group, would never run."""
 
-    # On any thread
+    # These run on any thread.
 
-    def fault(self) -> Fault | None: ...
+    def fault(self) -> Fault | None:
+        """Return an error of queued work that no call has raised, if there is one."""
 
     def abort(self, cause: str, /) -> None:
         """End all work, now and on groups that come later. Adopted groups are spared."""
 
     def cut(self, key: str, error: Callable[[], Exception], since: float, /) -> bool:
-        """Abort one group, whose later use raises. False if work from before ``since`` is lost."""
+        """Abort one group, so its use raises. Return False if work before ``since`` is lost."""
 
-    def await_abort(self, seconds: float, /) -> bool: ...
+    def await_abort(self, seconds: float, /) -> bool:
+        """Wait for up to ``seconds``, and return whether every abort has ended."""
 
 
 class RecordStore(Protocol):

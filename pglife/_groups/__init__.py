@@ -1,1 +1,1 @@
-"""What a scope sets up in torch, and undoes: its groups, devices and background work."""
+"""This package sets a scope up in torch and undoes that. Start with ``owned.py``."""

@@ -1,4 +1,4 @@
-"""What a backend needs in order to connect: a store, variables, a thread and a last resort."""
+"""Gives a backend what it needs to connect: a store, variables, a thread and a time limit."""
 
 import contextlib
 import functools
@@ -25,30 +25,43 @@ from pglife._torch.adapters.base import Adapter
 
 
 class Connector:
+    """The factory uses one of these to connect all the groups of a world."""
+
     def __init__(self, job: Job, store: Address) -> None:
-        self._job, self._store = job, store
+        self._job = job
+        self._store = store
         address = directory_of(job).public_address
         self._interface = network.gloo_interface(address)
-        self._native: dict[float, dist.Store] = {}  # by timeout
+        self._native: dict[float, dist.Store] = {}  # torch's own store clients, by timeout
         self._warming = Worker("warm-up")
 
     def store_for(
         self, scope: Scope, space: str, adapters: Collection[Adapter], timeout: float
     ) -> dist.Store:
-        job, plan, prefix = self._job, scope.plan, keys.for_torch(space)
+        """Return a store for a new group, with keys under the prefix ``space``.
+
+        It is pglife's own, whose waits a failure ends, unless a backend needs torch's client.
+        """
+        job = self._job
+        plan = scope.plan
+        prefix = keys.for_torch(space)
         if all(each.takes_any_store for each in adapters):
             call = functools.partial(job.call, within=max(plan.timeout, BRIEFLY))
             await_key = functools.partial(connecting.await_key, job)
             return GroupStore(call, prefix, await_key, plan.timeout, scope.garbage)
-        # Its timeout is what ends NCCL's wait for a rank that never comes to connect.
+        # The client's timeout is what ends NCCL's wait for a rank that never comes to connect.
         if timeout not in self._native:
-            self._native = dict(list(self._native.items())[-3:])
+            self._native = dict(list(self._native.items())[-3:])  # Drop all but the newest three.
             self._native[timeout] = native_client(self._store, timeout)
         return dist.PrefixStore(prefix, self._native[timeout])
 
     def variables(self, adapters: Collection[Adapter]) -> contextlib.AbstractContextManager[None]:
+        """Return a context that sets the environment variables which these backends read."""
         interface = None if os.environ.get("GLOO_SOCKET_IFNAME") else self._interface
-        return environment({n: v for a in adapters for n, v in a.environment(interface).items()})
+        variables: dict[str, str] = {}
+        for adapter in adapters:
+            variables.update(adapter.environment(interface))
+        return environment(variables)
 
     def connect_device(
         self,
@@ -58,9 +71,14 @@ class Connector:
         device: torch.device,
         timeout: float,
     ) -> Any:
-        job, limit = self._job, timeout + self._job.grace + 2 * BRIEFLY
+        """Run ``make`` on the connecting thread, with ``device`` as that thread's device.
 
-        def bound() -> Any:
+        The process is ended if this has not returned well after ``timeout``.
+        """
+        job = self._job
+        limit = timeout + self._job.grace + 2 * BRIEFLY
+
+        def make_on_device() -> Any:
             adapter.bind(device)
             return make()
 
@@ -69,12 +87,13 @@ class Connector:
             f"group has not returned after {duration(limit)}."
         )
         with Alarm(limit, reason):
-            return ranks.run(bound, timeout)
+            return ranks.run(make_on_device, timeout)
 
     def warm_up(self, adapter: Adapter, backend: Any, device: torch.device) -> None:
-        """Run a group's first collective. On the thread that connects it.
+        """Run a group's first collective. The thread that connects the group calls this.
 
-        The old NCCL keeps CUDA events for each thread, and never frees those of one that has ended.
+        The collective runs on one lasting worker, because the old NCCL backend holds CUDA events
+        for each thread, and never frees those of a thread that has ended.
         """
 
         def run() -> None:

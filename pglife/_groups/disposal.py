@@ -1,4 +1,8 @@
-"""What becomes of a group when its scope ends: it is kept for another, or destroyed and freed."""
+"""Ends the groups of a scope: each is cached for a later stage, or destroyed and freed.
+
+To destroy a group is to shut it down and remove it from torch's tables. To free it is to drop the
+last reference, which the ``Reaper`` does because the destructor may block.
+"""
 
 import logging
 import time
@@ -9,80 +13,97 @@ from pglife._core.job import BRIEFLY, Job
 from pglife._timing import timing
 from pglife._torch import registry, shutdown
 from pglife._torch.following.lanes import FollowedGroup, followed
-from pglife._torch.group_set import Groups
+from pglife._torch.group_set import GroupSet
 from pglife._torch.reaper import Reaper
 
 logger = logging.getLogger("pglife")
 
 
-class Kind(NamedTuple):
-    """Stages that are alike in this can pass a group on."""
+class CacheKey(NamedTuple):
+    """A stage can reuse the default group of an earlier one that is alike in all of these."""
 
     ranks: tuple[int, ...]
     backend: str
     timeout: float
-    owner: str  # the key of the map whose items they are
+    owner: str  # the key of the map whose items the stages are, or ''
 
 
 class Disposal:
+    """Caches, destroys and frees the groups of one world."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._reaper = Reaper()
-        self.kept = Groups(job.grace, are_idle=True)  # those that wait to be reused
-        self._kept: dict[Kind, tuple[FollowedGroup, registry.Entry]] = {}
-        self._deadline: float | None = None  # while pglife, and not the user, destroys groups
+        self.cached = GroupSet(job.grace, are_idle=True)  # the groups that wait to be reused
+        self._entries: dict[CacheKey, tuple[FollowedGroup, registry.Entry]] = {}
+        self._deadline: float | None = None  # set while pglife itself destroys groups
 
-    def kept_key(self, key: Kind) -> str | None:
-        """That of the healthy group, if any, that is kept for this kind of stage."""
-        group = self._kept.get(key, [None])[0]
-        is_healthy = group and not group.broken and not any(e.fault() for e in group.lanes.values())
-        return group.key if group and is_healthy else None
+    def key_of_cached(self, key: CacheKey) -> str | None:
+        """Return the store key of the group that is cached for such a stage, if it is healthy."""
+        if key not in self._entries:
+            return None
+        group, _ = self._entries[key]
+        if group.broken or any(lane.fault() for lane in group.lanes.values()):
+            return None
+        return group.key
 
-    def keep(self, key: Kind, group: FollowedGroup, timeout: float) -> None:
-        self._drop_kept([key] if key in self._kept else [], timeout)
+    def cache(self, key: CacheKey, group: FollowedGroup, timeout: float) -> None:
+        """Take a default group out of torch's tables, and cache it in place of any earlier one."""
+        self._drop_cached([key] if key in self._entries else [], timeout)
         for lane in group.lanes.values():
             lane.tidy()
-        group.before_abort = lambda: None  # its ranks connected long ago
-        self._kept[key] = group, registry.entry_of(group.group)
-        self.kept.add(group)
+        group.before_abort = lambda: None  # Its ranks connected long ago.
+        self._entries[key] = group, registry.entry_of(group.group)
+        self.cached.add(group)
         registry.forget(group.group)
         group.refuse_use()
 
-    def reuse(self, key: Kind) -> FollowedGroup:
-        """The kept group, as torch's default."""
-        group, entry = self._kept.pop(key)
-        self.kept.take(lambda each: each is group)
+    def reuse(self, key: CacheKey) -> FollowedGroup:
+        """Take a group out of the cache, and make it torch's default."""
+        group, entry = self._entries.pop(key)
+        self.cached.take(lambda each: each is group)
         registry.reinstate(group.group, entry)
         return group
 
     def destroy(self, groups: Sequence[FollowedGroup], timeout: float) -> None:
-        """Newest first. Peers wait for ``timeout`` at the next entry, so this takes less."""
+        """Destroy the groups, newest first.
+
+        Peers wait for ``timeout`` at the next entry, so this takes less than that.
+        """
         self._deadline = time.monotonic() + min(self._job.grace, timeout / 2)
         try:
             for each in reversed(groups):
                 if registry.is_registered(each.group):
                     try:
                         registry.destroy(each.group)
-                    except RuntimeError as error:  # the outcome is decided, and is every rank's
+                    except RuntimeError as error:  # The ranks have agreed on the outcome already.
                         logger.warning("pglife: a group did not shut down cleanly: %s", error)
         finally:
             self._deadline = None
 
     def free(self, groups: list[FollowedGroup]) -> None:
+        """Hand destroyed groups to the reaper, which empties the list."""
         self._reaper.free(groups)
 
     def shutting_down(self, group: Any, run: Callable[[], None]) -> None:
-        """torch is destroying a group, for pglife or for the user."""
-        if (each := followed.get(id(group))) is None:
-            return run()
-        lane = next((lane for lane in each.lanes.values() if lane.queued), None)
-        if each.broken:
-            return None  # an abort has taken its place
+        """Decide how a group shuts down, as torch destroys it for pglife or for the user.
+
+        ``run`` is the group's own ``shutdown``. On a device it gets a time limit, unless it is
+        adopted.
+        """
+        known = followed.get(id(group))
+        if known is None:
+            run()
+            return
+        lane = next((lane for lane in known.lanes.values() if lane.queued), None)
+        if known.broken:
+            return  # An abort has taken the place of the shutdown.
         if lane is None or lane.is_over:
             run()
-            return each.end()
+            known.end()
+            return
         job = self._job
-        if self._deadline is None:  # the user's call may first have to wait for work
+        if self._deadline is None:  # This is the user's call, which may have to wait for work.
             patience = lane.timeout + job.grace
             lane.raise_fault()
             shutdown.await_work(lane, patience)
@@ -92,25 +113,27 @@ class Disposal:
         else:
             patience = max(BRIEFLY, self._deadline - time.monotonic())
         if not lane.claim_end():
-            return None  # an abort has just taken its place
-        if lane.device is None or each.is_adopted:
+            return  # An abort has just taken the place of the shutdown.
+        if lane.device is None or known.is_adopted:
             run()
         else:
             shutdown.shut_down(lane, run, patience, job.grace)
-        return each.end()
+        known.end()
 
-    def drop_kept(self, timeout: float, owner: str | None = None) -> None:
-        self._drop_kept([key for key in self._kept if owner in (None, key.owner)], timeout)
+    def drop_cached(self, timeout: float, owner: str | None = None) -> None:
+        """Destroy and free the cached groups, or only those of the map with the key ``owner``."""
+        self._drop_cached([key for key in self._entries if owner in (None, key.owner)], timeout)
 
-    def _drop_kept(self, keys: list[Kind], timeout: float) -> None:
+    def _drop_cached(self, keys: list[CacheKey], timeout: float) -> None:
         groups = []
         for key in keys:
-            group, entry = self._kept.pop(key)
+            group, entry = self._entries.pop(key)
             registry.put_back(group.group, entry)
             groups.append(group)
-        self.kept.take(groups.__contains__)
+        self.cached.take(lambda each: each in groups)
         self.destroy(groups, timeout)
         self.free(groups)
 
     def finish(self) -> None:
+        """Wait for the reaper to free the groups that it has been given."""
         self._reaper.finish()

@@ -1,4 +1,8 @@
-"""Makes every process group of an open world, whoever asks torch for it, and files it."""
+"""Makes every process group of an open world, whoever asks torch for it.
+
+torch's patched functions call the ``Factory`` at each step of making a group. It gives the group a
+name, a store and a device, has the ranks meet before they connect, and adds the group to its scope.
+"""
 
 import contextlib
 import functools
@@ -20,11 +24,11 @@ from pglife._groups import headroom, torch_support
 from pglife._groups.connector import Connector
 from pglife._groups.disposal import Disposal
 from pglife._groups.hardware import Hardware
-from pglife._groups.owned import DefaultGroups, innermost_stage
+from pglife._groups.owned import ScopeResources, innermost_stage
 from pglife._os import handlers
 from pglife._store.connection import Address
 from pglife._torch import backends, creation, names, registry
-from pglife._torch.adapters.base import EVERYONE
+from pglife._torch.adapters.base import EVERYONE, Adapter
 from pglife._torch.ended import Origin
 from pglife._torch.following.lanes import FollowedGroup, Lane, followed
 from pglife._torch.group_set import groups_of
@@ -33,7 +37,7 @@ from pglife._torch.names import Feature
 
 @attrs.frozen
 class Span:
-    """The ranks of a default group, the prefix of its keys, and its timeout."""
+    """The prefix of the store keys, the job ranks and the timeout of a default group."""
 
     space: str
     ranks: Sequence[int]
@@ -50,26 +54,37 @@ class NewGroup:
     device: torch.device | None = None
     key: str = ""
     connecting: int = 1  # how many ranks wait for each other while it is made
-    is_warmed_up: bool = False  # pglife has run its first collective
-    is_lazy: bool = False  # torch was given no device on which to make its communicator at once
+    is_warmed_up: bool = False  # pglife has run its first collective.
+    is_lazy: bool = False  # torch was given no device on which to make its communicator at once.
     before_abort: Callable[[], None] = lambda: None
-    keep: object = None
-    helpers: list[Any] = attrs.field(factory=list)
+    references: object = None  # what must live as long as the group, such as its store
+    helpers: list[Any] = attrs.field(factory=list)  # the extra groups of torch's debug mode
 
 
 class Factory:
-    def __init__(self, job: Job, hardware: Hardware, disposal: Disposal, store: Address) -> None:
-        self._job, self._hardware, self._disposal = job, hardware, disposal
+    """Makes the groups of one world, and gives each to ``follow``, which tracks its operations."""
+
+    def __init__(
+        self,
+        job: Job,
+        hardware: Hardware,
+        disposal: Disposal,
+        store: Address,
+        follow: Callable[[FollowedGroup], None],
+    ) -> None:
+        self._job = job
+        self._hardware = hardware
+        self._disposal = disposal
         self.connector = Connector(job, store)
-        self.follow: Callable[[FollowedGroup], None] = lambda group: None
-        self._making: tuple[int, Scope] | None = None
+        self.follow = follow
+        self._making: tuple[int, Scope] | None = None  # the thread and the scope of `making`
         self._span: Span | None = None  # while a default group is made
         self._building: dict[str, NewGroup] = {}  # by name, while torch's helper runs
         self._derived: NewGroup | None = None  # until torch registers what it split or shrank
 
     @contextlib.contextmanager
     def making(self, scope: Scope) -> Iterator[None]:
-        """The next group that this thread makes is the scope's own, whose ranks have just met."""
+        """Treat the groups that this thread makes as the scope's own, whose ranks have met."""
         self._making = threading.get_ident(), scope
         try:
             yield
@@ -79,11 +94,14 @@ class Factory:
     def make_default(
         self, scope: Scope, backend: str, options: object = None, span: Span | None = None
     ) -> FollowedGroup:
-        """That of the scope's members, or of ``span``."""
-        plan, adapters = scope.plan, backends.adapters_of(backend).values()
-        self._span = span = span or Span(plan.space, plan.members, plan.timeout)
+        """Make torch's default group, of the scope's members or else of the ranks of ``span``."""
+        plan = scope.plan
+        adapters = backends.adapters_of(backend).values()
+        span = span or Span(plan.space, plan.members, plan.timeout)
+        self._span = span
         try:
             store = self.connector.store_for(scope, span.space, adapters, span.timeout)
+            # `create` sets the variables, unless this torch does not let pglife follow a creation.
             unseen = () if names.has(Feature.CREATION) else adapters
             with self.making(scope), self.connector.variables(unseen):
                 creation.init_default(
@@ -101,16 +119,21 @@ class Factory:
         return default
 
     def _space(self, scope: Scope) -> str:
+        """Return the prefix of the store keys for the group that is being made."""
         return (self._span or scope.plan).space
 
     def _own_scope(self) -> Scope | None:
+        """Return the scope for which this thread is inside ``making``, if it is."""
         making = self._making
         return making[1] if making and making[0] == threading.get_ident() else None
 
-    # What torch tells us
+    # torch's patched functions call the following methods.
 
     def name(self, name: str) -> str:
-        """A hashed name repeats from stage to stage, and so does a count that torch has reset."""
+        """Return torch's name for a new group, made unique if need be.
+
+        A hashed name repeats from stage to stage, and so does a count that torch has reset.
+        """
         scope, stage = innermost_stage(self._job)
         is_fresh = name.isdigit() and (self._span or int(name) >= stage.first_name)
         if is_fresh or not scope.plan.ranks:
@@ -119,22 +142,26 @@ class Factory:
         return f"{unique}-{name}-{scope.count(name)}"
 
     def job_ranks(self, ranks: list[int]) -> list[int]:
-        """No ranks stand for all, as they do in torch."""
+        """Turn torch's global ranks into job ranks. An empty list means all, as in torch."""
         span = self._span
         numbering = span.ranks if span else innermost_stage(self._job)[1].numbering
         return [numbering[rank] for rank in ranks] or list(numbering)
 
     def helper_made(self, helper: Any) -> None:
+        """Note an extra group that torch's debug mode has made for the group being built."""
         for new in self._building.values():
             new.helpers.append(helper)
 
     @handlers.deferring
     def create(self, build: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        call, own = creation.HelperCall(build, arguments), self._own_scope()
+        """Stand in for ``build``, torch's helper behind every init and ``new_group``."""
+        call = creation.HelperCall(build, arguments)
+        own = self._own_scope()
         scope, stage = innermost_stage(self._job)
         if not scope.plan.ranks or not (own or call.ranks):
             raise creation.refuse_init()
-        scope, number = own or scope, None
+        scope = own or scope
+        number = None
         if not own:
             self.free_destroyed_groups(stage)
             number = scope.count("new_group") if call.name.isdigit() else None
@@ -149,40 +176,46 @@ class Factory:
                 return call.build()
             made = self._build(call, new, number, now=self._connects_at_once(call, own))
         if made[0] != dist.GroupMember.NON_GROUP_MEMBER:
-            self._file(made[0], call.backend, new)
+            self._add_to_scope(made[0], call.backend, new)
         return made
 
     def _connects_at_once(self, call: creation.HelperCall, own: Scope | None) -> bool:
-        """Whether the group runs a first collective as it is made, when all its ranks are there."""
-        if own:  # most jobs never use the world's own group, and connections take much memory
+        """Return whether the group runs a first collective as it is made, with all ranks there."""
+        if own:  # Most jobs never use the world's own group, and connections take much memory.
             return own is not self._job.scopes[0]
         accelerator = backends.accelerator_of(call.backend)
         return accelerator is not None and accelerator.connects_when_made
 
-    def free_destroyed_groups(self, stage: DefaultGroups) -> None:
+    def free_destroyed_groups(self, stage: ScopeResources) -> None:
         """Let go of what the user has destroyed, unless a wrapper would then be its last holder."""
-        used = [stage.default_group, *(getattr(w, "process_group", None) for w in stage.wrappers)]
-        gone = (each for each in stage.all if not registry.is_registered(each.group))
-        unused = [each for each in gone if not any(each.group is group for group in used)]
-        self._disposal.free(stage.take(unused.__contains__))
+        in_use = [stage.default_group]
+        in_use += [getattr(wrapper, "process_group", None) for wrapper in stage.wrappers]
+        destroyed = (each for each in stage.group_set.all if not registry.is_registered(each.group))
+        unused = [each for each in destroyed if not any(each.group is group for group in in_use)]
+        self._disposal.free(stage.group_set.take(lambda each: each in unused))
 
     def _build(
         self, call: creation.HelperCall, new: NewGroup, number: int | None, *, now: bool
     ) -> Any:
-        """``now``: connect even a backend that would wait for its first collective."""
+        """Meet the group's other ranks, and have torch build it.
+
+        ``number`` counts the scope's calls of ``new_group``, if every rank must make this one. With
+        ``now``, even a backend that would wait for its first collective connects at once.
+        """
         adapters = backends.adapters_of(call.backend).values()
         accelerator = backends.accelerator_of(call.backend)
         if accelerator:
             new.device = call.device or self._hardware.devices_for(call.backend)[0]
         space = self._space(new.scope)
-        new.keep = store = self.connector.store_for(new.scope, space, adapters, new.timeout)
+        store = self.connector.store_for(new.scope, space, adapters, new.timeout)
+        new.references = store
         now = now and accelerator is not None and len(new.ranks) > 1
         new.is_warmed_up = now
         new.is_lazy = call.device is None
-        bound = accelerator and accelerator.connects_when_made
+        needs_device = accelerator is not None and accelerator.connects_when_made
 
         def make() -> Any:
-            made = call.build(store, new.device if bound else None)
+            made = call.build(store, new.device if needs_device else None)
             if accelerator and new.device and made[0] != dist.GroupMember.NON_GROUP_MEMBER:
                 made[0].bound_device_id = new.device
                 if now:
@@ -191,7 +224,8 @@ class Factory:
             return made
 
         is_debugged = dist.get_debug_level() == dist.DebugLevel.DETAIL
-        blocks = now or is_debugged or call.device or any(a.connects_when_made for a in adapters)
+        connects_when_made = any(adapter.connects_when_made for adapter in adapters)
+        blocks = now or is_debugged or call.device or connects_when_made
         new.connecting = len(new.ranks) if blocks else 1
         if len(new.ranks) > 1 and not self._own_scope():
             if blocks:
@@ -214,7 +248,11 @@ class Factory:
         make: Callable[..., Any],
         options: dict[str, Any],
     ) -> Any:
-        """Split or shrink a group. ``among`` take part, and ``ranks`` are the new group's."""
+        """Split or shrink a group.
+
+        The ranks ``among`` take part, and ``ranks`` are the new group's. Both are given in the
+        numbering of ``parent``.
+        """
         scope, _ = innermost_stage(self._job)
         if not scope.plan.ranks:
             return make(**options)
@@ -228,7 +266,7 @@ class Factory:
             device=parent.device,
             key=keys.group(scope.plan.space, name),
             connecting=len(among),
-            keep=[each.keep for each in followed.values() if parent in each.lanes.values()],
+            references=[each.keep for each in followed.values() if parent in each.lanes.values()],
         )
 
         def derived() -> Any:
@@ -251,7 +289,8 @@ class Factory:
             scope.raise_held()
         return made
 
-    def _connect(self, make: Callable[[], Any], new: NewGroup, accelerator: Any) -> Any:
+    def _connect(self, make: Callable[[], Any], new: NewGroup, accelerator: Adapter | None) -> Any:
+        """Run ``make``, on another thread if it may block, so that a failure can end the wait."""
         ranks = Connecting[Any](self._job, new.scope, new.key, new.connecting)
         new.before_abort = ranks.await_all
         if accelerator and new.device:
@@ -260,13 +299,17 @@ class Factory:
         return ranks.run(make) if new.connecting > 1 else make()
 
     def registered(self, group: Any, name: str) -> None:
-        """Every group comes by here, also one that was made in a way that pglife does not know."""
+        """Note a group that torch has put in its tables.
+
+        Every group comes by here, even one that was made in a way that pglife does not know.
+        """
         try:
             connecting.require_wanted(self._job)
         except BaseException:
-            registry.forget(group)  # the tables are another stage's by now
+            registry.forget(group)  # The tables are another stage's by now.
             raise
-        (scope, stage), new, self._derived = innermost_stage(self._job), self._derived, None
+        scope, stage = innermost_stage(self._job)
+        new, self._derived = self._derived, None
         if name in self._building or not scope.plan.ranks:
             return
         backend = creation.resolved(registry.backend_of(group))
@@ -276,41 +319,51 @@ class Factory:
             timeout=creation.group_timeout(group, backend),
             device=group.bound_device_id or self._device_for(backend),
         )
-        made = self._file(group, backend, new)
-        if group is dist.group.WORLD and not self._span:  # shrink_group has replaced it
+        made = self._add_to_scope(group, backend, new)
+        if group is dist.group.WORLD and not self._span:  # shrink_group has replaced the default.
             stage.default = made
 
     def _device_for(self, backend: str) -> torch.device | None:
         return self._hardware.devices_for(backend)[0]
 
     def _origin(self, new: NewGroup) -> Origin | None:
+        """Return where the group was made, for the error that its use after the scope raises."""
         return Origin(new.scope.plan.name, "  ".join(places.here()).rstrip(), new.ranks)
 
     def _prepare_lanes(self, group: FollowedGroup, new: NewGroup) -> None:
-        for lane in (each for each in group.lanes.values() if each.queued):
+        """Have the group's lanes on a device timed, and a lazy one meet before its first call."""
+        for lane in group.lanes.values():
+            if not lane.queued:
+                continue
             lane.is_timed = True
             if new.is_warmed_up:
                 lane.uncounted = lane.sequence()
             if new.is_lazy:
                 lane.meet = functools.partial(_meet_for_first_call, self._job)
 
-    def _file(self, group: Any, backend: str, new: NewGroup) -> FollowedGroup:
+    def _add_to_scope(self, group: Any, backend: str, new: NewGroup) -> FollowedGroup:
+        """Start to follow a group that torch has made, and give it to its scope."""
         key = keys.group(self._space(new.scope), registry.name_of(group))
         made = FollowedGroup(group, backend, new.ranks, key, timeout=new.timeout, device=new.device)
-        made.keep, made.helpers, made.before_abort = new.keep, new.helpers, new.before_abort
+        made.keep = new.references
+        made.helpers = new.helpers
+        made.before_abort = new.before_abort
         made.origin = self._origin(new)
         self._prepare_lanes(made, new)
         self.follow(made)
         groups_of(new.scope).add(made)
         torch_support.warn(self._job.rank)
-        if new.scope.held and not self._own_scope():  # an entry raises it once it has set up
+        if new.scope.held and not self._own_scope():  # An entry raises it once it has set up.
             registry.forget(group)
             new.scope.raise_held()
         return made
 
 
 def _meet_for_first_call(job: Job, lane: Lane, pair: Sequence[int], doing: str) -> None:
-    """``pair`` are two of the group's ranks, or none for all of them."""
+    """Wait for the ranks that a lazy lane's first call connects.
+
+    ``pair`` holds two of the group's ranks, or is empty for all of them.
+    """
     scopes = job.scopes
     ranks = [lane.ranks[each] for each in pair] or lane.ranks
     owner = next((each for each in scopes if lane in groups_of(each).lanes), None)

@@ -1,4 +1,7 @@
-"""Which devices are this rank's. A job that stays on the CPU asks an accelerator nothing."""
+"""Decides which devices are this rank's, and checks that the ranks of a group have enough.
+
+A job that stays on the CPU never touches an accelerator.
+"""
 
 import json
 from collections.abc import Sequence
@@ -18,12 +21,13 @@ from pglife._torch import backends
 
 
 def identities(backend: str) -> list[str]:
+    """Return a unique name for each visible device of the backend's accelerator."""
     adapter = backends.accelerator_of(backend)
     return adapter.identities() if adapter else []
 
 
 def device_in_use(backend: str) -> int | None:
-    """For an adopted group: the device that it is bound to, or else this thread's."""
+    """Return the device that an adopted default group is bound to, or else this thread's."""
     if not backends.accelerator_of(backend):
         return None
     bound = getattr(dist.group.WORLD, "bound_device_id", None)
@@ -31,43 +35,54 @@ def device_in_use(backend: str) -> int | None:
 
 
 class Hardware:
+    """The devices of one rank in a world.
+
+    ``backend`` is the world's. Only if that runs on an accelerator does the roster list each rank's
+    devices.
+    """
+
     def __init__(self, job: Job, backend: str, per_rank: int) -> None:
-        """``backend`` is the world's. If it runs on an accelerator, the roster lists those."""
-        self._job, self._per_rank = job, per_rank
-        self._worlds = backends.accelerator_of(backend)
-        self._is_users = per_rank == 1 and directory_of(job).summary.chosen_apart
+        self._job = job
+        self._per_rank = per_rank
+        self._world_accelerator = backends.accelerator_of(backend)
+        self._user_chose = per_rank == 1 and directory_of(job).summary.chosen_apart
 
     def devices_for(self, backend: str | None) -> tuple[torch.device, ...]:
-        """``backend`` is None for a non-member. It is ``require`` that refuses too few."""
-        adapter = (backend and backends.accelerator_of(backend)) or self._worlds
+        """Return this rank's devices. ``backend`` is None for a non-member.
+
+        This never refuses a rank that has too few, which is the job of ``require``.
+        """
+        adapter = backends.accelerator_of(backend) if backend else None
+        adapter = adapter or self._world_accelerator
         if not adapter or not adapter.device_type:
             return (torch.device("cpu"),)
-        me, visible = self._job.members[self._job.rank], adapter.device_count()
-        if self._is_users and me.device is not None:
+        me = self._job.members[self._job.rank]
+        visible = adapter.device_count()
+        if self._user_chose and me.device is not None:
             return (torch.device(adapter.device_type, me.device),)
         try:
             indices = devices.choose_devices(me.local_rank or 0, visible, self._per_rank)
         except UsageError:
-            indices = ((me.local_rank or 0) % max(visible, 1),)  # as torch would guess
+            indices = ((me.local_rank or 0) % max(visible, 1),)  # This is torch's own guess.
         return tuple(torch.device(adapter.device_type, index) for index in indices)
 
     def bind(self, backend: str) -> None:
         """Make the rank's first device this thread's."""
-        if adapter := backends.accelerator_of(backend) or self._worlds:
+        if adapter := backends.accelerator_of(backend) or self._world_accelerator:
             adapter.bind(self.devices_for(backend)[0])
 
     def require(self, backend: str, ranks: Sequence[int]) -> None:
-        """Before a scope is entered: raise on every rank if the roster shows that it cannot run."""
+        """Raise, on every rank and before the entry, if the roster shows too few devices."""
         members = directory_of(self._job)
-        if self._worlds and not (self._is_users or members.summary.has_own_gpus):
+        if self._world_accelerator and not (self._user_chose or members.summary.has_own_gpus):
             self._require_of(backend, members.some(ranks, self._job.grace))
 
     def require_together(self, backend: str, scope: Scope, part: int | None) -> None:
-        """The same once it is entered, where the roster lists no devices. All its ranks call this.
+        """Do as ``require`` does in an entered scope, if the roster lists no devices.
 
-        ``part`` is None on a rank that will not be in a group.
+        All the scope's ranks call this. ``part`` is None on a rank that will not be in a group.
         """
-        if self._worlds or not backends.accelerator_of(backend):
+        if self._world_accelerator or not backends.accelerator_of(backend):
             return
 
         def decide(offers: dict[int, str]) -> str:

@@ -1,4 +1,7 @@
-"""Whether a rank can make one more group. gloo aborts or hangs if it runs out halfway."""
+"""Checks that a rank has the descriptors and threads for one more group.
+
+gloo aborts or hangs if it runs out halfway, so the ranks check before they connect.
+"""
 
 import os
 import resource
@@ -7,15 +10,17 @@ from pglife._groups.disposal import Disposal
 from pglife._os import threads
 from pglife._torch import backends
 
-_OWN = 4  # descriptors for the group's listener and loop, and for the store
+_DESCRIPTORS = 4  # for the group's listener and loop, and for the store
 _THREADS = 4  # gloo's three, and the one that connects
 
 
 def shortage(backend: str, size: int, disposal: Disposal) -> str:
-    """``descriptors``, ``threads``, or nothing."""
-    needed = _OWN + sum(each.descriptors(size) for each in backends.adapters_of(backend).values())
+    """Return what the rank lacks for a group of this size: ``descriptors``, ``threads`` or ''."""
+    needed = _DESCRIPTORS + sum(
+        each.descriptors(size) for each in backends.adapters_of(backend).values()
+    )
     if _lack(needed):
-        disposal.finish()  # the last stages' groups may be about to free some
+        disposal.finish()  # The groups of the last stages may be about to free some.
         return _lack(needed)
     return ""
 

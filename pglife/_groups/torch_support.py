@@ -1,4 +1,4 @@
-"""Finds out, as a world opens, what this torch allows, and says once what it does not."""
+"""Finds out what this release of torch allows as a world opens, and warns once of what it lacks."""
 
 import functools
 import importlib
@@ -16,7 +16,7 @@ from pglife._torch.names import Feature
 
 logger = logging.getLogger("pglife")
 
-_told: set[Feature] = set()
+_reported: set[Feature] = set()
 
 
 def prepare_torch() -> None:
@@ -28,7 +28,10 @@ def prepare_torch() -> None:
 
 @functools.cache
 def can_protect() -> bool:
-    """A script that ran without pglife must run on any torch."""
+    """Return whether this torch can be protected, and warn if it cannot.
+
+    This does not raise, since a script that ran without pglife must run on any torch.
+    """
     try:
         _examine_torch()
         if names.has(Feature.CREATION):
@@ -40,6 +43,7 @@ def can_protect() -> bool:
 
 
 def _examine_torch() -> None:
+    """Raise if torch lacks something essential, and note the optional features that it lacks."""
     names.require_essentials()
     registry.find_tables()
     caches.find_clearers()
@@ -53,15 +57,16 @@ def _examine_torch() -> None:
 
 @functools.cache
 def has_hooks() -> bool:
+    """Return whether torch's groups have hooks that report each operation."""
     if names.is_known_release():
         return traffic.has_hooks()
     return trials.try_gloo(network.interface_of("127.0.0.1"))
 
 
 def warn(job_rank: int) -> None:
-    """One warning for the job, with the losses that are new."""
-    fresh = [feature for feature in names.lost if feature not in _told]
-    _told.update(fresh)
+    """Log one warning for the whole job, about the lost features that have not been reported."""
+    fresh = [feature for feature in names.lost if feature not in _reported]
+    _reported.update(fresh)
     if fresh and job_rank == 0:
         losses = (f"It {names.lost[each]}, so pglife cannot {each.value}." for each in fresh)
         message = "pglife: torch %s differs from what pglife knows. %s The rest works."

@@ -1,84 +1,86 @@
-"""What the world sets up."""
-
-from collections.abc import Callable
+"""Sets up the outermost scope, which either makes a default group or adopts the user's."""
 
 import torch.distributed as dist
 
 from pglife._core import keys
 from pglife._core.scope import Plan, Scope
 from pglife._groups import torch_support
-from pglife._groups.stage_groups import Services, StageGroups
+from pglife._groups.default_group import DefaultGroup, serve_other_devices
+from pglife._groups.owned import ScopeResources, Setup
+from pglife._groups.services import Services
+from pglife._groups.stage_groups import tell_libraries
 from pglife._os import handlers
 from pglife._torch import creation, registry
 from pglife._torch.following.lanes import FollowedGroup
+from pglife._torch.group_set import GroupSet
 
 
-class WorldGroups(StageGroups):
-    def __init__(
-        self,
-        services: Services,
-        plan: Plan,
-        backend: str,
-        *,
-        is_adopted: bool,
-        is_implicit: bool,
-        close_world: Callable[[bool], None],
-    ) -> None:
-        super().__init__(services, plan, None, plan.ranks, backend)
-        self.is_adopted, self._is_implicit, self._close_world = is_adopted, is_implicit, close_world
+class WorldSetup(Setup):
+    """Sets up a world that makes its own default group."""
 
-    def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
-        if self.is_adopted:
-            self._adopt(scope)
-        else:
-            self._become_default(scope, reuse=False)
-            self._reset_torch()
-        torch_support.warn(self.job.rank)
-        if not self._is_implicit:  # nobody asked for that, so the variables stay as they are
-            self._tell_libraries()
-        handlers.checkpoint()  # Any later, a handler's exception would leave the world open.
+    own_default: DefaultGroup
 
-    def _adopt(self, scope: Scope) -> None:
-        self.undo.callback(lambda: [each.release() for each in self.take()])
-        self._serve_other_devices()
-        for group, (named, ranks) in registry.registered_groups().items():
-            backend = creation.resolved(named)
-            found = FollowedGroup(
+    def __init__(self, services: Services, default: DefaultGroup, *, is_implicit: bool) -> None:
+        self._services = services
+        self.own_default = default
+        self._is_implicit = is_implicit
+
+    def shortage(self) -> str:
+        return self.own_default.shortage()
+
+    def set_up(self, resources: ScopeResources, scope: Scope, *, reuse: bool) -> None:
+        self.own_default.install(resources, scope, reuse=False)
+        _finish_opening(self._services, resources, is_implicit=self._is_implicit)
+
+
+class AdoptedSetup(Setup):
+    """Sets up a world around groups that the user has made, and leaves those as it found them."""
+
+    def __init__(self, services: Services, plan: Plan, *, is_implicit: bool) -> None:
+        self._services = services
+        self._plan = plan
+        self._is_implicit = is_implicit
+
+    def set_up(self, resources: ScopeResources, scope: Scope, *, reuse: bool) -> None:
+        services = self._services
+        resources.undo.callback(_stop_following, resources.group_set)
+        serve_other_devices(resources)
+        for group, (backend_name, ranks) in registry.registered_groups().items():
+            backend = creation.resolved(backend_name)
+            adopted = FollowedGroup(
                 group,
                 backend,
                 ranks,
                 keys.group(scope.plan.space, registry.name_of(group)),
                 timeout=creation.group_timeout(group, backend),
-                device=group.bound_device_id or self.services.hardware.devices_for(backend)[0],
+                device=group.bound_device_id or services.hardware.devices_for(backend)[0],
             )
-            found.is_adopted = True
-            self.services.factory.follow(found)
-            self.add(found)
+            adopted.is_adopted = True
+            services.factory.follow(adopted)
+            resources.group_set.add(adopted)
             if group is dist.group.WORLD:
-                self.default = found
+                resources.default = adopted
+        _finish_opening(services, resources, is_implicit=self._is_implicit)
 
-    def tear_down(self) -> None:
-        if self.is_adopted:  # all else is left as it is
-            ours = self.background.close()
-            groups = self.take(lambda each: any(each.group is group for group in ours))
-            self.services.disposal.destroy(groups, self._plan.timeout)
-            self.services.disposal.free(groups)
-        super().tear_down()
+    def release_wrappers(self, resources: ScopeResources) -> None:
+        """Do nothing, since an adopted group goes on, and so do its wrappers."""
 
-    def abort(self, cause: str, /) -> None:
-        self.services.disposal.kept.abort(cause)
-        if not self.is_adopted:  # the user's groups are aborted only to end a wait
-            super().abort(cause)
+    def tear_down(self, resources: ScopeResources) -> None:
+        """Destroy only the side groups that pglife has made for background work."""
+        ours = resources.background.close()
+        groups = resources.group_set.take(lambda each: any(each.group is group for group in ours))
+        self._services.disposal.destroy(groups, self._plan.timeout)
+        self._services.disposal.free(groups)
+        resources.undo.close()
 
-    def reprieve(self) -> None:
-        self.services.disposal.kept.reprieve()
-        super().reprieve()
 
-    def release_wrappers(self) -> None:
-        if not self.is_adopted:  # an adopted group goes on, and its wrappers too
-            super().release_wrappers()
+def _finish_opening(services: Services, resources: ScopeResources, *, is_implicit: bool) -> None:
+    torch_support.warn(services.job.rank)
+    if not is_implicit:  # Nobody asked for an implicit world, so it leaves the variables alone.
+        tell_libraries(services, resources)
+    handlers.checkpoint()  # Any later, a handler's exception would leave the world open.
 
-    def close(self, *, settled: bool) -> None:
-        self.default = None
-        super().close(settled=settled)
-        self._close_world(settled)
+
+def _stop_following(group_set: GroupSet) -> None:
+    for group in group_set.take():
+        group.release()

@@ -49,6 +49,7 @@ class Liveness:
         stops: StopSignals,
         release: Release,
         last_resort: LastResort,
+        on_failure: Callable[[failure.Failure], None],
     ) -> None:
         self._job, self._sampler, self._stops = job, sampler, stops
         self._release = release
@@ -69,7 +70,7 @@ class Liveness:
         self._stuck: tuple[object, float] = None, 0.0
         self._failed_at = math.inf
         self._last_seen: places.Stack = []
-        self.on_failure: Callable[[failure.Failure], None] = lambda cause: None
+        self.on_failure = on_failure
         job.alert, job.killer_of = self.wakeup.poke, self._killers.of
         job.interruptions = lambda: stops.interruptions(self.wakeup.counts())
         self.wakeup.install()

@@ -1,1 +1,1 @@
-"""Protection of an unedited script, as ``protect`` and ``pglife run`` give it."""
+"""This package protects an unedited script, for ``pglife.protect`` and ``pglife run``."""

@@ -1,4 +1,4 @@
-"""This rank's place in a job that ``init_process_group`` describes. Pure."""
+"""Works out this rank's place in a job that ``init_process_group`` describes. This does no I/O."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ _OWN = "the script"
 
 
 def agents_port(environ: Mapping[str, str]) -> int | None:
-    """That of the store which torchrun's agent hosts, if it does."""
+    """Return the port of the store that torchrun's agent hosts, if it hosts one."""
     port = environ.get("MASTER_PORT", "").strip()
     is_hosted = environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return int(port) if is_hosted and port.isdecimal() else None
@@ -22,11 +22,15 @@ def agents_port(environ: Mapping[str, str]) -> int | None:
 def place(
     environ: Mapping[str, str], process: Ancestry, rank: int, size: int, is_agents: bool
 ) -> Placement:
-    """Without an address. A launcher says only which job this is, and only if it is all of it."""
+    """Return the placement, as yet without an address.
+
+    The call gives the rank and the size. A launcher says only which job this is, and only if it has
+    started the whole job. ``is_agents`` says that the ranks meet in the store of torchrun's agent.
+    """
     env = Variables(environ)
     try:
         found = launched(env, process)
-    except UsageError:  # the script may read its variables in some other way
+    except UsageError:  # The script may read its variables in some other way.
         found = None
     warning = None
     # Plain torch would run this job of one, so a protected script does too, but not in silence.
@@ -53,7 +57,10 @@ def place(
 
 
 def at(found: Placement, host: str, port: int) -> Placement:
-    """The script may have other uses for its store, so that listens where the script says."""
+    """Add the store's address to a placement.
+
+    The script may have other uses for its store, so that listens where the script says.
+    """
     if found.size == 1 and found.server == "pglife":
         host = "127.0.0.1"
     is_local = is_loopback(host)

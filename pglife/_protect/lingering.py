@@ -1,4 +1,8 @@
-"""What stays of a protected world on a rank that has left it, until the others have too."""
+"""What stays of a protected world on a rank that has left it, until the others have left too.
+
+A protected rank leaves with no barrier. If its connections closed at once, a rank that still waits
+for it would get a bare connection error, and not a report of who waits for whom.
+"""
 
 import contextlib
 import math
@@ -19,7 +23,11 @@ from pglife._torch.reaper import Reaper
 
 
 class Lingering:
-    """Its groups stay connected for a moment, and rank 0's store stays up."""
+    """Leaves a rank's groups connected for a moment, and rank 0's store up, on a thread.
+
+    ``resources`` are closed once all ranks have left. ``lifelines`` are given on a rank that should
+    leave last. The groups are not freed while ``is_in_use`` returns true.
+    """
 
     def __init__(
         self,
@@ -30,20 +38,24 @@ class Lingering:
         groups: list[FollowedGroup],
         is_in_use: Callable[[], object],
     ) -> None:
-        """``lifelines`` are given on a rank that should leave last."""
-        self.job, self.root = job, root
-        self._resources, self._lifelines = resources, lifelines
-        self._groups, self._is_in_use = groups, is_in_use
-        self._is_given_up, self._freeing = False, threading.Lock()
+        self.job = job
+        self.root = root
+        self._resources = resources
+        self._lifelines = lifelines
+        self._groups = groups
+        self._is_in_use = is_in_use
+        self._is_given_up = False
+        self._freeing = threading.Lock()
         self._began = time.monotonic()
         self._has_let_go = threading.Event()
         self._thread: Thread | None = None
-        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread in an exit handler
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread in an exit handler.
             self._thread = Thread("lingering", self._run, is_listed=False)
 
     def _run(self) -> None:
         if not self._await_others(timing.proof_of_leaving):
-            self._free_groups()  # as torch would have, which ends a wait that no proof has seen
+            # torch would have freed them by now, which ends a wait that no proof has seen.
+            self._free_groups()
             self._has_let_go.set()
             self._await_others(math.inf)
         self._resources.close()
@@ -51,12 +63,14 @@ class Lingering:
         self._has_let_go.set()
 
     def await_groups_freed(self) -> None:
-        """Wait until the others have left too, or have had their time to prove a wait in vain."""
+        """Wait until the others have left too, or have had time to prove that they wait in vain."""
         if self._thread is not None:
             self._has_let_go.wait(timing.proof_of_leaving + timing.group_destructor)
 
     def _await_others(self, seconds: float) -> bool:
-        deadline, result = time.monotonic() + seconds, leaving.departures(self.root).result
+        """Wait for up to ``seconds``, and return whether all other ranks have left."""
+        deadline = time.monotonic() + seconds
+        result = leaving.departures(self.root).result
         if self._lifelines:
             while not self._lifelines.await_unwatched(timing.poll):
                 if self._is_given_up or time.monotonic() > deadline:
@@ -67,50 +81,58 @@ class Lingering:
         return True
 
     def _have_all_left(self, seconds: float) -> bool:
+        """Do as ``_await_others`` does, from outside the lingering thread."""
         if self._thread is None:
             return self._await_others(seconds)
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
     def _free_groups(self) -> bool:
+        """Free the groups unless they are in use, and return whether they are gone."""
         with self._freeing:
             if not self._is_in_use():
-                (reaper := Reaper()).free(self._groups)
+                reaper = Reaper()
+                reaper.free(self._groups)
                 reaper.finish()
             return not self._groups
 
     def free(self) -> bool:
-        """Whether nothing is left."""
-        return not (self._thread and self._thread.is_alive()) and self._free_groups()
+        """Free what can be freed by now, and return whether nothing is left."""
+        if self._thread and self._thread.is_alive():
+            return False
+        return self._free_groups()
 
     def disown(self) -> None:
-        """In a forked child."""
+        """Close the lifelines in a forked child."""
         if self._lifelines:
             self._lifelines.close()
 
     def before_exit(self, seconds: float) -> None:
-        """Wait until it has been gone that long, in case others are blocked on this rank."""
+        """Wait until this rank has been gone for ``seconds``, in case others are blocked on it."""
         seconds = max(0, self._began + seconds - time.monotonic())
         # A rank that has left after a failure has waited for the acknowledgements.
         is_settled = self._have_all_left(seconds) or self.root.failure
         if not is_settled and parting.has_failed(self.job, self.root):
-            self._have_all_left(self.job.grace)  # a launcher would kill a rank that is saving
+            self._have_all_left(self.job.grace)  # A launcher would kill a rank that is saving.
 
     def finish(self, *, is_last: bool) -> None:
-        """After the script's own exit handlers. With ``is_last``, a host waits for the others."""
+        """End all that lingers, after the script's own exit handlers.
+
+        With ``is_last``, a rank that should leave last first waits for the others.
+        """
         try:
             with self._freeing:
                 groups = [each for each in reversed(self._groups) if not each.broken]
                 lanes = [(each.group, lane) for each in groups for lane in each.lanes.values()]
             for group, lane in lanes:
-                if lane.queued and lane.device and lane.claim_end():  # or torch would warn
+                if lane.queued and lane.device and lane.claim_end():  # torch would warn otherwise.
                     shutdown.shut_down(
                         lane, group.shutdown, timing.shutdown_at_exit, self.job.grace
                     )
             if is_last and self._lifelines and not (self.root.failure or self._have_all_left(0)):
                 with self._freeing:
                     for group, lane in lanes:
-                        if not lane.queued and lane.backend:  # as its exit would
+                        if not lane.queued and lane.backend:  # The exit would close these too.
                             lane.adapter.abort(group, lane.backend, None)
                 self._have_all_left(self.job.grace)
         finally:

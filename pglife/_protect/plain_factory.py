@@ -1,4 +1,4 @@
-"""Makes the groups of a protected world: exactly as torch would, and follows them."""
+"""Makes the groups of a protected world exactly as torch would, and follows them."""
 
 import functools
 import time
@@ -22,16 +22,18 @@ from pglife._torch.following.lanes import FollowedGroup, Lane
 
 
 class PlainFactory(Factory):
-    """A group keeps torch's name, store, timeout and device, and NCCL its handling of errors."""
+    """Leaves each group with torch's name, store, timeout, device and handling of errors."""
 
     def name(self, name: str) -> str:
         return name
 
     @handlers.deferring
     def create(self, build: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        call, own = creation.HelperCall(build, arguments), self._own_scope()
+        call = creation.HelperCall(build, arguments)
+        own = self._own_scope()
         scope, stage = innermost_stage(self._job)
-        make, number = functools.partial(build, **arguments), None
+        make = functools.partial(build, **arguments)
+        number = None
         if call.ranks:
             self.free_destroyed_groups(stage)
             number = scope.count("new_group") if call.name.isdigit() else None
@@ -51,12 +53,13 @@ class PlainFactory(Factory):
         finally:
             self._building = {}
         if is_ours and made[0] != dist.GroupMember.NON_GROUP_MEMBER:
-            self._file(made[0], call.backend, new)
+            self._add_to_scope(made[0], call.backend, new)
         return made
 
     def _build_ours(
         self, make: Callable[[], Any], call: creation.HelperCall, new: NewGroup, number: int | None
     ) -> Any:
+        """Make a group of this job's ranks, after meeting them if making it would block."""
         adapters = backends.adapters_of(call.backend).values()
         if len(new.ranks) > 1 and any(each.waits_when_made() for each in adapters):
             new.connecting = len(new.ranks)
@@ -66,24 +69,25 @@ class PlainFactory(Factory):
         with self.connector.variables(on_host), environment(recorder.recorder_environment()):
             if len(on_host) == len(adapters):
                 return self._connect(make, new, None)
-            return make()  # another thread would have another current device
+            return make()  # Another thread would have another current device.
 
     def _await_members(self, name: str, new: NewGroup, number: int | None) -> None:
+        """Wait for the group's other ranks, and raise torch's error if they do not come in time."""
         stack = list(places.outwards())[::-1]
         if timeouts.is_counted_on(new.timeout, stack, is_the_inits=False):
             number = None  # The wait is then no part of a proof.
-        job, seconds = self._job, new.timeout
-        if missing := steps.gate_or_give_up(job, new.scope, name, new.ranks, number, seconds):
+        job = self._job
+        seconds = new.timeout
+        missing = steps.gate_or_give_up(job, new.scope, name, new.ranks, number, seconds)
+        if missing:
             raise dist.DistStoreError(
                 f"new_group() timed out after {round(1000 * seconds)} ms, waiting for "
                 f"{name_ranks(missing)}. Every rank must make every group, in the same order."
             )
 
     def registered(self, group: Any, name: str) -> None:
-        """A group whose backend pglife cannot follow, such as one in Python, is left alone."""
-        if name in self._building or backends.can_follow(
-            creation.resolved(registry.backend_of(group))
-        ):
+        """Follow a new group, unless pglife cannot follow its backend, such as one in Python."""
+        if name in self._building or _can_follow(group):
             super().registered(group, name)
 
     def derive(
@@ -96,22 +100,29 @@ class PlainFactory(Factory):
     ) -> Any:
         return make(**options)
 
-    def _file(self, group: Any, backend: str, new: NewGroup) -> FollowedGroup:
-        made = super()._file(group, backend, new)
+    def _add_to_scope(self, group: Any, backend: str, new: NewGroup) -> FollowedGroup:
+        made = super()._add_to_scope(group, backend, new)
         for lane in made.lanes.values():
             lane.since = time.time()
             lane.counts_on_timeout = functools.partial(_is_counted_on, new.scope.plan.timeout)
         return made
 
     def _prepare_lanes(self, group: FollowedGroup, new: NewGroup) -> None:
-        """Its calls wait, and time out, only as they do in plain torch."""
+        """Do nothing, so that the group's calls wait and time out only as in plain torch."""
 
     def _device_for(self, backend: str) -> torch.device | None:
-        return None  # its first operation will tell
+        return None  # The group's first operation will tell.
 
     def _origin(self, new: NewGroup) -> None:
+        """Return no origin, so that use after a destroy fails as it does in plain torch."""
         return None
 
 
-def _is_counted_on(of_the_init: float, seconds: float, stack: places.Stack) -> bool:
-    return timeouts.is_counted_on(seconds, stack, is_the_inits=abs(seconds - of_the_init) < 0.002)
+def _can_follow(group: Any) -> bool:
+    return backends.can_follow(creation.resolved(registry.backend_of(group)))
+
+
+def _is_counted_on(init_timeout: float, seconds: float, stack: places.Stack) -> bool:
+    """Return whether the script counts on a wait's timeout of ``seconds``."""
+    is_the_inits = abs(seconds - init_timeout) < 0.002
+    return timeouts.is_counted_on(seconds, stack, is_the_inits=is_the_inits)

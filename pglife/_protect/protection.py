@@ -1,4 +1,7 @@
-"""``protect()``: a world for each ``init_process_group``, until its destroy or the exit."""
+"""Opens a world for each ``init_process_group`` of a protected script, until its destroy or exit.
+
+``pglife.protect`` diverts torch's init and destroy to ``protection``, the one instance here.
+"""
 
 import functools
 import sys
@@ -10,8 +13,9 @@ import torch.distributed as dist
 from pglife._os import handlers
 from pglife._os.signals import in_forked_child
 from pglife._protect import init_meeting
-from pglife._protect.exits import Exits
-from pglife._protect.protected_world import Exit, ProtectedWorld
+from pglife._protect.protected_setup import Exit
+from pglife._protect.protected_world import ProtectedWorld
+from pglife._protect.script_exits import ScriptExits
 from pglife._store.server import Server
 from pglife._torch import creation
 from pglife._torch.loaders import workers
@@ -22,62 +26,73 @@ Call = Callable[..., None]
 
 
 class Protection:
-    """The process-wide state of that. Only the thread that calls torch writes it."""
+    """The protected worlds of this process. Only the thread that calls torch writes this."""
 
     def __init__(self) -> None:
         self._worlds: list[ProtectedWorld] = []  # those that linger, and last any open one
-        self._servers: list[Server] = []  # of a default group that pglife's own API has adopted
-        self._inherited: list[object] = []  # to free a group joins threads that a fork lacks
-        self.exits = Exits(lambda: self._worlds)
+        # These host the store of a default group that pglife's own API has adopted.
+        self._servers: list[Server] = []
+        # A forked child holds these for ever, since to free a group joins threads that it lacks.
+        self._inherited: list[object] = []
+        self.exits = ScriptExits(lambda: self._worlds)
         in_forked_child(self._after_fork)
 
-    def init(self, launched: dict[str, str], torchs: Call, given: dict[str, Any]) -> None:
-        """``launched`` is the environment before the script could change MASTER_PORT."""
-        if (world := self.exits.open) and not creation.has_default():  # it was aborted
-            world.part(Exit(destroy=world.groups.destroy_all))
+    def init(self, launched: dict[str, str], original: Call, given: dict[str, Any]) -> None:
+        """Answer ``init_process_group``, whose arguments are ``given``.
+
+        ``launched`` is the environment before the script could change MASTER_PORT.
+        """
+        world = self.exits.open
+        if world and not creation.has_default():  # The script has aborted its group.
+            world.part(Exit(destroy=world.setup.destroy_all))
         self._worlds = [each for each in self._worlds if not each.free()]
         is_taken = process.runtime or creation.has_default()
-        if is_taken or self.exits.has_exited or workers.is_in_one():
-            return torchs(**given)
-        if not self._open(launched, given):
-            return torchs(**given)
-        return None
+        may_protect = not (is_taken or self.exits.has_exited or workers.is_in_one())
+        is_protected = may_protect and self._open(launched, given)
+        if not is_protected:
+            original(**given)
 
     @handling.following()
     @handlers.deferring
     def _open(self, launched: dict[str, str], given: dict[str, Any]) -> bool:
-        """Return False if the call has to be left to torch."""
-        if not (found := init_meeting.prepare(given, launched, process.worlds)):
+        """Open a protected world, or return False if the call has to be left to torch."""
+        world = init_meeting.prepare(given, launched, process.worlds)
+        if world is None:
             return False
-        world, trace = found
         self._worlds.append(world)
         self.exits.watch()
         process.protect(world, self._hand_over)
-        world.open(adopted=False, trace=trace)
+        world.open()
         return True
 
-    def destroy(self, torchs: Call, given: dict[str, Any]) -> None:
-        world, group = self.exits.open, given.get("group")
+    def destroy(self, original: Call, given: dict[str, Any]) -> None:
+        """Answer ``destroy_process_group``. A destroy of the default group leaves the world."""
+        world = self.exits.open
+        group = given.get("group")
         if group is not None and group is not dist.group.WORLD:
-            torchs(**given)
+            original(**given)
         elif world and creation.has_default():
-            world.part(world.exit_from(sys.exc_info()[1], functools.partial(torchs, **given)))
+            world.part(world.exit_from(sys.exc_info()[1], functools.partial(original, **given)))
         else:
-            torchs(**given)
+            original(**given)
             self._servers.clear()
 
     def _hand_over(self) -> None:
-        """The script uses pglife itself, which adopts its group as it would without protection."""
+        """End the protected world, as the script now uses pglife itself, which adopts the group."""
         if world := self.exits.open:
-            self._servers += [world.session.server.share()] if world.session.server else []
+            if world.session.server:
+                self._servers.append(world.session.server.share())
             world.part(Exit())
 
     def _after_fork(self) -> None:
+        """Let go of the parent's worlds. This runs in a forked child."""
         held: list[ProtectedWorld | Server] = [*self._worlds, *self._servers]
         for each in held:
             each.disown()
         self._inherited += held
-        self._worlds, self._servers, self.exits.has_exited = [], [], False
+        self._worlds = []
+        self._servers = []
+        self.exits.has_exited = False
 
 
 protection = Protection()

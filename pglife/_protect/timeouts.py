@@ -1,4 +1,4 @@
-"""Whether a script counts on a timeout, so that a wait must be left to it.
+"""Decides whether a script counts on a timeout, so that a wait must be left to run into it.
 
 Most scripts set a long timeout only to be spared it, and want a deadlock reported in seconds. Some
 probe with one, catch the error and go on. For those a cycle of waits is no deadlock.
@@ -18,4 +18,5 @@ def is_counted_on(seconds: float, stack: places.Stack, *, is_the_inits: bool) ->
     if seconds >= Adapter.default_timeout.total_seconds():
         return False
     is_short = seconds < timing.deliberate_timeout
-    return sum([is_short, not is_the_inits, places.goes_on_after_an_error(stack)]) >= 2
+    signs = [is_short, not is_the_inits, places.goes_on_after_an_error(stack)]
+    return signs.count(True) >= 2

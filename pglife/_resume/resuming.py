@@ -22,7 +22,7 @@ from pglife._core.scope import Scope
 from pglife._diagnostics.failure import chain
 from pglife._errors import ResumeError, UsageError
 from pglife._groups import owned
-from pglife._groups.owned import DefaultGroups
+from pglife._groups.owned import ScopeResources
 from pglife._options.options import Request
 from pglife._os import handlers, threads
 from pglife._os.threads import Thread
@@ -62,7 +62,7 @@ class Resuming:
         self._job, self._scope, self._request = job, scope, request
         self._body, self._locks, self._history = body, locks, history
         self._folder = Path(os.path.realpath(request.resume))
-        self.groups = cast(DefaultGroups, scope.groups)
+        self.groups = cast(ScopeResources, scope.groups)
         self.keeper: Keeper | None = None
         self.identity = ""  # tells this call from all others, for the stages inside it
         self.writing_time = 0.0

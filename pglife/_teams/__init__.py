@@ -1,1 +1,1 @@
-"""What passes between the parts of a job: the teams of ``map``, shared results and ``transfer``."""
+"""This package serves the parts of a job: the teams of ``map``, shared results and ``transfer``."""

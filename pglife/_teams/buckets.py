@@ -1,4 +1,7 @@
-"""From the boxes that a transfer's senders hold to the broadcasts that carry them. Pure."""
+"""Packs the parts of tensors that a transfer's senders hold into buckets, one for each broadcast.
+
+A box is a rectangular part of a tensor: its offsets and its sizes. This module does no I/O.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,54 +17,68 @@ _ALIGNMENT = 16
 
 @attrs.frozen
 class Piece:
-    names: tuple[str, ...]  # several if they are tied
+    """One box of one tensor."""
+
+    names: tuple[str, ...]  # several if the tensors are tied
     dtype: str
     itemsize: int
     box: Box
 
     @property
     def size(self) -> int:
+        """This is the size in bytes."""
         return math.prod(self.box[1]) * self.itemsize
 
 
 @attrs.define
 class Bucket:
+    """The pieces that one broadcast carries from the job rank ``source``. ``size`` is in bytes."""
+
     source: int
-    pieces: list[tuple[int, Piece]] = attrs.field(factory=list)  # each after its offset
+    pieces: list[tuple[int, Piece]] = attrs.field(factory=list)  # each with its byte offset
     size: int = 0
 
 
 def once_each(held: Mapping[int, Sequence[Piece]]) -> dict[int, list[Piece]]:
-    """Where several ranks hold the same box, the first of them sends it."""
+    """Return the pieces that each rank sends. Of several that hold a box, the first sends it."""
     seen: set[tuple[str, Box]] = set()
     found: dict[int, list[Piece]] = {rank: [] for rank in held}
     for rank, pieces in held.items():
         for piece in pieces:
-            if names := tuple(name for name in piece.names if (name, piece.box) not in seen):
+            names = tuple(name for name in piece.names if (name, piece.box) not in seen)
+            if names:
                 seen.update((name, piece.box) for name in names)
                 found[rank].append(attrs.evolve(piece, names=names))
     return found
 
 
 def fill(held: Mapping[int, Sequence[Piece]], limit: int) -> list[Bucket]:
+    """Pack each sender's pieces into buckets of at most ``limit`` bytes."""
     buckets = []
     for source, pieces in held.items():
         small = Bucket(source)
-        for piece in (each for whole in pieces for each in _cut(whole, limit)):
+        for piece in (each for whole in pieces for each in _divide(whole, limit)):
             if piece.size >= min(_ALONE, limit):
                 buckets.append(Bucket(source, [(0, piece)], piece.size))
                 continue
-            if (offset := -(-small.size // _ALIGNMENT) * _ALIGNMENT) + piece.size > limit:
+            offset = (small.size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+            if offset + piece.size > limit:
                 buckets.append(small)
-                small, offset = Bucket(source), 0
+                small = Bucket(source)
+                offset = 0
             small.pieces.append((offset, piece))
             small.size = offset + piece.size
-        buckets += [small] * bool(small.pieces)
+        if small.pieces:
+            buckets.append(small)
     return buckets
 
 
-def _cut(piece: Piece, limit: int) -> Iterator[Piece]:
-    """Along its outermost dimensions, so that the cuts of a contiguous tensor are contiguous."""
+def _divide(piece: Piece, limit: int) -> Iterator[Piece]:
+    """Divide a piece into pieces of at most ``limit`` bytes.
+
+    It is divided along its outermost dimensions, so the parts of a contiguous tensor are
+    contiguous.
+    """
     offsets, sizes = piece.box
     dim = next((dim for dim, size in enumerate(sizes) if size > 1), None)
     if piece.size <= limit or dim is None:
@@ -73,10 +90,11 @@ def _cut(piece: Piece, limit: int) -> Iterator[Piece]:
             (*offsets[:dim], offsets[dim] + start, *offsets[dim + 1 :]),
             (*sizes[:dim], min(rows, sizes[dim] - start), *sizes[dim + 1 :]),
         )
-        yield from _cut(attrs.evolve(piece, box=box), limit)
+        yield from _divide(attrs.evolve(piece, box=box), limit)
 
 
 def overlap(a: Box, b: Box) -> Box | None:
+    """Return the box that two boxes have in common, if any."""
     starts = tuple(map(max, a[0], b[0]))
     ends = map(min, _ends(a), _ends(b))
     sizes = tuple(end - start for start, end in zip(starts, ends, strict=True))
@@ -84,10 +102,13 @@ def overlap(a: Box, b: Box) -> Box | None:
 
 
 def _ends(box: Box) -> Iterable[int]:
-    return map(sum, zip(*box, strict=True))
+    offsets, sizes = box
+    return [offset + size for offset, size in zip(offsets, sizes, strict=True)]
 
 
 def within(outer: Box, inner: Box) -> tuple[slice, ...]:
-    """The index of ``inner`` in a tensor that holds ``outer``. Empty if they are the same."""
-    edges = zip(outer[0], *inner, strict=True) if inner != outer else ()
+    """Return the index of ``inner`` in a tensor that holds ``outer``, or () if they are equal."""
+    if inner == outer:
+        return ()
+    edges = zip(outer[0], *inner, strict=True)
     return tuple(slice(start - origin, start - origin + size) for origin, start, size in edges)

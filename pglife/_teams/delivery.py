@@ -1,4 +1,4 @@
-"""Carries each part's result to every rank, with tensors as tensors."""
+"""Carries each part's result to every rank, and sends its tensors without pickling their data."""
 
 import json
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _CHUNK = 2**25  # bytes, so that a timeout bounds a stall and not a value's size
 
 
 def packed(value: object, what: str) -> Parcel:
-    """``what`` says why it is sent."""
+    """Pack a result to be sent. ``what`` says why it is sent, for the error if it cannot be."""
     try:
         return parcels.pack(value)
     except Exception as error:
@@ -30,10 +30,15 @@ def packed(value: object, what: str) -> Parcel:
 
 
 class Delivery:
-    """The core's ``Delivery``. ``values`` has each part's, by its first member's job rank."""
+    """This is the core's ``Delivery`` port.
+
+    Once it has delivered, ``values`` has each part's result, by the job rank of the part's first
+    member.
+    """
 
     def __init__(self, job: Job, value: object, pack: Callable[[object], Parcel]) -> None:
-        self._job, self._pack = job, pack
+        self._job = job
+        self._pack = pack
         self._parcel: Parcel | None = None
         self.values: dict[int, Any] = {job.rank: value}
 
@@ -41,7 +46,9 @@ class Delivery:
         self._parcel = self._pack(self.values[self._job.rank])
 
     def deliver(self, scope: Scope, /, *, is_wanted: bool) -> None:
-        job, plan = self._job, scope.plan
+        """Broadcast each part's result in turn. Unless it ``is_wanted``, this rank unpacks none."""
+        job = self._job
+        plan = scope.plan
         bridge = Bridge(scope, "shared", plan.ranks, FALLBACK, max(plan.timeout, job.grace))
         for source in plan.firsts:
             if source == job.rank:
@@ -54,8 +61,10 @@ class Delivery:
 
 
 def _send(bridge: Bridge, source: int, parcel: Parcel) -> None:
-    sizes = [list(map(len, each)) for each in (parcel.storages, parcel.arrays)]
-    bridge.pass_bytes(json.dumps([len(parcel.pickled), *sizes]).encode(), source)
+    """Broadcast the sizes of a parcel's buffers, and then the buffers."""
+    storages = [len(each) for each in parcel.storages]
+    arrays = [len(each) for each in parcel.arrays]
+    bridge.pass_bytes(json.dumps([len(parcel.pickled), storages, arrays]).encode(), source)
     _pass_buffers(bridge, source, parcel)
 
 
@@ -68,6 +77,7 @@ def _receive(bridge: Bridge, source: int) -> Parcel:
 
 
 def _pass_buffers(bridge: Bridge, source: int, parcel: Parcel) -> None:
+    """Broadcast a parcel's buffers in chunks, which fills them on every rank but the source."""
     buffers = (
         torch.frombuffer(each, dtype=torch.uint8) for each in (parcel.pickled, *parcel.arrays)
     )

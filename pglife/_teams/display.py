@@ -1,4 +1,4 @@
-"""A map's progress, from its first rank: one line on a terminal, and the log."""
+"""Shows a map's tally on its first rank, as one line on a terminal and in the log."""
 
 import contextlib
 import logging
@@ -21,12 +21,15 @@ logger = logging.getLogger("pglife")
 
 
 class Display:
-    """On a thread, since the rank's own may spend hours in one item."""
+    """Shows the tally from its own thread, since the rank's may spend hours in one item."""
 
     def __init__(self, job: Job, scope: Scope) -> None:
-        self._job, self._scope = job, scope
-        self._draws = bool(sys.stderr and sys.stderr.isatty()) and os.environ.get("TERM") != "dumb"
-        self._logged: tuple[float, Tally | None] = scope.began, None
+        self._job = job
+        self._scope = scope
+        is_terminal = bool(sys.stderr and sys.stderr.isatty())
+        self._draws = is_terminal and os.environ.get("TERM") != "dumb"
+        self._logged_at = scope.began
+        self._logged: Tally | None = None
         self._stopping = threading.Event()
         self._thread = Thread("progress", self._run, is_listed=False)
 
@@ -42,15 +45,17 @@ class Display:
             self._show(is_last=True)
 
     def _show(self, *, is_last: bool) -> None:
-        scope, now = self._scope, time.monotonic()
+        scope = self._scope
+        now = time.monotonic()
         tally = queue.tally(self._job.store, scope.key, scope.plan.items or 0, self._job.grace)
         text = f"pglife: map {shown(scope.plan.name)}: {tally.text(now - scope.began)}"
-        if self._draws:  # the cursor goes back, so that other output replaces the line
+        if self._draws:  # The cursor goes back, so that other output replaces the line.
             line = text if is_last else text[: shutil.get_terminal_size().columns - 1]
             print(f"\r\x1b[K{line}", end="\n" if is_last else "\r", file=sys.stderr, flush=True)
-        then, before = self._logged
-        if is_last or (tally != before and now - then >= timing.progress_logged):
-            self._logged = now, tally
-            # That work was skipped is always said, as it is of a stage.
-            is_due = is_last and tally.skipped and not self._draws
-            logger.log(logging.WARNING if is_due else logging.INFO, "%s", text)
+        is_due = tally != self._logged and now - self._logged_at >= timing.progress_logged
+        if is_last or is_due:
+            self._logged_at = now
+            self._logged = tally
+            # The user is always told that work was skipped, as for a stage.
+            must_be_seen = is_last and tally.skipped and not self._draws
+            logger.log(logging.WARNING if must_be_seen else logging.INFO, "%s", text)

@@ -1,4 +1,4 @@
-"""A map's own scope: its teams are its parts, and their groups are those of the items."""
+"""Plans and sets up a map's own scope. Its parts are the teams, and each item is a stage inside."""
 
 import collections
 from collections.abc import Hashable, Sequence
@@ -7,60 +7,81 @@ import attrs
 
 from pglife._core.scope import Plan, Scope
 from pglife._errors import UsageError
-from pglife._groups.owned import innermost_stage
-from pglife._groups.stage_groups import Services, StageGroups, plan_parts
+from pglife._groups.default_group import DefaultGroup
+from pglife._groups.owned import ScopeResources, Setup, innermost_stage
+from pglife._groups.services import Services
+from pglife._groups.stage_groups import StageSetup, plan_parts
 from pglife._options.options import Request
-from pglife._rendezvous.directory import directory_of
 from pglife._teams.display import Display
 from pglife._text import shown
-from pglife._torch.following.lanes import FollowedGroup
+from pglife._torch.group_set import GroupSet
 
 
-class TeamGroups(StageGroups):
-    """It has no default group, and its items pass one on until it ends."""
+class MapSetup(Setup):
+    """Sets up a map as a split that has no default group.
 
-    is_unseen = True
+    Each item reuses the group of its team's last one, and the cached groups end with the map.
+    """
 
-    def shortage(self) -> str:
-        return ""
+    def __init__(self, services: Services, plan: Plan, backend: str) -> None:
+        self._services = services
+        default = DefaultGroup(services, plan, backend, is_made=False)
+        self._split = StageSetup(services, default)
+        self.own_default = default
 
-    def set_up(self, scope: Scope, /, *, reuse: bool) -> None:
-        plan, disposal = scope.plan, self.services.disposal
-        if not plan.ranks:
+    def set_up(self, resources: ScopeResources, scope: Scope, *, reuse: bool) -> None:
+        plan = scope.plan
+        if not plan.ranks:  # This rank only passes through the scope.
             return
-        super().set_up(scope, reuse=reuse)
-        self.undo.callback(disposal.drop_kept, plan.timeout, owner=plan.key)
-        if self.job.rank == plan.ranks[0]:
-            self.undo.callback(Display(self.job, scope).close)
-
-    def _make_default(self, scope: Scope, *, reuse: bool) -> FollowedGroup | None:
-        return None
+        self._split.set_up(resources, scope, reuse=reuse)
+        resources.undo.callback(self._services.disposal.drop_cached, plan.timeout, owner=plan.key)
+        if resources.job.rank == plan.ranks[0]:
+            resources.undo.callback(Display(resources.job, scope).close)
 
 
 def teams_of(hosts: Sequence[Hashable], size: int) -> list[list[int]]:
-    """As many teams as can be are each on one host. ``hosts`` has one for each rank."""
+    """Divide ranks into teams of ``size``, of which as many as possible are each on one host.
+
+    ``hosts`` lists the host of each rank.
+    """
     ranks: dict[Hashable, list[int]] = collections.defaultdict(list)
     for rank, host in enumerate(hosts):
         ranks[host].append(rank)
-    whole = [rank for each in ranks.values() for rank in each[: len(each) // size * size]]
-    order = whole + [rank for each in ranks.values() for rank in each[len(each) // size * size :]]
+    in_whole_teams: list[int] = []
+    left_over: list[int] = []
+    for on_host in ranks.values():
+        count = len(on_host) // size * size
+        in_whole_teams += on_host[:count]
+        left_over += on_host[count:]
+    order = in_whole_teams + left_over
     return [order[start : start + size] for start in range(0, len(order), size)]
 
 
-def plan_map(services: Services, request: Request, attempt: int) -> tuple[Plan, StageGroups]:
-    job, (enclosing, parent) = services.job, innermost_stage(services.job)
+def plan_map(services: Services, request: Request, attempt: int) -> tuple[Plan, ScopeResources]:
+    """Check a map's request against the enclosing stage, and plan its teams."""
+    job = services.job
+    enclosing, parent = innermost_stage(job)
     if len(parent.ranks) % request.ranks_each:
         size = len(parent.ranks)
-        fitting = [each for each in range(1, size + 1) if not size % each]
+        fitting = [each for each in range(1, size + 1) if size % each == 0]
         raise UsageError(
             f"ranks_each={request.ranks_each} does not divide the {size} ranks of stage "
             f"{shown(enclosing.plan.name)}, so some would have no team. Give one of "
             f"{shown(fitting)}, or call map() in a stage with fewer `ranks`."
         )
-    nodes = list(directory_of(job).summary.nodes)
-    hosts = [nodes[rank] for rank in parent.ranks]
+    hosts = [services.nodes[rank] for rank in parent.ranks]
     plan, ranks, backend = plan_parts(services, request, teams_of(hosts, request.ranks_each))
     # An item's timeout is its own. A team then waits this long for a member that is late.
     timeout = max(plan.timeout, enclosing.plan.timeout)
     plan = attrs.evolve(plan, timeout=timeout, deadline=None, items=request.items)
-    return plan, TeamGroups(services, plan, parent, ranks, backend)
+    return plan, ScopeResources(
+        job,
+        services.monitoring,
+        MapSetup(services, plan, backend),
+        GroupSet(job.grace, services.devices_for(plan, backend)),
+        name=plan.name,
+        ranks=ranks,
+        backend=backend,
+        parent=parent,
+        is_unseen=True,
+    )

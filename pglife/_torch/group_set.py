@@ -1,10 +1,13 @@
-"""The groups of one stage, and how they end after a failure."""
+"""The process groups of one scope, and how they end after a failure.
+
+A scope's resources hold one ``GroupSet``. The threads of ``_monitor`` reach it with ``groups_of``.
+"""
 
 import functools
 import threading
 import time
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, cast
 
 import torch
 
@@ -19,20 +22,41 @@ from pglife._torch.following.ledger import Operation
 from pglife._torch.following.recorder import Reading
 
 
-class Groups:
-    """The user's thread adds and releases; any thread may abort."""
+class Mark(NamedTuple):
+    """The state of a set's groups at one moment, from which later work can be told apart."""
 
-    devices: tuple[torch.device, ...] = ()
+    time: float
+    operations: dict[str, int]  # how many each group had launched, by its key
 
-    def __init__(self, grace: float, *, are_idle: bool = False) -> None:
-        """Unless the groups ``are_idle``, the abort of one on a device is only requested."""
+
+class GroupSet:
+    """Some process groups that are aborted together. The user's thread adds and takes them.
+
+    Any thread may abort. The abort of a group on a device is only requested, and is held back until
+    the release begins it, unless the groups ``are_idle``. Groups that ``are_adopted`` belong to the
+    user, so ``abort`` spares them. A world's set passes aborts and reprieves on to ``cached``, the
+    groups that wait to be reused.
+    """
+
+    def __init__(
+        self,
+        grace: float,
+        devices: Sequence[torch.device] = (),
+        *,
+        are_idle: bool = False,
+        are_adopted: bool = False,
+        cached: "GroupSet | None" = None,
+    ) -> None:
         self._grace = grace
+        self.devices = tuple(devices)  # this rank's, in the scope
         self._are_idle = are_idle
+        self._are_adopted = are_adopted
+        self._cached = cached
         self.all: list[FollowedGroup] = []
-        self.is_spoilt = False  # work was cut short on a device, and may have left garbage
-        self._cause: str | None = None  # once it has been aborted
+        self.is_spoilt = False  # Work was cut short on a device, and may have left garbage.
+        self._cause: str | None = None  # the reason for the abort, once there has been one
         self._aborts: list[Abort] = []
-        self._helpers: list[Thread] = []  # those that close the groups of the debug mode
+        self._helpers: list[Thread] = []  # These close the extra groups of torch's debug mode.
         self._lock = threading.RLock()
 
     @property
@@ -46,12 +70,14 @@ class Groups:
 
     @property
     def held_aborts(self) -> list[Abort]:
+        """These are the aborts that have been requested and have not begun."""
         return [each for each in self._aborts if each.is_held]
 
     def is_aborting_lane(self, lane: Lane) -> bool:
         return any(each.lane is lane for each in self._aborts)
 
     def add(self, group: FollowedGroup) -> None:
+        """Add a group, and abort it if the set has been aborted already."""
         with self._lock:
             self.all = [*self.all, group]
             if self._cause is not None:
@@ -60,13 +86,18 @@ class Groups:
     def take(
         self, chosen: Callable[[FollowedGroup], bool] = lambda each: True
     ) -> list[FollowedGroup]:
+        """Remove and return the chosen groups, which by default are all of them."""
         with self._lock:
             taken = [each for each in self.all if chosen(each)]
             self.all = [each for each in self.all if each not in taken]
         return taken
 
     def abort(self, cause: str, /) -> None:
-        """Abort every group, now and as more are added. Returns at once."""
+        """Abort every group, now and as more are added. This returns at once."""
+        if self._cached:
+            self._cached.abort(cause)
+        if self._are_adopted:  # The user's groups are aborted only to end a wait.
+            return
         with self._lock:
             if self._cause is None:
                 self._cause = cause
@@ -74,22 +105,28 @@ class Groups:
                     self._abort(each, cause)
 
     def cut(self, key: str, error: Callable[[], Exception], since: float, /) -> bool:
+        """Abort one group, whose later use raises ``error()``.
+
+        Return False if that loses device work which began before ``since``.
+        """
         with self._lock:
             group = next((each for each in self.all if each.key == key), None)
             if group is None or self._cause is not None:
                 return True
             # An aborted device leaves garbage, which code that has moved on would read unawares.
-            backlogs = (e.backlog(Reading()) for e in group.lanes.values() if e.queued)
-            is_harmless = all(each.began >= since for e in backlogs for each in e.unfinished)
+            backlogs = (lane.backlog(Reading()) for lane in group.lanes.values() if lane.queued)
+            unfinished = (operation for backlog in backlogs for operation in backlog.unfinished)
+            is_harmless = all(operation.began >= since for operation in unfinished)
             for lane in group.lanes.values():
                 lane.cut_by = error
             self._abort(group, str(error()).partition("\n")[0])
         return is_harmless
 
     def _abort(self, group: FollowedGroup, cause: str) -> None:
-        """Side by side, because one communicator's abort can wait for another's kernels."""
+        """Abort the lanes side by side, since one abort can wait for another lane's kernels."""
         for helper in group.helpers:
-            if thread := start_steps(group.before_abort, functools.partial(close_pairs, helper)):
+            thread = start_steps(group.before_abort, functools.partial(close_pairs, helper))
+            if thread:
                 self._helpers.append(thread)
         for lane in group.lanes.values():
             lane.is_broken = True
@@ -100,12 +137,17 @@ class Groups:
                 self._aborts = [*self._aborts, abort]
 
     def reprieve(self) -> None:
-        """The rank is seen to be at work of its own, which an abort that hangs must not end."""
+        """Note that the rank is at work of its own, which an abort that hangs must not end."""
+        if self._cached:
+            self._cached.reprieve()
         for each in self._aborts:
             each.reprieve()
 
     def reset_graphs(self) -> None:
-        """An abort waits for the graphs that captured its group, which can never run again."""
+        """Reset the graphs that captured an aborted group.
+
+        They can never run again, and the abort waits for them.
+        """
         for each in self._aborts:
             while each.lane.graphs:
                 graph = each.lane.graphs.pop()
@@ -113,6 +155,7 @@ class Groups:
                     reset()
 
     def await_abort(self, seconds: float, /) -> bool:
+        """Wait for up to ``seconds``, and return whether every abort has ended."""
         deadline = time.monotonic() + seconds
         for each in self._aborts:
             each.join(deadline - time.monotonic())
@@ -121,47 +164,62 @@ class Groups:
         return not self.is_aborting
 
     def fault(self) -> Fault | None:
+        """Return an error of queued work that no call has raised, and mark the set as spoilt."""
         for lane in self.lanes:
             if fault := lane.fault():
                 self.is_spoilt = True
                 return lane.describe(fault)
         return None
 
-    def hold_the_thread(self) -> bool:
-        """An open batch would take in the thread's later calls."""
+    def has_open_batch(self) -> bool:
+        """Return whether a batch is open that would take in all of the thread's later calls."""
         return any(lane.batch is not None and lane.adapter.batches_by_thread for lane in self.lanes)
 
-    def mark(self) -> tuple[float, dict[str, int]]:
-        return time.monotonic(), {each.key: each.operations() for each in self.all}
+    def mark(self) -> Mark:
+        return Mark(time.monotonic(), {each.key: each.operations() for each in self.all})
 
-    def unsettled(self, mark: tuple[float, dict[str, int]], /) -> list[str]:
-        """The groups that are not whole, or not soon idle."""
-        began, pause = time.monotonic(), 0.005
+    def unsettled(self, mark: Mark, /) -> list[str]:
+        """Return the keys of the groups that are broken, or whose work does not finish soon."""
+        began = time.monotonic()
+        pause = 0.005
         while self._cause is None:
-            reading, found, patience = Reading(), [], 0.0
-            for each in self.all:
-                lanes = [lane for lane in each.lanes.values() if not lane.cut_by]
-                if any(e.is_broken or e.fault() or e.batch is not None for e in lanes):
-                    found.append(each.key)
-                elif unfinished := _unfinished(each, lanes, mark, reading):
-                    found.append(each.key)
+            reading = Reading()
+            found = []
+            patience = 0.0
+            for group in self.all:
+                lanes = [lane for lane in group.lanes.values() if not lane.cut_by]
+                if any(lane.is_broken or lane.fault() or lane.batch is not None for lane in lanes):
+                    found.append(group.key)
+                elif unfinished := _unfinished(group, lanes, mark, reading):
+                    found.append(group.key)
                     queued = all(operation.ledger.queued for operation in unfinished)
                     needed = timing.device_reporting if queued else timing.work_finishing
                     patience = max(patience, needed + pause)
             if time.monotonic() - began >= patience:
                 return found
-            time.sleep(pause := min(2 * pause, timing.work_finishing))
+            pause = min(2 * pause, timing.work_finishing)
+            time.sleep(pause)
         return []
 
 
-def groups_of(scope: Scope) -> Groups:
-    return cast(Groups, scope.groups)
+class _Resources(Protocol):
+    """The part of a scope's resources that this layer may know."""
+
+    group_set: GroupSet
+
+
+def groups_of(scope: Scope) -> GroupSet:
+    """Return the process groups of a scope."""
+    return cast(_Resources, scope.groups).group_set
 
 
 def _unfinished(
-    group: FollowedGroup, lanes: list[Lane], mark: tuple[float, dict[str, int]], reading: Reading
+    group: FollowedGroup, lanes: list[Lane], mark: Mark, reading: Reading
 ) -> list[Operation]:
-    since, before = mark
-    is_used = group.operations() != before.get(group.key)
-    lists = (lane.backlog(reading).unfinished if is_used else lane.unfinished() for lane in lanes)
-    return [each for found in lists for each in found if each.began >= since or not each.is_p2p]
+    """Return the unfinished operations, except p2p ones that began before the mark."""
+    is_used = group.operations() != mark.operations.get(group.key)
+    found: list[Operation] = []
+    for lane in lanes:
+        operations = lane.backlog(reading).unfinished if is_used else lane.unfinished()
+        found += [each for each in operations if each.began >= mark.time or not each.is_p2p]
+    return found

@@ -1,1 +1,1 @@
-"""The process and its world. This package hands the core its real store, threads and groups."""
+"""This package runs a process's world, and hands the core its real store, threads and groups."""

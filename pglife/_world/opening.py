@@ -1,7 +1,8 @@
-"""From ``world``'s options to a job that has met."""
+"""Takes a process from the options of ``world`` to a job whose ranks have met."""
 
 import logging
 import os
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -30,39 +31,81 @@ _RENDEZVOUS_TIMEOUT = 600.0
 
 @attrs.frozen
 class Assignment:
-    """From ``pglife.spawn`` or the pytest plugin, which start ranks themselves."""
+    """A rank's place and options from ``pglife.spawn`` or the pytest plugin, which start ranks."""
 
     placement: Placement
     options: WorldOptions
 
 
 def prepare(
-    options: WorldOptions, assigned: Assignment | None, worlds: int, *, implicit: bool
-) -> tuple[Runtime, bool, str | None]:
-    """Meet the other ranks. Returns the runtime, whether it adopts, and the trace's path."""
+    options: WorldOptions,
+    assigned: Assignment | None,
+    worlds: int,
+    *,
+    implicit: bool,
+    on_adopted_destroy: Callable[[], None] | None,
+) -> Runtime:
+    """Meet the other ranks, and return a runtime that is ready to open.
+
+    If torch has a default group already, the world adopts it. ``worlds`` counts those that this
+    process has been in before.
+    """
     torch_support.prepare_torch()
     env = Variables(os.environ)
-    adopted, posting = creation.has_default(), None
+    adopted = creation.has_default()
+    posting = None
     if assigned:
         options = attrs.evolve(assigned.options, **options.given())
     if adopted:
-        placement, posting = _adopt(env)
+        placement, posting = _place_adopted(env)
         backend = creation.resolved(str(dist.get_backend()))
     else:
         backend = options.backend or backend_from(env)
-        placement = (
-            assigned.placement
-            if assigned
-            else place(
-                os.environ,
-                this_process(),
-                rank=options.rank,
-                world_size=options.world_size,
-                init_method=options.init_method,
-            )
-        )
+        placement = assigned.placement if assigned else _place(options)
+    settings = _settings(options, env, placement, backend, adopted=adopted)
+    require_no_conflict(options, settings)
+    trace = trace_path(env, placement)
+    if placement.warning:
+        logger.warning("pglife: %s", placement.warning)
+    warn_a_helper(placement, worlds)
+    assert settings.rendezvous_timeout
+    device = hardware.device_in_use(backend) if adopted else None
+    holding = Holding(
+        gpus=hardware.identities(backend),
+        gpus_wanted=options.devices_per_rank or 1,
+        device=device,
+        worlds=worlds,
+    )
+    session = meet(placement, settings.rendezvous_timeout, holding, posting)
+    if adopted:
+        # The user's server lives only as long as something refers to it.
+        session.resources.callback([registry.default_store()].clear)
+    return Runtime(
+        session,
+        settings,
+        trace=trace,
+        implicit=implicit,
+        adopted=adopted,
+        on_adopted_destroy=on_adopted_destroy,
+    )
+
+
+def _place(options: WorldOptions) -> Placement:
+    return place(
+        os.environ,
+        this_process(),
+        rank=options.rank,
+        world_size=options.world_size,
+        init_method=options.init_method,
+    )
+
+
+def _settings(
+    options: WorldOptions, env: Variables, placement: Placement, backend: str, *, adopted: bool
+) -> WorldOptions:
+    """Return the options with each gap filled from a variable, or else with the default."""
     default = creation.group_timeout(dist.group.WORLD, backend) if adopted else None
-    settings = WorldOptions(
+    return WorldOptions(
         backend=backend,
         timeout=options.timeout
         or env.duration("PGLIFE_TIMEOUT")
@@ -79,26 +122,18 @@ def prepare(
         warn_after=options.warn_after or env.duration("PGLIFE_WARN_AFTER") or WARN_AFTER,
         strict=env.flag("PGLIFE_STRICT") if options.strict is None else options.strict,
     )
-    require_no_conflict(options, settings)
+
+
+def trace_path(env: Variables, placement: Placement) -> str | None:
+    """Return the path of the timeline, if one is asked for. Rank 0 checks it."""
     trace = env.text("PGLIFE_TRACE")
     if trace and placement.rank == 0:
         timeline.checked_path(trace)
-    if placement.warning:
-        logger.warning("pglife: %s", placement.warning)
-    warn_a_helper(placement, worlds)
-    assert settings.rendezvous_timeout
-    device = hardware.device_in_use(backend) if adopted else None
-    gpus, wanted = hardware.identities(backend), options.devices_per_rank or 1
-    holding = Holding(gpus=gpus, gpus_wanted=wanted, device=device, worlds=worlds)
-    session = meet(placement, settings.rendezvous_timeout, holding, posting)
-    if adopted:
-        # The user's server lives only as long as something refers to it.
-        session.resources.callback([registry.default_store()].clear)
-    return Runtime(session, settings, implicit=implicit), adopted, trace
+    return trace
 
 
 def warn_a_helper(placement: Placement, worlds: int) -> None:
-    """A process that a rank has started takes that rank's variables for its own."""
+    """Warn a process that a rank has started, and that takes that rank's variables for its own."""
     if worlds or placement.size == 1 or placement.source in ("arguments", "pglife", _ADOPTED):
         return
     if starter := job_notes.starter(placement.port):
@@ -107,12 +142,18 @@ def warn_a_helper(placement: Placement, worlds: int) -> None:
             "variables. So it takes itself for rank %d of %d, and waits for peers that may never "
             "come. To run it alone, start it without RANK, WORLD_SIZE and the launcher's "
             "variables, or open pglife.world(rank=0, world_size=1) in it.",
-            *(starter.rank, starter, placement.rank, placement.size),
+            starter.rank,
+            starter,
+            placement.rank,
+            placement.size,
         )
 
 
 def conflicts(options: WorldOptions, settings: WorldOptions) -> list[tuple[str, Any, Any]]:
-    """Each option that differs from the one in force. How the ranks met no longer matters."""
+    """Return the name, the given value and the value in force of each option that differs.
+
+    How the ranks met no longer matters, so that is no conflict.
+    """
     found = []
     for name, value in options.given().items():
         actual = getattr(settings, name)
@@ -124,6 +165,7 @@ def conflicts(options: WorldOptions, settings: WorldOptions) -> list[tuple[str, 
 
 
 def require_no_conflict(options: WorldOptions, settings: WorldOptions) -> None:
+    """Raise about the first option that differs from the one in force."""
     for name, value, actual in conflicts(options, settings):
         raise UsageError(
             f"world({name}={shown(value)}) conflicts with the default group that is already open, "
@@ -133,14 +175,18 @@ def require_no_conflict(options: WorldOptions, settings: WorldOptions) -> None:
 
 
 def backend_from(env: Variables) -> str:
+    """Return the backend that ``PGLIFE_BACKEND`` names, or else the default for this machine."""
     value = env.text("PGLIFE_BACKEND")
-    return (
-        backends.checked_backend(value, "PGLIFE_BACKEND") if value else backends.default_backend()
-    )
+    if value:
+        return backends.checked_backend(value, "PGLIFE_BACKEND")
+    return backends.default_backend()
 
 
-def _adopt(env: Variables) -> tuple[Placement, postings.Posting | None]:
-    rank, size, store = dist.get_rank(), dist.get_world_size(), registry.default_store()
+def _place_adopted(env: Variables) -> tuple[Placement, postings.Posting | None]:
+    """Return this rank's place in the user's default group, whose store the ranks meet through."""
+    rank = dist.get_rank()
+    size = dist.get_world_size()
+    store = registry.default_store()
     local = env.text("LOCAL_RANK") or ""
     found = Placement(
         source=_ADOPTED,
@@ -153,11 +199,13 @@ def _adopt(env: Variables) -> tuple[Placement, postings.Posting | None]:
         return attrs.evolve(found, one_host=True), None
     if not isinstance(store, dist.TCPStore):
         return found, postings.StorePosting(store, _RENDEZVOUS_TIMEOUT)
-    agent = env.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return attrs.evolve(
+    uses_agent = env.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    is_agents = uses_agent and env.text("MASTER_PORT") == str(store.port)
+    placement = attrs.evolve(
         found,
         host=store.host,
         port=store.port,
         one_host=is_loopback(store.host),
-        server="launcher" if agent and env.text("MASTER_PORT") == str(store.port) else "user",
-    ), None
+        server="launcher" if is_agents else "user",
+    )
+    return placement, None

@@ -1,4 +1,4 @@
-"""The real threads, and what torch's errors mean, as the core takes them."""
+"""The real threads, and the meaning of torch's errors, in the form of the core's ports."""
 
 import contextlib
 import functools
@@ -20,12 +20,16 @@ from pglife._torch.following.ledger import is_p2p
 
 
 class _Event(threading.Event):
+    """An event whose wait first raises any exception that a signal handler has left held."""
+
     def wait(self, timeout: float | None = None) -> bool:
         handlers.checkpoint()
         return super().wait(timeout)
 
 
 class RealThreads:
+    """This is the core's ``Threads`` port."""
+
     current = staticmethod(threading.get_ident)
     event = _Event
     lock = staticmethod(threading.RLock)
@@ -34,7 +38,10 @@ class RealThreads:
         return functools.partial(threads.let_go, threads.in_background(name, task))
 
     def undisturbed(self, call: Callable[[], Failure], /) -> Failure:
-        """Handlers run on the main thread alone."""
+        """Run ``call`` off the main thread, which is the only one on which signal handlers run.
+
+        If that gives no result in time, it is run here after all.
+        """
         found: list[Failure] = []
         if is_main_thread():
             thread = threads.in_background("describe", lambda: found.append(call()))
@@ -49,10 +56,11 @@ class RealThreads:
         with contextlib.suppress(Exception):
             os.write(2, f"{message}\n".encode())
             sys.stdout.flush()
-        posix._exit(code)  # a protected script's `os._exit` first tells the others
+        posix._exit(code)  # A protected script's `os._exit` would first tell the others.
 
 
 def symptom_of(error: BaseException) -> Symptom | None:
+    """Describe an error of a connection, or return None for any other error."""
     if not frames.is_transport_error(error):
         return None
     stack = places.stack_of_traceback(error.__traceback__)

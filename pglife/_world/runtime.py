@@ -1,4 +1,7 @@
-"""An open world on one rank: its job, its threads and its hooks in torch."""
+"""An open world on one rank: its job, its threads and its patches in torch.
+
+This is where the parts of pglife are built and handed to each other.
+"""
 
 import contextlib
 import functools
@@ -17,12 +20,13 @@ from pglife._core.scope import Phase, Plan, Scope
 from pglife._diagnostics.failure import Failure
 from pglife._errors import StageError, UsageError
 from pglife._groups import torch_support, whole_job
+from pglife._groups.default_group import DefaultGroup
 from pglife._groups.disposal import Disposal
 from pglife._groups.factory import Factory
 from pglife._groups.hardware import Hardware
-from pglife._groups.owned import innermost_stage
-from pglife._groups.stage_groups import Services
-from pglife._groups.world_groups import WorldGroups
+from pglife._groups.owned import ScopeResources, Setup, innermost_stage, resources_of
+from pglife._groups.services import Services
+from pglife._groups.world_groups import AdoptedSetup, WorldSetup
 from pglife._history.timeline import Timeline
 from pglife._monitor.last_resort import LastResort
 from pglife._monitor.liveness import Liveness
@@ -45,6 +49,7 @@ from pglife._torch.checkpoints import saves
 from pglife._torch.following import recorder
 from pglife._torch.following.lanes import FollowedGroup
 from pglife._torch.following.traffic import Traffic
+from pglife._torch.group_set import GroupSet
 from pglife._torch.loaders.samplers import Place
 from pglife._torch.patching import handling
 from pglife._torch.patching.world_patches import WorldPatches
@@ -53,10 +58,12 @@ from pglife._world.strictness import Strictness
 
 logger = logging.getLogger("pglife")
 
-_CALLS_AT_ONCE = 6  # to the store: the standing waits of the watcher, and one for each thread
+# The store serves the watcher's standing waits, and one call for each thread.
+_CALLS_AT_ONCE = 6
 
 
 def job_of(session: Session, grace: float) -> Job:
+    """Build the core's ``Job`` from a session whose ranks have met, with the real ports."""
     is_launchers = session.placement.server == "launcher"
     return Job(
         key=session.invitation.key,
@@ -74,30 +81,61 @@ def job_of(session: Session, grace: float) -> Job:
 
 
 class Runtime:
+    """Builds, opens and closes one world.
+
+    ``settings`` are those in force, with the defaults filled in, and ``trace`` is the path of the
+    timeline. An ``implicit`` world has no block of its own. An ``adopted`` one uses the default
+    group that the user has made, and calls ``on_adopted_destroy`` if the user destroys that outside
+    any stage.
+    """
+
     factory_class = Factory
 
-    def __init__(self, session: Session, settings: WorldOptions, *, implicit: bool) -> None:
-        """``settings`` are those in force, with the defaults filled in."""
+    def __init__(
+        self,
+        session: Session,
+        settings: WorldOptions,
+        *,
+        trace: str | None,
+        implicit: bool = False,
+        adopted: bool = False,
+        on_adopted_destroy: Callable[[], None] | None = None,
+    ) -> None:
         assert settings.grace and settings.devices_per_rank and settings.backend
-        self.session, self.settings, self.implicit = session, settings, implicit
-        self.job = job = job_of(session, settings.grace)
-        self.pid, self.is_open = os.getpid(), True
-        hardware, disposal = (
-            Hardware(job, settings.backend, settings.devices_per_rank),
-            Disposal(job),
-        )
-        factory = self.factory_class(job, hardware, disposal, session.store.address)
-        self.services = Services(job, hardware, factory, disposal, self._hear_signals, self._review)
-        self.stop_signals, self.locks = StopSignals(job), Locks(job.key)
-        self.on_adopted_destroy: Callable[[], None] = lambda: None
+        self.session = session
+        self.settings = settings
+        self.implicit = implicit
+        self._backend = settings.backend
+        self._trace = trace
+        self._is_adopted = adopted
+        self._on_adopted_destroy = on_adopted_destroy
+        self.pid = os.getpid()
+        self.is_open = True
+
+        job = job_of(session, settings.grace)
+        self.job = job
+        hardware = Hardware(job, settings.backend, settings.devices_per_rank)
+        disposal = Disposal(job)
+        factory = self.factory_class(job, hardware, disposal, session.store.address, self._follow)
+        self.services = Services(job, hardware, factory, disposal, monitoring=self)
+        self.stop_signals = StopSignals(job)
+        self.locks = Locks(job.key)
         self._timeline: Timeline | None = None
-        self._resources, self._after_fork = contextlib.ExitStack(), contextlib.ExitStack()
-        self._resources.callback(threads.await_left_behind)  # last, once the store has closed
-        self._kept = self._resources.enter_context(contextlib.ExitStack())  # which may outlive it
-        self._kept.push(session.resources)
+
+        self._cleanup = contextlib.ExitStack()  # all that is undone as the world closes
+        self._cleanup.callback(threads.await_left_behind)  # This runs last, with the store closed.
+        # These are two parts of the cleanup. A forked child runs only the first, and a protected
+        # world puts off the second until the other ranks have left too.
+        self._fork_cleanup = contextlib.ExitStack()
+        self._session_cleanup = self._cleanup.enter_context(contextlib.ExitStack())
+        self._session_cleanup.push(session.resources)
+
+    # Opening and closing
 
     def _plan(self) -> Plan:
-        settings, ranks = self.settings, tuple(range(self.job.size))
+        """Return the plan of the world's own scope."""
+        settings = self.settings
+        ranks = tuple(range(self.job.size))
         assert settings.timeout
         request = (
             f"world(backend={settings.backend!r}, devices_per_rank={settings.devices_per_rank})"
@@ -113,147 +151,183 @@ class Runtime:
             times_exit=not self.implicit,
         )
 
-    def _world_groups(self, plan: Plan, *, adopted: bool) -> WorldGroups:
-        assert self.settings.backend
-        self.services.hardware.require(self.settings.backend, plan.ranks)
-        return WorldGroups(
-            self.services,
-            plan,
-            self.settings.backend,
-            is_adopted=adopted,
-            is_implicit=self.implicit,
-            close_world=self._close,
+    def _make_setup(self, plan: Plan, group_set: GroupSet) -> Setup:
+        """Check that the ranks have enough devices, and return what sets the world up."""
+        services = self.services
+        services.hardware.require(self._backend, plan.ranks)
+        if self._is_adopted:
+            return AdoptedSetup(services, plan, is_implicit=self.implicit)
+        default = DefaultGroup(services, plan, self._backend)
+        return WorldSetup(services, default, is_implicit=self.implicit)
+
+    def _make_resources(self, plan: Plan) -> ScopeResources:
+        group_set = GroupSet(
+            self.job.grace,
+            self.services.devices_for(plan, self._backend),
+            are_adopted=self._is_adopted,
+            cached=self.services.disposal.cached,
+        )
+        return ScopeResources(
+            self.job,
+            self,
+            self._make_setup(plan, group_set),
+            group_set,
+            name=plan.name,
+            ranks=plan.ranks,
+            backend=self._backend,
+            on_close=self._close,
         )
 
-    def open(self, *, adopted: bool, trace: str | None) -> None:
-        job, plan = self.job, self._plan()
+    def open(self) -> None:
+        """Patch torch, start the threads, and enter the world's scope with the other ranks."""
+        job = self.job
+        plan = self._plan()
         try:
-            self.groups = self._world_groups(plan, adopted=adopted)
-            if trace:
-                job.listener = self._timeline = Timeline(job, trace)
+            self.groups = self._make_resources(plan)
+            if self._trace:
+                self._timeline = Timeline(job, self._trace)
+                job.listener = self._timeline
             if job.rank == self.session.members.here[0].rank:
-                address, members = self.session.store.address, self.session.members
-                self._kept.callback(job_notes.register(job.key, address, members))
-            self.root = root = life.new_scope(job, plan, self.groups)
-            job.push(root)  # or the threads would have nothing to report a death in
-            self._start_threads(adopted=adopted)
+                address = self.session.store.address
+                members = self.session.members
+                self._session_cleanup.callback(job_notes.register(job.key, address, members))
+            self.root = life.new_scope(job, plan, self.groups)
+            job.push(self.root)  # Without it, the threads would have no scope to report a death in.
+            self._follow_torch()
+            self._start_threads()
+            self._follow_script()
         except BaseException:
             self.is_open = False
-            with self._resources:
+            with self._cleanup:
                 self.session.abandon(time.monotonic() + job.grace)
             raise
-        life.enter(job, root)
+        life.enter(job, self.root)
 
-    def _start_threads(self, *, adopted: bool) -> None:
-        job, factory = self.job, self.services.factory
-        self._resources.callback(handling.hold())
+    def _follow_torch(self) -> None:
+        """Patch torch, so that pglife sees each group, operation, wrapper, save and loader."""
+        job = self.job
+        self._cleanup.callback(handling.hold())
         saves.await_earlier()
         recorder.start_recorder()
-        self._last_resort = last_resort = LastResort(job)
-        self._resources.callback(last_resort.close)
-        self.traffic = traffic = Traffic(self._check_call, last_resort.cover, job.grace)
-        self.release = Release(job, traffic, self._at_garbage)
-        job.free_devices = self.release.end_stage
-        patches = WorldPatches(
-            traffic,
-            factory,
+        self._last_resort = LastResort(job)
+        self._cleanup.callback(self._last_resort.close)
+        self.traffic = Traffic(self._check_call, self._last_resort.cover, job.grace, self._explain)
+        self.release = Release(job, self.traffic, self._at_garbage)
+        self._patches = WorldPatches(
+            self.traffic,
+            self.services.factory,
             hooks=torch_support.has_hooks(),
             in_stages=job.policy.directs_torch,
             wrapped=self._note_wrapped,
             dropped=self._note_dropped,
             shutting_down=self._note_destroy,
         )
-        factory.follow = functools.partial(self._follow, patches)
-        self.strictness = Strictness(job, traffic, patches)
+        self.strictness = Strictness(job, self.traffic, self._patches)
         self.strictness.switch(bool(self.settings.strict))
-        self._after_fork.callback(self.strictness.switch, False)
-        traffic.waited = self._timeline.waited if self._timeline else None
-        self._resources.callback(traffic.end_launches)
-        self._resources.push(self._after_fork)
-        self._after_fork.callback(patches.remove)
-        self._after_fork.callback(self.stop_signals.close)
-        self._after_fork.callback(self.locks.close)
-        patches.follow_saves_and_loaders(
+        self._fork_cleanup.callback(self.strictness.switch, False)
+        self.traffic.waited = self._timeline.waited if self._timeline else None
+        self._cleanup.callback(self.traffic.end_launches)
+        self._cleanup.push(self._fork_cleanup)
+        self._fork_cleanup.callback(self._patches.remove)
+        self._fork_cleanup.callback(self.stop_signals.close)
+        self._fork_cleanup.callback(self.locks.close)
+        self._patches.follow_saves_and_loaders(
             lambda: innermost_stage(job)[1].background, self.stop_signals.survived
         )
+
+    def _start_threads(self) -> None:
+        """Start the liveness thread, the timekeeper and the watcher."""
+        job = self.job
         self.session.store.reserve(_CALLS_AT_ONCE)
-        self.sampler = sampler = Sampler(job, traffic, self._advice)
+        sampler = Sampler(job, self.traffic, self._advice)
+        self.sampler = sampler
         self.liveness = Liveness(
-            job, self.session, sampler, self.stop_signals, self.release, last_resort
+            job,
+            self.session,
+            sampler,
+            self.stop_signals,
+            self.release,
+            self._last_resort,
+            self._during_failure,
         )
-        self._after_fork.callback(self.liveness.close)
-        self._resources.callback(self.liveness.stop)
-        job.posted, is_traced = sampler.posted, self._timeline is not None
+        self._fork_cleanup.callback(self.liveness.close)
+        self._cleanup.callback(self.liveness.stop)
+        job.posted = sampler.posted
         after = self.settings.warn_after or WARN_AFTER
-        self._timekeeper = Timekeeper(job, sampler, after, is_traced=is_traced)
-        self._resources.callback(self._timekeeper.stop)
+        self._timekeeper = Timekeeper(job, sampler, after, is_traced=self._timeline is not None)
+        self._cleanup.callback(self._timekeeper.stop)
         self.watcher = Watcher(
             job, self.session.store, sampler, self.liveness.launcher, self._note_desertion
         )
-        self._follow_users(patches, adopted=adopted)
 
-    def _follow(self, patches: WorldPatches, group: FollowedGroup) -> None:
-        patches.follow(group)
-        if any(lane.queued for lane in group.lanes.values()):
-            self.job.release_time = timing.device_release
-
-    def _follow_users(self, patches: WorldPatches, *, adopted: bool) -> None:
-        """Follow the user's own init and destroy, and samplers."""
+    def _follow_script(self) -> None:
+        """Answer the script's own init and destroy, and follow its distributed samplers."""
         job = self.job
-        init, destroy = (
-            functools.partial(each, job) for each in (whole_job.init, whole_job.destroy)
+        self._patches.divert_init_and_destroy(
+            functools.partial(whole_job.init, job), functools.partial(whole_job.destroy, job)
         )
-        patches.divert_init_and_destroy(init, destroy)
 
         def here() -> Place:
             scope, stage = innermost_stage(job)
             return Place(scope.plan.name, stage.ranks)
 
-        samplers = patches.follow_samplers(here)
-        if adopted:
+        samplers = self._patches.follow_samplers(here)
+        if self._is_adopted:
             samplers.note_adopted(here(), job.rank)
 
     def _close(self, settled: bool) -> None:
-        job, disposal, self.is_open = self.job, self.services.disposal, False
+        """Leave the job, and undo all that ``open`` did.
+
+        ``settled`` means that no other rank is still inside the world.
+        """
+        job = self.job
+        disposal = self.services.disposal
+        self.is_open = False
         root = job.scopes[0]
-        with self._resources:
-            self._resources.callback(self.liveness.sigterm.outlive_the_world)
-            self._resources.callback(disposal.finish)
-            self._resources.callback(self.services.factory.connector.close)
-            self._resources.callback(self._stop_watching)
-            if not disposal.kept.await_abort(job.grace) and job.failure:
+        with self._cleanup:
+            self._cleanup.callback(self.liveness.sigterm.outlive_the_world)
+            self._cleanup.callback(disposal.finish)
+            self._cleanup.callback(self.services.factory.connector.close)
+            self._cleanup.callback(self._stop_watching)
+            if not disposal.cached.await_abort(job.grace) and job.failure:
                 life.stuck_too_long(job, job.failure, "the teardown of an aborted group")
-            disposal.drop_kept(root.plan.timeout)
+            disposal.drop_cached(root.plan.timeout)
             if self._timeline:
                 self._timeline.flush()
-            stops = {"stop_watcher": self._stop_watching, "stop_liveness": self.liveness.stop}
-            is_last = leaving.leave_job(job, root, settled=settled, **stops)
+            is_last = leaving.leave_job(
+                job,
+                root,
+                settled=settled,
+                stop_watcher=self._stop_watching,
+                stop_liveness=self.liveness.stop,
+            )
             if self._timeline and job.rank == 0:
                 self._timeline.collect()
             if is_last and self.session.server is None:
                 leaving.sweep(job, root, self.session.keys())
 
     def _stop_watching(self) -> None:
-        """Both threads write keys, which must not come back once they are deleted."""
+        """Stop the two threads that write keys, which must not come back once they are deleted."""
         self._timekeeper.stop()
         self.watcher.stop()
 
     def disown(self) -> None:
-        """In a forked child: drop the sockets, so that the parent's death closes them."""
+        """Drop the sockets in a forked child, so that the parent's death closes them."""
         session = self.session
         session.store.disown()
         session.listener.close()
         session.links.close()
         if session.server:
             session.server.disown()
-        self._after_fork.close()
+        self._fork_cleanup.close()
 
     # The open scopes
 
     @property
     def open_stage(self) -> Scope | None:
-        """The innermost scope, unless that is the world."""
-        return stack[-1] if len(stack := self.job.stack) > 1 else None
+        """This is the innermost scope, unless that is the world."""
+        stack = self.job.stack
+        return stack[-1] if len(stack) > 1 else None
 
     def require_own_process(self) -> None:
         if self.pid != os.getpid():
@@ -264,7 +338,8 @@ class Runtime:
 
     def require_own_thread(self) -> None:
         self.require_own_process()
-        if (scope := self.open_stage) and scope.thread != threading.get_ident():
+        scope = self.open_stage
+        if scope and scope.thread != threading.get_ident():
             raise UsageError(
                 f"another thread has stage {shown(scope.plan.name)} open. There is one default "
                 "group for the process, so open stages from one thread at a time."
@@ -274,11 +349,12 @@ class Runtime:
     def leave(
         self, scope: Scope, error: BaseException | None, commits: Sequence[life.Commit] = ()
     ) -> bool:
-        """As ``life.leave``, after closing what is open inside, which only an error may do."""
-        job, request = self.job, scope.plan.request
+        """Do as ``life.leave`` does, after closing any inner scopes, which only an error may do."""
+        job = self.job
+        request = scope.plan.request
         try:
             if self.pid != os.getpid():
-                return False  # a forked child is leaving its parent's `with` block
+                return False  # A forked child is leaving its parent's `with` block.
             if scope not in job.stack:
                 raise UsageError(
                     f"{request} has already ended. Leave stages in the reverse order of entering "
@@ -294,36 +370,15 @@ class Runtime:
                     life.leave(job, inner, error)
             return life.leave(job, scope, error, commits)
         finally:
-            del error  # which would make a cycle with its traceback
+            del error  # It would make a cycle with its traceback.
 
     def leave_if_open(self, scope: Scope, error: BaseException) -> None:
-        """For a scope whose exit a signal handler may have cut short, or prevented."""
+        """Leave a scope whose exit a signal handler may have cut short, or prevented."""
         if self.open_stage is scope or (self.is_open and self.job.stack == [scope]):
             self.leave(scope, error)
 
-    # What torch and the threads ask
-
-    def _check_call(self) -> None:
-        """Before a launch, and after a call that an abort may have ended."""
-        if self.job.failure:
-            self._before_raising()
-        self.job.check()
-
-    @handlers.deferring
-    def _before_raising(self) -> None:
-        self.release.before_raising()
-
-    def _at_garbage(self) -> None:
-        """A thread is about to raise, and tensors may be spoilt. A stage lets it go on."""
-
-    def _note_desertion(self, report: Failure) -> None:
-        """Ranks wait for one that has left. Where ranks leave together, that is a verdict."""
-
-    def _hear_signals(self) -> None:
-        self.liveness.wakeup.install()
-
     def prepare_for(self, request: Request) -> None:
-        """Before a stage's entry."""
+        """Check that the scope can be opened here, and get ready for its entry."""
         if len(self.job.stack) > DEEPEST:
             raise UsageError(
                 f"{one_line(request.describe())} would be inside {DEEPEST} other stages and "
@@ -341,40 +396,91 @@ class Runtime:
         elif request.signals and self.job.rank == 0:
             message = "pglife: stage %s is not on the main thread, so no signal can stop it."
             logger.warning(message, shown(request.name))
-        if request.kind != "group":  # a save's thread needs torch's tables to stay as they are
-            with contextlib.suppress(StageError):  # the entry raises it
+        if request.kind != "group":  # A save's thread needs torch's tables to stay as they are.
+            with contextlib.suppress(StageError):  # The entry raises it.
                 innermost_stage(self.job)[1].background.finish_saves()
 
-    def _advice(self) -> str:
-        groups = self.job.scopes[-1].groups
-        return groups.advice() or getattr(groups, "dropped_advice", "")
+    # What the scopes call, through their `Monitoring` protocol
 
-    def _review(self, scope: Scope) -> None:
-        """This rank has finished the stage."""
+    def install_signal_wakeup(self) -> None:
+        self.liveness.wakeup.install()
+
+    def review(self, scope: Scope, /) -> None:
         self.strictness.compare_replicas(scope)
         self._timekeeper.look_for_slow(scope)
 
+    def free_devices(self) -> None:
+        self.release.end_stage()
+
+    # What torch's patches and the threads call
+
+    def _follow(self, group: FollowedGroup) -> None:
+        """Track the operations of a new group."""
+        self._patches.follow(group)
+        if any(lane.queued for lane in group.lanes.values()):
+            self.job.release_time = timing.device_release
+
+    def _check_call(self) -> None:
+        """Raise if the stage has failed.
+
+        This runs before a launch, and after a call that an abort may have ended.
+        """
+        if self.job.failure:
+            self._before_raising()
+        self.job.check()
+
+    @handlers.deferring
+    def _before_raising(self) -> None:
+        self.release.before_raising()
+
+    def _advice(self) -> str:
+        """Return advice about a DDP wrapper of the innermost scope, living or freed."""
+        resources = resources_of(self.job.scopes[-1])
+        return resources.advice() or resources.dropped_advice
+
     def _note_wrapped(self, wrapper: Any, module: Any) -> None:
+        """Note a DDP wrapper that is being built, with its module if that is known."""
         self._note_wrapper(wrapper)
         if module is not None:
             self.strictness.note_wrapper(wrapper, module)
 
     def _note_wrapper(self, wrapper: Any) -> None:
+        """Give a DDP wrapper to the open stage, or raise if its group cannot be used."""
         group = getattr(wrapper, "process_group", dist.group.WORLD)
         if isinstance(group, registry.NoGroup):
-            group.rank()  # raises the error that a non-member should get
+            group.rank()  # This raises the error that a non-member should get.
         if isinstance(group, ended.EndedGroup):
             ended.refuse(group)
         innermost_stage(self.job)[1].add_wrapper(wrapper)
 
     def _note_dropped(self, wrapper: Any) -> None:
-        """A function's wrapper is gone before its peers are found waiting for its gradients."""
+        """Save the advice about a DDP wrapper that is being freed.
+
+        A function's wrapper is gone before its peers are found waiting for its gradients.
+        """
         self.strictness.note_dropped(wrapper)
-        if self.job.stack and (advice := wrappers.unreduced(wrapper)):
+        advice = wrappers.unreduced(wrapper) if self.job.stack else ""
+        if advice:
             innermost_stage(self.job)[1].dropped_advice = advice
 
     def _note_destroy(self, group: dist.ProcessGroup, shutdown: Callable[[], None]) -> None:
+        """Shut down a group that torch is destroying, after any world that ends with it."""
         is_at_root = [each.phase for each in self.job.stack] == [Phase.RUNNING]
-        if is_at_root and self.groups.is_adopted and group is self.groups.default_group:
-            self.on_adopted_destroy()
+        is_adopted_default = self._is_adopted and group is self.groups.default_group
+        if is_at_root and is_adopted_default and self._on_adopted_destroy:
+            self._on_adopted_destroy()
         self.services.disposal.shutting_down(group, shutdown)
+
+    # Events that only a protected world acts on
+
+    def _explain(self, error: RuntimeError) -> None:
+        """Hear that a call of torch has raised. Here, the stage's exit finds the cause."""
+
+    def _during_failure(self, failure: Failure) -> None:
+        """Hear, again and again on the liveness thread, that the job has a failure."""
+
+    def _at_garbage(self) -> None:
+        """Hear that a thread is about to raise, and tensors may be spoilt. Here, it may go on."""
+
+    def _note_desertion(self, report: Failure) -> None:
+        """Hear that ranks wait for one that has left. Here, that leads to a verdict anyway."""

@@ -1,4 +1,7 @@
-"""``strict``: has each collective compared before its launch, and DDP's replicas at the end."""
+"""The checks of ``strict``: each collective before its launch, and DDP's replicas at the end.
+
+This module finds out what to compare. ``_core/strict.py`` has the ranks compare it.
+"""
 
 import contextlib
 import sys
@@ -29,16 +32,22 @@ from pglife._torch.replicas import Replica
 
 @attrs.define
 class _Wrapped:
+    """A module that DDP has wrapped, and whose replicas are compared as its stage ends."""
+
     replica: Replica
-    scope: str
-    key: str
+    scope: str  # the key of the stage in which it was wrapped
+    key: str  # the store key under which the ranks compare it
     ranks: tuple[int, ...]
     place: str
 
 
 class Strictness:
+    """Runs the strict checks of one world, while they are switched on."""
+
     def __init__(self, job: Job, traffic: Traffic, patches: WorldPatches) -> None:
-        self._job, self._traffic, self._patches = job, traffic, patches
+        self._job = job
+        self._traffic = traffic
+        self._patches = patches
         self._lanes = weakref.WeakKeyDictionary[Lane, strict.Comparisons]()
         self._undo = contextlib.ExitStack()
         self._replicas: list[_Wrapped] = []
@@ -47,17 +56,23 @@ class Strictness:
         self._traffic.compare = self._compare if is_on else None
         self._undo.close()
         if is_on:
-            self._patches.follow_launches()  # a hook is told of no reduce op
+            self._patches.follow_launches()  # torch's hooks are not told the reduce op.
             self._undo.callback(replicas.after_each_step(self._note_step).remove)
 
     def _note_step(self, stepped: Collection[int]) -> None:
+        """Tell each replica which parameters an optimizer has just stepped."""
         for each in self._replicas:
             each.replica.note_step(stepped)
 
     def _compare(self, lane: Lane, operation: Operation) -> None:
-        job, number = self._job, lane.next_number()
+        """Raise, before a launch, unless all the lane's ranks are making the same call."""
+        job = self._job
+        number = lane.next_number()
         is_real = not (torch.compiler.is_compiling() or threading.get_ident() in saves.savers)
-        if not (is_real and number and lane.ranks[1:] and (scope := self._scope_of(lane))):
+        if not (is_real and number and len(lane.ranks) > 1):
+            return
+        scope = self._scope_of(lane)
+        if scope is None:
             return
         place, source = places.here()
         numbering = innermost_stage(job)[1].numbering
@@ -70,16 +85,16 @@ class Strictness:
             self._lanes[lane].same_call(job, scope, key, lane.ranks, call)
 
     def _scope_of(self, lane: Lane) -> Scope | None:
-        """The innermost that all its ranks enter."""
-        scopes = reversed(self._job.scopes)
-        found = (
-            s for s in scopes if s.plan.ranks == lane.ranks or {*s.plan.ranks} >= {*lane.ranks}
-        )
-        return next(found, None)
+        """Return the innermost scope that all the lane's ranks enter."""
+        for scope in reversed(self._job.scopes):
+            ranks = scope.plan.ranks
+            if ranks == lane.ranks or set(ranks) >= set(lane.ranks):
+                return scope
+        return None
 
     @contextlib.contextmanager
     def _unless_unwatched(self) -> Iterator[None]:
-        """A protected script goes on once the store has gone."""
+        """Swallow the error of a lost store, after which a protected script goes on."""
         try:
             yield
         except StageError:
@@ -87,14 +102,15 @@ class Strictness:
                 raise
 
     def note_wrapper(self, wrapper: Any, module: torch.nn.Module) -> None:
-        """As it is being built."""
+        """Note a DDP wrapper that is being built, so that its replicas are compared later."""
         group = followed.get(id(getattr(wrapper, "process_group", None)))
-        if not (self._traffic.compare and group and group.ranks[1:]):
+        if not (self._traffic.compare and group and len(group.ranks) > 1):
             return
-        scope, is_open = innermost_stage(self._job)[0], {each.key for each in self._job.scopes}
-        # The stage's last word on a module counts, so an earlier wrapper of it is forgotten.
-        kept = (each for each in self._replicas if each.scope in is_open)
-        self._replicas = [each for each in kept if each.replica.module() is not module]
+        scope, _ = innermost_stage(self._job)
+        open_keys = {each.key for each in self._job.scopes}
+        # Only the latest wrapper of a module is compared, so an earlier one is forgotten.
+        current = (each for each in self._replicas if each.scope in open_keys)
+        self._replicas = [each for each in current if each.replica.module() is not module]
         series = f"replica-{digest_of(group.key)}"
         key = keys.step(scope.key, series, scope.count(series))
         place = "  ".join(places.here())
@@ -103,11 +119,14 @@ class Strictness:
         )
 
     def note_dropped(self, wrapper: Any) -> None:
-        for each in self._replicas if not self._job.failure else ():
+        """Note that a DDP wrapper is being freed."""
+        if self._job.failure:
+            return
+        for each in self._replicas:
             each.replica.note_dropped(wrapper)
 
     def compare_replicas(self, scope: Scope) -> None:
-        """Once the rank has finished the stage, unless an exit has cut a step short."""
+        """Compare the replicas of a finished stage, unless an exit has cut a step short."""
         mine = [each for each in self._replicas if each.scope == scope.key]
         self._replicas = [each for each in self._replicas if each.scope != scope.key]
         if not mine or id(sys.exc_info()[1]) != scope.ambient:

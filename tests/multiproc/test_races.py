@@ -27,7 +27,7 @@ import torch.distributed as dist
 import pglife
 from pglife import PeerFailedError, PeerLostError, StageMismatchError, StageTimeoutError
 from pglife._core import barrier, connecting, entry, leaving, life, ops
-from pglife._groups.stage_groups import StageGroups
+from pglife._groups.owned import ScopeResources
 from pglife._os import stacks
 from pglife._store.adapter import GroupStore
 from pglife._teams import delivery
@@ -129,7 +129,9 @@ def test_an_exit_from_a_handler_during_entry_is_told_at_once(jobs, code):
 
 
 @pytest.mark.parametrize(
-    "step", [(StageGroups, "set_up"), (connecting.Connecting, "run"), (GroupStore, "set")], ids=repr
+    "step",
+    [(ScopeResources, "set_up"), (connecting.Connecting, "run"), (GroupStore, "set")],
+    ids=repr,
 )
 def test_an_exception_between_the_go_ahead_and_connecting_fails_only_that_stage(jobs, step):
     def program():
@@ -150,8 +152,8 @@ def test_ctrl_c_while_connecting_leaves_no_group_in_the_outer_tables(jobs):
             if world.rank == 0:
                 when_waiting("connecting", signal_self(signal.SIGINT))
             else:
-                once(StageGroups, "set_up", before=lambda: after("gave up"))
-            once(StageGroups, "tear_down", after=lambda: reached("gave up"))
+                once(ScopeResources, "set_up", before=lambda: after("gave up"))
+            once(ScopeResources, "tear_down", after=lambda: reached("gave up"))
             error = outcome(evaluate)
             is_connecting = lambda: any(t.name == "pglife-connect" for t in threading.enumerate())  # noqa: E731
             leaks.until(lambda: not is_connecting(), "the connecting thread to end")
@@ -528,7 +530,7 @@ def test_a_second_ctrl_c_ends_the_join_of_a_thread_that_is_in_a_collective(jobs)
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             try:
                 pool.submit(total)
-                leaks.until(lambda: runtime_here().services.traffic.waits, "the collective")
+                leaks.until(lambda: runtime_here().traffic.waits, "the collective")
                 signal.raise_signal(signal.SIGINT)
             finally:
                 main = threading.get_ident()

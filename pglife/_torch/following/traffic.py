@@ -71,7 +71,11 @@ def has_hooks() -> bool:
 
 class Traffic:
     def __init__(
-        self, check: Callable[[], None], cover: Callable[[Lane], None], grace: float
+        self,
+        check: Callable[[], None],
+        cover: Callable[[Lane], None],
+        grace: float,
+        explain: Callable[[RuntimeError], None] = lambda error: None,
     ) -> None:
         """``check`` raises if the stage has failed. ``cover`` is told of launches on a device."""
         self.waits: dict[int, Wait] = {}  # by thread
@@ -80,7 +84,7 @@ class Traffic:
         self._cover = cover
         # Threads that have launched or awaited work, by the kernel's id: an ident is soon reused.
         self.communicators: set[int] = set()
-        self.explain: Callable[[RuntimeError], None] = lambda error: None  # may raise a better one
+        self.explain = explain  # may raise a better one
         self.compare: Callable[[Lane, Operation], None] | None = None  # raises to stop a launch
         self.waited: Callable[[str, float, float], None] | None = None  # for the timeline
         self.given: dict[int, Terms] = {}  # by thread, what Python knows and a hook is not told
