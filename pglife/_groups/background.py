@@ -129,8 +129,7 @@ class Background:
                     del error, task  # They would make a cycle with the traceback.
 
     def before_record(self) -> Callable[[], BaseException | None]:
-        """Return a function that waits for the saves so far, and returns any error of the work so
-        far.
+        """Return a function that waits for the saves so far, and returns any error up to then.
 
         Another future may last until the loop has ended, so a record does not wait for it.
         """
@@ -159,9 +158,7 @@ class Background:
         return [each for each in list(self._tasks) if each.is_save and group in (None, each.group)]
 
     def finish(self) -> None:
-        """Wait for all the work at the scope's exit. Like the rank's own work, it has no time
-        limit.
-        """
+        """Wait for all the work at the scope's exit. Like the rank's own, it has no time limit."""
         self._wait(lambda: self._tasks, self.check)
         self.check(saves=True)
 

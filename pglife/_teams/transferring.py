@@ -1,5 +1,4 @@
-"""Runs ``Stage.transfer``: a plan for each layout of the tensors, and the broadcasts that follow
-it.
+"""Runs ``Stage.transfer``, as broadcasts that follow one plan for each layout of the tensors.
 
 Each box of each tensor is broadcast once, by one rank of the source that holds it, and a receiver
 copies what overlaps its own box. So the cost is that of the model's bytes, however many receive.

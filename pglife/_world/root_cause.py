@@ -50,8 +50,7 @@ def _culprits_here(job: Job, cause: Failure) -> list[Member]:
 
 
 def _write_for_late_ranks(job: Job, cause: Failure) -> None:
-    """Write the error files of late ranks, which have not raised and which torchrun is about to
-    end.
+    """Write the error files of late ranks, which have not raised and which torchrun will end.
 
     The folder of each is beside this rank's own.
     """
