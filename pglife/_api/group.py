@@ -1,11 +1,9 @@
 """``pglife.group``: a sub process group that lasts for one ``with`` block."""
 
-from typing import cast
-
 import torch.distributed as dist
 
 from pglife._api.block import Block
-from pglife._groups.side_group import SideGroup, plan_group
+from pglife._groups.side_group import plan_group, side_group_of
 from pglife._options import validation
 from pglife._options.options import Request
 from pglife._options.validation import Duration, Ranks
@@ -15,7 +13,7 @@ class GroupBlock(Block):
     """The context manager that ``pglife.group`` returns."""
 
     def __enter__(self) -> dist.ProcessGroup:
-        return self._enter(lambda _, scope: cast(SideGroup, scope.groups).group)  # type: ignore[no-any-return]
+        return self._enter(lambda _, scope: side_group_of(scope))  # type: ignore[no-any-return]
 
 
 def group(

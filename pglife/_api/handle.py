@@ -18,7 +18,7 @@ from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
 from pglife._groups import owned
-from pglife._groups.owned import DefaultGroups
+from pglife._groups.owned import ScopeResources
 from pglife._options import validation
 from pglife._os import handlers
 from pglife._teams.transferring import Transfers
@@ -76,7 +76,7 @@ class Stage:
     @property
     def group(self) -> dist.ProcessGroup | MaybeNone:
         """The stage's default group, or None on a non-member."""
-        return cast(DefaultGroups, self._scope.groups).default_group
+        return cast(ScopeResources, self._scope.groups).default_group
 
     def barrier(
         self, name: str | None = None, *, timeout: validation.Duration | None = None
@@ -152,7 +152,7 @@ class Stage:
         This takes a future of ``concurrent.futures`` or of torch, and returns it.
         """
         self._require_open("wait_for()")
-        cast(DefaultGroups, self._scope.groups).background.add(future)
+        cast(ScopeResources, self._scope.groups).background.add(future)
         return future
 
     @handlers.deferring
@@ -210,7 +210,7 @@ class Stage:
 
 def handle_of(runtime: Runtime, scope: Scope) -> Stage:
     """Return the ``Stage`` of an open world, stage or split. It is the same object each time."""
-    groups, plan = cast(DefaultGroups, scope.groups), scope.plan
+    groups, plan = cast(ScopeResources, scope.groups), scope.plan
     if groups.handle is None:
         outer = groups.parent.parent if groups.parent and groups.parent.is_unseen else groups.parent
         parent = next((each for each in runtime.job.stack if each.groups is outer), None)

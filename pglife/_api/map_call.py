@@ -19,7 +19,8 @@ from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._core.voting import Votes
 from pglife._diagnostics.failure import Failure
-from pglife._groups.stage_groups import StageGroups, plan_stage
+from pglife._groups.owned import ScopeResources
+from pglife._groups.stage_groups import plan_stage
 from pglife._options.options import Request
 from pglife._os import handlers
 from pglife._resume import key_digests, randomness
@@ -116,7 +117,7 @@ class MapCall:
         assert process.runtime
         job = process.runtime.job
         scope = job.scopes[-1]
-        self._groups = groups = cast(StageGroups, scope.groups)
+        self._groups = groups = cast(ScopeResources, scope.groups)
         self._agree(job, scope)
         if self._request.resume and groups.rank == 0:
             # An unusable folder fails the map here, and not each item by itself.

@@ -72,7 +72,6 @@ class Job:
     symptom_of: Callable[[BaseException], Symptom | None]
     listener: Listener = attrs.field(factory=Listener)
     alert: Callable[[], None] = lambda: None  # This makes the liveness thread look again.
-    free_devices: Callable[[], None] = lambda: None  # This begins the held aborts.
     # This counts each Ctrl-C, and each signal to stop that another handler has also taken.
     interruptions: Callable[[], int] = lambda: 0
     user_handles: Callable[[int], bool] = lambda signal: False

@@ -51,6 +51,7 @@ class Liveness:
         stops: StopSignals,
         release: Release,
         last_resort: LastResort,
+        on_failure: Callable[[failure.Failure], None],
     ) -> None:
         self._job = job
         self._sampler = sampler
@@ -66,16 +67,15 @@ class Liveness:
         self._killers = Killers(pids, {0, (job.rank + 1) % job.size, (job.rank - 1) % job.size})
         self.sigterm = Sigterm(job)
         self._obey_signal_at = math.inf
-        self._unreported: list[
-            tuple[list[int], str]
-        ] = []  # losses that a silent store did not take
+        # These are the losses that a silent store did not take.
+        self._unreported: list[tuple[list[int], str]] = []
         self._stopping = False
         self._interrupted: places.Stack | None = None  # where Ctrl-C found the main thread
         self._is_ctrl_c_repeated = False  # True if it came again before Python raised it
         self._stillness = Stillness(time.monotonic())  # updated only after a failure
         self._failed_at = math.inf
         self._last_stack: places.Stack = []
-        self.on_failure: Callable[[failure.Failure], None] = lambda cause: None
+        self.on_failure = on_failure
         job.alert = self.wakeup.poke
         job.killer_of = self._killers.of
         job.interruptions = lambda: stops.interruptions(self.wakeup.counts())

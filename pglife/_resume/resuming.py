@@ -27,7 +27,7 @@ from pglife._core.scope import Scope
 from pglife._diagnostics.failure import chain
 from pglife._errors import ResumeError, UsageError
 from pglife._groups import owned
-from pglife._groups.owned import DefaultGroups
+from pglife._groups.owned import ScopeResources
 from pglife._options.options import Request
 from pglife._os import handlers, threads
 from pglife._os.threads import Thread
@@ -76,7 +76,7 @@ class Resuming:
         self._locks = locks
         self._history = history
         self._folder = Path(os.path.realpath(request.resume))
-        self.groups = cast(DefaultGroups, scope.groups)
+        self.groups = cast(ScopeResources, scope.groups)
         self.keeper: Keeper | None = None
         # This digest tells the call from all others. The keys of the stages inside it include it.
         self.identity = ""

@@ -87,7 +87,11 @@ class Traffic:
     """The launches and waits of all threads of this rank. Each thread writes its own entries."""
 
     def __init__(
-        self, check: Callable[[], None], cover: Callable[[Lane], None], grace: float
+        self,
+        check: Callable[[], None],
+        cover: Callable[[Lane], None],
+        grace: float,
+        explain: Callable[[RuntimeError], None] = lambda error: None,
     ) -> None:
         """``check`` raises if the stage has failed. ``cover`` is told of launches on a device."""
         self.waits: dict[int, OpenCall] = {}  # by thread
@@ -97,7 +101,7 @@ class Traffic:
         # Threads that have launched or awaited work, by the kernel's id: an ident is soon reused.
         self.communicators: set[int] = set()
         # This is given the error of a wait, and may raise a better one.
-        self.explain: Callable[[RuntimeError], None] = lambda error: None
+        self.explain = explain
         self.compare: Callable[[Lane, Operation], None] | None = None  # raises to stop a launch
         self.waited: Callable[[str, float, float], None] | None = None  # for the timeline
         self.given: dict[int, Terms] = {}  # by thread, what Python knows and a hook is not told
