@@ -263,27 +263,26 @@ class Inventory:
             return label
         self._seen[id(value)] = "itself", self._source, value  # A cycle finds this digest.
         try:
-            found = self._visit_parts(path, value, depth, is_direct=is_direct)
+            longest = anatomy.LONG if len(self.objects.nodes) < _MOST_NODES else 0
+            parts = anatomy.parts_of(value, self._ownership, longest)
+            if parts.form in (Form.ATTRIBUTES, Form.WHOLE, Form.MODULE):
+                self._timers.add_object(value)
+            found = self._digest(path, value, parts, depth)
+            if anatomy.is_cached_function(value):
+                self._note_cache(path, value)
+            if parts.path:
+                self._note_file(path, value, parts, is_direct=is_direct)
         except Exception:
             found = self._note_unreadable(value)
         self._seen[id(value)] = found, self._source, value
         return found
 
-    def _visit_parts(self, path: str, value: Any, depth: int, *, is_direct: bool) -> str:
-        """Take a new value apart, note its timers, cache and file, and return its digest."""
-        longest = anatomy.LONG if len(self.objects.nodes) < _MOST_NODES else 0
-        parts = anatomy.parts_of(value, self._ownership, longest)
-        if parts.form in (Form.ATTRIBUTES, Form.WHOLE, Form.MODULE):
-            self._timers.add_object(value)
-        found = self._digest(path, value, parts, depth)
-        if anatomy.is_cached_function(value):
-            self._note_cache(path, value)
-        if parts.path:
-            self._note_text(path, parts.path, is_direct=is_direct)
-        if parts.path and parts.form is Form.TOOL:
+    def _note_file(self, path: str, value: Any, parts: Parts, *, is_direct: bool) -> None:
+        """Note the file or folder that a value stands for, and whether it is open for writing."""
+        self._note_text(path, parts.path, is_direct=is_direct)
+        if parts.form is Form.TOOL:
             self.open_files.add(os.path.abspath(parts.path))
             self.objects.add_tool(path, anatomy.file_behind(value))
-        return found
 
     def _note_cache(self, path: str, function: Any) -> None:
         """Make inputs of the results that an ``lru_cache`` of the user's holds.

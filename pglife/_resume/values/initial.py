@@ -33,7 +33,7 @@ class Grade(enum.Enum):
 class _Statistics:
     """The statistics of one parameter, and what they suggest.
 
-    ``is_constant`` means that its values look set by hand, ``is_noise`` that they look drawn around
+    ``is_constant`` means that its values look chosen, ``is_noise`` that they look drawn around
     zero, and ``is_default`` that they look as torch's own layer would draw them.
     """
 
@@ -95,16 +95,12 @@ def grades(value: nn.Module | torch.Tensor) -> tuple[dict[int, Grade], list[floa
     has_constants = any(each.is_constant for each in vectors)
 
     found: dict[int, Grade] = {}
-    for key, statistics in by_id.items():
-        bias = by_id.get(id(getattr(statistics.layer, "bias", None)))
-        is_custom = statistics.writes <= 1 and not (
-            statistics.bound or isinstance(statistics.layer, nn.Embedding)
-        )
-        if statistics.is_default and statistics.writes <= 1:
-            found[key] = (
-                Grade.SURE if statistics.writes else Grade.LIKELY
-            )  # A deep copy has no writes.
-        elif statistics.is_noise and (
+    for key, stats in by_id.items():
+        bias = by_id.get(id(getattr(stats.layer, "bias", None)))
+        is_custom = stats.writes <= 1 and not (stats.bound or isinstance(stats.layer, nn.Embedding))
+        if stats.is_default and stats.writes <= 1:
+            found[key] = Grade.SURE if stats.writes else Grade.LIKELY  # A deep copy has no writes.
+        elif stats.is_noise and (
             (bias and bias.is_constant) or (is_untrained and (has_constants or is_custom))
         ):
             found[key] = Grade.LIKELY

@@ -94,7 +94,7 @@ class Weights:
         self.surely_initial: list[Whole] = []
         self._inputs: list[tuple[str, Input, object]] = []
         # These tensors get nodes of their own in `finish`, unless a model turns out to own them.
-        self._candidates: list[tuple[str, torch.Tensor, object]] = []
+        self._tensors: list[tuple[str, torch.Tensor, object]] = []
         self._owned: set[int] = set()
         self._addresses: set[int] = set()
 
@@ -110,7 +110,7 @@ class Weights:
     def add_tensor(self, path: str, tensor: torch.Tensor, source: object) -> object:
         """Add a tensor, and return what stands for it in the digest of the value that holds it."""
         if is_trainable(tensor) or not self._objects.is_sealed:
-            self._candidates.append((path, tensor, source))
+            self._tensors.append((path, tensor, source))
         if is_trainable(tensor):
             return None if nn.parameter.is_lazy(tensor) else (list(tensor.shape), str(tensor.dtype))
         if tensors.is_sharded(tensor):
@@ -121,7 +121,7 @@ class Weights:
     def finish(self) -> Iterator[tuple[str, Input, object]]:
         """Yield each input with its name, and with what led to it."""
         mark = functools.partial(_mark_of_tensor, self._contents)
-        for path, tensor, source in self._candidates:
+        for path, tensor, source in self._tensors:
             self._objects.know(path, tensor)
             if id(tensor) not in self._owned and tensors.address(tensor) not in self._addresses:
                 node = Whole(tensor, mark, holders.kind_of_holder(tensor))
@@ -130,7 +130,7 @@ class Weights:
                 else:
                     self._objects.add(path, node)
         yield from self._inputs
-        self._candidates = []
+        self._tensors = []
         self._inputs = []
 
     def close(self) -> None:
