@@ -25,7 +25,7 @@ def protect() -> None:
     deadlock fails the stage. It is safe to call this twice.
     """
     divert()
-    importlib.import_module(_PROTECTION)
+    _protection().exits.watch_hard_exits()  # The script may hand one to `atexit` before its init.
 
 
 @functools.cache

@@ -5,6 +5,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from pglife._protect.protected_setup import Exit
 from pglife._protect.protected_world import ProtectedWorld
 from pglife._protect.script_exits import ScriptExits
 from pglife._store.server import Server
-from pglife._torch import creation
+from pglife._torch import creation, registry
 from pglife._torch.loaders import workers
 from pglife._torch.patching import handling
 from pglife._world.process import process
@@ -63,6 +64,9 @@ class Protection:
         self.exits.watch()
         process.protect(world, self._hand_over)
         world.open()
+        if server := world.session.server:
+            # As in torch, the server runs for as long as the script holds the default store.
+            weakref.finalize(registry.default_store(), server.share().close).atexit = False
         return True
 
     def destroy(self, original: Call, given: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import multiprocessing
 import operator
+import posix
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -70,10 +71,23 @@ class ScriptExits:
         self._is_failing = False
         self._hook.install()  # The script may have set a hook of its own since the last init.
         self._patches.wrap("sys:exit", self._sys_exit)
-        self._patches.wrap("os:_exit", self._os_exit)
-        self._patches.wrap("os:execv", self._exec)
-        self._patches.wrap("os:execve", self._exec)
+        self.watch_hard_exits()
         exits.at_childs_exit(self._note_fatal)
+
+    def watch_hard_exits(self) -> None:
+        """Patch the ways out that skip exit handlers, also where a caller has imported them."""
+        callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+        modules = [module for name, module in list(sys.modules.items()) if name in callers]
+        ways: dict[str, Callable[..., None]] = {
+            "_exit": self._os_exit,
+            "execv": self._exec,
+            "execve": self._exec,
+        }
+        for name, around in ways.items():
+            self._patches.wrap(f"os:{name}", around)
+            for module in modules:
+                if vars(module).get(name) is getattr(posix, name):
+                    self._patches.wrap(f"os:{name}", around, on=module)
 
     def _decide(self, error: BaseException, trace: TracebackType | None) -> exits.Uncaught | None:
         """Decide how the rank shows an uncaught exception, and fail the world with it."""
@@ -195,11 +209,9 @@ class ScriptExits:
 
 def _fatal() -> BaseException | None:
     """Return the exception that ends the process, even if the script has replaced our hook."""
-    error = sys.exc_info()[1]  # A child of multiprocessing is still handling it.
-    last = None if exits.is_interactive() else getattr(sys, "last_value", None)
-    # An exception that pytest has caught is there too, but has not reached the outermost frame.
-    if last is not None and last.__traceback__ and not last.__traceback__.tb_frame.f_back:
-        error = last
+    error = exits.uncaught_error()
+    if error is None:
+        error = sys.exc_info()[1]  # A child of multiprocessing is still handling it.
     return None if isinstance(error, SystemExit) else error
 
 

@@ -42,8 +42,9 @@ class Uncaught:
 class ExceptionHook:
     """Stands in as ``sys.excepthook``, so that one rank reports a failure in full.
 
-    ``decide`` is given each uncaught exception and its traceback. If it returns None, or if Python
-    is interactive, the earlier hook gets the exception as it would without pglife.
+    ``decide`` is given the exception that ends the process, and its traceback. If it returns None,
+    the earlier hook gets the exception as it would without pglife. So it does when a program calls
+    the hook to print an error and goes on.
     """
 
     def __init__(
@@ -51,6 +52,12 @@ class ExceptionHook:
     ) -> None:
         self._decide = decide
         self._patches = Patches()
+        self._is_showing = False
+
+    def show(self, error: BaseException) -> None:
+        """Treat an error of an exit handler as uncaught. Python gives those to no hook."""
+        self._is_showing = True
+        sys.excepthook(type(error), error, None)
 
     def install(self) -> None:
         """Wrap whichever hook is there now, even one that has replaced this one."""
@@ -67,7 +74,8 @@ class ExceptionHook:
         error: BaseException,
         trace: TracebackType | None,
     ) -> None:
-        uncaught = None if is_interactive() else self._decide(error, trace)
+        is_fatal = self._is_showing or error is uncaught_error()
+        uncaught = self._decide(error, trace) if is_fatal else None
         if uncaught is None:
             earlier(kind, error, trace)
             return
@@ -78,9 +86,15 @@ class ExceptionHook:
             uncaught.afterwards()
 
 
-def is_interactive() -> bool:
-    """Return whether an uncaught exception leads to a prompt, and so does not end the process."""
-    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
+def uncaught_error() -> BaseException | None:
+    """Return the exception that has left the main program, unless it leads to a prompt."""
+    if hasattr(sys, "ps1") or sys.flags.inspect:
+        return None
+    last: BaseException | None = getattr(sys, "last_value", None)
+    # pytest and consoles put there what they have caught, which has not left the outermost frame.
+    if last is not None and last.__traceback__ and not last.__traceback__.tb_frame.f_back:
+        return last
+    return None
 
 
 def at_childs_exit(run: Callable[[], None]) -> None:

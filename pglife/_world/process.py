@@ -250,7 +250,7 @@ class Process:
             if not cause:
                 raise
             if cause.token != told:  # Otherwise the user has seen it, and chose how to exit.
-                sys.excepthook(type(error), error, None)
+                reporter.hook.show(error)
                 if not is_failing:
                     exits.exit_now(1)
 

@@ -36,5 +36,5 @@ def test_every_rank_learns_why_a_save_has_failed(jobs, way):
 
 
 def test_torch_has_the_names_that_are_wrapped():
-    summarise = f"{save_errors.UTILS}:{save_errors.SUMMARISE}"
-    assert names.missing([summarise, f"{save_errors.HELPER}.{save_errors.SERVE}"]) == []
+    serve = f"{save_errors.HELPER}.{save_errors.SERVE}"
+    assert names.missing([save_errors.SUMMARISE, serve]) == []

@@ -322,8 +322,8 @@ class Cluster(contextlib.ExitStack):
         self.waiters, self.free_at, self.largest = collections.defaultdict(list), 0.0, 0
         self.ranks = [Rank(self, rank) for rank in range(size)]
 
-        def thread(target, **_):
-            return types.SimpleNamespace(start=lambda: self.clock.spawn(target))
+        def thread(name, task, **_):
+            return self.clock.spawn(task)
 
         for owner, name, value in [
             *(
@@ -333,7 +333,7 @@ class Cluster(contextlib.ExitStack):
             (rendezvous.clients, "client", lambda address: self.knocking),
             (rendezvous.network, "resolve", lambda host, within: [host]),
             (rendezvous.network, "machine_id", str),
-            (watcher, "threading", types.SimpleNamespace(Thread=thread)),
+            (watcher, "Thread", thread),
             # A tick sends nothing, and takes real time.
             (timing, "watcher_tick", max(0.2, size / 4000)),
         ]:

@@ -5,6 +5,7 @@ returns what it has seen, with exceptions as the names of their classes.
 """
 
 import atexit
+import code
 import contextlib
 import faulthandler
 import multiprocessing
@@ -16,6 +17,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from os import _exit
 from pathlib import Path
 from unittest import mock
 
@@ -252,18 +254,35 @@ def an_exit_handler_that_exits():
     return finish()
 
 
-@healthy
-def a_hard_exit_while_the_peer_works_on():
-    init()
+def work_on_after(hard_exit):
     alone = dist.new_group([0])
     total()
     if rank() == 1:
         Path("pid").write_text(str(os.getpid()))
-        os.execv("/bin/true", ["true"])
+        hard_exit()
     pid = leaks.until(lambda: Path("pid").exists() and Path("pid").read_text(), "its pid")
     leaks.until(lambda: not leaks.is_alive(pid), "its exit")
     time.sleep(0.3)  # In this time a death would be reported.
     return total(group=alone)
+
+
+@healthy
+def a_hard_exit_while_the_peer_works_on():
+    init()
+    return work_on_after(lambda: os.execv("/bin/true", ["true"]))
+
+
+@healthy
+def a_hard_exit_that_was_imported_by_name():
+    init()
+    return work_on_after(lambda: _exit(0))
+
+
+@healthy
+def a_hard_exit_that_was_registered_before_the_init():
+    atexit.register(os._exit, 0)
+    init()
+    return work_on_after(sys.exit)
 
 
 @healthy
@@ -360,6 +379,31 @@ def a_worker_with_a_handler_of_its_own():
     worker.terminate()
     worker.join(30)
     return finish(worker.exitcode, Path(f"flushed {rank()}").exists())
+
+
+@healthy
+def an_error_that_is_only_printed_through_the_hook():
+    sys.excepthook = lambda *_: print("printed")
+    init()
+    try:
+        int("a plot")
+    except ValueError:
+        sys.excepthook(*sys.exc_info())
+    code.InteractiveConsole().push("typo")
+    return finish()
+
+
+@healthy
+def the_default_store_after_the_destroy():
+    init()
+    store = dist.distributed_c10d._get_default_store()
+    seen = finish()
+    if rank() == 0:
+        time.sleep(0.5)  # In this time the store would close.
+    store.set(f"from {rank()}", "here")
+    seen += (store.get(f"from {1 - rank()}"),)
+    store.wait(["read"]) if rank() == 0 else store.set("read", "")
+    return seen
 
 
 @healthy

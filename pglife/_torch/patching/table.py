@@ -138,9 +138,10 @@ TABLE = (
         "To learn how the rank ends, which Python does not tell an exit handler.",
     ),
     Patch(
-        When.PROTECTED_INIT,
+        When.PROTECT,
         ("os:_exit", "os:execv", "os:execve"),
-        "To tell the other ranks that this one has finished. They would take it for dead.",
+        "To tell the other ranks that this one has finished. They would take it for dead. Also in "
+        "a module that has imported them by name, and calls the init.",
     ),
     Patch(When.UNHOOKED, (LAUNCHES,), "To see each collective, where no hook tells of it."),
     Patch(
