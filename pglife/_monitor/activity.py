@@ -12,12 +12,12 @@ from pglife._monitor.glance import Glance
 from pglife._monitor.waits import activity_of
 from pglife._torch import frames
 from pglife._torch.following.ledger import Operation
-from pglife._torch.frames import Context
+from pglife._torch.frames import TrainingPhase
 
 
-def context_of(stack: Sequence[tuple[CodeType, int]]) -> Context:
+def context_of(stack: Sequence[tuple[CodeType, int]]) -> TrainingPhase:
     """Return the part of training, such as a backward, that the stack is in."""
-    return frames.context(code for code, _ in stack)
+    return frames.training_phase(code for code, _ in stack)
 
 
 def as_seen(snapshot: Snapshot, glance: Glance) -> Snapshot:
@@ -69,15 +69,15 @@ def _current_operation(glance: Glance) -> Operation | None:
     return next((each for each in on_host if not each.is_p2p), None)
 
 
-def in_operation(snapshot: Snapshot, operation: Operation, context: Context) -> Snapshot:
+def in_operation(snapshot: Snapshot, operation: Operation, context: TrainingPhase) -> Snapshot:
     """Return the snapshot of a rank in this operation, at the line of its launch if known."""
     place, source = places.user_place(list(operation.stack))
     if place:
         context = context_of(operation.stack)
         through = snapshot.through or frames.hiding_call(code for code, _ in operation.stack)
         snapshot = attrs.evolve(snapshot, place=place, source=source, through=through)
-    if context is Context.NONE and operation.in_backward:
-        context = Context.BACKWARD
+    if context is TrainingPhase.NONE and operation.in_backward:
+        context = TrainingPhase.BACKWARD
     return attrs.evolve(
         snapshot,
         activity=activity_of(operation.op, context),

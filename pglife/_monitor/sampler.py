@@ -28,7 +28,7 @@ from pglife._torch.following.lanes import Lane
 from pglife._torch.following.ledger import Backlog, Ledger, Operation
 from pglife._torch.following.recorder import Reading
 from pglife._torch.following.traffic import Traffic
-from pglife._torch.frames import Context
+from pglife._torch.frames import TrainingPhase
 from pglife._torch.group_set import groups_of
 
 
@@ -144,7 +144,7 @@ class Sampler:
             assert stall.holding
             place, source = stall.place
             snapshot = attrs.evolve(snapshot, place=place, source=source)
-            return activity.in_operation(snapshot, stall.holding, Context.NONE)
+            return activity.in_operation(snapshot, stall.holding, TrainingPhase.NONE)
         if snapshot.activity is Activity.RUNNING:
             return attrs.evolve(snapshot, activity=Activity.WAITING, doing="a collective")
         return snapshot

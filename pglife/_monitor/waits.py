@@ -34,13 +34,13 @@ from pglife._torch.checkpoints import saves
 from pglife._torch.following.lanes import Lane
 from pglife._torch.following.ledger import MONITORED, Ledger, Operation, family
 from pglife._torch.following.traffic import OpenCall, Traffic
-from pglife._torch.frames import Context, Sync
+from pglife._torch.frames import Sync, TrainingPhase
 from pglife._torch.loaders import loading
 
-_ACTIVITIES: dict[Context | str, Activity] = {
-    Context.BACKWARD: Activity.BACKWARD,
-    Context.BUFFER_SYNC: Activity.BUFFER_SYNC,
-    Context.FORWARD: Activity.FORWARD,
+_ACTIVITIES: dict[TrainingPhase | str, Activity] = {
+    TrainingPhase.BACKWARD: Activity.BACKWARD,
+    TrainingPhase.BUFFER_SYNC: Activity.BUFFER_SYNC,
+    TrainingPhase.FORWARD: Activity.FORWARD,
     "barrier": Activity.BARRIER,
     MONITORED: Activity.BARRIER,
     "send": Activity.P2P,
@@ -48,7 +48,7 @@ _ACTIVITIES: dict[Context | str, Activity] = {
 }
 
 
-def activity_of(op: str, context: Context) -> Activity:
+def activity_of(op: str, context: TrainingPhase) -> Activity:
     """Return the activity of a rank that waits in ``op``, during this part of training."""
     return _ACTIVITIES.get(context) or _ACTIVITIES.get(op) or Activity.WAITING
 
@@ -135,7 +135,7 @@ class Wait:
         """Return whether the thread itself has said that it waits."""
         return self.began is not None
 
-    def show(self, context: Context) -> Shown:
+    def show(self, context: TrainingPhase) -> Shown:
         """Return how a report shows the wait, given the part of training that the thread is in."""
         return Shown()
 
@@ -180,7 +180,7 @@ class OtherThreadWait(OrdinaryCode):
         super().__init__(thread, stack)
         self.operation = operation
 
-    def show(self, context: Context) -> Shown:
+    def show(self, context: TrainingPhase) -> Shown:
         op = self.operation.op
         return Shown(Activity.WAITING, op, f"{op} on another thread")
 
@@ -191,7 +191,7 @@ class _TorchWait(Wait):
     is_blocked = True
     in_torch = True
 
-    def show(self, context: Context) -> Shown:
+    def show(self, context: TrainingPhase) -> Shown:
         operation = self.operation
         if operation and operation.is_p2p:
             return Shown(activity_of(operation.op, context), operation.op, operation.describe())
@@ -316,7 +316,7 @@ class PglifeWait(Wait):
         self.need = waiting.need
         self.place = waiting.place
 
-    def show(self, context: Context) -> Shown:
+    def show(self, context: TrainingPhase) -> Shown:
         return Shown(self._waiting.activity, doing=self._waiting.doing)
 
     def awaited(self, work: Outstanding) -> Awaited:

@@ -124,7 +124,7 @@ _PREPARING = ("PRECALL", "PUSH_NULL")
 _SYNCS = {**dict.fromkeys(("item", "tolist", "cpu"), Sync.STREAM), "synchronize": Sync.SOME}
 
 
-class Context(enum.Enum):
+class TrainingPhase(enum.Enum):
     """A part of training that explains a collective."""
 
     NONE = ""
@@ -134,18 +134,22 @@ class Context(enum.Enum):
     FORWARD = "FSDP forward"
 
 
-def context(stack: Iterable[CodeType]) -> Context:
+def training_phase(stack: Iterable[CodeType]) -> TrainingPhase:
     """Return the part of training that a stack is in. Its frames come outermost first."""
-    found = Context.NONE
+    found = TrainingPhase.NONE
     for code in stack:
         if runs_backward(code):
-            found = Context.BACKWARD
+            found = TrainingPhase.BACKWARD
         elif code.co_filename.endswith(_DDP) and code.co_name == "__init__":
-            found = Context.CONSTRUCTOR
+            found = TrainingPhase.CONSTRUCTOR
         elif code.co_filename.endswith(_DDP) and code.co_name == "_sync_buffers":
-            found = Context.BUFFER_SYNC
-        elif found is Context.NONE and _FSDP in code.co_filename and "pre_forward" in code.co_name:
-            found = Context.FORWARD
+            found = TrainingPhase.BUFFER_SYNC
+        elif (
+            found is TrainingPhase.NONE
+            and _FSDP in code.co_filename
+            and "pre_forward" in code.co_name
+        ):
+            found = TrainingPhase.FORWARD
     return found
 
 

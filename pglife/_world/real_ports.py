@@ -67,7 +67,7 @@ def symptom_of(error: BaseException) -> Symptom | None:
     codes = [code for code, _ in stack]
     call = frames.public_call(codes)
     return Symptom(
-        doing=call or frames.context(codes).value or "a collective",
+        doing=call or frames.training_phase(codes).value or "a collective",
         is_p2p=is_p2p(call),
         place=places.user_place(stack),
         timed_out=frames.is_timeout(error),
