@@ -146,7 +146,7 @@ class _Source:
             self.fetched.append(item)
         return bool(self.fetched)
 
-    def wishes(self) -> Sequence[str]:
+    def own_votes(self) -> Sequence[str]:
         return stopping.votes(self._job)
 
     def act(self, votes: voting.Votes, *, now: bool) -> None:
@@ -188,8 +188,8 @@ class _KeptSource(_Source):
         self._keeper.fetching(self._cursor)
         return super().fetch()
 
-    def wishes(self) -> Sequence[str]:
-        return self._keeper.wishes(self._cursor)
+    def own_votes(self) -> Sequence[str]:
+        return self._keeper.own_votes(self._cursor)
 
     def act(self, votes: voting.Votes, *, now: bool) -> None:
         self._keeper.act(self._cursor, votes, now=now)

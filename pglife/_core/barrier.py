@@ -270,7 +270,7 @@ def _must_read_signatures(job: Job, scope: Scope, barrier: Barrier, limit: Limit
         return True
     key = _reader_key(barrier, limit)
     mine = b"%d" % job.rank
-    scope.garbage.add(key)
+    scope.written_keys.add(key)
     if job.call(ops.claim(key, mine), within=job.pause) == [mine]:
         return True
     patience = job.pause + for_a_report(job.size)

@@ -38,7 +38,7 @@ def first_value(
 
     The requests in ``before`` and ``after`` share the round trip. The key goes with the scope.
     """
-    scope.garbage.add(key)
+    scope.written_keys.add(key)
     replies = job.call(*before, ops.claim(key, mine), *after, within=within)
     first, *later = replies[len(before) :]
     return first, later

@@ -37,7 +37,7 @@ class Connecting(Generic[T]):
         self._errors: list[Exception] = []
         self._noticed = math.inf  # when this rank heard of a failure
         if size > 1:
-            scope.garbage.add(self._count)
+            scope.written_keys.add(self._count)
 
     def run(self, make: Callable[[], T], timeout: float = math.inf) -> T:
         """Return what ``make`` gives.

@@ -43,7 +43,7 @@ def agree(job: Job, parent: Scope, scope: Scope) -> Decision:
     barrier = barrier_of(plan)
     # Once all have come here they have left the last stage, whose keys can go with this barrier.
     own_keys, common_keys = parent.take_leftover_keys()
-    scope.garbage.update(own_keys, common_keys)
+    scope.written_keys.update(own_keys, common_keys)
     job.check()  # Otherwise a rank that has given up one stage would seem to differ from the rest.
     has_same_group = _compare_requests(job, parent, scope, reusable)
     shortage = voting.shortage(job.rank, "" if reusable else scope.groups.shortage())
@@ -67,7 +67,7 @@ def agree(job: Job, parent: Scope, scope: Scope) -> Decision:
 
     result, votes = voting.split(go_ahead(job, scope, barrier, meet))
     if not scope.held:
-        scope.garbage.difference_update(own_keys, common_keys, [barrier.first])
+        scope.written_keys.difference_update(own_keys, common_keys, [barrier.first])
     require_headroom(scope, votes)
     if plan.deadline is not None:
         scope.expires = job.clock.monotonic() + plan.deadline
@@ -81,7 +81,7 @@ def _compare_requests(job: Job, parent: Scope, scope: Scope, reusable: str | Non
     # The watcher may have been notified of a verdict before this rank had the scope open.
     requests = [ops.peek(keys.verdict(plan.key))]
     if reusable:
-        scope.garbage.add(keys.reusable_group(plan.key))
+        scope.written_keys.add(keys.reusable_group(plan.key))
         requests.append(ops.claim(keys.reusable_group(plan.key), reusable.encode()))
     key = barrier_of(plan).first
     sides, (verdict, *firsts) = compare(job, scope, key, plan.request, plan.patience, *requests)
@@ -190,7 +190,7 @@ def gather(
     """
     plan = scope.plan
     barrier = Barrier(keys.barrier(plan.key, name), plan.ranks, decide)
-    scope.garbage.update(barrier.keys(job.rank))
+    scope.written_keys.update(barrier.keys(job.rank))
 
     def meet() -> bytes:
         limits = [(max(seconds, at_least), ranks) for seconds, ranks in plan.limits(plan.ranks)]

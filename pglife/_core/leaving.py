@@ -28,7 +28,7 @@ class NextAction(enum.Enum):
 def await_all(job: Job, scope: Scope, votes: Collection[str]) -> voting.Votes:
     """Wait until every rank has finished, and return their votes. The verdict is still open."""
     barrier = Barrier(keys.barrier(scope.key, "finished"), scope.plan.ranks)
-    scope.garbage.update(barrier.keys(job.rank))
+    scope.written_keys.update(barrier.keys(job.rank))
     _, everyones = voting.split(_finish(job, scope, barrier, votes))
     return everyones
 
@@ -55,7 +55,7 @@ def _finish(job: Job, scope: Scope, barrier: Barrier, votes: Collection[str]) ->
     if len(plan.members) > 1:
         key = Barrier(keys.barrier(scope.next_key(), "entry"), plan.members).first
         statement = Statement(job, entry.LEAVING)
-        scope.garbage.add(key)
+        scope.written_keys.add(key)
         claims.append(ops.claim(key, statement.value))
     firsts: list[bytes] = []
     if result := sign(job, barrier, within, votes=votes, before=claims, replies=firsts):
@@ -117,8 +117,8 @@ def _last_keys(scope: Scope) -> list[str]:
 
 def _own_keys(scope: Scope) -> list[str]:
     """Return the scope's keys that this rank may have written, and has to delete."""
-    scope.garbage.update(*scope.take_leftover_keys(), *(loop.keys() for loop in scope.loops))
-    found = list(scope.garbage)
+    scope.written_keys.update(*scope.take_leftover_keys(), *(loop.keys() for loop in scope.loops))
+    found = list(scope.written_keys)
     if scope.cuts:
         found.append(keys.cuts(scope.plan.space))
     return found
@@ -135,14 +135,14 @@ def depart(job: Job, parent: Scope, scope: Scope, *, settled: bool) -> None:
     if settled and not scope.failure:
         parent.leftover_keys = own, last
         return
-    parent.garbage.update(own, last)  # By the parent's end, nobody is left in this scope.
+    parent.written_keys.update(own, last)  # By the parent's end, nobody is left in this scope.
     if settled:
         # A report can be large, so the last rank to leave deletes it now. The stage's outcome
         # stands even if the store has gone, which the next call then says.
         with contextlib.suppress(StageError):
             within = max(scope.plan.timeout, job.grace)
             sign(job, departures(scope), within, before=list(map(ops.delete, own)), discard=last)
-            parent.garbage.difference_update(own, last)
+            parent.written_keys.difference_update(own, last)
 
 
 def sign_for_lost(job: Job, root: Scope, rank: int) -> None:

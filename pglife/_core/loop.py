@@ -131,7 +131,7 @@ class Loop:
         self.close()
         sign(self._job, self._ending(), self._timeout, discard=self.keys())
         if not self.steps:  # Then some member may never begin the loop, or sign.
-            self._scope.garbage.update(self.keys())
+            self._scope.written_keys.update(self.keys())
         self._scope.loops.remove(self)
         self._scope.counts.pop(self._series, None)
 
@@ -156,9 +156,9 @@ class Loop:
         """
         with self._lock, contextlib.suppress(StoreLost):
             if not self._is_over:
-                self._scope.garbage.add(self.stop_key)  # It may arrive after the loop's end.
+                self._scope.written_keys.add(self.stop_key)  # It may arrive after the loop's end.
                 self._tell(LEFT, lambda *each: self._job.store.call(*each, within=BRIEFLY / 2))
-                self._scope.garbage.discard(self.stop_key)
+                self._scope.written_keys.discard(self.stop_key)
 
     def others_have_gone_on(self, has_ended: Callable[[], object]) -> bool:
         """Return whether others are at this loop's next step, while this rank waits after the loop.

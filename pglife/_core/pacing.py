@@ -22,7 +22,7 @@ class Source(Protocol):
     def fetch(self) -> bool:
         """Take the next item, and return whether there was one."""
 
-    def wishes(self) -> Sequence[str]:
+    def own_votes(self) -> Sequence[str]:
         """Return this member's votes: for a stop or a save, and whether that has to wait."""
 
     def act(self, votes: voting.Votes, *, now: bool) -> None:
@@ -34,12 +34,12 @@ def step(job: Job, loop: Loop, source: Source) -> bool:
 
     This raises ``Stopped`` on all members, or on none.
     """
-    wishes = source.wishes()
-    has_fetched = not wishes
+    own = source.own_votes()
+    has_fetched = not own
     if has_fetched and not source.fetch():
         return _run_out(loop, source)
     is_late = has_fetched and not source.can_put_back
-    votes = loop.advance(wishes or source.wishes(), voting.WAIT if is_late else "")
+    votes = loop.advance(own or source.own_votes(), voting.WAIT if is_late else "")
     if votes == frozenset():  # Every member has an item, and none wants anything.
         return True
     if votes is None or voting.END in votes:

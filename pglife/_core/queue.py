@@ -38,7 +38,7 @@ def work_through(job: Job, scope: Scope, runner: ItemRunner) -> None:
     """
     is_first = job.rank == scope.plan.members[0]
     if is_first:
-        scope.garbage.update(keys.tally(scope.key, name) for name in COUNTS)
+        scope.written_keys.update(keys.tally(scope.key, name) for name in COUNTS)
     cause = None
     while True:
         index = _take(job, scope, after_failure=cause is not None)

@@ -150,7 +150,7 @@ class Scope:
     # Any thread may write these.
     slow: Sequence[int] = ()  # the ranks last found to make the others wait
     # Nobody reads these keys once all ranks have finished. Each thread adds those that it writes.
-    garbage: set[str] = attrs.field(factory=set)
+    written_keys: set[str] = attrs.field(factory=set)
 
     @property
     def key(self) -> str:

@@ -57,7 +57,7 @@ def declare(job: Job, shield: Shield) -> None:
     """Tell the others that no garbage from this group can reach this rank's user any more."""
     if shield.is_needed:
         barrier = shield.barrier
-        shield.owner.garbage.update(barrier.keys(job.rank))
+        shield.owner.written_keys.update(barrier.keys(job.rank))
         with contextlib.suppress(StageError):  # That means that the store is gone.
             sign(job, barrier, job.grace)
 

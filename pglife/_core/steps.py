@@ -75,7 +75,7 @@ def gather(
     current = numbered(scope, series, number, among, decide)
     previous = numbered(scope, series, number - 1, among)
     spent = [previous.first, *previous.keys()]
-    scope.garbage.update(current.keys(job.rank))
+    scope.written_keys.update(current.keys(job.rank))
     result = sign(job, current, timeout, offer, discard=spent)
     if not result:
         need = current.need((among or scope.plan).space, series, number)
@@ -87,7 +87,7 @@ def gather(
         job.hear(within=job.grace)
         job.check()
     else:
-        scope.garbage.difference_update(spent)
+        scope.written_keys.difference_update(spent)
     return decision_in(result)
 
 
@@ -205,7 +205,7 @@ def gate(
     """
     gate = same_group(job, scope, name, ranks, timeout)
     need = gate.need(scope.plan.space, "new_group", number) if number else None
-    scope.garbage.update(gate.keys(job.rank))
+    scope.written_keys.update(gate.keys(job.rank))
 
     def meet() -> bytes:
         result = sign(job, gate, timeout, votes=voting.shortage(job.rank, shortage))
@@ -227,7 +227,7 @@ def gate_or_give_up(
     """
     gate = Barrier(keys.step(scope.plan.space, "group", name), ranks)
     need = gate.need(scope.plan.space, "new_group", number) if number else None
-    scope.garbage.update(gate.keys(job.rank))
+    scope.written_keys.update(gate.keys(job.rank))
     missing: list[int] = []
 
     def meet() -> bytes:
@@ -257,7 +257,7 @@ def first_call(
     The backend would wait for them just as long, and nothing could interrupt it.
     """
     gate = Barrier(key, ranks)
-    owner.garbage.update(gate.keys(job.rank))
+    owner.written_keys.update(gate.keys(job.rank))
 
     def meet() -> bytes:
         return sign(job, gate, timeout) or wait(job, scope, gate, doing, None, [(timeout, ranks)])

@@ -42,7 +42,7 @@ class Comparisons:
         mine = to_json(call)
         first = _offer(job, scope, barrier, mine, mine, spent)
         if spent:
-            holder.garbage.difference_update(spent)
+            holder.written_keys.difference_update(spent)
         if first != mine and (term := calls.difference([Call(**json.loads(first)), call])):
             sides = {rank: Call(**each) for rank, each in _sides(job, scope, barrier).items()}
             term = calls.difference(sides.values()) or term
@@ -73,7 +73,7 @@ def _offer(
     """Add this rank's ``side`` to the list, and return the ``whole`` value of the first rank."""
     job.check()
     sides_key = barrier.signature_key_of(job.rank)
-    scope.garbage.add(sides_key)
+    scope.written_keys.add(sides_key)
     note = ops.append(sides_key, b"%d %s\n" % (job.rank, side))
     deletes = [ops.delete(key) for key in spent]
     within = scope.plan.timeout

@@ -225,7 +225,7 @@ def expire(
     """
     key = keys.expiring(scope.key)
     mine = b"%d" % job.rank
-    scope.garbage.add(key)
+    scope.written_keys.add(key)
     if job.call(ops.claim(key, mine), within=within) != [mine]:
         scope.failed.wait(BRIEFLY + 2 * job.size * timing.answers_per_rank)
     if scope.verdict or scope.failed.is_set():

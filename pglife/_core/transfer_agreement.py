@@ -98,7 +98,7 @@ class TransferAgreement:
         """
         scope = self._scope
         barrier = steps.numbered(scope, self._series, scope.counts[self._series] + 1, self._among)
-        scope.garbage.update(barrier.keys(self._job.rank))
+        scope.written_keys.update(barrier.keys(self._job.rank))
 
         def meet() -> bytes:
             return GO + self._meet(offer, decide).encode()

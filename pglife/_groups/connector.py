@@ -48,7 +48,7 @@ class Connector:
         if all(each.takes_any_store for each in adapters):
             call = functools.partial(job.call, within=max(plan.timeout, BRIEFLY))
             await_key = functools.partial(connecting.await_key, job)
-            return GroupStore(call, prefix, await_key, plan.timeout, scope.garbage)
+            return GroupStore(call, prefix, await_key, plan.timeout, scope.written_keys)
         # The client's timeout is what ends NCCL's wait for a rank that never comes to connect.
         if timeout not in self._native:
             self._native = dict(list(self._native.items())[-3:])  # Drop all but the newest three.

@@ -213,7 +213,7 @@ class Watcher:
             blocked = [rank for rank, each in snapshots.items() if each.blocked]
             found = self._prove(blocked, snapshots) if len(blocked) > 1 else None
             if found and (scopes := job.scopes):
-                scopes[0].garbage.add(keys.suspicion(job.key))
+                scopes[0].written_keys.add(keys.suspicion(job.key))
                 suspected = [ops.put(keys.suspicion(job.key), found.encode())]
             # A cycle is over only if a rank runs again. One that has timed out in it does not.
             elif any(each.activity is Activity.RUNNING for each in snapshots.values()):

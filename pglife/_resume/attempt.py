@@ -19,8 +19,8 @@ from pglife._errors import ResumeError
 from pglife._resume import format1, randomness, records, spares
 from pglife._resume.body import Body
 from pglife._resume.history import History
-from pglife._resume.inputs import comparing, files, kinds, seeds, watching
-from pglife._resume.inputs.comparing import Comparison
+from pglife._resume.inputs import comparison, files, kinds, seeds, watching
+from pglife._resume.inputs.comparison import Comparison
 from pglife._resume.inputs.kinds import Input, Inputs
 from pglife._resume.reading import Reader
 from pglife._resume.records import Key, Record, shown_path
@@ -143,7 +143,7 @@ class Attempt:
             with watching.paused():
                 differences = self._differences(reader, now, set(objects), read)
             is_accepted = _may_be_accepted(candidate) and self._awaits_amendment(reader)
-            text = comparing.summary(differences)
+            text = comparison.summary(differences)
             if text and self.membership.member:
                 text = f"on rank {self.membership.member}, {text}"
             if text and is_accepted:
@@ -182,7 +182,7 @@ class Attempt:
         if reader.is_resized and member:
             return []
         saved = records.inputs_of(reader.path, record, member)
-        comparison = Comparison(
+        this_run = Comparison(
             now=now | self.body.seeds.inputs(seeds.drawn_in(saved)),
             ignored=self.body.ignored,
             objects=objects,
@@ -193,7 +193,7 @@ class Attempt:
             is_unfinished=record.state == records.PROGRESS,
             sizes=(record.size, self.membership.size),
         )
-        return comparison.differences(saved)
+        return this_run.differences(saved)
 
     def choose(self, candidates: list[Candidate], objections: str) -> Candidate | None:
         """Return the record to use, if any. Every rank makes the same choice.

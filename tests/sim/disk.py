@@ -134,7 +134,7 @@ class RecordStore:
         self._fetched += 1
         return self._fetched <= self._items
 
-    def wishes(self):
+    def own_votes(self):
         self._is_due |= self._rank.rank == 0 and self.done == self._save_at
         return voting.stop(self._rank.job.asked) + [voting.SAVE] * self._is_due
 

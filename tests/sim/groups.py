@@ -119,7 +119,7 @@ class Groups:
         addresses = {each: f"{keys.for_torch(space)}{each}" for each in ranks}
 
         def make():
-            scope.garbage.add(mine := addresses.pop(job.rank))
+            scope.written_keys.add(mine := addresses.pop(job.rank))
             job.call(ops.put(mine, b"here"), within=plan.timeout)
             for address in addresses.values():
                 if connecting.await_key(job, address, plan.timeout) is None:

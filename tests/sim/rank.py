@@ -351,7 +351,7 @@ class Items:
         self.fetched += 1
         return self.fetched <= self.count
 
-    def wishes(self):
+    def own_votes(self):
         return stopping.votes(self.rank.job)
 
     def act(self, votes, *, now):

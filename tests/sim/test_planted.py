@@ -294,7 +294,12 @@ OTHERS = {
         3,
     ),
     "the keys of a shield stay": Bug(
-        shielding.declare, "shield.owner.garbage.update", "list", "abort_on_a_device", "keys", 3
+        shielding.declare,
+        "shield.owner.written_keys.update",
+        "list",
+        "abort_on_a_device",
+        "keys",
+        3,
     ),
     "a first call does not wait for its peers": Bug(
         steps.first_call, " or wait(", " or 1 or wait(", "failure_before_a_first_call", "alone"

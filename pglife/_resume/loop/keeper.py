@@ -3,7 +3,7 @@
 ``_api/lockstep.py`` tells the ``Keeper`` of each thing that happens to the loop, and to the inner
 loop in each step. Between two steps, the calls are ``arrive``, then ``fetching`` before the next
 item is taken, and ``yielding`` as the user's code gets it. Meanwhile the members vote with
-``wishes``, and follow the outcome with ``act``.
+``own_votes``, and follow the outcome with ``act``.
 """
 
 import copy
@@ -19,7 +19,7 @@ from pglife._errors import UsageError
 from pglife._resume import attempt as attempts
 from pglife._resume import randomness, records, snapshot, state
 from pglife._resume.draft import Save
-from pglife._resume.inputs import comparing
+from pglife._resume.inputs import comparison
 from pglife._resume.loop import call_site, phases
 from pglife._resume.loop.call_site import Site
 from pglife._resume.loop.cursor import Cursor, length_of
@@ -237,7 +237,7 @@ class Keeper:
                 f"which cannot be kept: {problem}. {remedy}"
             )
         if logs and self._attempt.membership.member == 0:
-            names = comparing.outermost(
+            names = comparison.outermost(
                 [*map(state.title_of, taken.paths), *(n for _, n in found.needed)]
             )
             more = ["more"] if len(names) > 30 else []
@@ -282,7 +282,7 @@ class Keeper:
         cursor.note(item)
         cursor.index += 1
 
-    def wishes(self, cursor: Cursor) -> list[str]:
+    def own_votes(self, cursor: Cursor) -> list[str]:
         """Return this member's votes before a step: to stop, to save, or to wait with either."""
         writer = self._writer
         schedule = self._schedule
