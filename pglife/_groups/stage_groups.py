@@ -54,7 +54,7 @@ class StageSetup(Setup):
 
 
 def services_of(scope: Scope) -> Services:
-    """Return the world's services, given a stage or a split."""
+    """Return the world's services, given a stage, a split or a map."""
     setup = resources_of(scope).setup
     assert isinstance(setup, StageSetup)
     return setup.services

@@ -20,7 +20,7 @@ from pglife._torch.group_set import GroupSet
 class Bridge:
     """A group of the job ranks ``ranks``, which must have just met.
 
-    It ends with ``scope``, a stage or a split, and is in none of torch's tables.
+    It ends with ``scope``, which is a stage, a split or a map, and is in none of torch's tables.
     """
 
     def __init__(

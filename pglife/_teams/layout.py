@@ -8,7 +8,7 @@ import attrs
 from pglife._core.scope import Plan, Scope
 from pglife._errors import UsageError
 from pglife._groups.default_group import DefaultGroup
-from pglife._groups.owned import ScopeResources, Setup, innermost_stage
+from pglife._groups.owned import ScopeResources, innermost_stage
 from pglife._groups.services import Services
 from pglife._groups.stage_groups import StageSetup, plan_parts
 from pglife._options.options import Request
@@ -17,24 +17,24 @@ from pglife._text import shown
 from pglife._torch.group_set import GroupSet
 
 
-class MapSetup(Setup):
+class MapSetup(StageSetup):
     """Sets up a map as a split that has no default group.
 
     Each item reuses the group of its team's last one, and the cached groups end with the map.
     """
 
     def __init__(self, services: Services, plan: Plan, backend: str) -> None:
-        self._services = services
-        default = DefaultGroup(services, plan, backend, is_made=False)
-        self._split = StageSetup(services, default)
-        self.own_default = default
+        super().__init__(services, DefaultGroup(services, plan, backend, is_made=False))
+
+    def shortage(self) -> str:
+        return ""
 
     def set_up(self, resources: ScopeResources, scope: Scope, *, reuse: bool) -> None:
         plan = scope.plan
         if not plan.ranks:  # This rank only passes through the scope.
             return
-        self._split.set_up(resources, scope, reuse=reuse)
-        resources.undo.callback(self._services.disposal.drop_cached, plan.timeout, owner=plan.key)
+        super().set_up(resources, scope, reuse=reuse)
+        resources.undo.callback(self.services.disposal.drop_cached, plan.timeout, owner=plan.key)
         if resources.job.rank == plan.ranks[0]:
             resources.undo.callback(Display(resources.job, scope).close)
 
