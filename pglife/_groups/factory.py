@@ -115,7 +115,7 @@ class Factory:
         finally:
             self._span = None
         default = followed[id(dist.group.WORLD)]
-        default.keep = default.keep, store
+        default.held = default.held, store
         return default
 
     def _space(self, scope: Scope) -> str:
@@ -266,7 +266,7 @@ class Factory:
             device=parent.device,
             key=keys.group(scope.plan.space, name),
             connecting=len(among),
-            references=[each.keep for each in followed.values() if parent in each.lanes.values()],
+            references=[each.held for each in followed.values() if parent in each.lanes.values()],
         )
 
         def derived() -> Any:
@@ -345,7 +345,7 @@ class Factory:
         """Start to follow a group that torch has made, and give it to its scope."""
         key = keys.group(self._space(new.scope), registry.name_of(group))
         made = FollowedGroup(group, backend, new.ranks, key, timeout=new.timeout, device=new.device)
-        made.keep = new.references
+        made.held = new.references
         made.helpers = new.helpers
         made.before_abort = new.before_abort
         made.origin = self._origin(new)

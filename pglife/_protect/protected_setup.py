@@ -65,7 +65,7 @@ class ProtectedSetup(Setup):
         resources.default = followed.get(id(dist.group.WORLD))
         if resources.default:
             # A store in Python, or a server, lives only as long as something holds it.
-            resources.default.keep = self._users_store
+            resources.default.held = self._users_store
         self._users_store = None
         handlers.checkpoint()  # Any later, a handler's exception would leave the world open.
 

@@ -224,7 +224,7 @@ class FollowedGroup:
         self.is_adopted = False  # True if the user made it before the world opened
         self.is_saving = False  # True once a background save has used it
         self.origin: ended.Origin | None = None  # set if its use is refused once it has ended
-        self.keep: object = None  # whatever must live as long as the group, such as its store
+        self.held: object = None  # whatever must live as long as the group, such as its store
         self.before_abort: Callable[[], None] = lambda: None
         followed[id(group)] = self
 
@@ -264,7 +264,7 @@ class FollowedGroup:
         The caller must drop those objects from the last to the first.
         """
         self.end()
-        held = [self.keep, self.group, self.helpers]
+        held = [self.held, self.group, self.helpers]
         for lane in self.lanes.values():
             held += [lane.backend, lane.clear(), lane.newest]
             lane.backend = None
@@ -272,7 +272,7 @@ class FollowedGroup:
         if followed.get(id(self.group)) is self:
             del followed[id(self.group)]
         self.group = None
-        self.keep = None
+        self.held = None
         self.helpers = []
         return held
 
