@@ -66,7 +66,8 @@ class Protection:
         world.open()
         if server := world.session.server:
             # As in torch, the server runs for as long as the script holds the default store.
-            weakref.finalize(registry.default_store(), server.share().close).atexit = False
+            store = registry.prefixed_default_store()
+            weakref.finalize(store, server.share().close).atexit = False
         return True
 
     def destroy(self, original: Call, given: dict[str, Any]) -> None:

@@ -221,9 +221,14 @@ def registered_groups() -> dict[dist.ProcessGroup, tuple[str, list[int]]]:
     }
 
 
+def prefixed_default_store() -> Any:
+    """Return the default group's store, as the very object that torch gives to a script."""
+    return c10d._world.pg_map[c10d._world.default_pg][1]
+
+
 def default_store() -> dist.Store:
     """Return the store under the default group, without its prefixes."""
-    store = c10d._world.pg_map[c10d._world.default_pg][1]
+    store = prefixed_default_store()
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store  # type: ignore[no-any-return]

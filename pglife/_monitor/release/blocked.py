@@ -45,9 +45,8 @@ class BlockedThreads:
                     continue
                 before = self._positions.get(thread)
                 since = before.since if before and before.instruction == instruction else now
-                if (
-                    thread == threading.main_thread().ident
-                ):  # Only there can a loop be told from a call.
+                # Only on the main thread can a loop be told from a call.
+                if thread == threading.main_thread().ident:
                     since = max(since, now - stacks.seconds_in_one_call(thread))
                 positions[thread] = _Position(instruction, since)
             self._positions = positions
