@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 def printable(text: str, limit: int = 16_000) -> str:
     """Escape control characters, and cut the middle out of text longer than ``limit``."""
-    if len(text) > limit + 30:  # Below that, the note would make the text longer.
+    if len(text) > limit + 30:  # In a shorter text, the note would add more than the cut saves.
         half = limit // 2
         text = f"{text[:half]} [... {len(text) - 2 * half:,} characters cut ...] {text[-half:]}"
     return _UNSAFE.sub(lambda match: ascii(match.group())[1:-1], text)

@@ -178,7 +178,7 @@ class _KeptSource(_Source):
 
     @property
     def _keeper(self) -> Keeper:
-        """The keeper is looked up each time, and not held.
+        """Return the stage's ``Keeper``, which is looked up each time and not held.
 
         Otherwise a loop that the user still has would hold every object that it saves.
         """

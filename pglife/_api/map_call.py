@@ -47,7 +47,7 @@ class Outcome:
 
 
 def request_for_items(of_map: Request) -> Request:
-    """Return the request for each item's stage, which has the map's options but for these."""
+    """Return the request for each item's stage, which is derived from the map's own request."""
     changes: dict[str, Any] = {
         "kind": "stage",
         "items": None,
@@ -64,7 +64,7 @@ def request_for_items(of_map: Request) -> Request:
 
 
 class MapCall:
-    """One call of ``pglife.map`` on one rank. It is the ``Worker`` of the core's queue.
+    """One call of ``pglife.map`` on one rank. It is the ``ItemRunner`` of ``_core/queue.py``.
 
     A team's first member holds the outcomes of the team's items.
     """

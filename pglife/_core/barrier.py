@@ -81,7 +81,10 @@ class Barrier:
 
     @property
     def last(self) -> str | None:
-        """The key that names the last signer, if stand-ins need that and the list cannot tell."""
+        """Return the key that names the last signer, or None if there is no such key.
+
+        It exists only if ranks may sign for a dead one, and the signatures span several keys.
+        """
         if self.has_stand_ins and not self.has_one_list:
             return keys.part_of(self.key, "last")
         return None
@@ -142,7 +145,10 @@ def sign(
 
 
 def stand_in(job: Job, barrier: Barrier, lost: int) -> None:
-    """Do what a lost rank has left undone, and no more: a second conclusion could come too late."""
+    """Sign the barrier for the dead rank ``lost``, or write the result if it died as last signer.
+
+    The result is written in no other case, since a second write could come too late.
+    """
     wanted = filter(None, (barrier.signature_key_of(lost), barrier.count, barrier.last))
     signatures, total, *last = job.call(*map(ops.peek, wanted), within=BRIEFLY)
     came = list(_parse_offers(signatures))

@@ -114,7 +114,10 @@ def _symptom_behind(job: Job, scope: Scope, error: BaseException) -> Symptom | N
 
 
 def _behind_symptom(job: Job, scope: Scope, error: BaseException) -> Failure | None:
-    """If ``error`` is a symptom, wait for its cause. Return that if it has cut a group."""
+    """If ``error`` follows from a broken connection, wait for the real cause to be reported.
+
+    Return the failure that has cut a group of an open scope, or None if none has been cut.
+    """
     symptom = _symptom_behind(job, scope, error)
     if symptom is None:
         return None
@@ -125,9 +128,9 @@ def _behind_symptom(job: Job, scope: Scope, error: BaseException) -> Failure | N
 
 
 def _find_cause(job: Job, scope: Scope, symptom: Symptom) -> Failure | None:
-    """Wait for a symptom's cause.
+    """Wait for the real cause of a connection's error to be reported.
 
-    If the store is silent and has not failed the job, return that.
+    If the store times out meanwhile and the job has no failure yet, return that timeout.
     """
     try:
         with job.waiting(symptom.doing, place=symptom.place):
@@ -270,7 +273,8 @@ def may_retry(job: Job, scope: Scope, own: BaseException | None, failure: Failur
     plan = scope.plan
     if plan.attempt == plan.attempts or failure.kind in ("lost", "mismatch"):
         return False
-    # The next attempt would need the outer group that this one has cost. Its own are made anew.
+    # There is no retry if this failure has cut an outer group, which the next attempt would need.
+    # The scope's own groups do not count, since they are made anew.
     outer = (each for each in job.scopes if each is not scope)
     cuts = (cause for each in outer for cause in list(each.cuts.values()))
     if failure.is_a(*_NEVER_RETRIED) or any(cause.token == failure.token for cause in cuts):

@@ -18,7 +18,8 @@ from pglife._diagnostics import report
 from pglife._errors import StageError, UsageError
 from pglife._text import shown
 
-# A rank that leaves a scope states this at the next entry, where others state their request.
+# A rank that leaves a scope gives this as its request for the next entry inside that scope, so that
+# it differs from that of any rank which enters a stage instead.
 LEAVING = "leaving"
 # This is the result of a barrier after which nobody connects, because a rank has given up.
 WITHDRAWN = b"withdrawn"

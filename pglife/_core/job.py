@@ -27,7 +27,8 @@ class _Hurry(float):
     """A number of seconds that ``Job.call`` does not stretch to ``Job.pause``."""
 
 
-BRIEFLY: float = _Hurry(1)  # The store gets this long where someone is already out of patience.
+# This is the time limit for a call of the store that must not hold its thread up.
+BRIEFLY: float = _Hurry(1)
 SUCCESS = b"ok "  # A verdict of success is this, followed by the last rank to finish.
 
 
@@ -89,7 +90,8 @@ class Job:
     has_stopped: bool = False  # This rank has raised `Stopped`.
     # This is the token of the last failure that was raised to the user, on whichever thread.
     told: str = ""
-    # Any thread or signal handler may set these. Nothing clears them, and any signal will do.
+    # Any thread or signal handler may set these two, and nothing clears them. Of several signals,
+    # it does not matter which is noted.
     asked: int = 0  # the signal that has asked the job to stop
     has_spread: bool = False  # The other ranks have been told of it.
     # Each thread writes its own entry in these.
@@ -180,15 +182,13 @@ class Job:
 
     @property
     def pause(self) -> float:
-        """The seconds for which the store's host may stand still, however short a stage's limits
-        are.
-        """
+        """Return how many seconds the store may take to answer, even under a shorter timeout."""
         return max(self.grace / 3, 1.0)
 
     def call(self, *requests: Op, within: float) -> list[Any]:
         """Send requests to the store and return its replies.
 
-        Its loss is raised as a ``StageError``.
+        If the store is lost or does not answer in time, this raises a ``StageError``.
         """
         within = within if isinstance(within, _Hurry) else max(within, self.pause)
         try:

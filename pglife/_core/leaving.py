@@ -77,7 +77,7 @@ def acknowledge(
     barrier = acknowledgements(scope)
     patience = max(within, BRIEFLY)
     result = None
-    with contextlib.suppress(StageError):  # That means that the store is gone.
+    with contextlib.suppress(StageError):  # This error means that the store is gone.
         # After an outer failure some ranks may never enter. The outer scope waits for them.
         if not job.outer_failure(scope):
             result = sign(job, barrier, patience, objects=not retry, again=again)

@@ -33,9 +33,9 @@ class Commit(Protocol):
 
     @property
     def needs_all(self) -> bool:
-        """Whether ``commit`` has to run.
+        """Return whether ``commit`` has to run, for which all ranks first meet at a barrier.
 
-        If not, ``prepare`` is all of it, which saves a barrier.
+        If it does not, ``prepare`` does all the work.
         """
 
     def prepare(self, job: Job, scope: Scope) -> Sequence[str]:
@@ -58,7 +58,7 @@ def new_scope(job: Job, plan: Plan, groups: Groups) -> Scope:
 
 def open_scope(job: Job, planned: Callable[[], Scope]) -> Scope | None:
     """Plan a scope and enter it. Return None if the entry failed and every rank voted to retry."""
-    while True:  # Each further turn takes an exception on another rank, so this ends.
+    while True:  # This repeats only after an exception on another rank, so it ends.
         scope = _plan(planned)
         if enter(job, scope):
             return scope
@@ -308,7 +308,7 @@ def _after_failure(
 
 
 def _depart(job: Job, scope: Scope, *, settled: bool) -> None:
-    """Close the scope's loops, see to its keys, and take it off the job's stack."""
+    """Close the scope's loops, have its store keys deleted, and take it off the job's stack."""
     for loop in list(scope.loops):
         with _holding(scope):
             loop.close()
@@ -322,9 +322,10 @@ def _depart(job: Job, scope: Scope, *, settled: bool) -> None:
 
 
 def _with_held(scope: Scope, outcome: BaseException | None) -> BaseException | None:
-    """Return what to raise.
+    """Return the exception that the scope's exit raises, if any.
 
-    An exception that is held comes first, so that it is never swallowed.
+    One that was put off in ``scope.held``, such as a signal handler's, takes the place of
+    ``outcome``, so that it is never swallowed.
     """
     held = scope.take_held()
     if held is None:

@@ -68,7 +68,7 @@ class Loop:
     def advance(self, votes: Collection[str] = (), aside: str = "") -> voting.Votes | None:
         """Meet the members, and return their votes, or None if one of them has stopped the loop.
 
-        ``aside`` is a vote that counts only if some member has others.
+        ``aside`` is an extra vote, which is returned only if some member has given ``votes``.
         """
         job = self._job
         scope = self._scope
@@ -130,7 +130,7 @@ class Loop:
         """End the loop on this rank. The last member to do so deletes its keys."""
         self.close()
         sign(self._job, self._ending(), self._timeout, discard=self.keys())
-        if not self.steps:  # Then some member may never begin the loop, or sign.
+        if not self.steps:  # Some member may never begin the loop, and so never sign.
             self._scope.written_keys.update(self.keys())
         self._scope.loops.remove(self)
         self._scope.counts.pop(self._series, None)

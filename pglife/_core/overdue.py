@@ -15,7 +15,7 @@ from pglife._core.ports import StoreLost
 
 
 class Overdue:
-    """One rank's part in that. Only the liveness thread uses it."""
+    """One rank's side of the agreement to obey a SIGTERM. Only the liveness thread uses it."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -25,7 +25,7 @@ class Overdue:
         self.since = math.inf  # when this rank heard of the signal
 
     def look(self, *, is_saving: bool) -> bool:
-        """Call this at each turn after a SIGTERM. It returns whether the job is to end now."""
+        """Return whether the job is to end now. Call this at each turn after a SIGTERM."""
         job = self._job
         now = job.clock.monotonic()
         self.since = min(self.since, now)

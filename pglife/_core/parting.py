@@ -84,7 +84,10 @@ def has_failed(job: Job, root: Scope) -> bool:
 
 
 def first_report(job: Job, root: Scope, report: Failure) -> Announced:
-    """Claim the world's first report, which may be of a desertion and so need no verdict."""
+    """Try to make ``report`` the first that the world prints, and return what came before it.
+
+    This does not use the verdict, since the report of a rank that has left may have none.
+    """
     digest = digest_of(report.headline)
     mine = f"{os.urandom(6).hex()} {digest}".encode()
     try:
@@ -97,7 +100,10 @@ def first_report(job: Job, root: Scope, report: Failure) -> Announced:
 
 
 def may_announce(job: Job, root: Scope) -> bool:
-    """Return True on the first rank to ask, or without the store on the failure's reporter."""
+    """Return whether this rank prints the world's failure.
+
+    That is the first rank to ask or, if the store is gone, the failure's ``reporter``.
+    """
     mine = b"%d" % job.rank
     try:
         return job.store.call(ops.claim(keys.announcer(root.key), mine), within=BRIEFLY) == [mine]

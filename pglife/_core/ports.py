@@ -181,7 +181,7 @@ class Groups(Protocol):
         """Return the keys of groups with work, since ``mark``, that the others will never match."""
 
     def hold_the_thread(self) -> bool:
-        """Return whether the thread's later calls, on any group, would never run."""
+        """Return whether an open coalescing batch would swallow this thread's later collectives."""
 
     # These run on any thread.
 

@@ -33,7 +33,7 @@ def consult(job: Job, scope: Scope, record_store: RecordStore) -> bool:
 
 
 def _distinct(offers: dict[int, str]) -> str:
-    """Decide on the distinct offers, which is the same for any number of ranks that offer alike."""
+    """Join the distinct offers into one text, which does not depend on the number of ranks."""
     return " ".join(sorted(set(offers.values()) - {""}))
 
 
@@ -46,7 +46,7 @@ def write(draft: Draft, member: int, size: int) -> None:
     if member:
         draft.send(0, draft.plan())
         draft.send(0, draft.write(draft.receive(0)))
-        draft.receive(0)  # This comes once the record is whole.
+        draft.receive(0)  # The first member answers once the record is complete.
         return
     others = range(1, size)
     try:

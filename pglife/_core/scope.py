@@ -77,7 +77,7 @@ class Plan:
     deadline: float | None = None  # in seconds from its entry
     # The timeout of a ``group`` bounds the wait for that group's members, at its entry and exit.
     group_limit: Limit | None = None
-    is_stage: bool = True  # Otherwise it is the block of a ``group``.
+    is_stage: bool = True  # This is false for the block of a `group`.
     times_exit: bool = True  # The timeout also bounds the wait for the others at the exit.
 
     @property

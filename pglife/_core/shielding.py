@@ -39,9 +39,9 @@ class Shield:
 
     @property
     def is_needed(self) -> bool:
-        """Whether two members can both be stuck.
+        """Return whether the barrier is needed, as it is if two members can both be stuck.
 
-        In a group of two, that takes calls that differ.
+        In a group of two, that happens only in a deadlock, where their calls differ.
         """
         fewest = 2 if self.cause.kind == "deadlock" else 3
         return len(self.members) >= fewest
@@ -58,7 +58,7 @@ def declare(job: Job, shield: Shield) -> None:
     if shield.is_needed:
         barrier = shield.barrier
         shield.owner.written_keys.update(barrier.keys(job.rank))
-        with contextlib.suppress(StageError):  # That means that the store is gone.
+        with contextlib.suppress(StageError):  # This error means that the store is gone.
             sign(job, barrier, job.grace)
 
 

@@ -157,7 +157,7 @@ def gather_for_keep(job: Job, scope: Scope, offer: str, decide: Decide) -> str:
 
 
 def common_digest(offers: dict[int, str]) -> str:
-    """Decide on the offer that all have made, or else on a digest of the different ones."""
+    """Return the offer that all ranks have made, or else a digest of the different offers."""
     distinct = sorted(set(offers.values()))
     return distinct[0] if len(distinct) == 1 else digest_of(" ".join(distinct))
 

@@ -25,10 +25,10 @@ _MOST_SUMS = 20_000  # This many checksums fit in one value of the store.
 
 
 class Comparisons:
-    """The comparisons of the calls on one group. Each deletes the keys of an old one."""
+    """Compares one group's calls between its ranks, and deletes the store keys of old calls."""
 
     def __init__(self, window: int = 16) -> None:
-        """A rank that is further behind than ``window`` calls compares with nobody."""
+        """Keep the keys of ``window`` calls. A rank that is further behind compares with nobody."""
         self._window = window
         self._held: collections.deque[tuple[Scope, list[str]]] = collections.deque()
 

@@ -66,7 +66,7 @@ def timed(job: Job) -> list[Scope]:
 
 
 def tend(job: Job) -> None:
-    """See to a request to stop, to deadlines, and to loops that were left by a ``break``."""
+    """Tell the other ranks of a request to stop or of a ``break``, and enforce deadlines."""
     stopping.spread(job)
     for scope in timed(job):
         late = job.clock.monotonic() - scope.expires

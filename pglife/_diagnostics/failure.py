@@ -172,7 +172,7 @@ def raised(error: BaseException, stage: str, rank: int, where: str, advice: str 
     summary = one_line(short_name(types[0]) + (f": {message}" if message else ""), 300)
     lines = [f"stage {shown(stage)} failed: rank {rank} ({where}) raised {summary}"]
     lines += [f"  {line}" for line in trace.split("\n")]
-    if advice not in message:  # An empty one is in every message.
+    if advice not in message:  # This also skips empty advice.
         lines.append(advice)
     return Failure(
         kind="raised",

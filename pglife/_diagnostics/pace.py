@@ -89,7 +89,7 @@ def find_slow(paces: Mapping[int, Pace], hosts: Mapping[int, str]) -> Slow | Non
 
 
 def _line(slow: Pace, others: list[Pace]) -> str:
-    """Return the line at which the slow rank spends most beyond what the others do."""
+    """Return the source line at which the slow rank spends the most extra time over the others."""
 
     def excess(line: str) -> float:
         usual = statistics.fmean(each.lines.get(line, 0) / each.seconds for each in others)

@@ -353,7 +353,8 @@ class Factory:
         self.follow(made)
         groups_of(new.scope).add(made)
         torch_support.warn(self._job.rank)
-        if new.scope.held and not self._own_scope():  # An entry raises it once it has set up.
+        # For a scope's own group, the entry raises the held exception after its setup.
+        if new.scope.held and not self._own_scope():
             registry.forget(group)
             new.scope.raise_held()
         return made

@@ -17,7 +17,7 @@ from pglife._rendezvous.directory import directory_of
 
 @attrs.frozen(slots=False)
 class Services:
-    """The runtime builds one of these for its world, and every ``Setup`` is given it."""
+    """The objects that all scopes of a world share. Every ``Setup`` is given them."""
 
     job: Job
     hardware: Hardware
@@ -27,12 +27,12 @@ class Services:
 
     @functools.cached_property
     def nodes(self) -> list[int]:
-        """This lists the node of each job rank."""
+        """Return the node of each job rank."""
         return list(directory_of(self.job).summary.nodes)
 
     @property
     def ordinal(self) -> int:
-        """This counts the worlds that the job's processes have been in, this one included."""
+        """Return how many worlds the job's processes have been in, this one included."""
         return directory_of(self.job).summary.worlds + 1
 
     def first_name(self, space: str) -> int:

@@ -97,6 +97,7 @@ def plan_stage(
 ) -> tuple[Plan, ScopeResources]:
     """Check a request against the enclosing stage, and plan it. No group is made yet.
 
+    This runs before the ranks have compared their requests, and may run again for one entry.
     ``item`` is the index of the map's item that the stage runs, if it runs one.
     """
     job = services.job

@@ -78,7 +78,8 @@ def _finish_opening(services: Services, resources: ScopeResources, *, is_implici
     torch_support.warn(services.job.rank)
     if not is_implicit:  # Nobody asked for an implicit world, so it leaves the variables alone.
         tell_libraries(services, resources)
-    handlers.checkpoint()  # Any later, a handler's exception would leave the world open.
+    # A signal handler's exception is raised now, since later it would leave the world open.
+    handlers.checkpoint()
 
 
 def _stop_following(group_set: GroupSet) -> None:

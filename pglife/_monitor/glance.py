@@ -50,7 +50,10 @@ class Glance:
 
     @property
     def has_queues(self) -> bool:
-        """Return whether the rank has put work on a device, so that any read of it may block."""
+        """Return whether the rank has launched an operation on a device, in any open group.
+
+        From then on, a call such as ``.item()`` may block behind a collective.
+        """
         return any(lane.queued and (lane.launches or lane.sequence()) for lane in self.lanes)
 
     @property

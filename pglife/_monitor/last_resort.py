@@ -30,7 +30,10 @@ class LastResort:
         self._counts: dict[Lane, int] = {}  # each lane's operations, when it was last seen
 
     def cover(self, lane: Lane) -> None:
-        """Include this lane. Call this before a launch, after which the thread may hold the GIL."""
+        """Have the timer watch this lane.
+
+        Call this before a launch, since afterwards the thread may block with the GIL held.
+        """
         if lane not in self._used and lane.device is not None:
             with self._lock:
                 self._used[lane] = None

@@ -33,7 +33,8 @@ class Stalls:
     """Remembers the latest looks at the device. Only the watcher's thread calls ``look``."""
 
     def __init__(self) -> None:
-        self._last = self._last_held = Stall()  # The second is the last that had a `holding`.
+        # `_last_held` is the latest look that found an operation holding the device up.
+        self._last = self._last_held = Stall()
 
     def look(self, glance: Glance, still: float) -> bool:
         """Return whether the device is stuck, given that the thread has stood still for so long."""
@@ -43,7 +44,8 @@ class Stalls:
         now = time.monotonic()
         if still < step or not glance.has_queues or (last and last.oldest is None):
             return False
-        stacks.seconds_in_one_call(glance.thread)  # It counts from when it is first asked.
+        # The first call starts the count, for later looks to read.
+        stacks.seconds_in_one_call(glance.thread)
         if last is None or now - last.seen > step / 2:
             self._read_queue(glance, last, now)
         return self._last.is_stuck

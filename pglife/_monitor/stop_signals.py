@@ -106,7 +106,7 @@ class StopSignals:
                 faulthandler.dump_traceback(file=2)
 
     def fatal(self, heard: Collection[int]) -> int:
-        """Return one of these that would have ended the process but for ``stop_on``, or 0."""
+        """Return a signal in ``heard`` that would be fatal without ``stop_on``, or 0."""
         for number, handler in list(self._handlers.items()):
             is_installed = signal.getsignal(number) is handler
             if is_installed and number in heard and handler.previous in _DEADLY:

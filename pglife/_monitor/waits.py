@@ -11,8 +11,10 @@ A thread that blocks leaves little behind, so that a collective stays cheap: an 
 Only the last can prove a deadlock, so it must never name a need that the wait could end without.
 A kind that is unsure returns ``Awaited()``, and the wait is then left to its timeout.
 
-To add a kind, subclass ``Wait`` and return it from ``classify``. If a stack cannot show it, the
-thread must announce it: with ``Job.waiting`` in pglife, or ``Traffic.during`` around torch.
+To add a kind, subclass ``Wait`` and return it from ``classify``. Set ``is_blocked`` only if it is a
+wait for other ranks. A stack holds only Python frames, so a call into C, such as ``time.sleep``, is
+not on it. If a stack cannot show the wait, the thread must announce it: with ``Job.waiting`` in
+pglife, or ``Traffic.during`` around torch.
 """
 
 import threading
@@ -55,7 +57,11 @@ def activity_of(op: str, context: TrainingPhase) -> Activity:
 
 @attrs.frozen
 class Shown:
-    """How a report shows a wait. The fields become those of the same names in a ``Snapshot``."""
+    """How a report shows a wait. The fields become those of the same names in a ``Snapshot``.
+
+    ``doing`` is the text in the report's row. Blame and advice go by ``activity``, which stays
+    ``RUNNING`` unless the thread waits for other ranks. ``op`` names the operation, if any.
+    """
 
     activity: Activity = Activity.RUNNING
     op: str = ""

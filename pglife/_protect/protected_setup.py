@@ -67,7 +67,8 @@ class ProtectedSetup(Setup):
             # A store in Python, or a server, lives only as long as something holds it.
             resources.default.keep = self._users_store
         self._users_store = None
-        handlers.checkpoint()  # Any later, a handler's exception would leave the world open.
+        # A signal handler's exception is raised now, since later it would leave the world open.
+        handlers.checkpoint()
 
     def _init(self) -> None:
         """Run torch's init under a new prefix, so that it reads no address of an earlier group."""

@@ -10,10 +10,11 @@ from pglife._torch.adapters.base import Adapter
 
 
 def is_counted_on(seconds: float, stack: places.Stack, *, is_the_inits: bool) -> bool:
-    """Decide from three signs, of which any two will do.
+    """Return whether the script expects this timeout to pass, and means to go on after it.
 
-    The timeout is short. It was chosen for a group or set later, and is not that of the init. The
-    script's own code around the wait catches the error, and does not then raise or exit.
+    Any two of three signs will do. The timeout is short. It was chosen for a group or set later,
+    and is not that of the init. The script's own code around the wait catches the error, and does
+    not then raise or exit.
     """
     if seconds >= Adapter.default_timeout.total_seconds():
         return False

@@ -94,7 +94,7 @@ def serve(channel: Channel) -> tuple[Channel, Message]:
         if last_fork == 0:
             die_with_parent()
             atexit.register(_exit_before_inherited_handlers)
-            random.setstate(random_state)  # Python seeds it anew in a fork.
+            random.setstate(random_state)  # Python reseeds `random` in a fork.
             channel.connection.close()
             os.set_inheritable(descriptor, False)
             return Channel(Connection(descriptor)), order

@@ -24,7 +24,7 @@ def choose_devices(local_rank: int, visible: int, per_rank: int) -> tuple[int, .
 
 
 def chosen_apart(members: Sequence[Member]) -> bool:
-    """Return whether each is on a GPU of its own.
+    """Return whether each member is on a GPU of its own.
 
     If not, the script never called ``set_device``.
     """

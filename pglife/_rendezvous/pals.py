@@ -32,7 +32,7 @@ def read(environ: Mapping[str, str]) -> Application | None:
 
 
 def parse(data: bytes) -> Application | None:
-    """Return None unless the tables have the expected layout and lie within the file."""
+    """Parse the content of the PALS file, or return None if its tables are not as expected."""
     if len(data) < _HEADER.size:
         return None
     *_, rank_size, ranks_at, ranks, node_size, nodes_at, nodes = _HEADER.unpack_from(data)

@@ -165,7 +165,7 @@ class Rendezvous(abc.ABC):
             try:
                 server, store, invitation = self._get_invitation(resources)
                 members = self.meet_in(store, invitation)
-            # In a variable, either would make a cycle that keeps the frames of the user's code.
+            # Neither error is stored, since that would make a cycle with the user's frames.
             except NotYet as error:
                 self._log(str(error))
                 raise

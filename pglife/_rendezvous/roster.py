@@ -16,7 +16,7 @@ PROTOCOL = 9
 
 @attrs.frozen(kw_only=True)
 class Holding:
-    """What a rank brings to a meeting, and so into the roster."""
+    """The GPUs that a rank has and wants, and its count of worlds, as it reports them to meet."""
 
     gpus: tuple[str, ...] = attrs.field(default=(), converter=as_strings)  # the GPUs that it sees
     device: int | None = None  # the index of the one that it uses, if its group is adopted

@@ -1,7 +1,8 @@
 """What a process knows of the calls with ``resume`` that its run has made so far.
 
-A key includes how many equal calls came before, and a record notes what earlier stages gave. Both
-come from here.
+Two things come from here. A record's key includes the number of equal calls that came before it. A
+record's inputs include the *token* of each earlier stage, which is a digest of what that stage
+returned, changed and wrote.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ _ABSENT = object()
 
 
 class History:
-    """The count of each call, the homes that are taken, and the tokens that stages gave.
+    """The count of each call, the record folders (homes) in use, and each finished stage's token.
 
     Changes to these go through a journal. So the history can be rewound, and a retry or a resumed
     step sees what the first try saw.
@@ -65,7 +66,7 @@ class History:
         self._set(self.used, home, True)
 
     def give(self, stage: str, token: str) -> None:
-        """Note the token that stands for what a finished stage gave."""
+        """Note the token of a finished stage, which is a digest of its outcome."""
         self._set(self._latest, stage, (len(self._journal), token))
         self._set(self.given, (stage, token), True)
 
@@ -80,7 +81,10 @@ class History:
 
     @contextlib.contextmanager
     def retrying(self) -> Iterator[None]:
-        """Return the context of a stage that may be retried. Rollbacks last until the last ends."""
+        """Mark the block as a stage that may be retried.
+
+        The copies in ``rollbacks`` are dropped once no such block is open.
+        """
         self._retrying += 1
         try:
             yield

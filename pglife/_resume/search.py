@@ -72,7 +72,7 @@ class Search:
         call = digest_of(self._key)
         count = self._history.count_of(call)
         own: list[Path] = []
-        for generation in itertools.count():  # It ends with the homes that exist.
+        for generation in itertools.count():  # This ends at the first one that has no record.
             self.fresh_key = attrs.evolve(self._key, history=digest_of(call, count, generation))
             home = self._folder / self.fresh_key.home
             records.prune(home)
@@ -98,7 +98,8 @@ class Search:
 
     def _family(self) -> list[Entry]:
         """Return the records of the calls that differ from this one only in arguments or count."""
-        if self._body.item:  # A map may have a million, and its items go by their values.
+        # A map may have a million items, each of which is found by its value alone.
+        if self._body.item:
             return []
         return self._history.catalogue.families(self._folder, self._key.slug).get(self.family, [])
 
@@ -140,7 +141,8 @@ class Search:
         """Return how the most similar unused record differs, and whether it could be accepted."""
         catalogue = self._history.catalogue
         key = self._key
-        if self._body.item:  # Of a map's items, only the first that a rank misses looks.
+        # In a map, a rank explains only the first of its items that has no record.
+        if self._body.item:
             if catalogue.explained == key.slug:
                 return [], False
             catalogue.explained = key.slug

@@ -176,7 +176,8 @@ class Transfers:
             groups.undo.callback(self._bridges.clear)
             groups.undo.callback(self._plans.clear)
         _, stage = owned.innermost_stage(self._job)
-        stage.background.finish_saves()  # They need torch's tables, which a bridge sets aside.
+        # Saves need torch's tables, which making a bridge sets aside.
+        stage.background.finish_saves()
         senders, among, backend = agreement.before_connecting(f"{role} {gpu}", decide).split()
         if role != "rests" and among not in self._bridges:
             name = f"bridge-{digest_of(among)}"

@@ -21,7 +21,10 @@ def adapters_of(backend: str) -> dict[str, Adapter]:
 
 @functools.cache
 def _adapters_of(backend: str, registered: int) -> dict[str, Adapter]:
-    """``registered`` is only part of the cache's key, so that a new backend is noticed."""
+    """Return the backend's adapters by device type, from a cache.
+
+    ``registered`` is only part of the cache's key, so that a new backend is noticed.
+    """
     found: dict[str, tuple[str, Adapter]] = {}
     for item in backend.split(","):
         device, _, name = item.rpartition(":")

@@ -44,7 +44,7 @@ class Origin:
 
 @attrs.frozen
 class _Facts:
-    """What torch would ask a backend for, and where the group came from."""
+    """The name, rank, size and origin of an ended group, which has no backend left to ask."""
 
     name: str
     rank: int

@@ -87,7 +87,7 @@ def past_relay(frame: FrameType | None) -> FrameType | None:
 
 
 class Sync(enum.Enum):
-    """A call that waits for queued work, by the work that it waits for."""
+    """The kinds of device sync, which differ in how much queued work they wait for."""
 
     DEVICE = enum.auto()  # all the device's work
     STREAM = enum.auto()  # the work of the current stream

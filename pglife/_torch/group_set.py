@@ -137,7 +137,10 @@ class GroupSet:
                 self._aborts = [*self._aborts, abort]
 
     def reprieve(self) -> None:
-        """Note that the rank is at work of its own, which an abort that hangs must not end."""
+        """Restart the alarms that end the process if an abort hangs.
+
+        Call this while the rank is still at work of its own.
+        """
         if self._cached:
             self._cached.reprieve()
         for each in self._aborts:

@@ -159,7 +159,7 @@ def restore_buckets(ddp: Any, order: list[str]) -> None:
         return
     before = {name: named[name].grad for name in order}
     with torch.enable_grad():
-        # The term that is made last runs first.
+        # A backward reaches the newest term first, so they are made in reverse.
         terms = [named[name].sum() for name in reversed(order)]
         ddp.reducer.prepare_for_forward()
         ddp.reducer.prepare_for_backward([])

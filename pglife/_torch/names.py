@@ -47,7 +47,7 @@ ESSENTIAL = (
 
 
 class Feature(enum.Enum):
-    """What pglife can do without. A value completes "pglife cannot ..."."""
+    """A feature that is lost if torch lacks a private name. Its value completes "pglife cannot"."""
 
     ABORT = "end a gloo collective that is blocked, which then waits out its timeout"
     BUCKETS = "restore DDP's buckets, so a resumed run on over two ranks may round differently"

@@ -474,13 +474,16 @@ class Runtime:
     # Events that only a protected world acts on
 
     def _explain(self, error: RuntimeError) -> None:
-        """Hear that a call of torch has raised. Here, the stage's exit finds the cause."""
+        """Do nothing when a call of torch has raised, since the stage's exit finds the cause.
+
+        ``ProtectedWorld`` overrides this and the three methods below.
+        """
 
     def _during_failure(self, failure: Failure) -> None:
-        """Hear, again and again on the liveness thread, that the job has a failure."""
+        """Do nothing. The liveness thread calls this repeatedly while the job has a failure."""
 
     def _at_garbage(self) -> None:
-        """Hear that a thread is about to raise, and tensors may be spoilt. Here, it may go on."""
+        """Do nothing. This is called before a thread raises, if tensors may hold garbage."""
 
     def _note_desertion(self, report: Failure) -> None:
-        """Hear that ranks wait for one that has left. Here, that leads to a verdict anyway."""
+        """Do nothing when ranks wait for one that has left, as a verdict follows anyway."""

@@ -53,7 +53,7 @@ class BlockedThreads:
             self._positions = positions
 
     def in_a_call(self, blocker: Blocker, since: float) -> list[int]:
-        """Return the threads that have stood in such a call since that moment, or longer."""
+        """Return the threads that have been in one call of the kind ``blocker`` since ``since``."""
         return [
             thread
             for thread, position in list(self._positions.items())
@@ -153,7 +153,8 @@ class BlockedThreads:
         """
         main = threading.main_thread().ident
         if signals and main is not None:
-            stacks.seconds_in_one_call(main)  # It counts from when it is first asked.
+            # The first call starts the count, for later looks to read.
+            stacks.seconds_in_one_call(main)
             self._heard.update(dict.fromkeys(signals, time.monotonic()))
 
     def _unhandled_signals(self, thread: int) -> list[int]:

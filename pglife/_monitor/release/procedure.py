@@ -166,7 +166,10 @@ class Procedure:
             self._threads.look()
 
     def _has_young_call(self, enclosed_at: float) -> bool:
-        """Return whether a call of torch began unhindered, and has neither returned nor lasted."""
+        """Return whether a thread is in a call of torch that began before ``enclosed_at``.
+
+        A call that has lasted long enough for its thread to count as blocked is left out.
+        """
         began = self._threads.in_a_call(Blocker.DEVICE, enclosed_at)
         return not set(began).issubset(self._threads.in_a_call(Blocker.DEVICE, _a_while_ago()))
 

@@ -65,7 +65,7 @@ class Group(NamedTuple):
 
 
 def few(groups: Iterable[Group]) -> list[Group]:
-    """Replace the deepest folders by those above them, until a record can hold them all."""
+    """Merge the groups of the deepest folders into their parents', until they fit in a record."""
     found = set(groups)
     while len(found) > _MOST_GROUPS:
         depth = max(each.folder.count("/") for each in found)

@@ -105,13 +105,14 @@ def digest_of_module(path: str) -> str:
 def matches_of(pattern: str) -> list[str]:
     """Return the paths that match a glob and that count, in order."""
     found = itertools.islice(glob.iglob(pattern, recursive=True), MOST_NAMES)
-    if filenames.is_unlisted(os.path.basename(pattern)):  # It asks for just such files.
+    # The glob asks for files that are usually ignored, so here they count.
+    if filenames.is_unlisted(os.path.basename(pattern)):
         return sorted(itertools.filterfalse(filenames.is_bookkeeping, found))
     return sorted(itertools.filterfalse(is_passed_over, found))
 
 
 def is_passed_over(path: str) -> bool:
-    """Return whether the file is no input by merely being in a folder, or being named."""
+    """Return whether the file is ignored where a stage only names it, or lists its folder."""
     return filenames.is_bookkeeping(path) or filenames.is_unlisted(os.path.basename(path))
 
 

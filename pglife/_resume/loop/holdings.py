@@ -365,7 +365,7 @@ class Holdings:
         self._outputs.restore(states, handles, self._moved, own, cuts=cuts and not inner)
 
     def unpin(self) -> None:
-        """Drop the objects that were held for the next load, since there is none."""
+        """Drop the objects that were held for a second load, once it is clear that none follows."""
         self._pinned = {}
 
     def apply_changed_settings(self, then: settings.Settings) -> None:

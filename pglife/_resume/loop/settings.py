@@ -66,6 +66,7 @@ def apply_changed_settings(
         if not path:
             site.variable(name).write(value)
         elif name == "lr" and "initial_lr" in tables[path] and then[path, name]:
-            tables[path][name] *= value / then[path, name]  # Its schedule has lowered it so far.
+            # The scheduler has scaled the old rate, so the new one is scaled alike.
+            tables[path][name] *= value / then[path, name]
         else:
             tables[path][name] = value

@@ -103,9 +103,10 @@ class Flow:
         return cycle | (Region(range(index, head.target)) & within)
 
     def leaves_plainly(self, head: int, index: int) -> bool:
-        """Return whether a loop that is left at ``index`` goes on to the same code as at its end.
+        """Return whether leaving a loop early leads to the same code as running it to its end.
 
-        It does not after a ``return``, or after a ``break`` that passes over an ``else``.
+        ``head`` is the loop's first instruction, and ``index`` is where it is left. The code
+        differs after a ``return``, or after a ``break`` that passes over an ``else``.
         """
         end = self.instructions[head].target
         if end is None or self.instructions[head].name != "FOR_ITER":

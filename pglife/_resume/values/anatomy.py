@@ -60,7 +60,7 @@ _BY_RANK = "rank", "num_replicas", "num_samples", "total_size"
 class Form(enum.Enum):
     """How a value can change in place."""
 
-    CONSTANT = enum.auto()  # It cannot, though its children may.
+    CONSTANT = enum.auto()  # The value cannot change, though its children may.
     TOOL = enum.auto()  # Its changes do not count. See `tools.py`.
     FUNCTION = enum.auto()  # It is the user's own function, whose code is read in turn.
     MAPPING = enum.auto()

@@ -29,9 +29,9 @@ _PLAIN = dict, list, set, collections.deque, collections.OrderedDict, collection
 class Coverage(enum.Enum):
     """How far the holder of an outer object covers the objects inside it."""
 
-    OPEN = enum.auto()  # It does not, so they are saved one by one.
-    SEALED = enum.auto()  # It saves them, so they get no nodes.
-    EXCUSED = enum.auto()  # They are saved one by one where possible, and else left to it.
+    OPEN = enum.auto()  # The inner objects are saved one by one.
+    SEALED = enum.auto()  # The outer holder saves them, so they get no nodes.
+    EXCUSED = enum.auto()  # They are saved one by one where possible, else by the outer holder.
 
 
 class ObjectTable:

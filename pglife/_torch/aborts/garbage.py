@@ -43,7 +43,7 @@ _OVERWRITES = frozenset(
 
 @attrs.define(eq=False)
 class Taint:
-    """The record on a tensor that is, or may turn out to be, garbage."""
+    """What is noted on a tensor that holds garbage, or may turn out to."""
 
     own_class: type
     await_verdict: Callable[[], None]  # It returns once it is known which tensors changed.
@@ -62,7 +62,10 @@ _taints: dict[int, weakref.ref[Taint]] = {}
 def mark(
     tensor: torch.Tensor, await_verdict: Callable[[], None], error: Callable[[], Exception]
 ) -> Taint:
-    """Make each use of the tensor wait for the verdict, and then raise unless it is cleared."""
+    """Make each use of the tensor wait until it is known whether the abort has changed it.
+
+    ``await_verdict`` does that waiting. The use then raises, unless the tensor has been cleared.
+    """
     made = Taint(type(tensor), await_verdict, error)
     _taints[id(made)] = weakref.ref(made, functools.partial(_taints.pop, id(made)))
     _guard_saves()
@@ -83,14 +86,14 @@ def is_marked(tensor: torch.Tensor) -> bool:
 
 
 def require_sound(tensors: Iterable[torch.Tensor]) -> None:
-    """Raise if one of the tensors holds garbage. This may wait for the verdict."""
+    """Raise if one of the tensors holds garbage. This may wait until that is known."""
     for tensor in tensors:
         if found := _standing_taint(tensor):
             raise found.error()
 
 
 def _standing_taint(tensor: torch.Tensor) -> Taint | None:
-    """Wait for the verdict, and return the tensor's taint if it still holds garbage."""
+    """Wait until it is known whether the tensor holds garbage, and return its taint if it does."""
     found: Taint | None = vars(tensor).get(_TAINT)
     if found is None:
         return None

@@ -38,7 +38,10 @@ class Quarantine:
         self.has_garbage = False
 
     def enclose(self) -> bool:
-        """Make every use of a live tensor wait for the verdict, and return whether any was new."""
+        """Make every use of a live tensor wait until it is known whether the abort has changed it.
+
+        Return whether any tensor was new to the quarantine.
+        """
         before = len(self._suspects)
         for tensor in samples.live_tensors(self._devices):
             if not garbage.is_marked(tensor):
@@ -69,7 +72,10 @@ class Quarantine:
         call.let_go()
 
     def lift(self) -> None:
-        """Clear every tensor, in region of ``read`` and ``decide``, if no work was stuck."""
+        """Make every tensor ordinary again, in place of ``read`` and ``decide``.
+
+        Call this if no work was stuck after all.
+        """
         suspects, self._suspects = self._suspects, []
         for tensor, _ in suspects:
             garbage.clear(tensor)
@@ -120,7 +126,10 @@ def _abandon_scaled_steps() -> None:
 
 
 def _reading_order(tensor: torch.Tensor) -> tuple[bool, bool, int]:
-    """Small tensors are read first, and then frozen weights, which have probably not changed."""
+    """Return a sort key that puts small tensors first, and then frozen weights.
+
+    Frozen weights have probably not changed.
+    """
     size = samples.size_of(tensor)
     is_frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
     return size > _SMALL, not is_frozen, size

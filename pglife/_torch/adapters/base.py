@@ -37,12 +37,13 @@ class Adapter:
 
     interface_variable: ClassVar[str] = ""  # the variable that chooses a network interface
     default_timeout: ClassVar[timedelta] = dist.constants.default_pg_timeout
-    connects_when_made: ClassVar[bool] = False  # Otherwise it connects at its first operation.
+    connects_when_made: ClassVar[bool] = False  # If false, it connects at its first operation.
     least_to_connect: ClassVar[timedelta] = timedelta()  # A shorter timeout is set only afterwards.
     has_watchdog: ClassVar[bool] = False  # It has a watchdog, whose timeouts `fault` reports.
     refuses_sharing: ClassVar[bool] = False  # It cannot run two ranks on one device.
     serves_one_device: ClassVar[bool] = False  # A group refuses tensors on any other device.
-    takes_any_store: ClassVar[bool] = False  # Otherwise its threads need a store that needs no GIL.
+    # If false, its threads need a store that works without the GIL.
+    takes_any_store: ClassVar[bool] = False
     shows_all_work: ClassVar[bool] = True  # A hook sees when each of its operations ends.
     sequence_counts_p2p: ClassVar[bool | None] = None  # It is None where that is not known.
     batches_by_thread: ClassVar[bool] = True  # An open batch takes in all the thread's later calls.

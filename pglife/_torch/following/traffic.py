@@ -1,8 +1,8 @@
 """Follows each operation from its launch to its wait, so that another thread can see who waits.
 
 Where torch has pre and post hooks, they report the launches, those from C++ too. Elsewhere
-``patches`` reports those from Python. So it does on an adopted group: torch forbids adding or
-removing a hook while another thread may be using the group.
+the wrappers of ``patching/world_patches.py`` report those from Python. They also do so on an
+adopted group, since torch forbids adding or removing a hook while another thread may be using it.
 
 Either way, a launch is a call of ``Traffic.before`` and one of ``Traffic.after``. These and
 ``Traffic.wait`` run on the user's thread during every collective, so they must stay cheap.
@@ -292,7 +292,8 @@ class Traffic:
         try:
             self._follow(lane, [operation], work)
         finally:
-            self.end_launch(thread)  # Only now, so that an abort sees the launch or its work.
+            # This comes last, so that an abort sees the launch or its work.
+            self.end_launch(thread)
         if lane.queued:
             lane.connections.update(lane.adapter.connections_for(operation, False))
             if not is_async:
