@@ -65,7 +65,7 @@ class ProtectedSetup(Setup):
         resources.default = followed.get(id(dist.group.WORLD))
         if resources.default:
             # A store in Python, or a server, lives only as long as something holds it.
-            resources.default.keep = self._users_store
+            resources.default.held = self._users_store
         self._users_store = None
         # A signal handler's exception is raised now, since later it would leave the world open.
         handlers.checkpoint()
