@@ -19,7 +19,7 @@ class Spoilt(Exception):
 def spoil(*tensors):
     for tensor in tensors:
         content = samples.sample(tensor)
-        garbage.mark(tensor, lambda: None, Spoilt).content = content
+        garbage.taint(tensor, lambda: None, Spoilt).content = content
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def model():
 def test_whatever_reads_the_values_raises(model, use):
     with pytest.raises((Spoilt, RuntimeError), match="^$|While copying"):
         use(model)
-    assert garbage.is_marked(model.bias) or garbage.is_marked(model.weight)
+    assert garbage.is_tainted(model.bias) or garbage.is_tainted(model.weight)
 
 
 def test_a_save_raises_before_it_opens_its_file(model, tmp_path):
@@ -68,7 +68,7 @@ def test_what_reads_no_values_works(model):
     assert (model.weight.shape, model.weight.numel(), len(model.bias)) == ((2, 3), 6, 2)
     assert isinstance(model.weight, nn.Parameter)
     assert "garbage" in repr(model.weight)
-    assert garbage.is_marked(model.weight)
+    assert garbage.is_tainted(model.weight)
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def _examine(report: _Examination, placement: Placement, timeout: float) -> None
     torch_support.prepare_torch()
     backend = opening.backend_from(Variables(os.environ))
     began = time.monotonic()
-    session = meet(placement, timeout, roster.Holding(gpus=hardware.identities(backend)))
+    session = meet(placement, timeout, roster.LocalFacts(gpus=hardware.identities(backend)))
     report.seconds_to_meet = time.monotonic() - began
     with session.resources:
         members = session.members.some(range(len(session.members)), timeout)

@@ -193,7 +193,7 @@ def _waited(job: Job, scope: Scope, symptom: Symptom) -> str:
     return f"rank {job.rank} waited {limit} in {symptom.doing}"
 
 
-def in_case(job: Job, scope: Scope, error: BaseException) -> Failure | None:
+def report_if_uncaught(job: Job, scope: Scope, error: BaseException) -> Failure | None:
     """Return what to report if ``error``, which a protected script is handling, ends the rank."""
     symptom = _symptom_behind(job, scope, error)
     if symptom and symptom.timed_out:

@@ -35,7 +35,7 @@ def cut(job: Job, outer: Scope, group: str, cause: Failure) -> None:
 def cut_unsettled(job: Job, scope: Scope, cause: Failure) -> None:
     """Cut each group on which a failed scope has left unmatched work, as that scope ends."""
     scopes = job.scopes
-    if any(each.groups.hold_the_thread() for each in scopes):
+    if any(each.groups.is_coalescing() for each in scopes):
         job.fail(scopes[0], cause)
     for outer, mark in zip(scopes, scope.marks, strict=False):
         for group in outer.groups.unsettled(mark):

@@ -40,7 +40,7 @@ def barrier_of(plan: Plan) -> Barrier:
 def agree(job: Job, parent: Scope, scope: Scope) -> Decision:
     """Meet the other ranks at a scope's entry. They must all have the same request."""
     plan = scope.plan
-    reusable = scope.groups.kept()
+    reusable = scope.groups.reusable_key()
     barrier = barrier_of(plan)
     # Once all have come here they have left the last stage, whose keys can go with this barrier.
     own_keys, common_keys = parent.take_leftover_keys()

@@ -89,10 +89,10 @@ class Job:
     scopes: Sequence[Scope] = ()  # the stack, less the scopes that this rank only passes through
     has_stopped: bool = False  # This rank has raised `Stopped`.
     # This is the token of the last failure that was raised to the user, on whichever thread.
-    told: str = ""
+    raised_token: str = ""
     # Any thread or signal handler may set these two, and nothing clears them. Of several signals,
     # it does not matter which is noted.
-    asked: int = 0  # the signal that has asked the job to stop
+    stop_signal: int = 0  # the signal that has asked the job to stop
     has_spread: bool = False  # The other ranks have been told of it.
     # Each thread writes its own entry in these.
     waits: dict[int, Waiting] = attrs.field(factory=dict)
@@ -120,7 +120,7 @@ class Job:
         return next((plan.name for plan in found), "world")
 
     def ask_to_stop(self, signal: int) -> None:
-        self.asked = self.asked or signal
+        self.stop_signal = self.stop_signal or signal
 
     # The stack
 
@@ -153,12 +153,12 @@ class Job:
         """Raise the error of an open scope's failure, if there is one."""
         if failure := self.failure:
             with self.lock:  # Another thread may have yet to start the aborts, and their alarms.
-                self.told = failure.token
+                self.raised_token = failure.token
             raise failure.error()
 
     def withhold(self) -> None:
         """Note that pglife has swallowed the error of ``check``, so the user has yet to see it."""
-        self.told = ""
+        self.raised_token = ""
 
     @contextlib.contextmanager
     def waiting(self, doing: str, **details: Any) -> Iterator[None]:

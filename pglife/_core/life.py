@@ -298,7 +298,7 @@ def _after_failure(
             with _holding(scope):
                 scope.is_passed_over = entry.is_passed_over(job, scope)
         if next_action is not NextAction.RETRY:
-            job.told = failure.token
+            job.raised_token = failure.token
         elif job.rank == plan.ranks[0]:
             message = "pglife: %s; starting attempt %d of %d."
             logger.warning(message, failure.headline, plan.attempt + 1, plan.attempts)

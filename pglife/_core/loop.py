@@ -146,7 +146,7 @@ class Loop:
         A finaliser calls this, so it never blocks.
         """
         self.left = True
-        stopping.suspect(self._job)
+        stopping.note_early_exit(self._job)
         self._job.alert()
 
     def tell_others(self) -> None:

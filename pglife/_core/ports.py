@@ -147,7 +147,7 @@ class Groups(Protocol):
 
     # These run on the thread that opened the scope.
 
-    def kept(self) -> str | None:
+    def reusable_key(self) -> str | None:
         """Return the key of a cached group to reuse, '' if none is needed, or None to refuse."""
 
     def shortage(self) -> str:
@@ -180,7 +180,7 @@ class Groups(Protocol):
     def unsettled(self, mark: Any, /) -> list[str]:
         """Return the keys of groups with work, since ``mark``, that the others will never match."""
 
-    def hold_the_thread(self) -> bool:
+    def is_coalescing(self) -> bool:
         """Return whether an open coalescing batch would swallow this thread's later collectives."""
 
     # These run on any thread.

@@ -16,15 +16,15 @@ def spread(job: Job) -> None:
 
     This runs on the liveness thread, which tries again at its next turn if the store is silent.
     """
-    if not job.asked or job.has_spread or job.failure:
+    if not job.stop_signal or job.has_spread or job.failure:
         return
     key = keys.stop(job.key)
-    mine = b"%d %d" % (job.asked, job.rank)
+    mine = b"%d %d" % (job.stop_signal, job.rank)
     with contextlib.suppress(StoreLost):
         if job.store.call(ops.claim(key, mine), within=BRIEFLY / 2) == [mine]:
             job.store.call(*job.notify(range(job.size)), within=BRIEFLY / 2)
             message = "pglife: rank %d got %s, so the job stops at its next step or stage."
-            logger.warning(message, job.rank, signal_name(job.asked))
+            logger.warning(message, job.rank, signal_name(job.stop_signal))
         job.has_spread = True
 
 
@@ -40,15 +40,19 @@ def votes(job: Job) -> list[str]:
 
     Inside a ``keep`` loop there is none, because that loop stops the job once it has saved.
     """
-    return voting.stop(job.asked) if job.asked and not any(s.keeps for s in job.scopes) else []
+    return (
+        voting.stop(job.stop_signal)
+        if job.stop_signal and not any(s.keeps for s in job.scopes)
+        else []
+    )
 
 
-def suspect(job: Job) -> None:
+def note_early_exit(job: Job) -> None:
     """Count the open stages as cut short, if a loop was left after a signal that the user handles.
 
     The user's handler may have set a flag, which made the loop end early.
     """
-    if job.asked and not job.has_stopped and job.user_handles(job.asked):
+    if job.stop_signal and not job.has_stopped and job.user_handles(job.stop_signal):
         for scope in job.scopes:
             scope.is_cut_short = True
 

@@ -241,7 +241,7 @@ class ScopeResources:
 
     # The steps of the port that depend on the kind of scope
 
-    def kept(self) -> str | None:
+    def reusable_key(self) -> str | None:
         return self.setup.reusable_key()
 
     def shortage(self) -> str:
@@ -278,7 +278,7 @@ class ScopeResources:
     def unsettled(self, mark: Mark, /) -> list[str]:
         return self.group_set.unsettled(mark)
 
-    def hold_the_thread(self) -> bool:
+    def is_coalescing(self) -> bool:
         return self.group_set.has_open_batch()
 
     def fault(self) -> Fault | None:

@@ -71,7 +71,9 @@ class Launcher:
         seconds = time.monotonic() - since
         if seconds < timing.straggling_signal:
             return True
-        if seconds > job.grace or not (job.asked or self.heard & _STOP_SIGNALS or is_saving()):
+        if seconds > job.grace or not (
+            job.stop_signal or self.heard & _STOP_SIGNALS or is_saving()
+        ):
             return False
         if not self._has_warned:
             self._has_warned = True

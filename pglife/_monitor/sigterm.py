@@ -32,7 +32,7 @@ class Sigterm:
     def is_pending(self) -> bool:
         """Return whether the process lives only because pglife has caught the signal."""
         job = self._job
-        has_come = job.asked and (self._has_come or job.asked == signal.SIGTERM)
+        has_come = job.stop_signal and (self._has_come or job.stop_signal == signal.SIGTERM)
         return bool(has_come) and not (job.has_stopped or job.user_handles(signal.SIGTERM))
 
     @property

@@ -17,7 +17,7 @@ from pglife._rendezvous.ancestry import this_process
 from pglife._rendezvous.leader import PortTaken
 from pglife._rendezvous.meeting import meet
 from pglife._rendezvous.placement import Placement
-from pglife._rendezvous.roster import Holding
+from pglife._rendezvous.roster import LocalFacts
 from pglife._rendezvous.values import Variables
 from pglife._torch import backends, creation, init_call
 from pglife._torch.init_call import InitCall
@@ -56,7 +56,7 @@ def prepare(given: dict[str, Any], launched: dict[str, str], worlds: int) -> Pro
         opening.logger.warning("pglife: %s", placement.warning)
     opening.warn_a_helper(placement, worlds)
     try:
-        session = meet(placement, patience, Holding(worlds=worlds), posting)
+        session = meet(placement, patience, LocalFacts(worlds=worlds), posting)
     except PortTaken as error:  # Scripts catch torch's error, and try another port.
         raise dist.DistNetworkError(f"{error} (EADDRINUSE: address already in use)") from None
     except RendezvousError as error:

@@ -113,7 +113,7 @@ class ProtectedWorld(Runtime):
         if failure := self.job.failure:
             self.announce(failure)
             self._before_raising()
-            self.job.told = failure.token
+            self.job.raised_token = failure.token
             raise failure.error() from None
 
     def _before_raising(self) -> None:
@@ -206,7 +206,7 @@ class ProtectedWorld(Runtime):
         """Describe an exit from here. ``error`` is being handled, and may yet be caught."""
         handling = None
         if error is not None and not (isinstance(error, SystemExit) or self.job.failure):
-            handling = blame.in_case(self.job, self.root, error)
+            handling = blame.report_if_uncaught(self.job, self.root, error)
             if handling and frames.is_transport_error(error) and _is_desertion(handling, self.job):
                 self._note_desertion(handling)
         return Exit(destroy=destroy, handling=handling, place=places.here())
@@ -221,7 +221,7 @@ class ProtectedWorld(Runtime):
         job = self.job
         self.setup.exit = how
         self.root.thread = threading.get_ident()
-        told = job.told
+        told = job.raised_token
         try:
             life.leave(job, self.root, None)
         except StageError:

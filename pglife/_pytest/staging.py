@@ -228,6 +228,6 @@ def world_is_whole() -> bool:
     It must be open, with no stage left open in it, no failure, no cut and no request to stop.
     """
     runtime = process.runtime
-    if runtime is None or runtime.open_stage or runtime.job.asked:
+    if runtime is None or runtime.open_stage or runtime.job.stop_signal:
         return False
     return not (runtime.job.failure or runtime.job.stack[0].cuts)

@@ -19,14 +19,14 @@ from pglife._rendezvous.rendezvous import Session
 def meet(
     placement: Placement,
     timeout: float,
-    holding: roster.Holding,
+    local_facts: roster.LocalFacts,
     posting: postings.Posting | None = None,
 ) -> Session:
     """Block until every rank has come, for at most ``timeout`` seconds."""
     deadline = time.monotonic() + timeout
     posting = posting or postings.posting_for(placement)
     role = Leader if placement.rank == 0 else Follower
-    session = role(placement, posting, timeout, deadline, holding).run()
+    session = role(placement, posting, timeout, deadline, local_facts).run()
     one_host = session.members.summary.may_narrow
     if session.members.summary.is_settled:
         return session
@@ -34,4 +34,4 @@ def meet(
     session.abandon(deadline)
     host = "127.0.0.1" if one_host and placement.server == "pglife" else placement.host
     known = attrs.evolve(session.placement, one_host=one_host, is_one_host_a_guess=False, host=host)
-    return role(known, posting, timeout, max(deadline, time.monotonic() + 1), holding).run()
+    return role(known, posting, timeout, max(deadline, time.monotonic() + 1), local_facts).run()

@@ -96,7 +96,7 @@ class Rendezvous(abc.ABC):
         posting: postings.Posting | None,
         timeout: float,
         deadline: float,
-        holding: roster.Holding,
+        local_facts: roster.LocalFacts,
     ) -> None:
         self.placement = placement
         self.posting = posting
@@ -115,7 +115,7 @@ class Rendezvous(abc.ABC):
             local_rank=placement.local_rank,
             is_narrow=placement.one_host,
             may_narrow=placement.may_narrow,
-            **attrs.asdict(holding),
+            **attrs.asdict(local_facts),
         )
         self.where = (
             show_address((placement.host, placement.port))

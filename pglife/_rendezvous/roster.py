@@ -15,7 +15,7 @@ PROTOCOL = 9
 
 
 @attrs.frozen(kw_only=True)
-class Holding:
+class LocalFacts:
     """The GPUs that a rank has and wants, and its count of worlds, as it reports them to meet."""
 
     gpus: tuple[str, ...] = attrs.field(default=(), converter=as_strings)  # the GPUs that it sees

@@ -170,7 +170,7 @@ class _SnapshotPickler(pickle.Pickler):
             return "mesh", _describe(value)
         if not issubclass(kind, torch.Tensor):
             return None
-        if self._is_trial and garbage.is_marked(value):
+        if self._is_trial and garbage.is_tainted(value):
             return "garbage"  # A retry is about to load its record into this tensor.
         is_plain = kind is torch.Tensor and tensors.is_dense(value) and not vars(value)
         if is_plain and id(value) not in self._rows:

@@ -18,7 +18,7 @@ from pglife._rendezvous.ancestry import this_process
 from pglife._rendezvous.locating import place
 from pglife._rendezvous.meeting import meet
 from pglife._rendezvous.placement import Placement
-from pglife._rendezvous.roster import Holding
+from pglife._rendezvous.roster import LocalFacts
 from pglife._rendezvous.values import Variables
 from pglife._text import shown
 from pglife._torch import backends, creation, registry
@@ -72,13 +72,13 @@ def prepare(
     warn_a_helper(placement, worlds)
     assert settings.rendezvous_timeout
     device = hardware.device_in_use(backend) if adopted else None
-    holding = Holding(
+    local_facts = LocalFacts(
         gpus=hardware.identities(backend),
         gpus_wanted=options.devices_per_rank or 1,
         device=device,
         worlds=worlds,
     )
-    session = meet(placement, settings.rendezvous_timeout, holding, posting)
+    session = meet(placement, settings.rendezvous_timeout, local_facts, posting)
     if adopted:
         # The user's server lives only as long as something refers to it.
         session.resources.callback([registry.default_store()].clear)

@@ -59,7 +59,7 @@ class _Reporter:
         job = self._job
         is_victim = frames.is_transport_error(error)
         if is_victim and job.failure:
-            job.told = job.failure.token
+            job.raised_token = job.failure.token
             error = job.failure.error().with_traceback(trace)
         self.fatal = error
         cause = cause_of(error)
@@ -191,7 +191,7 @@ class Process:
 
     def shut_down(self) -> None:
         """Close a world that no block owns. A failure that the user has seen is not raised."""
-        told = self.runtime.job.told if self.runtime else ""
+        told = self.runtime.job.raised_token if self.runtime else ""
         try:
             self.close(None)
         except StageError as error:
@@ -239,7 +239,7 @@ class Process:
         if blame.is_success(fatal) and (scope := runtime.open_stage):
             name = scope.plan.name
             fatal = UsageError(f"the process exited with stage {shown(name)} open. Leave it first.")
-        told = runtime.job.told
+        told = runtime.job.raised_token
         is_failing = not blame.is_success(reporter.fatal or sys.exc_info()[1])
         try:
             self.close(fatal)

@@ -204,7 +204,7 @@ def test_another_forked_child_can_still_be_terminated(jobs):
             leaks.until(Path("up").exists, "the child")
             child.terminate()
             child.join(60)
-        return child.exitcode, runtime_here().job.asked
+        return child.exitcode, runtime_here().job.stop_signal
 
     assert jobs.run(program, 1) == [(-signal.SIGTERM, 0)]
 

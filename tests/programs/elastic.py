@@ -23,5 +23,5 @@ with pglife.stage("train", resume="run") as stage:
         print(f"step {step} on {stage.size}.", flush=True)
         if step == 2:
             Path("held").touch()
-            leaks.until(lambda: training.runtime_here().job.asked, "the signal")
+            leaks.until(lambda: training.runtime_here().job.stop_signal, "the signal")
 print(f"weight {model.module.weight.item()}")

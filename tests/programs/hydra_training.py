@@ -42,7 +42,7 @@ class Preemption(logging.Handler):
         if record.getMessage() == f"step {os.environ['PAUSE']}":
             print("paused", flush=True)
             for _ in range(6000):
-                if not pglife.current()._runtime.job.asked:
+                if not pglife.current()._runtime.job.stop_signal:
                     time.sleep(0.01)
 
 

@@ -136,7 +136,7 @@ class RecordStore:
 
     def own_votes(self):
         self._is_due |= self._rank.rank == 0 and self.done == self._save_at
-        return voting.stop(self._rank.job.asked) + [voting.SAVE] * self._is_due
+        return voting.stop(self._rank.job.stop_signal) + [voting.SAVE] * self._is_due
 
     def act(self, votes, *, now):
         self._is_due = not now and (self._is_due or voting.SAVE in votes)

@@ -85,7 +85,7 @@ class Groups:
         self.bridge = None  # of ranks from several parts
         self.writer = None  # the thread that is writing a record
 
-    def kept(self):
+    def reusable_key(self):
         if not self._reuse:
             return None
         group = self._rank.kept.get(self._plan.members)
@@ -180,7 +180,7 @@ class Groups:
         is_unsettled = group and group.is_broken and not (group.cut_by or self._is_aborted)
         return [group.key] if is_unsettled else []
 
-    def hold_the_thread(self):
+    def is_coalescing(self):
         return False
 
     def fault(self):

@@ -25,7 +25,7 @@ from pglife._errors import StageError
 from pglife._monitor import watcher
 from pglife._rendezvous import follower, leader, rendezvous, summaries
 from pglife._rendezvous.placement import Placement
-from pglife._rendezvous.roster import Holding
+from pglife._rendezvous.roster import LocalFacts
 from pglife._store import wire
 from pglife._store.client import slack_for
 from pglife._text import pack_ranks
@@ -106,7 +106,9 @@ class Rank:
     """Its store, links, threads and groups, as the core takes them, and its watcher's sampler."""
 
     is_spoilt, slack = False, 0.0
-    kept = fault = mark = await_background = tear_down = drain = hold_the_thread = lambda _: None
+    reusable_key = fault = mark = await_background = tear_down = drain = is_coalescing = lambda _: (
+        None
+    )
     await_queued = lambda _: None  # noqa: E731
     shortage = advice = lambda _: ""
     set_up = close = abort = tidy = lambda *_, **__: None
@@ -234,7 +236,7 @@ class Rank:
         place = Placement(source="torchrun", rank=self.rank, size=size, local_rank=self.rank % GPUS)
         place = attrs.evolve(place, host="10.0.0.1", port=29500, server="launcher")
         host = f"node{self.rank // GPUS:05}"
-        gpus = Holding(gpus=[f"GPU-{host}-{index:026}" for index in range(GPUS)])
+        gpus = LocalFacts(gpus=[f"GPU-{host}-{index:026}" for index in range(GPUS)])
         role = follower.Follower if self.rank else leader.Leader
         meeting = role(place, None, TIMEOUT, TIMEOUT, gpus)
         meeting.me = attrs.evolve(meeting.me, host=host, machine=host)

@@ -128,7 +128,7 @@ def main(folder, hold_at="-1"):
             from tests.support import leaks, training
 
             open(mark, "w").close()
-            leaks.until(lambda: training.runtime_here().job.asked, "the signal")
+            leaks.until(lambda: training.runtime_here().job.stop_signal, "the signal")
 
     digest = run(folder, after_step, None)
     os.write(1, f"result {pglife.current().rank} {digest}\n".encode())

@@ -99,7 +99,7 @@ class Release:
     def _error_for_garbage(self, failure: Failure) -> Exception:
         """Return what a thread raises, while the stage is open, where it would have got garbage."""
         self._at_garbage()
-        self._job.told = failure.token
+        self._job.raised_token = failure.token
         return failure.error()
 
     def _begin(self) -> Completion | None:

@@ -64,7 +64,7 @@ class Group(NamedTuple):
         return found
 
 
-def few(groups: Iterable[Group]) -> list[Group]:
+def merged_to_fit(groups: Iterable[Group]) -> list[Group]:
     """Merge the groups of the deepest folders into their parents', until they fit in a record."""
     found = set(groups)
     while len(found) > _MOST_GROUPS:

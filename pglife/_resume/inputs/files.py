@@ -136,10 +136,10 @@ class Files:
         for path, start in list(activity.appended.items()):
             is_checked = is_finished and self._counts(path) and not filenames.is_log(path)
             found |= _appended(path, start, is_checked=is_checked)
-        for group in file_sets.few(list(activity.more_read)):
+        for group in file_sets.merged_to_fit(list(activity.more_read)):
             found |= self._of_group(group)
         if is_over:
-            for group in file_sets.few(list(activity.more_written)):
+            for group in file_sets.merged_to_fit(list(activity.more_written)):
                 found |= self._of_group(group, is_written=True)
         return found | self._of_patterns(named, written) | self._of_modules()
 
@@ -237,14 +237,14 @@ class Files:
 
     def _counts_unopened(self, path: str) -> bool:
         """Return whether a path counts if the stage has only named, listed or tested for it."""
-        return self._counts(path) and not sampling.is_passed_over(path)
+        return self._counts(path) and not sampling.is_ignored(path)
 
     def _counts_as_input(self, path: str) -> bool:
         """Return whether a file that was read counts.
 
         A log does, unless the job is still writing it.
         """
-        is_running_log = sampling.is_passed_over(path) and self._is_new(path)
+        is_running_log = sampling.is_ignored(path) and self._is_new(path)
         return self._counts(path) and not is_running_log
 
     def _counts_as_output(self, path: str) -> bool:
@@ -252,7 +252,7 @@ class Files:
 
         A log does not, nor does an open file like ``job.out``.
         """
-        is_printed_to = sampling.is_passed_over(path) and _is_open(path)
+        is_printed_to = sampling.is_ignored(path) and _is_open(path)
         return self._counts(path) and not (filenames.is_log(path) or is_printed_to)
 
     def _is_new(self, path: str) -> bool:

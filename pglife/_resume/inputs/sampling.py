@@ -108,10 +108,10 @@ def matches_of(pattern: str) -> list[str]:
     # The glob asks for files that are usually ignored, so here they count.
     if filenames.is_unlisted(os.path.basename(pattern)):
         return sorted(itertools.filterfalse(filenames.is_bookkeeping, found))
-    return sorted(itertools.filterfalse(is_passed_over, found))
+    return sorted(itertools.filterfalse(is_ignored, found))
 
 
-def is_passed_over(path: str) -> bool:
+def is_ignored(path: str) -> bool:
     """Return whether the file is ignored where a stage only names it, or lists its folder."""
     return filenames.is_bookkeeping(path) or filenames.is_unlisted(os.path.basename(path))
 

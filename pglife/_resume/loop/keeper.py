@@ -290,7 +290,7 @@ class Keeper:
             return []  # The user still holds an inner loop's iterator from an earlier step.
         if self._attempt.membership.member == 0 and not writer.is_writing:
             schedule.is_due |= schedule.has_come(writer.writing_time)
-        votes = voting.stop(self._job.asked)
+        votes = voting.stop(self._job.stop_signal)
         if schedule.is_due:
             votes.append(voting.SAVE)
         if votes and not self._is_saved and self._must_wait(cursor):
@@ -404,7 +404,7 @@ class Keeper:
             "own": inner and inner.own_state(),
             "top": {**self._top, "own": None} if inner else None,
             "nests": self.phase is not LoopPhase.BETWEEN_FLAT,
-            "is_periodic": not (is_over or self._job.asked),
+            "is_periodic": not (is_over or self._job.stop_signal),
             "settings": self._holdings.settings,
             "wrappers": self._ddp_state.state(is_over=is_over),
         }

@@ -122,9 +122,9 @@ class Restorer:
         try:
             items = cursor.go_on(saved, own, self._replay_callback(saved["index"]), checks=checks)
         except Misfit as error:
-            if not job.asked:
+            if not job.stop_signal:
                 raise self.other_data(str(error)) from None
-        votes = steps.tell(job, self._scope, "replay", "lockstep", voting.stop(job.asked))
+        votes = steps.tell(job, self._scope, "replay", "lockstep", voting.stop(job.stop_signal))
         if signal := voting.signal_in(votes):
             raise stopping.stopped(job, signal)
         return items
@@ -143,7 +143,7 @@ class Restorer:
                 message = "pglife: stage %s has passed over %d of the %d steps that were done."
                 logger.warning(message, shown(self._scope.plan.name), count, total)
             self._job.check()
-            return not self._job.asked
+            return not self._job.stop_signal
 
         return report
 

@@ -46,7 +46,7 @@ class Taint:
     """What is noted on a tensor that holds garbage, or may turn out to."""
 
     own_class: type
-    await_verdict: Callable[[], None]  # It returns once it is known which tensors changed.
+    await_checksums: Callable[[], None]  # It returns once it is known which tensors changed.
     error: Callable[[], Exception]
     content: bytes | None = None  # a sample of the garbage, if it could be read
     source: "Taint | None" = None  # the taint of the tensor of which this one is a view
@@ -59,14 +59,14 @@ class Taint:
 _taints: dict[int, weakref.ref[Taint]] = {}
 
 
-def mark(
-    tensor: torch.Tensor, await_verdict: Callable[[], None], error: Callable[[], Exception]
+def taint(
+    tensor: torch.Tensor, await_checksums: Callable[[], None], error: Callable[[], Exception]
 ) -> Taint:
     """Make each use of the tensor wait until it is known whether the abort has changed it.
 
-    ``await_verdict`` does that waiting. The use then raises, unless the tensor has been cleared.
+    ``await_checksums`` does that waiting. The use then raises, unless the tensor has been cleared.
     """
-    made = Taint(type(tensor), await_verdict, error)
+    made = Taint(type(tensor), await_checksums, error)
     _taints[id(made)] = weakref.ref(made, functools.partial(_taints.pop, id(made)))
     _guard_saves()
     vars(tensor)[_TAINT] = made
@@ -81,7 +81,7 @@ def clear(tensor: torch.Tensor) -> None:
         vars(tensor).pop(_TAINT, None)
 
 
-def is_marked(tensor: torch.Tensor) -> bool:
+def is_tainted(tensor: torch.Tensor) -> bool:
     return _TAINT in vars(tensor)
 
 
@@ -97,10 +97,10 @@ def _standing_taint(tensor: torch.Tensor) -> Taint | None:
     found: Taint | None = vars(tensor).get(_TAINT)
     if found is None:
         return None
-    found.await_verdict()
-    if is_marked(tensor) and _is_overwritten(tensor, found):
+    found.await_checksums()
+    if is_tainted(tensor) and _is_overwritten(tensor, found):
         clear(tensor)
-    return found if is_marked(tensor) else None
+    return found if is_tainted(tensor) else None
 
 
 def _is_overwritten(tensor: torch.Tensor, found: Taint) -> bool:
@@ -182,7 +182,7 @@ def _assign(setter: Any, tensor: torch.Tensor, value: object, run: Callable[[], 
     """Set a property. With ``data``, the tensor becomes what the value is."""
     run()
     if setter.__self__.__name__ == "data" and isinstance(value, torch.Tensor):
-        if is_marked(value):
+        if is_tainted(value):
             _pass_on(value, tensor)
         else:
             clear(tensor)
@@ -192,9 +192,9 @@ def _pass_on(source: torch.Tensor, view: torch.Tensor) -> bool:
     """Taint ``view`` if it shares the memory of ``source``, and return whether it does."""
     if samples.memory_of(view) != samples.memory_of(source):
         return False
-    if not is_marked(view):
+    if not is_tainted(view):
         found: Taint = vars(source)[_TAINT]
-        made = mark(view, found.await_verdict, found.error)
+        made = taint(view, found.await_checksums, found.error)
         made.content = samples.sample(view)
         made.source = found
     return True

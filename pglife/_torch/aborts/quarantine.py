@@ -25,11 +25,11 @@ class Quarantine:
     def __init__(
         self,
         devices: Collection[torch.device],
-        await_verdict: Callable[[], None],
+        await_checksums: Callable[[], None],
         error: Callable[[], Exception],
     ) -> None:
         self._devices = devices
-        self._await_verdict = await_verdict
+        self._await_checksums = await_checksums
         self._error = error
         self._suspects: list[tuple[torch.Tensor, garbage.Taint]] = []
         self._before: dict[object, int] = {}  # checksums, by the region of each suspect
@@ -44,8 +44,8 @@ class Quarantine:
         """
         before = len(self._suspects)
         for tensor in samples.live_tensors(self._devices):
-            if not garbage.is_marked(tensor):
-                taint = garbage.mark(tensor, self._await_verdict, self._error)
+            if not garbage.is_tainted(tensor):
+                taint = garbage.taint(tensor, self._await_checksums, self._error)
                 self._suspects.append((tensor, taint))
         return len(self._suspects) > before
 
@@ -93,7 +93,7 @@ class Quarantine:
             else:
                 taint.content = samples.sample(tensor)
                 self.has_garbage = True
-        sound = {id(tensor) for tensor, _ in suspects if not garbage.is_marked(tensor)}
+        sound = {id(tensor) for tensor, _ in suspects if not garbage.is_tainted(tensor)}
         with torch._C.DisableTorchFunctionSubclass():
             for tensor, _ in suspects:
                 if tensor.is_leaf and tensor.requires_grad:
