@@ -255,7 +255,7 @@ class Rank:
             symptom_of=lambda error: None,
         )
         life.enter(self.job, self._scope(keys.world(invitation.key), "world", TIMEOUT))
-        watcher.Watcher(self.job, self, self, None)
+        watcher.Watcher(self.job, self, self, None, lambda report: None)
         while self.clock.now < self.cluster.free_at + 3 * HOP:  # the watchers' first look counts
             self.clock.sleep(self.cluster.free_at + 4 * HOP - self.clock.now)
 
