@@ -18,7 +18,8 @@ from pglife._diagnostics import report
 from pglife._errors import StageError, UsageError
 from pglife._text import shown
 
-# A rank that leaves a scope states this at the next entry, where others state their request.
+# A rank that leaves a scope gives this as its request for the next entry inside that scope, so that
+# it differs from that of any rank which enters a stage instead.
 LEAVING = "leaving"
 # This is the result of a barrier after which nobody connects, because a rank has given up.
 WITHDRAWN = b"withdrawn"
@@ -39,7 +40,7 @@ def barrier_of(plan: Plan) -> Barrier:
 def agree(job: Job, parent: Scope, scope: Scope) -> Decision:
     """Meet the other ranks at a scope's entry. They must all have the same request."""
     plan = scope.plan
-    reusable = scope.groups.kept()
+    reusable = scope.groups.reusable_key()
     barrier = barrier_of(plan)
     # Once all have come here they have left the last stage, whose keys can go with this barrier.
     own_keys, common_keys = parent.take_leftover_keys()

@@ -27,7 +27,8 @@ class _Hurry(float):
     """A number of seconds that ``Job.call`` does not stretch to ``Job.pause``."""
 
 
-BRIEFLY: float = _Hurry(1)  # The store gets this long where someone is already out of patience.
+# This is the time limit for a call of the store that must not hold its thread up.
+BRIEFLY: float = _Hurry(1)
 SUCCESS = b"ok "  # A verdict of success is this, followed by the last rank to finish.
 
 
@@ -88,9 +89,10 @@ class Job:
     scopes: Sequence[Scope] = ()  # the stack, less the scopes that this rank only passes through
     has_stopped: bool = False  # This rank has raised `Stopped`.
     # This is the token of the last failure that was raised to the user, on whichever thread.
-    told: str = ""
-    # Any thread or signal handler may set these. Nothing clears them, and any signal will do.
-    asked: int = 0  # the signal that has asked the job to stop
+    raised_token: str = ""
+    # Any thread or signal handler may set these two, and nothing clears them. Of several signals,
+    # it does not matter which is noted.
+    stop_signal: int = 0  # the signal that has asked the job to stop
     has_spread: bool = False  # The other ranks have been told of it.
     # Each thread writes its own entry in these.
     waits: dict[int, Waiting] = attrs.field(factory=dict)
@@ -118,7 +120,7 @@ class Job:
         return next((plan.name for plan in found), "world")
 
     def ask_to_stop(self, signal: int) -> None:
-        self.asked = self.asked or signal
+        self.stop_signal = self.stop_signal or signal
 
     # The stack
 
@@ -151,12 +153,12 @@ class Job:
         """Raise the error of an open scope's failure, if there is one."""
         if failure := self.failure:
             with self.lock:  # Another thread may have yet to start the aborts, and their alarms.
-                self.told = failure.token
+                self.raised_token = failure.token
             raise failure.error()
 
     def withhold(self) -> None:
         """Note that pglife has swallowed the error of ``check``, so the user has yet to see it."""
-        self.told = ""
+        self.raised_token = ""
 
     @contextlib.contextmanager
     def waiting(self, doing: str, **details: Any) -> Iterator[None]:
@@ -180,15 +182,13 @@ class Job:
 
     @property
     def pause(self) -> float:
-        """The seconds for which the store's host may stand still, however short a stage's limits
-        are.
-        """
+        """Return how many seconds the store may take to answer, even under a shorter timeout."""
         return max(self.grace / 3, 1.0)
 
     def call(self, *requests: Op, within: float) -> list[Any]:
         """Send requests to the store and return its replies.
 
-        Its loss is raised as a ``StageError``.
+        If the store is lost or does not answer in time, this raises a ``StageError``.
         """
         within = within if isinstance(within, _Hurry) else max(within, self.pause)
         try:
