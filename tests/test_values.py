@@ -230,6 +230,16 @@ def differences(inputs):
     return "".join(files.difference(each, {}, is_unfinished=False) for each in inputs.values())
 
 
+def test_a_folder_that_is_only_synced_is_no_input(tmp_path):
+    found = files.Files(counts_code=False)
+    with contextlib.ExitStack() as undo:
+        found.activity.start(undo)
+        os.close(os.open(tmp_path, os.O_RDONLY))
+    assert list(found.activity.read) == [str(tmp_path)]
+    os.utime(tmp_path, (1, 1))  # Another team adds its record.
+    assert found.inputs({}, is_over=True, is_finished=True) == {}
+
+
 @pytest.mark.parametrize("is_named", [True, False], ids=["a folder", "files that it reads"])
 def test_a_file_beyond_the_sample_counts_by_content(small_limits, is_named):
     last = small_limits

@@ -324,7 +324,8 @@ class Resuming:
             if lost := earlier():
                 self._fail(lost, lost)
             else:
-                protocol.write(draft, self.groups.rank, len(self.groups.ranks))
+                with watching.paused():
+                    protocol.write(draft, self.groups.rank, len(self.groups.ranks))
         except Exception as error:
             self._fail(error, self._unwritten(error))
         finally:

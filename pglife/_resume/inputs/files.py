@@ -23,7 +23,7 @@ import attrs
 from pglife._resume.inputs import file_sets, filenames, kinds, sampling, watching
 from pglife._resume.inputs.file_sets import Group
 from pglife._resume.inputs.kinds import Input, Inputs
-from pglife._resume.inputs.sampling import FOLDER, MISSING
+from pglife._resume.inputs.sampling import MISSING
 from pglife._text import shown
 
 _OUTPUT = re.compile(
@@ -262,13 +262,14 @@ class Files:
 
     def _of_read(self, path: str) -> Inputs:
         """Return the input for a file that was read, unless it is gone or is a folder."""
+        if not os.path.exists(path) or os.path.isdir(path):  # A folder is opened to be synced.
+            return {}
         if path not in self._read:
             opened = self.activity.read.get(path)
             is_edited = opened and opened != watching.version_of(path)
             digest = "edited while the stage ran" if is_edited else sampling.digest_of_file(path)
             self._read[path] = Input(kinds.READ, digest, name_of(path))
-        is_there = self._read[path].digest != FOLDER and os.path.exists(path)
-        return {_title(path): self._read[path]} if is_there else {}
+        return {_title(path): self._read[path]}
 
     def _of_folder(
         self, folder: str, how: Named, read: set[str], written: set[str], is_over: bool
