@@ -6,6 +6,8 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -35,11 +37,21 @@ def enter(namespace):
 
 @contextlib.contextmanager
 def own_tmp():
-    """Give this process an empty /tmp of its own, as a container has, until the block ends."""
+    """Give this process a /tmp of its own, as a container has, until the block ends.
+
+    It is empty, but for the checkout and the environment if they lie there.
+    """
     libc = ctypes.CDLL(None, use_errno=True)
     assert libc.unshare(_NEW_MOUNTS) == 0
     assert libc.mount(None, b"/", None, 0x44000, None) == 0  # Later mounts are then private.
+    needed = {str(Path(__file__).resolve().parents[2]), os.path.realpath(sys.prefix)}
+    hidden = {each: os.open(each, os.O_PATH) for each in sorted(needed) if each.startswith("/tmp/")}
     assert libc.mount(b"tmpfs", b"/tmp", b"tmpfs", 0, None) == 0
+    for path, descriptor in hidden.items():
+        os.makedirs(path, exist_ok=True)
+        source, bind_recursively = f"/proc/self/fd/{descriptor}".encode(), 0x5000
+        assert libc.mount(source, os.fsencode(path), None, bind_recursively, None) == 0
+        os.close(descriptor)
     try:
         yield
     finally:
