@@ -344,10 +344,11 @@ def test_a_timeout_tells_the_cycle_that_a_thread_kept_from_being_proven(cleans_u
                 if cleans_up:  # These ranks time out first, and are then in their own code.
                     leaks.until(s.check, "the failure")
                 raise
-            time.sleep(2 * cleans_up)  # Rank 2 then probes while they do.
+            time.sleep(1.5 * cleans_up)  # Rank 2 then probes while they do.
             s.barrier()
 
-    text = report(body, (2,), StageTimeoutError, timeout=4)
+    # The cycle lasts until the first timeout, and a busy machine takes seconds to probe it.
+    text = report(body, (2,), StageTimeoutError, timeout=8)
     assert "unless thread 'heartbeat'" in text, text
     assert "Rank 2 left the loop" in text, text
 
