@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import pglife
 from pglife import UsageError
 from tests.multiproc.test_protect import protected
-from tests.support import healthy, leaks
+from tests.support import healthy, leaks, training
 from tests.support.runs import SPIES, ask_to_stop, stopped
 from tests.support.training import caught, runtime_here, total
 
@@ -37,6 +37,9 @@ def ending_of(process):
 
 @pytest.mark.parametrize("name", healthy.PROGRAMS)
 def test_a_healthy_program_ends_as_it_does_alone(jobs, name):
+    if training.RELEASE < (2, 9) and name.endswith(("in_a_calls_options", "that_is_set_later")):
+        pytest.skip("this torch ignores that timeout, so the program hangs alone too")
+
     def start(wrap, folder):
         def program():
             os.chdir(folder)
