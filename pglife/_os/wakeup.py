@@ -19,7 +19,7 @@ class Wakeup:
         self.reader.setblocking(False)
         self._writer.setblocking(False)
         with contextlib.suppress(BlockingIOError):
-            self.reader.recv(1 << 20)  # These signals came before this world.
+            self.reader.recv(1 << 20)  # This drops the signals that came between two worlds.
         self._previous: int | None = None
         self._counts = collections.Counter[int]()
         self._lock = threading.RLock()
@@ -80,7 +80,7 @@ class Wakeup:
             _left_open[os.getpid()] = self.reader, self._writer
 
     def _give_back(self) -> bool:
-        """Put the previous descriptor back, and return whether nobody can still hold this one."""
+        """Put the previous descriptor back, and return whether this one is safe to close."""
         try:
             current = signal.set_wakeup_fd(self._still_open())
         except ValueError:  # Only the main thread can unset the descriptor.
@@ -89,7 +89,7 @@ class Wakeup:
             return True
         # Whoever has taken the descriptor since may have saved this one, to put it back later.
         signal.set_wakeup_fd(current)
-        return current == -1
+        return current == -1  # An event loop that has closed leaves none set, and holds none.
 
 
 # By process, these are the sockets that had to stay open. The next world takes them over.
