@@ -26,11 +26,12 @@ class SamplerStage(NamedTuple):
     ranks: Sequence[int]  # the members' job ranks
 
 
-# By each sampler's id, this has the stage that it took its numbers from, or None if it was given
-# both, and a weak reference that removes the entry. It outlives a world.
+# A sampler's origin is the stage whose default group gave it its rank and size. It is None if the
+# user gave both. Each entry here, by the sampler's id, holds the origin and a weak reference that
+# removes the entry when the sampler is freed. The entries outlive a world.
 _origins: dict[int, tuple[SamplerStage | None, object]] = {}
 # A copy or an unpickled sampler is never built, so its origin is looked up by its rank and size.
-_origins_by_numbers: dict[tuple[object, object], SamplerStage | None] = {}
+_origins_by_numbers: dict[tuple[object, object], SamplerStage] = {}
 
 
 class Samplers:
@@ -64,10 +65,8 @@ class Samplers:
         forget = weakref.ref(sampler, functools.partial(_origins.pop, id(sampler)))
         origin = None if is_explicit else self._here()
         _origins[id(sampler)] = origin, forget
-        numbers = _numbers_of(sampler)
-        # Numbers that the user has once given may be meant in any copy.
-        if _origins_by_numbers.get(numbers, origin) is not None:
-            _origins_by_numbers[numbers] = origin
+        if origin is not None:
+            _origins_by_numbers[_numbers_of(sampler)] = origin
         self._follow(type(sampler))
 
     def _iterate(self, iterate: Callable[[Any], Any], sampler: Any) -> Any:
