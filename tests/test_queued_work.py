@@ -1,6 +1,8 @@
 """The parts of following a device's work that need no device."""
 
+import ctypes
 import queue
+import signal
 import sys
 import threading
 import time
@@ -10,6 +12,7 @@ import torch
 
 from pglife._os import stacks
 from pglife._os.alarm import Alarm
+from pglife._os.native_calls import libc
 from pglife._torch import frames
 from pglife._torch.following import recorder
 from pglife._torch.following.ledger import Ledger, family
@@ -75,7 +78,16 @@ def test_the_alarm_ends_a_process_that_holds_the_gil(jobs):
     process = jobs.rank(program)
     assert process.wait() == ALARMED
     assert "the reason, 100%s é" in process.output
-    assert "in program" in process.output
+    assert process.output.count("in program") == 1
+
+
+def test_the_alarm_aborts_even_if_printing_the_stacks_crashes(jobs):
+    def program():
+        Alarm(0.3, "the reason")
+        libc().signal(signal.SIGRTMAX - 1, ctypes.c_void_p(8))  # No code is at this address.
+        return sum(range(10**12))
+
+    assert jobs.rank(program).wait() == ALARMED
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ set that themselves.
 import ctypes
 import faulthandler
 import functools
+import math
 import os
 import signal
 import sys
@@ -15,8 +16,8 @@ import threading
 import time
 from typing import Any
 
-NativeCall = tuple[Any, ...]  # a C function, and its arguments as integers
-_SIGEV_SIGNAL = 0
+from pglife._os.native_calls import NativeCall, NativeCalls, libc
+
 _SIGEV_THREAD = 2
 _LONGEST_REASON = 8192  # bytes
 _BETWEEN_STEPS = 0.15  # seconds for the reason, and then for the stacks, to be printed
@@ -37,12 +38,6 @@ class _SigEvent(ctypes.Structure):
 @functools.cache
 def _librt() -> Any:
     return ctypes.CDLL("librt.so.1", use_errno=True)
-
-
-@functools.cache
-def libc() -> Any:
-    """Return the C library, with every other symbol that the process has loaded globally."""
-    return ctypes.CDLL(None)
 
 
 def _itimerspec(seconds: float) -> Any:
@@ -85,18 +80,38 @@ class KernelTimer:
         _librt().timer_delete(self._id)
 
 
+def _print_stacks_and_abort() -> NativeCalls:
+    """Return the calls that have every thread's stack printed, and end the process by SIGABRT.
+
+    faulthandler reads the frames of threads that are still running, so it can crash. That must not
+    look like a crash of the program, and a handler of SIGABRT must not print the stacks again.
+    """
+    for_stacks = signal.SIGRTMAX - 1
+    faulthandler.register(for_stacks, file=2)
+    abort = ctypes.cast(libc().abort, ctypes.c_void_p).value
+    return NativeCalls(
+        [
+            (libc().signal, signal.SIGABRT, signal.SIG_DFL),
+            (libc().signal, signal.SIGSEGV, abort),
+            (libc().signal, signal.SIGBUS, abort),
+            (libc().kill, os.getpid(), for_stacks),
+            (libc().usleep, int(_BETWEEN_STEPS * 1e6)),
+            (libc().abort,),
+        ]
+    )
+
+
 class Ending:
     """The timers that print a reason and the stacks, and then abort. They start stopped."""
 
     def __init__(self, reason: str = "") -> None:
         self._reason = ctypes.create_string_buffer(_LONGEST_REASON)
         self.give_reason(reason)
-        for_stacks = signal.SIGRTMAX - 1
-        faulthandler.register(for_stacks, file=2)
+        self._last_calls = _print_stacks_and_abort()
         self._timers = (
             KernelTimer.calling(libc().warnx, ctypes.addressof(self._reason)),
-            KernelTimer(_SigEvent(0, for_stacks, _SIGEV_SIGNAL)),
-            KernelTimer.calling(libc().abort),
+            KernelTimer.calling(libc().setcontext, self._last_calls.first),
+            KernelTimer.calling(libc().abort),  # Printing blocks if the output's pipe is full.
         )
 
     def give_reason(self, reason: str) -> None:
@@ -133,6 +148,7 @@ class Alarm:
         self._seconds = seconds
         self._lock = threading.RLock()
         self._pid = os.getpid()
+        self._due = math.inf
         self._ending: Ending | None = None
         if sys.platform == "linux":
             self._ending = Ending(reason)
@@ -143,6 +159,8 @@ class Alarm:
         """Start the time again, unless the alarm has been cancelled."""
         with self._lock:
             if self._ending is not None:
+                self._note_expiry()
+                self._due = time.monotonic() + self._seconds
                 self._ending.set(self._seconds)
 
     def cancel(self) -> None:
@@ -151,8 +169,13 @@ class Alarm:
         with self._lock:
             if self._ending is not None:
                 self._ending.delete()
+                self._note_expiry()
                 self._ending = None
         _armed.discard(self)
+
+    def _note_expiry(self) -> None:
+        if time.monotonic() >= self._due:
+            _expired.add(self._ending)
 
     def __enter__(self) -> "Alarm":
         return self
@@ -163,3 +186,5 @@ class Alarm:
 
 # Running alarms are held here, because a timer points into its reason's bytes.
 _armed: set[Alarm] = set()
+# A timer's thread may still be using these, so they are never freed.
+_expired: set[Ending | None] = set()

@@ -5,56 +5,12 @@ the GIL for healthy work, so this one asks the device first, and does so without
 the alarm, synchronizes the device, and stops the alarm if that returns.
 """
 
-import ctypes
-import mmap
 import sys
 import threading
 from collections.abc import Sequence
 
-from pglife._os.alarm import Ending, KernelTimer, NativeCall, libc
-
-_STACK = 2**20  # bytes for each call
-
-
-class _UContext(ctypes.Structure):
-    """This is ``ucontext_t``, whose first fields are the same on x86-64 and on Arm."""
-
-    _fields_ = (
-        ("flags", ctypes.c_ulong),
-        ("next", ctypes.c_void_p),
-        ("stack", ctypes.c_void_p),
-        ("stack_flags", ctypes.c_int),
-        ("stack_size", ctypes.c_size_t),
-        ("rest", ctypes.c_char * 8192),
-    )
-
-
-class _NativeCalls:
-    """Calls of C functions that one thread makes in order, once, and then exits.
-
-    A timer's thread calls one function with one argument. That is ``setcontext``, and each
-    context of ``makecontext`` names the one that follows it.
-    """
-
-    def __init__(self, calls: Sequence[NativeCall]) -> None:
-        calls = [*calls, (libc().pthread_exit, 0)]
-        self._contexts = [_UContext() for _ in calls]
-        self._stacks = mmap.mmap(-1, _STACK * len(calls), flags=mmap.MAP_PRIVATE)
-        stacks = ctypes.addressof(ctypes.c_char.from_buffer(self._stacks))
-        for index, (function, *arguments) in enumerate(calls):
-            context = self._contexts[index]
-            libc().getcontext(ctypes.byref(context))
-            context.stack = stacks + index * _STACK
-            context.stack_size = _STACK
-            is_last = index == len(calls) - 1
-            context.next = None if is_last else ctypes.addressof(self._contexts[index + 1])
-            values = map(ctypes.c_void_p, arguments)
-            libc().makecontext(ctypes.byref(context), function, len(arguments), *values)
-
-    @property
-    def first(self) -> int:
-        """The address of the first context, which is the argument for ``setcontext``."""
-        return ctypes.addressof(self._contexts[0])
+from pglife._os.alarm import Ending, KernelTimer
+from pglife._os.native_calls import NativeCall, NativeCalls, libc
 
 
 class DeviceTimer:
@@ -69,7 +25,7 @@ class DeviceTimer:
         self._patience = patience
         self._alarm: Ending | None = None
         self._timer: KernelTimer | None = None
-        self._calls: _NativeCalls | None = None
+        self._calls: NativeCalls | None = None
         self._synchronize: Sequence[NativeCall] = ()
         self._is_running = False
         self._has_ever_expired = False
@@ -107,7 +63,7 @@ class DeviceTimer:
     def _make_timer(self, alarm: Ending, synchronize: Sequence[NativeCall]) -> KernelTimer:
         self._synchronize = synchronize
         calls = [*alarm.native_set(self._patience), *synchronize, *alarm.native_set(0)]
-        self._calls = _NativeCalls(calls)
+        self._calls = NativeCalls(calls)
         return KernelTimer.calling(libc().setcontext, self._calls.first)
 
     def _delete_timer(self) -> None:

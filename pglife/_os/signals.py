@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pglife._os.alarm import libc
+from pglife._os.native_calls import libc
 
 # These are Python's own, whatever has been put in their place since.
 set_handler: Callable[[int, object], Any] = _signal.signal
