@@ -17,6 +17,14 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud8
 _MOST_RUNS = 8  # `name_ranks` lists no more runs of ranks than this.
 _SHORTEST_STRIDE = 9  # `pack_ranks` writes no fewer ranks than this as a run with a stride.
 
+# These match the credentials in a URL: a user with a password, a token in place of a user, and the
+# query. Azure's drivers have a container's name before the @.
+_CREDENTIALS = re.compile(
+    r"(?:(?<=://)|(?<=:/)(?!/))[^/@:\s]{0,200}:\S{0,2000}(?=@)"
+    r"|(?<=://)(?<!abfs://)(?<!abfss://)(?<!az://)[^/@:\s]{1,2000}(?=@)"
+    r"|(?<=\?)[\w%.-]{1,200}=\S*"
+)
+
 T = TypeVar("T")
 
 
@@ -36,6 +44,21 @@ def one_line(text: str, limit: int = 200) -> str:
 def shown(value: object) -> str:
     """Return a user's value or name, quoted for a message."""
     return one_line(repr(value))
+
+
+def without_credentials(url: str) -> str:
+    """Return a URL with stars in place of its credentials. Other text stays as it is."""
+    return _CREDENTIALS.sub("***", url) if ":/" in url else url
+
+
+def secrets_in(url: str) -> list[str]:
+    """Return the texts that ``without_credentials`` hides, and their parts, the longest first."""
+    found = set(_CREDENTIALS.findall(url)) if ":/" in url else set()
+    passwords = {each.partition(":")[2] for each in found}
+    values = {pair.partition("=")[2] for each in found for pair in each.split("&")}
+    parts = {part for each in passwords for part in each.split("/")}
+    found |= {each for each in passwords | values | parts if len(each) >= 4}
+    return sorted(found, key=len, reverse=True)
 
 
 def to_json(value: object) -> bytes:

@@ -128,8 +128,16 @@ class Timing:
     failed_meeting: float = 1.5
     # A protected script waits this long for a port that a stranger holds.
     port_release: float = 2.0
-    # The last job's ranks get this long to exit and free a folder, and another host to see a file.
-    folder_lock: float = 3.0
+    # A rank gets this long to free a folder, whether it is this job's or the last one's.
+    folder_release: float = 3.0
+    # Another host gets this long to see a folder. gcsfuse remembers a missing one for 5 s.
+    folder_visibility: float = 8.0
+    # A job changes the file beside its claim on a folder this often.
+    claim_beat: float = 5.0
+    # If that file stays the same for this long, a job on another host may take the folder over.
+    claim_silence: float = 30.0
+    # An object store's transient errors are retried for this long.
+    storage_outage: float = 120.0
     # A loop that was given no `save_every` lets at least this much time pass between two saves.
     save_every: float = 60.0
     # A replay logs how far it has come this often.

@@ -21,6 +21,7 @@ LAYERS = [
     *({name} for name in ("_world", "_teams", "_resume", "_groups", "_options", "_history")),
     {"_monitor", "_libraries"},
     *({name} for name in ("_rendezvous", "_torch", "_store", "_core", "_diagnostics")),
+    {"_storage"},
     {"_os"},
     {"_errors", "_text", "_timing", "_policy"},
 ]

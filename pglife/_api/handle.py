@@ -21,6 +21,7 @@ from pglife._groups import owned
 from pglife._groups.owned import ScopeResources
 from pglife._options import validation
 from pglife._os import handlers
+from pglife._resume.resuming import resuming_of
 from pglife._teams.transferring import Transfers
 from pglife._text import shown
 from pglife._world.runtime import Runtime
@@ -77,6 +78,25 @@ class Stage:
     def group(self) -> dist.ProcessGroup | MaybeNone:
         """The stage's default group, or None on a non-member."""
         return cast(ScopeResources, self._scope.groups).default_group
+
+    @property
+    @handlers.deferring
+    def folder(self) -> str:
+        """The path or URL of a folder for this record's own files, such as a trainer's checkpoints.
+
+        It is the same on all members, and in each attempt and later run that has the same inputs.
+        Only a stage with ``resume`` has one. On the root stage, it is the run's folder.
+        """
+        if resuming := resuming_of(self._scope):
+            return resuming.own_folder()
+        if ended := cast(ScopeResources, self._scope.groups).folder:
+            return ended
+        if self.parent is None and (run := self._runtime.folders.default):
+            return run.address
+        raise UsageError(
+            f"stage {shown(self.name)} has no `folder`, because it has no records here. Give it "
+            "`resume`, or ask the stage around it that has."
+        )
 
     def barrier(
         self, name: str | None = None, *, timeout: validation.Duration | None = None

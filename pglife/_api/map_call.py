@@ -28,6 +28,7 @@ from pglife._resume.body import ItemKey, Shared
 from pglife._resume.inputs.seeds import Seeds
 from pglife._resume.records import digest_of
 from pglife._resume.resuming import around, claim_folder, names_of, position_in
+from pglife._storage.location import Location
 from pglife._teams import item_seeds
 from pglife._teams.delivery import packed
 from pglife._teams.layout import plan_map
@@ -57,7 +58,9 @@ def request_for_items(of_map: Request) -> Request:
         # The map itself listens for the signals.
         "stop_on": (),
         # An item may change the working directory.
-        "resume": of_map.resume.absolute() if of_map.resume else None,
+        "resume": of_map.resume.absolute()
+        if isinstance(of_map.resume, Location)
+        else of_map.resume,
     }
     # This digests the map's `version` a second time, which is how stored records name it.
     return keywords.request_for(**(attrs.asdict(of_map, recurse=False) | changes))
@@ -121,7 +124,7 @@ class MapCall:
         self._agree(job, scope)
         if self._request.resume and groups.rank == 0:
             # An unusable folder fails the map here, and not each item by itself.
-            handlers.deferring(claim_folder)(process.runtime.locks, self._request.resume)
+            handlers.deferring(claim_folder)(process.runtime.folders, self._request)
         state = randomness.capture(groups.devices)
         try:
             queue.work_through(job, scope, self)

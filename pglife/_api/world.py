@@ -15,7 +15,9 @@ from pglife._errors import UsageError
 from pglife._groups.owned import innermost_stage
 from pglife._options import validation
 from pglife._options.options import WorldOptions
-from pglife._options.validation import Duration
+from pglife._options.validation import Duration, Folder
+from pglife._resume.folders import Folders
+from pglife._storage.location import Location
 from pglife._torch.backends import checked_backend
 from pglife._world import opening
 from pglife._world.process import process
@@ -32,6 +34,7 @@ class World:
         # For each open entry, this has the function that leaves the world after an error. It has
         # None for an entry that found the world open, and so must not close it.
         self._leaves: list[Callable[[BaseException], None] | None] = []
+        self._outer_folders: list[tuple[Folders, Location | None]] = []
 
     def __enter__(self) -> Stage:
         with process.entering():
@@ -46,6 +49,9 @@ class World:
             opened = runtime or process.open(self._options, implicit=False)
             root = opened.job.stack[0]
             leave = None if runtime else functools.partial(opened.leave_if_open, root)
+            if self._options.folder:
+                self._outer_folders.append((opened.folders, opened.folders.default))
+                opened.folders.default = self._options.folder.absolute()
             self._leaves.append(leave)
             if leave:
                 missed_exit.unless_it_runs(self, leave)
@@ -60,6 +66,9 @@ class World:
     ) -> None:
         # This avoids `pop()`, since a signal handler could run after any call.
         *self._leaves, leave = self._leaves
+        if self._outer_folders:
+            *self._outer_folders, (folders, outer) = self._outer_folders
+            folders.default = outer
         if leave:
             try:
                 process.close(error)
@@ -102,6 +111,7 @@ def world(
     grace: Duration = _DefaultFloat(opening.GRACE),  # noqa: B008
     warn_after: Duration | None = None,
     strict: bool | None = None,
+    folder: Folder | None = None,
 ) -> World:
     """Open the job's default group, as a context manager or a decorator.
 
@@ -114,7 +124,8 @@ def world(
     each collective and each wait for a member, and stages inherit it. After a failure, ranks wait
     up to ``grace`` for one that is still at work. After ``warn_after``, 30 s by default, the job
     logs whom it waits for. With ``strict``, ranks compare each collective before it starts, and
-    their DDP replicas at a stage's end.
+    their DDP replicas at a stage's end. ``folder``, by default ``PGLIFE_FOLDER``, is the run's
+    folder, in which stages with ``resume=True`` have their records.
     """
     if backend is not None:
         backend = checked_backend(backend)
@@ -136,6 +147,7 @@ def world(
             grace=given_grace,
             warn_after=warn_after,
             strict=strict,
+            folder=folder,
         )
     )
 

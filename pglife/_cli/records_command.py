@@ -6,26 +6,27 @@ the record all the same, or starts afresh.
 
 import contextlib
 import os
-import shutil
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from pglife._cli import folder as listing
 from pglife._cli.style import counted
 from pglife._errors import ResumeError, UsageError
 from pglife._resume import records
-from pglife._resume.locks import Locks
+from pglife._resume.disk import amendments, homes
+from pglife._resume.disk.claims import Claims
 from pglife._resume.records import Key, Record, shown_path
+from pglife._storage.location import Location
+from pglife._storage.parsing import location_of
 from pglife._text import one_line, shown
 
-Found = list[tuple[Path, Record | None]]  # A damaged record has only its path.
+Found = list[tuple[Location, Record | None]]  # A damaged record has only its path.
 
 
 def run(action: str, given: str, stage: str, *, is_confirmed: bool) -> int:
     """Accept or drop the stage's records in the folder ``given``, and return the exit code."""
-    folder = Path(os.path.expanduser(given))
-    if not folder.is_dir():
+    folder = location_of(given, "FOLDER").absolute()
+    if not folder.is_folder():
         raise UsageError(f"{shown(given)} is no folder. Give the stage's `resume` folder.")
     try:
         _records_of_stage(folder, stage)  # A folder without such records gets no lock file.
@@ -39,18 +40,18 @@ def run(action: str, given: str, stage: str, *, is_confirmed: bool) -> int:
 
 
 @contextlib.contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
+def _claimed(folder: Location) -> Iterator[None]:
     """Hold the folder's lock, since a live job would go on writing the records it has found."""
-    with contextlib.closing(Locks(os.urandom(8).hex())) as locks:
+    with contextlib.closing(Claims(os.urandom(8).hex())) as locks:
         locks.hold(folder)
         yield
 
 
-def _records_of_stage(folder: Path, stage: str) -> Found:
+def _records_of_stage(folder: Location, stage: str) -> Found:
     """Return the newest record of each of the stage's calls, the oldest first."""
     found: Found = []
     names = set()
-    for path in records.all_in(folder):
+    for path in filter(None, map(homes.newest, homes.all_in(folder))):
         try:
             record = records.read(path)
         except ResumeError:
@@ -71,7 +72,9 @@ def _records_of_stage(folder: Path, stage: str) -> Found:
 
 
 def _unfinished(found: Found) -> Found:
-    return [(path, record) for path, record in found if record and record.state == records.PROGRESS]
+    return [
+        (path, record) for path, record in found if record and homes.is_unfinished(path, record)
+    ]
 
 
 def _accept(found: Found, stage: str) -> int:
@@ -79,13 +82,13 @@ def _accept(found: Found, stage: str) -> int:
     newest = {record.call or str(path): (path, record) for path, record in found if record}
     chosen = _unfinished(found) or list(newest.values())
     for path, _ in chosen:
-        records.accept(records.newest_sound(path.parent) or path)
+        amendments.accept(homes.newest_sound(path.parent) or path)
     count = counted(len(chosen), "record")
     print(f"The next run will use {count} of stage {shown(stage)}, whatever has changed.")
     return 0
 
 
-def _drop(folder: Path, found: Found, is_confirmed: bool) -> int:
+def _drop(folder: Location, found: Found, is_confirmed: bool) -> int:
     """Delete the unfinished records, or if there are none, all the others.
 
     Unfinished progress is what stands in a run's way, so it goes first, and alone.
@@ -101,7 +104,8 @@ def _drop(folder: Path, found: Found, is_confirmed: bool) -> int:
             print("\nNothing was deleted. Answer y, or give --yes.")
             return 1
     for path, _ in chosen:
-        # Under this name it no longer counts, even if the deletion is cut short.
-        shutil.rmtree(path.parent.rename(folder / f".dropped-{path.parent.name}"))
+        for each in reversed(list(homes.records_in(path.parent))):
+            homes.delete(each)
+        path.parent.remove_tree()
     print(f"Deleted {len(chosen)}.")
     return 0

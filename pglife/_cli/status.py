@@ -9,7 +9,6 @@ import json
 import os
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -22,6 +21,8 @@ from pglife._diagnostics.rank_snapshot import Snapshot
 from pglife._diagnostics.rows import activity, fold
 from pglife._errors import UsageError
 from pglife._rendezvous.roster import Member
+from pglife._storage.location import Location
+from pglife._storage.parsing import location_of
 from pglife._text import duration, name_ranks, one_line, printable, shown, table
 from pglife._timing import timing
 
@@ -59,13 +60,13 @@ def run(address: str | None, *, watch: bool, stacks: bool, as_json: bool) -> int
     return 0
 
 
-def _folder_at(text: str | None) -> Path | None:
+def _folder_at(text: str | None) -> Location | None:
     """Return the folder that the argument names, or None if it may be a job's address."""
     if not (text and text.strip()):
         return None
     path = os.path.expanduser(text.strip())
     if os.path.isdir(path):
-        return Path(path).absolute()
+        return location_of(path, "FOLDER").absolute()
     if os.sep in text and "://" not in text:
         raise UsageError(f"{shown(text)} is no folder. Give the one that a stage has as `resume`.")
     return None

@@ -241,16 +241,19 @@ class Draft(Protocol):
     # Only the first member calls the rest.
 
     def divide(self, plans: Sequence[bytes], /) -> Sequence[bytes]:
-        """Return each member's share, given each member's plan."""
+        """Make the draft's folder, and return each member's share, given each member's plan."""
 
     def seal(self, receipts: Sequence[bytes], /) -> None:
-        """Write the list of what the record holds."""
+        """Write all that the record needs besides its manifest."""
+
+    def confirm(self) -> None:
+        """Raise if another job has taken the folder over."""
 
     def publish(self) -> None:
-        """Give the record its name, in one step."""
+        """Write the manifest, from which on the record counts."""
 
     def prune(self) -> None:
         """Delete the records of progress that came before this one."""
 
     def discard(self) -> None:
-        """Delete the draft, unless it has been published."""
+        """Delete the draft, unless it has its manifest and all its shares."""

@@ -10,6 +10,7 @@ from pglife._core.scope import Scope
 from pglife._core.survey import expire
 from pglife._errors import StageError
 from pglife._text import duration
+from pglife._timing import timing
 
 
 def consult(job: Job, scope: Scope, record_store: RecordStore) -> bool:
@@ -19,8 +20,9 @@ def consult(job: Job, scope: Scope, record_store: RecordStore) -> bool:
     """
 
     def gather(name: str, offer: str, decide: Decide = _distinct) -> str:
-        # A lock may have to be waited for, and a record read through.
-        return entry.gather(job, scope, name, offer, decide, at_least=job.grace)
+        # Another job's claim may have to be waited out, and a record read through.
+        patience = job.grace + (timing.claim_silence if name == "finding" else 0)
+        return entry.gather(job, scope, name, offer, decide, at_least=patience)
 
     history = gather("history", record_store.history(), record_store.merge)
     is_first = job.rank in scope.plan.members[:1]
@@ -40,8 +42,11 @@ def _distinct(offers: dict[int, str]) -> str:
 def write(draft: Draft, member: int, size: int) -> None:
     """Write one member's share of a record. The first member directs the others.
 
-    A record gets its name only once every share is on the disk, and the last record stays until
+    A record gets its manifest only once every share is on the disk, and the last record stays until
     then. This needs no store, so a save in flight outlives a failure, and the launcher too.
+
+    A job that takes the folder over first deletes this job's claim, and then its drafts. So if the
+    claim is still there after the manifest, the record is whole and the ones before it can go.
     """
     if member:
         draft.send(0, draft.plan())
@@ -54,9 +59,12 @@ def write(draft: Draft, member: int, size: int) -> None:
         for other in others:
             draft.send(other, shares[other])
         draft.seal([draft.write(shares[0]), *map(draft.receive, others)])
+        draft.confirm()
         draft.publish()
-    finally:
+        draft.confirm()
+    except BaseException:
         draft.discard()
+        raise
     draft.prune()
     for other in others:
         draft.send(other, b"whole")

@@ -150,6 +150,7 @@ class ScopeResources:
         self.default: FollowedGroup | None = None
         self.first_name = 0  # the number from which torch names the groups that are made here
         self.handle: object = None  # the user's `Stage`, while the scope is open
+        self.folder = ""  # `Stage.folder`, which can still be read once the stage has ended
         # A WeakSet's callback is Python, and swallows what a signal handler raises in it.
         self._wrappers: dict[int, weakref.ref[Any]] = {}  # by id, oldest first
         self.dropped_advice = ""  # about a DDP wrapper that was in trouble when it was freed
@@ -236,6 +237,7 @@ class ScopeResources:
     def close(self, *, settled: bool) -> None:
         self.default = None
         self.handle = None
+        self.folder = ""  # `Stage.folder`, which can still be read once the stage has ended
         if self._on_close:
             self._on_close(settled)
 

@@ -11,7 +11,6 @@ follow from that. To add an option:
 """
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, TypedDict
 
 import attrs
@@ -22,6 +21,7 @@ from pglife._monitor.stop_signals import USUAL
 from pglife._options import validation
 from pglife._options.declaring import Compare, declaration_of, option, with_checks
 from pglife._options.validation import Duration, ExceptionTypes, Folder, Names, Signals
+from pglife._storage.location import Location
 from pglife._text import pack_ranks, shown
 from pglife._torch.backends import checked_backend
 
@@ -42,7 +42,7 @@ class MapKeywords(SplitKeywords, total=False):
 
     retries: int
     retry_on: ExceptionTypes
-    resume: Folder | None
+    resume: Folder | bool | None
     version: object
     ignore: Names
 
@@ -97,8 +97,10 @@ class Request:
     reuse: bool = option(False, validation.flag)
     retries: int = option(0, validation.whole)
     share: bool = option(False, validation.flag)
-    # Ranks may reach one folder by different paths.
-    resume: Path | None = option(None, validation.folder, compare=Compare.PRESENCE)
+    # True stands for the run's folder. Ranks may reach one folder by different paths.
+    resume: Location | bool | None = option(
+        None, validation.folder_or_flag, compare=Compare.PRESENCE
+    )
     # This is a digest of the user's value. It takes `_resume` to check the value and to digest it,
     # and that is a higher layer, so `_api/keywords.py` does both.
     version: str | None = option(None, show=_show_digest, only_with="resume")
@@ -191,6 +193,7 @@ class WorldOptions:
     grace: float | None = None
     warn_after: float | None = option(None, validation.seconds)
     strict: bool | None = option(None, validation.flag)
+    folder: Location | None = option(None, validation.folder)
 
     @classmethod
     def of(cls, **given: Any) -> "WorldOptions":
@@ -199,4 +202,5 @@ class WorldOptions:
 
     def given(self) -> dict[str, Any]:
         """Return the options that are not None, by name."""
-        return {name: value for name, value in attrs.asdict(self).items() if value is not None}
+        values = attrs.asdict(self, recurse=False)
+        return {name: value for name, value in values.items() if value is not None}

@@ -11,15 +11,15 @@ import math
 import numbers
 import operator
 import os
-import re
 import signal
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, SupportsIndex
 
 from pglife._errors import UsageError
 from pglife._rendezvous.values import LONGEST, MOST_RANKS
+from pglife._storage.location import Location
+from pglife._storage.parsing import location_of
 from pglife._text import shown
 
 Duration = float | timedelta
@@ -31,7 +31,6 @@ ExceptionTypes = type[BaseException] | tuple[type[BaseException], ...]
 
 MOST_ITEMS = 10**6
 LONGEST_TEXT = 10_000  # Names are limited, since each report and snapshot holds them.
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # `pathlib` leaves one slash of the two.
 # These signals cannot be caught, or they report an event and are no request to stop.
 _UNFIT_TO_STOP = {
     signal.SIGKILL,
@@ -206,23 +205,16 @@ def item_count(items: Any) -> int:
     )
 
 
-def folder(value: Any, name: str) -> Path:
-    """Return the path of a folder. A relative path is made absolute only at the stage's entry."""
-    written = os.fsdecode(value) if isinstance(value, (str, bytes, os.PathLike)) else ""
-    if not written.strip() or "\0" in written or _URL.match(written.strip()):
-        raise UsageError(
-            f"{name}={shown(value)} is no path of a folder. Give one that every rank has mounted, "
-            "such as 'runs/7'."
-        )
-    if variable := re.match(r"\$\{?[A-Za-z_]\w*\}?", written.strip()):
-        raise UsageError(
-            f"{name}={shown(value)} begins with {variable[0]}, which only a shell expands. Give "
-            "its value, as os.path.expandvars does."
-        )
-    path = Path(os.path.expanduser(written.strip()))
-    if str(path).startswith("~"):
-        raise UsageError(f"{name}={shown(value)} begins with an unknown user. Give a full path.")
-    return path
+def folder(value: object, name: str) -> Location:
+    """Return a folder. A relative path is made absolute only when it is first used."""
+    return location_of(value, name)
+
+
+def folder_or_flag(value: object, name: str) -> Location | bool | None:
+    """Return a folder, or True for the run's folder. False is the same as None."""
+    if isinstance(value, bool):
+        return value or None
+    return location_of(value, name)
 
 
 def name_list(value: Any, name: str) -> tuple[str, ...]:

@@ -3,21 +3,21 @@
 The first member searches for candidates. Every member compares its own inputs with those of each
 candidate, and states an *objection* if they differ. All ranks then choose the first candidate to
 which nobody objects. That happens at the stage's entry for finished records, and as the ``keep``
-loop begins for the records of a loop.
+loop begins for the records of a loop. The entry also settles whose ``Stage.folder`` the body gets.
 """
 
 import json
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
-from pathlib import Path
 
 import attrs
 import torch
 
 from pglife._errors import ResumeError
-from pglife._resume import format1, randomness, records, spares
+from pglife._resume import format1, own_folder, randomness, records, spares
 from pglife._resume.body import Body
+from pglife._resume.disk import amendments, homes
 from pglife._resume.history import History
 from pglife._resume.inputs import comparison, files, kinds, seeds, watching
 from pglife._resume.inputs.comparison import Comparison
@@ -26,6 +26,7 @@ from pglife._resume.reading import Reader
 from pglife._resume.records import Key, Record, shown_path
 from pglife._resume.search import Candidate, Finding, Search
 from pglife._resume.state import Rollback, is_random, title_of
+from pglife._storage.location import Location
 from pglife._text import duration, shown, to_json
 
 logger = logging.getLogger("pglife")
@@ -48,7 +49,7 @@ class Attempt:
 
     def __init__(
         self,
-        folder: Path,
+        folder: Location,
         name: str,
         title: str,
         body: Body,
@@ -72,6 +73,10 @@ class Attempt:
         self._readers: dict[Candidate, Reader] = {}
         self._verified: set[Candidate] = set()
         self._search: Search | None = None
+        self.is_accepted = False  # whether the user has accepted the chosen record
+        self.folder_of: Candidate | None = None  # the record whose `Stage.folder` the body gets
+        self.has_given_folder = False
+        self._continued: Candidate | None = None  # the accepted record that this attempt continues
         self._drawn_earlier: set[str] = set()  # the generators that the record's run drew from
 
     # What the ranks have found
@@ -87,6 +92,7 @@ class Attempt:
         ``given`` has the full name and the latest token of each earlier stage, on any rank.
         """
         self.full_name = full_name
+        self._arguments = self.body.shown_arguments() if self.membership.member >= 0 else {}
         found = json.loads(finding)
         candidates = [Candidate(**each) for each in found["candidates"]]
         self.finding = Finding(**{**found, "candidates": candidates})
@@ -99,10 +105,22 @@ class Attempt:
             history.attempted.add(self.finding.identity)
         history.chain = self.finding.chain
 
-    def candidates(self, *, are_finished: bool) -> list[Candidate]:
-        """Return either the finished records, or those of a loop."""
-        found = self.finding.candidates
-        return [each for each in found if (each.state == records.FINISHED) == are_finished]
+    def candidates(self, *states: str) -> list[Candidate]:
+        return [each for each in self.finding.candidates if each.state in states]
+
+    @property
+    def of_loop(self) -> list[Candidate]:
+        """Return the candidates that a ``keep`` loop has written."""
+        return self.candidates(records.PROGRESS, records.ENDED)
+
+    @property
+    def at_entry(self) -> list[Candidate]:
+        """Return the candidates that are compared at the entry.
+
+        Those are the finished ones, and those whose ``Stage.folder`` the body might get.
+        """
+        ended = [each for each in self.candidates(records.ENDED) if each.uses_folder]
+        return [*self.candidates(records.FINISHED), *ended, *self.candidates(records.STARTED)]
 
     def _reader(self, candidate: Candidate) -> Reader:
         if candidate not in self._readers:
@@ -130,19 +148,22 @@ class Attempt:
         candidates: list[Candidate],
         now: Inputs,
         objects: Iterable[str],
-        read: Collection[str] = (),
+        read: Collection[str] | None = None,
     ) -> str:
         """Return this member's objection to each candidate, as JSON. An empty one is consent.
 
         ``now`` are this run's inputs, ``objects`` the paths of what it could load a state into, and
-        ``read`` the variables whose saved values its loop would read.
+        ``read`` the variables whose saved values its loop would read, or None at the entry.
         """
         found = []
         for candidate in candidates:
+            if candidate.accepted_in:
+                found.append(_ACCEPTED)
+                continue
             reader = self._reader(candidate)
             with watching.paused():
                 differences = self._differences(reader, now, set(objects), read)
-            is_accepted = _may_be_accepted(candidate) and self._awaits_amendment(reader)
+            is_accepted = self._may_be_accepted(candidate) and self._awaits_amendment(reader)
             text = comparison.summary(differences)
             if text and self.membership.member:
                 text = f"on rank {self.membership.member}, {text}"
@@ -151,10 +172,20 @@ class Attempt:
             found.append(self._misfit(reader) or text)
         return json.dumps(found)
 
+    def _may_be_accepted(self, candidate: Candidate) -> bool:
+        """Return whether an ``accept`` lets the call use this record as it is.
+
+        That is never so for another call's result, nor for a record that the call would continue.
+        """
+        is_continued = any(
+            e.accepted_in for e in self.finding.candidates if e.home == candidate.home
+        )
+        return (candidate.is_own or candidate.state == records.PROGRESS) and not is_continued
+
     def _awaits_amendment(self, reader: Reader) -> bool:
         """Return whether the user has accepted the record, and this member has yet to amend it."""
-        has_amended = records.has_amended(reader.path, self.membership.member)
-        return records.is_accepted(reader.path) and not has_amended
+        has_amended = amendments.has_amended(reader.path, self.membership.member)
+        return amendments.is_accepted(reader.path) and not has_amended
 
     def _misfit(self, reader: Reader) -> str:
         """Return why a finished record cannot serve whatever its inputs, or an empty string."""
@@ -172,21 +203,26 @@ class Attempt:
         return ""
 
     def _differences(
-        self, reader: Reader, now: Inputs, objects: set[str], read: Collection[str]
+        self, reader: Reader, now: Inputs, objects: set[str], read: Collection[str] | None
     ) -> list[str]:
         """Return a phrase for each input that differs from the record's."""
         record = reader.record
         member = self.membership.member
-        if record.has_format_1 and not records.has_amended(reader.path, member):
+        if record.has_format_1 and not amendments.has_amended(reader.path, member):
             return [] if member else format1.differences(record, self.body)
         if reader.is_resized and member:
             return []
-        saved = records.inputs_of(reader.path, record, member)
+        saved = amendments.inputs_of(reader.path, record, member)
+        if record.state == records.STARTED and not saved:
+            return []  # This member has not asked for the folder.
+        if record.state == records.ENDED and read is None:
+            saved = self._known_at_entry(saved, now)
+            now = {name: each for name, each in now.items() if name in saved}
         this_run = Comparison(
             now=now | self.body.seeds.inputs(seeds.drawn_in(saved)),
             ignored=self.body.ignored,
             objects=objects,
-            read=read,
+            read=read or (),
             given={*self.history.given, *self._given},
             has_version=self.body.has_version,
             is_retry=self.is_retry,
@@ -195,67 +231,162 @@ class Attempt:
         )
         return this_run.differences(saved)
 
-    def choose(self, candidates: list[Candidate], objections: str) -> Candidate | None:
-        """Return the record to use, if any. Every rank makes the same choice.
+    def _known_at_entry(self, saved: Inputs, now: Inputs) -> Inputs:
+        """Return those inputs of a loop that can be compared before the body has run."""
+        found = {}
+        for name, each in saved.items():
+            if each.at_loop or each.kind in (kinds.STATE, kinds.DROPPED):
+                continue
+            if each.kind == kinds.CODE and name in now:
+                is_same = each == now[name] or self.body.code_may_be(name, each.digest)
+                found[name] = now[name] if is_same else each
+            elif name in now or each.kind in (*kinds.FILES, kinds.SEED, kinds.RANDOM, kinds.GIVEN):
+                found[name] = each
+        return found
 
-        Raise if none matches, and this call has unfinished progress that would then be lost.
+    def choose_at_entry(self, objections: str) -> Candidate | None:
+        """Return the finished record to use. If there is none, choose the body's own folder."""
+        texts = dict(zip(self.at_entry, json.loads(objections or "[]"), strict=True))
+        finished = {e: texts.pop(e) for e in self.candidates(records.FINISHED)}
+        is_continued = any(each.accepted_in for each in self.finding.candidates)
+        if chosen := self._choose(finished, logs=not is_continued):
+            return chosen
+        progress = self.candidates(records.PROGRESS)
+        self.folder_of = next((each for each in progress if each.is_own), None)
+        if self.folder_of is None:
+            self.folder_of = self._choose(texts, logs=False) or next(iter(progress), None)
+        return None
+
+    def choose(self, candidates: list[Candidate], objections: str) -> Candidate | None:
+        """Return the record from which the loop goes on, if any."""
+        chosen = self._choose(dict(zip(candidates, json.loads(objections), strict=True)), logs=True)
+        earlier = self.folder_of
+        if chosen and chosen.uses_folder:
+            self.folder_of = chosen
+        elif not chosen and earlier and earlier.state != records.STARTED:
+            self.folder_of = None
+        if self.has_given_folder and self._holder_of(earlier) != self._holder_of(self.folder_of):
+            other = earlier or chosen
+            assert other
+            raise self._refusal(other, "what its loop begins with has changed")
+        return chosen
+
+    def _choose(self, texts: dict[Candidate, str], *, logs: bool) -> Candidate | None:
+        """Return the record to use, given the objections. Every rank makes the same choice.
+
+        Raise if none matches, and this call has unfinished work that would then be lost.
         """
-        texts = dict(zip(candidates, json.loads(objections), strict=True))
-        matching = [each for each in candidates if not texts[each]]
-        accepted = [each for each in candidates if texts[each].startswith(_ACCEPTED)]
+        matching = [each for each, text in texts.items() if not text]
+        accepted = [each for each, text in texts.items() if text.startswith(_ACCEPTED)]
         if matching or accepted:
             return (matching or accepted)[0]
-        own = [each for each in candidates if each.is_own]
+        own = [each for each in texts if each.is_own]
         for each in own:
-            if each.state == records.PROGRESS:
+            if each.is_unfinished:
                 raise self._refusal(each, texts[each])
-        if own and self.membership.member == 0:
+        if own and logs and self.membership.member == 0:
             what = "runs again" if own[0].state == records.FINISHED else "runs its loop again"
             logger.warning(
                 "pglife: stage %s %s, because %s.", shown(self.title), what, texts[own[0]]
             )
         return None
 
+    def _holder_of(self, candidate: Candidate | None) -> str:
+        return candidate.folder if candidate else self.finding.fresh_home
+
+    @property
+    def own_folder(self) -> Location:
+        """Return the folder that ``Stage.folder`` names."""
+        return self.folder / self._holder_of(self.folder_of) / homes.FILES
+
     def _refusal(self, candidate: Candidate, reason: str) -> ResumeError:
         reader = self._reader(candidate)
         return records.unfinished(reader.path, reader.record, self.name, reason)
 
     def use(self, candidate: Candidate, now: Inputs) -> None:
-        """Go on from this record. The attempt's new records are then written to the same home."""
+        """Go on from this record.
+
+        The attempt's new records are then written to the same home, unless it continues work that
+        had ended, whose records stay as they are.
+        """
         self.used = candidate
-        self.history.use(candidate.home)
-        if not candidate.has_format_1:
-            self.home = candidate.home
+        self._take_home(candidate)
         if self.membership.member < 0:
             return
         self.verify(candidate)
         reader = self._reader(candidate)
         self.reader = reader
-        if not candidate.has_format_1:
-            newest = records.newest(reader.path.parent) or reader.path
-            self.number = records.number_of(newest.name)
+        if self.home == candidate.home:
+            numbers = (homes.number_of(each) for each in reader.path.parent.names())
+            self.number = max(numbers, default=0)
         member = min(self.membership.member, reader.record.size - 1)
-        self.saved = records.inputs_of(reader.path, reader.record, member)
-        takes_new_inputs = candidate.has_format_1 or (
-            _may_be_accepted(candidate) and records.is_accepted(reader.path)
-        )
+        self.saved = amendments.inputs_of(reader.path, reader.record, member)
+        is_marked = self._may_be_accepted(candidate) and amendments.is_accepted(reader.path)
+        self.is_accepted = is_marked or bool(candidate.accepted_in)
+        takes_new_inputs = is_marked or candidate.has_format_1
+        own = self.membership.member
         with watching.paused():
-            if takes_new_inputs and not records.has_amended(reader.path, self.membership.member):
-                self._amend(reader, now)
+            if candidate.accepted_in:
+                self.saved = self._amended(now)
+            elif takes_new_inputs and not amendments.has_amended(reader.path, own):
+                self.saved = self._amended(now)
+                amendments.amend(reader.path, own, self.saved)
         self.body.files.take_over(self.saved, now)
         self._drawn_earlier = set(seeds.drawn_in(self.saved))
         if self.membership.member == 0:
             self._log_use(reader)
 
-    def _amend(self, reader: Reader, now: Inputs) -> None:
-        """Replace this member's inputs in the record by those of this run."""
+    def _take_home(self, candidate: Candidate) -> None:
+        """Make the candidate this call's, and choose the home for new records."""
+        self.history.use(candidate.home)
+        if candidate.accepted_in:
+            self._continued = candidate
+            return
+        if not candidate.has_format_1:
+            self.home = candidate.home
+        # Nothing has changed, so an accept has no more to do. It must not serve some later call.
+        for each in self.finding.candidates:
+            if each.accepted_in and each.home == candidate.home and self.membership.member == 0:
+                amendments.withdraw_accept(self.folder / each.home / each.accepted_in)
+
+    def use_start(self) -> None:
+        """Go on in the folder of an earlier run that has left only files there, if there is one."""
+        candidate = self.folder_of
+        if not (candidate and candidate.state == records.STARTED):
+            return
+        self._take_home(candidate)
+        reader = self._reader(candidate)
+        member = self.membership.member
+        if member >= 0 and not candidate.accepted_in:
+            saved = amendments.inputs_of(reader.path, reader.record, member)
+            self.body.files.take_over(saved, self.body.inputs)
+        if member == 0:
+            message = "pglife: stage %s goes on with the files in %s."
+            logger.warning(message, shown(self.title), shown_path(self.own_folder))
+
+    @property
+    def is_continuing(self) -> bool:
+        """Return whether the attempt goes on from accepted work, and has no record of its own."""
+        return self._continued is not None
+
+    def settle_accept(self) -> None:
+        """Withdraw the accept by which this attempt continues, now that it has a record itself."""
+        continued, self._continued = self._continued, None
+        if continued and self.membership.member == 0:
+            marked = self.folder / continued.home / continued.accepted_in
+            if marked.name == records.STARTED:
+                homes.delete(marked)  # Its files are no longer those of its inputs.
+            else:
+                amendments.withdraw_accept(marked)
+
+    def _amended(self, now: Inputs) -> Inputs:
+        """Return this run's inputs, in the form in which they replace those of the record."""
         saved = self.saved
         found = now | self.body.seeds.inputs(seeds.drawn_in(saved)) | self.given_inputs()
         for name in found.keys() & saved.keys():
             loose = found[name].loose if saved[name].loose else ""
             found[name] = attrs.evolve(found[name], is_state=saved[name].is_state, loose=loose)
-        self.saved = found | files.as_they_are(saved, now)
-        records.amend(reader.path, self.membership.member, self.saved)
+        return found | files.as_they_are(saved, now)
 
     def given_inputs(self) -> Inputs:
         """Return the inputs for this call's identity and for what earlier stages gave.
@@ -308,16 +439,19 @@ class Attempt:
         devices = self.membership.devices
         if rollback:
             randomness.restore(rollback.random, devices)
-        elif earlier := self.candidates(are_finished=False):
+        elif self.folder_of and self.folder_of.state == records.STARTED:
+            note = self._reader(self.folder_of).path
+            start = own_folder.random_start(note, self.membership.member)
+            randomness.restore(self.body.seeds.unseeded(start), devices)
+        elif earlier := self.of_loop:
             reader = self._reader(earlier[0])
-            start = reader.load(START) if self.membership.member < reader.record.size else None
-            randomness.restore(self.body.seeds.unseeded(start or {}), devices)
-        for each in self.candidates(are_finished=False):
-            if each.state == records.PROGRESS:
-                with watching.paused():
-                    spares.put_back(
-                        self._reader(each).path, self.membership.member, self.membership.size
-                    )
+            is_known = self.membership.member < reader.record.size
+            start = (reader.load(START) if is_known else None) or {}
+            randomness.restore(self.body.seeds.unseeded(start), devices)
+        for each in self.candidates(records.PROGRESS):
+            with watching.paused():
+                path = self._reader(each).path
+                spares.put_back(path, self.membership.member, self.membership.size)
         self.start = randomness.capture(devices)
         self._states = seeds.states_now()
 
@@ -333,18 +467,22 @@ class Attempt:
         )
 
     def template(self) -> Record:
-        """Return the fields that this attempt's records share. This runs on the first member."""
-        assert self._search
-        key = self._search.fresh_key
-        if self.reader and not self.reader.record.has_format_1:
-            key = self.reader.record.key
+        """Return the fields that this attempt's records share."""
+        finding = self.finding
+        key = Key(**finding.fresh_key)
+        for each in self.used, self.folder_of:
+            if each and each.home == self.home:
+                key = self._reader(each).record.key
+        holder = self._holder_of(self.folder_of)
         return Record(
             key=key,
             state="",
             token="",
             size=self.membership.size,
-            family=self._search.family,
-            call=self.finding.identity,
+            family=finding.family,
+            call=finding.identity,
+            arguments=self._arguments,
+            folder="" if holder == self.home else holder,
         )
 
     # The log
@@ -358,7 +496,9 @@ class Attempt:
             records.ENDED: f"skips its loop, which ended {when}.",
             records.PROGRESS: f"goes on from step {records.step_of(record)}, saved {when}.",
         }[record.state]
-        if records.number_of(reader.path.name) not in (0, self.number) and not record.has_format_1:
+        if self.is_continuing:
+            outcome = f"takes up its loop at step {records.step_of(record)}, where it ended {when}."
+        elif record.state == records.PROGRESS and homes.newest(reader.path.parent) != reader.path:
             outcome += " Its later record has weights that are not finite."
         # A map has one line for all the items that it skips.
         is_usual = self.body.item and record.state == records.FINISHED
@@ -382,11 +522,6 @@ class Attempt:
             logger.warning(message, stage, folder, reasons, advice if is_progress else "")
         else:
             logger.info("pglife: stage %s has no record in %s yet.", stage, folder)
-
-
-def _may_be_accepted(candidate: Candidate) -> bool:
-    """Return whether ``accept`` counts for the record. It never does for another call's result."""
-    return candidate.is_own or candidate.state == records.PROGRESS
 
 
 def first_objections(offers: dict[int, str]) -> str:

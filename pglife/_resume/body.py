@@ -18,7 +18,7 @@ from pglife._resume.inputs import kinds
 from pglife._resume.inputs.files import Files, Named
 from pglife._resume.inputs.kinds import Ignored, Input, Inputs
 from pglife._resume.inputs.seeds import Seeds
-from pglife._resume.inventory import Inventory
+from pglife._resume.inventory import Inventory, shown_value
 from pglife._resume.loop import outputs
 from pglife._resume.reach import writes
 from pglife._resume.reach.attributes import namespace_in
@@ -123,6 +123,27 @@ class Body:
 
     def arguments(self) -> dict[str, object]:
         return {}
+
+    def shown_arguments(self) -> dict[str, str]:
+        """Return the text of each argument that counts, is short, and is no secret."""
+        counted = {n: each for n, each in self.arguments().items() if not self.ignored.covers(n)}
+        texts = {name: shown_value(name, each) for name, each in counted.items()}
+        return {name: text for name, text in texts.items() if text}
+
+    def code_may_be(self, name: str, digest: str) -> bool:
+        """Return whether some part of the named code, up to a loop or a call, has this digest."""
+        inventory = self.inventory
+        for code, whole in inventory.regions.items():
+            if inventory.code_name(code) != name:
+                continue
+            flow = flow_of(code)
+            for index, each in enumerate(flow.instructions):
+                if each.name == "FOR_ITER" or "CALL" in each.name:
+                    is_loop = each.name == "FOR_ITER"
+                    last = flow.loop_at(index, flow.whole) if is_loop else frozenset([index])
+                    if flow.digest(flow.up_to(last, flow.whole) & whole) == digest:
+                        return True
+        return False
 
     def _digests(self) -> key_digests.Digests:
         """Return the digests of the arguments for the key, which only the first member makes."""

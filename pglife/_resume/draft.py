@@ -5,22 +5,25 @@
 """
 
 import collections
+import contextlib
 import functools
 import json
 import pickle
-import shutil
 import time
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
 
+from pglife._errors import ResumeError
 from pglife._resume import records, snapshot
+from pglife._resume.disk import homes
+from pglife._resume.disk.claims import Claims
 from pglife._resume.inputs.kinds import Inputs
 from pglife._resume.records import Record
+from pglife._storage.location import Location
 from pglife._text import pack_ranks
 from pglife._torch import tensors
 
@@ -45,17 +48,21 @@ class Draft:
 
     def __init__(
         self,
-        path: Path,
-        name: str,
+        path: Location,
+        claims: Claims,
         record: Record | None,  # None except on the first member
         save: Save,
         group: Any,
     ) -> None:
         import torch.distributed.checkpoint as dcp  # This import takes a second.
 
+        from pglife._resume.disk import checkpoint_files
+
         _silence_warning()
         self.path = path
-        self._name = name
+        self.is_last = save.state != records.PROGRESS
+        self._claims = claims
+        self._whole: Record | None = None  # the manifest, once every share is written
         self._record = record
         self._items = save.items
         self._divided = save.divided
@@ -66,8 +73,8 @@ class Draft:
         self._planner = dcp.DefaultSavePlanner(
             flatten_state_dict=False, flatten_sharded_tensors=False
         )
-        # Every tensor is on the host already, and copying ahead would initialise a device.
-        self._writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)
+        self._files = checkpoint_files.CheckpointFiles(path)
+        self._writer = checkpoint_files.writer_of(self._files)
 
     def send(self, member: int, data: bytes, /) -> None:
         for tensor in (torch.tensor([len(data)]), tensors.from_bytes(data)):
@@ -90,25 +97,27 @@ class Draft:
 
     def divide(self, plans: Sequence[bytes], /) -> Sequence[bytes]:
         """Return each member's share of the writing. This runs on the first member."""
+        self._claims.share(self.path.parent.parent)  # The user may have deleted the folder.
+        self.path.make()
         shares, self._metadata = self._planner.create_global_plan(list(map(pickle.loads, plans)))
         return list(map(pickle.dumps, self._writer.prepare_global_plan(shares)))
 
     def write(self, share: bytes, /) -> bytes:
         """Write this member's share, and return a receipt with what ``seal`` has to know of it."""
         plan = self._planner.finish_plan(pickle.loads(share))
-        results = self._writer.write_data(plan, self._planner).wait()
-        names = {each.storage_data.relative_path for each in results}
-        files = {name: records.receipt_of(self.path / name) for name in names}
+        self.path.make()
+        results = self.path.retrying(lambda: self._writer.write_data(plan, self._planner).wait())
+        files = self._files.receipts
         inputs = {name: json.dumps(each.as_data()) for name, each in self._inputs.items()}
         is_finite = all(each.is_finite() for each in self._items.values())
         return pickle.dumps((results, json.dumps([files, self._index, inputs, is_finite])))
 
     def seal(self, receipts: Sequence[bytes], /) -> None:
-        """Write DCP's metadata and ``record.json``. This runs on the first member."""
+        """Write DCP's metadata, and draw up the manifest. This runs on the first member."""
         results, texts = zip(*map(pickle.loads, receipts), strict=True)
         assert self._record
-        self._writer.finish(self._metadata, list(results))
-        files = {".metadata": records.receipt_of(self.path / ".metadata")}
+        self.path.retrying(lambda: self._writer.finish(self._metadata, list(results)))
+        files = dict(self._files.receipts)
         members_with = collections.defaultdict(list)
         written, indices, inputs, finite = zip(*map(json.loads, texts), strict=True)
         for member, (own, index) in enumerate(zip(written, indices, strict=True)):
@@ -118,7 +127,7 @@ class Draft:
         items = collections.defaultdict(list)
         for (name, *rest), members in members_with.items():
             items[name].append([pack_ranks(members), *rest])
-        whole = attrs.evolve(
+        self._whole = attrs.evolve(
             self._record,
             files=files,
             items=dict(items),
@@ -126,16 +135,24 @@ class Draft:
             is_finite=all(finite),
             written=time.time(),
         )
-        records.seal(self.path, whole)
+
+    def confirm(self) -> None:
+        self._claims.confirm(self.path.parent.parent)
 
     def publish(self) -> None:
-        records.publish(self.path, self._name)
+        assert self._whole
+        homes.publish(self.path, self._whole)
 
     def prune(self) -> None:
-        records.prune(self.path.parent, self._name, self._keep_last)
+        with contextlib.suppress(OSError):  # The next record deletes what this one could not.
+            homes.delete_replaced(self.path, self._keep_last)
 
     def discard(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            try:
+                records.require_sizes(self.path, records.read(self.path))
+            except ResumeError:
+                homes.delete(self.path)
 
     def close(self) -> None:
         """Drop the group and the copies, since an exception's frames may still hold the draft."""

@@ -232,7 +232,7 @@ class Inventory:
         self._source = outer
         if path not in self.inputs:
             found = whole if whole == kinds.LAUNCHERS else hashed(whole)[:16]
-            self.inputs[path] = Input(kinds.VALUE, found, _shown(path, value))
+            self.inputs[path] = Input(kinds.VALUE, found, shown_value(path, value))
         return whole
 
     def _pass_over(self, path: str, value: Any) -> str:
@@ -441,7 +441,7 @@ def _texts_in(rows: list[Any]) -> Iterator[str]:
                 yield str(each)
 
 
-def _shown(path: str, value: Any) -> str:
+def shown_value(path: str, value: Any) -> str:
     """Return the value's text for a message if it is short, plain and no secret, and else ""."""
     parts = value if type(value) in (list, tuple) and len(value) <= 8 else [value]
     if not all(_may_be_shown(path, each) for each in parts) or path.startswith("sys.argv"):

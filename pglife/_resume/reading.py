@@ -7,7 +7,6 @@ import functools
 import io
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from pglife._errors import PglifeError
 from pglife._resume import placing, randomness, records
 from pglife._resume.records import Record
 from pglife._resume.values.holders import Holder, Misfit, tensors_in
+from pglife._storage.location import Location
 from pglife._text import one_line, shown, unpack_ranks
 from pglife._torch import tensors
 
@@ -25,7 +25,12 @@ class Reader:
     """One member's access to a record, which may have been written by another number of ranks."""
 
     def __init__(
-        self, path: Path, record: Record, member: int, size: int, devices: Sequence[torch.device]
+        self,
+        path: Location,
+        record: Record,
+        member: int,
+        size: int,
+        devices: Sequence[torch.device],
     ) -> None:
         self.path = path
         self.record = record
@@ -124,19 +129,22 @@ class Reader:
 
     @functools.cached_property
     def _metadata(self) -> Any:
-        import torch.distributed.checkpoint as dcp  # This import takes a second.
+        from pglife._resume.disk import checkpoint_files  # This import takes a second.
 
-        return dcp.FileSystemReader(self.path).read_metadata()
+        return self.path.retrying(checkpoint_files.reader_of(self.path).read_metadata)
 
     def _read(self, state: dict[str, Any]) -> None:
         """Fill these tensors from the checkpoint's entries of the same names."""
         import torch.distributed.checkpoint as dcp
 
-        reader = dcp.FileSystemReader(self.path)
+        from pglife._resume.disk import checkpoint_files
+
+        reader = checkpoint_files.reader_of(self.path)
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         planner.set_up_planner(state, self._metadata, True)
         reader.set_up_storage_reader(self._metadata, True)
-        reader.read_data(reader.prepare_local_plan(planner.create_local_plan()), planner).wait()
+        plan = reader.prepare_local_plan(planner.create_local_plan())
+        self.path.retrying(lambda: reader.read_data(plan, planner).wait())
 
     def _load_tensors(
         self, table: list[dict[str, Any]], templates: Any, meshes: list[Any]

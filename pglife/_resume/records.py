@@ -1,20 +1,16 @@
-"""The layout of a ``resume`` folder, and the file ``record.json`` in each record.
+"""A record's manifest, which is the file ``record.json``, and the errors about records.
 
-Each call of a stage has a *home*, which is a subfolder that is named after its key. A home holds
-that call's records and drafts. ``docs/formats.md`` describes the format. This module also has the
-errors about records. It imports no torch, so that the command line starts quickly.
+``disk/homes.py`` says where records lie, and ``docs/formats.md`` describes the format. This module
+imports no torch, so that the command line starts quickly.
 """
 
 import contextlib
 import errno
 import hashlib
 import json
-import os
 import re
 import shlex
-import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -22,18 +18,17 @@ import attrs
 from pglife._errors import ResumeError
 from pglife._resume.inputs import kinds
 from pglife._resume.inputs.kinds import Input, Inputs
+from pglife._storage.location import Location
 from pglife._text import one_line, pack_ranks, shown, to_json, unpack_ranks
 
-FORMAT = 2
+FORMAT = 3
 RECORD_FILE = "record.json"
 # These are the states of a record.
 FINISHED = "finished"  # The stage has finished.
 PROGRESS = "progress"  # Its loop has steps left.
 ENDED = "ended"  # Its loop has ended, and the code after the loop has yet to run.
-DRAFT = "writing-"  # the prefix of what is still being written
-DELETED = "deleted-"  # the prefix of a folder of files that a loop has deleted
-_ACCEPTED = "accepted"
-_NUMBERED = re.compile(r"progress-(\d+)")
+STARTED = "started"  # It has asked for `Stage.folder`. This is also the name of such a record.
+_MEMBERS_MANIFEST = re.compile(r"record-\d+\.json")
 
 
 def digest_of(*values: object) -> str:
@@ -89,6 +84,8 @@ class Record:
     size: int  # the number of members
     call: str = ""  # a digest that the generations of one call share
     family: str = ""  # a digest shared by calls that differ only in arguments or count
+    arguments: dict[str, str] = attrs.field(factory=dict)  # those that are short and no secret
+    folder: str = ""  # the home that has the files of `Stage.folder`, if not the record's own
     step: list[int] = attrs.field(factory=list)  # the next step: outer loop, then inner
     is_finite: bool = True  # whether all weights in the record are finite
     written: float = 0.0
@@ -148,87 +145,32 @@ def merged_inputs(members: Sequence[Mapping[str, str]]) -> dict[str, list[list[A
     return found
 
 
-def inputs_of(path: Path, record: Record, member: int) -> Inputs:
-    """Return a member's inputs: the amended ones if there are any, or else the record's own."""
-    if not has_amended(path, member):
-        return record.inputs_of(member)
-    file = _amendment(path, member)
+def manifest_name(member: int) -> str:
+    """Return the name of a member's manifest in a record ``started``, which each writes alone."""
+    return f"record-{member}.json"
+
+
+def manifest_of(path: Location) -> Location | None:
+    """Return a record's manifest. Of a record ``started``, return any that is whole, or None."""
+    if path.name != STARTED:
+        return path / RECORD_FILE
+    names = sorted(filter(_MEMBERS_MANIFEST.fullmatch, path.names()))
+    return next(filter(is_whole, (path / name for name in names)), None)
+
+
+def is_whole(manifest: Location) -> bool:
+    """Return whether a manifest has been written to its end."""
     try:
-        found = json.loads(file.read_bytes())
-        return {name: Input(**noted) for name, noted in found.items()}
-    except (ValueError, TypeError, AttributeError) as error:
-        raise damaged(path, f"{file.name} cannot be read ({one_line(str(error))})") from None
+        json.loads(manifest.read())
+    except (FileNotFoundError, ValueError, RecursionError):
+        return False
+    return True
 
 
-def _amendment(path: Path, member: object) -> Path:
-    return path / f"inputs-{member}.json"
-
-
-def has_amended(path: Path, member: int) -> bool:
-    return _amendment(path, member).exists()
-
-
-def amend(path: Path, member: int, inputs: Inputs) -> None:
-    """Store inputs beside a record, which from now on replace those of this member."""
-    draft = path / f"{DRAFT}{member}"
-    with draft.open("wb") as file:
-        file.write(to_json({name: each.as_data() for name, each in inputs.items()}))
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(_amendment(path, member))
-
-
-def accept(path: Path) -> None:
-    """Let the next run use this record, whatever has changed.
-
-    Each member of that run then amends the record with its own inputs.
-    """
-    (path / _ACCEPTED).touch()
-    for each in path.glob(_amendment(path, "*").name):
-        each.unlink()
-
-
-def is_accepted(path: Path) -> bool:
-    return (path / _ACCEPTED).exists()
-
-
-def name_of(state: str, number: int) -> str:
-    """Return the name of a record's folder in its home."""
-    return FINISHED if state == FINISHED else f"{PROGRESS}-{number}"
-
-
-def number_of(name: str) -> int:
-    """Return the N of ``progress-N``, or 0 for any other name."""
-    return int(found[1]) if (found := _NUMBERED.fullmatch(name)) else 0
-
-
-def newest(home: Path) -> Path | None:
-    """Return the home's finished record, or else its latest progress, or else None."""
-    names = os.listdir(home) if home.exists() else []
-    name = FINISHED if FINISHED in names else max(names, key=number_of, default="")
-    return home / name if name == FINISHED or number_of(name) else None
-
-
-def newest_sound(home: Path) -> Path | None:
-    """Return the record to go on from, which is not progress whose weights have diverged."""
-    path = newest(home)
-    if path is None or (record := read(path)).is_finite or record.state != PROGRESS:
-        return path
-    return _newest_finite(home) or path
-
-
-def _newest_finite(home: Path) -> Path | None:
-    for name in sorted(filter(number_of, os.listdir(home)), key=number_of, reverse=True):
-        with contextlib.suppress(ResumeError):
-            if read(home / name).is_finite:
-                return home / name
-    return None
-
-
-def read(path: Path) -> Record:
+def read(path: Location) -> Record:
     """Read a record's ``record.json``. Raise if it is damaged, or from a later release."""
     try:
-        found = json.loads((path / RECORD_FILE).read_bytes())
+        found = json.loads((manifest_of(path) or path / RECORD_FILE).read())
         if found["format"] > FORMAT:
             raise ResumeError(
                 f"the record {shown_path(path)} has format {found['format']}, from a later pglife, "
@@ -242,36 +184,35 @@ def read(path: Path) -> Record:
         raise damaged(path, f"{RECORD_FILE} cannot be read ({one_line(str(error))})") from None
 
 
-def is_from_later(path: Path) -> bool:
+def is_from_later(path: Location) -> bool:
     """Return whether the record has a format that only a later release can read."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
-        return bool(json.loads((path / RECORD_FILE).read_bytes())["format"] > FORMAT)
+        return bool(json.loads((path / RECORD_FILE).read())["format"] > FORMAT)
     return False
 
 
-def all_in(folder: Path, slug: str = "*") -> Iterator[Path]:
-    """Return the newest record of each call in the folder, or only of the stages with this slug."""
-    homes = folder.glob(f"{slug}-{'[0-9a-f]' * 32}")
-    return filter(None, map(newest, filter(Path.is_dir, homes)))
-
-
-def receipt_of(file: Path) -> list[Any]:
+def receipt_of(file: Location) -> list[Any]:
     """Return the file's size and its SHA-256, as ``Record.files`` has them."""
-    digest = hashlib.sha256()
-    buffer = memoryview(bytearray(2**20))
-    with file.open("rb", buffering=0) as stream:
-        while count := stream.readinto(buffer):
-            digest.update(buffer[:count])
-        return [stream.tell(), digest.hexdigest()]
+
+    def task() -> list[Any]:
+        digest = hashlib.sha256()
+        size = 0
+        with file.reading() as stream:
+            while data := stream.read(2**20 if file.local else 2**25):
+                digest.update(data)
+                size += len(data)
+        return [size, digest.hexdigest()]
+
+    return file.retrying(task)
 
 
-def require_sizes(path: Path, record: Record, names: Iterable[str] | None = None) -> None:
+def require_sizes(path: Location, record: Record, names: Iterable[str] | None = None) -> None:
     """Raise unless the named files of the record, by default all, have their recorded sizes."""
     if names is None:
         names = record.files
     for name in names:
         try:
-            size = (path / name).stat().st_size
+            size = (path / name).size()
             expected = record.files[name][0]
         except FileNotFoundError:
             raise damaged(path, f"{shown(name)} is missing") from None
@@ -279,7 +220,7 @@ def require_sizes(path: Path, record: Record, names: Iterable[str] | None = None
             raise damaged(path, f"{shown(name)} has {size:,} bytes and not {expected:,}")
 
 
-def verify(path: Path, record: Record, member: int, size: int) -> None:
+def verify(path: Location, record: Record, member: int, size: int) -> None:
     """Check this member's share of the record's files against their checksums."""
     names = sorted(record.files)[member::size]
     require_sizes(path, record, names)
@@ -288,71 +229,16 @@ def verify(path: Path, record: Record, member: int, size: int) -> None:
             raise damaged(path, f"{shown(name)} has been altered")
 
 
-def seal(draft: Path, record: Record) -> None:
-    """Write ``record.json`` into a draft, and sync it to the disk."""
-    with (draft / RECORD_FILE).open("wb") as file:
-        file.write(record.encode())
-        file.flush()
-        os.fsync(file.fileno())
-    _sync(draft)
-
-
-def publish(draft: Path, name: str) -> None:
-    """Turn a sealed draft into a record, by one rename that is then synced to the disk."""
-    draft.rename(draft.with_name(name))
-    _sync(draft.parent)
-    _sync(draft.parent.parent)
-
-
-def prune(home: Path, name: str = "", keep_last: int = 1) -> None:
-    """Delete a home's drafts. Given the ``name`` of a new record, also delete what it replaces.
-
-    A finished record replaces all progress. Otherwise the last ``keep_last`` records stay, and so
-    does the newest whose weights are finite.
-    """
-    names = os.listdir(home) if home.exists() else []
-    progress = sorted(filter(number_of, names), key=number_of)
-    obsolete = progress if name else []
-    if obsolete and name != FINISHED:
-        finite = _newest_finite(home)
-        obsolete = [each for each in progress[:-keep_last] if home / each != finite]
-    drafts = [each for each in names if each.startswith(DRAFT)]
-    for each in [*obsolete, *drafts]:
-        shutil.rmtree(home / each, ignore_errors=True)
-    if not name:
-        return
-    # A run that goes on from a record needs only the files that were deleted after it.
-    remaining = [number_of(each) for each in progress if each not in obsolete]
-    for number, _, folder in deleted_in(home):
-        if all(number < each for each in remaining):
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-def deleted_in(home: Path) -> list[tuple[int, int, Path]]:
-    """Return the record's number, the member and the path of each ``deleted-N-R``, oldest first."""
-    found = (re.fullmatch(rf"{DELETED}(\d+)-(\d+)", each) for each in os.listdir(home))
-    return sorted((int(each[1]), int(each[2]), home / each[0]) for each in found if each)
-
-
 def step_of(record: Record) -> str:
     """Return the record's next step, as a message shows it."""
     return ", inner step ".join(map(str, record.step))
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def shown_path(path: Path) -> str:
+def shown_path(path: Location) -> str:
     return one_line(repr(str(path)), 1000)
 
 
-def damaged(path: Path, how: str) -> ResumeError:
+def damaged(path: Location, how: str) -> ResumeError:
     """Return the error for a record whose files are not as they were written."""
     return ResumeError(
         f"the record {shown_path(path)} is damaged: {how}. Put back a copy of it, or delete it to "
@@ -361,7 +247,9 @@ def damaged(path: Path, how: str) -> ResumeError:
     )
 
 
-def misfit(path: Path, how: str, remedy: str = "Give it the same objects as before") -> ResumeError:
+def misfit(
+    path: Location, how: str, remedy: str = "Give it the same objects as before"
+) -> ResumeError:
     """Return the error for a whole record that cannot be loaded into this run's objects."""
     return ResumeError(
         f"the record {shown_path(path)} does not fit: {how}. {remedy}, or change the stage's "
@@ -370,16 +258,19 @@ def misfit(path: Path, how: str, remedy: str = "Give it the same objects as befo
     )
 
 
-def command(action: str, folder: Path, stage: str) -> str:
+def command(action: str, folder: Location, stage: str) -> str:
     """Return the ``pglife records`` command line that a message suggests."""
     return shlex.join(["pglife", "records", action, one_line(str(folder), 1000), one_line(stage)])
 
 
-def unfinished(path: Path, record: Record, stage: str, reason: str) -> ResumeError:
+def unfinished(path: Location, record: Record, stage: str, reason: str) -> ResumeError:
     """Return the error for progress that this run can neither use nor silently drop."""
     folder = path.parent.parent
+    where = "has left files in its `stage.folder`"
+    if record.state == PROGRESS:
+        where = f"was stopped at step {step_of(record)}"
     return ResumeError(
-        f"stage {shown(stage)} was stopped at step {step_of(record)}, and cannot go on as it is: "
+        f"stage {shown(stage)} {where}, and cannot go on as it is: "
         f"{reason}. What is drawn at random before a stage needs a seed, and what cannot "
         "change the result belongs in its `ignore`.\n"
         f"To go on all the same:   {command('accept', folder, stage)}\n"
@@ -388,10 +279,12 @@ def unfinished(path: Path, record: Record, stage: str, reason: str) -> ResumeErr
     )
 
 
-def unusable(path: Path, error: OSError) -> ResumeError:
+def unusable(path: Location, error: OSError) -> ResumeError:
     """Return the error for a folder that cannot be read or written."""
     remedy = "Give `resume` a folder that every rank can read and write."
+    if path.local is None:
+        remedy = "Check that it exists, and that every rank may list, read, write and delete there."
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         remedy = "Make room there, and start the job again: it goes on from its last whole record."
-    cause = one_line(error.strerror or str(error))
+    cause = one_line(error.strerror or str(error), 400).rstrip(".")
     return ResumeError(f"cannot use {shown_path(path)}: {cause}. {remedy}", path=str(path))

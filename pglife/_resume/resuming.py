@@ -13,7 +13,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, cast
 
 import attrs
@@ -32,16 +31,18 @@ from pglife._options.options import Request
 from pglife._os import handlers, threads
 from pglife._os.threads import Thread
 from pglife._resume import attempt as attempts
-from pglife._resume import finished, format1, records
+from pglife._resume import finished, format1, own_folder, records
 from pglife._resume.attempt import Attempt, Membership
 from pglife._resume.body import Body, Invocation
+from pglife._resume.disk import amendments, homes
 from pglife._resume.draft import Draft, Save
+from pglife._resume.folders import Folders
 from pglife._resume.history import History
 from pglife._resume.inputs import files, watching
-from pglife._resume.locks import Locks
 from pglife._resume.loop.interface import KeepOptions
 from pglife._resume.loop.keeper import Keeper
 from pglife._resume.records import Key, digest_of
+from pglife._storage.location import Location
 from pglife._text import shown
 from pglife._torch.checkpoints import saves
 
@@ -52,6 +53,7 @@ _CANNOT_SKIP = "again-"  # A later run cannot skip the body. The member's number
 _OUTCOME = "gave-"  # A digest of the member's outcome follows.
 _HAD_LOOP = "kept"  # The member has had a loop with `keep`.
 _NO_FINAL_SAVE = "not-left"  # The member has no last state of that loop that is still to write.
+_HAD_FOLDER = "folder"  # The member has asked for `Stage.folder`.
 _NOT_STOPPED = "not-stopped"  # pglife has not stopped this member.
 
 
@@ -66,16 +68,23 @@ class Resuming:
     needs_all = True
 
     def __init__(
-        self, job: Job, scope: Scope, request: Request, body: Body, locks: Locks, history: History
+        self,
+        job: Job,
+        scope: Scope,
+        request: Request,
+        body: Body,
+        folders: Folders,
+        history: History,
     ) -> None:
         assert request.resume
         self._job = job
         self._scope = scope
         self._request = request
         self._body = body
-        self._locks = locks
+        self._claims = folders.claims
+        self._usage = folders.usage
         self._history = history
-        self._folder = Path(os.path.realpath(request.resume))
+        self._folder = folders.of(request)
         self.groups = cast(ScopeResources, scope.groups)
         self.keeper: Keeper | None = None
         # This digest tells the call from all others. The keys of the stages inside it include it.
@@ -86,7 +95,12 @@ class Resuming:
         self._interruptions = job.interruptions()
         self._returned: list[object] = []  # the body's result, once it has returned one
         self._finished: Save | None = None
-        self._written: Path | None = None  # the last record that this attempt has begun to write
+        self._written: Location | None = (
+            None  # the last record that this attempt has begun to write
+        )
+        self._note: own_folder.StartNote | None = None
+        self._is_running = False  # whether this member is in the body
+        self._pid = os.getpid()
         self._token = ""  # a digest of all members' outcomes
         self._reason = ""  # why a later run cannot skip the stage
 
@@ -141,7 +155,11 @@ class Resuming:
             history=around(job, self._history),
         )
         with self.reading(), watching.paused():
-            self._locks.hold(self._folder)
+            if self._history.item:  # The map's first rank has made the claim.
+                self._claims.share(self._folder)
+            else:
+                self._claims.hold(self._folder)
+            self._usage.begin(self._folder)
             finding = self.attempt.search(key, json.loads(history)[0])
         return finding
 
@@ -151,11 +169,11 @@ class Resuming:
         body = self._body
         attempt.learn(finding, map(tuple, json.loads(history)[1]), " / ".join(names_of(self._job)))
         self.identity = attempt.finding.identity
-        candidates = attempt.candidates(are_finished=True)
+        candidates = attempt.at_entry
         if self.groups.rank < 0:
             return "" if candidates else None
         with self.reading(), watching.paused():
-            self._locks.require_shared(self._folder, f"rank {self._job.rank} ({self._job.who})")
+            self._claims.require_shared(self._folder, f"rank {self._job.rank} ({self._job.who})")
             found = attempt.objections(candidates, body.inputs, body.inventory.objects.nodes)
         return found if candidates else None
 
@@ -170,17 +188,37 @@ class Resuming:
         """
         attempt = self.attempt
         is_member = self.groups.rank >= 0
-        chosen = objections and attempt.choose(attempt.candidates(are_finished=True), objections)
+        chosen = attempt.choose_at_entry(objections)
         with self.reading():
             if chosen:
                 attempt.use(chosen, self._body.inputs if is_member else {})
-            elif is_member and (loops := attempt.candidates(are_finished=False)):
-                attempt.verify(loops[0])
-            elif self.groups.rank == 0 and not any(e.is_own for e in attempt.finding.candidates):
-                attempt.log_no_record()
+            else:
+                self._prepare_to_run()
         self._history.use(attempt.home)
+        self._note_usage()
         self._savepoint = self._history.savepoint()
         return bool(chosen)
+
+    def _prepare_to_run(self) -> None:
+        attempt = self.attempt
+        attempt.use_start()
+        if self.groups.rank < 0:
+            return
+        with watching.paused():
+            self._claims.try_saving(self._folder)
+        has_own = any(each.is_own for each in attempt.finding.candidates)
+        if attempt.of_loop:
+            attempt.verify(attempt.of_loop[0])
+        elif self.groups.rank == 0 and not (has_own or attempt.folder_of):
+            attempt.log_no_record()
+
+    def _note_usage(self) -> None:
+        """Note the homes that this call has taken, for ``records prune`` and for ``Stage``."""
+        attempt = self.attempt
+        used = [attempt.used.folder, attempt.used.home] if attempt.used else []
+        for home in attempt.home, attempt.own_folder.parent.name, *used:
+            self._usage.add(self._folder / home)
+        self.groups.folder = attempt.own_folder.address
 
     # The body
 
@@ -192,8 +230,54 @@ class Resuming:
             with self.reading():
                 self.attempt.begin_body(self.attempt.roll_back())
             self._body.files.activity.start(self.groups.undo)
+            self._is_running = True
+            start = self.attempt.folder_of
+            if start and start.state == records.STARTED and start.accepted_in:
+                self.own_folder()
+                with self.reading(), watching.paused():
+                    self.attempt.settle_accept()
+
+    def own_folder(self) -> str:
+        """Return ``Stage.folder``. A member in the body first notes its inputs, and makes it."""
+        attempt = self.attempt
+        folder = attempt.own_folder
+        if not self._is_running or os.getpid() != self._pid:
+            return folder.address
+        if not attempt.has_given_folder:
+            with self.reading():
+                self._begin_note()
+                with watching.paused():
+                    folder.make()
+            attempt.has_given_folder = True
+            self._body.files.activity.before_write = self._before_write
+        elif self._note and not self.keeper:
+            self._note.update()
+        return folder.address
+
+    def _begin_note(self) -> None:
+        """Note this member's inputs, unless the record of a loop already answers for the folder."""
+        attempt = self.attempt
+        if attempt.reader or (attempt.folder_of and attempt.folder_of.state != records.STARTED):
+            return
+        record = attrs.evolve(attempt.template(), state=records.STARTED, written=time.time())
+        path = self._folder / attempt.home / records.STARTED
+        self._note = own_folder.StartNote(
+            path, record, self._body, self.groups.rank, attempt.given_inputs()
+        )
+        self._note.begin(attempt.start)
+
+    def _before_write(self, path: str) -> None:
+        own_folder.refuse_as_path(self.attempt.own_folder, path)
+        if self._note and not self.keeper:
+            self._note.update(path)
 
     def _close(self) -> None:
+        self._is_running = False
+        self._body.files.activity.before_write = None
+        self._note_usage()
+        if self._note and not (self.keeper or self._written):
+            self._note.update()
+        self._note = None
         if self.keeper:
             self.keeper.close()
         self.keeper = None
@@ -281,9 +365,9 @@ class Resuming:
             record = attrs.evolve(
                 attempt.template(), state=save.state, step=save.step, token=self._token
             )
-        draft_name = f"{records.DRAFT}{attempt.finding.nonce}-{attempt.number}"
-        self._written = self._folder / attempt.home / records.name_of(save.state, attempt.number)
-        draft = Draft(self._written.with_name(draft_name), self._written.name, record, save, group)
+        name = homes.name_of(save.state, attempt.number, attempt.finding.nonce)
+        self._written = self._folder / attempt.home / name
+        draft = Draft(self._written, self._claims, record, save, group)
         earlier = self.groups.background.before_record()
         done = Future[None]()
         self._writing = done
@@ -326,6 +410,9 @@ class Resuming:
             else:
                 with watching.paused():
                     protocol.write(draft, self.groups.rank, len(self.groups.ranks))
+                    self.attempt.settle_accept()
+                if draft.is_last:  # No run goes back behind this record, so it needs no spares.
+                    self._body.files.activity.spares = None
         except Exception as error:
             self._fail(error, self._unwritten(error))
         finally:
@@ -349,6 +436,8 @@ class Resuming:
 
     def _unwritten(self, error: Exception) -> ResumeError:
         """Return the error that tells the user why a record could not be written."""
+        if isinstance(error, ResumeError):
+            return error
         home = self._folder / self.attempt.home
         cause = next((each for each in chain(error) if isinstance(each, OSError)), None)
         found = records.unusable(home, cause or OSError(f"writing a record raised {error!r}"))
@@ -365,6 +454,8 @@ class Resuming:
         votes = []
         if keeper:
             votes.append(_HAD_LOOP)
+        if self.attempt.has_given_folder:
+            votes.append(_HAD_FOLDER)
         if not (keeper and keeper.final_save):
             votes.append(_NO_FINAL_SAVE)
         if not job.has_stopped:
@@ -398,7 +489,11 @@ class Resuming:
         self._finished = Save(
             state=records.FINISHED, items=taken.items, divided=taken.divided, inputs=inputs
         )
-        return finished.outcome_of(taken, body)
+        outcome = finished.outcome_of(taken, body)
+        if self.attempt.has_given_folder and self._folder.local is None:
+            # What it has written there is not seen, so later stages must take it for changed.
+            return digest_of(outcome, self.attempt.finding.nonce)
+        return outcome
 
     def commit(self, job: Job, scope: Scope, votes: voting.Votes) -> None:
         """Write the stage's last record, given the votes of all members."""
@@ -424,10 +519,14 @@ class Resuming:
             self._token = digest_of(sorted(vote for vote in votes if vote.startswith(_OUTCOME)))
 
         if is_recorded and self._finished:
+            self._write_last(final_save)  # This has what the loop kept, such as its optimizer.
             self._write_last(self._with_files(self._finished))
         elif not is_recorded:
             self._write_last(final_save)
             self._note_later_writes()
+            if _HAD_FOLDER in votes and self.groups.rank == 0:
+                with self.reading(), watching.paused():
+                    homes.mark_over(self._folder / self.attempt.home)
         self._add_to_history(is_recorded=is_recorded, had_loop=_HAD_LOOP in votes)
 
     def _add_to_history(self, *, is_recorded: bool, had_loop: bool) -> None:
@@ -467,9 +566,9 @@ class Resuming:
         path = self._written or (attempt.reader.path if attempt.reader else None)
         with self.reading(), watching.paused():
             if path and (record := records.read(path)).state == records.ENDED:
-                saved = records.inputs_of(path, record, self.groups.rank)
+                saved = amendments.inputs_of(path, record, self.groups.rank)
                 if (inputs := files.with_writes_as_they_are(saved)) != saved:
-                    records.amend(path, self.groups.rank, inputs)
+                    amendments.amend(path, self.groups.rank, inputs)
 
 
 def keep_loop(job: Job, scope: Scope, options: KeepOptions) -> None:
@@ -510,7 +609,7 @@ def around(job: Job, history: History) -> str:
     return digest_of(calls, history.item)
 
 
-def _using(folder: Path) -> Catching:
+def _using(folder: Location) -> Catching:
     """Return a context that turns an ``OSError`` into a ``ResumeError`` about this folder."""
 
     def explain(error: OSError) -> None:
@@ -519,11 +618,11 @@ def _using(folder: Path) -> Catching:
     return Catching(OSError, explain)
 
 
-def claim_folder(locks: Locks, given: Path) -> None:
-    """Make the folder if it is missing, and lock it for this job."""
-    folder = Path(os.path.realpath(given))
-    with _using(folder):
-        locks.hold(folder)
+def claim_folder(folders: Folders, request: Request) -> None:
+    """Make the request's folder if it is missing, and claim it for this job."""
+    folder = folders.of(request)
+    with _using(folder), watching.paused():
+        folders.claims.hold(folder)
 
 
 def resuming_of(scope: Scope) -> Resuming | None:

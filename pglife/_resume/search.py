@@ -7,22 +7,26 @@ A *sibling* is the record of a call that has another key, and may yet have had t
 import itertools
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 import attrs
 
 from pglife._resume import format1, records
 from pglife._resume.body import Body, Invocation
 from pglife._resume.catalogue import Entry
+from pglife._resume.disk import amendments, homes
 from pglife._resume.history import History
+from pglife._resume.inputs import filenames
 from pglife._resume.records import Key, digest_of
 from pglife._resume.values import stamps
 from pglife._resume.values.anatomy import ATOMS
+from pglife._storage.location import Location
 from pglife._text import shown
 
 _MOST_OWN = 16
 _MOST_SIBLINGS = 8
 _MOST_EXPLAINED = 50
+_LONGEST_GAP = 16  # So many generations in a row may have been deleted before one that is left.
 
 
 @attrs.frozen
@@ -35,6 +39,12 @@ class Candidate:
     token: str
     is_own: bool  # false for a sibling
     has_format_1: bool
+    is_unfinished: bool
+    folder: str  # the home that has the files of its `Stage.folder`
+    uses_folder: bool
+    # If the user has accepted work that had ended, this is the name of the record with that mark.
+    # The call may then continue from this candidate, and writes its own records to a new home.
+    accepted_in: str = ""
 
 
 @attrs.frozen
@@ -44,8 +54,10 @@ class Finding:
     call: str  # a digest of the key, without the count of equal calls
     count: int  # the number of equal calls before this one
     fresh_home: str  # the home for new records, unless a candidate is used
+    fresh_key: dict[str, Any]  # the fields of that home's key
+    family: str
     chain: str  # the home that format 1 gave this call
-    nonce: str  # what makes the names of this attempt's drafts unique
+    nonce: str  # what makes the names of this attempt's records unique
     candidates: list[Candidate]
 
     @property
@@ -57,7 +69,7 @@ class Finding:
 class Search:
     """The search for one call. The ``history`` of its key stands for the calls around it."""
 
-    def __init__(self, folder: Path, key: Key, body: Body, history: History) -> None:
+    def __init__(self, folder: Location, key: Key, body: Body, history: History) -> None:
         self._folder = folder
         self._key = key
         self._body = body
@@ -71,29 +83,56 @@ class Search:
         """
         call = digest_of(self._key)
         count = self._history.count_of(call)
-        own: list[Path] = []
-        for generation in itertools.count():  # This ends at the first one that has no record.
-            self.fresh_key = attrs.evolve(self._key, history=digest_of(call, count, generation))
-            home = self._folder / self.fresh_key.home
-            records.prune(home)
-            if not (path := records.newest_sound(home)):
-                break
-            own.insert(0, path)
+        own = self._generations(call, count)
         own += self._taken_over(digest_of(call, count), own)
         old = self._of_format_1(chain)
-        if not own and old and (path := records.newest(self._folder / old)):
+        if not own and old and (path := homes.newest(self._folder / old)):
             own.append(path)
         own = [each for each in own if each.parent.name not in self._history.used][:_MOST_OWN]
-        homes = {each.parent for each in own}
-        siblings = (each for each in self._siblings() if each not in homes)
-        others = filter(None, map(records.newest_sound, itertools.islice(siblings, _MOST_SIBLINGS)))
-        candidates = [_candidate(each, each in own) for each in [*own, *others]]
-        return Finding(call, count, self.fresh_key.home, old, os.urandom(4).hex(), candidates)
+        known = {each.parent for each in own}
+        siblings = (each for each in self._siblings() if each not in known)
+        others = filter(None, map(_newest_of_use, itertools.islice(siblings, _MOST_SIBLINGS)))
+        candidates = [
+            each for path in [*own, *others] for each in _candidates(path, is_own=path in own)
+        ]
+        return Finding(
+            call=call,
+            count=count,
+            fresh_home=self.fresh_key.home,
+            fresh_key=attrs.asdict(self.fresh_key),
+            family=self.family,
+            chain=old,
+            nonce=os.urandom(4).hex(),
+            candidates=candidates,
+        )
 
-    def _taken_over(self, identity: str, own: list[Path]) -> list[Path]:
+    def _generations(self, call: str, count: int) -> list[Location]:
+        """Return the newest record of each generation, and choose the first free one's key."""
+        found: list[Location] = []
+        free: list[Key] = []
+        for generation in itertools.count():
+            key = attrs.evolve(self._key, history=digest_of(call, count, generation))
+            home = self._folder / key.home
+            if not free or self._history.catalogue.has_home(home):
+                homes.delete_drafts(home)
+                if path := _newest_of_use(home):
+                    found.insert(0, path)
+                    continue
+                if _has_own_files(home / homes.FILES):  # They are those of another home's record.
+                    continue
+                if not free and records.STARTED in home.names():
+                    homes.delete(home / records.STARTED)
+            free.append(key)
+            if len(free) > _LONGEST_GAP:
+                break
+        self.fresh_key = free[0]
+        return found
+
+    def _taken_over(self, identity: str, own: list[Location]) -> list[Location]:
         """Return the records that this call has gone on from, although they have another key."""
-        homes = {each.path.parent for each in self._family() if each.call == identity}
-        found = map(records.newest_sound, sorted(homes - {each.parent for each in own}))
+        known = {each.parent for each in own}
+        used = (each.path.parent for each in self._family() if each.call == identity)
+        found = (_newest_of_use(each) for each in used if each not in known)
         return list(filter(None, found))
 
     def _family(self) -> list[Entry]:
@@ -113,12 +152,14 @@ class Search:
             key = attrs.evolve(key, arguments={**key.arguments, **format1.digests_of(body)})
         return attrs.evolve(key, arguments=format1.with_item(key.arguments, body)).home
 
-    def _siblings(self) -> Iterator[Path]:
-        """Yield the unused homes in the family that are accepted, or may have the same inputs."""
-        for entry in self._family():
-            is_accepted = entry.state == records.PROGRESS and records.is_accepted(entry.path)
+    def _siblings(self) -> Iterator[Location]:
+        """Yield the unused homes in the family that are accepted, or may have the same inputs.
+
+        Those whose arguments differ least come first.
+        """
+        for entry in sorted(self._family(), key=lambda each: len(self._key.differences(each.key))):
             is_unused = entry.path.parent.name not in self._history.used
-            if is_unused and (is_accepted or self._may_be_same(entry)):
+            if is_unused and (entry.is_accepted or self._may_be_same(entry)):
                 yield entry.path.parent
 
     def _may_be_same(self, entry: Entry) -> bool:
@@ -153,7 +194,7 @@ class Search:
             is_same = entry.key.position == key.position
             is_same_item = not self._body.item or entry.key.arguments == key.arguments
             if entry.key.stage == key.stage and is_same and is_same_item:
-                is_progress = entry.state == records.PROGRESS and entry.key.version == key.version
+                is_progress = entry.is_unfinished and entry.key.version == key.version
                 found.append((self._differences(entry), is_progress and not self._body.item))
         return min(found, key=lambda each: len(each[0]), default=([], False))
 
@@ -171,7 +212,48 @@ class Search:
         return texts
 
 
-def _candidate(path: Path, is_own: bool) -> Candidate:
+def _has_own_files(files: Location) -> bool:
+    """Return whether a ``Stage.folder`` holds anything that a later run might go on from."""
+    return any(not filenames.is_unlisted(os.path.basename(each)) for each in files.walk())
+
+
+def _newest_of_use(home: Location) -> Location | None:
+    """Return a home's record to go on from. The note of a start that has left no files is none."""
+    path = homes.newest_sound(home)
+    is_start = path and path.name == records.STARTED
+    if path and is_start and not _has_own_files(homes.files_of(path, records.read(path))):
+        return None
+    return path
+
+
+def _candidates(path: Location, *, is_own: bool) -> Iterator[Candidate]:
+    """Yield a record, and then the record to continue from if the user has accepted it."""
+    found = _candidate(path, is_own)
+    yield found
+    if found.state == records.PROGRESS or found.has_format_1 or not amendments.is_accepted(path):
+        return
+    for each in homes.records_in(path.parent):
+        if not homes.is_finished(each):
+            source = _candidate(each, is_own)
+            is_start = source.state == records.STARTED and _has_own_files(
+                path.parent.parent / source.folder / homes.FILES
+            )
+            if is_start or source.state == records.ENDED:
+                yield attrs.evolve(source, accepted_in=path.name)
+            return
+
+
+def _candidate(path: Location, is_own: bool) -> Candidate:
     record = records.read(path)
-    where = path.parent.name, path.name
-    return Candidate(*where, record.state, record.token, is_own, record.has_format_1)
+    holder = homes.files_of(path, record).parent
+    return Candidate(
+        home=path.parent.name,
+        name=path.name,
+        state=record.state,
+        token=record.token,
+        is_own=is_own,
+        has_format_1=record.has_format_1,
+        is_unfinished=homes.is_unfinished(path, record),
+        folder=holder.name,
+        uses_folder=not {homes.FILES, records.STARTED}.isdisjoint(holder.names()),
+    )

@@ -6,19 +6,21 @@ the newest record at the time, and R is the member.
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterator
-from pathlib import Path
 
-from pglife._resume import records
+from pglife._resume.disk import homes
 from pglife._resume.inputs import sampling
+from pglife._storage.location import Location
 
 # These are the two subfolders of `deleted-N-R`. A path below the working directory is stored
 # relative to that, so that a project can move.
 _RELATIVE = "here"
 _ABSOLUTE = "root"
+_UNFINISHED = ".pglife-copying"  # An empty file with this ending lies beside a half-made copy.
 
 
 class Spares:
@@ -27,22 +29,19 @@ class Spares:
     ``written`` are the files that the stage had written by then.
     """
 
-    def __init__(self, home: Path, number: int, member: int, written: Collection[str]) -> None:
-        self._folder = home / f"{records.DELETED}{number}-{member}"
-        self._next = home / records.name_of(records.PROGRESS, number + 1)
+    def __init__(self, home: Location, number: int, member: int, written: Collection[str]) -> None:
+        self._folder = home / f"{homes.DELETED}{number}-{member}"
         self._taken = time.time_ns()
         self._written = set(written)
         self._written_to = {os.path.dirname(each) for each in self._written}
 
     def preserve(self, path: str) -> None:
         """Preserve a file or folder that is about to be deleted or renamed. This never raises."""
-        if os.path.exists(self._next):  # Only the record of the loop's end has no spares.
-            return
         for each in _tree(path):
             with contextlib.suppress(OSError):
                 if _is_folder(each):
                     if each in self._written or each in self._written_to:
-                        os.makedirs(self._spare_of(each), exist_ok=True)
+                        self._spare_of(each).make()
                 elif self._was_there(each):
                     self._preserve_file(each)
 
@@ -53,43 +52,61 @@ class Spares:
 
     def _preserve_file(self, path: str) -> None:
         spare = self._spare_of(path)
-        if os.path.lexists(spare):
+        unfinished = spare.parent / (spare.name + _UNFINISHED)
+        names = spare.parent.names()
+        if spare.name in names and unfinished.name not in names:
             return
-        try:
-            _place(path, spare, _link)
-        except OSError:
-            # A copy takes long, so it is only for what the stage itself may have written.
-            if os.path.dirname(path) in self._written_to:
-                _place(path, spare, _copy)
+        spare.parent.make()
+        if spare.local:
+            with contextlib.suppress(OSError):
+                _link(path, spare.path)
+                return
+        # A copy takes long, so it is only for what the stage itself may have written.
+        if os.path.dirname(path) in self._written_to:
+            unfinished.touch()
+            spare.remove()
+            _store(path, spare)
+            unfinished.remove()
 
-    def _spare_of(self, path: str) -> str:
-        """Return the path at which this file is preserved."""
+    def _spare_of(self, path: str) -> Location:
+        """Return the place at which this file is preserved."""
         base = os.path.join(os.getcwd(), "")
         if path.startswith(base):
-            return os.path.join(self._folder, _RELATIVE, path.removeprefix(base))
-        return os.path.join(self._folder, _ABSOLUTE, path.lstrip("/"))
+            return self._folder / _RELATIVE / path.removeprefix(base)
+        return self._folder / _ABSOLUTE / path.lstrip("/")
 
 
-def put_back(record: Path, member: int, size: int) -> None:
+def put_back(record: Location, member: int, size: int) -> None:
     """Bring back what was deleted after this record, and is still missing."""
-    for number, owner, folder in records.deleted_in(record.parent):
-        if number >= records.number_of(record.name) and owner % size == member:
-            _put_back_tree(str(folder / _RELATIVE), os.getcwd())
-            _put_back_tree(str(folder / _ABSOLUTE), "/")
+    for number, owner, folder in homes.deleted_in(record.parent):
+        if number >= homes.number_of(record.name) and owner % size == member:
+            _put_back_tree(folder / _RELATIVE, os.getcwd())
+            _put_back_tree(folder / _ABSOLUTE, "/")
 
 
-def _put_back_tree(spares: str, base: str) -> None:
-    for spare in _tree(spares):
-        path = os.path.join(base, os.path.relpath(spare, spares))
-        if os.path.lexists(path) or not os.path.lexists(spare):
-            continue
-        if _is_folder(spare):
-            os.makedirs(path, exist_ok=True)
-            continue
+def _put_back_tree(spares: Location, base: str) -> None:
+    if spares.local:  # Only a file system has empty folders and symbolic links.
+        found = filter(os.path.lexists, _tree(spares.path))
+        names = [os.path.relpath(each, spares.path) for each in found]
+    else:
+        names = list(spares.walk())
+    unfinished = {each for each in names if each.endswith(_UNFINISHED)}
+    for name in names:
+        path = os.path.join(base, name)
+        if not (os.path.lexists(path) or {name, name + _UNFINISHED} & unfinished):
+            _bring_back(spares / name, path)
+
+
+def _bring_back(spare: Location, path: str) -> None:
+    if not spare.local:
+        _place(path, lambda draft: spare.retrying(lambda: _fetch(spare, draft)))
+    elif _is_folder(spare.path):
+        os.makedirs(path, exist_ok=True)
+    else:
         try:
-            _place(spare, path, _link)
+            _place(path, functools.partial(_link, spare.path))
         except OSError:
-            _place(spare, path, _copy)
+            _place(path, functools.partial(_copy, spare.path))
 
 
 def _is_folder(path: str) -> bool:
@@ -104,12 +121,12 @@ def _tree(path: str) -> Iterator[str]:
             yield from (os.path.join(folder, each) for each in (*folders, *files))
 
 
-def _place(source: str, target: str, make: Callable[[str, str], object]) -> None:
+def _place(target: str, make: Callable[[str], object]) -> None:
     """Make the target under another name and rename it, so that a kill leaves no half of it."""
     folder, name = os.path.split(target)
     os.makedirs(folder, exist_ok=True)
     draft = f"{folder}/.{name}.pglife-{os.urandom(4).hex()}"
-    make(source, draft)
+    make(draft)
     os.replace(draft, target)
 
 
@@ -119,3 +136,19 @@ def _link(source: str, target: str) -> None:
 
 def _copy(source: str, target: str) -> None:
     shutil.copy2(source, target, follow_symlinks=False)
+
+
+def _store(path: str, spare: Location) -> None:
+    def upload() -> None:
+        with open(path, "rb") as source, spare.writing() as target:
+            shutil.copyfileobj(source, target)
+
+    if spare.local:
+        _copy(path, spare.path)
+    else:
+        spare.retrying(upload)
+
+
+def _fetch(spare: Location, path: str) -> None:
+    with spare.reading() as source, open(path, "wb") as target:
+        shutil.copyfileobj(source, target, 2**24)

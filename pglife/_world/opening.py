@@ -20,6 +20,7 @@ from pglife._rendezvous.meeting import meet
 from pglife._rendezvous.placement import Placement
 from pglife._rendezvous.roster import LocalFacts
 from pglife._rendezvous.values import Variables
+from pglife._resume import folders
 from pglife._text import shown
 from pglife._torch import backends, creation, registry
 from pglife._world.runtime import Runtime
@@ -123,6 +124,7 @@ def _settings(
         grace=options.grace or GRACE,
         warn_after=options.warn_after or env.duration("PGLIFE_WARN_AFTER") or WARN_AFTER,
         strict=env.flag("PGLIFE_STRICT") if options.strict is None else options.strict,
+        folder=options.folder.absolute() if options.folder else folders.from_environment(),
     )
 
 
@@ -159,6 +161,8 @@ def conflicts(options: WorldOptions, settings: WorldOptions) -> list[tuple[str, 
     found = []
     for name, value in options.given().items():
         actual = getattr(settings, name)
+        if name == "folder":
+            continue  # A world inside another may name a folder of its own.
         if name == "backend" and value in actual.replace(":", ",").split(","):
             continue
         if value != actual and name != "rendezvous_timeout" and actual is not None:

@@ -136,7 +136,7 @@ class Process:
                 scope = life.new_scope(runtime.job, *planner(runtime.services, request, attempt))
                 if body and request.resume and scope.plan.ranks and request.items is None:
                     scope.record_store = Resuming(
-                        runtime.job, scope, request, body, runtime.locks, self.history
+                        runtime.job, scope, request, body, runtime.folders, self.history
                     )
                 note((runtime, scope))
                 return scope

@@ -40,7 +40,7 @@ from pglife._os import handlers, threads
 from pglife._os.threads import is_main_thread
 from pglife._rendezvous import job_notes
 from pglife._rendezvous.rendezvous import Session
-from pglife._resume.locks import Locks
+from pglife._resume.folders import Folders
 from pglife._store.connection import show_address
 from pglife._text import one_line, shown
 from pglife._timing import timing
@@ -119,7 +119,7 @@ class Runtime:
         factory = self.factory_class(job, hardware, disposal, session.store.address, self._follow)
         self.services = Services(job, hardware, factory, disposal, monitoring=self)
         self.stop_signals = StopSignals(job)
-        self.locks = Locks(job.key)
+        self.folders = Folders(job.key, settings.folder)
         self._timeline: Timeline | None = None
 
         self._cleanup = contextlib.ExitStack()  # all that is undone as the world closes
@@ -230,7 +230,7 @@ class Runtime:
         self._cleanup.push(self._fork_cleanup)
         self._fork_cleanup.callback(self._patches.remove)
         self._fork_cleanup.callback(self.stop_signals.close)
-        self._fork_cleanup.callback(self.locks.close)
+        self._cleanup.callback(self._release_folders)
         self._patches.follow_saves_and_loaders(
             lambda: innermost_stage(job)[1].background, self.stop_signals.survived
         )
@@ -305,6 +305,10 @@ class Runtime:
                 self._timeline.collect()
             if is_last and self.session.server is None:
                 leaving.sweep(job, root, self.session.keys())
+
+    def _release_folders(self) -> None:
+        job = self.job
+        self.folders.close(has_ended=not (job.failure or job.has_stopped))
 
     def _stop_watching(self) -> None:
         """Stop the two threads that write keys, which must not come back once they are deleted."""
@@ -396,6 +400,8 @@ class Runtime:
         elif request.signals and self.job.rank == 0:
             message = "pglife: stage %s is not on the main thread, so no signal can stop it."
             logger.warning(message, shown(request.name))
+        if request.resume:
+            self.folders.of(request)  # This raises if the run has no folder.
         if request.kind != "group":  # A save's thread needs torch's tables to stay as they are.
             with contextlib.suppress(StageError):  # The entry raises it.
                 innermost_stage(self.job)[1].background.finish_saves()

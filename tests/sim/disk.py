@@ -73,6 +73,9 @@ class Draft:
         with self._changing() as drafts:
             drafts[self._name]["seal"] = True
 
+    def confirm(self):
+        pass
+
     def publish(self):
         with self._changing() as drafts:
             self._disk.records[self._number] = drafts.pop(self._name)

@@ -349,7 +349,7 @@ def _appended(path: str, start: int, *, is_checked: bool) -> Inputs:
 
 def _is_output(path: str, how: Named) -> bool:
     """Return whether the path is named like one for output. It may not be written to yet."""
-    if os.path.exists(f"{path}/lock") and os.path.exists(f"{path}/owner"):
+    if os.path.isdir(f"{path}/.pglife"):
         return True  # It is some stage's `resume` folder.
     last = re.split(r"[.\[]", how.label)[-1]
     return bool(_OUTPUT.search(last) or _OUTPUT.search(os.path.basename(path).partition(".")[0]))

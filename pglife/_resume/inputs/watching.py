@@ -74,6 +74,7 @@ class FileActivity:
         self.more_read: set[Group] = set()
         self.more_written: set[Group] = set()
         self.spares: Spares | None = None  # A loop sets this with each record of its progress.
+        self.before_write: Callable[[str], None] | None = None  # `Stage.folder` sets this.
 
     def start(self, undo: contextlib.ExitStack) -> None:
         """Note what happens to files from now on, until ``undo`` is closed."""
@@ -205,6 +206,9 @@ def note(event: str, given: object, flags: int) -> None:
             if path := _counted(given, is_written=bool(flags & (os.O_WRONLY | os.O_RDWR))):
                 for activity in list(_activities):
                     activity.note(event, path, flags)
+                    is_written = path in activity.written or path in activity.appended
+                    if is_written and activity.before_write:
+                        activity.before_write(path)
 
 
 def _counted(given: Any, *, is_written: bool) -> str:

@@ -194,6 +194,11 @@ class Cursor:
             self._require_same_data(saved)
         return items
 
+    def pass_over(self, saved: dict[str, Any]) -> None:
+        """Stand at the saved end of a pass, without asking the iterable for anything."""
+        self._began = saved.get("began", {})
+        self.index = saved["index"]
+
     def _load_iterable(self, began: dict[str, Any], own: object, *, checks: bool) -> None:
         """Load the iterable's own state, or that with which its workers began the pass."""
         if self.is_stateful:

@@ -69,6 +69,7 @@ class Keeper:
         self._unchecked = {"outer", "inner"}  # the loops whose first step is yet to be checked
         self._checkpoints_at_top = 0
         self._warned: set[str] = set()
+        self._had_been_left = False  # whether it has ended only because its record had
         # These are the history's savepoints from the start of the outer and of the inner loop.
         self._outer_savepoint = 0
         self._inner_savepoint = 0
@@ -115,6 +116,8 @@ class Keeper:
         self._schedule.restart()
         self._scope.keeps = not self.has_ended
         if self.has_ended:
+            if attempt.is_continuing:  # The new home needs a record of the loop too.
+                self._writer.write(self._take(records.ENDED))
             self._drop_references()
         return cursor, items
 
@@ -140,7 +143,7 @@ class Keeper:
         """Agree with the other members on the record to go on from, if there is one."""
         attempt = self._attempt
         holdings = self._holdings
-        if not (candidates := attempt.candidates(are_finished=False)):
+        if not (candidates := attempt.of_loop):
             return
         inputs = holdings.inputs()
         with self._writer.reading():
@@ -161,6 +164,7 @@ class Keeper:
             self._attempt.preserve_deleted_files()
         items, event = self._restorer.to_outer(cursor)
         self._move(event)
+        self._had_been_left = self.has_ended
         return items
 
     def begin_inner(self, iterable: Any) -> tuple[Cursor, Iterator[Any]] | None:
@@ -405,13 +409,14 @@ class Keeper:
             "top": {**self._top, "own": None} if inner else None,
             "nests": self.phase is not LoopPhase.BETWEEN_FLAT,
             "is_periodic": not (is_over or self._job.stop_signal),
+            "has_run_out": self.has_ended and not self._had_been_left,
             "settings": self._holdings.settings,
             "wrappers": self._ddp_state.state(is_over=is_over),
         }
         if inner:
             state_of_iterable = self._top["own"]  # A later run fetches this step's item again.
-        elif is_over:
-            state_of_iterable = None
+        elif is_over and not self.has_ended:
+            state_of_iterable = None  # A finaliser is running, in which it must not be asked.
         else:
             state_of_iterable = outer.own_state()
         values = {

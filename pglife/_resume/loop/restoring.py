@@ -59,8 +59,12 @@ class Restorer:
         """Restore the outer loop. Return the items that are left, and how the loop begins."""
         reader = self._reader
         saved = self._saved
-        if reader.record.state == records.ENDED:
-            cursor.index = saved["outer"]["index"]
+        may_have_more = self._attempt.is_continuing and saved.get("has_run_out")
+        if reader.record.state == records.ENDED and not may_have_more:
+            if self._attempt.is_continuing and self._attempt.membership.member == 0:
+                message = "pglife: the loop of stage %s was left early, so it runs no more steps."
+                logger.warning(message, shown(self._scope.plan.name))
+            cursor.pass_over(saved["outer"])
             self._load((), ())
             return iter(()), LoopEvent.RUN_OUT
         has_begun = saved["outer"]["index"] > 0 and "place" in reader.record.items
@@ -117,7 +121,7 @@ class Restorer:
         """Bring an iterable to its saved place. All members do, and a signal stops them all."""
         job = self._job
         reader = self._reader
-        checks = reader.is_resized or not records.is_accepted(reader.path)
+        checks = reader.is_resized or not self._attempt.is_accepted
         items: Iterator[Any] = iter(())
         try:
             items = cursor.go_on(saved, own, self._replay_callback(saved["index"]), checks=checks)
@@ -152,7 +156,7 @@ class Restorer:
         reader = self._reader
         saved = self._saved
         holdings = self._holdings
-        is_accepted = records.is_accepted(reader.path)
+        is_accepted = self._attempt.is_accepted
         with self._writer.reading():
             holdings.load(reader, inner, but)
             try:

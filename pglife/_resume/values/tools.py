@@ -14,6 +14,7 @@ import tempfile
 import torch
 
 from pglife._resume import placing
+from pglife._text import secrets_in
 from pglife._torch import hidden, seeding
 
 _MODULES = (
@@ -45,7 +46,6 @@ _DEVICE = re.compile(r"(cpu|cuda|xpu|mps|npu|hpu)(:\d+)?")
 _SECRET = re.compile(
     r"secret|passw|pwd|credential|auth|token(?!s|iz)|(^|[^a-z]|api|access)key", re.I
 )
-_PASSWORD_IN_URL = re.compile(r"://[^/]*@|://.*\?")
 
 
 def is_tool(value: object) -> bool:
@@ -115,4 +115,4 @@ def is_secret(path: str, value: object) -> bool:
         return True
     if not isinstance(value, str):
         return False
-    return bool(_PASSWORD_IN_URL.search(value)) or value in os.environ.values()
+    return bool(secrets_in(value)) or value in os.environ.values()

@@ -1,0 +1,119 @@
+"""``Stage.folder``: the place for a record's own files, such as a trainer's checkpoints.
+
+Those files are progress that pglife has not written, and yet a run with other inputs must never go
+on from them. So a member that asks for the folder notes its inputs in the record ``started``, and a
+later run compares them at its entry. Each member does that alone, since only some may ask.
+"""
+
+import contextlib
+import os
+import pickle
+import threading
+from typing import Any
+
+import attrs
+
+from pglife._errors import UsageError
+from pglife._resume import records
+from pglife._resume.body import Body
+from pglife._resume.disk import amendments, homes
+from pglife._resume.inputs import kinds, watching
+from pglife._resume.inputs.kinds import Inputs
+from pglife._resume.records import Record
+from pglife._storage.location import Location
+
+_DEFAULT_GENERATORS = "python", "numpy", "torch"
+
+
+def random_start(note: Location, member: int) -> dict[str, Any]:
+    """Return the random state in which a member began, or nothing if it has left no note."""
+    if records.manifest_name(member) not in note.names():
+        return {}
+    try:
+        found: dict[str, Any] = pickle.loads((note / f"random-{member}").read())
+    except (FileNotFoundError, EOFError, pickle.UnpicklingError):
+        raise records.damaged(note, f"random-{member} cannot be read") from None
+    return found
+
+
+class StartNote:
+    """One member's part of the record ``started``, which it keeps up to date as the body runs."""
+
+    def __init__(
+        self, path: Location, record: Record, body: Body, member: int, given: Inputs
+    ) -> None:
+        """``given`` are the inputs for the call itself, and for what earlier stages gave."""
+        self._path = path
+        self._record = record
+        self._body = body
+        self._member = member
+        self._given = given
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._noted: Inputs = {}
+        self._counts: tuple[int, ...] = ()  # how much the stage had read when it was last noted
+        self._paths: set[str] = set()  # the files and folders among the noted inputs
+
+    def begin(self, random: dict[str, Any]) -> None:
+        """Write the note, with the random state in which the body began."""
+        with watching.paused():
+            self._path.make()
+            self._write_inputs()
+            manifest = records.manifest_name(self._member)
+            if records.is_whole(self._path / manifest):
+                return
+            for name, data in (
+                (f"random-{self._member}", pickle.dumps(random)),
+                (manifest, self._record.encode()),
+            ):
+                (self._path / name).remove()
+                (self._path / name).write(data)
+            self._path.sync()
+
+    def update(self, written: str = "") -> None:
+        """Note the files that the stage has read since, before it writes this one."""
+        is_stale = written in self._paths or os.path.dirname(written) in self._paths
+        if not (is_stale or self._counts != self._counts_now()) or os.getpid() != self._pid:
+            return
+        if self._lock.acquire(blocking=False):
+            try:
+                with watching.paused(), contextlib.suppress(OSError):
+                    self._write_inputs()
+            finally:
+                self._lock.release()
+
+    def _counts_now(self) -> tuple[int, ...]:
+        seen = self._body.files.activity
+        return tuple(
+            map(len, (seen.read, seen.listed, seen.patterns, seen.modules, seen.more_read))
+        )
+
+    def _write_inputs(self) -> None:
+        body = self._body
+        self._counts = self._counts_now()
+        own = os.path.join(str(self._path.parent.parent), "")
+        named = body.inventory.named
+        files = {
+            name: each
+            for name, each in body.file_inputs(named, [body.inventory], is_over=False).items()
+            if each.kind in (kinds.READ, kinds.LISTED)
+            and not homes.is_among_files(os.path.abspath(each.shown), own)
+        }
+        self._paths = {os.path.abspath(each.shown) for each in files.values()}
+        # A retry finds the objects as the last attempt has left them.
+        values = {name: attrs.evolve(each, is_state=True) for name, each in body.inputs.items()}
+        inputs = values | body.seeds.inputs(_DEFAULT_GENERATORS) | self._given | files
+        if inputs != self._noted:
+            amendments.amend(self._path, self._member, inputs)
+            self._noted = inputs
+
+
+def refuse_as_path(folder: Location, written: str) -> None:
+    """Raise if the stage is about to make a local folder out of this URL."""
+    scheme = folder.address.partition("://")[0]
+    if folder.local is None and f"{scheme}:" in written.split("/"):
+        raise UsageError(
+            f"stage.folder is the URL {records.shown_path(folder)}, and some code has taken it for "
+            "a local path. Open it with fsspec. For a library that takes only paths, as Hugging "
+            "Face's Trainer does, give `resume` a folder that every rank has mounted."
+        )
