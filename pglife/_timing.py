@@ -128,8 +128,10 @@ class Timing:
     failed_meeting: float = 1.5
     # A protected script waits this long for a port that a stranger holds.
     port_release: float = 2.0
-    # A rank gets this long to free a folder, whether it is this job's or the last one's.
+    # The last job's ranks get this long to exit and free a folder.
     folder_release: float = 3.0
+    # A world that closes waits this long for the storage to take its claims back.
+    claim_release: float = 15.0
     # Another host gets this long to see a folder. gcsfuse remembers a missing one for 5 s.
     folder_visibility: float = 8.0
     # A job changes the file beside its claim on a folder this often.

@@ -47,10 +47,17 @@ def survive(jobs, seed, size, kills):
         assert "ResumeError" not in job.output, job.output
         if -signal.SIGKILL in codes:
             found["kills"] += 1
-            found["during a save"] += any(folder.glob("*/writing-*"))
+            found["during a save"] += any(map(_is_draft, folder.glob("*-*/*-*")))
     results = start(jobs, folder, size).results
-    assert len(list(folder.glob("*/*"))) == 3, "a stage has more than its last record"
+    assert not any(map(_is_draft, folder.glob("*-*/*-*"))), "a draft is left"
+    homes = list(folder.glob("*-*"))
+    assert len(homes) == 3, "a stage has run again"
+    assert all(len(list(each.glob("progress-*"))) <= 1 for each in homes), "old progress is left"
     return results, found
+
+
+def _is_draft(path):
+    return path.name.startswith(("progress-", "finished-")) and not (path / "record.json").exists()
 
 
 def _has_come(job, steps):

@@ -102,6 +102,7 @@ def test_only_three_packages_are_needed_at_run_time():
         "attrs",
         "tenacity",
         "cloudpickle",
+        "fsspec",  # torch requires it, and only a URL imports it.
     }
 
 

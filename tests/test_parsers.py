@@ -22,6 +22,7 @@ from pglife._rendezvous.hosts import Hosts
 from pglife._rendezvous.roster import Invitation, Member
 from pglife._rendezvous.values import parse_duration
 from pglife._resume import records
+from pglife._storage.local import LocalLocation
 from pglife._store import wire
 from pglife._text import pack_ranks, to_json, unpack_ranks
 
@@ -130,7 +131,7 @@ RECORD = records.Record(key=KEY, state="finished", token="t", size=2, notes={})
 def test_records(tmp_path, data):
     (tmp_path / records.RECORD_FILE).write_bytes(data)
     try:
-        assert records.read(tmp_path) == RECORD
+        assert records.read(LocalLocation(str(tmp_path))) == RECORD
     except ResumeError as error:
         assert error.path == str(tmp_path)
 

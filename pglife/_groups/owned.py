@@ -237,7 +237,6 @@ class ScopeResources:
     def close(self, *, settled: bool) -> None:
         self.default = None
         self.handle = None
-        self.folder = ""  # `Stage.folder`, which can still be read once the stage has ended
         if self._on_close:
             self._on_close(settled)
 

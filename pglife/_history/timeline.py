@@ -1,7 +1,8 @@
 """The timeline that ``PGLIFE_TRACE`` asks for, which is one Chrome-trace file for the job.
 
 The file is whole after every write, so it survives ranks that are killed. Ranks on rank 0's host
-add to it directly, and the others send their events through the store.
+add to it directly, under a lock. The others send their events through the store, and so do all but
+rank 0 if the file system has no locks.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import logging
 import os
 import threading
 import time
-from typing import Any
+from typing import IO, Any
 
 from pglife._core import keys, ops
 from pglife._core.job import BRIEFLY, Job, Listener
@@ -48,6 +49,15 @@ def _is_trace(path: str) -> bool:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return os.access(path, os.W_OK) and file.read(len(_HEAD)) in (_HEAD, b"")
     return False
+
+
+def _lock(file: IO[bytes]) -> bool:
+    """Lock the file until it is closed. Return False if its file system has no locks."""
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+    except OSError:
+        return False
+    return True
 
 
 class Timeline(Listener):
@@ -88,8 +98,7 @@ class Timeline(Listener):
         """Write the events to the file, or from another host to the store."""
         events, self._events = self._events, []
         data = b"".join(b",\n" + json.dumps(event).encode() for event in events)
-        if self._is_on_first_host:
-            self._write(data)
+        if self._is_on_first_host and self._write(data):
             return
         starts = range(0, len(data), ops.MAX_VALUE)
         requests = (ops.append(self._key, data[at : at + ops.MAX_VALUE]) for at in starts)
@@ -102,15 +111,17 @@ class Timeline(Listener):
             requests = ops.peek(self._key), ops.delete(self._key)
             self._write(self._job.store.call(*requests, within=5 * BRIEFLY)[0] or b"")
 
-    def _write(self, data: bytes) -> None:
-        """Insert events before the file's closing brackets."""
+    def _write(self, data: bytes) -> bool:
+        """Insert events before the file's closing brackets. Return False if rank 0 has to."""
         try:
             with self._writing, open(self._path, "r+b") as file:
-                fcntl.lockf(file, fcntl.LOCK_EX)
+                if not _lock(file) and self._job.rank != 0:
+                    return False
                 file.seek(-len(_TAIL), os.SEEK_END)
                 file.write(data + _TAIL)
         except OSError as error:
             logger.warning("pglife: cannot write the trace to %s: %s", shown(self._path), error)
+        return True
 
     def waited(self, doing: str, began: float, ended: float) -> None:
         """Add a wait of this rank, unless it was very short."""

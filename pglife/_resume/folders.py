@@ -24,14 +24,10 @@ def from_environment() -> Location | None:
 class Folders:
     """The run's folder, this rank's claims, and its notes of the records that it has used."""
 
-    # The worlds of one job have keys of their own, so the first one's stands for the job.
-    _first_key = ""
-
     def __init__(self, key: str, default: Location | None) -> None:
-        Folders._first_key = Folders._first_key or key
         self.default = default  # the `folder` of the world
         self.claims = Claims(key, watching.paused)
-        self.usage = UsageNotes(Folders._first_key)
+        self.usage = UsageNotes()
 
     def of(self, request: Request) -> Location:
         """Return the folder of a request that has ``resume``."""

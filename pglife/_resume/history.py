@@ -26,6 +26,7 @@ class History:
 
     def __init__(self) -> None:
         self.catalogue = Catalogue()
+        self.run = ""  # the key of the job's first world, which stands for the whole job
         self.chain = ""  # the digest of all earlier calls, which keys of format 1 have
         self.item = ""  # what tells the running item of a map from all others
         self.attempted: set[str] = set()  # the calls that have begun and may be retried

@@ -159,7 +159,7 @@ class Resuming:
                 self._claims.share(self._folder)
             else:
                 self._claims.hold(self._folder)
-            self._usage.begin(self._folder)
+            self._usage.begin(self._folder, self._history.run)
             finding = self.attempt.search(key, json.loads(history)[0])
         return finding
 

@@ -131,6 +131,7 @@ class Process:
         with self.entering():
             runtime = self.runtime or self.open(WorldOptions(), implicit=True)
             runtime.prepare_for(request)
+            self.history.run = self.history.run or runtime.job.key
 
             def planned() -> Scope:
                 scope = life.new_scope(runtime.job, *planner(runtime.services, request, attempt))

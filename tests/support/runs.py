@@ -7,6 +7,7 @@ import signal
 import pglife
 from pglife._cli import folder
 from pglife._resume.history import History
+from pglife._storage.parsing import location_of
 from pglife._world.process import process
 
 # By these names a test watches or disturbs a run, which a user's script does not do to itself.
@@ -17,8 +18,8 @@ SPIES = "ran, after, after_step, stop_at, stop_in, stops, fails, flag, grows, wh
 def anew(**options):
     """A world that knows of earlier ones only what a new process would: their records."""
     process.history = History()
-    with pglife.world(**options):
-        yield
+    with pglife.world(**options) as root:
+        yield root
 
 
 def ask_to_stop(number=signal.SIGTERM):
@@ -34,4 +35,4 @@ def stopped(run):
 
 
 def records_in(path):
-    return folder.as_data(path)["records"]
+    return folder.as_data(location_of(path, "path"))["records"]

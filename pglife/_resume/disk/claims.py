@@ -246,10 +246,10 @@ class Claims:
 
     def require_shared(self, folder: Location, who: str) -> None:
         """Raise unless this rank sees the folder that the stage's first member has claimed."""
+        if self._is_ours(folder):
+            return
 
         def look() -> None:
-            if self._is_ours(folder):
-                return
             # A network mount may remember the folder as missing, until it is asked to make it.
             with contextlib.suppress(OSError):
                 (folder / BOOKKEEPING).make()
@@ -261,7 +261,15 @@ class Claims:
                     path=str(folder),
                 )
 
-        _briefly(look, timing.folder_visibility)
+        was_there = folder.is_folder()
+        try:
+            _briefly(look, timing.folder_visibility)
+        except ResumeError:
+            if folder.local and not was_there:
+                with contextlib.suppress(OSError):
+                    (folder.local / BOOKKEEPING).rmdir()
+                    folder.local.rmdir()
+            raise
 
     def try_saving(self, folder: Location) -> None:
         """Do once to a small file all that a save does, so that no stage trains in vain."""
@@ -322,4 +330,4 @@ class Claims:
         if self._beating and self._pid == os.getpid():
             self._last_task = last_task
             self._closing.set()
-            self._beating.join(timing.folder_release)
+            self._beating.join(timing.claim_release)

@@ -45,21 +45,26 @@ def read(folder: Location) -> Usage | None:
 
 
 class UsageNotes:
-    """One rank's notes in one world. ``run`` is the same in all worlds of a job."""
+    """One rank's notes in one world."""
 
-    def __init__(self, run: str) -> None:
-        self._run = digest_of(run)[:12]
-        self._name = f"used-{self._run}-{os.urandom(6).hex()}"
+    def __init__(self) -> None:
+        self._nonce = os.urandom(6).hex()
+        self._name = ""
         self._homes: dict[Location, set[str]] = {}
 
-    def begin(self, folder: Location) -> None:
-        """Note that this job uses the folder, and delete the notes of earlier jobs."""
+    def begin(self, folder: Location, run: str) -> None:
+        """Note that this job uses the folder, and delete the notes of earlier jobs.
+
+        ``run`` tells the job from others, and is the same in all its worlds.
+        """
         if folder in self._homes:
             return
+        job = digest_of(run)[:12]
+        self._name = f"used-{job}-{self._nonce}"
         bookkeeping = folder / BOOKKEEPING
         (bookkeeping / self._name).touch()
         for found in map(_NAME.fullmatch, bookkeeping.names()):
-            if found and found[1] != self._run:
+            if found and found[1] != job:
                 (bookkeeping / found[0]).remove()
         self._homes[folder] = set()
 

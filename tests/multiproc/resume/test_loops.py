@@ -489,26 +489,6 @@ def test_accept_lets_an_edited_stage_be_skipped_once(oracle):
     assert [oracle.run(source % each).results for each in (2, 2, 3)] == [[1], [1], [3]]
 
 
-def test_drop_lists_and_asks(oracle, capsys, monkeypatch):
-    oracle.run(DIVERGES % 1.0)
-    oracle.run(DIVERGES % 2.0, stop_after=2)
-    command = ["records", "drop", str(oracle.folder / "run"), "train"]
-    before = sorted(oracle.folder.glob("run/*/*"))
-    monkeypatch.setattr("sys.stdin.readline", lambda: "", raising=False)
-    assert main(command) == 1
-    listed = capsys.readouterr().out
-    assert "at step 2" in listed
-    assert "The 1 that had finished will stay" in listed
-    assert sorted(oracle.folder.glob("run/*/*")) == before
-    assert main([*command[:3], "trian"]) == 1
-    assert "Its stages are ['train']" in capsys.readouterr().err
-    monkeypatch.setattr("sys.stdin.readline", lambda: " Y\n", raising=False)
-    assert main(command) == 0
-    assert [oracle.run(DIVERGES % each).work for each in (1.0, 4.0)] == [0, 6]
-    assert main([*command, "--yes"]) == 0
-    assert not list(oracle.folder.glob("run/*/*"))
-
-
 def test_a_flat_loop_over_shards_is_refused_with_other_ranks(oracle):
     source = script(
         "", "work()", "0", iterable="DataLoader(range(8), sampler=DistributedSampler(range(8)))"

@@ -18,6 +18,7 @@ from torch import nn
 import pglife
 from pglife import ResumeError
 from pglife._cli.main import main
+from pglife._timing import timing
 from tests.support import leaks, pipeline
 from tests.support.jobs import ROOT
 from tests.support.runs import SPIES, anew, ask_to_stop, records_in, stopped
@@ -314,13 +315,15 @@ def test_a_folder_that_is_read_only_on_one_rank(jobs, rank):
         assert error.path == str(jobs.folder / "run")
 
 
-def test_a_folder_that_one_rank_cannot_see_or_that_is_a_file(jobs):
+def test_a_folder_that_one_rank_cannot_see_or_that_is_a_file(jobs, monkeypatch):
     (jobs.folder / "file").write_text("mine")
+    monkeypatch.setattr(timing, "folder_visibility", 0.2)
     for unseen, file in jobs.run(lambda: (refused(f"run{os.environ['RANK']}"), refused("file"))):
         assert "rank 1 (" in str(unseen)
         assert "cannot see the stage's folder" in str(unseen)
         assert file.path == str(jobs.folder / "file")
     assert (jobs.folder / "file").read_text() == "mine"
+    assert not (jobs.folder / "run1").exists()
 
 
 def test_a_full_disk_fails_the_stage_and_loses_nothing(jobs):
@@ -352,7 +355,7 @@ def flip(path):
 
 
 def later(path):
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 3}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 4}))
 
 
 DAMAGE = [
@@ -361,7 +364,8 @@ DAMAGE = [
     (".metadata", Path.unlink, "'.metadata' is missing"),
     ("record.json", flip, "record.json cannot be read"),
     ("record.json", lambda path: os.truncate(path, 0), "record.json cannot be read"),
-    ("record.json", later, "has format 3, from a later pglife"),
+    ("record.json", Path.unlink, "record.json cannot be read"),
+    ("record.json", later, "has format 4, from a later pglife"),
 ]
 
 
@@ -369,34 +373,37 @@ def test_a_damaged_record_is_never_used_or_deleted(jobs):
     jobs.run(finish)
     for number, (name, damage, _) in enumerate(DAMAGE):
         copy = shutil.copytree(jobs.folder / "run", jobs.folder / f"run{number}")
-        damage(next(copy.glob(f"*/finished/{name}")))
+        damage(next(copy.glob(f"*/finished-*/{name}")))
     before = sorted(jobs.folder.glob("run*/*/*/*"))
     for errors in jobs.run(lambda: [refused(f"run{number}") for number in range(len(DAMAGE))]):
         for error, (_, _, text) in zip(errors, DAMAGE, strict=True):
             assert text in str(error)
-            assert error.path.endswith("finished")
+            assert Path(error.path).name.startswith("finished-")
             assert repr(error.path) in str(error)
     assert sorted(jobs.folder.glob("run*/*/*/*")) == before
 
 
-def test_a_live_job_holds_its_folder_and_a_killed_one_does_not(jobs):
+def test_a_live_job_holds_its_folder_and_a_killed_one_does_not(jobs, monkeypatch):
     def holder():
         pglife.stage("first", resume="run", ignore=SPIES)(lambda: 1)()
         if not os.fork():  # a worker, which outlives it
             leaks.until(Path("done").exists, "the test's end")
             os._exit(0)
+        shutil.copytree("run", "backup")  # This would drop a POSIX lock.
         print("holding", flush=True)
         leaks.until(bool, "its death")
 
     (first,) = jobs.start(holder, 1)
     try:
         first.await_text("holding")
+        monkeypatch.setattr(timing, "folder_release", 0.1)
         for error in jobs.run(refused):
             assert "another job is using" in str(error)
             assert f"pid {first.pid}" in str(error)
         assert main(["records", "drop", str(jobs.folder / "run"), "first", "--yes"]) == 1
         assert len(records_in(jobs.folder / "run")) == 1
         first.signal(signal.SIGKILL)
+        first.wait()
         assert jobs.run(finish) == [1000, 1000]
     finally:
         (jobs.folder / "done").touch()
@@ -427,7 +434,7 @@ def test_status_of_a_folder(jobs, capsys):
     assert "is no folder" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_records_of_each_format_still_open(jobs, number):
     shutil.copytree(ROOT / f"tests/stored/records-{number}", jobs.folder / "run")
 

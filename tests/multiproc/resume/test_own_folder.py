@@ -1,0 +1,180 @@
+"""The run's folder, and `Stage.folder`: no run goes on from the files of other inputs."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+import pglife
+from pglife._cli.main import main
+from tests.support.runs import SPIES, anew, records_in
+from tests.support.training import caught
+
+# This stands for a trainer, which has a loop and checkpoints of its own.
+TRAINER = """
+    RATE = %s
+
+    def fit(stage):
+        file = pathlib.Path(stage.folder, f"checkpoint{stage.rank}.pt")
+        split = torch.rand(1).item()
+        data = float(open("da" + "ta".lower()).read())
+        step, total, first = torch.load(file) if file.exists() else (0, 0, split)
+        for step in stage.lockstep(range(step, 6)):
+            total += RATE * data * (step + 1)
+            torch.save((step + 1, total, first), file)
+            work()
+        return total, first == split
+"""
+CALL = """
+    RESULT = pglife.stage("train", resume="run")(lambda: fit(pglife.current()))()
+"""
+BLOCK = """
+    with pglife.stage("train", resume="run") as stage:
+        RESULT = fit(stage)
+"""
+DATA = {"data": "1"}
+forms = pytest.mark.parametrize("form", [CALL, BLOCK], ids=["call", "block"])
+
+
+def killed(oracle, source, **options):
+    with pytest.raises(AssertionError, match="exit codes"):
+        oracle.run(source, by=signal.SIGKILL, **options)
+
+
+@forms
+def test_a_later_run_goes_on_with_the_files_and_other_inputs_get_their_own(oracle, form):
+    assert oracle.run(TRAINER % 1 + form, 2, files=DATA, stop_after=2).error == "Stopped"
+    for rate, work in (1, 4), (2, 6), (1, 0):
+        found = oracle.run(TRAINER % rate + form, 2, files=DATA)
+        assert not found.error, found.error
+        assert (found.results, found.work) == ([[21 * rate, True]] * 2, work), found
+
+
+@pytest.mark.parametrize(
+    ("rate", "data", "reason"),
+    [(2, "1", "RATE was 1, and is now 2"), (1, "2", "'data' has changed")],
+)
+def test_unfinished_files_are_never_mixed_in_silence(oracle, rate, data, reason):
+    killed(oracle, TRAINER % 1 + CALL, files=DATA, stop_after=2)
+    source = TRAINER % rate + CALL
+    error = oracle.run(source, files={"data": data}).error
+    assert "has left files in its `stage.folder`" in error
+    assert reason in error
+    command = [str(oracle.folder / "run"), "train"]
+    if rate == 2:
+        assert main(["records", "accept", *command]) == 0
+        assert oracle.run(source, files=DATA, stop_after=1).error == "Stopped"
+        expected = 3 + 2 * 18, 3
+    else:
+        assert main(["records", "drop", *command, "--yes"]) == 0
+        expected = 42, 6
+    found = oracle.run(source, files={"data": data})
+    assert (found.results, found.work) == ([[expected[0], True]], expected[1]), found
+    # The first inputs get neither of those folders.
+    assert oracle.run(TRAINER % 1 + CALL, files=DATA).results == [[21, True]]
+
+
+def test_a_folder_that_is_still_empty_holds_no_run_up(oracle):
+    source = """
+        RATE = %s
+        with pglife.stage("train", resume="run") as stage:
+            os.makedirs(stage.folder + "/logs", exist_ok=True)
+            work()
+            RESULT = RATE
+    """
+    killed(oracle, source % 1, stop_after=1)
+    assert oracle.run(source % 2).results == [2]
+
+
+LOOP = """
+    with pglife.stage("train", resume="run") as stage:
+        out, total = pathlib.Path(stage.folder), 0
+        for step in stage.lockstep(range(4), keep=True):
+            total += %s
+            (out / f"{total}.txt").write_text("")
+            work()
+        RESULT = %s, sorted(os.listdir(out))
+"""
+
+
+def test_a_loop_keeps_its_folder_unless_the_loop_has_changed(oracle):
+    oracle.run(LOOP % (1, "total"), stop_after=2)
+    for step, after, work in (1, "total", 2), (1, "-total", 0), (2, "total", 4), (1, "total", 0):
+        found, expected = oracle.compare(LOOP % (step, after))
+        assert (found.results, found.work) == (expected.results, work), found
+
+
+def test_a_later_stage_notices_new_files_at_the_same_path(oracle):
+    source = """
+        @pglife.stage("train", resume="run", ignore="VALUE")
+        def train():
+            path = pglife.current().folder + "/model.txt"
+            pathlib.Path(path).write_text(VALUE)
+            return path
+
+        VALUE = "%s"
+        RESULT = pglife.stage("read", resume="run")(lambda path: open(path).read())(train())
+    """
+    oracle.run(source % "old")
+    assert main(["records", "drop", str(oracle.folder / "run"), "train", "--yes"]) == 0
+    assert oracle.run(source % "new").results == ["new"]
+
+
+def test_each_call_and_item_has_one_folder_on_all_ranks_and_in_all_attempts(jobs):
+    def program():
+        ran = []
+
+        @pglife.stage("train", resume=True, retries=1, ignore=SPIES)
+        def train(rate):
+            stage = pglife.current()
+            ran.append(stage.folder)
+            Path(stage.folder, f"file{stage.rank}").touch()
+            stage.barrier()
+            assert stage.attempt == 2
+
+        with anew(folder="runs/7") as root:
+            os.chdir(os.getcwd() + "/..")
+            train(1)
+            train(2)
+            items = pglife.map(lambda _: pglife.current().folder, "ab", resume=True)
+            with pglife.stage("part", ranks=[0], resume=True) as part, pglife.stage("in") as inner:
+                error = caught(lambda: inner.folder)
+            return ran, items, part.folder, root.folder, str(error)
+
+    first, second = jobs.run(program)
+    assert first == second
+    ran, items, part, root, error = first
+    assert (ran[0], ran[2]) == (ran[1], ran[3])
+    assert len({*ran, *items, part}) == 5
+    assert root == str(jobs.folder / "runs/7")
+    assert all(type(each) is str and each.startswith(root) for each in (*ran, *items, part))
+    assert "stage 'in' has no `folder`" in error
+
+
+def test_the_runs_folder_is_chosen_after_the_decorators(jobs):
+    def program():
+        train = pglife.stage("train", resume=True)(lambda: 1)
+        error = caught(train)
+        os.environ["PGLIFE_FOLDER"] = " variable "
+        train()
+        with pglife.world(folder="argument"):
+            train()
+        train()
+        del os.environ["PGLIFE_FOLDER"]
+        return error
+
+    (error,) = jobs.run(program, 1)
+    assert type(error) is pglife.UsageError
+    assert "pglife.world(folder='runs/7') around it, or set PGLIFE_FOLDER" in str(error)
+    assert [len(records_in(jobs.folder / each)) for each in ("variable", "argument")] == [2, 1]
+
+
+def test_a_url_never_becomes_a_local_folder(jobs):
+    def program():
+        with pglife.stage("train", resume="memory://bucket/run") as stage:
+            return caught(os.makedirs, stage.folder)
+
+    (error,) = jobs.run(program, 1)
+    assert "some code has taken it for a local path" in str(error)
+    assert not list(jobs.folder.glob("memory*"))
