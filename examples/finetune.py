@@ -1,14 +1,14 @@
 """Fine-tune a pretrained language model with Trainer, distil it, and evaluate on one rank.
 
 pip install '.[finetune]'
-torchrun --nproc-per-node=2 examples/finetune.py
+torchrun --nproc-per-node=2 examples/finetune.py --folder=runs/finetune
 
+Send SIGTERM to torchrun or to any rank, and start it again: the Trainer goes on from that step.
 The text is the language reference that ships with Python, so only the model is downloaded.
 """
 
 import argparse
 import copy
-import tempfile
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -16,8 +16,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
 
 import pglife
+from pglife.integrations.transformers import StopTogether
 
 LENGTH, BATCH, HELD_OUT = 64, 4, 32
 
@@ -35,23 +37,24 @@ def prepare(name: str) -> tuple[torch.Tensor, torch.Tensor]:
     return rows[HELD_OUT:], rows[:HELD_OUT]
 
 
-@pglife.stage("finetune")
 def finetune(model: nn.Module, rows: torch.Tensor, steps: int) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = TrainingArguments(
-            folder,
-            max_steps=steps,
-            per_device_train_batch_size=BATCH,
-            learning_rate=2e-4,
-            logging_steps=5,
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-            ddp_find_unused_parameters=False,
-            use_cpu=pglife.current().device.type == "cpu",
-        )
-        examples = [{"input_ids": row, "labels": row} for row in rows]
-        Trainer(model, arguments, train_dataset=examples).train()
+    stage = pglife.current()
+    arguments = TrainingArguments(
+        stage.folder,  # Another model, text or number of steps gets another folder.
+        max_steps=steps,
+        per_device_train_batch_size=BATCH,
+        learning_rate=2e-4,
+        logging_steps=5,
+        save_steps=100,  # A kill loses at most this many. A stop saves at once.
+        save_total_limit=2,
+        report_to=[],
+        disable_tqdm=True,
+        ddp_find_unused_parameters=False,
+        use_cpu=stage.device.type == "cpu",
+    )
+    examples = [{"input_ids": row, "labels": row} for row in rows]
+    trainer = Trainer(model, arguments, train_dataset=examples, callbacks=[StopTogether()])
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(stage.folder))
 
 
 def every_other_layer(teacher: Any) -> nn.Module:
@@ -95,12 +98,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Fine-tune, distil and evaluate in stages.")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal language model")
     parser.add_argument("--steps", type=int, default=20, help="of each training stage")
+    parser.add_argument("--folder", default="runs/finetune", help="for the records and checkpoints")
     chosen = parser.parse_args()
 
     train, held_out = prepare(chosen.model)
     teacher = AutoModelForCausalLM.from_pretrained(chosen.model)
     evaluate("teacher before", teacher, held_out)
-    finetune(teacher, train, chosen.steps)
+    pglife.stage("finetune", resume=chosen.folder)(finetune)(teacher, train, chosen.steps)
     evaluate("teacher after", teacher, held_out)
 
     student = every_other_layer(teacher)

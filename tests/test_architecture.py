@@ -14,7 +14,7 @@ from tests.support.jobs import ROOT
 
 LAYERS = [
     {"__init__", "__main__"},
-    {"_pytest", "_cli"},
+    {"_pytest", "_cli", "integrations"},
     {"_spawn", "_run"},
     {"_api"},
     {"_protect"},
@@ -92,7 +92,7 @@ def test_only_the_adapters_know_a_backend_by_name():
 
 
 def test_only_three_packages_are_needed_at_run_time():
-    core = (path for path in SOURCES if layer_of(path) != "_pytest")
+    core = (path for path in SOURCES if layer_of(path) not in ("_pytest", "integrations"))
     needed = {name.split(".")[0] for path in core for name in imports(path)}
     needed.discard("typing_extensions")  # The next test shows that only type checkers import it.
     assert needed - sys.stdlib_module_names == {

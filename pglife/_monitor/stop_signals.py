@@ -91,6 +91,10 @@ class StopSignals:
             if number not in self._handlers or signal.getsignal(number) in _DEADLY:
                 self._handlers[number] = _Handler(self._job, number, self._unshared)
 
+    def takes(self, number: int) -> bool:
+        """Return whether this signal asks the job to stop."""
+        return number in self._handlers
+
     def interruptions(self, heard: collections.Counter[int]) -> int:
         """Count those of these signals that may have made the user's code return early."""
         return sum((heard - self._unshared)[each] for each in {signal.SIGINT, *self._handlers})

@@ -13,10 +13,12 @@ from tests.support.jobs import ROOT, script
 from tests.support.manual import PAGES, snippets
 
 ELSEWHERE = "# ray", "# submitit"  # in tests/slow
+# `test_trainers.py` runs the recipes for trainers, in ranks that have imported their libraries.
+WITH_SNIPPETS = [page for page in PAGES if snippets(page) and page.name != "trainers.md"]
 HANGS = sorted((ROOT / "examples/hangs").glob("*.py"))
 
 
-@pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
 @pytest.mark.extended
 def test_the_snippets_of_a_page_run_as_one_script(jobs, page):
     path = jobs.folder / "test_page.py"

@@ -12,9 +12,9 @@ import pglife
 from pglife._libraries import lightning as for_lightning
 from pglife._libraries.stage_ranks import StageRanks
 from pglife._torch import caches
-from tests.support import training, workloads
+from tests.support import sharing, training, workloads
 from tests.support.hosts import ADDRESSES, two_hosts
-from tests.support.jobs import ROOT, Job, Zygote, script
+from tests.support.jobs import ROOT, Job, script
 from tests.support.launchers import flux
 
 pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("libraries")]
@@ -28,6 +28,8 @@ NEEDS = {
     "lightning": "lightning",
     "fabric": "lightning",
 }
+# `test_trainers.py` asks for the same, so that they are imported once.
+LIBRARIES = "torchmetrics", "accelerate", "transformers.trainer", "lightning", "pytorch_lightning"
 STAGES = [[0, 1, 2], [0, 1, 2], [1, 2], [2, 0]]
 
 
@@ -38,7 +40,7 @@ def require(package):
 
 @pytest.fixture(scope="module")
 def zygote():
-    zygote = Zygote("torchmetrics", "accelerate", "transformers.trainer", "lightning")
+    zygote = sharing.zygote(*LIBRARIES)
     yield zygote
     zygote.close()
 

@@ -1,0 +1,251 @@
+"""``StopTogether`` for the Lightning ``Trainer``, of ``lightning`` and of ``pytorch_lightning``.
+
+It stops at the two places at which Lightning itself obeys a SIGTERM: after a batch and its
+validation, and after an epoch. No hook of a callback runs there. One that saved earlier would miss
+the module's own hooks and a scheduler's step. So the callback wraps those methods of the loops.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import logging
+import signal
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from pglife._errors import Stopped
+from pglife.integrations import _lightning_files as files
+from pglife.integrations import _lightning_position as positions
+from pglife.integrations._lightning_position import Position
+from pglife.integrations._pacer import Pacer
+
+__all__ = ["StopTogether"]
+
+logger = logging.getLogger("pglife")
+_KEY = "pglife_positions"  # the entry of a checkpoint that has each rank's `Position`
+
+
+def _callback_classes() -> tuple[type, ...]:
+    """Return ``Callback`` of each package that is installed, since a trainer takes only its own."""
+    packages = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
+    found = [module for name, module in packages.items() if importlib.util.find_spec(name)]
+    if not found:
+        raise ModuleNotFoundError(
+            "pglife.integrations.lightning needs lightning, which is not installed. Install it "
+            "with `pip install lightning`.",
+            name="lightning",
+        )
+    return tuple(importlib.import_module(each).Callback for each in found)
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as _Callback
+else:
+    _Callback = type("_Callback", _callback_classes(), {})
+
+
+class StopTogether(_Callback):
+    """Stops ``Trainer.fit`` on every rank after the same optimizer step, when the job is asked to.
+
+    Use it inside a stage with ``resume`` or ``stop_on``. At a stop the trainer saves
+    ``last-stopped.ckpt`` in the folder of its ``ModelCheckpoint``, where ``ckpt_path="last"`` finds
+    it, and ``fit()`` raises ``pglife.Stopped``. If that step was the last, ``fit()`` returns.
+
+    Each checkpoint also gets every rank's random state and its place in the epoch, and a kill while
+    it is written leaves the one before.
+    """
+
+    _fit: "_Fit | None" = None  # This is set while the trainer fits.
+    _loaded: list[Position] | None = None  # those of the checkpoint that the fit resumes from
+    _at_stop: tuple[int, list[Position]] | None = None  # the step of a stop, and its positions
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._loaded = None
+            self._at_stop = None
+            self._fit = _Fit(trainer)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._fit:
+            self._loaded = checkpoint.get(_KEY)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        loaded, self._loaded = self._loaded or [], None
+        if self._fit:
+            fits = len(loaded) == trainer.world_size
+            self._fit.start(loaded[trainer.global_rank] if fits else None)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.start_epoch()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if "optimizer_states" not in checkpoint:  # Nobody can resume from weights alone.
+            return
+        if self._fit and self._fit.is_training:
+            checkpoint[_KEY] = self._fit.gather_positions()
+        elif self._at_stop and self._at_stop[0] == trainer.global_step:
+            # Another callback saves as `Stopped` passes, and its checkpoint will be the last.
+            checkpoint[_KEY] = self._at_stop[1]
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        fit, self._fit = self._fit, None
+        if fit:
+            if isinstance(exception, Stopped) and fit.saved_at_stop:
+                self._at_stop = trainer.global_step, fit.saved_at_stop
+            fit.abandon()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit" and self._fit:
+            fit, self._fit = self._fit, None
+            fit.end()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the running fit out of a copy, as of a module's saved hyperparameters."""
+        return {name: value for name, value in vars(self).items() if name != "_fit"}
+
+
+class _Fit:
+    """One call of ``Trainer.fit``, with the methods of that trainer which are wrapped meanwhile."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._pacer = Pacer(trainer.world_size)
+        self._wrapped = contextlib.ExitStack()
+        self._random_at_epoch_start: dict[str, Any] = {}
+        self._within_epoch: Position | None = None  # the position that has yet to be restored
+        self._gathered: list[Position] = []
+        self.saved_at_stop: list[Position] = []
+        self.is_training = False
+        files.write_whole_files(trainer)
+        if self._pacer.stops_on(signal.SIGTERM):
+            self._leave_sigterm_to_pglife()
+
+    def _replace(self, owner: Any, name: str, method: Callable[..., None]) -> None:
+        """Give one object another method, until the fit ends."""
+        if name in vars(owner):
+            self._wrapped.callback(setattr, owner, name, getattr(owner, name))
+        else:
+            self._wrapped.callback(delattr, owner, name)
+        setattr(owner, name, method)
+
+    def _call_after(self, owner: Any, name: str, function: Callable[[], None]) -> None:
+        original = getattr(owner, name)
+
+        def method(*args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            function()
+
+        self._replace(owner, name, method)
+
+    def _leave_sigterm_to_pglife(self) -> None:
+        """Keep Lightning from installing its handler of SIGTERM.
+
+        That handler starts a broadcast, which pairs with whatever collective the others are in. The
+        trainer then exits with code 0, and saves nothing.
+        """
+        connector = self._trainer._signal_connector
+        register = connector._register_signal
+
+        def register_others(number: int, handler: object) -> None:
+            if number != signal.SIGTERM:
+                register(number, handler)
+
+        self._replace(connector, "_register_signal", register_others)
+
+    def start(self, position: Position | None) -> None:
+        """Begin to train, from the position of a checkpoint if there is one."""
+        fit_loop = self._trainer.fit_loop
+        if not self.is_training:
+            self._call_after(fit_loop.epoch_loop, "on_run_start", self._before_first_batch)
+            self._call_after(fit_loop.epoch_loop, "on_advance_end", self._after_batch)
+            self._call_after(fit_loop, "on_advance_end", self._after_epoch)
+        self.is_training = True
+        files.warn_of_unused_checkpoint(self._trainer)
+        if position:
+            self._random_at_epoch_start = position["random_at_epoch_start"]
+            if positions.restore_as_training_starts(self._trainer, position):
+                self._within_epoch = position
+        if self._within_epoch and positions.needs_replay(self._trainer):
+            self._hide_warning_of_loader()
+        self._stop_without_saving()
+
+    def _hide_warning_of_loader(self) -> None:
+        """Keep Lightning from saying that the loader cannot go on, since a replay sees to that."""
+        epoch_loop = self._trainer.fit_loop.epoch_loop
+        reset = epoch_loop.reset
+
+        def reset_quietly() -> None:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*your dataloader is not resumable")
+                reset()
+
+        self._replace(epoch_loop, "reset", reset_quietly)
+
+    def start_epoch(self) -> None:
+        self._random_at_epoch_start = positions.random_state(self._trainer)
+
+    def gather_positions(self) -> list[Position]:
+        """Return every rank's position. Lightning has all ranks make each checkpoint together."""
+        own = positions.capture(self._trainer, self._random_at_epoch_start)
+        self._gathered = [own] * self._trainer.world_size
+        if self._trainer.world_size > 1:
+            dist.all_gather_object(self._gathered, own)
+        return self._gathered
+
+    def _before_first_batch(self) -> None:
+        position, self._within_epoch = self._within_epoch, None
+        if position:
+            positions.restore_within_epoch(self._trainer, position, self._stop_without_saving)
+
+    def _stop_without_saving(self) -> None:
+        """Stop while nothing has been trained. Only a save requeues, so that waits for a step."""
+        if self._pacer.meet() and not self._requeues():
+            self._pacer.stop()
+
+    def _after_batch(self) -> None:
+        loop = self._trainer.fit_loop.epoch_loop
+        # A checkpoint holds no gradients, and after an epoch's last batch its end has to follow.
+        if not (loop._should_accumulate() or loop._is_training_done) and self._pacer.meet():
+            self._save_and_stop()
+
+    def _after_epoch(self) -> None:
+        if self._pacer.meet():
+            self._save_and_stop()
+
+    def _save_and_stop(self) -> None:
+        trainer = self._trainer
+        if trainer.should_stop and trainer.fit_loop._can_stop_early:
+            return  # The fit ends now, and a run from a checkpoint would not know that.
+        path = files.path_at_a_stop(trainer)
+        trainer.save_checkpoint(path, weights_only=False)
+        if trainer.is_global_zero:
+            logger.warning(
+                "pglife: the trainer has saved step %d as %s.", trainer.global_step, path
+            )
+        is_complete = 0 <= trainer.max_steps <= trainer.global_step or (
+            0 <= trainer.max_epochs <= trainer.current_epoch
+        )
+        if is_complete:  # A later run would skip `on_train_end`, where weights may be averaged.
+            return
+        self.saved_at_stop = self._gathered
+        if self._requeues():
+            trainer._signal_connector._slurm_sigusr_handler_fn(self._pacer.signal, None)
+        self._pacer.stop()
+
+    def _requeues(self) -> bool:
+        """Return whether Lightning would requeue the SLURM job, had pglife not taken the signal."""
+        environment = self._trainer._accelerator_connector.cluster_environment
+        is_on = getattr(environment, "auto_requeue", False)
+        return bool(is_on and environment.requeue_signal == self._pacer.signal)
+
+    def end(self) -> None:
+        self._wrapped.close()
+        self._pacer.end()
+
+    def abandon(self) -> None:
+        self._wrapped.close()
+        self._pacer.abandon()

@@ -1,0 +1,331 @@
+"""A trainer with `StopTogether` that is stopped or killed ends as one that never was.
+
+The oracle is the same trainer without the callback. Most tests run several jobs' worth of training
+in one pair of ranks, each in a world of its own, since a new rank costs more than a training.
+"""
+
+import functools
+import importlib
+import os
+import pickle
+import runpy
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import pglife
+from tests.multiproc.test_libraries import LIBRARIES, require
+from tests.support import leaks, runs, sharing, training
+from tests.support.jobs import ROOT
+from tests.support.manual import snippets
+
+pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("trainers")]
+both = pytest.mark.parametrize("library", ["hugging_face", "with_lightning"])
+USR1, TERM = 128 + signal.SIGUSR1, 128 + signal.SIGTERM
+BEST = {
+    "load_best_model_at_end": True,
+    "metric_for_best_model": "loss",
+    "save_total_limit": 1,
+    "learning_rate": 1.0,
+    "lr_scheduler_type": "constant",
+}
+
+
+@pytest.fixture(scope="module")
+def zygote():
+    require("transformers")
+    require("lightning")
+    zygote = sharing.zygote(*LIBRARIES)
+    yield zygote
+    zygote.close()
+
+
+def support():
+    return importlib.import_module("tests.support.trainers")
+
+
+def stop_and_resume(library, name, events, **options):
+    """Stop a training at each event in turn. Return the step from which each later job goes on."""
+    trainers = support()
+    train = getattr(trainers, library)
+    expected, _ = trainers.job(train, f"{name}-plain", is_plain=True, **options)
+    firsts = []
+
+    def spy_for(event):
+        steps = []
+        firsts.append(steps)
+        send = trainers.signal_at(*event)
+
+        def spy(*now):
+            if now[0] == "step" and not steps:
+                steps.append(now[1])
+            send(*now)
+
+        return spy
+
+    for event in events:
+        assert trainers.job(train, name, spy_for(event), **options) == USR1, (name, event)
+    state, _ = trainers.job(train, name, spy_for(["never"]), **options)
+    assert state == expected, name
+    return [steps[0] if steps else None for steps in firsts[1:]]
+
+
+def steps(*numbers):
+    return [("step", number) for number in numbers]
+
+
+def test_hugging_face_goes_on_exactly_from_each_kind_of_step(jobs):
+    def program():
+        run = functools.partial(stop_and_resume, "hugging_face")
+        each_second = {"eval_strategy": "steps", "eval_steps": 2}
+        assert run("usual", [("before",), *steps(1, 3, 5)]) == [1, 2, 4, 6]
+        assert run("model", steps(2), save_only_model=True) == [3]
+        by_epoch = {"eval_strategy": "epoch", "save_strategy": "epoch", **BEST}
+        assert run("epochs", [*steps(2, 3), ("evaluation", 6)], **by_epoch) == [3, 4, 8]
+        # Step 2 is evaluated and not saved, so a checkpoint of it would compete for the best.
+        by_steps = {"save_strategy": "steps", "save_steps": 4, **each_second, **BEST}
+        assert run("steps", steps(2, 4), **by_steps) == [4, 5]
+        assert run("best", steps(4), save_strategy="best", **each_second, **BEST) == [6]
+        # Step 3 is saved before its epoch is evaluated.
+        mixed = {"eval_strategy": "epoch", "save_strategy": "steps", "save_steps": 3}
+        assert run("mixed", steps(3), restore_callback_states_from_checkpoint=True, **mixed) == [5]
+
+    jobs.run(program, tidy=False)
+
+
+def test_lightning_goes_on_exactly_from_each_kind_of_step(jobs):
+    def program():
+        import pytorch_lightning
+
+        trainers = support()
+        run = functools.partial(stop_and_resume, "with_lightning")
+        events = [("before",), *steps(1, 2), ("evaluation", 3), *steps(5)]
+        assert run("usual", events) == [1, 2, 3, 4, 6]
+        assert run("steps", steps(3, 4), max_steps=8, max_epochs=None) == [4, 5]
+        assert run("often", [("evaluation", 2)], val_check_interval=2, pl=pytorch_lightning) == [3]
+        with_workers = functools.partial(trainers.shuffled, num_workers=1)
+        assert run("workers", steps(1, 4), loader=with_workers, max_epochs=2) == [2, 5]
+        assert run("stateful", steps(4), loader=trainers.stateful) == [5]
+        stream = functools.partial(torch.utils.data.DataLoader, trainers.Stream(), trainers.BATCH)
+        assert run("stream", steps(1, 5), loader=stream) == [2, 6]
+        saves = {"save_last": True, "save_on_exception": True}
+        assert run("exception", steps(4), saves=saves) == [5]
+
+    job = jobs.start(program, tidy=False)
+    assert job.results == [None, None]
+    assert "not resumable" not in job.output
+
+
+@pytest.mark.parametrize(("library", "last"), [("hugging_face", 8), ("with_lightning", 9)])
+def test_a_signal_in_the_last_step_lets_the_trainer_finish_and_saves_its_work(jobs, library, last):
+    def program():
+        trainers = support()
+        train = getattr(trainers, library)
+        expected, _ = trainers.job(train, "plain", is_plain=True)
+        with runs.anew():
+            stage = pglife.stage("train", stop_on="SIGUSR1")
+            state, _ = stage(train)("run", trainers.signal_at("step", last))
+            assert runs.stopped(pglife.stage("next")(lambda: None)).code == USR1
+        again, taken = trainers.job(train, "run")
+        assert state == again == expected
+        assert last not in taken
+
+    jobs.run(program, tidy=False)
+
+
+@both
+def test_sigterm_waits_for_a_step_that_outlasts_grace(jobs, library):
+    def program():
+        trainers = support()
+        send = trainers.signal_at("step", 2, number=signal.SIGTERM)
+
+        def spy(*event):
+            send(*event)
+            if event == ("step", 2):
+                time.sleep(2)
+
+        with pglife.world(grace=1), pglife.stage("train", stop_on="SIGTERM"):
+            getattr(trainers, library)("run", spy)
+
+    job = jobs.start(program, tidy=False)
+    assert job.wait() == [TERM, TERM], job.output
+    assert "exits, because" not in job.output
+    assert os.listdir(jobs.folder / "run") in (["checkpoint-2"], ["last-stopped.ckpt"])
+
+
+def die_in(path):
+    """Leave the first half of the file, as a kill while it is written does."""
+    os.truncate(path, os.path.getsize(path) // 2)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("file", "limit", "first"),
+    [("optimizer.pt", 1, 3), ("rng_state_1.pth", 2, 3), ("rng_state_1.pth", 1, 5)],
+)
+def test_hugging_face_never_resumes_from_half_a_checkpoint(jobs, file, limit, first):
+    options = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": limit}
+
+    def has_first_rank_finished():
+        is_rotated = limit > 1 or not Path("run/checkpoint-2").exists()
+        state = Path("run/checkpoint-4/trainer_state.json")
+        return is_rotated and state.exists() and state.read_text().endswith("}\n")
+
+    def killed():
+        save = torch.save
+
+        def save_and_die(value, path, *args, **kwargs):
+            save(value, path, *args, **kwargs)
+            if str(path) == f"run/checkpoint-4/{file}":
+                if dist.get_rank():
+                    leaks.until(has_first_rank_finished, "the first rank's save", 60)
+                die_in(path)
+
+        torch.save = save_and_die
+        support().job(support().hugging_face, "run", **options)
+
+    def resumed():
+        trainers = support()
+        state, taken = trainers.job(trainers.hugging_face, "run", **options)
+        expected, _ = trainers.job(trainers.hugging_face, "plain", is_plain=True)
+        return state == expected, taken[0]
+
+    assert -signal.SIGKILL in jobs.start(killed, tidy=False).wait()
+    job = jobs.start(resumed, tidy=False)
+    is_exact = first == 3  # Otherwise the trainer has deleted the only whole checkpoint.
+    assert job.results == [(is_exact, first)] * 2
+    assert ("half written" if is_exact else "draws other random numbers") in job.output
+    assert not list(jobs.folder.glob("run/unfinished-*"))
+
+
+def test_lightning_keeps_its_checkpoint_through_a_kill_during_the_next(jobs):
+    options = {"saves": {"save_last": True, "save_top_k": 1}}
+
+    def killed():
+        move = shutil.move
+        moves = []
+
+        def copy_and_die(source, target):
+            """Lightning moves each file out of the temporary folder, which can be a copy."""
+            move(source, target)
+            if os.path.dirname(source) == tempfile.gettempdir():
+                moves.append(target)
+                if len(moves) == 4:  # Each epoch writes its own file, and then last.ckpt.
+                    die_in(target)
+
+        shutil.move = copy_and_die
+        support().job(support().with_lightning, "run", **options)
+
+    def resumed():
+        trainers = support()
+        state, taken = trainers.job(trainers.with_lightning, "run", **options)
+        expected, _ = trainers.job(trainers.with_lightning, "plain", is_plain=True, **options)
+        return state == expected, taken[0]
+
+    assert -signal.SIGKILL in jobs.start(killed, tidy=False).wait()
+    assert jobs.run(resumed, tidy=False) == [(True, 4)] * 2
+    assert not list(jobs.folder.glob("run/.unfinished-*"))
+
+
+@pytest.mark.parametrize("recipe", [0, 1], ids=["hugging_face", "lightning"])
+def test_the_manuals_recipe_is_stopped_and_killed_and_then_skipped(jobs, recipe):
+    source = snippets(ROOT / "docs/trainers.md")[recipe]
+    scripts = {"slow": jobs.folder / "slow.py", "fast": jobs.folder / "fast.py"}
+    scripts["slow"].write_text(source)
+    scripts["fast"].write_text(source.replace("1e-3", "1e-2"))
+
+    def run(name, number=None, at=None):
+        """Return the weights and the count of steps. Rank 1 gets the signal at that step."""
+        taken = []
+
+        def count(*_):
+            taken.append(None)
+            if len(taken) == at and dist.get_rank() == 1:
+                os.kill(os.getpid(), number)
+
+        with register_optimizer_step_post_hook(count), runs.anew():
+            model = runpy.run_path(str(scripts[name]), run_name="__main__")["model"]
+        return training.weights(model), len(taken)
+
+    def finish():
+        found = [run("fast"), run("slow"), run("slow")]
+        os.makedirs("empty", exist_ok=True)
+        os.chdir("empty")
+        return found, run("fast")[0], run("slow")[0]
+
+    stopped = jobs.start(lambda: run("slow", signal.SIGTERM, at=3), tidy=False)
+    assert stopped.wait() == [TERM, TERM], stopped.output
+    killed = jobs.start(lambda: run("slow", signal.SIGKILL, at=2), tidy=False)
+    assert killed.wait() == [1, -signal.SIGKILL], killed.output
+    last = jobs.start(finish, tidy=False)
+    for found, fast, slow in last.results:
+        assert found == [(fast, 6), (slow, 2), (slow, 0)], last.output
+    assert last.output.count("is skipped") == 1
+
+
+def test_lightning_still_requeues_its_slurm_job_once_it_has_saved(jobs):
+    scontrol = jobs.folder / "bin/scontrol"
+    scontrol.parent.mkdir()
+    scontrol.write_text('#!/bin/sh\necho "$@" run/last-* >> requests\n')
+    scontrol.chmod(0o755)
+
+    def train(folder, spy):
+        from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+        rank = os.environ["RANK"]
+        os.environ.update(SLURM_JOB_ID="7", SLURM_NTASKS="2", SLURM_PROCID=rank, SLURM_LOCALID=rank)
+        os.environ["PATH"] = str(scontrol.parent)
+        support().with_lightning(folder, spy, plugins=[SLURMEnvironment()])
+
+    def program():
+        return support().job(train, "run", support().signal_at("step", 2))
+
+    assert jobs.run(program, tidy=False) == [USR1, USR1]
+    assert (jobs.folder / "requests").read_text() == "requeue 7 run/last-stopped.ckpt\n"
+
+
+def test_misuse_is_an_error_that_says_what_to_do(jobs):
+    def program():
+        trainers = support()
+        hugging_face, with_lightning = trainers.hugging_face, trainers.with_lightning
+
+        def refusal(train, folder="run", **options):
+            with pytest.raises(pglife.UsageError) as caught:
+                train(folder, **options)
+            return str(caught.value)
+
+        with pglife.world(), pglife.stage("train"):
+            assert "output_dir is a URL (s3://...)" in refusal(hugging_face, "s3://bucket/run")
+            assert "Leave that option out" in refusal(hugging_face, enable_jit_checkpoint=True)
+            alone = {"strategy": "auto", "devices": 1}
+            assert "a trainer of 1 ranks, but stage 'train' has 2" in refusal(
+                with_lightning, **alone
+            )
+        with pytest.raises(pglife.UsageError, match="outside a stage"):
+            trainers.for_lightning.StopTogether().setup(trainers.lightning.Trainer(), None, "fit")
+        pickle.dumps(
+            [trainers.for_lightning.StopTogether(), trainers.for_transformers.StopTogether()]
+        )
+
+    jobs.run(program, tidy=False)
+
+
+def test_a_missing_library_is_named(jobs):
+    def program():
+        messages = []
+        sys.modules.update(dict.fromkeys(["transformers", "lightning", "pytorch_lightning"]))
+        for name in ("transformers", "lightning"):
+            with pytest.raises(ModuleNotFoundError) as caught:
+                importlib.import_module(f"pglife.integrations.{name}")
+            messages.append(f"pip install {name}" in str(caught.value))
+        return messages
+
+    assert jobs.rank(program, tidy=False).result == [True, True]

@@ -1,0 +1,192 @@
+"""A small training under each library's trainer, which shuffles, drops out and can be disturbed.
+
+Only ranks import this, since it imports both libraries.
+"""
+
+import os
+import signal
+
+import lightning
+import torch
+import torch.distributed as dist
+import transformers
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from transformers.trainer_utils import get_last_checkpoint
+
+import pglife
+from pglife._world.process import process
+from pglife.integrations import lightning as for_lightning
+from pglife.integrations import transformers as for_transformers
+from tests.support import leaks, runs
+
+ROWS, BATCH = 20, 2  # With two ranks, an epoch has five batches, and three steps of up to two.
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 2))
+
+
+def rows():
+    data = torch.randn(ROWS, 6, generator=torch.Generator().manual_seed(0))
+    return [{"inputs": each[:4], "labels": each[4:]} for each in data]
+
+
+def state_of(net):
+    """The weights, and the buffers of the first rank, which are those that a checkpoint holds."""
+    tensors = net.state_dict().values() if dist.get_rank() == 0 else net.parameters()
+    return [each.tolist() for each in tensors]
+
+
+def signal_at(*when, number=signal.SIGUSR1):
+    """Return a spy that signals the last rank, alone, at the event `when`."""
+
+    def spy(*event):
+        if event == when and dist.get_rank() == dist.get_world_size() - 1:
+            os.kill(os.getpid(), number)
+            leaks.until(lambda: process.runtime.job.stop_signal, "the signal")
+
+    return spy
+
+
+def nothing(*event):
+    pass
+
+
+class Regression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = network()
+
+    def forward(self, inputs, labels):
+        return {"loss": nn.functional.mse_loss(self.net(inputs), labels)}
+
+
+def hugging_face(folder, spy=nothing, *, is_plain=False, **options):
+    """Train from the folder's last checkpoint. Return the state, and the steps that this took."""
+    steps = []
+
+    class Spy(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            steps.append(state.global_step + 1)
+            spy("step", steps[-1])
+
+        def on_prediction_step(self, args, state, control, **_):
+            spy("evaluation", state.global_step)
+
+        def on_save(self, args, state, control, **_):
+            spy("saved", state.global_step)
+
+    usual = {
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+        "logging_strategy": "no",
+        "per_device_train_batch_size": BATCH,
+        "gradient_accumulation_steps": 2,
+        "max_steps": 8,
+        "learning_rate": 0.1,
+        "save_strategy": "no",
+        "ddp_find_unused_parameters": False,
+    }
+    arguments = transformers.TrainingArguments(folder, **{**usual, **options})
+    callbacks = [Spy()] if is_plain else [for_transformers.StopTogether(), Spy()]
+    net = Regression()
+    trainer = transformers.Trainer(
+        net, arguments, train_dataset=rows(), eval_dataset=rows()[:4], callbacks=callbacks
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    spy("before")
+    os.makedirs(folder, exist_ok=True)
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
+    return state_of(net), steps
+
+
+class Noisy(list):
+    """A data set that draws random numbers, as augmentation does."""
+
+    def __getitem__(self, index):
+        row = super().__getitem__(index)
+        return {**row, "inputs": row["inputs"] + torch.randn(4) / 10}
+
+
+def shuffled(**options):
+    return DataLoader(Noisy(rows()), BATCH, shuffle=True, **options)
+
+
+def stateful():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(rows(), BATCH, sampler=DistributedSampler(rows()))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        own = Noisy(rows()[dist.get_rank() :: dist.get_world_size()])
+        return (own[index] for index in torch.randperm(len(own)))
+
+
+def with_lightning(
+    folder, spy=nothing, *, is_plain=False, loader=shuffled, saves=None, pl=lightning, **options
+):
+    """Train from the folder's last checkpoint. Return the state, and the steps that this took."""
+    steps = []
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = network()
+            self.register_buffer("average", torch.zeros(2))
+
+        def training_step(self, batch):
+            if self.global_step + 1 not in steps:
+                steps.append(self.global_step + 1)
+                spy("step", steps[-1])
+            return nn.functional.mse_loss(self.net(batch["inputs"]), batch["labels"])
+
+        def on_train_batch_end(self, *_):
+            if not saves:  # Lightning's own checkpoints within an epoch come before this hook.
+                self.average.lerp_(self.net[-1].bias.detach(), 0.1)
+
+        def validation_step(self, batch):
+            spy("evaluation", self.global_step)
+            self.log("score", 1.0, batch_size=1)
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), lr=0.1)
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5)
+            decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+            chosen = decay if saves else {"scheduler": plateau, "monitor": "score"}
+            return {"optimizer": optimizer, "lr_scheduler": chosen}
+
+    usual = {
+        "accelerator": "cpu",
+        "strategy": "ddp",
+        "devices": dist.get_world_size(),
+        "logger": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "max_epochs": 3,
+        "accumulate_grad_batches": 2,
+        "default_root_dir": folder,
+    }
+    kind = ModelCheckpoint if pl is lightning else pl.callbacks.ModelCheckpoint
+    callbacks = [kind(folder, **(saves or {"save_top_k": 0}))]
+    if not is_plain:
+        callbacks.append(for_lightning.StopTogether())
+    module = Module()
+    trainer = pl.Trainer(callbacks=callbacks, **{**usual, **options})
+    spy("before")
+    trainer.fit(module, loader(), DataLoader(rows()[:4], BATCH), ckpt_path="last")
+    return state_of(module), steps
+
+
+def job(train, folder, spy=nothing, **options):
+    """Train in a world of its own, and return the result, or the exit code of a stop."""
+    try:
+        with runs.anew(), pglife.stage("train", stop_on=["SIGTERM", "SIGUSR1"]):
+            return train(folder, spy, **options)
+    except pglife.Stopped as stop:
+        return stop.code
