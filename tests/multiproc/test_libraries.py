@@ -29,7 +29,10 @@ NEEDS = {
     "fabric": "lightning",
 }
 # `test_trainers.py` asks for the same, so that they are imported once.
-LIBRARIES = "torchmetrics", "accelerate", "transformers.trainer", "lightning", "pytorch_lightning"
+LIBRARIES = (
+    *("torchmetrics", "accelerate", "transformers.trainer", "lightning"),
+    *("transformers.models.gpt2.modeling_gpt2", "tests.support.trainers"),
+)
 STAGES = [[0, 1, 2], [0, 1, 2], [1, 2], [2, 0]]
 
 

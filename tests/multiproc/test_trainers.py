@@ -256,19 +256,18 @@ def test_the_manuals_recipe_is_stopped_and_killed_and_then_skipped(jobs, recipe)
         return training.weights(model), len(taken)
 
     def finish():
-        found = [run("fast"), run("slow"), run("slow")]
+        found = [run("slow"), run("fast")]
         os.makedirs("empty", exist_ok=True)
         os.chdir("empty")
-        return found, run("fast")[0], run("slow")[0]
+        return found, run("slow")[0], run("fast")[0]
 
     stopped = jobs.start(lambda: run("slow", signal.SIGTERM, at=3), tidy=False)
     assert stopped.wait() == [TERM, TERM], stopped.output
     killed = jobs.start(lambda: run("slow", signal.SIGKILL, at=2), tidy=False)
     assert killed.wait() == [1, -signal.SIGKILL], killed.output
-    last = jobs.start(finish, tidy=False)
-    for found, fast, slow in last.results:
-        assert found == [(fast, 6), (slow, 2), (slow, 0)], last.output
-    assert last.output.count("is skipped") == 1
+    (found, slow, fast), _ = jobs.run(finish, tidy=False)
+    assert found == [(slow, 2), (fast, 6)]
+    assert jobs.run(lambda: run("slow"), tidy=False) == [(slow, 0)] * 2
 
 
 def test_lightning_still_requeues_its_slurm_job_once_it_has_saved(jobs):
@@ -281,7 +280,8 @@ def test_lightning_still_requeues_its_slurm_job_once_it_has_saved(jobs):
         from lightning.pytorch.plugins.environments import SLURMEnvironment
 
         rank = os.environ["RANK"]
-        os.environ.update(SLURM_JOB_ID="7", SLURM_NTASKS="2", SLURM_PROCID=rank, SLURM_LOCALID=rank)
+        os.environ.update(SLURM_JOB_ID="7", SLURM_PROCID=rank, SLURM_LOCALID=rank)
+        os.environ.update(SLURM_NODEID="0", SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="2")
         os.environ["PATH"] = str(scontrol.parent)
         support().with_lightning(folder, spy, plugins=[SLURMEnvironment()])
 
@@ -323,6 +323,7 @@ def test_a_missing_library_is_named(jobs):
         messages = []
         sys.modules.update(dict.fromkeys(["transformers", "lightning", "pytorch_lightning"]))
         for name in ("transformers", "lightning"):
+            del sys.modules[f"pglife.integrations.{name}"]
             with pytest.raises(ModuleNotFoundError) as caught:
                 importlib.import_module(f"pglife.integrations.{name}")
             messages.append(f"pip install {name}" in str(caught.value))

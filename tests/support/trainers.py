@@ -124,7 +124,7 @@ def stateful():
 
 class Stream(IterableDataset):
     def __iter__(self):
-        own = Noisy(rows()[dist.get_rank() :: dist.get_world_size()])
+        own = rows()[dist.get_rank() :: dist.get_world_size()]
         return (own[index] for index in torch.randperm(len(own)))
 
 
