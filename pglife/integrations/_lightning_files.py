@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-import fsspec
+import fsspec  # type: ignore[import-untyped]
 
 logger = logging.getLogger("pglife")
 

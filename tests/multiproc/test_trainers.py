@@ -28,7 +28,6 @@ from tests.support.jobs import ROOT
 from tests.support.manual import snippets
 
 pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("trainers")]
-both = pytest.mark.parametrize("library", ["hugging_face", "with_lightning"])
 USR1, TERM = 128 + signal.SIGUSR1, 128 + signal.SIGTERM
 BEST = {
     "load_best_model_at_end": True,
@@ -98,7 +97,7 @@ def test_hugging_face_goes_on_exactly_from_each_kind_of_step(jobs):
         mixed = {"eval_strategy": "epoch", "save_strategy": "steps", "save_steps": 3}
         assert run("mixed", steps(3), restore_callback_states_from_checkpoint=True, **mixed) == [5]
 
-    jobs.run(program, tidy=False)
+    jobs.run(program)
 
 
 def test_lightning_goes_on_exactly_from_each_kind_of_step(jobs):
@@ -119,30 +118,29 @@ def test_lightning_goes_on_exactly_from_each_kind_of_step(jobs):
         saves = {"save_last": True, "save_on_exception": True}
         assert run("exception", steps(4), saves=saves) == [5]
 
-    job = jobs.start(program, tidy=False)
+    job = jobs.start(program)
     assert job.results == [None, None]
     assert "not resumable" not in job.output
 
 
-@pytest.mark.parametrize(("library", "last"), [("hugging_face", 8), ("with_lightning", 9)])
-def test_a_signal_in_the_last_step_lets_the_trainer_finish_and_saves_its_work(jobs, library, last):
+def test_a_signal_in_the_last_step_lets_the_trainer_finish_and_saves_its_work(jobs):
     def program():
         trainers = support()
-        train = getattr(trainers, library)
-        expected, _ = trainers.job(train, "plain", is_plain=True)
-        with runs.anew():
-            stage = pglife.stage("train", stop_on="SIGUSR1")
-            state, _ = stage(train)("run", trainers.signal_at("step", last))
-            assert runs.stopped(pglife.stage("next")(lambda: None)).code == USR1
-        again, taken = trainers.job(train, "run")
-        assert state == again == expected
-        assert last not in taken
+        for train, last in ((trainers.hugging_face, 8), (trainers.with_lightning, 9)):
+            folder = train.__name__
+            expected, _ = trainers.job(train, f"{folder}-plain", is_plain=True)
+            with runs.anew():
+                stage = pglife.stage("train", stop_on="SIGUSR1")
+                state, _ = stage(train)(folder, trainers.signal_at("step", last))
+                assert runs.stopped(pglife.stage("next")(lambda: None)).code == USR1
+            again, taken = trainers.job(train, folder)
+            assert state == again == expected
+            assert last not in taken
 
-    jobs.run(program, tidy=False)
+    jobs.run(program)
 
 
-@both
-def test_sigterm_waits_for_a_step_that_outlasts_grace(jobs, library):
+def test_sigterm_waits_for_a_step_that_outlasts_grace(jobs):
     def program():
         trainers = support()
         send = trainers.signal_at("step", 2, number=signal.SIGTERM)
@@ -150,15 +148,15 @@ def test_sigterm_waits_for_a_step_that_outlasts_grace(jobs, library):
         def spy(*event):
             send(*event)
             if event == ("step", 2):
-                time.sleep(2)
+                time.sleep(1.5)
 
-        with pglife.world(grace=1), pglife.stage("train", stop_on="SIGTERM"):
-            getattr(trainers, library)("run", spy)
+        for train in (trainers.hugging_face, trainers.with_lightning):
+            with pytest.raises(pglife.Stopped) as caught, runs.anew(grace=1):
+                pglife.stage("train", stop_on="SIGTERM")(train)("run", spy)
+            assert caught.value.code == TERM
 
-    job = jobs.start(program, tidy=False)
-    assert job.wait() == [TERM, TERM], job.output
-    assert "exits, because" not in job.output
-    assert os.listdir(jobs.folder / "run") in (["checkpoint-2"], ["last-stopped.ckpt"])
+    jobs.run(program)
+    assert sorted(os.listdir(jobs.folder / "run")) == ["checkpoint-2", "last-stopped.ckpt"]
 
 
 def die_in(path):
@@ -167,43 +165,45 @@ def die_in(path):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize(
-    ("file", "limit", "first"),
-    [("optimizer.pt", 1, 3), ("rng_state_1.pth", 2, 3), ("rng_state_1.pth", 1, 5)],
-)
-def test_hugging_face_never_resumes_from_half_a_checkpoint(jobs, file, limit, first):
-    options = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": limit}
+def test_hugging_face_never_resumes_from_half_a_checkpoint(jobs):
+    # Each folder has the file in which a rank dies, and the trainer's `save_total_limit`.
+    cases = {"a": ("optimizer.pt", 1), "b": ("rng_state_1.pth", 2), "c": ("rng_state_1.pth", 1)}
 
-    def has_first_rank_finished():
-        is_rotated = limit > 1 or not Path("run/checkpoint-2").exists()
-        state = Path("run/checkpoint-4/trainer_state.json")
-        return is_rotated and state.exists() and state.read_text().endswith("}\n")
+    def train(folder):
+        saves = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": cases[folder][1]}
+        return support().job(support().hugging_face, folder, **saves)
 
-    def killed():
+    def killed(folder):
+        file, limit = cases[folder]
         save = torch.save
+
+        def has_first_rank_finished():
+            is_rotated = limit > 1 or not Path(folder, "checkpoint-2").exists()
+            state = Path(folder, "checkpoint-4/trainer_state.json")
+            return is_rotated and state.exists() and state.read_text().endswith("}\n")
 
         def save_and_die(value, path, *args, **kwargs):
             save(value, path, *args, **kwargs)
-            if str(path) == f"run/checkpoint-4/{file}":
+            if str(path) == f"{folder}/checkpoint-4/{file}":
                 if dist.get_rank():
                     leaks.until(has_first_rank_finished, "the first rank's save", 60)
                 die_in(path)
 
         torch.save = save_and_die
-        support().job(support().hugging_face, "run", **options)
+        train(folder)
 
     def resumed():
-        trainers = support()
-        state, taken = trainers.job(trainers.hugging_face, "run", **options)
-        expected, _ = trainers.job(trainers.hugging_face, "plain", is_plain=True)
-        return state == expected, taken[0]
+        expected, _ = support().job(support().hugging_face, "plain", is_plain=True)
+        return [(state == expected, taken[0]) for state, taken in map(train, cases)]
 
-    assert -signal.SIGKILL in jobs.start(killed, tidy=False).wait()
-    job = jobs.start(resumed, tidy=False)
-    is_exact = first == 3  # Otherwise the trainer has deleted the only whole checkpoint.
-    assert job.results == [(is_exact, first)] * 2
-    assert ("half written" if is_exact else "draws other random numbers") in job.output
-    assert not list(jobs.folder.glob("run/unfinished-*"))
+    for folder in cases:
+        assert -signal.SIGKILL in jobs.start(functools.partial(killed, folder), tidy=False).wait()
+    job = jobs.start(resumed)
+    # In the last case, the trainer itself has deleted the only whole checkpoint.
+    assert job.results == [[(True, 3), (True, 3), (False, 5)]] * 2
+    assert job.output.count("half written") == 2
+    assert "draws other random numbers" in job.output
+    assert not list(jobs.folder.glob("*/unfinished-*"))
 
 
 def test_lightning_keeps_its_checkpoint_through_a_kill_during_the_next(jobs):
@@ -231,7 +231,7 @@ def test_lightning_keeps_its_checkpoint_through_a_kill_during_the_next(jobs):
         return state == expected, taken[0]
 
     assert -signal.SIGKILL in jobs.start(killed, tidy=False).wait()
-    assert jobs.run(resumed, tidy=False) == [(True, 4)] * 2
+    assert jobs.run(resumed) == [(True, 4)] * 2
     assert not list(jobs.folder.glob("run/.unfinished-*"))
 
 
@@ -315,7 +315,7 @@ def test_misuse_is_an_error_that_says_what_to_do(jobs):
             [trainers.for_lightning.StopTogether(), trainers.for_transformers.StopTogether()]
         )
 
-    jobs.run(program, tidy=False)
+    jobs.run(program)
 
 
 def test_a_missing_library_is_named(jobs):
