@@ -118,7 +118,7 @@ def test_lightning_goes_on_exactly_from_each_kind_of_step(jobs):
         saves = {"save_last": True, "save_on_exception": True}
         assert run("exception", steps(4), saves=saves) == [5]
 
-    job = jobs.start(program)
+    job = jobs.start(program, tidy=False)
     assert job.results == [None, None]
     assert "not resumable" not in job.output
 
@@ -136,6 +136,17 @@ def test_a_signal_in_the_last_step_lets_the_trainer_finish_and_saves_its_work(jo
             again, taken = trainers.job(train, folder)
             assert state == again == expected
             assert last not in taken
+
+    jobs.run(program)
+
+
+def test_a_trainer_that_ends_early_by_itself_is_not_made_to_go_on(jobs):
+    def program():
+        trainers = support()
+        send = trainers.signal_at("step", 2)
+        for train in (trainers.hugging_face, trainers.with_lightning):
+            _, taken = trainers.job(train, train.__name__, send, ends_at=2)
+            assert taken == [1, 2]
 
     jobs.run(program)
 

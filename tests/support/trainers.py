@@ -64,7 +64,7 @@ class Regression(nn.Module):
         return {"loss": nn.functional.mse_loss(self.net(inputs), labels)}
 
 
-def hugging_face(folder, spy=nothing, *, is_plain=False, **options):
+def hugging_face(folder, spy=nothing, *, is_plain=False, ends_at=None, **options):
     """Train from the folder's last checkpoint. Return the state, and the steps that this took."""
     steps = []
 
@@ -72,6 +72,9 @@ def hugging_face(folder, spy=nothing, *, is_plain=False, **options):
         def on_step_begin(self, args, state, control, **_):
             steps.append(state.global_step + 1)
             spy("step", steps[-1])
+
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= state.global_step == ends_at
 
         def on_prediction_step(self, args, state, control, **_):
             spy("evaluation", state.global_step)
@@ -129,7 +132,15 @@ class Stream(IterableDataset):
 
 
 def with_lightning(
-    folder, spy=nothing, *, is_plain=False, loader=shuffled, saves=None, pl=lightning, **options
+    folder,
+    spy=nothing,
+    *,
+    is_plain=False,
+    ends_at=None,
+    loader=shuffled,
+    saves=None,
+    pl=lightning,
+    **options,
 ):
     """Train from the folder's last checkpoint. Return the state, and the steps that this took."""
     steps = []
@@ -147,6 +158,7 @@ def with_lightning(
             return nn.functional.mse_loss(self.net(batch["inputs"]), batch["labels"])
 
         def on_train_batch_end(self, *_):
+            self.trainer.should_stop = self.global_step == ends_at
             if not saves:  # Lightning's own checkpoints within an epoch come before this hook.
                 self.average.lerp_(self.net[-1].bias.detach(), 0.1)
 
