@@ -36,6 +36,7 @@ __all__ = [
     "caused_by",
     "current",
     "group",
+    "load",
     "map",
     "protect",
     "shutdown",
@@ -48,6 +49,7 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from pglife._api.group import group
     from pglife._api.handle import Stage
+    from pglife._api.load import load
     from pglife._api.map import map
     from pglife._api.protect import protect
     from pglife._api.stage import split, stage
@@ -62,6 +64,7 @@ else:
         "caused_by": "_diagnostics.failure",
         "current": "_api.world",
         "group": "_api.group",
+        "load": "_api.load",
         "map": "_api.map",
         "protect": "_api.protect",
         "shutdown": "_api.world",

@@ -23,6 +23,47 @@ def _duration(text: str) -> float:
         raise argparse.ArgumentTypeError(message) from None
 
 
+def _add_actions(records: argparse.ArgumentParser) -> None:
+    """Add the actions of ``pglife records``, whose first word is the stage if it stands alone."""
+    actions = records.add_subparsers(dest="action", required=True)
+    record_help = "one record, by the name that `pglife status` shows, a prefix of it, or its path"
+
+    def add(name: str, text: str, usage: str) -> argparse.ArgumentParser:
+        action = actions.add_parser(
+            name, help=text, description=text, usage=f"pglife records {name} {usage}"
+        )
+        folder_help = "the `resume` folder or URL (default: PGLIFE_FOLDER)"
+        action.add_argument("first", nargs="?", metavar="FOLDER", help=folder_help)
+        if name == "prune":
+            action.set_defaults(second=None)
+        else:
+            action.add_argument("second", nargs="?", metavar="STAGE", help="the stage's name")
+        if name in ("drop", "prune"):
+            action.add_argument("--yes", "-y", action="store_true", help="delete without asking")
+        return action
+
+    text = "let the next run use or continue the stage's records, whatever has changed"
+    accept = add("accept", text, "[FOLDER] STAGE [--record RECORD]")
+    accept.add_argument("--record", help=record_help)
+
+    text = "delete the stage's unfinished progress, or else its finished records"
+    drop = add("drop", text, "[FOLDER] STAGE [--record RECORD | --after RECORD] [--yes]")
+    which = drop.add_mutually_exclusive_group()
+    which.add_argument("--record", help=record_help)
+    which.add_argument("--after", metavar="RECORD", help="roll back: delete what follows a record")
+
+    add("prune", "delete the records that the newest job has not used", "[FOLDER] [--yes]")
+
+    text = "write a record's state dicts to a file for torch.load"
+    usage = "FOLDER STAGE [NAME ...] --output FILE [--record RECORD] [--force]"
+    export = add("export", text, usage)
+    names_help = "a variable, or `result`; one alone is written bare (default: a dict of all)"
+    export.add_argument("names", nargs="*", metavar="NAME", help=names_help)
+    export.add_argument("--output", "-o", required=True, metavar="FILE", help="a path or URL")
+    export.add_argument("--record", help=f"{record_help} (default: the newest)")
+    export.add_argument("--force", action="store_true", help="overwrite FILE")
+
+
 def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     common.add_argument("--json", action="store_true", help="print JSON, one line for each report")
@@ -41,27 +82,17 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument(
         "address",
         nargs="?",
-        metavar="HOST:PORT|FOLDER",
-        help="the job's MASTER_ADDR and MASTER_PORT, or a stage's `resume` folder (default: your "
-        "jobs on this host)",
+        metavar="HOST:PORT|FOLDER|URL",
+        help="the job's MASTER_ADDR and MASTER_PORT, or a stage's `resume` folder or URL (default: "
+        "your jobs on this host)",
     )
     status.add_argument(
         "--watch", action="store_true", help="refresh until Ctrl-C or the job's end"
     )
     status.add_argument("--stacks", action="store_true", help="add full stacks")
 
-    text = "settle a stage whose inputs have changed since its record was written"
-    records = commands.add_parser("records", help=text, description=text)
-    actions = records.add_subparsers(dest="action", required=True)
-    for name, text in (
-        ("accept", "let the next run use the stage's record, whatever has changed"),
-        ("drop", "delete the stage's unfinished progress, or else its finished records"),
-    ):
-        action = actions.add_parser(name, help=text, description=text)
-        action.add_argument("folder", metavar="FOLDER", help="the stage's `resume` folder")
-        action.add_argument("stage", metavar="STAGE", help="the stage's name")
-        if name == "drop":
-            action.add_argument("--yes", "-y", action="store_true", help="delete without asking")
+    text = "accept, delete or export the records in a folder"
+    _add_actions(commands.add_parser("records", help=text, description=text))
 
     text = "check that a job would run; start it as the job would be started"
     doctor = commands.add_parser("doctor", help=text, description=text, parents=[common])
@@ -85,12 +116,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "run":
             return command.run([])
         if arguments.command == "records":
-            from pglife._cli import records_command
+            from pglife._cli.records import command as records
 
-            is_confirmed = getattr(arguments, "yes", False)
-            return records_command.run(
-                arguments.action, arguments.folder, arguments.stage, is_confirmed=is_confirmed
-            )
+            return records.run(arguments)
         if arguments.command == "doctor":
             from pglife._cli import doctor
 

@@ -21,8 +21,8 @@ from pglife._diagnostics.rank_snapshot import Snapshot
 from pglife._diagnostics.rows import activity, fold
 from pglife._errors import UsageError
 from pglife._rendezvous.roster import Member
+from pglife._resume import listing
 from pglife._storage.location import Location
-from pglife._storage.parsing import location_of
 from pglife._text import duration, name_ranks, one_line, printable, shown, table
 from pglife._timing import timing
 
@@ -64,11 +64,11 @@ def _folder_at(text: str | None) -> Location | None:
     """Return the folder that the argument names, or None if it may be a job's address."""
     if not (text and text.strip()):
         return None
-    path = os.path.expanduser(text.strip())
-    if os.path.isdir(path):
-        return location_of(path, "FOLDER").absolute()
-    if os.sep in text and "://" not in text:
-        raise UsageError(f"{shown(text)} is no folder. Give the one that a stage has as `resume`.")
+    text = text.strip()
+    if text.lower().startswith("tcp://"):
+        return None
+    if os.sep in text or os.path.isdir(os.path.expanduser(text)):
+        return listing.existing_folder(text, "FOLDER")
     return None
 
 

@@ -180,7 +180,9 @@ class Attempt:
         is_continued = any(
             e.accepted_in for e in self.finding.candidates if e.home == candidate.home
         )
-        return (candidate.is_own or candidate.state == records.PROGRESS) and not is_continued
+        if is_continued or candidate.is_for_others:
+            return False
+        return candidate.is_own or candidate.state == records.PROGRESS
 
     def _awaits_amendment(self, reader: Reader) -> bool:
         """Return whether the user has accepted the record, and this member has yet to amend it."""
@@ -318,7 +320,9 @@ class Attempt:
         self.reader = reader
         if self.home == candidate.home:
             numbers = (homes.number_of(each) for each in reader.path.parent.names())
-            self.number = max(numbers, default=0)
+            # After a rollback, what was deleted since a dropped record must not pass for newer.
+            deleted = (number for number, _, _ in homes.deleted_in(reader.path.parent))
+            self.number = max([*numbers, *deleted], default=0)
         member = min(self.membership.member, reader.record.size - 1)
         self.saved = amendments.inputs_of(reader.path, reader.record, member)
         is_marked = self._may_be_accepted(candidate) and amendments.is_accepted(reader.path)
@@ -378,6 +382,31 @@ class Attempt:
                 homes.delete(marked)  # Its files are no longer those of its inputs.
             else:
                 amendments.withdraw_accept(marked)
+
+    def refuse_to_continue(self, reason: str) -> ResumeError:
+        """Withdraw an accept that cannot be followed, and return the error that says so."""
+        assert self.reader
+        with watching.paused():
+            self.settle_accept()
+        return ResumeError(
+            f"stage {shown(self.name)} cannot continue from {shown_path(self.reader.path)}: "
+            f"{reason}. The accept has been withdrawn, so the next run begins this call anew.",
+            path=str(self.reader.path),
+        )
+
+    def changed_in_loop(self, now: Inputs) -> list[str]:
+        """Return the plain values that the loop's body reads, and that are not the record's."""
+        assert self.reader
+        then = self.reader.record.inputs_of(0)
+        return [
+            name.strip()
+            for name, each in now.items()
+            if each.at_loop
+            and each.shown
+            and name in then
+            and then[name].digest != each.digest
+            and not name.startswith("the loop's iterable")
+        ]
 
     def _amended(self, now: Inputs) -> Inputs:
         """Return this run's inputs, in the form in which they replace those of the record."""
@@ -444,7 +473,7 @@ class Attempt:
             start = own_folder.random_start(note, self.membership.member)
             randomness.restore(self.body.seeds.unseeded(start), devices)
         elif earlier := self.of_loop:
-            reader = self._reader(earlier[0])
+            reader = self._reader(min(earlier, key=lambda each: each.is_for_others))
             is_known = self.membership.member < reader.record.size
             start = (reader.load(START) if is_known else None) or {}
             randomness.restore(self.body.seeds.unseeded(start), devices)

@@ -4,6 +4,7 @@ A call that runs again for other inputs takes the next *generation* of its key, 
 A *sibling* is the record of a call that has another key, and may yet have had the same inputs.
 """
 
+import functools
 import itertools
 import os
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import attrs
 from pglife._resume import format1, records
 from pglife._resume.body import Body, Invocation
 from pglife._resume.catalogue import Entry
-from pglife._resume.disk import amendments, homes
+from pglife._resume.disk import amendments, homes, marks
 from pglife._resume.history import History
 from pglife._resume.inputs import filenames
 from pglife._resume.records import Key, digest_of
@@ -45,6 +46,7 @@ class Candidate:
     # If the user has accepted work that had ended, this is the name of the record with that mark.
     # The call may then continue from this candidate, and writes its own records to a new home.
     accepted_in: str = ""
+    is_for_others: bool = False  # whether it was accepted for another call of a sweep
 
 
 @attrs.frozen
@@ -76,6 +78,10 @@ class Search:
         self._history = history
         self.family = digest_of(attrs.evolve(key, arguments={}))
 
+    @functools.cached_property
+    def _traits(self) -> marks.Traits:
+        return marks.traits_of(self._key, self._body.inputs | self._body.seeds.inputs(()))
+
     def find(self, chain: str) -> Finding:
         """Return the call's own records, the newest first, and then its siblings.
 
@@ -90,10 +96,10 @@ class Search:
             own.append(path)
         own = [each for each in own if each.parent.name not in self._history.used][:_MOST_OWN]
         known = {each.parent for each in own}
-        siblings = (each for each in self._siblings() if each not in known)
+        siblings = (each for each in self._siblings(count) if each not in known)
         others = filter(None, map(_newest_of_use, itertools.islice(siblings, _MOST_SIBLINGS)))
         candidates = [
-            each for path in [*own, *others] for each in _candidates(path, is_own=path in own)
+            each for path in [*own, *others] for each in self._candidates(path, is_own=path in own)
         ]
         return Finding(
             call=call,
@@ -152,15 +158,35 @@ class Search:
             key = attrs.evolve(key, arguments={**key.arguments, **format1.digests_of(body)})
         return attrs.evolve(key, arguments=format1.with_item(key.arguments, body)).home
 
-    def _siblings(self) -> Iterator[Location]:
+    def _siblings(self, count: int) -> Iterator[Location]:
         """Yield the unused homes in the family that are accepted, or may have the same inputs.
 
-        Those whose arguments differ least come first.
+        Those whose arguments differ least come first. Among equals, that is the one which had
+        ``count`` equal calls before it, as this call has.
         """
-        for entry in sorted(self._family(), key=lambda each: len(self._key.differences(each.key))):
-            is_unused = entry.path.parent.name not in self._history.used
-            if is_unused and (entry.is_accepted or self._may_be_same(entry)):
+
+        def distance(entry: Entry) -> tuple[int, bool]:
+            call = digest_of(attrs.evolve(entry.key, history=self._key.history))
+            return len(self._key.differences(entry.key)), entry.call != digest_of(call, count)
+
+        for entry in sorted(self._family(), key=distance):
+            if entry.path.parent.name in self._history.used:
+                continue
+            is_offered = entry.is_accepted and marks.is_meant_for(entry.path, self._traits)
+            if is_offered or self._may_be_same(entry):
                 yield entry.path.parent
+
+    def _candidates(self, path: Location, *, is_own: bool) -> Iterator[Candidate]:
+        """Yield a record, and then the record to continue from if the user has accepted it."""
+        found = _candidate(path, is_own)
+        if found.state == records.PROGRESS or found.has_format_1 or not _awaits_a_run(path):
+            yield found
+        elif not marks.is_meant_for(path, self._traits):
+            yield attrs.evolve(found, is_for_others=True)
+        else:
+            yield found
+            if source := _source_in(path.parent, is_own):
+                yield attrs.evolve(source, accepted_in=path.name)
 
     def _may_be_same(self, entry: Entry) -> bool:
         """Return whether the entry may have the same inputs, despite other digests of arguments.
@@ -226,21 +252,20 @@ def _newest_of_use(home: Location) -> Location | None:
     return path
 
 
-def _candidates(path: Location, *, is_own: bool) -> Iterator[Candidate]:
-    """Yield a record, and then the record to continue from if the user has accepted it."""
-    found = _candidate(path, is_own)
-    yield found
-    if found.state == records.PROGRESS or found.has_format_1 or not amendments.is_accepted(path):
-        return
-    for each in homes.records_in(path.parent):
-        if not homes.is_finished(each):
-            source = _candidate(each, is_own)
-            is_start = source.state == records.STARTED and _has_own_files(
-                path.parent.parent / source.folder / homes.FILES
-            )
-            if is_start or source.state == records.ENDED:
-                yield attrs.evolve(source, accepted_in=path.name)
-            return
+def _awaits_a_run(path: Location) -> bool:
+    """Return whether a record is accepted. A run that has used it as it is has amended it."""
+    return amendments.is_accepted(path) and not amendments.has_amended(path, 0)
+
+
+def _source_in(home: Location, is_own: bool) -> Candidate | None:
+    """Return the record from which work that has ended can be continued, if the home has one."""
+    path = next((each for each in homes.records_in(home) if not homes.is_finished(each)), None)
+    if path is None:
+        return None
+    source = _candidate(path, is_own)
+    if source.state == records.STARTED:
+        return source if _has_own_files(home.parent / source.folder / homes.FILES) else None
+    return source if source.state == records.ENDED else None
 
 
 def _candidate(path: Location, is_own: bool) -> Candidate:

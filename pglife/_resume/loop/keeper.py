@@ -119,6 +119,10 @@ class Keeper:
             if attempt.is_continuing:  # The new home needs a record of the loop too.
                 self._writer.write(self._take(records.ENDED))
             self._drop_references()
+        elif attempt.is_continuing:
+            # With a record of its own from the start, a kill is as safe as in any other run.
+            self._is_saved = False
+            self._schedule.is_due = True
         return cursor, items
 
     def _checked_sites(self) -> list[Site]:
@@ -335,6 +339,8 @@ class Keeper:
                 writer.await_record()  # This comes before the copy, so that there is one at a time.
                 self._is_saved = True
                 writer.write(self._take(records.PROGRESS))
+                if self._attempt.is_continuing:
+                    writer.await_record()
                 self._attempt.preserve_deleted_files()
             self._schedule.restart(time.monotonic() - began)
             if voting.signal_in(votes):

@@ -13,12 +13,15 @@ from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._errors import ResumeError
 from pglife._resume import randomness, records
+from pglife._resume.disk import homes, marks
+from pglife._resume.inputs import watching
 from pglife._resume.loop.call_site import Site
-from pglife._resume.loop.cursor import Cursor
+from pglife._resume.loop.cursor import Cursor, length_of
 from pglife._resume.loop.ddp_state import DDPState
 from pglife._resume.loop.holdings import Holdings
 from pglife._resume.loop.interface import RecordWriter
 from pglife._resume.loop.phases import LoopEvent
+from pglife._resume.loop.rates import Schedules
 from pglife._resume.reading import Reader
 from pglife._resume.values.holders import Misfit
 from pglife._text import shown
@@ -61,9 +64,8 @@ class Restorer:
         saved = self._saved
         may_have_more = self._attempt.is_continuing and saved.get("has_run_out")
         if reader.record.state == records.ENDED and not may_have_more:
-            if self._attempt.is_continuing and self._attempt.membership.member == 0:
-                message = "pglife: the loop of stage %s was left early, so it runs no more steps."
-                logger.warning(message, shown(self._scope.plan.name))
+            if self._attempt.is_continuing:
+                self._require_same_break()
             cursor.pass_over(saved["outer"])
             self._load((), ())
             return iter(()), LoopEvent.RUN_OUT
@@ -75,7 +77,12 @@ class Restorer:
         randomness.restore(own, self._devices)
         if not reader.is_resized:
             self._ddp_state.restore_buckets(saved["wrappers"])
+        schedules = Schedules(self._holdings._objects) if may_have_more else None
         self._load((), cursor.parts)
+        if schedules:
+            schedules.bring_up_to_date()
+        if may_have_more and cursor.index == length_of(cursor.iterable):
+            items = iter(())  # An iterable with a state of its own would begin another pass.
         if saved["inner"] and not reader.is_resized:
             self._return_to_top(saved["top"])
             return items, LoopEvent.BEGIN_INSIDE
@@ -87,6 +94,23 @@ class Restorer:
             )
             logger.warning(message, shown(self._scope.plan.name), reader.record.size, cursor.index)
         return items, LoopEvent.BEGIN if saved["nests"] else LoopEvent.BEGIN_FLAT
+
+    def _require_same_break(self) -> None:
+        """Raise unless a loop that was left by ``break`` would be left at the same step now.
+
+        Its record is from the middle of a step, so no run could go on with the next one.
+        """
+        attempt = self._attempt
+        if attempt.membership.member != 0:
+            return
+        if changed := attempt.changed_in_loop(self._holdings.inputs()):
+            raise attempt.refuse_to_continue(
+                f"its loop was left by `break`, which may now come at another step, since "
+                f"{changed[0]} has changed. Only a loop that runs out, such as one over "
+                "range(steps), can be made longer"
+            )
+        message = "pglife: the loop of stage %s was left early, so it runs no more steps."
+        logger.warning(message, shown(self._scope.plan.name))
 
     def _return_to_top(self, top: dict[str, Any]) -> None:
         """Restore the random state and the numbers with which the saved step began.
@@ -160,18 +184,36 @@ class Restorer:
         with self._writer.reading():
             holdings.load(reader, inner, but)
             try:
-                # After a stop or the loop's end, whatever has been appended is somebody else's.
-                holdings.load_files(reader, inner, cuts=bool(saved.get("is_periodic")))
+                holdings.load_files(reader, inner, cuts=self._has_gone_further())
             except Misfit as error:
                 if not is_accepted:
                     raise self._refusal(str(error)) from None
+            if reader.record.state == records.ENDED and not self._attempt.is_continuing:
+                with watching.paused():  # Every later run of a block uses this record too.
+                    marks.clear_rolled_back(reader.path, reader.member)
         if is_accepted:
             holdings.apply_changed_settings(saved.get("settings", {}))
         self._ddp_state.restore_syncing(saved["wrappers"], is_resized=reader.is_resized)
         self._attempt.history.chain = saved.get("history", "")
         self._attempt.restore_random(reader)
 
+    def _has_gone_further(self) -> bool:
+        """Return whether a run may have gone past the record, and so appended to its files.
+
+        After a stop or the loop's end, whatever has been appended is otherwise somebody else's.
+        """
+        reader = self._reader
+        if self._saved.get("is_periodic"):
+            return True
+        if self._attempt.is_continuing:
+            return False
+        with watching.paused():
+            has_diverged = homes.newest(reader.path.parent) != reader.path
+            return has_diverged or marks.is_rolled_back(reader.path, reader.member)
+
     def _refusal(self, reason: str) -> ResumeError:
+        if self._attempt.is_continuing:
+            return self._attempt.refuse_to_continue(reason)
         return records.unfinished(
             self._reader.path, self._reader.record, self._attempt.name, reason
         )

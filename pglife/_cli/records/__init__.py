@@ -1,0 +1,1 @@
+"""``pglife records``: accept, drop, prune and export. Only the last imports torch."""
