@@ -105,8 +105,11 @@ def test_one_of_several_processes_never_runs_alone(variables, message):
         place(variables, Ancestry())
 
 
-def test_the_first_rank_of_a_launcher_that_gives_no_size_is_warned():
-    assert "PMIX_RANK='0' and no size" in place({"PMIX_RANK": "0"}, Ancestry()).warning
+def test_the_first_rank_of_a_launcher_that_gives_no_size_runs_alone_only_if_told_to():
+    with pytest.raises(UsageError, match="PMIX_RANK='0' and no size.*Set RANK, WORLD_SIZE"):
+        place({"PMIX_RANK": "0"}, Ancestry())
+    assert place({"PMIX_RANK": "0", **ONE}, Ancestry()).size == 1
+    assert place({"PMIX_RANK": "0"}, Ancestry(), rank=0, world_size=1).size == 1
 
 
 @pytest.mark.parametrize(("variables", "index"), [({}, 0), ({}, 1), (ONE_TASK, 0), (ONE, 1)])

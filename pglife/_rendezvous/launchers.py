@@ -214,7 +214,7 @@ def _checked_against_world_size(env: Variables, found: Placement, launcher: str)
     return found
 
 
-def alone(env: Variables, process: Ancestry) -> Placement:
+def alone(env: Variables) -> Placement:
     """Return a job of one, with a warning if more ranks were probably meant."""
     if (env.integer("WORLD_SIZE", 1) or 1) > 1:
         remedy = "Start the script with torchrun, srun or mpirun, set RANK, or unset WORLD_SIZE."
@@ -222,14 +222,8 @@ def alone(env: Variables, process: Ancestry) -> Placement:
     if env.integer("RANK"):
         env.reject("RANK", "is set, but WORLD_SIZE is not", "Set both or neither.")
     tasks = env.integer("SLURM_NTASKS") or env.integer("SLURM_JOB_NUM_NODES") or 1
-    sizeless = [e for e in claims.all_claims(env, process.pals_application) if e.size is None]
     warning = None
-    if sizeless:  # The launcher's other ranks raise, but its first cannot know that there are any.
-        warning = (
-            f"{claims.UNKNOWN} has set {sizeless[0].variables} and no size, so this script runs "
-            "as one process. If it has started more, set RANK, WORLD_SIZE and MASTER_ADDR in each."
-        )
-    elif tasks > 1:
+    if tasks > 1:
         warning = (
             f"SLURM allocated {tasks} tasks, but this script was not started with srun, so it runs "
             "as one process. To use them all, run 'srun python script.py'."

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import attrs
 
 from pglife._errors import UsageError
+from pglife._rendezvous import claims
 from pglife._rendezvous.addresses import parse_init_method, with_address
 from pglife._rendezvous.launchers import ALONE, BY_HAND, alone, contradiction, launched
 from pglife._rendezvous.placement import Ancestry, Placement
@@ -38,7 +39,7 @@ def place(
         found = Placement(source="arguments", rank=rank, size=world_size)
         found = attrs.evolve(found, local_rank=process.spawn_index)
     else:
-        found = launched(env, process) or alone(env, process)
+        found = launched(env, process) or alone(env)
         _require_ranks_in_spawned_workers(found, process)
         found = _compared_with_other_launchers(found, env, process)
         if rank not in (None, found.rank) or world_size not in (None, found.size):
@@ -64,11 +65,26 @@ def place(
     return attrs.evolve(with_address(found, env, url), variables=env.used)
 
 
+def _require_a_size(env: Variables, process: Ancestry) -> None:
+    """Refuse the first rank of a launcher that does not say how many it has started."""
+    if env.has("SLURM_PTY_PORT"):  # The variables are those of an interactive shell.
+        return
+    for claim in claims.all_claims(env, process.pals_application):
+        if claim.size is None:
+            raise UsageError(
+                f"{claim.launcher} has set {claim.variables} and no size, so this process may be "
+                "the first of several. Set RANK, WORLD_SIZE and MASTER_ADDR in each process, or "
+                f"give them to pglife.world. {_TO_RUN_ALONE}"
+            )
+
+
 def _compared_with_other_launchers(
     found: Placement, env: Variables, process: Ancestry
 ) -> Placement:
     """Refuse a job of one in a process that some launcher has started as one of several."""
     problem = contradiction(found, env, process)
+    if not problem and found.source == ALONE:
+        _require_a_size(env, process)
     if not problem or found.size > 1:
         return attrs.evolve(found, doubt=problem)
     if found.source == ALONE:
