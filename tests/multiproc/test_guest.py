@@ -344,8 +344,11 @@ def test_a_sampler_of_another_stage_is_refused(kind):
 def test_a_copy_of_a_sampler_is_refused_as_the_sampler_is():
     with pglife.stage("train"):
         sampler = pickle.loads(pickle.dumps(DistributedSampler(range(9))))
-        DistributedSampler(range(9), num_replicas=3, rank=dist.get_rank())  # This excuses no other.
+        given = DistributedSampler(range(9), num_replicas=3, rank=dist.get_rank())
+    with pglife.stage("later"):
+        DistributedSampler(range(9))  # It has the same numbers as both.
     assert "was built in stage 'train', as rank 1 of 3" in rows_in(sampler, [1])
+    assert rows_in(pickle.loads(pickle.dumps(given)), [1]) == 3
 
 
 @three

@@ -30,6 +30,7 @@ from torch.utils import data
 from pglife._resume.reach.ownership import Ownership, package_of
 from pglife._resume.values import configs, holders, tools
 from pglife._torch import hidden
+from pglife._torch.loaders import samplers
 
 ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])  # These have no parts.
 CONTAINERS = dict, list, tuple, set, frozenset, collections.deque
@@ -54,7 +55,7 @@ _OF_A_LOADER = (
     *("generator", "worker_init_fn"),
 )
 # These attributes of a DistributedSampler follow from the ranks, and do not count.
-_BY_RANK = "rank", "num_replicas", "num_samples", "total_size"
+_BY_RANK = "rank", "num_replicas", "num_samples", "total_size", samplers.ORIGIN
 
 
 class Form(enum.Enum):

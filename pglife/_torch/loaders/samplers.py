@@ -4,7 +4,6 @@ torch reads the rank and the size once, as the sampler is built. In a stage of o
 then yield only a part of the data, or the same part on two ranks.
 """
 
-import functools
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
@@ -27,11 +26,11 @@ class SamplerStage(NamedTuple):
 
 
 # A sampler's origin is the stage whose default group gave it its rank and size. It is None if the
-# user gave both. Each entry here, by the sampler's id, holds the origin and a weak reference that
-# removes the entry when the sampler is freed. The entries outlive a world.
-_origins: dict[int, tuple[SamplerStage | None, object]] = {}
-# A copy or an unpickled sampler is never built, so its origin is looked up by its rank and size.
-_origins_by_numbers: dict[tuple[object, object], SamplerStage] = {}
+# user gave both. The sampler holds it in this attribute, so that copies and pickles have it too. It
+# is a plain tuple there, which loads without pglife.
+ORIGIN = "_pglife_origin"
+
+_built_kinds = weakref.WeakSet[type]()  # A later world checks the samplers of these classes too.
 
 
 class Samplers:
@@ -42,8 +41,8 @@ class Samplers:
         self._here = here
         self._adopted: tuple[SamplerStage, int] | None = None
         patches.wrap(f"{DATA}:DistributedSampler.__init__", self._build)
-        if _origins_by_numbers:
-            self._follow(DistributedSampler)
+        for kind in list(_built_kinds):
+            self._follow(kind)
 
     def note_adopted(self, world: SamplerStage, rank: int) -> None:
         """Note that the user's group was open before the world, so samplers may come from it."""
@@ -62,11 +61,8 @@ class Samplers:
         build(sampler, *args, **kwargs)
         given = inspect.signature(build).bind(sampler, *args, **kwargs).arguments
         is_explicit = given.get("num_replicas") is not None and given.get("rank") is not None
-        forget = weakref.ref(sampler, functools.partial(_origins.pop, id(sampler)))
-        origin = None if is_explicit else self._here()
-        _origins[id(sampler)] = origin, forget
-        if origin is not None:
-            _origins_by_numbers[_numbers_of(sampler)] = origin
+        vars(sampler)[ORIGIN] = None if is_explicit else tuple(self._here())
+        _built_kinds.add(type(sampler))
         self._follow(type(sampler))
 
     def _iterate(self, iterate: Callable[[Any], Any], sampler: Any) -> Any:
@@ -77,15 +73,13 @@ class Samplers:
 
     def _origin_of(self, sampler: Any) -> SamplerStage | None:
         """Return the stage that gave the sampler its numbers, or None if none is known to have."""
-        if id(sampler) in _origins:
-            return _origins[id(sampler)][0]
-        numbers = _numbers_of(sampler)
-        if numbers in _origins_by_numbers:
-            return _origins_by_numbers[numbers]
+        if ORIGIN in vars(sampler):
+            origin = vars(sampler)[ORIGIN]
+            return None if origin is None else SamplerStage(*origin)
         if self._adopted is None:
             return None
         world, rank = self._adopted
-        return world if numbers == (rank, len(world.ranks)) else None
+        return world if _numbers_of(sampler) == (rank, len(world.ranks)) else None
 
 
 def _numbers_of(sampler: Any) -> tuple[object, object]:
