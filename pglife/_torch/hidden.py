@@ -18,7 +18,7 @@ REDUCER = tuple(
     f"{NATIVE}:Reducer.{name}"
     for name in (
         *("_rebuild_buckets", "_get_zeros_like_grad_buckets"),
-        *("prepare_for_forward", "prepare_for_backward"),
+        *("prepare_for_forward", "prepare_for_backward", "_push_all_rebuilt_params"),
     )
 )
 
@@ -134,7 +134,7 @@ def bucket_order(ddp: Any) -> list[str]:
     Every member must call this. The order matters because a sum over three ranks or more rounds
     differently at each place in a bucket.
     """
-    if not _is_reordered(ddp) or not names.need(Feature.BUCKETS, *REDUCER):
+    if not is_reordered(ddp) or not names.need(Feature.BUCKETS, *REDUCER):
         return []
     if ddp.reducer._rebuild_buckets():  # Its next forward would do the same.
         ddp._has_rebuilt_buckets = True
@@ -152,7 +152,9 @@ def restore_buckets(ddp: Any, order: list[str]) -> None:
     """
     named = dict(ddp.module.named_parameters())
     trained = {name for name, each in named.items() if each.requires_grad}
-    if set(order) != trained - set(ddp.parameters_to_ignore) or not _is_reordered(ddp):
+    if set(order) != trained - set(ddp.parameters_to_ignore) or not is_reordered(ddp):
+        return
+    if ddp.static_graph:  # It would take this backward for its graph. See `static_graphs.py`.
         return
     if ddp._has_rebuilt_buckets or ddp.reducer._rebuild_buckets():
         ddp._has_rebuilt_buckets = True
@@ -170,8 +172,8 @@ def restore_buckets(ddp: Any, order: list[str]) -> None:
         named[name].grad = gradient
 
 
-def _is_reordered(ddp: DistributedDataParallel) -> bool:
+def is_reordered(ddp: DistributedDataParallel) -> bool:
     """Return whether DDP reorders its buckets, among enough ranks for that to change a sum."""
-    is_fixed = ddp.static_graph or ddp.find_unused_parameters
+    is_fixed = ddp.find_unused_parameters and not ddp.static_graph
     is_own = getattr(ddp, "_use_python_reducer", False) or getattr(ddp, "reducer", None) is None
     return not (is_fixed or is_own) and ddp.process_group.size() > 2
