@@ -7,7 +7,10 @@ import copy
 import io
 import itertools
 import os
+import pathlib
 import re
+import shutil
+import sqlite3
 import struct
 import subprocess
 import sys
@@ -31,6 +34,7 @@ from pglife._resume.reach.ownership import Ownership
 from pglife._resume.values import initial, timers
 from pglife._resume.values.contents import Contents
 from pglife._torch import hidden, tensors
+from tests.support import leaks
 from tests.support.jobs import ROOT
 
 
@@ -89,6 +93,17 @@ def test_two_initialisations_are_the_same_start_and_two_checkpoints_are_not(make
 
 def test_another_spread_is_another_start():
     assert not is_same_start(with_normal_weights(0.02), with_normal_weights(0.04))
+
+
+def test_one_draw_that_was_changed_unseen_is_another_start():
+    def scaled(factor):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            model = nn.Linear(16, 16)
+        model.weight.data.mul_(factor)
+        return model
+
+    assert not is_same_start(scaled(0.99), scaled(0.98))
 
 
 def test_looking_runs_no_lazy_code_and_consumes_no_iterator():
@@ -257,6 +272,57 @@ def test_what_is_too_large_to_read_counts_by_its_date_too(small_limits, monkeypa
     small_limits.write_bytes(b"\0\1" + bytes(998))
     assert "'data/5' has a new date, and is too large to read" in differences(of_file)
     assert "'data/**' has a new date" in differences(of_folder)
+
+
+def edit_in_place(path, content):
+    """Change the file, and put its date back."""
+    before = path.stat()
+
+    def has_moved():
+        with path.open("r+b") as file:
+            file.write(content)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        return path.stat().st_ctime_ns > before.st_ctime_ns
+
+    leaks.until(has_moved, "the next tick of the clock")
+
+
+@pytest.mark.parametrize("limit", [256, 2**30], ids=["too large to read", "read"])
+@pytest.mark.parametrize("name", ["data", "data/5"])
+def test_an_edit_that_keeps_the_date_counts_and_a_copy_does_not(
+    small_limits, monkeypatch, name, limit
+):
+    monkeypatch.setattr(sampling, "WHOLE_FILE", limit)
+    inputs = file_inputs([name])
+    os.rename("data", "old")
+    shutil.copytree("old", "data")
+    assert not differences(inputs)
+    inputs = file_inputs([name])
+    small_limits.chmod(0o600)
+    assert not differences(inputs)
+    inputs = file_inputs([name])
+    edit_in_place(small_limits, b"\0\1")
+    assert ("written over" if limit == 256 else "has changed") in differences(inputs)
+
+
+def test_a_database_and_a_script_that_it_starts_count(small_limits):
+    def change(number):
+        with contextlib.closing(sqlite3.connect("rows")) as database:
+            database.execute(f"pragma user_version = {number}")
+        pathlib.Path("tool.py").write_text(f"N = {number}")
+        for each in "rows", "tool.py":
+            os.utime(each, (1, 1))
+
+    change(1)
+    found = files.Files(counts_code=True)
+    with contextlib.ExitStack() as undo:
+        found.activity.start(undo)
+        sqlite3.connect("file:rows?mode=ro", uri=True).close()
+        os.system("true tool.py; cd data && true --from=5")
+    inputs = found.inputs({}, is_over=True, is_finished=True)
+    assert sorted(each.shown for each in inputs.values()) == ["data/5", "rows", "tool.py"]
+    change(2)
+    assert differences(inputs).count("has changed") == 2
 
 
 def test_saves_by_default_are_a_minute_apart_or_as_far_as_their_cost_asks():

@@ -23,7 +23,7 @@ import torch
 from pglife._resume.inputs import files, kinds
 from pglife._resume.inputs.files import Named
 from pglife._resume.inputs.kinds import Ignored, Input, Inputs
-from pglife._resume.reach import roots
+from pglife._resume.reach import paths, ranks, roots, writes
 from pglife._resume.reach.attributes import Namespace, namespace_of
 from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.ownership import Ownership, imported_code, package_of
@@ -44,6 +44,7 @@ _MOST_FIELDS = 200
 _MOST_NODES = 20_000  # After this many, every container is read in bulk.
 _MOST_TEXTS = 5000
 _DATA_PACKAGES = {"builtins", "collections", "types", "argparse", "torch", "numpy", "pandas"}
+_LAST_NAME = re.compile(r"([A-Za-z_]\w*)(?:'\])?$")
 _VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9_]+")
 
 
@@ -83,7 +84,8 @@ class Inventory:
         self.regions: dict[types.CodeType, Region] = {}  # the part of each code that was read
         self._labels = roots.Labels()
         # `_links` is a graph from each source to all that it has led to. A source is the path of
-        # an input, a code object, or a code object with one use of a name in it. The root is "".
+        # an input, a code object, or a code object with one use of a name or one place in it. The
+        # root is "".
         self._links = collections.defaultdict[object, set[object]](set)
         self._source: object = ""  # the source that is being read
         # Each visited id has its digest, its source, and its value, so that the id is not reused.
@@ -91,6 +93,9 @@ class Inventory:
         self._pending: collections.deque[Callable[[], None]] = collections.deque()
         self._reads_any_variable = False  # whether code reads os.environ by a computed name
         self._timers = Timers()
+        self._code: list[tuple[Namespace, Region]] = []  # all that was read, callers first
+        self._fields: dict[str, list[str]] = {}  # the strings by the last names in their paths
+        self._launchers: dict[str, tuple[object, object]] = {}  # each copy's value and source
 
     # Filling the inventory
 
@@ -120,6 +125,9 @@ class Inventory:
         while self._pending:
             self._guarded(self._pending.popleft())
         self._guarded(self._add_weights)
+        self._guarded(self._add_built_paths)
+        self._guarded(self._add_launchers_numbers)
+        self._guarded(self._stop_sampling_if_handed_out)
         self._source = ""
         if self._reads_any_variable:
             for name in sorted(self.named.keys() & os.environ.keys()):
@@ -129,6 +137,33 @@ class Inventory:
         for name, each, source in self.weights.finish():
             self.inputs[name] = each
             self._links[source].add(name)
+
+    def _add_built_paths(self) -> None:
+        """Note the paths that the code may give to compiled code."""
+        for lead in paths.PathFinder(self._ownership, self._fields).leads_in(self._code):
+            text = os.path.expanduser(lead.text) if lead.text.startswith("~/") else lead.text
+            if "://" in text or tools.is_secret(lead.label, None):
+                continue
+            self.named[text] = files.with_lead(self.named.get(text), lead)
+            self._links[lead.code, lead.place].add(("text", text))
+
+    def _add_launchers_numbers(self) -> None:
+        """Make an input of each copy of a launcher's number with which the code computes."""
+        used = ranks.computed_with(self.regions) if self._launchers else ()
+        for path, (value, source) in self._launchers.items():
+            if tools.name_of_launchers_number(path) in used:
+                found = f"{kinds.LAUNCHERS} {hashed(value)[:16]}"
+                self.inputs[path] = Input(kinds.VALUE, found, _shown(path, value))
+                self._links[source].add(path)
+
+    def _stop_sampling_if_handed_out(self) -> None:
+        """Mark whole values, not samples, if a map's code gives an array to a library."""
+        if not self.contents.only_samples:
+            return
+        if any(writes.hands_out_array(*each, self._ownership) for each in self._code):
+            self.contents.stop_sampling()
+            for node in self.objects.nodes.values():
+                node.reset()
 
     def _guarded(self, step: Callable[[], None]) -> None:
         """Run one step of the walk. If it raises, note an input that never counts as unchanged.
@@ -145,6 +180,7 @@ class Inventory:
     def close(self) -> None:
         """Drop the references to the user's values."""
         self._seen.clear()
+        self._code.clear()
         self._labels = roots.Labels(self._labels)
         self.weights.close()
 
@@ -156,6 +192,7 @@ class Inventory:
         """Note a region's digest, its imports and its strings, and add the values that it names."""
         code = namespace.code
         self._source = code
+        self._code.append((namespace, region))
         uses = uses_in(flow_of(code), region)
         self._note_code(code, flow_of(code).digest(region))
         package = namespace.globals.get("__package__") or ""
@@ -250,6 +287,8 @@ class Inventory:
             if type(value) is str:
                 self._note_text(path, value, is_direct=is_direct)
             if tools.is_launchers_value(path, value, self.job_rank):
+                if tools.name_of_launchers_number(path):
+                    self._launchers[path] = value, self._source
                 return kinds.LAUNCHERS
             return "a time" if value in self._timers else digest_of_atom(value)
         if id(value) in self._seen:
@@ -372,6 +411,8 @@ class Inventory:
             self._add_input(f"the stamp {hashed(plain)}", stamp)
         if text.startswith("~/"):
             text = os.path.expanduser(text)
+        if not is_secret and (last := _LAST_NAME.search(path)):
+            self._fields.setdefault(last[1], []).append(text)
         self.named.setdefault(text, Named(path, is_direct and not is_secret))
         self._links[self._source].add(("text", text))
 
@@ -394,6 +435,7 @@ class Inventory:
             if isinstance(source, types.CodeType) and source in regions:
                 part = uses_in(flow_of(source), regions[source])
                 pending += [(source, each) for each in (None, *part.reads, *part.texts)]
+                pending += [(source, place) for place in regions[source]]
             else:
                 pending += uses.get(source, ())
         return found

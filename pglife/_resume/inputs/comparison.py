@@ -63,6 +63,8 @@ class Comparison:
             return True
         if self.sizes[0] != self.sizes[1]:
             is_size = then and now and (then.shown, now.shown) == tuple(map(str, self.sizes))
+            if then and now and _is_launchers(then) and _is_launchers(now):
+                return True
             if is_size or either.at_loop or either.kind in (kinds.SHARD, kinds.RANDOM):
                 return True
         return either.at_loop and (not (then and now) or either.is_state)
@@ -88,12 +90,18 @@ class Comparison:
         return f"{name} is {'new' if now else 'gone'}" if is_new else ""
 
 
+def _is_launchers(each: Input) -> bool:
+    return each.digest.startswith(kinds.LAUNCHERS)
+
+
 def _changed(name: str, then: Input, now: Input) -> str:
     """Return a phrase for how an input that both runs have has changed, or an empty string."""
     if kinds.UNREADABLE in (then.digest, now.digest):
         return f"{name} holds {now.shown or then.shown}, which cannot be compared"
-    if kinds.LAUNCHERS in (then.digest, now.digest) and then.shown == now.shown != "":
+    if (_is_launchers(then) or _is_launchers(now)) and then.shown == now.shown != "":
         return ""  # It is a constant, which has equalled the launcher's value by chance.
+    if kinds.LAUNCHERS in (then.digest, now.digest) and _is_launchers(then) and _is_launchers(now):
+        return ""  # The code of one run has not computed with it.
     is_same_start = then.loose == now.loose != ""
     if then.digest == now.digest or (
         is_same_start and initial.is_same_spread(then.spread, now.spread)

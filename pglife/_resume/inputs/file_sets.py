@@ -1,20 +1,22 @@
 """Inputs for files that are too many for an input each. One then stands for a folder's files.
 
 It holds their sizes and dates. Where they are few enough to read, it also holds their content, so
-that a copy with new dates is known to be the same.
+that a copy with new dates is known to be the same. Its trace shows an edit that has kept the dates.
 """
 
+import contextlib
 import functools
 import hashlib
 import math
 import os
+import stat
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import attrs
 
-from pglife._resume.inputs import kinds, sampling
+from pglife._resume.inputs import kinds, sampling, traces
 from pglife._resume.inputs.kinds import Input
 
 METHOD = "group"  # the `method` of such an input
@@ -23,7 +25,7 @@ _FLAT = "/*"
 _PER_FILE = 2**16  # To open a file takes about as long as to read this many bytes.
 _MOST_GROUPS = 1000
 
-_Row = tuple[str, int, int]  # a file's name, the time of its last change, and its size
+_Row = tuple[str, os.stat_result]  # a file's name and its status
 
 
 class Group(NamedTuple):
@@ -58,9 +60,10 @@ class Group(NamedTuple):
         for name in sampling.files_in(self.folder, is_deep=self.is_deep):
             if not name.endswith(self.ending):
                 continue
-            version = sampling.version_of_file(os.path.join(self.folder, name))
-            if version and version[0] / 1e9 < before:
-                found.append((name, *version))
+            with contextlib.suppress(OSError):
+                status = os.stat(os.path.join(self.folder, name))
+                if stat.S_ISREG(status.st_mode) and status.st_mtime_ns / 1e9 < before:
+                    found.append((name, status))
         return found
 
 
@@ -85,7 +88,7 @@ class Allowance:
 
     def take(self, rows: list[_Row]) -> bool:
         """Deduct the cost of reading these files, and return whether enough was left for that."""
-        cost = sum(max(size, _PER_FILE) for _, _, size in rows)
+        cost = sum(max(status.st_size, _PER_FILE) for _, status in rows)
         if cost > self.left:
             return False
         self.left -= cost
@@ -99,27 +102,35 @@ def input_of(group: Group, allowance: Allowance, outputs_from: float) -> Input:
     """
     rows = group.rows(math.inf)
     soon = time.time() + 10
-    has_outputs = any(outputs_from <= changed / 1e9 <= soon for _, changed, _ in rows)
+    has_outputs = any(outputs_from <= status.st_mtime_ns / 1e9 <= soon for _, status in rows)
     if has_outputs:
-        rows = [each for each in rows if each[1] / 1e9 < outputs_from]
+        rows = [each for each in rows if each[1].st_mtime_ns / 1e9 < outputs_from]
     digests = [_digest_of_dates(rows)]
     if allowance.take(rows):
-        digests.append(_digest_of_content(group, tuple(rows)))
+        digests.append(_digest_of_content(group, rows))
     limits = [outputs_from] if has_outputs else []
-    return Input.of_file(kinds.READ, " ".join(digests), group.pattern, METHOD, limits)
+    digest = " ".join(digests) + traces.MARK + traces.of_group([status for _, status in rows])
+    return Input.of_file(kinds.READ, digest, group.pattern, METHOD, limits)
 
 
 def digest_now(saved: Input, pattern: str) -> str:
-    """Return the group's present digest, which is the saved one if dates or content agree."""
+    """Return the group's present digest, which is the saved one if the files are unchanged."""
     group = Group.parse(pattern)
     rows = group.rows(min(saved.bounds, default=math.inf))
-    dates, _, content = saved.digest.partition(" ")
-    if _digest_of_dates(rows) == dates:
+    statuses = [status for _, status in rows]
+    digests, _, trace = saved.digest.partition(traces.MARK)
+    dates, _, content = digests.partition(" ")
+    dates_now = _digest_of_dates(rows)
+    trace_now = traces.of_group(statuses)
+    if dates_now == dates and trace in ("", trace_now):
         return saved.digest
-    if not (content and Allowance().take(rows)):
-        return _digest_of_dates(rows)
-    content_now = _digest_of_content(group, tuple(rows))
-    return saved.digest if content_now == content else f"{_digest_of_dates(rows)} {content_now}"
+    if content and Allowance().take(rows):
+        content_now = _digest_of_content(group, rows)
+        is_same = content_now == content
+        return saved.digest if is_same else f"{dates_now} {content_now}{traces.MARK}{trace_now}"
+    if dates_now == dates and not traces.is_group_edited(trace, statuses):
+        return saved.digest
+    return dates_now + traces.MARK + trace_now
 
 
 def has_content(saved: Input) -> bool:
@@ -128,10 +139,17 @@ def has_content(saved: Input) -> bool:
 
 
 def _digest_of_dates(rows: list[_Row]) -> str:
-    return hashlib.sha256(ascii(rows).encode()).hexdigest()[:32]
+    dated = [(name, status.st_mtime_ns, status.st_size) for name, status in rows]
+    return hashlib.sha256(ascii(dated).encode()).hexdigest()[:32]
+
+
+def _digest_of_content(group: Group, rows: list[_Row]) -> str:
+    versions = tuple((each.st_mtime_ns, each.st_ctime_ns, each.st_size) for _, each in rows)
+    return _read(group.folder, tuple(name for name, _ in rows), versions)
 
 
 @functools.lru_cache(8)  # Each item of a map may ask for the same.
-def _digest_of_content(group: Group, rows: tuple[_Row, ...]) -> str:
-    digests = (sampling.digest_of_file(os.path.join(group.folder, name)) for name, _, _ in rows)
-    return sampling.digest_of_names([*(name for name, _, _ in rows), *digests])
+def _read(folder: str, names: tuple[str, ...], versions: object) -> str:
+    """Read and digest these files. ``versions`` is only there as a part of the cache's key."""
+    digests = (sampling.digest_of_file(os.path.join(folder, name)) for name in names)
+    return sampling.digest_of_names([*names, *digests])

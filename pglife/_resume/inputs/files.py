@@ -6,6 +6,7 @@ output folder is named after the time of its run, ``moves`` maps the record's to
 """
 
 import dataclasses
+import glob
 import itertools
 import math
 import os
@@ -20,10 +21,11 @@ from typing import Any
 
 import attrs
 
-from pglife._resume.inputs import file_sets, filenames, kinds, sampling, watching
+from pglife._resume.inputs import file_sets, filenames, kinds, logs, sampling, traces, watching
 from pglife._resume.inputs.file_sets import Group
 from pglife._resume.inputs.kinds import Input, Inputs
 from pglife._resume.inputs.sampling import MISSING
+from pglife._resume.reach.paths import ANYTHING, Access, Lead
 from pglife._text import shown
 
 _OUTPUT = re.compile(
@@ -34,7 +36,8 @@ _OUTPUT = re.compile(
 _LIKE_A_FILE = re.compile(r"[\w./-]*\w\.[A-Za-z]\w{0,11}")
 _DEEP = "/"  # A listed folder's path ends so if its subfolders count too.
 # These are values of `Input.method`, which says how a later run reads the input again. Beside them
-# there is `file_sets.METHOD`, and a number for a file of which so many bytes were sampled.
+# there are those of `file_sets.py` and `logs.py`, and a number for a file of which so many bytes
+# were sampled.
 _PATTERN = "pattern"  # The path is a glob, whose matches count.
 _MODULE = "module"  # The file is Python code, whose bytecode counts.
 _TESTED = "tested"  # Only the file's existence counts.
@@ -53,6 +56,18 @@ class Named:
 
     label: str  # the path of the value that holds it, such as `args.data`
     is_direct: bool = False  # whether the code itself names it, and not some object
+    is_read: bool = False  # whether it is given to something that seems to read it
+    is_written: bool = False  # whether it is given to something that seems to write to it
+
+
+def with_lead(named: Named | None, lead: Lead) -> Named:
+    """Return what is known of a string once the code is seen to give it to a library."""
+    is_read = lead.access is Access.READ
+    is_written = lead.access is Access.WRITE
+    named = named or Named("output" if is_written else lead.label, is_direct=is_read)
+    return attrs.evolve(
+        named, is_read=named.is_read or is_read, is_written=named.is_written or is_written
+    )
 
 
 def name_of(path: str) -> str:
@@ -77,6 +92,7 @@ class Files:
         # These are caches, so that not every save reads the same data again.
         self._read: Inputs = {}
         self._folders: dict[str, list[str]] = {}
+        self._matches: dict[str, list[str]] = {}
         self._groups: Inputs = {}
         self._earlier_groups: Inputs = {}  # the groups in the record that the stage goes on from
         self._allowance = file_sets.Allowance()
@@ -90,6 +106,8 @@ class Files:
                 path = os.path.abspath(moved_path(each.shown, moved))
             if each.method == _MODULE:
                 self.activity.modules.setdefault(path, each.digest)
+            elif logs.is_held(each):
+                self._restore_log(each, path)
             elif each.method == _TESTED:
                 self.activity.tested.setdefault(path, each.digest == _PRESENT)
             elif each.method == file_sets.METHOD:
@@ -103,6 +121,13 @@ class Files:
                 with watching.paused():
                     copy_from_earlier_run(each.shown, path)
                 watching.note("open", path, os.O_WRONLY)
+
+    def _restore_log(self, saved: Input, path: str) -> None:
+        """Write again what a skipped stage had written to a log, if that lacks it."""
+        watching.note("open", path, os.O_WRONLY | os.O_APPEND)  # This tells the stages around it.
+        with watching.paused():
+            logs.restore(saved, path, self._began)
+            logs.move_to_end(path)
 
     @watching.paused()
     def written(self) -> list[tuple[str, str]]:
@@ -119,7 +144,7 @@ class Files:
         still change, and so gets no digest. ``is_finished`` is for the record of a whole stage.
         """
         activity = self.activity
-        paths = {os.path.abspath(text): each for text, each in named.items()}
+        paths = self._paths_of(named)
         paths = {path: each for path, each in paths.items() if self._counts_unopened(path)}
         read = {path for path, version in list(activity.read.items()) if version}
         read = set(filter(self._counts_as_input, read))
@@ -127,6 +152,7 @@ class Files:
 
         # Where several of these have an input for one file, the later one prevails.
         found = self._of_tests(written, is_over) | self._earlier_groups
+        found |= self._of_wildcards(named, read, written)
         found |= self._of_named(paths, read, written, is_over)
         for path in read - written:
             found |= self._of_read(path)
@@ -134,14 +160,70 @@ class Files:
         for path in filter(os.path.exists, written):
             found |= _entry(kinds.WRITTEN, path, sampling.digest_of_file(path) if is_over else "")
         for path, start in list(activity.appended.items()):
-            is_checked = is_finished and self._counts(path) and not filenames.is_log(path)
-            found |= _appended(path, start, is_checked=is_checked)
+            found |= _appended(path, start, is_checked=is_finished and self._counts(path))
+        for path in filter(filenames.is_log, list(activity.written) if is_finished else ()):
+            if self._counts(path) and os.path.isfile(path):
+                found |= _appended(path, 0, is_checked=True, method=logs.REWRITTEN)
         for group in file_sets.merged_to_fit(list(activity.more_read)):
             found |= self._of_group(group)
         if is_over:
             for group in file_sets.merged_to_fit(list(activity.more_written)):
                 found |= self._of_group(group, is_written=True)
         return found | self._of_patterns(named, written) | self._of_modules()
+
+    def _paths_of(self, named: Mapping[str, Named]) -> dict[str, Named]:
+        """Return the named paths and those that other programs were given, all absolute."""
+        found: dict[str, Named] = {}
+        for text, how in named.items():
+            path = os.path.abspath(text)
+            if ANYTHING not in text and (path not in found or not found[path].is_read):
+                found[path] = how
+        for word, before in list(self.activity.handed.items()):
+            is_glob = not os.path.exists(word) and glob.escape(word) != word
+            if is_glob:
+                self.activity.patterns.add(word)
+            for path in sampling.matches_of(word)[: watching.MOST_READ] if is_glob else [word]:
+                handed = self._handed(path, before)
+                if handed and (handed.is_read or path not in found):
+                    found[path] = handed
+        return found
+
+    def _handed(self, path: str, before: str) -> Named | None:
+        """Return how a word of a command counts, if it is a path. ``before`` is the word before."""
+        if filenames.is_installed(path.removesuffix(".py")) or not os.path.exists(path):
+            return None
+        if path.endswith(".py") and not self._is_new(path):
+            self.activity.modules.setdefault(path, sampling.digest_of_module(path))
+        # Other stages add to such a file too, so it need not stay as this one leaves it.
+        if before == ">>" or (before == watching.DATABASE and self._is_new(path)):
+            return None
+        if before in (">", "-o") or (before.startswith("-") and _OUTPUT.search(before)):
+            return Named("output")
+        return Named("", is_read=os.path.isfile(path))
+
+    def _of_wildcards(
+        self, named: Mapping[str, Named], read: set[str], written: set[str]
+    ) -> Inputs:
+        """Add to ``read`` the files that fit a partly known path which a library is to read.
+
+        If they are many, return inputs for their groups.
+        """
+        found: Inputs = {}
+        seen = {*read, *written}
+        for text in (each for each in named if ANYTHING in each):
+            pattern = "*".join(map(glob.escape, re.split(f"{ANYTHING}+", text)))
+            if pattern not in self._matches:
+                matches = map(os.path.abspath, sampling.matches_of(pattern))
+                self._matches[pattern] = list(filter(os.path.isfile, matches))
+            matches_now = self._matches[pattern]
+            # If the audit hook has seen one of them, it has seen all that the call has opened.
+            if not seen.isdisjoint(matches_now):
+                continue
+            counted = [e for e in matches_now if self._counts_unopened(e) and not self._is_new(e)]
+            read.update(counted[:_MOST_MATCHES])
+            for group in file_sets.merged_to_fit(map(Group.around, counted[_MOST_MATCHES:])):
+                found |= self._of_group(group)
+        return found
 
     def _of_named(
         self, paths: Mapping[str, Named], read: set[str], written: set[str], is_over: bool
@@ -268,6 +350,8 @@ class Files:
             opened = self.activity.read.get(path)
             is_edited = opened and opened != watching.version_of(path)
             digest = "edited while the stage ran" if is_edited else sampling.digest_of_file(path)
+            if sampling.is_sampled(digest):
+                digest += traces.MARK + traces.of_file(path)
             self._read[path] = Input(kinds.READ, digest, name_of(path))
         return {_title(path): self._read[path]}
 
@@ -331,26 +415,28 @@ class Files:
         return sorted(found)
 
 
-def _appended(path: str, start: int, *, is_checked: bool) -> Inputs:
+def _appended(path: str, start: int, *, is_checked: bool, method: str = logs.APPENDED) -> Inputs:
     """Return the input for a file that the stage has appended to, from the offset ``start``.
 
-    A skip appends nothing, so with ``is_checked`` a later run requires those bytes to be there.
+    With ``is_checked`` a later run requires those bytes to be there. Of a log, the input holds
+    them, and a skip writes them again by this ``method``.
     """
     version = watching.version_of(path)
     if not (is_checked and version and version[1] > start):
         return as_appended(path)
     digest = sampling.digest_of_part(path, start, version[1])
-    return {
-        _title(path): Input.of_file(
-            kinds.APPENDED, digest, name_of(path), bounds=[start, version[1]]
-        )
-    }
+    text = logs.packed(path, start, version[1]) if filenames.is_log(path) else ""
+    method = method + text if text else ""
+    bounds = start, version[1]
+    return {_title(path): Input.of_file(kinds.APPENDED, digest, name_of(path), method, bounds)}
 
 
 def _is_output(path: str, how: Named) -> bool:
     """Return whether the path is named like one for output. It may not be written to yet."""
     if os.path.exists(f"{path}/lock") and os.path.exists(f"{path}/owner"):
         return True  # It is some stage's `resume` folder.
+    if how.is_read and not how.is_written and os.path.isfile(path):
+        return False
     last = re.split(r"[.\[]", how.label)[-1]
     return bool(_OUTPUT.search(last) or _OUTPUT.search(os.path.basename(path).partition(".")[0]))
 
@@ -387,6 +473,8 @@ def as_appended(path: str) -> Inputs:
 
 def digest_now(saved: Input, path: str) -> str:
     """Return the digest that a saved input has now, read from this path as it was read then."""
+    if logs.is_held(saved):
+        return saved.digest
     if saved.kind == kinds.APPENDED:
         return saved.digest and sampling.digest_of_part(path, *map(int, saved.bounds))
     if saved.method == _PATTERN:
@@ -401,7 +489,13 @@ def digest_now(saved: Input, path: str) -> str:
         return sampling.digest_of_names(sampling.files_in(path, is_deep=path.endswith(_DEEP)))
     if saved.method:
         return sampling.digest_of_sample(path, int(saved.method))
-    return sampling.digest_of_file(path)
+    digest = sampling.digest_of_file(path)
+    then, _, trace = saved.digest.partition(traces.MARK)
+    if not (trace and sampling.is_sampled(digest)):
+        return digest
+    if digest == then and not traces.is_file_edited(trace, path):
+        return saved.digest
+    return digest + traces.MARK + traces.of_file(path)
 
 
 def difference(saved: Input, moved: Mapping[str, str], *, is_unfinished: bool) -> str:
@@ -422,6 +516,9 @@ def difference(saved: Input, moved: Mapping[str, str], *, is_unfinished: bool) -
         return f"the folder {shown(path)} has other files"
     if saved.method == file_sets.METHOD and file_sets.has_content(saved):
         return f"one of the files {shown(path)} has changed"
+    if saved.digest.partition(traces.MARK)[0] == now.partition(traces.MARK)[0]:
+        what = "one of the files" if saved.method == file_sets.METHOD else "the file"
+        return f"{what} {shown(path)} has been written over, and there is too much to read"
     if saved.method == file_sets.METHOD:
         return f"one of the files {shown(path)} has a new date, and they are too much to read"
     if sampling.differ_only_in_date(saved.digest, now):

@@ -30,7 +30,9 @@ CALL = "call"  # the call that has written or accepted the record, whatever its 
 FILES = READ, LISTED, WRITTEN, APPENDED
 
 UNREADABLE = "unreadable"  # the digest of a value that could not be read
-LAUNCHERS = "the launcher's"  # the digest of a value that equals one of the launcher's
+# This is the digest of a value that equals one of the launcher's. If the code computes with the
+# value, a digest of that follows.
+LAUNCHERS = "the launcher's"
 CACHED = ".<cached>"  # a part of the path of each result that an `lru_cache` holds
 
 

@@ -38,6 +38,11 @@ def version_of_file(path: str) -> tuple[int, int] | None:
     return None
 
 
+def is_sampled(digest: str) -> bool:
+    """Return whether this is the digest of a file that was too large to read."""
+    return _DATED in digest
+
+
 def differ_only_in_date(first: str, second: str) -> bool:
     """Return whether these digests of large files have the same samples."""
     return _DATED in first and first.partition(_DATED)[0] == second.partition(_DATED)[0]

@@ -1,7 +1,8 @@
 """The tracking of which files a running stage opens, lists, tests for and deletes.
 
-Python's audit hook shows most of that, though not what compiled code opens. ``torch.save`` and the
-tests for a file's existence raise no audit event, so they are patched.
+Python's audit hook shows most of that, and the arguments of the programs that the stage starts,
+though not what compiled code opens. ``torch.save`` and the tests for a file's existence raise no
+audit event, so they are patched.
 """
 
 import contextlib
@@ -15,9 +16,10 @@ from typing import Any
 
 from pglife._diagnostics import places
 from pglife._os import handlers
-from pglife._resume.inputs import filenames
+from pglife._resume.inputs import commands, filenames
 from pglife._resume.inputs.file_sets import Group
 from pglife._resume.reach.flow import flow_of
+from pglife._resume.reach.ownership import package_of
 from pglife._resume.spares import Spares
 from pglife._torch import compiler
 from pglife._torch.patching import diversion
@@ -31,6 +33,8 @@ MOST_WRITTEN = 10_000
 _EVENTS = frozenset(["open", "os.listdir", "os.scandir", "os.mkdir"])
 # Each of these events takes a file away. The number is the position of its argument `dir_fd`.
 _REMOVALS = {"os.remove": 1, "os.rmdir": 1, "os.rename": 2}
+_HANDING = frozenset(["subprocess.Popen", "os.system", "os.posix_spawn", "sqlite3.connect"])
+DATABASE = "<database>"  # This stands for the word before the path of a database.
 _CHECKPOINTS = (
     ".pt",
     ".pth",
@@ -68,6 +72,8 @@ class FileActivity:
         self.patterns: set[str] = set()  # the globs
         self.modules: dict[str, str] = {}  # the digest of each loaded module's code
         self.listed: set[str] = set()
+        # These paths and globs were given to other programs or to SQLite, each after this word.
+        self.handed: dict[str, str] = {}
         self.checkpoints = 0  # the number of writes of files that are named like a checkpoint
         self.tested: dict[str, bool] = {}  # whether each was there when first tested for
         # These stand for the files beyond `MOST_READ` and `MOST_WRITTEN`.
@@ -154,6 +160,8 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         _note_pattern(arguments[:1])
     elif event == "pathlib.Path.glob":
         _note_pattern(arguments[:2])
+    elif event in _HANDING:
+        _note_handed(event, arguments)
     elif event in _EVENTS:
         note(event, arguments[0], arguments[2] if event == "open" else 0)
     elif event in _REMOVALS:
@@ -174,6 +182,39 @@ def _note_removal(given: Any, folder: int) -> None:
             for activity in list(_activities):
                 if spares := activity.spares:
                     spares.preserve(path)
+
+
+@handlers.deferring
+def _note_handed(event: str, arguments: tuple[Any, ...]) -> None:
+    """Note the paths that the user's own code gives to another program, or to SQLite."""
+    if _is_paused.get() or not _is_asked_by_user():
+        return
+    # The call itself will raise for a bad argument.
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        if event == "sqlite3.connect":
+            found = [(commands.path_of_database(arguments[0]), DATABASE)]
+        elif event == "os.system":
+            found = list(commands.paths_in(arguments[0], None))
+        else:
+            folder = arguments[2] if event == "subprocess.Popen" else None
+            found = list(commands.paths_in(arguments[1], folder))
+        for activity in list(_activities):
+            for path, before in found:
+                if len(activity.handed) < MOST_WRITTEN:
+                    activity.handed.setdefault(path, before)
+                elif os.path.isfile(path):
+                    activity.more_read.add(Group.around(path))
+
+
+def _is_asked_by_user() -> bool:
+    """Return whether only Python's own library stands between the user's code and this call."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame and not places.is_own(frame.f_code.co_filename):
+        package = package_of(frame.f_globals.get("__name__"))
+        if package != "pglife" and package not in sys.stdlib_module_names:
+            return False
+        frame = frame.f_back
+    return frame is not None
 
 
 def _note_module(code: object) -> None:

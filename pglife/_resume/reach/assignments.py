@@ -1,11 +1,10 @@
 """What a piece of code assigns to what, and what it calls, as far as plain expressions show.
 
-``writes.py`` and ``values/timers.py`` use this. An expression with a branch, or with an instruction
-that is not known here, is ``UNKNOWN``.
+An expression with a branch, or with an instruction that is not known here, is ``UNKNOWN``.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -26,15 +25,18 @@ CALL = "call"
 TUPLE = "tuple"
 NEW = "new container"
 OPERATION = "operation"
+TEXT = "f-string"
+FORMATTED = "field of an f-string"  # Its value says whether it has a conversion or a format.
 
 ANY_ITEM = Part("", is_item=True, is_test=True)  # This stands for an item with a computed key.
 
 # Python 3.10 has an instruction for each operator, and later ones a number.
-_OPERATORS = {0: "+", 2: "/", 5: "*", 10: "-", 11: "/", 13: "+=", 18: "*=", 23: "-=", 24: "/="}
-_OLD_OPERATORS = {"ADD": "+", "MULTIPLY": "*", "SUBTRACT": "-", "TRUE_DIVIDE": "/"}
+_OPERATORS = {0: "+", 2: "/", 5: "*", 6: "%", 10: "-", 11: "/"}
+_OPERATORS |= {13: "+=", 18: "*=", 23: "-=", 24: "/="}
+_OLD_OPERATORS = {"ADD": "+", "MULTIPLY": "*", "SUBTRACT": "-", "TRUE_DIVIDE": "/", "MODULO": "%"}
 _CALLS = "CALL", "CALL_FUNCTION", "CALL_METHOD"
 _CALLS_WITH_NAMES = "CALL_KW", "CALL_FUNCTION_KW"
-_CONTAINERS = "BUILD_LIST", "BUILD_SET", "BUILD_SLICE", "BUILD_STRING"
+_CONTAINERS = "BUILD_LIST", "BUILD_SET", "BUILD_SLICE"
 
 
 class Expression(NamedTuple):
@@ -47,10 +49,14 @@ class Expression(NamedTuple):
     operands: tuple["Expression", ...] = ()  # A call's first is its function.
 
     def taking(self, part: Part) -> "Expression":
-        """Return the expression that takes this attribute or item from this one."""
+        """Return the expression that takes this attribute or item from this one.
+
+        Unless this is a name, the result is of an unknown kind, and has this as its operand.
+        """
         if self.kind == NAME:
             return self._replace(parts=(*self.parts, part))
-        return Expression(UNKNOWN.kind, parts=(*self.parts, part))
+        operands = self.operands if self.kind == UNKNOWN.kind else (self,)
+        return Expression(UNKNOWN.kind, parts=(*self.parts, part), operands=operands)
 
     def entries(self) -> Iterator[tuple[Part, "Expression"]]:
         """Yield what a new dict holds, or the keywords of a call that may make an object."""
@@ -86,18 +92,47 @@ def nested_in(code: CodeType) -> Iterator[CodeType]:
             yield from nested_in(each)
 
 
-@functools.lru_cache(4096)
-def effects_in(code: CodeType) -> tuple[Effect, ...]:
+def owner_of(function: Expression) -> Expression | None:
+    """Return ``x`` for the expression ``x.method``, or None if it is not of that form."""
+    if not function.parts:
+        return None
+    if len(function.parts) == 1 and function.operands:
+        return function.operands[0]
+    return function._replace(parts=function.parts[:-1])
+
+
+def effects_in(code: CodeType) -> Sequence[Effect]:
     """Return the assignments and calls in the code, in the order of its instructions."""
+    return _machine_after(code).effects
+
+
+def dropped_in(code: CodeType) -> Sequence[Expression]:
+    """Return the expressions that no assignment holds, such as statements and computed keys."""
+    return _machine_after(code).dropped
+
+
+@functools.lru_cache(4096)
+def assigned_in(code: CodeType) -> Mapping[str, Sequence[Expression]]:
+    """Return what the code assigns to each variable, and to ``RESULT``."""
+    found: dict[str, list[Expression]] = {}
+    for _, target, value in effects_in(code):
+        if target and target.kind == NAME and not target.parts:
+            found.setdefault(target.value, []).append(value)
+    return found
+
+
+@functools.lru_cache(4096)
+def _machine_after(code: CodeType) -> "_Machine":
+    """Return a machine that has run all the code's instructions."""
     instructions = flow_of(code).instructions
     joins = {each.target for each in instructions}
     machine = _Machine()
     for place, each in enumerate(instructions):
         machine.place = place
         if place in joins:
-            machine.stack.clear()
+            machine.clear()
         machine.run(each)
-    return tuple(machine.effects)
+    return machine
 
 
 class _Machine:
@@ -109,6 +144,7 @@ class _Machine:
     def __init__(self) -> None:
         self.stack: list[Expression] = []
         self.effects: list[Effect] = []
+        self.dropped: list[Expression] = []
         self.place = 0
         self._keywords: tuple[str, ...] = ()
 
@@ -121,7 +157,21 @@ class _Machine:
         if (expression := self._computed(each)) is not None:
             self.stack.append(expression)
         elif not (self._assigns(each) or self._reorders(each)):
-            self.stack.clear()
+            self.clear()
+
+    def clear(self) -> None:
+        """Forget the stack. A bare name on it is about to be compared or passed on unseen."""
+        self.dropped += [each for each in self.stack if each.kind != NAME]
+        self.stack.clear()
+
+    def _pop_item(self, count: int) -> Expression:
+        """Pop a container with a key or the two ends of a slice, and return that item."""
+        container, *keys = self._pop(count)
+        key = keys[0]
+        if count == 2 and key.kind == CONSTANT and type(key.value) in (str, int):
+            return container.taking(Part(key.value, is_item=True))
+        self.dropped += keys
+        return container.taking(ANY_ITEM)
 
     def _computed(self, each: Instruction) -> Expression | None:
         """Run an instruction that computes a value, and return that. Return None for any other."""
@@ -132,13 +182,17 @@ class _Machine:
         if name == ATTRIBUTE:
             return self._pop(1)[0].taking(Part(value))
         if name == ITEM:
-            return _item(*self._pop(2))
+            return self._pop_item(2)
         if name == "BINARY_SLICE":
-            return self._pop(3)[0].taking(ANY_ITEM)
+            return self._pop_item(3)
         if name.startswith(("BINARY_", "INPLACE_")):
             return Expression(OPERATION, _operator_of(each), operands=tuple(self._pop(2)))
         if name in _CALLS or name in _CALLS_WITH_NAMES:
             return self._call(each)
+        if name.startswith("FORMAT_") or name == "CONVERT_VALUE":
+            return self._formatted(each)
+        if name == "BUILD_STRING":
+            return Expression(TEXT, operands=tuple(self._pop(value)))
         if name == "BUILD_TUPLE":
             return Expression(TUPLE, operands=tuple(self._pop(value)))
         if name in _CONTAINERS:
@@ -151,6 +205,17 @@ class _Machine:
             *entries, names = self._pop(value + 1)
             return Expression(NEW, names.value, operands=tuple(entries))
         return None
+
+    def _formatted(self, each: Instruction) -> Expression:
+        is_converted = each.name == "CONVERT_VALUE"
+        has_format = each.name == "FORMAT_WITH_SPEC"
+        if each.name == "FORMAT_VALUE":  # Before Python 3.13, this does all of that.
+            conversion, has_format = each.value
+            is_converted = conversion not in (None, str)
+        elif is_converted:
+            is_converted = each.value is not str
+        operands = self._pop(2 if has_format else 1)
+        return Expression(FORMATTED, is_converted or has_format, operands=(operands[0],))
 
     def _call(self, each: Instruction) -> Expression:
         if each.name in _CALLS_WITH_NAMES:
@@ -167,9 +232,9 @@ class _Machine:
         elif each.name == "STORE_ATTR":
             target = self._pop(1)[0].taking(Part(each.value))
         elif each.name == "STORE_SUBSCR":
-            target = _item(*self._pop(2))
+            target = self._pop_item(2)
         elif each.name == "STORE_SLICE":
-            target = self._pop(3)[0].taking(ANY_ITEM)
+            target = self._pop_item(3)
         else:
             return False
         self.effects.append(Effect(self.place, target, self._pop(1)[0]))
@@ -197,11 +262,6 @@ class _Machine:
         else:
             return False
         return True
-
-
-def _item(container: Expression, key: Expression) -> Expression:
-    is_plain = key.kind == CONSTANT and type(key.value) in (str, int)
-    return container.taking(Part(key.value, is_item=True) if is_plain else ANY_ITEM)
 
 
 def _operator_of(each: Instruction) -> str:

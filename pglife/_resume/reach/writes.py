@@ -4,9 +4,11 @@ There are two: writes to weights through ``.data``, and writes to a few elements
 """
 
 import inspect
+import math
 import sys
 import types
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 
@@ -15,7 +17,7 @@ from pglife._resume.reach.assignments import CALL, NAME, NEW, OPERATION, Effect,
 from pglife._resume.reach.attributes import Namespace
 from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.instructions import CONSTANT
-from pglife._resume.reach.ownership import Ownership
+from pglife._resume.reach.ownership import Ownership, package_of
 from pglife._resume.reach.uses import Part, own_reads_in
 from pglife._resume.reach.variables import UNBOUND
 
@@ -24,6 +26,8 @@ _OF_WEIGHTS = frozenset(["parameters", "named_parameters", "state_dict", "weight
 _INITIALISERS = "normal_", "uniform_", "zero_", "fill_", "requires_grad_", "share_memory_"
 _VIEWS = "reshape", "view", "ravel", "numpy", "asarray", "from_numpy", "as_tensor", "get"
 _MUTATORS = "put", "putmask", "place", "copyto", "fill_diagonal", "at", "setitem", "__setitem__"
+_ONLY_READING = "print", "len", "append", "extend", "save", "info", "debug"
+_FEWEST_SAMPLED = 2**16  # An array with fewer elements is always read whole.
 _DEEPEST_CALL = 4
 
 
@@ -129,6 +133,58 @@ def may_write_to_elements(code: types.CodeType) -> bool:
     return False
 
 
+def hands_out_array(namespace: Namespace, region: Region, ownership: Ownership) -> bool:
+    """Return whether the region gives an array or a tensor to code that may write to it unseen.
+
+    That is any call whose result is dropped, since it is made for its effect. It is also a call of
+    a library other than NumPy and torch that is given the whole array.
+    """
+    instructions = flow_of(namespace.code).instructions
+    for place, target, call in assignments.effects_in(namespace.code):
+        if target or place not in region or call.operands[0].last_name in _ONLY_READING:
+            continue
+        function, *arguments = call.operands
+        is_dropped = instructions[place + 1].name == "POP_TOP"
+        if is_dropped and str(function.last_name).endswith("_"):  # It is one of torch's methods.
+            arguments = [function]
+        for argument in arguments:
+            while argument.kind != NAME and argument.operands:
+                argument = argument.operands[-1 if argument.kind == CALL else 0]
+            if argument.kind != NAME:
+                continue
+            reached = attributes.follow(namespace.read(argument.value), argument.parts, ownership)
+            is_whole = not any(each.is_item for each in reached.rest)
+            is_foreign = is_whole and _is_foreign(function, namespace, ownership)
+            if _is_array(reached.value) and (is_dropped or is_foreign):
+                return True
+    return False
+
+
+def _is_array(value: object) -> bool:
+    """Return whether the value is an array or a tensor that is large enough to be sampled."""
+    kinds: Any = torch.Tensor, getattr(sys.modules.get("numpy"), "ndarray", ())
+    return issubclass(type(value), kinds) and math.prod(value.shape) > _FEWEST_SAMPLED  # type: ignore[attr-defined]
+
+
+def _is_foreign(function: Expression, namespace: Namespace, ownership: Ownership) -> bool:
+    """Return whether the function is of a library whose ways of writing are not known here."""
+    if function.kind != NAME:
+        return False
+    value = attributes.follow(namespace.read(function.value), function.parts, ownership).value
+    if type(value) is types.FunctionType:
+        module = value.__globals__.get("__name__")
+    elif type(value) is types.ModuleType:
+        module = value.__name__
+    elif type(value) is types.BuiltinFunctionType or issubclass(type(value), type):
+        module = value.__module__
+    else:
+        module = type(value).__module__
+    if value is UNBOUND or package_of(module) in ("numpy", "torch", "builtins"):
+        return False
+    loaded = sys.modules.get(module or "")
+    return not ownership.has_namespace(vars(loaded) if loaded else {"__name__": module})
+
+
 def _made_in(code: types.CodeType, effects: Collection[Effect]) -> set[str]:
     """Return the local variables that only ever hold what this code has made."""
     count = code.co_argcount + code.co_kwonlyargcount
@@ -143,7 +199,7 @@ def _is_new(expression: Expression) -> bool:
     """Return whether the expression makes a new object, and not a view of an existing one."""
     if expression.kind == CALL:
         return expression.operands[0].last_name not in _VIEWS
-    return expression.kind in (NEW, CONSTANT, OPERATION)
+    return expression.kind in (NEW, CONSTANT, OPERATION, assignments.TEXT, assignments.FORMATTED)
 
 
 def _written_by(effects: Collection[Effect]) -> Iterator[Expression]:

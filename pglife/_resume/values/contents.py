@@ -39,6 +39,12 @@ class Contents:
         finally:
             self._marks = None
 
+    def stop_sampling(self) -> None:
+        """Mark whole values from now on."""
+        self.only_samples = False
+        if self._marks:
+            self._marks.clear()
+
     def forget_unused(self) -> None:
         """Forget what has not been asked for since the last such call."""
         self._earlier, self._known = self._known, {}

@@ -5,6 +5,7 @@ since. It is *likely* initial if it is noise among biases and norms that no opti
 """
 
 import enum
+import hashlib
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -16,6 +17,7 @@ from pglife._torch import tensors
 
 _READ = 2**16  # This many elements of each parameter are looked at.
 _FEWEST = 32  # A smaller parameter says little of its spread.
+_SIGNS = 48  # The signs of this many elements tell one draw from every other.
 _SIGMAS = 6  # A statistic may be this many standard errors from what is expected.
 _AFFINE = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
@@ -43,6 +45,7 @@ class _Statistics:
         values = tensors.local(tensor).reshape(-1)[:_READ].cpu().float()
         low, high = map(float, values.aminmax())
         self.count = len(values)
+        self.signs = (values[:_SIGNS] > 0).tolist(), (values[-_SIGNS:] > 0).tolist()
         self.spread = float(values.square().mean().sqrt())
         self.writes = tensors.version(tensor)
         is_typed = torch.equal(values[:64], values[:64].double().round(decimals=3).float())
@@ -83,6 +86,7 @@ def grades(value: nn.Module | torch.Tensor) -> tuple[dict[int, Grade], list[floa
     """Return the grade of each initial parameter by its id, and their spread.
 
     The spread is the mean logarithm of their root mean squares, and the number of elements read.
+    Two digests of their signs follow, which are the same for the same draw, even if it was scaled.
     """
     pairs: Iterable[tuple[torch.Tensor, nn.Module | None]]
     if isinstance(value, nn.Module):
@@ -107,7 +111,19 @@ def grades(value: nn.Module | torch.Tensor) -> tuple[dict[int, Grade], list[floa
     large = [by_id[key] for key in found if by_id[key].count >= _FEWEST]
     count = sum(each.count for each in large)
     mean = sum(each.count * math.log(each.spread) for each in large) / max(1, count)
-    return found, [mean, count]
+    return found, [mean, count, *_digests_of_signs([by_id[key] for key in found])]
+
+
+def _digests_of_signs(drawn: list[_Statistics]) -> list[float]:
+    """Return a digest of the first signs of each parameter, and one of later signs.
+
+    There are none for so few elements that two draws could have the same.
+    """
+    ends = [[sign for each in drawn for sign in each.signs[end]] for end in (0, 1)]
+    # An initialisation of its own may have only positive values.
+    if min(ends[0].count(True), ends[0].count(False)) < _SIGNS // 2:
+        return []
+    return [int(hashlib.sha256(bytes(each)).hexdigest()[:12], 16) for each in ends]
 
 
 def _is_untrained(vector: _Statistics) -> bool:
@@ -122,5 +138,10 @@ def _can_be_read(tensor: torch.Tensor) -> bool:
 
 
 def is_same_spread(first: list[float], second: list[float]) -> bool:
-    """Return whether two spreads from ``grades`` may come from one way of initialising."""
+    """Return whether two spreads of unequal weights may be two draws of one initialisation.
+
+    If they have the same signs, they are one draw that something has changed.
+    """
+    if any(then == now for then, now in zip(first[2:], second[2:], strict=False)):
+        return False
     return not first[1] or _is_near(first[0], second[0], int(first[1]))

@@ -92,6 +92,12 @@ def is_launchers_value(path: str, value: object, job_rank: int) -> bool:
     return bool(found and str(value) in _launchers_values(found[1].lower()))
 
 
+def name_of_launchers_number(path: str) -> str:
+    """Return the last name in the path of a launcher's value, unless it is an address."""
+    name = re.findall(r"\w+", path)[-1]
+    return "" if name.lower() in ("master_addr", "master_port", "dist_url") else name
+
+
 def _launchers_values(name: str) -> list[str | None]:
     """Return the values that a copy with this name could have on this rank."""
     variables = os.environ

@@ -1,6 +1,6 @@
 """The state of a loader's persistent workers, which lasts from one pass to the next.
 
-It is each worker's random state, and the generators and counters in its copy of the data set. The
+It is each worker's random state, and what it has changed in its copy of the data set. The
 functions whose names begin with ``_own`` run in a worker.
 """
 
@@ -17,7 +17,7 @@ from torch.utils import data
 
 from pglife._resume.inputs import seeds
 from pglife._resume.reach.ownership import Ownership
-from pglife._resume.values import anatomy, holders
+from pglife._resume.values import anatomy, holders, worker_data
 from pglife._resume.values.anatomy import ATOMS, Form
 from pglife._resume.values.contents import Contents
 from pglife._resume.values.digest import Digester, hashed
@@ -62,7 +62,9 @@ class Workers(Holder):
         loader = self.value
         if not hidden.has_live_workers(loader):
             return {"state": None}
-        if (states := loading.ask_workers(loader, _own_state)) is not None:
+        sources = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
+        question = functools.partial(_own_state, worker_data.marks_of(_objects_in(sources)))
+        if (states := loading.ask_workers(loader, question)) is not None:
             return {"state": states}
         if _may_have_state(loader):
             raise Unreachable("its persistent workers were started outside a stage, or hang")
@@ -182,12 +184,9 @@ def counters_of(value: object) -> dict[str, int]:
     }
 
 
-# In a worker
-
-
-def _own_objects() -> Iterator[tuple[str, Any, Form]]:
+def _objects_in(sources: dict[str, Any]) -> Iterator[tuple[str, Any, Form]]:
     """Yield what the data set and the function that collates consist of, the nearest first."""
-    pending = list(loading.own_sources().items())
+    pending = list(sources.items())
     seen: dict[int, object] = {}
     for path, value in pending:  # The list grows meanwhile.
         if type(value) in ATOMS or id(value) in seen or issubclass(type(value), type):
@@ -203,6 +202,13 @@ def _own_objects() -> Iterator[tuple[str, Any, Form]]:
             yield path, value, parts.form
             if not holders.is_generator(value):
                 pending += [(path + suffix, each) for suffix, each in parts.children]
+
+
+# In a worker
+
+
+def _own_objects() -> Iterator[tuple[str, Any, Form]]:
+    return _objects_in(loading.own_sources())
 
 
 def _own_generators() -> dict[str, Any]:
@@ -222,14 +228,19 @@ def _own_orders() -> dict[str, str]:
     return {path: hashed(e) for path, e in lists if e and all(type(x) in ATOMS for x in e)}
 
 
-def _own_state() -> dict[str, Any]:
-    """Return this worker's state."""
+def _own_state(marks: dict[worker_data.Key, str]) -> dict[str, Any]:
+    """Return this worker's state, given the marks of its rank's copy of the data set."""
+    every = list(_own_objects())
+    is_whole = len(every) < _MOST_OBJECTS // 2  # The walk also counts objects that it leaves out.
+    changes = worker_data.changes_in(every, marks, is_whole=is_whole)
     generators = {path: holders.state_of_generator(e) for path, e in _own_generators().items()}
-    objects = ((path, each) for path, each, form in _own_objects() if form is Form.ATTRIBUTES)
+    objects = ((path, each) for path, each, form in every if form is Form.ATTRIBUTES)
     return {
         "seed": loading.own_seed(),
         "generators": pickle.dumps(generators),
         "counters": {path: found for path, each in objects if (found := counters_of(each))},
+        "changes": changes.pickled,
+        "problem": changes.problem,
         "orders": _own_orders(),
         "has_drawn": _own_has_drawn(),
     }
@@ -251,6 +262,10 @@ def _own_restore(states: list[dict[str, Any]]) -> str:
     for path, each, _ in _own_objects():
         for name, count in state["counters"].get(path, {}).items():
             object.__setattr__(each, name, count)
+    if state.get("changes"):
+        worker_data.restore(_own_objects(), state["changes"])
+    if state.get("problem"):
+        return str(state["problem"])
     orders = _own_orders()
     for path in sorted(orders.keys() & state["orders"].keys()):
         if orders[path] != state["orders"][path]:

@@ -148,6 +148,33 @@ NOTICED = {
         "'x_a.parquet' has changed",
         {"x_a.parquet": "«1|2»"},
     ),
+    "a path that it builds for compiled code": Change(
+        "NAME = 'a'",
+        "torch.from_file(os.path.join('runs', NAME, f'best_{NAME}.bin'), size=1, dtype=torch.uint8)"
+        ".item()",
+        "'runs/a/best_a.bin' has changed",
+        {"runs/a/best_a.bin": "«1|2»"},
+    ),
+    "a path that its data set builds for compiled code": Change(
+        "class Data:\n    def __init__(self, name): self.form = name + '-{:02d}.u8'\n"
+        "    def get(self, n): return torch.from_file(self.form.format(n), size=1).item()",
+        "Data('part').get(1)",
+        "'part-01.u8' has changed",
+        {"part-01.u8": "«1111|2222»"},
+    ),
+    "a word of a command": Change(
+        "import subprocess",
+        "int(subprocess.check_output(['cat', chr(97)], cwd=chr(98)))",
+        "'b/a' has changed",
+        {"b/a": "«1|2»"},
+    ),
+    "a launcher's number that it computes with": Change(
+        "args = argparse.Namespace(node_rank=int(os.environ['NODE_RANK']))\n"
+        "def shard(number): return [5, 6][number]",
+        "shard(args.node_rank)",
+        "args.node_rank was 0, and is now 1",
+        variables={"NODE_RANK": "«0|1»"},
+    ),
     "a module whose name is computed": Change(
         "import importlib, sys\ndef load():\n    sys.modules.pop('conf_a', 0)\n"
         "    return importlib.import_module('conf_' + chr(97))",
@@ -205,6 +232,18 @@ FREE = {
         "bool(os.environ['MASTER_PORT']) + bool(os.getenv('SLURM_JOB_ID')) + len(OUT)",
         variables={"SLURM_JOB_ID": "«123456|123999»", "OTHER": "«a|b»"},
     ),
+    "a launcher's number that picks a device": Change(
+        "args = argparse.Namespace(gpu=int(os.environ['CUDA_VISIBLE_DEVICES']))\n"
+        "def place(index): print(f'on {index}'); return torch.device(f'cuda:{index}')",
+        "place(args.gpu).type",
+        variables={"CUDA_VISIBLE_DEVICES": "«5|6»"},
+    ),
+    "a file beside one that compiled code opens": Change(
+        "def read(name): return torch.from_file('%s.bin' % name, size=1).item()",
+        "read('a')",
+        files={"a.bin": "1111", "b.bin": "«1111|2222»"},
+    ),
+    "a log that the script empties": Change("log = open('log.txt', 'w')", "log.write('step\\n')"),
     "a device": Change(
         "device = «'cpu'|torch.device('cpu')»", "torch.ones((), device=device).item()"
     ),

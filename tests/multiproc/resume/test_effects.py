@@ -80,12 +80,17 @@ def test_a_skip_repeats_it(oracle, row):
     assert (first.work, second.work, second.results) == (1, 0, first.results), second
 
 
-def test_a_skipped_item_repeats_its_write_to_a_large_shared_array(oracle):
-    source = """
+@pytest.mark.parametrize(
+    "write", ["scores[index] = index", "ctypes.memmove(scores[index:].ctypes.data, one(index), 8)"]
+)
+def test_a_skipped_item_repeats_its_write_to_a_large_shared_array(oracle, write):
+    source = f"""
+    import ctypes
+    def one(number): return np.float64(number).tobytes()
     scores = np.zeros(10**6)
     def score(index):
         work()
-        scores[index] = index
+        {write}
     pglife.map(score, [5, 6], resume="run")
     RESULT = scores.sum()
     """
@@ -176,6 +181,33 @@ def test_what_it_appended_must_still_be_there(oracle):
     """
     runs = [oracle.run(source % mode) for mode in "waw"]
     assert [(each.results, each.work) for each in runs] == [(["head;1;2;"], n) for n in (2, 0, 2)]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_skip_writes_again_what_a_log_has_lost(oracle, size):
+    source = """
+    if is_first := pglife.current().rank == 0:
+        log = open("train.log", "w")
+        print("head", file=log, flush=True)
+    @pglife.stage("trial", resume="run")
+    def trial(number):
+        work()
+        for rank in range(pglife.current().size):
+            if rank == pglife.current().rank:
+                with open("train.log", "a") as file:
+                    print(number, rank, file=file)
+            pglife.current().barrier()
+        if is_first:
+            pathlib.Path(f"{number}.log").write_text("done")
+    pglife.current().barrier()
+    trial(1), trial(2)
+    pglife.current().barrier()
+    RESULT = sorted(open("train.log")), open("2.log").read()
+    """
+    first = oracle.run(source, size)
+    (oracle.folder / "2.log").unlink()
+    second = oracle.run(source, size)
+    assert (second.results, second.work) == (first.results, 0), second
 
 
 def test_a_file_of_a_loop_that_code_after_it_writes_over_costs_nothing(oracle):

@@ -247,6 +247,40 @@ RESULT = list(loader)"""
     assert (second.results, second.work) == (first.results, 0), second
 
 
+CHANGING = """
+class Changing(Dataset):
+    def __init__(self):
+        self.calls, self.order, self.cache, self.file = 0, [1, 2, 3, 4], {}, None
+        self.is_open, self.stream = False, itertools.count()
+    def __len__(self): return 2
+    def __getitem__(self, index):
+        self.calls += 1
+        random.shuffle(self.order)
+        %s
+options = dict(num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+loader = DataLoader(Changing(), **options)
+seen = []
+"""
+WORKERS = {
+    "data": "return self.calls, self.order[0], self.cache.setdefault(index, random.random())",
+    "an open file": "if not self.is_open: self.file, self.is_open = open(os.devnull), True\n"
+    "        return self.calls, self.order[0], self.file.read()",
+    "an iterator": "return next(self.stream)",
+}
+
+
+@pytest.mark.parametrize("kind", WORKERS)
+def test_what_a_persistent_worker_has_changed_comes_back_or_is_named(oracle, kind):
+    body = "for each in stage.lockstep(loader):\n    seen.append(each); work()"
+    source = script(CHANGING % WORKERS[kind], body, "seen", iterable="range(3)")
+    assert oracle.run(source, stop_after=3).error == "Stopped"
+    found, expected = oracle.compare(source)
+    if kind == "an iterator":
+        assert "had moved the iterator dataset.stream on" in found.error
+    else:
+        assert (found.results, found.work) == (expected.results, 3), found
+
+
 @pytest.mark.extended
 def test_a_stateful_loader_whose_workers_draw_is_refused(oracle):
     needs("torchdata")
