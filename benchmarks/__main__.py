@@ -14,6 +14,7 @@ NAMES = (
     "faults",
     "protecting",
     "resuming",
+    "saving",
     "teams",
     "scale",
     "peer",

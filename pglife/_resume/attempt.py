@@ -364,6 +364,7 @@ class Attempt:
         if member >= 0 and not candidate.accepted_in:
             saved = amendments.inputs_of(reader.path, reader.record, member)
             self.body.files.take_over(saved, self.body.inputs)
+            self._drawn_earlier = set(seeds.drawn_in(saved))
         if member == 0:
             message = "pglife: stage %s goes on with the files in %s."
             logger.warning(message, shown(self.title), shown_path(self.own_folder))

@@ -9,6 +9,7 @@ import contextlib
 import os
 import pickle
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -21,8 +22,6 @@ from pglife._resume.inputs import kinds, watching
 from pglife._resume.inputs.kinds import Inputs
 from pglife._resume.records import Record
 from pglife._storage.location import Location
-
-_DEFAULT_GENERATORS = "python", "numpy", "torch"
 
 
 def random_start(note: Location, member: int) -> dict[str, Any]:
@@ -40,14 +39,14 @@ class StartNote:
     """One member's part of the record ``started``, which it keeps up to date as the body runs."""
 
     def __init__(
-        self, path: Location, record: Record, body: Body, member: int, given: Inputs
+        self, path: Location, record: Record, body: Body, member: int, late: Callable[[], Inputs]
     ) -> None:
-        """``given`` are the inputs for the call itself, and for what earlier stages gave."""
+        """``late`` returns the inputs for the seeds drawn from, and what earlier stages gave."""
         self._path = path
         self._record = record
         self._body = body
         self._member = member
-        self._given = given
+        self._late = late
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._noted: Inputs = {}
@@ -71,16 +70,22 @@ class StartNote:
             self._path.sync()
 
     def update(self, written: str = "") -> None:
-        """Note the files that the stage has read since, before it writes this one."""
-        is_stale = written in self._paths or os.path.dirname(written) in self._paths
-        if not (is_stale or self._counts != self._counts_now()) or os.getpid() != self._pid:
+        """Note what the stage has read or drawn from since, before it writes this file."""
+        if os.getpid() != self._pid or not self._lock.acquire(blocking=False):
             return
-        if self._lock.acquire(blocking=False):
-            try:
-                with watching.paused(), contextlib.suppress(OSError):
+        try:
+            with watching.paused(), contextlib.suppress(OSError):
+                if self._is_stale(written):
                     self._write_inputs()
-            finally:
-                self._lock.release()
+        finally:
+            self._lock.release()
+
+    def _is_stale(self, written: str) -> bool:
+        return (
+            not self._paths.isdisjoint([written, os.path.dirname(written)])
+            or self._counts != self._counts_now()
+            or not self._late().keys() <= self._noted.keys()
+        )
 
     def _counts_now(self) -> tuple[int, ...]:
         seen = self._body.files.activity
@@ -102,7 +107,7 @@ class StartNote:
         self._paths = {os.path.abspath(each.shown) for each in files.values()}
         # A retry finds the objects as the last attempt has left them.
         values = {name: attrs.evolve(each, is_state=True) for name, each in body.inputs.items()}
-        inputs = values | body.seeds.inputs(_DEFAULT_GENERATORS) | self._given | files
+        inputs = values | self._late() | files
         if inputs != self._noted:
             amendments.amend(self._path, self._member, inputs)
             self._noted = inputs

@@ -95,9 +95,8 @@ class Resuming:
         self._interruptions = job.interruptions()
         self._returned: list[object] = []  # the body's result, once it has returned one
         self._finished: Save | None = None
-        self._written: Location | None = (
-            None  # the last record that this attempt has begun to write
-        )
+        # This is the last record that this attempt has begun to write.
+        self._written: Location | None = None
         self._note: own_folder.StartNote | None = None
         self._is_running = False  # whether this member is in the body
         self._pid = os.getpid()
@@ -262,7 +261,7 @@ class Resuming:
         record = attrs.evolve(attempt.template(), state=records.STARTED, written=time.time())
         path = self._folder / attempt.home / records.STARTED
         self._note = own_folder.StartNote(
-            path, record, self._body, self.groups.rank, attempt.given_inputs()
+            path, record, self._body, self.groups.rank, attempt.late_inputs
         )
         self._note.begin(attempt.start)
 

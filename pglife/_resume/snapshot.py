@@ -88,7 +88,12 @@ class Item:
     def is_finite(self) -> bool:
         """Return whether all weights in the item are finite."""
         found = (tensors.local(self.copies[row]) for row in self.weights)
-        return all(bool(each.isfinite().all()) for each in found if each.element_size() > 1)
+        # A sum is twenty times quicker, and is finite only if all its terms are. It may overflow.
+        return all(
+            each.sum().isfinite() or each.isfinite().all()
+            for each in found
+            if each.element_size() > 1
+        )
 
 
 def take(name: str, value: object, context: SnapshotContext, *, copy: bool = True) -> Item:

@@ -1,34 +1,87 @@
 """A model of a run's folder, on which the real protocol looks for records and writes them."""
 
 import collections
-import contextlib
 
-from pglife._core import record_protocol, voting
+import attrs
+
+from pglife._core import blame, record_protocol, voting
 from pglife._core.ports import Fault
 from tests.sim.groups import TransportError, symptom_of
+from tests.sim.scheduler import Process
 
 FINISHED = 99  # the number of a finished record, which is newer than any progress
 
 
 class Disk:
-    """Once a record has its name it is whole, and from then on there is always one."""
+    """Storage with no rename and no lock, on which each file is written or deleted by itself.
+
+    A record is a folder with a whole manifest. It must have all its files, and from then on there
+    is always one.
+    """
 
     def __init__(self, scheduler, size):
         self._scheduler, self._size = scheduler, size
-        self.drafts = collections.defaultdict(dict)  # each member's step, and then the seal
-        self.records, self.newest = {}, 0
+        # Each folder has each member's step, the seal, and the manifest.
+        self.folders = collections.defaultdict(dict)
+        self.newest = 0
+        self.rival_at = None  # the number of the record during whose save another job comes
+        self.is_claimed = True  # false once another job has taken the run's folder over
+        self.spoilt = set()  # the drafts which that job has begun to delete
         self.skips = {}  # whether the first rank to decide has skipped each stage
         self.is_stale = False  # whether an input of the finished record has changed
         self.mail = collections.defaultdict(collections.deque)
 
+    @property
+    def records(self):
+        """The files of each record, by its number."""
+        return {
+            number: files
+            for (_, number), files in self.folders.items()
+            if files.get("manifest") == "whole"
+        }
+
     def check(self):
-        for files in self.records.values():
+        sound = []
+        for name, files in self.folders.items():
+            if files.get("manifest") != "whole":
+                continue
             steps = {files.get(member) for member in range(self._size)}
-            if "seal" not in files or len(steps) != 1 or None in steps:
+            is_whole = "seal" in files and len(steps) == 1 and None not in steps
+            # The other job goes on to delete that manifest, or else the checksums refuse it.
+            if name in self.spoilt:
+                continue
+            if not is_whole:
                 self._scheduler.violate(f"a record is not whole: {files}")
-        if max(self.records, default=0) < self.newest:
+            sound.append(name[1])
+        if max(sound, default=0) < self.newest:
             self._scheduler.violate("the newest record has been lost")
-        self.newest = max(self.records, default=0)
+        self.newest = max(sound, default=0)
+
+    def delete(self, name, order=("manifest",)):
+        """Delete a folder's files one at a time, beginning with those in `order`."""
+        files = self.folders[name]
+        for file in [*order, *files]:
+            self._scheduler.step()
+            files.pop(file, None)
+            self.check()
+
+    def take_over(self):
+        """Do what a job does that has taken this one for dead: delete its claim and its drafts."""
+        self._scheduler.step()
+        self.is_claimed = False
+        self._scheduler.step()
+        drafts = [name for name, files in self.folders.items() if files.get("manifest") != "whole"]
+        self.spoilt.update(drafts)
+        for name in drafts:
+            self.delete(name)
+
+
+class OtherJob(Process):
+    rank = 0  # A seeded schedule gives its tasks the same pace as this rank's.
+
+
+class TakenOver(Exception):
+    pass
 
 
 class Draft:
@@ -36,10 +89,9 @@ class Draft:
         self._rank, self._disk, self._group = rank, rank.cluster.disk, scope.groups.group
         self._name, self._number, self._step = (scope.key, number), number, step
 
-    @contextlib.contextmanager
-    def _changing(self):
+    def _put(self, file, content):
         self._rank.scheduler.step()
-        yield self._disk.drafts
+        self._disk.folders[self._name][file] = content
         self._disk.check()
 
     def send(self, member, data):
@@ -65,29 +117,31 @@ class Draft:
         return plans
 
     def write(self, share):
-        with self._changing() as drafts:
-            drafts[self._name][self._rank.rank] = self._step
+        self._put(self._rank.rank, self._step)
         return b"receipt"
 
     def seal(self, receipts):
-        with self._changing() as drafts:
-            drafts[self._name]["seal"] = True
+        self._put("seal", True)
+        if self._number == self._disk.rival_at:
+            self._rank.scheduler.spawn(OtherJob(), "rival", self._disk.take_over)
 
     def confirm(self):
-        pass
+        self._rank.scheduler.step()
+        if not self._disk.is_claimed:
+            raise TakenOver
 
     def publish(self):
-        with self._changing() as drafts:
-            self._disk.records[self._number] = drafts.pop(self._name)
+        self._put("manifest", "half")
+        self._put("manifest", "whole")
 
     def prune(self):
-        for number in [each for each in self._disk.records if each < self._number]:
-            with self._changing():
-                self._disk.records.pop(number, None)
+        for name in [each for each in self._disk.folders if each[1] < self._number]:
+            self._disk.delete(name)
 
     def discard(self):
-        with self._changing() as drafts:
-            drafts.pop(self._name, None)
+        files = self._disk.folders[self._name]
+        if files.get("manifest") != "whole" or len(files) < self._rank.job.size + 2:
+            self._disk.delete(self._name)
 
 
 class RecordStore:
@@ -160,6 +214,8 @@ class RecordStore:
                 record_protocol.write(draft, rank.rank, job.size)
             except TransportError as error:
                 record_protocol.declare(job, scope, Fault(error, symptom_of(error)))
+            except TakenOver as error:
+                job.fail(scope, attrs.evolve(blame.describe(job, scope, error), origin=0))
 
         scope.groups.writer = rank.scheduler.spawn(rank, "record", write)
 

@@ -573,6 +573,21 @@ def resume(rank, root):
     return _call_twice(rank)
 
 
+@scenario(gives=True)
+def taken_over(rank, root):
+    """Another job takes this one for dead during a save. A whole record must stay all the same."""
+    rank.cluster.disk.rival_at = 2
+    rank.cluster.raisers.add(0)
+
+    def body(scope):
+        source = scope.record_store.keep(2, can_put_back=True, save_at=1)
+        rank.lockstep(scope, 2, rank.work, source=source)
+
+    with contextlib.suppress(StageError):
+        rank.stage("a", body, resume=True)
+    return rank.cluster.disk.newest > 0
+
+
 @scenario(gives=["ran", "ran"])
 def stale_record(rank, root):
     """One member objects to a finished record, so no rank skips the stage."""

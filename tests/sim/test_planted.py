@@ -189,14 +189,21 @@ OTHERS = {
     "a held exception is dropped": Bug(
         life._with_held, "is None:\n", "is None or True:\n", "stage", "swallowed", fault="ctrl-c"
     ),
-    "a record has its name before every share is written": Bug(
+    "a record has its manifest before every share is written": Bug(
         record_protocol.write,
         "draft.write(shares[0]), *map(draft.receive, others)]",
         "draft.write(shares[0])]",
         "resume",
         "not whole",
     ),
-    "a record is named before it is sealed": Bug(
+    "the records before go although another job has taken the folder": Bug(
+        record_protocol.write,
+        "draft.publish()\n        draft.confirm()",
+        "draft.publish()",
+        "taken_over",
+        "has been lost",
+    ),
+    "a record has its manifest before it is sealed": Bug(
         record_protocol.write,
         "draft.seal(",
         "draft.publish() or draft.seal(",

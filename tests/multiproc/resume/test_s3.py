@@ -9,7 +9,7 @@ import torch
 
 import pglife
 from pglife import ResumeError
-from tests.multiproc.resume.test_storage import GONE_ON, stop_and_go_on, train
+from tests.multiproc.resume.test_storage import GONE_ON, stop_and_go_on, train, wait_for_the_save
 from tests.support import leaks, oracle, s3
 from tests.support.runs import SPIES, anew
 from tests.support.training import caught
@@ -44,7 +44,7 @@ def test_stages_loops_maps_and_commands_despite_transient_errors(jobs, server, b
         r"PUT .*metadata",
         r"PUT .*record.json",
         r"GET .*__0_0",
-        "POST .*delete",
+        r"DELETE .*progress",
     ]
     server.fault(bucket, "fail").write_text("\n".join(faults))
 
@@ -76,7 +76,7 @@ def test_kills_during_saves(jobs, server, bucket):
     for request in (
         r"PUT .*progress-2.*__1_0",
         r"PUT .*progress-3.*json",
-        r"DELETE .*progress-3.*json",
+        r"DELETE .*progress-2.*json",
     ):
         server.fault(bucket, "hold").write_text(request)
         job = jobs.start(lambda: train(url, wait_for_the_save, save_every=1e-6), tidy=False)
@@ -86,13 +86,9 @@ def test_kills_during_saves(jobs, server, bucket):
         job.wait()
         for kind in "hold", "held":
             server.fault(bucket, kind).unlink()
-    assert jobs.run(lambda: train(url), tidy=False) == [(10, [4])] * 2
+    assert jobs.run(lambda: train(url), tidy=False) == [(10, [3, 4])] * 2
     records = {each.split("/")[2] for each in server.keys(bucket) if "train-" in each}
-    assert sorted(each[:-9] for each in records) == ["finished", "progress-5"]
-
-
-def wait_for_the_save(step):
-    pglife.current()._scope.record_store.await_record()
+    assert sorted(each[:-9] for each in records) == ["finished", "progress-4"]
 
 
 def test_a_missing_bucket_is_not_made_and_credentials_are_refused_unseen(jobs, bucket):

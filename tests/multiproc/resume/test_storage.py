@@ -19,8 +19,7 @@ import pglife
 from pglife import ResumeError
 from pglife._os.processes import die_with_parent
 from pglife._resume.disk import claims
-from pglife._timing import timing
-from tests.support import leaks
+from tests.support import leaks, timings
 from tests.support.runs import SPIES, anew, ask_to_stop, records_in, stopped
 from tests.support.training import caught
 
@@ -111,7 +110,7 @@ def test_storage_that_cannot_overwrite_or_append(jobs):
             raise PermissionError(errno.EPERM, "Operation not permitted")
 
     def program():
-        timing.claim_beat = 0.01
+        timings.assign({"claim_beat": 0.01})
         sys.addaudithook(refuse)
         found = stop_and_go_on("run")
         with anew(), pglife.stage("last", resume="run", version=1):
@@ -142,21 +141,25 @@ def test_a_timeline_needs_no_locks(jobs):
     assert sorted(each["tid"] for each in events if each["name"] == "a") == [2, 3]
 
 
-def on_another_host(jobs, program, **timings):
+def on_another_host(jobs, program, **seconds):
     """Start a job of one rank, whose process no other job can ask the kernel about."""
 
     def rank():
         claims._system = lambda: f"host{os.getpid()}"
-        for name, seconds in {"claim_beat": 0.05, "folder_release": 0.1, **timings}.items():
-            setattr(timing, name, seconds)
+        timings.assign({"claim_beat": 0.05, "folder_release": 0.1, **seconds})
         return program()
 
     return jobs.start(rank, 1)[0]
 
 
+def wait_for_the_save(step):
+    """With this in each step, a loop that saves as often as it can saves after every step."""
+    pglife.current()._scope.record_store.await_record()
+
+
 def pause(step):
+    wait_for_the_save(step)
     if step == 2:
-        pglife.current()._scope.record_store.await_record()
         print("paused", flush=True)
         leaks.until(Path("go").exists, "the test")
 
