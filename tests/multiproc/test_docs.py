@@ -22,7 +22,8 @@ HANGS = sorted((ROOT / "examples/hangs").glob("*.py"))
 @pytest.mark.extended
 def test_the_snippets_of_a_page_run_as_one_script(jobs, page):
     path = jobs.folder / "test_page.py"
-    path.write_text("\n".join(each for each in snippets(page) if not each.startswith(ELSEWHERE)))
+    here = [each for each in snippets(page) if not each.startswith(ELSEWHERE)]
+    path.write_text("\n".join(each for each in here if "s3://" not in each))  # See `test_s3.py`.
     if "import optuna" in path.read_text() and not importlib.util.find_spec("optuna"):
         pytest.skip("needs the `libraries` extra")
     if page.name == "testing.md":

@@ -11,6 +11,8 @@ import pglife
 from pglife import ResumeError
 from tests.multiproc.resume.test_storage import GONE_ON, stop_and_go_on, train, wait_for_the_save
 from tests.support import leaks, oracle, s3
+from tests.support.jobs import ROOT, script
+from tests.support.manual import snippets
 from tests.support.runs import SPIES, anew
 from tests.support.training import caught
 
@@ -102,3 +104,15 @@ def test_a_missing_bucket_is_not_made_and_credentials_are_refused_unseen(jobs, b
     assert "does not take from a URL" in str(secret)
     assert "hunter2" not in str(secret)
     assert "names no bucket" in str(empty)
+
+
+def test_the_manuals_recipe(jobs, server, bucket):
+    (recipe,) = [each for each in snippets(ROOT / "docs/storage.md") if "s3://" in each]
+    path = jobs.folder / "train.py"
+    path.write_text(recipe.replace("my-bucket", bucket))
+
+    def program():
+        script(path)()
+        return list(pglife.load(f"s3://{bucket}/runs/7", "train")["result"])
+
+    assert jobs.run(program, tidy=False) == [["weight", "bias"]] * 2
