@@ -138,6 +138,14 @@ class Timing:
     claim_beat: float = 5.0
     # If that file stays the same for this long, a job on another host may take the folder over.
     claim_silence: float = 30.0
+    # The history's thread notes this often where the user's thread is.
+    history_tick: float = 0.5
+    # Rank 0 leaves a sign of life in the job's folder this often.
+    history_beat: float = 10.0
+    # The other ranks get this long to add their stacks to a report.
+    history_peers: float = 0.5
+    # A task of the history that has taken this long may hang, so no rank waits for it any more.
+    history_task: float = 2.0
     # An object store's transient errors are retried for this long.
     storage_outage: float = 120.0
     # A loop that was given no `save_every` lets at least this much time pass between two saves.

@@ -23,7 +23,7 @@ LAYERS = [
     *({name} for name in ("_rendezvous", "_torch", "_store", "_core", "_diagnostics")),
     {"_storage"},
     {"_os"},
-    {"_errors", "_text", "_timing", "_policy"},
+    {"_errors", "_text", "_timing", "_policy", "_version"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 SOURCES = sorted((ROOT / "pglife").rglob("*.py"))

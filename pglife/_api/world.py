@@ -51,7 +51,8 @@ class World:
             leave = None if runtime else functools.partial(opened.leave_if_open, root)
             if self._options.folder:
                 self._outer_folders.append((opened.folders, opened.folders.default))
-                opened.folders.default = self._options.folder.absolute()
+                opened.folders.default = self._options.folder.anchored()
+                opened.history.choose(opened.folders.default)
             self._leaves.append(leave)
             if leave:
                 missed_exit.unless_it_runs(self, leave)

@@ -24,7 +24,7 @@ from pglife._api.world import world
 from pglife._cli import checks
 from pglife._cli.checks import Flag, RankFacts
 from pglife._cli.style import paint
-from pglife._cli.version import version
+from pglife._version import version
 from pglife._core import keys
 from pglife._core.barrier import Barrier, decision_in, sign
 from pglife._core.ports import StoreLost

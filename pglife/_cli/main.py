@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pglife._cli.version import version
+from pglife._version import version
 from pglife._errors import PglifeError
 from pglife._rendezvous.values import clean, parse_duration
 from pglife._run import command

@@ -56,6 +56,26 @@ class Listener:
     def counted(self, scope: Scope, tally: Tally) -> None: ...
 
 
+class Historian:
+    """Is told of what belongs in the job's history, and never blocks. This one ignores it all."""
+
+    def began(self, scope: Scope) -> None: ...
+    def ended(self, scope: Scope) -> None: ...
+    def saved(self, stage: str, state: str, step: Sequence[int], seconds: float) -> None: ...
+    def warned(self, kind: str, text: str, ranks: Sequence[int]) -> None: ...
+    def launcher_died(self) -> None: ...
+
+    def failing(self, scope: Scope, failure: Failure, *, is_alone: bool) -> None:
+        """Hear of a scope's failure before its groups are aborted, and perhaps more than once.
+
+        ``is_alone`` means that this rank has given up on the store.
+        """
+
+    def last_words_of(self, rank: int, killer: int) -> str:
+        """Return what a lost rank has left on this host, given the signal that has killed it."""
+        return ""
+
+
 @attrs.define(kw_only=True, eq=False)
 class Job:
     """One rank's view of the job, and the store, links, clock and threads through which it acts."""
@@ -72,6 +92,7 @@ class Job:
     threads: Threads
     symptom_of: Callable[[BaseException], Symptom | None]
     listener: Listener = attrs.field(factory=Listener)
+    history: Historian = attrs.field(factory=Historian)
     alert: Callable[[], None] = lambda: None  # This makes the liveness thread look again.
     # This counts each Ctrl-C, and each signal to stop that another handler has also taken.
     interruptions: Callable[[], int] = lambda: 0
@@ -226,7 +247,9 @@ class Job:
             return report.silent_store(stage, ranks, who, within, self.rank)
         if not ranks:
             return report.lost(stage, ranks, who, str(error), reporter=0)
-        return report.lost(stage, ranks, who, str(error), 1, self.killer_of(0), self.posted())
+        killer = self.killer_of(0)
+        lost = report.lost(stage, ranks, who, str(error), 1, killer, self.posted())
+        return lost.with_evidence(self.history.last_words_of(0, killer))
 
     def notify(self, ranks: Sequence[int]) -> list[Op]:
         """Return the requests that wake the watchers of these ranks."""
@@ -264,11 +287,13 @@ class Job:
             else:
                 self.accept(scope, Failure.decode(verdict))
 
-    def accept(self, scope: Scope, verdict: Success | Failure) -> None:
+    def accept(self, scope: Scope, verdict: Success | Failure, *, is_alone: bool = False) -> None:
         """Give the scope its verdict.
 
         A failure aborts its groups and those inside, and ends every wait.
         """
+        if isinstance(verdict, Failure) and not scope.verdict and scope in self.scopes:
+            self.history.failing(scope, verdict, is_alone=is_alone)
         with self.lock:
             if scope.verdict or scope not in self.scopes:
                 return
@@ -295,7 +320,7 @@ class Job:
             with contextlib.suppress(StoreLost):
                 self.store.call(verdict, *self.notify(range(self.size)), within=0.05)
         with self.lock:
-            self.accept(scopes[0], failure)
+            self.accept(scopes[0], failure, is_alone=True)
             self.abandoned = scopes[0].failure
         self.store.close()
 

@@ -105,6 +105,8 @@ def enter(job: Job, scope: Scope) -> bool:
         scope.phase = Phase.RUNNING
         if decision.stop:
             raise stopping.stopped(job, decision.stop)
+        if scope.plan.ranks:
+            job.history.began(scope)
     except BaseException as error:
         parent.admit(scope)
         job.push(scope)
@@ -350,6 +352,7 @@ def _log_end(job: Job, scope: Scope) -> None:
             outcome = f"finished in {seconds}; rank {slowest} was the slowest"
         logger.info("pglife: stage %s %s", shown(plan.name), outcome)
     job.listener.ended(scope)
+    job.history.ended(scope)
 
 
 def stuck_too_long(job: Job, cause: Failure, where: str) -> None:

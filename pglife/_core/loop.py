@@ -40,6 +40,7 @@ class Loop:
         # Any thread may set this to the step at which the loop stops, the rank at fault, and why.
         self._stop: tuple[int, int, str] | None = None
         self.steps = 0  # This counts meetings, of which a step with votes takes two.
+        self.index = -1  # This is the step that the user's code is in, as a report gives it.
         self.left = False  # The user has dropped the loop's iterator.
         self.has_run_out = False  # Some member has voted that it has no more items.
         self.stopped_by: tuple[int, str] | None = None  # the rank that has stopped it, and why

@@ -101,6 +101,7 @@ class OpenLoop(Protocol):
 
     left: bool
     steps: int
+    index: int
     stop_key: str
 
     def stop(self, why: str) -> None: ...

@@ -36,7 +36,8 @@ def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Fail
         living = [rank for rank in range(job.size) if rank not in ranks]
         with contextlib.suppress(StoreLost):
             others = ask(job, living, Detail.PLACE, timing.death_answers)
-    lost = reason or report.lost(stage, ranks, who, why, reporter, signal, others)
+    lost = report.lost(stage, ranks, who, why, reporter, signal, others)
+    lost = reason or lost.with_evidence(job.history.last_words_of(ranks[0], signal))
     if not has_store:
         job.abandon(lost)  # The store's sockets may live on in that rank's forked workers.
         return True

@@ -26,6 +26,7 @@ from pglife._text import (
 # Exceptions take no weak references, so the cause is an attribute of the exception. It is text, so
 # that a pickled exception needs nothing of pglife.
 _TAG = "_pglife_cause"
+CRASHED = "It crashed"  # how the line begins that says where a lost rank has crashed
 _ERRORS: dict[str, type[StageError]] = {
     "raised": PeerFailedError,
     "lost": _errors.PeerLostError,
@@ -93,6 +94,11 @@ class Failure:
     def tag(self, error: BaseException) -> None:
         """Attach this failure to the exception, where ``cause_of`` finds it."""
         vars(error)[_TAG] = self.encode().decode()
+
+    def with_evidence(self, lines: str) -> "Failure":
+        """Return this failure with more lines after the first of its report."""
+        first, _, rest = self.report.partition("\n")
+        return attrs.evolve(self, report=f"{first}\n{lines}\n{rest}") if lines else self
 
     def is_a(self, *types: type[BaseException]) -> bool:
         """Return whether the first cause was an instance of one of these types."""

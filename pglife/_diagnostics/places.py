@@ -95,15 +95,19 @@ def outwards() -> Iterator[tuple[CodeType, int]]:
 
 
 def _nearest(outwards: Iterable[tuple[CodeType, int]]) -> tuple[str, str]:
-    """Return the place and source of the first frame that is nearest to the user's own code."""
+    return place_among((code.co_filename, line) for code, line in outwards)
+
+
+def place_among(outwards: Iterable[tuple[str, int]]) -> tuple[str, str]:
+    """Return the place and source of the first file and line that is nearest to the user's code."""
     least = _FRAMEWORK
     path = ""
     number = 0
-    for code, line in outwards:
-        distance = _distance(code.co_filename)
+    for file, line in outwards:
+        distance = _distance(file)
         if distance < least:
             least = distance
-            path = code.co_filename
+            path = file
             number = line
             if least == _OWN:
                 break

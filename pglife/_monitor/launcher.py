@@ -48,6 +48,7 @@ class Launcher:
         self._died_at = min(self._died_at, time.monotonic())
         if not self._may_live_on(self._died_at):
             job = self._job
+            job.history.launcher_died()
             job.threads.end_process(
                 f"pglife: rank {job.rank} exits, because its launcher has died."
             )

@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import hashlib
 import os
 import signal
+import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,6 +55,16 @@ def start_of(pid: int) -> str | None:
     except OSError:
         return "" if is_unreaped(pid) else None
     return None if stat.state == "Z" else str(stat.start_ticks)
+
+
+def system_id() -> str:
+    """Return a digest that is equal in two processes only if they can see each other's pids."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        text = f"{boot} {os.stat('/proc/self/ns/pid').st_ino} {os.getuid()}"
+    except OSError:
+        text = socket.gethostname()
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def is_unreaped(pid: int) -> bool:

@@ -19,6 +19,7 @@ from pglife._rendezvous.meeting import meet
 from pglife._rendezvous.placement import Placement
 from pglife._rendezvous.roster import LocalFacts
 from pglife._rendezvous.values import Variables
+from pglife._resume import folders
 from pglife._torch import backends, creation, init_call
 from pglife._torch.init_call import InitCall
 from pglife._world import opening
@@ -52,6 +53,7 @@ def prepare(given: dict[str, Any], launched: dict[str, str], worlds: int) -> Pro
     warn_after = env.duration("PGLIFE_WARN_AFTER") or WARN_AFTER
     strict = env.flag("PGLIFE_STRICT")
     trace = opening.trace_path(env, placement)
+    folder = folders.from_environment()
     if placement.warning and not worlds:
         opening.logger.warning("pglife: %s", placement.warning)
     opening.warn_a_helper(placement, worlds)
@@ -72,6 +74,7 @@ def prepare(given: dict[str, Any], launched: dict[str, str], worlds: int) -> Pro
         grace=opening.GRACE,
         warn_after=warn_after,
         strict=strict,
+        folder=folder,
     )
     return ProtectedWorld(session, settings, arguments, trace=trace)
 

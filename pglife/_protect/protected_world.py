@@ -190,15 +190,18 @@ class ProtectedWorld(Runtime):
             is_first, self._has_announced = not self._has_announced, True
             if not (is_first and parting.may_announce(self.job, self.root)):
                 return
-            if parting.first_report(self.job, self.root, failure) is not Announced.THE_SAME:
-                _print_report(failure, is_shown=is_shown)
+            is_new = parting.first_report(self.job, self.root, failure) is not Announced.THE_SAME
+            self.history.report(failure, is_fatal=True)
+            if is_new:
+                _print_report(failure, self.history.pointer(failure), is_shown=is_shown)
 
     def _note_desertion(self, report: Failure) -> None:
         """Say why the waiting ranks get an error from torch. The script may catch that."""
         if not (self._has_noted_desertion or self.job.failure):
             self._has_noted_desertion = True
             if parting.first_report(self.job, self.root, report) is Announced.NONE:
-                _print_report(report, is_shown=False)
+                self.history.report(report, is_fatal=False)
+                _print_report(report, self.history.pointer(report), is_shown=False)
 
     # Leaving
 
@@ -304,8 +307,11 @@ def _is_desertion(report: Failure, job: Job) -> bool:
     return report.kind != "timeout" and job.rank not in report.ranks
 
 
-def _print_report(failure: Failure, *, is_shown: bool) -> None:
-    """Print a report between two rules. With ``is_shown``, its indented lines are left out."""
+def _print_report(failure: Failure, pointer: str, *, is_shown: bool) -> None:
+    """Print a report between two rules, and then the line that says where it is stored.
+
+    With ``is_shown``, its indented lines are left out.
+    """
     error = failure.error()
     lines = str(error).split("\n")
     if is_shown:
@@ -314,6 +320,6 @@ def _print_report(failure: Failure, *, is_shown: bool) -> None:
     with contextlib.suppress(OSError, ValueError):
         sys.__stderr__.write(  # type: ignore[union-attr]
             f"\n{_RULE} pglife {_RULE}\npglife.{type(error).__name__}: "
-            f"{printable(text, 64_000)}\n{_RULE}========{_RULE}\n"
+            f"{printable(text, 64_000)}\n{_RULE}========{_RULE}\n{pointer}\n"
         )
         sys.__stderr__.flush()  # type: ignore[union-attr]

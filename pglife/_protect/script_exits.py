@@ -159,6 +159,7 @@ class ScriptExits:
             return
         if failure := world.job.failure:
             world.announce(failure)
+            world.history.close()
         else:
             with contextlib.suppress(StageError):
                 world.part(Exit(is_final=True, place=places.here()))

@@ -16,7 +16,7 @@ from pglife._rendezvous import network, postings, summaries
 from pglife._rendezvous.addresses import agreed_port
 from pglife._rendezvous.directory import Summary
 from pglife._rendezvous.rendezvous import NotYet, Rendezvous, Session
-from pglife._rendezvous.roster import Invitation
+from pglife._rendezvous.roster import name_of_job, Invitation
 from pglife._store import clients
 from pglife._store.client import Store
 from pglife._store.connection import Address
@@ -83,6 +83,7 @@ class Leader(Rendezvous):
             job=placement.job,
             family=placement.family,
             leader=self._seen_by(store),
+            name=name_of_job(os.getpid()),
             shares_its_address=placement.policy.shares_its_address,
         )
         slot = ops.put(invitation.slot(0), to_json(invitation.leader))

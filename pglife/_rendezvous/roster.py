@@ -1,6 +1,9 @@
 """What ranks tell each other as they meet, and the addresses at which they reach each other."""
 
 import collections
+import functools
+import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,6 +75,7 @@ class Invitation:
     job: str | None
     family: int | None
     leader: Member
+    name: str = ""  # the name of the job's history, which is the same in all its worlds
     shares_its_address: bool = False  # as in the job's policy
     protocol: int = PROTOCOL
 
@@ -103,6 +107,12 @@ class Invitation:
     def readers(self) -> str:
         """The key that counts the ranks which have read the result."""
         return keys.readers(self.key)
+
+
+@functools.lru_cache(1)
+def name_of_job(pid: int) -> str:
+    """Return the name of the job whose rank 0 is this process. Names sort by their time."""
+    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(3).hex()}"
 
 
 def with_local_ranks(members: Sequence[Member]) -> list[Member]:

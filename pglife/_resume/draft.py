@@ -61,6 +61,7 @@ class Draft:
         _silence_warning()
         self.path = path
         self.is_last = save.state != records.PROGRESS
+        self.position = save.state, save.step
         self._claims = claims
         self._whole: Record | None = None  # the manifest, once every share is written
         self._record = record

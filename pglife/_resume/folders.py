@@ -18,7 +18,7 @@ _VARIABLE = "PGLIFE_FOLDER"
 def from_environment() -> Location | None:
     """Return the run's folder that the environment names, if it names one."""
     text = Variables(os.environ).text(_VARIABLE)
-    return location_of(text, _VARIABLE).absolute() if text else None
+    return location_of(text, _VARIABLE).anchored() if text else None
 
 
 class Folders:
@@ -34,7 +34,7 @@ class Folders:
         if isinstance(request.resume, Location):
             return request.resume.absolute()
         if found := self.default or from_environment():
-            return found
+            return found.absolute()
         raise UsageError(
             f"{request.describe()} has resume=True, but the run has no folder. Open "
             f"pglife.world(folder='runs/7') around it, or set {_VARIABLE}."

@@ -32,6 +32,9 @@ class LocalLocation(Location):
     def absolute(self) -> Location:
         return LocalLocation(os.path.realpath(self.path))
 
+    def anchored(self) -> Location:
+        return LocalLocation(str(self.local.absolute()))
+
     def is_folder(self) -> bool:
         return os.path.isdir(self.path)
 

@@ -56,6 +56,10 @@ class Location(abc.ABC):
     def absolute(self) -> "Location":
         """Return the same place in a form that a change of the working directory does not move."""
 
+    def anchored(self) -> "Location":
+        """Do as ``absolute`` does, but follow no links, and so never wait for the storage."""
+        return self.absolute()
+
     @abc.abstractmethod
     def is_folder(self) -> bool:
         """Return whether this is a folder. On an object store, an empty one is none."""

@@ -124,7 +124,7 @@ def _settings(
         grace=options.grace or GRACE,
         warn_after=options.warn_after or env.duration("PGLIFE_WARN_AFTER") or WARN_AFTER,
         strict=env.flag("PGLIFE_STRICT") if options.strict is None else options.strict,
-        folder=options.folder.absolute() if options.folder else folders.from_environment(),
+        folder=options.folder.anchored() if options.folder else folders.from_environment(),
     )
 
 

@@ -15,9 +15,10 @@ from pglife._core import blame, life
 from pglife._core.job import Job
 from pglife._core.ports import Groups
 from pglife._core.scope import Plan, Scope
-from pglife._diagnostics.failure import cause_of
+from pglife._diagnostics.failure import Failure, cause_of
 from pglife._errors import ResumeError, StageError, Stopped, UsageError
 from pglife._groups.services import Services
+from pglife._history.job_history import JobHistory
 from pglife._monitor import sigterm
 from pglife._options.options import Request, WorldOptions
 from pglife._os import handlers
@@ -40,8 +41,10 @@ Note = Callable[[tuple[Runtime, Scope]], None]
 class _Reporter:
     """Decides how a rank shows an uncaught exception, once the program has opened a world."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, history: JobHistory) -> None:
         self._job = job
+        self._history = history
+        self._has_pointed = False
         self._pid = os.getpid()
         self.fatal: BaseException | None = None  # the exception that is ending the process
         self.hook = exits.ExceptionHook(self._decide)
@@ -72,8 +75,20 @@ class _Reporter:
             elif isinstance(error, ResumeError):
                 summary = f"pglife.ResumeError: {error}"
         return exits.Uncaught(
-            job=job, error=error, summary=summary, root_cause=error if is_culprit else None
+            job=job,
+            error=error,
+            summary=summary,
+            root_cause=error if is_culprit else None,
+            afterwards=lambda: self.point_to(cause),
         )
+
+    def point_to(self, cause: Failure | None) -> None:
+        """Say once, on the rank that has shown the failure in full, where its report is."""
+        is_ours = cause and cause.reporter == self._job.rank and os.getpid() == self._pid
+        if cause and is_ours and not self._has_pointed and (line := self._history.pointer(cause)):
+            self._has_pointed = True
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                sys.stderr.write(f"{line}\n")
 
 
 class Process:
@@ -160,7 +175,7 @@ class Process:
         self.worlds = runtime.services.ordinal
         self._hand_over = None
         self._remove_reporter()
-        self._reporter = _Reporter(runtime.job)
+        self._reporter = _Reporter(runtime.job, runtime.history)
         self._reporter.hook.install()
         self._hook_exit_and_fork()
         runtime.open()
@@ -221,6 +236,8 @@ class Process:
         self._close_what_is_open()
         before_exit()
         reporter = self._reporter  # This is None once the world has closed well.
+        if reporter and reporter.fatal:  # One from outside any stage has only now been declared.
+            reporter.point_to(cause_of(reporter.fatal))
         is_own = runtime and runtime.pid == os.getpid() and not self._hand_over
         has_ended_well = not (reporter and reporter.fatal)
         code = 0

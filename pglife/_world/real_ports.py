@@ -34,6 +34,10 @@ class RealThreads:
     event = _Event
     lock = staticmethod(threading.RLock)
 
+    def __init__(self, before_exit: Callable[[int], None] = lambda code: None) -> None:
+        """``before_exit`` is given the code with which ``end_process`` is about to exit."""
+        self._before_exit = before_exit
+
     def start(self, name: str, task: Callable[[], None], /) -> Callable[[bool], None]:
         return functools.partial(threads.let_go, threads.in_background(name, task))
 
@@ -56,6 +60,8 @@ class RealThreads:
         with contextlib.suppress(Exception):
             os.write(2, f"{message}\n".encode())
             sys.stdout.flush()
+        with contextlib.suppress(Exception):
+            self._before_exit(code)
         posix._exit(code)  # A protected script's `os._exit` would first tell the others.
 
 

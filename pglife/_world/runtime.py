@@ -27,6 +27,7 @@ from pglife._groups.hardware import Hardware
 from pglife._groups.owned import ScopeResources, Setup, innermost_stage, resources_of
 from pglife._groups.services import Services
 from pglife._groups.world_groups import AdoptedSetup, WorldSetup
+from pglife._history.job_history import JobHistory
 from pglife._history.timeline import Timeline
 from pglife._monitor.last_resort import LastResort
 from pglife._monitor.liveness import Liveness
@@ -41,6 +42,7 @@ from pglife._os.threads import is_main_thread
 from pglife._rendezvous import job_notes
 from pglife._rendezvous.rendezvous import Session
 from pglife._resume.folders import Folders
+from pglife._resume.resuming import kept_step
 from pglife._store.connection import show_address
 from pglife._text import one_line, shown
 from pglife._timing import timing
@@ -62,7 +64,7 @@ logger = logging.getLogger("pglife")
 _CALLS_AT_ONCE = 6
 
 
-def job_of(session: Session, grace: float) -> Job:
+def job_of(session: Session, grace: float, threads: RealThreads | None = None) -> Job:
     """Build the core's ``Job`` from a session whose ranks have met, with the real ports."""
     is_launchers = session.placement.server == "launcher"
     return Job(
@@ -75,7 +77,7 @@ def job_of(session: Session, grace: float) -> Job:
         store=session.store,
         links=session.links,
         clock=time,
-        threads=RealThreads(),
+        threads=threads or RealThreads(),
         symptom_of=symptom_of,
     )
 
@@ -112,7 +114,7 @@ class Runtime:
         self.pid = os.getpid()
         self.is_open = True
 
-        job = job_of(session, settings.grace)
+        job = job_of(session, settings.grace, RealThreads(lambda c: self.history.before_exit(c)))
         self.job = job
         hardware = Hardware(job, settings.backend, settings.devices_per_rank)
         disposal = Disposal(job)
@@ -121,6 +123,14 @@ class Runtime:
         self.stop_signals = StopSignals(job)
         self.folders = Folders(job.key, settings.folder)
         self._timeline: Timeline | None = None
+        self.history = JobHistory(
+            job,
+            session.invitation.name,
+            self.services.ordinal,
+            settings.folder,
+            functools.partial(kept_step, job),
+        )
+        job.history = self.history
 
         self._cleanup = contextlib.ExitStack()  # all that is undone as the world closes
         self._cleanup.callback(threads.await_left_behind)  # This runs last, with the store closed.
@@ -184,6 +194,8 @@ class Runtime:
         plan = self._plan()
         try:
             self.groups = self._make_resources(plan)
+            self.history.begin()
+            self._cleanup.callback(self.history.close)
             if self._trace:
                 self._timeline = Timeline(job, self._trace)
                 job.listener = self._timeline
@@ -324,6 +336,7 @@ class Runtime:
         if session.server:
             session.server.disown()
         self._fork_cleanup.close()
+        self.history.disown()
 
     # The open scopes
 
@@ -401,7 +414,7 @@ class Runtime:
             message = "pglife: stage %s is not on the main thread, so no signal can stop it."
             logger.warning(message, shown(request.name))
         if request.resume:
-            self.folders.of(request)  # This raises if the run has no folder.
+            self.history.offer(self.folders.of(request))  # This raises if the run has no folder.
         if request.kind != "group":  # A save's thread needs torch's tables to stay as they are.
             with contextlib.suppress(StageError):  # The entry raises it.
                 innermost_stage(self.job)[1].background.finish_saves()

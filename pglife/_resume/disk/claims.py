@@ -19,7 +19,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import attrs
 import tenacity
@@ -59,15 +58,6 @@ class Claim:
     @property
     def who(self) -> str:
         return f"{self.host}, pid {self.pid}"
-
-
-def _system() -> str:
-    """Return a digest that is equal in two processes only if they can see each other's pids."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        return digest_of(boot, os.stat("/proc/self/ns/pid").st_ino, os.getuid())[:12]
-    except OSError:
-        return digest_of(socket.gethostname())[:12]
 
 
 def _claims_in(folder: Location) -> list[Claim]:
@@ -182,7 +172,7 @@ class Claims:
     def _own_claim(self, folder: Location) -> Claim:
         host = re.sub(r"[^A-Za-z0-9.-]", "_", socket.gethostname())[:64]
         start = processes.start_of(self._pid) or ""
-        return Claim(self._job, digest_of(str(folder))[:12], _system(), self._pid, start, host)
+        return Claim(self._job, digest_of(str(folder))[:12], processes.system_id(), self._pid, start, host)
 
     def _claim(self, folder: Location, own: Claim) -> None:
         (folder / BOOKKEEPING).make()

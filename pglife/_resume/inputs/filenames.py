@@ -33,7 +33,7 @@ _HOUSEKEEPERS = (
 )
 _COMPILES = re.compile(r"inductor|dynamo|cpp_extension")  # These are parts of torch.
 
-_OF_A_RECORD = r"\w*-[0-9a-f]{32}|\.pglife|lock|owner"
+_OF_A_RECORD = r"\w*-[0-9a-f]{32}|\.pglife|pglife-jobs|lock|owner"
 _OF_A_TRACKER = r".*tfevents.*|wandb|mlruns|lightning_logs"
 _OF_A_TOOL = (
     r"\.(git|hydra|cache|venv|ipynb_checkpoints|DS_Store|\w+_cache|nfs\w+|_.*|.*\.sw[a-p])"
@@ -47,7 +47,7 @@ _IS_LOG = re.compile(_LOG, re.DOTALL)
 _IS_UNLISTED = re.compile(rf"{_BOOKKEEPING}|{_LOG}|{_PRINTED}", re.DOTALL)
 _IN_RECORD_OR_TRACKER = re.compile(
     # A record's folder `files` is the stage's own, which `Stage.folder` names.
-    r"/(\w*-[0-9a-f]{32}(?!/files(/|$))|\.pglife|wandb|mlruns|lightning_logs)/"
+    r"/(\w*-[0-9a-f]{32}(?!/files(/|$))|\.pglife|pglife-jobs|wandb|mlruns|lightning_logs)/"
 )
 
 

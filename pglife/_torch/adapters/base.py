@@ -176,8 +176,9 @@ class Adapter:
             return Backlog(seen, ledger.count, ledger.latest())
         if self._is_unused(backend, ledger):
             return Backlog(seen, 0)
-        dump = functools.partial(self.dump, backend)
-        recorded = None if backend is None else reading.backlog(self.name, dump, ledger)
+        if backend is None:
+            return Backlog(seen, None)
+        recorded = reading.backlog(self.name, functools.partial(self.dump, backend.name()), ledger)
         if not recorded:
             return Backlog(seen, None)
         p2p = [each for each in seen if each.is_p2p]
@@ -187,9 +188,9 @@ class Adapter:
         """Return whether the group has run no collective, not even from C++."""
         return ledger.count == 0 and self.sequence(backend) == ledger.uncounted
 
-    def dump(self, backend: Any, only_active: bool) -> bytes | None:
+    def dump(self, backend_name: str, only_active: bool) -> bytes | None:
         """Return the flight recorder's dump for this backend, if it has one."""
-        return recorder.dump_of(backend.name(), only_active)
+        return recorder.dump_of(backend_name, only_active)
 
     def fault(
         self, backend: Any, ledger: Ledger, timeout: Callable[[], float]

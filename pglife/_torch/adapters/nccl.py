@@ -118,7 +118,7 @@ class OldNccl(_Nccl):
             return None  # The flight recorder follows it.
         return super().follow(operation, work)
 
-    def dump(self, backend: Any, only_active: bool) -> bytes | None:
+    def dump(self, backend_name: str, only_active: bool) -> bytes | None:
         if not (dump := names.find(self.DUMP)):
             return None
         return graphs.unless_capturing(

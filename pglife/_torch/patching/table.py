@@ -108,6 +108,12 @@ TABLE = (
         "still set and get your own handlers. Also during `pglife.spawn`.",
     ),
     Patch(
+        When.WORLD,
+        ("faulthandler:is_enabled",),
+        "pglife enables faulthandler if nobody has, to learn the line of a crash. A script that "
+        "asks is told that it is off, and so still enables it for itself.",
+    ),
+    Patch(
         When.STAGES,
         ("sys:excepthook",),
         "To print one report for the job, and tell torchrun its root cause. Your hook still runs.",

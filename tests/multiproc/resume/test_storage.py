@@ -17,8 +17,7 @@ import torch
 
 import pglife
 from pglife import ResumeError
-from pglife._os.processes import die_with_parent
-from pglife._resume.disk import claims
+from pglife._os import processes
 from tests.support import leaks, timings
 from tests.support.runs import SPIES, anew, ask_to_stop, records_in, stopped
 from tests.support.training import caught
@@ -59,7 +58,7 @@ def mounted(*options):
         yield False
         return
     command = ["bindfs", "-f", "--no-allow-other", *options, "server", "mount"]
-    with subprocess.Popen(command, preexec_fn=die_with_parent) as client:
+    with subprocess.Popen(command, preexec_fn=processes.die_with_parent) as client:
         try:
             leaks.until(lambda: os.path.ismount("mount") or client.poll() is not None, "the mount")
             yield os.path.ismount("mount")
@@ -145,7 +144,7 @@ def on_another_host(jobs, program, **seconds):
     """Start a job of one rank, whose process no other job can ask the kernel about."""
 
     def rank():
-        claims._system = lambda: f"host{os.getpid()}"
+        processes.system_id = lambda: f"host{os.getpid()}"
         timings.assign({"claim_beat": 0.05, "folder_release": 0.1, **seconds})
         return program()
 

@@ -1,4 +1,4 @@
-"""The installed version of pglife, which ``--version`` prints and ``doctor`` compares."""
+"""The installed version of pglife, for ``--version``, for ``doctor`` and for reports."""
 
 import importlib.metadata
 
