@@ -153,7 +153,7 @@ class Inventory:
         for path, (value, source) in self._launchers.items():
             if tools.name_of_launchers_number(path) in used:
                 found = f"{kinds.LAUNCHERS} {hashed(value)[:16]}"
-                self.inputs[path] = Input(kinds.VALUE, found, _shown(path, value))
+                self.inputs[path] = Input(kinds.VALUE, found, shown_value(path, value))
                 self._links[source].add(path)
 
     def _stop_sampling_if_handed_out(self) -> None:
