@@ -31,11 +31,11 @@ class DDPState:
             each for each in self._writer.wrappers if id(getattr(each, "module", None)) in inside
         ]
 
-    def state(self, *, is_over: bool) -> Saved:
-        """Return each wrapper's state. Once the loop is over, its buckets no longer matter."""
+    def state(self, *, may_go_on: bool) -> Saved:
+        """Return each wrapper's state. Its buckets matter only if a run may take more steps."""
         found = []
         for wrapper in self._all():
-            order = [] if is_over else self._order(wrapper)
+            order = self._order(wrapper) if may_go_on else []
             sizes = static_graphs.bucket_sizes(wrapper) if order and wrapper.static_graph else []
             found.append((order, wrapper.require_forward_param_sync, *sizes))
         return found

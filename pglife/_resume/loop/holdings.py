@@ -17,7 +17,7 @@ from pglife._resume import format1, snapshot, state
 from pglife._resume.body import Body
 from pglife._resume.inputs import files, kinds
 from pglife._resume.inputs.kinds import Input, Inputs
-from pglife._resume.loop import call_site, kept_variables, outputs, replayable, settings
+from pglife._resume.loop import call_site, kept_variables, outputs, rates, replayable, settings
 from pglife._resume.loop.call_site import Site
 from pglife._resume.loop.cursor import Cursor
 from pglife._resume.reach.attributes import namespace_in
@@ -364,9 +364,27 @@ class Holdings:
             self._outputs.undo_appends(handles)
         self._outputs.restore(states, handles, self._moved, own, cuts=cuts and not inner)
 
+    def settle_loaders(self, reader: Reader, but: tuple[object, ...]) -> None:
+        """Have each stateful loader take in its loaded state, before the random state is loaded.
+
+        torchdata's would do so as its next pass begins, and draw one seed more than the first run.
+        """
+        for path, node in self._objects.nodes.items():
+            value = node.value
+            is_loader = isinstance(value, torch.utils.data.DataLoader) and holders.is_stateful(
+                value
+            )
+            is_saved = state.WHOLE + path in reader.record.items
+            if is_loader and is_saved and not any(value is each for each in but):
+                value.state_dict()
+
     def unpin(self) -> None:
         """Drop the objects that were held for a second load, once it is clear that none follows."""
         self._pinned = {}
+
+    def rate_schedules(self) -> list[rates.RateSchedule]:
+        """Return the loop's schedulers as this run has made them. Call this before a load."""
+        return rates.schedules_in(self._objects)
 
     def apply_changed_settings(self, then: settings.Settings) -> None:
         """Put back the settings that the user has changed since the run that had ``then``."""

@@ -408,6 +408,7 @@ class Keeper:
         outer = self._outer
         inner = self._inner
         assert outer
+        has_run_out = self.has_ended and not self._had_been_left
         loop = {
             "outer": outer.state(index),
             "inner": inner and inner.state(inner.index),
@@ -415,9 +416,9 @@ class Keeper:
             "top": {**self._top, "own": None} if inner else None,
             "nests": self.phase is not LoopPhase.BETWEEN_FLAT,
             "is_periodic": not (is_over or self._job.stop_signal),
-            "has_run_out": self.has_ended and not self._had_been_left,
+            "has_run_out": has_run_out,
             "settings": self._holdings.settings,
-            "wrappers": self._ddp_state.state(is_over=is_over),
+            "wrappers": self._ddp_state.state(may_go_on=has_run_out or not is_over),
         }
         if inner:
             state_of_iterable = self._top["own"]  # A later run fetches this step's item again.

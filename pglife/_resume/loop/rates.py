@@ -7,68 +7,112 @@ scheduler is therefore stepped from its start, to the place that the longer sche
 
 import collections
 import copy
+import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from torch.optim import lr_scheduler
 
 from pglife._resume.values.objects import ObjectTable
 
-_State = tuple[dict[str, Any], list[dict[str, Any]]]  # a scheduler's own, and its groups' settings
+_Settings = dict[str, Any]
+_State = tuple[list[_Settings], list[_Settings]]  # of each scheduler, and of each parameter group
+_COMPOSITE = lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler
 
 
-class Schedules:
-    """A loop's schedulers as this run has made them, before a record is loaded into them."""
+class RateSchedule:
+    """The schedulers of one optimizer. Make this before a record is loaded into them."""
 
-    def __init__(self, objects: ObjectTable) -> None:
-        values = {id(node.value): node.value for node in objects.nodes.values()}.values()
-        found = [each for each in values if issubclass(type(each), lr_scheduler.LRScheduler)]
-        counts = collections.Counter(id(each.optimizer) for each in found)
-        # It is not known in which order several schedulers of one optimizer were stepped.
-        alone = [each for each in found if counts[id(each.optimizer)] == 1]
-        self._fresh = [(each, _state_of(each)) for each in alone if _counts_steps(each)]
+    def __init__(self, schedulers: Sequence[Any]) -> None:
+        self._schedulers = schedulers
+        self._optimizer = schedulers[0].optimizer
+        self._fresh = self._state()
+        self._longer: _State | None = None  # the state to go on from, if the plan has changed
+
+    def compare(self) -> None:
+        """Find out whether this run has another plan than the record that has just been loaded."""
+        loaded = self._state()
+        factors = self._factors()
+        self._replay()
+        replayed = self._state()
+        has_same_factors = all(map(math.isclose, factors, self._factors()))
+        if _plan_in(replayed[0]) != _plan_in(loaded[0]) or not has_same_factors:
+            self._longer = replayed
+        # With the same plan, a rate that the loop itself has set must last.
+        self._restore(loaded)
 
     def bring_up_to_date(self) -> None:
-        """Once the record is loaded, follow this run's schedule wherever that is another."""
-        for scheduler, fresh in self._fresh:
-            loaded = _state_of(scheduler)
-            steps = scheduler.last_epoch
-            _restore(scheduler, fresh)
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # torch expects a step of the optimizer between.
-                for _ in range(steps - scheduler.last_epoch):
+        """If the plan has changed, go to its place after the steps that were done."""
+        if self._longer:
+            self._restore(self._longer)
+
+    def _replay(self) -> None:
+        """Step this run's schedulers from their start, as often as the loaded ones were stepped.
+
+        The true order is not known. One that steps others comes first, and then a warm-up.
+        """
+        counts = [(each, _steps_in(each.state_dict())) for each in self._schedulers]
+        counts.sort(key=lambda pair: (not isinstance(pair[0], _COMPOSITE), pair[1]))
+        self._restore(self._fresh)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch expects a step of the optimizer between.
+            for scheduler, count in counts:
+                for _ in range(count - _steps_in(scheduler.state_dict())):
                     scheduler.step()
-            is_same = _plan_in(scheduler.state_dict()) == _plan_in(loaded[0])
-            # The loop itself may have changed the rate, and that has to last. A LambdaLR's plan is
-            # code, and it overwrites any such change.
-            if is_same and not isinstance(scheduler, lr_scheduler.LambdaLR):
-                _restore(scheduler, loaded)
+
+    def _factors(self) -> list[float]:
+        """Return the factors that each ``LambdaLR`` has last given, since its plan is code."""
+        return [
+            float(rate / base) if base else 0.0
+            for each in self._schedulers
+            if isinstance(each, lr_scheduler.LambdaLR)
+            for rate, base in zip(each.get_last_lr(), each.base_lrs, strict=True)
+        ]
+
+    def _state(self) -> _State:
+        groups = [
+            {name: each for name, each in group.items() if name != "params"}
+            for group in self._optimizer.param_groups
+        ]
+        return copy.deepcopy(([each.state_dict() for each in self._schedulers], groups))
+
+    def _restore(self, state: _State) -> None:
+        own, groups = copy.deepcopy(state)
+        for scheduler, each in zip(self._schedulers, own, strict=True):
+            scheduler.load_state_dict(each)
+        for group, each in zip(self._optimizer.param_groups, groups, strict=False):
+            group.update(each)
 
 
-def _counts_steps(scheduler: Any) -> bool:
+def schedules_in(objects: ObjectTable) -> list[RateSchedule]:
+    """Return a schedule for each optimizer of the loop that has schedulers which count steps."""
+    values = {id(node.value): node.value for node in objects.nodes.values()}.values()
+    by_optimizer = collections.defaultdict(list)
+    for each in filter(_counts_steps, values):
+        by_optimizer[id(each.optimizer)].append(each)
+    return list(map(RateSchedule, by_optimizer.values()))
+
+
+def _counts_steps(value: Any) -> bool:
     """Return whether this is one of torch's schedulers that go by the number of steps alone."""
-    is_torchs = type(scheduler).__module__ == lr_scheduler.__name__
-    is_by_metric = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
-    return is_torchs and hasattr(scheduler, "last_epoch") and not is_by_metric
+    kind = type(value)
+    is_torchs = kind.__module__ == lr_scheduler.__name__
+    is_by_metric = issubclass(kind, lr_scheduler.ReduceLROnPlateau)
+    return is_torchs and issubclass(kind, lr_scheduler.LRScheduler) and not is_by_metric
 
 
-def _state_of(scheduler: Any) -> _State:
-    groups = scheduler.optimizer.param_groups
-    settings = [
-        {name: each for name, each in group.items() if name != "params"} for group in groups
-    ]
-    return copy.deepcopy((scheduler.state_dict(), settings))
-
-
-def _restore(scheduler: Any, state: _State) -> None:
-    own, settings = copy.deepcopy(state)
-    scheduler.load_state_dict(own)
-    for group, each in zip(scheduler.optimizer.param_groups, settings, strict=False):
-        group.update(each)
+def _steps_in(state: _Settings) -> int:
+    """Return how often a scheduler has been stepped. A chain leaves the count to its parts."""
+    if "last_epoch" in state:
+        return int(state["last_epoch"])
+    lists = (each for each in state.values() if isinstance(each, list))
+    return next((_steps_in(each[0]) for each in lists if each and isinstance(each[0], dict)), 0)
 
 
 def _plan_in(state: Any) -> object:
-    """Return a scheduler's state without the rates that it has last given."""
+    """Return a scheduler's state without its first and its latest rates."""
     if isinstance(state, dict):
-        return {key: _plan_in(each) for key, each in state.items() if "last_lr" not in str(key)}
+        kept = (key for key in state if "last_lr" not in str(key) and key != "base_lrs")
+        return {key: _plan_in(state[key]) for key in kept}
     return list(map(_plan_in, state)) if isinstance(state, list) else state

@@ -21,7 +21,7 @@ from pglife._resume.loop.ddp_state import DDPState
 from pglife._resume.loop.holdings import Holdings
 from pglife._resume.loop.interface import RecordWriter
 from pglife._resume.loop.phases import LoopEvent
-from pglife._resume.loop.rates import Schedules
+from pglife._resume.loop.rates import RateSchedule
 from pglife._resume.reading import Reader
 from pglife._resume.values.holders import Misfit
 from pglife._text import shown
@@ -77,10 +77,7 @@ class Restorer:
         randomness.restore(own, self._devices)
         if not reader.is_resized:
             self._ddp_state.restore_buckets(saved["wrappers"])
-        schedules = Schedules(self._holdings._objects) if may_have_more else None
-        self._load((), cursor.parts)
-        if schedules:
-            schedules.bring_up_to_date()
+        self._load((), cursor.parts, self._holdings.rate_schedules() if may_have_more else ())
         if may_have_more and cursor.index == length_of(cursor.iterable):
             items = iter(())  # An iterable with a state of its own would begin another pass.
         if saved["inner"] and not reader.is_resized:
@@ -145,7 +142,9 @@ class Restorer:
         """Bring an iterable to its saved place. All members do, and a signal stops them all."""
         job = self._job
         reader = self._reader
-        checks = reader.is_resized or not self._attempt.is_accepted
+        # A range that has grown is what the user has asked for, with any number of ranks.
+        has_grown = self._attempt.is_continuing and type(cursor.iterable) is range
+        checks = (reader.is_resized and not has_grown) or not self._attempt.is_accepted
         items: Iterator[Any] = iter(())
         try:
             items = cursor.go_on(saved, own, self._replay_callback(saved["index"]), checks=checks)
@@ -175,14 +174,23 @@ class Restorer:
 
         return report
 
-    def _load(self, inner: Sequence[Site], but: tuple[object, ...]) -> None:
-        """Load the objects, variables, files and random state from the record."""
+    def _load(
+        self,
+        inner: Sequence[Site],
+        but: tuple[object, ...],
+        schedules: Sequence[RateSchedule] = (),
+    ) -> None:
+        """Load the objects, variables, files and random state from the record.
+
+        ``schedules`` are those of a loop that had ended, and that now gets more steps.
+        """
         reader = self._reader
         saved = self._saved
         holdings = self._holdings
         is_accepted = self._attempt.is_accepted
         with self._writer.reading():
             holdings.load(reader, inner, but)
+            holdings.settle_loaders(reader, but)
             try:
                 holdings.load_files(reader, inner, cuts=self._has_gone_further())
             except Misfit as error:
@@ -191,8 +199,12 @@ class Restorer:
             if reader.record.state == records.ENDED and not self._attempt.is_continuing:
                 with watching.paused():  # Every later run of a block uses this record too.
                     marks.clear_rolled_back(reader.path, reader.member)
+        for each in schedules:
+            each.compare()  # This comes first, since a changed setting hides the record's plan.
         if is_accepted:
             holdings.apply_changed_settings(saved.get("settings", {}))
+        for each in schedules:
+            each.bring_up_to_date()
         self._ddp_state.restore_syncing(saved["wrappers"], is_resized=reader.is_resized)
         self._attempt.history.chain = saved.get("history", "")
         self._attempt.restore_random(reader)
