@@ -83,6 +83,13 @@ def errors(error: pglife.PeerFailedError) -> None:
     assert_type((error.stage, error.ranks, error.traceback), tuple[str, tuple[int, ...], str])
 
 
+def loading(model: torch.nn.Module) -> None:
+    record = pglife.load(Path("runs"), "train", record="progress-4")
+    assert_type(list(record), list[str])
+    model.load_state_dict(record["model"])
+    pglife.load("runs", "train", "progress-4")  # type: ignore[call-arg]
+
+
 def mistakes() -> None:
     on_all("one", name="a")  # type: ignore[arg-type]
     main()  # type: ignore[call-arg]

@@ -31,10 +31,12 @@ def run(
     _require_free(file, overwrites=overwrites)
     found = contents.Contents(folder, stage, record)
     try:
-        values = found.read(names or list(found))
+        values = found.read(names) if names else found.read_all()
     except KeyError as error:
         raise UsageError(error.args[0]) from None
+    left_out = [] if names else [each for each in found if each not in values]
     if not values:
+        found.read(left_out)  # If there are any, this raises the reason why.
         raise UsageError(f"{found.name} holds no result and no object. Give another --record.")
     _require_free(file, overwrites=overwrites)  # The reading may have taken minutes.
     try:
@@ -46,6 +48,8 @@ def run(
         ) from None
     listed = one_line(", ".join(values), 400)
     print(f"Wrote {listed} of {found.name} to {shown_path(file)} ({status.size_of(file.size())}).")
+    if left_out:
+        print(f"It lacks {shown(left_out)}, which refer to objects that the record does not hold.")
     if file.local and (needed := torch.serialization.get_unsafe_globals_in_checkpoint(file.local)):
         print(f"It names {shown(sorted(needed))}, so torch.load needs weights_only=False.")
     return 0

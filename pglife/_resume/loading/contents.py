@@ -51,6 +51,7 @@ class Contents(Mapping[str, Any]):
         self._record = record
         self._values: dict[str, Any] = {}
         self._loading: set[str] = set()
+        self._lacking: set[str] = set()  # the names whose values need objects of the run
         self._sources: dict[str, _Source] = {}
         self._is_open = False
         self._following(lambda: None)
@@ -81,6 +82,21 @@ class Contents(Mapping[str, Any]):
                 raise KeyError(f"{self.name} has no {shown(name)}. It has {shown(list(self))}.")
         return self._following(lambda: {name: self._value_of(name) for name in names})
 
+    def read_all(self) -> dict[str, Any]:
+        """Return every value, except those that refer to something outside the record."""
+
+        def task() -> dict[str, Any]:
+            found = {}
+            for name in self:
+                try:
+                    found[name] = self._value_of(name)
+                except ResumeError:
+                    if name not in self._lacking:
+                        raise
+            return found
+
+        return self._following(task)
+
     def _following(self, task: Callable[[], T]) -> T:
         """Run a task. Until a value has been given out, follow a live job to its newest record."""
         may_follow = self._record is None and not self._values
@@ -89,6 +105,7 @@ class Contents(Mapping[str, Any]):
                 return self._opened(task)
             self._is_open = False
             self._values = {}
+            self._lacking = set()
         try:
             return self._opened(task)
         except Replaced as error:
@@ -150,7 +167,11 @@ class Contents(Mapping[str, Any]):
             except (PglifeError, OSError, MemoryError):
                 raise
             except Lacking as error:
-                why = f"it refers to {error}, which the record does not hold. Load the other names"
+                self._lacking.add(name)
+                why = (
+                    f"it refers to {error}, which the record does not hold. Load another name, or "
+                    "have the stage keep or return a copy of that"
+                )
                 raise _unloadable(name, source, why) from None
             except Exception as error:
                 why = f"{shown(error)}. Load it where the stage's packages are installed"

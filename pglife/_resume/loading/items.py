@@ -40,7 +40,7 @@ class StandIn(torch.nn.Module):
     def __setstate__(self, state: Any) -> None:
         given = vars(self)["given"]
         given.state = state
-        given.is_model = isinstance(state, dict) and _OF_EVERY_MODEL <= state.keys()
+        given.is_model = isinstance(state, dict) and state.keys() >= _OF_EVERY_MODEL
         if given.is_model:
             super().__setstate__({**state, "given": given})
 

@@ -50,7 +50,7 @@ def below(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 
 
 class Simplifier:
-    """Replaces each model in a value by its state dict, and each stand-in by plain data.
+    """Replaces models, optimizers and schedulers by state dicts, and stand-ins by plain data.
 
     ``resolve`` gives the value of one of the run's objects by its path, or raises ``Lacking``.
     """
@@ -68,17 +68,23 @@ class Simplifier:
         return self._done[id(value)][1]
 
     def _simplified(self, value: Any) -> Any:
-        if isinstance(value, type) and issubclass(value, StandIn):
+        if _is_reference(value):
             found = self._resolve(value.path)
             return _view_of(found, value) if value.view else found
         if isinstance(value, StandIn) and not vars(value)["given"].is_model:
             return self._of_instance(vars(value)["given"])
         if isinstance(value, torch.nn.Module):
             return self._of_model(value)
+        if isinstance(value, torch.optim.Optimizer):
+            return self(_state_of_optimizer(value))
+        if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+            return self(value.state_dict())
         if isinstance(value, torch.Tensor):
             return value
         if isinstance(value, dict):
             for key, each in list(value.items()):
+                if _is_reference(key):
+                    raise Lacking(key.path)
                 value[key] = self(each)
         elif isinstance(value, list):
             value[:] = map(self, value)
@@ -119,6 +125,27 @@ class Simplifier:
         for name, child in model.named_children():
             found |= {f"{name}.{key}": each for key, each in self(child).items()}
         return below(found, "")
+
+
+def _is_reference(value: object) -> bool:
+    """Return whether the value stands for one of the run's own objects."""
+    return isinstance(value, type) and issubclass(value, StandIn)
+
+
+def _state_of_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Return an optimizer's state dict. torch numbers only those weights that are tensors."""
+    found = optimizer.state_dict()
+    numbers = {
+        weight.path: number
+        for group, packed in zip(optimizer.param_groups, found["param_groups"], strict=True)
+        for weight, number in zip(group["params"], packed["params"], strict=True)
+        if _is_reference(weight)
+    }
+    found["state"] = {
+        numbers[key.path] if _is_reference(key) else key: each
+        for key, each in found["state"].items()
+    }
+    return found
 
 
 def _has_references(model: Any) -> bool:
