@@ -16,6 +16,7 @@ from pglife._text import duration, one_line, table
 Row = dict[str, Any]  # the facts about one record, as `--json` has them
 
 _MOST_VALUES = 8  # A line shows no more arguments and values than this.
+_ITEM = "the item"  # the name of the input that holds an item of a map
 _STATES = {
     records.FINISHED: "finished",
     records.ENDED: "loop ended",
@@ -87,6 +88,8 @@ def _cells(row: Row, *, is_first: bool) -> tuple[str, ...]:
 def _values_text(row: Row) -> str:
     """Return the arguments and values of a row. If there are too many, those that differ stay."""
     values = row["arguments"] | row["differs"]
+    if row["differs"].get(_ITEM) in row["arguments"].values():
+        del values[_ITEM]  # The map's function has its own name for it.
     names = list(values)
     if len(names) > _MOST_VALUES:
         names.sort(key=lambda name: name not in row["differs"])

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 
 from pglife._errors import UsageError
 from pglife._options.options import Request
@@ -24,10 +25,10 @@ def from_environment() -> Location | None:
 class Folders:
     """The run's folder, this rank's claims, and its notes of the records that it has used."""
 
-    def __init__(self, key: str, default: Location | None) -> None:
+    def __init__(self, key: str, default: Location | None, last_failure: Callable[[], str]) -> None:
         self.default = default  # the `folder` of the world
         self.claims = Claims(key, watching.paused)
-        self.usage = UsageNotes()
+        self.usage = UsageNotes(last_failure)
 
     def of(self, request: Request) -> Location:
         """Return the folder of a request that has ``resume``."""

@@ -23,8 +23,10 @@ from pglife._options.options import Request, WorldOptions
 from pglife._os import handlers
 from pglife._os.signals import in_forked_child
 from pglife._resume.body import Body
+from pglife._resume.disk import usage
 from pglife._resume.history import History
 from pglife._resume.resuming import Resuming
+from pglife._storage.location import Location
 from pglife._text import shown
 from pglife._torch import frames
 from pglife._torch.patching import handling
@@ -87,6 +89,7 @@ class Process:
         self._hand_over: Callable[[], None] | None = None  # set while the last world is protected
         self.worlds = 0  # how many the job's processes have been in
         self.history = History()
+        self._usage_lists: dict[Location, Location] = {}  # the latest in each `resume` folder
         self.assigned: opening.Assignment | None = None
 
     @property
@@ -179,6 +182,7 @@ class Process:
     def close(self, error: BaseException | None) -> None:
         """Leave the open world. This raises if the rank should raise anything but ``error``."""
         if runtime := self.runtime:
+            self._usage_lists |= runtime.folders.usage.lists()
             runtime.leave(runtime.job.stack[0], error)
             # After an error the hook stays, for that error is still on its way to the top.
             if self._reporter and blame.is_success(error) and runtime.pid == os.getpid():
@@ -211,6 +215,7 @@ class Process:
     def _after_fork(self) -> None:
         """Let go of the parent's world. This runs in a forked child."""
         self._opening = threading.RLock()
+        self._usage_lists = {}
         runtime = self.runtime
         if runtime and runtime.pid == os.getppid() and not self._hand_over:
             runtime.disown()
@@ -218,6 +223,8 @@ class Process:
     def close_at_exit(self) -> None:
         """Close the world as the process exits, and see that the exit code is right."""
         runtime = self.runtime
+        if exits.uncaught_error():  # The job may have had more stages to come.
+            usage.note_failure(self._usage_lists.values())
         self._close_what_is_open()
         before_exit()
         reporter = self._reporter  # This is None once the world has closed well.

@@ -119,7 +119,7 @@ class Runtime:
         factory = self.factory_class(job, hardware, disposal, session.store.address, self._follow)
         self.services = Services(job, hardware, factory, disposal, monitoring=self)
         self.stop_signals = StopSignals(job)
-        self.folders = Folders(job.key, settings.folder)
+        self.folders = Folders(job.key, settings.folder, lambda: job.raised_token)
         self._timeline: Timeline | None = None
 
         self._cleanup = contextlib.ExitStack()  # all that is undone as the world closes

@@ -14,7 +14,9 @@ from tests.support.manual import PAGES, snippets
 
 ELSEWHERE = "# ray", "# submitit"  # in tests/slow
 # `test_trainers.py` runs the recipes for trainers, in ranks that have imported their libraries.
-WITH_SNIPPETS = [page for page in PAGES if snippets(page) and page.name != "trainers.md"]
+# `resume/test_records.py` runs those for records, with the commands between them.
+RUN_ELSEWHERE = "trainers.md", "records.md"
+WITH_SNIPPETS = [page for page in PAGES if snippets(page) and page.name not in RUN_ELSEWHERE]
 HANGS = sorted((ROOT / "examples/hangs").glob("*.py"))
 
 

@@ -13,6 +13,7 @@ from pglife._resume.disk.usage import Usage
 from pglife._resume.listing import Home
 from pglife._resume.records import shown_path
 from pglife._storage.location import Location
+from pglife._text import shown
 
 _REMEDY = "Run the job again, which skips what has finished, or use `pglife records drop`."
 
@@ -44,6 +45,11 @@ def run(folder: Location, claims: Claims, *, is_confirmed: bool) -> int:
         print("There is nothing to prune.")
         return 0
     plan.show(folder, everything)
+    if uncalled := _uncalled(everything, plan.doomed):
+        print(
+            f"No record of {shown(uncalled)} will be left. If the newest job was another script, "
+            "or has called sys.exit() before its end, run the whole job first."
+        )
     if not deletion.is_agreed(folder, claims, is_confirmed=is_confirmed):
         return 1
     plan.carry_out()
@@ -81,3 +87,11 @@ def _unused(everything: Sequence[Home], used: Usage) -> list[Home]:
         if not is_nested and (used.has_ended or record.call in calls):
             found.append(home)
     return found
+
+
+def _uncalled(everything: Sequence[Home], doomed: Sequence[Home]) -> list[str]:
+    """Return the names of the stages that would lose all their records."""
+    going = {each.path for each in doomed}
+    stages = {e.path: " / ".join(e.record.key.stage) for e in everything if e.record}
+    staying = {name for path, name in stages.items() if path not in going}
+    return sorted(set(stages.values()) - staying)

@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Callable, Iterable
 
 import attrs
 
@@ -47,7 +48,10 @@ def read(folder: Location) -> Usage | None:
 class UsageNotes:
     """One rank's notes in one world."""
 
-    def __init__(self) -> None:
+    def __init__(self, last_failure: Callable[[], str]) -> None:
+        """``last_failure`` gives the token of the last failure that was raised to the user."""
+        self._last_failure = last_failure
+        self._passed_failure = ""  # the last one after which the job has gone on to another call
         self._nonce = os.urandom(6).hex()
         self._name = ""
         self._homes: dict[Location, set[str]] = {}
@@ -57,6 +61,7 @@ class UsageNotes:
 
         ``run`` tells the job from others, and is the same in all its worlds.
         """
+        self._passed_failure = self._last_failure()
         if folder in self._homes:
             return
         job = digest_of(run)[:12]
@@ -75,7 +80,23 @@ class UsageNotes:
 
     def write(self, *, has_ended: bool) -> None:
         """Write the list for each folder, as the world closes."""
-        for folder, homes in self._homes.items():
-            data = to_json({"homes": sorted(homes), "has_ended": has_ended})
+        # A script may catch a stage's error, and then give up.
+        has_ended = has_ended and self._last_failure() == self._passed_failure
+        for folder, file in self.lists().items():
+            data = to_json({"homes": sorted(self._homes[folder]), "has_ended": has_ended})
             with contextlib.suppress(OSError):
-                (folder / BOOKKEEPING / f"{self._name}.json").write(data)
+                file.write(data)
+
+    def lists(self) -> dict[Location, Location]:
+        """Return, for each folder, the file that ``write`` writes."""
+        return {folder: folder / BOOKKEEPING / f"{self._name}.json" for folder in self._homes}
+
+
+def note_failure(lists: Iterable[Location]) -> None:
+    """Correct the lists of worlds that had closed well, since their job has failed after all."""
+    for file in lists:
+        with contextlib.suppress(OSError, ValueError):
+            found = json.loads(file.read())
+            if found["has_ended"]:
+                file.remove()  # Some mounts of buckets cannot overwrite a file.
+                file.write(to_json({**found, "has_ended": False}))
