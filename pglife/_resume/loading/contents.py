@@ -127,7 +127,7 @@ class Contents(Mapping[str, Any]):
         chosen = self._choose()
         self.name = chosen[-1].name
         self._changes: dict[Entries, Mapping[Any, Any]] = {}
-        sources = {}
+        sources: dict[str, _Source] = {}
         for each in chosen:
             entries = Entries(each.path, each.readable())
             sources |= _variables_in(entries) | _objects_in(entries)

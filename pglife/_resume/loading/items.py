@@ -42,7 +42,7 @@ class StandIn(torch.nn.Module):
         given.state = state
         given.is_model = isinstance(state, dict) and state.keys() >= _OF_EVERY_MODEL
         if given.is_model:
-            super().__setstate__({**state, "given": given})
+            super().__setstate__({**state, "given": given})  # type: ignore[no-untyped-call]
 
     def __setitem__(self, key: object, value: object) -> None:
         vars(self)["given"].entries[key] = value
