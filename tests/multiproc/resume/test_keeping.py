@@ -107,7 +107,7 @@ def test_only_the_newest_progress_stays(jobs):
         def after(index):
             pglife.current()._scope.record_store.await_record()
             dist.barrier()
-            most.append(len(list(Path("run").glob("train-*/*"))))
+            most.append(len(list(Path("run").glob("count-*/*"))))
 
         count("run", after, range(8), save_every=1e-6)
         return most
