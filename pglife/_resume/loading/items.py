@@ -40,9 +40,9 @@ class StandIn(torch.nn.Module):
     def __setstate__(self, state: Any) -> None:
         given = vars(self)["given"]
         given.state = state
-        given.is_model = isinstance(state, dict) and _OF_EVERY_MODEL <= state.keys()
+        given.is_model = isinstance(state, dict) and state.keys() >= _OF_EVERY_MODEL
         if given.is_model:
-            super().__setstate__({**state, "given": given})
+            super().__setstate__({**state, "given": given})  # type: ignore[no-untyped-call]
 
     def __setitem__(self, key: object, value: object) -> None:
         vars(self)["given"].entries[key] = value
