@@ -3,7 +3,8 @@
     python -m tests.chaos --stages 4000 --faults 2000
 
 A job is a series of rounds. Each round is a tree of stages with one fault or none, and a job can
-end with a kill or a Ctrl-C. Every rank draws the same plan, and so knows what should happen.
+end with a kill or a Ctrl-C. Every rank draws the same plan, and so knows what should happen. Each
+fault must leave one report on disk. One job in six runs on emulated GPUs, where that is possible.
 """
 
 import argparse
@@ -26,15 +27,22 @@ import torch
 import torch.distributed as dist
 
 import pglife
-from tests.support import oddities, waits
+from pglife._history import jobs as history
+from pglife._history import reports
+from pglife._storage.local import LocalLocation
+from tests.emulator import build, environment
+from tests.support import oddities, timings, waits
+from tests.support.accelerators import Accelerator
 from tests.support.jobs import Jobs, Zygote
 from tests.support.training import total
 
 ROUNDS = 12
 # Those that are quick to set up, in any stage.
 WAITS = (*waits.CALLS, "backward", "full_tensor", "fsdp_forward", "fsdp_backward", "zero_step")
+ON_ANY_DEVICE = "sum", "ddp", "lockstep", "barrier", "group", "map", "transfer"
 OPERATIONS = {
-    **dict.fromkeys(("sum", "ddp", "ring", "lockstep", "barrier", "group"), 40),
+    **dict.fromkeys(ON_ANY_DEVICE, 40),
+    "ring": 40,
     **dict.fromkeys(WAITS, 5),
     **dict.fromkeys(oddities.HEALTHY, 2),
 }
@@ -96,7 +104,7 @@ def draw_tree(draws, ranks, name, depth=2, retried=False):
     return node
 
 
-def draw_round(draws, size, name):
+def draw_round(draws, size, name, on_gpus):
     tree = draw_tree(draws, list(range(size)), name)
     (kind,) = draws.choices(list(FAULTS), list(FAULTS.values()))
     node = draws.choice(list(tree.walk()))
@@ -104,17 +112,28 @@ def draw_round(draws, size, name):
     ranks = node.outer if kind == "wrong stage" else node.parts[index]
     if kind not in ("none", "stop") and len(ranks) == 1:
         kind = "raise"
+    if on_gpus and kind in oddities.MISTAKES:  # Those are written for the CPU.
+        kind = "skip"
     step, delay = draws.randint(0, len(node.bodies[index])), draws.uniform(0, 0.03)
     rank = ranks[-1] if kind == "skip" or kind in oddities.MISTAKES else draws.choice(ranks)
-    return tree, Fault(kind, rank, node, step, delay, draws.choice(WAITS))
+    return tree, Fault(kind, rank, node, step, delay, "barrier" if on_gpus else draws.choice(WAITS))
 
 
 def operate(operation, s):
-    if operation == "sum":
+    if s.device.type != "cpu" and operation not in ON_ANY_DEVICE:
+        operation = "sum"
+    if operation == "map":
+        assert pglife.map(lambda item: item * total(), range(3)) == [0, 1, 2]
+    elif operation == "transfer" and s.size > 1:
+        with pglife.split("transfer", {"from": [0], "to": range(1, s.size)}) as pair:
+            state = {"weight": torch.full([2], float(s.rank), device=s.device)}
+            pair.transfer(state, source="from")
+            assert state["weight"].tolist() == [0, 0]
+    elif operation == "sum":
         assert total(2**s.job_rank) == sum(2**rank for rank in s.ranks)
     elif operation == "ddp":
         net = s.ddp(torch.nn.Linear(1, 1))
-        net(torch.tensor([[float(s.rank)]])).sum().backward()
+        net(torch.tensor([[float(s.rank)]], device=s.device)).sum().backward()
         assert abs(net.module.weight.grad.item() - (s.size - 1) / 2) < 1e-5
     elif operation == "ring" and s.size > 1:
         value = torch.zeros(1)
@@ -217,16 +236,16 @@ def check_round(tree, fault, me, entered, is_strict):
         assert len(error.ranks) <= 1 + is_a_tie, context
 
 
-def plan(seed):
+def plan(seed, on_gpus):
     draws = random.Random(seed)
     size, ending = draws.randint(2, 4), draws.choice([None, "KILL", "INT", "INT"])
     count = draws.randint(0, 2) if ending else ROUNDS
-    rounds = [draw_round(draws, size, str(number)) for number in range(count)]
+    rounds = [draw_round(draws, size, str(number), on_gpus) for number in range(count)]
     return draws, size, rounds, ending, draws.randrange(size)
 
 
-def program(seed):
-    draws, size, rounds, ending, victim = plan(seed)
+def program(seed, on_gpus):
+    draws, size, rounds, ending, victim = plan(seed, on_gpus)
     me, entered, delay = int(os.environ["RANK"]), set(), draws.uniform(0, 0.1)
     warnings.filterwarnings("ignore", ".* is deprecated")
     with pglife.world(strict=(is_strict := seed % 3 == 0)):
@@ -249,12 +268,32 @@ def program(seed):
         return entered, finished, error
 
 
-def run_job(jobs, seed):
-    """Returns how many stages and faults it had."""
-    _, size, rounds, ending, victim = plan(seed)
+def check_reports(folder, rounds, ending, victim):
+    """Each fault has left one report, in their order, which blames the right rank."""
+    (job,) = history.all_in(LocalLocation(str(folder)))
+    paths = Path(job.path).glob("failure-*")
+    found = [reports.read(LocalLocation(str(each))) for each in paths]
+    assert all(each and each.stacks for each in found), found
+    found.sort(key=lambda each: each.time)
+    faults = [fault for _, fault in rounds if fault.kind not in ("none", "stop")]
+    causes = "\n".join(each.cause for each in found)
+    # A second Ctrl-C, or one that strikes as the world closes, also ends the rank by itself.
+    assert len(found) - len(faults) in {None: [0], "KILL": [1], "INT": [1, 2]}[ending], causes
+    for fault, report in zip(faults, found, strict=False):
+        is_a_tie = (fault.kind, fault.wait) == ("skip", "full_tensor")
+        assert fault.rank in report.ranks or is_a_tie, f"{fault.kind}\n{causes}"
+    assert all(each.ranks == [victim] for each in found[len(faults) :]), causes
+    assert job.state == ("failed" if ending else "finished"), job
+
+
+def run_job(jobs, seed, start=None):
+    """Returns how many stages and faults it had. With `start`, it runs on an accelerator."""
+    on_gpus = start is not None
+    _, size, rounds, ending, victim = plan(seed, on_gpus)
     from tests import chaos  # so that the ranks import it too, rather than __main__
 
-    job = jobs.start(functools.partial(chaos.program, seed), size, tidy=not ending)
+    program = functools.partial(chaos.program, seed, on_gpus)
+    job = (start or jobs.start)(program, size, tidy=not ending, PGLIFE_FOLDER="run")
     codes = job.wait()
     if ending:
         assert codes[victim] == {"KILL": -9, "INT": -2}[ending], f"{codes}\n{job.output}"
@@ -271,22 +310,40 @@ def run_job(jobs, seed):
         # gloo itself logs a monitored barrier that is aborted.
         lines = (each for each in job.output.splitlines() if "monitoredBarrier" not in each)
         assert all("starting attempt" in line for line in lines), job.output
+    check_reports(jobs.folder / "run", rounds, ending, victim)
     tally = collections.Counter(fault.kind for _, fault in rounds if fault.kind != "none")
     return tally + collections.Counter({"stages": len(set().union(*entered)), ending: bool(ending)})
 
 
+def run_on_the_emulator(jobs, seed):
+    way = environment.chosen_way()
+    accelerator = Accelerator(jobs, "nccl", way)
+    accelerator.emulator_folder.mkdir()
+    jobs.variables.update(environment.file_variables(accelerator.emulator_folder))
+    jobs.variables.update(environment.loader_variables() | environment.guesses(way))
+    jobs.variables["CUDA_MODULE_LOADING"] = "LAZY"
+    tally = run_job(jobs, seed, accelerator.start)
+    assert not (complaints := accelerator.take_complaints()), complaints
+    return tally
+
+
 def soak(seeds, enough):
     zygote, tally = Zygote("tests.chaos"), collections.Counter()
+    emulated = None
+    if not build.obstacle():
+        emulated = Zygote("tests.emulator.preload", variables=environment.loader_variables())
     for seed in seeds:
         if enough(tally):
             break
         try:
-            with tempfile.TemporaryDirectory() as folder, Jobs(zygote, Path(folder)) as jobs:
-                tally += run_job(jobs, seed)
+            own, run = (emulated, run_on_the_emulator) if seed % 6 == 5 else (None, None)
+            with tempfile.TemporaryDirectory() as home, Jobs(own or zygote, Path(home)) as jobs:
+                tally += run(jobs, seed) if own else run_job(jobs, seed)
         except AssertionError as error:
             print(f"seed {seed} FAILED: {error}", flush=True)
             tally["failed"] += 1
-    zygote.close()
+    for each in filter(None, [zygote, emulated]):
+        each.close()
     return tally
 
 
@@ -296,6 +353,7 @@ def main():
         parser.add_argument(f"--{name}", type=int, default=default)
     chosen = parser.parse_args()
     os.environ["RES_OPTIONS"] = "attempts:0"
+    timings.assign(timings.PATIENT)
 
     def enough(tally):
         faults = tally.total() - tally["stages"] - tally["failed"]

@@ -96,6 +96,7 @@ def hidden_gpus(request):
 
 @pytest.fixture(autouse=True)
 def quick_timings(request):
+    timings.assign(timings.PATIENT)
     is_multiproc = "multiproc" in request.node.nodeid.split("/")
     is_quick = is_multiproc and not request.node.get_closest_marker("real_timings")
     with timings.quickened() if is_quick else contextlib.nullcontext():

@@ -250,6 +250,8 @@ class _Pass(Iterator[T]):
         source.arrive()
         try:
             if pacing.step(job, loop, source):
+                loop.index = self._count.steps
+                loop.is_kept = isinstance(source, _KeptSource)
                 self._count.steps += 1
                 return cast(T, source.give())
         except Stopped:

@@ -24,7 +24,6 @@ from pglife._api.world import world
 from pglife._cli import checks
 from pglife._cli.checks import Flag, RankFacts
 from pglife._cli.style import paint
-from pglife._version import version
 from pglife._core import keys
 from pglife._core.barrier import Barrier, decision_in, sign
 from pglife._core.ports import StoreLost
@@ -40,6 +39,7 @@ from pglife._rendezvous.rendezvous import Session
 from pglife._rendezvous.values import Variables
 from pglife._text import duration, name_ranks, one_line, printable, shown, table, to_json
 from pglife._torch import backends
+from pglife._version import version
 from pglife._world import opening
 from pglife._world.runtime import job_of
 

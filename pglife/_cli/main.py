@@ -8,11 +8,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pglife._version import version
 from pglife._errors import PglifeError
 from pglife._rendezvous.values import clean, parse_duration
 from pglife._run import command
 from pglife._text import shown
+from pglife._version import version
 
 
 def _duration(text: str) -> float:
@@ -74,10 +74,13 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     text = "run a command, and protect the torch.distributed scripts that it starts"
-    usage = "pglife run COMMAND [ARGUMENT ...]"
-    commands.add_parser("run", help=text, description=text, usage=usage)
+    usage = "pglife run [--folder FOLDER] COMMAND [ARGUMENT ...]"
+    run = commands.add_parser("run", help=text, description=text, usage=usage)
+    run.add_argument(
+        "--folder", help="a path or URL for the job's history (default: PGLIFE_FOLDER)"
+    )
 
-    text = "show what each rank of a running job is doing, or the records in a folder"
+    text = "show what each rank of a running job is doing, or a folder's records and past jobs"
     status = commands.add_parser("status", help=text, description=text, parents=[common])
     status.add_argument(
         "address",

@@ -1,7 +1,7 @@
 """``pglife status``, which shows what each rank of a running job is doing.
 
 ``inquiry.py`` asks the job, and this module turns the findings into text or JSON. Given a folder,
-the command lists its records instead (``folder.py``).
+the command lists its records (``folder.py``) and its jobs (``past_jobs.py``) instead.
 """
 
 import collections
@@ -13,15 +13,16 @@ from typing import Any
 
 import attrs
 
-from pglife._cli import folder, inquiry
+from pglife._cli import folder, inquiry, past_jobs
 from pglife._cli.inquiry import Findings
 from pglife._cli.style import counted, on_terminal, paint
 from pglife._diagnostics import delays, pace
 from pglife._diagnostics.rank_snapshot import Snapshot
 from pglife._diagnostics.rows import activity, fold
 from pglife._errors import UsageError
+from pglife._history import jobs as history
 from pglife._rendezvous.roster import Member
-from pglife._resume import listing
+from pglife._resume import listing, records
 from pglife._storage.location import Location
 from pglife._text import duration, name_ranks, one_line, printable, shown, table
 from pglife._timing import timing
@@ -36,7 +37,7 @@ def run(address: str | None, *, watch: bool, stacks: bool, as_json: bool) -> int
 
     def report() -> str:
         if path:
-            return json.dumps(folder.as_data(path)) if as_json else folder.as_text(path)
+            return _of_folder(path, as_json=as_json)
         jobs = [inquiry.job_at(address)] if address is not None else inquiry.local_jobs()
         if as_json:
             return json.dumps({"jobs": [as_data(job, stacks) for job in jobs]})
@@ -58,6 +59,17 @@ def run(address: str | None, *, watch: bool, stacks: bool, as_json: bool) -> int
         except UsageError:
             break  # The job has ended.
     return 0
+
+
+def _of_folder(path: Location, *, as_json: bool) -> str:
+    """Describe the records in a folder, and the jobs that have used it."""
+    try:
+        found = history.all_in(path)
+    except OSError as error:
+        raise records.unusable(path, error) from None
+    if as_json:
+        return json.dumps(folder.as_data(path) | past_jobs.as_data(found))
+    return "\n".join([folder.as_text(path), *past_jobs.as_lines(found)])
 
 
 def _folder_at(text: str | None) -> Location | None:

@@ -41,6 +41,7 @@ class Loop:
         self._stop: tuple[int, int, str] | None = None
         self.steps = 0  # This counts meetings, of which a step with votes takes two.
         self.index = -1  # This is the step that the user's code is in, as a report gives it.
+        self.is_kept = False  # With `keep`, that index goes on from an earlier run's.
         self.left = False  # The user has dropped the loop's iterator.
         self.has_run_out = False  # Some member has voted that it has no more items.
         self.stopped_by: tuple[int, str] | None = None  # the rank that has stopped it, and why

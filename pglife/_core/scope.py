@@ -102,6 +102,7 @@ class OpenLoop(Protocol):
     left: bool
     steps: int
     index: int
+    is_kept: bool
     stop_key: str
 
     def stop(self, why: str) -> None: ...

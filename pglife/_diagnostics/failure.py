@@ -26,7 +26,9 @@ from pglife._text import (
 # Exceptions take no weak references, so the cause is an attribute of the exception. It is text, so
 # that a pickled exception needs nothing of pglife.
 _TAG = "_pglife_cause"
-CRASHED = "It crashed"  # how the line begins that says where a lost rank has crashed
+# A lost rank's report has one of these if that is known to be why it has ended.
+CRASHED = "It crashed"
+OUT_OF_MEMORY = "Its cgroup has counted an out-of-memory kill since the job began."
 _ERRORS: dict[str, type[StageError]] = {
     "raised": PeerFailedError,
     "lost": _errors.PeerLostError,

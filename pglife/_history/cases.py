@@ -42,12 +42,9 @@ class Case:
 class Cases:
     """The latest failures that this rank has learnt of. Any thread may use this."""
 
-    def __init__(
-        self, job: Job, counts: collections.Counter[str], kept_step: Callable[[], list[int]]
-    ) -> None:
+    def __init__(self, job: Job, counts: collections.Counter[str]) -> None:
         self._job = job
         self._counts = counts
-        self._kept_step = kept_step
         self._by_token: dict[str, Case] = {}
 
     def known(self, failure: Failure) -> Case | None:
@@ -80,11 +77,11 @@ class Cases:
 
     def _position(self) -> Position:
         scopes = self._job.scopes
-        kept = self._kept_step()
-        steps = [loop.index for scope in scopes for loop in list(scope.loops) if loop.index >= 0]
+        loops = [loop for scope in scopes for loop in list(scope.loops) if loop.index >= 0]
+        is_kept = any(each.is_kept for each in loops)
         lanes = (lane for scope in scopes[-1:] for lane in groups_of(scope).lanes)
         operations = sum(max(lane.launches, lane.sequence()) for lane in lanes)
-        return Position(step=kept or steps, is_kept=bool(kept), operations=operations)
+        return Position(step=[e.index for e in loops], is_kept=is_kept, operations=operations)
 
     def _recorders(self) -> Recorders:
         """Return what dumps each recorder. It holds no backend, so it keeps none from its end."""

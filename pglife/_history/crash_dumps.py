@@ -1,4 +1,4 @@
-"""Has faulthandler write a crash's stacks to a file of pglife's, for as long as nobody else uses it.
+"""Has faulthandler write a crash's stacks to a file of pglife's, while nobody else uses it.
 
 A process has only one such file. So a script that has enabled faulthandler keeps it, one that
 enables it later takes it over, and a library's own handler for a crash is never displaced.

@@ -26,7 +26,9 @@ def private() -> Location:
 
 def jobs_in(folder: Location) -> list[Location]:
     """Return the folder of each job that has used this one, the oldest first."""
-    return [folder / JOBS / name for name in sorted(filter(_JOB.fullmatch, (folder / JOBS).names()))]
+    return [
+        folder / JOBS / name for name in sorted(filter(_JOB.fullmatch, (folder / JOBS).names()))
+    ]
 
 
 def replace(file: Location, data: bytes) -> None:

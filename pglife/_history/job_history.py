@@ -8,57 +8,39 @@ through the store.
 import contextlib
 import functools
 import os
-import platform
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import attrs
-import torch
-
-from pglife._core.comparing import digest_of
 from pglife._core.job import Historian, Job
 from pglife._core.scope import Scope, Success
 from pglife._diagnostics import places, report
 from pglife._diagnostics.failure import Failure
-from pglife._errors import UsageError, is_from_a_handler, signal_name
-from pglife._history import events, evidence, job_folder, jobs, last_words, reports
+from pglife._errors import UsageError, signal_name
+from pglife._history import events, job_folder, jobs, last_words, reports
 from pglife._history.cases import Case, Cases
 from pglife._history.clerk import Clerk
 from pglife._history.journal import Journal
 from pglife._history.last_words import OwnLastWords
-from pglife._history.reports import Position, Report
 from pglife._history.worker import Worker
 from pglife._os import processes, stacks
 from pglife._rendezvous.directory import directory_of
 from pglife._storage.location import Location
 from pglife._text import duration, one_line, pack_ranks, shown, without_credentials
 from pglife._timing import timing
-from pglife._torch.group_set import groups_of
-from pglife._version import version
 
 
 class JobHistory(Historian):
     """Notes this rank's events and failures, from ``begin`` until ``close``."""
 
-    def __init__(
-        self,
-        job: Job,
-        name: str,
-        world: int,
-        folder: Location | None,
-        kept_step: Callable[[], list[int]],
-    ) -> None:
-        """``name`` is the job's, and ``world`` counts the worlds in it.
-
-        ``kept_step`` gives the position of the running ``keep`` loop, or nothing.
-        """
+    def __init__(self, job: Job, name: str, world: int, folder: Location | None) -> None:
+        """``name`` is the job's, and ``world`` counts the worlds in it."""
         self._job = job
         self._name = name
         self._world = world
         self._counts = events.counts_of(name)
-        self._cases = Cases(job, self._counts, kept_step)
+        self._cases = Cases(job, self._counts)
         self._has_noted_stop = False
         self._has_ended = False
         self._is_closed = False

@@ -166,7 +166,9 @@ def _seconds_lost(found: Sequence[Event], last_sign: str) -> float | None:
     if not (saves or stages):
         return None
     # The time that it takes to skip a stage is no work.
-    ends = [e["time"] for e in found if e["event"] == events.STAGE_END and e["outcome"] == "skipped"]
+    ends = [
+        e["time"] for e in found if e["event"] == events.STAGE_END and e["outcome"] == "skipped"
+    ]
     since = max([*saves, *ends, *(each["time"] for each in stages[:1])])
     return max(0.0, events.seconds_of(last_sign) - events.seconds_of(since))
 

@@ -70,7 +70,7 @@ class Journal:
                 self._private.local.rmdir()
 
     def _flush(self) -> None:
-        self.writing(lambda _: self._file and self._file.write(self._lines))
+        self.writing(lambda _: self._file.write(self._lines) if self._file else None)
 
     def writing(self, write: Callable[[Location], object]) -> None:
         """Call ``write`` with the job's folder, and if that fails, with the private one."""

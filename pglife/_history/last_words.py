@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 
 from pglife._diagnostics import places
-from pglife._diagnostics.failure import CRASHED
+from pglife._diagnostics.failure import CRASHED, OUT_OF_MEMORY
 from pglife._history.crash_dumps import CrashDumps
 from pglife._os import memory_kills, processes
 from pglife._storage.location import Location
@@ -64,7 +64,7 @@ class LastWords:
         count = memory_kills.count_in(self.memory_counter)
         if count is not None and self.memory_kills is not None:
             if count > self.memory_kills and killer in (0, signal.SIGKILL):
-                lines.append("Its cgroup has counted an out-of-memory kill since the job began.")
+                lines.append(OUT_OF_MEMORY)
             elif killer == signal.SIGKILL:
                 lines.append("Its cgroup has counted no out-of-memory kill.")
         return "\n".join(lines)
@@ -75,7 +75,7 @@ def read(job: Location, rank: int) -> LastWords | None:
     try:
         data = (job / f"rank-{rank}.last").read()
         fields: dict[str, Any] = json.loads(data[:_HEADER])
-        return LastWords(**fields | {"dump": data[_HEADER:].decode(errors="replace")})
+        return attrs.evolve(LastWords(**fields), dump=data[_HEADER:].decode(errors="replace"))
     except (OSError, ValueError, TypeError):
         return None
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from pglife._diagnostics.failure import CRASHED, Failure, short_name
+from pglife._diagnostics.failure import CRASHED, OUT_OF_MEMORY, Failure, short_name
 from pglife._errors import UsageError
 from pglife._history import events
 from pglife._storage.location import Location
@@ -129,7 +129,8 @@ def _fingerprint(failure: Failure, position: Position) -> str:
     It leaves out the ranks, the hosts and the message, which may differ for the same mistake.
     """
     lines = re.findall(r'File "([^"]*)", line (\d+)', failure.traceback)
-    lines = lines or sorted(set(re.findall(r"(\S+\.py):(\d+)", failure.report)))
+    if failure.kind != "lost" or CRASHED in failure.report:  # A kill strikes at any line.
+        lines = lines or sorted(set(re.findall(r"(\S+\.py):(\d+)", failure.report)))
     where = position.step or position.operations
     text = json.dumps([failure.kind, failure.stage, failure.types[:1], lines, where])
     return hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -141,18 +142,21 @@ def _restart(failure: Failure, position: Position, *, is_repeated: bool) -> tupl
         return NO, "since the script uses pglife wrongly"
     if failure.kind == "mismatch":
         return NO, "since the ranks do different things"
-    if failure.kind == "lost" and not (is_repeated and CRASHED in failure.report):
-        return YES, "since a process or a host was lost"
+    is_lost = failure.kind == "lost"
+    may_be_the_code = not is_lost or CRASHED in failure.report or _is_memory(failure)
     # A script with checkpoints of its own may leak memory for as many steps in each run, and yet
     # get further each time.
     may_have_moved = not position.is_kept and position.operations and _is_memory(failure)
-    if is_repeated and not may_have_moved:
+    if is_repeated and may_be_the_code and not may_have_moved:
         return NO, "since the job before failed in the same way at the same step"
+    if is_lost:
+        return YES, "since a process or a host was lost"
     return UNKNOWN, "since the cause may be in the code or in a machine"
 
 
 def _is_memory(failure: Failure) -> bool:
-    return any(short_name(each).endswith("MemoryError") for each in failure.types)
+    has_raised = any(short_name(each).endswith("MemoryError") for each in failure.types)
+    return has_raised or OUT_OF_MEMORY in failure.report
 
 
 def folded(stacks: Mapping[int, str]) -> list[dict[str, str]]:

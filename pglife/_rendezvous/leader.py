@@ -16,7 +16,7 @@ from pglife._rendezvous import network, postings, summaries
 from pglife._rendezvous.addresses import agreed_port
 from pglife._rendezvous.directory import Summary
 from pglife._rendezvous.rendezvous import NotYet, Rendezvous, Session
-from pglife._rendezvous.roster import name_of_job, Invitation
+from pglife._rendezvous.roster import Invitation, name_of_job
 from pglife._store import clients
 from pglife._store.client import Store
 from pglife._store.connection import Address

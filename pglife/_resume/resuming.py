@@ -635,12 +635,3 @@ def resuming_of(scope: Scope) -> Resuming | None:
 def commits_of(scope: Scope) -> list[life.Commit]:
     """Return what the core has to commit at the scope's exit for the sake of its records."""
     return [found] if (found := resuming_of(scope)) else []
-
-
-def kept_step(job: Job) -> list[int]:
-    """Return the step of the innermost ``keep`` loop that is running, and of its inner loop."""
-    for scope in reversed(job.scopes):
-        keeper = (resuming := resuming_of(scope)) and resuming.keeper
-        if keeper and scope.keeps:
-            return [each for each in keeper.position if each >= 0]
-    return []

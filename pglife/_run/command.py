@@ -6,10 +6,13 @@ loads the ``sitecustomize.py`` there.
 
 import errno
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Sequence
 
+from pglife._errors import UsageError
+from pglife._storage.parsing import location_of
 from pglife._text import shown
 
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
@@ -17,6 +20,10 @@ _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 
 def run(command: Sequence[str]) -> int:
     """Become the command. If that cannot start, return the exit code that a shell would give."""
+    try:
+        variables, command = _options(command)
+    except UsageError as error:
+        return _refuse(2, str(error))
     if command[:1] == ["--"]:
         command = command[1:]
     if not command:
@@ -34,12 +41,30 @@ def run(command: Sequence[str]) -> int:
         os.execvpe(
             command[0],
             list(command),
-            {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)},
+            {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(search_path)},
         )
     except (OSError, ValueError) as error:
         if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.ENOTDIR):
             return _refuse(126, f"cannot run {shown(program)}: {error.strerror}.")
         return _refuse(127, f"{shown(program)} was not found. {_remedy(program)}")
+
+
+def _options(words: Sequence[str]) -> tuple[dict[str, str], Sequence[str]]:
+    """Return the variables that the options before the command stand for, and the other words."""
+    option, equals, value = words[0].partition("=") if words else ("", "", "")
+    if option != "--folder":
+        return {}, words
+    if not equals:
+        value = "".join(words[1:2])
+    rest = words[1 if equals else 2 :]
+    folder = location_of(value, option).anchored()
+    is_a_program = not equals and shutil.which(value) and not os.path.isdir(value)
+    if value.startswith("-") or is_a_program or (folder.local and folder.local.is_file()):
+        raise UsageError(
+            f"--folder={shown(value)} is no folder. Give one before the command, as in: pglife run "
+            "--folder runs/7 torchrun --nproc-per-node=8 x.py"
+        )
+    return {"PGLIFE_FOLDER": folder.address}, rest
 
 
 def _names_its_interpreter(path: str) -> bool:

@@ -42,7 +42,6 @@ from pglife._os.threads import is_main_thread
 from pglife._rendezvous import job_notes
 from pglife._rendezvous.rendezvous import Session
 from pglife._resume.folders import Folders
-from pglife._resume.resuming import kept_step
 from pglife._store.connection import show_address
 from pglife._text import one_line, shown
 from pglife._timing import timing
@@ -124,11 +123,7 @@ class Runtime:
         self.folders = Folders(job.key, settings.folder, lambda: job.raised_token)
         self._timeline: Timeline | None = None
         self.history = JobHistory(
-            job,
-            session.invitation.name,
-            self.services.ordinal,
-            settings.folder,
-            functools.partial(kept_step, job),
+            job, session.invitation.name, self.services.ordinal, settings.folder
         )
         job.history = self.history
 

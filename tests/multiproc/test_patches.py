@@ -43,7 +43,7 @@ def test_the_manual_has_the_table():
 
 def test_the_manual_has_every_thread_and_every_file_that_calls_c():
     starts = re.compile(
-        r'\b(?:\w*Thread|ThreadCall|in_background|on_a_thread|threads.start)[(,] ?"([\w-]+)"'
+        r'\b(?:\w*Thread|ThreadCall|Worker|in_background|on_a_thread|threads.start)[(,] ?"([\w-]+)"'
     )
     threads = {name for path in SOURCES for name in starts.findall(path.read_text())}
     in_c = [p for p in SOURCES if re.search(r"^import ctypes", p.read_text(), re.MULTILINE)]

@@ -4,7 +4,7 @@ import contextlib
 
 import attrs
 
-from pglife._timing import Timing, timing
+from pglife._timing import timing
 
 # These only say how soon pglife looks. Its patience with a peer or a store stays as it is, and so
 # does the time between a proof's rounds, since the ranks of several tests share few cores.
@@ -21,6 +21,10 @@ PACES = (
 SCALE = 0.4
 
 
+# On a busy machine, a write that only waits for its turn must not be taken for one that hangs.
+PATIENT = {"history_task": 30.0}
+
+
 def assign(values):
     for name, seconds in values.items():
         setattr(timing, name, seconds)
@@ -28,7 +32,7 @@ def assign(values):
 
 @contextlib.contextmanager
 def quickened():
-    real = attrs.asdict(Timing())
+    real = attrs.asdict(timing)
     assign({name: real[name] * SCALE for name in PACES})
     try:
         yield

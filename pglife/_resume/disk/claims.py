@@ -172,7 +172,9 @@ class Claims:
     def _own_claim(self, folder: Location) -> Claim:
         host = re.sub(r"[^A-Za-z0-9.-]", "_", socket.gethostname())[:64]
         start = processes.start_of(self._pid) or ""
-        return Claim(self._job, digest_of(str(folder))[:12], processes.system_id(), self._pid, start, host)
+        return Claim(
+            self._job, digest_of(str(folder))[:12], processes.system_id(), self._pid, start, host
+        )
 
     def _claim(self, folder: Location, own: Claim) -> None:
         (folder / BOOKKEEPING).make()
