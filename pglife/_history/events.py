@@ -58,6 +58,11 @@ def logger() -> logging.Logger:
     return found
 
 
+def has_handlers(found: logging.Logger) -> bool:
+    """Return whether anyone wants the events. pytest adds handlers to such a logger unasked."""
+    return any(not type(each).__module__.startswith("_pytest.") for each in found.handlers)
+
+
 def log(event: Event) -> None:
     """Give an event to the handlers, as the attribute ``event`` of a log record."""
     level = _LEVELS.get(event["event"], logging.INFO)

@@ -101,7 +101,7 @@ class JobHistory(Historian):
             **fields,
         }
         self._counts[kind] += 1
-        if self._logger.handlers:
+        if events.has_handlers(self._logger):
             self._alerts.put(functools.partial(events.log, {"job": self._name, **event}))
         self._writer.put(functools.partial(self._journal.add, event, self._counts[kind]))
 
