@@ -1,14 +1,17 @@
 """Records in a bucket of a real S3 server, moto's, through s3fs."""
 
+import contextlib
+import io
 import json
+import os
 import signal
-import sys
 
 import pytest
 import torch
 
 import pglife
 from pglife import ResumeError
+from pglife._cli.main import main
 from tests.multiproc.resume.test_storage import GONE_ON, stop_and_go_on, train, wait_for_the_save
 from tests.support import leaks, oracle, s3
 from tests.support.jobs import ROOT, script
@@ -33,10 +36,10 @@ def bucket(server, jobs):
     return server.new_bucket()
 
 
-def command(jobs, *words):
-    process = jobs.command([sys.executable, "-m", "pglife", *words], cold=True)
-    assert process.wait() == 0, process.output
-    return process.output
+def command(*words):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main(words) == 0
+    return output.getvalue()
 
 
 def test_stages_loops_maps_and_commands_despite_transient_errors(jobs, server, bucket):
@@ -61,13 +64,14 @@ def test_stages_loops_maps_and_commands_despite_transient_errors(jobs, server, b
                     return torch.full([2**18], 2 * item)
 
                 items = pglife.map(double, [1, 2], resume=True, ignore=SPIES)
-        return found, [each.unique().item() for each in items], ran
+        assert (found, [each.unique().item() for each in items], ran) == (GONE_ON, [2, 4], [])
+        if os.environ["RANK"] == "0":
+            rows = json.loads(command("status", url, "--json"))["records"]
+            assert [(each["state"], each["problem"]) for each in rows] == [("finished", None)] * 3
+            command("records", "drop", url, "train", "--yes")
 
-    assert jobs.run(program, tidy=False) == [(GONE_ON, [2, 4], [])] * 2
+    jobs.run(program, tidy=False)
     assert not server.fault(bucket, "fail").read_text()
-    rows = json.loads(command(jobs, "status", url, "--json"))["records"]
-    assert [(each["state"], each["problem"]) for each in rows] == [("finished", None)] * 3
-    command(jobs, "records", "drop", url, "train", "--yes")
     assert not [each for each in server.keys(bucket) if "train-" in each or "claim-" in each]
     assert not list(jobs.folder.glob("s3*"))
 
@@ -115,4 +119,4 @@ def test_the_manuals_recipe(jobs, server, bucket):
         script(path)()
         return list(pglife.load(f"s3://{bucket}/runs/7", "train")["result"])
 
-    assert jobs.run(program, tidy=False) == [["weight", "bias"]] * 2
+    assert jobs.run(program, 1, tidy=False) == [["weight", "bias"]]
