@@ -110,7 +110,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     # What follows `run` is the user's command, whose options argparse must not see.
     if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
         return command.run(words[1:])
-    arguments = _parser().parse_args(words)
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(words)
+    # argparse takes no more names once it has come to an option.
+    if hasattr(arguments, "names") and not any(each.startswith("-") for each in rest):
+        arguments.names += rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     as_json = getattr(arguments, "json", False)
     try:
         if arguments.command == "run":

@@ -76,6 +76,7 @@ class Attempt:
         self.is_accepted = False  # whether the user has accepted the chosen record
         self.folder_of: Candidate | None = None  # the record whose `Stage.folder` the body gets
         self.has_given_folder = False
+        self._has_copied = False
         self._continued: Candidate | None = None  # the accepted record that this attempt continues
         self._drawn_earlier: set[str] = set()  # the generators that the record's run drew from
 
@@ -99,10 +100,12 @@ class Attempt:
         self.home = self.finding.fresh_home
         self._given = list(given)
         history = self.history
-        self.is_retry = self.finding.identity in history.attempted
-        history.count(self.finding.call, self.finding.count)
+        # This tells the call from an equal one in another folder too.
+        self.call = f"{self.finding.identity} {self.folder}"
+        self.is_retry = self.call in history.attempted
+        history.count(self.finding.call, self.finding.count, self.folder)
         if history.may_retry:
-            history.attempted.add(self.finding.identity)
+            history.attempted.add(self.call)
         history.chain = self.finding.chain
 
     def candidates(self, *states: str) -> list[Candidate]:
@@ -264,7 +267,9 @@ class Attempt:
         chosen = self._choose(dict(zip(candidates, json.loads(objections), strict=True)), logs=True)
         earlier = self.folder_of
         if chosen and chosen.uses_folder:
-            self.folder_of = chosen
+            # A body that is already using the folder itself cannot be given a copy.
+            is_in_use = self.has_given_folder and self._holder_of(earlier) == chosen.folder
+            self.folder_of = attrs.evolve(chosen, is_copied=False) if is_in_use else chosen
         elif not chosen and earlier and earlier.state != records.STARTED:
             self.folder_of = None
         if self.has_given_folder and self._holder_of(earlier) != self._holder_of(self.folder_of):
@@ -294,7 +299,17 @@ class Attempt:
         return None
 
     def _holder_of(self, candidate: Candidate | None) -> str:
-        return candidate.folder if candidate else self.finding.fresh_home
+        return (
+            candidate.folder if candidate and not candidate.is_copied else self.finding.fresh_home
+        )
+
+    def copy_folder(self) -> None:
+        """On the first member, copy the ``Stage.folder`` of finished work that is continued."""
+        source = self.folder_of
+        if source and source.is_copied and self.membership.member == 0 and not self._has_copied:
+            self._has_copied = True
+            with watching.paused():
+                own_folder.copy(self.folder / source.folder / homes.FILES, self.own_folder)
 
     @property
     def own_folder(self) -> Location:
@@ -332,6 +347,9 @@ class Attempt:
         with watching.paused():
             if candidate.accepted_in:
                 self.saved = self._amended(now)
+                self.copy_folder()
+                source = self.folder / candidate.folder / homes.FILES
+                self.saved = files.in_a_copy(self.saved, source, self.own_folder)
             elif takes_new_inputs and not amendments.has_amended(reader.path, own):
                 self.saved = self._amended(now)
                 amendments.amend(reader.path, own, self.saved)
@@ -342,7 +360,7 @@ class Attempt:
 
     def _take_home(self, candidate: Candidate) -> None:
         """Make the candidate this call's, and choose the home for new records."""
-        self.history.use(candidate.home)
+        self.history.use(self.folder / candidate.home)
         if candidate.accepted_in:
             self._continued = candidate
             return
@@ -379,7 +397,7 @@ class Attempt:
         continued, self._continued = self._continued, None
         if continued and self.membership.member == 0:
             marked = self.folder / continued.home / continued.accepted_in
-            if marked.name == records.STARTED:
+            if marked.name == records.STARTED and not continued.is_copied:
                 homes.delete(marked)  # Its files are no longer those of its inputs.
             else:
                 amendments.withdraw_accept(marked)
@@ -451,7 +469,7 @@ class Attempt:
 
     def roll_back(self) -> Rollback | None:
         """On a retry, put the objects back as they were when the loop first began."""
-        rollback = self.history.rollbacks.get(self.finding.identity)
+        rollback = self.history.rollbacks.get(self.call)
         lost = rollback.apply() if rollback else ()
         if lost:
             raise ResumeError(

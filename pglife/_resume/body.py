@@ -20,7 +20,7 @@ from pglife._resume.inputs.kinds import Ignored, Input, Inputs
 from pglife._resume.inputs.seeds import Seeds
 from pglife._resume.inventory import Inventory, shown_value
 from pglife._resume.loop import outputs
-from pglife._resume.reach import writes
+from pglife._resume.reach import reseeding, writes
 from pglife._resume.reach.attributes import namespace_in
 from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.ownership import Ownership, package_of
@@ -64,13 +64,15 @@ class Body:
         self.has_version = has_version
         self._job_rank = job_rank
         self.ownership = Ownership(package_of(self._module()))
-        self.seeds = self._seeds()
+        self.seeds = attrs.evolve(self._seeds(), reseeded=tuple(sorted(self._reseeded())))
         self.files = Files(counts_code=not has_version)
         inventory = self.new_inventory()
         with self.contents.unchanging():
             self.inputs = self._fill(inventory) | _modes()
             self.digests = self._digests() if is_first else key_digests.Digests({}, True)
         inventory.close()
+        has_weights = any(e.kind in (kinds.WEIGHTS, kinds.SHARD) for e in self.inputs.values())
+        self.seeds = attrs.evolve(self.seeds, has_weights=has_weights)
         self._stop_sampling_if_unsafe(inventory)
         self._inventory = inventory
         self._flush()
@@ -120,6 +122,10 @@ class Body:
 
     def _seeds(self) -> Seeds:
         return Seeds.now()
+
+    def _reseeded(self) -> frozenset[str]:
+        """Return the random generators that the body seeds before it does anything else."""
+        raise NotImplementedError
 
     def arguments(self) -> dict[str, object]:
         return {}
@@ -209,6 +215,10 @@ class BlockBody(Body):
     def _module(self) -> object:
         return self._name
 
+    def _reseeded(self) -> frozenset[str]:
+        assert self._frame
+        return reseeding.seeded_first(self._frame.f_code, self._frame.f_globals, self._offset)
+
     def _fill(self, inventory: Inventory) -> Inputs:
         frame, self._frame = self._frame, None
         assert frame
@@ -244,6 +254,12 @@ class Invocation(Body):
     def _own_code(self) -> list[types.CodeType]:
         function = getattr(self.function.func, "__func__", self.function.func)
         return [function.__code__] if type(function) is types.FunctionType else []
+
+    def _reseeded(self) -> frozenset[str]:
+        function = getattr(self.function.func, "__func__", self.function.func)
+        if type(function) is not types.FunctionType:
+            return frozenset()
+        return reseeding.seeded_first(function.__code__, function.__globals__)
 
     def _seeds(self) -> Seeds:
         return self._shared.seeds if self._shared else Seeds.now()

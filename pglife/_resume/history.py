@@ -12,6 +12,7 @@ from typing import Any
 
 from pglife._resume.catalogue import Catalogue
 from pglife._resume.state import Rollback
+from pglife._storage.location import Location
 
 _LATEST = 64  # A record notes what this many earlier stages gave.
 _ABSENT = object()
@@ -32,10 +33,10 @@ class History:
         self.attempted: set[str] = set()  # the calls that have begun and may be retried
         self.rollbacks: dict[str, Rollback] = {}
         self._retrying = 0
-        self._counts: dict[str, int] = {}
+        self._counts: dict[tuple[str, Location | None], int] = {}
         self._latest: dict[str, tuple[int, str]] = {}
         self.given: dict[tuple[str, str], bool] = {}  # the set of all stages and their tokens
-        self.used: dict[str, bool] = {}  # the set of homes that this run's calls have taken
+        self.used: dict[Location, bool] = {}  # the set of homes that this run's calls have taken
         self._journal: list[tuple[dict[Any, Any], object, object]] = []
 
     def _set(self, table: dict[Any, Any], key: object, value: object) -> None:
@@ -54,15 +55,15 @@ class History:
             else:
                 table[key] = value
 
-    def count_of(self, call: str) -> int:
-        """Return how many calls with this digest the run has made."""
-        return self._counts.get(call, 0)
+    def count_of(self, call: str, folder: Location | None = None) -> int:
+        """Return how many calls with this digest the run has made in the folder."""
+        return self._counts.get((call, folder), 0)
 
-    def count(self, call: str, number: int) -> None:
+    def count(self, call: str, number: int, folder: Location | None = None) -> None:
         """Note a call that had ``number`` equal calls before it."""
-        self._set(self._counts, call, number + 1)
+        self._set(self._counts, (call, folder), number + 1)
 
-    def use(self, home: str) -> None:
+    def use(self, home: Location) -> None:
         """Note that this home belongs to a call, so that no later call takes its records."""
         self._set(self.used, home, True)
 

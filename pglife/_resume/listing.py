@@ -159,6 +159,8 @@ def of_stage(folder: Location, stage: str) -> list[Home]:
     if not found:
         names = {" / ".join(each.record.key.stage) for each in homes_in(folder) if each.record}
         known = f"Its stages are {shown(sorted(names))}." if names else "Give a `resume` folder."
+        if re.search(r"-[0-9a-f]{6,32}(/|$)", stage):
+            known += " Give a record's name as --record, after its stage."
         raise UsageError(f"{shown_path(folder)} has no record of a stage {shown(stage)}. {known}")
     return found
 

@@ -6,8 +6,10 @@ later run compares them at its entry. Each member does that alone, since only so
 """
 
 import contextlib
+import functools
 import os
 import pickle
+import shutil
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -111,6 +113,21 @@ class StartNote:
         if inputs != self._noted:
             amendments.amend(self._path, self._member, inputs)
             self._noted = inputs
+
+
+def copy(source: Location, target: Location) -> None:
+    """Copy a stage's files, so that the work which continues them leaves them as they are."""
+    if source.local and source.is_folder():
+        shutil.copytree(source.path, target.path, symlinks=True, dirs_exist_ok=True)
+    elif source.local is None:
+        for name in source.walk():
+            source.retrying(functools.partial(_copy_file, source / name, target / name))
+
+
+def _copy_file(source: Location, target: Location) -> None:
+    target.parent.make()
+    with source.reading() as reading, target.writing() as writing:
+        shutil.copyfileobj(reading, writing, 2**25)
 
 
 def refuse_as_path(folder: Location, written: str) -> None:

@@ -42,6 +42,7 @@ from pglife._resume.inputs import files, watching
 from pglife._resume.loop.interface import KeepOptions
 from pglife._resume.loop.keeper import Keeper
 from pglife._resume.records import Key, digest_of
+from pglife._resume.values import stamps
 from pglife._storage.location import Location
 from pglife._text import shown
 from pglife._torch.checkpoints import saves
@@ -126,6 +127,8 @@ class Resuming:
             shares=request.share,
         )
         if groups.rank >= 0:
+            stamps.run_folders.append(f"{self._folder}/")
+            groups.undo.callback(stamps.run_folders.pop)
             with watching.paused():
                 self._body.take_inventory(
                     request.ignore,
@@ -133,6 +136,7 @@ class Resuming:
                     has_version=request.version is not None,
                     is_first=groups.rank == 0,
                 )
+            self._body.inputs |= files.place_of_records(self._folder)
         return json.dumps([self._history.chain, self._history.latest()])
 
     def merge(self, histories: dict[int, str], /) -> str:
@@ -193,7 +197,7 @@ class Resuming:
                 attempt.use(chosen, self._body.inputs if is_member else {})
             else:
                 self._prepare_to_run()
-        self._history.use(attempt.home)
+        self._history.use(self._folder / attempt.home)
         self._note_usage()
         self._savepoint = self._history.savepoint()
         return bool(chosen)
@@ -205,6 +209,7 @@ class Resuming:
             return
         with watching.paused():
             self._claims.try_saving(self._folder)
+        attempt.copy_folder()
         has_own = any(each.is_own for each in attempt.finding.candidates)
         if attempt.of_loop:
             attempt.verify(attempt.of_loop[0])
@@ -214,7 +219,9 @@ class Resuming:
     def _note_usage(self) -> None:
         """Note the homes that this call has taken, for ``records prune`` and for ``Stage``."""
         attempt = self.attempt
-        used = [attempt.used.folder, attempt.used.home] if attempt.used else []
+        used = []
+        if attempt.used and not attempt.used.is_copied:
+            used = [attempt.used.folder, attempt.used.home]
         for home in attempt.home, attempt.own_folder.parent.name, *used:
             self._usage.add(self._folder / home)
         self.groups.folder = attempt.own_folder.address
@@ -532,7 +539,7 @@ class Resuming:
         """Note the stage's success for later calls of this run."""
         attempt = self.attempt
         history = self._history
-        history.rollbacks.pop(self.identity, None)
+        history.rollbacks.pop(attempt.call, None)
         if is_recorded:
             # A run that skips this stage never makes the calls inside it, so they must not count.
             history.rewind(self._savepoint)

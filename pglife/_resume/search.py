@@ -47,6 +47,7 @@ class Candidate:
     # The call may then continue from this candidate, and writes its own records to a new home.
     accepted_in: str = ""
     is_for_others: bool = False  # whether it was accepted for another call of a sweep
+    is_copied: bool = False  # whether it had ended, so that the call gets a copy of its files
 
 
 @attrs.frozen
@@ -88,13 +89,13 @@ class Search:
         This also deletes the drafts that earlier runs have left in the call's homes.
         """
         call = digest_of(self._key)
-        count = self._history.count_of(call)
+        count = self._history.count_of(call, self._folder)
         own = self._generations(call, count)
         own += self._taken_over(digest_of(call, count), own)
         old = self._of_format_1(chain)
         if not own and old and (path := homes.newest(self._folder / old)):
             own.append(path)
-        own = [each for each in own if each.parent.name not in self._history.used][:_MOST_OWN]
+        own = [each for each in own if each.parent not in self._history.used][:_MOST_OWN]
         known = {each.parent for each in own}
         siblings = (each for each in self._siblings(count) if each not in known)
         others = filter(None, map(_newest_of_use, itertools.islice(siblings, _MOST_SIBLINGS)))
@@ -170,7 +171,7 @@ class Search:
             return len(self._key.differences(entry.key)), entry.call != digest_of(call, count)
 
         for entry in sorted(self._family(), key=distance):
-            if entry.path.parent.name in self._history.used:
+            if entry.path.parent in self._history.used:
                 continue
             is_offered = entry.is_accepted and marks.is_meant_for(entry.path, self._traits)
             if is_offered or self._may_be_same(entry):
@@ -186,7 +187,8 @@ class Search:
         else:
             yield found
             if source := _source_in(path.parent, is_own):
-                yield attrs.evolve(source, accepted_in=path.name)
+                is_copied = not found.is_unfinished
+                yield attrs.evolve(source, accepted_in=path.name, is_copied=is_copied)
 
     def _may_be_same(self, entry: Entry) -> bool:
         """Return whether the entry may have the same inputs, despite other digests of arguments.
@@ -214,7 +216,7 @@ class Search:
                 return [], False
             catalogue.explained = key.slug
         entries = itertools.chain(*catalogue.families(self._folder, key.slug).values())
-        unused = (each for each in entries if each.path.parent.name not in self._history.used)
+        unused = (each for each in entries if each.path.parent not in self._history.used)
         found = []
         for entry in itertools.islice(unused, _MOST_EXPLAINED):
             is_same = entry.key.position == key.position

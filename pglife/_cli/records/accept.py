@@ -92,7 +92,7 @@ def _outcome_of(home: Home) -> str:
             "it kept, and runs the steps that have been added. A loop that was left by `break` "
             "gets none. The code after the loop runs again, and these records stay."
         )
-    return "The next call that has other inputs runs with the files in this stage.folder."
+    return "The next call that has other inputs runs with a copy of this stage.folder."
 
 
 class _Sweep:

@@ -89,7 +89,7 @@ def _explain_rollback(left: Listed, chosen: list[Listed]) -> None:
     else:
         print(f"The weights in {left.name} are not finite, so a run prefers an earlier record.")
     written = {
-        noted["shown"]
+        homes.as_own_file(noted["shown"])
         for each in chosen
         for rows in (each.record.inputs.values() if each.record else ())
         for _, noted in rows

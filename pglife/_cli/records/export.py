@@ -28,6 +28,11 @@ def run(
 ) -> int:
     """Write one name's value as it is, or a dict of several, and return the exit code."""
     file = _file_at(output)
+    if file.name.lower().endswith((".safetensors", ".onnx", ".gguf", ".npz", ".json")):
+        raise UsageError(
+            f"{shown_path(file)} is named like a file of another format, and this writes one for "
+            "torch.load. Give --output a name that ends in .pt."
+        )
     _require_free(file, overwrites=overwrites)
     found = contents.Contents(folder, stage, record)
     try:
@@ -47,7 +52,7 @@ def run(
             f"cannot write {shown_path(file)}: {cause}. Give --output another place."
         ) from None
     listed = one_line(", ".join(values), 400)
-    print(f"Wrote {listed} of {found.name} to {shown_path(file)} ({status.size_of(file.size())}).")
+    print(f"Wrote {listed} of {found.title} to {shown_path(file)} ({status.size_of(file.size())}).")
     if left_out:
         print(f"It lacks {shown(left_out)}, which refer to objects that the record does not hold.")
     if file.local and (needed := torch.serialization.get_unsafe_globals_in_checkpoint(file.local)):

@@ -113,6 +113,11 @@ def is_among_files(path: str, folder: str) -> bool:
     return path.startswith(folder) and bool(_HOME.fullmatch(home)) and name == FILES
 
 
+def as_own_file(path: str) -> str:
+    """Return a path as a message shows it, which holds also if the run's folder has moved."""
+    return re.sub(rf"^.*/{_HOME.pattern}/{FILES}/", "<stage.folder>/", path)
+
+
 def is_unfinished(path: Location, record: Record) -> bool:
     """Return whether a record is of work that has yet to end."""
     if record.state == records.STARTED:

@@ -21,11 +21,13 @@ from typing import Any
 
 import attrs
 
+from pglife._resume.disk import homes
 from pglife._resume.inputs import file_sets, filenames, kinds, logs, sampling, traces, watching
 from pglife._resume.inputs.file_sets import Group
 from pglife._resume.inputs.kinds import Input, Inputs
 from pglife._resume.inputs.sampling import MISSING
 from pglife._resume.reach.paths import ANYTHING, Access, Lead
+from pglife._storage.location import Location
 from pglife._text import shown
 
 _OUTPUT = re.compile(
@@ -34,6 +36,7 @@ _OUTPUT = re.compile(
     re.IGNORECASE,
 )
 _LIKE_A_FILE = re.compile(r"[\w./-]*\w\.[A-Za-z]\w{0,11}")
+_HOMES = "/*/files"  # After a run's folder, this stands for each `Stage.folder` in it.
 _DEEP = "/"  # A listed folder's path ends so if its subfolders count too.
 # These are values of `Input.method`, which says how a later run reads the input again. Beside them
 # there are those of `file_sets.py` and `logs.py`, and a number for a file of which so many bytes
@@ -544,6 +547,16 @@ def as_they_are(saved: Inputs, now: Inputs) -> Inputs:
     return found
 
 
+def in_a_copy(saved: Inputs, folder: Location, copy: Location) -> Inputs:
+    """Return the inputs with the files in a copy of this folder, in place of the folder's own."""
+    moved = {name_of(folder.path): name_of(copy.path)}
+    found = {}
+    for name, each in saved.items():
+        path = moved_path(each.shown, moved) if each.kind in kinds.FILES else each.shown
+        found[name.replace(each.shown, path, 1)] = attrs.evolve(each, shown=path)
+    return found
+
+
 def with_writes_as_they_are(saved: Inputs) -> Inputs:
     """Return the inputs with the present digests of the files that were written.
 
@@ -573,8 +586,16 @@ def named_in(result: object) -> dict[str, Named]:
     return found
 
 
+def place_of_records(folder: Location) -> Inputs:
+    """Return the inputs by which each ``Stage.folder`` follows a run's folder that has moved."""
+    if folder.local is None:
+        return {}
+    paths = {"the run's folder": name_of(folder.path), "the run's whole path": folder.path}
+    return {name: Input(kinds.STAMP, "", path + _HOMES) for name, path in paths.items()}
+
+
 def moves(saved: Inputs, now: Inputs) -> dict[str, str]:
-    """Return this run's path for each path that holds the time of the record's run."""
+    """Return this run's path for each path that says when or where the record's run was."""
     pairs = (
         (e.shown, now[name].shown)
         for name, e in saved.items()
@@ -586,7 +607,13 @@ def moves(saved: Inputs, now: Inputs) -> dict[str, str]:
 def moved_path(path: str, moved: Mapping[str, str]) -> str:
     """Return where a path from the record's run is in this run, given the ``moves``."""
     for then, now in moved.items():
-        if path == then or path.startswith(then + "/"):
+        if then.endswith(_HOMES):
+            root = then.removesuffix(_HOMES) + "/"
+            whole = os.path.abspath(path) if os.path.isabs(root) else path
+            if homes.is_among_files(whole, root):
+                found = name_of(os.path.join(now.removesuffix(_HOMES), whole.removeprefix(root)))
+                return found + _DEEP if path.endswith(_DEEP) else found
+        elif path == then or path.startswith(then + "/"):
             return now + path.removeprefix(then)
     return path
 

@@ -24,6 +24,7 @@ from pglife._torch import tensors
 
 _NAMES = {"python": "Python's", "numpy": "NumPy's", "torch": "torch's"}
 _UNSEEDED = "not set"
+_OWN = "set by the stage"
 _LARGEST_CHOSEN = 2**40  # torch draws its own seed from 64 bits.
 
 
@@ -43,6 +44,8 @@ class Seeds:
 
     torch_seed: int | None  # None unless the user has chosen it
     states: dict[str, str]  # a digest for each generator that the user has seeded
+    reseeded: tuple[str, ...] = ()  # the generators that the stage begins by seeding
+    has_weights: bool = True  # whether the stage is given weights, which the seed may have made
 
     @classmethod
     def now(cls) -> "Seeds":
@@ -62,6 +65,9 @@ class Seeds:
         """Return the inputs for torch's seed, and for each generator that was ``drawn`` from."""
         seed = _UNSEEDED if self.torch_seed is None else str(self.torch_seed)
         found = {_name(e): Input(kinds.RANDOM, self.states.get(e, _UNSEEDED)) for e in drawn}
+        found |= {_name(each): Input(kinds.RANDOM, _OWN) for each in self.reseeded}
+        if "torch" in self.reseeded and not self.has_weights:
+            return {"torch's seed": Input(kinds.SEED, _OWN), **found}
         return {"torch's seed": Input(kinds.SEED, seed, seed), **found}
 
     def unseeded(self, state: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import attrs
 
 from pglife._errors import PglifeError, ResumeError, UsageError
 from pglife._resume import finished, listing, records, state
+from pglife._resume.inputs import files
 from pglife._resume.listing import Listed
 from pglife._resume.loading import items, plain
 from pglife._resume.loading.entries import Entries, Replaced
@@ -126,6 +127,10 @@ class Contents(Mapping[str, Any]):
         """Choose the record, and find its names. A finished one adds to those of its loop."""
         chosen = self._choose()
         self.name = chosen[-1].name
+        record = chosen[-1].readable()
+        arguments = ", ".join(f"{name}={each}" for name, each in record.arguments.items())
+        self.title = one_line(f"{self.name} ({arguments})", 400) if arguments else self.name
+        self._moved = files.moves(record.inputs_of(0), files.place_of_records(self._folder))
         self._changes: dict[Entries, Mapping[Any, Any]] = {}
         sources: dict[str, _Source] = {}
         for each in chosen:
@@ -163,7 +168,7 @@ class Contents(Mapping[str, Any]):
             source = self._sources[name]
             self._loading.add(name)
             try:
-                self._values[name] = self._load(name, source)
+                self._values[name] = files.move_texts(self._load(name, source), self._moved)
             except (PglifeError, OSError, MemoryError):
                 raise
             except Lacking as error:

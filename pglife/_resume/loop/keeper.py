@@ -95,9 +95,7 @@ class Keeper:
         rollback = attempt.roll_back()
         if self._history.may_retry and not rollback:
             objects = attempt.body.inventory.objects
-            self._history.rollbacks[attempt.finding.identity] = state.Rollback(
-                objects, attempt.start
-            )
+            self._history.rollbacks[attempt.call] = state.Rollback(objects, attempt.start)
         self._holdings = Holdings(attempt.body, self._options.named, iterable, sites, self._devices)
         self._ddp_state = DDPState(self._writer, self._holdings)
         cursor = self._holdings.cursor(iterable)

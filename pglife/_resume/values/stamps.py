@@ -13,6 +13,7 @@ import time
 from typing import Any
 
 from pglife._os.processes import read_stat
+from pglife._resume.disk import homes
 
 # The launcher, or the first rank, may have named a folder a little before this process began.
 _EARLIER = 120.0
@@ -24,6 +25,8 @@ _SECONDS = re.compile(r"(?<!\d)\d{10}(?!\d)")
 _TEMPORARY = re.compile(r"(?<=/)tmp[a-z0-9_]{8}(?![^/.])")
 _JOB_NUMBERS = "SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID"
 _SHORTEST_NAME = 5  # A shorter host name or job number may stand in any text by chance.
+
+run_folders: list[str] = []  # that of each open stage with `resume`, with a slash at its end
 
 
 @functools.cache
@@ -64,9 +67,14 @@ def is_clock_reading(value: Any) -> bool:
 
 
 def without_stamps(text: str) -> str:
-    """Replace this run's date and time, its host, its job's number and its temporary folders."""
+    """Replace this run's date and time, its host, its job's number and its temporary folders.
+
+    In the path of a ``Stage.folder``, also replace the run's folder, which may be moved or copied.
+    """
     if not 5 <= len(text) <= 4096:
         return text
+    if run_folders and homes.is_among_files(text, run_folders[-1]):
+        text = "<run>/" + text.removeprefix(run_folders[-1])
     text = _DATE_AND_TIME.sub(_without_date, text)
     text = _WITHOUT_YEAR.sub(_without_date, text)
     text = _SECONDS.sub(lambda m: "<time>" if is_clock_reading(int(m[0])) else m[0], text)

@@ -199,9 +199,9 @@ def test_a_trainer_goes_on_with_the_files_of_the_accepted_record(oracle):
     accept(oracle)
     found = oracle.run(source % 5)
     assert (found.results, found.work) == (["5"], 3), found
-    # The files belong to the longer call now, and outlast the record beside which they lie.
-    found = oracle.run(source % 2)
-    assert (found.results, found.work) == (["2"], 2), found
-    first = records_in(run := str(oracle.folder / "run"))[0]
+    # The longer call has had a copy, so each keeps its own files.
+    assert oracle.run(source % 2).work == 0
+    first, second = records_in(run := str(oracle.folder / "run"))
+    assert pathlib.Path(first["folder"], "checkpoint").read_text() == "2"
     assert main(["records", "drop", run, "train", "--record", first["name"], "--yes"]) == 0
-    assert pathlib.Path(first["folder"], "checkpoint").read_text() == "5"
+    assert pathlib.Path(second["folder"], "checkpoint").read_text() == "5"

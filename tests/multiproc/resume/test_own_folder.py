@@ -1,6 +1,7 @@
 """The run's folder, and `Stage.folder`: no run goes on from the files of other inputs."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -178,3 +179,83 @@ def test_a_url_never_becomes_a_local_folder(jobs):
     (error,) = jobs.run(program, 1)
     assert "some code has taken it for a local path" in str(error)
     assert not list(jobs.folder.glob("memory*"))
+
+
+PATHS = """
+    @pglife.stage("train", resume="%s")
+    def train(epochs):
+        stage = pglife.current()
+        out, weight = stage.folder, torch.zeros(1)
+        for epoch in stage.lockstep(range(epochs), keep=True):
+            weight += 1
+            if epoch == 0:
+                torch.save(weight, f"{out}/first.pt")
+            with open(f"{out}/metrics.csv", "a") as file:
+                file.write(str(epoch))
+            work()
+        torch.save(weight, f"{out}/last.pt")
+        return out
+
+    @pglife.stage("evaluate", resume="%s")
+    def evaluate(out):
+        work()
+        weights = [torch.load(f"{out}/{name}.pt").item() for name in ("first", "last")]
+        return *weights, open(f"{out}/metrics.csv").read()
+
+    out = train(%d)
+    RESULT = os.path.relpath(out).partition("/")[0], *evaluate(out)
+"""
+
+
+def test_the_files_go_with_a_folder_that_is_copied_or_moved(oracle):
+    def run(folder, **options):
+        found = oracle.run(PATHS % (folder, folder, 3), **options)
+        return found.error or (found.results, found.work)
+
+    assert run("run", stop_after=1) == "Stopped"
+    shutil.copytree(oracle.folder / "run", oracle.folder / "copy")
+    assert run("copy") == ([["copy", 1, 3, "012"]], 3)
+    assert [each.read_text() for each in oracle.folder.glob("run/*/files/*.csv")] == ["0"]
+    shutil.rmtree(oracle.folder / "run")
+    (oracle.folder / "copy").rename(oracle.folder / "moved")
+    assert run("moved") == ([["moved", 1, 3, "012"]], 0)
+    assert pglife.load(oracle.folder / "moved", "train")["result"].startswith(
+        str(oracle.folder / "moved")
+    )
+
+
+def test_a_longer_training_leaves_the_files_of_the_shorter_one(oracle):
+    def run(epochs):
+        found = oracle.run(PATHS % ("run", "run", epochs))
+        return found.error or (found.results, found.work)
+
+    run(2)
+    assert main(["records", "accept", str(oracle.folder / "run"), "train"]) == 0
+    assert run(4) == ([["run", 1, 4, "0123"]], 3)
+    assert run(2) == ([["run", 1, 2, "01"]], 0)
+    run(4)
+    assert main(["records", "prune", str(oracle.folder / "run"), "--yes"]) == 0
+    assert len(list(oracle.folder.glob("run/*/files"))) == 1
+    assert run(4) == ([["run", 1, 4, "0123"]], 0)
+
+
+SWEEP = """
+    def trial(rate):
+        stage = pglife.current()
+        torch.manual_seed(0)
+        file = pathlib.Path(stage.folder, "step")
+        for step in stage.lockstep(range(int(file.read_text()) if file.exists() else 0, 3)):
+            file.write_text(str(step + 1))
+            work()
+        return rate * torch.rand(1).item()
+
+    RESULT = [pglife.stage("trial", resume=folder)(trial)(rate) for folder, rate in %s][-1]
+"""
+
+
+@pytest.mark.parametrize("first", [("run", 2), ("other", 1)])
+def test_a_trial_that_seeds_itself_goes_on_wherever_it_stands_in_a_sweep(oracle, first):
+    assert oracle.run(SWEEP % [("run", 1)], stop_after=2).error == "Stopped"
+    found = oracle.run(SWEEP % [first, ("run", 1)])
+    assert (found.error, found.work) == (oracle.run(SWEEP % [("run", 1)]).error, 3 + 1), found
+    assert oracle.run(SWEEP % [("run", 1), first]).work == 0
