@@ -71,6 +71,8 @@ class Timing:
     longest_slow_rank_gap: float = 300.0
     # A timeline omits shorter waits, or a lockstep loop would add an event for every step.
     shortest_traced_wait: float = 0.001
+    # A timeline is brought up to date this often, for a job that a signal kills.
+    trace_flush: float = 0.5
     # A map's tally is drawn this often on a terminal.
     progress_drawn: float = 0.5
     # A map's tally is written this often to a log.
@@ -193,6 +195,10 @@ class Timing:
 
     # After this, a call on another thread may be waiting for a lock that this thread holds.
     held_lock: float = 1.0
+    # A stuck rank gets this long to say where it is, before an unhandled SIGTERM kills it.
+    last_word: float = 2.0
+    # Python gets at least this long to take its modules apart, before that counts as a hang.
+    interpreter_exit: float = 30.0
     # A DataLoader's worker gets this long to say where it is.
     loader_answer: float = 0.3
     # The process of an `async_save` gets this long to die.

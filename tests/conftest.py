@@ -111,6 +111,7 @@ def no_leaks(request, hidden_gpus):
         leaks.require_none(before, ("processes", "variables"))
         started = leaks.census()["threads"] - before["threads"]
         lasting = "pglife-reaper", "pglife-abort", "pglife-warm-up"
+        lasting += "pglife-trap", "pglife-warning", "pglife-advice"  # These are the world's.
         assert all(each.name in lasting for each in started), started
     else:
         leaks.require_none(before)

@@ -142,6 +142,16 @@ def warner(job: str, space: str) -> str:
     return f"{job}/warner{space.removeprefix(job)}"
 
 
+def idle_warner(job: str) -> str:
+    """Name the key that one idle rank claims, in order to ask whether all the others are too."""
+    return f"{job}/idle-warner"
+
+
+def relayed_warning(job: str, rank: int) -> str:
+    """Name the key in which a rank whose output is hidden leaves a warning for ``rank`` to log."""
+    return f"{job}/relayed-warning/{rank}"
+
+
 def trace(job: str) -> str:
     """Name the key to which the ranks on other hosts append their events for the timeline."""
     return f"{job}/trace"
@@ -238,6 +248,7 @@ def step(space: str, series: str, number: int | str) -> str:
     - ``transfer-CALL`` serves ``Stage.transfer``, among the ranks of its parts.
     - A lane's ``first`` precedes a call that makes a communicator.
     - A lane's ``call`` and a scope's ``replica-GROUP`` are the comparisons of ``strict``.
+    - A scope's ``drift-GROUP`` holds the samples of a DDP model that are compared without it.
     """
     return f"{space}/{series}/{number}"
 

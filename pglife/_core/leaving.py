@@ -35,7 +35,8 @@ def await_all(job: Job, scope: Scope, votes: Collection[str]) -> voting.Votes:
 
 def vote(job: Job, scope: Scope, votes: Collection[str]) -> None:
     """Wait until every rank has finished. The last one writes success as the verdict."""
-    barrier = Barrier(keys.barrier(scope.key, "exit"), scope.plan.ranks, SUCCESS + b"%d" % job.rank)
+    last = job.rank if scope.plan.members else -1
+    barrier = Barrier(keys.barrier(scope.key, "exit"), scope.plan.ranks, SUCCESS + b"%d" % last)
     job.learn(scope, _finish(job, scope, barrier, votes))
     if scope.failure:
         job.check()

@@ -347,7 +347,9 @@ def _log_end(job: Job, scope: Scope) -> None:
             outcome = f"was {'skipped in' if scope.is_skipped else 'stopped after'} {seconds}"
         elif isinstance(verdict, Success):
             slowest = scope.slow[0] if scope.slow else verdict.last
-            outcome = f"finished in {seconds}; rank {slowest} was the slowest"
+            outcome = f"finished in {seconds}"
+            if slowest >= 0:
+                outcome += f"; rank {slowest} was the slowest"
         logger.info("pglife: stage %s %s", shown(plan.name), outcome)
     job.listener.ended(scope)
 

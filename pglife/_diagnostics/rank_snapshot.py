@@ -109,6 +109,7 @@ class Snapshot:
 
     # Why it may be slow.
     pace: Pace | None = None
+    is_dormant: bool = False  # True if it and its children have long done next to nothing
     condition: str = ""  # such as "sleeping"
     neighbours: Mapping[str, str] = attrs.field(factory=dict)  # the state of each rank on its host
 

@@ -20,6 +20,7 @@ from pglife._core.life import stuck_too_long
 from pglife._core.scope import Phase, Scope
 from pglife._diagnostics import failure, places
 from pglife._errors import StageError, signal_name
+from pglife._monitor.alerts import Alerts
 from pglife._monitor.glance import Glance, Stillness
 from pglife._monitor.guard import Guard
 from pglife._monitor.last_resort import LastResort
@@ -52,8 +53,10 @@ class Liveness:
         release: Release,
         last_resort: LastResort,
         on_failure: Callable[[failure.Failure], None],
+        alerts: Alerts,
     ) -> None:
         self._job = job
+        self._alerts = alerts
         self._sampler = sampler
         self._stops = stops
         self._release = release
@@ -124,6 +127,7 @@ class Liveness:
         signals = self.wakeup.read()
         self.launcher.heard.update(signals)
         self._stops.hear(signals)
+        self._alerts.hear(signals)
         self.sigterm.look(signals)  # This comes first, since a peer that obeys it is no loss.
         self._release.threads.hear(signals)
         losses = [*self._unreported, *self.lifelines.losses(ready)]

@@ -17,6 +17,8 @@ from pglife._core.scope import Scope
 from pglife._diagnostics import failure, places
 from pglife._diagnostics.rank_snapshot import Activity, Detail, OpenStage, Snapshot
 from pglife._monitor import activity, companions, condition, evidence, needs
+from pglife._monitor.ddp_advice import DdpAdvice
+from pglife._monitor.dormancy import Dormancy
 from pglife._monitor.glance import Glance, Mark, glance_at
 from pglife._monitor.meter import Meter
 from pglife._monitor.stalls import Stalls
@@ -39,11 +41,12 @@ class Sampler:
         """``advice`` returns a remedy that this rank already knows for its wait, or ""."""
         self._job = job
         self.traffic = traffic
-        self._advice = advice
+        self._advice = DdpAdvice(advice)
         # The latest backlogs, with the mark of the glance for which they were read.
         self._read: tuple[Mark | None, dict[Ledger, Backlog]] = None, {}
         self.stalls = Stalls()
         self.meter = Meter(job)
+        self.dormancy = Dormancy()
 
     def glance(self, thread: int | None = None) -> Glance:
         """Look at this thread, or by default at the one that opened the innermost scope."""
@@ -112,6 +115,7 @@ class Sampler:
             inferred=wait.is_inferred,
             progress=_counters(glance, {}),
             pace=self.meter.pace(glance),
+            is_dormant=self.dormancy.holds_at(glance),
         )
         snapshot = activity.with_latest(activity.as_seen(snapshot, glance), glance)
         if snapshot.activity is Activity.RUNNING and (holding := self.stalls.holding(glance)):
@@ -123,7 +127,7 @@ class Sampler:
         if detail >= Detail.STATUS or (detail is Detail.PROOF and snapshot.blocked):
             snapshot = self._with_proof(snapshot, glance)
         if detail is Detail.CONDITION:
-            found = condition.of(glance) if snapshot.activity is Activity.RUNNING else ""
+            found = condition.of(job, glance) if snapshot.activity is Activity.RUNNING else ""
             snapshot = attrs.evolve(
                 snapshot, condition=found, neighbours=condition.of_neighbours(job)
             )
@@ -185,7 +189,7 @@ class Sampler:
             alone=not companion,
             companion=companion,
             handling=handling,
-            advice=self._advice() if wait.is_announced else "",
+            advice=self._advice.at(glance),
             last=_last_collective(backlogs),
         )
         # Reading took time. If the thread moved meanwhile, the parts do not belong together.

@@ -5,14 +5,16 @@ The ranks agree on the moment through ``_core/overdue.py``. This module ends the
 
 import contextlib
 import signal
+import threading
 import time
 from collections.abc import Collection
 
 from pglife._core.job import Job
 from pglife._core.overdue import Overdue
 from pglife._core.scope import Phase
+from pglife._diagnostics import places
 from pglife._monitor.launcher import is_saving
-from pglife._os import threads
+from pglife._os import stacks, threads
 from pglife._text import duration
 from pglife._timing import timing
 
@@ -81,8 +83,11 @@ class Sigterm:
 
     def _end(self) -> None:
         job = self._job
+        thread = next((each.thread for each in job.scopes[-1:]), threading.main_thread().ident)
+        place, source = places.user_place(stacks.stack(thread or 0))
+        where = f" It was at {place}  {source}" if place else ""
         job.threads.end_process(
             f"pglife: rank {job.rank} exits, because the job got SIGTERM and has come to no "
-            f"lockstep step or stage within {duration(job.grace)}.",
+            f"lockstep step or stage within {duration(job.grace)}.{where}",
             EXIT_CODE,
         )

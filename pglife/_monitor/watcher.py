@@ -23,6 +23,7 @@ from pglife._diagnostics.diagnosis import Deadlock, diagnose, suspect
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.rank_snapshot import Activity, Detail, Snapshot, Snapshots
 from pglife._errors import StageError
+from pglife._monitor.console import Console
 from pglife._monitor.glance import Glance, Stillness
 from pglife._monitor.guard import Guard, ThreadStopped
 from pglife._monitor.launcher import Launcher
@@ -48,9 +49,11 @@ class Watcher:
         sampler: Sampler,
         launcher: Launcher,
         on_desertion: Callable[[Failure], None],
+        console: Console,
     ) -> None:
         """``on_desertion`` is given the report of a wait for a rank that has left."""
         self._on_desertion = on_desertion
+        self._console = console
         self._deserted_at = math.inf  # when this rank first found such a wait, since it last moved
         self._job = job
         self._store = store
@@ -107,6 +110,7 @@ class Watcher:
             until = min(deadline, folder.due) if folder else deadline
             if self._inbox.is_notified(max(0, until - time.monotonic())):
                 self._catch_up()
+                self._console.log_relayed()
                 if folder:
                     folder.listen()
             if folder and time.monotonic() >= folder.due:

@@ -5,7 +5,7 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ class Stat(NamedTuple):
 
     state: str  # a letter, such as R for running or Z for a zombie
     parent: int
+    cpu_ticks: int  # the CPU time that it and the children which it has reaped have used
     start_ticks: int  # clock ticks from the boot to the start of the process
     exit_status: int | None  # None on a kernel that does not list it
 
@@ -38,6 +39,7 @@ def read_stat(entry: int | str) -> Stat:
     return Stat(
         state=fields[0].decode(),
         parent=int(fields[1]),
+        cpu_ticks=sum(map(int, fields[11:15])),
         start_ticks=int(fields[19]),
         exit_status=int(fields[49]) if len(fields) > 49 else None,
     )
@@ -83,6 +85,27 @@ def ancestors(pid: int) -> Iterator[int]:
     """Yield the pid of the process's parent, then that of its grandparent, and so on."""
     while pid := parent_of(pid):
         yield pid
+
+
+def children_of(pid: int) -> list[int]:
+    """Return the pids of the process's children, as far as ``/proc`` shows them."""
+    found: list[int] = []
+    with contextlib.suppress(OSError):
+        if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):  # A kernel may lack it.
+            everyone = map(int, filter(str.isdigit, os.listdir("/proc")))
+            return [each for each in everyone if parent_of(each) == pid]
+        for task in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError):  # The thread has ended.
+                found += map(int, Path(f"/proc/{pid}/task/{task}/children").read_bytes().split())
+    return found
+
+
+def descendants(pid: int, without: Collection[int] = ()) -> list[int]:
+    """Return the process's children, theirs and so on, but nothing at or below ``without``."""
+    found = [pid]
+    for each in found:
+        found += [child for child in children_of(each) if not (child in without or child in found)]
+    return found[1:]
 
 
 def describe_exit(code: int) -> str:

@@ -28,6 +28,9 @@ from pglife._groups.owned import ScopeResources, Setup, innermost_stage, resourc
 from pglife._groups.services import Services
 from pglife._groups.world_groups import AdoptedSetup, WorldSetup
 from pglife._history.timeline import Timeline
+from pglife._monitor.alerts import Alerts
+from pglife._monitor.console import Console
+from pglife._monitor.exit_watch import exit_watch
 from pglife._monitor.last_resort import LastResort
 from pglife._monitor.liveness import Liveness
 from pglife._monitor.release.control import Release
@@ -53,6 +56,8 @@ from pglife._torch.group_set import GroupSet
 from pglife._torch.loaders.samplers import SamplerStage
 from pglife._torch.patching import handling
 from pglife._torch.patching.world_patches import WorldPatches
+from pglife._world import exits
+from pglife._world.drift import Drift
 from pglife._world.real_ports import RealThreads, symptom_of
 from pglife._world.strictness import Strictness
 
@@ -119,11 +124,13 @@ class Runtime:
         factory = self.factory_class(job, hardware, disposal, session.store.address, self._follow)
         self.services = Services(job, hardware, factory, disposal, monitoring=self)
         self.stop_signals = StopSignals(job)
+        self.alerts = Alerts(job.rank, Console(job, session.placement.source))
         self.folders = Folders(job.key, settings.folder)
         self._timeline: Timeline | None = None
 
         self._cleanup = contextlib.ExitStack()  # all that is undone as the world closes
         self._cleanup.callback(threads.await_left_behind)  # This runs last, with the store closed.
+        self._cleanup.callback(self.alerts.console.close)
         # These are two parts of the cleanup. A forked child runs only the first, and a protected
         # world puts off the second until the other ranks have left too.
         self._fork_cleanup = contextlib.ExitStack()
@@ -225,6 +232,8 @@ class Runtime:
         self.strictness = Strictness(job, self.traffic, self._patches)
         self.strictness.switch(bool(self.settings.strict))
         self._fork_cleanup.callback(self.strictness.switch, False)
+        self._drift = Drift(job, self.alerts)
+        self._fork_cleanup.callback(self._drift.close)
         self.traffic.waited = self._timeline.waited if self._timeline else None
         self._cleanup.callback(self.traffic.end_launches)
         self._cleanup.push(self._fork_cleanup)
@@ -249,15 +258,27 @@ class Runtime:
             self.release,
             self._last_resort,
             self._during_failure,
+            self.alerts,
         )
         self._fork_cleanup.callback(self.liveness.close)
         self._cleanup.callback(self.liveness.stop)
         job.posted = sampler.posted
         after = self.settings.warn_after or WARN_AFTER
-        self._timekeeper = Timekeeper(job, sampler, after, is_traced=self._timeline is not None)
+        self._timekeeper = Timekeeper(
+            job, sampler, self.alerts, after, is_traced=self._timeline is not None
+        )
         self._cleanup.callback(self._timekeeper.stop)
+        if exit_watch.follow(self.alerts, after):
+            exits.at_childs_exit(exit_watch.begin)
+        if self._timeline:
+            self._cleanup.callback(self._timeline.keep_current(sampler.glance))
         self.watcher = Watcher(
-            job, self.session.store, sampler, self.liveness.launcher, self._note_desertion
+            job,
+            self.session.store,
+            sampler,
+            self.liveness.launcher,
+            self._note_desertion,
+            self.alerts.console,
         )
 
     def _follow_script(self) -> None:
@@ -375,6 +396,7 @@ class Runtime:
             return life.leave(job, scope, error, commits)
         finally:
             del error  # It would make a cycle with its traceback.
+            self.alerts.moved()
 
     def leave_if_open(self, scope: Scope, error: BaseException) -> None:
         """Leave a scope whose exit a signal handler may have cut short, or prevented."""
@@ -390,6 +412,7 @@ class Runtime:
                 "that are entered and never left."
             )
         self._last_resort.begin_stage()
+        self.alerts.moved()  # This frees SIGTERM, so that `stop_on` finds it as the user left it.
         if is_main_thread():
             self.stop_signals.add(request.signals, are_defaults=request.stop_on is None)
         elif request.stop_on:
@@ -413,6 +436,7 @@ class Runtime:
 
     def review(self, scope: Scope, /) -> None:
         self.strictness.compare_replicas(scope)
+        self._drift.compare(scope)
         self._timekeeper.look_for_slow(scope)
 
     def free_devices(self) -> None:
@@ -449,6 +473,8 @@ class Runtime:
         self._note_wrapper(wrapper)
         if module is not None:
             self.strictness.note_wrapper(wrapper, module)
+            if not self.traffic.compare:
+                self._drift.note_wrapper(wrapper, module)
 
     def _note_wrapper(self, wrapper: Any) -> None:
         """Give a DDP wrapper to the open stage, or raise if its group cannot be used."""

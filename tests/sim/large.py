@@ -23,6 +23,7 @@ from pglife._diagnostics.calls import Call
 from pglife._diagnostics.rank_snapshot import COLLECTIVE, Activity, Need, OpenStage, Snapshot
 from pglife._errors import StageError
 from pglife._monitor import watcher
+from pglife._monitor.console import Console
 from pglife._rendezvous import follower, leader, rendezvous, summaries
 from pglife._rendezvous.placement import Placement
 from pglife._rendezvous.roster import LocalFacts
@@ -255,7 +256,7 @@ class Rank:
             symptom_of=lambda error: None,
         )
         life.enter(self.job, self._scope(keys.world(invitation.key), "world", TIMEOUT))
-        watcher.Watcher(self.job, self, self, None, lambda report: None)
+        watcher.Watcher(self.job, self, self, None, lambda report: None, Console(self.job, ""))
         while self.clock.now < self.cluster.free_at + 3 * HOP:  # the watchers' first look counts
             self.clock.sleep(self.cluster.free_at + 4 * HOP - self.clock.now)
 
