@@ -213,7 +213,7 @@ def _finish(
             for each in commits:
                 each.commit(job, scope, votes)
         if not job.policy.leaves_together:  # The others are told as its world closes.
-            job.accept(scope, Success(job.rank))
+            job.accept(scope, Success(-1))
             job.check()
         else:
             leaving.vote(job, scope, stop)

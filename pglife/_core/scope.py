@@ -49,7 +49,7 @@ class Phase(enum.IntEnum):
 class Success:
     """The verdict of a scope that every rank has finished."""
 
-    last: int  # the rank that finished last, or -1 if that was no member
+    last: int  # the rank that finished last, or -1 if that is unknown or was no member
     signal: int = 0  # A signal that has stopped some rank's body stops every rank.
 
 

@@ -81,8 +81,9 @@ def _with_the_silent(size: int, snapshots: Snapshots) -> dict[int, Snapshot]:
 
 
 def are_all_dormant(snapshots: Snapshots) -> bool:
-    """Return whether every rank that has answered is dormant, or has left the job."""
-    return all(each.is_dormant or each.is_farewell for each in snapshots.values())
+    """Return whether every rank that has answered is dormant in its own code, or has left."""
+    present = (each for each in snapshots.values() if not each.is_farewell)
+    return all(each.is_dormant and (each.inferred or not each.blocked) for each in present)
 
 
 def standstill(

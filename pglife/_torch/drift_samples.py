@@ -89,7 +89,8 @@ class Samples:
 
     def values(self) -> dict[str, list[float]]:
         """Return each sample by its key, with the precision of its dtype first."""
-        taken = list(self._taken)
+        # One that an abort has filled with garbage has been given another class.
+        taken = [(key, each) for key, each in list(self._taken) if type(each) is torch.Tensor]
         if not all(map(_has_drained, {sample.device for _, sample in taken})):
             return {}
         return {key: [torch.finfo(each.dtype).eps, *each.tolist()] for key, each in taken}
