@@ -9,6 +9,7 @@ import contextlib
 import functools
 import json
 import socket
+import sys
 import time
 from collections.abc import Mapping
 
@@ -73,6 +74,9 @@ def _noted_job(note: job_notes.JobNote) -> Findings | None:
             return attrs.evolve(job, frozen=True)
         except StoreLost:
             return None  # The job has just ended.
+        except ValueError:
+            print(f"pglife: the job at {job.address} runs another version.", file=sys.stderr)
+            return None
 
 
 def job_at(text: str) -> Findings:

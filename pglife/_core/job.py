@@ -57,13 +57,16 @@ class Listener:
 
 
 class Historian:
-    """Is told of what belongs in the job's history, and never blocks. This one ignores it all."""
+    """Is told of what belongs in the job's history. This one ignores it all."""
 
     def began(self, scope: Scope) -> None: ...
     def ended(self, scope: Scope) -> None: ...
     def saved(self, stage: str, state: str, step: Sequence[int], seconds: float) -> None: ...
     def warned(self, kind: str, text: str, ranks: Sequence[int]) -> None: ...
     def launcher_died(self) -> None: ...
+
+    def flush(self) -> None:
+        """Wait a moment for what has been noted to be stored. Only this method blocks."""
 
     def failing(self, scope: Scope, failure: Failure, *, is_alone: bool) -> None:
         """Hear of a scope's failure before its groups are aborted, and perhaps more than once.

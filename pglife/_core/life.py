@@ -215,7 +215,7 @@ def _finish(
             for each in commits:
                 each.commit(job, scope, votes)
         if not job.policy.leaves_together:  # The others are told as its world closes.
-            job.accept(scope, Success(job.rank))
+            job.accept(scope, Success(-1))
             job.check()
         else:
             leaving.vote(job, scope, stop)
@@ -349,7 +349,9 @@ def _log_end(job: Job, scope: Scope) -> None:
             outcome = f"was {'skipped in' if scope.is_skipped else 'stopped after'} {seconds}"
         elif isinstance(verdict, Success):
             slowest = scope.slow[0] if scope.slow else verdict.last
-            outcome = f"finished in {seconds}; rank {slowest} was the slowest"
+            outcome = f"finished in {seconds}"
+            if slowest >= 0:
+                outcome += f"; rank {slowest} was the slowest"
         logger.info("pglife: stage %s %s", shown(plan.name), outcome)
     job.listener.ended(scope)
     job.history.ended(scope)

@@ -6,6 +6,8 @@ import functools
 import logging
 from typing import Any
 
+from pglife._os import logs
+
 Event = dict[str, Any]
 
 # These are the kinds of events.
@@ -15,12 +17,17 @@ STAGE_END = "stage_end"
 SAVE = "save"
 STALL = "stall"
 SLOW = "slow"
+DRIFT = "drift"
+SIGNAL = "signal"  # A signal has come while the job was stuck.
 STOP = "stop"
 FAILURE = "failure"
 END = "end"
 
 MOST_OF_A_KIND = 500  # After so many, a process stores only the newest event of that kind.
-_LEVELS = {FAILURE: logging.ERROR, **dict.fromkeys([STALL, SLOW, STOP], logging.WARNING)}
+_LEVELS = {
+    FAILURE: logging.ERROR,
+    **dict.fromkeys([STALL, SLOW, DRIFT, SIGNAL, STOP], logging.WARNING),
+}
 
 
 def utc(seconds: float) -> str:
@@ -50,9 +57,8 @@ def logger() -> logging.Logger:
 
     The logger ``pglife`` has already told a reader whatever matters to one.
     """
-    found = logging.getLogger("pglife.events")
+    found = logs.kept_logger("pglife.events")
     found.propagate = False
-    found.disabled = False  # `dictConfig` disables every logger that it is not told of.
     if found.level == logging.NOTSET:
         found.setLevel(logging.INFO)
     return found

@@ -168,6 +168,13 @@ class JobHistory(Historian):
 
     def warned(self, kind: str, text: str, ranks: Sequence[int]) -> None:
         self.note(kind, text, ranks=pack_ranks(ranks))
+        if self._is_closed:  # The rank hangs in its exit.
+            self.finish()
+
+    def flush(self) -> None:
+        self.finish()
+        if not self._is_closed:
+            self._writer.start()
 
     def _note_stop(self) -> None:
         number = self._job.stop_signal

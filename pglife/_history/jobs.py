@@ -179,6 +179,8 @@ def _note(path: Location, state: str, by_kind: dict[str, list[Event]]) -> str:
         return str(by_kind[events.STOP][-1]["text"])
     if state != VANISHED:
         return ""
+    if by_kind[events.SIGNAL]:
+        return str(by_kind[events.SIGNAL][-1]["text"])
     with contextlib.suppress(OSError, UsageError):
         left = last_words.all_in(job_folder.private() / job_folder.JOBS / path.name)
         for words in sorted(left, key=lambda each: not each.dump):

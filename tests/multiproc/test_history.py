@@ -393,3 +393,20 @@ def test_run_names_the_folder_for_wherever_the_command_goes(tmp_path):
     command = [sys.executable, "-m", "pglife", "run", "--folder=a b", "--", "printenv"]
     found = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert f"PGLIFE_FOLDER={tmp_path}/a b\n" in found.stdout
+
+
+def test_a_job_that_is_ended_while_it_is_stuck_leaves_where(jobs):
+    def program():
+        with pglife.world(folder="run", warn_after=0.3), pglife.stage("train") as stage:
+            total() if stage.rank == 0 else time.sleep(200)
+
+    job = jobs.start(program, tidy=False)
+    leaks.until(lambda: past(jobs) and "stall" in str(events_of(past(jobs)[0])), "the warning")
+    job[1].signal(signal.SIGSTOP)  # Otherwise it would report the loss of rank 0.
+    job[0].signal(signal.SIGTERM)
+    assert job[0].wait() == -signal.SIGTERM
+    job[1].signal(signal.SIGKILL)
+    job.wait()
+    (found,) = past(jobs)
+    assert found.state == "vanished"
+    assert "got SIGTERM while it was stuck" in found.note

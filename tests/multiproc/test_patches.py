@@ -62,7 +62,8 @@ def test_only_the_patching_package_sets_attributes_by_name():
     setting = {
         path.parent.name for path in SOURCES if "_resume" not in path.parts and sets_some(path)
     }
-    assert setting == {"patching"}
+    # A callback for Lightning changes the one trainer that it is given to, during its fit.
+    assert setting == {"patching", "integrations"}
 
 
 def _code_of(function):
