@@ -22,6 +22,7 @@ T = TypeVar("T")
 # These stores have no folders, and to make one there would make its bucket.
 _FLAT = frozenset(["s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci", "tos", "cos"])
 _READ_AHEAD = 2**20  # The drivers' own 50 MiB would be fetched for each small item.
+_MOST_FOLDERS = 1000
 _LASTING_ERRORS = (
     *(FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError),
     *(NotImplementedError, ValueError, TypeError),
@@ -43,6 +44,7 @@ class Driver:
         self._secrets = secrets_in(url)
         self._has_answered = False
         self._is_retrying = threading.local()
+        self.folders: set[str] = set()  # some paths that have lately been folders
         self.fs, self.root = fsspec.url_to_fs(url, skip_instance_cache=True)
         # Other ranks and jobs change the folder, so no listing may come from a cache.
         self.fs.dircache.use_listings_cache = False
@@ -159,14 +161,31 @@ class RemoteLocation(Location):
         except FileNotFoundError:
             return False
 
+    def _may_be_listed(self) -> bool:
+        """Return whether this is a folder, or was one when this process last used it.
+
+        Asked to list a missing folder, s3fs would list the whole one above it. To ask first takes
+        two more requests.
+        """
+        if self.path not in self._driver.folders and not self.is_folder():
+            return False
+        self._note_folder()
+        return True
+
+    def _note_folder(self) -> None:
+        folders = self._driver.folders
+        if len(folders) > _MOST_FOLDERS:
+            folders.clear()
+        folders.add(self.path)
+
     def names(self) -> list[str]:
         driver = self._driver
-        # Asked to list a missing folder, s3fs would list the whole one above it.
-        if not self.is_folder():
+        if not self._may_be_listed():
             return []
         try:
             found = driver.ask(driver.fs.ls, self._key, detail=False)
         except FileNotFoundError:
+            driver.folders.discard(self.path)
             return []
         inside = (each.rstrip("/") for each in found if each.strip("/") != self._key.strip("/"))
         return list(map(posixpath.basename, inside))
@@ -174,7 +193,7 @@ class RemoteLocation(Location):
     def _files(self) -> list[str]:
         """Return the driver's paths of all files below this folder."""
         driver = self._driver
-        return driver.ask(driver.fs.find, self._key) if self.is_folder() else []
+        return driver.ask(driver.fs.find, self._key) if self._may_be_listed() else []
 
     def walk(self) -> Iterator[str]:
         for each in self._files():
@@ -211,6 +230,7 @@ class RemoteLocation(Location):
     def write(self, data: bytes) -> None:
         driver = self._driver
         driver.ask(driver.fs.pipe_file, self._key, data)
+        self.parent._note_folder()
 
     def touch(self) -> None:
         self.write(b"")

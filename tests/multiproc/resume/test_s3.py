@@ -70,7 +70,8 @@ def test_stages_loops_maps_and_commands_despite_transient_errors(jobs, server, b
             assert [(each["state"], each["problem"]) for each in rows] == [("finished", None)] * 3
             command("records", "drop", url, "train", "--yes")
 
-    jobs.run(program, tidy=False)
+    job = jobs.start(program, tidy=False)
+    assert job.wait(250) == [0, 0], job.output  # moto takes its time over hundreds of requests.
     assert not server.fault(bucket, "fail").read_text()
     assert not [each for each in server.keys(bucket) if "train-" in each or "claim-" in each]
     assert not list(jobs.folder.glob("s3*"))
