@@ -14,8 +14,9 @@ class Policy:
     # --- Meeting.
     # Another init may follow at the same address, with other ranks or another size.
     shares_its_address: bool = False
-    # A rank adds these when it logs a long wait to meet, at its first init and at a later one.
-    hint_at_first_meeting: str = ""
+    # A rank adds these when it logs a long wait to meet: the first if some process there shows
+    # that it runs without pglife, and the second at any init but the first.
+    hint_for_plain_ranks: str = ""
     hint_at_later_meeting: str = ""
 
     # --- Running.

@@ -94,7 +94,7 @@ def declare(job: Job, scope: Scope, error: BaseException) -> None:
         # The peers still match this rank's last collectives, so its results stay whole.
         scope.groups.await_queued()
     if not job.failure:
-        cause = cause or describe(job, scope, error, scope.groups.advice())
+        cause = cause or describe(job, scope, error, scope.groups.remedy_for(error))
         if scope.phase is Phase.ENTERING:
             cause = attrs.evolve(cause, strands=True)
         job.fail(scope, cause, BRIEFLY if isinstance(error, KeyboardInterrupt) else None)
@@ -203,7 +203,7 @@ def report_if_uncaught(job: Job, scope: Scope, error: BaseException) -> Failure 
             )
     elif symptom and (desertion := explain_broken_connection(job, scope, symptom)):
         return attrs.evolve(desertion, origin=id(error))
-    return describe(job, scope, error, scope.groups.advice())
+    return describe(job, scope, error, scope.groups.remedy_for(error))
 
 
 def declare_fault(job: Job, scope: Scope, fault: Fault) -> None:

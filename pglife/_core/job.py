@@ -78,7 +78,7 @@ class Job:
     user_handles: Callable[[int], bool] = lambda signal: False
     # This gives the signal that has ended a rank, if that is known.
     killer_of: Callable[[int], int] = lambda rank: 0
-    # This gives this rank's snapshot if it is in an operation, for the report of a loss.
+    # This gives this rank's snapshot, with its latest operations, for the report of a loss.
     posted: Callable[[], Snapshots] = dict
 
     # After a failure, a rank may need this many seconds beyond `grace` to free its device.

@@ -104,6 +104,11 @@ def answer_body(job: str, rank: int) -> str:
     return f"{answer(job, rank)}/body"
 
 
+def clues(job: str, rank: int) -> str:
+    """Name what a rank has noted of its libraries, for the report in case gloo aborts it."""
+    return f"{job}/clues/{rank}"
+
+
 def to_fold(job: str) -> str:
     """Name the key by which whoever asks tells the pages which survey to fold."""
     return f"{job}/question/fold"

@@ -171,8 +171,8 @@ class Groups(Protocol):
     def close(self, *, settled: bool) -> None:
         """Take the very last step. ``settled`` means that no other rank is still in the scope."""
 
-    def advice(self) -> str:
-        """Return advice about a DDP wrapper whose gradients were not all reduced, or ''."""
+    def remedy_for(self, error: BaseException, /) -> str:
+        """Return the remedy for an exception that this rank has raised in the scope, or ''."""
 
     def mark(self) -> object:
         """Return the state of the groups now, for a later call of ``unsettled``."""

@@ -9,6 +9,7 @@ from pglife._core.ports import StoreLost, StoreSilent
 from pglife._core.scope import Phase, Scope
 from pglife._core.survey import ask, pass_deadline
 from pglife._diagnostics import report
+from pglife._diagnostics.clues import Clues
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.rank_snapshot import Detail
 from pglife._errors import StageError, signal_name
@@ -36,7 +37,9 @@ def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Fail
         living = [rank for rank in range(job.size) if rank not in ranks]
         with contextlib.suppress(StoreLost):
             others = ask(job, living, Detail.PLACE, timing.death_answers)
-    lost = reason or report.lost(stage, ranks, who, why, reporter, signal, others)
+    may_be_abort = not signal or signal_name(signal) == "SIGABRT"
+    clues = _last_clues(job, ranks[0]) if has_store and others and may_be_abort else None
+    lost = reason or report.lost(stage, ranks, who, why, reporter, signal, others, clues)
     if not has_store:
         job.abandon(lost)  # The store's sockets may live on in that rank's forked workers.
         return True
@@ -45,6 +48,15 @@ def report_loss(job: Job, ranks: Sequence[int], who: str, why: str, reason: Fail
         for rank in ranks:
             leaving.sign_for_lost(job, scopes[0], rank)
     return True
+
+
+def _last_clues(job: Job, rank: int) -> Clues | None:
+    """Return what a lost rank had put in the store, if anything."""
+    with contextlib.suppress(StoreLost):
+        key = keys.clues(job.key, rank)
+        (data,) = job.store.call(ops.peek(key), within=timing.death_answers)
+        return Clues.decode(data) if data else None
+    return None
 
 
 def _has_heard_the_end(job: Job, root: Scope) -> bool:

@@ -56,6 +56,19 @@ class Call:
     def is_p2p(self) -> bool:
         return self.op in ("send", "recv")
 
+    @property
+    def size(self) -> int:
+        """This counts the values of its tensors, as far as their shapes are known."""
+        return sum(math.prod(shape) for _, shape in self.tensors if shape is not None)
+
+    @property
+    def shapes(self) -> str:
+        """These are its tensors as a report shows them, such as ``float32[4, 8]``."""
+        shown = [f"{dtype}{'' if shape is None else list(shape)}" for dtype, shape in self.tensors]
+        if len(shown) > _MOST_TENSORS:
+            shown[_MOST_TENSORS:] = [f"... {self.size} values in all"]
+        return ", ".join(shown)
+
     def value(self, term: Term) -> object:
         """Return the call's value of this term, or None if it is unknown or may rightly differ."""
         shapes = [shape for _, shape in self.tensors if shape is not None]
@@ -63,7 +76,7 @@ class Call:
             Term.OP: self.op.removesuffix("_coalesced"),
             Term.ROOT: self.root,
             Term.DTYPE: frozenset(dtype for dtype, _ in self.tensors) or None,
-            Term.SIZE: sum(map(math.prod, shapes)) if shapes else None,
+            Term.SIZE: self.size if shapes else None,
             Term.SHAPE: tuple(shapes) or None,
             Term.REDUCTION: self.reduction or None,
         }
@@ -71,9 +84,9 @@ class Call:
 
     def describe(self) -> str:
         """Return the call as a report shows it, such as ``all_reduce(float32[4], op=SUM)``."""
-        shown = [f"{dtype}{'' if shape is None else list(shape)}" for dtype, shape in self.tensors]
-        if len(shown) > _MOST_TENSORS:
-            shown[_MOST_TENSORS:] = [f"... {self.value(Term.SIZE)} values in all"]
+        shown = [self.shapes] if self.tensors else []
+        if self.is_p2p and self.ranks.isdecimal():
+            shown.append(f"{'to' if self.op == 'send' else 'from'} rank {self.ranks}")
         if self.root is not None:
             argument = "src" if self.op in ("broadcast", "scatter") else "dst"
             shown.append(f"{argument}={self.given_root}")

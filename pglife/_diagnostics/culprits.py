@@ -49,7 +49,8 @@ def odd_ones(proof: Deadlock, snapshots: Snapshots) -> list[int]:
 
 def _tie_breaker(snapshot: Snapshot) -> int:
     """Rank what a rank is doing by how likely that is the mistake, from 0 for the likeliest."""
-    evaluates_with_ddp = snapshot.activity is Activity.BUFFER_SYNC and snapshot.is_evaluating
+    is_apart = snapshot.is_evaluating or snapshot.branch
+    evaluates_with_ddp = snapshot.activity is Activity.BUFFER_SYNC and is_apart
     if snapshot.through or evaluates_with_ddp:
         return 0
     if snapshot.activity in _APART:

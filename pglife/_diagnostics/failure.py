@@ -5,12 +5,14 @@ that, and tags the exception with it, so that an outer stage knows what was repo
 """
 
 import os
+import re
 import traceback
 from collections.abc import Iterable, Iterator
 
 import attrs
 
 from pglife import _errors
+from pglife._diagnostics import places
 from pglife._errors import PeerFailedError, ResumeError, StageError, UsageError
 from pglife._text import (
     as_strings,
@@ -26,6 +28,9 @@ from pglife._text import (
 # Exceptions take no weak references, so the cause is an attribute of the exception. It is text, so
 # that a pickled exception needs nothing of pglife.
 _TAG = "_pglife_cause"
+_LONGEST_SUMMARY = 300  # characters
+# This is how torch raises the exception of a loader's worker again in its rank.
+_FROM_A_WORKER = re.compile(r"Caught (?P<kind>\w+) (?P<where>in .*)\.\nOriginal (?P<trace>(?s:.*))")
 _ERRORS: dict[str, type[StageError]] = {
     "raised": PeerFailedError,
     "lost": _errors.PeerLostError,
@@ -53,6 +58,7 @@ class Failure:
     types: tuple[str, ...] = attrs.field(default=(), converter=as_strings)
     message: str = ""
     traceback: str = ""
+    remedy: str = ""  # what pglife knows of that exception's cause
     path: str = ""  # the path of a ResumeError
     index: int | None = None  # the position of the map's item that failed
     origin: int = 0  # the raised exception's id() on its own rank
@@ -158,6 +164,29 @@ def chain(error: BaseException) -> Iterator[BaseException]:
         link = link.__cause__ or link.__context__
 
 
+def _summary(kind: str, message: str) -> str:
+    """Return an exception in one line. The traceback below it has the whole message."""
+    wrapped = _FROM_A_WORKER.fullmatch(message)
+    if not wrapped:
+        first = message.strip().partition("\n")[0]
+        return _shortened(f"{kind}: {first}" if first else kind)
+    # The exception's own line is the first that is not indented, after the last frame.
+    last_frames = wrapped["trace"].rpartition("Traceback (most recent call last):\n")[2]
+    own = next((line for line in last_frames.split("\n") if not line.startswith(" ")), "")
+    original = own.partition(": ")[2]
+    said = _shortened(f"{wrapped['kind']}: {original}" if original else wrapped["kind"])
+    place = "  ".join(places.in_printed_traceback(last_frames)).rstrip()
+    return f"{said} ({one_line(wrapped['where'])}{f', at {place}' if place else ''})"
+
+
+def _shortened(line: str) -> str:
+    """Return a long line's first sentences, or else its two ends."""
+    sentences, stop, _ = line[:_LONGEST_SUMMARY].rpartition(". ")
+    if stop and len(line) > _LONGEST_SUMMARY:
+        line = f"{sentences}. [...]"
+    return one_line(line, _LONGEST_SUMMARY)
+
+
 def raised(error: BaseException, stage: str, rank: int, where: str, advice: str = "") -> Failure:
     """Describe this rank's own exception, whatever it does when printed."""
     types = type_names(type(error))
@@ -169,7 +198,7 @@ def raised(error: BaseException, stage: str, rank: int, where: str, advice: str 
         trace = printable("".join(traceback.format_exception(error)).rstrip())
     except Exception:
         trace = printable("".join(traceback.format_tb(error.__traceback__)).rstrip())
-    summary = one_line(short_name(types[0]) + (f": {message}" if message else ""), 300)
+    summary = _summary(short_name(types[0]), message)
     lines = [f"stage {shown(stage)} failed: rank {rank} ({where}) raised {summary}"]
     lines += [f"  {line}" for line in trace.split("\n")]
     if advice not in message:  # This also skips empty advice.
@@ -183,6 +212,7 @@ def raised(error: BaseException, stage: str, rank: int, where: str, advice: str 
         types=types,
         message=message,
         traceback=trace,
+        remedy="" if advice in message else advice,
         path=error.path if isinstance(error, ResumeError) else "",
         origin=id(error),
     )

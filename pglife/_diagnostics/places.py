@@ -18,6 +18,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from types import CodeType, TracebackType
 
+from pglife._diagnostics.clues import Frame
 from pglife._os.stacks import Stack as Stack
 from pglife._text import one_line
 
@@ -30,6 +31,8 @@ _OWN = 0
 _LIBRARY = 1  # any installed package but those below
 _FRAMEWORK = 2  # torch, pytest, Python and pglife
 
+_MOST_FRAMES = 40
+_PRINTED_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}), in .*(?:\n    (.*))?', re.MULTILINE)
 _CATCHES = re.compile(r"\b(RuntimeError|Exception|BaseException|Dist\w*Error)\b")
 _SUPPRESSES = re.compile(rf"\b(suppress|raises)\(.*{_CATCHES.pattern}")
 _GIVES_UP = re.compile(r"raise\b|(sys\.|os\._)?exit\(")
@@ -94,6 +97,51 @@ def outwards() -> Iterator[tuple[CodeType, int]]:
     return ((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
 
 
+def line_here() -> str:
+    """Return this thread's own line in one piece, with the library function that it has led to."""
+    stack = list(outwards())[::-1]
+    line = "  ".join(user_place(stack)).rstrip()
+    function = library_function(stack)
+    return f"{line} (in {function})" if function else line
+
+
+def in_printed_traceback(text: str) -> tuple[str, str]:
+    """Return the ``user_place`` of a traceback that has been printed."""
+    frames = _PRINTED_FRAME.findall(text)
+    path, number, source = min(
+        reversed(frames), key=lambda each: _distance(each[0]), default=(PGLIFE, 0, "")
+    )
+    return ("", "") if _distance(path) == _FRAMEWORK else _shown(path, int(number), source)
+
+
+@functools.lru_cache(4096)
+def library_of(path: str) -> str:
+    """Return the name of the installed library that has this file, or ""."""
+    if _distance(path) != _LIBRARY:
+        return ""
+    return path.rpartition("-packages" + os.sep)[2].partition(os.sep)[0].removesuffix(".py")
+
+
+def _function(code: CodeType) -> str:
+    name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+    library = library_of(code.co_filename)
+    return f"{library}: {name}" if library else name
+
+
+def library_function(stack: Stack) -> str:
+    """Return the innermost function of the library that the user's own line has called, or ""."""
+    below = itertools.takewhile(lambda each: not is_own(each[0].co_filename), reversed(stack))
+    codes = [code for code, _ in below if library_of(code.co_filename)]
+    called = (c for c in codes if library_of(c.co_filename) == library_of(codes[-1].co_filename))
+    return next(map(_function, called), "")
+
+
+def frames_of(stack: Stack) -> tuple[Frame, ...]:
+    """Return the frames of the user's own code and of libraries, outermost first."""
+    kept = [(code, line) for code, line in stack if is_users(code)][:_MOST_FRAMES]
+    return tuple(Frame(_function(code), *_nearest([(code, line)])) for code, line in kept)
+
+
 def _nearest(outwards: Iterable[tuple[CodeType, int]]) -> tuple[str, str]:
     """Return the place and source of the first frame that is nearest to the user's own code."""
     least = _FRAMEWORK
@@ -122,16 +170,21 @@ def format_stack(stack: Stack) -> str:
     return "".join(traceback.format_list(frames)).rstrip()
 
 
+def outside_models(stack: Stack) -> Stack:
+    """Return the frames of the user and of libraries, up to the first call of a module."""
+    outside = itertools.takewhile(lambda each: each[0].co_filename != _MODULE, stack)
+    return [each for each in outside if is_users(each[0])]
+
+
 def loops(stack: Stack, *, fetching: bool = False) -> tuple[str, ...]:
     """Return the places of the loops that the stack is in, outermost first, outside any model.
 
     With ``fetching``, only the loops that are asking for their next item count.
     """
-    outside = itertools.takewhile(lambda each: each[0].co_filename != _MODULE, stack)
     found: list[str] = []
-    for code, line in reversed([each for each in outside if is_users(each[0])]):
+    for code, line in reversed(outside_models(stack)):
         in_frame = []
-        for first, header_end, last in _loops_in(code.co_filename):
+        for first, header_end, last in loops_in(code.co_filename):
             end = header_end if fetching else last
             if code.co_firstlineno <= first <= (line or 0) <= end:
                 in_frame.append(f"{os.path.basename(code.co_filename)}:{first}")
@@ -142,7 +195,7 @@ def loops(stack: Stack, *, fetching: bool = False) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _syntax_of(path: str) -> ast.AST:
+def syntax_of(path: str) -> ast.AST:
     """Parse the file. It counts as empty if it has become invalid since it was loaded."""
     for _ in range(3):
         try:
@@ -155,11 +208,11 @@ def _syntax_of(path: str) -> ast.AST:
 
 
 @functools.lru_cache(16)
-def _loops_in(path: str) -> list[tuple[int, int, int]]:
+def loops_in(path: str) -> list[tuple[int, int, int]]:
     """Return the first line, the header's last line and the last line of each loop in a file."""
     kinds = ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
     found = []
-    for node in ast.walk(_syntax_of(path)):
+    for node in ast.walk(syntax_of(path)):
         if isinstance(node, kinds):
             # A comprehension has neither, and is all header.
             header = getattr(node, "iter", getattr(node, "test", node))
@@ -178,7 +231,7 @@ def _guarded_lines(path: str) -> list[range]:
     """Return the lines of each block in the file whose errors are caught and not raised again."""
     return [
         range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1)
-        for node in ast.walk(_syntax_of(path))
+        for node in ast.walk(syntax_of(path))
         if isinstance(node, (ast.With, ast.Try)) and _swallows_errors(node)
     ]
 

@@ -14,6 +14,7 @@ from typing import Any
 import attrs
 
 from pglife._diagnostics.calls import Call
+from pglife._diagnostics.clues import Clues, Frame
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.pace import Pace
 from pglife._text import from_json, to_json
@@ -88,6 +89,8 @@ class Snapshot:
     doing: str = ""
     context: str = ""  # the part of training, such as "backward"
     source: str = ""  # the text of that line
+    inside: str = ""  # the function of a library that the line has led to
+    frames: tuple[Frame, ...] = ()  # the user's and the libraries', outermost first, if it waits
     still: float = 0.0  # seconds since it last moved
     mark: str = ""  # a value that changes whenever it moves
 
@@ -118,10 +121,14 @@ class Snapshot:
     sharing: str = ""  # two threads that have just used one group
     loops: tuple[str, ...] = ()  # the places of the user's loops that it is in, outermost first
     paced: Mapping[str, str] = attrs.field(factory=dict)  # the stage of each lockstep loop
+    library_loops: Mapping[str, str] = attrs.field(factory=dict)  # the library of each such loop
+    loop_trains: bool = False  # True if the source of its innermost loop has a backward or a step
+    branch: str = ""  # an `if` for one rank that it is under, with its place
+    clues: Clues = attrs.field(factory=Clues)
     uses_any: bool = False  # True if it has called `Stage.any`
     is_async: bool = False  # True if it waits on a Work that it was given
     is_joined: bool = False  # True if it has run out of batches under join()
-    is_evaluating: bool = False  # True if a model that pglife wrapped is in eval mode
+    is_evaluating: bool = False  # True under no_grad, or if a DDP model is in eval mode
     last: str = ""  # its latest collective
     stack: str = ""
 
@@ -161,6 +168,8 @@ class Snapshot:
         for name in ("needs", "pending", "queued"):
             fields[name] = tuple(Need(**each) for each in fields[name])
         fields["calls"] = tuple(Call(**each) for each in fields["calls"])
+        fields["frames"] = tuple(Frame(**each) for each in fields["frames"])
+        fields["clues"] = Clues.of(fields["clues"])
         fields["loops"] = tuple(fields["loops"])
         for name, kind in (("handling", Failure), ("awaits", Need)):
             if fields[name]:

@@ -9,16 +9,23 @@ import attrs
 
 from pglife._diagnostics import advice, chains
 from pglife._diagnostics.calls import Call, Term
+from pglife._diagnostics.clues import Clues
 from pglife._diagnostics.culprits import minority, odd_ones
 from pglife._diagnostics.diagnosis import Deadlock
+from pglife._diagnostics.divergence import first_difference
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.rank_snapshot import Activity, Snapshot, Snapshots
 from pglife._diagnostics.rows import Row, as_table, fold_rows, in_call, row_of, whereabouts
+from pglife._diagnostics.rules.calls import FOR_TERM, FOR_THREADS
+from pglife._diagnostics.rules.evidence import Death, Stuck
 from pglife._errors import signal_name
 from pglife._policy import STAGES, Policy
 from pglife._text import duration, name_ranks, one_line, shown, table
 
 _STOP_SIGNALS = "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT", "SIGXCPU"
+_GLOO_ABORTS = (
+    "gloo aborts a process that is sent more than its tensor holds, and prints gloo::EnforceNotMet."
+)
 
 
 def deadlock(proof: Deadlock, snapshots: Snapshots, policy: Policy = STAGES) -> Failure:
@@ -53,7 +60,8 @@ def deadlock(proof: Deadlock, snapshots: Snapshots, policy: Policy = STAGES) -> 
     lines = [
         f"stage {shown(proof.stage.name)} cannot finish: {cause}",
         whereabouts(inside, seen),
-        advice.for_deadlock(proof, snapshots, culprits, policy),
+        *first_difference(inside, seen),
+        advice.for_deadlock(Stuck(proof, snapshots, culprits, policy)),
     ]
     return Failure(
         kind="deadlock",
@@ -113,9 +121,9 @@ def calls_differ(stage: str, term: Term, calls: Mapping[int, Call]) -> Failure:
         rank: row_of(in_call(Snapshot(rank=rank), call, whole=True)) for rank, call in calls.items()
     }
     values = {rank: call.value(term) for rank, call in calls.items()}
-    remedy = advice.FOR_TERM[term]
+    remedy = FOR_TERM[term]
     if len({call.thread for call in calls.values()}) > 1:
-        remedy = advice.FOR_THREADS
+        remedy = FOR_THREADS
     return odd_first(stage, _differing(term), rows, values, remedy)
 
 
@@ -150,6 +158,7 @@ def timeout(
         lines.append(suspected.report)
     else:
         lines.append(whereabouts(chain.union(ranks), snapshots))
+        lines += first_difference(chain.union(ranks), snapshots)
         lines.append(advice.for_timeout(late, snapshots, option, policy))
     return Failure(
         kind="timeout", stage=stage, ranks=late, report="\n".join(lines), reporter=reporter
@@ -199,30 +208,25 @@ def lost(
     reporter: int,
     signal: int = 0,
     others: Snapshots | None = None,
+    last_clues: Clues | None = None,
 ) -> Failure:
     """Report the loss of ranks, or of the launcher's store if ``ranks`` is empty.
 
-    ``signal`` is the one that killed the process, if that is known. ``others`` are survivors.
+    ``signal`` is the one that killed the process, if that is known. ``others`` are survivors,
+    and ``last_clues`` are what the first lost rank had put in the store.
     """
     name = signal_name(signal)
     remedy = (
         "Look in that host's logs for a crash, the out-of-memory killer or a network fault, then "
         "start the job again."
     )
-    posted = {
-        rank: in_call(each, attrs.evolve(each.calls[-1], is_pending=True), whole=True)
-        for rank, each in (others or {}).items()
-        if each.calls and each.activity is not Activity.RUNNING
-    }
+    posted = _posted(others or {}, ranks, is_abort=name == "SIGABRT")
     rows = ""
     if posted and (name == "SIGABRT" or not signal):
         rows = f"The others had posted:\n{whereabouts(posted, posted)}\n"
-        aborts = (
-            "gloo aborts a process that is sent more than its tensor holds, so compare the sizes. "
-            "PGLIFE_STRICT=1 does that before each call."
-        )
-        unsure = f"If that rank's output ends in gloo::EnforceNotMet: {aborts} If not: {remedy}"
-        remedy = advice.two_threads(posted.values()) or (aborts if signal else unsure)
+        aborts = advice.for_abort(Death(ranks[0], last_clues, others or {}))
+        unsure = f"{_GLOO_ABORTS} If it did: {aborts} If not: {remedy}"
+        remedy = f"{_GLOO_ABORTS} {aborts}" if signal else unsure
     elif name == "SIGKILL":
         remedy = (
             "That comes from the out-of-memory killer, a scheduler or a person. Look in that "
@@ -244,6 +248,30 @@ def lost(
         why += f": it was killed by {name}"
     report = f"stage {shown(stage)} lost {who}: {why}\n{rows}The job cannot go on. {remedy}"
     return Failure(kind="lost", stage=stage, ranks=ranks, report=report, reporter=reporter)
+
+
+def _posted(others: Snapshots, lost: Sequence[int], *, is_abort: bool) -> dict[int, Snapshot]:
+    """Return the survivors, each shown in its call and with its last send to the lost rank.
+
+    A call can finish on one rank and abort another, so after an abort the last call of a survivor
+    that has gone on counts too.
+    """
+    found = {}
+    for rank, each in others.items() if lost else ():
+        is_waiting = bool(each.calls) and each.activity is not Activity.RUNNING
+        recent = each.clues.recent
+        sends = [call for call in recent if call.is_p2p and call.ranks == str(lost[0])]
+        earlier = sends or [call for call in recent if not call.is_p2p]
+        if not (is_waiting or (is_abort and earlier)):
+            continue
+        call = each.calls[-1] if is_waiting else earlier[-1]
+        seen = in_call(each, attrs.evolve(call, is_pending=True), whole=True)
+        if not is_waiting:
+            seen = attrs.evolve(seen, context="its last call; now at")
+        elif sends and sends[-1].describe() != call.describe():
+            seen = attrs.evolve(seen, context=f"after {sends[-1].describe()}")
+        found[rank] = seen
+    return found
 
 
 def silent_store(

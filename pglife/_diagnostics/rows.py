@@ -25,7 +25,10 @@ def row_of(snapshot: Snapshot | None) -> Row:
     """Return a rank's row. ``snapshot`` is None if the rank gave no answer."""
     if snapshot is None:
         return "busy or stopped: no answer", "", ""
-    return activity(snapshot), one_line(snapshot.place), one_line(snapshot.source)
+    source = one_line(snapshot.source)
+    if snapshot.inside:
+        source += f"  (in {one_line(snapshot.inside)})"
+    return activity(snapshot), one_line(snapshot.place), source
 
 
 def fold_rows(rows: Mapping[int, Row]) -> list[tuple[list[int], Row]]:
@@ -68,7 +71,8 @@ def in_call(snapshot: Snapshot, call: Call, *, whole: bool) -> Snapshot:
     if call.thread:
         snapshot = attrs.evolve(snapshot, context=f"on thread {shown(call.thread)}")
     if call.place:
-        snapshot = attrs.evolve(snapshot, place=call.place, source=call.source)
+        inside = snapshot.inside if call.place == snapshot.place else ""
+        snapshot = attrs.evolve(snapshot, place=call.place, source=call.source, inside=inside)
     elif whole and not call.is_pending:
         snapshot = attrs.evolve(snapshot, context="finished, and went on to")
     return attrs.evolve(snapshot, doing=doing) if whole or call.thread else snapshot

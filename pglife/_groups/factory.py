@@ -20,7 +20,9 @@ from pglife._core.connecting import Connecting
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._diagnostics import places
-from pglife._groups import headroom, torch_support
+from pglife._diagnostics.rules import errors
+from pglife._errors import UsageError
+from pglife._groups import explaining, headroom, torch_support
 from pglife._groups.connector import Connector
 from pglife._groups.disposal import Disposal
 from pglife._groups.hardware import Hardware
@@ -230,7 +232,10 @@ class Factory:
         if len(new.ranks) > 1 and not self._own_scope():
             if blocks:
                 short = headroom.shortage(call.backend, len(new.ranks), self._disposal)
-                steps.gate(self._job, new.scope, call.name, new.ranks, number, new.timeout, short)
+                with self._naming_a_leak():
+                    steps.gate(
+                        self._job, new.scope, call.name, new.ranks, number, new.timeout, short
+                    )
             else:
                 steps.same_group(self._job, new.scope, call.name, new.ranks, new.timeout)
         self._building = {call.name: new}
@@ -238,6 +243,17 @@ class Factory:
             made = self._connect(make, new, accelerator)
         self._building = {}
         return made
+
+    @contextlib.contextmanager
+    def _naming_a_leak(self) -> Iterator[None]:
+        """Add to the error of a shortage the line that has made the groups, if there is one."""
+        try:
+            yield
+        except UsageError as error:
+            groups = (each for scope in self._job.scopes for each in groups_of(scope).all)
+            if leak := errors.for_leak(explaining.live_groups(groups)):
+                error.args = (f"{error} {leak}",)
+            raise
 
     @handlers.deferring
     def derive(
@@ -348,6 +364,7 @@ class Factory:
         made.held = new.references
         made.helpers = new.helpers
         made.before_abort = new.before_abort
+        made.made_at = "  ".join(places.here()).rstrip()
         made.origin = self._origin(new)
         self._prepare_lanes(made, new)
         self.follow(made)

@@ -26,7 +26,9 @@ import torch.distributed as dist
 from pglife._core.job import Job
 from pglife._core.ports import Fault
 from pglife._core.scope import Scope
+from pglife._diagnostics.advice import for_error
 from pglife._errors import UsageError
+from pglife._groups import explaining
 from pglife._groups.background import Background
 from pglife._timing import timing
 from pglife._torch import wrappers
@@ -151,6 +153,7 @@ class ScopeResources:
         self.first_name = 0  # the number from which torch names the groups that are made here
         self.handle: object = None  # the user's `Stage`, while the scope is open
         self.folder = ""  # `Stage.folder`, which can still be read once the stage has ended
+        self.destroys = explaining.Destroys()
         # A WeakSet's callback is Python, and swallows what a signal handler raises in it.
         self._wrappers: dict[int, weakref.ref[Any]] = {}  # by id, oldest first
         self.dropped_advice = ""  # about a DDP wrapper that was in trouble when it was freed
@@ -182,6 +185,12 @@ class ScopeResources:
         for wrapper in self.wrappers:
             wrappers.retire(wrapper, self._name)
         self._wrappers.clear()
+
+    def remedy_for(self, error: BaseException, /) -> str:
+        """Return the remedy for an exception that this rank has raised in the scope, or ''."""
+        groups = [each for scope in self.job.scopes for each in groups_of(scope).all]
+        evidence = explaining.evidence_for(error, self.wrappers, groups, self.destroys)
+        return for_error(evidence)
 
     def advice(self) -> str:
         """Return advice about the oldest wrapper whose gradients were not all reduced, or ''."""

@@ -34,6 +34,7 @@ def init(job: Job, original: Callable[..., None], arguments: dict[str, Any]) -> 
     job.check()
     if not creation.has_default():
         default.make_again(stage, scope, arguments.get("pg_options"))
+        stage.destroys.default = ""
     if call.timeout:
         default.set_timeout(stage, call.timeout)
 
@@ -44,6 +45,8 @@ def destroy(job: Job, original: Callable[..., None], arguments: dict[str, Any]) 
     default = stage.setup.own_default
     group = arguments.get("group")
     means_default = group is None or group is dist.group.WORLD
+    if creation.has_default():
+        stage.destroys.note(is_default=means_default)
     if default is None or not means_default:
         return original(**arguments)
     _require_member(stage)

@@ -1,15 +1,17 @@
 """Fills in what a snapshot says of a rank's calls and loops, from which a report picks a remedy."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
 
-from pglife._diagnostics import places
+from pglife._diagnostics import places, sources
 from pglife._diagnostics.calls import Call
-from pglife._diagnostics.rank_snapshot import Snapshot
+from pglife._diagnostics.clues import Clues
+from pglife._diagnostics.rank_snapshot import Activity, Detail, Snapshot
 from pglife._monitor.glance import Glance
+from pglife._os.stacks import Stack
 from pglife._os.thread_states import task_of
 from pglife._text import pack_ranks, shown
 from pglife._torch import frames
@@ -17,6 +19,8 @@ from pglife._torch.following.ledger import Ledger, Operation
 
 _MOST_CALLS = 64
 _RECENT_COLLECTIVES = 16
+
+CluesOf = Callable[[int, Stack], Clues]  # given a thread and its stack
 
 
 def call_of(operation: Operation, own: int, numbering: Sequence[int], **more: Any) -> Call:
@@ -91,18 +95,57 @@ def _thread_at(name: str, operation: Operation, glance: Glance) -> str:
     return f"{shown(name)} at {place}" if place else shown(name)
 
 
-def of_loops(snapshot: Snapshot, glance: Glance) -> Snapshot:
-    """Return the snapshot with the loops that the thread is in, and how it trains in them."""
+def of_libraries(snapshot: Snapshot, glance: Glance, clues_of: CluesOf) -> Snapshot:
+    """Return the snapshot with where the thread is inside libraries, and with their clues."""
+    on_host = [lane for lane in glance.lanes if not lane.queued]
+    latest = [each for lane in on_host for each in lane.latest(1)]
+    collective = calls(glance, latest, ())[-1:]
+    sends = [call for lane in on_host for call in lane.latest_sends()]
+    clues = attrs.evolve(
+        clues_of(glance.thread, glance.stack),
+        in_pipeline=frames.in_pipeline(code for code, _ in glance.stack),
+        recent=(*collective, *sends[-_MOST_CALLS:]),
+    )
+    return _on_stack(attrs.evolve(snapshot, clues=clues), _stack_shown(snapshot, glance, ()))
+
+
+def _stack_shown(snapshot: Snapshot, glance: Glance, operations: Iterable[Operation]) -> Stack:
+    """Return the stack that has the snapshot's line, or an empty one.
+
+    On a device that may be the stack of a launch, since the thread has gone on.
+    """
+    launches = [list(each.stack) for each in operations if each.stack]
+    stacks = [glance.stack, *launches] if glance.wait.in_torch else [*launches, glance.stack]
+    return next((each for each in stacks if places.user_place(each)[0] == snapshot.place), [])
+
+
+def _on_stack(snapshot: Snapshot, stack: Stack) -> Snapshot:
+    # The frames of running ranks all differ, and a survey reads each distinct snapshot.
+    has_frames = snapshot.activity is not Activity.RUNNING or snapshot.detail > Detail.PLACE
+    return attrs.evolve(
+        snapshot,
+        inside=places.library_function(stack),
+        frames=places.frames_of(stack) if has_frames else (),
+    )
+
+
+def of_source(snapshot: Snapshot, glance: Glance, unfinished: Iterable[Operation]) -> Snapshot:
+    """Return the snapshot with the loops and branches that the thread is in, and how it trains."""
     codes = [code for code, _ in glance.stack]
     scopes = glance.scopes
     in_wrapped_call = glance.wait.in_torch and glance.wait.is_announced
     wrappers = (each for scope in scopes for each in getattr(scope.groups, "wrappers", ()))
+    in_eval_mode = any(not each.module.training for each in wrappers if hasattr(each, "module"))
+    stack = _stack_shown(snapshot, glance, unfinished)
     return attrs.evolve(
-        snapshot,
+        _on_stack(snapshot, stack),
         loops=places.loops(glance.stack),
+        library_loops=sources.library_loops(glance.stack),
+        loop_trains=sources.loop_trains(glance.stack),
+        branch=sources.rank_branch(stack),
         paced={at: s.key for s in scopes for loop in list(s.loops) for at in loop.sources()},
         uses_any=any(scope.counts.get("any") for scope in scopes),
         is_async=in_wrapped_call and not frames.public_call(codes),
         is_joined=frames.is_joined(codes),
-        is_evaluating=any(not each.module.training for each in wrappers if hasattr(each, "module")),
+        is_evaluating=in_eval_mode or sources.is_without_gradients(stack),
     )

@@ -25,6 +25,7 @@ from pglife._monitor.guard import Guard
 from pglife._monitor.last_resort import LastResort
 from pglife._monitor.launcher import Launcher, is_saving
 from pglife._monitor.lifelines import Lifelines
+from pglife._monitor.loss_report import LossReport
 from pglife._monitor.release.control import Release
 from pglife._monitor.sampler import Sampler
 from pglife._monitor.sigterm import Sigterm
@@ -66,6 +67,7 @@ class Liveness:
         pids = {each.rank: each.pid for each in session.members.here if each.rank != job.rank}
         self._killers = Killers(pids, {0, (job.rank + 1) % job.size, (job.rank - 1) % job.size})
         self.sigterm = Sigterm(job)
+        self._loss_report = LossReport(job)
         self._obey_signal_at = math.inf
         # These are the losses that a silent store did not take.
         self._unreported: list[tuple[list[int], str]] = []
@@ -91,6 +93,7 @@ class Liveness:
     def close(self) -> None:
         """Close the sockets and descriptors. A forked child does this too."""
         self.lifelines.close()
+        self._loss_report.disown()
         self._killers.close()
         self.wakeup.close()
 
@@ -101,10 +104,12 @@ class Liveness:
             with guard.turn():
                 with contextlib.suppress(StageError):  # The store is gone, and the job has failed.
                     self._handle(ready)
+                self._loss_report.look()
                 ready = [key.fileobj for key, _ in self._selector.select(self._seconds_to_sleep())]
                 continue
             ready = []
             time.sleep(timing.blocked_after)
+        self._loss_report.end()
 
     def _seconds_to_sleep(self) -> float:
         if (
@@ -127,6 +132,8 @@ class Liveness:
         self.sigterm.look(signals)  # This comes first, since a peer that obeys it is no loss.
         self._release.threads.hear(signals)
         losses = [*self._unreported, *self.lifelines.losses(ready)]
+        if losses:
+            self._loss_report.begin()
         self._unreported = []
         self._unreported = [each for each in losses if not self._report_loss(*each)]
         self.launcher.look()

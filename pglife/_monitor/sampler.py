@@ -35,9 +35,12 @@ from pglife._torch.group_set import groups_of
 class Sampler:
     """Takes the glances and snapshots of this rank, for all the threads that watch it."""
 
-    def __init__(self, job: Job, traffic: Traffic, advice: Callable[[], str]) -> None:
+    def __init__(
+        self, job: Job, traffic: Traffic, advice: Callable[[], str], clues: evidence.CluesOf
+    ) -> None:
         """``advice`` returns a remedy that this rank already knows for its wait, or ""."""
         self._job = job
+        self._clues = clues
         self.traffic = traffic
         self._advice = advice
         # The latest backlogs, with the mark of the glance for which they were read.
@@ -75,14 +78,14 @@ class Sampler:
         return sorted(found, key=lambda each: each.began)
 
     def posted(self) -> dict[int, Snapshot]:
-        """Return this rank's snapshot, if it is in an operation or has just failed in one.
+        """Return this rank's snapshot, with any operation that it is in or has just failed in.
 
         Any thread may call this. The report of a lost rank uses it.
         """
         glance = self.glance()
         snapshot = activity.as_seen(Snapshot(rank=self._job.rank), glance)
         snapshot = activity.with_latest(attrs.evolve(snapshot, activity=Activity.WAITING), glance)
-        return {self._job.rank: snapshot} if snapshot.calls else {}
+        return {self._job.rank: evidence.of_libraries(snapshot, glance, self._clues)}
 
     def handled_exception(self, glance: Glance) -> BaseException | None:
         """Return the exception that the thread is handling, unless a scope began within that."""
@@ -118,6 +121,7 @@ class Sampler:
             snapshot = activity.in_operation(snapshot, holding, activity.context_of(glance.stack))
         if not job.failure and (_has_just_waited(glance) or self._unwinds_a_timeout(glance)):
             snapshot = self._where_it_waited(snapshot, glance)
+        snapshot = evidence.of_libraries(snapshot, glance, self._clues)
         if detail >= Detail.STATUS:
             snapshot = attrs.evolve(snapshot, stack=places.format_stack(glance.stack))
         if detail >= Detail.STATUS or (detail is Detail.PROOF and snapshot.blocked):
@@ -175,7 +179,7 @@ class Sampler:
         companion = self._companion(glance, backlogs)
         shown = [each for each in unfinished if each.number or each.is_p2p]
         proof = attrs.evolve(
-            evidence.of_loops(snapshot, glance),
+            evidence.of_source(snapshot, glance, unfinished),
             calls=evidence.calls(glance, latest, shown),
             needs=tuple(awaited.needs),
             needs_all=awaited.needs_all,

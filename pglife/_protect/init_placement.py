@@ -7,7 +7,8 @@ import attrs
 from pglife._errors import UsageError
 from pglife._protect.policy import PROTECTED
 from pglife._rendezvous.addresses import is_loopback
-from pglife._rendezvous.launchers import contradiction, launched
+from pglife._rendezvous.claims import is_in_slurm_step
+from pglife._rendezvous.launchers import BY_HAND, contradiction, launched
 from pglife._rendezvous.placement import Ancestry, Placement
 from pglife._rendezvous.values import Variables
 
@@ -54,7 +55,20 @@ def place(
         family=process.parent if process.spawn_index == rank else None,
         host=None,
         warning=warning,
+        no_launcher=_sbatch_without_srun(env, process, found),
         policy=PROTECTED,
+    )
+
+
+def _sbatch_without_srun(env: Variables, process: Ancestry, found: Placement) -> str:
+    """Return a sentence if the script counts on SLURM's tasks, and nothing has started them."""
+    is_by_hand = found.source in (_OWN, BY_HAND) and process.parent is None
+    counts_on_tasks = env.has("SLURM_PROCID") and env.peek_integer("SLURM_NTASKS") == found.size
+    if not (is_by_hand and counts_on_tasks) or is_in_slurm_step(env):
+        return ""
+    return (
+        f" SLURM allocated {found.size} tasks, but this process was not started with srun, which "
+        "is what starts them. Put `srun` before the command."
     )
 
 

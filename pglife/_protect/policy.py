@@ -4,7 +4,7 @@ from pglife._policy import Policy
 
 PROTECTED = Policy(
     shares_its_address=True,
-    hint_at_first_meeting=" Every rank must be under `pglife run`, or call pglife.protect().",
+    hint_for_plain_ranks=" Every rank must be under `pglife run`, or call pglife.protect().",
     hint_at_later_meeting=" A rank that has exited since the last init will never come.",
     directs_torch=False,
     survives_its_store=True,

@@ -5,6 +5,7 @@ only an uncaught exception, a death or a proven deadlock fails the world.
 """
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -18,10 +19,11 @@ from pglife._core.job import Job
 from pglife._core.parting import Announced
 from pglife._core.ports import Symptom
 from pglife._core.scope import Phase, Plan
-from pglife._diagnostics import places
+from pglife._diagnostics import advice, places
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.rank_snapshot import Detail, Snapshot
 from pglife._errors import StageError
+from pglife._groups import explaining
 from pglife._options.options import WorldOptions
 from pglife._os import handlers
 from pglife._os.threads import Thread, in_background
@@ -32,7 +34,7 @@ from pglife._rendezvous.rendezvous import Session
 from pglife._store.server import is_listening
 from pglife._text import printable
 from pglife._timing import timing
-from pglife._torch import frames
+from pglife._torch import creation, frames
 from pglife._torch.following.ledger import is_p2p
 from pglife._torch.group_set import GroupSet
 from pglife._world import root_cause
@@ -175,10 +177,19 @@ class ProtectedWorld(Runtime):
             return scopes[0].failure
         cause = self.setup.farewell.handling
         if not (self.lingering and cause and cause.origin == id(error)):
+            self._name_the_destroy(error)
             return self.root.failure
         self.announce(cause, is_shown=_is_of(cause, error))
         parting.fail_afterwards(self.job, self.lingering.root, cause)
         return cause
+
+    def _name_the_destroy(self, error: BaseException) -> None:
+        """Print the line that has ended this world, if the script has since missed its group."""
+        evidence = explaining.evidence_for(error, (), (), self.groups.destroys)
+        if not creation.has_default() and (remedy := advice.for_error(evidence)):
+            with contextlib.suppress(OSError):
+                line = f"[rank{self.job.rank}]: pglife: {remedy}\n"
+                os.write(2, line.encode(errors="backslashreplace"))
 
     @handlers.deferring
     def announce(self, failure: Failure, *, is_shown: bool = False) -> None:

@@ -74,7 +74,10 @@ class Protection:
         """Answer ``destroy_process_group``. A destroy of the default group leaves the world."""
         world = self.exits.open
         group = given.get("group")
-        if group is not None and group is not dist.group.WORLD:
+        is_default = group is None or group is dist.group.WORLD
+        if world and creation.has_default():
+            world.groups.destroys.note(is_default=is_default)
+        if not is_default:
             original(**given)
         elif world and creation.has_default():
             world.part(world.exit_from(sys.exc_info()[1], functools.partial(original, **given)))

@@ -32,7 +32,7 @@ from pglife._torch import frames
 from pglife._torch.following import traffic
 from pglife._torch.patching.installing import Patches
 from pglife._torch.shutdown import before_exit
-from pglife._world import exits
+from pglife._world import exits, root_cause
 from pglife._world.process import process
 
 _FORKERS = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
@@ -95,6 +95,9 @@ class ScriptExits:
         if not is_ours:
             return None
         job = self._worlds()[-1].job
+        if frames.is_transport_error(error) and frames.is_timeout(error) and self.open:
+            declare = functools.partial(self._declare_timeout, job, error)
+            return exits.Uncaught(job=job, error=error, afterwards=declare)
         if not _is_victim(error):
             declare = functools.partial(self._declare, error)
             return exits.Uncaught(job=job, error=error, root_cause=error, afterwards=declare)
@@ -113,6 +116,12 @@ class ScriptExits:
         """Note that ``error`` is ending the process, and return the world's failure."""
         self._is_failing = True
         return self._worlds()[-1].declare(error) if self._worlds() else None
+
+    def _declare_timeout(self, job: Job, error: BaseException) -> None:
+        """Fail the world over a timeout. This rank is the root cause only if it was late itself."""
+        failure = self._declare(error)
+        if failure is None or job.rank in failure.ranks:
+            root_cause.tell_torchrun(failure.error() if failure else error)
 
     def _sys_exit(self, exit: Callable[..., None], code: object = None, /) -> None:
         """Stand in for ``sys.exit``.

@@ -21,6 +21,7 @@ class Follower(Rendezvous):
         """Try each address that rank 0 may have, until one has this job's invitation."""
         posted = postings.posted_addresses(self.posting) if self.posting else []
         problem = "rank 0 has not come"
+        self.has_met_plain_torch = False
         for address in [*posted, *self._advertised()]:
             try:
                 store, invitation = self._connect(address, resources, timing.meeting_answer)
@@ -29,6 +30,8 @@ class Follower(Rendezvous):
                 continue
             if invitation is None:
                 problem = "a store answers there, but rank 0 has not come to it"
+                # A rank 0 with pglife would have put its invitation there as it opened the store.
+                self.has_met_plain_torch = self.placement.server == "pglife"
             elif self._is_ending(store, invitation):
                 problem = "rank 0 has not opened the next world"
             elif not self._is_other_job(invitation):

@@ -16,7 +16,7 @@ from pglife._rendezvous import network, postings, summaries
 from pglife._rendezvous.addresses import agreed_port
 from pglife._rendezvous.directory import Summary
 from pglife._rendezvous.rendezvous import NotYet, Rendezvous, Session
-from pglife._rendezvous.roster import Invitation
+from pglife._rendezvous.roster import Invitation, Member
 from pglife._store import clients
 from pglife._store.client import Store
 from pglife._store.connection import Address
@@ -37,6 +37,7 @@ class Leader(Rendezvous):
     """The side of the meeting that rank 0 takes. It runs the store, unless another party does."""
 
     _last_ending = 0.0  # when a world that is ending was last seen to hold the port
+    _keys_at_first = 0  # how many keys this rank's own store had before the invitation
 
     def run(self) -> Session:
         """Listen on loopback first, and on every interface only if that may be too little.
@@ -74,7 +75,7 @@ class Leader(Rendezvous):
             server = self._serve()
             resources.callback(server.close)
             store = resources.enter_context(contextlib.closing(clients.client(server.address)))
-            self._ask(store, ops.ping())
+            self._keys_at_first = self._ask(store, ops.count_keys())
         else:
             store, _ = self._connect(self._advertised()[0], resources, timing.meeting_answer)
         invitation = Invitation(
@@ -175,6 +176,8 @@ class Leader(Rendezvous):
                 last_absent = absent
                 self._log(f"{absent:,} of {invitation.size:,} ranks did not come yet")
             elif is_log_due or absent <= 0:
+                if is_log_due:
+                    self._look_for_plain_ranks(store, invitation, came)
                 if not (missing := self._missing(store, invitation, came)):
                     members = [came[rank] for rank in range(invitation.size)]
                     summary = Summary.of(members, invitation)
@@ -189,6 +192,16 @@ class Leader(Rendezvous):
                 next_probe = time.monotonic() + timing.rival_search_gap
             pause = min(pause * 1.5, timing.poll)
             time.sleep(pause)
+
+    def _look_for_plain_ranks(
+        self, store: Store, invitation: Invitation, came: dict[int, Member]
+    ) -> None:
+        """Note whether this rank's own store has keys that no rank with pglife has written."""
+        if self.placement.server == "pglife" and self.placement.policy.hint_for_plain_ranks:
+            added = self._ask(store, ops.count_keys()) - self._keys_at_first
+            self._missing(store, invitation, came)
+            # The meeting has the invitation, the slots and, once any rank has come, their count.
+            self.has_met_plain_torch = added > 1 + len(came) + (len(came) > 1)
 
     def _by_pages(self, store: Store, invitation: Invitation, page: range) -> dict[str, Any] | None:
         """Decide the meeting from the summaries of its pages, or return None if one is missing."""

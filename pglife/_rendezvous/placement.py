@@ -34,6 +34,7 @@ class Placement:
     variables: Mapping[str, str] = attrs.field(factory=dict, eq=False)
     warning: str | None = None
     doubt: str = ""  # Variables that give other numbers are named here, in case the meeting fails.
+    no_launcher: str = ""  # This says why no other rank seems to have been started.
     rendezvous_key: str = keys.INVITATION
     policy: Policy = STAGES
     may_narrow: bool = True  # The job may listen on loopback only, if it proves to be on one host.

@@ -104,6 +104,7 @@ class Rendezvous(abc.ABC):
         self.deadline = deadline
         self.began = time.monotonic()
         self.slack = slack_for(placement.size)
+        self.has_met_plain_torch = False  # True if a process without pglife is at the address
         self.next_log = min(10.0, timeout / 2)  # seconds after `began`
         self.me = Member(
             rank=placement.rank,
@@ -338,7 +339,8 @@ class Rendezvous(abc.ABC):
 
     def _timeout_report(self, problem: str) -> str:
         within = duration(self.timeout)
-        return f"{_TIMED_OUT} at {self.where} within {within}: {problem}{self._doubt()}."
+        hint = "" if self.me.worlds else self._hint()
+        return f"{_TIMED_OUT} at {self.where} within {within}: {problem}{self._doubt()}.{hint}"
 
     def _log(self, problem: str) -> None:
         """Log what this rank is waiting for, at growing intervals."""
@@ -346,11 +348,19 @@ class Rendezvous(abc.ABC):
         if waited >= self.next_log:
             self.next_log = waited + min(2 * self.next_log, 60)
             message = "pglife: rank %d has waited %s at %s: %s."
-            policy = self.placement.policy
-            message += (
-                policy.hint_at_later_meeting if self.me.worlds else policy.hint_at_first_meeting
-            )
+            message += self._hint()
             logger.warning(message, self.me.rank, duration(waited), self.where, problem)
+
+    def _hint(self) -> str:
+        """Return a sentence on why ranks are missing, if anything shows why."""
+        placement = self.placement
+        if self.me.worlds:
+            return placement.policy.hint_at_later_meeting
+        # Each host has a command of its own, and torchrun's store does not show who has come.
+        is_per_host = placement.server == "launcher" and placement.several_hosts
+        if self.has_met_plain_torch or is_per_host:
+            return placement.policy.hint_for_plain_ranks
+        return placement.no_launcher
 
 
 def has_timed_out(error: RendezvousError) -> bool:

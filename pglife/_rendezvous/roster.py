@@ -11,7 +11,7 @@ from pglife._rendezvous import network
 from pglife._rendezvous.addresses import is_loopback
 from pglife._text import as_strings, from_json, one_line
 
-PROTOCOL = 9
+PROTOCOL = 10
 
 
 @attrs.frozen(kw_only=True)

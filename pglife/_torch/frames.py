@@ -15,6 +15,8 @@ _PRINTING = os.path.join("torch", "_tensor_str.py")
 _DISTRIBUTED = os.path.join("torch", "distributed", "")
 _FSDP = os.path.join(_DISTRIBUTED, "fsdp", "")
 _JOIN = os.path.join(_DISTRIBUTED, "algorithms", "join.py")
+_PIPELINING = os.path.join(_DISTRIBUTED, "pipelining", "")
+_CHECKPOINT = os.path.join("torch", "utils", "checkpoint.py")
 _RELAY = os.path.join("pglife", "_torch", "relay.py")
 _SAVING = (
     os.path.join("torch", "serialization.py"),
@@ -68,6 +70,16 @@ def is_joined(stack: Iterable[CodeType]) -> bool:
 
 def runs_backward(code: CodeType) -> bool:
     return code.co_name == "_engine_run_backward"
+
+
+def in_reentrant_checkpoint(stack: Iterable[CodeType]) -> bool:
+    """Return whether the stack is in the inner backward of an activation checkpoint."""
+    return any(c.co_name == "backward" and c.co_filename.endswith(_CHECKPOINT) for c in stack)
+
+
+def in_pipeline(stack: Iterable[CodeType]) -> bool:
+    """Return whether the stack is in a pipeline's schedule."""
+    return any(_PIPELINING in code.co_filename for code in stack)
 
 
 def rebuilds_buckets(code: CodeType) -> bool:

@@ -10,6 +10,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel import distributed as ddp_module
 
+from pglife._diagnostics.rules import errors
+from pglife._diagnostics.rules.evidence import Replica
 from pglife._errors import UsageError
 from pglife._os import handlers
 from pglife._text import shown
@@ -17,7 +19,6 @@ from pglife._torch.names import Feature, has
 
 # A wrapper reaches its group through these attributes, and no others.
 _RELEASED = ("reducer", "logger", "process_group", "device_mesh")
-_MOST_NAMES = 10
 _never_compiled: Callable[[Any], Callable[..., None]] = getattr(
     torch, "_disable_dynamo", lambda function: function
 )
@@ -137,21 +138,28 @@ def _refuse_training(parameters: list[torch.Tensor], stage: str, gradient: objec
 
 def unreduced(ddp: Any) -> str:
     """Return advice that names the parameters which the last backward left out, or ''."""
+    return errors.for_unreduced(replica(ddp)) if _unreduced_indices(ddp) else ""
+
+
+def replica(ddp: Any) -> Replica:
+    """Describe a wrapper, which may be only half built, as evidence for a remedy."""
+    indices = _unreduced_indices(ddp)
+    names = list(_reduced_names(ddp)) if getattr(ddp, "reducer", None) is not None else []
+    return Replica(
+        names=names,
+        unreduced=[name for index, name in enumerate(names) if index in indices],
+        finds_unused=bool(getattr(ddp, "find_unused_parameters", False)),
+    )
+
+
+def _unreduced_indices(ddp: Any) -> set[int]:
     try:
         if getattr(ddp, "reducer", None) is not None and has(Feature.UNUSED):
             ddp.reducer._check_reducer_finalized()
     except RuntimeError as error:
         listed = re.search(r"indices which did not receive grad for rank \d+:([\d ]*)", str(error))
-        indices = {int(index) for index in listed.group(1).split()} if listed else set()
-        names = [name for index, name in enumerate(_reduced_names(ddp)) if index in indices]
-        if names:
-            more = len(names) - _MOST_NAMES
-            return (
-                f"These parameters got no gradient, so DDP could not average the rest: "
-                f"{', '.join(names[:_MOST_NAMES])}{f' and {more} more' if more > 0 else ''}. "
-                "Use them in the loss, freeze them, or wrap with find_unused_parameters=True."
-            )
-    return ""
+        return {int(index) for index in listed.group(1).split()} if listed else set()
+    return set()
 
 
 def _reduced_names(ddp: Any) -> Iterator[str]:

@@ -35,6 +35,7 @@ class Uncaught:
     job: Job
     error: BaseException  # what the earlier hook is given to show
     summary: str = ""  # one line to print instead, where the full report is elsewhere
+    remedy: str = ""  # one line to print after the exception
     root_cause: BaseException | None = None  # what torchrun is told, if this rank is to blame
     afterwards: Callable[[], object] | None = None  # what to run once the error has been shown
 
@@ -82,6 +83,8 @@ class ExceptionHook:
         if uncaught.root_cause is not None:
             root_cause.tell_torchrun(uncaught.root_cause)
         _show(uncaught, earlier, trace)
+        if uncaught.remedy:
+            _show(attrs.evolve(uncaught, summary=f"pglife: {uncaught.remedy}"), earlier, trace)
         if uncaught.afterwards:
             uncaught.afterwards()
 

@@ -71,8 +71,13 @@ class _Reporter:
                 summary = f"pglife.{name}: {cause.headline} (rank {cause.reporter} has the report)"
             elif isinstance(error, ResumeError):
                 summary = f"pglife.ResumeError: {error}"
+        is_own = cause and is_culprit and not isinstance(error, StageError)
         return exits.Uncaught(
-            job=job, error=error, summary=summary, root_cause=error if is_culprit else None
+            job=job,
+            error=error,
+            summary=summary,
+            remedy=cause.remedy if cause and is_own else "",
+            root_cause=error if is_culprit else None,
         )
 
 

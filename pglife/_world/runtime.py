@@ -55,6 +55,7 @@ from pglife._torch.patching import handling
 from pglife._torch.patching.world_patches import WorldPatches
 from pglife._world.real_ports import RealThreads, symptom_of
 from pglife._world.strictness import Strictness
+from pglife._world.witness import Witness
 
 logger = logging.getLogger("pglife")
 
@@ -229,6 +230,8 @@ class Runtime:
         self._cleanup.callback(self.traffic.end_launches)
         self._cleanup.push(self._fork_cleanup)
         self._fork_cleanup.callback(self._patches.remove)
+        self._witness = Witness(job)
+        self._fork_cleanup.callback(self._witness.close)
         self._fork_cleanup.callback(self.stop_signals.close)
         self._cleanup.callback(self._release_folders)
         self._patches.follow_saves_and_loaders(
@@ -239,7 +242,7 @@ class Runtime:
         """Start the liveness thread, the timekeeper and the watcher."""
         job = self.job
         self.session.store.reserve(_CALLS_AT_ONCE)
-        sampler = Sampler(job, self.traffic, self._advice)
+        sampler = Sampler(job, self.traffic, self._advice, self._witness.clues)
         self.sampler = sampler
         self.liveness = Liveness(
             job,

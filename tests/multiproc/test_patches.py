@@ -115,6 +115,7 @@ def names_outside(moments):
 def test_each_patch_is_installed_when_the_table_says(jobs, is_protected):
     def use_features():
         moments = {When.WORLD, When.CHECKPOINTS, When.WORKERS}  # Here checkpoints are imported.
+        moments |= {When.FSDP}
         moments |= {When.PROTECT, When.PROTECTED_INIT} if is_protected else {When.STAGES}
         moments |= set() if training.RELEASE >= (2, 14) else {When.UNHOOKED}
         assert names_outside(moments) == set()

@@ -169,7 +169,7 @@ class Groups:
         if self is self._rank.job.stack[0].groups:
             self._rank.close_world(settled)
 
-    def advice(self):
+    def remedy_for(self, error):
         return ""
 
     def mark(self):

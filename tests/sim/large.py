@@ -110,7 +110,7 @@ class Rank:
         None
     )
     await_queued = lambda _: None  # noqa: E731
-    shortage = advice = lambda _: ""
+    shortage = remedy_for = lambda *_: ""
     set_up = close = abort = tidy = lambda *_, **__: None
     await_abort = lambda *_: True  # noqa: E731
     unsettled = lambda *_: []  # noqa: E731

@@ -223,6 +223,7 @@ class FollowedGroup:
         self.is_hooked = False
         self.is_adopted = False  # True if the user made it before the world opened
         self.is_saving = False  # True once a background save has used it
+        self.made_at = ""  # the user's line that made it
         self.origin: ended.Origin | None = None  # set if its use is refused once it has ended
         self.held: object = None  # whatever must live as long as the group, such as its store
         self.before_abort: Callable[[], None] = lambda: None

@@ -15,6 +15,7 @@ from typing import Any
 
 import attrs
 
+from pglife._diagnostics.calls import Call
 from pglife._os.stacks import Stack
 from pglife._text import pack_ranks
 from pglife._torch.following.terms import Terms
@@ -159,6 +160,8 @@ class Ledger:
         self.failed_in: Operation | None = None  # the operation whose wait raised
         # The latest collectives, each with the moment at which its launch began.
         self.recent: collections.deque[tuple[float, Operation]] = collections.deque(maxlen=256)
+        # The peer and the terms of the latest sends.
+        self._sends: collections.deque[tuple[int, Terms]] = collections.deque(maxlen=64)
         # The p2p operations that were launched, and those that were awaited, by their counter.
         self.posted: collections.Counter[str] = collections.Counter()
         self.completed: collections.Counter[str] = collections.Counter()
@@ -184,6 +187,8 @@ class Ledger:
                 self.posted[counter] += 1
                 self.p2p_count += 1
                 operation.number = 0 if operation.peer is None else self.posted[counter]
+                if operation.op == "send" and operation.peer is not None:
+                    self._sends.append((operation.peer, operation.terms))
             else:
                 self.count += 1
                 operation.index = self.count
@@ -195,6 +200,18 @@ class Ledger:
         """Return the newest collectives, oldest first."""
         with self._lock:
             return [each for _, each in itertools.islice(reversed(self.recent), count)][::-1]
+
+    def latest_sends(self) -> list[Call]:
+        """Return the last few sends that differ from each other, oldest first."""
+        with self._lock:
+            sends = list(self._sends)
+        newest_first = dict.fromkeys(
+            (peer, terms.tag, tuple(terms.tensors)) for peer, terms in reversed(sends)
+        )
+        return [
+            Call(op="send", ranks=pack_ranks(self.ranks[peer : peer + 1]), tensors=tensors, tag=tag)
+            for peer, tag, tensors in list(newest_first)[:LATEST][::-1]
+        ]
 
     def launch_at(self, stamp: float) -> Operation | None:
         """Return the collective whose launch was under way at this moment, if it was seen."""

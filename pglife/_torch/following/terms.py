@@ -68,7 +68,11 @@ def of_call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Terms:
     """
     if op in ("send", "recv"):
         tag = kwargs.get("tag", args[-1] if len(args) > 1 else 0)
-        return Terms(tag=tag if isinstance(tag, int) else 0)
+        try:
+            moved = [(each.dtype, each.shape) for each in args[0]]
+        except (AttributeError, IndexError, RuntimeError, TypeError):
+            moved = []  # torch has the better error for such arguments.
+        return Terms(moved, tag=tag if isinstance(tag, int) else 0)
     lists: list[Sequence[Any]] = []
     for value in args:
         if not isinstance(value, (torch.Tensor, list)):

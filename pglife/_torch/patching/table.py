@@ -17,6 +17,10 @@ LAUNCHES = f"{DIST}:ProcessGroup.<collectives>"
 GRAPH = "torch.cuda:CUDAGraph"
 LIGHTNING = "lightning.fabric.plugins.environments:ClusterEnvironment"
 STRATEGY_DEVICE = "lightning.fabric.strategies:ParallelStrategy.root_device"
+FSDP = f"{DIST}.fsdp"
+FSDP_GROUPS = f"{FSDP}._fully_shard._fsdp_param_group"
+LIGHTNING_RESULTS = "trainer.connectors.logger_connector.result"
+LOGGED_KEY = f"lightning.pytorch.{LIGHTNING_RESULTS}:_ResultMetric.__init__"
 EXISTENCE_TESTS = (
     *(f"os.path:{name}" for name in ("exists", "isfile", "isdir")),
     *(f"pathlib:Path.{name}" for name in ("exists", "is_file", "is_dir")),
@@ -38,6 +42,8 @@ class When(enum.Enum):
     LOADER = "With the first loader that is iterated"
     SAMPLER = "With the first `DistributedSampler`, but not under protection"
     CHECKPOINTS = "Once `torch.distributed.checkpoint` is imported"
+    FSDP = "Once `torch.distributed.fsdp` is imported"
+    LIBRARY = "As a world opens, if the library is imported"
     WORKERS = "With the first loader, or once checkpoints are imported"
     WORKER = "For as long as a worker lives that survives SIGTERM"
     IN_WORKER = "Inside such a worker"
@@ -174,6 +180,17 @@ TABLE = (
         When.WRAPPER,
         (f"{DDP}.__del__",),
         "To name the parameters that got no gradient, before the wrapper that knows them is gone.",
+    ),
+    Patch(
+        When.FSDP,
+        (f"{FSDP_GROUPS}:foreach_reduce",),
+        "To name the parameters that only some ranks used. gloo ends such a rank before it can be "
+        "asked.",
+    ),
+    Patch(
+        When.LIBRARY,
+        (LOGGED_KEY,),
+        "To name a key that only some of Lightning's ranks log. It runs once for each key.",
     ),
     Patch(
         When.LOADER,
