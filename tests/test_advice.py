@@ -96,9 +96,10 @@ def test_the_rules_that_a_death_shares_with_a_deadlock():
     assert [rule for rules in RULES.values() for rule in rules if rule not in tested] == []
 
 
-def shards(root, expert, *changes):
+def shards(root, expert, *changes, peers="0-1"):
     changes = (Unused(1, ()), *changes)
-    return Clues(shards=(Shard("expert", 0, expert, changes[:1]), Shard("", 0, root, changes)))
+    modules = Shard("expert", peers, 0, expert, changes[:1]), Shard("", peers, 0, root, changes)
+    return Clues(shards=modules)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +110,8 @@ def shards(root, expert, *changes):
         (shards(9, 9, Unused(7, ["bias"])), shards(6, 6), None),  # The other has yet to come there.
         (shards(9, 9, Unused(7, ["bias"])), shards(8, 8, Unused(7, ["bias"])), None),
         (shards(9, 2), shards(8, 1), None),  # Both have left the expert out alike.
+        # These are two stages of a pipeline, whose modules only have the same names.
+        (shards(9, 9, Unused(3, ["bias"]), peers="0,2"), shards(9, 2, peers="1,3"), None),
         (shards(9, 9), shards(9, 8), libraries.unused_modules),
         (shards(9, 9), shards(7, 6), libraries.unused_modules),
         (

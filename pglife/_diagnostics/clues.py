@@ -30,7 +30,8 @@ class Shard:
     """A module that FSDP2 has sharded, and whose gradients it reduces in one collective."""
 
     name: str  # empty for the root
-    twin: int  # how many modules of other models had this name before
+    peers: str  # the packed job ranks with which this rank shares it
+    twin: int  # how many modules of other models had this name and these peers before
     reductions: int
     changes: tuple[Unused, ...]  # the latest few, oldest first
 
@@ -41,11 +42,19 @@ class Shard:
 
 
 @attrs.frozen
+class Forward:
+    """A module of FSDP2 whose forward has run in this step."""
+
+    name: str
+    peers: str  # as in a `Shard`
+
+
+@attrs.frozen
 class LoggedKey:
     """A key that Lightning averages over the ranks, and the line that first logged it."""
 
     name: str
-    hook: str  # such as "validation_step"
+    hook: str  # the key of its stage, and a method such as "validation_step"
     place: str
     source: str
 
@@ -65,8 +74,7 @@ class Clues:
     trainer: Training | None = None
     logged: tuple[LoggedKey, ...] = ()
     shards: tuple[Shard, ...] = ()
-    # These are the FSDP2 modules whose forward has run in this step, if it is in one just now.
-    forwards: tuple[str, ...] = attrs.field(default=(), converter=as_strings)
+    forwards: tuple[Forward, ...] = ()  # in their order, and only while it is inside FSDP2
     can_reduce_unused: bool = False  # True if this torch has set_reduce_scatter_unused_params
     in_pipeline: bool = False
     # This is what it last launched on the host: a collective, and sends of different shapes.
@@ -81,6 +89,7 @@ class Clues:
         """Build the clues from their decoded JSON."""
         fields["trainer"] = fields["trainer"] and Training(**fields["trainer"])
         fields["logged"] = tuple(LoggedKey(**each) for each in fields["logged"])
+        fields["forwards"] = tuple(Forward(**each) for each in fields["forwards"])
         fields["recent"] = tuple(Call(**each) for each in fields["recent"])
         for shard in fields["shards"]:
             shard["changes"] = tuple(Unused(**each) for each in shard["changes"])

@@ -43,16 +43,22 @@ def _is_true(flag: object) -> bool:
 
 
 class LoggedKeys:
-    """The keys that Lightning averages over the ranks. ``changed`` is called for each new one."""
+    """The keys that Lightning averages over the ranks of the open stage.
 
-    def __init__(self, changed: Callable[[], None]) -> None:
+    ``stage`` gives the key of that stage, and ``changed`` is called for each new key of Lightning.
+    """
+
+    def __init__(self, stage: Callable[[], str], changed: Callable[[], None]) -> None:
+        self._stage = stage
         self._changed = changed
+        self._last_stage = ""  # the one that the keys are of
         self._keys: dict[tuple[str, str], LoggedKey] = {}
 
     @property
     def all(self) -> tuple[LoggedKey, ...]:
         """These are the keys so far, or none if there are too many to compare."""
-        return tuple(self._keys.values()) if len(self._keys) < _MOST_KEYS else ()
+        are_usable = self._last_stage == self._stage() and len(self._keys) < _MOST_KEYS
+        return tuple(self._keys.values()) if are_usable else ()
 
     def follow(self, patches: Patches) -> None:
         """Patch Lightning, if the job has imported it."""
@@ -70,6 +76,9 @@ class LoggedKeys:
             is_synced = meta.sync.should and not meta.sync.rank_zero_only
         except AttributeError:
             return  # This release keeps its keys in another way, so reports will name none.
+        if self._last_stage != self._stage():
+            self._keys = {}
+            self._last_stage = self._stage()
         if is_synced and key not in self._keys and len(self._keys) < _MOST_KEYS:
-            self._keys[key] = LoggedKey(key[1], key[0], *places.here())
+            self._keys[key] = LoggedKey(key[1], f"{self._last_stage} {key[0]}", *places.here())
             self._changed()

@@ -96,8 +96,8 @@ class ScriptExits:
             return None
         job = self._worlds()[-1].job
         if frames.is_transport_error(error) and frames.is_timeout(error) and self.open:
-            declare = functools.partial(self._declare_timeout, job, error)
-            return exits.Uncaught(job=job, error=error, afterwards=declare)
+            blame = functools.partial(self._declare_timeout, job, error)
+            return exits.Uncaught(job=job, error=error, afterwards=blame)
         if not _is_victim(error):
             declare = functools.partial(self._declare, error)
             return exits.Uncaught(job=job, error=error, root_cause=error, afterwards=declare)

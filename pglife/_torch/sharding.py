@@ -15,8 +15,10 @@ from typing import Any
 
 import torch
 
-from pglife._diagnostics.clues import Shard, Unused
+from pglife._diagnostics.clues import Forward, Shard, Unused
 from pglife._os import stacks
+from pglife._text import pack_ranks
+from pglife._torch.following.lanes import followed as followed_groups
 from pglife._torch.patching.installing import Patches, once_imported
 from pglife._torch.patching.table import FSDP, FSDP_GROUPS
 
@@ -27,13 +29,14 @@ _MOST_MODULES = 1000
 class _Followed:
     """One of FSDP2's groups of parameters, which it reduces in one collective."""
 
-    def __init__(self, group: Any, twin: int) -> None:
+    def __init__(self, group: Any, peers: str, twin: int) -> None:
         self.group = weakref.ref(group)
         self.name: str = group._module_fqn or ""
+        self.peers = peers
         self.twin = twin
         self.reductions = 0
         self.usual_count = -1  # how many gradients it has while none is missing
-        self.changes = (Unused(1, ()),)
+        self.changes: tuple[Unused, ...] = (Unused(1, ()),)
 
 
 class Sharding:
@@ -47,7 +50,7 @@ class Sharding:
         self._changed = changed
         self._by_parameter: weakref.WeakKeyDictionary[Any, _Followed] = weakref.WeakKeyDictionary()
         self._followed: list[_Followed] = []
-        self._names: collections.Counter[str] = collections.Counter()
+        self._names: collections.Counter[tuple[str, str]] = collections.Counter()
 
     def follow(self, patches: Patches) -> None:
         """Patch FSDP2 once the job has imported it."""
@@ -86,20 +89,36 @@ class Sharding:
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
         callers = [frame for frame in frames if frame.f_code.co_name == "post_backward"]
         group = callers[0].f_locals["self"]
-        name = group._module_fqn or ""
-        followed = _Followed(group, twin=self._names[name])
-        self._names[name] += 1
+        peers = _peers(group)
+        identity = group._module_fqn or "", peers
+        followed = _Followed(group, peers, twin=self._names[identity])
+        self._names[identity] += 1
         self._by_parameter.update(dict.fromkeys(group.fsdp_params, followed))
         self._followed = [*(each for each in self._followed if each.group()), followed]
         return followed
 
     def shards(self) -> tuple[Shard, ...]:
-        """Describe the living modules whose gradients have been reduced. Any thread may ask."""
-        living = [each for each in self._followed if each.group()][:_MOST_MODULES]
-        return tuple(Shard(each.name, each.twin, each.reductions, each.changes) for each in living)
+        """Describe the modules of open stages that have been reduced. Any thread may ask."""
+        living = [each for each in self._followed if _process_groups(each.group())]
+        return tuple(
+            Shard(each.name, each.peers, each.twin, each.reductions, each.changes)
+            for each in living[:_MOST_MODULES]
+        )
 
 
-def forwards(thread: int, stack: stacks.Stack) -> tuple[str, ...]:
+def _process_groups(group: Any) -> tuple[Any, ...]:
+    """Return the followed groups over which a module is sharded or replicated."""
+    mesh = getattr(group, "mesh_info", None)
+    found = (getattr(mesh, f"{kind}_process_group", None) for kind in ("shard", "replicate"))
+    return tuple(filter(None, (followed_groups.get(id(each)) for each in found)))
+
+
+def _peers(group: Any) -> str:
+    """Return the ranks that must run a module together. A pipeline's other stages need not."""
+    return pack_ranks(sorted({rank for each in _process_groups(group) for rank in each.ranks}))
+
+
+def forwards(thread: int, stack: stacks.Stack) -> tuple[Forward, ...]:
     """Return the modules whose forward has run in this step, if the thread is inside FSDP2."""
     path = getattr(sys.modules.get(FSDP_GROUPS), "__file__", None)
     methods = (code for code, _ in stack if code.co_filename == path and "self" in code.co_varnames)
@@ -108,8 +127,13 @@ def forwards(thread: int, stack: stacks.Stack) -> tuple[str, ...]:
     order = getattr(getattr(group, "comm_ctx", None), "post_forward_order", None)
     if order is None:
         return ()
-    names = (getattr(each, "_module_fqn", None) or "" for each in [*order[-_MOST_MODULES:], group])
-    return tuple(dict.fromkeys(names))
+    peers: dict[tuple[Any, ...], str] = {}  # Most modules share their groups.
+    found = []
+    for each in dict.fromkeys([*order[-_MOST_MODULES:], group]):
+        groups = _process_groups(each)
+        peers[groups] = peers.get(groups) or _peers(each)
+        found.append(Forward(getattr(each, "_module_fqn", None) or "", peers[groups]))
+    return tuple(found)
 
 
 def can_reduce_unused() -> bool:

@@ -22,13 +22,18 @@ class Witness:
         self._job = job
         self._patches = Patches()
         self._sharding = sharding.Sharding(self._publish)
-        self._logged = trainers.LoggedKeys(self._publish)
+        self._logged = trainers.LoggedKeys(self._stage, self._publish)
         self._may_publish = job.size > 1
         self._sharding.follow(self._patches)
         self._logged.follow(self._patches)
 
     def close(self) -> None:
         self._patches.remove()
+
+    def _stage(self) -> str:
+        """Return the key of the innermost stage, or of this rank's part of it."""
+        plans = (each.plan for each in reversed(self._job.scopes))
+        return next((each.space for each in plans if each.is_stage), "")
 
     def clues(self, thread: int = 0, stack: Stack | None = None) -> Clues:
         """Return the rank's clues, with those that this stack of a thread gives."""

@@ -37,7 +37,7 @@ def test_an_expert_is_named_although_gloo_has_aborted_the_rank_that_knew(jobs):
 
 def test_an_expert_that_is_sharded_alone_is_named(jobs):
     output = output_of(jobs, mistakes.idle_expert_sharded_alone)
-    assert "experts.1 ran on other ranks in this step, but not on rank 1" in output, output
+    assert "experts.1 ran on other ranks in a step, but not on rank 1" in output, output
 
 
 def test_a_send_that_aborts_its_receiver_is_shown(jobs):
@@ -69,9 +69,7 @@ def test_the_line_that_leaks_groups_is_named(jobs):
             return str(caught(lambda: [dist.new_group() for _ in range(200)]))
 
     for text in jobs.run(leak):
-        assert re.search(r"descriptors.* \d+ groups that were made at test_explaining.py", text), (
-            text
-        )
+        assert re.search(r"descriptors.* \d+ groups that were made at \S+:\d+", text), text
 
 
 LIBRARY = """

@@ -1,14 +1,16 @@
 """The rules for mistakes that only a library's own state shows: trainers, Lightning and FSDP2."""
 
 import collections
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 from pglife._diagnostics.clues import Clues, LoggedKey, Shard
 from pglife._diagnostics.rank_snapshot import Activity, Snapshot
 from pglife._diagnostics.rules.evidence import Stuck, listed, subject
-from pglife._text import name_ranks, one_line, shown
+from pglife._text import name_ranks, one_line, shown, unpack_ranks
 
-_USE_ALL = "Run it on every rank, on a dummy input if need be, and add zero times that to the loss"
+_MOST_COMPARED = 16
 
 
 def lone_stop(case: Stuck) -> str:
@@ -64,11 +66,7 @@ def for_unused_parameters(clues: Mapping[int, Clues], dead: int | None = None) -
 
     The rank ``dead`` has told only of changes, so its last holds for every later backward.
     """
-    alike: dict[tuple[str, int], dict[int, Shard]] = collections.defaultdict(dict)
-    for rank, each in clues.items():
-        for shard in each.shards:
-            alike[shard.name, shard.twin][rank] = shard
-    for shards in alike.values():
+    for shards in _shared_modules(clues):
         for reduction in sorted({each.since for s in shards.values() for each in s.changes}):
             unused = {
                 rank: names
@@ -80,6 +78,22 @@ def for_unused_parameters(clues: Mapping[int, Clues], dead: int | None = None) -
                 can_reduce = any(each.can_reduce_unused for each in clues.values())
                 return _name_unused(unused, can_reduce)
     return ""
+
+
+def _shared_modules(clues: Mapping[int, Clues]) -> Iterator[dict[int, Shard]]:
+    """Yield each module that has left parameters out somewhere, as each of its ranks has it."""
+    alike: dict[tuple[str, int], dict[int, Shard]] = collections.defaultdict(dict)
+    for rank, each in clues.items():
+        for shard in each.shards:
+            alike[shard.name, shard.twin][rank] = shard
+    for shards in alike.values():
+        for peers in sorted({each.peers for each in shards.values() if len(each.changes) > 1}):
+            yield {rank: shard for rank, shard in shards.items() if rank in _unpacked(peers)}
+
+
+@functools.lru_cache(64)
+def _unpacked(peers: str) -> frozenset[int]:
+    return frozenset(unpack_ranks(peers))
 
 
 def _name_unused(unused: Mapping[int, Sequence[str]], can_reduce: bool) -> str:
@@ -98,49 +112,44 @@ def _name_unused(unused: Mapping[int, Sequence[str]], can_reduce: bool) -> str:
 
 
 def unused_modules(case: Stuck) -> str:
-    """One rank has run an FSDP2 module in a step, and another has gone past it without."""
-    stuck = case.ranks
-    for rank in stuck:
-        skipped = _skipped(rank, stuck)
-        if skipped:
-            ranks = name_ranks(each.rank for each in stuck if _skipped(each, stuck) == skipped)
+    """One rank has run an FSDP2 module in a step, and a peer has gone past it without."""
+    # Ranks in the same place share one object for their clues, so a large job has few to compare.
+    alike: dict[int, list[Snapshot]] = collections.defaultdict(list)
+    for each in case.ranks:
+        alike[id(each.clues)].append(each)
+    sides = sorted(alike.values(), key=len)
+    sides[_MOST_COMPARED:-1] = []
+    for side, other in itertools.permutations(sides, 2):
+        rank = side[0]
+        clues = other[0].clues
+        if names := _skipped_in_forward(rank, clues) or _reduced_less(rank, clues):
             return (
-                f"{listed(skipped)} ran on other ranks in this step, but not on {ranks}. A module "
-                f"that FSDP2 shards by itself gathers its weights from all. {_USE_ALL}."
+                f"{listed(names)} ran on other ranks in a step, but not on "
+                f"{name_ranks(each.rank for each in side)}. A module that FSDP2 shards by itself "
+                "gathers its weights from all. Run it on every rank, on a dummy input if need be, "
+                "and add zero times that to the loss."
             )
     return ""
 
 
-def _skipped(rank: Snapshot, stuck: Sequence[Snapshot]) -> list[str]:
-    """Return the modules that some other rank has run, and that this one has passed over."""
-    for other in {each.clues: each for each in stuck}.values():
-        if names := _skipped_in_forward(rank, other.clues) or _reduced_less(rank, other.clues):
-            return names
-    return []
-
-
 def _skipped_in_forward(rank: Snapshot, other: Clues) -> list[str]:
     """Compare two ranks that both wait inside FSDP2, as they do on the host."""
-    own = set(rank.clues.forwards)
-    theirs = list(other.forwards)
+    own = {each.name for each in rank.clues.forwards}
+    theirs = [each.name for each in other.forwards if rank.rank in _unpacked(each.peers)]
+    if own.isdisjoint(theirs):
+        return []  # They may be in different models.
     if rank.activity is not Activity.BACKWARD:  # It may yet come to those after its latest.
-        while theirs and theirs[-1] not in own:
+        while theirs and (theirs[-1] not in own or not theirs[-1]):
             theirs.pop()
-    return [name for name in theirs if name and name not in own] if own else []
+    return [name for name in theirs if name and name not in own]
 
 
 def _reduced_less(rank: Snapshot, other: Clues) -> list[str]:
-    """Compare with a rank that has queued whole steps, as on a device, and is no further on."""
-    own = {(each.name, each.twin): each.reductions for each in rank.clues.shards}
-    theirs = {(each.name, each.twin): each.reductions for each in other.shards}
-    # The root's gradients are the last that a backward reduces.
-    root = "", 0
-    if rank.clues.forwards or root not in own or any(twin for _, twin in theirs):
+    """Compare two ranks that have queued their steps, as on a device, up to those of both."""
+    own = {each.name: each.reductions for each in rank.clues.shards}
+    theirs = {e.name: e.reductions for e in other.shards if rank.rank in _unpacked(e.peers)}
+    if rank.clues.forwards or "" not in own or "" not in theirs:
         return []
-    steps = own[root]
-    ahead = max(0, max(theirs.values(), default=0) - steps)
-    return [
-        name
-        for (name, twin), count in theirs.items()
-        if own.get((name, twin), 0) < min(steps, count - ahead)
-    ]
+    steps = own[""]  # The root's gradients are the last that a backward reduces.
+    ahead = max(0, max(theirs.values()) - steps)
+    return [name for name, count in theirs.items() if own.get(name, 0) < min(steps, count - ahead)]

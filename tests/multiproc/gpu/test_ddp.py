@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import pglife
 from pglife._torch import names, relay
 from pglife._torch.adapters.nccl import kind_of
-from tests.support import leaks, training
+from tests.support import leaks, mistakes, training
 from tests.support.accelerators import NCCL, compute, on, outcome
 from tests.support.runs import anew, ask_to_stop, stopped
 from tests.support.training import assert_close, weights
@@ -368,6 +368,26 @@ def test_fsdp2_in_two_stages(accelerator):
 
     for reached in accelerator.run(program):
         assert_close(reached, [training.alone(0), training.alone(1)])
+
+
+@on(NCCL)
+def test_what_only_some_ranks_use_under_fsdp2_is_named(accelerator):
+    @pglife.stage("train", timeout=40)
+    def train_experts(is_sharded_alone):
+        device = pglife.current().device
+        model = mistakes.Experts().to(device)
+        for each in model.experts if is_sharded_alone else ():
+            fully_shard(each)
+        mistakes.train_experts(fully_shard(model), device)
+
+    def program():
+        reports = [str(training.caught(train_experts, each)) for each in (False, True)]
+        gc.collect()  # FSDP2's cycles hold the aborted groups.
+        return reports
+
+    for parameters, module in accelerator.run(program):
+        assert "experts.1.weight, experts.1.bias got no gradient on rank 1" in parameters
+        assert "experts.1 ran on other ranks in a step, but not on rank 1" in module
 
 
 @on(NCCL)
