@@ -33,10 +33,18 @@ class _Followed:
         self.group = weakref.ref(group)
         self.name: str = group._module_fqn or ""
         self.peers = peers
+        # A device may still be working for a module that the host has freed, so these decide
+        # for how long it counts.
+        self._process_groups = [weakref.ref(each) for each in _process_groups(group)]
         self.twin = twin
         self.reductions = 0
         self.usual_count = -1  # how many gradients it has while none is missing
         self.changes: tuple[Unused, ...] = (Unused(1, ()),)
+
+    @property
+    def is_current(self) -> bool:
+        """Return whether the module's process groups have yet to end."""
+        return any(getattr(each(), "group", None) is not None for each in self._process_groups)
 
 
 class Sharding:
@@ -94,15 +102,16 @@ class Sharding:
         followed = _Followed(group, peers, twin=self._names[identity])
         self._names[identity] += 1
         self._by_parameter.update(dict.fromkeys(group.fsdp_params, followed))
-        self._followed = [*(each for each in self._followed if each.group()), followed]
+        current = [each for each in self._followed if each.is_current]
+        self._followed = [*current, followed][-_MOST_MODULES:]
         return followed
 
     def shards(self) -> tuple[Shard, ...]:
         """Describe the modules of open stages that have been reduced. Any thread may ask."""
-        living = [each for each in self._followed if _process_groups(each.group())]
         return tuple(
             Shard(each.name, each.peers, each.twin, each.reductions, each.changes)
-            for each in living[:_MOST_MODULES]
+            for each in self._followed
+            if each.is_current
         )
 
 

@@ -129,12 +129,10 @@ def test_a_protected_rank_that_has_timed_out_is_not_torchruns_root_cause(jobs):
         pglife.protect()
         dist.init_process_group("gloo")
         dist.barrier()
-        dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(
-            datetime.timedelta(seconds=0.5)
-        )
+        group = dist.new_group(timeout=datetime.timedelta(seconds=3))
         if dist.get_rank() == 0:
             leaks.until(pglife.current().check, "the failure")
-        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1), group=group)
 
     files = [jobs.folder / str(rank) / "error.json" for rank in range(2)]
     port = free_port()
@@ -170,26 +168,27 @@ def test_a_loss_is_reported_although_the_launcher_ends_the_survivor_first(jobs, 
     assert output.count("PeerLostError: stage") == 1, output
 
 
-@pytest.mark.parametrize("plain", [None, 0, 1])
-def test_pglife_run_is_advised_only_if_a_rank_is_seen_to_lack_it(jobs, plain):
-    def protected():
-        if plain is not None:
-            leaks.until(Path("started").exists, "the plain rank")
+def init(is_protected):
+    if is_protected:
         pglife.protect()
-        dist.init_process_group("gloo")
+    dist.init_process_group("gloo")
 
-    def unprotected():
-        Path("started").touch()
-        dist.init_process_group("gloo")
 
-    port = free_port()
-    rank = 1 if plain == 0 else 0
-    patience = {"PGLIFE_RENDEZVOUS_TIMEOUT": 0.2 if plain is None else 4}
-    waiting = jobs.rank(protected, {**by_hand(rank, 2, port), **patience}, tidy=False)
-    other = plain is not None and jobs.rank(unprotected, by_hand(plain, 2, port), tidy=False)
-    waiting.wait()
-    if other:
-        other.signal(signal.SIGKILL)
-        other.wait()
-    assert "did not meet" in waiting.output
-    assert ("`pglife run`" in waiting.output) == (plain is not None), waiting.output
+def test_pglife_run_is_not_advised_for_a_rank_that_is_only_late(jobs):
+    variables = {**by_hand(0, 2, free_port()), "PGLIFE_RENDEZVOUS_TIMEOUT": 0.5}
+    alone = jobs.rank(lambda: init(True), variables, tidy=False)
+    assert alone.wait() == 1
+    assert ("did not come" in alone.output, "`pglife run`" in alone.output) == (True, False)
+
+
+def test_pglife_run_is_advised_if_a_rank_is_seen_to_lack_it(jobs):
+    def start(plain):
+        program = lambda: init(int(os.environ["RANK"]) != plain)  # noqa: E731
+        return jobs.start(program, tidy=False, PGLIFE_RENDEZVOUS_TIMEOUT=60)
+
+    both = [start(plain) for plain in range(2)]
+    for plain, job in enumerate(both):
+        job[1 - plain].await_text("Every rank must be under `pglife run`")
+        for each in job:
+            each.signal(signal.SIGKILL)
+        assert all(job.wait())

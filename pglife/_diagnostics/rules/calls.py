@@ -146,6 +146,8 @@ def crossed_transfers(case: Stuck) -> str:
 def in_general(case: Stuck) -> str:
     """Return what is true of any deadlock, for when no rule knows its cause."""
     stuck = case.ranks
+    if case.proof.term not in (None, Term.OP):  # A model has made the calls, and not the user.
+        return "Every member must have the same model, and use the same parameters in each step."
     left = [each for each in stuck if each.activity is Activity.FINISHED]
     said = SAME_ORDER
     has_left = bool(left) and case.proof.term is not Term.OP

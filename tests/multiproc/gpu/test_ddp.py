@@ -381,11 +381,9 @@ def test_what_only_some_ranks_use_under_fsdp2_is_named(accelerator):
         mistakes.train_experts(fully_shard(model), device)
 
     def program():
-        reports = [str(training.caught(train_experts, each)) for each in (False, True)]
-        gc.collect()  # FSDP2's cycles hold the aborted groups.
-        return reports
+        return [str(training.caught(train_experts, each)) for each in (False, True)]
 
-    for parameters, module in accelerator.run(program):
+    for parameters, module in accelerator.run(program, tidy=False):
         assert "experts.1.weight, experts.1.bias got no gradient on rank 1" in parameters
         assert "experts.1 ran on other ranks in a step, but not on rank 1" in module
 
