@@ -74,6 +74,10 @@ class Historian:
         ``is_alone`` means that this rank has given up on the store.
         """
 
+    def pointer(self, failure: Failure) -> str:
+        """Return the line that follows a printed report, with its time and its path."""
+        return ""
+
     def last_words_of(self, rank: int, killer: int) -> str:
         """Return what a lost rank has left on this host, given the signal that has killed it."""
         return ""
@@ -102,7 +106,7 @@ class Job:
     user_handles: Callable[[int], bool] = lambda signal: False
     # This gives the signal that has ended a rank, if that is known.
     killer_of: Callable[[int], int] = lambda rank: 0
-    # This gives this rank's snapshot if it is in an operation, for the report of a loss.
+    # This gives this rank's snapshot, with its latest operations, for the report of a loss.
     posted: Callable[[], Snapshots] = dict
 
     # After a failure, a rank may need this many seconds beyond `grace` to free its device.

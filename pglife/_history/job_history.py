@@ -247,7 +247,6 @@ class JobHistory(Historian):
             self._report(case, ranks, is_fatal=True)
 
     def pointer(self, failure: Failure) -> str:
-        """Return the line that follows a printed report, with its time and its path."""
         case = self._cases.known(failure)
         folder = self._journal.folder
         if not self._is_closed and not self._journal.has_fallen_back:
