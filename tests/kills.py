@@ -47,10 +47,10 @@ def survive(jobs, seed, size, kills):
         assert "ResumeError" not in job.output, job.output
         if -signal.SIGKILL in codes:
             found["kills"] += 1
-            found["during a save"] += any(map(_is_draft, folder.glob("*-*/*-*")))
+            found["during a save"] += any(map(_is_draft, folder.glob("*-[0-9a-f]*/*-*")))
     results = start(jobs, folder, size).results
-    assert not any(map(_is_draft, folder.glob("*-*/*-*"))), "a draft is left"
-    homes = list(folder.glob("*-*"))
+    assert not any(map(_is_draft, folder.glob("*-[0-9a-f]*/*-*"))), "a draft is left"
+    homes = list(folder.glob("*-[0-9a-f]*"))
     assert len(homes) == 3, "a stage has run again"
     assert all(len(list(each.glob("progress-*"))) <= 1 for each in homes), "old progress is left"
     return results, found

@@ -6,6 +6,8 @@ import textwrap
 import pytest
 
 from pglife._cli.main import main
+from tests.multiproc import test_libraries
+from tests.support import sharing
 from tests.support.oracle import needs
 
 MODEL = """
@@ -211,11 +213,20 @@ def test_a_stopped_loop_ends_as_an_untouched_one(oracle, number, row):
     stop_twice(oracle, script(*row, in_function=number % 2 or "helper" in str(row)))
 
 
-@pytest.mark.extended
-@pytest.mark.parametrize(("package", "row"), LIBRARIES.items(), ids=LIBRARIES)
-def test_with_other_libraries(oracle, package, row):
-    needs(package.split()[0])
-    stop_twice(oracle, script(*row), 2, steps=[2] if package == "torchmetrics" else [4, 2, 3])
+class TestOtherLibraries:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def zygote():
+        """Otherwise each rank of each run would import them."""
+        zygote = sharing.zygote(*test_libraries.LIBRARIES)
+        yield zygote
+        zygote.close()
+
+    @pytest.mark.extended
+    @pytest.mark.parametrize(("package", "row"), LIBRARIES.items(), ids=LIBRARIES)
+    def test_a_stopped_loop_ends_as_an_untouched_one(self, oracle, package, row):
+        needs(package.split()[0])
+        stop_twice(oracle, script(*row), 2, steps=[2] if package == "torchmetrics" else [4, 2, 3])
 
 
 NOISY = """

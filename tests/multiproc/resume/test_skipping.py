@@ -374,13 +374,13 @@ def test_a_damaged_record_is_never_used_or_deleted(jobs):
     for number, (name, damage, _) in enumerate(DAMAGE):
         copy = shutil.copytree(jobs.folder / "run", jobs.folder / f"run{number}")
         damage(next(copy.glob(f"*/finished-*/{name}")))
-    before = sorted(jobs.folder.glob("run*/*/*/*"))
+    before = sorted(jobs.folder.glob("run*/a-*/*/*"))
     for errors in jobs.run(lambda: [refused(f"run{number}") for number in range(len(DAMAGE))]):
         for error, (_, _, text) in zip(errors, DAMAGE, strict=True):
             assert text in str(error)
             assert Path(error.path).name.startswith("finished-")
             assert repr(error.path) in str(error)
-    assert sorted(jobs.folder.glob("run*/*/*/*")) == before
+    assert sorted(jobs.folder.glob("run*/a-*/*/*")) == before != []
 
 
 def test_a_live_job_holds_its_folder_and_a_killed_one_does_not(jobs, monkeypatch):
@@ -420,7 +420,8 @@ def test_status_of_a_folder(jobs, capsys):
 
     assert jobs.start(program, 1, tidy=False).wait() == [143]
     assert main(["status", folder := str(jobs.folder / "run")]) == 0
-    title, first, second = (" ".join(line.split()) for line in capsys.readouterr().out.splitlines())
+    of_records = capsys.readouterr().out.partition("\n\n1 job\n")[0]
+    title, first, second = (" ".join(line.split()) for line in of_records.splitlines())
     assert title == f"{folder}: 2 records"
     assert first.startswith("first\\x1b finished 1 rank")
     assert second.startswith("second at step 1, inner step 3 1 rank")
