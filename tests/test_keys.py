@@ -120,8 +120,8 @@ def test_ways_to_name_signals(value):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"resume": each} for each in ("", " ", True, 7, "a\0b", "s3://bucket/run", "~nobody7/x")),
-        *({"resume": each} for each in (Path("s3://bucket") / "run", "S3://b/run", "$SCRATCH/run")),
+        *({"resume": each} for each in ("", " ", 7, "a\0b", "~nobody7/x")),
+        *({"resume": each} for each in (Path("s3://bucket") / "run", "$SCRATCH/run")),
         *({"ignore": each} for each in (7, [None], [["a"]])),
         *(
             {"stop_on": each}

@@ -6,7 +6,6 @@ import os
 import pickle
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import pytest
@@ -79,9 +78,9 @@ def test_torch_reads_each_variable_that_is_set_for_it():
 
 
 def test_the_recorder_can_be_dumped():
-    adapter, backend = backends.accelerator_of("nccl"), types.SimpleNamespace(name=lambda: "nccl2")
+    adapter = backends.accelerator_of("nccl")
     recorder.start_recorder()
-    assert pickle.loads(adapter.dump(backend, True)).get("entries", []) == []
+    assert pickle.loads(adapter.dump("nccl2", True)).get("entries", []) == []
 
 
 def test_graphs_and_captures():

@@ -26,7 +26,7 @@ SECRET = "wJalrXUtnFEMI/K7MDENG"
         ("/scratch/${USER}/run", "holds ${USER}"),
         ("memory://$BUCKET/run", "holds $BUCKET"),
         ("gs://bucket/run", "not installed. Run: pip install gcsfs"),
-        ("S3://bucket/run", "pip install s3fs"),
+        ("AZ://bucket/run", "pip install adlfs"),
         (f"s4://key:{SECRET}@bucket", "Protocol not known: s4"),
         (f"memory://key:{SECRET}@bucket/run", "does not take from a URL"),
         (" ", "is no path of a folder"),
@@ -35,7 +35,7 @@ SECRET = "wJalrXUtnFEMI/K7MDENG"
 )
 def test_what_is_no_folder_is_refused(given, text, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    for name in "gcsfs", "s3fs":
+    for name in "gcsfs", "adlfs":
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(UsageError) as raised:
         location_of(given, "resume")

@@ -68,7 +68,7 @@ class Clerk:
             "python": platform.python_version(),
         }
         if cuda := torch.version.cuda:
-            versions["cuda"] = cuda
+            versions["CUDA"] = cuda
         case.report = reports.of_failure(
             case.failure,
             time=case.time,

@@ -80,7 +80,7 @@ class Lingering:
             return bool(self.job.store.wait(result, seconds, lambda: self._is_given_up))
         return True
 
-    def _have_all_left(self, seconds: float) -> bool:
+    def have_all_left(self, seconds: float) -> bool:
         """Do as ``_await_others`` does, from outside the lingering thread."""
         if self._thread is None:
             return self._await_others(seconds)
@@ -111,9 +111,9 @@ class Lingering:
         """Wait until this rank has been gone for ``seconds``, in case others are blocked on it."""
         seconds = max(0, self._began + seconds - time.monotonic())
         # A rank that has left after a failure has waited for the acknowledgements.
-        is_settled = self._have_all_left(seconds) or self.root.failure
+        is_settled = self.have_all_left(seconds) or self.root.failure
         if not is_settled and parting.has_failed(self.job, self.root):
-            self._have_all_left(self.job.grace)  # A launcher would kill a rank that is saving.
+            self.have_all_left(self.job.grace)  # A launcher would kill a rank that is saving.
 
     def finish(self, *, is_last: bool) -> None:
         """End all that lingers, after the script's own exit handlers.
@@ -129,12 +129,12 @@ class Lingering:
                     shutdown.shut_down(
                         lane, group.shutdown, timing.shutdown_at_exit, self.job.grace
                     )
-            if is_last and self._lifelines and not (self.root.failure or self._have_all_left(0)):
+            if is_last and self._lifelines and not (self.root.failure or self.have_all_left(0)):
                 with self._freeing:
                     for group, lane in lanes:
                         if not lane.queued and lane.backend:  # The exit would close these too.
                             lane.adapter.abort(group, lane.backend, None)
-                self._have_all_left(self.job.grace)
+                self.have_all_left(self.job.grace)
         finally:
             self._is_given_up = True
             self.job.store.wake()

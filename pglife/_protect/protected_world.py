@@ -214,6 +214,17 @@ class ProtectedWorld(Runtime):
                 self.history.report(report, is_fatal=False)
                 _print_report(report, self.history.pointer(report), is_shown=False)
 
+    def note_failed_exit(self, cause: Failure) -> None:
+        """Report an exception that the script has caught, and over which it exits with an error.
+
+        This rank has left, and the store may go with it. So if ranks are still at work and none
+        has reported this, none may ever be able to.
+        """
+        self.history.report(cause, is_fatal=True)
+        is_needed = self.lingering and not self.lingering.have_all_left(0)
+        if is_needed and parting.first_report(self.job, self.root, cause) is Announced.NONE:
+            _print_report(cause, self.history.pointer(cause), is_shown=False)
+
     # Leaving
 
     def exit_from(self, error: BaseException | None, destroy: Callable[[], None] | None) -> Exit:

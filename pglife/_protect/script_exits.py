@@ -48,6 +48,7 @@ class ScriptExits:
         self._worlds = worlds
         self._exit = Exit()  # how the rank leaves if its last `sys.exit` is not caught
         self._is_failing = False  # The process is on its way to an exit code other than 0.
+        self._is_own_error = False  # That exit is over an exception which no other rank has caused.
         self._must_fail = False  # The script would exit with 0, but its results may be wrong.
         self._is_spawned = False  # `mp.spawn` started the rank, which is known once it fails.
         self.has_exited = False
@@ -139,6 +140,7 @@ class ScriptExits:
                 self._declare(error)
             elif (world := self.open) and places.is_users(caller.f_code):
                 self._exit = world.exit_from(error, None)
+                self._is_own_error = isinstance(error, Exception) and not _is_victim(error)
             del error, caller  # They would make a cycle with the traceback of the exit.
         exit(code)
 
@@ -196,6 +198,9 @@ class ScriptExits:
             # multiprocessing is about to end ranks that are daemons, so there is no use in waiting.
             seconds = 0 if _has_daemon_ranks(lingering.job) else timing.proof_of_leaving
             lingering.before_exit(seconds)
+        cause = self._exit.handling
+        if world and cause and self._is_own_error and not world.root.failure:
+            world.note_failed_exit(cause)
 
     def at_last(self) -> None:
         """End what lingers, after the script's own exit handlers and finalisers."""

@@ -193,7 +193,7 @@ def test_ctrl_c_ends_a_wait(jobs, where, whom):
         each.signal(signal.SIGINT)
     assert all(job.wait())
     assert job[1].code == -signal.SIGINT
-    assert job[1].output.endswith("KeyboardInterrupt"), job.output
+    assert job[1].shown.endswith("KeyboardInterrupt"), job.output
     assert all("KeyboardInterrupt" in each.output for each in job)
 
 
@@ -263,7 +263,7 @@ def test_uncaught_there_is_one_full_report(jobs, culprit, where):
     job = jobs.start(program, 4, tidy=False)
     assert job.wait() == [1] * 4
     assert job.output.count("Traceback") == 1
-    assert job.pop(culprit).output.endswith("ValueError: bad batch")
+    assert job.pop(culprit).shown.endswith("ValueError: bad batch")
     for each in job:
         pattern = rf"\[rank\d\]: pglife.PeerFailedError: .* rank {culprit} .* bad batch .*report\)"
         assert re.fullmatch(pattern, each.output)

@@ -25,7 +25,7 @@ from tests.support.training import caught, runtime_here, total
 
 # torch's own log lines have a time, and name its client's attempts to connect.
 _LOGGED = re.compile(r"(\[rank\d\]:)?\[[EW]\d+ |Exception raised from|frame #|<omitting|$")
-_REPORT = re.compile(r"=+ pglife =+\n.*?\n=+", re.DOTALL)
+_REPORT = re.compile(r"=+ pglife =+\n.*?\n=+(\npglife: this failed at [^\n]*)?", re.DOTALL)
 
 
 def ending_of(process):

@@ -410,3 +410,30 @@ def test_a_job_that_is_ended_while_it_is_stuck_leaves_where(jobs):
     (found,) = past(jobs)
     assert found.state == "vanished"
     assert "got SIGTERM while it was stuck" in found.note
+
+
+def test_an_error_that_a_script_turns_into_an_exit_code_is_reported(jobs):
+    def program():
+        pglife.protect()
+        dist.init_process_group("gloo")
+        try:
+            assert dist.get_rank() == 1, "a typo"
+            leaks.until(Path("gone").exists, "the end of rank 0")  # No proof can see this wait.
+        except AssertionError:
+            exit_with(3)
+
+    job = jobs.start(program, tidy=False, PGLIFE_FOLDER="run")
+    assert job[0].wait() == 3
+    (jobs.folder / "gone").touch()
+    assert job[1].wait() == 0
+    assert job.output.count("=== pglife ===") == 1
+    (found,) = past(jobs)
+    assert (found.state, found.report.error, found.report.ranks) == (
+        "failed",
+        "AssertionError",
+        [0],
+    )
+
+
+def exit_with(code):
+    sys.exit(code)

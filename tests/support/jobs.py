@@ -134,6 +134,11 @@ class Process:
         return quiet(self._stem.with_suffix(".out").read_text(errors="replace"))
 
     @property
+    def shown(self):
+        """The output without the line that says when a failure was, and where its report is."""
+        return re.sub(r"\n?pglife: this failed at .*", "", self.output)
+
+    @property
     def result(self):
         assert self.wait() == 0, f"exit code {self.code}\n{self.output}"
         return pickle.loads(self._stem.with_suffix(".result").read_bytes())
