@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("slurm")]
 def folder(zygote, tmp_path_factory):
     with Jobs(zygote, tmp_path_factory.mktemp("slurm")) as jobs:
         jobs.variables.update(NO_GPUS)
+        jobs.has_quick_exits = True
         print(jobs.output_of([*beside_slurm(), sys.executable, PROGRAMS / "slurm_jobs.py"], 280))
     return jobs.folder
 

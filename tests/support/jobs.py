@@ -248,6 +248,8 @@ class Jobs:
             order = {"command": list(map(str, arguments)), "folder": str(cwd or self.folder)}
             self._commands.append(self._fork(stem, variables, spares=spares, **order))
             return self._commands[-1]
+        if self.has_quick_exits and variables["PYTHONPATH"] == ROOT:
+            variables["PYTHONPATH"] = f"{ROOT}{os.pathsep}{ROOT / 'tests/support/site'}"
         with stem.with_suffix(".out").open("ab") as output:
             child = subprocess.Popen(
                 list(map(str, arguments)),
