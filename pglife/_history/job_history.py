@@ -44,6 +44,7 @@ class JobHistory(Historian):
         self._has_noted_stop = False
         self._has_ended = False
         self._is_closed = False
+        self._next_for_a_stage = 0.0  # when the event of a stage may wake the thread again
         self._next_beat = time.monotonic() + timing.history_beat
         self._private: Location | None = None
         self._last_words: OwnLastWords | None = None
@@ -103,7 +104,13 @@ class JobHistory(Historian):
         self._counts[kind] += 1
         if events.has_handlers(self._logger):
             self._alerts.put(functools.partial(events.log, {"job": self._name, **event}))
-        self._writer.put(functools.partial(self._journal.add, event, self._counts[kind]))
+        self._journal.pending.append((event, self._counts[kind]))
+        if kind in (events.STAGE_START, events.STAGE_END):
+            # Stages may follow each other within milliseconds. The next tick then stores them.
+            if time.monotonic() < self._next_for_a_stage:
+                return
+            self._next_for_a_stage = time.monotonic() + timing.history_tick
+        self._writer.put(self._journal.store)
 
     def _note_start(self) -> None:
         size = self._job.size
@@ -172,6 +179,7 @@ class JobHistory(Historian):
             self.finish()
 
     def flush(self) -> None:
+        self._writer.put(self._journal.store)
         self.finish()
         if not self._is_closed:
             self._writer.start()
@@ -193,6 +201,7 @@ class JobHistory(Historian):
         scopes = self._job.scopes
         if self._is_closed or not scopes:
             return
+        self._journal.store()
         if words := self._last_words:
             place = places.user_place(stacks.stack(scopes[-1].thread))
             words.note("  ".join(place).strip())

@@ -1,5 +1,6 @@
 """One rank's writing to its job's folder. Only the history's own thread uses this."""
 
+import collections
 import contextlib
 import logging
 import time
@@ -13,6 +14,8 @@ from pglife._text import one_line, shown, to_json
 
 logger = logging.getLogger("pglife")
 
+_MOST_PENDING = 5000  # While the disk hangs, older events than so many are dropped.
+
 
 class Journal:
     """Stores a rank's events, and falls back on the private folder if the chosen one fails."""
@@ -24,6 +27,8 @@ class Journal:
         self._private = private
         self._rank = rank
         self._world = world
+        # Any thread may add an event here, with the count of its kind.
+        self.pending = collections.deque[tuple[Event, int]](maxlen=_MOST_PENDING)
         self._lines: list[bytes] = []
         self._latest: dict[str, Event] = {}  # the newest event of each kind that has had too many
         self.has_fallen_back = False
@@ -45,13 +50,15 @@ class Journal:
                 for name in job_folder.EVENTS, job_folder.LATEST:
                     (self._private / name).remove()
 
-    def add(self, event: Event, count: int) -> None:
-        """Store an event, which is the ``count``-th of its kind."""
-        if count > events.MOST_OF_A_KIND:
-            self._latest[event["event"]] = event | {"count": count}
-        else:
-            self._lines.append(to_json(event) + b"\n")
-            self._flush()
+    def store(self) -> None:
+        """Store the pending events."""
+        while self.pending:
+            event, count = self.pending.popleft()
+            if count > events.MOST_OF_A_KIND:
+                self._latest[event["event"]] = event | {"count": count}
+            else:
+                self._lines.append(to_json(event) + b"\n")
+        self._flush()
 
     def beat(self) -> None:
         """Leave a sign of life, with the events that are not in the file. Rank 0 does this."""
@@ -60,6 +67,7 @@ class Journal:
 
     def close(self) -> None:
         """Store the newest of the events that were too many."""
+        self.store()
         if self._latest and self._rank == 0:
             self.beat()
         elif self._latest and self._world <= events.MOST_OF_A_KIND:
