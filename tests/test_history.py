@@ -41,7 +41,7 @@ def report_of(failure, position, earlier=None):
         (of(MemoryError()), UNKEPT, "unknown", "unknown"),
         (of(MemoryError()), Position(), "unknown", "no"),
         (LOST, KEPT, "yes", "yes"),
-        (LOST.with_evidence(f"{CRASHED} at a.py:3"), UNKEPT, "yes", "no"),
+        (LOST.with_evidence(f"{CRASHED} at a.py:3"), UNKEPT, "unknown", "no"),
         (LOST.with_evidence(OUT_OF_MEMORY), KEPT, "yes", "no"),
         (LOST.with_evidence(OUT_OF_MEMORY), UNKEPT, "yes", "yes"),
     ],
@@ -95,8 +95,10 @@ def test_a_stored_history_is_read_also_if_a_kill_has_cut_it_short(tmp_path, caps
     found = json.loads(capsys.readouterr().out)
     states = [(each["state"], each["restart"]) for each in found["jobs"]]
     assert states == [("failed", "yes"), ("failed", "unknown"), ("stopped", "yes")]
-    assert found["hosts_at_fault"] == {"node1": 2}
+    assert found["hosts_at_fault"] == {}  # An exception of the script's is no host's fault.
     assert found["seconds_lost"] > 0
+    crashed = min(tmp_path.glob("*/*"))
+    shutil.copytree(crashed, crashed.with_name(crashed.name + "0"))
     assert main(["status", os.fspath(tmp_path)]) == 0
     text = capsys.readouterr().out
     assert "Host node1 has been at fault in 2 jobs." in text

@@ -43,7 +43,7 @@ def _seconds_lost(found: Sequence[PastJob]) -> float:
 
 
 def _cells(job: PastJob) -> tuple[str, ...]:
-    summary = job.note.replace("\n", " ")
+    summary = " ".join(job.note.split())
     if job.report and job.state == jobs.FAILED:
         summary = job.report.cause
     elif job.failures and not summary:
@@ -68,6 +68,7 @@ def _report_lines(job: PastJob) -> list[str]:
         "",
         paint(f"The last failure, at {one_line(events.for_people(report.time))}", "bold"),
         *text,
+        *printable(job.note).splitlines(),
         one_line(f"Can a restart help: {report.restart}, {report.restart_reason}."),
         f"The stacks are in {one_line(f'{job.report_path}/{reports.AS_TEXT}', 1000)}",
     ]

@@ -65,6 +65,10 @@ class Historian:
     def warned(self, kind: str, text: str, ranks: Sequence[int]) -> None: ...
     def launcher_died(self) -> None: ...
 
+    def is_busy(self) -> bool:
+        """Return whether something has been noted, and has yet to be stored."""
+        return False
+
     def flush(self) -> None:
         """Wait a moment for what has been noted to be stored. Only this method blocks."""
 

@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import sys
+import threading
 import time
 from collections.abc import Callable
 
@@ -9,11 +11,13 @@ import attrs
 
 from pglife._core.comparing import digest_of
 from pglife._core.job import Job
+from pglife._diagnostics import places
 from pglife._diagnostics.failure import Failure
 from pglife._errors import is_from_a_handler
 from pglife._history import events, reports
 from pglife._history.reports import Position, Report
 from pglife._os import stacks
+from pglife._torch.following import recorder
 from pglife._torch.group_set import groups_of
 
 _MOST_REPORTS = 20  # After so many, only a failure that ends the job gets a report.
@@ -64,9 +68,7 @@ class Cases:
         return case
 
     def _begin(self, failure: Failure) -> Case:
-        scopes = self._job.scopes
-        stack = stacks.stack(scopes[-1].thread) if scopes else []
-        case = Case(name="", failure=failure, time=events.utc(time.time()), stack=stack)
+        case = Case(name="", failure=failure, time=events.utc(time.time()), stack=self._stack())
         try:
             case.position = self._position()
             case.recorders = self._recorders()
@@ -85,6 +87,24 @@ class Cases:
 
     def _recorders(self) -> Recorders:
         """Return what dumps each recorder. It holds no backend, so it keeps none from its end."""
-        lanes = (lane for scope in self._job.scopes for lane in groups_of(scope).lanes)
+        lanes = [lane for scope in self._job.scopes for lane in groups_of(scope).lanes]
+        groups = {lane.name: lane.ranks for lane in lanes}
         adapters = {lane.backend.name(): lane.adapter for lane in lanes if lane.backend}
-        return {name: functools.partial(e.dump, name, False) for name, e in adapters.items()}
+        return {
+            name: functools.partial(recorder.of_groups, functools.partial(each.dump, name), groups)
+            for name, each in adapters.items()
+        }
+
+    def _stack(self) -> stacks.Stack:
+        """Return where the user's thread is or, if it is unwinding, where it has raised."""
+        scopes = self._job.scopes
+        thread = scopes[-1].thread if scopes else threading.get_ident()
+        stack = stacks.stack(thread)
+        error = stacks.handled_exception(thread)
+        if not any(places.is_users(code) for code, _ in stack):  # The script has ended.
+            error = getattr(sys, "last_value", error)
+        if error and error.__traceback__ and all(each.ambient != id(error) for each in scopes):
+            inner = places.stack_of_traceback(error.__traceback__)
+            codes = [code for code, _ in stack]
+            stack = stack[: codes.index(inner[0][0]) if inner[0][0] in codes else 0] + inner
+        return [each for each in stack if not each[0].co_filename.startswith(places.PGLIFE)]

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from pglife._core.job import Historian, Job
 from pglife._core.scope import Scope, Success
 from pglife._diagnostics import places, report
-from pglife._diagnostics.failure import Failure
+from pglife._diagnostics.failure import Failure, raised
 from pglife._errors import UsageError, signal_name
 from pglife._history import events, job_folder, jobs, last_words, reports
 from pglife._history.cases import Case, Cases
@@ -27,7 +27,7 @@ from pglife._history.worker import Worker
 from pglife._os import processes, stacks
 from pglife._rendezvous.directory import directory_of
 from pglife._storage.location import Location
-from pglife._text import duration, one_line, pack_ranks, shown, without_credentials
+from pglife._text import duration, one_line, shown, without_credentials
 from pglife._timing import timing
 
 
@@ -38,6 +38,7 @@ class JobHistory(Historian):
         """``name`` is the job's, and ``world`` counts the worlds in it."""
         self._job = job
         self._name = name
+        self._pid = os.getpid()
         self._world = world
         self._counts = events.counts_of(name)
         self._cases = Cases(job, self._counts)
@@ -174,9 +175,12 @@ class JobHistory(Historian):
         )
 
     def warned(self, kind: str, text: str, ranks: Sequence[int]) -> None:
-        self.note(kind, text, ranks=pack_ranks(ranks))
+        self.note(kind, text, ranks=list(ranks))
         if self._is_closed:  # The rank hangs in its exit.
             self.finish()
+
+    def is_busy(self) -> bool:
+        return self._writer.is_busy
 
     def flush(self) -> None:
         self._writer.put(self._journal.store)
@@ -236,6 +240,30 @@ class JobHistory(Historian):
         if self._is_closed:
             self.finish()
 
+    def confirm(self, failure: Failure) -> None:
+        """Note that a failure has ended the job, and report it unless some rank already has."""
+        case = self._cases.of(failure, is_fatal=True, is_alone=True)
+
+        def task() -> None:
+            if self._clerk.awaits_report(case):
+                self._note_end(jobs.FAILED, "the job has failed", case.name)
+            else:
+                self._report(case, [self._job.rank], is_fatal=True)
+
+        self._writer.put(task)
+        if self._is_closed:
+            self.finish()
+
+    def raised_afterwards(self, error: BaseException) -> None:
+        """Report an exception that ends the process after its last world has closed well."""
+        if isinstance(error, Exception) and os.getpid() == self._pid:
+            job = self._job
+            case = self._cases.of(
+                raised(error, "world", job.rank, job.who), is_fatal=True, is_alone=True
+            )
+            self._report(case, [job.rank], is_fatal=True)
+            self.finish()
+
     def _report(self, case: Case, ranks: Sequence[int], *, is_fatal: bool) -> None:
         """Note the events of a failure in a scope of these ranks, and have its report written."""
         failure = case.failure
@@ -243,7 +271,7 @@ class JobHistory(Historian):
             self._writer.put(functools.partial(self._clerk.draw_up, case))
         if not case.is_noted:
             case.is_noted = True
-            fields = {"stage": one_line(failure.stage), "ranks": pack_ranks(failure.ranks)}
+            fields = {"stage": one_line(failure.stage), "ranks": list(failure.ranks)}
             self.note(events.FAILURE, failure.headline, **fields, report=case.name)
         if is_fatal and not case.has_ended_the_job:
             case.has_ended_the_job = True

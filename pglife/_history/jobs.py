@@ -69,9 +69,11 @@ def all_in(folder: Location) -> list[PastJob]:
 def hosts_at_fault(jobs: Sequence[PastJob]) -> dict[str, int]:
     """Return each host that has been at fault in several jobs, with their number.
 
-    A mistake in the script is no host's fault.
+    What has failed twice at the same step is no host's fault.
     """
-    blaming = (job.report for job in jobs if job.report and job.report.restart != reports.NO)
+    found = [job.report for job in jobs if job.report and job.report.may_be_a_hosts_fault]
+    repeated = {each.fingerprint for each in found if each.restart == reports.NO}
+    blaming = (each for each in found if each.fingerprint not in repeated)
     counts = collections.Counter(host for report in blaming for host in report.hosts)
     return {host: count for host, count in counts.most_common() if count > 1}
 
@@ -108,7 +110,12 @@ def _read(path: Location) -> PastJob | None:
     # A protected script's rank 0 may finish before another rank fails.
     end = max(ends, key=lambda each: each["state"] == FAILED, default=None)
     last_sign = max(found[-1]["time"], latest.get("time", ""))
-    state = end["state"] if end else RUNNING if _is_live(start, last_sign) else VANISHED
+    if end:
+        state = end["state"]
+    elif _is_live(start, last_sign):
+        state = RUNNING
+    else:
+        state = STOPPED if by_kind[events.SIGNAL] else VANISHED
 
     names = [each["report"] for each in by_kind[events.FAILURE] if each["report"]]
     if end and end.get("report"):
@@ -128,7 +135,7 @@ def _read(path: Location) -> PastJob | None:
         ended=last_sign,
         restart=restart.get(state, reports.UNKNOWN),
         seconds_lost=0.0 if state in (RUNNING, FINISHED) else _seconds_lost(found, last_sign),
-        note=_note(path, state, by_kind),
+        note=_note(path, state, by_kind, found[-1]),
         failures=len(set(names)),
         report_path=str(report_path) if report else None,
         report=report,
@@ -173,14 +180,16 @@ def _seconds_lost(found: Sequence[Event], last_sign: str) -> float | None:
     return max(0.0, events.seconds_of(last_sign) - events.seconds_of(since))
 
 
-def _note(path: Location, state: str, by_kind: dict[str, list[Event]]) -> str:
+def _note(path: Location, state: str, by_kind: dict[str, list[Event]], last: Event) -> str:
     """Return what is known of a job's end, besides a report."""
+    if by_kind[events.SIGNAL]:
+        return str(by_kind[events.SIGNAL][-1]["text"])
+    if last["event"] == events.STALL:
+        return f"At {events.for_people(last['time'])}, {last['text']}"
     if state == STOPPED and by_kind[events.STOP]:
         return str(by_kind[events.STOP][-1]["text"])
     if state != VANISHED:
         return ""
-    if by_kind[events.SIGNAL]:
-        return str(by_kind[events.SIGNAL][-1]["text"])
     with contextlib.suppress(OSError, UsageError):
         left = last_words.all_in(job_folder.private() / job_folder.JOBS / path.name)
         for words in sorted(left, key=lambda each: not each.dump):

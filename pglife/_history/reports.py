@@ -22,6 +22,9 @@ PREFIX = "failure-"  # of a report's folder
 YES = "yes"
 NO = "no"
 UNKNOWN = "unknown"
+_CRASHES = re.compile(r"killed by SIG(SEGV|ABRT|BUS|FPE|ILL)")
+_ASKED_TO_END = re.compile(r"killed by SIG(TERM|INT|HUP|USR|XCPU)")
+_OF_A_MACHINE = re.compile(r"AcceleratorError|DistBackendError|CUDA error|NCCL|\[Errno (5|116)\]")
 
 
 @attrs.frozen(kw_only=True)
@@ -61,6 +64,13 @@ class Report:
     versions: dict[str, str]
     stacks: list[dict[str, str]] = attrs.field(factory=list)  # each with its `ranks`, packed
     recorder: list[str] = attrs.field(factory=list)  # the folders that have the ranks' dumps
+
+    @property
+    def may_be_a_hosts_fault(self) -> bool:
+        """Whether a machine can fail in this way. A mistake in the script or a request cannot."""
+        if self.kind == "raised":
+            return bool(_OF_A_MACHINE.search(self.cause))
+        return self.kind in ("lost", "timeout") and not _ASKED_TO_END.search(self.cause)
 
     def encode(self) -> bytes:
         text = json.dumps(attrs.asdict(self), indent=2, ensure_ascii=False)
@@ -143,15 +153,16 @@ def _restart(failure: Failure, position: Position, *, is_repeated: bool) -> tupl
     if failure.kind == "mismatch":
         return NO, "since the ranks do different things"
     is_lost = failure.kind == "lost"
-    may_be_the_code = not is_lost or CRASHED in failure.report or _is_memory(failure)
+    has_crashed = is_lost and (CRASHED in failure.report or _CRASHES.search(failure.headline))
+    may_be_the_code = not is_lost or has_crashed or _is_memory(failure)
     # A script with checkpoints of its own may leak memory for as many steps in each run, and yet
     # get further each time.
     may_have_moved = not position.is_kept and position.operations and _is_memory(failure)
     if is_repeated and may_be_the_code and not may_have_moved:
         return NO, "since the job before failed in the same way at the same step"
-    if is_lost:
+    if is_lost and not has_crashed:
         return YES, "since a process or a host was lost"
-    return UNKNOWN, "since the cause may be in the code or in a machine"
+    return UNKNOWN, "since the same may or may not happen again"
 
 
 def _is_memory(failure: Failure) -> bool:

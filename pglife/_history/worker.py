@@ -40,6 +40,13 @@ class Worker:
             self._tasks.put(task)
             self.start()
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether a task is waiting or running, unless it seems to hang."""
+        if self._busy_since == math.inf:
+            return not self._tasks.empty()
+        return time.monotonic() < self._busy_since + timing.history_task
+
     def finish(self) -> None:
         """Wait for the tasks and for the thread's end, but not for a task that seems to hang."""
         thread = self._thread

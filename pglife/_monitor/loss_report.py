@@ -28,9 +28,9 @@ class LossReport:
         self._until = time.monotonic() + timing.culprit_exit
 
     def look(self) -> None:
-        """End the hold if it has served. A protected world has printed its report by now."""
+        """End the hold if it has served. A protected world only has to store its report."""
         job = self._job
-        is_unreported = job.failure and job.policy.leaves_together
+        is_unreported = job.failure and (job.policy.leaves_together or job.history.is_busy())
         if self._hold.has_come or not is_unreported or time.monotonic() > self._until:
             self.end()
 
@@ -45,7 +45,7 @@ class LossReport:
             with contextlib.suppress(OSError):
                 text = f"pglife.{type(error).__name__}: {error}\n{job.history.pointer(failure)}\n"
                 os.write(2, text.encode(errors="backslashreplace"))
-        if self._hold.has_come:
+        if self._hold.is_on and failure:
             job.history.flush()
         self._hold.end()
 

@@ -31,6 +31,10 @@ class SigtermHold:
             self._handler = Action.of(signal.SIGTERM).address
 
     @property
+    def is_on(self) -> bool:
+        return self._pipe is not None
+
+    @property
     def has_come(self) -> bool:
         """Return whether a SIGTERM is being held."""
         watch = select.poll()

@@ -178,6 +178,8 @@ class ProtectedWorld(Runtime):
         cause = self.setup.farewell.handling
         if not (self.lingering and cause and cause.origin == id(error)):
             self._name_the_destroy(error)
+            if not (self.root.failure or frames.is_transport_error(error)):
+                self.history.raised_afterwards(error)
             return self.root.failure
         self.announce(cause, is_shown=_is_of(cause, error))
         parting.fail_afterwards(self.job, self.lingering.root, cause)
@@ -201,9 +203,10 @@ class ProtectedWorld(Runtime):
             is_first, self._has_announced = not self._has_announced, True
             if not (is_first and parting.may_announce(self.job, self.root)):
                 return
-            is_new = parting.first_report(self.job, self.root, failure) is not Announced.THE_SAME
-            self.history.report(failure, is_fatal=True)
-            if is_new:
+            if parting.first_report(self.job, self.root, failure) is Announced.THE_SAME:
+                self.history.confirm(failure)
+            else:
+                self.history.report(failure, is_fatal=True)
                 _print_report(failure, self.history.pointer(failure), is_shown=is_shown)
 
     def _note_desertion(self, report: Failure) -> None:
@@ -220,10 +223,12 @@ class ProtectedWorld(Runtime):
         This rank has left, and the store may go with it. So if ranks are still at work and none
         has reported this, none may ever be able to.
         """
-        self.history.report(cause, is_fatal=True)
         is_needed = self.lingering and not self.lingering.have_all_left(0)
         if is_needed and parting.first_report(self.job, self.root, cause) is Announced.NONE:
+            self.history.report(cause, is_fatal=True)
             _print_report(cause, self.history.pointer(cause), is_shown=False)
+        else:
+            self.history.confirm(cause)
 
     # Leaving
 

@@ -90,7 +90,8 @@ def existing_folder(given: object, name: str) -> Location:
         raise records.unusable(folder, error) from None
     if not is_there:
         raise UsageError(
-            f"{shown_path(folder)} is no folder. Give the one that a stage has as `resume`."
+            f"{shown_path(folder)} is no folder. Give the run's folder. A job that could not write "
+            f"there has left its history in /tmp/pglife-{os.getuid()}."
         )
     return folder
 

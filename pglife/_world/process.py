@@ -104,6 +104,7 @@ class Process:
         self._opening = threading.RLock()
         self._hooked_in: int | None = None  # the pid for which the exit handler is registered
         self._hand_over: Callable[[], None] | None = None  # set while the last world is protected
+        self._closed_well: JobHistory | None = None  # the history of the last world that has
         self.worlds = 0  # how many the job's processes have been in
         self.history = History()
         self._usage_lists: dict[Location, Location] = {}  # the latest in each `resume` folder
@@ -205,6 +206,7 @@ class Process:
             if self._reporter and blame.is_success(error) and runtime.pid == os.getpid():
                 self._remove_reporter()
                 self._runtime = None
+                self._closed_well = runtime.history
 
     def _remove_reporter(self) -> None:
         if self._reporter:
@@ -240,8 +242,10 @@ class Process:
     def close_at_exit(self) -> None:
         """Close the world as the process exits, and see that the exit code is right."""
         runtime = self.runtime
-        if exits.uncaught_error():  # The job may have had more stages to come.
+        if uncaught := exits.uncaught_error():  # The job may have had more stages to come.
             usage.note_failure(self._usage_lists.values())
+            if self._closed_well and not self._runtime:
+                self._closed_well.raised_afterwards(uncaught)
         self._close_what_is_open()
         before_exit()
         reporter = self._reporter  # This is None once the world has closed well.

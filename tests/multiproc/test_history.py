@@ -120,7 +120,9 @@ def check_deadlock(jobs, job, backend):
     assert report.cause in Path(path).read_text()
     dumps = sorted(Path(path).parent.glob(f"recorder-{backend}*/*"))
     assert [each.name for each in dumps] == ["rank_0", "rank_1", "rank_2"]
-    last = pickle.loads(dumps[0].read_bytes())["entries"][-1]
+    dump = pickle.loads(dumps[0].read_bytes())
+    last = dump["entries"][-1]
+    assert dump["pg_config"][last["process_group"][0]]["ranks"] == "[0, 1, 2]"
     assert last["profiling_name"].endswith("all_reduce")
 
 
@@ -217,7 +219,7 @@ def test_a_crash_is_reported_with_its_line_also_if_the_store_goes(jobs, victim):
                 crash()
             total()
 
-    for restart in ["yes", "no"][: 1 + victim]:
+    for restart in ["unknown", "no"][: 1 + victim]:
         job = jobs.start(program, 3, tidy=False, PGLIFE_FOLDER="run")
         assert job.wait()[victim] == -signal.SIGSEGV
         assert re.search(r"It crashed \(Segmentation fault\) at \S+  ctypes.string_at", job.output)
@@ -408,7 +410,7 @@ def test_a_job_that_is_ended_while_it_is_stuck_leaves_where(jobs):
     job[1].signal(signal.SIGKILL)
     job.wait()
     (found,) = past(jobs)
-    assert found.state == "vanished"
+    assert found.state == "stopped"
     assert "got SIGTERM while it was stuck" in found.note
 
 
@@ -433,6 +435,39 @@ def test_an_error_that_a_script_turns_into_an_exit_code_is_reported(jobs):
         "AssertionError",
         [0],
     )
+
+
+@pytest.mark.parametrize("is_protected", [False, True])
+def test_an_exception_after_the_last_world_fails_the_job(jobs, is_protected):
+    def program():
+        if is_protected:
+            pglife.protect()
+            dist.init_process_group("gloo")
+            dist.destroy_process_group()
+        else:
+            pglife.world()(total)()
+        open("missing/model.pt", "w").close()
+
+    assert jobs.start(program, 1, tidy=False, PGLIFE_FOLDER="run").wait() == [1]
+    (found,) = past(jobs)
+    assert (found.state, found.report.error) == ("failed", "FileNotFoundError")
+    assert "in program" in found.report.stacks[0]["stack"]
+
+
+def test_the_stored_report_is_the_printed_one_when_a_rank_has_left(jobs):
+    def program():
+        pglife.protect()
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(1)).eval()
+        if dist.get_rank() == 0:
+            model(torch.ones(2, 1))
+        dist.destroy_process_group()
+
+    job = jobs.start(program, tidy=False, PGLIFE_FOLDER="run")
+    assert job.wait() == [1, 0]
+    (found,) = past(jobs)
+    assert found.state == "failed"
+    assert found.report.text in job.output
 
 
 def exit_with(code):

@@ -4,7 +4,7 @@ import collections
 import os
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,6 +49,23 @@ def dump_of(backend_name: str, only_active: bool) -> bytes | None:
         return None
     which = {} if backend_name == "gloo" else {"backend": backend_name}
     return bytes(dump(includeStackTraces=False, onlyActive=only_active, **which))
+
+
+def of_groups(dump: Dump, groups: Mapping[str, Sequence[int]]) -> bytes | None:
+    """Return a whole dump for torch's analyser, given the job ranks of each open group by name.
+
+    The recorder does not know the groups of gloo, and would list a stage's by the stage's ranks.
+    """
+    if not (data := dump(False)):
+        return None
+    found = pickle.loads(data)
+    entries = [each for each in found.get("entries", ()) if each["process_group"][0] in groups]
+    found["entries"] = entries
+    found["pg_config"] = {
+        name: {"name": name, "desc": description, "ranks": str(list(groups[name]))}
+        for name, description in {tuple(each["process_group"]) for each in entries}
+    }
+    return pickle.dumps(found)
 
 
 class Reading:
