@@ -74,8 +74,12 @@ class EventFile:
         self._written = len(lines)
 
     def _append(self, data: bytes) -> None:
-        self._job.make()
-        with open(os.path.join(self._job.path, EVENTS), "ab", buffering=0) as file:
+        flags = os.O_WRONLY | os.O_APPEND
+        if not self._written:  # To make it again would fail a script that is deleting the folder.
+            self._job.make()
+            flags |= os.O_CREAT
+        path = os.path.join(self._job.path, EVENTS)
+        with open(os.open(path, flags, 0o666), "ab", buffering=0) as file:
             with contextlib.suppress(OSError):  # Only NFS needs the lock, and it may have none.
                 fcntl.lockf(file, fcntl.LOCK_EX)
             file.write(data)

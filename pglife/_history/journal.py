@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Callable
 
@@ -32,6 +33,8 @@ class Journal:
         self._lines: list[bytes] = []
         self._latest: dict[str, Event] = {}  # the newest event of each kind that has had too many
         self.has_fallen_back = False
+        self._is_named = folder is not None  # whether the user has named it for the history
+        self._has_used_folder = False
         self._use(folder or private)
 
     def _use(self, folder: Location | None) -> None:
@@ -45,6 +48,7 @@ class Journal:
                 self.has_fallen_back = True
                 return
             self._use(folder)
+            self._has_used_folder = True
             self._flush()
             if self._private and self.folder == folder and (self._rank, self._world) == (0, 1):
                 for name in job_folder.EVENTS, job_folder.LATEST:
@@ -52,6 +56,8 @@ class Journal:
 
     def store(self) -> None:
         """Store the pending events."""
+        if not self.pending:
+            return
         while self.pending:
             event, count = self.pending.popleft()
             if count > events.MOST_OF_A_KIND:
@@ -82,21 +88,33 @@ class Journal:
 
     def writing(self, write: Callable[[Location], object]) -> None:
         """Call ``write`` with the job's folder, and if that fails, with the private one."""
-        if self.folder is None:
+        folder = self.folder
+        if folder is None:
             return
         try:
-            write(self.folder)
+            if self._has_used_folder and folder.local and folder != self._private:
+                os.stat(folder.parent.parent.path)  # A folder that was deleted is not made again.
+            write(folder)
+            self._has_used_folder = True
         except OSError as error:
-            if self._private is None or self.folder == self._private:
+            if self._private is None or folder == self._private:
                 return
-            if self._rank == 0:
-                logger.warning(
-                    "pglife: the job's history goes to %s, because %s cannot be written: %s.",
-                    shown(self._private),
-                    shown(self.folder),
-                    one_line(error.strerror or str(error)),
-                )
-            self.has_fallen_back = True
-            self._use(self._private)
+            is_deleted = isinstance(error, FileNotFoundError) and self._has_used_folder
+            if is_deleted and self._is_named and folder.parent.parent.is_folder():
+                self._is_named = False  # The script has emptied its output folder, which is usual.
+                self._use(folder)
+            else:
+                self._fall_back(error, warns=self._rank == 0 and not is_deleted)
             self._flush()
             self.writing(write)
+
+    def _fall_back(self, error: OSError, *, warns: bool) -> None:
+        if warns:
+            logger.warning(
+                "pglife: the job's history goes to %s, because %s cannot be written: %s.",
+                shown(self._private),
+                shown(self.folder),
+                one_line(error.strerror or str(error)),
+            )
+        self.has_fallen_back = True
+        self._use(self._private)

@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -364,6 +365,25 @@ def test_a_history_on_storage_that_cannot_append(jobs):
     assert jobs.run(program, 1) == [(ZeroDivisionError, "failed", "ZeroDivisionError", 1)]
 
 
+@pytest.mark.parametrize("is_emptied", [False, True])
+def test_a_folder_that_the_script_deletes_stays_deleted(jobs, is_emptied):
+    def program():
+        with pglife.world(folder="run" if is_emptied else None):
+            with pglife.stage("a", resume="run"):
+                pglife.current()._runtime.history.flush()
+            pglife.current()._runtime.history.flush()
+            shutil.rmtree("run")
+            if is_emptied:
+                os.mkdir("run")
+
+    job = jobs.start(program, 1)
+    assert (job.results, job.output) == ([None], "")
+    if is_emptied:
+        assert [each.state for each in past(jobs)] == ["finished"]
+    else:
+        assert not (jobs.folder / "run").exists()
+
+
 def test_the_history_costs_no_record(jobs):
     def program():
         @pglife.stage("list", resume="records")
@@ -404,10 +424,11 @@ def test_a_job_that_is_ended_while_it_is_stuck_leaves_where(jobs):
 
     job = jobs.start(program, tidy=False)
     leaks.until(lambda: past(jobs) and "stall" in str(events_of(past(jobs)[0])), "the warning")
-    job[1].signal(signal.SIGSTOP)  # Otherwise it would report the loss of rank 0.
-    job[0].signal(signal.SIGTERM)
-    assert job[0].wait() == -signal.SIGTERM
-    job[1].signal(signal.SIGKILL)
+    warner = next(e["rank"] for e in events_of(past(jobs)[0]) if e["event"] == "stall")
+    job[1 - warner].signal(signal.SIGSTOP)  # Otherwise it would report the loss of the other.
+    job[warner].signal(signal.SIGTERM)
+    assert job[warner].wait() == -signal.SIGTERM
+    job[1 - warner].signal(signal.SIGKILL)
     job.wait()
     (found,) = past(jobs)
     assert found.state == "stopped"
