@@ -308,10 +308,14 @@ class Job:
         with self.lock:
             if scope.verdict or scope not in self.scopes:
                 return
-            scope.verdict = verdict
             if isinstance(verdict, Success):
+                scope.verdict = verdict
                 return
-            self._set(self.stack)
+            outermost = self.outer_failure(scope) or verdict
+            # No other thread can run between these two assignments. One that saw only the verdict
+            # would find nothing to raise.
+            scope.verdict = verdict
+            self.failure = outermost
             for each in self.scopes[self.scopes.index(scope) :]:
                 each.groups.abort(verdict.headline)
                 each.failed.set()

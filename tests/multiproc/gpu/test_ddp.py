@@ -14,7 +14,7 @@ import pglife
 from pglife._torch import names, relay
 from pglife._torch.adapters.nccl import kind_of
 from tests.support import leaks, mistakes, training
-from tests.support.accelerators import NCCL, compute, on, outcome
+from tests.support.accelerators import IS_NCCL2, NCCL, compute, on, outcome
 from tests.support.runs import anew, ask_to_stop, stopped
 from tests.support.training import assert_close, weights
 
@@ -372,7 +372,6 @@ def test_fsdp2_in_two_stages(accelerator):
 
 @on(NCCL)
 def test_what_only_some_ranks_use_under_fsdp2_is_named(accelerator):
-    @pglife.stage("train", timeout=40)
     def train_experts(is_sharded_alone):
         device = pglife.current().device
         model = mistakes.Experts().to(device)
@@ -381,7 +380,10 @@ def test_what_only_some_ranks_use_under_fsdp2_is_named(accelerator):
         mistakes.train_experts(fully_shard(model), device)
 
     def program():
-        return [str(training.caught(train_experts, each)) for each in (False, True)]
+        # On the old NCCL, only the timeout ends the first mistake.
+        timeouts = {False: 40 if IS_NCCL2 else 10, True: 40}
+        stages = {e: pglife.stage("train", timeout=timeouts[e])(train_experts) for e in timeouts}
+        return [str(training.caught(stage, each)) for each, stage in stages.items()]
 
     for parameters, module in accelerator.run(program, tidy=False):
         assert "experts.1.weight, experts.1.bias got no gradient on rank 1" in parameters
