@@ -88,14 +88,11 @@ def for_timeout(late: Sequence[int], snapshots: Snapshots, option: str, policy: 
     if activities - {Activity.RUNNING}:
         # On a device, calls that differ only in their sizes may hang without a proof.
         unused = libraries.for_unused_parameters({r: each.clues for r, each in snapshots.items()})
-        return (
-            calls.for_two_threads(seen)
-            or unused
-            or (
-                f"{who} did not get there in time, and no rank is at work of its own. If a transfer is "
-                f"only slow, raise `{option}`. Otherwise compare the calls above."
-            )
+        general = (
+            f"{who} did not get there in time, and no rank is at work of its own. If a transfer is "
+            f"only slow, raise `{option}`. Otherwise compare the calls above."
         )
+        return calls.for_two_threads(seen) or unused or general
     remedy = f"{who} did not get there in time. If that is only slow, raise `{option}`"
     # A stage of its own would hang too if that work needs the other ranks.
     is_local = len(seen) == len(late) == 1 and not (seen[0].through or seen[0].context)
