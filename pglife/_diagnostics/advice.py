@@ -22,17 +22,7 @@ FOR_DRIFT = (
 
 # If a job has made two mistakes, the earlier rule wins.
 FOR_DEADLOCKS = (
-    calls.known_to_a_rank,
-    calls.two_threads,
-    calls.hidden_collective,
-    calls.weight_transfer,
-    calls.lone_any,
-    libraries.lone_stop,
-    libraries.lone_logged_key,
-    libraries.unused_modules,
-    libraries.unused_parameters,
-    loops.unknown_to_join,
-    loops.lone_forward,
+    *loops.SHARPER,
     loops.break_in_a_step,
     loops.left_a_librarys_loop,
     loops.uneven_training,

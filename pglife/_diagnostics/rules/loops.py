@@ -32,7 +32,7 @@ def _loop_of(case: Stuck) -> _Loop | None:
     in_a_model = [each for each in stuck if each.activity in _IN_A_MODEL]
     in_a_step = in_a_model or [each for each in stuck if _repeats_a_call(each)]
     looping = [each for each in in_a_step if each.loops]
-    if not looping or any(rule(case) for rule in _SHARPER):
+    if not looping or any(rule(case) for rule in SHARPER):
         return None
     leader = max(looping, key=lambda each: (each.activity is Activity.BACKWARD, len(each.loops)))
     if leader.branch and any(each.branch != leader.branch for each in stuck):
@@ -122,8 +122,9 @@ def lone_forward(case: Stuck) -> str:
     )
 
 
-# Where one of these has its evidence, the loop only shows the consequence.
-_SHARPER = (
+# Where one of these has its evidence, the loop only shows the consequence. The advice for
+# a deadlock tries them first, in this order.
+SHARPER = (
     calls.known_to_a_rank,
     calls.two_threads,
     calls.hidden_collective,
@@ -131,8 +132,8 @@ _SHARPER = (
     calls.lone_any,
     libraries.lone_stop,
     libraries.lone_logged_key,
-    libraries.unused_parameters,
     libraries.unused_modules,
+    libraries.unused_parameters,
     unknown_to_join,
     lone_forward,
 )
