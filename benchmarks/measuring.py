@@ -62,7 +62,9 @@ def timed(function: Callable[[], object]) -> float:
 
 
 def show(seconds: float) -> str:
-    return f"{seconds:.3g} s" if abs(seconds) >= 0.9995 else f"{seconds * 1e3:.3g} ms"
+    if abs(seconds) >= 0.9995:
+        return f"{seconds:.3g} s"
+    return f"{seconds * 1e3:.3g} ms" if abs(seconds) >= 0.9995e-3 else f"{seconds * 1e6:.3g} us"
 
 
 def spread(ratios: Sequence[float]) -> str:
@@ -72,11 +74,11 @@ def spread(ratios: Sequence[float]) -> str:
     return f"{middle:.3g}x ({low:.3g}-{high:.3g})"
 
 
-def compare(work: str, ours: Sequence[float], theirs: Sequence[float], target: str) -> None:
+def compare(work: str, ours: Sequence[float], theirs: Sequence[float]) -> None:
     """One row from paired turns: both medians, then the median ratio with its quartiles."""
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     times = (show(statistics.median(each)) for each in (ours, theirs))
-    row(work, *times, spread(ratios), target)
+    row(work, *times, spread(ratios))
 
 
 def row(*cells: object) -> None:
@@ -85,6 +87,6 @@ def row(*cells: object) -> None:
 
 def heading(*cells: str) -> None:
     cores = len(os.sched_getaffinity(0))
-    print(f"\ntorch {torch.__version__}, Python {platform.python_version()}, {cores} cores, gloo\n")
+    print(f"\ntorch {torch.__version__}, Python {platform.python_version()}, {cores} cores\n")
     row(*cells)
     print("|---" * len(cells) + "|")

@@ -112,3 +112,7 @@ def test_the_c_functions_that_are_called_without_torch():
 def test_nccl2_can_be_revoked():
     assert nccl._c_function("ncclCommRevoke") is not None
     assert isinstance(inspect.getattr_static(native.ProcessGroupNCCL2, "comm_ptr"), property)
+
+
+def test_the_handle_of_the_current_stream_has_a_name():
+    assert callable(names.find(nccl.RAW_STREAM))

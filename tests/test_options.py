@@ -2,16 +2,19 @@
 
 import inspect
 import pydoc
+import re
+from pathlib import Path
 
 import attrs
 import pytest
 
 import pglife
+from pglife import UsageError
 from pglife._api.keywords import request_for
 from pglife._api.map_call import request_for_items
-from pglife._options import validation
+from pglife._options import validation, variables
 from pglife._options.declaring import Compare, declaration_of, option, with_checks
-from pglife._options.options import Request
+from pglife._options.options import Request, WorldOptions
 from pglife._resume import key_digests
 
 # Each field has two values here, neither of which is its default.
@@ -130,3 +133,36 @@ def test_an_unknown_keyword_is_a_type_error(function, arguments, keyword):
     message = rf"^{function.__name__}\(\) got an unexpected keyword argument '{keyword}'"
     with pytest.raises(TypeError, match=message):
         function(*arguments, **{keyword: 1})
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("10m", 600), (" 1h 30min ", 5400), ("90", 90), ("'2S'", 2), ("1:30:00", 5400)],
+)
+def test_a_duration_takes_units(text, seconds):
+    assert WorldOptions(timeout=text).timeout == seconds
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("", "is not a duration"), ("0m", "is not above zero"), ("10:00", "could mean minutes")],
+)
+def test_a_bad_duration_names_its_cause(text, cause):
+    with pytest.raises(UsageError, match=f"timeout='{text}' {cause}.*such as '10m'"):
+        WorldOptions(timeout=text)
+
+
+def test_every_variable_in_the_source_is_known():
+    sources = Path(variables.__file__).parents[1].rglob("*.py")
+    named = {name for each in sources for name in re.findall(r"\bPGLIFE_\w+", each.read_text())}
+    assert named == set(variables.KNOWN)
+
+
+def test_a_misspelt_variable_is_named_without_its_value(caplog):
+    environ = {"pglife_folder": "s3://key:secret@a", "PGLIFE_X": "1", "PGLIFE_Y": ""}
+    variables.warn_of_unknown({**environ, "PGLIFE_STRICT": "1"})
+    first, second = caplog.messages
+    assert "PGLIFE_X is set" in first
+    assert "It reads PGLIFE_BACKEND, " in first
+    assert second.endswith("Did you mean PGLIFE_FOLDER?")
+    assert "secret" not in second

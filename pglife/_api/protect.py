@@ -11,6 +11,7 @@ import sys
 import weakref
 from typing import Any
 
+from pglife._protect import hard_exits
 from pglife._torch.patching.installing import Patches
 from pglife._torch.patching.table import C10D
 
@@ -25,7 +26,7 @@ def protect() -> None:
     deadlock fails the stage. It is safe to call this twice.
     """
     divert()
-    _protection().exits.watch_hard_exits()  # The script may hand one to `atexit` before its init.
+    hard_exits.watch()
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import attrs
 
 from pglife._errors import UsageError
+from pglife._options import variables
 from pglife._rendezvous import devices
 from pglife._rendezvous.locating import place
 from pglife._rendezvous.placement import Ancestry, Placement
@@ -20,16 +21,6 @@ from pglife._torch.backends import accelerator_of
 # torch's `env://` reads these, and people set them by hand.
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _ADDRESS_VARIABLES = ("MASTER_ADDR", "MASTER_PORT")
-# pglife reads these, each with the prefix PGLIFE_.
-_PGLIFE_VARIABLES = (
-    "BACKEND",
-    "TIMEOUT",
-    "RENDEZVOUS_TIMEOUT",
-    "JOB_ID",
-    "TRACE",
-    "WARN_AFTER",
-    "STRICT",
-)
 
 
 @attrs.frozen(kw_only=True)
@@ -61,8 +52,7 @@ class Flag:
 def stale_variables(environ: Mapping[str, str], placement: Placement) -> list[str]:
     """Return the variables that nothing reads or that hide the launcher's, as ``NAME=value``."""
     env = Variables(environ)
-    ours = (name for name in environ if name.startswith("PGLIFE_"))
-    names = [name for name in ours if name.removeprefix("PGLIFE_") not in _PGLIFE_VARIABLES]
+    names = variables.unknown(environ)
     if placement.source == "a single process":
         names += [*_RANK_VARIABLES, *_ADDRESS_VARIABLES, "TORCHELASTIC_RUN_ID"]
     elif placement.source == "env://":

@@ -128,5 +128,5 @@ def _long_launch(traffic: Traffic, thread: int) -> OpenCall | None:
     """
     launch = traffic.launches.get(thread)
     if launch and time.monotonic() - launch.began > timing.device_step:
-        return launch._replace(is_bounded=True)
+        return attrs.evolve(launch, is_bounded=True)
     return None

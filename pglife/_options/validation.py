@@ -17,12 +17,12 @@ from datetime import timedelta
 from typing import Any, SupportsIndex
 
 from pglife._errors import UsageError
-from pglife._rendezvous.values import LONGEST, MOST_RANKS
+from pglife._rendezvous.values import LONGEST, MOST_RANKS, clean, parse_duration
 from pglife._storage.location import Location
 from pglife._storage.parsing import location_of
 from pglife._text import shown
 
-Duration = float | timedelta
+Duration = float | timedelta | str
 Ranks = Iterable[SupportsIndex]
 Folder = str | os.PathLike[str]
 Names = str | Iterable[str]
@@ -46,16 +46,22 @@ _UNFIT_TO_STOP = {
 
 
 def seconds(value: object, name: str) -> float:
-    """Return a positive, finite number or ``timedelta`` as seconds."""
+    """Return a positive, finite number, ``timedelta`` or text such as ``"10m"`` as seconds."""
     number = value.total_seconds() if isinstance(value, timedelta) else value
-    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+    if isinstance(number, str):
+        try:
+            return parse_duration(clean(number))
+        except ValueError as error:
+            problem = str(error)
+    elif isinstance(number, bool) or not isinstance(number, numbers.Real):
         problem = "is not a duration"
     elif not 0 < number <= LONGEST:  # type: ignore[operator]
         problem = "is not a positive, finite duration"
     else:
         return float(number)
     raise UsageError(
-        f"{name}={shown(value)} {problem}. Give seconds above zero, such as 90, or a timedelta."
+        f"{name}={shown(value)} {problem}. Give seconds above zero, such as 90, a text such as "
+        "'10m' or '1:30:00', or a timedelta."
     )
 
 

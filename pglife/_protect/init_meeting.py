@@ -56,6 +56,7 @@ def prepare(given: dict[str, Any], launched: dict[str, str], worlds: int) -> Pro
     folder = folders.from_environment()
     if placement.warning and not worlds:
         opening.logger.warning("pglife: %s", placement.warning)
+    opening.warn_of_variables(placement)
     opening.warn_a_helper(placement, worlds)
     try:
         session = meet(placement, patience, LocalFacts(worlds=worlds), posting)

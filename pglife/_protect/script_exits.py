@@ -7,7 +7,6 @@ import contextlib
 import functools
 import multiprocessing
 import operator
-import posix
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -23,6 +22,7 @@ from pglife._diagnostics.failure import Failure, cause_of
 from pglife._errors import StageError
 from pglife._os.processes import ancestors
 from pglife._os.threads import is_main_thread
+from pglife._protect import hard_exits
 from pglife._protect.lingering import Lingering
 from pglife._protect.protected_setup import Exit
 from pglife._protect.protected_world import ProtectedWorld
@@ -72,23 +72,9 @@ class ScriptExits:
         self._is_failing = False
         self._hook.install()  # The script may have set a hook of its own since the last init.
         self._patches.wrap("sys:exit", self._sys_exit)
-        self.watch_hard_exits()
+        hard_exits.stand_ins.update(_exit=self._os_exit, execv=self._exec, execve=self._exec)
+        hard_exits.watch()
         exits.at_childs_exit(self._note_fatal)
-
-    def watch_hard_exits(self) -> None:
-        """Patch the ways out that skip exit handlers, also where a caller has imported them."""
-        callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
-        modules = [module for name, module in list(sys.modules.items()) if name in callers]
-        ways: dict[str, Callable[..., None]] = {
-            "_exit": self._os_exit,
-            "execv": self._exec,
-            "execve": self._exec,
-        }
-        for name, around in ways.items():
-            self._patches.wrap(f"os:{name}", around)
-            for module in modules:
-                if vars(module).get(name) is getattr(posix, name):
-                    self._patches.wrap(f"os:{name}", around, on=module)
 
     def _decide(self, error: BaseException, trace: TracebackType | None) -> exits.Uncaught | None:
         """Decide how the rank shows an uncaught exception, and fail the world with it."""

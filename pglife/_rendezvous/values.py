@@ -120,6 +120,10 @@ class Variables:
             self.reject(name, "is neither on nor off", "Give 1 or 0.")
         return value in _YES
 
+    def is_switch(self, name: str) -> bool:
+        """Return whether the variable holds a word for on or off."""
+        return clean(self._environ.get(name, "")).lower() in _YES + _NO
+
     def duration(self, name: str) -> float | None:
         value = self.text(name)
         try:

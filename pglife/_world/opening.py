@@ -11,6 +11,7 @@ import torch.distributed as dist
 from pglife._errors import UsageError
 from pglife._groups import hardware, torch_support
 from pglife._history import timeline
+from pglife._options import variables
 from pglife._options.options import WARN_AFTER, WorldOptions
 from pglife._rendezvous import job_notes, postings
 from pglife._rendezvous.addresses import is_loopback
@@ -29,6 +30,7 @@ logger = logging.getLogger("pglife")
 
 GRACE = 30.0
 _ADOPTED = "an existing group"
+_DEFAULT_TRACE = "trace.json"
 _RENDEZVOUS_TIMEOUT = 600.0
 
 
@@ -70,6 +72,7 @@ def prepare(
     trace = trace_path(env, placement)
     if placement.warning:
         logger.warning("pglife: %s", placement.warning)
+    warn_of_variables(placement)
     warn_a_helper(placement, worlds)
     assert settings.rendezvous_timeout
     device = hardware.device_in_use(backend) if adopted else None
@@ -131,9 +134,17 @@ def _settings(
 def trace_path(env: Variables, placement: Placement) -> str | None:
     """Return the path of the timeline, if one is asked for. Rank 0 checks it."""
     trace = env.text("PGLIFE_TRACE")
+    if env.is_switch("PGLIFE_TRACE"):
+        trace = _DEFAULT_TRACE if env.flag("PGLIFE_TRACE") else None
     if trace and placement.rank == 0:
         timeline.checked_path(trace)
     return trace
+
+
+def warn_of_variables(placement: Placement) -> None:
+    """Warn of misspelt variables. One rank on each host does, since its others have the same."""
+    if placement.rank == 0 or placement.local_rank == 0:
+        variables.warn_of_unknown(os.environ)
 
 
 def warn_a_helper(placement: Placement, worlds: int) -> None:

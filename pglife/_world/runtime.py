@@ -468,7 +468,7 @@ class Runtime:
         """
         if self.job.failure:
             self._before_raising()
-        self.job.check()
+            self.job.check()
 
     @handlers.deferring
     def _before_raising(self) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import pglife
 from pglife._cli.main import main
@@ -287,3 +288,33 @@ def test_a_trace_never_overwrites_another_file(jobs):
     error = jobs.rank(lambda: caught(traced_job), {"PGLIFE_TRACE": "notes.txt"}).result
     assert "PGLIFE_TRACE='notes.txt' already holds something" in str(error)
     assert (jobs.folder / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("value", "files"), [("0", []), (" Off\r", []), ("1", ["trace.json"])])
+def test_the_trace_is_switched_off_and_on(jobs, value, files):
+    def program():
+        before = set(os.listdir())
+        pglife.stage("a")(lambda: None)()
+        pglife.shutdown()
+        return sorted(set(os.listdir()) - before)
+
+    assert jobs.rank(program, {"PGLIFE_TRACE": value}).result == files
+
+
+@pytest.mark.parametrize("is_protected", [False, True])
+def test_a_misspelt_variable_gets_one_warning(jobs, is_protected):
+    def program():
+        for _ in range(2):
+            if is_protected:
+                pglife.protect()
+                dist.init_process_group("gloo")
+                dist.destroy_process_group()
+            else:
+                with pglife.world():
+                    pass
+
+    job = jobs.start(program, PGLIFE_TIMOUT="5m", PGLIFE_FOLDER="run")
+    assert job.results == [None, None]
+    assert job.output.count("pglife has no such variable") == 1
+    assert "PGLIFE_TIMOUT is set" in job.output
+    assert "Did you mean PGLIFE_TIMEOUT?" in job.output

@@ -250,7 +250,7 @@ BAD = {
     "timeout=-1 is not a positive": lambda: pglife.stage("x", timeout=-1),
     "timeout=0 is not a positive": lambda: pglife.group(timeout=0),
     "deadline=nan is not a positive": lambda: pglife.stage("x", deadline=float("nan")),
-    "timeout='5' is not a duration": lambda: pglife.stage("x", timeout="5"),
+    "timeout='soon' is not a duration": lambda: pglife.stage("x", timeout="soon"),
     "backend='glue' is not a backend.*'gloo'": lambda: pglife.stage("x", backend="glue"),
     "backend='mpi' is not available": lambda: pglife.stage("x", backend="mpi"),
     "name=5 is not a string": lambda: pglife.stage(5),

@@ -93,7 +93,7 @@ def loading(model: torch.nn.Module) -> None:
 def mistakes() -> None:
     on_all("one", name="a")  # type: ignore[arg-type]
     main()  # type: ignore[call-arg]
-    pglife.stage("a", timeout="10m")  # type: ignore[call-overload]
+    pglife.stage("a", timeout=[10])  # type: ignore[call-overload]
     pglife.stage("a", [0])  # type: ignore[call-overload]
     pglife.stage("a", timout=1)  # type: ignore[call-overload]
     pglife.split("a", {"b": [0]}, retries=1)  # type: ignore[call-overload]

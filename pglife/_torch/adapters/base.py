@@ -157,6 +157,10 @@ class Adapter:
         event = torch.accelerator.current_stream().record_event()
         return functools.partial(graphs.unless_capturing, event.query, False)
 
+    def is_on_default_stream(self) -> bool:
+        """Return whether the current stream is the device's default one."""
+        return torch.accelerator.current_stream().stream_id == 0
+
     def is_capturing(self) -> bool:
         """Return whether the current stream is capturing a graph."""
         ask = getattr(getattr(torch, self.device_type or ""), "is_current_stream_capturing", None)
@@ -192,18 +196,15 @@ class Adapter:
         """Return the flight recorder's dump for this backend, if it has one."""
         return recorder.dump_of(backend_name, only_active)
 
-    def fault(
-        self, backend: Any, ledger: Ledger, timeout: Callable[[], float]
-    ) -> BackendFault | None:
+    def fault(self, backend: Any, ledger: Ledger) -> BackendFault | None:
         """Return why the queued work has failed, if it has.
 
         This is quick enough for each launch.
         """
         oldest = ledger.oldest()
-        if oldest and time.monotonic() - oldest.began > timeout() and not graphs.is_capturing():
-            return (
-                None if oldest.is_finished() else BackendFault(timed_out=True, op=oldest.describe())
-            )
+        is_late = oldest is not None and time.monotonic() - oldest.began > ledger.timeout
+        if oldest and is_late and not graphs.is_capturing() and not oldest.is_finished():
+            return BackendFault(timed_out=True, op=oldest.describe())
         return None
 
     @handlers.deferring
@@ -262,4 +263,4 @@ def _has_succeeded(result: Any) -> bool:
 
     Work that has timed out or failed has a result too, but its kernel is still stuck.
     """
-    return bool(result.done()) and result.value() == _SUCCESS
+    return result.done() and result.value() == _SUCCESS  # type: ignore[no-any-return]

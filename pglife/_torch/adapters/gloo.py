@@ -60,9 +60,7 @@ class Gloo(Adapter):
             return False
         return sequence <= ledger.launches + ledger.skew
 
-    def fault(
-        self, backend: Any, ledger: Ledger, timeout: Callable[[], float]
-    ) -> BackendFault | None:
+    def fault(self, backend: Any, ledger: Ledger) -> BackendFault | None:
         return None
 
     def abort(self, group: Any, backend: Any, device: torch.device | None) -> None:

@@ -25,7 +25,11 @@ from pglife._torch.names import NATIVE, Feature
 NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
 DEFAULT_TIMEOUT = dist.constants.default_pg_nccl_timeout or dist.constants.default_pg_timeout
 LOG_LEVEL = "FLAGS_caffe2_log_level"
+RAW_STREAM = "torch._C:_cuda_getCurrentRawStream"
 _ERRORS_ONLY = 2
+_CURRENT_DEVICE = -1
+_NO_ERROR = names.find(f"{NATIVE}:ErrorType.SUCCESS")
+_raw_stream = names.find(RAW_STREAM)
 
 
 class _Nccl(Adapter):
@@ -53,19 +57,24 @@ class _Nccl(Adapter):
         sparing = dict(self.SPARING) if names.need(Feature.NCCL_ERRORS, *self.ERRORS) else {}
         return sparing | recorder.recorder_environment()
 
-    def fault(
-        self, backend: Any, ledger: Ledger, timeout: Callable[[], float]
-    ) -> BackendFault | None:
+    def fault(self, backend: Any, ledger: Ledger) -> BackendFault | None:
         ask = getattr(backend, "get_error", None)
-        error = "SUCCESS" if ask is None else ask().name
-        if error == "SUCCESS":
-            oldest = ledger.oldest() if ledger.is_timed else None
+        error = _NO_ERROR if ask is None else ask()
+        if error == _NO_ERROR:
+            has_unwatched_work = ledger.has_replays or ledger.waits_block
+            oldest = ledger.oldest() if has_unwatched_work and ledger.is_timed else None
             if oldest and (oldest.op == REPLAY or ledger.waits_block):  # No watchdog sees these.
-                return super().fault(backend, ledger, timeout)
+                return super().fault(backend, ledger)
             return None
         if getattr(backend.options, "enable_reconfigure", False):
             return None  # Such a group's errors are its owner's to mend.
-        return BackendFault(timed_out=error == "TIMEOUT", op=ledger.stalled_in)
+        return BackendFault(timed_out=error.name == "TIMEOUT", op=ledger.stalled_in)
+
+    def is_on_default_stream(self) -> bool:
+        """Ask for the stream's handle, which takes a tenth of the time that its object does."""
+        if _raw_stream is None:
+            return super().is_on_default_stream()
+        return not _raw_stream(_CURRENT_DEVICE)
 
     def native_synchronize(self, device: torch.device) -> list[tuple[Any, ...]]:
         prefix = "hip" if torch.version.hip else "cuda"

@@ -128,7 +128,7 @@ class Lane(Ledger):
         backend = self.backend
         if self.is_over or self.cut_by or not self.queued or backend is None:
             return None
-        return self.adapter.fault(backend, self, lambda: self.timeout)
+        return self.adapter.fault(backend, self)
 
     def may_have_work(self, reading: Reading) -> bool:
         """Return False only if all that was launched on the device is known to have finished."""
@@ -138,9 +138,7 @@ class Lane(Ledger):
         if self.is_over:
             return False
         # The recorder also retires work that has failed, so the fault is asked for last.
-        return self._has_unfinished(reading) or bool(
-            self.adapter.fault(backend, self, lambda: self.timeout)
-        )
+        return self._has_unfinished(reading) or bool(self.adapter.fault(backend, self))
 
     def _has_unfinished(self, reading: Reading) -> bool:
         if self.callers or self.unfinished():
@@ -219,6 +217,8 @@ class FollowedGroup:
         # A group that was split from a mixed one may have only some of its backends.
         present = {kind: lane for kind, lane in lanes.items() if lane.backend}
         self.lanes = present or lanes  # by device type
+        # This is its lane if it has only one, as most groups do.
+        self.only_lane = next(iter(self.lanes.values())) if len(self.lanes) == 1 else None
         self.helpers: list[Any] = []  # the gloo groups on which lanes meet first
         self.is_hooked = False
         self.is_adopted = False  # True if the user made it before the world opened

@@ -10,7 +10,6 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
-from types import CodeType
 from typing import Any
 
 import attrs
@@ -18,12 +17,16 @@ import attrs
 from pglife._diagnostics.calls import Call
 from pglife._os.stacks import Stack
 from pglife._text import pack_ranks
-from pglife._torch.following.terms import Terms
+from pglife._torch.following import trails
+from pglife._torch.following.terms import NO_TERMS, Terms
+from pglife._torch.following.trails import Trail
 
 MONITORED = "monitored_barrier"
 REPLAY = "graph replay"
+P2P = ("send", "recv")
 LATEST = 4  # how many of its newest collectives a backlog shows
 _TAGS = 61  # P2p operations are counted by their tag's remainder, so that the counters stay few.
+_SWEEP_EVERY = 16  # An operation that holds no tensors may stay listed for this many launches.
 
 # Calls that pair with each other get one name, however torch spells them.
 # A prefix comes before any shorter one that would match too.
@@ -50,25 +53,28 @@ def family(name: str) -> str:
 
 
 def is_p2p(name: str) -> bool:
-    return family(name) in ("send", "recv")
+    return family(name) in P2P
 
 
-@attrs.define(kw_only=True, eq=False)
+@attrs.define(eq=False, weakref_slot=False)
 class Operation:
-    """One collective, send or receive that this rank has launched."""
+    """One collective, send or receive that this rank has launched.
+
+    A launch gives the first five fields by position, which takes half as long as by keyword.
+    """
 
     ledger: "Ledger"
     op: str
     peer: int | None = None  # a rank of the group; None for a collective, or for any sender
+    terms: Terms = NO_TERMS
+    thread: int = 0  # the thread that launched it
     # Its position among the collectives, or among the like p2p operations with that peer. This is
     # the same on every rank, or 0 where it is not known.
     number: int = 0
     index: int = 0  # its position among the collectives that pglife has seen
-    terms: Terms = Terms()  # noqa: RUF009
-    thread: int = 0  # the thread that launched it
     began: float = attrs.field(factory=time.monotonic)
     stamp: float = attrs.field(factory=time.time)  # on the flight recorder's clock
-    stack: Sequence[tuple[CodeType, int]] = ()  # of its launch, where a wait would not show it
+    trail: Trail = ()  # of its launch, where a wait would not show it
     in_backward: bool = False
     awaited: bool = False  # True once the device's default stream waits for it
     has_own_timeout: bool = False  # True if its call was given one
@@ -77,7 +83,12 @@ class Operation:
 
     @property
     def is_p2p(self) -> bool:
-        return self.op in ("send", "recv")
+        return self.op in P2P
+
+    @property
+    def stack(self) -> Stack:
+        """Return the stack of its launch, which is empty if that was not noted."""
+        return trails.as_stack(self.trail)
 
     def counter(self, op: str | None = None, peer: int | None = None) -> str:
         """Return the name of the counter of p2p operations like this one.
@@ -142,6 +153,7 @@ class Ledger:
         self.queued = queued  # True if its calls only enqueue work on a device
         # It sees what C++ launches too, so its numbers are the same on every rank.
         self.is_complete = False
+        self.has_replays = False  # A graph that captured it has been replayed.
         self.was_captured = False  # A graph may replay collectives that nobody sees.
         self.waits_block = False  # The user has asked for blocking waits, so there is no watchdog.
         # pglife times what no watchdog does. Plain torch does not, so only on a stage's own groups.
@@ -172,7 +184,13 @@ class Ledger:
         self.awaited_until = 0.0
         # The unfinished collectives and p2p operations, as ordered sets. `is_p2p` is the index.
         self._open: tuple[dict[Operation, None], ...] = {}, {}
+        self._opened = 0  # how many operations have been entered there
         self._lock = threading.RLock()
+
+    @property
+    def timeout(self) -> float:
+        """Return the seconds that an operation may take, which only a lane knows."""
+        raise NotImplementedError
 
     @property
     def launches(self) -> int:
@@ -182,7 +200,7 @@ class Ledger:
     def number(self, operation: Operation) -> None:
         """Count an operation whose launch has returned, and give it its number if that is known."""
         with self._lock:
-            if operation.is_p2p:
+            if operation.op in P2P:
                 counter = operation.counter()
                 self.posted[counter] += 1
                 self.p2p_count += 1
@@ -222,19 +240,25 @@ class Ledger:
         """Follow the operation until it ends, and let go of the older ones that have."""
         if has_ended is None:
             return
-        alike = self._open[operation.is_p2p]
-        while True:
-            with self._lock:
-                oldest = next(iter(alike), None)
-            if oldest is None or not oldest.is_finished():
-                break
+        alike = self._open[operation.op in P2P]
+        self._opened += 1
+        if alike and (operation.work is not None or self._opened % _SWEEP_EVERY == 0):
+            self._sweep(alike)
         with self._lock:
             operation.has_ended = has_ended
             alike[operation] = None
 
+    def _sweep(self, alike: dict[Operation, None]) -> None:
+        """Let go of the oldest of these operations, up to the first that has not ended."""
+        with self._lock:
+            oldest = list(itertools.islice(alike, 4 * _SWEEP_EVERY))
+        for each in oldest:
+            if not each.is_finished():
+                break
+
     def discard(self, operation: Operation) -> None:
         with self._lock:
-            self._open[operation.is_p2p].pop(operation, None)
+            self._open[operation.op in P2P].pop(operation, None)
 
     def oldest(self) -> Operation | None:
         """Return the oldest operation that has not yet been seen to end."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import torch
 
 from pglife._os.environment import environment
@@ -122,11 +123,11 @@ def _operation(entry: dict[str, Any], ledger: Ledger) -> Operation:
         ledger=ledger,
         op=op,
         number=entry["collective_seq_id"] - ledger.uncounted,
-        terms=terms.of_entry(op, entry)._replace(root=root),
+        terms=attrs.evolve(terms.of_entry(op, entry), root=root),
         thread=seen.thread if seen else 0,
         began=time.monotonic() - (time.time() - stamp),
         stamp=stamp,
-        stack=seen.stack if seen else (),
+        trail=seen.trail if seen else (),
         in_backward=entry.get("thread_name", "").startswith("pt_autograd"),
     )
 

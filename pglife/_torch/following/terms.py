@@ -5,8 +5,9 @@ is held.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import attrs
 import torch
 
 from pglife._diagnostics.calls import ROOTED
@@ -24,8 +25,12 @@ _DTYPES = {
 }
 
 
-class Terms(NamedTuple):
-    """The arguments of one operation, without its data."""
+@attrs.define(weakref_slot=False)
+class Terms:
+    """The arguments of one operation, without its data.
+
+    Nothing changes them. The class is not frozen only because that would slow each launch.
+    """
 
     # The dtype and shape of each tensor. The shape is None where it may rightly differ.
     tensors: Sequence[tuple[object, Sequence[int] | None]] = ()
@@ -40,6 +45,9 @@ class Terms(NamedTuple):
         return str(getattr(getattr(found, "op", found), "name", ""))
 
 
+NO_TERMS = Terms()
+
+
 def _compared_tensors(
     op: str, inputs: Sequence[Any], outputs: Sequence[Any], is_even: bool
 ) -> list[Any]:
@@ -47,15 +55,18 @@ def _compared_tensors(
     if op == "all_to_all" and not is_even:
         return [(each.dtype, None) for each in inputs[:1]]
     own, whole = (outputs, inputs) if "scatter" in op else (inputs, outputs)
-    if op in ("all_gather", "reduce_scatter") and len({each.shape for each in whole}) > 1:
+    has_parts = len(whole) > 1 and op in ("all_gather", "reduce_scatter")
+    if has_parts and len({each.shape for each in whole}) > 1:
         own = whole  # Its parts are uneven, and every rank lists them all.
     return [(each.dtype, each.shape) for each in own]
 
 
 def of_hook(op: str, args: Any) -> Terms:
     """Return the terms that a hook is told of. Those lack the reduce op, the tag and splits."""
+    if op == "all_reduce" and len(inputs := args.input_tensors) == 1:  # This is the commonest.
+        return Terms(((inputs[0].dtype, inputs[0].shape),))
     if op in ("send", "recv", "barrier"):
-        return Terms()
+        return NO_TERMS
     outputs = args.output_tensors if "_" in op or op == "scatter" else ()
     root = args.root if op in ROOTED else None
     return Terms(_compared_tensors(op, args.input_tensors, outputs, False), root)
@@ -66,6 +77,9 @@ def of_call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Terms:
 
     Each such method takes its outputs, if any, before its inputs.
     """
+    if op == "all_reduce" and _is_one_tensor_and_options(args):  # This is the commonest.
+        ((tensor,), options) = args
+        return Terms(((tensor.dtype, tensor.shape),), None, options)
     if op in ("send", "recv"):
         tag = kwargs.get("tag", args[-1] if len(args) > 1 else 0)
         try:
@@ -88,14 +102,20 @@ def of_call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Terms:
         try:
             tensors = _compared_tensors(op, inputs, lists[0], is_even)
         except (AttributeError, RuntimeError):
-            return Terms()  # torch has the better error for such arguments.
+            return NO_TERMS  # torch has the better error for such arguments.
     reduction = rest[-1] if rest and "reduce" in op else None
     return Terms(tensors, root if isinstance(root, int) else None, reduction)
+
+
+def _is_one_tensor_and_options(args: Sequence[Any]) -> bool:
+    if len(args) != 2 or type(args[0]) is not list or len(args[0]) != 1:
+        return False
+    return type(args[0][0]) is torch.Tensor and not args[0][0].is_nested
 
 
 def of_entry(op: str, entry: Mapping[str, Any]) -> Terms:
     """Return the terms in an entry of the flight recorder."""
     if op not in _RECORDED:
-        return Terms()
+        return NO_TERMS
     dtypes = (_DTYPES.get(each, each.lower()) for each in entry.get("input_dtypes", ()))
     return Terms(list(zip(dtypes, entry.get("input_sizes", ()), strict=False)))

@@ -9,16 +9,15 @@ Either way, a launch is a call of ``Traffic.before`` and one of ``Traffic.after`
 """
 
 import functools
-import itertools
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
+import attrs
 import torch
 import torch.distributed as dist
 
@@ -30,25 +29,28 @@ from pglife._torch import frames
 from pglife._torch.adapters.base import EVERYONE
 from pglife._torch.checkpoints import saves
 from pglife._torch.compiler import untraced
-from pglife._torch.following import terms
+from pglife._torch.following import terms, trails
 from pglife._torch.following.lanes import FollowedGroup, Lane
-from pglife._torch.following.ledger import MONITORED, REPLAY, Ledger, Operation, family
+from pglife._torch.following.ledger import MONITORED, P2P, REPLAY, Operation, family
 from pglife._torch.following.terms import Terms
 from pglife._torch.names import c10d
 
-_DEEPEST = 32  # frames of a launch's stack
 _HOOK = 0x7067_6C66  # The id of pglife's hooks. Hooks run in the order of their ids.
 _ABORTED_GRAPH = (
     "this graph captured operations of a process group that was aborted when its stage failed, so "
     "a replay would give garbage. Capture it again in this stage."
 )
 
-Device = Callable[[], torch.device | None]  # finds an operation's device, if that is needed
-# By thread, the launch between its two hooks, and whether its Work must be held for the caller.
-_Launching = dict[int, tuple[Lane, Operation, bool]]
+DeviceFinder = Callable[[Any], torch.device | None]  # finds a device in a launch's arguments
+# By thread, the launch between its two hooks, whether it has `async_op`, and whether its Work must
+# be held for the caller.
+_Launching = dict[int, tuple[Lane, Operation, bool, bool]]
+
+_OPS: dict[int, str] = {}  # by the value of a hook's name, whose text is slow to get
 
 
-class OpenCall(NamedTuple):
+@attrs.define(eq=False, weakref_slot=False)
+class OpenCall:
     """A call in which a thread may block: a wait for work, or a launch.
 
     This holds only what the thread can note at no cost. ``_monitor/waits.py`` interprets it.
@@ -56,12 +58,22 @@ class OpenCall(NamedTuple):
 
     began: float
     operation: Operation | None  # None if pglife did not see it launched
-    is_bounded: bool = False  # True if it may end by itself, as by a timeout of the caller's
-    is_for_any: bool = False  # True if it waits for work on the host, without saying which
     is_launch: bool = False
     connecting: Alarm | None = None  # ends the process if the backend never connects
-    # No hook says that a launch has raised, so it is under way only while its caller is here.
-    caller: tuple[CodeType, int] | None = None
+    instruction: tuple[CodeType, int] | None = None  # the caller's, if a hook has seen the launch
+    is_bounded: bool = False  # True if it may end by itself, as by a timeout of the caller's
+    is_for_any: bool = False  # True if it waits for work on the host, without saying which
+
+    @property
+    def caller(self) -> tuple[CodeType, int] | None:
+        """Return the code and line from which a hooked launch was called.
+
+        No hook says that a launch has raised, so it is under way only while its caller is there.
+        """
+        if self.instruction is None:
+            return None
+        code, offset = self.instruction
+        return code, trails.line_at(code, offset)
 
 
 def unhook_all() -> None:
@@ -106,6 +118,7 @@ class Traffic:
         self.waited: Callable[[str, float, float], None] | None = None  # for the timeline
         self.given: dict[int, Terms] = {}  # by thread, what Python knows and a hook is not told
         self._check = check
+        self._main_thread = threading.main_thread().ident
         self._grace = grace
         # By the id of a Work: its lane, its operations, and the weak reference that removes it.
         # A WeakKeyDictionary's callback is Python, and swallows what a signal handler raises in it.
@@ -133,34 +146,37 @@ class Traffic:
         group = held()
         if group is None or group.group is None:
             return
-        op = family(args.name.name)
+        op = _OPS.get(args.name.value)
+        if op is None:
+            op = _OPS[args.name.value] = family(args.name.name)
         if not op:
             return
-        device = functools.partial(_device_of, args)
         caller = frames.past_relay(sys._getframe().f_back)
-        lane = group.lane_for(device)
-        peer = args.root if op in ("send", "recv") and args.root >= 0 else None
+        lane = group.only_lane or group.lane_for(functools.partial(_device_of, args))
+        is_p2p = op in P2P
+        is_async = args.async_op
+        peer = args.root if is_p2p and args.root >= 0 else None
         given = self.given.pop(thread, None)
-        found = given or terms.of_hook(op, args)
-        operation = self.before(lane, op, peer, found, args.async_op, device, caller)
+        operation = Operation(lane, op, peer, given or terms.of_hook(op, args), thread)
         operation.in_backward = caller is None or frames.runs_backward(caller.f_code)
-        is_returned = given or operation.is_p2p or (caller and frames.is_c10d(caller.f_code))
-        # NCCL2 blocks in the wait that follows such a call, even one without async_op.
-        is_awaited = lane.queued and (op == "barrier" or (lane.waits_block and is_returned))
-        launching[thread] = lane, operation, bool(is_awaited or (args.async_op and is_returned))
+        self.before(lane, operation, is_async, _device_of, args, caller)
+        # NCCL2 blocks in the wait that follows a barrier or a blocking call, even without async_op.
+        is_held = lane.queued and op == "barrier"
+        if not is_held and (is_async or (lane.queued and lane.waits_block)):
+            is_held = bool(given or is_p2p or (caller and frames.is_c10d(caller.f_code)))
+        launching[thread] = lane, operation, is_async, is_held
 
     @untraced
     def _post_hook(self, launching: _Launching, args: Any) -> None:
-        thread = threading.get_ident()
-        found = launching.pop(thread, None)
+        found = launching.pop(threading.get_ident(), None)
         if not found:
             return
-        lane, operation, is_returned = found
+        lane, operation, is_async, is_held = found
         work = args.work
-        self.after(lane, operation, work, args.async_op)
-        if is_returned:  # While this object lives, the caller gets the same one.
-            lane.newest[thread] = operation, work
-        if lane.queued and operation.op == "broadcast" and _rebuilds_buckets(operation):
+        self.after(lane, operation, work, is_async, is_held)
+        if is_held:  # While this object lives, the caller gets the same one.
+            lane.newest[operation.thread] = operation, work
+        if operation.op == "broadcast" and lane.queued and _rebuilds_buckets(operation):
             # DDP reads this result in C++ next, and would allocate by a count that is garbage.
             work.wait()
             torch.accelerator.current_stream().synchronize()
@@ -168,43 +184,52 @@ class Traffic:
     def before(
         self,
         lane: Lane,
-        op: str,
-        peer: int | None,
-        given: Terms,
+        operation: Operation,
         is_async: bool,
-        device: Device,
+        device_in: DeviceFinder,
+        arguments: Any,
         caller: FrameType | None = None,
-    ) -> Operation:
-        """Note a launch that is about to begin, and return its operation. Raise to refuse it."""
-        thread = threading.get_ident()
-        self.end_launch(thread)
-        if lane.batch is None:  # An exception would leave the batch open.
+    ) -> None:
+        """Note a launch that is about to begin. Raise to refuse it.
+
+        ``device_in(arguments)`` gives the operation's device, which is rarely needed.
+        """
+        thread = operation.thread
+        if thread in self.launches or thread in self.waits:
+            self.end_launch(thread)
+        is_alone = lane.batch is None
+        if is_alone:  # An exception would leave a batch open.
             self.check(lane)
-        native_id = threading.get_native_id()
+        lane.threads[thread] = native_id = threading.get_native_id()
         self.communicators.add(native_id)
-        operation = Operation(ledger=lane, op=op, peer=peer, terms=given, thread=thread)
-        lane.threads[thread] = native_id
-        lane.posts_p2p |= operation.is_p2p
+        is_p2p = operation.op in P2P
+        if is_p2p:
+            lane.posts_p2p = True
         # The thread will be somewhere else by the time that it blocks, or nobody looks at it.
-        if lane.queued or len(lane.threads) > 1 or thread != threading.main_thread().ident:
-            operation.stack = _stack()
-        if lane.batch is None:
-            if self.compare and not operation.is_p2p:
-                self.compare(lane, operation)
-            if lane.meet:
-                self.await_peers(lane, operation)
-            self._begin_launch(lane, operation, is_async, device, caller)
-            # An abort that has not seen this launch must be able to count on its not happening.
-            if lane.queued and lane.is_broken:
-                self.end_launch(thread)
-                self.check(lane)
-        return operation
+        if lane.queued or len(lane.threads) > 1 or thread != self._main_thread:
+            operation.trail = trails.take(caller or sys._getframe())
+        if not is_alone:
+            return
+        if self.compare and not is_p2p:
+            self.compare(lane, operation)
+        may_connect = is_p2p or EVERYONE not in lane.connections
+        if may_connect and lane.meet:
+            self.await_peers(lane, operation)
+        if lane.queued or (lane.meets_first and not is_p2p):
+            alarm = None
+            if may_connect and lane.queued:
+                alarm = self._time_connecting(lane, operation, lambda: device_in(arguments))
+            self._begin_launch(lane, operation, is_async, alarm, caller)
+        # An abort that has not seen this launch must be able to count on its not happening.
+        if lane.is_broken and lane.queued:
+            self.end_launch(thread)
+            self.check(lane)
 
     def check(self, lane: Lane | None) -> None:
         """Raise if the stage or the lane has failed. A thread that is saving ignores the stage."""
-        if threading.get_ident() not in saves.savers:
+        if not saves.savers or threading.get_ident() not in saves.savers:
             self._check()
-        if lane is not None:
+        if lane is not None and (lane.queued or lane.cut_by):
             lane.raise_fault()
 
     def await_peers(self, lane: Lane, operation: Operation | None) -> None:
@@ -230,36 +255,37 @@ class Traffic:
         finally:
             self.waits.pop(thread, None)
 
+    def _time_connecting(
+        self, lane: Lane, operation: Operation, device: Callable[[], torch.device | None]
+    ) -> Alarm | None:
+        """Start an alarm if a launch on a device has to connect, which nothing else could end."""
+        if not _must_connect(lane, operation):
+            return None
+        if (found := device()) and found.index is not None:
+            lane.device = found
+        seconds = lane.timeout + self._grace
+        return Alarm(seconds, lane.stuck("connecting", seconds))
+
     def _begin_launch(
         self,
         lane: Lane,
         operation: Operation,
         is_async: bool,
-        device: Device,
+        connecting: Alarm | None,
         caller: FrameType | None,
     ) -> None:
-        """Announce a launch that is on a device or may block, and time it if it must connect."""
+        """Announce a launch that is on a device, or that may block."""
+        thread = operation.thread
         blocks = lane.meets_first and not operation.is_p2p
-        if not (blocks or lane.queued):
-            return
-        thread = threading.get_ident()
-        alarm = None
         if lane.queued:
             blocks = blocks or (operation.op == "barrier" and not is_async)
-            if _must_connect(lane, operation):
-                if (found := device()) and found.index is not None:
-                    lane.device = found
-                seconds = lane.timeout + self._grace
-                alarm = Alarm(seconds, lane.stuck("connecting", seconds))
             self._cover(lane)
-        place = caller and (caller.f_code, caller.f_lineno)
-        launch = OpenCall(
-            time.monotonic(), operation, is_launch=True, connecting=alarm, caller=place
-        )
+        instruction = (caller.f_code, caller.f_lasti) if caller else None
+        launch = OpenCall(time.monotonic(), operation, True, connecting, instruction)
         if lane.queued:
             self.launches[thread] = launch
             lane.callers.add(thread)
-        if alarm or blocks:
+        if connecting or blocks:
             self.waits[thread] = launch
 
     def end_launch(self, thread: int, only: OpenCall | None = None) -> None:
@@ -279,26 +305,46 @@ class Traffic:
         for thread in [*self.waits, *self.launches]:
             self.end_launch(thread)
 
-    def after(self, lane: Lane, operation: Operation, work: Any, is_async: bool) -> None:
-        """Number an operation whose launch has returned, and follow its work."""
-        thread = threading.get_ident()
-        call = self.waits.get(thread)
-        if call and call.is_launch:
+    def after(
+        self, lane: Lane, operation: Operation, work: Any, is_async: bool, is_held: bool = True
+    ) -> None:
+        """Number an operation whose launch has returned, and follow its work.
+
+        ``is_held`` says that this very ``work`` object reaches a caller, who may wait for it.
+        """
+        thread = operation.thread
+        launch = self.waits.get(thread)
+        if launch and launch.is_launch:
             del self.waits[thread]  # Otherwise a snapshot would count the operation twice.
         lane.number(operation)
         if lane.batch is not None:
             lane.batch.append(operation)
             return
+        if not lane.queued:
+            lane.open(operation, lane.adapter.follow(operation, work))
+            self._remember(work, lane, [operation])
+            return
         try:
-            self._follow(lane, [operation], work)
+            is_default = lane.adapter.is_on_default_stream()
+            # No graph can be captured on the default stream.
+            if not is_default and lane.adapter.is_capturing():
+                lane.was_captured = True  # Its work runs at each replay, and is never seen to end.
+            else:
+                lane.open(operation, lane.adapter.follow(operation, work))
+                if is_held or operation.work is not None:
+                    self._remember(work, lane, [operation])
         finally:
             # This comes last, so that an abort sees the launch or its work.
-            self.end_launch(thread)
-        if lane.queued:
+            launch = self.launches.pop(thread, None)
+            lane.callers.discard(thread)
+            if launch and launch.connecting:
+                launch.connecting.cancel()
+        if operation.op in P2P or EVERYONE not in lane.connections:
             lane.connections.update(lane.adapter.connections_for(operation, False))
-            if not is_async:
-                _note_awaited(lane, operation)
-            self._raise_if_aborted(lane)
+        if is_default and not is_async:
+            _mark_awaited(lane, operation)
+        if lane.is_broken:  # An abort may have ended the call with no error.
+            self.check(lane)
 
     def replay(self, lanes: Sequence[Lane], replay: Callable[[], Any]) -> Any:
         """Run a graph that has captured operations of these lanes."""
@@ -313,7 +359,9 @@ class Traffic:
                 self._cover(lane)
             result = replay()
             for lane in (each for each in lanes if not each.is_over):
-                operation = Operation(ledger=lane, op=REPLAY, thread=thread, stack=_stack())
+                trail = trails.take(sys._getframe())
+                operation = Operation(ledger=lane, op=REPLAY, thread=thread, trail=trail)
+                lane.has_replays = True
                 lane.open(operation, lane.adapter.stream_reaches_here())
                 _note_awaited(lane, operation)
         finally:
@@ -332,13 +380,14 @@ class Traffic:
         try:
             if batch:
                 first = next((each for each in batch if _must_connect(lane, each)), batch[0])
-                self._begin_launch(lane, first, True, lambda: None, None)
+                alarm = self._time_connecting(lane, first, lambda: None) if lane.queued else None
+                self._begin_launch(lane, first, True, alarm, None)
             work = end()
             lane.batch = None
             for operation in batch:
                 lane.connections.update(lane.adapter.connections_for(operation, True))
             if batch:
-                self._follow(lane, batch, work)
+                self._follow_batch(lane, batch, work)
         finally:
             lane.batch = None
             self.end_launch(threading.get_ident())
@@ -346,13 +395,17 @@ class Traffic:
             self._raise_if_aborted(lane)
         return work
 
-    def _follow(self, lane: Lane, operations: list[Operation], work: Any) -> None:
+    def _follow_batch(self, lane: Lane, operations: list[Operation], work: Any) -> None:
         """Enter the operations as unfinished, and remember that this Work stands for them."""
         if lane.queued and lane.adapter.is_capturing():
             lane.was_captured = True  # Its work runs at each replay, and is never seen to end.
             return
         for operation in operations:
             lane.open(operation, lane.adapter.follow(operation, work))
+        self._remember(work, lane, operations)
+
+    def _remember(self, work: Any, lane: Lane, operations: list[Operation]) -> None:
+        """Note which operations a Work stands for, for as long as that object lives."""
         if work is not None:
             forget = weakref.ref(work, functools.partial(self._works.pop, id(work)))
             self._works[id(work)] = lane, operations, forget
@@ -364,7 +417,7 @@ class Traffic:
         lane.before_monitored = before = lane.sequence()
         operation = Operation(ledger=lane, op=MONITORED, number=lane.monitored)
         try:
-            return self.during(OpenCall(operation.began, operation, is_bounded), call)
+            return self.during(OpenCall(operation.began, operation, is_bounded=is_bounded), call)
         except RuntimeError:
             _note_failed(lane, operation)
             raise
@@ -372,17 +425,18 @@ class Traffic:
             lane.skew = lane.skew + lane.sequence() - before
             lane.before_monitored = None
 
-    def during(self, wait: OpenCall, call: Callable[[], Any]) -> Any:
+    def during(self, wait: OpenCall, call: Callable[..., Any], *args: Any) -> Any:
         """Run ``call``, and let other threads see meanwhile that this one is in that wait."""
         thread = threading.get_ident()
-        self.end_launch(thread)
+        if thread in self.launches or thread in self.waits:
+            self.end_launch(thread)
         self.communicators.add(threading.get_native_id())
         self.waits[thread] = wait
         try:
-            return call()
+            return call(*args)
         finally:
             self.waits.pop(thread, None)
-            if self.waited and thread == threading.main_thread().ident:
+            if self.waited and thread == self._main_thread:
                 doing = wait.operation.describe() if wait.operation else "a collective"
                 self.waited(doing, wait.began, time.monotonic())
 
@@ -413,54 +467,66 @@ class Traffic:
             raise
         for each in operations:
             if each.ledger.queued:
-                _note_awaited(each.ledger, each)
+                _note_awaited(cast(Lane, each.ledger), each)
         if lane.queued:
             self._raise_if_aborted(lane)
         return result
 
     def wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run ``Work.wait``, whose original is ``wait``."""
-        lane, operations, _ = self._works.get(id(work)) or (None, [], None)
-        first = operations[0] if operations else None
-        if lane and lane.cut_by:
+        is_bounded = False
+        if args or kwargs:
+            is_bounded = bool(args[0] if args else kwargs.get("timeout"))
+            wait = functools.partial(_call_with, wait, args, kwargs)
+        known = self._works.get(id(work))
+        if known is None:
+            return self.during(OpenCall(time.monotonic(), None), wait, work)
+        lane, operations, _ = known
+        first = operations[0]
+        if lane.cut_by:
             raise lane.cut_by()
-        if lane and first and lane.queued and first.op == "barrier":
-            lane.awaited_until = max(lane.awaited_until, first.stamp)  # This wait blocks the host.
-        is_bounded = bool(args[0] if args else kwargs.get("timeout"))
-        call = functools.partial(wait, work, *args, **kwargs)
-        if first and first.op == "recv" and first.peer is None and not first.ledger.queued:
-            # It is on no connection, so closing them all does not end it.
-            call = functools.partial(on_a_thread, "recv", call, self._check)
+        thread = threading.get_ident()
+        call = OpenCall(time.monotonic(), first)
+        call.is_bounded = is_bounded
         try:
-            if lane and lane.queued:
-                lane.callers.add(threading.get_ident())
-            result = self.during(OpenCall(time.monotonic(), first, is_bounded), call)
+            if lane.queued:
+                if first.op == "barrier":  # This wait blocks the host.
+                    lane.awaited_until = max(lane.awaited_until, first.stamp)
+                lane.callers.add(thread)
+            if first.op == "recv" and first.peer is None and not lane.queued:
+                # It is on no connection, so closing them all does not end it.
+                receive = functools.partial(wait, work)
+                result = self.during(call, on_a_thread, "recv", receive, self._check)
+            else:
+                result = self.during(call, wait, work)
         except RuntimeError as error:
             # Only a collective survives a wait that timed out; any other error closes the group.
-            if lane and first and (first.is_p2p or lane.queued or work.is_completed()):
+            if first.is_p2p or lane.queued or work.is_completed():
                 _note_failed(lane, first)
-            if lane:
-                self.explain(error)
+            self.explain(error)
             raise
         finally:
-            if lane:
-                lane.callers.discard(threading.get_ident())
-        if lane and self._works.pop(id(work), None):
-            lane.newest.pop(threading.get_ident(), None)
+            lane.callers.discard(thread)
+        if self._works.pop(id(work), None):
+            lane.newest.pop(thread, None)
             for operation in operations:
                 lane.adapter.awaited(operation)
                 if lane.queued:
                     _note_awaited(lane, operation)
-                if operation.is_p2p:
+                if operation.op in P2P:
                     lane.completed[operation.counter()] += 1
-        if lane and lane.queued:
+        if lane.queued:
             self._raise_if_aborted(lane)
         return result
 
 
+def _call_with(wait: Callable[..., Any], args: Any, kwargs: Any, work: Any) -> Any:
+    return wait(work, *args, **kwargs)
+
+
 def _rebuilds_buckets(operation: Operation) -> bool:
     """Return whether DDP launched this broadcast to agree on the order of its buckets."""
-    codes = (code for code, _ in reversed(operation.stack))
+    codes = operation.trail[::2]
     launcher = next((code for code in codes if not code.co_filename.startswith(PGLIFE)), None)
     return launcher is not None and frames.rebuilds_buckets(launcher)
 
@@ -471,24 +537,22 @@ def _must_connect(lane: Lane, operation: Operation) -> bool:
     return not lane.connections.issuperset(needed)
 
 
-def _stack() -> list[tuple[CodeType, int]]:
-    """Return the innermost frames of the caller's stack, outermost first."""
-    outwards = itertools.islice(traceback.walk_stack(sys._getframe(1)), _DEEPEST)
-    return [(frame.f_code, line) for frame, line in outwards][::-1]
-
-
 def _note_failed(lane: Lane, operation: Operation) -> None:
-    operation.stack = operation.stack or _stack()
+    operation.trail = operation.trail or trails.take(sys._getframe())
     lane.is_broken = True
     lane.failed_in = operation
 
 
-def _note_awaited(lane: Ledger, operation: Operation) -> None:
+def _note_awaited(lane: Lane, operation: Operation) -> None:
     """Note that the device's default stream now waits for the operation, if it is current."""
-    if torch.accelerator.current_stream().stream_id == 0:
-        operation.awaited = True
-        if not operation.is_p2p:
-            lane.awaited_until = max(lane.awaited_until, operation.stamp)
+    if lane.adapter.is_on_default_stream():
+        _mark_awaited(lane, operation)
+
+
+def _mark_awaited(lane: Lane, operation: Operation) -> None:
+    operation.awaited = True
+    if operation.stamp > lane.awaited_until and operation.op not in P2P:
+        lane.awaited_until = operation.stamp
 
 
 def _device_of(args: Any) -> torch.device | None:

@@ -23,7 +23,7 @@ from pglife._torch.checkpoints import saves
 from pglife._torch.compiler import untraced
 from pglife._torch.following import indirect, terms
 from pglife._torch.following.lanes import FollowedGroup, Lane, followed
-from pglife._torch.following.ledger import family
+from pglife._torch.following.ledger import Operation, family
 from pglife._torch.following.replays import Replays
 from pglife._torch.following.traffic import Traffic
 from pglife._torch.loaders import workers
@@ -34,6 +34,7 @@ from pglife._torch.patching.table import C10D, DATA, DCP, DDP, DIST, LAUNCHES, N
 
 _GROUP = f"{DIST}:ProcessGroup"
 _START = "multiprocessing.process:BaseProcess.start"
+_NO_TIME = timedelta(0)
 _PEERS = {"send": "dstRank", "recv": "srcRank"}
 
 Call = Callable[..., Any]
@@ -196,15 +197,17 @@ class WorldPatches:
                 return launch(group, *args, **kwargs)
             finally:
                 self._traffic.given.pop(thread, None)
-        values = (*args, *kwargs.values())
+        values = (*args, *kwargs.values()) if kwargs else args
         peer = None
         if name in _PEERS:
             peer = args[1] if args[1:] else kwargs.get(_PEERS[name])
-        device = functools.partial(_device_in, values)
-        lane = each.lane_for(device)
-        is_async = getattr(values[-1], "asyncOp", True) if values else True
-        operation = self._traffic.before(lane, op, peer, given, is_async, device)
-        operation.has_own_timeout = any(map(_sets_a_timeout, values[-1:]))
+        lane = each.only_lane or each.lane_for(functools.partial(_device_in, values))
+        operation = Operation(lane, op, peer, given, threading.get_ident())
+        # This matters only on a device, where a call without it makes the stream wait.
+        is_async = getattr(values[-1], "asyncOp", True) if values and lane.queued else True
+        if values:
+            operation.has_own_timeout = _sets_a_timeout(values[-1])
+        self._traffic.before(lane, operation, is_async, _device_in, values)
         try:
             work = launch(group, *args, **kwargs)
         except BaseException:
@@ -350,7 +353,7 @@ def _on_own_device(barrier: Call, group: Any, /, *args: Any, **kwargs: Any) -> A
 def _sets_a_timeout(last_argument: object) -> bool:
     """Return whether a call's last argument is a timeout, or options that hold one."""
     timeout = getattr(last_argument, "timeout", last_argument)  # Options hold -1 ms for none.
-    return isinstance(timeout, timedelta) and timeout > timedelta(0)
+    return isinstance(timeout, timedelta) and timeout > _NO_TIME
 
 
 def _device_in(values: Any) -> torch.device | None:
