@@ -26,7 +26,7 @@ REPLAY = "graph replay"
 P2P = ("send", "recv")
 LATEST = 4  # how many of its newest collectives a backlog shows
 _TAGS = 61  # P2p operations are counted by their tag's remainder, so that the counters stay few.
-_SWEEP_EVERY = 16  # An operation that holds no tensors may stay listed for this many launches.
+_SWEEP_EVERY = 16  # Collectives that hold no tensors are taken off a ledger so many at a time.
 
 # Calls that pair with each other get one name, however torch spells them.
 # A prefix comes before any shorter one that would match too.
@@ -240,21 +240,34 @@ class Ledger:
         """Follow the operation until it ends, and let go of the older ones that have."""
         if has_ended is None:
             return
-        alike = self._open[operation.op in P2P]
+        is_p2p = operation.op in P2P
+        alike = self._open[is_p2p]
         self._opened += 1
-        if alike and (operation.work is not None or self._opened % _SWEEP_EVERY == 0):
+        if operation.work is not None or is_p2p or self.has_replays:
             self._sweep(alike)
+        elif self._opened % _SWEEP_EVERY == 0:
+            self._sweep_in_order(alike)
         with self._lock:
             operation.has_ended = has_ended
             alike[operation] = None
 
     def _sweep(self, alike: dict[Operation, None]) -> None:
         """Let go of the oldest of these operations, up to the first that has not ended."""
-        with self._lock:
-            oldest = list(itertools.islice(alike, 4 * _SWEEP_EVERY))
-        for each in oldest:
-            if not each.is_finished():
+        while alike:
+            with self._lock:
+                oldest = next(iter(alike), None)
+            if oldest is None or not oldest.is_finished():
                 break
+
+    def _sweep_in_order(self, collectives: dict[Operation, None]) -> None:
+        """Let go of a run of old collectives. They end in order, so only the last is asked."""
+        with self._lock:
+            oldest = list(itertools.islice(collectives, _SWEEP_EVERY))
+        if len(oldest) == _SWEEP_EVERY and oldest[-1].is_finished():
+            with self._lock:
+                for each in oldest:
+                    each.work = each.has_ended = None
+                    collectives.pop(each, None)
 
     def discard(self, operation: Operation) -> None:
         with self._lock:

@@ -42,9 +42,9 @@ _ABORTED_GRAPH = (
 )
 
 DeviceFinder = Callable[[Any], torch.device | None]  # finds a device in a launch's arguments
-# By thread, the launch between its two hooks, whether it has `async_op`, and whether its Work must
-# be held for the caller.
-_Launching = dict[int, tuple[Lane, Operation, bool, bool]]
+# By thread, the launch between its two hooks, whether it has `async_op`, whether its Work must be
+# held for the caller, and whether that caller is one of torch's Python functions.
+_Launching = dict[int, tuple[Lane, Operation, bool, bool, bool]]
 
 _OPS: dict[int, str] = {}  # by the value of a hook's name, whose text is slow to get
 
@@ -74,6 +74,13 @@ class OpenCall:
             return None
         code, offset = self.instruction
         return code, trails.line_at(code, offset)
+
+
+class _OwnThread(threading.local):
+    """The kernel's id of each thread, which takes a system call to get."""
+
+    def __init__(self) -> None:
+        self.native_id = threading.get_native_id()
 
 
 def unhook_all() -> None:
@@ -118,6 +125,10 @@ class Traffic:
         self.waited: Callable[[str, float, float], None] | None = None  # for the timeline
         self.given: dict[int, Terms] = {}  # by thread, what Python knows and a hook is not told
         self._check = check
+        self._own = _OwnThread()
+        # This Work is of a call without `async_op`, on a device. Its caller is about to wait for
+        # it, which makes a stream wait and never the host, so that wait need not be followed.
+        self._about_to_be_awaited: Any = None
         self._main_thread = threading.main_thread().ident
         self._grace = grace
         # By the id of a Work: its lane, its operations, and the weak reference that removes it.
@@ -162,20 +173,23 @@ class Traffic:
         self.before(lane, operation, is_async, _device_of, args, caller)
         # NCCL2 blocks in the wait that follows a barrier or a blocking call, even without async_op.
         is_held = lane.queued and op == "barrier"
-        if not is_held and (is_async or (lane.queued and lane.waits_block)):
-            is_held = bool(given or is_p2p or (caller and frames.is_c10d(caller.f_code)))
-        launching[thread] = lane, operation, is_async, is_held
+        is_from_c10d = caller is not None and frames.is_c10d(caller.f_code)
+        if is_async or (lane.queued and lane.waits_block):
+            is_held = is_held or is_from_c10d or is_p2p or given is not None
+        launching[thread] = lane, operation, is_async, is_held, is_from_c10d
 
     @untraced
     def _post_hook(self, launching: _Launching, args: Any) -> None:
         found = launching.pop(threading.get_ident(), None)
         if not found:
             return
-        lane, operation, is_async, is_held = found
+        lane, operation, is_async, is_held, is_from_c10d = found
         work = args.work
         self.after(lane, operation, work, is_async, is_held)
         if is_held:  # While this object lives, the caller gets the same one.
             lane.newest[operation.thread] = operation, work
+        elif is_from_c10d and lane.queued and operation.work is None:
+            self._about_to_be_awaited = work
         if operation.op == "broadcast" and lane.queued and _rebuilds_buckets(operation):
             # DDP reads this result in C++ next, and would allocate by a count that is garbage.
             work.wait()
@@ -200,7 +214,7 @@ class Traffic:
         is_alone = lane.batch is None
         if is_alone:  # An exception would leave a batch open.
             self.check(lane)
-        lane.threads[thread] = native_id = threading.get_native_id()
+        lane.threads[thread] = native_id = self._own.native_id
         self.communicators.add(native_id)
         is_p2p = operation.op in P2P
         if is_p2p:
@@ -430,7 +444,7 @@ class Traffic:
         thread = threading.get_ident()
         if thread in self.launches or thread in self.waits:
             self.end_launch(thread)
-        self.communicators.add(threading.get_native_id())
+        self.communicators.add(self._own.native_id)
         self.waits[thread] = wait
         try:
             return call(*args)
@@ -474,6 +488,9 @@ class Traffic:
 
     def wait(self, wait: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run ``Work.wait``, whose original is ``wait``."""
+        if work is self._about_to_be_awaited:
+            self._about_to_be_awaited = None
+            return wait(work, *args, **kwargs)
         is_bounded = False
         if args or kwargs:
             is_bounded = bool(args[0] if args else kwargs.get("timeout"))
