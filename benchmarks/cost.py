@@ -1,5 +1,6 @@
 """What pglife costs beside plain torch. The two take turns in the same processes."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -140,13 +141,12 @@ def steps() -> Turns:
 
 def thread_seconds() -> dict[int, tuple[str, float]]:
     """The name and the CPU time of each thread, by the kernel's id."""
-    return {
-        int(task.name): (
-            (task / "comm").read_text(),
-            int((task / "schedstat").read_text().split()[0]) / 1e9,
-        )
-        for task in Path("/proc/self/task").iterdir()
-    }
+    found = {}
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # The thread has ended.
+            nanoseconds = int((task / "schedstat").read_text().split()[0])
+            found[int(task.name)] = (task / "comm").read_text(), nanoseconds / 1e9
+    return found
 
 
 def watching_share() -> float:

@@ -11,7 +11,7 @@ from pglife._errors import UsageError
 from pglife._rendezvous import network
 from pglife._store import clients
 from pglife._torch import caches, names, registry, trials
-from pglife._torch.following import recorder, traffic
+from pglife._torch.following import hooks, recorder
 from pglife._torch.names import Feature
 
 logger = logging.getLogger("pglife")
@@ -59,7 +59,7 @@ def _examine_torch() -> None:
 def has_hooks() -> bool:
     """Return whether torch's groups have hooks that report each operation."""
     if names.is_known_release():
-        return traffic.has_hooks()
+        return hooks.has_hooks()
     return trials.try_gloo(network.interface_of("127.0.0.1"))
 
 

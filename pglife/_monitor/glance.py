@@ -18,7 +18,8 @@ from pglife._timing import timing
 from pglife._torch import frames
 from pglife._torch.following.indirect import Futures
 from pglife._torch.following.lanes import Lane
-from pglife._torch.following.traffic import OpenCall, Traffic
+from pglife._torch.following.open_calls import OpenCall
+from pglife._torch.following.traffic import Traffic
 from pglife._torch.group_set import groups_of
 
 # A mark changes whenever the thread moves: when it enters or leaves a scope, launches an operation,
@@ -128,5 +129,12 @@ def _long_launch(traffic: Traffic, thread: int) -> OpenCall | None:
     """
     launch = traffic.launches.get(thread)
     if launch and time.monotonic() - launch.began > timing.device_step:
-        return attrs.evolve(launch, is_bounded=True)
+        return OpenCall(
+            began=launch.began,
+            operation=launch.operation,
+            is_launch=True,
+            connecting=launch.connecting,
+            instruction=launch.instruction,
+            is_bounded=True,
+        )
     return None

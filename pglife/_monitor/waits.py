@@ -35,7 +35,8 @@ from pglife._torch import frames
 from pglife._torch.checkpoints import saves
 from pglife._torch.following.lanes import Lane
 from pglife._torch.following.ledger import MONITORED, Ledger, Operation, family
-from pglife._torch.following.traffic import OpenCall, Traffic
+from pglife._torch.following.open_calls import OpenCall
+from pglife._torch.following.traffic import Traffic
 from pglife._torch.frames import Sync, TrainingPhase
 from pglife._torch.loaders import loading
 

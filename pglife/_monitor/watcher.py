@@ -33,7 +33,7 @@ from pglife._rendezvous.directory import directory_of
 from pglife._store.client import Store
 from pglife._timing import timing
 from pglife._torch.adapters import base
-from pglife._torch.following.traffic import OpenCall, Traffic
+from pglife._torch.following.traffic import Launch, Traffic
 from pglife._torch.group_set import groups_of
 
 _IDLE = 0.25  # A process that uses less than this share of one core is idle.
@@ -288,7 +288,7 @@ def _find_fault(glance: Glance, traffic: Traffic) -> tuple[Scope, Fault] | None:
     return None
 
 
-def _late_launch(scope: Scope, launch: OpenCall | None) -> Fault | None:
+def _late_launch(scope: Scope, launch: Launch | None) -> Fault | None:
     """Return a fault if this launch is on a lane of the scope, and has outlasted its timeout.
 
     No watchdog times a launch, and NCCL may connect in any that needs a new algorithm.

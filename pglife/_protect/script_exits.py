@@ -29,7 +29,7 @@ from pglife._protect.protected_world import ProtectedWorld
 from pglife._rendezvous.directory import directory_of
 from pglife._timing import timing
 from pglife._torch import frames
-from pglife._torch.following import traffic
+from pglife._torch.following import hooks
 from pglife._torch.patching.installing import Patches
 from pglife._torch.shutdown import before_exit
 from pglife._world import exits, root_cause
@@ -193,7 +193,7 @@ class ScriptExits:
         for lingering in self._lingering():
             lingering.finish(is_last=not (self._is_failing or _has_started_ranks(lingering.job)))
         before_exit()
-        traffic.unhook_all()
+        hooks.unhook_all()
         exits.finish_exit(self._failed_exit(), code=1 if self._must_fail else 0)
 
     def _failed_exit(self) -> exits.FailedExit | None:

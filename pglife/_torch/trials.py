@@ -14,7 +14,7 @@ from pglife._os.environment import environment
 from pglife._timing import timing
 from pglife._torch import names
 from pglife._torch.adapters.gloo import Gloo, close_pairs
-from pglife._torch.following import recorder, traffic
+from pglife._torch.following import hooks, recorder
 from pglife._torch.following.ledger import Ledger, family
 from pglife._torch.names import Feature
 
@@ -29,21 +29,21 @@ def try_gloo(loopback: str | None) -> bool:
             group, backends = _connect()
     except Exception:
         # Nothing was tried, so the names are all there is to go by.
-        return traffic.has_hooks()
-    hooks = traffic.has_hooks()
+        return hooks.has_hooks()
+    hooks_work = hooks.has_hooks()
     seen: list[Any] = []
     try:
-        if hooks:
+        if hooks_work:
             group.register_pre_hook(0, lambda args: seen.append(_facts(args)))
             group.register_post_hook(0, lambda args: seen.append(args.work))
         work = group.broadcast([torch.ones(1, device="cpu")])
-        hooks = seen == [("broadcast", True, 0, 1, 0), work]
+        hooks_work = seen == [("broadcast", True, 0, 1, 0), work]
     except Exception:
-        hooks = False
+        hooks_work = False
         work = backends[0].broadcast([torch.ones(1, device="cpu")])
     # The other rank never takes part, so this is blocked until it is aborted.
     blocked = backends[0].allreduce([torch.ones(1, device="cpu")])
-    if not (hooks or _is_recorded(backends[0])):
+    if not (hooks_work or _is_recorded(backends[0])):
         names.lost.setdefault(Feature.PROOFS, "records collectives in another way")
     with contextlib.suppress(Exception):
         close_pairs(backends[0])
@@ -56,7 +56,7 @@ def try_gloo(loopback: str | None) -> bool:
         with contextlib.suppress(RuntimeError):
             each.wait()
     seen.clear()
-    return hooks
+    return hooks_work
 
 
 def _connect() -> tuple[Any, list[Any]]:

@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 import pglife
 from pglife import DeadlockError, PeerFailedError, StageTimeoutError
 from pglife._store.client import Watch
-from pglife._torch.following.traffic import has_hooks
+from pglife._torch.following.hooks import has_hooks
 from tests.support import leaks, training
 from tests.support.accelerators import (
     ANY,

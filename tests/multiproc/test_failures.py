@@ -25,7 +25,7 @@ from pglife import (
 )
 from pglife._core import steps
 from pglife._torch.aborts.abort import Abort
-from pglife._torch.following.traffic import has_hooks
+from pglife._torch.following.hooks import has_hooks
 from tests.support import leaks, training
 from tests.support.training import caught, ones, total
 

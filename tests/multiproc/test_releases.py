@@ -13,7 +13,7 @@ import pglife
 from pglife._store import wire
 from pglife._torch import registry
 from pglife._torch.adapters import gloo
-from pglife._torch.following import traffic
+from pglife._torch.following import hooks
 from pglife._torch.names import c10d, native
 from tests.support import leaks, training
 from tests.support.accelerators import in_stage, outcome
@@ -60,12 +60,12 @@ def change_the_wire():
 
 def change_the_recorder():
     native._dump_fr_trace = lambda *_, **__: b"no pickle"
-    traffic.has_hooks = lambda: False
+    hooks.has_hooks = lambda: False
 
 
 def drop_the_recorder():
     del native._dump_fr_trace
-    traffic.has_hooks = lambda: False
+    hooks.has_hooks = lambda: False
 
 
 def keep_gloos_connections():
@@ -162,7 +162,7 @@ def test_a_gloo_job_asks_nothing_of_cuda_or_nccl(jobs):
     assert (job.results, job.output) == ([("cpu", 2)] * 2, "")
 
 
-@pytest.mark.skipif(not traffic.has_hooks(), reason="torch has no hooks")
+@pytest.mark.skipif(not hooks.has_hooks(), reason="torch has no hooks")
 def test_where_there_are_hooks_no_launch_is_patched_and_no_recorder_is_needed(jobs):
     def body(s):
         net = s.ddp(training.model())

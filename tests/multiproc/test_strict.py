@@ -13,7 +13,7 @@ import pglife
 from pglife import StageMismatchError, UsageError
 from pglife._core import ops
 from pglife._rendezvous.values import Variables
-from pglife._torch.following.traffic import has_hooks
+from pglife._torch.following.hooks import has_hooks
 from tests.multiproc.test_protect import report_of, start
 from tests.support import training, waits
 from tests.support.training import caught, total

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from pglife._store import clients
 from pglife._torch import caches, frames, names, registry, trials, wrappers
 from pglife._torch.adapters.gloo import close_pairs
-from pglife._torch.following import indirect, recorder, traffic
+from pglife._torch.following import hooks, indirect, recorder
 from pglife._torch.following.lanes import FollowedGroup, followed
 from pglife._torch.following.traffic import Traffic
 from tests.support import leaks, training
@@ -74,7 +74,7 @@ def test_the_trials_pass_on_a_release_that_the_tests_know(jobs):
     def program():
         return trials.try_gloo("lo"), clients.try_own_client(), names.lost
 
-    assert jobs.rank(program).result == (traffic.has_hooks(), True, {})
+    assert jobs.rank(program).result == (hooks.has_hooks(), True, {})
 
 
 def test_the_names_that_are_needed_only_with_a_library():

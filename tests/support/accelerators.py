@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import pglife
 from pglife._torch.adapters import nccl
-from pglife._torch.following.traffic import has_hooks
+from pglife._torch.following.hooks import has_hooks
 from tests.emulator import controls, environment
 from tests.support.jobs import Job, by_hand, free_port
 from tests.support.training import caught, total

@@ -52,7 +52,7 @@ class Adapter:
         """``device_type`` is that of the accelerator on which its calls enqueue, if any."""
         self.name = name
         self.device_type = device_type
-        self._gives_results = True
+        self.gives_results = True  # False once a Work has refused `get_future_result`
 
     @property
     def title(self) -> str:
@@ -134,12 +134,12 @@ class Adapter:
             return None
         if work is None:
             return self.stream_reaches_here()
-        if self._gives_results and not operation.ledger.waits_block:  # A watchdog sets the result.
+        if self.gives_results and not operation.ledger.waits_block:  # A watchdog sets the result.
             try:
                 # Unlike the work, this holds no tensors and asks the device nothing.
-                return functools.partial(_has_succeeded, work.get_future_result())
+                return functools.partial(has_succeeded, work.get_future_result())
             except RuntimeError:
-                self._gives_results = False
+                self.gives_results = False
         operation.work = work
         return functools.partial(graphs.unless_capturing, work.is_completed, False)
 
@@ -258,7 +258,7 @@ class Adapter:
         shutdown()
 
 
-def _has_succeeded(result: Any) -> bool:
+def has_succeeded(result: Any) -> bool:
     """Return whether the work's result is a success.
 
     Work that has timed out or failed has a result too, but its kernel is still stuck.

@@ -51,6 +51,7 @@ class Lane(Ledger):
         # Each thread's newest operation, with its Work, held so that the caller gets that object.
         self.newest: dict[int, tuple[Operation, Any]] = {}
         self.is_hooked = False  # True if torch's hooks report its launches
+        self.has_routine = False  # True once its collectives may be routine launches
         self.posts_p2p = False  # True once a send or a receive has begun its launch
         self.waits_block = adapter.waits_block()
         self.is_broken = False  # It has failed, or is being aborted.
@@ -177,7 +178,7 @@ class Lane(Ledger):
 
     def tidy(self) -> None:
         """Let go of work that has ended, and of its tensors."""
-        self.unfinished()
+        self.let_go_of_ended()
         for thread, (operation, _) in list(self.newest.items()):
             if time.monotonic() - operation.began > 0.1:
                 self.newest.pop(thread, None)

@@ -10,7 +10,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 
@@ -26,7 +26,8 @@ REPLAY = "graph replay"
 P2P = ("send", "recv")
 LATEST = 4  # how many of its newest collectives a backlog shows
 _TAGS = 61  # P2p operations are counted by their tag's remainder, so that the counters stay few.
-_SWEEP_EVERY = 16  # Collectives that hold no tensors are taken off a ledger so many at a time.
+_RECENT = 256  # how many of its newest collectives a ledger keeps, even if they have ended
+_DROPPED_AT_ONCE = 32  # how many older notes are dropped together
 
 # Calls that pair with each other get one name, however torch spells them.
 # A prefix comes before any shorter one that would match too.
@@ -127,6 +128,18 @@ class Operation:
         self.ledger.discard(self)
 
 
+class Note(Protocol):
+    """A collective whose launch has returned, and that nobody has yet had to look at."""
+
+    index: int
+    stamp: float
+
+    @property
+    def operation(self) -> Operation: ...
+
+    def is_unfinished(self) -> bool: ...
+
+
 @attrs.frozen
 class Backlog:
     """What is known of one lane's operations at one moment, from its ledger or the recorder."""
@@ -171,7 +184,9 @@ class Ledger:
         self.threads: dict[int, int] = {}
         self.failed_in: Operation | None = None  # the operation whose wait raised
         # The latest collectives, each with the moment at which its launch began.
-        self.recent: collections.deque[tuple[float, Operation]] = collections.deque(maxlen=256)
+        self.recent: collections.deque[tuple[float, Operation]] = collections.deque(maxlen=_RECENT)
+        # The collectives that came after all of those, oldest first. Each reader enters them.
+        self._notes: collections.deque[Note] = collections.deque()
         # The peer and the terms of the latest sends.
         self._sends: collections.deque[tuple[int, Terms]] = collections.deque(maxlen=64)
         # The p2p operations that were launched, and those that were awaited, by their counter.
@@ -184,7 +199,6 @@ class Ledger:
         self.awaited_until = 0.0
         # The unfinished collectives and p2p operations, as ordered sets. `is_p2p` is the index.
         self._open: tuple[dict[Operation, None], ...] = {}, {}
-        self._opened = 0  # how many operations have been entered there
         self._lock = threading.RLock()
 
     @property
@@ -197,9 +211,32 @@ class Ledger:
         """Return how many operations of any kind were seen launched."""
         return self.count + self.p2p_count
 
+    def note(self, note: Note) -> None:
+        """Count a collective whose launch has returned, and keep its note for a later reader."""
+        notes = self._notes
+        with self._lock:
+            self.count = note.index = self.count + 1
+            notes.append(note)
+            is_full = len(notes) >= _RECENT + _DROPPED_AT_ONCE
+            # Collectives end in order, so only the last of those that would go is asked.
+            if is_full and not notes[_DROPPED_AT_ONCE - 1].is_unfinished():
+                for _ in range(_DROPPED_AT_ONCE):
+                    notes.popleft()
+
+    def _enter_notes(self) -> None:
+        """Turn each note into an operation. The caller holds the lock."""
+        while self._notes:
+            note = self._notes.popleft()
+            operation = note.operation
+            self.recent.append((note.stamp, operation))
+            if operation.has_ended:
+                self._open[False][operation] = None
+
     def number(self, operation: Operation) -> None:
         """Count an operation whose launch has returned, and give it its number if that is known."""
         with self._lock:
+            if self._notes:
+                self._enter_notes()
             if operation.op in P2P:
                 counter = operation.counter()
                 self.posted[counter] += 1
@@ -217,6 +254,7 @@ class Ledger:
     def latest(self, count: int = LATEST) -> list[Operation]:
         """Return the newest collectives, oldest first."""
         with self._lock:
+            self._enter_notes()
             return [each for _, each in itertools.islice(reversed(self.recent), count)][::-1]
 
     def latest_sends(self) -> list[Call]:
@@ -234,40 +272,22 @@ class Ledger:
     def launch_at(self, stamp: float) -> Operation | None:
         """Return the collective whose launch was under way at this moment, if it was seen."""
         with self._lock:
+            self._enter_notes()
             return next((each for began, each in self.recent if began <= stamp <= each.stamp), None)
 
     def open(self, operation: Operation, has_ended: Callable[[], bool] | None) -> None:
         """Follow the operation until it ends, and let go of the older ones that have."""
         if has_ended is None:
             return
-        is_p2p = operation.op in P2P
-        alike = self._open[is_p2p]
-        self._opened += 1
-        if operation.work is not None or is_p2p or self.has_replays:
-            self._sweep(alike)
-        elif self._opened % _SWEEP_EVERY == 0:
-            self._sweep_in_order(alike)
-        with self._lock:
-            operation.has_ended = has_ended
-            alike[operation] = None
-
-    def _sweep(self, alike: dict[Operation, None]) -> None:
-        """Let go of the oldest of these operations, up to the first that has not ended."""
+        alike = self._open[operation.op in P2P]
         while alike:
             with self._lock:
                 oldest = next(iter(alike), None)
             if oldest is None or not oldest.is_finished():
                 break
-
-    def _sweep_in_order(self, collectives: dict[Operation, None]) -> None:
-        """Let go of a run of old collectives. They end in order, so only the last is asked."""
         with self._lock:
-            oldest = list(itertools.islice(collectives, _SWEEP_EVERY))
-        if len(oldest) == _SWEEP_EVERY and oldest[-1].is_finished():
-            with self._lock:
-                for each in oldest:
-                    each.work = each.has_ended = None
-                    collectives.pop(each, None)
+            operation.has_ended = has_ended
+            alike[operation] = None
 
     def discard(self, operation: Operation) -> None:
         with self._lock:
@@ -276,6 +296,7 @@ class Ledger:
     def oldest(self) -> Operation | None:
         """Return the oldest operation that has not yet been seen to end."""
         with self._lock:
+            self._enter_notes()
             firsts = [next(iter(alike)) for alike in self._open if alike]
         return min(firsts, key=lambda each: each.began, default=None)
 
@@ -283,6 +304,13 @@ class Ledger:
         """Return the operations that have not ended, oldest first, and let go of the rest."""
         found = (each for each in self._all() if not each.is_finished())
         return sorted(found, key=lambda each: each.began)
+
+    def let_go_of_ended(self) -> None:
+        """Drop the operations that have ended. Notes hold no tensors, and are left as they are."""
+        with self._lock:
+            entered = [each for alike in self._open for each in alike]
+        for each in entered:
+            each.is_finished()
 
     def clear(self) -> list[Any]:
         """Let go of every operation, and return the work objects that they held."""
@@ -293,4 +321,5 @@ class Ledger:
 
     def _all(self) -> list[Operation]:
         with self._lock:
+            self._enter_notes()
             return [each for alike in self._open for each in alike]

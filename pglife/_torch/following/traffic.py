@@ -1,11 +1,11 @@
 """Follows each operation from its launch to its wait, so that another thread can see who waits.
 
-Where torch has pre and post hooks, they report the launches, those from C++ too. Elsewhere
-the wrappers of ``patching/world_patches.py`` report those from Python. They also do so on an
-adopted group, since torch forbids adding or removing a hook while another thread may be using it.
+Where torch has ``hooks``, they report the launches. Elsewhere the wrappers of
+``patching/world_patches.py`` report those from Python. They also do so on an adopted group, since
+torch forbids adding or removing a hook while another thread may be using it.
 
-Either way, a launch is a call of ``Traffic.before`` and one of ``Traffic.after``. These and
-``Traffic.wait`` run on the user's thread during every collective, so they must stay cheap.
+A launch is a call of ``Traffic.before`` and one of ``Traffic.after``, unless it is ``routine``.
+These and ``Traffic.wait`` run on the user's thread during every collective, so they must be cheap.
 """
 
 import functools
@@ -14,66 +14,31 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, cast
 
-import attrs
 import torch
-import torch.distributed as dist
 
-from pglife._diagnostics.places import PGLIFE
 from pglife._errors import UsageError
 from pglife._os.alarm import Alarm
 from pglife._os.threads import on_a_thread
 from pglife._torch import frames
 from pglife._torch.adapters.base import EVERYONE
 from pglife._torch.checkpoints import saves
-from pglife._torch.compiler import untraced
-from pglife._torch.following import terms, trails
-from pglife._torch.following.lanes import FollowedGroup, Lane
-from pglife._torch.following.ledger import MONITORED, P2P, REPLAY, Operation, family
+from pglife._torch.following import trails
+from pglife._torch.following.lanes import Lane
+from pglife._torch.following.ledger import MONITORED, P2P, REPLAY, Operation
+from pglife._torch.following.open_calls import OpenCall
+from pglife._torch.following.routine import RoutineLaunch
 from pglife._torch.following.terms import Terms
-from pglife._torch.names import c10d
 
-_HOOK = 0x7067_6C66  # The id of pglife's hooks. Hooks run in the order of their ids.
 _ABORTED_GRAPH = (
     "this graph captured operations of a process group that was aborted when its stage failed, so "
     "a replay would give garbage. Capture it again in this stage."
 )
 
 DeviceFinder = Callable[[Any], torch.device | None]  # finds a device in a launch's arguments
-# By thread, the launch between its two hooks, whether it has `async_op`, whether its Work must be
-# held for the caller, and whether that caller is one of torch's Python functions.
-_Launching = dict[int, tuple[Lane, Operation, bool, bool, bool]]
-
-_OPS: dict[int, str] = {}  # by the value of a hook's name, whose text is slow to get
-
-
-@attrs.define(eq=False, weakref_slot=False)
-class OpenCall:
-    """A call in which a thread may block: a wait for work, or a launch.
-
-    This holds only what the thread can note at no cost. ``_monitor/waits.py`` interprets it.
-    """
-
-    began: float
-    operation: Operation | None  # None if pglife did not see it launched
-    is_launch: bool = False
-    connecting: Alarm | None = None  # ends the process if the backend never connects
-    instruction: tuple[CodeType, int] | None = None  # the caller's, if a hook has seen the launch
-    is_bounded: bool = False  # True if it may end by itself, as by a timeout of the caller's
-    is_for_any: bool = False  # True if it waits for work on the host, without saying which
-
-    @property
-    def caller(self) -> tuple[CodeType, int] | None:
-        """Return the code and line from which a hooked launch was called.
-
-        No hook says that a launch has raised, so it is under way only while its caller is there.
-        """
-        if self.instruction is None:
-            return None
-        code, offset = self.instruction
-        return code, trails.line_at(code, offset)
+Launch = OpenCall | RoutineLaunch
 
 
 class _OwnThread(threading.local):
@@ -81,25 +46,6 @@ class _OwnThread(threading.local):
 
     def __init__(self) -> None:
         self.native_id = threading.get_native_id()
-
-
-def unhook_all() -> None:
-    """Remove pglife's hooks from every group, as the process exits.
-
-    torch frees a group that nobody destroyed after Python has ended, when a hook would crash.
-    """
-    if not has_hooks():
-        return
-    for group in list(c10d._world.pg_map):
-        if isinstance(group, dist.ProcessGroup):
-            cast(Any, group).unregister_pre_hook(_HOOK)
-            cast(Any, group).unregister_post_hook(_HOOK)
-
-
-def has_hooks() -> bool:
-    """Return whether this release of torch can call hooks around each launch."""
-    names = (f"{un}register_{when}_hook" for un in ("", "un") for when in ("pre", "post"))
-    return all(hasattr(dist.ProcessGroup, name) for name in names)
 
 
 class Traffic:
@@ -115,7 +61,7 @@ class Traffic:
         """``check`` raises if the stage has failed. ``cover`` is told of launches on a device."""
         self.waits: dict[int, OpenCall] = {}  # by thread
         # By thread, every launch on a device. Those that need the other ranks are waits too.
-        self.launches: dict[int, OpenCall] = {}
+        self.launches: dict[int, Launch] = {}
         self._cover = cover
         # Threads that have launched or awaited work, by the kernel's id: an ident is soon reused.
         self.communicators: set[int] = set()
@@ -135,65 +81,52 @@ class Traffic:
         # A WeakKeyDictionary's callback is Python, and swallows what a signal handler raises in it.
         self._works: dict[int, tuple[Lane, list[Operation], object]] = {}
 
-    def hook(self, group: FollowedGroup) -> None:
-        """Have torch report each launch on this group."""
-        # The group holds the hooks in C++, where no collector would find a cycle.
-        launching: _Launching = {}
-        group.group.register_pre_hook(
-            _HOOK, functools.partial(self._pre_hook, weakref.ref(group), launching)
-        )
-        group.group.register_post_hook(_HOOK, functools.partial(self._post_hook, launching))
-        group.is_hooked = True
-        for lane in group.lanes.values():
-            lane.is_hooked = True
-            lane.is_complete = lane.adapter.shows_all_work
+    def begin_routine(self, launch: RoutineLaunch) -> bool:
+        """Announce a routine launch, or return False if it needs more care after all."""
+        lane, thread = launch.lane, launch.thread
+        if (
+            self.given
+            or self.compare
+            or saves.savers
+            or lane.batch is not None
+            or lane.cut_by
+            or thread in self.launches
+            or thread in self.waits
+            or lane.threads.get(thread) != self._own.native_id
+            or lane.fault()
+        ):
+            return False
+        self._check()
+        self._cover(lane)
+        self.launches[thread] = launch
+        lane.callers.add(thread)
+        # An abort that has not seen this launch must be able to count on its not happening.
+        return not lane.is_broken
 
-    @untraced
-    def _pre_hook(
-        self, held: "weakref.ref[FollowedGroup]", launching: _Launching, args: Any
-    ) -> None:
-        thread = threading.get_ident()
-        launching.pop(thread, None)
-        group = held()
-        if group is None or group.group is None:
+    def end_routine(self, launch: RoutineLaunch, work: Any) -> None:
+        """Enter a routine launch that has returned in its ledger."""
+        lane = launch.lane
+        is_default = lane.adapter.is_on_default_stream()
+        # No graph can be captured on the default stream.
+        if (not is_default and lane.adapter.is_capturing()) or (work is None and lane.is_complete):
+            self.after(lane, launch.operation, work, launch.is_async, is_held=False)
             return
-        op = _OPS.get(args.name.value)
-        if op is None:
-            op = _OPS[args.name.value] = family(args.name.name)
-        if not op:
-            return
-        caller = frames.past_relay(sys._getframe().f_back)
-        lane = group.only_lane or group.lane_for(functools.partial(_device_of, args))
-        is_p2p = op in P2P
-        is_async = args.async_op
-        peer = args.root if is_p2p and args.root >= 0 else None
-        given = self.given.pop(thread, None)
-        operation = Operation(lane, op, peer, given or terms.of_hook(op, args), thread)
-        operation.in_backward = caller is None or frames.runs_backward(caller.f_code)
-        self.before(lane, operation, is_async, _device_of, args, caller)
-        # NCCL2 blocks in the wait that follows a barrier or a blocking call, even without async_op.
-        is_held = lane.queued and op == "barrier"
-        is_from_c10d = caller is not None and frames.is_c10d(caller.f_code)
-        if is_async or (lane.queued and lane.waits_block):
-            is_held = is_held or is_from_c10d or is_p2p or given is not None
-        launching[thread] = lane, operation, is_async, is_held, is_from_c10d
-
-    @untraced
-    def _post_hook(self, launching: _Launching, args: Any) -> None:
-        found = launching.pop(threading.get_ident(), None)
-        if not found:
-            return
-        lane, operation, is_async, is_held, is_from_c10d = found
-        work = args.work
-        self.after(lane, operation, work, is_async, is_held)
-        if is_held:  # While this object lives, the caller gets the same one.
-            lane.newest[operation.thread] = operation, work
-        elif is_from_c10d and lane.queued and operation.work is None:
-            self._about_to_be_awaited = work
-        if operation.op == "broadcast" and lane.queued and _rebuilds_buckets(operation):
-            # DDP reads this result in C++ next, and would allocate by a count that is garbage.
-            work.wait()
-            torch.accelerator.current_stream().synchronize()
+        try:
+            launch.returned = time.time()
+            if is_default and not launch.is_async:
+                launch.awaited = True
+                lane.awaited_until = launch.returned
+            if work is not None:
+                launch.result = work.get_future_result()
+                if launch.trail and frames.is_c10d(launch.trail[0]):
+                    self._about_to_be_awaited = work
+            lane.note(launch)
+        finally:
+            # This comes last, so that an abort sees the launch or its work.
+            self.launches.pop(launch.thread, None)
+            lane.callers.discard(launch.thread)
+        if lane.is_broken:  # An abort may have ended the call with no error.
+            self.check(lane)
 
     def before(
         self,
@@ -302,7 +235,7 @@ class Traffic:
         if connecting or blocks:
             self.waits[thread] = launch
 
-    def end_launch(self, thread: int, only: OpenCall | None = None) -> None:
+    def end_launch(self, thread: int, only: Launch | None = None) -> None:
         """Forget the thread's launch, if it has one. With ``only``, forget no later launch."""
         launch = only or self.launches.get(thread) or self.waits.get(thread)
         if not (launch and launch.is_launch):
@@ -349,10 +282,10 @@ class Traffic:
                     self._remember(work, lane, [operation])
         finally:
             # This comes last, so that an abort sees the launch or its work.
-            launch = self.launches.pop(thread, None)
+            ended = self.launches.pop(thread, None)
             lane.callers.discard(thread)
-            if launch and launch.connecting:
-                launch.connecting.cancel()
+            if ended and ended.connecting:
+                ended.connecting.cancel()
         if operation.op in P2P or EVERYONE not in lane.connections:
             lane.connections.update(lane.adapter.connections_for(operation, False))
         if is_default and not is_async:
@@ -541,13 +474,6 @@ def _call_with(wait: Callable[..., Any], args: Any, kwargs: Any, work: Any) -> A
     return wait(work, *args, **kwargs)
 
 
-def _rebuilds_buckets(operation: Operation) -> bool:
-    """Return whether DDP launched this broadcast to agree on the order of its buckets."""
-    codes = operation.trail[::2]
-    launcher = next((code for code in codes if not code.co_filename.startswith(PGLIFE)), None)
-    return launcher is not None and frames.rebuilds_buckets(launcher)
-
-
 def _must_connect(lane: Lane, operation: Operation) -> bool:
     """Return whether the backend has yet to make a communicator for this operation."""
     needed = lane.adapter.connections_for(operation, lane.batch is not None)
@@ -570,8 +496,3 @@ def _mark_awaited(lane: Lane, operation: Operation) -> None:
     operation.awaited = True
     if operation.stamp > lane.awaited_until and operation.op not in P2P:
         lane.awaited_until = operation.stamp
-
-
-def _device_of(args: Any) -> torch.device | None:
-    tensors = args.input_tensors or args.output_tensors
-    return tensors[0].device if tensors else getattr(args, "device", None)

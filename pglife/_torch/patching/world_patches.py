@@ -22,6 +22,7 @@ from pglife._torch.adapters.base import EVERYONE
 from pglife._torch.checkpoints import saves
 from pglife._torch.compiler import untraced
 from pglife._torch.following import indirect, terms
+from pglife._torch.following.hooks import hook
 from pglife._torch.following.lanes import FollowedGroup, Lane, followed
 from pglife._torch.following.ledger import Operation, family
 from pglife._torch.following.replays import Replays
@@ -160,7 +161,7 @@ class WorldPatches:
     def follow(self, group: FollowedGroup) -> None:
         """Add the hooks and patches that this group needs."""
         if self._hooks and not group.is_adopted:
-            self._traffic.hook(group)
+            hook(group, self._traffic)
         else:
             self.follow_launches()
         for device_type, lane in group.lanes.items():

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import pglife
 from pglife import DeadlockError, StageTimeoutError
-from pglife._torch.following.traffic import has_hooks
+from pglife._torch.following.hooks import has_hooks
 from tests.support import leaks, training
 from tests.support.accelerators import (
     IS_NCCL2,

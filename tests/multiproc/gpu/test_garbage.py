@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 import pglife
 from pglife import PeerFailedError, StageTimeoutError, UsageError
 from pglife._timing import timing
-from pglife._torch.following.traffic import has_hooks
+from pglife._torch.following.hooks import has_hooks
 from tests.support import leaks, training
 from tests.support.accelerators import (
     NCCL,
