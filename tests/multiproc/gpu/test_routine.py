@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import pglife
-from pglife._torch import backends
+from pglife._torch.backends import accelerator_of
 from pglife._torch.following.hooks import has_hooks
 from pglife._torch.following.ledger import Operation
 from pglife._torch.following.routine import RoutineLaunch
@@ -44,20 +44,20 @@ def test_the_first_stuck_one_is_named_among_hundreds(accelerator):
             dist.all_reduce(value)
         torch.cuda.synchronize()
         if stage.rank == 0:
-            dist.all_reduce(value)  # the one that no peer joins
+            dist.all_reduce(value)
             for _ in range(300):
-                dist.all_reduce(value)
+                dist.reduce(value, 0)
             value.tolist()
 
     for error in accelerator.failures(body):
         assert isinstance(error, pglife.DeadlockError)
-        assert "the one that no peer joins" in str(error)
+        assert "rank 0  all_reduce" in str(error)
 
 
 def test_the_default_stream_is_told_from_another(accelerator):
     def program():
         with pglife.stage("train"):
-            ask = backends.accelerator_of("nccl").is_on_default_stream
+            ask = accelerator_of("nccl").is_on_default_stream
             with torch.cuda.stream(torch.cuda.Stream()):
                 inside = ask()
             return ask(), inside
