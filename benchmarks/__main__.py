@@ -10,6 +10,7 @@ from pathlib import Path
 NAMES = (
     "testing",
     "cost",
+    "hot_path",
     "diagnosing",
     "faults",
     "protecting",

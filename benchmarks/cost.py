@@ -72,7 +72,7 @@ def empty_stages() -> Turns:
         dist.barrier()
         return timed(stage)
 
-    for turn in range(sized(7)):
+    for turn in range(sized(4)):
         by_hand(f"warm {turn}")
         turns["init"].append(statistics.median(init_alone(f"init {turn} {n}") for n in range(9)))
         turns["plain"].append(
@@ -132,7 +132,7 @@ def steps() -> Turns:
             measure("stage", net := DistributedDataParallel(model))
             measure("lockstep", net, stage.lockstep(range(12)))
 
-    for turn in range(sized(100)):
+    for turn in range(sized(50)):
         for each in (without, inside)[:: 1 if turn % 2 else -1]:
             each(turn)
     pglife.world()(dist.barrier)()  # rank 0 holds the plain store until all have finished with it
@@ -248,34 +248,28 @@ def growth() -> float:
 
 
 def main() -> None:
-    heading("Work", "pglife", "Baseline", "Ratio (quartiles)", "Target")
+    heading("Work", "pglife", "Baseline", "Ratio (quartiles)")
     for size in (2, 4):
         turns = run_ranks(empty_stages, size)[0]
-        compare(f"One empty stage, {size} ranks", turns["latency"], turns["plain"], "0.15x")
-        compare(
-            f"200 back to back, each, {size} ranks", turns["throughput"], turns["plain"], "0.15x"
-        )
-        compare(f"torch's init alone, {size} ranks", turns["init"], turns["plain"], "")
-        compare(f"With `reuse=True`, {size} ranks", turns["reuse"], turns["plain"], "0.05x")
-        compare(
-            f"The same after a plain one, {size} ranks", turns["between"], turns["plain"], "0.05x"
-        )
+        compare(f"One empty stage, {size} ranks", turns["latency"], turns["plain"])
+        compare(f"200 back to back, each, {size} ranks", turns["throughput"], turns["plain"])
+        compare(f"torch's init alone, {size} ranks", turns["init"], turns["plain"])
+        compare(f"With `reuse=True`, {size} ranks", turns["reuse"], turns["plain"])
+        compare(f"The same after a plain one, {size} ranks", turns["between"], turns["plain"])
     turns = run_ranks(steps, 2)[0]
-    compare("A DDP step in a stage", turns["stage"], turns["plain"], "1.01x")
+    compare("A DDP step in a stage", turns["stage"], turns["plain"])
     share = max(run_ranks(watching_share, 2).values())
-    row("pglife's threads during such steps, of one core", f"{share:.2%}", "", "", "1%")
-    compare("A `lockstep` step, against `join()`", turns["lockstep"], turns["join"], "1x")
-    row(
-        "`lockstep` alone, each step", f"{run_ranks(lockstep_alone, 2)[0] * 1e3:.2f} ms", "", "", ""
-    )
+    row("pglife's threads during such steps, of one core", f"{share:.2%}", "", "")
+    compare("A `lockstep` step, against `join()`", turns["lockstep"], turns["join"])
+    row("`lockstep` alone, each step", f"{run_ranks(lockstep_alone, 2)[0] * 1e3:.2f} ms", "", "")
     pairs = [(run_ranks(restart_by_retry, 2)[1], restart_by_torchrun()) for _ in range(sized(3, 1))]
     ours, theirs = zip(*pairs, strict=True)
-    compare("From a fault to the next step", ours, theirs, "0.033x")
+    compare("From a fault to the next step", ours, theirs)
     plain, whole, own = map(max, zip(*run_ranks(idle_shares, 2).values(), strict=True))
-    row("An idle rank, of one core", f"{whole:.2%}", f"{plain:.2%}", "", "0.5%")
-    row("The same without gloo's threads", f"{own:.2%}", "", "", "")
+    row("An idle rank, of one core", f"{whole:.2%}", f"{plain:.2%}", "")
+    row("The same without gloo's threads", f"{own:.2%}", "", "")
     grown = max(run_ranks(growth, 2).values())
-    row("Memory from stage 500 to 5,000", f"{grown:+.1f} MB", "", "", "5 MB")
+    row("Memory from stage 500 to 5,000", f"{grown:+.1f} MB", "", "")
 
 
 if __name__ == "__main__":

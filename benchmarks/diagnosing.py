@@ -1,25 +1,24 @@
-"""What diagnosis costs a healthy job: always, and with ``strict``. The ways take turns."""
+"""What ``strict`` costs a healthy job, beside torch's own checks. The two take turns."""
 
 import contextlib
 import statistics
 from collections.abc import Iterator
 
-from measuring import compare, heading, row, run_ranks, sized, timed  # isort: skip
+from measuring import compare, heading, run_ranks, sized, timed  # isort: skip
 
 import torch
 import torch.distributed as dist
-from cost import Turns, init, live_store, ten_millisecond_model, watching_share
-from torch.nn.parallel import DistributedDataParallel
+from cost import Turns, init, live_store, ten_millisecond_model
 
 import pglife
 
-WAYS = "plain", "stage", "strict", "detail"
+WAYS = "strict", "detail"
 
 
 @contextlib.contextmanager
 def group(way: str, store: dist.Store, turn: int) -> Iterator[None]:
-    if way in ("stage", "strict"):
-        with pglife.world(strict=way == "strict"), pglife.stage("train"):
+    if way == "strict":
+        with pglife.world(strict=True), pglife.stage("train"):
             yield
         return
     dist.set_debug_level(dist.DebugLevel.DETAIL if way == "detail" else dist.DebugLevel.OFF)
@@ -32,17 +31,19 @@ def group(way: str, store: dist.Store, turn: int) -> Iterator[None]:
     del kept
 
 
-def measure(model: torch.nn.Module, batch: torch.Tensor, way: str) -> tuple[float, float]:
-    """A step that also reduces its loss for the log, and that reduction alone."""
+def measure(model: torch.nn.Module, batch: torch.Tensor) -> tuple[float, float]:
+    """Time a step that also reduces its loss for the log, and that reduction alone.
+
+    The gradients are reduced by hand, since under DETAIL torch's DDP crashes on gloo.
+    """
 
     def step() -> None:
-        (loss := net(batch).sum()).backward()
-        for each in [loss.detach(), *(p.grad for p in model.parameters() if by_hand)]:
+        (loss := model(batch).sum()).backward()
+        for each in [loss.detach(), *(p.grad for p in model.parameters())]:
             dist.all_reduce(each)
         model.zero_grad()
 
-    by_hand = way in ("strict", "detail")  # under DETAIL, torch's DDP crashes on gloo
-    net, value = model if by_hand else DistributedDataParallel(model), torch.ones(1)
+    value = torch.ones(1)
     steps = [timed(step) for _ in range(10)][2:]
     calls = [timed(lambda: dist.all_reduce(value)) for _ in range(40)]
     return statistics.median(steps), statistics.median(calls)
@@ -53,10 +54,10 @@ def take_turns() -> Turns:
     turns: Turns = {f"{way} {work}": [] for way in WAYS for work in ("step", "call")}
     with group("plain", store, -1):
         model, batch = ten_millisecond_model()
-    for turn in range(sized(100)):
-        for way in WAYS[turn % 4 :] + WAYS[: turn % 4]:
+    for turn in range(sized(30)):
+        for way in WAYS[:: -1 if turn % 2 else 1]:
             with group(way, store, turn):
-                step, call = measure(model, batch, way)
+                step, call = measure(model, batch)
             turns[f"{way} step"].append(step)
             turns[f"{way} call"].append(call)
     pglife.world()(dist.barrier)()  # rank 0 holds the plain store until all have finished with it
@@ -64,16 +65,10 @@ def take_turns() -> Turns:
 
 
 def main() -> None:
-    heading("Work", "pglife", "Baseline", "Ratio (quartiles)", "Target")
+    heading("Work", "pglife", "Baseline", "Ratio (quartiles)")
     turns = run_ranks(take_turns, 2)[0]
-    compare("A step, against plain torch", turns["stage step"], turns["plain step"], "1.01x")
-    compare("An all-reduce of one number", turns["stage call"], turns["plain call"], "")
-    share = max(run_ranks(watching_share, 2).values())
-    row("pglife's threads during steps, of one core", f"{share:.2%}", "", "", "1%")
-    compare(
-        "A step with `strict`, against DETAIL", turns["strict step"], turns["detail step"], "1x"
-    )
-    compare("The same for that all-reduce", turns["strict call"], turns["detail call"], "1x")
+    compare("A step with `strict`, against DETAIL", turns["strict step"], turns["detail step"])
+    compare("The same for that all-reduce", turns["strict call"], turns["detail call"])
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 import pglife
 
-JOBS, STALL = sized(20, 1), sized(60, 1)
+JOBS, STALL = sized(7, 1), sized(60, 1)
 SETTLED = 0.05  # by when the other ranks are blocked
 moment = FORK.Value("d", lock=False)
 
@@ -59,37 +59,35 @@ def enter(name: str) -> None:
         pass
 
 
-Scenario = tuple[Callable[[], object], Callable[[Any], object], type[BaseException], str]
+Scenario = tuple[Callable[[], object], Callable[[Any], object], type[BaseException]]
 raises = functools.partial(strike, fail)
 
-# What the last rank does, what the others do, the cause that all must report, and the target.
+# What the last rank does, what the others do, and the cause that all must report.
 SCENARIOS: dict[str, Scenario] = {
-    "Raise; others in backward": (raises, backward, OSError, "0.25 s"),
-    "Raise; others in a collective": (raises, collective, OSError, "0.25 s"),
+    "Raise; others in backward": (raises, backward, OSError),
+    "Raise; others in a collective": (raises, collective, OSError),
     "Raise; others in `recv`": (
         raises,
         lambda _: dist.recv(torch.ones(1), dist.get_world_size() - 1),
         OSError,
-        "0.25 s",
     ),
-    "Raise; others at the exit": (raises, lambda _: None, OSError, "0.25 s"),
-    "Different collectives": (lambda: strike(dist.barrier), backward, pglife.DeadlockError, "2 s"),
-    "A rank has left": (strike, collective, pglife.DeadlockError, "2 s"),
+    "Raise; others at the exit": (raises, lambda _: None, OSError),
+    "Different collectives": (lambda: strike(dist.barrier), backward, pglife.DeadlockError),
+    "A rank has left": (strike, collective, pglife.DeadlockError),
     "Different stages": (
         lambda: strike(lambda: enter("b")),
         lambda _: enter("a"),
         pglife.StageMismatchError,
-        "1 s",
     ),
-    "SIGKILL": (lambda: strike(kill), collective, pglife.PeerLostError, "2 s"),
-    "SIGKILL of the store's host": (lambda: strike(kill), collective, pglife.PeerLostError, "2 s"),
-    "`timeout`, lateness": (dawdle, collective, pglife.StageTimeoutError, "1 s"),
-    "`deadline`, lateness": (dawdle, collective, pglife.StageTimeoutError, "1 s"),
+    "SIGKILL": (lambda: strike(kill), collective, pglife.PeerLostError),
+    "SIGKILL of the store's host": (lambda: strike(kill), collective, pglife.PeerLostError),
+    "`timeout`, lateness": (dawdle, collective, pglife.StageTimeoutError),
+    "`deadline`, lateness": (dawdle, collective, pglife.StageTimeoutError),
 }
 
 
 def failing_rank(name: str) -> float:
-    culprit_does, others_do, cause, _ = SCENARIOS[name]
+    culprit_does, others_do, cause = SCENARIOS[name]
     limits: dict[str, Any] = {each: 1 for each in ("timeout", "deadline") if each in name}
     try:
         with pglife.stage("train", **limits) as stage:
@@ -142,23 +140,21 @@ def slow_rank() -> bool:
 
 def main() -> None:
     logging.disable()
-    heading("Fault", "2 ranks: median, worst", "4 ranks: median, worst", "Target")
+    heading("Fault", "2 ranks: median, worst", "4 ranks: median, worst")
 
-    def measure(name: str, job: Callable[[int], float], target: str) -> None:
+    def measure(name: str, job: Callable[[int], float]) -> None:
         samples = ([job(size) for _ in range(JOBS)] for size in (2, 4))
-        row(name, *(f"{show(statistics.median(s))}, {show(max(s))}" for s in samples), target)
+        row(name, *(f"{show(statistics.median(s))}, {show(max(s))}" for s in samples))
 
     def slowest(rank: Callable[[], float], size: int) -> float:
         return max(run_ranks(rank, size).values())
 
-    for name, scenario in SCENARIOS.items():
-        measure(
-            name, functools.partial(slowest, functools.partial(failing_rank, name)), scenario[3]
-        )
-    measure("Ctrl-C, until no process is left", interrupt, "1 s")
-    measure("A retry's next attempt", functools.partial(slowest, retrying_rank), "0.5 s")
+    for name in SCENARIOS:
+        measure(name, functools.partial(slowest, functools.partial(failing_rank, name)))
+    measure("Ctrl-C, until no process is left", interrupt)
+    measure("A retry's next attempt", functools.partial(slowest, retrying_rank))
     outcome = "no error" if len(run_ranks(slow_rank, 4)) == 4 else "FAILED"
-    row(f"For {STALL} s, rank 0 stopped and rank 1 holding the GIL", "", outcome, "no error")
+    row(f"For {STALL} s, rank 0 stopped and rank 1 holding the GIL", "", outcome)
 
 
 if __name__ == "__main__":

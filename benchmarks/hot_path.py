@@ -11,6 +11,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from measuring import compare, heading, run_ranks, sized  # isort: skip
 
@@ -23,6 +24,7 @@ from torch.distributed.fsdp import fully_shard
 import pglife
 
 Measure = Callable[[], float]
+Hook = Callable[[Any], object]
 
 
 @contextlib.contextmanager
@@ -83,6 +85,35 @@ def all_reduce_on_nccl(is_async: bool) -> float:
     return statistics.median(seconds)
 
 
+def under_hooks(before: Hook, after: Hook) -> Callable[[], tuple[float, float]]:
+    """Return a measure of an all-reduce in plain torch, with these hooks and without."""
+
+    def measure() -> tuple[float, float]:
+        group: Any = dist.group.WORLD
+        group.register_pre_hook(0, before)
+        group.register_post_hook(0, after)
+        hooked = all_reduce_on_nccl(False)
+        group.unregister_pre_hook(0)
+        group.unregister_post_hook(0)
+        return hooked, all_reduce_on_nccl(False)
+
+    return measure
+
+
+def least_that_hooks_cost() -> dict[str, list[tuple[float, float]]]:
+    """Time hooks that do nothing, and hooks that only read what any proof needs."""
+    torch.cuda.set_device(int(os.environ["RANK"]))
+    measures = {
+        "do nothing": under_hooks(lambda _: None, lambda _: None),
+        "only read the name, the shape and the Work": under_hooks(
+            lambda args: (args.name.value, args.input_tensors[0].shape),
+            lambda args: args.work and args.work.get_future_result(),
+        ),
+    }
+    with plain_group("nccl", live_store()):
+        return {name: [each() for _ in range(sized(10))] for name, each in measures.items()}
+
+
 def launching_seconds() -> float:
     """Return the CPU time so far of this thread and of autograd's."""
     backward = (spent for name, spent in thread_seconds().values() if "autograd" in name)
@@ -113,14 +144,17 @@ def main() -> None:
     heading("Work", "pglife", "Plain torch", "Ratio (quartiles)")
     for name, clock in {"wall": time.perf_counter, "CPU": time.process_time}.items():
         measure = functools.partial(all_reduce_on_gloo, clock)
-        report(f"An all-reduce of one number on gloo, {name} time", "gloo", measure, sized(40))
+        report(f"An all-reduce of one number on gloo, {name} time", "gloo", measure, sized(20))
     if run_ranks(torch.cuda.device_count, 1)[0] < 2:
         print("The rows for NCCL are left out, since there are not two GPUs.")
         return
     for work, is_async in {"on NCCL": False, "with `async_op`, and its wait": True}.items():
         measure = functools.partial(all_reduce_on_nccl, is_async)
-        report(f"An all-reduce {work}", "nccl", measure, sized(20))
-    report("An FSDP2 step of 100 small layers", "nccl", fsdp2_step, sized(10))
+        report(f"An all-reduce {work}", "nccl", measure, sized(10))
+    if hasattr(dist.ProcessGroup, "register_pre_hook"):
+        for name, pairs in run_ranks(least_that_hooks_cost, 2)[0].items():
+            compare(f"Without pglife, hooks that {name}", *zip(*pairs, strict=True))
+    report("An FSDP2 step of 100 small layers", "nccl", fsdp2_step, sized(6))
 
 
 if __name__ == "__main__":

@@ -129,15 +129,15 @@ def slowest(job: Callable[[], float | None], size: int) -> float:
 
 def main() -> None:
     logging.disable()
-    heading("Work", "Time", "Baseline", "Ratio (quartiles)", "")
+    heading("Work", "Time", "Baseline", "Ratio (quartiles)")
     turns = run_ranks(steps, 2)[0]
     for name in ("pglife", "torchft"):
-        compare(f"A step under {name}, against plain DDP", turns[name], turns["plain"], "")
+        compare(f"A step under {name}, against plain DDP", turns[name], turns["plain"])
     for size in (2, 4)[: sized(2, 1)]:
         for name, job in (("pglife", loss_in_pglife), ("torchft", loss_in_torchft)):
             seconds = [slowest(job, size) for _ in range(sized(7, 1))]
             times = f"{show(statistics.median(seconds))}, at worst {show(max(seconds))}"
-            row(f"From a kill until all know, {name}, {size} ranks", times, "", "", "")
+            row(f"From a kill until all know, {name}, {size} ranks", times, "", "")
 
 
 if __name__ == "__main__":

@@ -30,10 +30,10 @@ def group(way: str, number: int, turns: Turns) -> Iterator[None]:
         time.sleep(0.02 + 0.02 * rank)  # plain torch would sleep for long if it found no store yet
         init = functools.partial(dist.init_process_group, "gloo", url, rank=rank, world_size=2)
         turns[f"{way} init"].append(timed(init))
-        kept = dist.group.WORLD
+        kept = dist.group.WORLD if number % 4 < 2 else None  # as a live DDP wrapper keeps it
         yield
         dist.barrier()
-        turns[f"{way} destroy"].append(timed(dist.destroy_process_group))
+        turns[f"{way} {'kept' if kept else 'destroy'}"].append(timed(dist.destroy_process_group))
         del kept
 
 
@@ -43,14 +43,14 @@ def median_step(net: torch.nn.Module, batch: torch.Tensor) -> float:
 
 def take_turns() -> Turns:
     pglife.protect()
-    names = ("init", "destroy", "step", "call")
+    names = ("init", "destroy", "kept", "step", "call")
     turns: Turns = {f"{way} {name}": [] for way in ("plain", "ours") for name in names}
     with group("plain", 0, {name: [] for name in turns}):
         model, batch = ten_millisecond_model()
     value = torch.ones(1)
-    for turn, way in itertools.product(range(sized(100)), (0, 1)):
+    for turn, way in itertools.product(range(sized(40)), (0, 1)):
         name = ("plain", "ours")[(turn + way) % 2]
-        with group(name, 1 + 2 * turn + way, turns):
+        with group(name, 2 + 2 * turn + way, turns):
             turns[f"{name} step"].append(median_step(DistributedDataParallel(model), batch))
             calls = [timed(lambda: dist.all_reduce(value)) for _ in range(50)]
             turns[f"{name} call"].append(statistics.median(calls))
@@ -70,27 +70,40 @@ def starts(code: str, count: int) -> tuple[list[float], list[float]]:
     return [each[0] for each in pairs], [each[1] for each in pairs]
 
 
-def more(work: str, ours: list[float], theirs: list[float], target: str) -> None:
+def added_to_an_import() -> float:
+    """Return the time of what ``pglife run`` does after ``import torch``, whose own time varies."""
+    code = (
+        "import os, time, torch; began = time.perf_counter(); import pglife; pglife.protect(); "
+        "print(time.perf_counter() - began, flush=True); os._exit(0)"
+    )
+    return float(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def more(work: str, ours: list[float], theirs: list[float]) -> None:
     extra = statistics.median(a - b for a, b in zip(ours, theirs, strict=True))
     medians = (show(statistics.median(each)) for each in (ours, theirs))
-    row(work, *medians, f"{extra * 1e3:+.3g} ms", target)
+    row(work, *medians, f"{extra * 1e3:+.3g} ms")
 
 
 def main() -> None:
-    heading("Work", "Protected", "Plain", "Ratio (quartiles), or more", "Target")
-    turns = run_ranks(take_turns, 2)[1]  # which comes last, and so waits for nobody
-    compare("A DDP step", turns["ours step"], turns["plain step"], "1.01x")
-    more("An all-reduce of one number", turns["ours call"], turns["plain call"], "")
-    more("An init", turns["ours init"], turns["plain init"], "+50 ms")
-    more("The first init", turns["ours init"][:1], turns["plain init"][:1], "+50 ms")
-    more("A destroy", turns["ours destroy"], turns["plain destroy"], "")
-    more("A process that never imports torch", *starts("pass", sized(50)), "+10 ms")
-    more("A process that imports torch", *starts("import os, torch; os._exit(0)", sized(7, 1)), "")
+    heading("Work", "Protected", "Plain", "Ratio (quartiles), or more")
+    found = run_ranks(take_turns, 2)
+    turns = found[1]  # It comes last to each init, and so waits for nobody.
+    compare("A DDP step", turns["ours step"], turns["plain step"])
+    more("An all-reduce of one number", turns["ours call"], turns["plain call"])
+    more("An init", turns["ours init"], turns["plain init"])
+    more("The first init", turns["ours init"][:1], turns["plain init"][:1])
+    for rank, each in sorted(found.items()):
+        more(f"A destroy on rank {rank}", each["ours destroy"], each["plain destroy"])
+        more("The same while the script holds the group", each["ours kept"], each["plain kept"])
+    more("A process that never imports torch", *starts("pass", sized(50)))
+    added = statistics.median(added_to_an_import() for _ in range(sized(7, 1)))
+    row("`import torch`", "", "", f"{added * 1e3:+.3g} ms")
     runs = [
         [timed(functools.partial(subprocess.run, [*prefix, "true"])) for _ in range(sized(20))]
         for prefix in ([sys.executable, "-m", "pglife", "run"], [])
     ]
-    more("`pglife run` itself", runs[0], runs[1], "")
+    more("`pglife run` itself", runs[0], runs[1])
 
 
 if __name__ == "__main__":

@@ -195,31 +195,31 @@ def far_step(folder: Path) -> tuple[list[float], list[float]]:
 
 def main() -> None:
     logging.disable()
-    heading("Work", "pglife", "Baseline", "Ratio (quartiles)", "Target")
+    heading("Work", "pglife", "Baseline", "Ratio (quartiles)")
     with tempfile.TemporaryDirectory() as home:
         folder = Path(home)
-        compare("Blocked by a periodic save", *run_ranks(lambda: blocked(folder), 2)[0], "1.1x")
+        compare("Blocked by a periodic save", *run_ranks(lambda: blocked(folder), 2)[0])
         for name, items in {"range": range(200), "loader": DataLoader(range(200), None)}.items():
             kept, plain = run_ranks(functools.partial(between_steps, folder / name, items), 2)[0]
             added = statistics.median(a - b for a, b in zip(kept, plain, strict=True))
-            cells = show(added), show(STEP), f"{added / STEP:.2%}", "1%"
+            cells = show(added), show(STEP), f"{added / STEP:.2%}"
             row(f"What `keep` adds to a step over a {name}", *cells)
         ours, allowed = [], []
         for turn in range(sized(5, 1)):
             sent, save = run_ranks(lambda turn=turn: stop(folder / f"stop{turn}"), 2)[1]
             ours.append(time.monotonic() - sent)
             allowed.append(STEP + save + 1)
-        compare("From a signal to the last exit", ours, allowed, "1x")
+        compare("From a signal to the last exit", ours, allowed)
         _, *turns = (run_ranks(lambda: skip(folder / "skip"), 2)[0] for _ in range(sized(8)))
-        compare("Skipping a stage", *zip(*turns, strict=True), "1.2x")
-        for title, measure, target in (
-            ("Checking a 1 GB model and a million rows", checking, "1.5x"),
-            ("Checking a folder of a million files", many_files, ""),
-            ("A map's item that shares 200,000 rows and 100 MB", items_beside, ""),
-            ("Going on at step 1,000,000 of a loader", far_step, ""),
+        compare("Skipping a stage", *zip(*turns, strict=True))
+        for title, measure in (
+            ("Checking a 1 GB model and a million rows", checking),
+            ("Checking a folder of a million files", many_files),
+            ("A map's item that shares 200,000 rows and 100 MB", items_beside),
+            ("Going on at step 1,000,000 of a loader", far_step),
         ):
             found = run_ranks(functools.partial(measure, folder / measure.__name__), 1)[0]
-            compare(title, *found, target)
+            compare(title, *found)
 
 
 if __name__ == "__main__":

@@ -50,14 +50,14 @@ def saves(folder: str) -> tuple[list[float], list[float]]:
 def main() -> None:
     logging.disable()
     warnings.simplefilter("ignore")  # `dcp.save` warns that it overwrites, and cannot sync S3.
-    heading("A save of 190 MB to", "pglife", "`dcp.save`", "Ratio (quartiles)", "Target")
+    heading("A save of 190 MB to", "pglife", "`dcp.save`", "Ratio (quartiles)")
     with tempfile.TemporaryDirectory() as home:
-        compare("A local disk", *run_ranks(lambda: saves(home), 2)[0], "1.2x")
+        compare("A local disk", *run_ranks(lambda: saves(home), 2)[0])
         if all(map(importlib.util.find_spec, ["moto", "s3fs"])):
             with s3.server(Path(home)) as server:
                 os.environ.update(server.variables)
                 url = f"s3://{server.new_bucket()}"
-                compare("S3", *run_ranks(lambda: saves(url), 2)[0], "1.2x")
+                compare("S3", *run_ranks(lambda: saves(url), 2)[0])
 
 
 if __name__ == "__main__":

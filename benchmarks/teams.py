@@ -19,7 +19,6 @@ from torch.distributed.fsdp import fully_shard
 
 import pglife
 from pglife._core import ops
-from pglife._teams.buckets import BUCKET
 from pglife._world.process import process
 
 MB = 10**6
@@ -124,32 +123,31 @@ def shares(megabytes: int) -> Turns:
 
 
 def main() -> None:
-    heading("Work", "pglife", "Baseline", "Ratio (quartiles)", "Target")
+    heading("Work", "pglife", "Baseline", "Ratio (quartiles)")
     for each in (1, 2):
         ours, ideal = run_ranks(functools.partial(uneven, each), 4)[0]
-        compare(f"200 uneven items, 4 ranks in teams of {each}", [ours], [ideal], "1.05x")
+        compare(f"200 uneven items, 4 ranks in teams of {each}", [ours], [ideal])
         seconds, grown, keys = run_ranks(functools.partial(many, each), each)[0]
-        row(f"An empty item on a team of {each}", show(seconds), "", "", "10 ms")
-        row("From item 500 to 5,000", f"{grown:+.1f} MB, {keys:+d} keys", "", "", "flat")
+        row(f"An empty item on a team of {each}", show(seconds), "", "")
+        row("From item 500 to 5,000", f"{grown:+.1f} MB, {keys:+d} keys", "", "")
     for learners, actors in ((1, 1), (2, 2))[-sized(2, 1) :]:
         found = run_ranks(functools.partial(transfers, learners), learners + actors)
         turns, kind = found[0], "FSDP2 on 2 ranks to 2 plain" if learners > 1 else "1 rank to 1"
         work = f"`transfer` of {turns['size'][0]:.0f} MB, {kind}"
-        compare(work, turns["transfer"], turns["raw"], "1.2x")
+        compare(work, turns["transfer"], turns["raw"])
         by_hand = [statistics.median(turns["by hand"])] * len(turns["transfer"])
-        compare("The same, against a full state dict", turns["transfer"], by_hand, "1x")
+        compare("The same, against a full state dict", turns["transfer"], by_hand)
         extra = max(each["extra"][0] for each in found.values())
-        row("Its extra memory", f"{extra:.1f} MB", "", "", f"{2 * BUCKET / MB:.1f} MB")
+        row("Its extra memory", f"{extra:.1f} MB", "", "")
     for megabytes in (50, 150, 500)[: sized(3, 1)]:
         found = run_ranks(functools.partial(shares, megabytes), 2)
-        compare(f"`share=True` of {megabytes} MB", found[0]["share"], found[0]["raw"], "1.5x")
+        compare(f"`share=True` of {megabytes} MB", found[0]["share"], found[0]["raw"])
     extra = max(each["extra"][0] for each in found.values())
     row(
         "Its extra memory",
         f"{extra:.0f} MB",
         f"{megabytes} MB",
         f"{extra / megabytes:.3g}x",
-        "1.2x",
     )
 
 

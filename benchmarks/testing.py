@@ -124,13 +124,13 @@ def after_a_failure() -> None:
     seconds = seconds_of_each_test(sized(20, 4), f"import time{AFTER_A_FAILURE}")
     pairs = [sum(seconds[start : start + 2]) for start in range(1, len(seconds) - 1, 2)]
     times = f"{show(statistics.median(seconds[2::2]))}, and {show(statistics.median(pairs))}"
-    print(f"\nThe next test after a failed one, and the two together: {times}. Target: 0.3 s")
+    print(f"\nThe next test after a failed one, and the two together: {times}")
 
 
 def main() -> None:
     """Each turn is one pytest run of each way. The last test, which ends a pool, is left out."""
     first, later = collections.defaultdict(list), collections.defaultdict(list)
-    for turn in range(sized(9, 1)):
+    for turn in range(sized(3, 1)):
         for name, (count, source) in [*WAYS.items()][:: 1 if turn % 2 else -1]:
             if count > 3 or turn < 2:
                 seconds = seconds_of_each_test(count, source)

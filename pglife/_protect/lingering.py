@@ -16,6 +16,7 @@ from pglife._core.ports import StoreLost
 from pglife._core.scope import Scope
 from pglife._monitor.lifelines import Lifelines
 from pglife._os.threads import Thread
+from pglife._store.server import is_listening
 from pglife._timing import timing
 from pglife._torch import shutdown
 from pglife._torch.following.lanes import FollowedGroup
@@ -47,6 +48,7 @@ class Lingering:
         self._is_given_up = False
         self._freeing = threading.Lock()
         self._began = time.monotonic()
+        self._has_closed = threading.Event()  # It is also set once the others are late.
         self._has_let_go = threading.Event()
         self._thread: Thread | None = None
         with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread in an exit handler.
@@ -56,16 +58,22 @@ class Lingering:
         if not self._await_others(timing.proof_of_leaving):
             # torch would have freed them by now, which ends a wait that no proof has seen.
             self._free_groups()
+            self._has_closed.set()
             self._has_let_go.set()
             self._await_others(math.inf)
         self._resources.close()
+        self._has_closed.set()
         self._free_groups()
         self._has_let_go.set()
 
-    def await_groups_freed(self) -> None:
-        """Wait until the others have left too, or have had time to prove that they wait in vain."""
-        if self._thread is not None:
-            self._has_let_go.wait(timing.proof_of_leaving + timing.group_destructor)
+    def await_port(self, port: int) -> None:
+        """Wait until this process no longer listens on the port, as far as that is up to pglife.
+
+        The others must have left too, or have had time to prove that they wait in vain.
+        """
+        for step in (self._has_closed, self._has_let_go):
+            if self._thread is not None and is_listening(port):
+                step.wait(timing.proof_of_leaving + timing.group_destructor)
 
     def _await_others(self, seconds: float) -> bool:
         """Wait for up to ``seconds``, and return whether all other ranks have left."""

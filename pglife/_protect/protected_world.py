@@ -31,7 +31,6 @@ from pglife._protect.lingering import Lingering
 from pglife._protect.plain_factory import PlainFactory
 from pglife._protect.protected_setup import Exit, ProtectedSetup
 from pglife._rendezvous.rendezvous import Session
-from pglife._store.server import is_listening
 from pglife._text import printable
 from pglife._timing import timing
 from pglife._torch import creation, frames
@@ -271,8 +270,8 @@ class ProtectedWorld(Runtime):
         Its peers are seldom late, so this is brief.
         """
         port = self.session.placement.port
-        if self.lingering and port and is_listening(port):
-            self.lingering.await_groups_freed()
+        if self.lingering and port:
+            self.lingering.await_port(port)
 
     def _close(self, settled: bool) -> None:
         """Write the farewell, stop the threads, and leave the groups and the store to linger."""
