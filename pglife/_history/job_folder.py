@@ -1,6 +1,6 @@
 """The folder of one job's history, and the ways to write there that every storage has.
 
-``docs/formats.md`` shows the layout. Nothing is synced, since that could take seconds.
+``docs/reference/formats.md`` shows the layout. Nothing is synced, since that could take seconds.
 """
 
 import contextlib

@@ -1,7 +1,7 @@
 """A record's manifest, which is the file ``record.json``, and the errors about records.
 
-``disk/homes.py`` says where records lie, and ``docs/formats.md`` describes the format. This module
-imports no torch, so that the command line starts quickly.
+``disk/homes.py`` says where records lie, and ``docs/reference/formats.md`` describes the format.
+This module imports no torch, so that the command line starts quickly.
 """
 
 import contextlib

@@ -15,22 +15,30 @@ from tests.support.manual import PAGES, snippets
 ELSEWHERE = "# ray", "# submitit"  # in tests/slow
 # `test_trainers.py` runs the recipes for trainers, in ranks that have imported their libraries.
 # `resume/test_records.py` runs those for records, with the commands between them.
-RUN_ELSEWHERE = "trainers.md", "records.md"
-WITH_SNIPPETS = [page for page in PAGES if snippets(page) and page.name not in RUN_ELSEWHERE]
+RUN_ELSEWHERE = "docs/trainers.md", "docs/records.md"
 HANGS = sorted((ROOT / "examples/hangs").glob("*.py"))
 
 
-@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def snippets_to_run(page):
+    found = [] if name_of(page) in RUN_ELSEWHERE else snippets(page)
+    # `test_s3.py` runs the one for S3.
+    return [each for each in found if not each.startswith(ELSEWHERE) and "s3://" not in each]
+
+
+@pytest.mark.parametrize("page", [*filter(snippets_to_run, PAGES)], ids=name_of)
 @pytest.mark.extended
 def test_the_snippets_of_a_page_run_as_one_script(jobs, page):
     path = jobs.folder / "test_page.py"
-    here = [each for each in snippets(page) if not each.startswith(ELSEWHERE)]
-    path.write_text("\n".join(each for each in here if "s3://" not in each))  # See `test_s3.py`.
+    path.write_text("\n".join(snippets_to_run(page)))
     if "import optuna" in path.read_text() and not importlib.util.find_spec("optuna"):
         pytest.skip("needs the `libraries` extra")
-    if page.name == "testing.md":
+    if name_of(page) == "docs/testing.md":
         assert "3 passed" in jobs.output_of([sys.executable, "-m", "pytest"], seconds=200)
-    elif page.name == "launching.md":
+    elif name_of(page) == "docs/launching.md":
         assert jobs.output_of([sys.executable, path]) == ""
     else:
         assert jobs.run(script(path), tidy=False, GLOO_SOCKET_IFNAME="lo") == [None, None]
@@ -51,7 +59,7 @@ def test_the_readmes_plain_script_does_not_finish(jobs):
     assert "Timed out waiting" in job.output
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         path = page.parent / target if target else page

@@ -22,7 +22,7 @@ from pglife._torch.patching.table import LAUNCHES, TABLE, When
 from tests.support import training
 from tests.support.jobs import ROOT
 
-PAGE = (ROOT / "docs/patches.md").read_text()
+PAGE = (ROOT / "docs/reference/patches.md").read_text()
 SOURCES = sorted((ROOT / "pglife").rglob("*.py"))
 
 

@@ -22,7 +22,8 @@ train = functools.partial(engine_job.train, os.getcwd())
 def script_with(jobs, engine, *more):
     if not importlib.util.find_spec(engine):
         pytest.skip("needs the `engines` extra")
-    (found,) = [each for each in snippets(ROOT / "docs/launching.md") if f"# {engine}" in each]
+    page = ROOT / "docs/reference/launching.md"
+    (found,) = [each for each in snippets(page) if f"# {engine}" in each]
     (path := jobs.folder / "job.py").write_text("\n".join([JOB, *more, found]))
     return path
 

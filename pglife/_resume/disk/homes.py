@@ -3,7 +3,7 @@
 Each call of a stage has a *home*, which is a subfolder that is named after its key. Each record is
 written in place, in a folder of the home whose name is never used again. It is a *draft* until its
 manifest, ``record.json``, is whole. Nothing is renamed or overwritten, so the same steps are safe
-on a local disk, a network mount and an object store. ``docs/formats.md`` shows the layout.
+on a local disk, a network mount and an object store. ``docs/reference/formats.md`` has the layout.
 """
 
 import contextlib

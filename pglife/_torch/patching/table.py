@@ -1,7 +1,7 @@
 """The table of patches. Nothing can be patched that it does not list.
 
-A target is "module:path". ``docs/patches.md`` shows this table to users, and a test compares the
-two. This module imports no torch.
+A target is "module:path". ``docs/reference/patches.md`` shows this table to users, and a test
+compares the two. This module imports no torch.
 """
 
 import enum
