@@ -93,6 +93,7 @@ def _run(placement: Placement, channel: Channel) -> bytes:
         except SystemExit as exiting:
             if exiting.code not in (None, 0):  # A clean exit counts as returning None.
                 raise
+            process.script_end.note_exit()
         if runtime := process.runtime:
             # A live DDP wrapper cannot be unpickled without a group.
             runtime.groups.release_wrappers()

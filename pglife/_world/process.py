@@ -27,6 +27,7 @@ from pglife._resume.body import Body
 from pglife._resume.disk import usage
 from pglife._resume.history import History
 from pglife._resume.resuming import Resuming
+from pglife._resume.script_end import ScriptEnd
 from pglife._storage.location import Location
 from pglife._text import shown
 from pglife._torch import frames
@@ -108,6 +109,7 @@ class Process:
         self.worlds = 0  # how many the job's processes have been in
         self.history = History()
         self._usage_lists: dict[Location, Location] = {}  # the latest in each `resume` folder
+        self.script_end = ScriptEnd()
         self.assigned: opening.Assignment | None = None
 
     @property
@@ -153,6 +155,8 @@ class Process:
             runtime = self.runtime or self.open(WorldOptions(), implicit=True)
             runtime.prepare_for(request)
             self.history.run = self.history.run or runtime.job.key
+            if request.resume:
+                self.script_end.note_stage()
 
             def planned() -> Scope:
                 scope = life.new_scope(runtime.job, *planner(runtime.services, request, attempt))
@@ -235,6 +239,7 @@ class Process:
         """Let go of the parent's world. This runs in a forked child."""
         self._opening = threading.RLock()
         self._usage_lists = {}
+        self.script_end = ScriptEnd()
         runtime = self.runtime
         if runtime and runtime.pid == os.getppid() and not self._hand_over:
             runtime.disown()
@@ -242,10 +247,13 @@ class Process:
     def close_at_exit(self) -> None:
         """Close the world as the process exits, and see that the exit code is right."""
         runtime = self.runtime
-        if uncaught := exits.uncaught_error():  # The job may have had more stages to come.
-            usage.note_failure(self._usage_lists.values())
-            if self._closed_well and not self._runtime:
-                self._closed_well.raised_afterwards(uncaught)
+        uncaught = exits.uncaught_error()
+        if uncaught and self._closed_well and not self._runtime:
+            self._closed_well.raised_afterwards(uncaught)
+        if self.script_end.is_early() or uncaught:  # The job may have had more stages to come.
+            usage.note_early_end(self._usage_lists.values())
+            if runtime:
+                runtime.folders.usage.ends_early = True
         self._close_what_is_open()
         before_exit()
         reporter = self._reporter  # This is None once the world has closed well.

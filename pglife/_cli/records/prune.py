@@ -1,6 +1,6 @@
 """``pglife records prune``, which deletes the records that the newest job has not used."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pglife._cli.records import deletion
 from pglife._cli.records.deletion import Deletion
@@ -11,7 +11,7 @@ from pglife._resume.disk import homes, usage
 from pglife._resume.disk.claims import Claims
 from pglife._resume.disk.usage import Usage
 from pglife._resume.listing import Home
-from pglife._resume.records import shown_path
+from pglife._resume.records import Record, shown_path
 from pglife._storage.location import Location
 from pglife._text import shown
 
@@ -34,22 +34,22 @@ def run(folder: Location, claims: Claims, *, is_confirmed: bool) -> int:
         leftovers = [each for each in homes.all_in(folder) if each.name not in accounted]
     else:
         print(
-            "The newest job was stopped or has failed, and may not have reached all its stages. "
-            "So only records that it has replaced are pruned."
+            "The newest job was stopped, has failed or has left by sys.exit(), and may not have "
+            "made all its calls. So only records that it has replaced are pruned."
         )
     if unreadable := [e for e in everything if not e.record and e.path.name not in used.homes]:
         count = counted(len(unreadable), "call")
         print(f"The records of {count} cannot be read, and stay. `pglife status` names them.")
+    if used.has_ended and (uncalled := _uncalled(everything, used)):
+        print(
+            f"The newest job has not called {shown(uncalled)}, whose records stay, since another "
+            "script may need them. `pglife records drop` deletes a stage's records."
+        )
     plan = Deletion.of(everything, _unused(everything, used), leftovers)
     if not (plan.doomed or plan.leftovers):
         print("There is nothing to prune.")
         return 0
     plan.show(folder, everything)
-    if uncalled := _uncalled(everything, plan.doomed):
-        print(
-            f"No record of {shown(uncalled)} will be left. If the newest job was another script, "
-            "or has called sys.exit() before its end, run the whole job first."
-        )
     if not deletion.is_agreed(folder, claims, is_confirmed=is_confirmed):
         return 1
     plan.carry_out()
@@ -71,27 +71,33 @@ def _usage_of(folder: Location) -> Usage:
     return found
 
 
+def _in_use(everything: Sequence[Home], used: Usage) -> list[Record]:
+    return [each.record for each in everything if each.record and each.path.name in used.homes]
+
+
+def _is_nested(names: Sequence[str], stages: Collection[tuple[str, ...]]) -> bool:
+    """Return whether the stage with these names lies inside one of the stages."""
+    return any(tuple(names[:depth]) in stages for depth in range(1, len(names)))
+
+
 def _unused(everything: Sequence[Home], used: Usage) -> list[Home]:
-    """Return the homes that the job neither has used nor may come to use."""
-    in_use = [each.record for each in everything if each.record and each.path.name in used.homes]
+    """Return the homes of the job's stages that it neither has used nor may come to use."""
+    in_use = _in_use(everything, used)
     stages = {tuple(each.key.stage) for each in in_use}
     calls = {each.call for each in in_use if each.call}
     found = []
     for home in everything:
         record = home.record
-        if not record or home.path.name in used.homes:
+        if not record or home.path.name in used.homes or tuple(record.key.stage) not in stages:
             continue
         # A stage that is skipped, or goes on from a later step, never calls those inside it.
-        names = record.key.stage
-        is_nested = any(tuple(names[:depth]) in stages for depth in range(1, len(names)))
-        if not is_nested and (used.has_ended or record.call in calls):
+        if not _is_nested(record.key.stage, stages) and (used.has_ended or record.call in calls):
             found.append(home)
     return found
 
 
-def _uncalled(everything: Sequence[Home], doomed: Sequence[Home]) -> list[str]:
-    """Return the names of the stages that would lose all their records."""
-    going = {each.path for each in doomed}
-    stages = {e.path: " / ".join(e.record.key.stage) for e in everything if e.record}
-    staying = {name for path, name in stages.items() if path not in going}
-    return sorted(set(stages.values()) - staying)
+def _uncalled(everything: Sequence[Home], used: Usage) -> list[str]:
+    """Return the names of the stages that have records, and are no part of the job."""
+    called = {tuple(each.key.stage) for each in _in_use(everything, used)}
+    others = {tuple(each.record.key.stage) for each in everything if each.record} - called
+    return sorted(" / ".join(each) for each in others if not _is_nested(each, called))

@@ -55,6 +55,7 @@ class UsageNotes:
         self._nonce = os.urandom(6).hex()
         self._name = ""
         self._homes: dict[Location, set[str]] = {}
+        self.ends_early = False  # This is set if the process exits before its program's end.
 
     def begin(self, folder: Location, run: str) -> None:
         """Note that this job uses the folder, and delete the notes of earlier jobs.
@@ -81,7 +82,8 @@ class UsageNotes:
     def write(self, *, has_ended: bool) -> None:
         """Write the list for each folder, as the world closes."""
         # A script may catch a stage's error, and then give up.
-        has_ended = has_ended and self._last_failure() == self._passed_failure
+        has_given_up = self._last_failure() != self._passed_failure
+        has_ended = has_ended and not (has_given_up or self.ends_early)
         for folder, file in self.lists().items():
             data = to_json({"homes": sorted(self._homes[folder]), "has_ended": has_ended})
             with contextlib.suppress(OSError):
@@ -92,8 +94,8 @@ class UsageNotes:
         return {folder: folder / BOOKKEEPING / f"{self._name}.json" for folder in self._homes}
 
 
-def note_failure(lists: Iterable[Location]) -> None:
-    """Correct the lists of worlds that had closed well, since their job has failed after all."""
+def note_early_end(lists: Iterable[Location]) -> None:
+    """Correct the lists of worlds that had closed well, since their job has not run to its end."""
     for file in lists:
         with contextlib.suppress(OSError, ValueError):
             found = json.loads(file.read())

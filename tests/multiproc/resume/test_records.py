@@ -179,27 +179,34 @@ def test_prune_spares_the_stages_inside_a_skipped_one_and_the_items_of_a_map(ora
     assert sorted(name for name, _ in calls(run)) == ["inner", "item", "item", "item", "outer"]
 
 
+SHORT_SWEEP = """
+import sys, pglife
+def main(then=bool):
+    pglife.stage("train", resume="run")(lambda rate: 1)(3)
+    then()
+"""
+# Each ending has its exit code, and whether the script has run to its end.
 ENDINGS = {
-    "between stages": "raise KeyError",
-    "after its world": "pglife.shutdown()\nraise KeyError",
-    "with a caught error": "try: pglife.stage('a')(lambda: 1 / 0)()\nexcept Exception: sys.exit(1)",
+    "main()\nraise KeyError": (1, False),
+    "main(pglife.shutdown)\nraise KeyError": (1, False),
+    "main()\ntry: pglife.stage('a')(lambda: 1 / 0)()\nexcept Exception: sys.exit(1)": (1, False),
+    "sys.exit(main(sys.exit))": (0, False),
+    "with pglife.world():\n    main()\nif main: raise SystemExit(3)\nmain()": (3, False),
+    "for rate in 1, 2:\n    main()\n    if rate: raise SystemExit": (0, False),
+    "main()": (0, True),
+    "sys.exit(main())": (0, True),
 }
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_prune_spares_the_stages_that_a_failed_job_has_not_reached(jobs, oracle, run, ending):
-    source = "import sys, pglife\npglife.stage('first', resume='run')(lambda: 1)()\n"
-    (oracle.folder / "fails.py").write_text(source + ENDINGS[ending])
-    assert jobs.command([sys.executable, "fails.py"], cwd=oracle.folder, spares=0).wait() == 1
+def test_prune_spares_the_calls_that_a_job_may_not_have_reached(jobs, oracle, run, ending, capsys):
+    code, has_ended = ENDINGS[ending]
+    (oracle.folder / "short.py").write_text(SHORT_SWEEP + ending)
+    assert jobs.command([sys.executable, "short.py"], cwd=oracle.folder, spares=0).wait() == code
     assert main(["records", "prune", run, "--yes"]) == 0
-    assert calls(run) == [("train", "1"), ("train", "2"), ("report", None), ("first", None)]
-
-
-def test_prune_names_the_stages_that_would_lose_every_record(oracle, run, capsys, monkeypatch):
-    oracle.run("RESULT = pglife.stage('other', resume='run')(lambda: 1)()")
-    monkeypatch.setattr("sys.stdin", io.StringIO(""))
-    assert main(["records", "prune", run]) == 1
-    assert "No record of ['report', 'train'] will be left" in capsys.readouterr().out
+    spared = [] if has_ended else [("train", "1"), ("train", "2")]
+    assert sorted(calls(run)) == [("report", None), *spared, ("train", "3")]
+    assert ("has not called ['report'], whose records stay" in capsys.readouterr().out) == has_ended
 
 
 def test_no_command_changes_the_folder_of_a_live_job_and_prune_distrusts_a_killed_one(
