@@ -22,10 +22,11 @@ from pglife._resume.history import History
 from pglife._resume.inputs import comparison, files, kinds, seeds, watching
 from pglife._resume.inputs.comparison import Comparison
 from pglife._resume.inputs.kinds import Input, Inputs
+from pglife._resume.inputs.moving import Mover
 from pglife._resume.reading import Reader
 from pglife._resume.records import Key, Record, shown_path
 from pglife._resume.search import Candidate, Finding, Search
-from pglife._resume.state import Rollback, is_random, title_of
+from pglife._resume.state import Rollback, is_outcome, title_of
 from pglife._storage.location import Location
 from pglife._text import duration, shown, to_json
 
@@ -200,7 +201,7 @@ class Attempt:
         if "shared" in record.items and not self._shares:
             return "it had share=True, and so kept only its first member's result"
         changes = (name for name in record.items if not name.startswith(("shared", "result")))
-        own = (name for name in changes if not is_random(name))
+        own = (name for name in changes if is_outcome(name))
         is_portable = self._shares and all(map(reader.is_alike, own))
         if reader.is_resized and not (is_portable and record.has_alike_inputs):
             ranks = "ranks" if record.size > 1 else "rank"
@@ -219,7 +220,9 @@ class Attempt:
             return []
         saved = amendments.inputs_of(reader.path, record, member)
         if record.state == records.STARTED and not saved:
-            return []  # This member has not asked for the folder.
+            return self._without_note(reader)
+        if record.state == records.STARTED:
+            saved = own_folder.without_outputs(reader.path, saved)
         if record.state == records.ENDED and read is None:
             saved = self._known_at_entry(saved, now)
             now = {name: each for name, each in now.items() if name in saved}
@@ -235,6 +238,16 @@ class Attempt:
             sizes=(record.size, self.membership.size),
         )
         return this_run.differences(saved)
+
+    def _without_note(self, reader: Reader) -> list[str]:
+        """Return the objection of a member whose inputs a record ``started`` lacks.
+
+        If its code may ask for the folder, it would have noted them before it did any work.
+        """
+        is_accepted = amendments.is_accepted(reader.path)
+        if self.body.may_ask_for_folder or self.is_retry or is_accepted:
+            return []
+        return ["its inputs are not known, since it had not asked for that folder when it ended"]
 
     def _known_at_entry(self, saved: Inputs, now: Inputs) -> Inputs:
         """Return those inputs of a loop that can be compared before the body has run."""
@@ -340,6 +353,8 @@ class Attempt:
             self.number = max([*numbers, *deleted], default=0)
         member = min(self.membership.member, reader.record.size - 1)
         self.saved = amendments.inputs_of(reader.path, reader.record, member)
+        # The values hold the paths of the run that wrote them, whatever has been amended since.
+        reader.mover = Mover(reader.record.inputs_of(member), now, self.folder)
         is_marked = self._may_be_accepted(candidate) and amendments.is_accepted(reader.path)
         self.is_accepted = is_marked or bool(candidate.accepted_in)
         takes_new_inputs = is_marked or candidate.has_format_1

@@ -136,6 +136,11 @@ class Body:
         texts = {name: shown_value(name, each) for name, each in counted.items()}
         return {name: text for name, text in texts.items() if text}
 
+    @property
+    def may_ask_for_folder(self) -> bool:
+        """Whether any of the user's code that the body reaches names ``Stage.folder``."""
+        return any("folder" in code.co_names for code in self.inventory.regions)
+
     def code_may_be(self, name: str, digest: str) -> bool:
         """Return whether some part of the named code, up to a loop or a call, has this digest."""
         inventory = self.inventory

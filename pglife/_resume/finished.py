@@ -4,14 +4,13 @@
 """
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from pglife._resume import randomness, records, snapshot, state
 from pglife._resume.body import Body
-from pglife._resume.inputs import files
 from pglife._resume.reading import Reader
 from pglife._resume.state import Saver, Taken
 from pglife._resume.values.models import Model
@@ -81,7 +80,7 @@ def _require_same_structure(body: Body) -> None:
 
 def outcome_of(taken: Taken, body: Body) -> str:
     """Return a digest of all that this member has made, but for its random state."""
-    items = {name: each for name, each in taken.items.items() if not state.is_random(name)}
+    items = {name: each for name, each in taken.items.items() if state.is_outcome(name)}
     rows = {
         name: (hashlib.sha256(each.pickled).hexdigest(), each.digests())
         for name, each in items.items()
@@ -89,7 +88,7 @@ def outcome_of(taken: Taken, body: Body) -> str:
     return records.digest_of(rows, body.files.written())
 
 
-def put_back(reader: Reader, body: Body, moved: Mapping[str, str], *, has_result: bool) -> Any:
+def put_back(reader: Reader, body: Body, *, has_result: bool) -> Any:
     """Repeat the body's changes, and return its result."""
     objects = body.inventory.objects
     known = objects.known()
@@ -98,5 +97,5 @@ def put_back(reader: Reader, body: Body, moved: Mapping[str, str], *, has_result
     result = reader.load(name, known | objects.known()) if has_result else None
     known |= objects.known() | state.parts_of_result(result)
     changes = reader.load(state.CHANGES, known) or {}
-    state.apply_changes(files.move_texts(changes, moved), objects, adds=True)
-    return files.move_texts(result, moved)
+    state.apply_changes(changes, objects, adds=True)
+    return result

@@ -1,8 +1,10 @@
 """``Stage.folder``: the place for a record's own files, such as a trainer's checkpoints.
 
 Those files are progress that pglife has not written, and yet a run with other inputs must never go
-on from them. So a member that asks for the folder notes its inputs in the record ``started``, and a
-later run compares them at its entry. Each member does that alone, since only some may ask.
+on from them. So each member notes its inputs in the record ``started``, and a later run compares
+them at its entry. Each does that alone, since only some may ask for the folder. The others' work
+may be in the files all the same, so they write their notes as the body begins, if its code may ask.
+Only a member that asks writes a manifest, without which the notes are no record.
 """
 
 import contextlib
@@ -11,6 +13,7 @@ import os
 import pickle
 import shutil
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -25,10 +28,36 @@ from pglife._resume.inputs.kinds import Inputs
 from pglife._resume.records import Record
 from pglife._storage.location import Location
 
+# What the stage reads is noted at once for this many seconds, and then for this share of its time.
+_FIRST_SECONDS = 1.0
+_SHARE_OF_TIME = 0.01
+
+
+def _mark_of(member: int) -> str:
+    """Return the name of the empty file which says that a member's random state is whole."""
+    return f"begun-{member}"
+
+
+def has_begun(note: Location, member: int) -> bool:
+    """Return whether a member has left its part of the record ``started``."""
+    # Release 0.2.4 wrote no mark, and a manifest for each member that it knew of.
+    return not {_mark_of(member), records.manifest_name(member)}.isdisjoint(note.names())
+
+
+def _mark_of_output(name: str) -> str:
+    """Return the name of the empty file which says that a member has written to this input."""
+    return f"output-{records.digest_of(name)}"
+
+
+def without_outputs(note: Location, inputs: Inputs) -> Inputs:
+    """Return a member's inputs without the files that another member has written to since."""
+    marks = set(note.names())
+    return {name: each for name, each in inputs.items() if _mark_of_output(name) not in marks}
+
 
 def random_start(note: Location, member: int) -> dict[str, Any]:
     """Return the random state in which a member began, or nothing if it has left no note."""
-    if records.manifest_name(member) not in note.names():
+    if not has_begun(note, member):
         return {}
     try:
         found: dict[str, Any] = pickle.loads((note / f"random-{member}").read())
@@ -40,12 +69,9 @@ def random_start(note: Location, member: int) -> dict[str, Any]:
 class StartNote:
     """One member's part of the record ``started``, which it keeps up to date as the body runs."""
 
-    def __init__(
-        self, path: Location, record: Record, body: Body, member: int, late: Callable[[], Inputs]
-    ) -> None:
+    def __init__(self, path: Location, body: Body, member: int, late: Callable[[], Inputs]) -> None:
         """``late`` returns the inputs for the seeds drawn from, and what earlier stages gave."""
         self._path = path
-        self._record = record
         self._body = body
         self._member = member
         self._late = late
@@ -54,22 +80,36 @@ class StartNote:
         self._noted: Inputs = {}
         self._counts: tuple[int, ...] = ()  # how much the stage had read when it was last noted
         self._paths: set[str] = set()  # the files and folders among the noted inputs
+        self._began = time.monotonic()
+        self._seconds_for_reads = 0.0
 
     def begin(self, random: dict[str, Any]) -> None:
         """Write the note, with the random state in which the body began."""
         with watching.paused():
             self._path.make()
             self._write_inputs()
-            manifest = records.manifest_name(self._member)
-            if records.is_whole(self._path / manifest):
-                return
-            for name, data in (
-                (f"random-{self._member}", pickle.dumps(random)),
-                (manifest, self._record.encode()),
-            ):
-                (self._path / name).remove()
-                (self._path / name).write(data)
-            self._path.sync()
+            if not has_begun(self._path, self._member):
+                self._replace(f"random-{self._member}", pickle.dumps(random))
+                (self._path / _mark_of(self._member)).touch()
+
+    def publish(self, record: Record) -> None:
+        """Write this member's manifest, which makes a record of all members' notes."""
+        manifest = records.manifest_name(self._member)
+        with watching.paused():
+            if not records.is_whole(self._path / manifest):
+                self._replace(manifest, record.encode())
+                self._path.sync()
+
+    def _replace(self, name: str, data: bytes) -> None:
+        (self._path / name).remove()
+        (self._path / name).write(data)
+
+    def update_for_read(self) -> None:
+        """Note a file that is about to be read, since another member may save what comes of it."""
+        now = time.monotonic()
+        if self._seconds_for_reads < _FIRST_SECONDS + _SHARE_OF_TIME * (now - self._began):
+            self.update()
+            self._seconds_for_reads += time.monotonic() - now
 
     def update(self, written: str = "") -> None:
         """Note what the stage has read or drawn from since, before it writes this file."""
@@ -110,6 +150,9 @@ class StartNote:
         # A retry finds the objects as the last attempt has left them.
         values = {name: attrs.evolve(each, is_state=True) for name, each in body.inputs.items()}
         inputs = values | self._late() | files
+        for name in self._noted.keys() - inputs.keys():
+            if self._noted[name].kind in kinds.FILES:
+                (self._path / _mark_of_output(name)).touch()
         if inputs != self._noted:
             amendments.amend(self._path, self._member, inputs)
             self._noted = inputs

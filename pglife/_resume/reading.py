@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from pglife._errors import PglifeError
 from pglife._resume import placing, randomness, records
+from pglife._resume.inputs.moving import Mover
 from pglife._resume.records import Record
 from pglife._resume.values.holders import Holder, Misfit, tensors_in
 from pglife._storage.location import Location
@@ -38,6 +39,7 @@ class Reader:
         self._size = size
         self._devices = devices
         self.is_resized = size != record.size
+        self.mover: Mover | None = None  # This is set once a run has chosen the record.
 
     def require_alike(self, name: str) -> None:
         """Raise if the item differed between ranks, and their number has changed.
@@ -189,7 +191,8 @@ class Reader:
             "index": lambda named: device(named).index,
             "mesh": functools.partial(_mesh, meshes),
         }
-        return _Unpickler(pickled, finders).load()
+        value = _Unpickler(pickled, finders).load()
+        return self.mover.move(value, known.values()) if self.mover else value
 
     def _buffer(self, row: dict[str, Any], templates: Any, meshes: list[Any]) -> Any:
         """Return an empty tensor for a row.

@@ -5,6 +5,7 @@ body. While the body runs, ``Resuming`` writes the records of a ``keep`` loop in
 the exit it writes the finished record. ``attempt.py`` has the rules for choosing a record.
 """
 
+import contextlib
 import functools
 import json
 import logging
@@ -242,6 +243,9 @@ class Resuming:
                 self.own_folder()
                 with self.reading(), watching.paused():
                     self.attempt.settle_accept()
+            elif len(self.groups.ranks) > 1 and self._body.may_ask_for_folder:
+                with self.reading():
+                    self._begin_note()
 
     def own_folder(self) -> str:
         """Return ``Stage.folder``. A member in the body first notes its inputs, and makes it."""
@@ -252,6 +256,11 @@ class Resuming:
         if not attempt.has_given_folder:
             with self.reading():
                 self._begin_note()
+                if self._note:
+                    record = attempt.template()
+                    self._note.publish(
+                        attrs.evolve(record, state=records.STARTED, written=time.time())
+                    )
                 with watching.paused():
                     folder.make()
             attempt.has_given_folder = True
@@ -264,25 +273,45 @@ class Resuming:
         """Note this member's inputs, unless the record of a loop already answers for the folder."""
         attempt = self.attempt
         if attempt.reader or (attempt.folder_of and attempt.folder_of.state != records.STARTED):
+            self._note = None
             return
-        record = attrs.evolve(attempt.template(), state=records.STARTED, written=time.time())
+        if self._note:
+            self._note.update()
+            return
         path = self._folder / attempt.home / records.STARTED
-        self._note = own_folder.StartNote(
-            path, record, self._body, self.groups.rank, attempt.late_inputs
-        )
+        self._note = own_folder.StartNote(path, self._body, self.groups.rank, attempt.late_inputs)
         self._note.begin(attempt.start)
+        activity = self._body.files.activity
+        activity.before_write = self._before_write
+        if len(self.groups.ranks) > 1:
+            activity.before_read = self._before_read
 
     def _before_write(self, path: str) -> None:
-        own_folder.refuse_as_path(self.attempt.own_folder, path)
+        if self.attempt.has_given_folder:
+            own_folder.refuse_as_path(self.attempt.own_folder, path)
         if self._note and not self.keeper:
             self._note.update(path)
 
+    def _before_read(self) -> None:
+        if self._note and not self.keeper:
+            self._note.update_for_read()
+
+    def _note_at_close(self) -> None:
+        """Bring the note up to date, or begin one if a library has asked on another member."""
+        if self._note:
+            self._note.update()
+        elif self._is_running and len(self.groups.ranks) > 1:
+            with contextlib.suppress(OSError), watching.paused():
+                if records.manifest_of(self._folder / self.attempt.home / records.STARTED):
+                    self._begin_note()
+
     def _close(self) -> None:
+        self._note_usage()
+        if not (self.keeper or self._written):
+            self._note_at_close()
         self._is_running = False
         self._body.files.activity.before_write = None
-        self._note_usage()
-        if self._note and not (self.keeper or self._written):
-            self._note.update()
+        self._body.files.activity.before_read = None
         self._note = None
         if self.keeper:
             self.keeper.close()
@@ -309,8 +338,7 @@ class Resuming:
         if reader.record.has_format_1:
             result = format1.put_back(reader, body, has_result=self._has_result)
         else:
-            moved = files.moves(self.attempt.saved, body.inputs)
-            result = finished.put_back(reader, body, moved, has_result=self._has_result)
+            result = finished.put_back(reader, body, has_result=self._has_result)
         self.attempt.restore_random(reader)
         return result
 

@@ -282,5 +282,5 @@ def _candidate(path: Location, is_own: bool) -> Candidate:
         has_format_1=record.has_format_1,
         is_unfinished=homes.is_unfinished(path, record),
         folder=holder.name,
-        uses_folder=not {homes.FILES, records.STARTED}.isdisjoint(holder.names()),
+        uses_folder=homes.FILES in holder.names() or homes.has_started(holder),
     )

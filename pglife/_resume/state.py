@@ -22,12 +22,14 @@ from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.holders import Holder
 from pglife._resume.values.models import Model
 from pglife._resume.values.objects import ObjectTable
+from pglife._resume.values.unchanged import Unchanged
 from pglife._text import one_line, shown
 from pglife._torch import tensors
 
 # These name the items of a record.
 WHOLE = "state."  # the prefix for an object that is saved whole
 CHANGES = "changes"  # the changed entries of all other objects, and the loop's variables
+UNCHANGED = "unchanged"  # their other entries, which only `pglife.load` reads
 _GROUPS = "groups."  # the prefix for the parameters in each group of an optimizer
 
 
@@ -39,6 +41,11 @@ def title_of(path: str) -> str:
 def is_random(item: str) -> bool:
     """Return whether the item is a random state: the rank's own, or that of a loader's workers."""
     return item.startswith("random.") or item.endswith(worker_state.SUFFIX)
+
+
+def is_outcome(item: str) -> bool:
+    """Return whether the item holds something that the stage has made."""
+    return not is_random(item) and item != UNCHANGED
 
 
 @attrs.define
@@ -152,7 +159,22 @@ class Saver:
                     path = key if key in shallow else key[1]
                     self.taken.problems[path] = f"it holds what cannot be pickled ({why})"
             self.taken.items[CHANGES] = self.take(CHANGES, changes, known)
+        if not self._is_trial:
+            self._add_unchanged({p: (n, changes[p]) for p, n in shallow.items() if p in changes})
         self.taken.paths += [path for path in changes if path in shallow]
+
+    def _add_unchanged(self, changed: Mapping[str, tuple[nodes.Shallow, object]]) -> None:
+        """Save the other entries of these nodes, each of which is given with its change."""
+        wholes = {path: self._objects.nodes[path].value for path in self.taken.paths}
+        unchanged = Unchanged(set(map(id, wholes.values())))
+        found = {
+            path: unchanged.of(path, node, change)
+            for path, (node, change) in changed.items()
+            if type(node) is not nodes.Binding
+        }
+        if found:
+            with contextlib.suppress(snapshot.Unpicklable):  # A key may be of any class.
+                self.taken.items[UNCHANGED] = self.take(UNCHANGED, found, wholes)
 
     def _unpicklable(
         self, changes: Mapping[Any, object], known: Mapping[str, object]

@@ -77,7 +77,7 @@ def _can_be_continued(home: Home) -> bool:
     """Return whether the call's work has ended, and has left a state to train on from."""
     if home.newest.is_unfinished or home.newest.readable().has_format_1:
         return False
-    return bool(home.ended_loop()) or records.STARTED in home.path.names()
+    return bool(home.ended_loop()) or homes.has_started(home.path)
 
 
 def _outcome_of(home: Home) -> str:

@@ -66,6 +66,11 @@ def records_in(home: Location) -> Iterator[Location]:
         yield home / records.STARTED
 
 
+def has_started(home: Location) -> bool:
+    """Return whether some member of a home's call has asked for ``Stage.folder``."""
+    return records.STARTED in home.names() and bool(records.manifest_of(home / records.STARTED))
+
+
 def _age(name: str) -> tuple[bool, int, str]:
     return not name.startswith(FINISHED), -number_of(name), name
 

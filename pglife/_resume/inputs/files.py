@@ -17,7 +17,6 @@ import sys
 import time
 import types
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import attrs
 
@@ -36,7 +35,10 @@ _OUTPUT = re.compile(
     re.IGNORECASE,
 )
 _LIKE_A_FILE = re.compile(r"[\w./-]*\w\.[A-Za-z]\w{0,11}")
-_HOMES = "/*/files"  # After a run's folder, this stands for each `Stage.folder` in it.
+HOMES = "/*/files"  # After a run's folder, this stands for each `Stage.folder` in it.
+# These inputs say where a record was written.
+RUNS_PATH = "the run's whole path"
+RUNS_URL = "the run's URL"
 _DEEP = "/"  # A listed folder's path ends so if its subfolders count too.
 # These are values of `Input.method`, which says how a later run reads the input again. Beside them
 # there are those of `file_sets.py` and `logs.py`, and a number for a file of which so many bytes
@@ -589,9 +591,9 @@ def named_in(result: object) -> dict[str, Named]:
 def place_of_records(folder: Location) -> Inputs:
     """Return the inputs by which each ``Stage.folder`` follows a run's folder that has moved."""
     if folder.local is None:
-        return {}
-    paths = {"the run's folder": name_of(folder.path), "the run's whole path": folder.path}
-    return {name: Input(kinds.STAMP, "", path + _HOMES) for name, path in paths.items()}
+        return {RUNS_URL: Input(kinds.STAMP, "", str(folder / HOMES.lstrip("/")))}
+    paths = {"the run's folder": name_of(folder.path), RUNS_PATH: folder.path}
+    return {name: Input(kinds.STAMP, "", path + HOMES) for name, path in paths.items()}
 
 
 def moves(saved: Inputs, now: Inputs) -> dict[str, str]:
@@ -607,36 +609,15 @@ def moves(saved: Inputs, now: Inputs) -> dict[str, str]:
 def moved_path(path: str, moved: Mapping[str, str]) -> str:
     """Return where a path from the record's run is in this run, given the ``moves``."""
     for then, now in moved.items():
-        if then.endswith(_HOMES):
-            root = then.removesuffix(_HOMES) + "/"
+        if then.endswith(HOMES):
+            root = then.removesuffix(HOMES) + "/"
             whole = os.path.abspath(path) if os.path.isabs(root) else path
             if homes.is_among_files(whole, root):
-                found = name_of(os.path.join(now.removesuffix(_HOMES), whole.removeprefix(root)))
+                found = name_of(os.path.join(now.removesuffix(HOMES), whole.removeprefix(root)))
                 return found + _DEEP if path.endswith(_DEEP) else found
         elif path == then or path.startswith(then + "/"):
             return now + path.removeprefix(then)
     return path
-
-
-def move_texts(value: Any, moved: Mapping[str, str], depth: int = 5) -> Any:
-    """Return a loaded value with its paths leading to this run's output folder.
-
-    Dicts and lists are changed in place.
-    """
-    if not moved:
-        return value
-    if isinstance(value, str | pathlib.PurePath) and "/" in os.fspath(value):
-        text = os.fspath(value)
-        name = name_of(text)
-        now = moved_path(name, moved)
-        if now != name:
-            return type(value)(os.path.abspath(now) if os.path.isabs(text) else now)
-    elif depth and type(value) in (dict, list, tuple) and len(value) <= _IN_A_RESULT:
-        for key, each in list(value.items() if type(value) is dict else enumerate(value)):
-            new = move_texts(each, moved, depth - 1)
-            if new is not each and type(value) is not tuple:
-                value[key] = new
-    return value
 
 
 def copy_from_earlier_run(source: str, target: str, *, is_forced: bool = False) -> None:

@@ -81,6 +81,7 @@ class FileActivity:
         self.more_written: set[Group] = set()
         self.spares: Spares | None = None  # A loop sets this with each record of its progress.
         self.before_write: Callable[[str], None] | None = None  # `Stage.folder` sets this.
+        self.before_read: Callable[[], None] | None = None  # The note for that folder sets this.
 
     def start(self, undo: contextlib.ExitStack) -> None:
         """Note what happens to files from now on, until ``undo`` is closed."""
@@ -250,6 +251,8 @@ def note(event: str, given: object, flags: int) -> None:
                     is_written = path in activity.written or path in activity.appended
                     if is_written and activity.before_write:
                         activity.before_write(path)
+                    elif activity.before_read:
+                        activity.before_read()
 
 
 def _counted(given: Any, *, is_written: bool) -> str:

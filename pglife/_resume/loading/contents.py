@@ -11,8 +11,9 @@ import attrs
 from pglife._errors import PglifeError, ResumeError, UsageError
 from pglife._resume import finished, listing, records, state
 from pglife._resume.inputs import files
+from pglife._resume.inputs.moving import Mover
 from pglife._resume.listing import Listed
-from pglife._resume.loading import items, plain
+from pglife._resume.loading import containers, items, plain
 from pglife._resume.loading.entries import Entries, Replaced
 from pglife._resume.loading.plain import Lacking
 from pglife._resume.records import shown_path
@@ -38,6 +39,7 @@ class _Source:
     entries: Entries
     item: str
     key: object = None  # the key in the item `changes`
+    part: int | slice | None = None  # which of that change's entries, if they are not the whole
 
 
 class Contents(Mapping[str, Any]):
@@ -80,8 +82,17 @@ class Contents(Mapping[str, Any]):
         """Return the values of these names, or raise a ``KeyError`` that lists the names."""
         for name in names:
             if name not in self._sources:
-                raise KeyError(f"{self.name} has no {shown(name)}. It has {shown(list(self))}.")
+                raise KeyError(self._without(name))
         return self._following(lambda: {name: self._value_of(name) for name in names})
+
+    def _without(self, name: object) -> str:
+        """Return the message for a name that the record lacks."""
+        if parts := [each for each in self if each.startswith((f"{name}[", f"{name}."))]:
+            return (
+                f"{self.name} holds only those parts of {shown(name)} that the stage has changed. "
+                f"Load them by their own names: {shown(parts)}."
+            )
+        return f"{self.name} has no {shown(name)}. It has {shown(list(self))}."
 
     def read_all(self) -> dict[str, Any]:
         """Return every value, except those that refer to something outside the record."""
@@ -130,8 +141,8 @@ class Contents(Mapping[str, Any]):
         record = chosen[-1].readable()
         arguments = ", ".join(f"{name}={each}" for name, each in record.arguments.items())
         self.title = one_line(f"{self.name} ({arguments})", 400) if arguments else self.name
-        self._moved = files.moves(record.inputs_of(0), files.place_of_records(self._folder))
-        self._changes: dict[Entries, Mapping[Any, Any]] = {}
+        self._mover = Mover(record.inputs_of(0), files.place_of_records(self._folder), self._folder)
+        self._changes: dict[tuple[Entries, str], Mapping[Any, Any]] = {}
         sources: dict[str, _Source] = {}
         for each in chosen:
             entries = Entries(each.path, each.readable())
@@ -168,7 +179,7 @@ class Contents(Mapping[str, Any]):
             source = self._sources[name]
             self._loading.add(name)
             try:
-                self._values[name] = files.move_texts(self._load(name, source), self._moved)
+                self._values[name] = self._mover.move(self._load(name, source))
             except (PglifeError, OSError, MemoryError):
                 raise
             except Lacking as error:
@@ -190,9 +201,7 @@ class Contents(Mapping[str, Any]):
         simplify = plain.Simplifier(self._resolve)
         rows = entries.record.items[source.item]
         if source.item == state.CHANGES:
-            if entries not in self._changes:
-                self._changes[entries] = items.unpickle(entries, rows[0][1], bool)
-            return simplify(_value_in(source.key, self._changes[entries][source.key]))
+            return simplify(self._changed_value(source))
         if source.item in (finished.RESULT, finished.SHARED):
             return simplify(items.unpickle(entries, rows[0][1], bool))
 
@@ -211,9 +220,31 @@ class Contents(Mapping[str, Any]):
             logger.warning(message, self.name, shown(name), unpack_ranks(rows[0][0])[0])
         return simplify(_state_in(held))
 
+    def _changed_value(self, source: _Source) -> Any:
+        """Return a variable's value, a container, an instance's attributes, or a part of those."""
+        key: Any = source.key
+        change = self._item(source.entries, state.CHANGES)[key]
+        if isinstance(key, tuple):
+            return change
+        if key.endswith(" ="):
+            return change[0]["value"]
+        if source.part is not None:
+            return containers.written_in(change)[source.part]
+        return containers.joined(change, self._item(source.entries, state.UNCHANGED).get(key))
+
+    def _item(self, entries: Entries, item: str) -> Mapping[Any, Any]:
+        """Return an item that has the values of several names, which is read only once."""
+        if (entries, item) not in self._changes:
+            rows = entries.record.items.get(item)
+            self._changes[entries, item] = items.unpickle(entries, rows[0][1], bool) if rows else {}
+        return self._changes[entries, item]
+
     def _resolve(self, path: str) -> Any:
         """Return the value of one of the run's objects, or of a layer or a weight in a model."""
         title = state.title_of(path)
+        source = self._sources.get(title)
+        if source and source.key == path and source.part is None and title not in self._loading:
+            return self._value_of(title)
         whole = {name for name, each in self._sources.items() if each.item != state.CHANGES}
         for name in sorted(whole - self._loading, key=len, reverse=True):
             if title == name:
@@ -269,36 +300,40 @@ def _is_weightless(entries: Entries, item: str) -> bool:
 
 
 def _variables_in(entries: Entries) -> dict[str, _Source]:
-    """Return the variables, containers and instances in the item ``changes``, by their names."""
+    """Return the variables, containers and instances in the item ``changes``, by their names.
+
+    Of one that the record holds only in part, each part has a name, and the whole has none.
+    """
     if state.CHANGES not in entries.record.items:
         return {}
     try:
         changes = _outline_of(entries, state.CHANGES)
+        has_others = state.UNCHANGED in entries.record.items
+        others = _outline_of(entries, state.UNCHANGED) if has_others else {}
     except PglifeError:
         raise
     except Exception as error:  # The models are of use without these.
         message = "pglife: the variables in %s cannot be loaded: %s."
         logger.warning(message, shown_path(entries.path), shown(error))
         return {}
+    inputs = entries.record.inputs_of(0)
     found = {}
     for key, change in changes.items():
+        source = _Source(entries, state.CHANGES, key)
         if isinstance(key, tuple):
-            name = key[1] if key[0].startswith("outer") else ""
+            if key[0].startswith("outer"):
+                found[key[1]] = source
+        elif key.endswith(" ="):
+            if change[0]:  # Otherwise the variable was deleted.
+                found[state.title_of(key)] = source
+        elif key.startswith(_ITERABLE):
+            continue
+        elif containers.is_whole(key, change, others.get(key), inputs):
+            found[state.title_of(key)] = source
         else:
-            is_deleted = key.endswith(" =") and not change[0]
-            name = "" if is_deleted or key.startswith(_ITERABLE) else state.title_of(key)
-        if name:
-            found[name] = _Source(entries, state.CHANGES, key)
+            for suffix, part in containers.parts_of(key, change, others.get(key)).items():
+                found[state.title_of(key) + suffix] = attrs.evolve(source, part=part)
     return found
-
-
-def _value_in(key: Any, change: Any) -> Any:
-    """Return a variable's value, or the entries that were written to a container or an instance."""
-    if isinstance(key, tuple):
-        return change
-    if key.endswith(" ="):
-        return change[0]["value"]
-    return change[1] if isinstance(change[0], bool) else change[0]
 
 
 def _state_in(held: Mapping[str, Any]) -> Any:

@@ -330,7 +330,6 @@ class Holdings:
         if not changes:
             changes = reader.load(state.CHANGES, self._pinned | self._objects.known()) or {}
         self._changes = None if weights else changes
-        files.move_texts(changes, self._moved)
         state.apply_changes(changes, self._objects, adds=False)
         kept_variables.write(self.sites, inner, changes)
 

@@ -5,7 +5,7 @@ A node refers to its object weakly where Python allows, so that ``del`` still fr
 
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -119,6 +119,13 @@ class Entries(Shallow):
 
     def held(self) -> list[object]:
         return list(self._read().values())
+
+    def with_ignored(self) -> dict[Any, Any]:
+        """Return the present entries, with those that ``ignore`` names."""
+        return self._entries()
+
+    def ignores_any(self, keys: Iterable[object]) -> bool:
+        return self._is_ignored is not None and any(map(self._is_ignored, keys))
 
     def _read(self) -> dict[Any, Any]:
         found = {} if self.value is None else self._entries()

@@ -77,6 +77,18 @@ TRAINING = """
             pass
         return nn.Sequential(frozen, head)
 
+    @pglife.stage("parts", resume="run")
+    def parts():
+        head = nn.Linear(1, 1)
+        history, stats = [0.5], {"best": 9, "sizes": [1, torch.ones(1)], "head": head}
+        options = argparse.Namespace(step=0, rate=0.1)
+        private, large = {"step": 0, "api_key": "hunter2"}, [torch.zeros(2**19)]
+        for step in pglife.current().lockstep(range(2), keep={"head": head}):
+            history.append(step)
+            large.append(step)
+            stats["best"] = private["step"] = options.step = step
+
+    parts()
     torch.manual_seed(0)  # A model that no later run could make again would be saved.
     probe(nn.Linear(1, 1))
     RESULT["given"] = pglife.stage("given", resume="run")(train)("ddp", Net())[0]
@@ -219,6 +231,18 @@ def test_a_value_that_needs_an_object_of_the_run_is_named_and_never_given_in_par
     assert main(["records", "export", str(trained[0]), "probe", "-o", f"{tmp_path}/a.pt"]) == 0
     assert "It lacks ['result']" in capsys.readouterr().out
     assert torch.load(tmp_path / "a.pt")["head"]["weight"].dtype == torch.bfloat16
+
+
+def test_a_container_comes_whole_or_its_parts_have_names_of_their_own(trained):
+    record = pglife.load(trained[0], "parts")
+    assert (record["history"], record["options"]) == ([0.5, 0, 1], {"step": 1, "rate": 0.1})
+    assert plain(record["stats"]) == {"best": 1, "sizes": [1, [1]], "head": plain(record["head"])}
+    assert (record["private['step']"], record["large[1:]"]) == (1, [0, 1])
+    for name in "private", "large":
+        with pytest.raises(KeyError, match=f"only those parts of .*{name}.* that the stage has"):
+            record[name]
+    files = [each for each in trained[0].glob("parts-*/**/*") if each.is_file()]
+    assert not any(b"hunter2" in each.read_bytes() for each in files)
 
 
 def test_export_names_a_place_that_it_cannot_write_to(trained, tmp_path, capsys):

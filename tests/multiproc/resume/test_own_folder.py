@@ -4,7 +4,9 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
+import fsspec
 import pytest
 
 import pglife
@@ -74,6 +76,56 @@ def test_unfinished_files_are_never_mixed_in_silence(oracle, rate, data, reason)
     assert (found.results, found.work) == ([[expected[0], True]], expected[1]), found
     # The first inputs get neither of those folders.
     assert oracle.run(TRAINER % 1 + CALL, files=DATA).results == [[21, True]]
+
+
+# Only the first member asks for the folder, and it saves what both have computed.
+FIRST_SAVES = """
+    import torch.distributed as dist
+
+    @pglife.stage("train", resume="run")
+    def train(scale):
+        stage = pglife.current()
+        drawn = torch.rand(1).item()
+        data = float(open("DATA".lower() + str(stage.rank)).read())
+        file = None if stage.rank else pathlib.Path(%s, "checkpoint.pt")
+        state = [torch.load(file) if file and file.exists() else (0, 0, set())]
+        dist.broadcast_object_list(state)
+        first, total, draws = state[0]
+        for step in stage.lockstep(range(first, 4)):
+            dist.all_gather_object(parts := [None, None], (scale * data, drawn))
+            total, draws = total + parts[1][0], draws | {parts[1][1]}
+            if file:
+                torch.save((step + 1, total, draws), file)
+                pathlib.Path("total.json").write_text(str(total))
+            work()
+        return total, len(draws)
+
+    RESULT = train(%d if dist.get_rank() else 1)
+"""
+EACH = {"data0": "1", "data1": "1"}
+
+
+def test_a_member_that_never_asks_for_the_folder_is_compared_too(oracle):
+    source = FIRST_SAVES % ("stage.folder", 1)
+    killed(oracle, source, size=2, files=EACH, stop_after=2)
+    error = oracle.run(FIRST_SAVES % ("stage.folder", 2), 2, files=EACH).error
+    assert "on rank 1, scale was 1, and is now 2" in error
+    error = oracle.run(source, 2, files={**EACH, "data1": "2"}).error
+    assert "on rank 1, the file 'data1' has changed" in error
+    # The second member only names total.json, so it cannot tell that this is an output.
+    assert oracle.run(source, 2, files=EACH, stop_after=1).error == "Stopped"
+    found = oracle.run(source, 2, files=EACH)
+    assert (found.results, found.work) == ([[4, 1]] * 2, 1), found
+
+
+def test_so_is_one_whose_code_does_not_show_that_another_asks(oracle):
+    unseen = "getattr(stage, 'folder')"
+    assert oracle.run(FIRST_SAVES % (unseen, 1), 2, files=EACH, stop_after=2).error == "Stopped"
+    assert "on rank 1, scale was 1" in oracle.run(FIRST_SAVES % (unseen, 2), 2, files=EACH).error
+    for each in oracle.folder.glob("run/*/started/inputs-1-*"):  # A kill leaves no time for it.
+        each.unlink()
+    error = oracle.run(FIRST_SAVES % (unseen, 1), 2, files=EACH).error
+    assert "on rank 1, its inputs are not known" in error
 
 
 def test_a_folder_that_is_still_empty_holds_no_run_up(oracle):
@@ -222,6 +274,41 @@ def test_the_files_go_with_a_folder_that_is_copied_or_moved(oracle):
     assert pglife.load(oracle.folder / "moved", "train")["result"].startswith(
         str(oracle.folder / "moved")
     )
+
+
+def test_each_kind_of_value_leads_to_a_copy_between_urls_and_paths(jobs):
+    def program():
+        store = fsspec.filesystem("memory")
+
+        def train():
+            stage = pglife.current()
+            best = None
+            for step in stage.lockstep(range(2), keep=True):
+                best = best or (f"{stage.folder}/step{step}.pt", 0.5)
+            return best, SimpleNamespace(paths={best[0]: [stage.folder]}), "memory://a/other"
+
+        def run(folder):
+            with anew():
+                found = pglife.stage("train", resume=folder)(train)()
+            assert pglife.load(folder, "train")["result"] == found
+            return repr(found)
+
+        first = run("memory://a/run")
+        store.copy("/a/run", "/b/copy", recursive=True)
+        store.get("/a/run", "here", recursive=True)
+        shutil.copytree("here", "there")
+        (finished,) = Path("there").glob("train-*/finished-*")
+        shutil.rmtree(finished)  # That run takes `best` from the record of the loop.
+        for copy in "memory://b/copy", os.path.abspath("here"), os.path.abspath("there"):
+            assert run(copy) == first.replace("memory://a/run", copy)
+        store.put("there", "/c/up", recursive=True)
+        shutil.copytree("there", "moved")
+        for copy in "memory://c/up", os.path.abspath("moved"):
+            assert run(copy) == first.replace("memory://a/run", copy)
+
+    job = jobs.start(program, 1, tidy=False)
+    assert job.results == [None]
+    assert job.output.count("is skipped") == 4
 
 
 def test_a_longer_training_leaves_the_files_of_the_shorter_one(oracle):
