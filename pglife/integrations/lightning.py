@@ -5,27 +5,28 @@ validation, and after an epoch. No hook of a callback runs there. One that saved
 the module's own hooks and a scheduler's step. So the callback wraps those methods of the loops.
 """
 
-import contextlib
 import importlib
 import importlib.util
 import logging
 import signal
-import warnings
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
+import torch
 
 from pglife._errors import Stopped
 from pglife.integrations import _lightning_files as files
 from pglife.integrations import _lightning_position as positions
-from pglife.integrations._lightning_position import Position
+from pglife.integrations._lightning_position import Positions
 from pglife.integrations._pacer import Pacer
+from pglife.integrations._passes import State, gathered
+from pglife.integrations._replacing import Replacements
 
 __all__ = ["StopTogether"]
 
 logger = logging.getLogger("pglife")
-_KEY = "pglife_positions"  # the entry of a checkpoint that has each rank's `Position`
+_KEY = "pglife_places"  # the entry of a checkpoint that has each rank's position
+# A stop waits for at most this many batches for the step that uses the module's own gradients.
+_MOST_BATCHES_PUT_OFF = 256
 
 
 def _callback_classes() -> tuple[type, ...]:
@@ -59,28 +60,37 @@ class StopTogether(_Callback):
     """
 
     _fit: "_Fit | None" = None  # This is set while the trainer fits.
-    _loaded: list[Position] | None = None  # those of the checkpoint that the fit resumes from
-    _at_stop: tuple[int, list[Position]] | None = None  # the step of a stop, and its positions
+    _at_stop: tuple[int, list[State]] | None = None  # the step of a stop, and its positions
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
-            self._loaded = None
             self._at_stop = None
             self._fit = _Fit(trainer)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._fit:
-            self._loaded = checkpoint.get(_KEY)
+        loaded = checkpoint.get(_KEY) or []
+        if self._fit and len(loaded) == trainer.world_size:
+            self._fit.positions.load(loaded[trainer.global_rank], checkpoint)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        loaded, self._loaded = self._loaded or [], None
         if self._fit:
-            fits = len(loaded) == trainer.world_size
-            self._fit.start(loaded[trainer.global_rank] if fits else None)
+            self._fit.start()
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit and not pl_module.automatic_optimization:
+            self._fit.has_gradients = True
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if self._fit:
-            self._fit.start_epoch()
+            self._fit.positions.after = positions.BATCH
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit and not trainer.sanity_checking:
+            self._fit.positions.after = positions.VALIDATION
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.positions.after = positions.EPOCH
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if "optimizer_states" not in checkpoint:  # Nobody can resume from weights alone.
@@ -114,32 +124,16 @@ class _Fit:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._pacer = Pacer(trainer.world_size)
-        self._wrapped = contextlib.ExitStack()
-        self._random_at_epoch_start: dict[str, Any] = {}
-        self._within_epoch: Position | None = None  # the position that has yet to be restored
-        self._gathered: list[Position] = []
-        self.saved_at_stop: list[Position] = []
+        self._wrapped = Replacements()
+        self.positions = Positions(trainer, self._wrapped, self._stop_without_saving)
+        self._gathered: list[State] = []
+        self.saved_at_stop: list[State] = []
         self.is_training = False
+        self.has_gradients = False  # In manual optimization, no step has followed a backward.
+        self._put_off = 0
         files.write_whole_files(trainer)
         if self._pacer.stops_on(signal.SIGTERM):
             self._leave_sigterm_to_pglife()
-
-    def _replace(self, owner: Any, name: str, method: Callable[..., None]) -> None:
-        """Give one object another method, until the fit ends."""
-        if name in vars(owner):
-            self._wrapped.callback(setattr, owner, name, getattr(owner, name))
-        else:
-            self._wrapped.callback(delattr, owner, name)
-        setattr(owner, name, method)
-
-    def _call_after(self, owner: Any, name: str, function: Callable[[], None]) -> None:
-        original = getattr(owner, name)
-
-        def method(*args: Any, **kwargs: Any) -> None:
-            original(*args, **kwargs)
-            function()
-
-        self._replace(owner, name, method)
 
     def _leave_sigterm_to_pglife(self) -> None:
         """Keep Lightning from installing its handler of SIGTERM.
@@ -154,52 +148,31 @@ class _Fit:
             if number != signal.SIGTERM:
                 register(number, handler)
 
-        self._replace(connector, "_register_signal", register_others)
+        self._wrapped.replace(connector, "_register_signal", register_others)
 
-    def start(self, position: Position | None) -> None:
-        """Begin to train, from the position of a checkpoint if there is one."""
+    def start(self) -> None:
         fit_loop = self._trainer.fit_loop
+        is_manual = not self._trainer.lightning_module.automatic_optimization
         if not self.is_training:
-            self._call_after(fit_loop.epoch_loop, "on_run_start", self._before_first_batch)
-            self._call_after(fit_loop.epoch_loop, "on_advance_end", self._after_batch)
-            self._call_after(fit_loop, "on_advance_end", self._after_epoch)
+            self._wrapped.call_after(fit_loop.epoch_loop, "on_advance_end", self._after_batch)
+            self._wrapped.call_after(fit_loop, "on_advance_end", self._after_epoch)
+            for each in self._trainer.optimizers:
+                if isinstance(each, torch.optim.Optimizer) and is_manual:
+                    self._wrapped.at_close(each.register_step_post_hook(self._note_step).remove)
         self.is_training = True
         files.warn_of_unused_checkpoint(self._trainer)
-        if position:
-            self._random_at_epoch_start = position["random_at_epoch_start"]
-            if positions.restore_as_training_starts(self._trainer, position):
-                self._within_epoch = position
-        if self._within_epoch and positions.needs_replay(self._trainer):
-            self._hide_warning_of_loader()
         self._stop_without_saving()
 
-    def _hide_warning_of_loader(self) -> None:
-        """Keep Lightning from saying that the loader cannot go on, since a replay sees to that."""
-        epoch_loop = self._trainer.fit_loop.epoch_loop
-        reset = epoch_loop.reset
+    def _note_step(self, *_: object) -> None:
+        self.has_gradients = False
 
-        def reset_quietly() -> None:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*your dataloader is not resumable")
-                reset()
-
-        self._replace(epoch_loop, "reset", reset_quietly)
-
-    def start_epoch(self) -> None:
-        self._random_at_epoch_start = positions.random_state(self._trainer)
-
-    def gather_positions(self) -> list[Position]:
+    def gather_positions(self) -> list[State]:
         """Return every rank's position. Lightning has all ranks make each checkpoint together."""
-        own = positions.capture(self._trainer, self._random_at_epoch_start)
-        self._gathered = [own] * self._trainer.world_size
-        if self._trainer.world_size > 1:
-            dist.all_gather_object(self._gathered, own)
+        own = self.positions.capture()
+        if own is None:
+            return []
+        self._gathered = positions.agreed(gathered(own))
         return self._gathered
-
-    def _before_first_batch(self) -> None:
-        position, self._within_epoch = self._within_epoch, None
-        if position:
-            positions.restore_within_epoch(self._trainer, position, self._stop_without_saving)
 
     def _stop_without_saving(self) -> None:
         """Stop while nothing has been trained. Only a save requeues, so that waits for a step."""
@@ -208,11 +181,14 @@ class _Fit:
 
     def _after_batch(self) -> None:
         loop = self._trainer.fit_loop.epoch_loop
-        # A checkpoint holds no gradients, and after an epoch's last batch its end has to follow.
-        if not (loop._should_accumulate() or loop._is_training_done) and self._pacer.meet():
+        self.positions.after = ""
+        # A checkpoint holds no gradients, and an epoch's end follows its last batch.
+        is_early = loop._should_accumulate() or loop._is_training_done
+        if not is_early and self._pacer.meet():
             self._save_and_stop()
 
     def _after_epoch(self) -> None:
+        self.positions.after = ""
         if self._pacer.meet():
             self._save_and_stop()
 
@@ -220,6 +196,9 @@ class _Fit:
         trainer = self._trainer
         if trainer.should_stop and trainer.fit_loop._can_stop_early:
             return  # The fit ends now, and a run from a checkpoint would not know that.
+        if self._put_off < _MOST_BATCHES_PUT_OFF and any(gathered(self.has_gradients)):
+            self._put_off += 1
+            return
         path = files.path_at_a_stop(trainer)
         trainer.save_checkpoint(path, weights_only=False)
         if trainer.is_global_zero:

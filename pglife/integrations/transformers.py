@@ -5,6 +5,7 @@ begins. It never sets ``should_training_stop``. The trainer would then evaluate 
 ended, load its best model, and with ``save_total_limit=1`` delete the checkpoint to go on from.
 """
 
+import traceback
 from typing import Any
 
 import torch
@@ -13,9 +14,12 @@ from pglife._core import steps
 from pglife._errors import UsageError
 from pglife.integrations import _trainer_checkpoints as checkpoints
 from pglife.integrations._pacer import Pacer, open_stage
+from pglife.integrations._passes import refusal
+from pglife.integrations._replacing import Replacements
+from pglife.integrations._trainer_position import Positions
 
 try:
-    from transformers import TrainerCallback
+    from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 except ModuleNotFoundError as error:
     if error.name != "transformers":
         raise
@@ -45,13 +49,14 @@ class StopTogether(TrainerCallback):
         _check(args)
         runtime, scope = open_stage(args.world_size)
         if args.process_index == 0:
-            checkpoints.set_aside_unfinished(args.output_dir, keeps_one=args.save_total_limit == 1)
+            checkpoints.set_aside_unfinished(args.output_dir)
         steps.barrier(runtime.job, scope, "StopTogether", scope.plan.timeout)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         _check(args)
         if self._run:  # An exception has ended it, as with `auto_find_batch_size`.
             self._run.abandon()
+            self._run = None
         self._run = _Run(args, state, others["model"])
         self._run.begin()
 
@@ -102,23 +107,73 @@ def _check(args: Any) -> None:
         )
 
 
+def _calling_trainer() -> tuple[Any, str | None]:
+    """Return the trainer and the checkpoint that it resumes from. No callback is told of either."""
+    for frame, _ in traceback.walk_stack(None):
+        if {"self", "resume_from_checkpoint"} <= set(frame.f_code.co_varnames):
+            variables = frame.f_locals
+            if isinstance(variables["self"], Trainer):
+                return variables["self"], variables["resume_from_checkpoint"]
+    raise UsageError("StopTogether was called by no Trainer.train(). Give it to a Trainer.")
+
+
+def _restore_callbacks(callbacks: list[Any], saved: dict[str, Any]) -> None:
+    """Give each callback the attributes that it has exported, such as its count of patience.
+
+    The trainer's own option for this is off by default, and replaces the user's objects.
+    """
+    for name, found in saved.items():
+        alike = [each for each in callbacks if type(each).__name__ == name]
+        # For several callbacks of one class, each save appends their states to a list.
+        states = found[-len(alike) :] if isinstance(found, list) else [found]
+        for callback, state in zip(alike, states, strict=False):
+            for attribute, value in state.get("attributes", {}).items():
+                setattr(callback, attribute, value)
+
+
+def _has_stopped_early(callback: Any) -> bool:
+    if not isinstance(callback, EarlyStoppingCallback):
+        return False
+    return bool(0 < callback.early_stopping_patience <= callback.early_stopping_patience_counter)
+
+
 class _Run:
     """One call of ``Trainer.train``, which decides at which step a stop is saved."""
 
     def __init__(self, args: Any, state: Any, model: torch.nn.Module) -> None:
         self._args = args
         self._state = state
+        trainer, checkpoint = _calling_trainer()
+        is_complete = 0 < state.max_steps <= state.global_step
+        is_partial = checkpoint and args.save_only_model and checkpoints.has_only_model(checkpoint)
+        if is_partial and not is_complete:
+            raise refusal(
+                checkpoint,
+                "with save_only_model, it holds no state of the optimizer",
+                "Move it away, to go on from an earlier one or from the start. ",
+            )
         self._pacer = Pacer(args.world_size)
+        self._replacements = Replacements()
+        self._positions = Positions(trainer, checkpoint, self._stop_without_saving)
+        self._saves_at_epoch_end = False
         self._saves_only_model = args.save_only_model
         self._saved_step = -1
         self._has_put_off = False  # The stop has passed over a step that was evaluated.
         self._can_stop_here = False  # A run from this step's checkpoint would miss nothing.
-        is_complete = 0 < state.max_steps <= state.global_step
-        self.extra_step = _ExtraStep(state, model) if is_complete else None
+        callbacks = trainer.callback_handler.callbacks
+        is_over = is_complete
+        if checkpoint:
+            _restore_callbacks(callbacks, state.stateful_callbacks or {})
+            is_over = is_complete or any(map(_has_stopped_early, callbacks))
+        self.extra_step = _ExtraStep(state, model) if is_over else None
 
     def begin(self) -> None:
-        self._save_only_model(self._saves_only_model)
+        self._positions.install(self._replacements)
+        self._stop_without_saving()
+
+    def _stop_without_saving(self) -> None:
         if self._pacer.meet():  # Nothing has been trained yet, so there is nothing to save.
+            self._put_back()
             self._pacer.stop()
 
     def end_step(self, control: Any) -> None:
@@ -126,15 +181,21 @@ class _Run:
             self.extra_step.undo(control)
             return
         self._can_stop_here = False
+        # What the trainer does at an epoch's end must be in the checkpoint, or it is never done.
+        ends_epoch = float(self._state.epoch).is_integer() or self._positions.is_epoch_over
+        if ends_epoch and control.should_save and self._args.save_strategy != "best":
+            control.should_save = False
+            self._saves_at_epoch_end = True
         if not self._pacer.meet():
             return
-        self._save_only_model(False)
-        # What the trainer does at an epoch's end must be in the checkpoint, or it is never done.
-        ends_epoch = float(self._state.epoch).is_integer() or control.should_training_stop
-        if not ends_epoch:
+        self._args.save_only_model = False
+        if not (ends_epoch or control.should_training_stop):
             self._ask_for_checkpoint(control)
 
     def end_epoch(self, control: Any) -> None:
+        if self._saves_at_epoch_end:
+            self._saves_at_epoch_end = False
+            control.should_save = True
         if self.extra_step:
             control.should_save = False
         elif not self._pacer.signal:
@@ -165,32 +226,28 @@ class _Run:
         With ``save_strategy="best"``, an evaluation overrules the request for one.
         """
         if self._can_stop_here and self._saved_step == self._state.global_step:
-            self._save_only_model(self._saves_only_model)
+            self._put_back()
             self._pacer.stop()
 
-    def _save_only_model(self, only: bool) -> None:
-        """Say whether checkpoints leave out the optimizer and the ranks' random states."""
-        args = self._args
-        args.save_only_model = only
-        is_shared = args.world_size > 1 and not args.save_on_each_node
-        checkpoints.note_random_states(
-            self._state, args.world_size if is_shared and not only else 0
-        )
+    def _put_back(self) -> None:
+        """Leave the trainer as the user has made it."""
+        self._args.save_only_model = self._saves_only_model
+        self._replacements.close()
 
     def end(self) -> None:
-        self._save_only_model(self._saves_only_model)
+        self._put_back()
         self._pacer.end()
 
     def abandon(self) -> None:
-        self._save_only_model(self._saves_only_model)
+        self._put_back()
         self._pacer.abandon()
 
 
 class _ExtraStep:
     """Takes back the step that the trainer makes when it resumes from its very last checkpoint.
 
-    Unless ``max_steps`` ends with an epoch, the trainer looks at it only after a step, and no
-    callback can keep that step from beginning.
+    Unless ``max_steps`` ends with an epoch, the trainer looks at it only after a step. It also
+    forgets an early stop. No callback can keep that step from beginning.
     """
 
     def __init__(self, state: Any, model: torch.nn.Module) -> None:
@@ -213,3 +270,4 @@ class _ExtraStep:
         self._state.epoch = self._epoch
         control.should_save = False
         control.should_evaluate = False
+        control.should_training_stop = True

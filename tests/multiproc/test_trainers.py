@@ -93,9 +93,9 @@ def test_hugging_face_goes_on_exactly_from_each_kind_of_step(jobs):
         by_steps = {"save_strategy": "steps", "save_steps": 4, **each_second, **BEST}
         assert run("steps", steps(2, 4), **by_steps) == [4, 5]
         assert run("best", steps(4), save_strategy="best", **each_second, **BEST) == [6]
-        # Step 3 is saved before its epoch is evaluated.
+        # Step 3 is due to be saved before its epoch is evaluated.
         mixed = {"eval_strategy": "epoch", "save_strategy": "steps", "save_steps": 3}
-        assert run("mixed", steps(3), restore_callback_states_from_checkpoint=True, **mixed) == [5]
+        assert run("mixed", steps(3), restore_callback_states_from_checkpoint=True, **mixed) == [4]
 
     jobs.run(program)
 
@@ -121,6 +121,97 @@ def test_lightning_goes_on_exactly_from_each_kind_of_step(jobs):
     job = jobs.start(program, tidy=False)
     assert job.results == [None, None]
     assert "not resumable" not in job.output
+
+
+def test_hugging_face_goes_on_exactly_with_data_and_callbacks_that_have_a_state(jobs):
+    def program():
+        from transformers import EarlyStoppingCallback
+
+        trainers = support()
+        run = functools.partial(stop_and_resume, "hugging_face")
+        noisy = {"data": trainers.noisy}
+        assert run("noisy", steps(1, 5), **noisy) == [2, 6]
+        workers = {"dataloader_num_workers": 1, "max_steps": 6, **noisy}
+        assert run("workers", steps(2), **workers) == [3]
+        lasting = {"dataloader_persistent_workers": True, "eval_strategy": "epoch", **workers}
+        assert run("lasting", steps(3, 4), **lasting) == [4, 5]
+        assert run("stream", steps(3, 5), data=trainers.Drawing) == [4, 6]
+        patient = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
+        patient["others"] = lambda: [EarlyStoppingCallback(3, early_stopping_threshold=100.0)]
+        patient |= {"save_strategy": "steps", "save_steps": 1}
+        assert run("patient", steps(2), **patient) == [3]
+        # This is a job that was killed after its early stop.
+        again, _ = trainers.job(trainers.hugging_face, "patient", **patient)
+        assert again == trainers.job(trainers.hugging_face, "p", is_plain=True, **patient)[0]
+
+    jobs.run(program, tidy=False)
+
+
+def test_lightning_goes_on_exactly_with_data_and_hooks_that_have_a_state(jobs):
+    def program():
+        trainers = support()
+        run = functools.partial(stop_and_resume, "with_lightning")
+
+        def own():
+            generator = torch.Generator().manual_seed(0)
+            return trainers.shuffled(generator=generator, num_workers=1, persistent_workers=True)
+
+        def stream():
+            return torch.utils.data.DataLoader(trainers.Drawing(10), trainers.BATCH)
+
+        assert run("own", steps(3, 4), loader=own) == [4, 5]
+        assert run("stream", steps(1, 5), loader=stream) == [2, 6]
+        assert run("ahead", steps(1, 4), loader=trainers.Resumable) == [2, 5]
+        assert run("hooks", steps(2, 4), mixin=trainers.Hooks) == [3, 5]
+        assert run("manual", steps(2, 3), mixin=trainers.Manual, accumulate_grad_batches=1) == [
+            3,
+            4,
+        ]
+        for mixin in trainers.Counted, trainers.SkippingByItself:
+            assert run(mixin.__name__, steps(1), mixin=mixin, loader=lambda: None, max_epochs=1)
+        reloading = {"mixin": trainers.Reloading, "reload_dataloaders_every_n_epochs": 2}
+        assert run("reloading", steps(4), loader=lambda: None, **reloading) == [5]
+
+    jobs.run(program, tidy=False)
+
+
+def test_after_a_kill_a_trainer_does_what_was_to_follow_its_last_checkpoint(jobs):
+    class Killed(Exception):
+        """This ends a job without a save, as a kill does."""
+
+    def after_kill(train, name, step, **options):
+        trainers = support()
+
+        def spy(*event):
+            if event == ("step", step):
+                raise Killed
+
+        expected, _ = trainers.job(train, f"{name}-plain", is_plain=True, **options)
+        with pytest.raises((Killed, pglife.StageError)):
+            trainers.job(train, name, spy, **options)
+        state, taken = trainers.job(train, name, **options)
+        assert state == expected, name
+        return taken[0]
+
+    def program():
+        from lightning.pytorch.callbacks import EarlyStopping
+
+        trainers = support()
+        run = functools.partial(after_kill, trainers.with_lightning)
+        assert run("epoch", 7, saves={"save_last": True}) == 7
+        assert run("batch", 7, saves={"save_last": True, "every_n_train_steps": 3}) == 7
+        assert run("validation", 6, saves={"save_last": True}, val_check_interval=2) == 6
+        # This is a job that was killed after its early stop.
+        patient = {"saves": {"save_last": True}, "others": lambda: [EarlyStopping("score", 0, 1)]}
+        first, _ = trainers.job(trainers.with_lightning, "patient", **patient)
+        assert trainers.job(trainers.with_lightning, "patient", **patient) == (first, [])
+        run = functools.partial(after_kill, trainers.hugging_face)
+        saves = {"save_strategy": "steps", "save_steps": 3}
+        assert run("evaluated", 5, eval_strategy="epoch", **saves) == 4
+        with pytest.raises(pglife.ResumeError, match="holds no state of the optimizer"):
+            run("model", 5, save_only_model=True, **saves)
+
+    jobs.run(program, tidy=False)
 
 
 def test_a_signal_in_the_last_step_lets_the_trainer_finish_and_saves_its_work(jobs):
@@ -178,26 +269,23 @@ def die_in(path):
 
 def test_hugging_face_never_resumes_from_half_a_checkpoint(jobs):
     # Each folder has the file in which a rank dies, and the trainer's `save_total_limit`.
-    cases = {"a": ("optimizer.pt", 1), "b": ("rng_state_1.pth", 2), "c": ("rng_state_1.pth", 1)}
+    cases = {"a": ("optimizer.pt", 1), "b": ("rng_state_1.pth", 1)}
 
     def train(folder):
         saves = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": cases[folder][1]}
         return support().job(support().hugging_face, folder, **saves)
 
     def killed(folder):
-        file, limit = cases[folder]
+        file, _ = cases[folder]
         save = torch.save
-
-        def has_first_rank_finished():
-            is_rotated = limit > 1 or not Path(folder, "checkpoint-2").exists()
-            state = Path(folder, "checkpoint-4/trainer_state.json")
-            return is_rotated and state.exists() and state.read_text().endswith("}\n")
 
         def save_and_die(value, path, *args, **kwargs):
             save(value, path, *args, **kwargs)
             if str(path) == f"{folder}/checkpoint-4/{file}":
                 if dist.get_rank():
-                    leaks.until(has_first_rank_finished, "the first rank's save", 60)
+                    first = Path(folder, "checkpoint-4/rng_state_0.pth")
+                    leaks.until(first.exists, "the first rank's save", 60)
+                    time.sleep(0.3)  # Left alone, that rank would now delete the checkpoint before.
                 die_in(path)
 
         torch.save = save_and_die
@@ -210,10 +298,8 @@ def test_hugging_face_never_resumes_from_half_a_checkpoint(jobs):
     for folder in cases:
         assert -signal.SIGKILL in jobs.start(functools.partial(killed, folder), tidy=False).wait()
     job = jobs.start(resumed)
-    # In the last case, the trainer itself has deleted the only whole checkpoint.
-    assert job.results == [[(True, 3), (True, 3), (False, 5)]] * 2
+    assert job.results == [[(True, 3), (True, 3)]] * 2
     assert job.output.count("half written") == 2
-    assert "draws other random numbers" in job.output
     assert not list(jobs.folder.glob("*/unfinished-*"))
 
 

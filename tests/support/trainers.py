@@ -4,11 +4,13 @@ Only ranks import this, since it imports both libraries.
 """
 
 import os
+import random
 import signal
 
 import lightning
 import torch
 import torch.distributed as dist
+import torchmetrics
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
@@ -64,7 +66,9 @@ class Regression(nn.Module):
         return {"loss": nn.functional.mse_loss(self.net(inputs), labels)}
 
 
-def hugging_face(folder, spy=nothing, *, is_plain=False, ends_at=None, **options):
+def hugging_face(
+    folder, spy=nothing, *, is_plain=False, ends_at=None, data=rows, others=list, **options
+):
     """Train from the folder's last checkpoint. Return the state, and the steps that this took."""
     steps = []
 
@@ -98,7 +102,11 @@ def hugging_face(folder, spy=nothing, *, is_plain=False, ends_at=None, **options
     callbacks = [Spy()] if is_plain else [for_transformers.StopTogether(), Spy()]
     net = Regression()
     trainer = transformers.Trainer(
-        net, arguments, train_dataset=rows(), eval_dataset=rows()[:4], callbacks=callbacks
+        net,
+        arguments,
+        train_dataset=data(),
+        eval_dataset=rows()[:4],
+        callbacks=callbacks + others(),
     )
     trainer.remove_callback(transformers.PrinterCallback)
     spy("before")
@@ -115,8 +123,12 @@ class Noisy(list):
         return {**row, "inputs": row["inputs"] + torch.randn(4) / 10}
 
 
+def noisy():
+    return Noisy(rows())
+
+
 def shuffled(**options):
-    return DataLoader(Noisy(rows()), BATCH, shuffle=True, **options)
+    return DataLoader(noisy(), BATCH, shuffle=True, **options)
 
 
 def stateful():
@@ -131,6 +143,135 @@ class Stream(IterableDataset):
         return (own[index] for index in torch.randperm(len(own)))
 
 
+class Drawing(IterableDataset):
+    """A stream that counts its passes, and draws as it goes, also from a generator of its own."""
+
+    def __init__(self, length=ROWS):
+        self.length = length
+        self.epoch = 0
+        self.random = random.Random(0)
+
+    def __iter__(self):
+        self.epoch += 1
+        left = rows()[: self.length]
+        while left:
+            row = left.pop(torch.randint(len(left), ()))
+            yield {**row, "inputs": row["inputs"] * self.epoch + self.random.random()}
+
+
+class Resumable:
+    """A loader with a state and no length."""
+
+    index = 0
+
+    def __iter__(self):
+        batches = list(DataLoader(rows()[:10], BATCH, generator=torch.Generator()))
+        while self.index < len(batches):
+            self.index += 1
+            yield {name: e + torch.rand(()) for name, e in batches[self.index - 1].items()}
+        self.index = 0
+
+    def state_dict(self):
+        return {"index": self.index}
+
+    def load_state_dict(self, state):
+        self.index = state["index"]
+
+
+class Counting(DistributedSampler):
+    """A sampler with a state, which Lightning does not load."""
+
+    done = 0
+
+    def __iter__(self):
+        for index in list(super().__iter__())[self.done :]:
+            self.done += 1
+            yield index
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+class Counted:
+    """For a module whose data has such a sampler."""
+
+    def setup(self, stage):
+        self.sampler = Counting(rows(), shuffle=False)
+
+    def train_dataloader(self):
+        return DataLoader(rows(), BATCH, sampler=self.sampler)
+
+
+class SkippingByItself(Counted):
+    """For a module that loads the sampler's state, so that a replay would skip twice as much."""
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["sampler"] = self.sampler.state_dict()
+
+    def on_load_checkpoint(self, checkpoint):
+        self.sampler.load_state_dict(checkpoint["sampler"])
+
+
+class Hooks:
+    """For a module that changes itself as each epoch starts, and monitors the epoch's means."""
+
+    monitor = "mean"
+
+    def setup(self, stage):
+        self.error = torchmetrics.MeanMetric()
+        self.starts = 0
+
+    def on_train_epoch_start(self):
+        # No checkpoint holds these.
+        self.net[2].p = 0.1 * self.current_epoch + torch.rand(()).item() / 10
+        self.net[1].train(self.current_epoch != 1)
+        # A checkpoint holds these, so they must not be done twice.
+        self.starts += 1
+        self.average += self.starts
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["starts"] = self.starts
+
+    def on_load_checkpoint(self, checkpoint):
+        self.starts = checkpoint.pop("starts")
+
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        self.error(loss.detach())
+        self.log("mean", loss, on_epoch=True, on_step=False, sync_dist=True, batch_size=1)
+        self.log("error", self.error, on_epoch=True, on_step=False, batch_size=1)
+        return loss
+
+    def on_train_epoch_end(self):
+        metrics = self.trainer.callback_metrics
+        self.average += metrics["mean"] + metrics["error"]
+
+
+class Manual:
+    """For a module that accumulates its gradients itself, also across the end of an epoch."""
+
+    def setup(self, stage):
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        if self.trainer.fit_loop.total_batch_idx % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+class Reloading:
+    """For a module whose data depends on the epoch in which it is asked for."""
+
+    def train_dataloader(self):
+        return DataLoader(random.sample(rows(), ROWS - 4 * self.current_epoch), BATCH)
+
+
 def with_lightning(
     folder,
     spy=nothing,
@@ -139,6 +280,8 @@ def with_lightning(
     ends_at=None,
     loader=shuffled,
     saves=None,
+    mixin=None,
+    others=list,
     pl=lightning,
     **options,
 ):
@@ -146,6 +289,8 @@ def with_lightning(
     steps = []
 
     class Module(pl.LightningModule):
+        monitor = "score"
+
         def __init__(self):
             super().__init__()
             self.net = network()
@@ -169,8 +314,9 @@ def with_lightning(
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters(), lr=0.1)
             plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5)
-            decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-            chosen = decay if saves else {"scheduler": plateau, "monitor": "score"}
+            if not self.automatic_optimization:
+                return optimizer
+            chosen = {"scheduler": plateau, "monitor": self.monitor}
             return {"optimizer": optimizer, "lr_scheduler": chosen}
 
     usual = {
@@ -185,10 +331,11 @@ def with_lightning(
         "default_root_dir": folder,
     }
     kind = ModelCheckpoint if pl is lightning else pl.callbacks.ModelCheckpoint
-    callbacks = [kind(folder, **(saves or {"save_top_k": 0}))]
+    callbacks = [kind(folder, **(saves or {"save_top_k": 0})), *others()]
     if not is_plain:
         callbacks.append(for_lightning.StopTogether())
-    module = Module()
+    module = type("Module", (mixin, Module), {})() if mixin else Module()
+    random.seed(0)
     trainer = pl.Trainer(callbacks=callbacks, **{**usual, **options})
     spy("before")
     trainer.fit(module, loader(), DataLoader(rows()[:4], BATCH), ckpt_path="last")

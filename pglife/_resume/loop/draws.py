@@ -7,7 +7,7 @@ does not run. So wherever both have drawn, the state before the fetch is noted.
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -57,7 +57,7 @@ class Draws(Iterator[Any]):
         if self.is_replaying:
             for number, generator in self._generators.items():
                 if (index, number) in self.noted:
-                    _setter(generator)({"kind": "generator", "state": self.noted[index, number]})
+                    holders.set_generator(generator, self.noted[index, number])
         before = self._states()
         item = next(self._items)
         for number, state in self._states().items():
@@ -69,9 +69,3 @@ class Draws(Iterator[Any]):
                 self._left[number] = now
         self.has_overflowed = len(self.noted) > MOST
         return item
-
-
-def _setter(generator: object) -> Callable[[holders.State], None]:
-    kind = holders.kind_of_holder(generator)
-    assert kind
-    return kind(generator).restore

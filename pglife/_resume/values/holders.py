@@ -120,6 +120,13 @@ def state_of_generator(value: Any) -> object:
     return value.getstate() if isinstance(value, random.Random) else value.get_state()
 
 
+def set_generator(value: Any, state: object) -> None:
+    """Undo ``state_of_generator``."""
+    kind = kind_of_holder(value)
+    assert kind
+    kind(value).restore({"kind": "generator", "state": state})
+
+
 class _Tensor(Holder):
     """The holder of a tensor and its gradient."""
 

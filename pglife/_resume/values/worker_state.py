@@ -184,6 +184,15 @@ def counters_of(value: object) -> dict[str, int]:
     }
 
 
+def parts_of_loader(loader: object) -> dict[str, Any]:
+    """Return the objects that decide what a loader, or any other iterable, gives."""
+    sources = {"": loader}
+    if isinstance(loader, data.DataLoader):
+        names = "generator", "sampler", "batch_sampler", "collate_fn", "dataset"
+        sources = {f".{name}": getattr(loader, name) for name in names}
+    return {path: each for path, each, form in _objects_in(sources) if form is not Form.FUNCTION}
+
+
 def _objects_in(sources: dict[str, Any]) -> Iterator[tuple[str, Any, Form]]:
     """Yield what the data set and the function that collates consist of, the nearest first."""
     pending = list(sources.items())
@@ -256,9 +265,7 @@ def _own_restore(states: list[dict[str, Any]]) -> str:
     for path, saved in pickle.loads(state["generators"]).items():
         if path not in generators:
             return f"its workers had made {path} as they loaded. Make that in `worker_init_fn`"
-        kind = holders.kind_of_holder(generators[path])
-        assert kind
-        kind(generators[path]).restore({"kind": "generator", "state": saved})
+        holders.set_generator(generators[path], saved)
     for path, each, _ in _own_objects():
         for name, count in state["counters"].get(path, {}).items():
             object.__setattr__(each, name, count)

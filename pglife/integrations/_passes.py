@@ -1,0 +1,193 @@
+"""A trainer's pass over its data, and how a later run gets back to the same place in it.
+
+That run puts back all that decided the pass as it began, and fetches the earlier batches again.
+"""
+
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset
+
+from pglife._errors import ResumeError
+from pglife._resume import randomness
+from pglife._resume.loop.draws import Draws
+from pglife._resume.reach.ownership import Ownership
+from pglife._resume.values import holders, worker_state
+from pglife._resume.values.holders import Misfit, TensorRoles
+from pglife.integrations import _plain as plain
+
+State = dict[str, Any]  # All of it is in the types that `weights_only` loads.
+
+_PICKLES = "generators", "changes"  # These entries of a worker's state are pickles.
+_HOST = torch.device("cpu")
+
+
+def refusal(checkpoint: object, reason: str, remedy: str = "") -> ResumeError:
+    """Return the error for a checkpoint from which the trainer cannot go on exactly."""
+    return ResumeError(
+        f"the trainer cannot go on exactly from {str(checkpoint)!r}: {reason}. {remedy}To go on "
+        "all the same, run the trainer without StopTogether until its next checkpoint.",
+        path=str(checkpoint),
+    )
+
+
+def gathered(value: Any) -> list[Any]:
+    """Return the value of every rank of the trainer, which are the stage's members."""
+    found = [value] * dist.get_world_size()
+    if len(found) > 1:
+        dist.all_gather_object(found, value)
+    return found
+
+
+def is_by_index(loader: Any) -> bool:
+    """Return whether this is a ``DataLoader`` over a data set with indices."""
+    loader = worker_state.loader_in(loader)
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def capture_workers(loader: Any) -> State | None:
+    """Return the state of a loader's persistent workers between passes, if it has any."""
+    loader = worker_state.loader_in(loader)
+    if not worker_state.is_persistent(loader):
+        return None
+    try:
+        state = worker_state.Workers(loader).capture(TensorRoles())
+        for each in state["state"] or ():
+            each.update({name: pickle.loads(each[name]) for name in _PICKLES if each[name]})
+        return {"state": plain.encode(state)}
+    except worker_state.Unreachable as error:
+        return {"problem": str(error)}
+    except plain.NotPlain:
+        return {"problem": "its persistent workers have changed more than plain data"}
+
+
+def restore_workers(loader: Any, saved: State | None) -> None:
+    """Undo ``capture_workers``, or raise ``Misfit``."""
+    loader = worker_state.loader_in(loader)
+    if not (saved and worker_state.is_persistent(loader)):
+        return
+    if "problem" in saved:
+        raise Misfit(saved["problem"])
+    state = plain.decode(saved["state"], _HOST)
+    for each in state["state"] or ():
+        each.update({name: pickle.dumps(each[name]) for name in _PICKLES if each[name]})
+    worker_state.Workers(loader).restore(state)
+
+
+class Sources:
+    """All that decides what some loaders give: generators, workers and counts of passes."""
+
+    def __init__(self, loaders: Sequence[Any], device: torch.device) -> None:
+        self.loaders = [worker_state.loader_in(each) for each in loaders]
+        self._device = device
+        found = {
+            f"{number}{path}": each
+            for number, loader in enumerate(self.loaders)
+            for path, each in worker_state.parts_of_loader(loader).items()
+        }
+        self.generators = {path: e for path, e in found.items() if holders.is_generator(e)}
+        own = set(filter(Ownership("").has_class, set(map(type, found.values()))))
+        self._own = {path: each for path, each in found.items() if type(each) in own}
+
+    def random(self) -> object:
+        """Return the state of every generator. This is cheap, and has yet to be encoded."""
+        own = {path: holders.state_of_generator(each) for path, each in self.generators.items()}
+        return randomness.capture([self._device]), own
+
+    def restore_random(self, encoded: object) -> None:
+        default, own = plain.decode(encoded, _HOST)
+        randomness.restore(default, [self._device])
+        for path in own.keys() & self.generators.keys():
+            holders.set_generator(self.generators[path], own[path])
+
+    def capture(self, *, is_in_pass: bool = False) -> State:
+        """Return the whole state. Within a pass, that of workers follows from a replay."""
+        return {
+            "random": plain.encode(self.random()),
+            "counters": {path: worker_state.counters_of(e) for path, e in self._own.items()},
+            "workers": [] if is_in_pass else list(map(capture_workers, self.loaders)),
+        }
+
+    def restore(self, state: State) -> None:
+        """Undo ``capture``, or raise ``Misfit``."""
+        for path, each in self._own.items():
+            for name, count in state["counters"].get(path, {}).items():
+                object.__setattr__(each, name, count)
+        for loader, saved in zip(self.loaders, state["workers"], strict=False):
+            restore_workers(loader, saved)
+        self.restore_random(state["random"])
+
+
+class Pass(Iterator[Any]):
+    """The iterator of one epoch, which notes what a replay of it needs.
+
+    ``began`` is the state of the sources just before ``items`` was made. A loader may read a batch
+    ahead, so ``look`` is asked before each fetch for what else that batch depends on.
+    """
+
+    def __init__(
+        self,
+        sources: Sources,
+        began: State,
+        items: Iterator[Any],
+        look: Callable[[], object] = bool,
+        saved: Mapping[str, Any] | None = None,
+    ) -> None:
+        """With ``saved``, the fetches up to that place draw what they drew then."""
+        self._sources = sources
+        self._began = began
+        self._look = look
+        self._saved = saved
+        if saved:
+            sources.restore_random(saved["ready"])
+        self._ready = plain.encode(sources.random())
+        self._before_last: tuple[object, object] = None, None
+        self.count = 0
+        self.is_exhausted = False
+        self._items = items
+        self._draws = None
+        # What a data set with indices draws in this process decides only the batch at hand.
+        if not all(is_by_index(each) and not each.num_workers for each in sources.loaders):
+            noted = plain.decode(saved["draws"], _HOST) if saved else {}
+            self._draws = Draws(items, list(sources.generators.values()), noted)
+            self._draws.is_replaying = bool(saved)
+            self._items = self._draws
+
+    def __next__(self) -> Any:
+        if self._saved and self._saved["count"] == self.count + 1:
+            self._sources.restore_random(self._saved["before_last"])
+        before = self._sources.random(), self._look()
+        try:
+            item = next(self._items)
+        except StopIteration:
+            self.is_exhausted = True
+            raise
+        self._before_last = before
+        self.count += 1
+        return item
+
+    @property
+    def last_look(self) -> object:
+        """What ``look`` gave before the last fetch."""
+        return self._before_last[1]
+
+    @property
+    def problem(self) -> str:
+        """Why a replay could not come to this place, or an empty string."""
+        is_lost = self._draws is not None and self._draws.has_overflowed
+        if is_lost and not all(map(is_by_index, self._sources.loaders)):
+            return "its data draws from the model's random generator in every step"
+        return ""
+
+    def capture(self) -> State:
+        has_draws = self._draws is not None and not self._draws.has_overflowed
+        return {
+            "began": self._began,
+            "ready": self._ready,
+            "count": self.count,
+            "before_last": plain.encode(self._before_last[0]),
+            "draws": plain.encode(self._draws.noted if self._draws and has_draws else {}),
+        }
