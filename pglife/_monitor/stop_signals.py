@@ -91,6 +91,11 @@ class StopSignals:
             if number not in self._handlers or signal.getsignal(number) in _DEADLY:
                 self._handlers[number] = _Handler(self._job, number, self._unshared)
 
+    def renew(self) -> None:
+        """Take back a signal that was reset to its default, as asyncio does when a loop closes."""
+        if self._handlers and is_main_thread():
+            self.add((), are_defaults=False)
+
     def takes(self, number: int) -> bool:
         """Return whether this signal asks the job to stop."""
         return number in self._handlers

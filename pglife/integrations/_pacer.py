@@ -4,6 +4,8 @@ The members meet after each optimizer step, over the same links and at the same 
 is open, a SIGTERM waits for the trainer, however long its step, its evaluation and its save take.
 """
 
+import weakref
+from collections.abc import Callable
 from typing import NoReturn
 
 from pglife._core import stopping, voting
@@ -51,12 +53,23 @@ class Pacer:
         runtime, self._scope = open_stage(trainer_size)
         self._job = runtime.job
         self._stop_signals = runtime.stop_signals
+        self._stop_signals.renew()
         self._loop = Loop(self._job, self._scope)
         self.signal = 0  # the signal for which all members have agreed to stop
 
     def stops_on(self, signal: int) -> bool:
         """Return whether this signal asks the job to stop."""
         return self._stop_signals.takes(signal)
+
+    def at_stage_exit(self, method: Callable[[], None]) -> None:
+        """Call this bound method as the stage ends, if its object still exists."""
+        held = weakref.WeakMethod(method)
+
+        def call() -> None:
+            if found := held():
+                found()
+
+        innermost_stage(self._job)[1].undo.callback(call)
 
     @handlers.deferring
     def meet(self) -> int:

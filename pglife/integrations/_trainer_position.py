@@ -50,6 +50,8 @@ class Positions:
         replacements.wrap(trainer, "_save_rng_state", self._save)
         if self._saved:
             replacements.replace(trainer, "_load_rng_state", lambda checkpoint: None)
+        # A loader's workers end only with the last reference to its iterator.
+        replacements.at_close(vars(self).clear)
 
     @property
     def is_epoch_over(self) -> bool:

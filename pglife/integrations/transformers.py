@@ -169,6 +169,7 @@ class _Run:
 
     def begin(self) -> None:
         self._positions.install(self._replacements)
+        self._pacer.at_stage_exit(self._put_back)  # No callback is told of an exception.
         self._stop_without_saving()
 
     def _stop_without_saving(self) -> None:

@@ -6,6 +6,7 @@ in one pair of ranks, each in a world of its own, since a new rank costs more th
 
 import functools
 import importlib
+import multiprocessing
 import os
 import pickle
 import runpy
@@ -133,6 +134,7 @@ def test_hugging_face_goes_on_exactly_with_data_and_callbacks_that_have_a_state(
         assert run("noisy", steps(1, 5), **noisy) == [2, 6]
         workers = {"dataloader_num_workers": 1, "max_steps": 6, **noisy}
         assert run("workers", steps(2), **workers) == [3]
+        assert not multiprocessing.active_children()
         lasting = {"dataloader_persistent_workers": True, "eval_strategy": "epoch", **workers}
         assert run("lasting", steps(3, 4), **lasting) == [4, 5]
         assert run("stream", steps(3, 5), data=trainers.Drawing) == [4, 6]
