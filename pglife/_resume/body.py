@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
-from pglife._resume import key_digests
+from pglife._resume import key_digests, torch_settings
 from pglife._resume.inputs import kinds
 from pglife._resume.inputs.files import Files, Named
 from pglife._resume.inputs.kinds import Ignored, Input, Inputs
@@ -42,6 +42,7 @@ class Shared:
     seeds: Seeds
     contents: Contents = attrs.field(factory=lambda: Contents(only_samples=True))
     inputs: Inputs | None = None
+    settings: torch_settings.Settings = attrs.field(factory=torch_settings.now)
 
 
 class Body:
@@ -66,9 +67,10 @@ class Body:
         self.ownership = Ownership(package_of(self._module()))
         self.seeds = attrs.evolve(self._seeds(), reseeded=tuple(sorted(self._reseeded())))
         self.files = Files(counts_code=not has_version)
+        self.settings = torch_settings.now()
         inventory = self.new_inventory()
         with self.contents.unchanging():
-            self.inputs = self._fill(inventory) | _modes()
+            self.inputs = self._fill(inventory) | _modes(self._settings_that_count())
             self.digests = self._digests() if is_first else key_digests.Digests({}, True)
         inventory.close()
         has_weights = any(e.kind in (kinds.WEIGHTS, kinds.SHARD) for e in self.inputs.values())
@@ -122,6 +124,9 @@ class Body:
 
     def _seeds(self) -> Seeds:
         return Seeds.now()
+
+    def _settings_that_count(self) -> torch_settings.Settings:
+        return self.settings
 
     def _reseeded(self) -> frozenset[str]:
         """Return the random generators that the body seeds before it does anything else."""
@@ -269,6 +274,9 @@ class Invocation(Body):
     def _seeds(self) -> Seeds:
         return self._shared.seeds if self._shared else Seeds.now()
 
+    def _settings_that_count(self) -> torch_settings.Settings:
+        return self._shared.settings if self._shared else self.settings
+
     def arguments(self) -> dict[str, object]:
         return _bound(self.function.func, self.function.args, self.function.keywords)
 
@@ -309,7 +317,7 @@ class Invocation(Body):
         inventory.finish()
 
 
-def _modes() -> Inputs:
+def _modes(settings: torch_settings.Settings) -> Inputs:
     """Return the settings of torch that the code around a stage may have made for it."""
     accelerator = torch.accelerator.current_accelerator()
     kinds_of_device = ["cpu", *([accelerator.type] if accelerator else [])]
@@ -317,7 +325,8 @@ def _modes() -> Inputs:
         str(torch.get_autocast_dtype(e)) for e in kinds_of_device if torch.is_autocast_enabled(e)
     }
     found = {
-        "torch's default dtype": str(torch.get_default_dtype()),
+        "torch's default dtype": str(settings["default_dtype"]),
+        **torch_settings.precisions(settings),
         "autocast": " ".join(sorted(casts)) or "off",
     }
     return {name: Input(kinds.SEED, each, each) for name, each in found.items()}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pglife._resume import randomness, records, snapshot, state
+from pglife._resume import randomness, records, snapshot, state, torch_settings
 from pglife._resume.body import Body
 from pglife._resume.reading import Reader
 from pglife._resume.state import Saver, Taken
@@ -61,6 +61,8 @@ def take(
             f"its change to {state.title_of(path)} cannot be put back: {problem}. Make that "
             "object inside the stage, or name it in `ignore`."
         )
+    if changed := torch_settings.changed_since(body.settings):
+        saver.taken.items[torch_settings.ITEM] = saver.take(torch_settings.ITEM, changed, {})
     for name, each in randomness.as_items(randomness.capture(devices)).items():
         saver.taken.items[name] = saver.take(name, each, {})
     return saver.taken, unseeded
@@ -98,4 +100,5 @@ def put_back(reader: Reader, body: Body, *, has_result: bool) -> Any:
     known |= objects.known() | state.parts_of_result(result)
     changes = reader.load(state.CHANGES, known) or {}
     state.apply_changes(changes, objects, adds=True)
+    torch_settings.restore(reader.load(torch_settings.ITEM) or {})
     return result

@@ -17,7 +17,7 @@ from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._errors import UsageError
 from pglife._resume import attempt as attempts
-from pglife._resume import randomness, records, snapshot, state
+from pglife._resume import randomness, records, snapshot, state, torch_settings
 from pglife._resume.draft import Save
 from pglife._resume.inputs import comparison
 from pglife._resume.loop import call_site, phases
@@ -96,6 +96,7 @@ class Keeper:
         if self._history.may_retry and not rollback:
             objects = attempt.body.inventory.objects
             self._history.rollbacks[attempt.call] = state.Rollback(objects, attempt.start)
+        self._settings_at_first = torch_settings.now()
         self._holdings = Holdings(attempt.body, self._options.named, iterable, sites, self._devices)
         self._ddp_state = DDPState(self._writer, self._holdings)
         cursor = self._holdings.cursor(iterable)
@@ -269,6 +270,7 @@ class Keeper:
                     each.capture(holders.TensorRoles()) for each in self._holdings.generators()
                 ],
                 "numbers": self._holdings.numbers(),
+                "torch_settings": torch_settings.changed_since(self._settings_at_first),
             }
 
     def yielding(self, cursor: Cursor, item: object) -> None:
@@ -416,6 +418,7 @@ class Keeper:
             "is_periodic": not (is_over or self._job.stop_signal),
             "has_run_out": has_run_out,
             "settings": self._holdings.settings,
+            "torch_settings": torch_settings.changed_since(self._settings_at_first),
             "wrappers": self._ddp_state.state(may_go_on=has_run_out or not is_over),
         }
         if inner:

@@ -12,7 +12,7 @@ from pglife._core import steps, stopping, voting
 from pglife._core.job import Job
 from pglife._core.scope import Scope
 from pglife._errors import ResumeError
-from pglife._resume import randomness, records
+from pglife._resume import randomness, records, torch_settings
 from pglife._resume.disk import homes, marks
 from pglife._resume.inputs import watching
 from pglife._resume.loop.call_site import Site
@@ -62,6 +62,8 @@ class Restorer:
         """Restore the outer loop. Return the items that are left, and how the loop begins."""
         reader = self._reader
         saved = self._saved
+        # An inner loop may run under `no_grad`, which the top of its step will enter again.
+        torch_settings.restore((saved.get("top") or saved).get("torch_settings", {}))
         may_have_more = self._attempt.is_continuing and saved.get("has_run_out")
         if reader.record.state == records.ENDED and not may_have_more:
             if self._attempt.is_continuing:

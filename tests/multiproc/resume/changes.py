@@ -185,6 +185,11 @@ NOTICED = {
     "the default dtype": Change(
         "torch.set_default_dtype(torch.«float32|float64»)", "torch.ones(()).itemsize", "dtype was"
     ),
+    "the precision": Change(
+        "torch.set_float32_matmul_precision('«high|medium»')",
+        "torch.get_float32_matmul_precision()",
+        "precision was high",
+    ),
     "torch's seed": Change("torch.manual_seed(«1|2»)", "torch.rand(()).item()", "seed was 1"),
     "NumPy's seed": Change("np.random.seed(«1|2»)", "np.random.rand()", "NumPy's random"),
     "Python's seed": Change("random.seed(«1|2»)", "random.random()", "Python's random"),

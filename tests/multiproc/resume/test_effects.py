@@ -38,6 +38,14 @@ EFFECTS = {
         "trainer.best = 0.9; Trainer.count += 1; state.step += 2; args.found = 5",
         "trainer.best, Trainer.count, state.step, args.found",
     ),
+    "torch's settings": (
+        "cudnn = torch.backends.cudnn",
+        "torch.set_float32_matmul_precision('medium'); torch.set_default_dtype(torch.float64); "
+        "torch.set_grad_enabled(False); cudnn.benchmark = True; cudnn.allow_tf32 = False; "
+        "torch.backends.cuda.enable_flash_sdp(False)",
+        "torch.get_float32_matmul_precision(), torch.ones(()).itemsize, torch.is_grad_enabled(), "
+        "cudnn.benchmark, cudnn.allow_tf32, torch.backends.cuda.flash_sdp_enabled()",
+    ),
     "a long list": ("rows = list(range(5000))", "rows.reverse()", "rows[:3], len(rows)"),
     "a generator": ("rng = random.Random(1)", "rng.random()", "rng.random()"),
     "a variable of the environment": ("", "os.environ['MADE'] = 'yes'", "os.environ['MADE']"),

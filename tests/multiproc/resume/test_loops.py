@@ -49,6 +49,13 @@ LOOPS = {
         "total()",
     ),
     "a layer's setting": (MODEL, "train(torch.rand(4, 2)); model[2].p *= 0.5; work()", "model"),
+    "torch's settings": (
+        "seen = []",
+        "if epoch == 0: torch.set_default_dtype(torch.float64)\nwith torch.no_grad():\n"
+        "    for _ in stage.lockstep(range(3)):\n        work()\n"
+        "seen.append((torch.ones(()).itemsize, torch.is_grad_enabled()))",
+        "seen",
+    ),
     "sums within an epoch": (
         MODEL + ROWS + "loader, means = DataLoader(rows, 4, shuffle=True), []",
         "total, losses = 0, []\nfor batch in stage.lockstep(loader):\n"
