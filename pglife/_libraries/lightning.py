@@ -39,7 +39,8 @@ def in_stage(ranks: StageRanks) -> Iterator[None]:
         "node_rank": lambda *_: ranks.node_rank,
         "validate_settings": validate,
     }
-    with Patches() as patches:
+
+    def patch() -> None:
         for kind in _cluster_environments():
             # Lightning falls back on this class under a launcher that it does not know, such as
             # Flux or PALS, and then takes every host for the first.
@@ -50,6 +51,11 @@ def in_stage(ranks: StageRanks) -> Iterator[None]:
         if ranks.renumbered and ranks.device is not None and ranks.device.type != "cpu":
             for kind in _strategies_that_pick_a_device():
                 patches.wrap(STRATEGY_DEVICE, _use_the_stages_device, ranks.device, on=kind)
+
+    with Patches() as patches:
+        if ranks.renumbered or ranks.spans_hosts:
+            for package in _PACKAGES:
+                patches.once_imported(package, patch)
         yield
 
 

@@ -7,16 +7,12 @@ the role get other answers.
 
 import contextlib
 import functools
-import logging
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from pglife._libraries.stage_ranks import StageRanks
 from pglife._torch.patching.installing import Patches
-
-logger = logging.getLogger("pglife")
 
 
 @contextlib.contextmanager
@@ -25,23 +21,13 @@ def in_stage(ranks: StageRanks) -> Iterator[None]:
     if not ranks.renumbered:
         yield
         return
-    is_first = ranks.local_rank == 0
-    was_imported = "accelerate.state" in sys.modules
     with Patches() as patches:
         _patch_the_role(patches, ranks.local_rank)
         yield
-    state = None if was_imported else sys.modules.get("accelerate.state")
-    if state and state.PartialState._shared_state and is_first and os.getenv("LOCAL_RANK") != "0":
-        logger.warning(
-            "pglife: Accelerate was first imported inside a stage on a subset of the ranks, so the "
-            "first member on this host, with LOCAL_RANK=%s, was not its local main process. Work "
-            "that is done once on each host may have been left out. Import it before the stage.",
-            os.getenv("LOCAL_RANK"),
-        )
 
 
 def _patch_the_role(patches: Patches, local_rank: int) -> None:
-    """Replace each question about the role, in the libraries that are imported."""
+    """Replace each question about the role, also in a library that the stage itself imports."""
 
     def on_local_process(
         original: object,
@@ -61,11 +47,12 @@ def _patch_the_role(patches: Patches, local_rank: int) -> None:
             return original(state)
         return local_rank == 0
 
-    patches.wrap("accelerate.state:PartialState.is_local_main_process", is_local_main_process)
-    patches.wrap("accelerate.state:PartialState.on_local_process", on_local_process)
+    def wrap(target: str, around: Callable[..., Any]) -> None:
+        patches.once_imported(target.partition(":")[0], lambda: patches.wrap(target, around))
+
+    wrap("accelerate.state:PartialState.is_local_main_process", is_local_main_process)
+    wrap("accelerate.state:PartialState.on_local_process", on_local_process)
     # The Trainer reads this number only to decide who logs and saves, and never for a device.
-    patches.wrap(
-        "transformers.training_args:TrainingArguments.local_process_index", lambda *_: local_rank
-    )
+    wrap("transformers.training_args:TrainingArguments.local_process_index", lambda *_: local_rank)
     # Under FSDP, `from_pretrained` may load real weights on this one rank of each host only.
-    patches.wrap("transformers.modeling_utils:is_local_dist_rank_0", lambda _: local_rank == 0)
+    wrap("transformers.modeling_utils:is_local_dist_rank_0", lambda _: local_rank == 0)

@@ -119,6 +119,10 @@ class Patches:
     def __exit__(self, *_: object) -> None:
         self.remove()
 
+    def once_imported(self, module: str, patch: Callable[[], None]) -> None:
+        """Call ``patch`` now or after the module's import, unless the patches are removed first."""
+        self.at_removal(once_imported(module, patch))
+
     def at_removal(self, undo: Callable[[], object]) -> None:
         """Call ``undo`` when the patches are removed."""
         self._undo.callback(undo)
@@ -182,10 +186,12 @@ class _ImportHook(importlib.abc.MetaPathFinder):
             spec: Any = importlib.util.find_spec(name)
         finally:
             self._is_asking = False
+        if spec is None:
+            return None
         run = spec.loader.exec_module
 
         def exec_module(module: object) -> None:
-            del spec.loader.exec_module
+            vars(spec.loader).pop("exec_module", None)  # Another hook may have done so.
             run(module)
             self._then()
 
