@@ -196,6 +196,8 @@ class Stage:
         """
         seconds = validation.optional_seconds(save_every, "save_every")
         count = validation.positive(keep_last, "keep_last")
+        self._require_member("lockstep()")
+        self._runtime.stop_signals.renew()
         return Lockstep(lambda: self._require_member("lockstep()"), iterable, keep, seconds, count)
 
     def _require_open(self, call: str) -> Job:

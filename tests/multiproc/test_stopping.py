@@ -1,5 +1,6 @@
 """One signal to any one rank stops them all after the same step, with healthy groups."""
 
+import asyncio
 import multiprocessing
 import os
 import pickle
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader
 
 import pglife
 from pglife import PeerLostError, Stopped, UsageError
+from pglife._os.processes import parent_of
 from tests.support import leaks
 from tests.support.runs import SPIES, anew, ask_to_stop, stopped
 from tests.support.training import caught, runtime_here, total
@@ -194,6 +196,47 @@ def test_loader_workers_survive_a_signal_unless_their_rank_sent_it(jobs, way, me
         os.kill(int(re.search(r"worker (\d+)\.", rank.output)[1]), number)
     (jobs.folder / "sent").touch()
     assert rank.result == (list(range(8)), 0)
+
+
+def test_a_fork_servers_workers_survive_too_and_its_other_children_do_not(jobs):
+    def program():
+        context = multiprocessing.get_context("forkserver")
+        with pglife.stage("train", stop_on="TERM"):
+            items = iter(DataLoader(range(9), None, num_workers=1, multiprocessing_context=context))
+            found = [next(items)]
+            (worker,) = multiprocessing.active_children()
+            other = context.Process(target=time.sleep, args=[60])
+            other.start()
+            server = parent_of(worker.pid)
+            print(f"signal {server} {worker.pid}.", flush=True)
+            leaks.until(Path("sent").exists, "the signals")
+            found += [next(items) for _ in range(7)]
+            for each in worker, other:
+                each.terminate()
+                each.join(30)
+            return found, leaks.is_alive(server), worker.exitcode, other.exitcode
+
+    (rank,) = jobs.start(program, 1, tidy=False)
+    rank.await_text("signal")
+    server, worker = map(int, re.search(r"signal (\d+) (\d+)\.", rank.output).groups())
+    os.kill(server, signal.SIGTERM)
+    os.kill(worker, signal.SIGTERM)
+    (jobs.folder / "sent").touch()
+    assert rank.result == (list(range(8)), True, -signal.SIGTERM, -signal.SIGTERM)
+    leaks.until(lambda: not leaks.is_alive(server), "the server to end with its client")
+
+
+def test_a_loop_takes_back_a_signal_that_asyncio_has_reset(jobs):
+    async def serve():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, print)
+
+    def train():
+        with pglife.stage("train", stop_on="TERM") as stage:
+            asyncio.run(serve())
+            for _ in stage.lockstep(range(3)):
+                ask_to_stop()
+
+    assert jobs.run(lambda: stopped(train).code, 1, tidy=False) == [128 + signal.SIGTERM]
 
 
 def test_another_forked_child_can_still_be_terminated(jobs):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from pglife._os import fork_server
 from pglife._os.environment import environment
 from pglife._torch.loaders import loading, survival
 
@@ -96,9 +97,9 @@ def _is_loader_worker(process: Any) -> bool:
 
 def start(survived: Callable[[], Collection[int]], original: Any, process: Any) -> None:
     """Replace ``Process.start``, so that a worker survives the signals that ``survived`` gives."""
-    # A fork server would die of the signal, and its workers would then leave by themselves.
-    can_survive = _is_worker(process) and _start_method_of(process) != "forkserver"
-    if can_survive and hasattr(signal, "SIGRTMAX") and (numbers := survived()):
+    if _is_worker(process) and hasattr(signal, "SIGRTMAX") and (numbers := survived()):
+        if _start_method_of(process) == "forkserver":
+            fork_server.ensure_running()
         survival.start(process, original, numbers, is_loader=_is_loader_worker(process))
     else:
         original(process)
