@@ -115,6 +115,13 @@ class Location(abc.ABC):
         The other methods do so themselves, except ``reading`` and ``writing``.
         """
 
+    def abort_uploads(self, is_abandoned: Callable[[str], bool]) -> None:
+        """Abort unfinished uploads below this folder, chosen by their relative paths.
+
+        Only an object store has any. It charges for their parts, and no listing shows them.
+        """
+        return
+
     def read(self) -> bytes:
         def task() -> bytes:
             with self.reading() as stream:

@@ -252,6 +252,18 @@ class RemoteLocation(Location):
         elif files:
             self._remove(fs.rm, files)
 
+    def abort_uploads(self, is_abandoned: Callable[[str], bool]) -> None:
+        driver = self._driver
+        if not hasattr(driver.fs, "call_s3"):
+            return
+        bucket, _, folder = self._key.strip("/").partition("/")
+        ask = functools.partial(driver.call, driver.fs.call_s3, Bucket=bucket)
+        # One answer has up to 1,000 of them, and a later call aborts the rest.
+        for each in ask("list_multipart_uploads", Prefix=f"{folder}/").get("Uploads", ()):
+            key = each["Key"]
+            if key.startswith(f"{folder}/") and is_abandoned(key.removeprefix(f"{folder}/")):
+                ask("abort_multipart_upload", Key=key, UploadId=each["UploadId"])
+
     def _remove(self, function: Callable[[Any], object], what: object) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._driver.ask(function, what)

@@ -44,6 +44,12 @@ class Server:
     def keys(self, bucket):
         return re.findall("<Key>(.*?)</Key>", self._request("GET", bucket))
 
+    def begin_upload(self, bucket, key):
+        self._request("POST", f"{bucket}/{key}?uploads")
+
+    def uploads(self, bucket):
+        return re.findall("<Key>(.*?)</Key>", self._request("GET", f"{bucket}?uploads"))
+
     def _request(self, method, path):
         request = urllib.request.Request(f"{self.endpoint}/{path}", method=method)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

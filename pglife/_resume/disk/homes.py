@@ -169,6 +169,8 @@ def delete_drafts(home: Location) -> None:
         if name.startswith(_OLD_DRAFT) or not _is_committed(home / name):
             with contextlib.suppress(OSError):
                 delete(home / name)
+    with contextlib.suppress(OSError):  # The credentials may not allow it.
+        home.abort_uploads(lambda path: bool(_NAME.fullmatch(path.partition("/")[0])))
 
 
 def delete_replaced(new: Location, keep_last: int) -> None:

@@ -93,7 +93,13 @@ def test_kills_during_saves(jobs, server, bucket):
         job.wait()
         for kind in "hold", "held":
             server.fault(bucket, kind).unlink()
+    # A large share is uploaded in parts, which a kill leaves behind. The user's own must stay.
+    (home,) = {each.split("/")[1] for each in server.keys(bucket) if "train-" in each}
+    others = [f"run/{home}/files/model.pt", "run/progress-9-0123abcd/data"]
+    for key in f"run/{home}/progress-9-0123abcd/__0_0.distcp", *others:
+        server.begin_upload(bucket, key)
     assert jobs.run(lambda: train(url), tidy=False) == [(10, [3, 4])] * 2
+    assert sorted(server.uploads(bucket)) == sorted(others)
     records = {each.split("/")[2] for each in server.keys(bucket) if "train-" in each}
     assert sorted(each[:-9] for each in records) == ["finished", "progress-4"]
 
