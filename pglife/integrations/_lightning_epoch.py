@@ -74,6 +74,34 @@ def restore_metrics(trainer: Any, saved: State) -> None:
                 setattr(metric.get_submodule(path) if path else metric, name, state)
 
 
+class Flags:
+    """The layers' modes and the frozen weights, which a hook may change for all later epochs."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._at_first = self._now()
+
+    def _now(self) -> dict[tuple[str, str], bool]:
+        trainer = self._trainer
+        module = trainer.lightning_module
+        modes = {name: each.training for name, each in module.named_modules()}
+        if trainer.validating:  # Lightning has put the modes for training aside.
+            modes = trainer.fit_loop.epoch_loop.val_loop._module_mode.mode
+        trained = {("trained", name): e.requires_grad for name, e in module.named_parameters()}
+        return {("mode", name): each for name, each in modes.items()} | trained
+
+    def changed(self) -> dict[tuple[str, str], bool]:
+        return {key: each for key, each in self._now().items() if self._at_first.get(key) != each}
+
+    def restore(self, changed: dict[tuple[str, str], bool]) -> None:
+        module = self._trainer.lightning_module
+        for name, layer in module.named_modules():
+            layer.training = changed.get(("mode", name), layer.training)
+        for name, weight in module.named_parameters():
+            if ("trained", name) in changed:
+                weight.requires_grad_(changed["trained", name])
+
+
 class Loaded:
     """What a checkpoint has restored, which ``on_train_epoch_start`` must not change a second time.
 

@@ -63,6 +63,7 @@ class Positions:
         self._parts_at_epoch_start: str | None = None
         self._skips_by_itself = False  # whether the script has put its data at the next batch
         self._pass: Pass | None = None
+        self._flags: epochs.Flags | None = None
         self._loaded_attributes: set[str] = set()
         self._loaded: epochs.Loaded | None = None
         self.after = ""  # `BATCH`, `VALIDATION` or `EPOCH`, while the rest of that is to come
@@ -134,6 +135,7 @@ class Positions:
 
     def _after_start(self) -> None:
         """Go on from the checkpoint, now that every ``on_train_start`` has run."""
+        self._flags = epochs.Flags(self._trainer)
         loop = self._trainer.fit_loop
         if self._saved and not self._saved["is_in_epoch"]:
             saved, self._saved = self._saved, None
@@ -198,7 +200,7 @@ class Positions:
     def capture(self) -> State | None:
         """Return where this rank is now, or None before its first epoch."""
         trainer = self._trainer
-        if not self._pass:
+        if not (self._pass and self._flags):
             return None
         progress = trainer.fit_loop.epoch_progress.total
         is_in_epoch = progress.processed < progress.started
@@ -220,6 +222,7 @@ class Positions:
             else [],
             "sources": self._sources.capture(is_in_pass=way != _OVER),
             "validated": list(map(passes.capture_workers, self._validation_loaders())),
+            "flags": self._flags.changed(),
             "metrics": epochs.capture_metrics(trainer, is_in_epoch=is_in_epoch),
             "should_stop": bool(trainer.should_stop),
         }
@@ -311,6 +314,8 @@ class Positions:
     def _restore(self, saved: State) -> None:
         """Put back all but the place in the data."""
         trainer = self._trainer
+        assert self._flags
+        self._flags.restore(saved["flags"])
         epochs.restore_metrics(trainer, saved["metrics"])
         # Other reasons to end, such as a limit of time, may not hold for this run.
         is_patience_over = any(e.wait_count >= e.patience for e in trainer.early_stopping_callbacks)

@@ -164,7 +164,8 @@ def test_lightning_goes_on_exactly_with_data_and_hooks_that_have_a_state(jobs):
         assert run("own", steps(3, 4), loader=own) == [4, 5]
         assert run("stream", steps(1, 5), loader=stream) == [2, 6]
         assert run("ahead", steps(1, 4), loader=trainers.Resumable) == [2, 5]
-        assert run("hooks", steps(2, 4), mixin=trainers.Hooks) == [3, 5]
+        hooks = {"mixin": trainers.Hooks, "strategy": "ddp_find_unused_parameters_true"}
+        assert run("hooks", steps(2, 4, 7), **hooks) == [3, 5, 8]
         assert run("manual", steps(2, 3), mixin=trainers.Manual, accumulate_grad_batches=1) == [
             3,
             4,

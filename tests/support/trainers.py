@@ -228,7 +228,8 @@ class Hooks:
     def on_train_epoch_start(self):
         # No checkpoint holds these.
         self.net[2].p = 0.1 * self.current_epoch + torch.rand(()).item() / 10
-        self.net[1].train(self.current_epoch != 1)
+        if self.current_epoch == 1:
+            self.net[1].eval().requires_grad_(False)
         # A checkpoint holds these, so they must not be done twice.
         self.starts += 1
         self.average += self.starts
