@@ -66,6 +66,11 @@ def records_in(home: Location) -> Iterator[Location]:
         yield home / records.STARTED
 
 
+def has_started(home: Location) -> bool:
+    """Return whether some member of a home's call has asked for ``Stage.folder``."""
+    return records.STARTED in home.names() and bool(records.manifest_of(home / records.STARTED))
+
+
 def _age(name: str) -> tuple[bool, int, str]:
     return not name.startswith(FINISHED), -number_of(name), name
 
@@ -164,6 +169,8 @@ def delete_drafts(home: Location) -> None:
         if name.startswith(_OLD_DRAFT) or not _is_committed(home / name):
             with contextlib.suppress(OSError):
                 delete(home / name)
+    with contextlib.suppress(OSError):  # The credentials may not allow it.
+        home.abort_uploads(lambda path: bool(_NAME.fullmatch(path.partition("/")[0])))
 
 
 def delete_replaced(new: Location, keep_last: int) -> None:
