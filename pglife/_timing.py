@@ -218,5 +218,15 @@ class Timing:
     # The processes that a spawned rank has left behind get this long to end.
     stray_exit: float = 1.0
 
+    # --- The drill.
+
+    # It looks at its command this often, and reports the progress this often.
+    drill_look: float = 0.1
+    drill_progress: float = 10.0
+    # A job gets this long to end after the fault, and twice its longest time between two steps.
+    drill_grace: float = 60.0
+    # A later run may take no step for this long, and twice the time of the untouched run.
+    drill_silence: float = 300.0
+
 
 timing = Timing()

@@ -15,6 +15,7 @@ from tests.support.jobs import ROOT
 LAYERS = [
     {"__init__", "__main__"},
     {"_pytest", "_cli", "integrations"},
+    {"_drill"},
     {"_spawn", "_run"},
     {"_api"},
     {"_protect"},

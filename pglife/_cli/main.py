@@ -6,7 +6,7 @@ A subcommand is imported only when it runs. So ``status`` imports no torch, and 
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pglife._errors import PglifeError
 from pglife._rendezvous.values import clean, parse_duration
@@ -21,6 +21,49 @@ def _duration(text: str) -> float:
     except ValueError as error:
         message = f"{shown(text)} {error}. Write it as 90, 90s, 10m or 1:30:00."
         raise argparse.ArgumentTypeError(message) from None
+
+
+def _integer(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{shown(text)} is no whole number from {least} up.")
+        return int(text)
+
+    return parse
+
+
+def _add_drill_arguments(drill: argparse.ArgumentParser) -> None:
+    drill.add_argument(
+        "--fault", choices=("kill", "term"), default="kill", help="the signal (default: kill)"
+    )
+    drill.add_argument(
+        "--rank",
+        type=_integer(0),
+        help="the rank that gets it (default: the first that trains for kill, and all for term)",
+    )
+    drill.add_argument(
+        "--at",
+        type=_integer(1),
+        metavar="STEP",
+        help="the optimizer step at whose end it comes (default: two thirds of the way)",
+    )
+    drill.add_argument(
+        "words",
+        nargs=argparse.REMAINDER,
+        metavar="COMMAND",
+        help="the job, in which {folder} stands for each run's new folder, as does PGLIFE_FOLDER",
+    )
+
+
+def _drill(parser: argparse.ArgumentParser, arguments: argparse.Namespace, as_json: bool) -> int:
+    from pglife._drill import command as drill
+
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not words:
+        parser.error("drill needs a command, as in: pglife drill python train.py --out {folder}")
+    return drill.run(
+        words, kind=arguments.fault, rank=arguments.rank, at=arguments.at, as_json=as_json
+    )
 
 
 def _add_actions(records: argparse.ArgumentParser) -> None:
@@ -80,6 +123,12 @@ def _parser() -> argparse.ArgumentParser:
         "--folder", help="a path or URL for the job's history (default: PGLIFE_FOLDER)"
     )
 
+    text = "check that a job ends with the same weights after a fault and a restart"
+    usage = "pglife drill [--fault kill|term] [--rank RANK] [--at STEP] [--json] COMMAND ..."
+    _add_drill_arguments(
+        commands.add_parser("drill", help=text, description=text, usage=usage, parents=[common])
+    )
+
     text = "show what each rank of a running job is doing, or a folder's records and past jobs"
     status = commands.add_parser("status", help=text, description=text, parents=[common])
     status.add_argument(
@@ -124,6 +173,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.command == "run":
             return command.run([])
+        if arguments.command == "drill":
+            return _drill(parser, arguments, as_json)
         if arguments.command == "records":
             from pglife._cli.records import command as records
 

@@ -29,8 +29,7 @@ def run(command: Sequence[str]) -> int:
     if not command:
         return _refuse(2, "run needs a command, as in: pglife run torchrun --nproc-per-node=8 x.py")
     program = command[0]
-    if program.endswith(".py") and os.path.isfile(program) and not _names_its_interpreter(program):
-        command = [sys.executable, *command]
+    command = with_interpreter(command)
     search_path = [_SITE]
     if inherited := os.environ.get("PYTHONPATH"):
         search_path.append(inherited)
@@ -46,7 +45,7 @@ def run(command: Sequence[str]) -> int:
     except (OSError, ValueError) as error:
         if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.ENOTDIR):
             return _refuse(126, f"cannot run {shown(program)}: {error.strerror}.")
-        return _refuse(127, f"{shown(program)} was not found. {_remedy(program)}")
+        return _refuse(127, f"{shown(program)} was not found. {remedy_for_missing(program, 'run')}")
 
 
 def _options(words: Sequence[str]) -> tuple[dict[str, str], Sequence[str]]:
@@ -67,6 +66,14 @@ def _options(words: Sequence[str]) -> tuple[dict[str, str], Sequence[str]]:
     return {"PGLIFE_FOLDER": folder.address}, rest
 
 
+def with_interpreter(command: Sequence[str]) -> Sequence[str]:
+    """Put this interpreter before a command that begins with a bare Python script."""
+    program = command[0]
+    if program.endswith(".py") and os.path.isfile(program) and not _names_its_interpreter(program):
+        return [sys.executable, *command]
+    return command
+
+
 def _names_its_interpreter(path: str) -> bool:
     """Return whether a shell could run this script as it is, by its ``#!`` line."""
     if os.sep not in path or not os.access(path, os.R_OK | os.X_OK):
@@ -75,10 +82,10 @@ def _names_its_interpreter(path: str) -> bool:
         return file.read(2) == b"#!"
 
 
-def _remedy(program: str) -> str:
+def remedy_for_missing(program: str, subcommand: str) -> str:
     """Return advice for a program that was not found."""
     if "=" in program.partition(" ")[0] and not program.startswith("-"):
-        return "Put variables before `pglife run`."
+        return f"Put variables before `pglife {subcommand}`."
     if program.startswith("-"):
         return "Begin with a program, such as python or torchrun."
     if " " in program.strip():

@@ -172,6 +172,17 @@ def restore_buckets(ddp: Any, order: list[str]) -> None:
         named[name].grad = gradient
 
 
+def settle_buckets(ddp: Any) -> None:
+    """Give a new DDP wrapper its final buckets now, in the order of its parameters.
+
+    Every member must call this. DDP would lay them out anew after its first backward, so the first
+    step of a restart would round differently from the same step of a run that went through.
+    """
+    if is_reordered(ddp) and names.need(Feature.BUCKETS, *REDUCER):
+        ddp.reducer._push_all_rebuilt_params()
+        ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
+
+
 def is_reordered(ddp: DistributedDataParallel) -> bool:
     """Return whether DDP reorders its buckets, among enough ranks for that to change a sum."""
     is_fixed = ddp.find_unused_parameters and not ddp.static_graph

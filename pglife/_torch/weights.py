@@ -131,13 +131,13 @@ def _of_module(module: nn.Module, prefix: str, is_written: bool) -> Iterator[tup
     wrapper_paths = set()
     for path, each in module.named_modules(remove_duplicate=False):
         if isinstance(each, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            wrapper_paths.add(_words(path))
+            wrapper_paths.add(words_of(path))
         elif fsdp and isinstance(each, fsdp.FullyShardedDataParallel):
             problem = "is a FullyShardedDataParallel, whose weights are flattened"
             raise _refuse(prefix + path or "the module", problem, "Use fully_shard")
     own = {id(each) for each in (*module.parameters(), *module.buffers())}
     for path, each in module.state_dict(keep_vars=True).items():
-        words = _words(path)
+        words = words_of(path)
         kept = (w for i, w in enumerate(words) if w != "module" or words[:i] not in wrapper_paths)
         name = prefix + ".".join(kept)
         if words[-1] == "_extra_state":
@@ -148,7 +148,7 @@ def _of_module(module: nn.Module, prefix: str, is_written: bool) -> Iterator[tup
         yield name, each
 
 
-def _words(path: str) -> tuple[str, ...]:
+def words_of(path: str) -> tuple[str, ...]:
     """Split a dotted path, and leave out what compiling and checkpointing have added."""
     return tuple(word for word in path.split(".") if word and word not in _WRAPPERS)
 

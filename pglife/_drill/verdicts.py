@@ -1,0 +1,178 @@
+"""What the drill concludes from the steps of its runs, and in which words."""
+
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from pglife._drill import causes
+from pglife._drill.comparison import Mismatch, Reference, changes_in, repeated_steps
+from pglife._drill.traces import Change, Series
+from pglife._text import one_line
+
+AGREE = "agree"
+DIFFER = "differ"
+UNKNOWN = "unknown"
+
+_USE_THE_FOLDER = (
+    "Have the job keep its checkpoints in the drill's folder: put {folder} in the command, or read "
+    "PGLIFE_FOLDER."
+)
+
+
+@attrs.frozen
+class Verdict:
+    """The drill's result. Its fields are keys of the ``--json`` output."""
+
+    outcome: str
+    reason: str | None
+    message: str
+    resumed_at: int | None = None
+    repeated: int | None = None
+    step: int | None = None
+    rank: int | None = None
+    parameter: str | None = None
+    also_differed: tuple[str, ...] = ()
+
+
+class Concluded(Exception):
+    """Ends the drill early, with a verdict."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+def cannot_tell(reason: str, why: str) -> Concluded:
+    return Concluded(Verdict(UNKNOWN, reason, f"The drill cannot tell: {why}"))
+
+
+def steps(count: int) -> str:
+    return "1 step" if count == 1 else f"{count} steps"
+
+
+def require_repeatable(reference: Reference, run: Sequence[Series], *, is_whole: bool) -> None:
+    """Conclude unless an untouched run, or its first part, has repeated the reference."""
+    if not run or reference.is_continued_by(run):
+        why = f"a run in a new folder did not begin with the first step. {_USE_THE_FOLDER}"
+        raise cannot_tell("state_elsewhere", why)
+    if mismatches := reference.first_mismatches(run, set()):
+        step = mismatches[0].found.step
+    elif is_whole and (gap := reference.first_gap(changes_in(run))):
+        step = gap.step
+    else:
+        return
+    why = (
+        f"two untouched runs already differ, at step {step.number} on rank {step.rank}. Seed every "
+        "random generator, and call torch.use_deterministic_algorithms(True) on a GPU."
+    )
+    verdict = cannot_tell("not_repeatable", why).verdict
+    raise Concluded(attrs.evolve(verdict, step=step.number, rank=step.rank))
+
+
+def judge(
+    reference: Reference,
+    interrupted: Sequence[Series],
+    restart: Sequence[Series],
+    run_untouched: Callable[[], Sequence[Series]],
+) -> Verdict:
+    """Compare a restart that has exited with 0 with the reference.
+
+    Before the restart is blamed for a difference, ``run_untouched`` shows that a second whole run
+    has none.
+    """
+    done = changes_in(interrupted)
+    restart = [reference.without_warm_up(each) for each in restart]
+    mismatches = reference.first_mismatches(restart, done)
+    left_out = None if mismatches else reference.first_left_out(restart, done)
+    if not (mismatches or left_out):
+        return _of_matching_restart(reference, restart, done)
+
+    control = run_untouched()
+    require_repeatable(reference, control, is_whole=True)
+    if left_out is None:
+        return _of_mismatches(mismatches, Reference(control))
+    step = left_out.step
+    what = "ended early" if restart else "changed no weights"
+    message = (
+        f"The runs differ: the restart {what}, and never took step {step.number} on rank "
+        f"{step.rank}. Check the step or epoch from which it goes on, and that it loads the weights."
+    )
+    return Verdict(DIFFER, "ended_early", message, step=step.number, rank=step.rank)
+
+
+def not_interrupted() -> Concluded:
+    why = (
+        "the job took all its steps in spite of the fault. Give an earlier --at, or --fault kill "
+        "if it ignores SIGTERM."
+    )
+    return cannot_tell("not_interrupted", why)
+
+
+def _of_matching_restart(
+    reference: Reference, restart: Sequence[Series], done: set[Change]
+) -> Verdict:
+    """Pass a restart that ends with the right weights, if its own checkpoint has led to them."""
+    if not restart:
+        raise not_interrupted()
+    taken = changes_in(restart)
+    if not reference.first_gap(taken):
+        why = (
+            "the restart began from step 0, so it has loaded no checkpoint. If the job had yet to "
+            f"save one, give a later --at. {_USE_THE_FOLDER}"
+        )
+        raise cannot_tell("from_step_0", why)
+    if gap := reference.first_gap(taken | done):
+        why = (
+            f"neither the interrupted run nor the restart took step {gap.step.number}, so the "
+            f"restart has loaded a checkpoint of another run. {_USE_THE_FOLDER}"
+        )
+        raise cannot_tell("state_elsewhere", why)
+    place = reference.resumed_at(restart)
+    repeated = repeated_steps(restart, done)
+    message = (
+        f"The runs end alike. The restart went on with step {place.step.number}, and repeated "
+        f"{steps(repeated)}."
+    )
+    if not place.index:
+        message += " That is an optimizer's first step, so no checkpoint of its progress was tried."
+    return Verdict(AGREE, None, message, resumed_at=place.step.number, repeated=repeated)
+
+
+def _of_mismatches(mismatches: Sequence[Mismatch], control: Reference) -> Verdict:
+    first = mismatches[0]
+    rank = first.found.step.rank
+    if first.is_extra or first.expected is None:
+        what = (
+            f"went on for {steps(first.surplus)} after step {first.number - 1}"
+            if first.is_extra
+            else "stepped an optimizer with other parameters than any of the untouched run"
+        )
+        message = f"The runs differ: on rank {rank}, the restart {what}."
+        return Verdict(DIFFER, "extra_steps", message, step=first.number, rank=rank)
+
+    parameter = causes.parameter_of(first)
+    found = causes.causes_of(mismatches, control)
+    where = f", first in {one_line(parameter)}" if parameter else ""
+    lines = [f"The runs differ at step {first.number} on rank {rank}{where}."]
+    if found:
+        lines.append(f"What else differed there: {'; '.join(found.values())}.")
+    else:
+        lines.append(
+            "The weights before it, the learning rate, the optimizer state and the random state "
+            "were the same. That points at the data order: check the sampler's epoch and the "
+            "position in the epoch."
+        )
+    if first.surplus:
+        relation = "more" if first.surplus > 0 else "fewer"
+        lines.append(
+            f"The restart also took {steps(abs(first.surplus))} {relation} than were left, so "
+            "check the step from which it goes on."
+        )
+    return Verdict(
+        DIFFER,
+        "weights",
+        "\n".join(lines),
+        step=first.number,
+        rank=rank,
+        parameter=parameter,
+        also_differed=tuple(found),
+    )

@@ -1,0 +1,267 @@
+"""`pglife drill` on real processes. The script has 12 steps, and saves after every third.
+
+So the default fault comes at step 8, and a right restart goes on with step 7.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from pglife._timing import timing
+from tests.support import drills, leaks
+from tests.support.drills import SCRIPT, agreement, code, difference, drill, reason, training
+from tests.support.jobs import ROOT
+
+FIRST = "body.0.weight"
+PGLIFE = [sys.executable, "-m", "pglife"]
+ONE_WEIGHT = """
+import os, sys, time, torch
+weight = torch.nn.Parameter(torch.ones(()))
+optimizer = torch.optim.SGD([weight], lr=0.1)
+def train(steps):
+    for _ in range(steps):
+        weight.grad = weight.detach().cos()
+        optimizer.step()
+mark = os.path.join(os.environ["PGLIFE_FOLDER"], "begun")
+is_restart = os.path.exists(mark)
+open(mark, "w").close()
+"""
+
+
+def test_a_right_script_passes(jobs):
+    report = drill(jobs, *training("--folder", "{folder}"))
+    output = report.pop("output")
+    assert report == {
+        "format": 1,
+        "outcome": "agree",
+        "reason": None,
+        "message": "The runs end alike. The restart went on with step 7, and repeated 2 steps.",
+        "resumed_at": 7,
+        "repeated": 2,
+        "step": None,
+        "rank": None,
+        "parameter": None,
+        "also_differed": [],
+        "steps": 12,
+        "fault": {"kind": "kill", "rank": 0, "at": 8},
+    }
+    assert [line for line in output.splitlines() if line.startswith("pglife: run")] == [
+        "pglife: run 1: untouched",
+        "pglife: run 2: with SIGKILL for rank 0 at step 8",
+        "pglife: run 3: the restart, in the same folder",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("omission", "step", "causes", "words"),
+    [
+        ("scheduler", 8, ["learning rate"], "(0.09000000000000001 in place of 0.0478"),
+        ("optimizer state", 7, ["optimizer state"], "there: the optimizer state."),
+        ("random state", 7, ["random state"], "the random state (torch)."),
+        ("weights", 7, ["weights"], "the weights before the step."),
+        ("sampler's epoch", 7, [], "points at the data order"),
+        ("position", 7, [], "points at the data order"),
+        ("one step", 7, [], "took 1 step more than were left"),
+    ],
+)
+def test_each_usual_omission_is_found(jobs, omission, step, causes, words):
+    report = drill(jobs, *training("--omit", omission))
+    assert difference(report) == ("differ", step, FIRST, causes)
+    assert words in report["message"]
+
+
+def test_the_verdict_is_plain_text_without_json(jobs):
+    process = drills.start(jobs, "--at=11", "--", *training("--omit", "optimizer state"))
+    assert process.wait() == 1
+    assert process.output.splitlines()[-2:] == [
+        f"The runs differ at step 10 on rank 0, first in {FIRST}.",
+        "What else differed there: the optimizer state.",
+    ]
+
+
+def test_two_optimizers_whose_scaler_skips_steps(jobs):
+    # The script's sixth step ends with the rank's step 11, and its seventh overflows.
+    assert agreement(drill(jobs, *training("--overflow"))) == ("agree", 13, 2)
+    report = drill(jobs, *training("--overflow", "--omit", "optimizer state"))
+    assert difference(report) == ("differ", 14, "head.weight", ["optimizer state"])
+
+
+def test_ddp_on_three_ranks_rounds_alike_after_a_restart(jobs):
+    assert agreement(drill(jobs, *training("--ranks=3", "--wrap=ddp"))) == ("agree", 7, 2)
+
+
+def test_ddp_whose_ranks_all_load_the_random_state_of_the_first(jobs):
+    command = training("--ranks=2", "--wrap=ddp", "--omit", "own random state")
+    report = drill(jobs, "--rank=1", *command)
+    assert difference(report) == ("differ", 7, FIRST, ["random state"])
+    assert "the random state (torch) on rank 1." in report["message"]
+
+
+@pytest.mark.extended
+def test_fsdp2(jobs):
+    command = training("--ranks=2", "--wrap=fsdp")
+    assert agreement(drill(jobs, *command)) == ("agree", 7, 2)
+    report = drill(jobs, *command, "--omit", "optimizer state")
+    assert difference(report) == ("differ", 7, FIRST, ["optimizer state"])
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("fault", "resumed_at"), [("kill", 9), ("term", 11)])
+def test_stages_that_pglife_resumes(jobs, fault, resumed_at):
+    report = drill(jobs, "--fault", fault, "--at=10", *training("--ranks=2", "--job=stages"))
+    assert agreement(report) == ("agree", resumed_at, 11 - resumed_at)
+
+
+def test_a_spawned_rank_that_never_steps_is_not_missed(jobs):
+    report = drill(jobs, *training("--ranks=2", "--job=actor", "--folder={folder}"))
+    assert agreement(report) == ("agree", 7, 2)
+    assert report["fault"]["rank"] == 1
+
+
+def test_a_launcher_that_restarts_the_job_is_not_run_again(jobs):
+    report = drill(jobs, *training("--ranks=2", "--wrap=ddp", "--restarts=1"))
+    assert agreement(report) == ("agree", 7, 2)
+    assert "run 3" not in report["output"]
+
+
+def test_a_script_that_saves_at_sigterm_repeats_nothing(jobs):
+    report = drill(jobs, "--fault=term", *training("--ranks=2", "--wrap=ddp", "--on-term=save"))
+    assert agreement(report) == ("agree", 9, 0)
+    assert report["fault"] == {"kind": "term", "rank": None, "at": 8}
+
+
+def test_a_job_that_hangs_after_the_fault_is_ended_and_restarted(jobs, monkeypatch):
+    monkeypatch.setattr(timing, "drill_grace", 0.2)
+    report = drill(jobs, "--fault=term", *training("--on-term=hang"))
+    assert agreement(report) == ("agree", 7, 2)
+    assert "ending the job, which still runs" in report["output"]
+
+
+def test_a_restart_that_fails_shows_its_error(jobs):
+    report = drill(jobs, *training("--omit", "intact file"))
+    assert reason(report) == ("differ", "restart_failed")
+    assert "EOFError: the checkpoint is cut short" in report["output"]
+
+
+def test_a_restart_that_takes_no_step_differs(jobs):
+    report = drill(jobs, *code(ONE_WEIGHT + "train(0 if is_restart else 6)"))
+    assert reason(report) == ("differ", "ended_early")
+    assert report["step"] == 5
+
+
+def test_a_restart_that_hangs_is_ended(jobs, monkeypatch):
+    monkeypatch.setattr(timing, "drill_silence", 3.0)
+    report = drill(jobs, *code(ONE_WEIGHT + "time.sleep(600) if is_restart else train(6)"))
+    assert reason(report) == ("unknown", "restart_hung")
+
+
+# Only the first run finds no file here. Its later steps differ from those of any other.
+DRIFTING = """
+is_first = not os.path.exists("ran")
+open("ran", "w").close()
+train(5)
+optimizer.param_groups[0]["lr"] = 0.2 if is_first else 0.3
+train(1)
+"""
+CANNOT_TELL = {
+    "unseeded": ("not_repeatable", training("--omit", "seed")),
+    "differing late": ("not_repeatable", code(ONE_WEIGHT + DRIFTING)),
+    "no optimizer": ("no_steps", ["true"]),
+    "no change": ("no_steps", code(ONE_WEIGHT + "optimizer.step()")),
+    "failing": ("command_failed", ["false"]),
+    "late step": ("never_fired", ["--at=13", *training()]),
+    "no such rank": ("never_fired", ["--rank=1", *training()]),
+    "no loading": ("from_step_0", training("--omit", "loading")),
+    "before a save": ("from_step_0", ["--at=2", *training()]),
+    "own folder": ("state_elsewhere", training("--folder", ".")),
+    "ignoring": ("not_interrupted", ["--fault=term", *training("--on-term=ignore")]),
+}
+
+
+@pytest.mark.parametrize("case", CANNOT_TELL)
+def test_it_says_when_it_cannot_tell(jobs, case):
+    expected, words = CANNOT_TELL[case]
+    assert reason(drill(jobs, *words)) == ("unknown", expected)
+
+
+def test_a_rank_that_it_cannot_see_is_named(jobs):
+    """Rank 1 runs outside the drill, as it would on another host."""
+    join = "import torch.distributed as dist; dist.init_process_group('gloo', {!r}, rank={}, world_size=2)\n"
+    store = (jobs.folder / "store").as_uri()
+    end = "dist.barrier(); dist.destroy_process_group()"
+    other = jobs.command(code(join.format(store, 1) + end), spares=0, GLOO_SOCKET_IFNAME="lo")
+    report = drill(jobs, *code(join.format(store, 0) + ONE_WEIGHT + "train(3)\n" + end), RANK=0)
+    assert reason(report) == ("unknown", "unseen_ranks")
+    assert "nothing of rank 1 of 2" in report["message"]
+    assert other.wait() == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_drill_leaves_no_process_or_folder(jobs, number):
+    # One child has lost its parent and its session, and one ignores SIGTERM and has no variables.
+    shell = """
+        (setsid sleep 600 & echo $! >> pids)
+        trap '' TERM; env -i sleep 600 & echo $! $$ >> pids
+        touch "$PGLIFE_FOLDER/checkpoint" ready; wait
+    """
+    process = drills.start(jobs, "bash", "-c", shell, spares=0)
+    leaks.until((jobs.folder / "ready").exists, "the command to start")
+    process.signal(number)
+    assert process.wait() == 128 + number, process.output
+    pids = (jobs.folder / "pids").read_text().split()
+    assert [leaks.is_alive(pid) for pid in pids] == [False] * 3
+    assert not drills.leftovers(jobs)
+
+
+def pglife(*words, **options):
+    return subprocess.run([*PGLIFE, *words], capture_output=True, text=True, timeout=60, **options)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "drill needs a command"),
+        (["--at=0", "true"], "'0' is no whole number from 1 up"),
+        (["--ranks=2", "true"], "unrecognized arguments: --ranks=2"),
+        (["A=1", "true"], "Put variables before `pglife drill`"),
+    ],
+)
+def test_bad_arguments_are_refused(words, message):
+    result = pglife("drill", *words, cwd=ROOT)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_the_command_keeps_its_own_options_and_stdout_has_only_the_json(tmp_path):
+    echo = ["sh", "-c", 'echo "$@"; test "$5" = "--out=$PGLIFE_FOLDER" && exit 7', "sh"]
+    words = ["--json", "--", "--at", "-h", "--out={folder}"]
+    result = pglife("drill", "--json", *echo, *words, cwd=ROOT)
+    assert "exited with code 7" in json.loads(result.stdout)["message"]
+    assert "\n--json -- --at -h --out=/" in result.stderr
+
+
+@pytest.mark.extended
+def test_new_interpreters_under_pglife_run_and_torchrun_with_the_users_sitecustomize(jobs):
+    """torchrun restarts the rank by itself."""
+    (jobs.folder / "site").mkdir()
+    own = (ROOT / "tests/support/site/sitecustomize.py").read_text()
+    (jobs.folder / "site/sitecustomize.py").write_text(f"{own}\nsys.is_customised = True\n")
+    (jobs.folder / "train.py").write_text(
+        "import sys, torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "import pglife\n"
+        "assert sys.is_customised and pglife.current().size == 1\n"
+        f"sys.path.append({str(SCRIPT.parent)!r})\n"
+        "import drilled\n"
+        "drilled.train(drilled.parse(), 0, 1)\n"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    torchrun += ["--local-addr=127.0.0.1", "--max-restarts=1", "train.py", "--wrap=ddp"]
+    search_path = os.pathsep.join([str(ROOT), str(jobs.folder / "site")])
+    report = drill(jobs, *PGLIFE, "run", *torchrun, spares=0, PYTHONPATH=search_path, seconds=280)
+    assert agreement(report) == ("agree", 7, 2)
+    assert "the launcher has restarted the job by itself" in report["output"]
