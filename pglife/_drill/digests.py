@@ -44,6 +44,10 @@ def _of_value(value: object) -> str:
     return ""
 
 
+def of_state(state: object) -> str:
+    return of_text(_of_value(state))
+
+
 def of_optimizer(optimizer: Any) -> dict[str, str]:
     """Return the learning rates as text, and digests of the other settings and of the state."""
     groups = optimizer.param_groups
@@ -52,8 +56,8 @@ def of_optimizer(optimizer: Any) -> dict[str, str]:
     state = [optimizer.state.get(each, {}) for group in groups for each in group["params"]]
     return {
         "learning rate": ", ".join(_of_value(group.get("lr")) for group in groups),
-        "optimizer settings": of_text(_of_value(settings)),
-        "optimizer state": of_text(_of_value(state)),
+        "optimizer settings": of_state(settings),
+        "optimizer state": of_state(state),
     }
 
 

@@ -18,7 +18,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pglife._drill import digests, naming
+from pglife._drill import digests
+from pglife._drill.holders import SCALER, Holders
 from pglife._drill.traces import CHECKSUM_LENGTH, Header, Step, Trace
 from pglife._errors import UsageError
 from pglife._os.processes import start_of
@@ -26,8 +27,10 @@ from pglife._torch import seeding
 from pglife._torch.compiler import untraced
 
 _SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM}
-# A search for names is slow, and some scripts make a new optimizer for every step.
+# A search for modules is slow, and some scripts make a new optimizer for every step.
 _MOST_SEARCHES = 100
+# An optimizer's first step may only create its state, or come before an average of the weights.
+_STEPS_WITH_A_SEARCH = 2
 
 
 @attrs.frozen
@@ -47,6 +50,10 @@ class _Followed:
     layout: str = ""
     names_at: int = 0
     weights: _Weights | None = None  # as they were last seen
+    steps: int = 0
+    holders: Holders = attrs.field(factory=Holders)
+    untrained_names: list[str] | None = None
+    untrained_names_at: int = 0
 
 
 class Probe:
@@ -60,6 +67,7 @@ class Probe:
         self._begun: Any = WeakIdKeyDictionary()  # the weights and facts of each open step
         self._indices = itertools.count()
         self._searches = 0
+        self._holders = Holders()  # those of the last search
         self._lock = threading.RLock()
         pid = os.getpid()
         rank, _ = _place_in_job()
@@ -93,7 +101,12 @@ class Probe:
         followed = self._followed[optimizer]
         before, facts = self._begun.pop(optimizer)
         after = self._weigh(optimizer)
+        followed.steps += 1
+        if followed.steps <= _STEPS_WITH_A_SEARCH:
+            followed.holders = self._search()
         self._describe(optimizer)
+        untrained_at = self._write_untrained(optimizer)
+        facts[SCALER] = " ".join(followed.holders.of_scalers())
         # A closure runs the forward within the step, so only now are its random numbers drawn.
         facts_at = self._write("details", {"optimizer": facts, "random": digests.of_generators()})
         step = Step(
@@ -109,6 +122,8 @@ class Probe:
             before_at=before.offset,
             after_at=after.offset,
             facts_at=facts_at,
+            untrained_names_at=followed.untrained_names_at,
+            untrained_at=untrained_at,
         )
         self._write("steps", step)
         return step
@@ -138,8 +153,8 @@ class Probe:
         if followed.parameters == list(map(id, parameters)):
             return
         followed.parameters = list(map(id, parameters))
-        self._searches += 1
-        known = naming.names_in_modules(parameters) if self._searches <= _MOST_SEARCHES else {}
+        is_fresh = followed.steps <= _STEPS_WITH_A_SEARCH
+        known = (followed.holders if is_fresh else self._search()).names()
         kind = type(optimizer).__name__
         names = [
             known.get(id(each), f"parameter {index} of {kind}")
@@ -148,6 +163,22 @@ class Probe:
         shapes = [each.shape for each in parameters if not torch.nn.parameter.is_lazy(each)]
         followed.layout = digests.of_text(f"{kind} {shapes}")[:CHECKSUM_LENGTH]
         followed.names_at = self._write("details", names)
+
+    def _search(self) -> Holders:
+        self._searches += 1
+        if self._searches <= _MOST_SEARCHES:
+            self._holders = Holders.search()
+        return self._holders
+
+    def _write_untrained(self, optimizer: Any) -> int:
+        """Store the checksums of what the optimizer does not train, and return their offset."""
+        followed = self._followed[optimizer]
+        state = followed.holders.untrained(_parameters_of(optimizer))
+        names = [name for name, _ in state]
+        if names != followed.untrained_names:
+            followed.untrained_names = names
+            followed.untrained_names_at = self._write("details", names)
+        return self._write("details", "".join(digest[:CHECKSUM_LENGTH] for _, digest in state))
 
     def _write(self, suffix: str, value: object) -> int:
         """Add a line to one of this process's files, and return its offset."""

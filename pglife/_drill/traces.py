@@ -10,7 +10,7 @@ Each launch of the command has a folder of its own, with these files:
     ID.details    lines that steps refer to by their offsets
 
 Only the steps are read into memory, and their size does not depend on the model. The details have
-eight characters for each parameter and step, and are read only where two runs differ.
+eight characters for each tensor and step, and are read only where they are needed.
 """
 
 import collections
@@ -60,6 +60,8 @@ class Step(NamedTuple):
     before_at: int
     after_at: int
     facts_at: int
+    untrained_names_at: int
+    untrained_at: int
 
     @property
     def change(self) -> Change:
@@ -88,7 +90,7 @@ class Series:
             return json.loads(file.readline())
 
     def checksums(self, offset: int) -> list[str]:
-        """Return the checksum of each parameter."""
+        """Return the checksum of each tensor."""
         text = self.detail(offset)
         return [text[at : at + CHECKSUM_LENGTH] for at in range(0, len(text), CHECKSUM_LENGTH)]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from pglife._drill import causes
+from pglife._drill import causes, untrained
 from pglife._drill.comparison import Mismatch, Reference, changes_in, repeated_steps
 from pglife._drill.traces import Change, Series
 from pglife._text import one_line
@@ -56,16 +56,19 @@ def require_repeatable(reference: Reference, run: Sequence[Series], *, is_whole:
         raise cannot_tell("state_elsewhere", why)
     if mismatches := reference.first_mismatches(run, set()):
         step = mismatches[0].found.step
-    elif is_whole and (gap := reference.first_gap(changes_in(run))):
-        step = gap.step
-    else:
-        return
+        raise _not_repeatable(step.number, step.rank)
+    if is_whole and (gap := reference.first_gap(changes_in(run))):
+        raise _not_repeatable(gap.step.number, gap.step.rank)
+
+
+def _not_repeatable(number: int, rank: int, name: str | None = None) -> Concluded:
+    where = f", in {one_line(name)}" if name else ""
     why = (
-        f"two untouched runs already differ, at step {step.number} on rank {step.rank}. Seed every "
+        f"two untouched runs already differ, at step {number} on rank {rank}{where}. Seed every "
         "random generator, and call torch.use_deterministic_algorithms(True) on a GPU."
     )
     verdict = cannot_tell("not_repeatable", why).verdict
-    raise Concluded(attrs.evolve(verdict, step=step.number, rank=step.rank))
+    return Concluded(attrs.evolve(verdict, step=number, rank=rank, parameter=name))
 
 
 def judge(
@@ -84,7 +87,10 @@ def judge(
     mismatches = reference.first_mismatches(restart, done)
     left_out = None if mismatches else reference.first_left_out(restart, done)
     if not (mismatches or left_out):
-        return _of_matching_restart(reference, restart, done)
+        verdict = _of_matching_restart(reference, restart, done)
+        if difference := untrained.first_difference(reference, restart):
+            return _of_untrained(difference, reference, run_untouched())
+        return verdict
 
     control = run_untouched()
     require_repeatable(reference, control, is_whole=True)
@@ -137,6 +143,27 @@ def _of_matching_restart(
     return Verdict(AGREE, None, message, resumed_at=place.step.number, repeated=repeated)
 
 
+def _of_untrained(
+    difference: untrained.Difference, reference: Reference, control: Sequence[Series]
+) -> Verdict:
+    require_repeatable(reference, control, is_whole=True)
+    if noise := untrained.first_difference(reference, control):
+        raise _not_repeatable(noise.number, noise.rank, noise.name)
+    message = (
+        f"The runs differ at step {difference.number} on rank {difference.rank}, first in "
+        f"{one_line(difference.name)}.\nThe trained weights are the same, but this differs to the "
+        "last step. Save and load it too."
+    )
+    return Verdict(
+        DIFFER,
+        "untrained_state",
+        message,
+        step=difference.number,
+        rank=difference.rank,
+        parameter=difference.name,
+    )
+
+
 def _of_mismatches(mismatches: Sequence[Mismatch], control: Reference) -> Verdict:
     first = mismatches[0]
     rank = first.found.step.rank
@@ -158,8 +185,8 @@ def _of_mismatches(mismatches: Sequence[Mismatch], control: Reference) -> Verdic
     else:
         lines.append(
             "The weights before it, the learning rate, the optimizer state and the random state "
-            "were the same. That points at the data order: check the sampler's epoch and the "
-            "position in the epoch."
+            "were the same. That points at the data order: check the sampler's epoch, the position "
+            "in the epoch, and any generator or loader worker with a random state of its own."
         )
     if first.surplus:
         relation = "more" if first.surplus > 0 else "fewer"

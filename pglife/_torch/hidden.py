@@ -56,6 +56,16 @@ def sources_of(iterator: Any) -> dict[str, object]:
     return {name: getattr(iterator, f"_{name}", None) for name in names}
 
 
+def own_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Return the module's own parameters and persistent buffers, by name.
+
+    ``state_dict`` would run hooks, and with them the collectives of a sharded module.
+    """
+    transient = getattr(module, "_non_persistent_buffers_set", ())
+    named = *vars(module).get("_parameters", {}).items(), *vars(module).get("_buffers", {}).items()
+    return [(name, each) for name, each in named if each is not None and name not in transient]
+
+
 def hooks_of(module: torch.nn.Module) -> list[object]:
     """Return the module's own forward and backward hooks."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks

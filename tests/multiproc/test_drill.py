@@ -33,7 +33,7 @@ open(mark, "w").close()
 
 
 def test_a_right_script_passes(jobs):
-    report = drill(jobs, *training("--folder", "{folder}"))
+    report = drill(jobs, *training("--folder", "{folder}", "--extras"))
     output = report.pop("output")
     assert report == {
         "format": 1,
@@ -62,6 +62,7 @@ def test_a_right_script_passes(jobs):
         ("scheduler", 8, ["learning rate"], "(0.09000000000000001 in place of 0.0478"),
         ("optimizer state", 7, ["optimizer state"], "there: the optimizer state."),
         ("random state", 7, ["random state"], "the random state (torch)."),
+        ("Python's random state", 7, ["random state"], "the random state (Python)."),
         ("weights", 7, ["weights"], "the weights before the step."),
         ("sampler's epoch", 7, [], "points at the data order"),
         ("position", 7, [], "points at the data order"),
@@ -72,6 +73,20 @@ def test_each_usual_omission_is_found(jobs, omission, step, causes, words):
     report = drill(jobs, *training("--omit", omission))
     assert difference(report) == ("differ", step, FIRST, causes)
     assert words in report["message"]
+
+
+@pytest.mark.parametrize(
+    ("omission", "name"),
+    [
+        ("buffers", "NormedNet.body.1.running_mean"),
+        ("average", "NormedNet.head.bias"),
+        ("scaler", "the gradient scaler"),
+    ],
+)
+def test_an_omission_that_leaves_the_trained_weights_alone_is_found(jobs, omission, name):
+    report = drill(jobs, *training("--extras", "--omit", omission))
+    assert difference(report) == ("differ", 7, name, [])
+    assert report["reason"] == "untrained_state"
 
 
 def test_the_verdict_is_plain_text_without_json(jobs):
@@ -88,6 +103,9 @@ def test_two_optimizers_whose_scaler_skips_steps(jobs):
     assert agreement(drill(jobs, *training("--overflow"))) == ("agree", 13, 2)
     report = drill(jobs, *training("--overflow", "--omit", "optimizer state"))
     assert difference(report) == ("differ", 14, "head.weight", ["optimizer state"])
+    report = drill(jobs, *training("--overflow", "--omit", "scaler"))
+    assert report["outcome"] == "differ"
+    assert "gradient scaler" in report["also_differed"]
 
 
 def test_ddp_on_three_ranks_rounds_alike_after_a_restart(jobs):
@@ -110,10 +128,11 @@ def test_fsdp2(jobs):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(("fault", "resumed_at"), [("kill", 9), ("term", 11)])
-def test_stages_that_pglife_resumes(jobs, fault, resumed_at):
-    report = drill(jobs, "--fault", fault, "--at=10", *training("--ranks=2", "--job=stages"))
-    assert agreement(report) == ("agree", resumed_at, 11 - resumed_at)
+def test_stages_that_pglife_resumes(jobs):
+    command = training("--ranks=2", "--job=stages")
+    assert agreement(drill(jobs, "--fault=term", "--at=10", *command)) == ("agree", 11, 0)
+    # The record of step 10 is written in the background, so the kill may come before it is whole.
+    assert agreement(drill(jobs, "--at=11", *command)) in [("agree", 9, 3), ("agree", 11, 1)]
 
 
 def test_a_spawned_rank_that_never_steps_is_not_missed(jobs):
@@ -167,7 +186,19 @@ train(5)
 optimizer.param_groups[0]["lr"] = 0.2 if is_first else 0.3
 train(1)
 """
+UNSTEADY_BUFFER = """
+module = torch.nn.Module()
+module.register_buffer("clock", torch.zeros((), dtype=torch.float64))
+if is_restart:
+    weight.data = torch.load(mark + ".pt")
+for step in range(3 * is_restart, 6):
+    module.clock.fill_(time.time())
+    train(1)
+    if step == 2:
+        torch.save(weight.data, mark + ".pt")
+"""
 CANNOT_TELL = {
+    "unsteady buffer": ("not_repeatable", code(ONE_WEIGHT + UNSTEADY_BUFFER)),
     "unseeded": ("not_repeatable", training("--omit", "seed")),
     "differing late": ("not_repeatable", code(ONE_WEIGHT + DRIFTING)),
     "no optimizer": ("no_steps", ["true"]),

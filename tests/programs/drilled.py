@@ -4,7 +4,9 @@ It has 12 steps in three epochs, and saves after every third step.
 """
 
 import argparse
+import copy
 import os
+import random
 import signal
 import sys
 import time
@@ -29,6 +31,19 @@ class Net(nn.Module):
         return self.head(self.body(inputs))
 
 
+class NormedNet(Net):
+    """It has buffers. `calls` is one that no checkpoint holds, and that the drill must ignore."""
+
+    def __init__(self):
+        super().__init__()
+        self.body.insert(1, nn.BatchNorm1d(16))
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, inputs):
+        self.calls += 1
+        return super().forward(inputs)
+
+
 def loader_for(rank, size):
     rows = torch.randn(BATCH * PER_EPOCH * size, 5, generator=torch.Generator().manual_seed(1))
     sampler = DistributedSampler(rows, size, rank)
@@ -46,11 +61,16 @@ class Training:
         self.folder = Path(options.folder)
         if "seed" not in options.omit:
             torch.manual_seed(rank if options.wrap == "ddp" else 0)
-        self.net = Net().to(options.device, getattr(torch, options.dtype))
+        random.seed(rank)
+        self.net = (NormedNet if options.extras else Net)().to(options.device)
+        self.average = copy.deepcopy(self.net) if options.extras else None
+        self.scratch = copy.deepcopy(self.net) if options.extras else None
         self.model = self.wrapped(size)
         self.optimizers = self.new_optimizers()
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizers[0], lambda n: 0.9**n)
-        self.scaler = torch.amp.GradScaler("cpu", enabled=options.overflow)
+        self.scaler = torch.amp.GradScaler(
+            options.device, enabled=options.overflow or options.extras
+        )
         self.loader = loader_for(rank, size)
         self.generators = torch.cuda if options.device == "cuda" else torch
         self.step = 0
@@ -60,7 +80,7 @@ class Training:
         if self.options.wrap == "fsdp":
             from torch.distributed.fsdp import fully_shard
 
-            return fully_shard(self.net, mesh=dist.init_device_mesh("cpu", (size,)))
+            return fully_shard(self.net, mesh=dist.init_device_mesh(self.options.device, (size,)))
         return nn.parallel.DistributedDataParallel(self.net) if self.options.wrap else self.net
 
     def new_optimizers(self):
@@ -85,7 +105,11 @@ class Training:
             "scheduler": self.scheduler.state_dict(),
             "scaler": self.scaler.state_dict(),
             "random": self.generators.get_rng_state(),
+            "Python's random": random.getstate(),
         }
+        if self.options.extras:
+            state["average"] = self.average.state_dict()
+            self.scratch.load_state_dict(self.net.state_dict())  # as for an evaluation
         if self.options.wrap == "fsdp":
             dcp.save(self.sharded_state(), checkpoint_id=self.folder / f"shards{self.step}")
         else:
@@ -104,6 +128,9 @@ class Training:
         if self.options.wrap == "fsdp":
             self.load_shards(state["step"])
         else:
+            if "buffers" in omit:
+                state["model"].update(self.net.named_buffers())
+                del state["model"]["calls"]
             if "weights" not in omit:
                 self.net.load_state_dict(state["model"])
             for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
@@ -114,7 +141,12 @@ class Training:
             self.scheduler.load_state_dict(state["scheduler"])
         if "random state" not in omit:
             self.generators.set_rng_state(state["random"])
-        self.scaler.load_state_dict(state["scaler"])
+        if "Python's random state" not in omit:
+            random.setstate(state["Python's random"])
+        if "scaler" not in omit:
+            self.scaler.load_state_dict(state["scaler"])
+        if self.options.extras and "average" not in omit:
+            self.average.load_state_dict(state["average"])
 
     def load_shards(self, step):
         from torch.distributed.checkpoint.state_dict import set_state_dict
@@ -127,13 +159,17 @@ class Training:
     def take_step(self, batch):
         self.step += 1
         overflows = self.options.overflow and self.step in (2, 7)
-        loss = loss_of(self.model, batch) * (torch.inf if overflows else 1)
+        # Each overflow halves the scale, so only a scaler that has missed one overflows here.
+        overflows |= self.options.overflow and self.step == 8 and self.scaler.get_scale() > 2**14
+        loss = loss_of(self.model, batch * random.uniform(1, 2)) * (torch.inf if overflows else 1)
         self.scaler.scale(loss).backward()
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()
         self.scheduler.step()
+        if self.options.extras:
+            self.average.head.bias.data.lerp_(self.net.head.bias.data, 0.1)
 
     def run(self):
         omit = self.options.omit
@@ -196,8 +232,8 @@ def with_a_trainer(options, rank, size):
         trainers.hugging_face(options.folder, is_plain=True, **own)
     elif options.omit:  # Lightning's own checkpoint lacks the random state.
         trainers.with_lightning(options.folder, is_plain=True, saves={"save_last": True})
-    else:
-        sys.exit(trainers.job(trainers.with_lightning, options.folder) == 128 + signal.SIGTERM)
+    elif trainers.job(trainers.with_lightning, options.folder) == 128 + signal.SIGTERM:
+        sys.exit(128 + signal.SIGTERM)
 
 
 def as_a_rank(rank, options, size, port=None):
@@ -207,7 +243,9 @@ def as_a_rank(rank, options, size, port=None):
     if options.job == "stages":
         in_stages(options, rank, size)
         return
-    dist.init_process_group("gloo")
+    if options.device == "cuda":
+        torch.cuda.set_device(rank)
+    dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
     if options.job != "actor" or rank == size - 1:
         (train if options.job in ("plain", "actor") else with_a_trainer)(options, rank, size)
     dist.barrier()
@@ -238,7 +276,7 @@ def parse():
     parser.add_argument("--on-term", choices=["save", "ignore", "hang"])
     parser.add_argument("--overflow", action="store_true", help="two optimizers and a GradScaler")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--extras", action="store_true", help="state that no optimizer trains")
     parser.add_argument("--ranks", type=int, help="start so many itself")
     parser.add_argument("--restarts", type=int, default=0)
     return parser.parse_args()
