@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import tempfile
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import attrs
 
 from pglife._drill import verdicts
 from pglife._drill.comparison import Reference, changes_in
+from pglife._drill.guardian import guarding
 from pglife._drill.launching import PLACEHOLDER, Interrupted, Launch, Launcher, noting_signals, say
 from pglife._drill.traces import Fault, Series
 from pglife._drill.verdicts import Concluded, Verdict, cannot_tell
@@ -35,12 +37,14 @@ def run(
         say(f"the command has no {PLACEHOLDER}, so the job must save in PGLIFE_FOLDER")
 
     drill = _Drill(kind, rank, at)
+    job = uuid.uuid4().hex
     try:
         with (
             noting_signals() as signals,
             tempfile.TemporaryDirectory(prefix="pglife-drill-") as scratch,
+            guarding(job, Path(scratch)),
         ):
-            verdict = drill.run(Launcher(command, Path(scratch), signals), Path(scratch))
+            verdict = drill.run(Launcher(command, job, Path(scratch), signals), Path(scratch))
     except Concluded as early:
         verdict = early.verdict
     except OSError as error:  # As a traceback, it would exit with the code for runs that differ.

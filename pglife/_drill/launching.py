@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -71,8 +70,11 @@ class Launch:
 class Launcher:
     """Launches one command, several times. The first launch sets the pace for the others."""
 
-    def __init__(self, command: Sequence[str], scratch: Path, signals: Sequence[int]) -> None:
+    def __init__(
+        self, command: Sequence[str], job: str, scratch: Path, signals: Sequence[int]
+    ) -> None:
         self._command = command
+        self._job = job  # It marks the command's processes.
         self._scratch = scratch
         self._signals = signals
         self._launches: list[Launch] = []
@@ -84,12 +86,11 @@ class Launcher:
         # A stage with `resume` takes no file below `.pglife` for its own input or output.
         trace = Trace(self._scratch / ".pglife" / str(number))
         trace.create(fault)
-        job = uuid.uuid4().hex
         variables = {
             "PGLIFE_FOLDER": str(folder),
             "PYTHONPATH": os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")])),
             traces.VARIABLE: str(trace.folder),
-            **strays.mark(job),
+            **strays.mark(self._job),
         }
         with (trace.folder / "output").open("ab") as output:
             # In a session of its own, a job that signals its process group spares the drill.
@@ -105,7 +106,7 @@ class Launcher:
         try:
             launch = self._follow(child, trace, known)
         finally:
-            strays.end(job, known)
+            strays.end(self._job, known)
             child.poll()
         self._launches.append(launch)
         return launch

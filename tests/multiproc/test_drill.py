@@ -131,8 +131,10 @@ def test_fsdp2(jobs):
 def test_stages_that_pglife_resumes(jobs):
     command = training("--ranks=2", "--job=stages")
     assert agreement(drill(jobs, "--fault=term", "--at=10", *command)) == ("agree", 11, 0)
-    # The record of step 10 is written in the background, so the kill may come before it is whole.
-    assert agreement(drill(jobs, "--at=11", *command)) in [("agree", 9, 3), ("agree", 11, 1)]
+    # The second stage's records are written in the background, so the kill may come before any is
+    # whole. The first stage is skipped in any case.
+    outcome, resumed_at, repeated = agreement(drill(jobs, "--at=11", *command))
+    assert (outcome, resumed_at >= 7, repeated) == ("agree", True, 12 - resumed_at)
 
 
 def test_a_spawned_rank_that_never_steps_is_not_missed(jobs):
@@ -174,8 +176,10 @@ def test_a_restart_that_takes_no_step_differs(jobs):
 
 def test_a_restart_that_hangs_is_ended(jobs, monkeypatch):
     monkeypatch.setattr(timing, "drill_silence", 3.0)
+    monkeypatch.setattr(timing, "drill_progress", 1.0)
     report = drill(jobs, *code(ONE_WEIGHT + "time.sleep(600) if is_restart else train(6)"))
     assert reason(report) == ("unknown", "restart_hung")
+    assert "steps so far: 0 (a whole run has 6)" in report["output"]
 
 
 # Only the first run finds no file here. Its later steps differ from those of any other.
@@ -224,7 +228,8 @@ def test_a_rank_that_it_cannot_see_is_named(jobs):
     join = "import torch.distributed as dist; dist.init_process_group('gloo', {!r}, rank={}, world_size=2)\n"
     store = (jobs.folder / "store").as_uri()
     end = "dist.barrier(); dist.destroy_process_group()"
-    other = jobs.command(code(join.format(store, 1) + end), spares=0, GLOO_SOCKET_IFNAME="lo")
+    outside = [sys.executable, "-c", join.format(store, 1) + end]
+    other = jobs.command(outside, spares=0, GLOO_SOCKET_IFNAME="lo")
     report = drill(jobs, *code(join.format(store, 0) + ONE_WEIGHT + "train(3)\n" + end), RANK=0)
     assert reason(report) == ("unknown", "unseen_ranks")
     assert "nothing of rank 1 of 2" in report["message"]
@@ -248,6 +253,45 @@ def test_an_interrupted_drill_leaves_no_process_or_folder(jobs, number):
     assert not drills.leftovers(jobs)
 
 
+def test_a_drill_that_is_killed_leaves_no_process_or_folder(jobs):
+    shell = "setsid sleep 600 & echo $! $$ > pids; touch ready; wait"
+    process = drills.start(jobs, "bash", "-c", shell, spares=0)
+    leaks.until((jobs.folder / "ready").exists, "the command to start")
+    os.killpg(process.pid, signal.SIGKILL)
+    assert process.wait() == -signal.SIGKILL
+    leaks.until(lambda: not drills.leftovers(jobs), "the folder to be deleted")
+    pids = (jobs.folder / "pids").read_text().split()
+    assert [leaks.is_alive(pid) for pid in pids] == [False] * 2
+
+
+def test_the_users_folders_and_processes_are_left_alone(jobs):
+    """The job links to the folder that `PGLIFE_FOLDER` has named, and leaves a process behind."""
+    own = jobs.folder / "tmp/own"
+    own.mkdir(parents=True)
+    (own / "data").write_text("precious")
+    bystander = jobs.command(["sleep", "600"])
+    script = f"""
+import subprocess
+print(subprocess.Popen(["sleep", "600"]).pid, file=open("pids", "a"), flush=True)
+if is_restart:
+    weight.data = torch.load(mark + ".pt")
+else:
+    assert os.listdir(os.environ["PGLIFE_FOLDER"]) == ["begun"]
+    os.symlink({str(own)!r}, mark + ".link")
+    train(3)
+    torch.save(weight.data, mark + ".pt")
+train(3)
+"""
+    report = drill(jobs, *code(ONE_WEIGHT + script), PGLIFE_FOLDER=own)
+    assert agreement(report) == ("agree", 4, 1)
+    assert {each.name: each.read_text() for each in own.iterdir()} == {"data": "precious"}
+    pids = (jobs.folder / "pids").read_text().split()
+    assert [leaks.is_alive(pid) for pid in pids] == [False] * 3
+    assert not bystander.ended()
+    bystander.signal(signal.SIGKILL)
+    bystander.wait()
+
+
 def pglife(*words, **options):
     return subprocess.run([*PGLIFE, *words], capture_output=True, text=True, timeout=60, **options)
 
@@ -257,6 +301,8 @@ def pglife(*words, **options):
     [
         ([], "drill needs a command"),
         (["--at=0", "true"], "'0' is no whole number from 1 up"),
+        (["--rank=-1", "true"], "'-1' is no whole number from 0 up"),
+        (["--fault=stop", "true"], "invalid choice: 'stop'"),
         (["--ranks=2", "true"], "unrecognized arguments: --ranks=2"),
         (["A=1", "true"], "Put variables before `pglife drill`"),
     ],

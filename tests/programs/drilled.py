@@ -160,7 +160,7 @@ class Training:
         self.step += 1
         overflows = self.options.overflow and self.step in (2, 7)
         # Each overflow halves the scale, so only a scaler that has missed one overflows here.
-        overflows |= self.options.overflow and self.step == 8 and self.scaler.get_scale() > 2**14
+        overflows |= self.options.overflow and self.step == 10 and self.scaler.get_scale() > 2**14
         loss = loss_of(self.model, batch * random.uniform(1, 2)) * (torch.inf if overflows else 1)
         self.scaler.scale(loss).backward()
         for optimizer in self.optimizers:
