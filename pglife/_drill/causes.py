@@ -29,8 +29,8 @@ def parameter_of(mismatch: Mismatch) -> str | None:
 def causes_of(mismatches: Sequence[Mismatch], control: Reference) -> dict[str, str]:
     """Return what else differs at that step on any rank, each with a phrase for the report.
 
-    Whatever differs in ``control`` too, a second untouched run, has no effect and is left out. So it
-    is with a generator that the script neither seeds nor uses.
+    Whatever differs in ``control`` too, a second untouched run, has no effect and is left out. An
+    example is a generator that the script neither seeds nor uses.
     """
     ranks: dict[str, list[int]] = {}
     phrases: dict[str, str] = {}

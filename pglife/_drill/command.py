@@ -90,7 +90,7 @@ class _Drill:
         return verdicts.judge(reference, interrupted, restart, run_again)
 
     def _place_fault(self, reference: Reference, counts: dict[int, int]) -> Fault:
-        """By default the fault comes after two thirds of the steps of the first rank that trains."""
+        """By default the fault hits the first rank that trains, after two thirds of its steps."""
         training = {series.rank for series in reference.run}
         rank = min(training) if self._rank is None else self._rank
         if rank not in training:
@@ -129,8 +129,8 @@ def _reference_from(untouched: Launch) -> Reference:
     size = max(series.steps[0].size for series in run)
     if unseen := untouched.trace.unseen_ranks(size):
         why = (
-            f"it saw nothing of {name_ranks(unseen)} of {size}. Run all ranks under the command and "
-            "on this host, or set TMPDIR to a folder that their hosts share."
+            f"it saw nothing of {name_ranks(unseen)} of {size}. Run all ranks on this host, "
+            "under the command."
         )
         raise cannot_tell("unseen_ranks", why)
     return Reference(run)

@@ -80,7 +80,7 @@ class Launcher:
         self._launches: list[Launch] = []
 
     def launch(self, title: str, folder: Path, fault: Fault | None = None) -> Launch:
-        """Run the command on this folder. When this returns or raises, all its processes are gone."""
+        """Run the command on this folder. However this ends, all its processes are gone."""
         number = len(self._launches) + 1
         say(f"run {number}: {title}")
         # A stage with `resume` takes no file below `.pglife` for its own input or output.

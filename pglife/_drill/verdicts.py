@@ -100,7 +100,8 @@ def judge(
     what = "ended early" if restart else "changed no weights"
     message = (
         f"The runs differ: the restart {what}, and never took step {step.number} on rank "
-        f"{step.rank}. Check the step or epoch from which it goes on, and that it loads the weights."
+        f"{step.rank}. Check the step or epoch from which it goes on, and that it loads the "
+        "weights."
     )
     return Verdict(DIFFER, "ended_early", message, step=step.number, rank=step.rank)
 

@@ -14,7 +14,8 @@ import pytest
 from pglife._timing import timing
 from tests.support import drills, leaks
 from tests.support.drills import SCRIPT, agreement, code, difference, drill, reason, training
-from tests.support.jobs import ROOT
+from tests.support.jobs import ROOT, torchrun
+from tests.support.manual import snippets
 
 FIRST = "body.0.weight"
 PGLIFE = [sys.executable, "-m", "pglife"]
@@ -120,6 +121,20 @@ def test_ddp_whose_ranks_all_load_the_random_state_of_the_first(jobs):
 
 
 @pytest.mark.extended
+def test_the_guides_example_under_torchrun(jobs):
+    page = ROOT / "docs/drill.md"
+    (example,) = snippets(page)
+    mended = example.replace('("model", "optimizer")', "parts")
+    command = drills.launcher(*torchrun(2, "train.py")[1:], ranks=2)
+    for text, shown in zip([example, mended], snippets(page, "text"), strict=True):
+        (jobs.folder / "train.py").write_text(text)
+        process = drills.start(jobs, *command, "--out", "{folder}")
+        assert process.wait() == (text == example), process.output
+        lines = [each for each in process.output.splitlines() if "steps so far" not in each]
+        assert "\n".join(lines).endswith(shown.strip())
+
+
+@pytest.mark.extended
 def test_fsdp2(jobs):
     command = training("--ranks=2", "--wrap=fsdp")
     assert agreement(drill(jobs, *command)) == ("agree", 7, 2)
@@ -138,7 +153,8 @@ def test_stages_that_pglife_resumes(jobs):
 
 
 def test_a_spawned_rank_that_never_steps_is_not_missed(jobs):
-    report = drill(jobs, *training("--ranks=2", "--job=actor", "--folder={folder}"))
+    options = "--ranks=2", "--start=spawn", "--job=actor"
+    report = drill(jobs, *drills.launcher(SCRIPT, *options, ranks=2))
     assert agreement(report) == ("agree", 7, 2)
     assert report["fault"]["rank"] == 1
 
@@ -172,6 +188,20 @@ def test_a_restart_that_takes_no_step_differs(jobs):
     report = drill(jobs, *code(ONE_WEIGHT + "train(0 if is_restart else 6)"))
     assert reason(report) == ("differ", "ended_early")
     assert report["step"] == 5
+
+
+def test_a_restart_that_runs_past_the_end_differs(jobs):
+    resuming = """
+if is_restart:
+    weight.data = torch.load(mark + ".pt")
+else:
+    train(3)
+    torch.save(weight.data, mark + ".pt")
+train(6 if is_restart else 3)
+"""
+    report = drill(jobs, *code(ONE_WEIGHT + resuming))
+    assert reason(report) == ("differ", "extra_steps")
+    assert "went on for 3 steps after step 6" in report["message"]
 
 
 def test_a_restart_that_hangs_is_ended(jobs, monkeypatch):
@@ -225,7 +255,8 @@ def test_it_says_when_it_cannot_tell(jobs, case):
 
 def test_a_rank_that_it_cannot_see_is_named(jobs):
     """Rank 1 runs outside the drill, as it would on another host."""
-    join = "import torch.distributed as dist; dist.init_process_group('gloo', {!r}, rank={}, world_size=2)\n"
+    join = "import torch.distributed as dist\n"
+    join += "dist.init_process_group('gloo', {!r}, rank={}, world_size=2)\n"
     store = (jobs.folder / "store").as_uri()
     end = "dist.barrier(); dist.destroy_process_group()"
     outside = [sys.executable, "-c", join.format(store, 1) + end]
@@ -336,9 +367,8 @@ def test_new_interpreters_under_pglife_run_and_torchrun_with_the_users_sitecusto
         "import drilled\n"
         "drilled.train(drilled.parse(), 0, 1)\n"
     )
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    torchrun += ["--local-addr=127.0.0.1", "--max-restarts=1", "train.py", "--wrap=ddp"]
+    command = torchrun(1, "--max-restarts=1", "train.py", "--wrap=ddp")
     search_path = os.pathsep.join([str(ROOT), str(jobs.folder / "site")])
-    report = drill(jobs, *PGLIFE, "run", *torchrun, spares=0, PYTHONPATH=search_path, seconds=280)
+    report = drill(jobs, *PGLIFE, "run", *command, spares=0, PYTHONPATH=search_path, seconds=280)
     assert agreement(report) == ("agree", 7, 2)
     assert "the launcher has restarted the job by itself" in report["output"]

@@ -259,7 +259,7 @@ def spawn(options):
     for restarts_left in reversed(range(options.restarts + 1)):
         try:
             torch.multiprocessing.start_processes(
-                as_a_rank, arguments, options.ranks, start_method="fork"
+                as_a_rank, arguments, options.ranks, start_method=options.start
             )
             return
         except torch.multiprocessing.ProcessExitedException:
@@ -278,6 +278,7 @@ def parse():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--extras", action="store_true", help="state that no optimizer trains")
     parser.add_argument("--ranks", type=int, help="start so many itself")
+    parser.add_argument("--start", default="fork", choices=["fork", "spawn"])
     parser.add_argument("--restarts", type=int, default=0)
     return parser.parse_args()
 

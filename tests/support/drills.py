@@ -21,6 +21,12 @@ def training(*arguments):
     return code(f"import runpy; runpy.run_path({str(SCRIPT)!r}, run_name='__main__')", *arguments)
 
 
+def launcher(*words, ranks):
+    """A command that runs `python WORDS...` in a fork, whose Python children are forks too."""
+    run = f"spares.run(spares.stand_by({ranks}) or [sys.executable, *sys.argv[1:]])"
+    return code(f"from tests.support import spares; {run}", *words)
+
+
 def start(jobs, *words, **variables):
     (jobs.folder / "tmp").mkdir(exist_ok=True)
     variables = {"TMPDIR": jobs.folder / "tmp", "GLOO_SOCKET_IFNAME": "lo", **variables}

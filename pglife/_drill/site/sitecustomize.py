@@ -91,7 +91,7 @@ def _install() -> None:
     ) -> None:
         from pglife._torch import hidden
 
-        construct(self, *args, **kwargs)
+        construct(self, *args, **kwargs)  # type: ignore[arg-type]
         hidden.settle_buckets(self)
 
     DistributedDataParallel.__init__ = construct_and_settle  # type: ignore[method-assign]
