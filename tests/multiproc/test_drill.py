@@ -99,6 +99,7 @@ def test_the_verdict_is_plain_text_without_json(jobs):
     ]
 
 
+@pytest.mark.extended
 def test_two_optimizers_whose_scaler_skips_steps(jobs):
     # The script's sixth step ends with the rank's step 11, and its seventh overflows.
     assert agreement(drill(jobs, *training("--overflow"))) == ("agree", 13, 2)
@@ -109,15 +110,17 @@ def test_two_optimizers_whose_scaler_skips_steps(jobs):
     assert "gradient scaler" in report["also_differed"]
 
 
+@pytest.mark.extended
 def test_ddp_on_three_ranks_rounds_alike_after_a_restart(jobs):
     assert agreement(drill(jobs, *training("--ranks=3", "--wrap=ddp"))) == ("agree", 7, 2)
 
 
+@pytest.mark.extended
 def test_ddp_whose_ranks_all_load_the_random_state_of_the_first(jobs):
     command = training("--ranks=2", "--wrap=ddp", "--omit", "own random state")
     report = drill(jobs, "--rank=1", *command)
     assert difference(report) == ("differ", 7, FIRST, ["random state"])
-    assert "the random state (torch) on rank 1." in report["message"]
+    assert "the random state (torch, Python) on rank 1." in report["message"]
 
 
 @pytest.mark.extended
@@ -152,6 +155,7 @@ def test_stages_that_pglife_resumes(jobs):
     assert (outcome, resumed_at >= 7, repeated) == ("agree", True, 12 - resumed_at)
 
 
+@pytest.mark.extended
 def test_a_spawned_rank_that_never_steps_is_not_missed(jobs):
     options = "--ranks=2", "--start=spawn", "--job=actor"
     report = drill(jobs, *drills.launcher(SCRIPT, *options, ranks=2))
@@ -159,6 +163,7 @@ def test_a_spawned_rank_that_never_steps_is_not_missed(jobs):
     assert report["fault"]["rank"] == 1
 
 
+@pytest.mark.extended
 def test_a_launcher_that_restarts_the_job_is_not_run_again(jobs):
     report = drill(jobs, *training("--ranks=2", "--wrap=ddp", "--restarts=1"))
     assert agreement(report) == ("agree", 7, 2)
@@ -171,6 +176,7 @@ def test_a_script_that_saves_at_sigterm_repeats_nothing(jobs):
     assert report["fault"] == {"kind": "term", "rank": None, "at": 8}
 
 
+@pytest.mark.extended
 def test_a_job_that_hangs_after_the_fault_is_ended_and_restarted(jobs, monkeypatch):
     monkeypatch.setattr(timing, "drill_grace", 0.2)
     report = drill(jobs, "--fault=term", *training("--on-term=hang"))
@@ -204,6 +210,7 @@ train(6 if is_restart else 3)
     assert "went on for 3 steps after step 6" in report["message"]
 
 
+@pytest.mark.extended
 def test_a_restart_that_hangs_is_ended(jobs, monkeypatch):
     monkeypatch.setattr(timing, "drill_silence", 3.0)
     monkeypatch.setattr(timing, "drill_progress", 1.0)
