@@ -56,6 +56,16 @@ def sources_of(iterator: Any) -> dict[str, object]:
     return {name: getattr(iterator, f"_{name}", None) for name in names}
 
 
+def own_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Return the module's own parameters and persistent buffers, by name.
+
+    ``state_dict`` would run hooks, and with them the collectives of a sharded module.
+    """
+    transient = getattr(module, "_non_persistent_buffers_set", ())
+    named = *vars(module).get("_parameters", {}).items(), *vars(module).get("_buffers", {}).items()
+    return [(name, each) for name, each in named if each is not None and name not in transient]
+
+
 def hooks_of(module: torch.nn.Module) -> list[object]:
     """Return the module's own forward and backward hooks."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
@@ -170,6 +180,17 @@ def restore_buckets(ddp: Any, order: list[str]) -> None:
         torch.autograd.backward(terms, list(map(torch.zeros_like, terms)))
     for name, gradient in before.items():
         named[name].grad = gradient
+
+
+def settle_buckets(ddp: Any) -> None:
+    """Give a new DDP wrapper its final buckets now, in the order of its parameters.
+
+    Every member must call this. DDP would lay them out anew after its first backward, so the first
+    step of a restart would round differently from the same step of a run that went through.
+    """
+    if is_reordered(ddp) and names.need(Feature.BUCKETS, *REDUCER):
+        ddp.reducer._push_all_rebuilt_params()
+        ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
 
 
 def is_reordered(ddp: DistributedDataParallel) -> bool:
