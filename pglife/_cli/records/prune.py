@@ -61,7 +61,7 @@ def _usage_of(folder: Location) -> Usage:
     if found is None:
         raise UsageError(
             f"no job has noted which records in {shown_path(folder)} it uses, as releases up to "
-            f"0.2.4 did not. {_REMEDY}"
+            f"0.3.0 did not. {_REMEDY}"
         )
     if not found.is_whole:
         raise UsageError(
