@@ -40,7 +40,7 @@ def _mark_of(member: int) -> str:
 
 def has_begun(note: Location, member: int) -> bool:
     """Return whether a member has left its part of the record ``started``."""
-    # Release 0.3.0 wrote no mark, and a manifest for each member that it knew of.
+    # Before 0.3.0 there was no mark, but a manifest for each member that was known.
     return not {_mark_of(member), records.manifest_name(member)}.isdisjoint(note.names())
 
 

@@ -256,21 +256,8 @@ def test_lightning_is_told_when_its_devices_do_not_fit_a_subset(jobs):
 def test_finetune_on_a_tiny_model(jobs):
     require("transformers")
 
-    def build():
-        from tokenizers import Tokenizer, models, pre_tokenizers
-        from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
-
-        letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-        tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(letters)}, []))
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
-        PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("tiny")
-        config = GPT2Config(
-            vocab_size=256, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
-        )
-        GPT2LMHeadModel(config).save_pretrained("tiny")
-
     def program():
-        pglife.stage("build", ranks=[0])(build)()
+        pglife.stage("build", ranks=[0])(workloads.save_tiny_model)()
         script(ROOT / "examples/finetune.py", "--model=tiny")()
 
     job = jobs.start(program, tidy=False)

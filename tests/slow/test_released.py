@@ -7,12 +7,13 @@ import sys
 import pytest
 
 import pglife
+from tests.support import workloads
 from tests.support.jobs import ROOT, script
 from tests.support.manual import snippets
 
 COMMITS = {"0.1.1": "7fa6d02", "0.2.3": "0237bec"}
 FIRST_PAGES = "failures", "inspecting", "launching", "migrating", "quickstart", "stages", "testing"
-LATER_PAGES = "accelerators", "libraries", "protecting", "resuming", "teams"
+LATER_PAGES = "resuming", "teams"
 NOT_ALONE = "# Hangs", "# ray", "# submitit"  # These snippets hang on purpose, or need an engine.
 
 
@@ -68,7 +69,12 @@ def test_an_example(jobs, release, command, size, says):
 def test_the_example_that_fine_tunes(jobs):
     pytest.importorskip("transformers")
     path = released(jobs, "0.2.3", "examples/finetune.py")
-    job = jobs.start(script(path, "--model=tiny"), tidy=False)
+
+    def program():
+        pglife.stage("build", ranks=[0])(workloads.save_tiny_model)()
+        script(path, "--model=tiny")()
+
+    job = jobs.start(program, tidy=False)
     assert job.wait(200) == [0, 0], job.output
 
 

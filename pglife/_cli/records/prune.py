@@ -60,7 +60,7 @@ def _usage_of(folder: Location) -> Usage:
     found = usage.read(folder)
     if found is None:
         raise UsageError(
-            f"no job has noted which records in {shown_path(folder)} it uses, as releases up to "
+            f"no job has noted which records in {shown_path(folder)} it uses, as releases before "
             f"0.3.0 did not. {_REMEDY}"
         )
     if not found.is_whole:

@@ -1,7 +1,7 @@
 """From the saved changes of a container or an instance to its whole value, or to named parts.
 
 A ``change`` is what a node of ``values/nodes.py`` gives, and ``others`` is what
-``values/unchanged.py`` has saved beside it. Records of release 0.3.0 have no ``others``.
+``values/unchanged.py`` has saved beside it. Records from before 0.3.0 have no ``others``.
 """
 
 from collections.abc import Mapping
