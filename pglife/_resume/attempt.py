@@ -19,7 +19,7 @@ from pglife._resume import format1, own_folder, randomness, records, spares
 from pglife._resume.body import Body
 from pglife._resume.disk import amendments, homes
 from pglife._resume.history import History
-from pglife._resume.inputs import comparison, files, kinds, seeds, watching
+from pglife._resume.inputs import comparison, files, kinds, packages, seeds, watching
 from pglife._resume.inputs.comparison import Comparison
 from pglife._resume.inputs.kinds import Input, Inputs
 from pglife._resume.inputs.moving import Mover
@@ -28,7 +28,7 @@ from pglife._resume.records import Key, Record, shown_path
 from pglife._resume.search import Candidate, Finding, Search
 from pglife._resume.state import Rollback, is_outcome, title_of
 from pglife._storage.location import Location
-from pglife._text import duration, shown, to_json
+from pglife._text import duration, one_line, shown, to_json
 
 logger = logging.getLogger("pglife")
 
@@ -372,6 +372,7 @@ class Attempt:
         self._drawn_earlier = set(seeds.drawn_in(self.saved))
         if self.membership.member == 0:
             self._log_use(reader)
+            self._log_other_versions(reader.record.inputs_of(0), now)
 
     def _take_home(self, candidate: Candidate) -> None:
         """Make the candidate this call's, and choose the home for new records."""
@@ -401,6 +402,8 @@ class Attempt:
         if member == 0:
             message = "pglife: stage %s goes on with the files in %s."
             logger.warning(message, shown(self.title), shown_path(self.own_folder))
+            then = amendments.inputs_of(reader.path, reader.record, member)
+            self._log_other_versions(then, self.body.inputs)
 
     @property
     def is_continuing(self) -> bool:
@@ -567,6 +570,20 @@ class Attempt:
         is_usual = self.body.item and record.state == records.FINISHED
         log: Callable[..., None] = logger.info if is_usual else logger.warning
         log("pglife: stage %s %s", shown(self.title), outcome)
+
+    def _log_other_versions(self, then: Inputs, now: Inputs) -> None:
+        """Warn that a record is from other versions of packages. A map's items warn only once."""
+        changes = one_line("; ".join(packages.other_versions(then, now)), 1000)
+        key = f"{self.full_name} {changes}"
+        if changes and key not in self.history.told_versions:
+            self.history.told_versions.add(key)
+            logger.warning(
+                "pglife: stage %s uses a record from other versions of packages: %s. If that "
+                "changes its result, run: %s",
+                shown(self.name),
+                changes,
+                records.command("drop", self.folder, self.name),
+            )
 
     def log_no_record(self) -> None:
         """Log that the call has no record, and how the nearest record differs.

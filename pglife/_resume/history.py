@@ -31,6 +31,7 @@ class History:
         self.chain = ""  # the digest of all earlier calls, which keys of format 1 have
         self.item = ""  # what tells the running item of a map from all others
         self.attempted: set[str] = set()  # the calls that have begun and may be retried
+        self.told_versions: set[str] = set()  # the changes of packages that have been logged
         self.rollbacks: dict[str, Rollback] = {}
         self._retrying = 0
         self._counts: dict[tuple[str, Location | None], int] = {}

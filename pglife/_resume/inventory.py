@@ -20,7 +20,7 @@ from typing import Any
 import attrs
 import torch
 
-from pglife._resume.inputs import files, kinds
+from pglife._resume.inputs import files, kinds, packages
 from pglife._resume.inputs.files import Named
 from pglife._resume.inputs.kinds import Ignored, Input, Inputs
 from pglife._resume.reach import paths, ranks, roots, writes
@@ -93,6 +93,7 @@ class Inventory:
         self._pending: collections.deque[Callable[[], None]] = collections.deque()
         self._reads_any_variable = False  # whether code reads os.environ by a computed name
         self._timers = Timers()
+        self._packages: dict[str, Inputs] = {}  # what each top-level name has turned out to be
         self._code: list[tuple[Namespace, Region]] = []  # all that was read, callers first
         self._fields: dict[str, list[str]] = {}  # the strings by the last names in their paths
         self._launchers: dict[str, tuple[object, object]] = {}  # each copy's value and source
@@ -198,6 +199,8 @@ class Inventory:
         package = namespace.globals.get("__package__") or ""
         for name, imported in imported_code(uses.imports, package, set()):
             self._note_code(imported, flow_of(imported).digest(flow_of(imported).whole), name)
+        for module, level, _ in uses.imports:
+            self._note_package("" if level else module)
         if {"parse_args", "parse_known_args"} & set(code.co_names):
             self.add_value("sys.argv", sys.argv[1:])
         for text in uses.texts:
@@ -213,7 +216,9 @@ class Inventory:
 
     def _add_root(self, root: roots.Root, texts: Iterable[str]) -> None:
         """Add what the code names, as an input or only as an object, depending on its role."""
-        if root.role is roots.Role.ENVIRONMENT:
+        if root.role is roots.Role.LIBRARY:
+            self._note_package(root.path)
+        elif root.role is roots.Role.ENVIRONMENT:
             if root.path:
                 self._note_variable(root.path)
             else:  # The name is computed, so any string in the code may be it.
@@ -237,6 +242,16 @@ class Inventory:
     def _note_code(self, code: types.CodeType, code_digest: str, name: str = "") -> None:
         if self._counts_code:
             self._add_input(self.code_name(code, name), Input(kinds.CODE, code_digest))
+
+    def _note_package(self, module: object) -> None:
+        """Make an input of the installed package that has this module, if there is one."""
+        package = package_of(module)
+        if package == self._ownership.package:  # Its code is read, as the user's own.
+            return
+        if package not in self._packages:
+            self._packages[package] = packages.inputs_of(package, counts_code=self._counts_code)
+        for name, each in self._packages[package].items():
+            self._add_input(name, each)
 
     def _add_input(self, name: str, value: Input) -> None:
         """Note an input to which the present source has led."""
@@ -306,6 +321,8 @@ class Inventory:
             parts = anatomy.parts_of(value, self._ownership, longest)
             if parts.form in (Form.ATTRIBUTES, Form.WHOLE, Form.MODULE):
                 self._timers.add_object(value)
+            if parts.form is not Form.TOOL:
+                self._note_package(_module_of(value))
             found = self._digest(path, value, parts, depth)
             if anatomy.is_cached_function(value):
                 self._note_cache(path, value)
@@ -461,6 +478,16 @@ class Inventory:
                 each, is_state=is_state, loose=each.loose if is_loose else ""
             )
         return found
+
+
+def _module_of(value: Any) -> object:
+    """Return the name of the module that has a value's code. This runs none of the user's."""
+    kind = type(value)
+    if issubclass(kind, types.ModuleType):
+        return object.__getattribute__(value, "__dict__").get("__name__")
+    if kind in (types.FunctionType, types.BuiltinFunctionType):
+        return value.__module__
+    return vars(value if issubclass(kind, type) else kind).get("__module__")
 
 
 def _prefixes(path: str) -> Iterator[str]:

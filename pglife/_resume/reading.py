@@ -70,19 +70,26 @@ class Reader:
         rows = self.record.items.get(name, [])
         if self.is_resized and rows and not name.startswith("random."):
             return rows[0][1]
-        for members, entry, _ in rows:
-            if self.member in unpack_ranks(members):
-                return entry
+        if entry := self._entry_of(name, self.member):
+            return entry
         if rows and self.is_resized and self.is_alike(name):
             return rows[0][1]
         return None
 
-    def load(self, name: str, known: Mapping[str, object] | None = None) -> Any:
+    def _entry_of(self, name: str, member: int) -> str | None:
+        """Return the entry with one earlier member's version of the item, if it had one."""
+        rows = self.record.items.get(name, [])
+        return next((row[1] for row in rows if member in unpack_ranks(row[0])), None)
+
+    def load(
+        self, name: str, known: Mapping[str, object] | None = None, *, member: int | None = None
+    ) -> Any:
         """Return an item's value, or None if this rank has no such item.
 
-        ``known`` are this run's objects by their paths, to which the value may refer.
+        ``known`` are this run's objects by their paths, to which the value may refer. With
+        ``member``, return the value that this member of the record's run had.
         """
-        entry = self._entry(name)
+        entry = self._entry(name) if member is None else self._entry_of(name, member)
         return (
             self._explaining_errors(name, self._load, entry, {}, [], known or {}) if entry else None
         )
@@ -123,7 +130,13 @@ class Reader:
 
     def _restore(self, name: str, holder: Holder, live: tuple[Any, Any, Any]) -> None:
         """Load one item into its holder. ``live`` has the last three arguments of ``_load``."""
-        state = self._load(self._entry(name), *live)
+        entry = self._entry(name)
+        if self.is_resized and holder.kind == "generator" and not self.is_alike(name):
+            # With the first rank's state, all ranks would draw the same numbers.
+            entry = self._entry_of(name, self.member)
+            if entry is None:
+                return
+        state = self._load(entry, *live)
         if holder.is_divided and self.is_resized:
             for _, entry, _ in self.record.items[name][1:]:
                 holder.merge(state, self._load(entry, *live))

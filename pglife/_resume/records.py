@@ -29,6 +29,10 @@ PROGRESS = "progress"  # Its loop has steps left.
 ENDED = "ended"  # Its loop has ended, and the code after the loop has yet to run.
 STARTED = "started"  # It has asked for `Stage.folder`. This is also the name of such a record.
 _MEMBERS_MANIFEST = re.compile(r"record-\d+\.json")
+_ADVICE_ON_INPUTS = (
+    "What is drawn at random before a stage needs a seed, and what cannot change the result "
+    "belongs in its `ignore`."
+)
 
 
 def digest_of(*values: object) -> str:
@@ -263,16 +267,18 @@ def command(action: str, folder: Location, stage: str) -> str:
     return shlex.join(["pglife", "records", action, one_line(str(folder), 1000), one_line(stage)])
 
 
-def unfinished(path: Location, record: Record, stage: str, reason: str) -> ResumeError:
+def unfinished(
+    path: Location, record: Record, stage: str, reason: str, advice: str = _ADVICE_ON_INPUTS
+) -> ResumeError:
     """Return the error for progress that this run can neither use nor silently drop."""
     folder = path.parent.parent
     where = "has left files in its `stage.folder`"
     if record.state == PROGRESS:
         where = f"was stopped at step {step_of(record)}"
+    elif record.state == ENDED:
+        where = "has a record of its loop's end"
     return ResumeError(
-        f"stage {shown(stage)} {where}, and cannot go on as it is: "
-        f"{reason}. What is drawn at random before a stage needs a seed, and what cannot "
-        "change the result belongs in its `ignore`.\n"
+        f"stage {shown(stage)} {where}, and cannot go on as it is: {reason}. {advice}\n"
         f"To go on all the same:   {command('accept', folder, stage)}\n"
         f"To start the stage anew: {command('drop', folder, stage)}",
         path=str(path),

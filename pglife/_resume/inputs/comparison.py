@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import attrs
 
-from pglife._resume.inputs import files, kinds
+from pglife._resume.inputs import files, kinds, packages
 from pglife._resume.inputs.kinds import Ignored, Input, Inputs
 from pglife._resume.values import initial
 from pglife._text import one_line
@@ -57,6 +57,9 @@ class Comparison:
         assert either
         if either.kind in (kinds.STAMP, kinds.CALL) or self.ignored.covers(path_in(name)):
             return True
+        if either.kind in kinds.PACKAGES:
+            counts = then and now and kinds.PACKAGE in (then.kind, now.kind)
+            return self.has_version or not counts
         if kinds.CACHED in name and either.kind != kinds.STATE and not (then and now):
             return True  # A function gives the same whether or not its cache is warm.
         if then and self.is_retry and (then.is_state or then.at_loop):
@@ -119,7 +122,7 @@ def path_in(name: str) -> str:
         return stage[1]
     for prefix in "the weights of ", "the code of ", "the environment variable ", "the state of ":
         name = name.removeprefix(prefix)
-    return name
+    return name.removeprefix(packages.PREFIX)
 
 
 def outermost(paths: list[str]) -> list[str]:

@@ -27,6 +27,9 @@ STATE = "state"  # an object whose state the record holds
 REFUSAL = "refusal"  # a reason why the record is not enough to go on from
 DROPPED = "dropped"  # a variable that was not saved, because nothing read it again
 CALL = "call"  # the call that has written or accepted the record, whatever its key
+PACKAGE = "package"  # an installed package that counts by its content
+VERSION = "version"  # an installed package whose version is only noted
+PACKAGES = PACKAGE, VERSION
 FILES = READ, LISTED, WRITTEN, APPENDED
 
 UNREADABLE = "unreadable"  # the digest of a value that could not be read

@@ -143,6 +143,8 @@ class Contents(Mapping[str, Any]):
         self.title = one_line(f"{self.name} ({arguments})", 400) if arguments else self.name
         self._mover = Mover(record.inputs_of(0), files.place_of_records(self._folder), self._folder)
         self._changes: dict[tuple[Entries, str], Mapping[Any, Any]] = {}
+        # Each different version of an item has a digest for each of its names.
+        self._digests: dict[tuple[Entries, str], list[dict[object, str]]] = {}
         sources: dict[str, _Source] = {}
         for each in chosen:
             entries = Entries(each.path, each.readable())
@@ -201,7 +203,11 @@ class Contents(Mapping[str, Any]):
         simplify = plain.Simplifier(self._resolve)
         rows = entries.record.items[source.item]
         if source.item == state.CHANGES:
+            if self._differs_by_rank(source):
+                self._warn_of_ranks(name, rows)
             return simplify(self._changed_value(source))
+        if len({row[2] for row in rows}) > 1:
+            self._warn_of_ranks(name, rows)
         if source.item in (finished.RESULT, finished.SHARED):
             return simplify(items.unpickle(entries, rows[0][1], bool))
 
@@ -215,10 +221,23 @@ class Contents(Mapping[str, Any]):
             for _, entry, _ in rows[1:]:
                 parts.update(load(entry)["state"]["state"])
             held["state"]["state"] = dict(sorted(parts.items()))
-        elif held["kind"] in ("module", "optimizer") and len({row[2] for row in rows}) > 1:
-            message = "pglife: the ranks of %s had each their own %s. This is that of rank %d."
-            logger.warning(message, self.name, shown(name), unpack_ranks(rows[0][0])[0])
         return simplify(_state_in(held))
+
+    def _warn_of_ranks(self, name: str, rows: list[list[str]]) -> None:
+        message = "pglife: the ranks of %s had each their own %s. This is that of rank %d."
+        logger.warning(message, self.name, shown(name), unpack_ranks(rows[0][0])[0])
+
+    def _differs_by_rank(self, source: _Source) -> bool:
+        """Return whether some rank had another value for this name of the item ``changes``."""
+        entries = source.entries
+        if (entries, source.item) not in self._digests:
+            rows = entries.record.items[source.item]
+            versions = {row[2]: row[1] for row in rows}.values()
+            self._digests[entries, source.item] = [
+                items.digests_in(entries, entry) for entry in versions if len(versions) > 1
+            ]
+        found = self._digests[entries, source.item]
+        return len({each.get(source.key) for each in found}) > 1
 
     def _changed_value(self, source: _Source) -> Any:
         """Return a variable's value, a container, an instance's attributes, or a part of those."""

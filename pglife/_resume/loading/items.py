@@ -4,6 +4,8 @@ Every tensor comes whole and on the CPU. What the item only refers to, and a cla
 imported, is replaced by a subclass of ``StandIn``, which ``plain.py`` then resolves.
 """
 
+import contextlib
+import hashlib
 import io
 import pickle
 from collections.abc import Callable
@@ -74,6 +76,43 @@ def unpickle(entries: Entries, entry: str, is_wanted: Callable[[Row], bool]) -> 
     table, pickled, *_ = pickle.loads(tensors.to_bytes(entries.read(entry)))
     made = [entries.read(row["entry"]) if is_wanted(row) else _blank(row) for row in table]
     return _Unpickler(pickled, made).load()
+
+
+def digests_in(entries: Entries, entry: str) -> dict[object, str]:
+    """Return a digest of each value in an item that is a dict, without reading its tensors."""
+    table, pickled, *_ = pickle.loads(tensors.to_bytes(entries.read(entry)))
+    made = list(map(_blank, table))
+    # The name of a tensor's entry ends with a digest of its content.
+    names = {id(e): row["entry"].rpartition("@")[2] for e, row in zip(made, table, strict=True)}
+    values = _Unpickler(pickled, made).load()
+    return {key: _Digester(names).digest(each) for key, each in values.items()}
+
+
+class _Digester(pickle.Pickler):
+    """Digests one loaded value. ``names`` stand for the unread tensors, by their ids."""
+
+    def __init__(self, names: dict[int, str]) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, snapshot.PROTOCOL)
+        self._names = names
+
+    def digest(self, value: object) -> str:
+        with contextlib.suppress(Exception):  # What has been written until then is compared.
+            self.dump(value)
+        return hashlib.sha256(self._file.getvalue()).hexdigest()
+
+    def persistent_id(self, value: Any) -> object:
+        if isinstance(value, type) and issubclass(value, StandIn):
+            return ascii((value.path, value.view)).encode()
+        if type(value) is torch.Tensor and tensors.is_dense(value):
+            return (self._names.get(id(value)) or tensors.digest(value)).encode()
+        # Equal strings must count alike, whether or not they are one object.
+        return ascii(value).encode() if type(value) is str else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, StandIn):
+            return tuple, ([type(value), vars(vars(value)["given"])],)
+        return NotImplemented
 
 
 def _blank(row: Row) -> torch.Tensor:

@@ -3,5 +3,6 @@
 ``keeper.py`` runs the loop by the table in ``phases.py``. ``holdings.py`` saves and loads its
 objects and variables, ``cursor.py`` its place in the iterable, and ``restoring.py`` puts those
 together to go on from a record. The *top* of a step is the code between the start of the step and
-its inner loop, which a resumed run has to run again.
+its inner loop, which a resumed run has to run again. For another number of ranks,
+``resizing.py`` finds the place, and ``rank_state.py`` what differed between the ranks.
 """

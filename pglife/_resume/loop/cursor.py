@@ -247,6 +247,7 @@ class Cursor:
             "is_stateful": self.is_stateful,
             "first": self._first,
             "length": length_of(self.iterable),
+            "rows_per_step": rows_per_step(self.iterable),
             "draws": self._draws.noted if self._draws else None,
             "latest": self._indices.latest if self._indices else None,
         }
@@ -262,6 +263,13 @@ def length_of(iterable: Any) -> int | None:
     with contextlib.suppress(TypeError, NotImplementedError):
         return len(iterable)
     return None
+
+
+def rows_per_step(iterable: Any) -> int | None:
+    """Return how many rows all ranks together take in a step, if a ``DistributedSampler`` tells."""
+    if not (isinstance(iterable, DataLoader) and type(iterable.sampler) is data.DistributedSampler):
+        return None
+    return (iterable.batch_size or 1) * iterable.sampler.num_replicas
 
 
 def _with_parts(iterable: object) -> list[object]:

@@ -17,7 +17,15 @@ from pglife._resume import format1, snapshot, state
 from pglife._resume.body import Body
 from pglife._resume.inputs import files, kinds
 from pglife._resume.inputs.kinds import Input, Inputs
-from pglife._resume.loop import call_site, kept_variables, outputs, rates, replayable, settings
+from pglife._resume.loop import (
+    call_site,
+    kept_variables,
+    outputs,
+    rank_state,
+    rates,
+    replayable,
+    settings,
+)
 from pglife._resume.loop.call_site import Site
 from pglife._resume.loop.cursor import Cursor
 from pglife._resume.reach.attributes import namespace_in
@@ -93,6 +101,7 @@ class Holdings:
         self._moved: dict[str, str] = {}  # this run's output folder for each of the record's
         # A load without weights holds these, so that the full load puts the same objects back.
         self._changes: dict[Any, object] | None = None
+        self.differences = rank_state.Differences()  # between the ranks of a resized record
         self._outputs = outputs.Outputs(body.files.activity, inventory.open_files)
 
     def _fill_inventory(self, iterable: object) -> None:
@@ -301,6 +310,43 @@ class Holdings:
             if name.removeprefix(state.WHOLE).startswith(_NAMED):
                 reader.require_alike(name)
 
+    def compare_ranks(self, reader: Reader, size: int) -> str:
+        """Return this member's share of what differed between a record's ranks, for merging."""
+        return rank_state.compare_share(reader, size, self._objects, self.sites)
+
+    def shared_generators(self, reader: Reader) -> bool:
+        """Return whether each saved generator had the same state on all ranks."""
+        found = (p for p, node in self._objects.nodes.items() if holders.is_generator(node.value))
+        names = (state.WHOLE + path for path in found)
+        return all(reader.is_alike(name) for name in names if name in reader.record.items)
+
+    def objects_by_rank(self, reader: Reader) -> list[str]:
+        """Return the objects from before the loop of which each rank had a state of its own."""
+        return list(rank_state.objects_that_differ(reader, self._objects, self.differences))
+
+    def variables_by_rank(
+        self, reader: Reader, inner: Sequence[Site], *, is_over: bool = False
+    ) -> list[str]:
+        """Return the variables that the loop carries on, and of which each rank had its own."""
+        made = kept_variables.in_place(self.sites, inner, reader.names_under(_OF_STEP))
+        return [
+            *rank_state.variables_that_differ(self.sites, inner, self.differences, is_over=is_over),
+            *(
+                name.rpartition(" ")[2]
+                for name, value in made.items()
+                if rank_state.differs(reader, _OF_STEP + name, value)
+            ),
+        ]
+
+    def _for_these_ranks(
+        self, reader: Reader, inner: Sequence[Site], changes: dict[Any, object]
+    ) -> dict[Any, object]:
+        """Return the first rank's changes, without those that are not for this rank."""
+        left_out = rank_state.following_the_ranks(self.sites, inner, self.differences, changes)
+        if reader.member:
+            left_out |= self.differences.of_first_rank
+        return {key: each for key, each in changes.items() if key not in left_out}
+
     def load(
         self,
         reader: Reader,
@@ -327,8 +373,10 @@ class Holdings:
         if inner and weights:
             self._load_objects_of_step(reader, inner)
         changes = self._changes
-        if not changes:
+        if changes is None:
             changes = reader.load(state.CHANGES, self._pinned | self._objects.known()) or {}
+            if reader.is_resized:
+                changes = self._for_these_ranks(reader, inner, changes)
         self._changes = None if weights else changes
         state.apply_changes(changes, self._objects, adds=False)
         kept_variables.write(self.sites, inner, changes)

@@ -48,7 +48,7 @@ class KeptVariables:
     problems: dict[str, str] = attrs.field(factory=dict)  # why a variable cannot be kept
 
 
-def _frames(outer: Sequence[Site], inner: Sequence[Site]) -> Iterator[tuple[str, Site]]:
+def frames(outer: Sequence[Site], inner: Sequence[Site]) -> Iterator[tuple[str, Site]]:
     """Yield each frame once, with its label. ``inner`` begins with the outer loop's frame."""
     yield from ((f"outer {depth}", each) for depth, each in enumerate(outer))
     yield from ((f"inner {depth}", each) for depth, each in enumerate(inner) if depth)
@@ -67,7 +67,7 @@ def find(
     iterable.
     """
     found = KeptVariables()
-    for where, site in _frames(outer, inner):
+    for where, site in frames(outer, inner):
         code = site.frame.f_code
         is_outer = where.startswith("outer")
         carried = site.needed() if is_outer else frozenset()
@@ -140,7 +140,7 @@ def _is_summed(site: Site, name: str) -> bool:
 
 def values_in(outer: Sequence[Site], inner: Sequence[Site]) -> Iterator[object]:
     """Yield the values of the variables that the loop has assigned to."""
-    for where, site in _frames(outer, inner):
+    for where, site in frames(outer, inner):
         code = site.frame.f_code
         names = site.flow.stored(site.body) if where.startswith("outer") else code.co_varnames
         yield from (site.variable(each).read() for each in names)
@@ -150,7 +150,7 @@ def in_place(
     outer: Sequence[Site], inner: Sequence[Site], names: Collection[str]
 ) -> dict[str, Any]:
     """Return the present values of the variables that ``in_place`` named in the saving run."""
-    sites = dict(_frames(outer, inner))
+    sites = dict(frames(outer, inner))
     found = {}
     for each in names:
         where, _, name = each.rpartition(" ")
@@ -161,7 +161,7 @@ def in_place(
 
 def write(outer: Sequence[Site], inner: Sequence[Site], saved: Mapping[Any, object]) -> None:
     """Assign the saved values to their variables in the running frames."""
-    sites = dict(_frames(outer, inner))
+    sites = dict(frames(outer, inner))
     for key, value in saved.items():
         if isinstance(key, tuple) and key[0] in sites:
             variable = sites[key[0]].variable(key[1])

@@ -14,7 +14,8 @@ from pglife._core.scope import Scope
 from pglife._errors import ResumeError
 from pglife._resume import randomness, records, torch_settings
 from pglife._resume.disk import homes, marks
-from pglife._resume.inputs import watching
+from pglife._resume.inputs import comparison, watching
+from pglife._resume.loop import rank_state, resizing
 from pglife._resume.loop.call_site import Site
 from pglife._resume.loop.cursor import Cursor, length_of
 from pglife._resume.loop.ddp_state import DDPState
@@ -56,7 +57,25 @@ class Restorer:
         self._devices = writer.attempt.membership.devices
         holdings.require_portable(reader)
         holdings.follow(writer.attempt.saved)
-        self._saved: dict[str, Any] = reader.load("loop")
+        self._saved = self._load_position()
+        if reader.is_resized and not reader.record.has_format_1:
+            with writer.reading():
+                share = holdings.compare_ranks(reader, self._attempt.membership.size)
+            merged = steps.gather_for_keep(job, scope, share, rank_state.merged)
+            holdings.differences = rank_state.decoded(merged)
+
+    def _load_position(self) -> dict[str, Any]:
+        """Return the item ``loop``. A new rank takes the last rank's, with its own random state."""
+        reader = self._reader
+        if not reader.is_resized:
+            return reader.load("loop")  # type: ignore[no-any-return]
+        last = reader.record.size - 1
+        saved: dict[str, Any] = reader.load("loop", member=min(reader.member, last))
+        if reader.member <= last or not saved["inner"]:
+            return saved
+        own = randomness.capture(self._devices)
+        shares = self._holdings.shared_generators(reader)
+        return resizing.for_a_new_rank(saved, reader, own, shares_generators=shares)
 
     def to_outer(self, cursor: Cursor) -> tuple[Iterator[Any], LoopEvent]:
         """Restore the outer loop. Return the items that are left, and how the loop begins."""
@@ -68,12 +87,17 @@ class Restorer:
         if reader.record.state == records.ENDED and not may_have_more:
             if self._attempt.is_continuing:
                 self._require_same_break()
+            self._require_no_state_by_rank((), is_over=True)
             cursor.pass_over(saved["outer"])
             self._load((), ())
             return iter(()), LoopEvent.RUN_OUT
         has_begun = saved["outer"]["index"] > 0 and "place" in reader.record.items
         if reader.is_resized and has_begun and not reader.is_alike("place"):
             raise self.other_data("each rank had items of its own")
+        is_inside = bool(saved["inner"]) and self._can_go_inside()
+        if not is_inside:
+            is_over = saved["outer"]["index"] == length_of(cursor.iterable)
+            self._require_no_state_by_rank((), is_over=is_over)
         own = randomness.capture(self._devices)
         items = self._catch_up(cursor, saved["outer"], reader.load("iterable"))
         randomness.restore(own, self._devices)
@@ -82,17 +106,72 @@ class Restorer:
         self._load((), cursor.parts, self._holdings.rate_schedules() if may_have_more else ())
         if may_have_more and cursor.index == length_of(cursor.iterable):
             items = iter(())  # An iterable with a state of its own would begin another pass.
-        if saved["inner"] and not reader.is_resized:
+        if is_inside:
             self._return_to_top(saved["top"])
             return items, LoopEvent.BEGIN_INSIDE
         self._holdings.unpin()
-        if reader.is_resized and self._attempt.membership.member == 0:
-            message = (
-                "pglife: stage %s had %d ranks, so it goes on from the start of step %d, with its "
-                "objects as they were saved."
-            )
-            logger.warning(message, shown(self._scope.plan.name), reader.record.size, cursor.index)
+        if reader.is_resized:
+            self._log_resize(f"the start of step {cursor.index}")
         return items, LoopEvent.BEGIN if saved["nests"] else LoopEvent.BEGIN_FLAT
+
+    def _can_go_inside(self) -> bool:
+        """Return whether the saved place in the inner loop means something to these ranks.
+
+        If not, raise unless the user has accepted that the outer step begins again.
+        """
+        if not self._reader.is_resized:
+            return True
+        own = resizing.obstacle_in(self._saved["inner"])
+        why = steps.gather_for_keep(self._job, self._scope, own, lambda each: max(each.values()))
+        if why:
+            self._require_accepted_repeat(why)
+        return not why
+
+    def _require_accepted_repeat(self, why: str) -> None:
+        """Raise unless the user has accepted that the inner loop begins again."""
+        if not self._attempt.is_accepted:
+            raise self._resize_refusal(
+                f"its place in the inner loop is not known, since {why}",
+                "that loop begins again, and repeats the steps that were done",
+            )
+
+    def _require_no_state_by_rank(self, inner: Sequence[Site], *, is_over: bool = False) -> None:
+        """Raise if other ranks would carry on with the first rank's part of some state."""
+        reader = self._reader
+        if not reader.is_resized or reader.record.has_format_1 or self._attempt.is_accepted:
+            return
+        names = [
+            *self._holdings.objects_by_rank(reader),
+            *self._holdings.variables_by_rank(reader, inner, is_over=is_over),
+        ]
+        own = comparison.summary([shown(name) for name in comparison.outermost(names)])
+        listed = steps.gather_for_keep(self._job, self._scope, own, lambda each: max(each.values()))
+        if listed:
+            raise self._resize_refusal(
+                f"it cannot carry on what differed between its ranks: {listed}",
+                "every rank gets the first rank's value",
+            )
+
+    def _resize_refusal(self, reason: str, if_accepted: str) -> ResumeError:
+        reader = self._reader
+        size = reader.record.size
+        return records.unfinished(
+            reader.path,
+            reader.record,
+            self._attempt.name,
+            f"with {_ranks(self._attempt.membership.size)} in place of {size}, {reason}",
+            advice=f"Start the job with {_ranks(size)}. If you accept, {if_accepted}.",
+        )
+
+    def _log_resize(self, place: str) -> None:
+        if self._attempt.membership.member == 0:
+            logger.warning(
+                "pglife: stage %s had %s, so it goes on from %s, with its objects as they were "
+                "saved.",
+                shown(self._scope.plan.name),
+                _ranks(self._reader.record.size),
+                place,
+            )
 
     def _require_same_break(self) -> None:
         """Raise unless a loop that was left by ``break`` would be left at the same step now.
@@ -133,12 +212,31 @@ class Restorer:
         The top of the step has run again and may have changed the state, so that is loaded again.
         """
         holdings = self._holdings
+        self._require_no_state_by_rank(sites)
         holdings.load(self._reader, sites, (), weights=False)
-        cursor = holdings.cursor(holdings.saved_iterable(given))
-        items = self._catch_up(cursor, self._saved["inner"], self._saved["own"])
+        if self._reader.is_resized:  # The saved iterable was made for one of the earlier ranks.
+            cursor = holdings.cursor(given)
+            items = self._to_same_fraction(cursor, outer.index - 1)
+        else:
+            cursor = holdings.cursor(holdings.saved_iterable(given))
+            items = self._catch_up(cursor, self._saved["inner"], self._saved["own"])
         self._load(sites, (*outer.parts, *cursor.parts))
         holdings.unpin()
         return cursor, items
+
+    def _to_same_fraction(self, cursor: Cursor, step: int) -> Iterator[Any]:
+        """Pass over the part of the inner loop that another number of ranks has done."""
+        saved = self._saved["inner"]
+        own = resizing.index_in(cursor, saved)
+        offer = "" if own is None else str(own)
+        agreed = steps.gather_for_keep(self._job, self._scope, offer, resizing.earliest)
+        if not agreed:
+            self._require_accepted_repeat("its iterable now has no length, or a state of its own")
+        index = int(agreed or 0)
+        self._log_resize(f"step {step}, inner step {index}")
+        if not index:
+            return cursor.begin()
+        return self._catch_up(cursor, resizing.moved_to(saved, index, cursor), None)
 
     def _catch_up(self, cursor: Cursor, saved: Any, own: object) -> Iterator[Any]:
         """Bring an iterable to its saved place. All members do, and a signal stops them all."""
@@ -248,3 +346,7 @@ class Restorer:
         """Return the error for a repeated step that has not begun its inner loop."""
         how = f"it was saved in the inner loop of step {step}, which had none now"
         return records.misfit(self._reader.path, how, "Run that loop in this step again")
+
+
+def _ranks(count: int) -> str:
+    return "1 rank" if count == 1 else f"{count} ranks"

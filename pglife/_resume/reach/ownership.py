@@ -1,4 +1,4 @@
-"""The rules for which code is the user's own. An installed package's code is no input."""
+"""The rules for which code is the user's own. An installed package's code is not read."""
 
 import contextlib
 import sys

@@ -28,6 +28,7 @@ class Role(enum.Enum):
     ASSIGNED = enum.auto()  # The code assigns to one of its attributes.
     PASSED = enum.auto()  # The code only passes through it, or shows it.
     REBOUND = enum.auto()  # The value is a variable to which the code assigns.
+    LIBRARY = enum.auto()  # The path is the name of a library's module.
     ENVIRONMENT = enum.auto()  # The path is the variable's name, if that is a constant.
 
 
@@ -137,6 +138,7 @@ def _roots_of(
         reached = attributes.follow(value, each.parts, ownership)
         is_module = issubclass(type(reached.value), types.ModuleType)
         if is_module and not ownership.has_namespace(vars(reached.value)):
+            yield Root(Role.LIBRARY, str(vars(reached.value).get("__name__")))
             continue
         is_assigned = each.assigns and not (
             reached.rest or issubclass(type(reached.value), torch.Tensor)

@@ -1,6 +1,7 @@
 """Finding, in the user's bytecode, the writes that no cheap look at a value would show.
 
-There are two: writes to weights through ``.data``, and writes to a few elements of a large array.
+There are three: writes to weights through ``.data``, writes to a few elements of a large array,
+and an inner loop's writes to what the top of its step has made.
 """
 
 import inspect
@@ -18,7 +19,7 @@ from pglife._resume.reach.attributes import Namespace
 from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.instructions import CONSTANT
 from pglife._resume.reach.ownership import Ownership, package_of
-from pglife._resume.reach.uses import Part, own_reads_in
+from pglife._resume.reach.uses import Part, own_reads_in, uses_in
 from pglife._resume.reach.variables import UNBOUND
 
 _OF_WEIGHTS = frozenset(["parameters", "named_parameters", "state_dict", "weight", "bias"])
@@ -131,6 +132,32 @@ def may_write_to_elements(code: types.CodeType) -> bool:
         ):
             return True
     return False
+
+
+def may_change(code: types.CodeType, region: Region, name: str) -> bool:
+    """Return whether the region may change the container or tensor in this variable in place.
+
+    It does not if it only takes items from it, or asks for its size.
+    """
+    flow = flow_of(code)
+    for use in uses_in(flow, region).reads:
+        named = [part.key for part in use.parts if not part.is_item]
+        is_passed = not use.parts and use.callee is not None and use.callee.name != "len"
+        if use.name == name and (is_passed or not set(named) <= {"shape", "size"}):
+            return True
+    for place, target, call in assignments.effects_in(code):
+        is_dropped = not target and flow.instructions[place + 1].name == "POP_TOP"
+        affected = [target] if target else call.operands if is_dropped else []
+        if place in region and any(_root_of(each) == name for each in affected):
+            return True
+    return False
+
+
+def _root_of(expression: Expression) -> object:
+    """Return the variable whose attribute, item or method the expression is, if there is one."""
+    while expression.kind != NAME and expression.operands:
+        expression = expression.operands[0]
+    return expression.value if expression.kind == NAME else None
 
 
 def hands_out_array(namespace: Namespace, region: Region, ownership: Ownership) -> bool:

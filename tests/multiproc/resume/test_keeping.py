@@ -291,7 +291,7 @@ def test_entries_of_a_dict_are_restored_in_place_only_if_they_were_never_replace
 
 
 @pytest.mark.parametrize(("way", "size"), [("ddp", 3), ("fsdp", 3), ("fsdp", 1), ("zero", 3)])
-def test_another_number_of_ranks_goes_on_from_the_start_of_the_epoch(jobs, way, size):
+def test_another_number_of_ranks_goes_on_inside_the_epoch(jobs, way, size):
     def program(stops):
         def state():
             if way == "zero":
@@ -321,9 +321,9 @@ def test_another_number_of_ranks_goes_on_from_the_start_of_the_epoch(jobs, way, 
 
     saved = jobs.run(lambda: program(True), tidy=way == "ddp")[0]
     job = jobs.start(lambda: program(False), size, tidy=way == "ddp")
-    assert job.results[0] == (1, 0, saved)
+    assert job.results[0] == (1, 2, saved)
     assert [each[2][0] for each in job.results] == [saved[0]] * size
-    assert "had 2 ranks, so it goes on from the start of step 1" in job.output
+    assert "had 2 ranks, so it goes on from step 1, inner step 2" in job.output
 
 
 def test_state_that_differs_by_rank_is_kept_for_each_and_fits_no_other_number(jobs):
