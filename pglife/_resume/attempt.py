@@ -167,6 +167,8 @@ class Attempt:
             reader = self._reader(candidate)
             with watching.paused():
                 differences = self._differences(reader, now, set(objects), read)
+            if reader.is_resized and self._is_continued(candidate):
+                differences.append("it had another number of ranks")  # So the accept serves.
             is_accepted = self._may_be_accepted(candidate) and self._awaits_amendment(reader)
             text = comparison.summary(differences)
             if text and self.membership.member:
@@ -181,12 +183,13 @@ class Attempt:
 
         That is never so for another call's result, nor for a record that the call would continue.
         """
-        is_continued = any(
-            e.accepted_in for e in self.finding.candidates if e.home == candidate.home
-        )
-        if is_continued or candidate.is_for_others:
+        if self._is_continued(candidate) or candidate.is_for_others:
             return False
         return candidate.is_own or candidate.state == records.PROGRESS
+
+    def _is_continued(self, candidate: Candidate) -> bool:
+        """Return whether the user has accepted the candidate's work, for a call to continue it."""
+        return any(e.accepted_in for e in self.finding.candidates if e.home == candidate.home)
 
     def _awaits_amendment(self, reader: Reader) -> bool:
         """Return whether the user has accepted the record, and this member has yet to amend it."""

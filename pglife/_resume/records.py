@@ -113,6 +113,10 @@ class Record:
         values = (rows for rows in self.inputs.values() if rows[0][1]["kind"] == kinds.VALUE)
         return all(len(rows) == 1 for rows in values)
 
+    def is_only_first_members(self, item: str) -> bool:
+        """Return whether the first of several members had this item, and no other did."""
+        return self.size > 1 and [row[0] for row in self.items[item]] == [pack_ranks([0])]
+
     def inputs_of(self, member: int) -> Inputs:
         """Return the inputs that this member noted when the record was written."""
         return {

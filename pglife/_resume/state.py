@@ -204,6 +204,8 @@ def restore_wholes(
             holder = node.holder(node.value)
             if reader.is_resized and isinstance(node, worker_state.WorkersNode):
                 continue  # Every rank would get the first one's random numbers.
+            if reader.member and reader.record.is_only_first_members(WHOLE + path):
+                continue
             if only is None or holder.kind in only:
                 found[path] = holder
     known = objects.known()

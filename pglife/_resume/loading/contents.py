@@ -206,7 +206,11 @@ class Contents(Mapping[str, Any]):
             if self._differs_by_rank(source):
                 self._warn_of_ranks(name, rows)
             return simplify(self._changed_value(source))
-        if len({row[2] for row in rows}) > 1:
+        # A rank that has left an object as it was has no row for it.
+        is_partial = sum(len(unpack_ranks(row[0])) for row in rows) < entries.record.size
+        if len({row[2] for row in rows}) > 1 or (
+            is_partial and not entries.record.is_only_first_members(source.item)
+        ):
             self._warn_of_ranks(name, rows)
         if source.item in (finished.RESULT, finished.SHARED):
             return simplify(items.unpickle(entries, rows[0][1], bool))

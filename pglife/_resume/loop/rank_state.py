@@ -22,7 +22,7 @@ from pglife._resume.reading import Reader
 from pglife._resume.values import anatomy, holders, nodes, timers, worker_state
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.objects import ObjectTable
-from pglife._text import pack_ranks, unpack_ranks
+from pglife._text import unpack_ranks
 
 Changes = Mapping[Any, Any]  # the item `changes`, whose keys are paths and variables
 
@@ -105,12 +105,11 @@ def _key_of(stored: Any) -> Any:
 
 def differs(reader: Reader, item: str, value: object) -> bool:
     """Return whether an object that is saved whole had a state of its own on each rank."""
-    rows = reader.record.items.get(item)
     # A loader's state is its place in a pass, and its workers' random numbers.
     is_excused = holders.is_generator(value) or isinstance(value, data.DataLoader)
-    if not rows or is_excused or item.endswith(worker_state.SUFFIX):
+    if item not in reader.record.items or is_excused or item.endswith(worker_state.SUFFIX):
         return False
-    return [row[0] for row in rows] != [pack_ranks([0])] and not reader.is_alike(item)
+    return not (reader.record.is_only_first_members(item) or reader.is_alike(item))
 
 
 def objects_that_differ(reader: Reader, objects: ObjectTable, found: Differences) -> Iterator[str]:

@@ -130,7 +130,7 @@ def test_a_plain_model_and_optimizer_accept_what_was_kept(trained, way, caplog):
         expected[way][name] for name in ("losses", "best")
     ]
     assert not dist.is_initialized()
-    assert not caplog.records
+    assert {each.args[1] for each in caplog.records} == {"'losses'", "'best'"}  # differ by rank
 
 
 @pytest.mark.parametrize("way", ["ddp", "given"])

@@ -40,7 +40,7 @@ def train():
     objects = model, optimizer, scheduler
     torch.manual_seed(stage.rank)
     noise = torch.Generator().manual_seed(stage.rank)
-    count, best, history = 0, 1e9, []
+    count, best, history, logged = 0, 1e9, [], torch.zeros(())
 %s
     return model.module, scheduler.last_epoch
 
@@ -59,9 +59,11 @@ LOOPS = {
                 if stage.rank == 0:
                     best = min(best, loss.item())
                     history.append(loss.item())
+                    logged.add_(1)
             loss = loss.item()
             print(loss, time.time() - began)
         assert (count, len(history)) == (12, 0 if stage.rank else 12), (count, history, loss)
+        assert logged == len(history)
         assert (best < 1e9) == (stage.rank == 0)
     """,
     "in a function": """
@@ -198,7 +200,7 @@ def test_load_and_export_name_each_value_that_differs_by_rank(oracle, caplog):
     assert (record["same"].item(), record["epoch"], caplog.text) == (8, 1, "")
     for name in "total", "own", "tally", "result":
         record[name]
-        assert f"had each their own '{name}'. This is that of rank 0." in caplog.text
+        assert f"had each their own '{name}'. This is that of rank" in caplog.text
     caplog.clear()
     output = ["--output", str(oracle.folder / "total.pt")]
     assert main(["records", "export", str(oracle.folder / "run"), "train", "total", *output]) == 0
