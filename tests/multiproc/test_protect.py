@@ -540,7 +540,7 @@ def test_a_rank_runs_out_of_batches_and_leaves(jobs, how, early):
     assert job.wait() == [int(each != early and how != "catches") for each in range(3)], job.output
     report = report_of(job)
     assert report.startswith("pglife.DeadlockError: stage 'world' cannot finish: ranks wait for a")
-    assert all(each in report for each in (f"rank {early} ", ".backward()", "model.join()"))
+    assert all(each in report for each in (f"rank {early} ", ".backward()", "model.join()")), report
     assert "Traceback" not in job.output
 
 
