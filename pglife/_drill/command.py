@@ -1,6 +1,7 @@
 """The course of a drill: an untouched run, a run with a fault, and its restart."""
 
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from pglife._text import name_ranks, shown
 
 _FORMAT = 1
 _EXIT_CODES = {verdicts.AGREE: 0, verdicts.DIFFER: 1, verdicts.UNKNOWN: 2}
+_OPTIONS = "--fault", "--rank", "--at", "--json"
 
 
 def run(
@@ -52,6 +54,8 @@ def run(
     except Interrupted as interruption:
         return 128 + interruption.number
 
+    if verdict.reason == "command_failed":
+        _mention_misplaced_options(command)
     if as_json:
         fault = drill.fault._asdict() if drill.fault else None
         fields = {"format": _FORMAT, **attrs.asdict(verdict), "steps": drill.steps, "fault": fault}
@@ -59,6 +63,12 @@ def run(
     else:
         print(verdict.message)
     return _EXIT_CODES[verdict.outcome]
+
+
+def _mention_misplaced_options(command: Sequence[str]) -> None:
+    given = {word.partition("=")[0] for word in command}
+    if options := [each for each in _OPTIONS if each in given]:
+        say(f"the command was given {', '.join(options)}. The drill's own options go before it.")
 
 
 class _Drill:
@@ -79,7 +89,7 @@ class _Drill:
         self.fault = self._place_fault(reference, counts)
 
         with tempfile.TemporaryDirectory(prefix="run-", dir=scratch) as folder:
-            interrupted, restart = _interrupt_and_restart(
+            interrupted, restart, saved = _interrupt_and_restart(
                 launcher, Path(folder), reference, self.fault
             )
 
@@ -87,7 +97,7 @@ class _Drill:
             title = "untouched again, to see whether the job repeats itself"
             return _run_untouched(launcher, scratch, title).trace.series()
 
-        return verdicts.judge(reference, interrupted, restart, run_again)
+        return verdicts.judge(reference, interrupted, restart, saved, run_again)
 
     def _place_fault(self, reference: Reference, counts: dict[int, int]) -> Fault:
         """By default the fault hits the first rank that trains, after two thirds of its steps."""
@@ -120,8 +130,10 @@ def _reference_from(untouched: Launch) -> Reference:
     if not untouched.trace.counts():
         _show_output(untouched)
         why = (
-            "no optimizer stepped. It sees subclasses of torch.optim.Optimizer, in processes on "
-            "this host that keep the variables which it sets, PYTHONPATH among them."
+            "no optimizer stepped. The job may have found the last checkpoint of an earlier run, "
+            "if it saves somewhere other than {folder} or PGLIFE_FOLDER. Otherwise, the drill sees "
+            "only subclasses of torch.optim.Optimizer, in processes on this host that keep the "
+            "variables which it sets, PYTHONPATH among them."
         )
         raise cannot_tell("no_steps", why)
     if not run:
@@ -138,8 +150,11 @@ def _reference_from(untouched: Launch) -> Reference:
 
 def _interrupt_and_restart(
     launcher: Launcher, folder: Path, reference: Reference, fault: Fault
-) -> tuple[list[Series], list[Series]]:
-    """Return the steps of a run with the fault, and those of its restart."""
+) -> tuple[list[Series], list[Series], list[str] | None]:
+    """Return the steps of a run with the fault, those of its restart, and what it had saved.
+
+    The last is the names in the folder, or None if a launcher has restarted the job by itself.
+    """
     whom = "every rank" if fault.rank is None else f"rank {fault.rank}"
     title = f"with SIG{fault.kind.upper()} for {whom} at step {fault.at}"
     faulted = launcher.launch(title, folder, fault)
@@ -160,12 +175,13 @@ def _interrupt_and_restart(
     if has_restarted:
         say("  the launcher has restarted the job by itself")
         _require_success(faulted)
-        return interrupted, [each for each in run if each.is_after_fault]
+        return interrupted, [each for each in run if each.is_after_fault], None
     if faulted.code == 0 and not reference.first_gap(changes_in(interrupted)):
         raise verdicts.not_interrupted()
+    saved = sorted(os.listdir(folder)) if folder.is_dir() else []  # The job may have deleted it.
     restart = launcher.launch("the restart, in the same folder", folder)
     _require_success(restart)
-    return interrupted, restart.trace.series()
+    return interrupted, restart.trace.series(), saved
 
 
 def _before_the_fault(run: Sequence[Series]) -> list[Series]:
@@ -183,7 +199,10 @@ def _require_success(restart: Launch) -> None:
     _show_output(restart)
     if restart.code is None:
         raise cannot_tell("restart_hung", "the restart stood still, and was ended.")
-    message = f"The runs differ: the restart {describe_exit(restart.code)}."
+    message = (
+        f"The runs differ: the restart {describe_exit(restart.code)}.\nIf it found a checkpoint "
+        "that was cut short, save under another name, and then rename the file with os.replace."
+    )
     raise Concluded(Verdict(verdicts.DIFFER, "restart_failed", message))
 
 

@@ -48,8 +48,11 @@ class Mismatch:
     @property
     def surplus(self) -> int:
         """How many more steps this optimizer took from here on than in the untouched run."""
-        left = len(self.expected.series.steps) - self.expected.index if self.expected else 0
-        return len(self.found.series.steps) - self.found.index - left + self.is_extra
+        taken = len(self.found.series.steps) - self.found.index
+        if self.expected is None or self.is_extra:
+            return taken
+        left = len(self.expected.series.steps) - self.expected.index
+        return taken + self.found.series.idle_at_end - left - self.expected.series.idle_at_end
 
 
 def changes_in(run: Iterable[Series]) -> set[Change]:
@@ -167,6 +170,25 @@ class Reference:
         """
         places = [self.places_of(series.steps[0])[0] for series in restart]
         return min(places, key=lambda each: (not each.index, each.step.number))
+
+    def longest_beside(self, place: Place) -> Series | None:
+        """Return the rank's longest series that lies wholly before or after that of ``place``."""
+        first = place.series.steps[0].number
+        last = place.series.steps[-1].number
+        others = [
+            each
+            for each in self.run
+            if each.rank == place.series.rank
+            and len(each.steps) > 1
+            and (each.steps[-1].number < first or each.steps[0].number > last)
+        ]
+        return max(others, key=lambda each: len(each.steps), default=None)
+
+
+def has_loaded_weights(restart: Sequence[Series], done: set[Change]) -> bool:
+    """Return whether an optimizer of the restart has begun with weights from before the fault."""
+    trained = {after for _, after in done} - {after for _, after in changes_in(restart)}
+    return any(series.steps[0].before in trained for series in restart)
 
 
 def _places_outside(run: Iterable[Series], changes: set[Change]) -> list[Place]:

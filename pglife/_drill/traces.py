@@ -79,6 +79,7 @@ class Series:
     steps: list[Step]
     details: Path
     is_after_fault: bool
+    idle_at_end: int  # the steps after these, as where a schedule has come to a rate of 0
 
     @property
     def rank(self) -> int:
@@ -138,13 +139,18 @@ class Trace:
         for path in self.folder.glob("*.steps"):
             lines = _whole_lines(path)
             by_optimizer = collections.defaultdict(list)
+            idle: collections.Counter[int] = collections.Counter()
             for line in lines[1:]:
                 step = Step(*json.loads(line))
                 if step.before != step.after:
                     by_optimizer[step.optimizer].append(step)
-            for steps in by_optimizer.values():
+                    idle[step.optimizer] = 0
+                else:
+                    idle[step.optimizer] += 1
+            details = path.with_suffix(".details")
+            for optimizer, steps in by_optimizer.items():
                 is_after_fault = Header(*json.loads(lines[0])).is_after_fault
-                found.append(Series(steps, path.with_suffix(".details"), is_after_fault))
+                found.append(Series(steps, details, is_after_fault, idle[optimizer]))
         return sorted(found, key=lambda each: (each.steps[0].number, each.rank))
 
     def unseen_ranks(self, size: int) -> set[int]:

@@ -5,9 +5,16 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from pglife._drill import causes, untrained
-from pglife._drill.comparison import Mismatch, Reference, changes_in, repeated_steps
+from pglife._drill.comparison import (
+    Mismatch,
+    Place,
+    Reference,
+    changes_in,
+    has_loaded_weights,
+    repeated_steps,
+)
 from pglife._drill.traces import Change, Series
-from pglife._text import one_line
+from pglife._text import one_line, shown
 
 AGREE = "agree"
 DIFFER = "differ"
@@ -17,6 +24,7 @@ _USE_THE_FOLDER = (
     "Have the job keep its checkpoints in the drill's folder: put {folder} in the command, or read "
     "PGLIFE_FOLDER."
 )
+_MOST_NAMES = 3
 
 
 @attrs.frozen
@@ -75,19 +83,20 @@ def judge(
     reference: Reference,
     interrupted: Sequence[Series],
     restart: Sequence[Series],
+    saved: Sequence[str] | None,
     run_untouched: Callable[[], Sequence[Series]],
 ) -> Verdict:
     """Compare a restart that has exited with 0 with the reference.
 
     Before the restart is blamed for a difference, ``run_untouched`` shows that a second whole run
-    has none.
+    has none. ``saved`` has the names in the folder as the restart began, if they are known.
     """
     done = changes_in(interrupted)
     restart = [reference.without_warm_up(each) for each in restart]
     mismatches = reference.first_mismatches(restart, done)
     left_out = None if mismatches else reference.first_left_out(restart, done)
     if not (mismatches or left_out):
-        verdict = _of_matching_restart(reference, restart, done)
+        verdict = _of_matching_restart(reference, restart, done, saved)
         if difference := untrained.first_difference(reference, restart):
             return _of_untrained(difference, reference, run_untouched())
         return verdict
@@ -115,18 +124,14 @@ def not_interrupted() -> Concluded:
 
 
 def _of_matching_restart(
-    reference: Reference, restart: Sequence[Series], done: set[Change]
+    reference: Reference, restart: Sequence[Series], done: set[Change], saved: Sequence[str] | None
 ) -> Verdict:
     """Pass a restart that ends with the right weights, if its own checkpoint has led to them."""
     if not restart:
         raise not_interrupted()
     taken = changes_in(restart)
     if not reference.first_gap(taken):
-        why = (
-            "the restart began from step 0, so it has loaded no checkpoint. If the job had yet to "
-            f"save one, give a later --at. {_USE_THE_FOLDER}"
-        )
-        raise cannot_tell("from_step_0", why)
+        raise _from_step_0(saved)
     if gap := reference.first_gap(taken | done):
         why = (
             f"neither the interrupted run nor the restart took step {gap.step.number}, so the "
@@ -135,13 +140,55 @@ def _of_matching_restart(
         raise cannot_tell("state_elsewhere", why)
     place = reference.resumed_at(restart)
     repeated = repeated_steps(restart, done)
+    untried = _name_untried(reference, place)
+    if not place.index and repeated and not has_loaded_weights(restart, done):
+        why = (
+            "the restart skipped finished work, but trained the interrupted model anew from step "
+            f"{place.step.number}. So no checkpoint of a model in training was tried. If the job "
+            f"had yet to save one of this model, give a later --at.{untried}"
+        )
+        raise cannot_tell("from_step_0", why)
     message = (
         f"The runs end alike. The restart went on with step {place.step.number}, and repeated "
         f"{steps(repeated)}."
     )
     if not place.index:
         message += " That is an optimizer's first step, so no checkpoint of its progress was tried."
-    return Verdict(AGREE, None, message, resumed_at=place.step.number, repeated=repeated)
+    return Verdict(AGREE, None, message + untried, resumed_at=place.step.number, repeated=repeated)
+
+
+def _from_step_0(saved: Sequence[str] | None) -> Concluded:
+    why = "the restart began from step 0, so it has loaded no checkpoint."
+    later = "If the job had yet to save one, give a later --at."
+    if saved is None:
+        advice = f"{later} Otherwise, have the script load the checkpoint that it finds."
+    elif saved:
+        names = ", ".join(shown(name) for name in saved[:_MOST_NAMES])
+        more = " and more" if len(saved) > _MOST_NAMES else ""
+        advice = (
+            f"The drill's folder held {names}{more}. The restart repeats your command, so that "
+            f"must load a checkpoint if it finds one. {later}"
+        )
+    else:
+        advice = (
+            f"The drill's folder was still empty. {later} Otherwise, it saves none, or saves them "
+            "somewhere other than {folder} or PGLIFE_FOLDER."
+        )
+    return cannot_tell("from_step_0", f"{why} {advice}")
+
+
+def _name_untried(reference: Reference, resumed: Place) -> str:
+    """Return a line on a part of the job that this fault says nothing about, if there is one."""
+    other = reference.longest_beside(resumed)
+    if other is None:
+        return ""
+    options = f"--at {other.steps[len(other.steps) * 2 // 3 - 1].number}"
+    if other.rank != min(series.rank for series in reference.run):
+        options = f"--rank {other.rank} {options}"
+    return (
+        f"\nAnother optimizer takes steps {other.steps[0].number} to {other.steps[-1].number}. "
+        f"To try its checkpoints, drill with {options}."
+    )
 
 
 def _of_untrained(
@@ -183,7 +230,7 @@ def _of_mismatches(mismatches: Sequence[Mismatch], control: Reference) -> Verdic
     lines = [f"The runs differ at step {first.number} on rank {rank}{where}."]
     if found:
         lines.append(f"What else differed there: {'; '.join(found.values())}.")
-    else:
+    elif not first.surplus:
         lines.append(
             "The weights before it, the learning rate, the optimizer state and the random state "
             "were the same. That points at the data order: check the sampler's epoch, the position "
@@ -193,7 +240,7 @@ def _of_mismatches(mismatches: Sequence[Mismatch], control: Reference) -> Verdic
         relation = "more" if first.surplus > 0 else "fewer"
         lines.append(
             f"The restart also took {steps(abs(first.surplus))} {relation} than were left, so "
-            "check the step from which it goes on."
+            "check the step or epoch from which it goes on."
         )
     return Verdict(
         DIFFER,

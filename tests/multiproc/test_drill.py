@@ -188,6 +188,59 @@ def test_a_restart_that_fails_shows_its_error(jobs):
     report = drill(jobs, *training("--omit", "intact file"))
     assert reason(report) == ("differ", "restart_failed")
     assert "EOFError: the checkpoint is cut short" in report["output"]
+    assert "os.replace" in report["message"]
+
+
+# The first model takes six steps, and saves after every third. The second never saves.
+TWO_MODELS = """
+start = 0
+if os.path.exists(mark + ".pt"):
+    start, weight.data = torch.load(mark + ".pt")
+for step in range(start + 1, 7):
+    train(1)
+    if step % 3 == 0:
+        torch.save((step, weight.data), mark + ".pt")
+if sys.argv[1] == "new weights":
+    weight = torch.nn.Parameter(torch.zeros(()))
+optimizer = torch.optim.SGD([weight], lr=0.1)
+train(6)
+"""
+
+
+def test_a_second_model_without_checkpoints_does_not_pass(jobs):
+    command = code(ONE_WEIGHT + TWO_MODELS, "new weights")
+    report = drill(jobs, *command)
+    assert reason(report) == ("unknown", "from_step_0")
+    assert "trained the interrupted model anew from step 7" in report["message"]
+    assert report["message"].endswith("steps 1 to 6. To try its checkpoints, drill with --at 4.")
+    report = drill(jobs, "--at=4", *command)
+    assert agreement(report) == ("agree", 4, 1)
+    assert report["message"].endswith("steps 7 to 12. To try its checkpoints, drill with --at 10.")
+
+
+def test_a_restart_that_loads_weights_into_a_new_optimizer_passes(jobs):
+    report = drill(jobs, *code(ONE_WEIGHT + TWO_MODELS, "same weights"))
+    assert agreement(report) == ("agree", 7, 2)
+    assert "no checkpoint of its progress was tried" in report["message"]
+
+
+def test_a_repeated_epoch_is_named_though_the_schedule_ends_at_a_rate_of_0(jobs):
+    repeating = """
+epoch = rates_used = 0
+if is_restart:
+    epoch, weight.data = torch.load(mark + ".pt")  # It should go on with the next epoch.
+    rates_used = epoch + 1
+for epoch, rate in zip(range(epoch, 3), [0.3, 0.2, 0.1, 0.0][rates_used:]):
+    optimizer.param_groups[0]["lr"] = rate
+    for _ in range(2):
+        weight.grad = weight.detach().cos() + epoch
+        optimizer.step()
+    torch.save((epoch, weight.data), mark + ".pt")
+"""
+    report = drill(jobs, *code(ONE_WEIGHT + repeating))
+    assert reason(report) == ("differ", "weights")
+    assert "took 2 steps more than were left" in report["message"]
+    assert "data order" not in report["message"]
 
 
 def test_a_restart_that_takes_no_step_differs(jobs):
@@ -244,7 +297,7 @@ CANNOT_TELL = {
     "differing late": ("not_repeatable", code(ONE_WEIGHT + DRIFTING)),
     "no optimizer": ("no_steps", ["true"]),
     "no change": ("no_steps", code(ONE_WEIGHT + "optimizer.step()")),
-    "failing": ("command_failed", ["false"]),
+    "failing": ("command_failed", ["false", "--at=3"]),
     "late step": ("never_fired", ["--at=13", *training()]),
     "no such rank": ("never_fired", ["--rank=1", *training()]),
     "no loading": ("from_step_0", training("--omit", "loading")),
@@ -252,12 +305,20 @@ CANNOT_TELL = {
     "own folder": ("state_elsewhere", training("--folder", ".")),
     "ignoring": ("not_interrupted", ["--fault=term", *training("--on-term=ignore")]),
 }
+ADVICE = {
+    "no optimizer": "the last checkpoint of an earlier run",
+    "failing": "the command was given --at. The drill's own options go before it.",
+    "no loading": "The drill's folder held 'rank0.pt'.",
+    "before a save": "The drill's folder was still empty.",
+}
 
 
 @pytest.mark.parametrize("case", CANNOT_TELL)
 def test_it_says_when_it_cannot_tell(jobs, case):
     expected, words = CANNOT_TELL[case]
-    assert reason(drill(jobs, *words)) == ("unknown", expected)
+    report = drill(jobs, *words)
+    assert reason(report) == ("unknown", expected)
+    assert ADVICE.get(case, "cannot tell") in report["output"]
 
 
 def test_a_rank_that_it_cannot_see_is_named(jobs):
