@@ -23,8 +23,9 @@ PLACEHOLDER = "{folder}"
 
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
-_TAIL_BYTES = 16_000
-_TAIL_LINES = 60
+# The cause of a crash comes before the stacks of its threads and the launcher's own traceback.
+_TAIL_BYTES = 48_000
+_TAIL_LINES = 200
 
 
 class Interrupted(BaseException):

@@ -412,6 +412,11 @@ def test_bad_arguments_are_refused(words, message):
     assert message in result.stderr
 
 
+def test_the_cause_of_a_crash_is_shown_before_its_long_stacks():
+    result = pglife("drill", "sh", "-c", "echo the cause; seq 150; exit 1", cwd=ROOT)
+    assert "last output:\nthe cause\n1\n" in result.stderr
+
+
 def test_the_command_keeps_its_own_options_and_stdout_has_only_the_json(tmp_path):
     echo = ["sh", "-c", 'echo "$@"; test "$5" = "--out=$PGLIFE_FOLDER" && exit 7', "sh"]
     words = ["--json", "--", "--at", "-h", "--out={folder}"]

@@ -237,6 +237,9 @@ def with_a_trainer(options, rank, size):
 
 
 def as_a_rank(rank, options, size, port=None):
+    # After a fork, torch rebuilds its thread pool at the first use. If that is left to autograd's
+    # threads, they race, and one aborts with "Invalid thread pool".
+    torch.set_num_threads(torch.get_num_threads())
     if port:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
