@@ -119,7 +119,9 @@ def test_importing_pglife_imports_no_torch():
 
 
 def test_every_public_name_is_listed_and_documented():
-    assert [name for name in dir(pglife) if not name.startswith("_")] == sorted(pglife.__all__)
+    # The subpackage `integrations` is listed once another test has imported it.
+    names = [name for name in dir(pglife) if not name.startswith("_") and name != "integrations"]
+    assert names == sorted(pglife.__all__)
     reference = (ROOT / "docs/reference/api.md").read_text()
     members = [name for name in dir(pglife.Stage) if not name.startswith("_")]
     assert [name for name in pglife.__all__ + members if f"`{name}" not in reference] == []

@@ -109,7 +109,7 @@ def _add_actions(records: argparse.ArgumentParser) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
-    common.add_argument("--json", action="store_true", help="print JSON, one line for each report")
+    common.add_argument("--json", action="store_true", help="print each report as a line of JSON")
     common.add_argument("--version", action="version", version=f"pglife {version()}")
     parser = argparse.ArgumentParser(
         prog="pglife", description="See inside a torch.distributed job.", parents=[common]

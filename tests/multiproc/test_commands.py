@@ -31,6 +31,8 @@ def commands():
         for block in snippets(page, "sh"):
             if "--requeue" in block:
                 continue  # `test_preemption.py` runs it under a real SLURM
+            if block.startswith("pglife drill"):
+                continue  # `test_drill.py` runs the guide's example, and each option
             if block.startswith("#!"):
                 yield block
             else:

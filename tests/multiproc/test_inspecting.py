@@ -224,7 +224,9 @@ def test_doctor_flags_what_differs_or_is_stale(jobs):
 
     job = jobs.start(program, PGLIFE_TIMOUT=5)
     assert job.results == [0, 0]
-    report = json.loads(job.output)
+    warning, printed = job.output.splitlines()
+    assert warning.endswith("Did you mean PGLIFE_TIMEOUT?")
+    report = json.loads(printed)
     assert report["would_run"]
     assert report["all_reduce_seconds"] > 0
     expected = "2.99 on rank 1", "limit is 256 on rank 1", "PGLIFE_TIMOUT='5'"
@@ -313,7 +315,7 @@ def test_a_misspelt_variable_gets_one_warning(jobs, is_protected):
                 with pglife.world():
                     pass
 
-    job = jobs.start(program, PGLIFE_TIMOUT="5m", PGLIFE_FOLDER="run")
+    job = jobs.start(program, tidy=False, PGLIFE_TIMOUT="5m", PGLIFE_FOLDER="run")
     assert job.results == [None, None]
     assert job.output.count("pglife has no such variable") == 1
     assert "PGLIFE_TIMOUT is set" in job.output

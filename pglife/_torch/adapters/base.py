@@ -83,6 +83,16 @@ class Adapter:
         host = socket.gethostname()
         return [f"{host}-{index if count > 1 else os.getpid()}" for index in range(count)]
 
+    def fullest_device(self) -> torch.device | None:
+        """Return the device on which this process holds the most memory. This touches none."""
+        module = getattr(torch, self.device_type or "")
+        # Some accelerators, and some allocators, keep no statistics.
+        with contextlib.suppress(AttributeError, RuntimeError):
+            held = [module.memory_reserved(index) for index in range(self.device_count())]
+            if any(held):
+                return torch.device(self.device_type or "", held.index(max(held)))
+        return None
+
     def bind(self, device: torch.device) -> None:
         """Make the device this thread's current one."""
         torch.accelerator.set_device_index(device)

@@ -105,7 +105,7 @@ class OldNccl(_Nccl):
         # After an error, the watchdog would sleep for a minute, and an abort would wait for it.
         ("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0"),
     )
-    DUMP = f"{NATIVE}:_dump_nccl_trace"
+    DUMP = recorder.NCCL_DUMP
 
     def environment(self, interface: str | None) -> dict[str, str]:
         names.need(Feature.PROOFS, self.DUMP)

@@ -39,7 +39,7 @@ class Lane(Ledger):
     ) -> None:
         super().__init__(**ledger, queued=adapter.device_type is not None)
         self.adapter = adapter
-        self.device = device if self.queued else None
+        self._device = device if self.queued else None
         self._timeout = timeout
         # Under TORCH_DISTRIBUTED_DEBUG=DETAIL, each collective first meets the other ranks.
         self.meets_first = hasattr(backend, "wrapped_pg")
@@ -62,6 +62,21 @@ class Lane(Ledger):
         # This waits for two of its ranks, or for all, before a call that makes their communicator.
         self.meet: Callable[[Lane, Sequence[int], str], None] | None = None
         self.cut_by: Callable[[], Exception] | None = None  # once cut, makes the error for its use
+
+    @property
+    def device(self) -> torch.device | None:
+        """Return its device. If none was given, that is unknown until the first operation.
+
+        Without hooks, pglife does not see what C++ launches, which is all that a script with only
+        DDP has. The device is then taken to be the one that holds the process's tensors.
+        """
+        if self._device is None and self.queued and not self.is_hooked and self.sequence():
+            self._device = self.adapter.fullest_device()
+        return self._device
+
+    @device.setter
+    def device(self, device: torch.device) -> None:
+        self._device = device
 
     @property
     def timeout(self) -> float:

@@ -18,6 +18,7 @@ from pglife._torch.names import Feature
 
 _SIZE = "TORCH_FR_BUFFER_SIZE"
 DUMP = f"{names.NATIVE}:_dump_fr_trace"
+NCCL_DUMP = f"{names.NATIVE}:_dump_nccl_trace"  # The old NCCL has a recorder of its own.
 
 # This returns a recorder's pickled entries, given whether only the active ones are wanted.
 Dump = Callable[[bool], bytes | None]
@@ -33,8 +34,8 @@ def recorder_environment() -> dict[str, str]:
 
 
 def start_recorder() -> None:
-    """Use the recorder once with those variables set, since it reads its size on first use."""
-    if dump := names.find(DUMP):
+    """Use each recorder once with those variables set, since it reads its size on first use."""
+    for dump in filter(None, map(names.find, (DUMP, NCCL_DUMP))):
         with environment(recorder_environment()):
             dump(includeCollectives=False)
 

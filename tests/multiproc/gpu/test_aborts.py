@@ -32,7 +32,9 @@ from tests.support.accelerators import (
     toy,
 )
 from tests.support.jobs import ALARMED, ROOT
-from tests.support.training import caught, ones, runtime_here, total
+from tests.support.training import RELEASE, caught, ones, runtime_here, total
+
+refuses_strided_sends = pytest.mark.skipif(RELEASE < (2, 9), reason="this torch only warns of them")
 
 
 def make_aborts_hang():
@@ -261,6 +263,7 @@ def test_a_stuck_connect_at_a_first_call_ends_the_rank(accelerator, threads, cod
 
 
 @everywhere
+@refuses_strided_sends
 def test_a_launch_that_raises_leaves_no_alarm_behind(accelerator):
     def body(s):
         with pytest.raises(ValueError, match="contiguous|dense"):
@@ -361,6 +364,7 @@ def test_a_group_that_its_user_aborts_is_no_failure(accelerator):
 
 
 @on(NCCL)
+@refuses_strided_sends
 def test_an_exception_inside_a_batch_never_lets_a_later_stage_join_it(accelerator):
     def body(s):
         dist.batch_isend_irecv([dist.P2POp(dist.isend, ones(4, 4)[::2, ::2], 1 - s.rank)])

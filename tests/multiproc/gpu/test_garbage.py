@@ -567,11 +567,11 @@ def test_faults_at_random_instants_spoil_no_checkpoint(accelerator, how, way):
         assert saved
         for name, values in saved.items():
             if not name.endswith("last"):
-                assert values == healthy[name], (seed, name)
+                assert values == healthy[name], (seed, name, job.output)
             # An exception in the optimizer's step leaves some tensors a step ahead of the others.
             for index, tensor in enumerate(values):
                 known = [each[index] for each in healthy.values()]
-                assert tensor in known, (seed, name)
+                assert tensor in known, (seed, name, job.output)
 
 
 @emulator_only

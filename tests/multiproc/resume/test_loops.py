@@ -409,11 +409,11 @@ def test_checkpoints_that_were_rotated_away_since_the_last_save_come_back(oracle
         "os.makedirs(f'c{epoch}', exist_ok=True)\n"
         "torch.save(0, f'c{epoch}/a.pt'); torch.save(0, f'{epoch}.pt')\n"
         "if epoch: shutil.rmtree(f'c{epoch - 1}'); os.remove(f'{epoch - 1}.pt')\n"
-        "work()\nif os.getenv('MUST_FAIL'): raise pglife.UsageError('it fails')"
+        "work()\nif os.getenv('PGLIFE_FAILS'): raise pglife.UsageError('it fails')"
     )
     source = script("import shutil", body, "sorted(map(str, pathlib.Path().glob('[c0-9]*')))")
     oracle.run(source, stop_after=2)
-    assert "it fails" in oracle.run(source, MUST_FAIL=1).error
+    assert "it fails" in oracle.run(source, PGLIFE_FAILS=1).error
     found = oracle.run(source)
     assert (found.results, found.work) == ([[["3.pt", "c3"]]], 2), found
     assert not list(oracle.folder.glob("run/*/deleted-*"))
