@@ -295,6 +295,9 @@ class Factory:
             ):
                 self.connector.warm_up(parent.adapter, parent.backend, parent.device)
                 parent.connections.add(EVERYONE)
+            # NCCL2 refuses to shrink with work pending, and pglife's own first collective may be.
+            if parent.device and len(among) < len(parent.ranks) and not parent.launches:
+                parent.adapter.drain(parent.device)
             return make(**options)
 
         steps.gate(self._job, scope, name, taking_part, None, new.timeout)
