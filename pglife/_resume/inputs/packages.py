@@ -53,7 +53,8 @@ def _places_of(package: str) -> tuple[Path, ...]:
     module = sys.modules.get(package)
     spec = getattr(module, "__dict__", {}).get("__spec__") or PathFinder.find_spec(package)
     found = (spec.submodule_search_locations or [spec.origin]) if spec else ()
-    return tuple(Path(each) for each in found if each and not places.is_own(each))
+    # Transformers lists its folder as a `Path`, where Python itself has a string.
+    return tuple(Path(each) for each in found if each and not places.is_own(str(each)))
 
 
 @functools.cache
