@@ -49,8 +49,11 @@ class Worker:
 
     def finish(self) -> None:
         """Wait for the tasks and for the thread's end, but not for a task that seems to hang."""
+        if not self._tasks.empty():
+            self.start()
         thread = self._thread
         if not (thread and thread.is_alive()):
+            self._run_here()
             return
         self._tasks.put(None)
         deadline = time.monotonic() + 2 * timing.history_task
@@ -58,6 +61,13 @@ class Worker:
             if time.monotonic() > min(deadline, self._busy_since + timing.history_task):
                 return
             thread.join(timing.poll)
+
+    def _run_here(self) -> None:
+        """Run what waits on this thread, since Python 3.12 starts none in an exit handler."""
+        with contextlib.suppress(queue.Empty):
+            for _ in range(_MOST_WAITING):
+                if task := self._tasks.get_nowait():
+                    self._do(task)
 
     def _run(self) -> None:
         next_tick = time.monotonic() + timing.history_tick

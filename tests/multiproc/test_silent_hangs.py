@@ -31,6 +31,9 @@ from tests.support import leaks, timings, training
 from tests.support.jobs import torchrun
 from tests.support.training import caught, total
 
+needs_a_thread_at_exit = pytest.mark.skipif(
+    (3, 12) <= sys.version_info < (3, 12, 3), reason="this Python starts no thread as it exits"
+)
 UNTIL_SEEN = "for n in $(seq 90); do [ -e seen ] || sleep 1; done"
 
 
@@ -138,6 +141,7 @@ EXITS = {
 
 
 @pytest.mark.parametrize("doing", EXITS, ids=["queue", "thread", "handler"])
+@needs_a_thread_at_exit
 def test_a_hang_in_the_exit_and_a_signal_that_ends_it(jobs, doing):
     def program():
         pglife.protect()
@@ -153,6 +157,7 @@ def test_a_hang_in_the_exit_and_a_signal_that_ends_it(jobs, doing):
     assert "rank 0 got SIGTERM while it was stuck" in job.output
 
 
+@needs_a_thread_at_exit
 def test_a_hang_once_no_python_thread_can_run(jobs):
     def program():
         timings.assign({"interpreter_exit": 0.5})
