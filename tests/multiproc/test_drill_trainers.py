@@ -2,20 +2,10 @@
 
 import pytest
 
-from tests.multiproc.test_libraries import LIBRARIES, require
-from tests.support import sharing
+from tests.multiproc.test_trainers import zygote  # noqa: F401 (a fixture)
 from tests.support.drills import agreement, difference, drill, training
 
 pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("trainers")]
-
-
-@pytest.fixture(scope="module")
-def zygote():
-    require("transformers")
-    require("lightning")
-    zygote = sharing.zygote(*LIBRARIES)
-    yield zygote
-    zygote.close()
 
 
 def test_hugging_face(jobs):

@@ -185,7 +185,7 @@ class Ledger:
         self.failed_in: Operation | None = None  # the operation whose wait raised
         # The latest collectives, each with the moment at which its launch began.
         self.recent: collections.deque[tuple[float, Operation]] = collections.deque(maxlen=_RECENT)
-        # The collectives that came after all of those, oldest first. Each reader enters them.
+        # The routine launches since then, oldest first. A reader turns them into operations.
         self._notes: collections.deque[Note] = collections.deque()
         # The peer and the terms of the latest sends.
         self._sends: collections.deque[tuple[int, Terms]] = collections.deque(maxlen=64)
@@ -307,9 +307,7 @@ class Ledger:
 
     def let_go_of_ended(self) -> None:
         """Drop the operations that have ended. Notes hold no tensors, and are left as they are."""
-        with self._lock:
-            entered = [each for alike in self._open for each in alike]
-        for each in entered:
+        for each in self._entered():
             each.is_finished()
 
     def clear(self) -> list[Any]:
@@ -322,4 +320,9 @@ class Ledger:
     def _all(self) -> list[Operation]:
         with self._lock:
             self._enter_notes()
+            return self._entered()
+
+    def _entered(self) -> list[Operation]:
+        """Return the open operations, without those that are still only notes."""
+        with self._lock:
             return [each for alike in self._open for each in alike]

@@ -63,7 +63,7 @@ def _compared_tensors(
 
 def of_hook(op: str, args: Any) -> Terms:
     """Return the terms that a hook is told of. Those lack the reduce op, the tag and splits."""
-    if op == "all_reduce" and len(inputs := args.input_tensors) == 1:  # This is the commonest.
+    if op == "all_reduce" and len(inputs := args.input_tensors) == 1:  # the most common call
         return Terms(((inputs[0].dtype, inputs[0].shape),))
     if op in ("send", "recv", "barrier"):
         return NO_TERMS
@@ -77,7 +77,7 @@ def of_call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Terms:
 
     Each such method takes its outputs, if any, before its inputs.
     """
-    if op == "all_reduce" and _is_one_tensor_and_options(args):  # This is the commonest.
+    if op == "all_reduce" and _is_one_tensor_and_options(args):  # the most common call
         ((tensor,), options) = args
         return Terms(((tensor.dtype, tensor.shape),), None, options)
     if op in ("send", "recv"):
