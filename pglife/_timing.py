@@ -89,6 +89,8 @@ class Timing:
     probe_answers: float = 0.3
     # Each round of the proof of a deadlock, which reads flight recorders, waits this long.
     proof_answers: float = 3.0
+    # Once a deadlock is proven, a rank that its ranks await gets this long to come to a wait.
+    taking_sides: float = 1.0
     # After a death, the other ranks get this long to say what they had posted.
     death_answers: float = 0.3
     # A look for a slow rank waits this long for answers. After that, a rank counts as silent.

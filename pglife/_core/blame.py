@@ -133,7 +133,7 @@ def _find_cause(job: Job, scope: Scope, symptom: Symptom) -> Failure | None:
     If the store times out meanwhile and the job has no failure yet, return that timeout.
     """
     try:
-        with job.waiting(symptom.doing, place=symptom.place):
+        with job.waiting(symptom.doing, failed_call=symptom.stack):
             _await_real_cause(job, scope, symptom)
     except StageError as error:
         cause = cause_of(error)
@@ -163,7 +163,7 @@ def explain_broken_connection(job: Job, root: Scope, symptom: Symptom) -> Failur
     If a rank has left without making the call, this returns the report of that, and fails nothing.
     A peer's death or exception has failed the world by the time that this returns.
     """
-    with contextlib.suppress(StageError), job.waiting(symptom.doing, place=symptom.place):
+    with contextlib.suppress(StageError), job.waiting(symptom.doing, failed_call=symptom.stack):
         if desertion := _desertion(job, root, symptom):
             return desertion
         _await_verdict(job, root)
@@ -197,7 +197,7 @@ def report_if_uncaught(job: Job, scope: Scope, error: BaseException) -> Failure 
     """Return what to report if ``error``, which a protected script is handling, ends the rank."""
     symptom = _symptom_behind(job, scope, error)
     if symptom and symptom.timed_out:
-        with contextlib.suppress(StageError), job.waiting(symptom.doing, place=symptom.place):
+        with contextlib.suppress(StageError), job.waiting(symptom.doing, failed_call=symptom.stack):
             return attrs.evolve(
                 lateness(job, scope, _waited(job, scope, symptom)), origin=id(error)
             )

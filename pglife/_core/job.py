@@ -18,6 +18,7 @@ from pglife._core.ports import Clock, Links, Store, StoreLost, StoreSilent, Symp
 from pglife._core.scope import Phase, Scope, Success
 from pglife._diagnostics import report
 from pglife._diagnostics.failure import Failure
+from pglife._diagnostics.places import Stack
 from pglife._diagnostics.rank_snapshot import Activity, Need, Snapshots
 from pglife._diagnostics.tally import Tally
 from pglife._policy import STAGES, Policy
@@ -46,6 +47,8 @@ class Waiting:
     need: Need | None = None  # what other ranks must do, if they alone can end the wait
     drains: bool = False  # True if it waits for all that is queued on the device
     place: tuple[str, str] | None = None  # the user's line and its source, if not the stack's
+    # If the thread waits to learn why a call has failed, this is the stack of that call.
+    failed_call: Stack = attrs.field(factory=list)
 
 
 class Listener:

@@ -12,6 +12,7 @@ import attrs
 
 from pglife._core.ops import Op
 from pglife._diagnostics.failure import Failure
+from pglife._diagnostics.places import Stack
 
 
 class StoreLost(Exception):
@@ -124,7 +125,7 @@ class Symptom:
 
     doing: str  # the call that failed, for a report
     is_p2p: bool = False
-    place: tuple[str, str] | None = None
+    stack: Stack = attrs.field(factory=list)  # where it failed, if a call has raised the error
     timed_out: bool = False
     seconds: float | None = None  # how long it waited, if that is known
 

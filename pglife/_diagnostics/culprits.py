@@ -4,7 +4,7 @@ import collections
 from collections.abc import Mapping
 
 from pglife._diagnostics.calls import Term
-from pglife._diagnostics.diagnosis import Deadlock
+from pglife._diagnostics.diagnosis import Deadlock, awaited_by
 from pglife._diagnostics.rank_snapshot import Activity, Snapshot, Snapshots
 
 # A rank in one of these has left the work that the others are doing.
@@ -28,11 +28,13 @@ def odd_ones(proof: Deadlock, snapshots: Snapshots) -> list[int]:
         return in_same_op, side_counts[side(each)], _tie_breaker(each)
 
     stuck = {rank: snapshots[rank] for rank in proof.ends or proof.ranks}
-    # A rank outside the proof counts if it has made the same call, or is further on in the same.
+    # A rank outside the proof counts if it came too late for it, if it has made the same call, or
+    # if it is further on in the same.
+    parties = stuck.keys() | awaited_by(stuck, snapshots)
     side_counts = collections.Counter(
         side(each)
         for rank, each in snapshots.items()
-        if rank in stuck or each.through or each.is_training
+        if rank in parties or each.through or each.is_training
     )
     disputed = {(call.owner, call.number) for call in proof.calls.values()}
     made = {

@@ -191,6 +191,12 @@ def lacking(need: Need, snapshots: Snapshots) -> frozenset[int]:
     return frozenset(rank for rank in ranks if rank in snapshots and is_lacking(rank))
 
 
+def awaited_by(ranks: Iterable[int], snapshots: Snapshots) -> set[int]:
+    """Return the ranks that any of these wait for directly."""
+    needs = {need for rank in ranks for need in snapshots[rank].needs}
+    return set[int]().union(*(lacking(need, snapshots) for need in needs))
+
+
 def _cycle(blocked: Snapshots) -> list[int]:
     """Return the smallest set of ranks that wait only for each other."""
     awaited = functools.cache(lambda need: lacking(need, blocked))

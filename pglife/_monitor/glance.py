@@ -111,6 +111,8 @@ def glance_at(job: Job, traffic: Traffic, thread: int | None) -> Glance:
         call = None
     if has_left:
         waiting = None
+    if waiting and waiting.failed_call and not call:
+        stack = waiting.failed_call  # The error has unwound the frames that a report needs.
     wait = waits.classify(thread, stack, call, waiting, traffic)
     mark = (
         [(each.key, [group.operations() for group in groups_of(each).all]) for each in scopes],

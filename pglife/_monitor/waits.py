@@ -342,6 +342,14 @@ class DrainWait(PglifeWait):
         return Sync.DEVICE if time.monotonic() - self._waiting.began > seconds else None
 
 
+class FailedCallWait(PglifeWait):
+    """A call of torch has failed, and the thread waits to learn why. It is shown in that call."""
+
+    def show(self, context: TrainingPhase) -> Shown:
+        doing = self._waiting.doing
+        return Shown(activity_of(doing, context), doing=doing)
+
+
 def classify(
     thread: int, stack: Stack, call: OpenCall | None, waiting: Waiting | None, traffic: Traffic
 ) -> Wait:
@@ -350,6 +358,8 @@ def classify(
         return _kind_of(call)(thread, stack, call)
     if waiting and waiting.drains:
         return DrainWait(thread, stack, waiting)
+    if waiting and waiting.failed_call:
+        return FailedCallWait(thread, stack, waiting)
     if waiting:
         return PglifeWait(thread, stack, waiting)
     if stack and frames.may_be_waiting(stack[-1][0]):

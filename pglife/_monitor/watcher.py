@@ -19,7 +19,7 @@ from pglife._core.job import Job
 from pglife._core.ports import Fault, StoreLost
 from pglife._core.scope import Scope
 from pglife._diagnostics import report
-from pglife._diagnostics.diagnosis import Deadlock, diagnose, suspect
+from pglife._diagnostics.diagnosis import Deadlock, awaited_by, diagnose, suspect
 from pglife._diagnostics.failure import Failure
 from pglife._diagnostics.rank_snapshot import Activity, Detail, Snapshot, Snapshots
 from pglife._errors import StageError
@@ -250,16 +250,30 @@ class Watcher:
     def _declare_deadlock(self, proof: Deadlock, after: Snapshots, others: Snapshots) -> None:
         """Make the proof the verdict of its stage, unless torch's own error is about to end it."""
         job = self._job
-        # A rank that was slow to answer, or to block, may be in the same place by now.
-        rest = [rank for rank in range(job.size) if rank not in after]
-        latest = self._survey(rest, Detail.STATUS, timing.report_answers) if rest else {}
-        failure = report.deadlock(proof, {**others, **latest, **after}, job.policy)
+        failure = report.deadlock(proof, self._with_latecomers(proof, after, others), job.policy)
         if self._may_end_by_itself(proof, after):
             self._on_desertion(failure)
             return
         # This rank need not be in that stage, whose ranks are stuck and so still have it open.
         verdict = ops.claim(keys.verdict(proof.stage.key), failure.encode())
         job.store.call(verdict, *job.notify(range(job.size)))
+
+    def _with_latecomers(self, proof: Deadlock, after: Snapshots, others: Snapshots) -> Snapshots:
+        """Return the snapshots of the whole job, with new ones of the ranks outside the proof.
+
+        The blame goes by the majority, so a rank that is awaited gets a moment to take a side.
+        """
+        found = {**others, **after}
+        late = [rank for rank in range(self._job.size) if rank not in after]
+        deadline = time.monotonic() + timing.taking_sides
+        while late:
+            found |= self._survey(late, Detail.STATUS, timing.report_answers)
+            awaited = awaited_by(proof.ranks, found).intersection(late)
+            late = sorted(rank for rank in awaited if found[rank].activity is Activity.RUNNING)
+            if not late or self._job.failure or time.monotonic() > deadline:
+                break
+            self._serve(timing.poll)
+        return found
 
     def _may_end_by_itself(self, proof: Deadlock, snapshots: Snapshots) -> bool:
         """Return whether ranks wait for one that has left, whose connections are about to close.

@@ -104,10 +104,9 @@ class ProtectedWorld(Runtime):
         if not (frames.is_transport_error(error) and scopes):
             return
         if not (self.job.failure or frames.is_timeout(error)) and scopes[0].phase is Phase.RUNNING:
-            call = frames.public_call(reversed([code for code, _ in places.outwards()]))
-            symptom = Symptom(
-                doing=call or "a collective", is_p2p=is_p2p(call), place=places.here()
-            )
+            stack = list(places.outwards())[::-1]
+            call = frames.public_call(code for code, _ in stack)
+            symptom = Symptom(doing=call or "a collective", is_p2p=is_p2p(call), stack=stack)
             desertion = blame.explain_broken_connection(self.job, scopes[0], symptom)
             if desertion:
                 self._note_desertion(desertion)

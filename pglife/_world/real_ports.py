@@ -75,7 +75,7 @@ def symptom_of(error: BaseException) -> Symptom | None:
     return Symptom(
         doing=call or frames.training_phase(codes).value or "a collective",
         is_p2p=is_p2p(call),
-        place=places.user_place(stack),
+        stack=stack,
         timed_out=frames.is_timeout(error),
         seconds=frames.timeout_in(error),
     )

@@ -18,6 +18,7 @@ from torch import nn
 
 import pglife
 from pglife import DeadlockError, PeerLostError, StageTimeoutError, UsageError
+from pglife._timing import timing
 from tests.support import leaks, training, waits
 from tests.support.jobs import PROGRAMS, torchrun
 from tests.support.training import RELEASE, caught, total
@@ -317,6 +318,20 @@ def test_a_call_that_one_rank_makes_or_skips_does_not_end_the_loop(call, is_skip
     saved = []
     text = remedy(body, (1,))
     assert (saved, "called any(), and" in text) == ([], call == "any")
+
+
+@three
+@pytest.mark.parametrize("call", ["any", "barrier"])
+def test_a_rank_that_comes_after_the_proof_still_breaks_the_tie(call, monkeypatch):
+    def body(s):
+        for step in s.lockstep(range(5)):
+            if (step, s.rank) == (2, 1):
+                s.any(False) if call == "any" else s.barrier()
+            if (step, s.rank) == (2, 2):
+                time.sleep(1)
+
+    monkeypatch.setattr(timing, "taking_sides", 20)
+    assert "ranks 0, 2 " in report(body, (1,))
 
 
 @three

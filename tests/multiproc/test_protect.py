@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 import pglife
 from pglife._core.survey import survey
 from pglife._diagnostics.rank_snapshot import Detail
+from pglife._timing import timing
 from tests.support import leaks, training
 from tests.support.jobs import Job, by_hand, free_port, stranger
 from tests.support.launchers import srun
@@ -485,9 +486,11 @@ def report_of(job):
     return job.output.partition("=== pglife ===")[2].partition("\n")[2].partition("\n=====")[0]
 
 
-def train(steps, raises=False):
+def train(steps, raises=False, slow_step=None):
     net = DistributedDataParallel(training.model())
-    for _ in range(steps):
+    for step in range(steps):
+        if step == slow_step:
+            await_file("gone")
         net(torch.ones(4)).sum().backward()
     if raises:
         raise KeyError("bad batch")
@@ -535,13 +538,25 @@ def test_one_rank_raises(jobs, how, culprit):
 
 @pytest.mark.parametrize("early", [0, 1])
 @pytest.mark.parametrize("how", ["bare", "destroys", "catches"])
-def test_a_rank_runs_out_of_batches_and_leaves(jobs, how, early):
+def test_a_rank_runs_out_of_batches_and_leaves(jobs, how, early, monkeypatch):
+    if how == "catches":  # pglife never sees this script's error, so the proof has to come first.
+        monkeypatch.setattr(timing, "proof_of_leaving", 8)
     job = start(jobs, ending(how, lambda: train(2 if rank() == early else 5)), 3)
     assert job.wait() == [int(each != early and how != "catches") for each in range(3)], job.output
     report = report_of(job)
     assert report.startswith("pglife.DeadlockError: stage 'world' cannot finish: ranks wait for a")
     assert all(each in report for each in (f"rank {early} ", ".backward()", "model.join()")), report
     assert "Traceback" not in job.output
+
+
+@pytest.mark.parametrize("how", ["bare", "destroys"])
+def test_the_advice_is_the_same_if_the_step_outlasts_the_rank_that_left(jobs, how):
+    job = start(jobs, ending(how, lambda: train(2 if rank() == 1 else 5, slow_step=2)))
+    assert job[1].wait() == 0
+    (jobs.folder / "gone").touch()
+    assert job[0].wait() == 1
+    report = report_of(job)
+    assert all(each in report for each in ("Rank 1 left the loop first", "model.join()")), report
 
 
 @pytest.mark.parametrize("call", ["all_reduce", "backward", "recv"])
