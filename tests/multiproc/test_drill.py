@@ -5,6 +5,7 @@ So the default fault comes at step 8, and a right restart goes on with step 7.
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -428,7 +429,7 @@ def test_the_command_keeps_its_own_options_and_stdout_has_only_the_json(tmp_path
 @pytest.mark.extended
 def test_new_interpreters_under_pglife_run_and_torchrun_with_the_users_sitecustomize(jobs):
     """torchrun restarts the rank by itself."""
-    (jobs.folder / "site").mkdir()
+    shutil.copytree(ROOT / "tests/support/site", jobs.folder / "site")
     own = (ROOT / "tests/support/site/sitecustomize.py").read_text()
     (jobs.folder / "site/sitecustomize.py").write_text(f"{own}\nsys.is_customised = True\n")
     (jobs.folder / "train.py").write_text(

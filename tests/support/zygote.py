@@ -7,15 +7,17 @@ has left nothing behind skips that last step.
 With `--share`, it forks a zygote for each of pytest's workers, so that they share its imports.
 """
 
+import atexit
 import gc
 
 if __name__ == "__main__":
+    # Exit handlers run newest first, so this one comes before any import that may add another.
+    last_exit_handlers = []
+    atexit.register(lambda: [handler() for handler in last_exit_handlers])
     gc.disable()  # Imports make little garbage, and collections would take a fifth of their time.
 
 import argparse
-import atexit
 import contextlib
-import ctypes
 import faulthandler
 import importlib
 import json
@@ -32,6 +34,7 @@ import torch
 import pglife
 from pglife._os.processes import die_with_parent
 from tests.support import leaks, spares, timings
+from tests.support.site import quick_exit
 
 
 def share(path, owner):
@@ -78,7 +81,7 @@ def run(order):
     if not order["command"]:
         die_with_parent()
     if order["quick exit"]:
-        skip_static_destructors()
+        exit_quickly()
     timings.assign(order["timings"])
     output = os.open(order["output"], os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
@@ -104,6 +107,7 @@ def run(order):
         leaks.require_none(before)
     Path(order["result"]).write_bytes(pickle.dumps(result))
     if order["tidy"]:
+        last_exit_handlers.clear()
         atexit._run_exitfuncs()
         os._exit(0)
 
@@ -112,21 +116,15 @@ def run_as_a_spare(address):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as channel:
         channel.connect(address)
         command = spares.become(channel)
-    skip_static_destructors()
+    exit_quickly()
     sys.stdin = open(os.devnull)  # noqa: SIM115
     torch.set_num_threads(1)
     spares.run(command)
 
 
-def skip_static_destructors():
-    """End the process after Python's exit, before C++ unregisters each of torch's operators.
-
-    The C library runs its exit handlers newest first, so whatever this process makes from now on is
-    still destroyed.
-    """
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "on_exit"):
-        libc.on_exit(libc._exit, None)
+def exit_quickly():
+    quick_exit.skip_static_destructors()
+    last_exit_handlers.append(quick_exit.keep_large_packages)
 
 
 def keep_operators_at_exit():

@@ -4,12 +4,13 @@ import atexit
 import gc
 import sys
 
+import quick_exit
+
 gc.set_threshold(100_000)  # Otherwise it collects some thousand times as torch is imported.
 
 
 @atexit.register
-def _skip_static_destructors():
+def _exit_quickly():
     if "torch" in sys.modules:
-        libc = sys.modules["ctypes"].CDLL(None)
-        if hasattr(libc, "on_exit"):
-            libc.on_exit(libc._exit, None)
+        quick_exit.skip_static_destructors()
+        quick_exit.keep_large_packages()
