@@ -17,7 +17,8 @@ def load(
 
     This needs no process group, and writes nothing. Tensors are on the CPU, with their shards
     joined. A value is read and checked when it is first indexed, so ``load(...)["model"]`` reads no
-    optimizer. A model or an optimizer in the result comes as its state dict too.
+    optimizer. A model or an optimizer in the result comes as its state dict too. A value that
+    differs between ranks has a name for each of them, such as ``"total@1"``.
 
     ``record`` is a name that ``pglife status`` shows, a prefix of one, or a path. The default is
     the stage's newest record. Records hold pickles, so load only from a folder that you trust.

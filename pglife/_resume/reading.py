@@ -183,7 +183,8 @@ class Reader:
 
     def _load(self, entry: Any, templates: Any, meshes: list[Any], known: Mapping[str, Any]) -> Any:
         """Unpickle an entry. ``templates`` are live tensors whose sharding the loaded ones get."""
-        blob = torch.empty(self._metadata.state_dict_metadata[entry].size, dtype=torch.uint8)
+        size = self._metadata.state_dict_metadata[entry].size
+        blob = torch.empty(size, dtype=torch.uint8, device="cpu")
         self._read({entry: blob})
         table, pickled, *places = pickle.loads(tensors.to_bytes(blob))
         made = self._load_tensors(table, templates, meshes)

@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import torch
 
-from pglife._resume import snapshot
+from pglife._resume import snapshot, torch_settings
 from pglife._resume.inputs import kinds
 from pglife._resume.inputs.kinds import Input, Inputs
 from pglife._resume.reading import Reader
@@ -44,8 +44,11 @@ def is_random(item: str) -> bool:
 
 
 def is_outcome(item: str) -> bool:
-    """Return whether the item holds something that the stage has made."""
-    return not is_random(item) and item != UNCHANGED
+    """Return whether the item holds something that the stage has made.
+
+    torch's settings may depend on the host, and those that matter are inputs of later stages.
+    """
+    return not is_random(item) and item not in (UNCHANGED, torch_settings.ITEM)
 
 
 @attrs.define

@@ -7,10 +7,13 @@ device is none. The precision of float32 is one.
 import contextlib
 import functools
 import operator
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+
+from pglife._torch import hidden
 
 ITEM = "torch_settings"  # the item of a finished record that has the changed ones
 
@@ -44,6 +47,16 @@ def _determinism() -> tuple[bool, bool]:
     return is_on, torch.is_deterministic_algorithms_warn_only_enabled()
 
 
+def _set_default_device(device: torch.device) -> None:
+    torch.set_default_device(None if device.type == "cpu" else device)  # None costs calls nothing.
+
+
+def _cores_per_rank() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, (cores or 1) // max(1, int(ranks) if ranks.isdecimal() else 1))
+
+
 # To set one of these may set later ones too, so the general come first.
 _FLAGS = (
     "cudnn.enabled",
@@ -66,6 +79,9 @@ _FLAGS = (
 _KERNELS = "flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp"
 _SETTINGS = {
     "default_dtype": _Setting(torch.get_default_dtype, torch.set_default_dtype),
+    # A record holds a device by its place, so it follows a rank that has another GPU now.
+    "default_device": _Setting(hidden.default_device, _set_default_device),
+    "threads": _Setting(torch.get_num_threads, torch.set_num_threads),
     "grad_enabled": _Setting(torch.is_grad_enabled, torch.set_grad_enabled),
     "deterministic_algorithms": _Setting(
         _determinism, lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1])
@@ -93,11 +109,17 @@ def now() -> Settings:
 
 
 def changed_since(before: Mapping[str, Any]) -> Settings:
-    return {name: value for name, value in now().items() if value != before.get(name)}
+    changed = {name: value for name, value in now().items() if value != before.get(name)}
+    if "threads" in changed:
+        changed["cores"] = _cores_per_rank()
+    return changed
 
 
 def restore(changed: Mapping[str, Any]) -> None:
     """Set what ``changed_since`` gave, as far as this torch has those settings."""
+    if "threads" in changed and (cores := _cores_per_rank()) < changed["cores"]:
+        # The count may have been derived from a larger host, and would overload this one.
+        changed = {**changed, "threads": min(changed["threads"], cores)}
     for name, setting in _SETTINGS.items():
         if name in changed and _read(name) not in (None, changed[name]):
             setting.write(changed[name])

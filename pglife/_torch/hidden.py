@@ -79,6 +79,16 @@ def settings_of(module: torch.nn.Module) -> list[str]:
     return [name for name in vars(module) if not name.startswith("_") or name == "_code"]
 
 
+def default_device() -> torch.device:
+    """Return the device that ``torch.set_default_device`` has set.
+
+    ``torch.get_default_device`` would also tell that of a ``with`` block, and for "cuda" it would
+    initialise CUDA and give the present GPU.
+    """
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return torch.device("cpu") if context is None else torch.device(context.device)
+
+
 def iter_by(loader: Any, wrap: Callable[[Any], Any]) -> Iterator[Any]:
     """Begin a pass of a loader, which takes its indices from a wrapper of its sampler."""
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"

@@ -39,7 +39,7 @@ def run(
         values = found.read(names) if names else found.read_all()
     except KeyError as error:
         raise UsageError(error.args[0]) from None
-    left_out = [] if names else [each for each in found if each not in values]
+    left_out = [] if names else [e for e in found if e not in values and f"{e}@0" not in values]
     if not values:
         found.read(left_out)  # If there are any, this raises the reason why.
         raise UsageError(f"{found.name} holds no result and no object. Give another --record.")

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -29,6 +30,7 @@ _OF_STEP = "step."  # the prefix of an object that the top of a step makes
 _OF_FORMAT_1 = "keep.", "argument."
 _ITERABLE = "the loop's iterable"
 _LARGEST_MODEL = 2**22  # The pickle of a model, which has no tensors in it, is never larger.
+_OF_RANK = re.compile(r"(.*)@(0|[1-9][0-9]{0,8})", re.DOTALL)  # one rank's value, as in `total@1`
 _TRIES = 5  # So often a live job may replace the newest record before any of it has been read.
 
 
@@ -40,12 +42,24 @@ class _Source:
     item: str
     key: object = None  # the key in the item `changes`
     part: int | slice | None = None  # which of that change's entries, if they are not the whole
+    rank: int | None = None  # the rank whose value it is, if the name has one
+
+    def entry_of(self, item: str) -> str | None:
+        """Return the entry with this rank's version of an item, or else with the first version."""
+        rows = self.entries.record.items.get(item, [])
+        own = (row for row in rows if self.rank is None or self.rank in unpack_ranks(row[0]))
+        return next((row[1] for row in own), None)
+
+
+class _NeedsRank(Lacking):
+    """A value that names no rank refers to an object of which each rank had its own."""
 
 
 class Contents(Mapping[str, Any]):
     """A record's result and objects by their names. Each is read when it is first indexed.
 
-    All values are of one record, also while a job goes on saving.
+    All values are of one record, also while a job goes on saving. A value that differs between
+    ranks has a name for each, such as ``total@1``, and none for the whole.
     """
 
     def __init__(self, folder: Location, stage: str, record: str | None) -> None:
@@ -63,13 +77,13 @@ class Contents(Mapping[str, Any]):
         return self.read([name])[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._sources
+        return isinstance(name, str) and self._following(lambda: self._source_of(name)) is not None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._sources))
+        return iter(self._following(self._names))
 
     def __len__(self) -> int:
-        return len(self._sources)
+        return len(self._following(self._names))
 
     def __repr__(self) -> str:
         return f"<record {self.name} with {one_line(', '.join(self), 1000) or 'nothing'}>"
@@ -81,12 +95,17 @@ class Contents(Mapping[str, Any]):
     def read(self, names: Sequence[str]) -> dict[str, Any]:
         """Return the values of these names, or raise a ``KeyError`` that lists the names."""
         for name in names:
-            if name not in self._sources:
+            if name not in self:
                 raise KeyError(self._without(name))
         return self._following(lambda: {name: self._value_of(name) for name in names})
 
     def _without(self, name: object) -> str:
         """Return the message for a name that the record lacks."""
+        if isinstance(name, str) and name in self._sources:
+            return (
+                f"the ranks of {self.name} had each their own {shown(name)}. Load one rank's by "
+                f"its own name: {shown(self._names_of(name))}."
+            )
         if parts := [each for each in self if each.startswith((f"{name}[", f"{name}."))]:
             return (
                 f"{self.name} holds only those parts of {shown(name)} that the stage has changed. "
@@ -99,11 +118,16 @@ class Contents(Mapping[str, Any]):
 
         def task() -> dict[str, Any]:
             found = {}
-            for name in self:
+            pending = self._names()
+            while pending:
+                name = pending.pop(0)
                 try:
                     found[name] = self._value_of(name)
                 except ResumeError:
-                    if name not in self._lacking:
+                    if name in self._needing_rank:
+                        size = self._sources[name].entries.record.size
+                        pending[:0] = [e for n in range(size) if (e := f"{name}@{n}") in self]
+                    elif name not in self._lacking:
                         raise
             return found
 
@@ -143,8 +167,9 @@ class Contents(Mapping[str, Any]):
         self.title = one_line(f"{self.name} ({arguments})", 400) if arguments else self.name
         self._mover = Mover(record.inputs_of(0), files.place_of_records(self._folder), self._folder)
         self._changes: dict[tuple[Entries, str], Mapping[Any, Any]] = {}
-        # Each different version of an item has a digest for each of its names.
-        self._digests: dict[tuple[Entries, str], list[dict[object, str]]] = {}
+        self._digests: dict[tuple[Entries, str], dict[object, str]] = {}  # by an item's entry
+        self._owners: dict[str, list[int]] = {}
+        self._needing_rank: set[str] = set()  # the names that refer to what differs by rank
         sources: dict[str, _Source] = {}
         for each in chosen:
             entries = Entries(each.path, each.readable())
@@ -174,16 +199,74 @@ class Contents(Mapping[str, Any]):
         loop = home.ended_loop()
         return [loop, one] if loop and one.readable().state == records.FINISHED else [one]
 
+    def _names(self) -> list[str]:
+        return [each for name in self._sources for each in self._names_of(name)]
+
+    def _names_of(self, name: str) -> list[str]:
+        return [f"{name}@{rank}" for rank in self._owners_of(name)] or [name]
+
+    def _source_of(self, name: str) -> _Source | None:
+        """Return where a name's value is. A value that all ranks share may be given any rank."""
+        if name in self._sources:
+            return None if self._owners_of(name) else self._sources[name]
+        match = _OF_RANK.fullmatch(name)
+        if not match or match[1] not in self._sources:
+            return None
+        source = attrs.evolve(self._sources[match[1]], rank=int(match[2]))
+        ranks = self._owners_of(match[1]) or range(source.entries.record.size)
+        return source if source.rank in ranks and source.entry_of(source.item) else None
+
+    def _owners_of(self, name: str) -> list[int]:
+        """Return the ranks that had a value of their own, or none if one value is the whole.
+
+        It is the whole if all ranks had it, or if only the first had any, as under `if rank == 0`.
+        """
+        if name not in self._owners:
+            source = self._sources[name]
+            record = source.entries.record
+            versions = {
+                rank: version
+                for row in record.items[source.item]
+                if (version := self._version_in(source, row)) is not None
+                for rank in unpack_ranks(row[0])
+            }
+            is_shared = len(versions) == record.size and len(set(versions.values())) == 1
+            self._owners[name] = [] if is_shared or list(versions) == [0] else sorted(versions)
+        return self._owners[name]
+
+    def _version_in(self, source: _Source, row: list[str]) -> str | None:
+        """Return a digest of the value that the ranks of a row had, or None if they had none."""
+        entries = source.entries
+        _, entry, digest = row
+        if len({each[2] for each in entries.record.items[source.item]}) == 1:
+            return digest
+        if source.item == state.CHANGES:
+            if (entries, entry) not in self._digests:
+                self._digests[entries, entry] = items.digests_in(entries, entry)
+            return self._digests[entries, entry].get(source.key)
+        if source.item == finished.RESULT and items.is_none(entries, entry):
+            return None
+        return digest
+
     # The values
 
     def _value_of(self, name: str) -> Any:
         if name not in self._values:
-            source = self._sources[name]
+            source = self._source_of(name)
+            if source is None:  # The job has replaced the record with one that lacks the name.
+                raise KeyError(self._without(name))
             self._loading.add(name)
             try:
-                self._values[name] = self._mover.move(self._load(name, source))
+                self._values[name] = self._mover.move(self._load(source))
             except (PglifeError, OSError, MemoryError):
                 raise
+            except _NeedsRank as error:
+                self._needing_rank.add(name)
+                why = (
+                    f"it refers to {error}, of which each rank had its own. Load one rank's, such "
+                    f"as {shown(f'{name}@0')}"
+                )
+                raise _unloadable(name, source, why) from None
             except Lacking as error:
                 self._lacking.add(name)
                 why = (
@@ -198,81 +281,76 @@ class Contents(Mapping[str, Any]):
                 self._loading.remove(name)
         return self._values[name]
 
-    def _load(self, name: str, source: _Source) -> Any:
+    def _load(self, source: _Source) -> Any:
         entries = source.entries
-        simplify = plain.Simplifier(self._resolve)
+        simplify = plain.Simplifier(lambda path: self._resolve(path, source.rank))
         rows = entries.record.items[source.item]
         if source.item == state.CHANGES:
-            if self._differs_by_rank(source):
-                self._warn_of_ranks(name, rows)
             return simplify(self._changed_value(source))
-        # A rank that has left an object as it was has no row for it.
-        is_partial = sum(len(unpack_ranks(row[0])) for row in rows) < entries.record.size
-        if len({row[2] for row in rows}) > 1 or (
-            is_partial and not entries.record.is_only_first_members(source.item)
-        ):
-            self._warn_of_ranks(name, rows)
+        own = source.entry_of(source.item)
+        assert own
         if source.item in (finished.RESULT, finished.SHARED):
-            return simplify(items.unpickle(entries, rows[0][1], bool))
+            return simplify(items.unpickle(entries, own, bool))
 
         def load(entry: str) -> Any:
             gradients = f"{source.item}.gradients."
             return items.unpickle(entries, entry, lambda row: not row["path"].startswith(gradients))
 
-        held = load(rows[0][1])
-        if not rows[0][2]:  # Each rank of a ZeRO optimizer has saved a part.
+        is_divided = not rows[0][2]  # Each rank of a ZeRO optimizer has saved a part.
+        held = load(rows[0][1] if is_divided else own)
+        if is_divided:
             parts = held["state"]["state"]
             for _, entry, _ in rows[1:]:
                 parts.update(load(entry)["state"]["state"])
             held["state"]["state"] = dict(sorted(parts.items()))
         return simplify(_state_in(held))
 
-    def _warn_of_ranks(self, name: str, rows: list[list[str]]) -> None:
-        message = "pglife: the ranks of %s had each their own %s. This is that of rank %d."
-        logger.warning(message, self.name, shown(name), unpack_ranks(rows[0][0])[0])
-
-    def _differs_by_rank(self, source: _Source) -> bool:
-        """Return whether some rank had another value for this name of the item ``changes``."""
-        entries = source.entries
-        if (entries, source.item) not in self._digests:
-            rows = entries.record.items[source.item]
-            versions = {row[2]: row[1] for row in rows}.values()
-            self._digests[entries, source.item] = [
-                items.digests_in(entries, entry) for entry in versions if len(versions) > 1
-            ]
-        found = self._digests[entries, source.item]
-        return len({each.get(source.key) for each in found}) > 1
-
     def _changed_value(self, source: _Source) -> Any:
         """Return a variable's value, a container, an instance's attributes, or a part of those."""
         key: Any = source.key
-        change = self._item(source.entries, state.CHANGES)[key]
+        change = self._item(source, state.CHANGES)[key]
         if isinstance(key, tuple):
             return change
         if key.endswith(" ="):
             return change[0]["value"]
+        if isinstance(source.part, int):  # Another rank may have written in another order.
+            first = self._item(attrs.evolve(source, rank=None), state.CHANGES)[key]
+            return change[0][list(first[0])[source.part]]
         if source.part is not None:
             return containers.written_in(change)[source.part]
-        return containers.joined(change, self._item(source.entries, state.UNCHANGED).get(key))
+        return containers.joined(change, self._item(source, state.UNCHANGED).get(key))
 
-    def _item(self, entries: Entries, item: str) -> Mapping[Any, Any]:
+    def _item(self, source: _Source, item: str) -> Mapping[Any, Any]:
         """Return an item that has the values of several names, which is read only once."""
-        if (entries, item) not in self._changes:
-            rows = entries.record.items.get(item)
-            self._changes[entries, item] = items.unpickle(entries, rows[0][1], bool) if rows else {}
-        return self._changes[entries, item]
+        entries = source.entries
+        entry = source.entry_of(item)
+        if entry is None:
+            return {}
+        if (entries, entry) not in self._changes:
+            self._changes[entries, entry] = items.unpickle(entries, entry, bool)
+        return self._changes[entries, entry]
 
-    def _resolve(self, path: str) -> Any:
+    def _referred_to(self, name: str, rank: int | None) -> Any:
+        """Return the value that a name had on this rank, or on all ranks."""
+        if rank is not None and self._source_of(f"{name}@{rank}"):
+            return self._value_of(f"{name}@{rank}")
+        if self._owners_of(name):
+            raise _NeedsRank(name) if rank is None else Lacking(name)
+        return self._value_of(name)
+
+    def _resolve(self, path: str, rank: int | None) -> Any:
         """Return the value of one of the run's objects, or of a layer or a weight in a model."""
         title = state.title_of(path)
         source = self._sources.get(title)
-        if source and source.key == path and source.part is None and title not in self._loading:
-            return self._value_of(title)
+        loading = {each.removesuffix(f"@{rank}") for each in self._loading}
+        if source and source.key == path and source.part is None and title not in loading:
+            return self._referred_to(title, rank)
         whole = {name for name, each in self._sources.items() if each.item != state.CHANGES}
-        for name in sorted(whole - self._loading, key=len, reverse=True):
+        for name in sorted(whole - loading, key=len, reverse=True):
             if title == name:
-                return self._value_of(name)
-            if title.startswith(f"{name}.") and isinstance(model := self._value_of(name), dict):
+                return self._referred_to(name, rank)
+            model = self._referred_to(name, rank) if title.startswith(f"{name}.") else None
+            if isinstance(model, dict):
                 inner = plain.without_wrappers(title.removeprefix(f"{name}."))
                 # The state dict lacks the `module` that DDP puts before its names.
                 for part in inner, inner.removeprefix("module").removeprefix("."):

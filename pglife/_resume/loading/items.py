@@ -79,13 +79,22 @@ def unpickle(entries: Entries, entry: str, is_wanted: Callable[[Row], bool]) -> 
 
 
 def digests_in(entries: Entries, entry: str) -> dict[object, str]:
-    """Return a digest of each value in an item that is a dict, without reading its tensors."""
+    """Return a digest of each value in an item that is a dict, without reading its tensors.
+
+    A value that is None has no digest.
+    """
     table, pickled, *_ = pickle.loads(tensors.to_bytes(entries.read(entry)))
     made = list(map(_blank, table))
     # The name of a tensor's entry ends with a digest of its content.
     names = {id(e): row["entry"].rpartition("@")[2] for e, row in zip(made, table, strict=True)}
     values = _Unpickler(pickled, made).load()
-    return {key: _Digester(names).digest(each) for key, each in values.items()}
+    return {key: _Digester(names).digest(each) for key, each in values.items() if each is not None}
+
+
+def is_none(entries: Entries, entry: str) -> bool:
+    """Return whether an item's value is None, without running its pickle."""
+    pickled = pickle.loads(tensors.to_bytes(entries.read(entry)))[1]
+    return bool(pickled == pickle.dumps(None, snapshot.PROTOCOL))
 
 
 class _Digester(pickle.Pickler):

@@ -7,6 +7,7 @@ state, and its earlier items are fetched and dropped.
 
 import contextlib
 import copy
+import functools
 import gc
 import itertools
 import types
@@ -20,7 +21,7 @@ from torch.utils.data import DataLoader
 from pglife._errors import UsageError
 from pglife._os import handlers
 from pglife._resume import randomness
-from pglife._resume.loop import skipping
+from pglife._resume.loop import dealing, skipping
 from pglife._resume.loop.draws import Draws, Noted
 from pglife._resume.values import anatomy, holders, worker_state
 from pglife._resume.values.holders import Holder, Misfit, TensorRoles, is_generator, is_stateful
@@ -111,7 +112,7 @@ class Cursor:
 
     def begin(self) -> Iterator[Any]:
         """Begin a new pass, and note the state that a replay would have to start from."""
-        self._began = {
+        self._began: dict[str, Any] = {
             "random": None if self.is_inert else randomness.capture(self._devices),
             "parts": copy.deepcopy([each.capture(TensorRoles()) for each in self._parts]),
             "counters": list(map(worker_state.counters_of, self._counting)),
@@ -149,7 +150,11 @@ class Cursor:
                 self._draws = Draws(items, generators, noted or {})
                 items = self._draws
             return items
-        self._indices = skipping.Indices(skipped, on_advance)
+        rest = None
+        if (dealt := self._began.get("dealt")) and (deal := dealing.deal_of(self.iterable)):
+            step, rows = dealt  # Another number of ranks had taken these rows before that step.
+            rest = step, functools.partial(deal.batches_after, rows)
+        self._indices = skipping.Indices(skipped, on_advance, rest)
         return self._indices.begin(self.iterable)
 
     def note(self, item: object) -> None:
@@ -241,13 +246,15 @@ class Cursor:
 
     def state(self, index: int) -> dict[str, Any]:
         """Return what ``go_on`` needs to continue with the item at this index."""
+        deal = dealing.deal_of(self.iterable)
         return {
             "began": self._began,
             "index": index,
             "is_stateful": self.is_stateful,
             "first": self._first,
             "length": length_of(self.iterable),
-            "rows_per_step": rows_per_step(self.iterable),
+            "rows_per_step": deal and deal.rows_per_step,
+            "order": order_of(self.iterable),
             "draws": self._draws.noted if self._draws else None,
             "latest": self._indices.latest if self._indices else None,
         }
@@ -265,11 +272,12 @@ def length_of(iterable: Any) -> int | None:
     return None
 
 
-def rows_per_step(iterable: Any) -> int | None:
-    """Return how many rows all ranks together take in a step, if a ``DistributedSampler`` tells."""
-    if not (isinstance(iterable, DataLoader) and type(iterable.sampler) is data.DistributedSampler):
-        return None
-    return (iterable.batch_size or 1) * iterable.sampler.num_replicas
+def order_of(iterable: Any) -> object:
+    """Return what decides all items of a ``range`` or a ``DistributedSampler``, and else None."""
+    if type(iterable) is range:
+        return iterable
+    deal = dealing.deal_of(iterable)
+    return deal and deal.order
 
 
 def _with_parts(iterable: object) -> list[object]:

@@ -21,6 +21,7 @@ from pglife._resume.loop import (
     call_site,
     kept_variables,
     outputs,
+    partial_sums,
     rank_state,
     rates,
     replayable,
@@ -102,6 +103,7 @@ class Holdings:
         # A load without weights holds these, so that the full load puts the same objects back.
         self._changes: dict[Any, object] | None = None
         self.differences = rank_state.Differences()  # between the ranks of a resized record
+        self.shares: list[str] = []  # the variables whose size has changed with the ranks
         self._outputs = outputs.Outputs(body.files.activity, inventory.open_files)
 
     def _fill_inventory(self, iterable: object) -> None:
@@ -338,10 +340,24 @@ class Holdings:
             ),
         ]
 
+    def parts_of_sums(self, inner: Sequence[Site], *, is_over: bool) -> list[str]:
+        """After a load, return what may hold this rank's part of a sum over the ranks."""
+        body = self._body
+        codes = [*body.inventory.regions, *self._inventory.regions]
+        search = partial_sums.Search(self.sites, inner, body.ownership, codes, is_over=is_over)
+        excused = self.differences.of_first_rank  # No other rank has got a copy of these.
+        known = set(map(id, self._objects.known().values()))
+        variables = search.variables(known, excused)
+        return [
+            *search.objects(self._objects, excused),
+            *(each for each in variables if not body.ignored.covers(each)),
+        ]
+
     def _for_these_ranks(
         self, reader: Reader, inner: Sequence[Site], changes: dict[Any, object]
     ) -> dict[Any, object]:
         """Return the first rank's changes, without those that are not for this rank."""
+        self.shares = rank_state.shares_of_the_top(self.sites, inner, changes)
         left_out = rank_state.following_the_ranks(self.sites, inner, self.differences, changes)
         if reader.member:
             left_out |= self.differences.of_first_rank

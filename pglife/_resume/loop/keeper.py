@@ -190,6 +190,7 @@ class Keeper:
         call_site.refuse_counting(consumers, self._options.loop_class)
         self._inner_sites = sites
         self._inner_savepoint = self._history.savepoint()
+        self._settings_at_inner = torch_settings.now()
         if not is_repeated:
             cursor = self._holdings.cursor(iterable)
             self._inner = cursor
@@ -419,6 +420,8 @@ class Keeper:
             "has_run_out": has_run_out,
             "settings": self._holdings.settings,
             "torch_settings": torch_settings.changed_since(self._settings_at_first),
+            "torch_settings_of_inner": inner
+            and torch_settings.changed_since(self._settings_at_inner),
             "wrappers": self._ddp_state.state(may_go_on=has_run_out or not is_over),
         }
         if inner:

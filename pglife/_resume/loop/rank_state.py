@@ -142,7 +142,7 @@ def variables_that_differ(
             is_rebound = name in at.flow.stored(_loop_of(at)) and not _is_carried(site, name)
             if name in at.needed() and not is_rebound:
                 yield name
-        elif _is_read_after_step(site, name, is_over=is_over) and _is_carried(site, name):
+        elif is_read_after_step(site, name, is_over=is_over) and _is_carried(site, name):
             yield name
 
 
@@ -151,7 +151,7 @@ def _loop_of(site: Site) -> Region:
     return site.body if site.flow.instructions[site.head].name == "FOR_ITER" else Region()
 
 
-def _is_read_after_step(site: Site, name: str, *, is_over: bool) -> bool:
+def is_read_after_step(site: Site, name: str, *, is_over: bool) -> bool:
     """Return whether the next step may read the variable, or the code after the loop's last."""
     flow = site.flow
     if is_over:
@@ -210,6 +210,15 @@ def _shape_of(value: Any) -> tuple[int, ...] | None:
     if type(value) is torch.Tensor or anatomy.is_array(value):
         return tuple(value.shape)
     return (len(value),) if type(value) in (list, tuple) else None
+
+
+def shares_of_the_top(outer: Sequence[Site], inner: Sequence[Site], saved: Changes) -> list[str]:
+    """Return the variables in which the top of the step has put data of another size than then."""
+    return sorted(
+        key[1]
+        for key, value in _made_by_the_top(outer, inner).items()
+        if key in saved and _shape_of(value) != _shape_of(saved[key])
+    )
 
 
 def following_the_ranks(

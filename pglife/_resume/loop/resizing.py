@@ -1,14 +1,17 @@
 """The place in an inner loop at which another number of ranks goes on.
 
-The ranks go on at the same fraction of the loop. A ``DistributedSampler`` deals one permutation out
-in turn, so the steps before that place cover the same rows for any number of ranks.
+The ranks go on by themselves only if the same data is left. That is so for a loader over a
+``DistributedSampler``, and for an iterable that gives each rank the items which it gave before.
+After an accept, they go on at the same fraction of any iterable that has a length.
 """
 
 from typing import Any
 
 from pglife._resume import randomness
-from pglife._resume.loop.cursor import Cursor, length_of, rows_per_step
+from pglife._resume.loop import dealing
+from pglife._resume.loop.cursor import Cursor, length_of, order_of
 from pglife._resume.reading import Reader
+from pglife._text import shown
 
 Saved = dict[str, Any]  # what `Cursor.state` has returned
 
@@ -26,20 +29,48 @@ def obstacle_in(saved: Saved) -> str:
     return ""
 
 
+def rows_done(cursor: Cursor, saved: Saved) -> int | None:
+    """Return how many rows of the sampler's permutation are done, if it is the saved one."""
+    is_dealt = saved.get("rows_per_step") and dealing.deal_of(cursor.iterable)
+    if not is_dealt or cursor.is_stateful or saved.get("order") != order_of(cursor.iterable):
+        return None
+    step, rows = saved["began"].get("dealt") or (0, 0)
+    return int(rows + (saved["index"] - step) * saved["rows_per_step"])
+
+
 def index_in(cursor: Cursor, saved: Saved) -> int | None:
-    """Return the first step that repeats nothing of what was done, or None if that is unknown."""
+    """Return the step at which these ranks go on, or None if that is unknown."""
     done: int = saved["index"]
-    if not done:
+    if not done and not saved["began"].get("dealt"):
         return 0
     length = length_of(cursor.iterable)
     if length is None or cursor.is_stateful:
         return None
-    # The lengths are rounded to whole batches, so the numbers of rows are more exact.
-    rows_then = saved.get("rows_per_step")
-    rows_now = rows_per_step(cursor.iterable)
-    if rows_then and rows_now and done < saved["length"]:
-        return min(length, _divided_upwards(done * rows_then, rows_now))
+    rows = rows_done(cursor, saved)
+    deal = dealing.deal_of(cursor.iterable)
+    if deal and rows is not None and done < saved["length"]:
+        return length - deal.steps_after(rows)
     return min(length, _divided_upwards(done * length, saved["length"]))
+
+
+def doubt_about(cursor: Cursor, saved: Saved, shares: list[str]) -> str:
+    """Return why other data may be left than was then, or an empty string.
+
+    The cursor has gone to its place. ``shares`` are the variables whose size has changed.
+    """
+    if saved["index"] == saved["length"] or rows_done(cursor, saved) is not None:
+        return ""
+    now = cursor.state(cursor.index)
+    if now["length"] != saved["length"]:
+        return f"it had {saved['length']} steps, and now has {now['length']}"
+    if any(saved.get(key) not in (None, now[key]) for key in ("first", "order")):
+        return "it now has other items"
+    return f"the size of {shown(shares[0])} has changed" if shares else ""
+
+
+def doubt_about_data_sets(digests: dict[int, str]) -> str:
+    """Return a reason as ``doubt_about`` does, if the members' data sets are not the same."""
+    return "each rank has a data set of its own" if len(set(digests.values())) > 1 else ""
 
 
 def _divided_upwards(dividend: int, divisor: int) -> int:
@@ -53,9 +84,11 @@ def earliest(offers: dict[int, str]) -> str:
 
 def moved_to(saved: Saved, index: int, cursor: Cursor) -> Saved:
     """Return a saved place with this index, and without what held only for the earlier ranks."""
+    rows = rows_done(cursor, saved)
+    dealt = None if rows is None or saved["index"] == saved["length"] else (index, rows)
     return {
         **saved,
-        "began": {**saved["began"], "workers": None},
+        "began": {**saved["began"], "workers": None, "dealt": dealt},
         "index": index,
         "first": None,
         "length": length_of(cursor.iterable),

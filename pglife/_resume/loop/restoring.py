@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from pglife._core import steps, stopping, voting
 from pglife._core.job import Job
 from pglife._core.scope import Scope
@@ -55,6 +57,8 @@ class Restorer:
         self._ddp_state = ddp_state
         self._reader = reader
         self._devices = writer.attempt.membership.devices
+        # These are this run's states of the seeded generators that the record's never drew from.
+        self._undrawn: dict[str, Any] = {}
         holdings.require_portable(reader)
         holdings.follow(writer.attempt.saved)
         self._saved = self._load_position()
@@ -89,24 +93,27 @@ class Restorer:
                 self._require_same_break()
             self._require_no_state_by_rank((), is_over=True)
             cursor.pass_over(saved["outer"])
-            self._load((), ())
+            self._load((), (), is_over=True)
             return iter(()), LoopEvent.RUN_OUT
         has_begun = saved["outer"]["index"] > 0 and "place" in reader.record.items
         if reader.is_resized and has_begun and not reader.is_alike("place"):
             raise self.other_data("each rank had items of its own")
         is_inside = bool(saved["inner"]) and self._can_go_inside()
+        is_over = saved["outer"]["index"] == length_of(cursor.iterable)
         if not is_inside:
-            is_over = saved["outer"]["index"] == length_of(cursor.iterable)
             self._require_no_state_by_rank((), is_over=is_over)
         own = randomness.capture(self._devices)
         items = self._catch_up(cursor, saved["outer"], reader.load("iterable"))
         randomness.restore(own, self._devices)
         if not reader.is_resized:
             self._ddp_state.restore_buckets(saved["wrappers"])
-        self._load((), cursor.parts, self._holdings.rate_schedules() if may_have_more else ())
+        schedules = self._holdings.rate_schedules() if may_have_more else ()
+        self._load((), cursor.parts, schedules, is_over=is_over, is_last=not is_inside)
         if may_have_more and cursor.index == length_of(cursor.iterable):
             items = iter(())  # An iterable with a state of its own would begin another pass.
         if is_inside:
+            drawn = self._attempt.body.seeds.restorable(own, self._attempt.saved)
+            self._undrawn = {kind: each for kind, each in own.items() if kind not in drawn}
             self._return_to_top(saved["top"])
             return items, LoopEvent.BEGIN_INSIDE
         self._holdings.unpin()
@@ -121,8 +128,7 @@ class Restorer:
         """
         if not self._reader.is_resized:
             return True
-        own = resizing.obstacle_in(self._saved["inner"])
-        why = steps.gather_for_keep(self._job, self._scope, own, lambda each: max(each.values()))
+        why = self._any(resizing.obstacle_in(self._saved["inner"]))
         if why:
             self._require_accepted_repeat(why)
         return not why
@@ -144,13 +150,30 @@ class Restorer:
             *self._holdings.objects_by_rank(reader),
             *self._holdings.variables_by_rank(reader, inner, is_over=is_over),
         ]
-        own = comparison.summary([shown(name) for name in comparison.outermost(names)])
-        listed = steps.gather_for_keep(self._job, self._scope, own, lambda each: max(each.values()))
-        if listed:
+        if listed := self._listed(names):
             raise self._resize_refusal(
                 f"it cannot carry on what differed between its ranks: {listed}",
                 "every rank gets the first rank's value",
             )
+
+    def _require_no_part_of_a_sum(self, inner: Sequence[Site], *, is_over: bool) -> None:
+        """After a load, raise if each rank has got a copy of what a collective will add up."""
+        if not self._reader.is_resized or self._attempt.is_accepted:
+            return
+        if listed := self._listed(self._holdings.parts_of_sums(inner, is_over=is_over)):
+            raise self._resize_refusal(
+                f"it cannot carry on each rank's part of a sum over the ranks: {listed}",
+                "every rank gets the first rank's part, and the total is another. To go on with "
+                "any number of ranks, all-reduce each step's value before you add it",
+            )
+
+    def _listed(self, names: Sequence[str]) -> str:
+        """Return one member's names as a message lists them, or "" if no member has any."""
+        return self._any(comparison.summary([shown(name) for name in comparison.outermost(names)]))
+
+    def _any(self, own: str) -> str:
+        """Return one of the members' texts, which is empty only if all are."""
+        return steps.gather_for_keep(self._job, self._scope, own, lambda each: max(each.values()))
 
     def _resize_refusal(self, reason: str, if_accepted: str) -> ResumeError:
         reader = self._reader
@@ -216,15 +239,17 @@ class Restorer:
         holdings.load(self._reader, sites, (), weights=False)
         if self._reader.is_resized:  # The saved iterable was made for one of the earlier ranks.
             cursor = holdings.cursor(given)
-            items = self._to_same_fraction(cursor, outer.index - 1)
+            items = self._to_what_is_left(cursor, outer.index - 1)
         else:
             cursor = holdings.cursor(holdings.saved_iterable(given))
             items = self._catch_up(cursor, self._saved["inner"], self._saved["own"])
+        randomness.restore(self._undrawn, self._devices)
         self._load(sites, (*outer.parts, *cursor.parts))
         holdings.unpin()
+        torch_settings.restore(self._saved.get("torch_settings_of_inner") or {})
         return cursor, items
 
-    def _to_same_fraction(self, cursor: Cursor, step: int) -> Iterator[Any]:
+    def _to_what_is_left(self, cursor: Cursor, step: int) -> Iterator[Any]:
         """Pass over the part of the inner loop that another number of ranks has done."""
         saved = self._saved["inner"]
         own = resizing.index_in(cursor, saved)
@@ -233,10 +258,33 @@ class Restorer:
         if not agreed:
             self._require_accepted_repeat("its iterable now has no length, or a state of its own")
         index = int(agreed or 0)
+        if agreed and (saved["index"] or saved["began"].get("dealt")):
+            items = self._catch_up(cursor, resizing.moved_to(saved, index, cursor), None)
+            self._require_same_rest(cursor, saved)
+        else:
+            items = cursor.begin()
         self._log_resize(f"step {step}, inner step {index}")
-        if not index:
-            return cursor.begin()
-        return self._catch_up(cursor, resizing.moved_to(saved, index, cursor), None)
+        return items
+
+    def _require_same_rest(self, cursor: Cursor, saved: dict[str, Any]) -> None:
+        """Raise unless the rest of the inner loop is the data that was left, or is accepted."""
+        if self._attempt.is_accepted:
+            return
+        why = self._any(resizing.doubt_about(cursor, saved, self._holdings.shares))
+        if not why:
+            # A loader's items are compared by their indices, so the ranks need the same data set.
+            loader = cursor.iterable
+            is_left = saved["index"] < saved["length"] and resizing.rows_done(cursor, saved) is None
+            is_compared = is_left and isinstance(loader, DataLoader)
+            own = self._holdings.digest(loader.dataset) if is_compared else ""
+            why = steps.gather_for_keep(self._job, self._scope, own, resizing.doubt_about_data_sets)
+        if why:
+            raise self._resize_refusal(
+                f"the rest of its inner loop may be other data, since {why}",
+                "that loop goes on at the same fraction of its length, which may repeat some rows "
+                "and leave out others. To go on with any number of ranks, split the data with a "
+                "DistributedSampler",
+            )
 
     def _catch_up(self, cursor: Cursor, saved: Any, own: object) -> Iterator[Any]:
         """Bring an iterable to its saved place. All members do, and a signal stops them all."""
@@ -279,10 +327,14 @@ class Restorer:
         inner: Sequence[Site],
         but: tuple[object, ...],
         schedules: Sequence[RateSchedule] = (),
+        *,
+        is_over: bool = False,
+        is_last: bool = True,
     ) -> None:
         """Load the objects, variables, files and random state from the record.
 
-        ``schedules`` are those of a loop that had ended, and that now gets more steps.
+        ``schedules`` are those of a loop that had ended, and that now gets more steps. ``is_over``
+        means that no step is left, and ``is_last`` that no other load follows.
         """
         reader = self._reader
         saved = self._saved
@@ -290,6 +342,9 @@ class Restorer:
         is_accepted = self._attempt.is_accepted
         with self._writer.reading():
             holdings.load(reader, inner, but)
+        if is_last:
+            self._require_no_part_of_a_sum(inner, is_over=is_over)
+        with self._writer.reading():
             holdings.settle_loaders(reader, but)
             try:
                 holdings.load_files(reader, inner, cuts=self._has_gone_further())

@@ -22,9 +22,18 @@ def is_indexed(loader: Any) -> bool:
 
 
 class Indices:
-    """A stand-in for a loader's sampler in one pass. It leaves out ``skipped`` batches at first."""
+    """A stand-in for a loader's sampler in one pass. It leaves out ``skipped`` batches at first.
 
-    def __init__(self, skipped: int, on_advance: Callable[[int], bool]) -> None:
+    ``rest`` is a step, and the batches that take the place of the sampler's from that step on.
+    """
+
+    def __init__(
+        self,
+        skipped: int,
+        on_advance: Callable[[int], bool],
+        rest: tuple[int, Callable[[], Iterator[Any]]] | None = None,
+    ) -> None:
+        self._rest = rest
         self._skipped = skipped
         self._on_advance = on_advance
         self.first: list[object] = []  # the indices of the pass's first batch, once it is known
@@ -47,6 +56,9 @@ class Indices:
 
     def __iter__(self) -> "Indices":
         self._pass = iter(self._sampler)
+        if self._rest:
+            step, batches = self._rest
+            self._pass = itertools.chain(itertools.islice(self._pass, step), batches())
         return self
 
     def __next__(self) -> object:

@@ -65,7 +65,7 @@ def _writes_weights(
         return True
     if not depth:
         return False
-    for function in _functions_named(namespace, region, ownership):
+    for function in functions_named(namespace, region, ownership):
         if function.__code__ not in seen:
             seen.add(function.__code__)
             inner = attributes.namespace_of(function, {})
@@ -104,7 +104,7 @@ def _may_be_tensor(expression: Expression, namespace: Namespace, ownership: Owne
     return issubclass(type(reached.value), torch.Tensor)
 
 
-def _functions_named(
+def functions_named(
     namespace: Namespace, region: Region, ownership: Ownership
 ) -> Iterator[types.FunctionType]:
     """Yield the user's own functions, methods and constructors that the region names."""

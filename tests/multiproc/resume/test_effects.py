@@ -46,6 +46,11 @@ EFFECTS = {
         "torch.get_float32_matmul_precision(), torch.ones(()).itemsize, torch.is_grad_enabled(), "
         "cudnn.benchmark, cudnn.allow_tf32, torch.backends.cuda.flash_sdp_enabled()",
     ),
+    "the default device and the number of threads": (
+        "",
+        "torch.set_default_device('meta'); torch.set_num_threads(3)",
+        "torch.ones(()).device.type, torch.get_num_threads(), torch.set_default_device(None)",
+    ),
     "a long list": ("rows = list(range(5000))", "rows.reverse()", "rows[:3], len(rows)"),
     "a generator": ("rng = random.Random(1)", "rng.random()", "rng.random()"),
     "a variable of the environment": ("", "os.environ['MADE'] = 'yes'", "os.environ['MADE']"),

@@ -115,7 +115,7 @@ def trained(zygote, tmp_path_factory):
 
 
 @pytest.mark.parametrize("way", ["ddp", "fsdp", "zero", "wrapped", "given"])
-def test_a_plain_model_and_optimizer_accept_what_was_kept(trained, way, caplog):
+def test_a_plain_model_and_optimizer_accept_what_was_kept(trained, way):
     run, expected = trained
     record = pglife.load(run, way)
     model = network()
@@ -126,17 +126,16 @@ def test_a_plain_model_and_optimizer_accept_what_was_kept(trained, way, caplog):
     assert plain(optimizer.state_dict()["state"]) == expected[way]["optimizer"]["state"]
     assert optimizer.param_groups[0]["lr"] == 0.1
     assert {(type(e), e.device.type) for e in record["model"].values()} == {(torch.Tensor, "cpu")}
-    assert [record[name] for name in ("losses", "best")] == [
+    assert [record[f"{name}@0"] for name in ("losses", "best")] == [
         expected[way][name] for name in ("losses", "best")
     ]
     assert not dist.is_initialized()
-    assert {each.args[1] for each in caplog.records} == {"'losses'", "'best'"}  # differ by rank
 
 
 @pytest.mark.parametrize("way", ["ddp", "given"])
 def test_a_model_and_an_optimizer_in_the_result_come_as_state_dicts(trained, way):
     run, expected = trained
-    facts, (weights, optimizer) = pglife.load(run, way)["result"]
+    facts, (weights, optimizer) = pglife.load(run, way)["result@0"]
     assert facts == expected[way]
     assert plain([weights, optimizer]) == [expected[way]["model"], expected[way]["optimizer"]]
     assert not network().load_state_dict(weights).missing_keys
@@ -146,7 +145,7 @@ def test_a_record_is_a_mapping_that_names_what_it_has(trained):
     run, _ = trained
     record = pglife.load(f"file://{run}", "ddp", record="progress-1")
     assert "result" not in record
-    assert {"model", "optimizer", "losses"} <= record.keys()
+    assert {"model", "optimizer", "losses@1"} <= record.keys()
     with pytest.raises(KeyError, match=r"progress-1 has no 'modle'. It has .*'model'"):
         record["modle"]
     for copied in copy.deepcopy(record), pickle.loads(pickle.dumps(record)):
@@ -175,18 +174,17 @@ def test_a_record_stays_readable_while_a_job_replaces_it(trained, tmp_path):
 
 
 @pytest.mark.parametrize("number", [1, 2, 3])
-def test_records_of_each_format_load(number, caplog):
+def test_records_of_each_format_load(number):
     run = ROOT / f"tests/stored/records-{number}"
     before = sorted(run.rglob("*"))
     first, second = pglife.load(run, "first"), pglife.load(run, "second")
-    assert first["given"]["weight"].tolist() == [[3, 3]]
-    assert (first["result"][0]["weight"].tolist(), first["result"][1]) == ([[7]], {"rank": 0})
+    assert first["given@0"]["weight"].tolist() == [[3, 3]]
+    assert (first["result@0"][0]["weight"].tolist(), first["result@0"][1]) == ([[7]], {"rank": 0})
     model = nn.Linear(1, 1)
     optimizer = torch.optim.Adam(model.parameters())
-    model.load_state_dict(second["a"])
+    model.load_state_dict(second["a@0"])
     optimizer.load_state_dict(second["b"])
     assert (second["log"], optimizer.state[model.weight]["step"]) == ([0, 1, 2, 3], 4)
-    assert "had each their own 'a'. This is that of rank 0." in caplog.text
     assert sorted(run.rglob("*")) == before
 
 
@@ -219,7 +217,7 @@ def test_export_writes_a_file_for_a_plain_torch_load(trained, tmp_path, capsys):
     assert "has no 'modle'" in capsys.readouterr().err
     assert plain(torch.load(file)) == expected["fsdp"]["model"]
     assert main([*export, "--force"]) == 0
-    assert {"model", "optimizer", "result"} <= torch.load(file, weights_only=True).keys()
+    assert {"model", "optimizer", "result@0"} <= torch.load(file, weights_only=True).keys()
     assert os.listdir(file.parent) == [file.name]
 
 
@@ -236,7 +234,11 @@ def test_a_value_that_needs_an_object_of_the_run_is_named_and_never_given_in_par
 def test_a_container_comes_whole_or_its_parts_have_names_of_their_own(trained):
     record = pglife.load(trained[0], "parts")
     assert (record["history"], record["options"]) == ([0.5, 0, 1], {"step": 1, "rate": 0.1})
-    assert plain(record["stats"]) == {"best": 1, "sizes": [1, [1]], "head": plain(record["head"])}
+    assert plain(record["stats@1"]) == {
+        "best": 1,
+        "sizes": [1, [1]],
+        "head": plain(record["head@1"]),
+    }
     assert (record["private['step']"], record["large[1:]"]) == (1, [0, 1])
     for name in "private", "large":
         with pytest.raises(KeyError, match=f"only those parts of .*{name}.* that the stage has"):

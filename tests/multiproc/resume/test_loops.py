@@ -56,6 +56,14 @@ LOOPS = {
         "seen.append((torch.ones(()).itemsize, torch.is_grad_enabled()))",
         "seen",
     ),
+    "torch's settings in an inner loop": (
+        "seen = []",
+        "torch.set_num_threads(3)\nfor n in stage.lockstep(range(3)):\n"
+        "    seen.append((torch.get_num_threads(), torch.backends.cudnn.benchmark))\n"
+        "    if n == 0: torch.set_num_threads(1); torch.backends.cudnn.benchmark ^= True\n"
+        "    work()",
+        "seen",
+    ),
     "sums within an epoch": (
         MODEL + ROWS + "loader, means = DataLoader(rows, 4, shuffle=True), []",
         "total, losses = 0, []\nfor batch in stage.lockstep(loader):\n"
