@@ -21,6 +21,7 @@ from pglife._resume.reach.attributes import namespace_in
 from pglife._resume.reach.instructions import ATTRIBUTE, LOAD
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.reach.sums import Name
+from pglife._resume.reach.variables import UNBOUND
 from pglife._resume.values import anatomy, nodes
 from pglife._resume.values.objects import ObjectTable
 
@@ -93,7 +94,8 @@ class Search:
         for namespace in self._running:
             code = namespace.code
             for name in {*code.co_varnames, *code.co_cellvars, *code.co_freevars, *code.co_names}:
-                found[id(namespace.read(name))].append(sums.variable(code, name))
+                if (value := namespace.read(name)) is not UNBOUND and value is not None:
+                    found[id(value)].append(sums.variable(code, name))
         return found
 
     def _is_read(self, site: Site, name: str) -> bool:

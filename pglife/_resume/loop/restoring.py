@@ -167,7 +167,7 @@ class Restorer:
                 "any number of ranks, all-reduce each step's value before you add it",
             )
 
-    def _listed(self, names: Sequence[str]) -> str:
+    def _listed(self, names: list[str]) -> str:
         """Return one member's names as a message lists them, or "" if no member has any."""
         return self._any(comparison.summary([shown(name) for name in comparison.outermost(names)]))
 

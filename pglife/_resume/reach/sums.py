@@ -6,6 +6,7 @@ where an expression is not plain, it takes every name in the statement.
 """
 
 import collections
+import functools
 import re
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType
@@ -17,8 +18,8 @@ from pglife._resume.reach.flow import flow_of
 from pglife._resume.reach.instructions import ATTRIBUTE, CONSTANT, LOAD
 from pglife._resume.reach.ownership import Ownership
 
-# A function's own variable comes with its code. Any other variable, an attribute, a key and a
-# function's result are known by the name alone.
+# A function's own variable comes with its code. Any other variable, an attribute and a key are
+# known by the name alone, and a function's result by its name with "()".
 Name = str | tuple[CodeType, str]
 
 _COLLECTIVE = re.compile(
@@ -41,6 +42,8 @@ class Sums:
         for code in every:
             self._functions[code.co_name].append(code)
         self._sources = collections.defaultdict[Name, set[Name]](set)  # what goes into each name
+        for name in self._functions:  # A property is called wherever it is named.
+            self._sources[str(name)].add(f"{name}()")
         self._arguments = collections.defaultdict[Name, set[Name]](set)  # for each parameter
         self._growing: set[Name] = set()
         self._joined: set[Name] = set()
@@ -62,7 +65,7 @@ class Sums:
             if target is None:
                 self._note_call(code, place, value)
                 continue
-            name = code.co_name if target == assignments.RESULT else _name_of(code, target)
+            name = f"{code.co_name}()" if target == assignments.RESULT else _name_of(code, target)
             if name is None:
                 continue
             sources = set(self._names_in(code, place, value))
@@ -131,12 +134,15 @@ class Sums:
         elif expression.kind == CALL:
             function, *arguments = operands
             if function.last_name in self._functions:
-                yield str(function.last_name)
+                yield f"{function.last_name}()"
                 return
-            owner = assignments.owner_of(function) or function
-            operands = (
-                (owner,) if _OPAQUE.fullmatch(str(function.last_name)) else (owner, *arguments)
-            )
+            if _OPAQUE.fullmatch(str(function.last_name)):
+                return
+            # In `counts.sum()` the owner is the value, and in `self.head(x)` it is not.
+            owner = assignments.owner_of(function)
+            if owner is None or owner == Expression(NAME, "self"):
+                owner = function
+            operands = (owner, *arguments)
         for each in operands:
             yield from self._names_in(code, place, each)
 
@@ -179,7 +185,7 @@ def _is_collective(method: str, owner: Expression | None) -> bool:
 def _names_in_statement(code: CodeType, place: int) -> Iterator[Name]:
     """Yield what a statement has read before this instruction, unless it only compares that."""
     instructions = flow_of(code).instructions
-    lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end)}
+    lines = _lines_of(code)
     first = lines.get(instructions[place].offset) or 0
     for index in reversed(range(place)):
         each = instructions[index]
@@ -193,6 +199,12 @@ def _names_in_statement(code: CodeType, place: int) -> Iterator[Name]:
             yield each.value
         elif isinstance(each.value, CodeType):
             yield from (*each.value.co_names, *each.value.co_freevars)
+
+
+@functools.lru_cache(64)
+def _lines_of(code: CodeType) -> dict[int, int | None]:
+    """Return the line of each offset in the code."""
+    return {offset: line for start, end, line in code.co_lines() for offset in range(start, end)}
 
 
 def _reached(start: set[Name], links: dict[Name, set[Name]]) -> set[Name]:

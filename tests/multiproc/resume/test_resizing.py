@@ -1,6 +1,7 @@
 """Another number of ranks: nothing is trained twice, and no rank's state is lost in silence."""
 
 import itertools
+import os
 import re
 import textwrap
 
@@ -160,7 +161,10 @@ OTHER_DATA = {
 }
 
 
-@pytest.mark.parametrize("case", OTHER_DATA)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(e, marks=() if e == "a share" else pytest.mark.extended) for e in OTHER_DATA],
+)
 def test_data_that_is_split_by_hand_goes_on_only_if_accepted(oracle, case):
     top, inner, why = OTHER_DATA[case]
     source = script(top=top, inner=inner, step="share[item]" if case == "a share" else "pass")
@@ -257,6 +261,7 @@ def test_each_ranks_part_of_a_sum_is_refused_though_all_ranks_had_the_same(oracl
     assert "all-reduce each step's value before you add it" in error
 
 
+@pytest.mark.extended
 def test_a_part_that_the_caller_reduces_is_refused(oracle):
     source = SUMS + textwrap.indent(
         textwrap.dedent(script("seen = 0", step="seen += 6 // stage.size", result="seen")), "    "
@@ -270,6 +275,13 @@ def test_counters_reduced_sums_and_parts_that_are_reset_go_on(oracle):
     source = (
         SUMS
         + """
+    def step():
+        global STEPS
+        STEPS += 1
+        state.step += 1
+        return 6 // pglife.current().size
+
+    STEPS, state = 0, argparse.Namespace(step=0)
     with pglife.stage("train", resume="run") as stage:
         count, best, seen, totals = 0, 99, 0, []
         weight, checked, late = torch.ones((), requires_grad=True), torch.zeros(()), Meter()
@@ -280,7 +292,7 @@ def test_counters_reduced_sums_and_parts_that_are_reset_go_on(oracle):
                 loss = weight * count / stage.size
                 loss.backward()
                 best = min(best, summed(loss.item()))
-                seen += summed(6 // stage.size)
+                seen += summed(step())
             checked.zero_()
             rows = 0
             for item in range(2):
@@ -289,7 +301,7 @@ def test_counters_reduced_sums_and_parts_that_are_reset_go_on(oracle):
                 late.add(6 // stage.size)
             totals.append((summed(checked.item()), summed(rows), late.total()))
             late.rows = 0
-        RESULT = count, best, seen, totals
+        RESULT = count, best, seen, totals, STEPS, state.step
     """
     )
     oracle.run(source, 1, stop_after=6)
@@ -300,13 +312,20 @@ def test_counters_reduced_sums_and_parts_that_are_reset_go_on(oracle):
 @pytest.mark.extended
 def test_a_metric_is_refused_only_if_it_has_rows_that_will_count(oracle):
     needs("torchmetrics")
-    source = script(
-        "import torchmetrics; rows = torchmetrics.SumMetric(); other = torchmetrics.SumMetric()",
-        "other.update(1.0); other.compute(); other.reset()",
-        "rows.update(6 / stage.size)",
-        "rows.compute()",
-    )
-    oracle.run(source, 1, stop_after=6)
+    source = """
+        from torchmetrics import SumMetric
+        with pglife.stage("train", resume="run") as stage:
+            rows, emptied, unread = SumMetric(), SumMetric(), SumMetric()
+            for epoch in stage.lockstep(range(3), keep=True):
+                unread.reset()
+                for each in rows, emptied, unread:
+                    each.update(6 / stage.size)
+                print(emptied.compute(), unread.compute())
+                emptied.reset()
+                work()
+            RESULT = rows.compute()
+    """
+    oracle.run(source, 1, stop_after=2)
     assert "part of a sum over the ranks: 'rows'." in oracle.run(source, 2).error
 
 
@@ -365,6 +384,25 @@ def test_load_and_export_give_a_value_that_differs_only_with_its_rank(oracle, ca
     assert plain(exported["holder@1"]) == [16]
 
 
+@pytest.mark.extended
 def test_load_gives_a_result_that_only_the_first_rank_has_returned(oracle):
     oracle.run(script(result="None if stage.rank else 7"), 2)
     assert pglife.load(oracle.folder / "run", "train")["result"] == 7
+
+
+@pytest.mark.extended
+def test_a_skip_gives_a_rank_with_fewer_cores_no_more_threads_than_cores(oracle):
+    source = """
+        @pglife.stage("set", resume="run", share=True)
+        def use_many_threads():
+            work()
+            torch.set_num_threads(len(os.sched_getaffinity(0)) + 1)
+        use_many_threads()
+        RESULT = torch.get_num_threads()
+    """
+    cores = len(os.sched_getaffinity(0))
+    if cores < 2:
+        pytest.skip("needs two cores")
+    oracle.run(source, 1)
+    found = oracle.run(source, 2)
+    assert (found.work, found.results) == (0, [cores // 2] * 2)
