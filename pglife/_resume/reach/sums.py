@@ -76,6 +76,8 @@ class Sums:
 
     def _note_call(self, code: CodeType, place: int, call: Expression) -> None:
         function, *arguments = call.operands
+        if function == UNKNOWN and all(each.kind == CONSTANT for each in arguments):
+            return  # This is the exit of a `with`, whose statement would be the whole block.
         method = str(function.last_name)
         owner = assignments.owner_of(function)
         given = [set(self._names_in(code, place, each)) for each in arguments]
