@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import TypeVar
 
 from pglife._api import missed_exit
@@ -29,7 +29,12 @@ class Block:
         # This is the latest scope that was planned. It stays here after the scope has ended.
         self._open: tuple[Runtime, Scope] | None = None
 
-    def _enter(self, make_target: Callable[[Runtime, Scope], T], body: Body | None = None) -> T:
+    def _enter(
+        self,
+        make_target: Callable[[Runtime, Scope], T],
+        body: Body | None = None,
+        frame: FrameType | None = None,
+    ) -> T:
         """Enter the scope, and return what ``make_target`` makes of it for the ``as`` clause."""
         if self._open and self._open[1] in self._open[0].job.stack:
             raise UsageError(
@@ -40,7 +45,7 @@ class Block:
         try:
             # The scope is noted before it opens, so that it is left even if the entry is cut short.
             note = functools.partial(setattr, self, "_open")
-            process.enter(self._planner, self._request, note, body=body)
+            process.enter(self._planner, self._request, note, body=body, code=frame)
             assert self._open is not None
             if resuming := resuming_of(self._open[1]):
                 resuming.begin_body()

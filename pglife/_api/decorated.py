@@ -27,7 +27,8 @@ from pglife._world.runtime import Runtime
 class DecoratedCall:
     """One call of a decorated function. The core calls its three steps once for each attempt.
 
-    ``item`` and ``shared`` are given only for an item of a map.
+    ``item`` and ``shared`` are given only for an item of a map. ``users_code`` is the user's
+    function, if ``function`` is pglife's own.
     """
 
     def __init__(
@@ -37,9 +38,11 @@ class DecoratedCall:
         planner: Planner = plan_stage,
         item: ItemKey | None = None,
         shared: Shared | None = None,
+        users_code: "functools.partial[Any] | None" = None,
     ) -> None:
         self._request = request
         self._function = function
+        self._users_code = users_code or function
         self._planner = planner
         self._value: Any = None
         self._delivery: Delivery | None = None
@@ -69,7 +72,9 @@ class DecoratedCall:
         process.history.chain = self._chain_before
         process.history.rewind(self._savepoint)
         note = self._planned.append
-        return process.enter(self._planner, self._request, note, attempt, self._invocation)
+        return process.enter(
+            self._planner, self._request, note, attempt, self._invocation, self._users_code
+        )
 
     def _body(self, scope: Scope) -> None:
         if not scope.plan.members:

@@ -99,7 +99,9 @@ class MapCall:
         item = history.item
         savepoint = history.savepoint()
         try:
-            teams = DecoratedCall(self._request, functools.partial(self._work), plan_map).run()
+            work = functools.partial(self._work)
+            users_code = functools.partial(self._fn)
+            teams = DecoratedCall(self._request, work, plan_map, users_code=users_code).run()
         finally:
             history.chain = chain
             history.item = item

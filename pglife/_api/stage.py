@@ -42,8 +42,8 @@ class StageBlock(Block):
                 f"a function to call again or a result to send. Use pglife.{request.kind} as a "
                 "decorator."
             )
-        body = BlockBody(sys._getframe(1)) if request.resume else None
-        return self._enter(handle_of, body)
+        frame = sys._getframe(1)
+        return self._enter(handle_of, BlockBody(frame) if request.resume else None, frame)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R | None]:
         validation.plain_function(function, f"pglife.{self._request.kind}")

@@ -34,6 +34,7 @@ from pglife._torch import frames
 from pglife._torch.patching import handling
 from pglife._torch.shutdown import before_exit
 from pglife._world import exits, opening
+from pglife._world.local_zero import check as local_zero
 from pglife._world.runtime import Runtime
 
 # Given the services, a request and the number of the attempt, this plans a scope.
@@ -145,6 +146,7 @@ class Process:
         note: Note,
         attempt: int = 1,
         body: Body | None = None,
+        code: local_zero.Code | None = None,
     ) -> Scope | None:
         """Open a scope, and first the implicit world if there is none.
 
@@ -164,6 +166,8 @@ class Process:
                     scope.record_store = Resuming(
                         runtime.job, scope, request, body, runtime.folders, self.history
                     )
+                if code:  # The entry raises a held error, so the other ranks learn of it.
+                    scope.held = local_zero.refusal(runtime.job, scope.plan, request, code)
                 note((runtime, scope))
                 return scope
 
