@@ -51,6 +51,8 @@ class Timing:
     signal_tick: float = 0.1
     # The pause between two looks at something that sends no notice is no longer than this.
     poll: float = 0.05
+    # The guardian of a local job looks at the job's processes this often.
+    guardian_tick: float = 0.5
     # The pause between two tries to meet grows up to this.
     longest_meeting_retry: float = 0.25
     # Rank 0 looks this often for a rival at its address, while it waits for the others.

@@ -18,7 +18,7 @@ from typing import Any
 from pglife._os.processes import die_with_parent
 from pglife._rendezvous import postings
 from pglife._rendezvous.placement import Placement
-from pglife._spawn import strays
+from pglife._spawn import guardian, strays
 from pglife._store.connection import Address
 
 Message = dict[str, Any]
@@ -60,8 +60,11 @@ def placement_of(job: str, rank: int, size: int) -> Placement:
 class Children:
     """The ``size`` processes of a local job, each of which calls ``module.main()``.
 
-    ``outputs`` has each rank's files for stdout and stderr. ``close`` leaves no process behind.
+    ``outputs`` has each rank's files for stdout and stderr. ``close`` leaves no process behind,
+    and nor does the death of this process.
     """
+
+    _guardian: "subprocess.Popen[bytes] | None"
 
     def __init__(
         self,
@@ -77,14 +80,8 @@ class Children:
         base = {
             name: value for name, value in base.items() if not name.startswith(_LAUNCHER_PREFIXES)
         }
-        base |= strays.mark(self.job)
         base.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // size)))
-        # The child imports this copy of pglife, wherever its own path would lead.
-        home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-        code = (
-            f"import sys; sys.path[0] = {home!r}; import pglife; del sys.path[0]; "
-            f"from {module} import main; main()"
-        )
+        marked = base | strays.mark(self.job)
         try:
             for rank in range(size):
                 ours, theirs = Pipe()
@@ -98,8 +95,8 @@ class Children:
                 identity = [self.job, rank, size, theirs.fileno(), os.getpid()]
                 with theirs:
                     child = subprocess.Popen(
-                        [sys.executable, "-c", code, json.dumps(identity)],
-                        env={**base, **{name: str(value) for name, value in numbers.items()}},
+                        _command(module, identity),
+                        env={**marked, **{name: str(value) for name, value in numbers.items()}},
                         pass_fds=[theirs.fileno()],
                         stdin=subprocess.DEVNULL,
                         stdout=outputs[rank][0] if outputs else None,
@@ -107,6 +104,14 @@ class Children:
                         cwd=directory,
                     )
                 self.processes.append(child)
+            pids = [each.pid for each in self.processes]
+            self._guardian = subprocess.Popen(
+                _command(guardian.__name__, [self.job, os.getpid(), pids]),
+                env=base,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # A signal for the parent's process group must miss it.
+            )
         except BaseException:
             self.close()
             raise
@@ -119,6 +124,7 @@ class Children:
         self.channels: list[Channel] = []
         self._living: dict[Any, int] = {}  # ranks, by connection
         self._spared: set[int] = set()  # marked processes that `close` must not end
+        self._guardian = None
         self._posting = postings.posting_for(placement_of(self.job, 0, size))
 
     def _add_channel(self, rank: int, connection: Connection) -> None:
@@ -170,10 +176,24 @@ class Children:
             for child in self.processes:
                 child.wait()
             strays.end(self._marked_job, started, self._spared)
+            if self._guardian:
+                self._guardian.kill()
+                self._guardian.wait()
             for channel in self.channels:
                 channel.connection.close()
             if self._posting:
                 self._posting.clear()
+
+
+def _command(module: str, argument: object) -> list[str]:
+    """Return the command that calls ``module.main()``, with the argument as JSON in ``argv``."""
+    # The child imports this copy of pglife, wherever its own path would lead.
+    home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    code = (
+        f"import sys; sys.path[0] = {home!r}; import pglife; del sys.path[0]; "
+        f"from {module} import main; main()"
+    )
+    return [sys.executable, "-c", code, json.dumps(argument)]
 
 
 def _cores() -> int:

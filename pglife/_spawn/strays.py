@@ -50,7 +50,7 @@ def end(job: str, known: Processes, spared: Collection[int] = ()) -> None:
     SIGTERM comes first, which lets multiprocessing's tracker remove what the others leave.
     """
     for number in (signal.SIGTERM, *[signal.SIGKILL] * _KILL_ROUNDS):
-        found = _living(known) | _living(find(job))
+        found = living(known) | living(find(job))
         known = {pid: start for pid, start in found.items() if pid not in spared}
         if not known:
             return
@@ -59,9 +59,10 @@ def end(job: str, known: Processes, spared: Collection[int] = ()) -> None:
             with contextlib.suppress(OSError):
                 os.kill(pid, number)
         deadline = time.monotonic() + timing.stray_exit
-        while _living(known) and time.monotonic() < deadline:
+        while living(known) and time.monotonic() < deadline:
             time.sleep(0.005)
 
 
-def _living(found: Processes) -> Processes:
+def living(found: Processes) -> Processes:
+    """Return those of the processes that still run."""
     return {pid: start for pid, start in found.items() if start and start_of(pid) == start}

@@ -3,14 +3,17 @@
 import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
 import pglife
+from tests.support import leaks
 from tests.support.jobs import PROGRAMS
 from tests.support.training import caught, check_two_stages, total, two_stages
 
@@ -47,6 +50,25 @@ def test_a_killed_rank_is_named_with_its_signal(jobs):
     ).result
     assert type(error) is pglife.PeerLostError
     assert re.search("stage 'train' lost rank 1 .* SIGKILL", str(error))
+
+
+def start_helpers():
+    child = subprocess.Popen(["sleep", "200"], start_new_session=True)
+    orphan = subprocess.check_output(["sh", "-c", "sleep 200 > /dev/null & echo $!"], text=True)
+    Path("draft").write_text(f"{os.getpid()} {child.pid} {orphan}")
+    os.replace("draft", "pids")
+    time.sleep(200)
+
+
+def test_what_the_ranks_have_started_ends_if_the_parent_is_killed(jobs):
+    parent = jobs.rank(lambda: pglife.spawn(start_helpers, 1), spares=1)
+    leaks.until((jobs.folder / "pids").exists, "the helpers to start")
+    pids = (jobs.folder / "pids").read_text().split()
+    assert [leaks.is_alive(pid) for pid in pids] == [True] * 3
+    started = leaks.children(parent.pid)
+    parent.signal(signal.SIGKILL)
+    assert parent.wait() == -signal.SIGKILL
+    leaks.until(lambda: not any(map(leaks.is_alive, [*pids, *started])), "all of them to end")
 
 
 def test_the_deadline_ends_ranks_in_their_own_code():
