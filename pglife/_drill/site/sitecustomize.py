@@ -15,35 +15,6 @@ _RANK_VARIABLES = (
 )
 
 
-class _AfterTorch:
-    """An import finder that calls ``_install`` once ``torch`` has been imported."""
-
-    is_searching = False  # This is true while the other finders are being asked.
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if name != "torch" or self.is_searching:
-            return None
-        import importlib.util
-
-        self.is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self.is_searching = False
-        if spec and spec.origin and spec.loader and hasattr(spec.loader, "__dict__"):
-            run = spec.loader.exec_module
-            loader = vars(spec.loader)
-
-            def exec_module(module: "type(sys)") -> None:  # type: ignore[valid-type]
-                loader.pop("exec_module", None)
-                run(module)
-                sys.meta_path[:] = [each for each in sys.meta_path if id(each) != id(self)]
-                _install()
-
-            loader["exec_module"] = exec_module
-        return spec
-
-
 class _Hooks:
     """Passes torch's calls on to this process's probe, which it makes at the first step."""
 
@@ -97,27 +68,13 @@ def _install() -> None:
     DistributedDataParallel.__init__ = construct_and_settle  # type: ignore[method-assign]
 
 
-def _load_the_hidden_sitecustomize() -> None:
-    """Import the ``sitecustomize`` that Python would have loaded without this one, if any."""
-    here = os.path.dirname(__file__)
-    this = sys.modules.pop(__name__)
-    sys.path[:] = [each for each in sys.path if each != here]
-    try:
-        __import__(__name__)
-    except ImportError as error:
-        if getattr(error, "name", __name__) != __name__:
-            raise
-    finally:
-        sys.modules.setdefault(__name__, this)
-
-
 if __name__ == "sitecustomize":
+    _path = os.path.join(os.path.dirname(__file__), os.pardir, os.pardir, "_run", "startup.py")
+    _startup = type(sys)("startup")
+    with open(_path, "rb") as _file:
+        exec(compile(_file.read(), _path, "exec"), vars(_startup))
     try:
-        _load_the_hidden_sitecustomize()
+        _startup.load_hidden_sitecustomize(__file__)
     finally:
-        # On another host, the folder may not be there.
-        if sys.version_info[:2] >= (3, 10) and os.path.isdir(_FOLDER):
-            if "torch" in sys.modules:  # The user's own `sitecustomize` has imported it.
-                _install()
-            else:
-                sys.meta_path.insert(0, _AfterTorch())  # type: ignore[arg-type]
+        if os.path.isdir(_FOLDER):  # On another host, the folder may not be there.
+            _startup.after_torch(_install)

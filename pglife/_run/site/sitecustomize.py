@@ -7,38 +7,6 @@ import os
 import sys
 
 
-class _AfterTorch:
-    """An import finder that calls ``_protect`` once ``torch`` has been imported.
-
-    It lets the other finders find torch, and wraps the loader that they return.
-    """
-
-    is_searching = False  # This is true while the other finders are being asked.
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if name != "torch" or self.is_searching:
-            return None
-        import importlib.util
-
-        self.is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self.is_searching = False
-        if spec and spec.origin and spec.loader and hasattr(spec.loader, "__dict__"):
-            run = spec.loader.exec_module
-            loader = vars(spec.loader)
-
-            def exec_module(module: "type(sys)") -> None:  # type: ignore[valid-type]
-                loader.pop("exec_module", None)
-                run(module)
-                sys.meta_path[:] = [each for each in sys.meta_path if id(each) != id(self)]
-                _protect()
-
-            loader["exec_module"] = exec_module
-        return spec
-
-
 def _protect() -> None:
     """Protect this process, if it has ``torch.distributed`` and can import pglife."""
     import importlib.util
@@ -59,21 +27,10 @@ def _protect() -> None:
         print("pglife: this process is not protected:", repr(error), file=sys.stderr)
 
 
-def _load_the_hidden_sitecustomize() -> None:
-    """Import the ``sitecustomize`` that Python would have loaded without this one, if any."""
-    here = os.path.dirname(__file__)
-    this = sys.modules.pop(__name__)
-    sys.path[:] = [each for each in sys.path if each != here]
-    try:
-        __import__(__name__)
-    except ImportError as error:
-        if getattr(error, "name", __name__) != __name__:
-            raise
-    finally:
-        sys.modules.setdefault(__name__, this)
-
-
 if __name__ == "sitecustomize":
-    if sys.version_info[:2] >= (3, 10):  # noqa: UP036
-        sys.meta_path.insert(0, _AfterTorch())  # type: ignore[arg-type]
-    _load_the_hidden_sitecustomize()
+    _path = os.path.join(os.path.dirname(__file__), os.pardir, "startup.py")
+    _startup = type(sys)("startup")
+    with open(_path, "rb") as _file:
+        exec(compile(_file.read(), _path, "exec"), vars(_startup))
+    _startup.after_torch(_protect)
+    _startup.load_hidden_sitecustomize(__file__)
