@@ -75,6 +75,7 @@ def _add_actions(records: argparse.ArgumentParser) -> None:
         action = actions.add_parser(
             name, help=text, description=text, usage=f"pglife records {name} {usage}"
         )
+        action.set_defaults(parser=action)
         folder_help = "the `resume` folder or URL (default: PGLIFE_FOLDER)"
         action.add_argument("first", nargs="?", metavar="FOLDER", help=folder_help)
         if name == "prune":
@@ -153,6 +154,9 @@ def _parser() -> argparse.ArgumentParser:
         type=_duration,
         help="how long to wait for the ranks (default: PGLIFE_RENDEZVOUS_TIMEOUT, or 60 s)",
     )
+    # A mistake in a subcommand's arguments gets that subcommand's usage.
+    for each in commands.choices.values():
+        each.set_defaults(parser=each)
     return parser
 
 
@@ -162,19 +166,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     # What follows `run` is the user's command, whose options argparse must not see.
     if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
         return command.run(words[1:])
-    parser = _parser()
-    arguments, rest = parser.parse_known_args(words)
+    arguments, rest = _parser().parse_known_args(words)
     # argparse takes no more names once it has come to an option.
     if hasattr(arguments, "names") and not any(each.startswith("-") for each in rest):
         arguments.names += rest
     elif rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        arguments.parser.error(f"unrecognized arguments: {' '.join(rest)}")
     as_json = getattr(arguments, "json", False)
     try:
         if arguments.command == "run":
             return command.run([])
         if arguments.command == "drill":
-            return _drill(parser, arguments, as_json)
+            return _drill(arguments.parser, arguments, as_json)
         if arguments.command == "records":
             from pglife._cli.records import command as records
 

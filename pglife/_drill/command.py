@@ -97,7 +97,7 @@ class _Drill:
             title = "untouched again, to see whether the job repeats itself"
             return _run_untouched(launcher, scratch, title).trace.series()
 
-        return verdicts.judge(reference, interrupted, restart, saved, run_again)
+        return verdicts.judge(reference, interrupted, restart, saved, self.fault, run_again)
 
     def _place_fault(self, reference: Reference, counts: dict[int, int]) -> Fault:
         """By default the fault hits the first rank that trains, after two thirds of its steps."""

@@ -171,6 +171,26 @@ class Reference:
         places = [self.places_of(series.steps[0])[0] for series in restart]
         return min(places, key=lambda each: (not each.index, each.step.number))
 
+    def interrupted_places(
+        self, restart: Sequence[Series], interrupted: Sequence[Series], rank: int | None
+    ) -> list[Place]:
+        """Return where a right restart has begun each optimizer that was at work at the fault.
+
+        ``rank`` is the one that the fault has hit, or None for every rank.
+        """
+        interrupted = [series for series in interrupted if rank in (None, series.rank)]
+        done = changes_in(interrupted)
+        steps = (step for series in interrupted for step in series.steps)
+        early = (step for step in steps if not step.is_after_fault)
+        latest = {step.rank: step.change for step in sorted(early, key=lambda each: each.number)}
+        places = [self.places_of(series.steps[0])[0] for series in restart]
+        finished = done - set(latest.values())
+        return [
+            each
+            for each in places
+            if each.series.steps[0].change in done and each.series.steps[-1].change not in finished
+        ]
+
     def longest_beside(self, place: Place) -> Series | None:
         """Return the rank's longest series that lies wholly before or after that of ``place``."""
         first = place.series.steps[0].number
@@ -183,12 +203,6 @@ class Reference:
             and (each.steps[-1].number < first or each.steps[0].number > last)
         ]
         return max(others, key=lambda each: len(each.steps), default=None)
-
-
-def has_loaded_weights(restart: Sequence[Series], done: set[Change]) -> bool:
-    """Return whether an optimizer of the restart has begun with weights from before the fault."""
-    trained = {after for _, after in done} - {after for _, after in changes_in(restart)}
-    return any(series.steps[0].before in trained for series in restart)
 
 
 def _places_outside(run: Iterable[Series], changes: set[Change]) -> list[Place]:

@@ -10,10 +10,9 @@ from pglife._drill.comparison import (
     Place,
     Reference,
     changes_in,
-    has_loaded_weights,
     repeated_steps,
 )
-from pglife._drill.traces import Change, Series
+from pglife._drill.traces import Fault, Series
 from pglife._text import one_line, shown
 
 AGREE = "agree"
@@ -84,6 +83,7 @@ def judge(
     interrupted: Sequence[Series],
     restart: Sequence[Series],
     saved: Sequence[str] | None,
+    fault: Fault,
     run_untouched: Callable[[], Sequence[Series]],
 ) -> Verdict:
     """Compare a restart that has exited with 0 with the reference.
@@ -96,7 +96,7 @@ def judge(
     mismatches = reference.first_mismatches(restart, done)
     left_out = None if mismatches else reference.first_left_out(restart, done)
     if not (mismatches or left_out):
-        verdict = _of_matching_restart(reference, restart, done, saved)
+        verdict = _of_matching_restart(reference, restart, interrupted, saved, fault)
         if difference := untrained.first_difference(reference, restart):
             return _of_untrained(difference, reference, run_untouched())
         return verdict
@@ -124,11 +124,16 @@ def not_interrupted() -> Concluded:
 
 
 def _of_matching_restart(
-    reference: Reference, restart: Sequence[Series], done: set[Change], saved: Sequence[str] | None
+    reference: Reference,
+    restart: Sequence[Series],
+    interrupted: Sequence[Series],
+    saved: Sequence[str] | None,
+    fault: Fault,
 ) -> Verdict:
     """Pass a restart that ends with the right weights, if its own checkpoint has led to them."""
     if not restart:
         raise not_interrupted()
+    done = changes_in(interrupted)
     taken = changes_in(restart)
     if not reference.first_gap(taken):
         raise _from_step_0(saved)
@@ -140,20 +145,21 @@ def _of_matching_restart(
         raise cannot_tell("state_elsewhere", why)
     place = reference.resumed_at(restart)
     repeated = repeated_steps(restart, done)
-    untried = _name_untried(reference, place)
-    if not place.index and repeated and not has_loaded_weights(restart, done):
+    begun = reference.interrupted_places(restart, interrupted, fault.rank)
+    if begun and not any(each.index for each in begun):
         why = (
-            "the restart skipped finished work, but trained the interrupted model anew from step "
-            f"{place.step.number}. So no checkpoint of a model in training was tried. If the job "
-            f"had yet to save one of this model, give a later --at.{untried}"
+            "the restart skipped finished work, but began the interrupted optimizer anew from step "
+            f"{begun[0].step.number}. So no checkpoint of its progress was tried. If the job had "
+            f"yet to save one, give a later --at.{_name_untried(reference, begun[0])}"
         )
         raise cannot_tell("from_step_0", why)
+    untried = _name_untried(reference, place)
     message = (
         f"The runs end alike. The restart went on with step {place.step.number}, and repeated "
         f"{steps(repeated)}."
     )
     if not place.index:
-        message += " That is an optimizer's first step, so no checkpoint of its progress was tried."
+        message += " The fault came between two optimizers. To try one's checkpoints, move --at."
     return Verdict(AGREE, None, message + untried, resumed_at=place.step.number, repeated=repeated)
 
 

@@ -151,8 +151,12 @@ def test_stages_that_pglife_resumes(jobs):
     assert agreement(drill(jobs, "--fault=term", "--at=10", *command)) == ("agree", 11, 0)
     # The second stage's records are written in the background, so the kill may come before any is
     # whole. The first stage is skipped in any case.
-    outcome, resumed_at, repeated = agreement(drill(jobs, "--at=11", *command))
-    assert (outcome, resumed_at >= 7, repeated) == ("agree", True, 12 - resumed_at)
+    report = drill(jobs, "--at=11", *command)
+    if reason(report) == ("unknown", "from_step_0"):
+        assert "anew from step 7" in report["message"]
+    else:
+        outcome, resumed_at, repeated = agreement(report)
+        assert (outcome, resumed_at > 7, repeated) == ("agree", True, 12 - resumed_at)
 
 
 @pytest.mark.extended
@@ -211,17 +215,20 @@ def test_a_second_model_without_checkpoints_does_not_pass(jobs):
     command = code(ONE_WEIGHT + TWO_MODELS, "new weights")
     report = drill(jobs, *command)
     assert reason(report) == ("unknown", "from_step_0")
-    assert "trained the interrupted model anew from step 7" in report["message"]
+    assert "began the interrupted optimizer anew from step 7" in report["message"]
     assert report["message"].endswith("steps 1 to 6. To try its checkpoints, drill with --at 4.")
     report = drill(jobs, "--at=4", *command)
     assert agreement(report) == ("agree", 4, 1)
     assert report["message"].endswith("steps 7 to 12. To try its checkpoints, drill with --at 10.")
 
 
-def test_a_restart_that_loads_weights_into_a_new_optimizer_passes(jobs):
-    report = drill(jobs, *code(ONE_WEIGHT + TWO_MODELS, "same weights"))
-    assert agreement(report) == ("agree", 7, 2)
-    assert "no checkpoint of its progress was tried" in report["message"]
+@pytest.mark.parametrize("saves", ["step % 3 == 0", "step == 3"])
+def test_trained_weights_in_a_new_optimizer_without_checkpoints_do_not_pass(jobs, saves):
+    """It makes no difference whether the first optimizer is skipped, or resumed halfway."""
+    script = ONE_WEIGHT + TWO_MODELS.replace("step % 3 == 0", saves)
+    report = drill(jobs, *code(script, "same weights"))
+    assert reason(report) == ("unknown", "from_step_0")
+    assert "anew from step 7. So no checkpoint of its progress was tried" in report["message"]
 
 
 def test_a_repeated_epoch_is_named_though_the_schedule_ends_at_a_rate_of_0(jobs):
@@ -398,11 +405,11 @@ def pglife(*words, **options):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ([], "drill needs a command"),
+        ([], "pglife drill: error: drill needs a command"),
         (["--at=0", "true"], "'0' is no whole number from 1 up"),
         (["--rank=-1", "true"], "'-1' is no whole number from 0 up"),
         (["--fault=stop", "true"], "invalid choice: 'stop'"),
-        (["--ranks=2", "true"], "unrecognized arguments: --ranks=2"),
+        (["--ranks=2", "true"], "pglife drill: error: unrecognized arguments: --ranks=2"),
         (["A=1", "true"], "Put variables before `pglife drill`"),
     ],
 )
