@@ -6,6 +6,7 @@ and that ``signal.signal`` would destroy.
 
 import _signal  # type: ignore[import-not-found]
 import ctypes
+import faulthandler
 import functools
 import os
 import signal
@@ -40,6 +41,31 @@ class Action(NamedTuple):
 
     def apply_to(self, number: int) -> None:
         libc().sigaction(int(number), self.data, None)
+
+
+class StackOnSignal:
+    """Has faulthandler write a stack to a descriptor whenever a signal comes.
+
+    Unlike a handler in Python, any thread can set this up, and it runs while the main thread is
+    blocked. With ``chain``, the signal then takes its earlier action.
+    """
+
+    def __init__(self, number: int, descriptor: int, *, chain: bool = False) -> None:
+        faulthandler.register(number, descriptor, all_threads=False, chain=chain)
+        self._number = number
+        self._address = Action.of(number).address
+
+    @property
+    def is_in_force(self) -> bool:
+        """Return whether no other handler has taken this one's place."""
+        return Action.of(self._number).address == self._address
+
+    def remove(self) -> None:
+        """Give the signal its earlier action back, unless the script has since set another."""
+        current = Action.of(self._number)
+        faulthandler.unregister(self._number)
+        if current.address != self._address:
+            current.apply_to(self._number)
 
 
 def swap_handler(number: int, handler: object) -> None:

@@ -5,12 +5,11 @@ is C, takes the signal. The stack that it writes to a pipe is only the sign that
 """
 
 import contextlib
-import faulthandler
 import os
 import select
 import signal
 
-from pglife._os.signals import Action
+from pglife._os.signals import Action, StackOnSignal
 
 
 class SigtermHold:
@@ -18,7 +17,7 @@ class SigtermHold:
 
     def __init__(self) -> None:
         self._pipe: tuple[int, int] | None = None
-        self._handler: int | None = None
+        self._handler: StackOnSignal | None = None
 
     def begin(self) -> None:
         """Hold the signal, unless it is held, handled or ignored already."""
@@ -27,8 +26,7 @@ class SigtermHold:
         with contextlib.suppress(OSError):  # The process may be out of descriptors.
             self._pipe = os.pipe()
             os.set_blocking(self._pipe[1], False)
-            faulthandler.register(signal.SIGTERM, self._pipe[1], all_threads=False)
-            self._handler = Action.of(signal.SIGTERM).address
+            self._handler = StackOnSignal(signal.SIGTERM, self._pipe[1])
 
     @property
     def is_on(self) -> bool:
@@ -46,10 +44,9 @@ class SigtermHold:
         """Give the signal its action back, and with ``deliver`` let one that has come take that."""
         if not (pipe := self._pipe):
             return
-        current = Action.of(signal.SIGTERM)
-        faulthandler.unregister(signal.SIGTERM)
-        if current.address != self._handler:  # The script has installed a handler meanwhile.
-            current.apply_to(signal.SIGTERM)
+        if self._handler:
+            self._handler.remove()
+            self._handler = None
         if deliver and self.has_come:
             os.kill(os.getpid(), signal.SIGTERM)
         self._pipe = None

@@ -10,7 +10,6 @@ thread can run, a native one shuts the socket after a moment, and the process di
 import collections
 import contextlib
 import ctypes
-import faulthandler
 import os
 import select
 import signal
@@ -23,7 +22,7 @@ from collections.abc import Callable
 
 from pglife._os.alarm import KernelTimer
 from pglife._os.native_calls import NativeCall, NativeCalls, libc
-from pglife._os.signals import Action
+from pglife._os.signals import Action, StackOnSignal
 from pglife._os.threads import Thread
 from pglife._timing import timing
 
@@ -65,12 +64,11 @@ class _Trap:
         self._for_native = _watch(self._reader)
         self._has_native_ended = ctypes.c_char(b"\0")
         self._timer = self._start_native_thread()
-        faulthandler.register(signal.SIGTERM, self._writer.fileno(), all_threads=False, chain=True)
-        self._action = Action.of(signal.SIGTERM)
+        self._handler = StackOnSignal(signal.SIGTERM, self._writer.fileno(), chain=True)
         try:
             self._thread = Thread("trap", self._run, is_listed=False)
         except RuntimeError:
-            self._unregister()
+            self._handler.remove()
             self._reader.shutdown(socket.SHUT_RDWR)
             self._reader.detach()
             raise
@@ -102,7 +100,7 @@ class _Trap:
         try:
             self._speak()
         finally:
-            self._unregister()
+            self._handler.remove()
             os.kill(os.getpid(), signal.SIGTERM)
 
     def _await_signal(self) -> bool:
@@ -111,20 +109,13 @@ class _Trap:
             if self._for_python.poll(timing.signal_tick):
                 return not self._is_closing
             # The kernel leaves the signal to the main thread, which cannot take it in disk wait.
-            is_ours = Action.of(signal.SIGTERM).address == self._action.address
-            if is_ours and signal.sigtimedwait([signal.SIGTERM], 0):
+            if self._handler.is_in_force and signal.sigtimedwait([signal.SIGTERM], 0):
                 return True
         return False
 
-    def _unregister(self) -> None:
-        current = Action.of(signal.SIGTERM)
-        faulthandler.unregister(signal.SIGTERM)
-        if current.address != self._action.address:  # The script has installed a handler.
-            current.apply_to(signal.SIGTERM)
-
     def close(self) -> None:
         self._is_closing = True
-        self._unregister()
+        self._handler.remove()
         self._reader.shutdown(socket.SHUT_RDWR)
         self._thread.join(timing.last_word)
         deadline = time.monotonic() + timing.last_word
