@@ -169,9 +169,8 @@ class Snapshot:
         for name in ("needs", "pending", "queued"):
             fields[name] = tuple(Need(**each) for each in fields[name])
         fields["calls"] = tuple(Call(**each) for each in fields["calls"])
-        if "clues" in fields:  # `pglife status` may ask a job of an earlier release.
-            fields["frames"] = tuple(Frame(**each) for each in fields["frames"])
-            fields["clues"] = Clues.of(fields["clues"])
+        fields["frames"] = tuple(Frame(**each) for each in fields["frames"])
+        fields["clues"] = Clues.of(fields["clues"])
         fields["loops"] = tuple(fields["loops"])
         for name, kind in (("handling", Failure), ("awaits", Need)):
             if fields[name]:
