@@ -17,6 +17,7 @@ from pglife._os.threads import Thread
 from pglife._timing import timing
 from pglife._torch.aborts.abort import Abort, start_steps
 from pglife._torch.adapters.gloo import close_pairs
+from pglife._torch.following import graphs
 from pglife._torch.following.lanes import FollowedGroup, Lane
 from pglife._torch.following.ledger import Operation
 from pglife._torch.following.recorder import Reading
@@ -147,15 +148,9 @@ class GroupSet:
             each.reprieve()
 
     def reset_graphs(self) -> None:
-        """Reset the graphs that captured an aborted group.
-
-        They can never run again, and the abort waits for them.
-        """
+        """Reset the graphs that captured an aborted group."""
         for each in self._aborts:
-            while each.lane.graphs:
-                graph = each.lane.graphs.pop()
-                if reset := getattr(graph, "reset", None):
-                    reset()
+            graphs.reset_all(each.lane.graphs)
 
     def await_abort(self, seconds: float, /) -> bool:
         """Wait for up to ``seconds``, and return whether every abort has ended."""

@@ -1,4 +1,4 @@
-"""Shuts a device's group down, which may wait for its peers and for graphs that captured it."""
+"""Shuts a device's group down, which may wait for its peers and for a graph that has no reset."""
 
 import gc
 import logging
@@ -49,6 +49,7 @@ def shut_down(lane: Lane, shutdown: Callable[[], None], patience: float, grace: 
     limit = lane.timeout + grace
     with Alarm(patience + limit, lane.stuck("the shutdown of", patience + limit)):
         deadline = time.monotonic() + patience
+        graphs.reset_all(lane.graphs)
         call.start_or_run()
         if thread := call.thread:
             _unfinished[thread] = lane, limit

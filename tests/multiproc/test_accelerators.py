@@ -18,6 +18,7 @@ import pglife
 from pglife import DeadlockError, PeerFailedError, StageTimeoutError
 from pglife._store.client import Watch
 from pglife._torch.following.hooks import has_hooks
+from tests.emulator import controls
 from tests.support import leaks, training
 from tests.support.accelerators import (
     ANY,
@@ -536,9 +537,35 @@ def test_a_capture_is_neither_spoilt_nor_timed(accelerator):
     assert "pglife" not in job.output
 
 
-@everywhere
+@on(NCCL)
 @pytest.mark.whole_exit
-def test_a_live_graph_costs_a_warning_and_not_the_job(accelerator):
+def test_a_live_graph_is_reset_as_its_stage_ends(accelerator):
+    def body(s):
+        torch.kept_graph = capture(value := ones(1))  # until the interpreter exits
+        torch.kept_graph.replay()
+        return value
+
+    def communicators():
+        return controls.communicators() if controls.is_loaded() else 0
+
+    @pglife.world()
+    def program():
+        assert in_stage(lambda s: total())() == 2
+        before = communicators()
+        value = in_stage(body)()
+        with pytest.raises(RuntimeError, match="capture"):
+            torch.kept_graph.replay()
+        leaks.until(lambda: communicators() <= before, "the communicator to be freed")
+        return value.item()
+
+    job = accelerator.start(program)
+    assert job.results == [4, 4]
+    assert "pglife" not in job.output
+
+
+@on(ANY)
+@pytest.mark.whole_exit
+def test_a_graph_without_a_reset_costs_a_warning_and_not_the_job(accelerator):
     @pglife.world(grace=1)
     def program():
         torch.kept_graph = in_stage(lambda s: capture(ones(1)))()  # until the interpreter exits

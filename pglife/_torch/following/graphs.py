@@ -57,6 +57,16 @@ def unless_capturing(query: Callable[[], _T], otherwise: _T) -> _T:
         return otherwise if _capturing else query()
 
 
+def reset_all(captured: weakref.WeakSet[Any]) -> None:
+    """Reset the graphs that captured a group which is ending, and empty the set.
+
+    They can never run again, and the group's abort or shutdown waits for them.
+    """
+    while captured:
+        if reset := getattr(captured.pop(), "reset", None):
+            reset()
+
+
 def leak_all(device_type: str) -> None:
     """Make sure that no live graph is ever freed, since that would hang at the exit."""
     kinds = tuple(graph_classes(device_type))
