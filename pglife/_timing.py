@@ -51,8 +51,10 @@ class Timing:
     signal_tick: float = 0.1
     # The pause between two looks at something that sends no notice is no longer than this.
     poll: float = 0.05
-    # The guardian of a local job looks at the job's processes this often.
-    guardian_tick: float = 0.5
+    # The guardian of a local job looks for its parent this often.
+    guardian_tick: float = 0.2
+    # It lists the processes that the job's ranks have started this often.
+    guardian_census: float = 5.0
     # The pause between two tries to meet grows up to this.
     longest_meeting_retry: float = 0.25
     # Rank 0 looks this often for a rival at its address, while it waits for the others.

@@ -85,6 +85,7 @@ class Pool:
             "folder": str(self._folder),
             "coverage": _coverage_settings(),
         }
+        self._parents.guard()
         self._children.send(order)
         self.until_all_sent("collected", _STARTING)
         if may_fork and all(message["can fork"] for _, message in self.messages("collected")):

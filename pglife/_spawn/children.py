@@ -60,11 +60,8 @@ def placement_of(job: str, rank: int, size: int) -> Placement:
 class Children:
     """The ``size`` processes of a local job, each of which calls ``module.main()``.
 
-    ``outputs`` has each rank's files for stdout and stderr. ``close`` leaves no process behind,
-    and nor does the death of this process.
+    ``outputs`` has each rank's files for stdout and stderr. ``close`` leaves no process behind.
     """
-
-    _guardian: "subprocess.Popen[bytes] | None"
 
     def __init__(
         self,
@@ -81,6 +78,7 @@ class Children:
             name: value for name, value in base.items() if not name.startswith(_LAUNCHER_PREFIXES)
         }
         base.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // size)))
+        self._environment = base
         marked = base | strays.mark(self.job)
         try:
             for rank in range(size):
@@ -104,14 +102,6 @@ class Children:
                         cwd=directory,
                     )
                 self.processes.append(child)
-            pids = [each.pid for each in self.processes]
-            self._guardian = subprocess.Popen(
-                _command(guardian.__name__, [self.job, os.getpid(), pids]),
-                env=base,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,  # A signal for the parent's process group must miss it.
-            )
         except BaseException:
             self.close()
             raise
@@ -124,12 +114,23 @@ class Children:
         self.channels: list[Channel] = []
         self._living: dict[Any, int] = {}  # ranks, by connection
         self._spared: set[int] = set()  # marked processes that `close` must not end
-        self._guardian = None
+        self._guardian: subprocess.Popen[bytes] | None = None
         self._posting = postings.posting_for(placement_of(self.job, 0, size))
 
     def _add_channel(self, rank: int, connection: Connection) -> None:
         self.channels.append(Channel(connection))
         self._living[connection] = rank
+
+    def guard(self) -> None:
+        """See that the ranks leave no process behind even if this one is killed."""
+        pids = [each.pid for each in self.processes]
+        self._guardian = subprocess.Popen(
+            _command(guardian.__name__, [self.job, os.getpid(), pids]),
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,  # A signal for this process's group must miss it.
+        )
 
     def send(self, message: Message, attachment: bytes = b"") -> None:
         """Send a message to every rank."""

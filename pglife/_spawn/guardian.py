@@ -19,9 +19,12 @@ def main() -> None:
     job, parent, ranks = json.loads(sys.argv.pop())
     # A process with an environment of its own lacks the job's mark, and is known only by descent.
     known = {pid: start_of(pid) for pid in ranks}
+    listed = time.monotonic()
     while os.getppid() == parent:
-        known = strays.living(known)
-        roots = [pid for pid in ranks if pid in known]
-        known |= {pid: start_of(pid) for root in roots for pid in descendants(root)}
+        if time.monotonic() - listed > timing.guardian_census:
+            known = strays.living(known)
+            roots = [pid for pid in ranks if pid in known]
+            known |= {pid: start_of(pid) for root in roots for pid in descendants(root)}
+            listed = time.monotonic()
         time.sleep(timing.guardian_tick)
     strays.end(job, known)

@@ -75,6 +75,7 @@ def spawn(
     patience = 0.0  # how long the ranks get to exit by themselves
     children = Children(child.__name__, size)
     try:
+        children.guard()
         order = {"timeout": seconds, "preparation": _preparation(payload)}
         outcomes = _collect(children, order, payload, ends_at)
         if len(outcomes) < size and not any(each.failure for each in outcomes.values()):
