@@ -85,33 +85,40 @@ def all_reduce_on_nccl(is_async: bool) -> float:
     return statistics.median(seconds)
 
 
-def under_hooks(before: Hook, after: Hook) -> Callable[[], tuple[float, float]]:
-    """Return a measure of an all-reduce in plain torch, with these hooks and without."""
-
-    def measure() -> tuple[float, float]:
-        group: Any = dist.group.WORLD
-        group.register_pre_hook(0, before)
-        group.register_post_hook(0, after)
-        hooked = all_reduce_on_nccl(False)
-        group.unregister_pre_hook(0)
-        group.unregister_post_hook(0)
-        return hooked, all_reduce_on_nccl(False)
-
-    return measure
+def under_hooks(measure: Measure, before: Hook, after: Hook) -> tuple[float, float]:
+    """Measure in plain torch with these hooks, and then without."""
+    group: Any = dist.group.WORLD
+    group.register_pre_hook(0, before)
+    group.register_post_hook(0, after)
+    hooked = measure()
+    group.unregister_pre_hook(0)
+    group.unregister_post_hook(0)
+    return hooked, measure()
 
 
-def least_that_hooks_cost() -> dict[str, list[tuple[float, float]]]:
+def least_that_hooks_cost(backend: str, measure: Measure) -> dict[str, list[tuple[float, float]]]:
     """Time hooks that do nothing, and hooks that only read what any proof needs."""
-    torch.cuda.set_device(int(os.environ["RANK"]))
-    measures = {
-        "do nothing": under_hooks(lambda _: None, lambda _: None),
-        "only read the name, the shape and the Work": under_hooks(
+    if backend == "nccl":
+        torch.cuda.set_device(int(os.environ["RANK"]))
+    hooks: dict[str, tuple[Hook, Hook]] = {
+        "do nothing": (lambda _: None, lambda _: None),
+        "only read the name, the shape and the Work": (
             lambda args: (args.name.value, args.input_tensors[0].shape),
-            lambda args: args.work and args.work.get_future_result(),
+            lambda args: args.work and (backend == "gloo" or args.work.get_future_result()),
         ),
     }
-    with plain_group("nccl", live_store()):
-        return {name: [each() for _ in range(sized(10))] for name, each in measures.items()}
+    with plain_group(backend, live_store()):
+        return {
+            name: [under_hooks(measure, *pair) for _ in range(sized(20))]
+            for name, pair in hooks.items()
+        }
+
+
+def report_hooks(backend: str, measure: Measure) -> None:
+    if hasattr(dist.ProcessGroup, "register_pre_hook"):
+        found = run_ranks(functools.partial(least_that_hooks_cost, backend, measure), 2)[0]
+        for name, pairs in found.items():
+            compare(f"Without pglife on {backend}, hooks that {name}", *zip(*pairs, strict=True))
 
 
 def launching_seconds() -> float:
@@ -145,15 +152,14 @@ def main() -> None:
     for name, clock in {"wall": time.perf_counter, "CPU": time.process_time}.items():
         measure = functools.partial(all_reduce_on_gloo, clock)
         report(f"An all-reduce of one number on gloo, {name} time", "gloo", measure, sized(20))
+    report_hooks("gloo", functools.partial(all_reduce_on_gloo, time.process_time))
     if run_ranks(torch.cuda.device_count, 1)[0] < 2:
         print("The rows for NCCL are left out, since there are not two GPUs.")
         return
     for work, is_async in {"on NCCL": False, "with `async_op`, and its wait": True}.items():
         measure = functools.partial(all_reduce_on_nccl, is_async)
         report(f"An all-reduce {work}", "nccl", measure, sized(10))
-    if hasattr(dist.ProcessGroup, "register_pre_hook"):
-        for name, pairs in run_ranks(least_that_hooks_cost, 2)[0].items():
-            compare(f"Without pglife, hooks that {name}", *zip(*pairs, strict=True))
+    report_hooks("nccl", functools.partial(all_reduce_on_nccl, False))
     report("An FSDP2 step of 100 small layers", "nccl", fsdp2_step, sized(6))
 
 
