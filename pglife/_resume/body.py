@@ -87,7 +87,9 @@ class Body:
         return self._inventory
 
     def new_inventory(self, *, only_data: bool = False) -> Inventory:
-        """Return an empty inventory with this body's settings."""
+        """Return an empty inventory with this body's settings. A loop's has ``only_data``."""
+        if only_data:
+            self.files.activity.programs_of_loop = set()
         return Inventory(
             self.ownership,
             self.ignored,
@@ -96,11 +98,11 @@ class Body:
             counts_code=not self.has_version,
             only_data=only_data,
             # What the stage's own code writes to weights follows from its inputs.
-            may_be_written=bool if only_data else self._may_have_written_weights,
+            weight_writes=writes.WeightWrites if only_data else self._weight_writes,
         )
 
-    def _may_have_written_weights(self) -> bool:
-        return writes.has_written_weights(self.ownership, self._own_code())
+    def _weight_writes(self) -> writes.WeightWrites:
+        return writes.weight_writes(self.ownership, self._own_code())
 
     def _own_code(self) -> list[types.CodeType]:
         """Return the body's own code, if none of it has run yet."""

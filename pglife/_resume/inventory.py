@@ -54,8 +54,8 @@ class Inventory:
     Add code and values, call ``finish``, and then ``close``. The results are in ``inputs``,
     ``objects``, ``weights`` and ``named``.
 
-    With ``only_data``, the objects of other libraries count only by their class. ``may_be_written``
-    says whether weights that look initial may have been changed unseen.
+    With ``only_data``, the objects of other libraries count only by their class. ``weight_writes``
+    says what may have been done, unseen, to weights that look initial.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class Inventory:
         job_rank: int,
         counts_code: bool,
         only_data: bool = False,
-        may_be_written: Callable[[], bool] = bool,
+        weight_writes: Callable[[], writes.WeightWrites] = writes.WeightWrites,
     ) -> None:
         self._ownership = ownership
         self._ignored = ignored
@@ -77,7 +77,7 @@ class Inventory:
         self.job_rank = job_rank
         self.inputs: Inputs = {}
         self.objects = ObjectTable(ownership, contents)
-        self.weights = Weights(self.objects, contents, may_be_written)
+        self.weights = Weights(self.objects, contents, weight_writes)
         self.named: dict[str, Named] = {}  # the strings that may be paths of files
         self.ignored_paths: set[str] = set()
         self.open_files: set[str] = set()  # the files that were open for writing

@@ -9,8 +9,8 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
-_SHELLS = "sh", "bash", "dash", "zsh", "ksh"
-_PROGRAMS = "/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/", "/usr/local/bin/", f"{sys.prefix}/bin/"
+SHELLS = "sh", "bash", "dash", "zsh", "ksh"
+INSTALLED = "/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/", "/usr/local/bin/", f"{sys.prefix}/bin/"
 _MOST_WORDS = 1000
 
 
@@ -21,17 +21,18 @@ def paths_in(command: Any, folder: Any) -> Iterator[tuple[str, str]]:
     """
     base = os.path.abspath(os.fsdecode(folder or "."))
     before = ""
-    for word in _words_of(command)[:_MOST_WORDS]:
+    for word in words_of(command)[:_MOST_WORDS]:
         option, _, value = word.rpartition("=")
         path = os.path.normpath(os.path.join(base, os.path.expanduser(value)))
         if before == "cd":
             base = path
-        elif value and not value.startswith("-") and not path.startswith(_PROGRAMS):
+        elif value and not value.startswith("-") and not path.startswith(INSTALLED):
             yield path, option or before
         before = word
 
 
-def _words_of(command: Any) -> list[str]:
+def words_of(command: Any) -> list[str]:
+    """Return a command's words. Of a shell that is given a line, those are the line's."""
     if isinstance(command, str | bytes):
         lexer = shlex.shlex(os.path.expandvars(os.fsdecode(command)), None, True, True)
         lexer.whitespace_split = True
@@ -39,9 +40,9 @@ def _words_of(command: Any) -> list[str]:
             return list(lexer)
         return os.fsdecode(command).split()
     words = list(map(os.fsdecode, command))
-    is_shell = len(words) > 2 and os.path.basename(words[0]) in _SHELLS
+    is_shell = len(words) > 2 and os.path.basename(words[0]) in SHELLS
     if is_shell and re.fullmatch(r"-\w*c", words[1]):
-        return _words_of(words[2]) + words[3:]
+        return words_of(words[2]) + words[3:]
     return words
 
 

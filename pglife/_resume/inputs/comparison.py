@@ -8,7 +8,7 @@ import attrs
 from pglife._resume.inputs import files, kinds, packages
 from pglife._resume.inputs.kinds import Ignored, Input, Inputs
 from pglife._resume.values import initial
-from pglife._text import one_line
+from pglife._text import one_line, shown
 
 _COMPARED_BY_NAME = kinds.VALUE, kinds.CODE, kinds.WEIGHTS, kinds.SHARD, kinds.ENVIRONMENT
 
@@ -60,6 +60,8 @@ class Comparison:
         if either.kind in kinds.PACKAGES:
             counts = then and now and kinds.PACKAGE in (then.kind, now.kind)
             return self.has_version or not counts
+        if either.kind == kinds.PROGRAM:
+            return self.is_retry or self.has_version
         if kinds.CACHED in name and either.kind != kinds.STATE and not (then and now):
             return True  # A function gives the same whether or not its cache is warm.
         if then and self.is_retry and (then.is_state or then.at_loop):
@@ -76,6 +78,11 @@ class Comparison:
         """Return a phrase for how this input differs, or an empty string if it does not."""
         if then and then.kind == kinds.REFUSAL:
             return then.shown
+        if then and then.kind == kinds.PROGRAM:
+            return (
+                f"it ran {shown(then.shown)}, and pglife cannot see all that this reads (to answer "
+                f"for that, give the stage a `version`, or ignore=[{then.shown!r}])"
+            )
         if then and then.kind == kinds.STATE:
             return "" if then.shown in self.objects else f"it no longer has {then.shown}"
         if then and then.kind == kinds.DROPPED:

@@ -174,6 +174,9 @@ class Files:
         if is_over:
             for group in file_sets.merged_to_fit(list(activity.more_written)):
                 found |= self._of_group(group, is_written=True)
+        # A run that goes on from unfinished work starts again the programs before its loop.
+        unseen = activity.programs if is_finished else activity.programs_of_loop or set()
+        found |= {f"the code of {each}": Input(kinds.PROGRAM, "", each) for each in sorted(unseen)}
         return found | self._of_patterns(named, written) | self._of_modules()
 
     def _paths_of(self, named: Mapping[str, Named]) -> dict[str, Named]:

@@ -25,6 +25,7 @@ APPENDED = "appended"  # a file that was appended to
 STAMP = "stamp"  # a string that holds the time of its run, such as an output folder
 STATE = "state"  # an object whose state the record holds
 REFUSAL = "refusal"  # a reason why the record is not enough to go on from
+PROGRAM = "program"  # a program of the user's that the stage has started, whose inputs are unseen
 DROPPED = "dropped"  # a variable that was not saved, because nothing read it again
 CALL = "call"  # the call that has written or accepted the record, whatever its key
 PACKAGE = "package"  # an installed package that counts by its content

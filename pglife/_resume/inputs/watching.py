@@ -16,7 +16,7 @@ from typing import Any
 
 from pglife._diagnostics import places
 from pglife._os import handlers
-from pglife._resume.inputs import commands, filenames
+from pglife._resume.inputs import commands, filenames, programs
 from pglife._resume.inputs.file_sets import Group
 from pglife._resume.reach.flow import flow_of
 from pglife._resume.reach.ownership import package_of
@@ -74,6 +74,10 @@ class FileActivity:
         self.listed: set[str] = set()
         # These paths and globs were given to other programs or to SQLite, each after this word.
         self.handed: dict[str, str] = {}
+        # These are the names of the user's own programs that were started, and of those that were
+        # since the `keep` loop began. The set is None without such a loop.
+        self.programs: set[str] = set()
+        self.programs_of_loop: set[str] | None = None
         self.checkpoints = 0  # the number of writes of files that are named like a checkpoint
         self.tested: dict[str, bool] = {}  # whether each was there when first tested for
         # These stand for the files beyond `MOST_READ` and `MOST_WRITTEN`.
@@ -193,14 +197,21 @@ def _note_handed(event: str, arguments: tuple[Any, ...]) -> None:
         return
     # The call itself will raise for a bad argument.
     with contextlib.suppress(OSError, ValueError, TypeError):
+        own = {}
         if event == "sqlite3.connect":
             found = [(commands.path_of_database(arguments[0]), DATABASE)]
-        elif event == "os.system":
-            found = list(commands.paths_in(arguments[0], None))
         else:
+            command = arguments[0 if event == "os.system" else 1]
             folder = arguments[2] if event == "subprocess.Popen" else None
-            found = list(commands.paths_in(arguments[1], folder))
+            with paused():
+                found = list(commands.paths_in(command, folder))
+                own = dict(programs.own_in(command, folder))
+                for script in filter(None, own.values()):
+                    found += programs.paths_in(script, folder)
         for activity in list(_activities):
+            activity.programs.update(own)
+            if activity.programs_of_loop is not None:
+                activity.programs_of_loop.update(own)
             for path, before in found:
                 if len(activity.handed) < MOST_WRITTEN:
                     activity.handed.setdefault(path, before)

@@ -6,11 +6,13 @@ and an inner loop's writes to what the top of its step has made.
 
 import inspect
 import math
+import re
 import sys
 import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import attrs
 import torch
 
 from pglife._resume.reach import assignments, attributes
@@ -25,6 +27,9 @@ from pglife._resume.reach.variables import UNBOUND
 _OF_WEIGHTS = frozenset(["parameters", "named_parameters", "state_dict", "weight", "bias"])
 # These methods only initialise a tensor.
 _INITIALISERS = "normal_", "uniform_", "zero_", "fill_", "requires_grad_", "share_memory_"
+_OF_TORCH_INIT = re.compile(r"(\w*(normal|uniform)|zeros?|ones|constant|fill|orthogonal|eye)_")
+# What stands before `.data` in an alias of weights, as in `w = layer.weight.data` or `w = p.data`.
+_BEFORE_DATA = (), (Part("weight"),), (Part("bias"),)
 _VIEWS = "reshape", "view", "ravel", "numpy", "asarray", "from_numpy", "as_tensor", "get"
 _MUTATORS = "put", "putmask", "place", "copyto", "fill_diagonal", "at", "setitem", "__setitem__"
 _ONLY_READING = "print", "len", "append", "extend", "save", "info", "debug"
@@ -32,10 +37,18 @@ _FEWEST_SAMPLED = 2**16  # An array with fewer elements is always read whole.
 _DEEPEST_CALL = 4
 
 
-def has_written_weights(ownership: Ownership, stage: Collection[types.CodeType]) -> bool:
-    """Return whether the code that has led here may have changed weights through ``.data``.
+@attrs.define
+class WeightWrites:
+    """What the code that has led to a stage may have done to weights, and no value shows."""
 
-    torch does not count such a change. The code of the ``stage`` itself has yet to run.
+    is_changed: bool = False  # whether it has changed some through `.data`
+    initialisers: list[str] = attrs.field(factory=list)  # its calls of those, with their settings
+
+
+def weight_writes(ownership: Ownership, stage: Collection[types.CodeType]) -> WeightWrites:
+    """Return what the code that has led here may have done to weights.
+
+    torch does not count a change through ``.data``. The ``stage``'s own code has yet to run.
     """
     seen = set(stage)
     frame: types.FrameType | None = sys._getframe(1)
@@ -47,32 +60,101 @@ def has_written_weights(ownership: Ownership, stage: Collection[types.CodeType])
             running.append((attributes.namespace_in(frame), past))
             seen.add(frame.f_code)
         frame = frame.f_back
-    return any(_writes_weights(*each, ownership, seen, _DEEPEST_CALL) for each in running)
+    found = WeightWrites()
+    for start in running:
+        for namespace, region in _called_from(*start, ownership, seen, _DEEPEST_CALL):
+            for effect in assignments.effects_in(namespace.code):
+                if effect.place not in region:
+                    continue
+                found.is_changed = found.is_changed or _changes_weights(
+                    effect, namespace, ownership
+                )
+                if text := _initialiser_in(effect, namespace, ownership):
+                    found.initialisers.append(text)
+    found.initialisers.sort()
+    return found
 
 
-def _writes_weights(
+def _called_from(
     namespace: Namespace,
     region: Region,
     ownership: Ownership,
     seen: set[types.CodeType],
     depth: int,
-) -> bool:
-    """Return whether the region, or code within ``depth`` calls, writes through ``.data``."""
-    code = namespace.code
-    effects = assignments.effects_in(code) if _OF_WEIGHTS & set(code.co_names) else ()
-    owners = (_written_through_data(each) for each in effects if each.place in region)
-    if any(_may_be_tensor(each, namespace, ownership) for each in owners if each):
-        return True
+) -> Iterator[tuple[Namespace, Region]]:
+    """Yield the region, and the user's code within ``depth`` calls of it."""
+    yield namespace, region
     if not depth:
+        return
+    called = [
+        attributes.namespace_of(each, {}) for each in _functions_named(namespace, region, ownership)
+    ]
+    # Running code shows which of its named functions it calls. Other code has yet to define them.
+    is_running = depth == _DEEPEST_CALL
+    for place, each in enumerate(flow_of(namespace.code).instructions):
+        code = each.value
+        is_defined = place in region and isinstance(code, types.CodeType)
+        if is_defined and (code.co_name.startswith("<") or not is_running):
+            called.append(Namespace(code, namespace.globals, lambda name: None))
+    for inner in called:
+        if inner.code not in seen:
+            seen.add(inner.code)
+            yield from _called_from(inner, flow_of(inner.code).whole, ownership, seen, depth - 1)
+
+
+def _changes_weights(effect: Effect, namespace: Namespace, ownership: Ownership) -> bool:
+    """Return whether an assignment or a call may change weights through ``.data``."""
+    code = namespace.code
+    if "data" not in code.co_names and "vector_to_parameters" not in code.co_names:
         return False
-    for function in _functions_named(namespace, region, ownership):
-        if function.__code__ not in seen:
-            seen.add(function.__code__)
-            inner = attributes.namespace_of(function, {})
-            whole = flow_of(function.__code__).whole
-            if _writes_weights(inner, whole, ownership, seen, depth - 1):
-                return True
-    return False
+    # Many objects have `data`, but only a tensor's has methods such as `mul_`.
+    if effect.target and _OF_WEIGHTS.isdisjoint(code.co_names):
+        return False
+    owners = map(_written_through_data, [effect, *_without_alias(effect, code)])
+    return any(_may_be_tensor(each, namespace, ownership) for each in owners if each)
+
+
+def _without_alias(effect: Effect, code: types.CodeType) -> Iterator[Effect]:
+    """For a change such as ``w *= 2`` after ``w = p.data``, yield ``p.data *= 2``."""
+    written = effect.target or effect.value.operands[0]
+    is_in_place = effect.value.kind == OPERATION and str(effect.value.value).endswith("=")
+    if written.kind != NAME or not (written.parts or is_in_place):
+        return
+    for value in assignments.assigned_in(code).get(written.value, ()):
+        if value.parts[-1:] == (Part("data"),) and value.parts[-2:-1] in _BEFORE_DATA:
+            whole = value._replace(parts=value.parts + written.parts)
+            call = effect.value._replace(operands=(whole,))
+            yield effect._replace(target=whole) if effect.target else effect._replace(value=call)
+
+
+def _initialiser_in(effect: Effect, namespace: Namespace, ownership: Ownership) -> str:
+    """Describe a call such as ``p.data.normal_(0, 0.02)``, or else return an empty string.
+
+    Two draws are the same start only if they are made alike. Names of variables do not count.
+    """
+    if effect.target:
+        return ""
+    function, *arguments = effect.value.operands
+    name = str(function.last_name)
+    if _OF_TORCH_INIT.fullmatch(name) is None:
+        return ""
+    parts = [part.key for each in (function, *arguments[:1]) for part in each.parts]
+    names = [function.value if function.kind == NAME else None, *parts]
+    if "grad" in parts or {"init", "data", *_OF_WEIGHTS}.isdisjoint(names):
+        return ""
+    settings = [_setting(each, namespace, ownership) for each in arguments]
+    return ascii([name, parts, effect.value.value, settings])
+
+
+def _setting(expression: Expression, namespace: Namespace, ownership: Ownership) -> object:
+    """Return the numbers and the operations that an argument is computed from."""
+    if expression.kind == NAME:
+        value = namespace.read(expression.value)
+        reached = attributes.follow(value, expression.parts, ownership)
+        return reached.value if type(reached.value) in (int, float, str) else None
+    own = expression.value if type(expression.value) in (int, float, str) else None
+    operands = [_setting(each, namespace, ownership) for each in expression.operands]
+    return [own, *operands] if operands else own
 
 
 def _written_through_data(effect: Effect) -> Expression | None:

@@ -87,6 +87,7 @@ def grades(value: nn.Module | torch.Tensor) -> tuple[dict[int, Grade], list[floa
 
     The spread is the mean logarithm of their root mean squares, and the number of elements read.
     Two digests of their signs follow, which are the same for the same draw, even if it was scaled.
+    Then comes a place for ``with_initialisers``, and those first two numbers for each parameter.
     """
     pairs: Iterable[tuple[torch.Tensor, nn.Module | None]]
     if isinstance(value, nn.Module):
@@ -111,18 +112,25 @@ def grades(value: nn.Module | torch.Tensor) -> tuple[dict[int, Grade], list[floa
     large = [by_id[key] for key in found if by_id[key].count >= _FEWEST]
     count = sum(each.count for each in large)
     mean = sum(each.count * math.log(each.spread) for each in large) / max(1, count)
-    return found, [mean, count, *_digests_of_signs([by_id[key] for key in found])]
+    own = [number for e in large for number in (round(math.log(e.spread), 4), e.count)]
+    return found, [mean, count, *_digests_of_signs([by_id[key] for key in found]), 0, *own]
+
+
+def with_initialisers(spread: list[float], initialisers: list[str]) -> list[float]:
+    """Return the spread with a digest of the calls by which the user's code draws weights."""
+    found = int(hashlib.sha256(ascii(initialisers).encode()).hexdigest()[:12], 16)
+    return [*spread[:4], found, *spread[5:]]
 
 
 def _digests_of_signs(drawn: list[_Statistics]) -> list[float]:
     """Return a digest of the first signs of each parameter, and one of later signs.
 
-    There are none for so few elements that two draws could have the same.
+    Both are 0 for so few elements that two draws could have the same.
     """
     ends = [[sign for each in drawn for sign in each.signs[end]] for end in (0, 1)]
     # An initialisation of its own may have only positive values.
     if min(ends[0].count(True), ends[0].count(False)) < _SIGNS // 2:
-        return []
+        return [0, 0]
     return [int(hashlib.sha256(bytes(each)).hexdigest()[:12], 16) for each in ends]
 
 
@@ -142,6 +150,12 @@ def is_same_spread(first: list[float], second: list[float]) -> bool:
 
     If they have the same signs, they are one draw that something has changed.
     """
-    if any(then == now for then, now in zip(first[2:], second[2:], strict=False)):
+    if any(then == now != 0 for then, now in zip(first[2:4], second[2:4], strict=False)):
+        return False
+    # A record of an earlier release ends before the initialisers.
+    if any(then != now for then, now in zip(first[4:5], second[4:5], strict=False)):
+        return False
+    each_parameter = zip(first[5::2], second[5::2], map(int, first[6::2]), strict=False)
+    if not all(_is_near(*each) for each in each_parameter):
         return False
     return not first[1] or _is_near(first[0], second[0], int(first[1]))

@@ -10,6 +10,7 @@ from torch import nn
 
 from pglife._resume.inputs import kinds
 from pglife._resume.inputs.kinds import Input
+from pglife._resume.reach.writes import WeightWrites
 from pglife._resume.values import holders, initial
 from pglife._resume.values.contents import Contents
 from pglife._resume.values.digest import hashed, is_trainable
@@ -81,15 +82,15 @@ def _structure_of(module: nn.Module) -> dict[str, object]:
 class Weights:
     """Collects the models and tensors that an inventory meets, and makes their inputs.
 
-    ``may_be_written`` says whether weights that look initial may have been changed unseen.
+    ``weight_writes`` says what may have been done, unseen, to weights that look initial.
     """
 
     def __init__(
-        self, objects: ObjectTable, contents: Contents, may_be_written: Callable[[], bool]
+        self, objects: ObjectTable, contents: Contents, weight_writes: Callable[[], WeightWrites]
     ) -> None:
         self._objects = objects
         self._contents = contents
-        self._may_be_written = may_be_written
+        self._weight_writes = weight_writes
         self.nodes: dict[str, Whole] = {}  # the nodes by the names of their inputs
         self.surely_initial: list[Whole] = []
         self._inputs: list[tuple[str, Input, object]] = []
@@ -146,7 +147,8 @@ class Weights:
         named = named_tensors(value)
         digests = [self._contents.digest(each) for _, each in named]
         grades, spread = self._contents.graded(value, digests, initial.grades)
-        if grades and self._may_be_written():
+        writes = self._weight_writes() if grades else WeightWrites()
+        if writes.is_changed:
             grades = {}
         exact: list[object] = []
         loose: list[object] = []
@@ -165,6 +167,7 @@ class Weights:
         kind = kinds.SHARD if any(tensors.is_sharded(each) for _, each in named) else kinds.WEIGHTS
         found = Input(kind, hashed(exact))
         if grades:
+            spread = initial.with_initialisers(spread, writes.initialisers)
             found = attrs.evolve(found, loose=hashed(loose), spread=spread)
         title = f"the weights of {path}"
         self.nodes[title] = node

@@ -130,6 +130,44 @@ NOTICED = {
         "model.bias.sum().item()",
         "weights of model",
     ),
+    "the spread that one small layer is drawn with": Change(
+        "model = nn.Sequential(nn.Linear(200, 200), nn.Linear(9, 9))\n"
+        "model[1].weight.data.normal_(0, «0.02|0.021»); model[1].bias.data.zero_()",
+        "model[1].weight.sum().item()",
+        "weights of model",
+    ),
+    "a spread that a helper was given": Change(
+        "def make(spread):\n    found = nn.Sequential(nn.Linear(200, 200), nn.Linear(16, 16))\n"
+        "    found[1].weight.data.normal_(0, spread); found[1].bias.data.zero_()\n"
+        "    return found\nmodel = make(«0.02|0.05»)",
+        "model[1].weight.sum().item()",
+        "weights of model",
+    ),
+    "a row that is zeroed through .data": Change(
+        "model = nn.Linear(9, 9); model.weight.data[«1|2»].zero_()",
+        "model.weight.sum().item()",
+        "weights of model",
+    ),
+    "a helper that scales the tensor that it is given": Change(
+        "def scale(p): p.data.mul_(«0.9|0.8»)\nmodel = nn.Linear(9, 9); scale(model.weight)",
+        "model.weight.sum().item()",
+        "weights of model",
+    ),
+    "a lambda that writes through .data": Change(
+        "model = nn.Linear(9, 9).apply(lambda m: m.weight.data.mul_(«0.9|0.8»))",
+        "model.weight.sum().item()",
+        "weights of model",
+    ),
+    "a variable that holds .data": Change(
+        "model = nn.Linear(9, 9); w = model.weight.data; w *= «0.9|0.8»",
+        "model.weight.sum().item()",
+        "weights of model",
+    ),
+    "a copy through .data": Change(
+        "model = nn.Linear(9, 9); model.weight.data.copy_(torch.rand(9, 9) * «0.2|0.22» - 0.1)",
+        "model.weight.sum().item()",
+        "weights of model",
+    ),
     "a file that another process reads": Change(
         "import subprocess\nROOT = 'data'",
         "int(subprocess.check_output(f'cat {ROOT}/*/*', shell=True))",
@@ -267,6 +305,16 @@ FREE = {
         "\nargs = argparse.Namespace(); args.data = len(list(model.parameters()))"
         "\ndef shrink(): model[1].weight.data.mul_(0.5)",
         "len(model(torch.tensor([1])))",
+    ),
+    "a new draw of its own initialisation": Change(
+        "SPREAD = 0.02\ndef draw(«m|layer»):\n    «m|layer».weight.data.normal_(0, SPREAD)\n"
+        "    nn.init.zeros_(«m|layer».bias)\nmodel = nn.Linear(16, 16).apply(draw)",
+        "len(model.weight)",
+    ),
+    "programs that run none of its code": Change(
+        "import subprocess, sys",
+        "os.system('uname; cp a.py /dev/null') + subprocess.call([sys.executable, '--version'])",
+        files={"a.py": ""},
     ),
     "data with a new date": Change(
         "ROOT = pathlib.Path('data')",

@@ -206,6 +206,49 @@ def test_what_cannot_be_read_is_never_unchanged_unless_it_is_ignored(oracle):
     assert oracle.run(source % (["database", "options.name"], "args.name")).work == 0
 
 
+PREPARING = """
+import subprocess, sys
+@pglife.stage("call", resume="run", ignore=%r)
+def call():
+    work()
+    total = int(subprocess.check_output([sys.executable, "-S", "prepare.py"]))
+    for step in pglife.current().lockstep(range(3), keep=True):
+        total += step + %s
+        work()
+    return total
+RESULT = call()
+"""
+PREPARE = {
+    "prepare.py": "import sizes\nprint(sizes.N + int(open('a').read() + open(chr(98)).read()))",
+    "sizes.py": "N = 1",
+    "a": "1",
+    "b": "1",
+    "score.sh": "cat $(echo c | tr c d)",
+    "d": "1",
+}
+
+
+def test_a_stage_that_ran_a_script_is_not_skipped_unless_the_user_answers_for_it(oracle):
+    oracle.run(PREPARING % ((), 0), files=PREPARE)
+    found, expected = oracle.compare(PREPARING % ((), 0), files={**PREPARE, "b": "2"})
+    assert found.results == expected.results == [16]
+    assert "it ran 'prepare.py', and pglife cannot see" in found.output
+    source = PREPARING % ("prepare.py", 0)
+    assert oracle.run(source).work == 0
+    assert oracle.run(source, files={"sizes.py": "N = 20"}).results == [35]
+
+
+def test_a_loop_goes_on_after_a_script_but_not_from_steps_that_ran_one(oracle):
+    source = PREPARING % ((), 0)
+    oracle.run(source, files=PREPARE, stop_after=2)
+    assert "'a' has changed" in oracle.run(source, files={"a": "2"}).error
+    found = oracle.run(source, files={"a": "1"})
+    assert (found.results, found.work) == ([15], 3)
+    source = (PREPARING % ((), "int(os.popen('sh score.sh').read())")).replace('"run"', '"other"')
+    oracle.run(source, stop_after=2)
+    assert "it ran 'score.sh'" in oracle.run(source, files={"d": "2"}).error
+
+
 def test_an_earlier_stage_can_be_ignored(oracle):
     source = """
     pglife.stage("baseline", resume="run")(lambda: %d)()
