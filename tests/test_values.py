@@ -349,6 +349,9 @@ def test_the_private_names_of_loaders_and_modules():
         [print],
         ["training", "p", "inplace"],
     )
+    module.register_buffer("saved", torch.ones(1))
+    module.register_buffer("unsaved", torch.ones(1), persistent=False)
+    assert list(hidden.unsaved_buffers_of(module)) == ["unsaved"]
     assert [tensors.is_loaded(each) for each in (loaded(torch.ones(1)), torch.ones(1))] == [
         True,
         False,

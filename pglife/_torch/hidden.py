@@ -66,6 +66,12 @@ def own_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(name, each) for name, each in named if each is not None and name not in transient]
 
 
+def unsaved_buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Return a layer's own buffers that its state dict leaves out."""
+    unsaved = module._non_persistent_buffers_set
+    return {name: each for name, each in module._buffers.items() if name in unsaved}
+
+
 def hooks_of(module: torch.nn.Module) -> list[object]:
     """Return the module's own forward and backward hooks."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks

@@ -18,6 +18,7 @@ from pglife._resume.values import worker_state
 from pglife._resume.values.digest import hashed
 from pglife._resume.values.holders import Misfit, is_stateful
 from pglife.integrations import _lightning_epoch as epochs
+from pglife.integrations import _own_objects as own_objects
 from pglife.integrations import _passes as passes
 from pglife.integrations import _plain as plain
 from pglife.integrations._passes import Pass, Sources, State
@@ -56,7 +57,10 @@ class Positions:
         self._device = trainer.strategy.root_device
         self._saved: State | None = None  # the position that has yet to be restored
         self._loading: State = {}  # how things stood as the loaders were asked for
-        self._sources = Sources([], self._device)
+        self._starts: own_objects.Starts = {}
+        self._objects: own_objects.OwnObjects | None = None
+        self.changes: own_objects.Changes = {}  # what has yet to be put back in those objects
+        self._sources = Sources([], self._device, self._starts)
         self._began: State = {}
         self._before_hooks: object = None  # the random state before `on_train_epoch_start`
         self._parts_when_new: str | None = None  # the digest of the parts of new loaders
@@ -86,6 +90,26 @@ class Positions:
         combined = self._epoch_loop.val_loop._combined_loader
         return list(combined.flattened) if combined is not None else []
 
+    def watch_objects(self) -> own_objects.OwnObjects:
+        """Return the user's objects, whose changes count from the first call on."""
+        trainer = self._trainer
+        if not self._objects:
+            validated = self._epoch_loop.val_loop._data_source.instance
+            roots = own_objects.named_by_class([trainer.datamodule, validated, *trainer.callbacks])
+            self._objects = own_objects.OwnObjects(
+                {"model": trainer.lightning_module, **roots},
+                self._starts,
+                self._device,
+                trainer.lightning_module,
+                lambda: [*trainer.optimizers, *(e.scheduler for e in trainer.lr_scheduler_configs)],
+                loaders=("load_state_dict", "on_load_checkpoint"),
+            )
+        return self._objects
+
+    def _restore_objects(self, changes: own_objects.Changes, *, with_data: bool = True) -> None:
+        path = self._trainer.ckpt_path
+        passes.restore_objects(self.watch_objects(), changes, path, with_data=with_data)
+
     # Following the fit
 
     def _set_up_data(self, set_up: Callable[[], None]) -> None:
@@ -98,11 +122,14 @@ class Positions:
         epoch = progress.completed
         if loop._combined_loader is None and self._saved:
             self._loading = self._saved["loading"]
+            self._restore_objects(self._loading["objects"])
             randomness.restore(plain.decode(self._loading["random"], self._device), [self._device])
             progress.completed = self._loading["epoch"]
         elif loop._combined_loader is None or loop._should_reload_train_dl:
             state = plain.encode(randomness.capture([self._device]))
-            self._loading = {"epoch": epoch, "random": state}
+            # What the first loaders are made from is made again by each run.
+            objects = self.watch_objects().capture(only_small=True) if epoch else {}
+            self._loading = {"epoch": epoch, "random": state, "objects": objects}
         try:
             set_up()
         finally:
@@ -113,7 +140,7 @@ class Positions:
 
     def _before_first_iterator(self, load_states: Callable[[], None]) -> None:
         """Note the state from which new loaders start. The first epoch uses that iterator."""
-        self._sources = Sources(self._loaders(), self._device)
+        self._sources = Sources(self._loaders(), self._device, self._starts)
         saved = self._saved
         self._parts_when_new = saved["parts_when_new"] if saved else self._digest_of_parts()
         if saved and saved["way"] == _BY_REPLAY:
@@ -137,10 +164,13 @@ class Positions:
         """Go on from the checkpoint, now that every ``on_train_start`` has run."""
         self._flags = epochs.Flags(self._trainer)
         loop = self._trainer.fit_loop
-        if self._saved and not self._saved["is_in_epoch"]:
+        self._restore_objects(self.changes, with_data=not self._saved)
+        if not self._saved:
+            self.changes = {}
+        elif not self._saved["is_in_epoch"]:
             saved, self._saved = self._saved, None
             self._go_on_after_epoch(saved)
-        elif self._saved and epochs.has_start_hook(self._trainer):
+        elif epochs.has_start_hook(self._trainer):
             self._loaded = epochs.Loaded(self._trainer, self._loaded_attributes)
             # Lightning takes the epoch for one that has yet to start, and so calls those hooks.
             for counts in loop.epoch_progress.total, loop.epoch_progress.current:
@@ -205,12 +235,13 @@ class Positions:
         progress = trainer.fit_loop.epoch_progress.total
         is_in_epoch = progress.processed < progress.started
         way = self._way() if is_in_epoch else _OVER
+        sources = self._sources.capture(is_in_pass=way != _OVER)
         return {
             "epoch": trainer.current_epoch,
             "is_in_epoch": is_in_epoch,
             "after": self.after,
             "way": way,
-            "problem": self._problem(way, self._pass),
+            "problem": self._problem(way, self._pass, sources),
             "loading": self._loading,
             "before_hooks": self._before_hooks,
             "parts_when_new": self._parts_when_new,
@@ -220,7 +251,7 @@ class Positions:
             "loaders": (self._pass.last_look or self._states_of_loaders())
             if way == _BY_STATE
             else [],
-            "sources": self._sources.capture(is_in_pass=way != _OVER),
+            "sources": sources,
             "validated": list(map(passes.capture_workers, self._validation_loaders())),
             "flags": self._flags.changed(),
             "metrics": epochs.capture_metrics(trainer, is_in_epoch=is_in_epoch),
@@ -236,10 +267,10 @@ class Positions:
             return _BY_REPLAY if draws else _BY_STATE
         return _BY_REPLAY
 
-    def _problem(self, way: str, current: Pass) -> str:
+    def _problem(self, way: str, current: Pass, sources: State) -> str:
         if any(worker_state.draw_unsaved(each, is_in_pass=False) for each in self._loaders()):
             return f"in a loader, {worker_state.UNSAVED}"
-        return current.problem if way == _BY_REPLAY else ""
+        return current.problem(sources) if way == _BY_REPLAY else ""
 
     # Going on
 
@@ -316,6 +347,8 @@ class Positions:
         trainer = self._trainer
         assert self._flags
         self._flags.restore(saved["flags"])
+        self._restore_objects(self.changes)
+        self.changes = {}
         epochs.restore_metrics(trainer, saved["metrics"])
         # Other reasons to end, such as a limit of time, may not hold for this run.
         is_patience_over = any(e.wait_count >= e.patience for e in trainer.early_stopping_callbacks)

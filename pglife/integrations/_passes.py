@@ -4,25 +4,27 @@ That run puts back all that decided the pass as it began, and fetches the earlie
 """
 
 import pickle
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from pglife._errors import ResumeError
 from pglife._resume import randomness
 from pglife._resume.loop.draws import Draws
-from pglife._resume.reach.ownership import Ownership
 from pglife._resume.values import holders, worker_state
 from pglife._resume.values.holders import Misfit, TensorRoles
 from pglife.integrations import _plain as plain
+from pglife.integrations._own_objects import Changes, Key, OwnObjects, Starts
 
 State = dict[str, Any]  # All of it is in the types that `weights_only` loads.
 
 _PICKLES = "generators", "changes"  # These entries of a worker's state are pickles.
 _HOST = torch.device("cpu")
+_MOST_NOTED = 4000  # A pass notes the changed numbers of its data for this many fetches.
 
 
 def refusal(checkpoint: object, reason: str, remedy: str = "") -> ResumeError:
@@ -32,6 +34,17 @@ def refusal(checkpoint: object, reason: str, remedy: str = "") -> ResumeError:
         "all the same, run the trainer without StopTogether until its next checkpoint.",
         path=str(checkpoint),
     )
+
+
+def restore_objects(
+    objects: OwnObjects, changes: Changes, checkpoint: object, *, with_data: bool = True
+) -> None:
+    """Put back what the training had changed in the user's objects, or refuse the checkpoint."""
+    try:
+        objects.restore(changes, with_data=with_data)
+    except Misfit as error:
+        remedy = "Make it before the training, or have the trainer save it. "
+        raise refusal(checkpoint, str(error), remedy) from None
 
 
 def gathered(value: Any) -> list[Any]:
@@ -78,9 +91,9 @@ def restore_workers(loader: Any, saved: State | None) -> None:
 
 
 class Sources:
-    """All that decides what some loaders give: generators, workers and counts of passes."""
+    """All that decides what some loaders give: generators, workers and the user's objects."""
 
-    def __init__(self, loaders: Sequence[Any], device: torch.device) -> None:
+    def __init__(self, loaders: Sequence[Any], device: torch.device, starts: Starts) -> None:
         self.loaders = [worker_state.loader_in(each) for each in loaders]
         self._device = device
         found = {
@@ -89,8 +102,9 @@ class Sources:
             for path, each in worker_state.parts_of_loader(loader).items()
         }
         self.generators = {path: e for path, e in found.items() if holders.is_generator(e)}
-        own = set(filter(Ownership("").has_class, set(map(type, found.values()))))
-        self._own = {path: each for path, each in found.items() if type(each) in own}
+        # A data module may collate, and through it a loader reaches the whole trainer.
+        parts = {path: e for path, e in found.items() if not re.search(r"\._?trainer\b", path)}
+        self.own = OwnObjects(parts, starts, device)
 
     def random(self) -> object:
         """Return the state of every generator. This is cheap, and has yet to be encoded."""
@@ -107,15 +121,13 @@ class Sources:
         """Return the whole state. Within a pass, that of workers follows from a replay."""
         return {
             "random": plain.encode(self.random()),
-            "counters": {path: worker_state.counters_of(e) for path, e in self._own.items()},
+            "objects": self.own.capture(),
             "workers": [] if is_in_pass else list(map(capture_workers, self.loaders)),
         }
 
     def restore(self, state: State) -> None:
         """Undo ``capture``, or raise ``Misfit``."""
-        for path, each in self._own.items():
-            for name, count in state["counters"].get(path, {}).items():
-                object.__setattr__(each, name, count)
+        self.own.restore(state["objects"])
         for loader, saved in zip(self.loaders, state["workers"], strict=False):
             restore_workers(loader, saved)
         self.restore_random(state["random"])
@@ -148,6 +160,10 @@ class Pass(Iterator[Any]):
         self.count = 0
         self.is_exhausted = False
         self._items = items
+        # A callback may change the data's numbers between fetches. These are the new ones by count.
+        self._numbers: dict[int, dict[Key, Any]] = dict(saved["numbers"]) if saved else {}
+        self._last_numbers: dict[Key, Any] = {}
+        self._has_lost_numbers = False
         self._draws = None
         # What a data set with indices draws in this process decides only the batch at hand.
         if not all(is_by_index(each) and not each.num_workers for each in sources.loaders):
@@ -159,6 +175,10 @@ class Pass(Iterator[Any]):
     def __next__(self) -> Any:
         if self._saved and self._saved["count"] == self.count + 1:
             self._sources.restore_random(self._saved["before_last"])
+        if self._saved and self.count < self._saved["count"]:
+            self._sources.own.set_numbers(self._numbers.get(self.count, {}))
+        else:
+            self._note_numbers()
         before = self._sources.random(), self._look()
         try:
             item = next(self._items)
@@ -169,16 +189,39 @@ class Pass(Iterator[Any]):
         self.count += 1
         return item
 
+    def _note_numbers(self) -> None:
+        now = self._sources.own.numbers()
+        if now != self._last_numbers:
+            self._numbers[self.count] = self._last_numbers = now
+        if len(self._numbers) > _MOST_NOTED:
+            del self._numbers[next(iter(self._numbers))]
+            self._has_lost_numbers = True
+
+    def skip(self, count: int) -> None:
+        """Count this many items as fetched, which the iterator has left out."""
+        self.count = count
+        earlier = [each for number, each in self._numbers.items() if number < count]
+        self._sources.own.set_numbers(earlier[-1] if earlier else {})
+
     @property
     def last_look(self) -> object:
         """What ``look`` gave before the last fetch."""
         return self._before_last[1]
 
-    @property
-    def problem(self) -> str:
-        """Why a replay could not come to this place, or an empty string."""
+    def problem(self, now: State, *, reads_ahead: bool = False) -> str:
+        """Return why a replay could not come to this place, at which the sources are as ``now``."""
+        loaders = self._sources.loaders
+        is_stream = not all(map(is_by_index, loaders))
+        # Workers have their own copies of the data, from the start of the pass.
+        if not all(getattr(each, "num_workers", 0) for each in loaders):
+            if is_stream and self._has_lost_numbers:
+                return "its data's settings change in every step"
+            own = self._sources.own
+            for owner, name in own.changed_from_outside(self._began["objects"], now["objects"]):
+                if is_stream or (reads_ahead and not isinstance(owner, Sampler)):
+                    return f"{type(owner).__name__}.{name} was changed while the data was read"
         is_lost = self._draws is not None and self._draws.has_overflowed
-        if is_lost and not all(map(is_by_index, self._sources.loaders)):
+        if is_lost and is_stream:
             return "its data draws from the model's random generator in every step"
         return ""
 
@@ -188,6 +231,7 @@ class Pass(Iterator[Any]):
             "began": self._began,
             "ready": self._ready,
             "count": self.count,
+            "numbers": dict(self._numbers),
             "before_last": plain.encode(self._before_last[0]),
             "draws": plain.encode(self._draws.noted if self._draws and has_draws else {}),
         }

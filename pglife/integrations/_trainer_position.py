@@ -16,6 +16,7 @@ import torch
 from pglife._resume.loop.cursor import length_of
 from pglife._resume.values import worker_state
 from pglife._resume.values.holders import Misfit
+from pglife.integrations import _own_objects as own_objects
 from pglife.integrations import _passes as passes
 from pglife.integrations._passes import Pass, Sources, State
 from pglife.integrations._replacing import Replacements
@@ -24,6 +25,7 @@ logger = logging.getLogger("pglife")
 
 # The loader reads a batch ahead, which the second of these fetches loads as it was loaded before.
 _FETCHES_AFTER_A_SKIP = 2
+_OBJECTS = "pglife_objects.pth"  # This has what the training has changed in the user's objects.
 
 
 class Positions:
@@ -35,7 +37,18 @@ class Positions:
         self._checkpoint = checkpoint
         self._check = check
         self._loader = trainer.callback_handler.train_dataloader
-        self._sources = Sources([self._loader], trainer.args.device)
+        starts: own_objects.Starts = {}
+        self._sources = Sources([self._loader], trainer.args.device, starts)
+        roots = [trainer, *trainer.callback_handler.callbacks, trainer.eval_dataset]
+        self._objects = own_objects.OwnObjects(
+            own_objects.named_by_class(roots),
+            starts,
+            trainer.args.device,
+            trainer.model,
+            self._saved_by_trainer,
+        )
+        self._changes = self._read_changes()  # This is set until a step has been made.
+        self._first_step = trainer.state.global_step
         self._has_begun = False  # whether this run has begun an epoch
         self._began: State = {}
         self._pass: Pass | None = None
@@ -46,6 +59,7 @@ class Positions:
     def install(self, replacements: Replacements) -> None:
         trainer = self._trainer
         replacements.wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
+        replacements.wrap(trainer.callback_handler, "on_train_end", self._end)
         replacements.wrap(trainer, "get_batch_samples", self._fetch)
         replacements.wrap(trainer, "_save_rng_state", self._save)
         if self._saved:
@@ -67,28 +81,51 @@ class Positions:
         sizes = args.world_size, args.train_batch_size, args.gradient_accumulation_steps
         return [*sizes, length_of(self._loader)]
 
+    def _saved_by_trainer(self) -> list[object]:
+        trainer = self._trainer
+        return [getattr(trainer.optimizer, "optimizer", None), trainer.lr_scheduler]
+
     # Saving
 
     def _save(self, save_random_state: Callable[[str], None], folder: str) -> None:
         save_random_state(folder)
         if self._pass:
             torch.save(self._capture(self._pass), self._file_in(folder))
+        changes = own_objects.of_all_ranks(self._objects.capture())
+        if self._trainer.args.should_save:
+            torch.save(changes, Path(folder, _OBJECTS))
         # The first rank goes on to complete this checkpoint, and to delete the one before.
         self._trainer.accelerator.wait_for_everyone()
 
     def _capture(self, current: Pass) -> State:
         is_over = self.is_epoch_over
         evaluated = getattr(self._trainer, "_eval_dataloaders", {})
+        sources = self._sources.capture(is_in_pass=not is_over)
         return {
             "layout": self._layout(),
             "epoch": self._epoch + 1 if is_over else self._epoch,
             "pass": None if is_over else current.capture(),
-            "problem": "" if is_over else current.problem,
-            "sources": self._sources.capture(is_in_pass=not is_over),
+            "problem": "" if is_over else current.problem(sources, reads_ahead=True),
+            "sources": sources,
             "evaluated": {name: passes.capture_workers(each) for name, each in evaluated.items()},
         }
 
     # Going on
+
+    def _read_changes(self) -> own_objects.Changes:
+        if not (self._checkpoint and Path(self._checkpoint, _OBJECTS).exists()):
+            return {}
+        saved = torch.load(Path(self._checkpoint, _OBJECTS), "cpu", weights_only=True)
+        return own_objects.of_this_rank(saved)
+
+    def _restore_objects(self, *, with_data: bool = True) -> None:
+        passes.restore_objects(self._objects, self._changes, self._checkpoint, with_data=with_data)
+
+    def _end(self, end: Callable[..., Any], *args: Any) -> Any:
+        """Stand in for ``on_train_end``. From its last checkpoint, a trainer makes no real step."""
+        if self._trainer.state.global_step == self._first_step:
+            self._restore_objects()
+        return end(*args)
 
     def _read(self) -> State | None:
         """Return this rank's position, if all ranks have one that fits."""
@@ -108,18 +145,25 @@ class Positions:
 
     def _begin_epoch(self, begin: Callable[..., Any], *args: Any) -> Any:
         """Stand in for the trainer's call of every callback's ``on_epoch_begin``."""
-        if self._has_begun:
-            self._epoch += 1
+        is_first = not self._has_begun
         self._has_begun = True
-        if self._saved and not self._saved["pass"]:
+        if not is_first:
+            self._epoch += 1
+        elif self._saved and not self._saved["pass"]:
             self._restore(self._saved)
+        else:
+            self._restore_objects(with_data=not self._saved)
         self._pass = None
         control = begin(*args)
+        if is_first and not (self._saved or float(self._trainer.state.epoch or 0).is_integer()):
+            self._restore_objects()  # The hooks had run for this epoch before.
         self._began = self._sources.capture()
         return control
 
     def _fetch(self, fetch: Callable[..., Any], items: Iterator[Any], *args: Any) -> Any:
         """Stand in for ``get_batch_samples``, which is given the epoch's iterator at each step."""
+        if self._trainer.state.global_step > self._first_step:
+            self._changes = {}
         if self._pass is None:
             saved, self._saved = self._saved, None
             if saved and saved["pass"]:
@@ -151,7 +195,7 @@ class Positions:
         self._restore_sources(saved["began"])
         self._set_epoch(loader)
         found = Pass(self._sources, saved["began"], iter(loader), saved=saved)
-        found.count = skipped
+        found.skip(skipped)
         for _ in range(skipped, count):
             self._check()
             next(found, None)
@@ -166,6 +210,7 @@ class Positions:
         return not (loader.num_workers and worker_state.have_state(loader, first))
 
     def _restore(self, saved: State) -> None:
+        self._restore_objects()
         try:
             for name, workers in saved["evaluated"].items():
                 loader = self._trainer.get_eval_dataloader(None if name == "eval" else name)

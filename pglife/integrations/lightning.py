@@ -16,6 +16,7 @@ import torch
 from pglife._errors import Stopped
 from pglife.integrations import _lightning_files as files
 from pglife.integrations import _lightning_position as positions
+from pglife.integrations import _own_objects as own_objects
 from pglife.integrations._lightning_position import Positions
 from pglife.integrations._pacer import Pacer
 from pglife.integrations._passes import State, gathered
@@ -25,6 +26,7 @@ __all__ = ["StopTogether"]
 
 logger = logging.getLogger("pglife")
 _KEY = "pglife_places"  # the entry of a checkpoint that has each rank's position
+_OBJECTS = "pglife_objects"  # the entry that has the changes to the user's objects
 # A stop waits for at most this many batches for the step that uses the module's own gradients.
 _MOST_BATCHES_PUT_OFF = 256
 
@@ -55,12 +57,12 @@ class StopTogether(_Callback):
     ``last-stopped.ckpt`` in the folder of its ``ModelCheckpoint``, where ``ckpt_path="last"`` finds
     it, and ``fit()`` raises ``pglife.Stopped``. If that step was the last, ``fit()`` returns.
 
-    Each checkpoint also gets every rank's random state and its place in the epoch, and a kill while
-    it is written leaves the one before.
+    Each checkpoint also gets every rank's random state, its place in the epoch, and what the
+    training has changed in your own objects. A kill while it is written leaves the one before.
     """
 
     _fit: "_Fit | None" = None  # This is set while the trainer fits.
-    _at_stop: tuple[int, list[State]] | None = None  # the step of a stop, and its positions
+    _at_stop: tuple[int, State] | None = None  # the step of a stop, and its checkpoint's entries
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
@@ -71,6 +73,12 @@ class StopTogether(_Callback):
         loaded = checkpoint.get(_KEY) or []
         if self._fit and len(loaded) == trainer.world_size:
             self._fit.positions.load(loaded[trainer.global_rank], checkpoint)
+        if self._fit and _OBJECTS in checkpoint:
+            self._fit.positions.changes = own_objects.of_this_rank(checkpoint[_OBJECTS])
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.positions.watch_objects()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
@@ -96,10 +104,10 @@ class StopTogether(_Callback):
         if "optimizer_states" not in checkpoint:  # Nobody can resume from weights alone.
             return
         if self._fit and self._fit.is_training:
-            checkpoint[_KEY] = self._fit.gather_positions()
+            checkpoint.update(self._fit.gather_entries())
         elif self._at_stop and self._at_stop[0] == trainer.global_step:
             # Another callback saves as `Stopped` passes, and its checkpoint will be the last.
-            checkpoint[_KEY] = self._at_stop[1]
+            checkpoint.update(self._at_stop[1])
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         fit, self._fit = self._fit, None
@@ -115,7 +123,9 @@ class StopTogether(_Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the running fit out of a copy, as of a module's saved hyperparameters."""
-        return {name: value for name, value in vars(self).items() if name != "_fit"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_fit", "_at_stop")
+        }
 
 
 class _Fit:
@@ -126,8 +136,8 @@ class _Fit:
         self._pacer = Pacer(trainer.world_size)
         self._wrapped = Replacements()
         self.positions = Positions(trainer, self._wrapped, self._stop_without_saving)
-        self._gathered: list[State] = []
-        self.saved_at_stop: list[State] = []
+        self._gathered: State | None = None  # This is set only while a stop saves.
+        self.saved_at_stop: State = {}
         self.is_training = False
         self.has_gradients = False  # In manual optimization, no step has followed a backward.
         self._put_off = 0
@@ -166,13 +176,18 @@ class _Fit:
     def _note_step(self, *_: object) -> None:
         self.has_gradients = False
 
-    def gather_positions(self) -> list[State]:
-        """Return every rank's position. Lightning has all ranks make each checkpoint together."""
+    def gather_entries(self) -> State:
+        """Return what the ranks add to a checkpoint, which Lightning has them make together."""
         own = self.positions.capture()
         if own is None:
-            return []
-        self._gathered = positions.agreed(gathered(own))
-        return self._gathered
+            return {}
+        entries = {
+            _KEY: positions.agreed(gathered(own)),
+            _OBJECTS: own_objects.of_all_ranks(self.positions.watch_objects().capture()),
+        }
+        if self._gathered is not None:
+            self._gathered = entries
+        return entries
 
     def _stop_without_saving(self) -> None:
         """Stop while nothing has been trained. Only a save requeues, so that waits for a step."""
@@ -200,6 +215,7 @@ class _Fit:
             self._put_off += 1
             return
         path = files.path_at_a_stop(trainer)
+        self._gathered = {}
         trainer.save_checkpoint(path, weights_only=False)
         if trainer.is_global_zero:
             logger.warning(

@@ -178,6 +178,27 @@ def test_lightning_goes_on_exactly_with_data_and_hooks_that_have_a_state(jobs):
     jobs.run(program, tidy=False)
 
 
+def test_a_trainer_goes_on_with_what_it_had_changed_in_the_users_own_objects(jobs):
+    def program():
+        trainers = support()
+        own = {"data": trainers.Curriculum, "others": lambda: [trainers.AveragingInHuggingFace()]}
+        assert stop_and_resume("hugging_face", "hf", steps(3, 5), **own) == [4, 6]
+        own = {
+            "loader": lambda: torch.utils.data.DataLoader(trainers.Curriculum(), trainers.BATCH),
+            "others": lambda: [trainers.AveragingInLightning()],
+            "mixin": trainers.Gathering,
+        }
+        assert stop_and_resume("with_lightning", "pl", steps(1, 3), **own) == [2, 4]
+        run = functools.partial(trainers.job, trainers.with_lightning, mixin=trainers.Iterating)
+        assert run("iterator", trainers.signal_at("step", 2)) == USR1
+        with pytest.raises(pglife.ResumeError, match=r"Module\.factors is an iterator"):
+            run("iterator")
+
+    jobs.run(program, tidy=False)
+    saved = [*jobs.folder.glob("hf/*/pglife_*"), *jobs.folder.glob("pl/*.ckpt")]
+    assert 0 < max(each.stat().st_size for each in saved) < 2**20  # The cache is not there.
+
+
 def test_after_a_kill_a_trainer_does_what_was_to_follow_its_last_checkpoint(jobs):
     class Killed(Exception):
         """This ends a job without a save, as a kill does."""

@@ -3,6 +3,8 @@
 Only ranks import this, since it imports both libraries.
 """
 
+import collections
+import copy
 import os
 import random
 import signal
@@ -271,6 +273,119 @@ class Reloading:
 
     def train_dataloader(self):
         return DataLoader(random.sample(rows(), ROWS - 4 * self.current_epoch), BATCH)
+
+
+class Meter:
+    total = 0.0
+
+
+class Averaging:
+    """For a callback with no `state_dict`, all of whose state ends up in the weights."""
+
+    def __init__(self):
+        self.best = None
+        self.is_warming_up = False
+        self.recent = collections.deque(maxlen=3)
+        self.log_file = open(os.devnull, "w")  # noqa: SIM115
+
+    def start(self, net):
+        self.first = net[0].weight.detach().clone()
+        self.average = copy.deepcopy(net)
+
+    def epoch(self, data):
+        self.meter = Meter()
+        data.levels.append(len(data.levels))
+
+    @torch.no_grad()
+    def step(self, net, data):
+        self.average[0].weight.lerp_(net[0].weight, 0.5)
+        self.best = max(self.best or 0, net[0].weight.sum().abs().item())
+        self.recent.append(net[0].bias.clone())
+        self.meter.total += self.best
+        net[0].bias += self.meter.total / 1000
+        net[2].p *= 0.5 if self.is_warming_up else 0.9
+        self.is_warming_up = False
+        data.scale += 0.1
+
+    @torch.no_grad()
+    def end(self, net):
+        net[0].weight += self.average[0].weight + self.first + self.best
+        net[0].bias += sum(self.recent)
+        self.log_file.close()
+
+
+class AveragingInLightning(Averaging, lightning.Callback):
+    def on_train_start(self, trainer, module):
+        self.start(module.net)
+        self.is_warming_up = True
+
+    def on_train_epoch_start(self, trainer, module):
+        self.epoch(trainer.train_dataloader.dataset)
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.step(module.net, trainer.train_dataloader.dataset)
+
+    def on_train_end(self, trainer, module):
+        self.end(module.net)
+
+
+class AveragingInHuggingFace(Averaging, transformers.TrainerCallback):
+    def on_train_begin(self, *_, model, **__):
+        self.start(model.net)
+
+    def on_epoch_begin(self, *_, train_dataloader, **__):
+        self.epoch(train_dataloader.dataset)
+
+    def on_step_end(self, *_, model, train_dataloader, **__):
+        self.step(model.net, train_dataloader.dataset)
+
+    def on_train_end(self, *_, model, **__):
+        self.end(model.net)
+
+
+class Curriculum(torch.utils.data.Dataset):
+    """A data set that a callback makes harder, and that fills a large cache."""
+
+    def __init__(self):
+        self.scale = 1.0
+        self.levels = []
+        self.cache = {}
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, index):
+        if index not in self.cache:
+            self.cache[index] = rows()[index], torch.zeros(2**19)
+        row, _ = self.cache[index]
+        return {**row, "inputs": row["inputs"] ** 2 * self.scale + row["inputs"] * sum(self.levels)}
+
+
+class Gathering:
+    """For a module that gathers each rank's own losses in an epoch."""
+
+    def setup(self, stage):
+        self.losses = []
+        self.register_buffer("total", torch.zeros(()), persistent=False)
+
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        self.losses.append(loss.detach())
+        self.total += 0.1
+        return loss * len(self.losses) * self.losses[0] + loss.square() * self.total.item()
+
+    def on_train_epoch_end(self):
+        self.losses.clear()
+
+
+class Iterating:
+    """For a module that moves an iterator on, which no checkpoint can hold."""
+
+    def setup(self, stage):
+        self.factors = (1 / number for number in range(1, 100))
+
+    def training_step(self, batch):
+        return super().training_step(batch) * next(self.factors)
 
 
 def with_lightning(

@@ -55,7 +55,7 @@ def changes_in(objects: Objects, marks: dict[Key, str], *, is_whole: bool) -> Ch
     lasting: dict[Key, Any] = {}  # the counts and the orders
     problem = ""
     for key, owner, value in _attributes_in(objects):
-        habits = _habits_of(type(owner))  # type: ignore[arg-type]
+        habits = habits_of(type(owner))  # type: ignore[arg-type]
         name = key[1]
         may_be_unseen = name in habits.filled and _is_large(value)
         if marks.get(key) == _mark_of(value) and not may_be_unseen:
@@ -159,7 +159,7 @@ def _pickled(values: dict[Key, Any]) -> bytes:
     return b""
 
 
-class _Habits(NamedTuple):
+class Habits(NamedTuple):
     """What the methods of a class do to their attributes, by the attributes' names."""
 
     counted: set[object]  # A new value is computed from the old one.
@@ -170,10 +170,10 @@ class _Habits(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _habits_of(kind: type) -> _Habits:
+def habits_of(kind: type) -> Habits:
     members = (each for base in kind.__mro__ for each in vars(base).values())
     codes = [each.__code__ for each in members if type(each) is types.FunctionType]
-    found = _Habits(set(), set(), set(), set(), any(map(_sets_globals, codes)))
+    found = Habits(set(), set(), set(), set(), any(map(_sets_globals, codes)))
     for code in (each for each in codes if each.co_name != "__init__"):
         for _, target, value in assignments.effects_in(code):
             if target is None and len(value.operands) > 1:
