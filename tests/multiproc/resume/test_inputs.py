@@ -247,6 +247,8 @@ def test_a_loop_goes_on_after_a_script_but_not_from_steps_that_ran_one(oracle):
     source = (PREPARING % ((), "int(os.popen('sh score.sh').read())")).replace('"run"', '"other"')
     oracle.run(source, stop_after=2)
     assert "it ran 'score.sh'" in oracle.run(source, files={"d": "2"}).error
+    source = source.replace('"other"', '"ended"')
+    assert [oracle.run(source, files={"d": each}).results for each in "12"] == [[18], [21]]
 
 
 def test_an_earlier_stage_can_be_ignored(oracle):
