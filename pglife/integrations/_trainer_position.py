@@ -47,7 +47,9 @@ class Positions:
             trainer.model,
             self._saved_by_trainer,
         )
-        self._changes = self._read_changes()  # This is set until a step has been made.
+        self._has_epoch_ended = False  # whether `on_epoch_end` has been called for the last step
+        self._changes: own_objects.Changes = {}  # This is set until a step has been made.
+        self._read_changes()
         self._first_step = trainer.state.global_step
         self._has_begun = False  # whether this run has begun an epoch
         self._began: State = {}
@@ -59,7 +61,9 @@ class Positions:
     def install(self, replacements: Replacements) -> None:
         trainer = self._trainer
         replacements.wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
+        replacements.wrap(trainer.callback_handler, "on_epoch_end", self._end_epoch)
         replacements.wrap(trainer.callback_handler, "on_train_end", self._end)
+        replacements.call_after(trainer.callback_handler, "on_step_end", self._note_step)
         replacements.wrap(trainer, "get_batch_samples", self._fetch)
         replacements.wrap(trainer, "_save_rng_state", self._save)
         if self._saved:
@@ -93,7 +97,7 @@ class Positions:
             torch.save(self._capture(self._pass), self._file_in(folder))
         changes = own_objects.of_all_ranks(self._objects.capture())
         if self._trainer.args.should_save:
-            torch.save(changes, Path(folder, _OBJECTS))
+            torch.save((changes, self._has_epoch_ended), Path(folder, _OBJECTS))
         # The first rank goes on to complete this checkpoint, and to delete the one before.
         self._trainer.accelerator.wait_for_everyone()
 
@@ -112,19 +116,30 @@ class Positions:
 
     # Going on
 
-    def _read_changes(self) -> own_objects.Changes:
-        if not (self._checkpoint and Path(self._checkpoint, _OBJECTS).exists()):
-            return {}
-        saved = torch.load(Path(self._checkpoint, _OBJECTS), "cpu", weights_only=True)
-        return own_objects.of_this_rank(saved)
+    def _read_changes(self) -> None:
+        if self._checkpoint and (file := Path(self._checkpoint, _OBJECTS)).exists():
+            saved, self._has_epoch_ended = torch.load(file, "cpu", weights_only=True)
+            self._changes = own_objects.of_this_rank(saved)
 
     def _restore_objects(self, *, with_data: bool = True) -> None:
         passes.restore_objects(self._objects, self._changes, self._checkpoint, with_data=with_data)
 
+    def _note_step(self) -> None:
+        if self._trainer.state.global_step > self._first_step:  # It has not been taken back.
+            self._changes = {}
+            self._has_epoch_ended = False
+
+    def _end_epoch(self, end: Callable[..., Any], *args: Any) -> Any:
+        """Stand in for ``on_epoch_end``, which may still have been to follow the checkpoint."""
+        if self._changes and not self._has_epoch_ended:
+            self._restore_objects()
+            self._changes = {}
+        self._has_epoch_ended = True
+        return end(*args)
+
     def _end(self, end: Callable[..., Any], *args: Any) -> Any:
         """Stand in for ``on_train_end``. From its last checkpoint, a trainer makes no real step."""
-        if self._trainer.state.global_step == self._first_step:
-            self._restore_objects()
+        self._restore_objects()
         return end(*args)
 
     def _read(self) -> State | None:
@@ -162,8 +177,6 @@ class Positions:
 
     def _fetch(self, fetch: Callable[..., Any], items: Iterator[Any], *args: Any) -> Any:
         """Stand in for ``get_batch_samples``, which is given the epoch's iterator at each step."""
-        if self._trainer.state.global_step > self._first_step:
-            self._changes = {}
         if self._pass is None:
             saved, self._saved = self._saved, None
             if saved and saved["pass"]:

@@ -153,6 +153,7 @@ class _Run:
                 "Move it away, to go on from an earlier one or from the start. ",
             )
         self._pacer = Pacer(args.world_size)
+        self._handler = trainer.callback_handler
         self._replacements = Replacements()
         self._positions = Positions(trainer, checkpoint, self._stop_without_saving)
         self._saves_at_epoch_end = False
@@ -168,6 +169,8 @@ class _Run:
         self.extra_step = _ExtraStep(state, model) if is_over else None
 
     def begin(self) -> None:
+        if self.extra_step:  # Another callback might change the weights after that step.
+            self._replacements.replace(self._handler, "on_step_end", self.extra_step.undo)
         self._positions.install(self._replacements)
         self._pacer.at_stage_exit(self._put_back)  # No callback is told of an exception.
         self._stop_without_saving()
@@ -178,9 +181,6 @@ class _Run:
             self._pacer.stop()
 
     def end_step(self, control: Any) -> None:
-        if self.extra_step:
-            self.extra_step.undo(control)
-            return
         self._can_stop_here = False
         # What the trainer does at an epoch's end must be in the checkpoint, or it is never done.
         ends_epoch = float(self._state.epoch).is_integer() or self._positions.is_epoch_over
@@ -262,7 +262,8 @@ class _ExtraStep:
         """Make the optimizer's step do nothing."""
         self._model.zero_grad(set_to_none=True)
 
-    def undo(self, control: Any) -> None:
+    def undo(self, args: Any, state: Any, control: Any) -> Any:
+        """Stand in for the trainer's call of every callback's ``on_step_end``."""
         with torch.no_grad():
             for buffer, before in zip(self._model.buffers(), self._buffers, strict=False):
                 if buffer.shape == before.shape:  # A cache may have grown.
@@ -272,3 +273,4 @@ class _ExtraStep:
         control.should_save = False
         control.should_evaluate = False
         control.should_training_stop = True
+        return control
