@@ -196,7 +196,10 @@ class Positions:
     def _follow(self, fetcher: Any, began: State, saved: State | None = None) -> Pass:
         is_ahead = fetcher.length is None and all(map(is_stateful, self._loaders()))
         look = self._states_of_loaders if is_ahead else bool
-        self._pass = Pass(self._sources, began, fetcher.iterator, look, saved)
+        try:
+            self._pass = Pass(self._sources, began, fetcher.iterator, look, saved)
+        except Misfit as error:
+            raise passes.refusal(self._trainer.ckpt_path, f"in a loader, {error}") from None
         fetcher.iterator = self._pass
         return self._pass
 

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from pglife._resume.reach import assignments
-from pglife._resume.reach.ownership import Ownership, package_of
+from pglife._resume.reach.ownership import package_of
 from pglife._resume.values import anatomy, stamps, timers, tools, worker_data, worker_state
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.contents import SMALL
@@ -308,7 +308,7 @@ def _methods_of(kinds: Iterable[type]) -> Iterator[tuple[str, types.CodeType]]:
 
 def _reached_from(kind: type, names: tuple[str, ...]) -> list[types.CodeType]:
     """Return the user's methods of these names, and those of the class that they name in turn."""
-    methods = list(_methods_of(filter(Ownership("").has_class, kind.__mro__)))
+    methods = list(_methods_of(filter(states.is_own, kind.__mro__)))
     found = [code for name, code in methods if name in names]
     for code in found:  # The list grows meanwhile.
         found += [e for name, e in methods if name in code.co_names and e not in found]

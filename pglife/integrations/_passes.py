@@ -19,6 +19,7 @@ from pglife._resume.values import holders, worker_state
 from pglife._resume.values.holders import Misfit, TensorRoles
 from pglife.integrations import _plain as plain
 from pglife.integrations._own_objects import Changes, Key, OwnObjects, Starts
+from pglife.integrations._states import digest_of
 
 State = dict[str, Any]  # All of it is in the types that `weights_only` loads.
 
@@ -155,6 +156,13 @@ class Pass(Iterator[Any]):
         self._saved = saved
         if saved:
             sources.restore_random(saved["ready"])
+            sources.own.restore(saved["ready_objects"])
+        # Lightning makes its first iterator before it calls `on_train_epoch_start`.
+        self._ready_objects = {
+            key: each
+            for key, each in sources.own.capture().items()
+            if digest_of(each) != digest_of(began["objects"].get(key))
+        }
         self._ready = plain.encode(sources.random())
         self._before_last: tuple[object, object] = None, None
         self.count = 0
@@ -217,7 +225,8 @@ class Pass(Iterator[Any]):
             if is_stream and self._has_lost_numbers:
                 return "its data's settings change in every step"
             own = self._sources.own
-            for owner, name in own.changed_from_outside(self._began["objects"], now["objects"]):
+            before = self._began["objects"] | self._ready_objects
+            for owner, name in own.changed_from_outside(before, now["objects"]):
                 if is_stream or (reads_ahead and not isinstance(owner, Sampler)):
                     return f"{type(owner).__name__}.{name} was changed while the data was read"
         is_lost = self._draws is not None and self._draws.has_overflowed
@@ -230,6 +239,7 @@ class Pass(Iterator[Any]):
         return {
             "began": self._began,
             "ready": self._ready,
+            "ready_objects": self._ready_objects,
             "count": self.count,
             "numbers": dict(self._numbers),
             "before_last": plain.encode(self._before_last[0]),

@@ -30,7 +30,7 @@ from pglife.integrations import _plain as plain
 TRAINERS = "lightning", "lightning_fabric", "pytorch_lightning", "transformers", "accelerate"
 DATA = data.Dataset, data.Sampler, data.DataLoader
 
-_OWNERSHIP = Ownership("")
+_ownerships = {Ownership("")}  # There is one more for each package that has made a callback.
 LEFT_ALONE = ("left alone",)
 TOO_LARGE = ("too large",)
 _NAMESPACES = argparse.Namespace, types.SimpleNamespace
@@ -44,12 +44,21 @@ class _TooLarge(Exception):
     """The state would take more than its share of the checkpoint."""
 
 
+def note_caller() -> None:
+    """Take the package that has called this function's caller for the user's, even if installed."""
+    _ownerships.add(Ownership(package_of(sys._getframe(2).f_globals.get("__name__"))))
+
+
+def is_own(kind: type) -> bool:
+    return any(each.has_class(kind) for each in _ownerships)
+
+
 def has_attributes(value: object) -> bool:
     """Return whether the value is of the user's class, a namespace, or a metric of torchmetrics."""
     kind = type(value)
     if issubclass(kind, (*_CODE, enum.Enum, types.ModuleType)) or nodes.is_left_alone(value):
         return False
-    return kind in _NAMESPACES or is_metric(value) or _OWNERSHIP.has_class(kind)
+    return kind in _NAMESPACES or is_metric(value) or is_own(kind)
 
 
 def is_metric(value: object) -> bool:
@@ -80,7 +89,7 @@ def fingerprint(value: object) -> str:
     if issubclass(type(value), _CODE):
         return anatomy.name_of(value)
     try:
-        return digest.Digester(_OWNERSHIP, Contents()).digest(value)
+        return digest.Digester(Ownership(""), Contents()).digest(value)
     except Exception:  # What cannot be read is known by its class.
         return anatomy.name_of(type(value))
 
@@ -317,7 +326,7 @@ class Writer:
         is_known = any(present is each for each in self._known.values())
         if _name_of(type(present)) != name or is_known:
             own = _class_named(name, present)
-            is_plain = own in _NAMESPACES or _OWNERSHIP.has_class(own)
+            is_plain = own in _NAMESPACES or is_own(own)
             if kind != "object" or not is_plain or issubclass(own, torch.nn.Module):
                 raise _not_made(name)
             present = own.__new__(own)

@@ -17,6 +17,7 @@ from pglife._errors import Stopped
 from pglife.integrations import _lightning_files as files
 from pglife.integrations import _lightning_position as positions
 from pglife.integrations import _own_objects as own_objects
+from pglife.integrations import _states as states
 from pglife.integrations._lightning_position import Positions
 from pglife.integrations._pacer import Pacer
 from pglife.integrations._passes import State, gathered
@@ -63,6 +64,9 @@ class StopTogether(_Callback):
 
     _fit: "_Fit | None" = None  # This is set while the trainer fits.
     _at_stop: tuple[int, State] | None = None  # the step of a stop, and its checkpoint's entries
+
+    def __init__(self) -> None:
+        states.note_caller()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":

@@ -12,6 +12,7 @@ import torch
 
 from pglife._core import steps
 from pglife._errors import UsageError
+from pglife.integrations import _states
 from pglife.integrations import _trainer_checkpoints as checkpoints
 from pglife.integrations._pacer import Pacer, open_stage
 from pglife.integrations._passes import refusal
@@ -44,6 +45,9 @@ class StopTogether(TrainerCallback):
     """
 
     _run: "_Run | None" = None  # This is set while the trainer trains.
+
+    def __init__(self) -> None:
+        _states.note_caller()
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         _check(args)

@@ -192,6 +192,8 @@ def test_a_trainer_goes_on_with_what_it_had_changed_in_the_users_own_objects(job
             "mixin": trainers.Gathering,
         }
         assert stop_and_resume("with_lightning", "pl", steps(1, 3), **own) == [2, 4]
+        own["loader"] = lambda: torch.utils.data.DataLoader(trainers.Skipping(), trainers.BATCH)
+        assert stop_and_resume("with_lightning", "stream", steps(2), max_epochs=1, **own) == [3]
         run = functools.partial(trainers.job, trainers.with_lightning, mixin=trainers.Iterating)
         assert run("iterator", trainers.signal_at("step", 2)) == USR1
         with pytest.raises(pglife.ResumeError, match=r"Module\.factors is an iterator"):

@@ -361,6 +361,20 @@ class Curriculum(torch.utils.data.Dataset):
         return {**row, "inputs": row["inputs"] ** 2 * self.scale + row["inputs"] * sum(self.levels)}
 
 
+class Skipping(IterableDataset):
+    """A stream whose way through its rows depends on what a callback sets."""
+
+    def __init__(self):
+        self.scale = 1.0
+        self.levels = []
+
+    def __iter__(self):
+        index = 0
+        for _ in range(12):
+            index += round(self.scale * 10) % 3 + len(self.levels)
+            yield rows()[index % ROWS]
+
+
 class Gathering:
     """For a module that gathers each rank's own losses in an epoch."""
 

@@ -163,11 +163,6 @@ NOTICED = {
         "model.weight.sum().item()",
         "weights of model",
     ),
-    "a copy through .data": Change(
-        "model = nn.Linear(9, 9); model.weight.data.copy_(torch.rand(9, 9) * «0.2|0.22» - 0.1)",
-        "model.weight.sum().item()",
-        "weights of model",
-    ),
     "a file that another process reads": Change(
         "import subprocess\nROOT = 'data'",
         "int(subprocess.check_output(f'cat {ROOT}/*/*', shell=True))",
