@@ -112,7 +112,9 @@ class Release:
                 return None
             # A group can be cut after the stage that failed has ended.
             cuts = [cause for scope in job.scopes for cause in list(scope.cuts.values())]
-            cause = job.failure or cuts[-1]
+            cause = job.failure or (cuts[-1] if cuts else None)
+            if cause is None:
+                return None  # The aborts stay held until their cause is known.
             self._completion = completion = Completion(job, cause)
             error = functools.partial(_error_for_use, weakref.ref(self), weakref.ref(job), cause)
             quarantine = Quarantine(devices_at_risk(job, held), completion.wait, error)

@@ -79,7 +79,7 @@ class Procedure:
         self._completion = completion
         self._quarantine = quarantine
         self._began = min(each.requested_at for each in held)
-        self._unsure: list[int] = []  # threads told to raise that may be at work of their own
+        self._unsure: set[int] = set()  # threads told to raise that may be at work of their own
 
     def run(self) -> None:
         """Take the steps. If the device cannot be freed safely, end the process."""
@@ -133,15 +133,31 @@ class Procedure:
         for scope in self._job.scopes:
             groups_of(scope).is_spoilt |= bool(groups_of(scope).held_aborts)
         self._wait_while(self._threads.is_any_saving)
-        enclosed_at = self._enclose(
-            lambda since: self._has_young_call(since) or self._in_unknown_call(since)
-        )
-        self._quarantine.read(max(timing.device_sample, self._job.grace / 10))
-        self._interrupt(enclosed_at)
+        self._shield()
         self._await_peers(self._declare_shielded(self._lanes))
         self._abort(self._held)
         self._await_devices()
         self._quarantine.decide()
+
+    def _shield(self) -> None:
+        """Take the checksums, and see that no thread can go on with a value from the stuck queue.
+
+        A call that seemed to be blocked may only have been slow, and have returned a new tensor
+        meanwhile. So the steps are repeated until they leave no tensor outside the quarantine.
+        """
+
+        def is_under_way(since: float) -> object:
+            return self._has_young_call(since) or self._in_unknown_call(since)
+
+        enclosed_at = self._enclose(is_under_way)
+        deadline = time.monotonic() + max(timing.device_sample, self._job.grace / 10)
+        for _ in range(_MOST_TURNS):
+            self._quarantine.read(deadline - time.monotonic())
+            self._interrupt(enclosed_at)
+            if not self._quarantine.enclose():
+                return
+            enclosed_at = self._await_calls(is_under_way)
+        self._interrupt(enclosed_at)
 
     def _enclose(self, is_under_way: Callable[[float], object]) -> float:
         """Make each use of a tensor wait, and return the moment from which that has held.
@@ -151,10 +167,15 @@ class Procedure:
         for turn in range(_MOST_TURNS):
             if not self._quarantine.enclose() and turn > 0:
                 break
-            self._threads.look()
-            enclosed_at = time.monotonic()
-            self._wait_while(functools.partial(is_under_way, enclosed_at))
+            enclosed_at = self._await_calls(is_under_way)
         return enclosed_at
+
+    def _await_calls(self, is_under_way: Callable[[float], object]) -> float:
+        """Wait for the calls that began before this moment to end or block, and return it."""
+        self._threads.look()
+        now = time.monotonic()
+        self._wait_while(functools.partial(is_under_way, now))
+        return now
 
     def _wait_while(self, condition: Callable[[], object]) -> None:
         """Wait for at most ``grace`` since the failure, but long enough to see who is blocked."""
@@ -189,10 +210,11 @@ class Procedure:
             return error_for_garbage(cause)
 
         self._threads.look()
-        self._unsure = self._in_unknown_call(enclosed_at)
+        unsure = self._in_unknown_call(enclosed_at)
+        self._unsure.update(unsure)
         # Those in a backend's call are stopped by pglife's own code, as that call returns.
         in_a_backend = self._threads.in_a_backend()
-        for thread in (*self._threads.in_a_call(Blocker.DEVICE, _a_while_ago()), *self._unsure):
+        for thread in (*self._threads.in_a_call(Blocker.DEVICE, _a_while_ago()), *unsure):
             if self._threads.cannot_raise_in_time(thread):
                 why = "it waits for its device in a statement that would go on to write garbage"
                 exit_with_report(self._job, cause, why)

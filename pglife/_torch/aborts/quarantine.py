@@ -14,12 +14,13 @@ from pglife._os.threads import ThreadCall
 from pglife._torch.aborts import garbage, samples
 
 _SMALL = 1 << 20  # bytes
+_MOST_CHASES = 10
 
 
 class Quarantine:
     """The tensors that one abort may spoil.
 
-    One thread calls ``enclose``, ``read`` and ``decide``, in that order.
+    One thread calls ``enclose`` and ``read``, perhaps several times, and then ``decide``.
     """
 
     def __init__(
@@ -42,20 +43,31 @@ class Quarantine:
 
         Return whether any tensor was new to the quarantine.
         """
+        if not self._enclose_among(samples.live(torch.Tensor)):
+            return False
+        # Listing takes so long that a running thread has made more. Those are quick to list.
+        for _ in range(_MOST_CHASES):
+            if not self._enclose_among(samples.young(torch.Tensor)):
+                break
+        return True
+
+    def _enclose_among(self, tensors: list[torch.Tensor]) -> bool:
         before = len(self._suspects)
-        for tensor in samples.live_tensors(self._devices):
+        for tensor in samples.reachable_from(self._devices, tensors):
             if not garbage.is_tainted(tensor):
                 taint = garbage.taint(tensor, self._await_checksums, self._error)
                 self._suspects.append((tensor, taint))
         return len(self._suspects) > before
 
     def read(self, within: float) -> None:
-        """Take each tensor's checksum, before the abort.
+        """Take the checksum of each tensor that has none yet, before the abort.
 
         A tensor that cannot be read within that many seconds will count as changed.
         """
+        if within <= 0:
+            return
         suspects = sorted((tensor for tensor, _ in self._suspects), key=_reading_order)
-        found: dict[object, int] = {}
+        found = dict(self._before)
         deadline = time.monotonic() + within
 
         def take_checksums() -> None:

@@ -7,7 +7,7 @@ on the current stream.
 import contextlib
 import gc
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 import torch
@@ -27,9 +27,15 @@ def live(kind: type[_Object]) -> list[_Object]:
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
-def live_tensors(devices: Collection[torch.device]) -> list[torch.Tensor]:
+def young(kind: type[_Object]) -> list[_Object]:
+    """Return the objects of this class that were made lately, which takes far less time."""
+    return [each for each in gc.get_objects(0) if issubclass(type(each), kind)]
+
+
+def reachable_from(
+    devices: Collection[torch.device], everything: Iterable[torch.Tensor]
+) -> list[torch.Tensor]:
     """Return the tensors on the devices, and those in pinned memory, which a copy may yet fill."""
-    everything = live(torch.Tensor)
     with torch._C.DisableTorchFunctionSubclass():
         found = [each for each in everything if _is_reachable_from(each, devices)]
         # Python has no object for a gradient until somebody asks for it.

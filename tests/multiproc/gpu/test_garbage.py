@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 import pglife
 from pglife import PeerFailedError, StageTimeoutError, UsageError
 from pglife._timing import timing
+from pglife._torch.aborts.quarantine import Quarantine
 from pglife._torch.following.hooks import has_hooks
 from tests.support import leaks, training
 from tests.support.accelerators import (
@@ -90,6 +92,35 @@ def from_a_full_queue(value):
     return value.item()
 
 
+def from_a_slow_chain(value):
+    """The thread makes a new tensor sooner than the rank can list them all."""
+    for _ in range(700):
+        time.sleep(0.005)
+        value = value + 1
+    return value.item()
+
+
+def moving_on_during_the_checksums(value):
+    """A call that is only slow looks blocked, and then returns a tensor that nobody has seen."""
+    is_reading, has_moved = threading.Event(), threading.Event()
+    read = Quarantine.read
+
+    def read_slowly(*arguments):
+        is_reading.set()
+        has_moved.wait(30)
+        read(*arguments)
+
+    def slow_call():
+        with torch._C.DisableTorchFunctionSubclass():
+            is_reading.wait(30)
+            return value + 1
+
+    with mock.patch.object(Quarantine, "read", read_slowly):
+        later = slow_call()
+        has_moved.set()
+        return later.item()
+
+
 READS = {
     "item": lambda value: value.item(),
     "float": lambda value: float(value),
@@ -101,6 +132,8 @@ READS = {
     "swallowing the error": swallowing_the_error,
     "through pinned memory": through_pinned_memory,
     "from a full queue": from_a_full_queue,
+    "from a slow chain": from_a_slow_chain,
+    "moving on during the checksums": moving_on_during_the_checksums,
 }
 
 
