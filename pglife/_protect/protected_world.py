@@ -65,6 +65,7 @@ class ProtectedWorld(Runtime):
         self._announcing = threading.RLock()
         self._has_announced = False
         self._has_noted_desertion = False
+        self._printed_desertion = ""  # the headline of such a report, once some rank has printed it
         self._ending: Thread | None = None  # the thread that ends the process, if one has begun
         self.lingering: Lingering | None = None
 
@@ -201,17 +202,26 @@ class ProtectedWorld(Runtime):
             is_first, self._has_announced = not self._has_announced, True
             if not (is_first and parting.may_announce(self.job, self.root)):
                 return
-            if parting.first_report(self.job, self.root, failure) is Announced.THE_SAME:
+            if self._is_printed(failure):
                 self.history.confirm(failure)
             else:
                 self.history.report(failure, is_fatal=True)
                 _print_report(failure, self.history.pointer(failure), is_shown=is_shown)
 
+    def _is_printed(self, failure: Failure) -> bool:
+        """Return whether some rank has printed this report. If none has printed any, claim that."""
+        if failure.headline == self._printed_desertion:  # The store may have gone since.
+            return True
+        return parting.first_report(self.job, self.root, failure) is Announced.THE_SAME
+
     def _note_desertion(self, report: Failure) -> None:
         """Say why the waiting ranks get an error from torch. The script may catch that."""
         if not (self._has_noted_desertion or self.job.failure):
             self._has_noted_desertion = True
-            if parting.first_report(self.job, self.root, report) is Announced.NONE:
+            earlier = parting.first_report(self.job, self.root, report)
+            if earlier is not Announced.ANOTHER:
+                self._printed_desertion = report.headline
+            if earlier is Announced.NONE:
                 self.history.report(report, is_fatal=False)
                 _print_report(report, self.history.pointer(report), is_shown=False)
 

@@ -20,8 +20,10 @@ from torch.distributed import destroy_process_group, init_process_group
 from torch.nn.parallel import DistributedDataParallel
 
 import pglife
+from pglife._core import parting
 from pglife._core.survey import survey
 from pglife._diagnostics.rank_snapshot import Detail
+from pglife._protect.lingering import Lingering
 from pglife._timing import timing
 from tests.support import leaks, training
 from tests.support.jobs import Job, by_hand, free_port, stranger
@@ -557,6 +559,30 @@ def test_the_advice_is_the_same_if_the_step_outlasts_the_rank_that_left(jobs, ho
     assert job[0].wait() == 1
     report = report_of(job)
     assert all(each in report for each in ("Rank 1 left the loop first", "model.join()")), report
+
+
+def test_the_report_is_printed_once_if_the_store_goes_as_the_error_ends_the_rank(jobs):
+    def program():
+        def slowly(*arguments, may_announce=parting.may_announce):
+            is_chosen = may_announce(*arguments)
+            Path("chosen").touch()
+            await_file("gone")
+            return is_chosen
+
+        def await_choice(*arguments, await_others=Lingering._await_others):
+            have_left = await_others(*arguments)
+            if have_left:
+                await_file("chosen")
+            return have_left
+
+        parting.may_announce = slowly
+        Lingering._await_others = await_choice
+        ending("destroys", lambda: train(2 if rank() == 0 else 5))()
+
+    job = start(jobs, program)
+    assert job[0].wait() == 0
+    (jobs.folder / "gone").touch()
+    assert (job[1].wait(), "Rank 0 left the loop first" in report_of(job)) == (1, True)
 
 
 @pytest.mark.parametrize("call", ["all_reduce", "backward", "recv"])

@@ -40,7 +40,7 @@ PARTS = [
 def stage_of(number, change, chance):
     """Each stage is a function of its own, whose result depends on the one before."""
     apart = (
-        re.sub(r"\b(model|rows|loader|data|log|table)\b(?!')", r"own_\1", e)
+        re.sub(r"(?<!\.)\b(model|rows|loader|data|log|table)\b(?!')", r"own_\1", e)
         for e in (change.setup, change.value)
     )
     change = Change(*apart)
