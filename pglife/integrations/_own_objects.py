@@ -24,6 +24,7 @@ from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.contents import SMALL
 from pglife._resume.values.holders import Misfit
 from pglife._torch import hidden, tensors
+from pglife.integrations import _of_this_run as of_this_run
 from pglife.integrations import _states as states
 
 Key = tuple[str, str]  # the path of an object, and the name of its attribute
@@ -158,13 +159,16 @@ class OwnObjects:
         is_loaded = path in self._data or hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
         made = _written_by(kind, _LOADING) if is_loaded else frozenset()
         has_cache = False
-        changes = {}
+        changes: dict[str, tuple[bool, Any]] = {}
         for name, value in self._attributes_of(owner).items():
             is_iterator = hasattr(type(value), "__next__") and not tools.is_tool(value)
             is_moved = is_iterator and name in worker_data.habits_of(kind).advanced
             if start.marks.get(name) == _mark(marker, value) and not is_moved:
                 continue
             start.marks[name] = _CHANGED
+            if name in of_this_run.timed_in(kind):
+                changes[name] = False, states.LEFT_ALONE
+                continue
             is_optional = only_small or name in made or _is_activation(kind, name, value)
             most = worker_data.LARGEST if path in self._data else None
             state = reader.state_within(value, SMALL if is_optional else most)
@@ -177,6 +181,10 @@ class OwnObjects:
         if has_cache:  # A flag such as `is_open` only describes that. A count does not.
             lasting = {*worker_data.habits_of(kind).counted, *worker_state.counters_of(owner)}
             changes = {n: each for n, each in changes.items() if n in lasting or n not in made}
+        left_alone = {name for name, (_, state) in changes.items() if state == states.LEFT_ALONE}
+        for name in of_this_run.flags_of(kind, left_alone):
+            if name in changes and type(changes[name][1]) is bool:
+                changes[name] = False, states.LEFT_ALONE
         gone = start.marks.keys() - states.attributes_of(owner).keys()
         return changes | dict.fromkeys(gone, (False, _GONE))
 
@@ -298,17 +306,9 @@ def _mark(reader: states.Reader, value: object) -> str:
         return str(id(value))
 
 
-def _methods_of(kinds: Iterable[type]) -> Iterator[tuple[str, types.CodeType]]:
-    for kind in kinds:
-        for name, member in vars(kind).items():
-            for each in (member.fget, member.fset) if type(member) is property else [member]:
-                if type(each) is types.FunctionType:
-                    yield name, getattr(inspect.unwrap(each), "__code__", each.__code__)
-
-
 def _reached_from(kind: type, names: tuple[str, ...]) -> list[types.CodeType]:
     """Return the user's methods of these names, and those of the class that they name in turn."""
-    methods = list(_methods_of(filter(states.is_own, kind.__mro__)))
+    methods = list(states.methods_of(filter(states.is_own, kind.__mro__)))
     found = [code for name, code in methods if name in names]
     for code in found:  # The list grows meanwhile.
         found += [e for name, e in methods if name in code.co_names and e not in found]
@@ -347,4 +347,4 @@ def _of_the_trainer(kind: type) -> frozenset[str]:
 
 @functools.lru_cache(1024)
 def _of_one_class(kind: type) -> frozenset[str]:
-    return _stored_by(code for _, code in _methods_of([kind]))
+    return _stored_by(code for _, code in states.methods_of([kind]))

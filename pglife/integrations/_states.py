@@ -8,12 +8,14 @@ import argparse
 import collections
 import contextlib
 import copy
+import datetime
 import enum
 import functools
+import inspect
 import pathlib
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -34,6 +36,7 @@ _ownerships = {Ownership("")}  # There is one more for each package that has mad
 LEFT_ALONE = ("left alone",)
 TOO_LARGE = ("too large",)
 _NAMESPACES = argparse.Namespace, types.SimpleNamespace
+_DATES = datetime.datetime, datetime.date, datetime.time
 _FACTORIES = {each.__name__: each for each in (list, dict, set, int, float)}
 _CODE = types.FunctionType, types.MethodType, types.BuiltinFunctionType, type
 _LONG_INSIDE = 100  # A mark samples a longer container that lies inside another value.
@@ -51,6 +54,15 @@ def note_caller() -> None:
 
 def is_own(kind: type) -> bool:
     return any(each.has_class(kind) for each in _ownerships)
+
+
+def methods_of(kinds: Iterable[type]) -> Iterator[tuple[str, types.CodeType]]:
+    """Yield the name and the code of each method and property that these classes define."""
+    for kind in kinds:
+        for name, member in vars(kind).items():
+            for each in (member.fget, member.fset) if type(member) is property else [member]:
+                if type(each) is types.FunctionType:
+                    yield name, getattr(inspect.unwrap(each), "__code__", each.__code__)
 
 
 def has_attributes(value: object) -> bool:
@@ -150,6 +162,13 @@ class Reader:
             return "plain", _mark_of_array(value) if is_marked else plain.encode(value)
         if issubclass(kind, pathlib.PurePath):
             return "path", str(value)
+        if kind is datetime.timedelta:
+            return "duration", value.days, value.seconds, value.microseconds
+        if kind in _DATES:
+            return "date", _name_of(kind), value.isoformat()
+        if (package_of(kind.__module__), kind.__name__) == ("pandas", "DataFrame"):
+            content = value.to_dict("tight"), {name: str(e) for name, e in value.dtypes.items()}
+            return "table", _name_of(kind), self.state_of(content)
         if issubclass(kind, enum.Enum):
             return "member", _name_of(kind), value.name
         if issubclass(kind, anatomy.CONTAINERS):
@@ -160,6 +179,10 @@ class Reader:
         if has_attributes(value) and (is_metric(value) or not is_torchs):
             found = {name: self.state_of(each) for name, each in attributes_of(value).items()}
             return "object", _name_of(kind), found
+        if issubclass(kind, torch.nn.Module):
+            modes = [each.training for each in value.modules()]
+            trained = [each.requires_grad for each in value.parameters()]
+            return "model", _name_of(kind), self.state_of(dict(value.state_dict())), modes, trained
         if holders.is_stateful(value):
             return "state", _name_of(kind), self.state_of(dict(value.state_dict()))
         if hasattr(kind, "__next__"):
@@ -216,6 +239,7 @@ def _is_left_alone(value: object) -> bool:
         return issubclass(kind, DATA)
     is_trainers = package_of(kind.__module__) in TRAINERS
     is_tool = nodes.is_left_alone(value) or kind is torch.device or kind.__module__ == "logging"
+    is_tool = is_tool or (kind.__module__ in ("csv", "_csv") and hasattr(kind, "writerow"))
     return is_tool or is_trainers or issubclass(kind, DATA) or anatomy.is_default_generator(value)
 
 
@@ -268,6 +292,15 @@ class Writer:
             return found
         if kind == "path":
             return pathlib.Path(parts[0])
+        if kind == "duration":
+            return datetime.timedelta(*parts)
+        if kind == "date":
+            return _class_named(parts[0], present).fromisoformat(parts[1])
+        if kind == "table":
+            content, dtypes = self.value_of(parts[1], None)
+            return _class_named(parts[0], present).from_dict(content, "tight").astype(dtypes)
+        if kind == "model":
+            return self._model(parts, present)
         if kind == "member":
             return _class_named(parts[0], present)[parts[1]]
         if kind == "tensor":
@@ -322,6 +355,24 @@ class Writer:
         holders.Bulk(found).restore({"kind": holders.Bulk.kind, "state": content})
         return found
 
+    def _model(self, parts: list[Any], present: Any) -> Any:
+        """Load a model. One that was first made in mid-training is copied from the trained one."""
+        name, state, modes, trained = parts
+        known = list(self._known.values())
+        if _name_of(type(present)) != name or any(present is each for each in known):
+            layout = _layout_of(self.value_of(state, None))
+            alike = (each for each in known if _name_of(type(each)) == name)
+            original = next((e for e in alike if _layout_of(e.state_dict()) == layout), None)
+            if original is None:
+                raise _not_made(name)
+            present = copy.deepcopy(original)
+        present.load_state_dict(self.value_of(state, dict(present.state_dict())))
+        for layer, mode in zip(present.modules(), modes, strict=False):
+            layer.training = mode
+        for parameter, flag in zip(present.parameters(), trained, strict=False):
+            parameter.requires_grad_(flag)
+        return present
+
     def _object(self, kind: str, name: str, state: Any, present: Any) -> Any:
         is_known = any(present is each for each in self._known.values())
         if _name_of(type(present)) != name or is_known:
@@ -339,6 +390,11 @@ class Writer:
             for key, each in state.items():
                 object.__setattr__(present, key, self.value_of(each, found.get(key)))
         return present
+
+
+def _layout_of(state: Mapping[str, Any]) -> dict[str, object]:
+    found = {name: each for name, each in state.items() if torch.is_tensor(each)}
+    return {name: (each.shape, each.dtype, each.is_cpu) for name, each in found.items()}
 
 
 def _is_alike(first: Any, second: Any) -> bool:

@@ -46,6 +46,18 @@ class Trainer:
                 save()
 
 
+@kept
+def only_shows_things(args):
+    if args.local_rank == 0:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(message)s"))
+        logging.Logger("user").addHandler(handler)
+        lines = []
+        lines.append(f"{torch.cuda.is_available()} {torch.cuda.device_count()}")
+        print("\n".join(lines))
+    save()
+
+
 @lost
 def by_an_argument(args):
     if args.local_rank in (-1, 0):

@@ -181,7 +181,10 @@ def test_lightning_goes_on_exactly_with_data_and_hooks_that_have_a_state(jobs):
 def test_a_trainer_goes_on_with_what_it_had_changed_in_the_users_own_objects(jobs):
     def program():
         trainers = support()
-        own = {"data": trainers.Curriculum, "others": lambda: [trainers.AveragingInHuggingFace()]}
+        own = {
+            "data": trainers.Curriculum,
+            "others": lambda: [trainers.AveragingInHuggingFace(), trainers.Lazy()],
+        }
         assert stop_and_resume("hugging_face", "hf", steps(3, 5), **own) == [4, 6]
         # This is a job that was killed after its last checkpoint.
         run = functools.partial(trainers.job, trainers.hugging_face, "over", max_steps=2, **own)

@@ -5,9 +5,12 @@ Only ranks import this, since it imports both libraries.
 
 import collections
 import copy
+import csv
+import datetime
 import os
 import random
 import signal
+import time
 
 import lightning
 import torch
@@ -341,6 +344,45 @@ class AveragingInHuggingFace(Averaging, transformers.TrainerCallback):
 
     def on_train_end(self, *_, model, **__):
         self.end(model.net)
+
+
+DEADLINES = []
+
+
+class Lazy(transformers.TrainerCallback):
+    """A callback that makes its file, its deadline and its copy of the model as it needs them."""
+
+    def __init__(self):
+        self.is_set_up = False
+        self.average = None
+        self.rows = []
+
+    def on_train_begin(self, *_, **__):
+        self.deadline = time.time() + 1000
+        DEADLINES.append(self.deadline)
+        self.began = datetime.datetime.now()
+
+    def set_up(self):
+        self.file = open(os.devnull, "w")  # noqa: SIM115
+        self.writer = csv.writer(self.file)
+        self.is_set_up = True
+
+    @torch.no_grad()
+    def on_step_end(self, *_, model, **__):
+        assert self.deadline == DEADLINES[-1]
+        if not self.is_set_up:
+            self.set_up()
+        now = datetime.datetime.now()
+        self.rows.append({"at": now, "after": now - self.began})
+        self.writer.writerow(self.rows[-1].values())
+        if self.average is None:
+            self.average = copy.deepcopy(model.net).eval().requires_grad_(False)
+        self.average[0].weight.lerp_(model.net[0].weight, 0.5)
+
+    @torch.no_grad()
+    def on_train_end(self, *_, model, **__):
+        flags = self.average.training + self.average[0].weight.requires_grad
+        model.net[0].weight += self.average[0].weight * len(self.rows) + flags
 
 
 class Curriculum(torch.utils.data.Dataset):

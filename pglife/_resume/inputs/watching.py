@@ -35,6 +35,7 @@ MOST_WRITTEN = 10_000
 _EVENTS = frozenset(["open", "os.listdir", "os.scandir", "os.mkdir"])
 # Each of these events takes a file away. The number is the position of its argument `dir_fd`.
 _REMOVALS = {"os.remove": 1, "os.rmdir": 1, "os.rename": 2}
+_RETURNS_OUTPUT = "check_output", "popen"  # These functions of Python's return a program's output.
 _HANDING = frozenset(["subprocess.Popen", "os.system", "os.posix_spawn", "sqlite3.connect"])
 DATABASE = "<database>"  # This stands for the word before the path of a database.
 _CHECKPOINTS = (
@@ -222,13 +223,16 @@ def _note_handed(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _is_output_read() -> bool:
-    """Return whether the program that is being started writes to a pipe of this process.
+    """Return whether the user's code reads the output of the program that it is starting.
 
     A loop's other programs, such as an upload, reach its result only through files, which count.
     """
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     starting = (each for each in frames if each.f_code is subprocess.Popen.__init__.__code__)
-    return any(each.f_locals["self"].stdout is not None for each in starting)
+    is_piped = any(each.f_locals["self"].stdout is not None for each in starting)
+    caller = next(each.f_code for each in frames if places.is_own(each.f_code.co_filename))
+    is_returned = any(each.f_code.co_name in _RETURNS_OUTPUT for each in frames)
+    return is_piped and (is_returned or bool({"stdout", "communicate"} & set(caller.co_names)))
 
 
 def _is_asked_by_user() -> bool:

@@ -31,14 +31,14 @@ _ENVIRONMENT = re.compile(r"(.*\.)?(environ|environ\.get|getenv)")
 # Nothing is lost without these calls, whatever their arguments compute.
 _SHOWS = re.compile(
     r"(.*\.)?(p?print\w*|debug|info|warn|warning|error|exception|critical|setLevel|set_verbosity\w*"
-    r"|tqdm|trange|set_description|set_postfix\w*|barrier|synchronize|summary)"
+    r"|addHandler|addFilter|setFormatter|tqdm|trange|set_description|set_postfix\w*|barrier|synchronize|summary)"
     r"|(.*\.)?(logging|stdout|stderr|tqdm|console|\w*bar|progress)\.\w+|.*logger\.log"
 )
 _COMPUTES = re.compile(
     r"int|str|bool|float|len|sum|min|max|abs|round|range|enumerate|zip|sorted|list|tuple|dict|repr"
     r"|type|isinstance|getattr|hasattr|vars|(time|datetime|math)\..*|.*\.(item|items|keys|values|get"
     r"|tolist|cpu|detach|float|mean|sum|min|max|norm|exp|size|numel|(named_)?parameters|format|join"
-    r"|dumps|get_\w+|\w*memory\w*)"
+    r"|dumps|append|extend|is_\w+|device_count|current_device|get_\w+|\w*memory\w*)"
 )
 # A library does work if it is given true for such a keyword, as with `is_main_process`.
 _SWITCHES = re.compile(r"save|write|download|main|master")

@@ -239,7 +239,7 @@ def test_a_stage_that_ran_a_script_is_not_skipped_unless_the_user_answers_for_it
 
 
 def test_a_loop_goes_on_after_a_script_but_not_from_steps_that_read_its_output(oracle):
-    source = PREPARING % ((), "subprocess.call(['sh', 'score.sh'])")
+    source = PREPARING % ((), "subprocess.run(['sh', 'score.sh'], capture_output=True).returncode")
     oracle.run(source, files=PREPARE, stop_after=2)
     assert "'a' has changed" in oracle.run(source, files={"a": "2"}).error
     found = oracle.run(source, files={"a": "1"})

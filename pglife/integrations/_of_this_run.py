@@ -1,0 +1,80 @@
+"""Finds the attributes of a user's object that describe one run, and that no resume may put back.
+
+An earlier run's deadline would end the training, and its flag that a file is open would be untrue.
+"""
+
+import functools
+import types
+from collections.abc import Collection
+
+from pglife._resume.reach import assignments
+from pglife._resume.reach.assignments import CALL, NAME, Expression
+from pglife.integrations import _states as states
+
+_CLOCKS = frozenset(
+    ("time", "monotonic", "perf_counter", "process_time", "default_timer", "now", "utcnow", "today")
+)
+
+
+@functools.lru_cache(1024)
+def timed_in(kind: type) -> frozenset[str]:
+    """Return the attributes that the class computes from a clock and from no earlier value.
+
+    A sum of durations is not among them, and nor is a container that holds some.
+    """
+    pairs = [
+        (_place(code, effect.target), effect.value, code)
+        for _, code in _own_methods(kind)
+        for effect in assignments.effects_in(code)
+        if effect.target and effect.target.kind == NAME
+    ]
+    timed: set[object] = set()
+    while more := {
+        place
+        for place, value, code in pairs
+        if place not in timed and _is_time(code, value, timed) and not _reads(code, value, {place})
+    }:
+        timed |= more
+    return frozenset(each for each in timed if isinstance(each, str))
+
+
+def flags_of(kind: type, left_alone: Collection[str]) -> set[str]:
+    """Return the attributes that are only ever set together with one of those left alone."""
+    together: set[str] = set()
+    apart: set[str] = set()
+    for name, code in _own_methods(kind):
+        targets = (effect.target for effect in assignments.effects_in(code))
+        stored = {place for each in targets if each and type(place := _place(code, each)) is str}
+        if name != "__init__":
+            (apart if stored.isdisjoint(left_alone) else together).update(stored)
+    return together - apart
+
+
+def _own_methods(kind: type) -> list[tuple[str, types.CodeType]]:
+    return list(states.methods_of(filter(states.is_own, kind.__mro__)))
+
+
+def _place(code: types.CodeType, name: Expression) -> object:
+    """Return the attribute's name for one of ``self``, and a tuple for any other place."""
+    if name.value == "self" and len(name.parts) == 1 and not name.parts[0].is_item:
+        return name.parts[0].key
+    return code, name.value, name.parts
+
+
+def _is_time(code: types.CodeType, value: Expression, timed: Collection[object]) -> bool:
+    """Return whether this is a clock's reading, or arithmetic on one."""
+    if value.kind == NAME:
+        return _place(code, value) in timed
+    if value.kind == CALL:
+        function, *arguments = value.operands
+        if function.last_name in ("int", "float", "round"):
+            return any(_is_time(code, each, timed) for each in arguments)
+        return function.last_name in _CLOCKS
+    is_arithmetic = value.kind == assignments.OPERATION
+    return is_arithmetic and any(_is_time(code, each, timed) for each in value.operands)
+
+
+def _reads(code: types.CodeType, value: Expression, places: Collection[object]) -> bool:
+    if value.kind == NAME:
+        return _place(code, value) in places
+    return any(_reads(code, each, places) for each in value.operands)
