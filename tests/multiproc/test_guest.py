@@ -175,10 +175,10 @@ def test_faulthandlers_signal_is_no_request_to_stop(jobs, when):
 
         with open("stacks", "w") as stacks:
             if when == "before":
-                faulthandler.register(signal.SIGUSR1, stacks)
+                faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
             with pglife.world(), pglife.stage("train", resume="run", ignore=SPIES) as stage:
                 if when == "inside":
-                    faulthandler.register(signal.SIGUSR1, stacks)
+                    faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
                 seen = dump(), list(stage.lockstep(range(3)))
             return *seen, dump()
 

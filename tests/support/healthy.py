@@ -331,7 +331,8 @@ def handlers_of_signals():
 
     signal.signal(signal.SIGALRM, handler)
     with open(f"stacks {rank()}", "w+") as stacks:
-        faulthandler.register(signal.SIGALRM, stacks, chain=True)
+        # Python reads other threads' stacks without the GIL, and can crash if one is running.
+        faulthandler.register(signal.SIGALRM, stacks, all_threads=False, chain=True)
         init()
         seen = [signal.getsignal(signal.SIGALRM) is handler]
         try:
