@@ -35,7 +35,7 @@ from tests.support.accelerators import (
     outcome,
 )
 from tests.support.runs import anew, ask_to_stop, stopped
-from tests.support.training import caught, ones, total
+from tests.support.training import caught, ones, runtime_here, total
 
 can_split = pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="needs a newer torch")
 
@@ -270,6 +270,8 @@ def test_after_a_failure_the_next_collective_raises(accelerator, call):
         if s.rank == 0:
             raise ValueError
         caught(await_failure, s)
+        if call == "backward" and not has_hooks():  # Until the abort, it is only queued.
+            runtime_here().release.finish()
         leaks.await_freeing()
         for _ in range(2):
             with contextlib.suppress(RuntimeError):
