@@ -475,7 +475,9 @@ def test_parts_of_a_split_are_pointed_to_their_parents_lockstep():
 
 
 @three
-def test_a_stage_of_its_own_is_not_advised_for_ranks_that_wait():
+def test_a_stage_of_its_own_is_not_advised_for_ranks_that_wait(monkeypatch):
+    monkeypatch.setattr(timing, "report_answers", 10)  # A rank that gives no answer is blamed.
+
     def body(s):
         with training.companion():  # so that nothing is proven
             dist.recv(one(), (s.rank + 1) % 3)
