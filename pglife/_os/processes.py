@@ -125,3 +125,8 @@ def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}"
     return f"was killed by {signal_name(-code)}"
+
+
+def usable_cores() -> int:
+    """Return how many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pglife._os.processes import usable_cores
 from pglife._torch import hidden
 
 ITEM = "torch_settings"  # the item of a finished record that has the changed ones
@@ -52,9 +53,8 @@ def _set_default_device(device: torch.device) -> None:
 
 
 def _cores_per_rank() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, (cores or 1) // max(1, int(ranks) if ranks.isdecimal() else 1))
+    return max(1, usable_cores() // max(1, int(ranks) if ranks.isdecimal() else 1))
 
 
 # To set one of these may set later ones too, so the general come first.

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
-from pglife._os.processes import die_with_parent
+from pglife._os.processes import die_with_parent, usable_cores
 from pglife._rendezvous import postings
 from pglife._rendezvous.placement import Placement
 from pglife._spawn import guardian, strays
@@ -77,7 +77,7 @@ class Children:
         base = {
             name: value for name, value in base.items() if not name.startswith(_LAUNCHER_PREFIXES)
         }
-        base.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // size)))
+        base.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // size)))
         self._environment = base
         marked = base | strays.mark(self.job)
         try:
@@ -195,10 +195,6 @@ def _command(module: str, argument: object) -> list[str]:
         f"from {module} import main; main()"
     )
     return [sys.executable, "-c", code, json.dumps(argument)]
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def join_parent() -> tuple[Placement, Channel]:

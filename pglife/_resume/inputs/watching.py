@@ -213,7 +213,7 @@ def _note_handed(event: str, arguments: tuple[Any, ...]) -> None:
                     found += programs.paths_in(script, folder)
         for activity in list(_activities):
             activity.programs.update(own)
-            if activity.programs_of_loop is not None and _is_output_read():
+            if own and activity.programs_of_loop is not None and _is_output_read():
                 activity.programs_of_loop.update(own)
             for path, before in found:
                 if len(activity.handed) < MOST_WRITTEN:
@@ -227,7 +227,8 @@ def _is_output_read() -> bool:
 
     A loop's other programs, such as an upload, reach its result only through files, which count.
     """
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    # This frame is left out. In its own variable it would make a cycle, and keep the user's alive.
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     starting = (each for each in frames if each.f_code is subprocess.Popen.__init__.__code__)
     is_piped = any(each.f_locals["self"].stdout is not None for each in starting)
     caller = next(each.f_code for each in frames if places.is_own(each.f_code.co_filename))

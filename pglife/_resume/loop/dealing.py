@@ -35,11 +35,11 @@ class Deal:
     def _share_after(self, done: int) -> int:
         """Return how many rows each rank gets after ``done``, rounded as the sampler does."""
         left = max(0, len(self.sampler.dataset) - done)
-        return _divided(left, self.sampler.num_replicas, rounds_down=self.sampler.drop_last)
+        return divided(left, self.sampler.num_replicas, rounds_down=self.sampler.drop_last)
 
     def steps_after(self, done: int) -> int:
         """Return how many steps are left once the ranks have taken ``done`` rows."""
-        return _divided(self._share_after(done), self.batch_size or 1, rounds_down=self.drops_last)
+        return divided(self._share_after(done), self.batch_size or 1, rounds_down=self.drops_last)
 
     def batches_after(self, done: int) -> Iterator[Any]:
         """Yield the indices of this rank's batches in those steps."""
@@ -70,5 +70,5 @@ def deal_of(loader: Any) -> Deal | None:
     return deal if is_stock else None
 
 
-def _divided(dividend: int, divisor: int, *, rounds_down: bool) -> int:
+def divided(dividend: int, divisor: int, *, rounds_down: bool) -> int:
     return (dividend if rounds_down else dividend + divisor - 1) // divisor

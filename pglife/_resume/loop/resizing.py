@@ -50,7 +50,7 @@ def index_in(cursor: Cursor, saved: Saved) -> int | None:
     deal = dealing.deal_of(cursor.iterable)
     if deal and rows is not None and done < saved["length"]:
         return length - deal.steps_after(rows)
-    return min(length, _divided_upwards(done * length, saved["length"]))
+    return min(length, dealing.divided(done * length, saved["length"], rounds_down=False))
 
 
 def doubt_about(cursor: Cursor, saved: Saved, shares: list[str]) -> str:
@@ -71,10 +71,6 @@ def doubt_about(cursor: Cursor, saved: Saved, shares: list[str]) -> str:
 def doubt_about_data_sets(digests: dict[int, str]) -> str:
     """Return a reason as ``doubt_about`` does, if the members' data sets are not the same."""
     return "each rank has a data set of its own" if len(set(digests.values())) > 1 else ""
-
-
-def _divided_upwards(dividend: int, divisor: int) -> int:
-    return (dividend + divisor - 1) // divisor
 
 
 def earliest(offers: dict[int, str]) -> str:
