@@ -47,11 +47,12 @@ class StackOnSignal:
     """Has faulthandler write a stack to a descriptor whenever a signal comes.
 
     Unlike a handler in Python, any thread can set this up, and it runs while the main thread is
-    blocked. With ``chain``, the signal then takes its earlier action.
+    blocked. The signal then takes its earlier action. Nothing is written if the kernel gives the
+    signal to a thread that is not Python's.
     """
 
-    def __init__(self, number: int, descriptor: int, *, chain: bool = False) -> None:
-        faulthandler.register(number, descriptor, all_threads=False, chain=chain)
+    def __init__(self, number: int, descriptor: int) -> None:
+        faulthandler.register(number, descriptor, all_threads=False, chain=True)
         self._number = number
         self._address = Action.of(number).address
 

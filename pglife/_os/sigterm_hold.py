@@ -1,54 +1,81 @@
 """Puts off a SIGTERM that would kill the process, from any thread.
 
-Only the main thread can install a handler in Python, and it may be blocked. So faulthandler, which
-is C, takes the signal. The stack that it writes to a pipe is only the sign that the signal came.
+Only the main thread can install a handler in Python, and it may be blocked. So the signal gets a C
+function that does nothing, for one delivery. The kernel puts the default action back as it delivers
+the signal, to whichever thread, and that is the sign that it came. A second one kills at once.
 """
 
-import contextlib
+import ctypes
 import os
-import select
 import signal
+import sys
 
-from pglife._os.signals import Action, StackOnSignal
+from pglife._os.native_calls import libc
+
+_SA_RESTART = 0x10000000
+_SA_RESETHAND = 0x80000000
+
+
+class _Sigaction(ctypes.Structure):
+    """This is ``struct sigaction``, as Linux has it on x86-64 and on Arm."""
+
+    _fields_ = (
+        ("handler", ctypes.c_size_t),
+        ("mask", ctypes.c_char * 128),
+        ("flags", ctypes.c_uint),
+        ("restorer", ctypes.c_size_t),
+    )
+
+    @property
+    def is_used_up(self) -> bool:
+        """Whether the kernel has reset the handler.
+
+        Linux then keeps the flags, and gVisor clears them. A script's own reset sets other ones.
+        """
+        return not self.handler and (not self.flags or bool(self.flags & _SA_RESETHAND))
 
 
 class SigtermHold:
     """One thread begins a hold, and must soon end it."""
 
     def __init__(self) -> None:
-        self._pipe: tuple[int, int] | None = None
-        self._handler: StackOnSignal | None = None
+        self.is_on = False
+        self._has_come = False
 
     def begin(self) -> None:
         """Hold the signal, unless it is held, handled or ignored already."""
-        if self._pipe or Action.of(signal.SIGTERM).address:
-            return
-        with contextlib.suppress(OSError):  # The process may be out of descriptors.
-            self._pipe = os.pipe()
-            os.set_blocking(self._pipe[1], False)
-            self._handler = StackOnSignal(signal.SIGTERM, self._pipe[1])
-
-    @property
-    def is_on(self) -> bool:
-        return self._pipe is not None
+        if sys.platform == "linux" and not (self.is_on or _exchange(None).handler):
+            self.is_on = True
+            _exchange(_Sigaction(_do_nothing(), flags=_SA_RESTART | _SA_RESETHAND))
 
     @property
     def has_come(self) -> bool:
         """Return whether a SIGTERM is being held."""
-        watch = select.poll()
-        if pipe := self._pipe:
-            watch.register(pipe[0], select.POLLIN)
-        return bool(watch.poll(0))
+        self._has_come = self.is_on and (self._has_come or _exchange(None).is_used_up)
+        return self._has_come
 
     def end(self, *, deliver: bool = True) -> None:
-        """Give the signal its action back, and with ``deliver`` let one that has come take that."""
-        if not (pipe := self._pipe):
+        """Give the signal its action back, and with ``deliver`` let one that has come take that.
+
+        A handler that the script has set meanwhile stays.
+        """
+        if not self.is_on:
             return
-        if self._handler:
-            self._handler.remove()
-            self._handler = None
-        if deliver and self.has_come:
+        is_ours = _exchange(None).handler in (0, _do_nothing())
+        has_come = (is_ours and _exchange(_Sigaction()).is_used_up) or self._has_come
+        self.is_on = self._has_come = False
+        if deliver and has_come:
             os.kill(os.getpid(), signal.SIGTERM)
-        self._pipe = None
-        for descriptor in pipe:
-            os.close(descriptor)
+
+
+def _do_nothing() -> int | None:
+    """Return the address of a C function that is harmless as a handler."""
+    return ctypes.cast(libc().getpid, ctypes.c_void_p).value
+
+
+def _exchange(action: _Sigaction | None) -> _Sigaction:
+    """Return SIGTERM's action, and in the same instant set this one if it is given."""
+    before = _Sigaction()
+    given = None if action is None else ctypes.byref(action)
+    libc().sigaction(int(signal.SIGTERM), given, ctypes.byref(before))
+    return before

@@ -64,7 +64,7 @@ class _Trap:
         self._for_native = _watch(self._reader)
         self._has_native_ended = ctypes.c_char(b"\0")
         self._timer = self._start_native_thread()
-        self._handler = StackOnSignal(signal.SIGTERM, self._writer.fileno(), chain=True)
+        self._handler = StackOnSignal(signal.SIGTERM, self._writer.fileno())
         try:
             self._thread = Thread("trap", self._run, is_listed=False)
         except RuntimeError:

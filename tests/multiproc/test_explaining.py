@@ -3,6 +3,7 @@
 `tests/test_advice.py` has the rules and their wording.
 """
 
+import ctypes
 import datetime
 import json
 import os
@@ -147,13 +148,25 @@ def test_a_protected_rank_that_has_timed_out_is_not_torchruns_root_cause(jobs):
     assert all("StageTimeoutError" in each["message"] for each in (late, waiter))
 
 
+def sigterm_to_the_process():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def sigterm_to_a_native_thread():
+    """The kernel may give a process's signal to any thread, such as one of gloo's."""
+    libc, thread = ctypes.CDLL(None), ctypes.c_void_p()
+    assert libc.pthread_create(ctypes.byref(thread), None, libc.sleep, 60) == 0
+    signal.pthread_kill(thread.value, signal.SIGTERM)
+
+
+@pytest.mark.parametrize("send", [sigterm_to_the_process, sigterm_to_a_native_thread])
 @pytest.mark.parametrize("is_protected", [False, True])
-def test_a_loss_is_reported_although_the_launcher_ends_the_survivor_first(jobs, is_protected):
+def test_a_loss_is_reported_although_the_launcher_ends_the_survivor_first(jobs, is_protected, send):
     def body():
         lost = report.lost
 
         def after_sigterm(*arguments, **options):
-            os.kill(os.getpid(), signal.SIGTERM)
+            send()
             return lost(*arguments, **options)
 
         report.lost = after_sigterm
