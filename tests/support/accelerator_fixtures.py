@@ -106,6 +106,9 @@ def accelerator(request, backend, way, tmp_path):
     if is_emulated:
         jobs.variables.update(environment.loader_variables())
         jobs.variables.update(environment.guesses(way))
+    elif accelerator.is_real:
+        # NCCL's monitor, RAS, keeps its sockets for good, which would count as a leak.
+        jobs.variables.update(NCCL_RAS_ENABLE=0, NCCL_SOCKET_IFNAME="lo")
     try:
         with jobs:
             yield accelerator

@@ -17,7 +17,15 @@ def sockets():
     for path in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):
             found.add(os.readlink(path))
-    return {name for name in found if name.startswith("socket:")}
+    return {name for name in found if name.startswith("socket:")} - _sockets_of_cuda()
+
+
+def _sockets_of_cuda():
+    """CUDA's driver listens on one from a process's first use of a GPU until its end."""
+    if not os.path.exists("/dev/nvidiactl"):
+        return set()
+    rows = map(str.split, Path("/proc/net/unix").read_text().splitlines())
+    return {f"socket:[{row[6]}]" for row in rows if row[-1].startswith("@cuda-uvmfd-")}
 
 
 def children(pid="self"):

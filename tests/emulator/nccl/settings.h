@@ -37,8 +37,8 @@ struct Settings {
   bool destroy_waits = variable("EMULATOR_DESTROY_WAITS", 1);
 
   // Whether freeing a communicator waits for the whole device. It frees pinned memory (init.cc,
-  // commFree), and CUDA may synchronise for that.
-  bool free_syncs = variable("EMULATOR_FREE_SYNCS", 0);
+  // commFree), and CUDA may synchronise for that. It did on an H100, with NCCL 2.28.9.
+  bool free_syncs = variable("EMULATOR_FREE_SYNCS", 1);
 
   // Whether a kernel's wait for a peer that has died or aborted sets an asynchronous error. A
   // closed socket does (misc/socket.cc, socketProgress; proxy.cc, ncclProxyProgress), and NVLink
