@@ -49,8 +49,9 @@ def model():
     ],
 )
 def test_whatever_reads_the_values_raises(model, use):
-    with pytest.raises((Spoilt, RuntimeError), match="^$|While copying"):
+    with pytest.raises((Spoilt, RuntimeError)) as raised:
         use(model)
+    assert raised.type is Spoilt or "While copying" in str(raised.value)
     assert garbage.is_tainted(model.bias) or garbage.is_tainted(model.weight)
 
 

@@ -37,6 +37,10 @@ _CATCHES = re.compile(r"\b(RuntimeError|Exception|BaseException|Dist\w*Error)\b"
 _SUPPRESSES = re.compile(rf"\b(suppress|raises)\(.*{_CATCHES.pattern}")
 _GIVES_UP = re.compile(r"raise\b|(sys\.|os\._)?exit\(")
 
+# Python 3.14 imports this function's code at its first call. By then the rank that a report is
+# about may have no descriptor left for an import.
+ast.unparse(ast.Pass())
+
 
 def stack_of_traceback(trace: TracebackType | None) -> Stack:
     return [(frame.f_code, line) for frame, line in traceback.walk_tb(trace)]

@@ -49,7 +49,8 @@ def load():
     def collate(batch):
         sleep() if batch == [1] else None
 
-    list(torch.utils.data.DataLoader([0, 1], num_workers=2, collate_fn=collate))
+    forks = {"num_workers": 2, "multiprocessing_context": "fork"}
+    list(torch.utils.data.DataLoader([0, 1], collate_fn=collate, **forks))
 
 
 def first_warnings(job, count=1):

@@ -348,7 +348,9 @@ def test_loader_workers_and_a_fork_with_its_own_group_are_left_alone(jobs):
 
     def program():
         init_process_group("gloo")
-        loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=pglife_threads)
+        loader = torch.utils.data.DataLoader(
+            [0], num_workers=1, collate_fn=pglife_threads, multiprocessing_context="fork"
+        )
         found, kept = list(loader), dist.group.WORLD
         (helper := torch.multiprocessing.get_context("fork").Process(target=child)).start()
         helper.join(60)

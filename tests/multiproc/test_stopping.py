@@ -242,7 +242,8 @@ def test_a_loop_takes_back_a_signal_that_asyncio_has_reset(jobs):
 def test_another_forked_child_can_still_be_terminated(jobs):
     def program():
         with pglife.stage("train", resume="run", ignore=SPIES):
-            child = multiprocessing.Process(target=lambda: Path("up").touch() or time.sleep(3600))
+            fork = multiprocessing.get_context("fork")
+            child = fork.Process(target=lambda: Path("up").touch() or time.sleep(3600))
             child.start()
             leaks.until(Path("up").exists, "the child")
             child.terminate()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from pathlib import Path
@@ -52,11 +53,20 @@ def unlisted_threads():
     return [each for each in threads.running().values() if not each.is_listed]
 
 
+def _helpers_of_multiprocessing():
+    """From Python 3.14, any lock or worker starts these, and they last as long as the process."""
+    if sys.version_info < (3, 14):
+        return set()
+    from multiprocessing import forkserver, resource_tracker
+
+    return {resource_tracker._resource_tracker._pid, forkserver._forkserver._forkserver_pid}
+
+
 def census():
     return {
         "threads": {*threading.enumerate(), *unlisted_threads()},
         "sockets": sockets(),
-        "processes": children(),
+        "processes": children() - _helpers_of_multiprocessing(),
         "variables": {item for item in os.environ.items() if item[0] not in _NOT_OURS},
     }
 

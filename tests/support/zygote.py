@@ -20,6 +20,7 @@ import argparse
 import contextlib
 import faulthandler
 import importlib
+import importlib.metadata
 import json
 import os
 import pickle
@@ -127,6 +128,13 @@ def exit_quickly():
     last_exit_handlers.append(quick_exit.keep_large_packages)
 
 
+def remember_entry_points():
+    """Each rank that looks a backend up would otherwise read every package's metadata."""
+    find, group = importlib.metadata.entry_points, {"group": "torch.distributed.backends"}
+    backends = find(**group)
+    importlib.metadata.entry_points = lambda **given: backends if given == group else find(**given)
+
+
 def keep_operators_at_exit():
     """Each rank would otherwise unregister the operators that torch's imports have defined."""
     for finalizer in list(weakref.finalize._registry):
@@ -156,6 +164,7 @@ if __name__ == "__main__":
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     torch.set_num_threads(1)
     keep_operators_at_exit()
+    remember_entry_points()
     gc.freeze()
     # A rank unfreezes to look for tensors after a failure. These objects hold none, and each of its
     # later collections would walk through them.
