@@ -1,7 +1,6 @@
 """What pglife costs beside plain torch. The two take turns in the same processes."""
 
 import contextlib
-import functools
 import itertools
 import logging
 import os
@@ -10,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from measuring import compare, free_port, heading, row, run_ranks, sized, timed  # isort: skip
@@ -72,20 +71,23 @@ def empty_stages() -> Turns:
         dist.barrier()
         return timed(stage)
 
-    for turn in range(sized(4)):
-        by_hand(f"warm {turn}")
-        turns["init"].append(statistics.median(init_alone(f"init {turn} {n}") for n in range(9)))
-        turns["plain"].append(
-            sum(timed(functools.partial(by_hand, f"{turn} {n}")) for n in range(30)) / 30
-        )
+    def mean(measure: Callable[[], float], count: int) -> float:
+        return statistics.mean(measure() for _ in range(sized(count)))
+
+    def median(measure: Callable[[], float], count: int) -> float:
+        return statistics.median(measure() for _ in range(sized(count)))
+
+    prefixes = map(str, itertools.count())
+    for _ in range(sized(4)):
+        by_hand(next(prefixes))
+        turns["init"].append(median(lambda: init_alone(next(prefixes)), 9))
+        turns["plain"].append(mean(lambda: timed(lambda: by_hand(next(prefixes))), 30))
         with pglife.world():
-            turns["latency"].append(statistics.median(rested() for _ in range(15)))
-            turns["throughput"].append(sum(timed(stage) for _ in range(200)) / 200)
+            turns["latency"].append(median(rested, 15))
+            turns["throughput"].append(mean(lambda: timed(stage), 200))
             stage(reuse=True)
-            turns["reuse"].append(sum(timed(lambda: stage(True)) for _ in range(200)) / 200)
-            turns["between"].append(
-                sum(stage() or timed(lambda: stage(True)) for _ in range(50)) / 50
-            )
+            turns["reuse"].append(mean(lambda: timed(lambda: stage(True)), 200))
+            turns["between"].append(mean(lambda: stage() or timed(lambda: stage(True)), 50))
     by_hand("last")
     return turns
 
