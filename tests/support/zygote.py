@@ -22,6 +22,7 @@ import faulthandler
 import importlib
 import importlib.metadata
 import json
+import multiprocessing
 import os
 import pickle
 import signal
@@ -163,6 +164,9 @@ if __name__ == "__main__":
     torch._dynamo.reset()  # which imports more, in each rank's first stage
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     torch.set_num_threads(1)
+    # From Python 3.14 a fork server starts a loader's workers, and each would import these anew.
+    if sys.version_info >= (3, 14):
+        multiprocessing.set_forkserver_preload(["torch", "pytest", *options.modules])
     keep_operators_at_exit()
     remember_entry_points()
     gc.freeze()

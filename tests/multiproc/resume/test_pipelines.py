@@ -89,6 +89,7 @@ def test_a_run_gives_what_an_empty_folder_gives_or_says_why(oracle, seed):
 
 
 @pytest.mark.extended
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3 cannot parse arguments there")
 def test_a_script_with_hydra_and_tensorboard_survives_two_preemptions(jobs):
     needs("hydra")
     needs("tensorboard")
