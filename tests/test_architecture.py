@@ -97,7 +97,7 @@ def test_only_three_packages_are_needed_at_run_time():
     core = (path for path in SOURCES if layer_of(path) not in ("_pytest", "integrations"))
     needed = {name.split(".")[0] for path in core for name in imports(path)}
     needed.discard("typing_extensions")  # The next test shows that only type checkers import it.
-    assert needed - sys.stdlib_module_names == {
+    assert needed - {*sys.stdlib_module_names, "annotationlib"} == {
         "pglife",
         "torch",
         "attrs",

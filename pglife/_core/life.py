@@ -365,10 +365,14 @@ def stuck_too_long(job: Job, cause: Failure, where: str) -> None:
 def exit_with_report(job: Job, cause: Failure, why: str) -> None:
     """Print the failure and why this rank cannot raise it, and end the process."""
     # A peer that was stuck over the same cause may have exited a moment ago, and so be lost.
-    error = next((each.failure for each in reversed(job.scopes) if each.failure), cause).error()
-    job.threads.end_process(
-        f"pglife.{type(error).__name__}: {error}\npglife: rank {job.rank} exits, because {why}."
+    first = next((each.failure for each in reversed(job.scopes) if each.failure), cause)
+    error = first.error()
+    lines = (
+        f"pglife.{type(error).__name__}: {error}",
+        job.history.pointer(first),
+        f"pglife: rank {job.rank} exits, because {why}.",
     )
+    job.threads.end_process("\n".join(filter(None, lines)))
 
 
 def _raise_as_it_is(error: BaseException) -> NoReturn:

@@ -16,7 +16,7 @@ import attrs
 
 from pglife._core import cuts, supervision
 from pglife._core.job import BRIEFLY, Job
-from pglife._core.life import stuck_too_long
+from pglife._core.life import exit_with_report, stuck_too_long
 from pglife._core.scope import Phase, Scope
 from pglife._diagnostics import failure, places
 from pglife._errors import StageError, signal_name
@@ -176,10 +176,7 @@ class Liveness:
         if not (number and cause.kind == "lost" and cause.ranks and is_at_work) or is_saving():
             self._obey_signal_at = math.inf
         elif time.monotonic() > self._obey_signal_at:
-            job.threads.end_process(
-                f"pglife.PeerLostError: {cause.error()}\n"
-                f"pglife: rank {job.rank} exits, because it got {signal_name(number)}."
-            )
+            exit_with_report(job, cause, f"it got {signal_name(number)}")
         else:
             self._obey_signal_at = min(self._obey_signal_at, time.monotonic() + BRIEFLY)
 

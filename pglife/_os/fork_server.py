@@ -9,19 +9,30 @@ import multiprocessing.forkserver
 import os
 import signal
 import sys
+from typing import Any
 
 _SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 
+_usual: Any = vars(multiprocessing.forkserver)["_forkserver"]
+_second: Any = multiprocessing.forkserver.ForkServer()
+_surviving_pids: set[int] = set()
 
-def ensure_running() -> None:
-    """Start such a server, unless the process already has one."""
-    server = vars(multiprocessing.forkserver)["_forkserver"]
-    modules = list(vars(server)["_preload_modules"])  # There is no public way to read these.
-    multiprocessing.forkserver.set_forkserver_preload([__name__, *modules])
+
+def ensure_running() -> multiprocessing.forkserver.ForkServer | None:
+    """Have such a server running.
+
+    If the usual server has already started as an ordinary one, start a second one and return it.
+    """
+    is_ordinary = _usual._forkserver_pid not in (None, *_surviving_pids)
+    server = _second if is_ordinary else _usual
+    modules = list(_usual._preload_modules)  # There is no public way to read these.
+    server.set_forkserver_preload([__name__, *modules])
     try:
-        multiprocessing.forkserver.ensure_running()
+        server.ensure_running()
     finally:
-        multiprocessing.forkserver.set_forkserver_preload(modules)
+        server.set_forkserver_preload(modules)
+    _surviving_pids.add(server._forkserver_pid)
+    return _second if is_ordinary else None
 
 
 def _do_nothing(number: int, frame: object) -> None:

@@ -5,7 +5,6 @@ that inventory, and what has changed since is what a record saves.
 """
 
 import functools
-import inspect
 import types
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
+from pglife._os.signatures import signature_of
 from pglife._resume import key_digests, torch_settings
 from pglife._resume.inputs import kinds
 from pglife._resume.inputs.files import Files, Named
@@ -337,7 +337,7 @@ def _modes(settings: torch_settings.Settings) -> Inputs:
 def _bound(function: Any, args: tuple[object, ...], keywords: dict[str, Any]) -> dict[str, object]:
     """Return the arguments of a call by their names, with the defaults filled in."""
     try:
-        bound = inspect.signature(function).bind(*args, **keywords)
+        bound = signature_of(function).bind(*args, **keywords)
     except (TypeError, ValueError):  # The call itself may then raise.
         return {"args": args, "kwargs": keywords}
     bound.apply_defaults()

@@ -20,6 +20,7 @@ from typing import Any
 import attrs
 import torch
 
+from pglife._os.signatures import annotations_of
 from pglife._resume.inputs import files, kinds, packages
 from pglife._resume.inputs.files import Named
 from pglife._resume.inputs.kinds import Ignored, Input, Inputs
@@ -46,6 +47,8 @@ _MOST_TEXTS = 5000
 _DATA_PACKAGES = {"builtins", "collections", "types", "argparse", "torch", "numpy", "pandas"}
 _LAST_NAME = re.compile(r"([A-Za-z_]\w*)(?:'\])?$")
 _VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9_]+")
+# Code that has one of these names may compute with the annotations of any function.
+_READS_ANNOTATIONS = {"__annotations__", "get_annotations", "get_type_hints", "annotation"}
 
 
 class Inventory:
@@ -95,6 +98,7 @@ class Inventory:
         self._timers = Timers()
         self._packages: dict[str, Inputs] = {}  # what each top-level name has turned out to be
         self._code: list[tuple[Namespace, Region]] = []  # all that was read, callers first
+        self._functions: list[types.FunctionType] = []  # the user's own that were reached
         self._fields: dict[str, list[str]] = {}  # the strings by the last names in their paths
         self._launchers: dict[str, tuple[object, object]] = {}  # each copy's value and source
 
@@ -119,12 +123,14 @@ class Inventory:
     def add_function(self, function: types.FunctionType, arguments: Mapping[str, object]) -> None:
         """Add the whole code of a function, with those of its arguments that are known."""
         self._seen[id(function)] = function.__qualname__, self._source, function
+        self._functions.append(function)
         self.add_code(namespace_of(function, arguments), flow_of(function.__code__).whole, None)
 
     def finish(self) -> None:
         """Read all code that has been added, and all code that this leads to."""
         while self._pending:
             self._guarded(self._pending.popleft())
+        self._guarded(self._add_annotations)
         self._guarded(self._add_weights)
         self._guarded(self._add_built_paths)
         self._guarded(self._add_launchers_numbers)
@@ -133,6 +139,15 @@ class Inventory:
         if self._reads_any_variable:
             for name in sorted(self.named.keys() & os.environ.keys()):
                 self._note_variable(name)
+
+    def _add_annotations(self) -> None:
+        """Make inputs of the functions' annotations, if the code reads any. Most code does not."""
+        is_read = any(_READS_ANNOTATIONS.intersection(code.co_names) for code in self.regions)
+        for function in self._functions if is_read and self._counts_code else ():
+            if found := annotations_of(function):
+                self._source = function.__code__
+                name = self.code_name(function.__code__).replace("code", "signature", 1)
+                self._add_input(name, Input(kinds.CODE, self.objects.digest(found)))
 
     def _add_weights(self) -> None:
         for name, each, source in self.weights.finish():
@@ -182,6 +197,7 @@ class Inventory:
         """Drop the references to the user's values."""
         self._seen.clear()
         self._code.clear()
+        self._functions.clear()
         self._labels = roots.Labels(self._labels)
         self.weights.close()
 

@@ -1,6 +1,7 @@
 """One signal to any one rank stops them all after the same step, with healthy groups."""
 
 import asyncio
+import json
 import multiprocessing
 import os
 import pickle
@@ -167,6 +168,7 @@ def test_with_a_rank_lost_a_signal_ends_one_that_is_busy(jobs):
     assert job.wait() == [1, -signal.SIGKILL]
     assert "lost rank 1" in job.output
     assert "rank 0 exits, because it got SIGTERM" in job.output
+    assert Path(re.search(r"The report is in (.*)", job.output)[1]).exists()
 
 
 @pytest.mark.parametrize(
@@ -224,6 +226,34 @@ def test_a_fork_servers_workers_survive_too_and_its_other_children_do_not(jobs):
     (jobs.folder / "sent").touch()
     assert rank.result == (list(range(8)), True, -signal.SIGTERM, -signal.SIGTERM)
     leaks.until(lambda: not leaks.is_alive(server), "the server to end with its client")
+
+
+def test_a_worker_survives_an_earlier_fork_server_and_ends_with_its_rank(jobs):
+    def program():
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch"])
+        (early := context.Process(target=time.sleep, args=[60])).start()
+        with pglife.stage("train", stop_on="TERM"):
+            items = iter(DataLoader(range(9), None, num_workers=1, multiprocessing_context=context))
+            found = [next(items)]
+            (worker,) = set(multiprocessing.active_children()) - {early}
+            pids = early.pid, parent_of(early.pid), parent_of(worker.pid), worker.pid
+            print(f"signal {json.dumps(pids)}", flush=True)
+            leaks.until(Path("sent").exists, "the signals")
+            print("loaded", found + [next(items) for _ in range(7)], flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    (rank,) = jobs.start(program, 1, tidy=False)
+    rank.await_text("signal")
+    pids = json.loads(re.search(r"signal (.*)", rank.output)[1])
+    for pid in pids:
+        os.kill(pid, signal.SIGTERM)
+    leaks.until(lambda: not any(map(leaks.is_alive, pids[:2])), "the first server to die")
+    assert all(map(leaks.is_alive, pids[2:]))
+    (jobs.folder / "sent").touch()
+    assert rank.wait() == -signal.SIGKILL, rank.output
+    assert f"loaded {list(range(8))}" in rank.output
+    leaks.until(lambda: not any(map(leaks.is_alive, pids)), "the worker and its server to end")
 
 
 def test_a_loop_takes_back_a_signal_that_asyncio_has_reset(jobs):

@@ -218,10 +218,18 @@ def _of_code(value: Any, ownership: Ownership) -> Parts | None:
         return Parts(Form.ATTRIBUTES, None, _named(attributes_of(value)), True)
     is_descriptor = kind.__module__ in ("builtins", "collections") and hasattr(kind, "__get__")
     if package_of(kind.__module__) == "typing":
-        return Parts(Form.CONSTANT, repr(value))
+        return Parts(Form.CONSTANT, _text_of_hint(value))
     if is_descriptor or kind is object:
         return Parts(Form.CONSTANT, (kind.__name__, getattr(value, "__name__", None)))
     return None
+
+
+def _text_of_hint(hint: Any) -> str:
+    """Return a type hint as text. The alias of a ``type`` statement would show only its name."""
+    if type(hint).__name__ == "TypeAliasType":
+        with contextlib.suppress(NameError):  # It may name what only a type checker imports.
+            return f"{hint!r} = {hint.__value__!r}"
+    return repr(hint)
 
 
 def _of_function(function: types.FunctionType, ownership: Ownership) -> Parts:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from pglife._os.signals import Action, in_forked_child
+from pglife._os.threads import Thread
 from pglife._torch import names
 from pglife._torch.patching.installing import Patches
 from pglife._torch.patching.table import DATA
@@ -94,7 +95,19 @@ def run(
         if has_none or (is_loader and number == signal.SIGTERM):
             _survive(number)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
+    rank = multiprocessing.parent_process()
+    if is_loader and rank and rank.pid != os.getppid():
+        Thread("orphan", functools.partial(_exit_after, rank), is_listed=False)
     target(*args, **kwargs)
+
+
+def _exit_after(rank: multiprocessing.process.BaseProcess) -> None:
+    """End a fork server's worker with its rank.
+
+    torch's worker only watches its parent, which is the server, and that waits for its workers.
+    """
+    rank.join()
+    os._exit(0)
 
 
 def _survive(number: int) -> None:

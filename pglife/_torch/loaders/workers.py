@@ -13,12 +13,14 @@ import torch.distributed as dist
 from pglife._os import fork_server
 from pglife._os.environment import environment
 from pglife._torch.loaders import loading, survival
+from pglife._torch.patching.installing import Patches
 
 _TARGETS = {
     ("torch.utils.data._utils.worker", "_worker_loop"),
     ("torchdata.stateful_dataloader.worker", "_worker_loop"),
     ("torch.distributed.checkpoint._async_process_executor", "_checkpointing_subprocess"),
 }
+_CONNECT = "multiprocessing.forkserver:connect_to_new_process"
 _NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
@@ -98,8 +100,10 @@ def _is_loader_worker(process: Any) -> bool:
 def start(survived: Callable[[], Collection[int]], original: Any, process: Any) -> None:
     """Replace ``Process.start``, so that a worker survives the signals that ``survived`` gives."""
     if _is_worker(process) and hasattr(signal, "SIGRTMAX") and (numbers := survived()):
-        if _start_method_of(process) == "forkserver":
-            fork_server.ensure_running()
-        survival.start(process, original, numbers, is_loader=_is_loader_worker(process))
+        second = _start_method_of(process) == "forkserver" and fork_server.ensure_running()
+        with Patches() as patches:
+            if second:
+                patches.wrap(_CONNECT, lambda _, fds: second.connect_to_new_process(fds))
+            survival.start(process, original, numbers, is_loader=_is_loader_worker(process))
     else:
         original(process)

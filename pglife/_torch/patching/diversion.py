@@ -12,6 +12,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from pglife._os.signatures import signature_of
+
 # A handler gets the function to call next, which takes the original's arguments, and those
 # arguments by name.
 Handler = Callable[[Callable[..., Any], dict[str, Any]], Any]
@@ -55,7 +57,7 @@ class _Diversion:
     def __init__(self, function: Any) -> None:
         self.handlers: list[Handler] = []
         self._function = function
-        self._signature = inspect.signature(function)
+        self._signature = signature_of(function)
         original = types.FunctionType(function.__code__, function.__globals__)
         self._original = original
         original.__defaults__ = function.__defaults__

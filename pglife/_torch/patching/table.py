@@ -47,6 +47,7 @@ class When(enum.Enum):
     WORKERS = "With the first loader, or once checkpoints are imported"
     WORKER = "For as long as a worker lives that survives SIGTERM"
     IN_WORKER = "Inside such a worker"
+    WORKERS_START = "While such a worker starts"
     RESUME = "In a stage with `resume`"
     SUBSET = "In a stage whose ranks are not the job's, if the library is imported"
 
@@ -248,6 +249,12 @@ TABLE = (
         When.WORKER,
         ("os:kill",),
         "To let a rank still end its own worker. Python tells a handler nothing of the sender.",
+    ),
+    Patch(
+        When.WORKERS_START,
+        ("multiprocessing.forkserver:connect_to_new_process",),
+        "To start it from a second fork server, if the first would die of the signal and take its "
+        "workers along.",
     ),
     Patch(
         When.IN_WORKER,

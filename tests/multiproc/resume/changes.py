@@ -4,6 +4,7 @@ A row has code for the top of the script, and an expression that the stage compu
 """
 
 import re
+import sys
 
 import attrs
 
@@ -37,6 +38,16 @@ data = Data()"""
 
 NOTICED = {
     "its code": Change("", "«1|2»", "the code of"),
+    "an annotation that it reads": Change(
+        "def layer(width: «int|float»): pass",
+        "layer.__annotations__['width'](2.5)",
+        "the signature of layer",
+    ),
+    "an annotation in a signature": Change(
+        "import inspect\ndef layer(width: «int|float»): pass",
+        "inspect.signature(layer).parameters['width'].annotation(2.5)",
+        "the signature of layer",
+    ),
     "a global": Change("RATE = «0.1|0.01»", "RATE", "RATE was 0.1, and is now 0.01"),
     "an option": Change(
         "args = argparse.Namespace(lr=«0.1|0.01»)", "args.lr", "args.lr was 0.1, and is now 0.01"
@@ -240,6 +251,7 @@ NOTICED = {
 
 FREE = {
     "nothing": Change("", "1"),
+    "an annotation that nothing reads": Change("def get(x: «int|float»): return x", "get(1)"),
     "comments and docstrings": Change(
         'def get():\n«|    """Say."""\n    # Why.\n\n»    return «1|(\n        1\n    )»', "get()"
     ),
@@ -334,3 +346,16 @@ FREE = {
     ),
     "a new earlier stage": Change("«|pglife.stage('first', resume='run')(lambda: 1)()»", "1"),
 }
+
+if sys.version_info >= (3, 12):
+    NOTICED["a type alias"] = Change(
+        "import typing\ntype Width = typing.Literal[«1|2»]",
+        "typing.get_args(Width.__value__)[0]",
+        "Width",
+    )
+if sys.version_info >= (3, 14):
+    FREE["an annotation of a name that only a type checker has"] = Change(
+        "@pglife.stage('get', resume='run3')\ndef get(x: «Missing|Other» = 1): return x\n"
+        "found = get()",
+        "found",
+    )

@@ -82,7 +82,7 @@ LIBRARIES = {
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("package", "row"),
-    zip(["omegaconf", "ml_collections", "pandas", "datasets"], LIBRARIES.values(), strict=True),
+    [*zip(["omegaconf", "ml_collections", "pandas", "datasets"], LIBRARIES.values(), strict=True)],
     ids=LIBRARIES,
 )
 def test_the_objects_of_other_libraries(oracle, package, row):

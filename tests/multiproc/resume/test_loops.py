@@ -223,7 +223,7 @@ def stop_twice(oracle, source, size=1, steps=(2, 3)):
     assert sum(each.work for each in [*runs, found]) == expected.work
 
 
-@pytest.mark.parametrize(("number", "row"), enumerate(LOOPS.values()), ids=LOOPS)
+@pytest.mark.parametrize(("number", "row"), [*enumerate(LOOPS.values())], ids=LOOPS)
 def test_a_stopped_loop_ends_as_an_untouched_one(oracle, number, row):
     stop_twice(oracle, script(*row, in_function=number % 2 or "helper" in str(row)))
 
