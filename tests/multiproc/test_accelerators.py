@@ -237,6 +237,7 @@ def test_queued_work_that_holds_nothing_up_is_no_deadlock(accelerator, busy):
     def body(s):
         value = ones(1)
         total()
+        compute(0)  # A GPU loads a kernel at its first use, and that waits for queued work.
         work = busy(value) if s.rank == 0 else None
         s.barrier()
         if s.rank == 1:

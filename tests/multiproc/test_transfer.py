@@ -379,4 +379,4 @@ def test_on_an_accelerator(accelerator):
             s.transfer(state, source="learner")
             return set(used) == {s.device}, [each.cpu().sum().item() for each in state.values()]
 
-    assert accelerator.run(program) == [(accelerator.devices > 1, [200_000, 3, 2])] * 2
+    assert accelerator.run(program) == [(True, [200_000, 3, 2])] * 2

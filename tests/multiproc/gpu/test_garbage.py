@@ -397,12 +397,13 @@ def test_a_write_to_one_element_of_a_large_tensor_is_found(accelerator):
 
     def program():
         with pglife.world() as root:
-            history, untouched = torch.zeros(2, 2_000_000, device=root.device)
+            # Garbage may well be zero, and would then change nothing in a tensor of zeros.
+            history, untouched = torch.full((2, 2_000_000), -4.0, device=root.device)
             outcome(in_stage(lambda s: body(s, history)))
-        assert untouched.sum() == 0
+        assert untouched.sum() == -8_000_000
         return type(caught(history.sum)) if root.rank else history.sum().item()
 
-    assert accelerator.run(program) == [0, UsageError]
+    assert accelerator.run(program) == [-8_000_000, UsageError]
 
 
 def test_a_gradient_scaler_starts_its_step_afresh(accelerator):
@@ -476,6 +477,7 @@ def test_a_protected_scripts_finally_does_not_empty_its_checkpoint(accelerator):
         torch.cuda.set_device(int(os.environ["RANK"]) % torch.cuda.device_count())
         dist.init_process_group("nccl")
         total()
+        ones(1).add_(1)  # A GPU loads a kernel at its first use, and that waits for queued work.
         if dist.get_rank() == 0:
             leaks.until(Path("model").exists, "rank 1")
             raise ValueError("bad batch")

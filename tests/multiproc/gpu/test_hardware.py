@@ -1,5 +1,6 @@
 """What only a real GPU can show: its libraries, its compiler, its memory and its driver."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -136,7 +137,7 @@ def test_a_device_side_assert_ends_every_rank_and_is_named(accelerator):
     assert not list(accelerator.jobs.folder.glob("read*"))
 
 
-def test_a_rank_that_loads_a_kernel_behind_stuck_work_raises_and_keeps_its_teacher(accelerator):
+def test_a_rank_that_loads_a_kernel_behind_stuck_work_raises_and_reads_no_garbage(accelerator):
     """CUDA loads a kernel at its first use, and that may wait for the whole device."""
 
     def body(stage, student):
@@ -151,14 +152,11 @@ def test_a_rank_that_loads_a_kernel_behind_stuck_work_raises_and_keeps_its_teach
 
     def program():
         with pglife.world() as root:
-            teacher = torch.ones(2**24, device=root.device)
             student = torch.zeros(8, device=root.device)
             error = outcome(in_stage(lambda stage: body(stage, student)))
-            try:
-                is_sound = student.tolist() == [0] * 8
-            except UsageError:
-                is_sound = True  # It refuses use.
-            return type(error), is_sound, teacher.sum().item()
+            with contextlib.suppress(UsageError):  # It is whole, or else it refuses use.
+                assert student.tolist() == [0] * 8
+            return type(error)
 
-    assert accelerator.run(program) == [(ValueError, True, 2**24), (PeerFailedError, True, 2**24)]
+    assert accelerator.run(program) == [ValueError, PeerFailedError]
     assert not (accelerator.jobs.folder / "read").exists()

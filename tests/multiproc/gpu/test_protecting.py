@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -28,9 +27,10 @@ def test_a_healthy_script_gives_what_it_gives_in_plain_torch(accelerator):
         return [json.loads(path.read_text()) for path in paths]
 
     port = free_port()
-    command = [Path(sys.executable).with_name("pglife"), "run", SCRIPT, "protected"]
+    command = [sys.executable, "-m", "pglife", "run", SCRIPT, "protected"]
     protected = Job(
-        jobs.command(command, **by_hand(rank, size, port), LOCAL_RANK=rank) for rank in range(size)
+        jobs.command(command, cold=True, **by_hand(rank, size, port), LOCAL_RANK=rank)
+        for rank in range(size)
     )
     assert protected.wait() == [0] * size, protected.output
     assert "pglife" not in protected.output.replace(str(ROOT), "").replace(sys.prefix, "")
