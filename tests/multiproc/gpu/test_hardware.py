@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -133,7 +134,9 @@ def test_a_device_side_assert_ends_every_rank_and_is_named(accelerator):
 
     job = accelerator.start(in_stage(body), tidy=False)
     assert all(job.wait()), job.output
-    assert "rank 1" in job[0].output and "device-side assert" in job[0].output, job.output
+    # torch's watchdog may abort rank 1 before it can tell the cause.
+    assert re.search(r"pglife\.Peer\w+Error: .*rank 1", job[0].output), job.output
+    assert "device-side assert" in job[1].output, job.output
     assert not list(accelerator.jobs.folder.glob("read*"))
 
 
