@@ -296,6 +296,7 @@ def a_mock_that_ends_before_the_destroy():
 @healthy
 def a_mock_that_ends_after_the_destroy():
     init()
+    total()  # Otherwise a rank may close its connections while gloo still makes its peer's.
     with mock.patch.object(dist.Work, "wait", "a mock"):
         dist.destroy_process_group()
         seen = dist.Work.wait
