@@ -20,7 +20,6 @@ import argparse
 import contextlib
 import faulthandler
 import importlib
-import importlib.metadata
 import json
 import multiprocessing
 import os
@@ -129,13 +128,6 @@ def exit_quickly():
     last_exit_handlers.append(quick_exit.keep_large_packages)
 
 
-def remember_entry_points():
-    """Each rank that looks a backend up would otherwise read every package's metadata."""
-    find, group = importlib.metadata.entry_points, {"group": "torch.distributed.backends"}
-    backends = find(**group)
-    importlib.metadata.entry_points = lambda **given: backends if given == group else find(**given)
-
-
 def keep_operators_at_exit():
     """Each rank would otherwise unregister the operators that torch's imports have defined."""
     for finalizer in list(weakref.finalize._registry):
@@ -168,7 +160,6 @@ if __name__ == "__main__":
     if sys.version_info >= (3, 14):
         multiprocessing.set_forkserver_preload(["torch", "pytest", *options.modules])
     keep_operators_at_exit()
-    remember_entry_points()
     gc.freeze()
     # A rank unfreezes to look for tensors after a failure. These objects hold none, and each of its
     # later collections would walk through them.

@@ -10,7 +10,6 @@ import contextlib
 import functools
 import itertools
 import json
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -90,10 +89,9 @@ def _distributions_in(folder: Path) -> dict[str, Path]:
     """
     found = {}
     with contextlib.suppress(OSError):
-        for name in sorted(os.listdir(folder)):
-            stem, suffix = os.path.splitext(name)
-            if suffix in (".dist-info", ".egg-info"):
-                found[_normalised(stem.partition("-")[0])] = folder / name
+        for each in sorted(folder.iterdir()):
+            if each.suffix in (".dist-info", ".egg-info"):
+                found[_normalised(each.stem.partition("-")[0])] = each
     return found
 
 

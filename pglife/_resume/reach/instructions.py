@@ -47,11 +47,6 @@ _PAIRS = {
 }
 _NOTES_OF_A_CLASS = "__doc__", "__firstlineno__"
 _JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
-_OUTWARD_STORES = frozenset(
-    opcode
-    for name, opcode in dis.opmap.items()
-    if name.startswith("STORE_") and not name.startswith(("STORE_FAST", "STORE_DEREF"))
-)
 
 
 @attrs.frozen
@@ -88,13 +83,6 @@ def instructions_of(code: CodeType) -> list[Instruction]:
             value = None
         found.append(Instruction(each.offset, name, value, target, handlers.get(index)))
     return found
-
-
-def may_assign_outside(code: CodeType) -> bool:
-    """Return whether the code may assign to anything but its own variables. This is quick."""
-    opcodes = set(code.co_code[::2])
-    may_be_nonlocal = bool(code.co_freevars) and dis.opmap["STORE_DEREF"] in opcodes
-    return may_be_nonlocal or not opcodes.isdisjoint(_OUTWARD_STORES)
 
 
 def _spelled(code: CodeType, each: dis.Instruction) -> list[tuple[str, Any]]:

@@ -19,7 +19,7 @@ from pglife._diagnostics import places
 from pglife._resume.reach import assignments, attributes
 from pglife._resume.reach.assignments import ANY_ITEM, CALL, NAME, OPERATION, RESULT, Expression
 from pglife._resume.reach.attributes import Namespace
-from pglife._resume.reach.instructions import CONSTANT, may_assign_outside
+from pglife._resume.reach.instructions import CONSTANT
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.reach.uses import Part
 from pglife._resume.values import anatomy, stamps
@@ -194,8 +194,6 @@ def _assignments_in(code: types.CodeType) -> Iterator[tuple[Expression, Expressi
     A function inside it counts too, but not for the variables that are that function's own.
     """
     for each in assignments.nested_in(code):
-        if each is not code and not may_assign_outside(each):
-            continue  # Reading it would take most of the time, and find nothing.
         own = () if each is code else (*each.co_varnames, *each.co_cellvars, RESULT.value)
         for effect in assignments.effects_in(each):
             if effect.target and effect.target.kind == NAME and effect.target.value not in own:
