@@ -46,7 +46,7 @@ class SigtermHold:
         """Hold the signal, unless it is held, handled or ignored already."""
         if sys.platform == "linux" and not (self.is_on or _exchange(None).handler):
             self.is_on = True
-            _exchange(_Sigaction(_do_nothing(), flags=_SA_RESTART | _SA_RESETHAND))
+            _exchange(_Sigaction(_idle_handler(), flags=_SA_RESTART | _SA_RESETHAND))
 
     @property
     def has_come(self) -> bool:
@@ -61,14 +61,17 @@ class SigtermHold:
         """
         if not self.is_on:
             return
-        is_ours = _exchange(None).handler in (0, _do_nothing())
-        has_come = (is_ours and _exchange(_Sigaction()).is_used_up) or self._has_come
+        has_come = self._has_come
+        if _exchange(None).handler in (0, _idle_handler()):
+            # The exchange also tells of a signal that has come since the last look.
+            replaced = _exchange(_Sigaction())
+            has_come = has_come or replaced.is_used_up
         self.is_on = self._has_come = False
         if deliver and has_come:
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _do_nothing() -> int | None:
+def _idle_handler() -> int | None:
     """Return the address of a C function that is harmless as a handler."""
     return ctypes.cast(libc().getpid, ctypes.c_void_p).value
 

@@ -143,7 +143,9 @@ class Inventory:
     def _add_annotations(self) -> None:
         """Make inputs of the functions' annotations, if the code reads any. Most code does not."""
         is_read = any(_READS_ANNOTATIONS.intersection(code.co_names) for code in self.regions)
-        for function in self._functions if is_read and self._counts_code else ():
+        if not (is_read and self._counts_code):
+            return
+        for function in self._functions:
             if found := annotations_of(function):
                 self._source = function.__code__
                 name = self.code_name(function.__code__).replace("code", "signature", 1)

@@ -32,7 +32,7 @@ def test_the_signal_kills_at_the_end_of_the_hold(jobs):
     assert held(jobs, sigterm) == (-signal.SIGTERM, ["held"])
 
 
-def test_a_forked_child_drops_its_parents_signal(jobs):
+def test_a_hold_that_ends_without_delivery_drops_the_signal(jobs):
     assert held(jobs, sigterm, deliver=False) == (-signal.SIGTERM, ["held", "ended"])
 
 

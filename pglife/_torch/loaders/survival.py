@@ -96,6 +96,7 @@ def run(
             _survive(number)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
     rank = multiprocessing.parent_process()
+    # A fork server's worker is the child of that server, and not of the rank that asked for it.
     if is_loader and rank and rank.pid != os.getppid():
         Thread("orphan", functools.partial(_exit_after, rank), is_listed=False)
     target(*args, **kwargs)

@@ -100,10 +100,15 @@ def _is_loader_worker(process: Any) -> bool:
 def start(survived: Callable[[], Collection[int]], original: Any, process: Any) -> None:
     """Replace ``Process.start``, so that a worker survives the signals that ``survived`` gives."""
     if _is_worker(process) and hasattr(signal, "SIGRTMAX") and (numbers := survived()):
-        second = _start_method_of(process) == "forkserver" and fork_server.ensure_running()
         with Patches() as patches:
-            if second:
-                patches.wrap(_CONNECT, lambda _, fds: second.connect_to_new_process(fds))
+            if _start_method_of(process) == "forkserver":
+                _use_surviving_server(patches)
             survival.start(process, original, numbers, is_loader=_is_loader_worker(process))
     else:
         original(process)
+
+
+def _use_surviving_server(patches: Patches) -> None:
+    """While ``patches`` last, have new processes come from a fork server that survives signals."""
+    if second := fork_server.ensure_running():
+        patches.wrap(_CONNECT, lambda _, descriptors: second.connect_to_new_process(descriptors))
