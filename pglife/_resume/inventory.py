@@ -48,7 +48,13 @@ _DATA_PACKAGES = {"builtins", "collections", "types", "argparse", "torch", "nump
 _LAST_NAME = re.compile(r"([A-Za-z_]\w*)(?:'\])?$")
 _VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9_]+")
 # Code that has one of these names may compute with the annotations of any function.
-_READS_ANNOTATIONS = {"__annotations__", "get_annotations", "get_type_hints", "annotation"}
+_READS_ANNOTATIONS = {
+    "__annotations__",
+    "get_annotations",
+    "get_type_hints",
+    "annotation",
+    "return_annotation",
+}
 
 
 class Inventory:

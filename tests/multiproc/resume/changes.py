@@ -48,6 +48,11 @@ NOTICED = {
         "inspect.signature(layer).parameters['width'].annotation(2.5)",
         "the signature of layer",
     ),
+    "the annotation of a result": Change(
+        "import inspect\ndef layer() -> «int|float»: pass",
+        "inspect.signature(layer).return_annotation(2.5)",
+        "the signature of layer",
+    ),
     "a global": Change("RATE = «0.1|0.01»", "RATE", "RATE was 0.1, and is now 0.01"),
     "an option": Change(
         "args = argparse.Namespace(lr=«0.1|0.01»)", "args.lr", "args.lr was 0.1, and is now 0.01"
