@@ -84,6 +84,14 @@ def test_private_torch_names_stay_in_one_package():
     assert users == {"_torch"}
 
 
+@pytest.mark.parametrize(
+    ("reading", "reader"),
+    [(r"gc\.get_(objects|referrers)", "instances.py"), (r"sys\._current_", "stacks.py")],
+)
+def test_what_other_threads_change_is_read_in_one_place(reading, reader):
+    assert [each.name for each in SOURCES if re.search(reading, each.read_text())] == [reader]
+
+
 def test_only_the_adapters_know_a_backend_by_name():
     def strings(path):
         nodes = ast.walk(ast.parse(path.read_text()))

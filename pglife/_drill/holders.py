@@ -4,7 +4,6 @@ They give the parameters their names, and hold the state that no optimizer train
 averages of the weights, and the loss scale.
 """
 
-import gc
 import weakref
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +12,7 @@ import torch
 from torch import nn
 
 from pglife._drill import digests
+from pglife._os import instances
 from pglife._torch import hidden, tensors, weights
 
 SCALER = "gradient scaler"
@@ -38,15 +38,11 @@ class Holders:
     def search(cls) -> "Holders":
         """Walk through all objects, which also finds a module that was copied or unpickled."""
         modules: dict[int, _Module] = {}
-        scalers = []
-        for each in gc.get_objects():
-            # `isinstance` would ask a proxy for its class, which may run any code.
-            if issubclass(type(each), torch.amp.GradScaler):
-                scalers.append(weakref.ref(each))
-            elif issubclass(type(each), nn.Module):
-                for path, inner in _modules_in(each):
-                    if id(inner) not in modules or len(path) > len(modules[id(inner)].path):
-                        modules[id(inner)] = _Module(weakref.ref(inner), path, type(each).__name__)
+        for outer in instances.of(nn.Module):
+            for path, inner in _modules_in(outer):
+                if id(inner) not in modules or len(path) > len(modules[id(inner)].path):
+                    modules[id(inner)] = _Module(weakref.ref(inner), path, type(outer).__name__)
+        scalers = [weakref.ref(each) for each in instances.of(torch.amp.GradScaler)]
         return cls(sorted(modules.values(), key=lambda each: (each.outermost, each.path)), scalers)
 
     def _tensors(self) -> Iterator[tuple[str, str, torch.Tensor]]:

@@ -20,10 +20,11 @@ from multiprocessing import reduction
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
+from pglife._os import instances
 from pglife._os.processes import die_with_parent, start_of, status_of
 from pglife._spawn.children import Channel, Children, Message
 
-_BUFFERED = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
+_BUFFERED: list[type[io.IOBase]] = [io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom]
 _is_leaving = False  # This is true once a fork has called `leave`.
 
 
@@ -56,7 +57,7 @@ def leave() -> None:
 
 def flush_files() -> None:
     """Flush the files that tests have left open, before an exit that finalises no object."""
-    files = [each for each in gc.get_objects() if type(each) in _BUFFERED]
+    files = [each for kind in _BUFFERED for each in instances.of(kind) if type(each) is kind]
     for file in (sys.stdout, *files):
         with contextlib.suppress(OSError, ValueError):
             file.flush()

@@ -12,6 +12,8 @@ import threading
 import traceback
 from types import FrameType
 
+from pglife._os import stacks
+
 _TARGETS_CALLER = multiprocessing.process.BaseProcess.run.__code__
 
 
@@ -25,8 +27,7 @@ class ScriptEnd:
 
     def note_stage(self) -> None:
         """Note where the program is as it calls a stage."""
-        innermost = sys._current_frames().get(threading.main_thread().ident or 0)
-        for frame, _ in traceback.walk_stack(innermost):
+        for frame in stacks.frames(threading.main_thread().ident or 0):
             if frame.f_code is _TARGETS_CALLER or _is_script(frame):
                 self._frame = frame
                 self._at_last_stage = frame.f_lasti

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import gc
 import importlib
 import sys
 from collections.abc import Callable
 
 from torch.distributed.device_mesh import DeviceMesh
 
+from pglife._os import instances
 from pglife._torch.names import Feature, find, is_known_release, need
 
 _CLEAR = "torch.distributed.tensor.debug:_clear_sharding_prop_cache"
@@ -79,4 +79,4 @@ def _has_traced() -> bool:
 
 
 def _has_meshes() -> bool:
-    return any(type(each) is DeviceMesh for each in gc.get_referrers(DeviceMesh))
+    return bool(instances.of(DeviceMesh))

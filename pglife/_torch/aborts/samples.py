@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import torch
 
+from pglife._os import instances
 from pglife._torch import tensors
 
 _PIECE = 1024  # bytes, of which a sample has three
@@ -24,12 +25,25 @@ _Object = TypeVar("_Object")
 def live(kind: type[_Object]) -> list[_Object]:
     """Return every object of this class that the garbage collector knows."""
     gc.unfreeze()  # Otherwise the collector would not list what the user has frozen.
-    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+    return _owned(instances.of(kind))
 
 
 def young(kind: type[_Object]) -> list[_Object]:
     """Return the objects of this class that were made lately, which takes far less time."""
-    return [each for each in gc.get_objects(0) if issubclass(type(each), kind)]
+    return _owned(instances.of(kind, generation=0))
+
+
+def _owned(found: list[_Object]) -> list[_Object]:
+    """Make each tensor's Python object keep its tensor alive, and return the list.
+
+    In torch 2.8, a tensor that only C++ refers to owns its Python object, not the other way
+    round. It could be freed although the object is in this list.
+    """
+    if fix_weakref := getattr(torch.Tensor, "_fix_weakref", None):
+        for each in found:
+            if issubclass(type(each), torch.Tensor):
+                fix_weakref(each)
+    return found
 
 
 def reachable_from(

@@ -4,13 +4,14 @@ A capture forbids any query of the device, and a live graph holds the groups tha
 """
 
 import ctypes
-import gc
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+
+from pglife._os import instances
 
 _T = TypeVar("_T")
 
@@ -69,7 +70,7 @@ def reset_all(captured: weakref.WeakSet[Any]) -> None:
 
 def leak_all(device_type: str) -> None:
     """Make sure that no live graph is ever freed, since that would hang at the exit."""
-    kinds = tuple(graph_classes(device_type))
-    for each in gc.get_objects():
-        if issubclass(type(each), kinds):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+    for kind in graph_classes(device_type):
+        graphs: list[object] = instances.of(kind)
+        for graph in graphs:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(graph))

@@ -4,10 +4,8 @@ import contextlib
 import functools
 import multiprocessing
 import pickle
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from types import CodeType, FrameType
@@ -17,7 +15,7 @@ import torch
 from torch.utils import data
 
 from pglife._diagnostics import places
-from pglife._os import handlers
+from pglife._os import handlers, stacks
 from pglife._os.threads import Thread
 from pglife._timing import timing
 from pglife._torch import hidden
@@ -70,8 +68,7 @@ def run(questions: Connection, answers: Connection, target: Any, /, *args: Any, 
 
 def _line(worker: int) -> bytes:
     """Return the user's line that the worker's thread is at."""
-    outwards = traceback.walk_stack(sys._current_frames()[worker])
-    stack = [(frame.f_code, line) for frame, line in outwards][::-1]
+    stack = stacks.stack(worker)
     # Below the worker's loop lie the frames that it was forked from.
     begin = [code for code, _ in stack].index(run.__code__)
     return "  ".join(places.user_place(stack[begin:])).encode()
@@ -90,7 +87,7 @@ def _answer_call(worker: int, question: bytes) -> bytes:
 def _frames_of(thread: int) -> list[FrameType]:
     """Return a thread's frames from the worker's loop inwards, or none if it is not in one."""
     inwards = []
-    for frame, _ in traceback.walk_stack(sys._current_frames()[thread]):
+    for frame in stacks.frames(thread):
         inwards.append(frame)
         if frame.f_code.co_name == "_worker_loop":
             return inwards[::-1]
@@ -123,7 +120,7 @@ def start_workers(loader: Any) -> None:
 
 def own_sources() -> dict[str, Any]:
     """In a worker, return its copies of the data set and of the function that collates."""
-    loops = filter(None, map(_frames_of, sys._current_frames()))
+    loops = filter(None, map(_frames_of, stacks.innermost_codes()))
     variables = next(loops)[0].f_locals
     return {name: variables[name] for name in ("dataset", "collate_fn")}
 
