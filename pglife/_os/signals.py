@@ -30,17 +30,22 @@ class Action(NamedTuple):
     @staticmethod
     def of(number: int) -> "Action":
         """Return the kernel's present action for a signal."""
-        data = ctypes.create_string_buffer(256)
-        libc().sigaction(int(number), None, data)
-        return Action(data.raw)
+        return _exchange(number, None)
 
     @property
     def address(self) -> int:
         """The handler's address, which is 0 for the default action and 1 for none."""
         return ctypes.c_size_t.from_buffer_copy(self.data).value
 
-    def apply_to(self, number: int) -> None:
-        libc().sigaction(int(number), self.data, None)
+    def apply_to(self, number: int) -> "Action":
+        """Make this the signal's action, and return the one that it had until that instant."""
+        return _exchange(number, self.data)
+
+
+def _exchange(number: int, data: bytes | None) -> Action:
+    before = ctypes.create_string_buffer(256)
+    libc().sigaction(int(number), data, before)
+    return Action(before.raw)
 
 
 class StackOnSignal:

@@ -8,31 +8,16 @@ the signal, to whichever thread, and that is the sign that it came. A second one
 import ctypes
 import os
 import signal
+import struct
 import sys
 
 from pglife._os.native_calls import libc
+from pglife._os.signals import Action
 
 _SA_RESTART = 0x10000000
 _SA_RESETHAND = 0x80000000
-
-
-class _Sigaction(ctypes.Structure):
-    """This is ``struct sigaction``, as Linux has it on x86-64 and on Arm."""
-
-    _fields_ = (
-        ("handler", ctypes.c_size_t),
-        ("mask", ctypes.c_char * 128),
-        ("flags", ctypes.c_uint),
-        ("restorer", ctypes.c_size_t),
-    )
-
-    @property
-    def is_used_up(self) -> bool:
-        """Whether the kernel has reset the handler.
-
-        Linux then keeps the flags, and gVisor clears them. A script's own reset sets other ones.
-        """
-        return not self.handler and (not self.flags or bool(self.flags & _SA_RESETHAND))
+# Linux's `struct sigaction` on x86-64 and on Arm has a handler, a mask, flags and a restorer.
+_LAYOUT = struct.Struct("N128xIN")
 
 
 class SigtermHold:
@@ -44,14 +29,14 @@ class SigtermHold:
 
     def begin(self) -> None:
         """Hold the signal, unless it is held, handled or ignored already."""
-        if sys.platform == "linux" and not (self.is_on or _exchange(None).handler):
+        if sys.platform == "linux" and not (self.is_on or Action.of(signal.SIGTERM).address):
             self.is_on = True
-            _exchange(_Sigaction(_idle_handler(), flags=_SA_RESTART | _SA_RESETHAND))
+            _action(_idle_handler(), _SA_RESTART | _SA_RESETHAND).apply_to(signal.SIGTERM)
 
     @property
     def has_come(self) -> bool:
         """Return whether a SIGTERM is being held."""
-        self._has_come = self.is_on and (self._has_come or _exchange(None).is_used_up)
+        self._has_come = self.is_on and (self._has_come or _is_used_up(Action.of(signal.SIGTERM)))
         return self._has_come
 
     def end(self, *, deliver: bool = True) -> None:
@@ -62,23 +47,28 @@ class SigtermHold:
         if not self.is_on:
             return
         has_come = self._has_come
-        if _exchange(None).handler in (0, _idle_handler()):
+        if Action.of(signal.SIGTERM).address in (0, _idle_handler()):
             # The exchange also tells of a signal that has come since the last look.
-            replaced = _exchange(_Sigaction())
-            has_come = has_come or replaced.is_used_up
+            replaced = _action(0, 0).apply_to(signal.SIGTERM)
+            has_come = has_come or _is_used_up(replaced)
         self.is_on = self._has_come = False
         if deliver and has_come:
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _idle_handler() -> int | None:
+def _idle_handler() -> int:
     """Return the address of a C function that is harmless as a handler."""
-    return ctypes.cast(libc().getpid, ctypes.c_void_p).value
+    return ctypes.cast(libc().getpid, ctypes.c_void_p).value or 0
 
 
-def _exchange(action: _Sigaction | None) -> _Sigaction:
-    """Return SIGTERM's action, and in the same instant set this one if it is given."""
-    before = _Sigaction()
-    given = None if action is None else ctypes.byref(action)
-    libc().sigaction(int(signal.SIGTERM), given, ctypes.byref(before))
-    return before
+def _action(handler: int, flags: int) -> Action:
+    return Action(_LAYOUT.pack(handler, flags, 0))
+
+
+def _is_used_up(action: Action) -> bool:
+    """Return whether the kernel has reset the handler.
+
+    Linux then keeps the flags, and gVisor clears them. A script's own reset sets other ones.
+    """
+    handler, flags, _ = _LAYOUT.unpack_from(action.data)
+    return not handler and (not flags or bool(flags & _SA_RESETHAND))
