@@ -146,8 +146,8 @@ if __name__ == "__main__":
         importlib.import_module(f"torch.distributed.{name}")
     for name in ("cloudpickle", "pytest"):
         importlib.import_module(name)
-    # Dynamo's exit handler imports tabulate, if that is installed. The import evaluates a string, at
-    # which Python 3.12 forgets an unhandled Ctrl-C, and exits with 1 instead of by SIGINT.
+    # Dynamo's exit handler imports tabulate, if that is installed. The import evaluates a string,
+    # at which Python 3.12 forgets an unhandled Ctrl-C, and exits with 1 instead of by SIGINT.
     for name in ("tabulate", *options.modules):
         with contextlib.suppress(ModuleNotFoundError):
             importlib.import_module(name)
