@@ -23,6 +23,7 @@ from pglife._resume.loop import outputs
 from pglife._resume.reach import reseeding, writes
 from pglife._resume.reach.attributes import namespace_in
 from pglife._resume.reach.flow import Region, flow_of
+from pglife._resume.reach.installed import Installed
 from pglife._resume.reach.ownership import Ownership, package_of
 from pglife._resume.values import anatomy
 from pglife._resume.values.contents import Contents
@@ -42,6 +43,7 @@ class Shared:
     seeds: Seeds
     contents: Contents = attrs.field(factory=lambda: Contents(only_samples=True))
     inputs: Inputs | None = None
+    installed: Installed | None = None
     settings: torch_settings.Settings = attrs.field(factory=torch_settings.now)
 
 
@@ -291,7 +293,9 @@ class Invocation(Body):
         # What a map's items share counts as it was before the first item, which may have changed
         # it.
         shared.contents.forget_unused()
+        inventory.installed = shared.installed
         self._add_call(inventory, (*call.args[:-1], None))
+        shared.installed = inventory.installed
         common = dict(inventory.inputs)
         if shared.inputs is None:
             shared.inputs = common

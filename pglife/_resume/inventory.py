@@ -24,7 +24,7 @@ from pglife._os.signatures import annotations_of
 from pglife._resume.inputs import files, kinds, packages
 from pglife._resume.inputs.files import Named
 from pglife._resume.inputs.kinds import Ignored, Input, Inputs
-from pglife._resume.reach import paths, ranks, roots, writes
+from pglife._resume.reach import installed, paths, ranks, roots, writes
 from pglife._resume.reach.attributes import Namespace, namespace_of
 from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.ownership import Ownership, imported_code, package_of
@@ -54,7 +54,13 @@ _READS_ANNOTATIONS = {
     "get_type_hints",
     "annotation",
     "return_annotation",
+    # These are torch's own readers.
+    "script",
+    "custom_op",
+    "infer_schema",
 }
+# Any other library may read them too, as those for command lines and for validation do.
+_IGNORE_ANNOTATIONS = {"torch", "numpy"}
 
 
 class Inventory:
@@ -91,6 +97,7 @@ class Inventory:
         self.ignored_paths: set[str] = set()
         self.open_files: set[str] = set()  # the files that were open for writing
         self.regions: dict[types.CodeType, Region] = {}  # the part of each code that was read
+        self.installed: installed.Installed | None = None  # A loop's inventory has none.
         self._labels = roots.Labels()
         # `_links` is a graph from each source to all that it has led to. A source is the path of
         # an input, a code object, or a code object with one use of a name or one place in it. The
@@ -134,8 +141,9 @@ class Inventory:
 
     def finish(self) -> None:
         """Read all code that has been added, and all code that this leads to."""
-        while self._pending:
-            self._guarded(self._pending.popleft())
+        self._read_pending()
+        if not self._only_data:
+            self._guarded(self._add_installed)
         self._guarded(self._add_annotations)
         self._guarded(self._add_weights)
         self._guarded(self._add_built_paths)
@@ -146,10 +154,25 @@ class Inventory:
             for name in sorted(self.named.keys() & os.environ.keys()):
                 self._note_variable(name)
 
+    def _read_pending(self) -> None:
+        while self._pending:
+            self._guarded(self._pending.popleft())
+
+    def _add_installed(self) -> None:
+        """Add the user's code that the stage may reach through a library."""
+        self.installed = self.installed or installed.Installed(self._packages, self._ownership)
+        found = dict(self.installed.code)
+        while paths_to_add := [each for each in found if installed.may_run(each, self.regions)]:
+            self._source = ""
+            for path in paths_to_add:
+                self.add_value(path, found.pop(path))
+            self._read_pending()
+
     def _add_annotations(self) -> None:
-        """Make inputs of the functions' annotations, if the code reads any. Most code does not."""
+        """Make inputs of the functions' annotations, if the code or a library may read any."""
         is_read = any(_READS_ANNOTATIONS.intersection(code.co_names) for code in self.regions)
-        if not (is_read and self._counts_code):
+        has_library = any(self._packages[e] for e in self._packages.keys() - _IGNORE_ANNOTATIONS)
+        if not (self._counts_code and (is_read or has_library)):
             return
         for function in self._functions:
             if found := annotations_of(function):

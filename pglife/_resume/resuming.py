@@ -137,6 +137,8 @@ class Resuming:
                     has_version=request.version is not None,
                     is_first=groups.rank == 0,
                 )
+            if installed := self._body.inventory.installed:
+                groups.undo.callback(installed.after_stage)
             self._body.inputs |= files.place_of_records(self._folder)
         return json.dumps([self._history.chain, self._history.latest()])
 

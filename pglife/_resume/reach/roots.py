@@ -13,11 +13,11 @@ from typing import Any
 import attrs
 import torch
 
-from pglife._resume.reach import attributes
+from pglife._resume.reach import attributes, installed
 from pglife._resume.reach.attributes import Namespace
-from pglife._resume.reach.ownership import Ownership
+from pglife._resume.reach.ownership import Ownership, package_of
 from pglife._resume.reach.uses import Part, Use, Uses
-from pglife._resume.reach.variables import UNBOUND, Cell, Global, Variable
+from pglife._resume.reach.variables import UNBOUND, Attribute, Cell, Global, Variable
 from pglife._resume.values import configs, tools
 
 
@@ -139,6 +139,8 @@ def _roots_of(
         is_module = issubclass(type(reached.value), types.ModuleType)
         if is_module and not ownership.has_namespace(vars(reached.value)):
             yield Root(Role.LIBRARY, str(vars(reached.value).get("__name__")))
+            if each.assigns:
+                yield from _assigned_in_library(reached.value, reached.rest, each.assigns)
             continue
         is_assigned = each.assigns and not (
             reached.rest or issubclass(type(reached.value), torch.Tensor)
@@ -153,6 +155,18 @@ def _roots_of(
             role = Role.READ
         counted = sys.argv[1:] if reached.value is sys.argv else reached.value
         yield Root(role, label + reached.suffix, counted)
+
+
+def _assigned_in_library(owner: Any, parts: tuple[Part, ...], name: str) -> Iterator[Root]:
+    """Yield the attribute that code sets by way of a library's module, as in ``F.gelu = own``."""
+    path = [str(vars(owner).get("__name__")), *(str(each.key) for each in parts), name]
+    if not installed.is_library(package_of(path[0])):
+        return
+    for part in parts:
+        owner = None if part.is_item else vars(owner).get(part.key)
+        if not issubclass(type(owner), type | types.ModuleType):
+            return
+    yield Root(Role.REBOUND, ".".join(path), Attribute(owner, name))
 
 
 def _is_only_shown(use: Use, uses: Uses, namespace: Namespace, ownership: Ownership) -> bool:

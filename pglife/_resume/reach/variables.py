@@ -44,6 +44,23 @@ class Global:
 
 
 @attrs.frozen(eq=False)
+class Attribute:
+    """An attribute of a library's module or class."""
+
+    owner: object
+    name: str
+
+    def read(self) -> Any:
+        return vars(self.owner).get(self.name, UNBOUND)
+
+    def write(self, value: Any) -> None:
+        setattr(self.owner, self.name, value)
+
+    def delete(self) -> None:
+        delattr(self.owner, self.name)
+
+
+@attrs.frozen(eq=False)
 class Cell:
     """A variable of an enclosing function."""
 

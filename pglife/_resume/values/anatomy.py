@@ -29,7 +29,7 @@ from torch.utils import data
 
 from pglife._resume.reach.ownership import Ownership, package_of
 from pglife._resume.values import configs, holders, tools
-from pglife._torch import hidden
+from pglife._torch import hidden, operators
 from pglife._torch.loaders import samplers
 
 ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])  # These have no parts.
@@ -296,6 +296,10 @@ def _of_torch(value: Any, ownership: Ownership) -> Parts | None:
         return Parts(
             Form.MODULE, _script_of(value), children + _named(dict(value.named_children()))
         )
+    if operator_name := operators.name_of(value):
+        functions = operators.functions_of(operator_name)
+        own = [each for each in functions if is_own(inspect.unwrap(each), ownership)]
+        return Parts(Form.CONSTANT, operator_name, _numbered(own))
     if kind.__name__ in ("ScriptMethod", "ScriptFunction"):
         return Parts(Form.CONSTANT, _script_of(value))
     if issubclass(kind, torch.optim.Optimizer):

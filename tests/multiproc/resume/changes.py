@@ -7,6 +7,7 @@ import re
 import sys
 
 import attrs
+import torch
 
 
 @attrs.frozen
@@ -52,6 +53,66 @@ NOTICED = {
         "import inspect\ndef layer() -> «int|float»: pass",
         "inspect.signature(layer).return_annotation(2.5)",
         "the signature of layer",
+    ),
+    "an annotation that a library reads": Change(
+        "import cloudpickle\ndef layer(width: «int|float»): pass",
+        "b'float' in cloudpickle.dumps(layer)",
+        "the signature of layer",
+    ),
+    "a traced graph": Change(
+        "scaled = torch.fx.symbolic_trace(lambda x: x * «2|3»)", "scaled(2)", "scaled"
+    ),
+    "a custom operator": Change(
+        "@torch.library.custom_op('my::scaled', mutates_args=())\n"
+        "def scaled(x: torch.Tensor) -> torch.Tensor: return x * «2|3»",
+        "torch.ops.my.scaled(torch.ones(())).item()",
+        "scaled",
+    ),
+    "a custom operator that it calls by its own name": Change(
+        "@torch.library.custom_op('my::scaled', mutates_args=())\n"
+        "def scaled(x: torch.Tensor) -> torch.Tensor: return x * «2|3»",
+        "scaled(torch.ones(())).item()",
+        "scaled",
+    ),
+    "an operator's gradient": Change(
+        "@torch.library.custom_op('my::same', mutates_args=())\n"
+        "def same(x: torch.Tensor) -> torch.Tensor: return x * 1\n"
+        "def backward(context, gradient): return gradient * «2|3»\n"
+        "same.register_autograd(backward)\nchosen = torch.ops.my.same.default",
+        "torch.autograd.grad(chosen(x := torch.ones((), requires_grad=True)), x)",
+        "the code of backward",
+    ),
+    "an operator's kernel for one device": Change(
+        "@torch.library.custom_op('my::scaled', mutates_args=())\n"
+        "def scaled(x: torch.Tensor) -> torch.Tensor: return x * 1\n"
+        "@scaled.register_kernel('cpu')\ndef on_cpu(x): return x * «2|3»",
+        "torch.ops.my.scaled(torch.ones(())).item()",
+        "the code of on_cpu",
+    ),
+    "a patch of a library's function": Change(
+        "def leaky(x, inplace): return x * «2|3»\nnn.functional.relu = leaky",
+        "nn.ReLU()(torch.ones(())).item()",
+        "the code of leaky",
+    ),
+    "a patch that is new": Change(
+        "@torch.no_grad()\ndef forward(self, x): return -x\n"
+        "if «False|True»: nn.ReLU.forward = forward",
+        "nn.ReLU()(torch.ones(())).item()",
+        "torch.nn.modules.activation.ReLU.forward",
+    ),
+    "a global hook": Change(
+        "def scale(module, given, result): return result * «2|3»\n"
+        "nn.modules.module.register_module_forward_hook(scale)",
+        "nn.ReLU()(torch.ones(())).item()",
+        "the code of scale",
+    ),
+    "a class in a library's registry": Change(
+        "import cloudpickle\n"
+        "class Registry:\n    __module__ = 'cloudpickle'\n"
+        "class Net:\n    width = «2|3»\n"
+        "cloudpickle.MODELS = Registry()\ncloudpickle.MODELS.classes = {'net': Net}",
+        "cloudpickle.MODELS.classes['net'].width",
+        "cloudpickle.MODELS['net'].width was 2, and is now 3",
     ),
     "a global": Change("RATE = «0.1|0.01»", "RATE", "RATE was 0.1, and is now 0.01"),
     "an option": Change(
@@ -256,7 +317,42 @@ NOTICED = {
 
 FREE = {
     "nothing": Change("", "1"),
+    "annotations that a library might read, and that stay": Change(
+        """
+import cloudpickle, typing, numpy.typing, collections.abc
+T = typing.TypeVar('T')
+class Sized(typing.Protocol):
+    def size(self) -> int: ...
+def get(
+    x: typing.Optional[torch.Tensor] | list[T], a: numpy.typing.NDArray[numpy.float32] = None,
+    b: collections.abc.Callable[..., nn.Module] = None, c: typing.Literal['a'] = 'a',
+    d: typing.Annotated[int, 'size'] = 0, e: 'Later' = None, f: Sized = None, g: Dataset[T] = None,
+    h: torch.optim.Optimizer | None = None, i: typing.Any = None,
+) -> tuple[int, ...]:
+    return x  # «one|other»""",
+        "get(1) + bool(cloudpickle)",
+    ),
     "an annotation that nothing reads": Change("def get(x: «int|float»): return x", "get(1)"),
+    "a patch and an operator that stay": Change(
+        "@torch.library.custom_op('my::scaled', mutates_args=())\n"
+        "def scaled(x: torch.Tensor) -> torch.Tensor: return x * 2\n"
+        "nn.ReLU.forward = lambda self, x: scaled(x)",
+        "nn.ReLU()(torch.ones(())).item()",
+    ),
+    "an operator that it never calls": Change(
+        "@torch.library.custom_op('my::scaled', mutates_args=())\n"
+        "def scaled(x: torch.Tensor) -> torch.Tensor: return x * «2|3»\n"
+        "add, absolute = torch.ops.aten.add, torch.ops.aten.abs.default",
+        "add(absolute(torch.ones(())), 1).item()",
+    ),
+    "a patch of a library that it does not use": Change(
+        "import cloudpickle\ncloudpickle.dumps = lambda value: «1|2»", "1"
+    ),
+    "a hook that a skipped stage has left": Change(
+        "@pglife.stage('hook', resume='run3')\n"
+        "def hook(): nn.modules.module.register_module_forward_hook(lambda *given: None)\nhook()",
+        "1",
+    ),
     "comments and docstrings": Change(
         'def get():\n«|    """Say."""\n    # Why.\n\n»    return «1|(\n        1\n    )»', "get()"
     ),
@@ -352,6 +448,13 @@ FREE = {
     "a new earlier stage": Change("«|pglife.stage('first', resume='run')(lambda: 1)()»", "1"),
 }
 
+if hasattr(torch.jit, "script"):
+    NOTICED["an annotation that TorchScript reads"] = Change(
+        "def same(x: «int|float»): return x", "torch.jit.script(same)(2)", "the signature of same"
+    )
+    NOTICED["a scripted function"] = Change(
+        "@torch.jit.script\ndef scaled(x: int): return x * «2|3»", "scaled(2)", "scaled"
+    )
 if sys.version_info >= (3, 12):
     NOTICED["a type alias"] = Change(
         "import typing\ntype Width = typing.Literal[«1|2»]",

@@ -51,6 +51,16 @@ EFFECTS = {
         "torch.set_default_device('meta'); torch.set_num_threads(3)",
         "torch.ones(()).device.type, torch.get_num_threads(), torch.set_default_device(None)",
     ),
+    "patches of a library": (
+        "def double(x, inplace): return 2 * x\ndef negate(self, x): return -x",
+        "nn.functional.relu = double; torch.nn.Tanh.forward = negate",
+        "nn.ReLU()(torch.ones(())), nn.Tanh()(torch.ones(()))",
+    ),
+    "a library's setting": (
+        "import cloudpickle",
+        "cloudpickle.cloudpickle.DEFAULT_PROTOCOL = 2",
+        "cloudpickle.dumps(1)",
+    ),
     "a long list": ("rows = list(range(5000))", "rows.reverse()", "rows[:3], len(rows)"),
     "a generator": ("rng = random.Random(1)", "rng.random()", "rng.random()"),
     "a variable of the environment": ("", "os.environ['MADE'] = 'yes'", "os.environ['MADE']"),

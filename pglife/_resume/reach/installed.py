@@ -1,0 +1,139 @@
+"""Finds the user's code that only a library leads to: patches, hooks and what is registered.
+
+A stage runs such code without naming it, as it runs ``LlamaAttention.forward = my_forward``. So the
+libraries that the stage uses are searched for it.
+"""
+
+import functools
+import re
+import sys
+import types
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from pglife._resume.reach.ownership import Ownership
+from pglife._torch import operators
+
+# Of torch, only what computes a model is searched. The rest is large, and holds many caches.
+_PARTS_OF_TORCH = "torch.nn", "torch.optim", "torch.utils.data", "torch.utils.checkpoint"
+_REGISTRY = re.compile("regist|hooks|entrypoints|mapping", re.IGNORECASE)
+_HOLDERS = {
+    staticmethod: "__func__",
+    classmethod: "__func__",
+    property: "fget",
+    functools.partial: "func",
+    functools.partialmethod: "func",
+}
+# Most values are of these classes. They are known by id, since a metaclass may define a hash.
+_NEVER_CODE = {
+    id(each)
+    for each in (
+        *(types.NoneType, bool, int, float, str, tuple, list, types.ModuleType),
+        *(types.BuiltinFunctionType, types.GetSetDescriptorType, types.MethodDescriptorType),
+    )
+}
+_MOST_WRAPPERS = 5
+_OPERATORS = "torch.ops."
+
+# These are the paths at which a stage has installed code. A run that skips the stage may lack them,
+# so they are no input of a later stage.
+_installed_by_stages: set[str] = set()
+
+
+class Installed:
+    """The user's code in some packages, as it was when a stage began."""
+
+    def __init__(self, packages: Collection[str], ownership: Ownership) -> None:
+        third_party = {each for each in packages if is_library(each)} - {"torch"}
+        self._prefixes = (*_PARTS_OF_TORCH, *(f"{each}." for each in third_party))
+        self._packages = {"torch", *third_party}
+        self._ownership = ownership
+        self._is_own_module: dict[int, bool] = {}  # by the id of the module's globals
+        self._has_ended = False
+        found = dict(self._search())
+        self._before = set(found)
+        # This is the code that has been installed outside any stage, by its path.
+        self.code = {path: found[path] for path in sorted(found.keys() - _installed_by_stages)}
+
+    def after_stage(self) -> None:
+        """Note what the stage has installed. Of the items of a map, only the first is looked at."""
+        if not self._has_ended:
+            self._has_ended = True
+            _installed_by_stages.update(dict(self._search()).keys() - self._before)
+
+    def _search(self) -> Iterator[tuple[str, object]]:
+        self._is_own_module.clear()
+        for name, definition, function in operators.defined():
+            if self._is_own(function):
+                yield _OPERATORS + name.replace("::", "."), definition
+        for name, module in sys.modules.copy().items():
+            is_searched = name in self._packages or name.startswith(self._prefixes)
+            if is_searched and issubclass(type(module), types.ModuleType):
+                namespace = object.__getattribute__(module, "__dict__")
+                if not self._ownership.has_namespace(namespace):
+                    yield from self._in_namespace(name, namespace.copy(), name)
+
+    def _in_namespace(
+        self, path: str, namespace: dict[str, Any], module: str = ""
+    ) -> Iterator[tuple[str, object]]:
+        """Search a module with its own classes, or one class."""
+        for name, value in namespace.items():
+            kind = type(value)
+            if id(kind) in _NEVER_CODE:
+                continue
+            if self._is_own(value):
+                yield f"{path}.{name}", value
+            elif issubclass(kind, type):
+                if vars(value).get("__module__") == module:
+                    yield from self._in_namespace(f"{path}.{name}", vars(value).copy())
+            elif kind is not types.FunctionType and _REGISTRY.search(f"{name} {kind.__name__}"):
+                yield from self._in_registry(f"{path}.{name}", value)
+
+    def _in_registry(self, path: str, registry: Any) -> Iterator[tuple[str, object]]:
+        """Search a dict, and the dicts among an object's attributes."""
+        has_attributes = type(registry).__dictoffset__ != 0
+        attributes = object.__getattribute__(registry, "__dict__") if has_attributes else {}
+        entries: list[tuple[object, object]] = []
+        for table in registry, *attributes.values():
+            if issubclass(type(table), dict):
+                entries += dict.items(table)
+        own = [(key, value) for key, value in entries if self._is_own(value)]
+        for index, (key, value) in enumerate(own):
+            # The key of a hook is a count, which depends on the stages that have run.
+            yield f"{path}[{key if type(key) is str else index!r}]", value
+
+    def _is_own(self, value: Any) -> bool:
+        """Return whether this is a class or a function of the user's, or a wrapper of one."""
+        for _ in range(_MOST_WRAPPERS):
+            kind = type(value)
+            if kind is types.FunctionType:
+                if self._has_globals(value.__globals__):
+                    return True
+                if (value := getattr(value, "__wrapped__", None)) is None:
+                    return False
+            elif type(kind) is type and kind in _HOLDERS:
+                value = getattr(value, _HOLDERS[kind])
+            else:
+                return issubclass(kind, type) and self._ownership.has_class(value)
+        return False
+
+    def _has_globals(self, namespace: dict[str, Any]) -> bool:
+        """Return whether these are the globals of the user's module, and not of generated code."""
+        if id(namespace) not in self._is_own_module:
+            is_written = "__file__" in namespace or namespace.get("__name__") == "__main__"
+            is_own = is_written and self._ownership.has_namespace(namespace)
+            self._is_own_module[id(namespace)] = is_own
+        return self._is_own_module[id(namespace)]
+
+
+def may_run(path: str, code: Collection[types.CodeType]) -> bool:
+    """Return whether this code may run what is installed at the path. An operator must be named."""
+    if not path.startswith(_OPERATORS):
+        return True
+    name = path.rpartition(".")[2]
+    return any(name in each.co_names or name in each.co_consts for each in code)
+
+
+def is_library(package: str) -> bool:
+    """Return whether a top-level name may be that of an installed package, other than pglife."""
+    return package not in sys.stdlib_module_names and package not in ("", "__main__", "pglife")
