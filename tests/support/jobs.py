@@ -18,7 +18,7 @@ import attrs
 import cloudpickle
 
 from pglife._timing import timing
-from tests.support.leaks import until
+from tests.support.leaks import is_alive, until
 from tests.support.spares import is_python
 
 ROOT = Path(__file__).parents[2]
@@ -230,7 +230,11 @@ class Jobs:
                 **order,
             }
         )
-        return Process(pid, lambda: self._zygote.ask({"poll": pid}), stem)
+        return Process(pid, lambda: self._exit_code(pid), stem)
+
+    def _exit_code(self, pid):
+        """Only the zygote can reap a rank. Waking it for every look would cost more than /proc."""
+        return None if is_alive(pid) else self._zygote.ask({"poll": pid})
 
     def start(self, program, size=2, *, tidy=True, spares=0, **variables):
         port = free_port()

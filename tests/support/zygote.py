@@ -19,7 +19,7 @@ if __name__ == "__main__":
 import argparse
 import contextlib
 import faulthandler
-import importlib
+import importlib.metadata
 import json
 import multiprocessing
 import os
@@ -128,6 +128,16 @@ def exit_quickly():
     last_exit_handlers.append(quick_exit.keep_large_packages)
 
 
+def list_backends_once():
+    """The newest torch reads every installed package's metadata to look up a backend by name."""
+    group = "torch.distributed.backends"
+    list_all = importlib.metadata.entry_points
+    backends = list_all(group=group)
+    importlib.metadata.entry_points = lambda **given: (
+        backends if given == {"group": group} else list_all(**given)
+    )
+
+
 def keep_operators_at_exit():
     """Each rank would otherwise unregister the operators that torch's imports have defined."""
     for finalizer in list(weakref.finalize._registry):
@@ -161,6 +171,7 @@ if __name__ == "__main__":
     # From Python 3.14 a fork server starts a loader's workers, and each would import these anew.
     if sys.version_info >= (3, 14):
         multiprocessing.set_forkserver_preload(["torch", "pytest", *options.modules])
+    list_backends_once()
     keep_operators_at_exit()
     gc.freeze()
     # A rank unfreezes to look for tensors after a failure. These objects hold none, and each of its

@@ -81,13 +81,16 @@ class Installed:
             kind = type(value)
             if id(kind) in _NEVER_CODE:
                 continue
-            if self._is_own(value):
-                yield f"{path}.{name}", value
-            elif issubclass(kind, type):
-                if vars(value).get("__module__") == module:
-                    yield from self._in_namespace(f"{path}.{name}", vars(value).copy())
-            elif kind is not types.FunctionType and _REGISTRY.search(f"{name} {kind.__name__}"):
-                yield from self._in_registry(f"{path}.{name}", value)
+            try:
+                if self._is_own(value):
+                    yield f"{path}.{name}", value
+                elif issubclass(kind, type):
+                    if vars(value).get("__module__") == module:
+                        yield from self._in_namespace(f"{path}.{name}", vars(value).copy())
+                elif kind is not types.FunctionType and _REGISTRY.search(f"{name} {kind.__name__}"):
+                    yield from self._in_registry(f"{path}.{name}", value)
+            except Exception:
+                continue  # A library's stand-in for a class whose package is missing may raise.
 
     def _in_registry(self, path: str, registry: Any) -> Iterator[tuple[str, object]]:
         """Search a dict, and the dicts among an object's attributes."""

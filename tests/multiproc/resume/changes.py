@@ -348,6 +348,12 @@ def get(
     "a patch of a library that it does not use": Change(
         "import cloudpickle\ncloudpickle.dumps = lambda value: «1|2»", "1"
     ),
+    "a library's class that raises if it is looked at": Change(
+        "import cloudpickle\n"
+        "class Absent(type):\n    def __getattribute__(cls, name): raise ImportError(name)\n"
+        "cloudpickle.Missing = Absent('Missing', (), {'__module__': 'cloudpickle'})",
+        "bool(cloudpickle)",
+    ),
     "a hook that a skipped stage has left": Change(
         "@pglife.stage('hook', resume='run3')\n"
         "def hook(): nn.modules.module.register_module_forward_hook(lambda *given: None)\nhook()",
