@@ -17,6 +17,12 @@ from tests.support.pools import WarmChildren
 pytest_plugins = ["pytester", "tests.support.accelerator_fixtures", "tests.support.costs"]
 collect_ignore = ["slow"]  # unless it is named, as scripts/test-slow does
 
+LIBRARIES = (
+    *("torchmetrics", "accelerate", "transformers.trainer", "lightning"),
+    *("transformers.models.gpt2.modeling_gpt2", "tests.support.trainers"),
+    *("sklearn.datasets", "sklearn.ensemble", "sklearn.model_selection"),
+)
+
 os.environ["RES_OPTIONS"] = "attempts:0"  # torch looks no names up
 
 settings.register_profile(
@@ -75,10 +81,20 @@ def zygote():
     return shared_zygote()
 
 
+@pytest.fixture(scope="session")
+def library_zygote():
+    zygote = sharing.zygote(*LIBRARIES)
+    yield zygote
+    zygote.close()
+
+
 @pytest.fixture
-def jobs(request, zygote, tmp_path):
+def jobs(request, tmp_path):
+    has_libraries = request.node.get_closest_marker("libraries")
+    zygote = request.getfixturevalue("library_zygote" if has_libraries else "zygote")
     with Jobs(zygote, tmp_path) as jobs:
         jobs.has_quick_exits = not request.node.get_closest_marker("whole_exit")
+        jobs.has_teardown = not request.node.get_closest_marker("no_teardown")
         if not may_use_gpus(request.node):
             jobs.variables.update(NO_GPUS)
         yield jobs

@@ -92,6 +92,7 @@ def test_the_manual_shows_the_real_report_of_each_mistake(jobs, path):
 
 
 @pytest.mark.extended
+@pytest.mark.libraries
 @pytest.mark.parametrize("size", [1, 2])
 def test_distil(jobs, size):
     milestones = [f"{name}: epoch {n}/" for name in ("teacher", "student") for n in (10, 20, 30)]
@@ -120,6 +121,7 @@ def test_trials(jobs):
 
 
 @pytest.mark.extended
+@pytest.mark.libraries
 def test_cross_validation_is_interrupted_and_goes_on_with_other_teams(jobs):
     program = script(ROOT / "examples/cross_validate.py", "run")
     first = jobs.start(program, 2, tidy=False)

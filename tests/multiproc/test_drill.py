@@ -18,6 +18,8 @@ from tests.support.drills import SCRIPT, agreement, code, difference, drill, rea
 from tests.support.jobs import ROOT, torchrun
 from tests.support.manual import snippets
 
+pytestmark = pytest.mark.no_teardown
+
 FIRST = "body.0.weight"
 PGLIFE = [sys.executable, "-m", "pglife"]
 ONE_WEIGHT = """

@@ -2,10 +2,15 @@
 
 import pytest
 
-from tests.multiproc.test_trainers import zygote  # noqa: F401 (a fixture)
+from tests.multiproc.test_trainers import installed  # noqa: F401 (a fixture)
 from tests.support.drills import agreement, difference, drill, training
 
-pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("trainers")]
+pytestmark = [
+    pytest.mark.extended,
+    pytest.mark.libraries,
+    pytest.mark.no_teardown,
+    pytest.mark.xdist_group("trainers"),
+]
 
 
 def test_hugging_face(jobs):

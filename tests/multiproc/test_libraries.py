@@ -12,12 +12,17 @@ import pglife
 from pglife._libraries import lightning as for_lightning
 from pglife._libraries.stage_ranks import StageRanks
 from pglife._torch import caches
-from tests.support import sharing, training, workloads
+from tests.support import training, workloads
 from tests.support.hosts import ADDRESSES, two_hosts
 from tests.support.jobs import ROOT, Job, script
 from tests.support.launchers import flux
 
-pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("libraries")]
+pytestmark = [
+    pytest.mark.extended,
+    pytest.mark.libraries,
+    pytest.mark.no_teardown,
+    pytest.mark.xdist_group("libraries"),
+]
 
 NEEDS = {
     **dict.fromkeys(("sampler", "join", "no_sync", "comm_hook", "zero", "dtensor"), "torch"),
@@ -28,24 +33,12 @@ NEEDS = {
     "lightning": "lightning",
     "fabric": "lightning",
 }
-# `test_trainers.py` asks for the same, so that they are imported once.
-LIBRARIES = (
-    *("torchmetrics", "accelerate", "transformers.trainer", "lightning"),
-    *("transformers.models.gpt2.modeling_gpt2", "tests.support.trainers"),
-)
 STAGES = [[0, 1, 2], [0, 1, 2], [1, 2], [2, 0]]
 
 
 def require(package):
     if not importlib.util.find_spec(package):
         pytest.skip(f"{package} is not installed")
-
-
-@pytest.fixture(scope="module")
-def zygote():
-    zygote = sharing.zygote(*LIBRARIES)
-    yield zygote
-    zygote.close()
 
 
 def plain(jobs, workload, size):

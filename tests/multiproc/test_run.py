@@ -65,6 +65,7 @@ def test_srun(jobs):
 
 
 @pytest.mark.extended
+@pytest.mark.libraries
 def test_accelerate_launch_with_the_trainer(jobs):
     require("transformers")
     options = ["--multi_gpu", "--num_processes=2", f"--main_process_port={free_port()}"]
@@ -73,6 +74,7 @@ def test_accelerate_launch_with_the_trainer(jobs):
 
 
 @pytest.mark.extended
+@pytest.mark.libraries
 def test_lightnings_own_launcher(jobs):
     require("lightning")
     process = run(jobs, sys.executable, SCRIPT, "lightning", **address())

@@ -23,12 +23,17 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import pglife
-from tests.multiproc.test_libraries import LIBRARIES, require
-from tests.support import leaks, runs, sharing, training
+from tests.multiproc.test_libraries import require
+from tests.support import leaks, runs, training
 from tests.support.jobs import ROOT
 from tests.support.manual import snippets
 
-pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("trainers")]
+pytestmark = [
+    pytest.mark.extended,
+    pytest.mark.libraries,
+    pytest.mark.no_teardown,
+    pytest.mark.xdist_group("trainers"),
+]
 USR1, TERM = 128 + signal.SIGUSR1, 128 + signal.SIGTERM
 BEST = {
     "load_best_model_at_end": True,
@@ -39,13 +44,10 @@ BEST = {
 }
 
 
-@pytest.fixture(scope="module")
-def zygote():
+@pytest.fixture(autouse=True)
+def installed():
     require("transformers")
     require("lightning")
-    zygote = sharing.zygote(*LIBRARIES)
-    yield zygote
-    zygote.close()
 
 
 def support():

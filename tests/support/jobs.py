@@ -201,6 +201,7 @@ class Jobs:
         self._forked, self._commands = [], []
         self._names = itertools.count()
         self.has_quick_exits = False  # Whether processes skip torch's static C++ destructors.
+        self.has_teardown = True  # Whether Python takes a process's modules apart as it exits.
 
     def _stem(self):
         stem = self.folder / f"process{next(self._names)}"
@@ -226,6 +227,7 @@ class Jobs:
                 "namespace": None,
                 "command": None,
                 "timings": attrs.asdict(timing),
+                "teardown": self.has_teardown,
                 "quick exit": self.has_quick_exits,
                 **order,
             }

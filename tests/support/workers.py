@@ -27,6 +27,7 @@ if __name__ == "__main__":
     for name in ("checkpoint", "fsdp"):  # which each worker would import as it collects
         importlib.import_module(f"torch.distributed.{name}")
     gc.freeze()
+    gc.set_threshold(10_000)  # The workers only wait for ranks, or collect when they need to.
     gc.enable()
     if command := spares.stand_by(int(count)):
         # After a fork torch replaces its pool at first use, which autograd's threads race to do.

@@ -19,6 +19,7 @@ if __name__ == "__main__":
 import argparse
 import contextlib
 import faulthandler
+import functools
 import importlib.metadata
 import json
 import multiprocessing
@@ -34,6 +35,7 @@ import torch
 
 import pglife
 from pglife._os.processes import die_with_parent
+from pglife._pytest.forks import flush_files
 from tests.support import leaks, spares, timings
 from tests.support.site import quick_exit
 
@@ -113,6 +115,22 @@ def run(order):
         os._exit(0)
 
 
+def run_without_teardown(order):
+    """Unless the program raises an error, end the process once its exit handlers have run."""
+
+    def leave(code):
+        flush_files()
+        os._exit(code)
+
+    try:
+        run(order)
+        last_exit_handlers[:] = [functools.partial(leave, 0)]
+    except SystemExit as request:
+        if isinstance(request.code, int):
+            last_exit_handlers[:] = [functools.partial(leave, request.code)]
+        raise
+
+
 def run_as_a_spare(address):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as channel:
         channel.connect(address)
@@ -125,7 +143,7 @@ def run_as_a_spare(address):
 
 def exit_quickly():
     quick_exit.skip_static_destructors()
-    last_exit_handlers.append(quick_exit.keep_large_packages)
+    last_exit_handlers.append(quick_exit.keep_libraries)
 
 
 def list_backends_once():
@@ -181,4 +199,5 @@ if __name__ == "__main__":
     if options.share:
         del sys.argv[1:]
         share(*options.share)
-    run(serve())
+    order = serve()
+    (run if order.get("teardown", True) else run_without_teardown)(order)

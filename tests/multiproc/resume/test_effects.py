@@ -80,6 +80,7 @@ EFFECTS = {
         "scaler.transform([[5]])",
     ),
 }
+OF_A_LIBRARY = [pytest.mark.extended, pytest.mark.libraries]
 SCRIPT = """
 {}
 @pglife.stage("call", resume="run")
@@ -94,7 +95,7 @@ RESULT = [{}]
 @pytest.mark.parametrize(
     "row",
     [
-        pytest.param(row, id=name, marks=[pytest.mark.extended] * ("library" in name))
+        pytest.param(row, id=name, marks=OF_A_LIBRARY * ("sklearn" in row[0]))
         for name, row in EFFECTS.items()
     ],
 )

@@ -96,6 +96,7 @@ def test_the_objects_of_other_libraries(oracle, package, row):
     assert [(each.results, each.work) for each in runs] == [([1], 1), ([1], 0), ([2], 1)]
 
 
+OF_A_LIBRARY = [pytest.mark.extended, pytest.mark.libraries]
 RESULTS = {
     "a trained model and its optimizer": """
     def make():
@@ -141,7 +142,7 @@ RESULTS = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(e, marks=[pytest.mark.extended] * (n > 1)) for n, e in enumerate(RESULTS)]
+    "name", [pytest.param(e, marks=OF_A_LIBRARY * (n > 1)) for n, e in enumerate(RESULTS)]
 )
 def test_a_result_from_a_record_is_the_same_input_as_the_one_that_was_made(oracle, name):
     if "import " in RESULTS[name]:

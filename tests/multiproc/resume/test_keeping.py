@@ -21,6 +21,8 @@ from tests.support import pipeline
 from tests.support.runs import SPIES, anew, ask_to_stop, records_in, stopped
 from tests.support.training import caught
 
+pytestmark = pytest.mark.no_teardown
+
 WAYS = {
     "ddp, scaler and sampler": {},
     "accumulation": {"accumulate": 3},

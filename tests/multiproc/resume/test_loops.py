@@ -6,8 +6,6 @@ import textwrap
 import pytest
 
 from pglife._cli.main import main
-from tests.multiproc import test_libraries
-from tests.support import sharing
 from tests.support.oracle import needs
 
 MODEL = """
@@ -229,14 +227,7 @@ def test_a_stopped_loop_ends_as_an_untouched_one(oracle, number, row):
 
 
 class TestOtherLibraries:
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def zygote():
-        """Otherwise each rank of each run would import them."""
-        zygote = sharing.zygote(*test_libraries.LIBRARIES)
-        yield zygote
-        zygote.close()
-
+    @pytest.mark.libraries
     @pytest.mark.extended
     @pytest.mark.parametrize(("package", "row"), LIBRARIES.items(), ids=LIBRARIES)
     def test_a_stopped_loop_ends_as_an_untouched_one(self, oracle, package, row):

@@ -310,6 +310,7 @@ def test_counters_reduced_sums_and_parts_that_are_reset_go_on(oracle):
 
 
 @pytest.mark.extended
+@pytest.mark.libraries
 def test_a_metric_is_refused_only_if_it_has_rows_that_will_count(oracle):
     needs("torchmetrics")
     source = """

@@ -7,23 +7,26 @@ would notice.
 
 import sys
 
-LARGE_PACKAGES = {
-    *("torch", "torchgen", "sympy", "mpmath", "networkx", "numpy", "scipy", "sklearn", "pandas"),
-    *("transformers", "accelerate", "huggingface_hub", "datasets", "pyarrow", "torchmetrics"),
-    *("lightning", "pytorch_lightning", "lightning_fabric", "_pytest", "hypothesis"),
-}
 HOLDS_THE_GROUPS = "torch.distributed.distributed_c10d"
+_LIBRARY_FOLDERS = sys.prefix + "/lib/", sys.base_prefix + "/lib/"
 
 
-def keep_large_packages():
+def _is_library(name, module):
+    if name.partition(".")[0] in ("pglife", "__main__") or name == HOLDS_THE_GROUPS:
+        return False
+    # A module of a class of its own may import something when it is asked for an attribute.
+    is_plain = type(module) is type(sys)
+    return not is_plain or str(vars(module).get("__file__")).startswith(_LIBRARY_FOLDERS)
+
+
+def keep_libraries():
     """Hide their modules from Python, which would free each of their objects.
 
     Nothing can be imported from them afterwards, so this must be the last exit handler to run.
     """
     ctypes = sys.modules["ctypes"]
-    names = [name for name in list(sys.modules) if name.partition(".")[0] in LARGE_PACKAGES]
-    kept = [sys.modules.pop(name, None) for name in names if name != HOLDS_THE_GROUPS]
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+    names = [name for name, module in sys.modules.copy().items() if _is_library(name, module)]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([sys.modules.pop(name, None) for name in names]))
 
 
 def skip_static_destructors():

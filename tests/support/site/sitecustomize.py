@@ -33,4 +33,4 @@ gc.callbacks.append(_freeze_imports)
 def _exit_quickly():
     if "torch" in sys.modules:
         quick_exit.skip_static_destructors()
-        quick_exit.keep_large_packages()
+        quick_exit.keep_libraries()
