@@ -13,6 +13,8 @@ import torch
 from pglife._drill.holders import Holders
 from pglife._os import instances, stacks
 from pglife._torch.aborts import samples
+from pglife._torch.following.traffic import Traffic
+from tests.support import leaks
 from tests.support.jobs import PROGRAMS
 
 
@@ -116,6 +118,19 @@ def test_a_search_does_not_break_the_tuple_that_another_thread_is_building(searc
     orders.put("last")
     builder.join(60)
     assert set(outcomes) == {(1, "next"), (1, "last")}
+
+
+def test_a_thread_that_has_ended_no_longer_counts_as_one_that_communicates():
+    """The kernel gives its id to a later thread, which would then hide a deadlock."""
+    traffic = Traffic(lambda: None, lambda lane: None, 1)
+    meanwhile = []
+    thread = threading.Thread(
+        target=traffic.during, args=(None, lambda: meanwhile.extend(traffic.communicators))
+    )
+    thread.start()
+    thread.join(60)
+    assert meanwhile == [thread.native_id]
+    leaks.until(lambda: not traffic.communicators, "the thread to be forgotten", 10)
 
 
 def test_a_tensor_that_only_torch_held_stays_usable_once_it_is_found():

@@ -46,6 +46,7 @@ class _OwnThread(threading.local):
 
     def __init__(self) -> None:
         self.native_id = threading.get_native_id()
+        self.lifetime: set[None] = set()  # This is freed as the thread ends.
 
 
 class Traffic:
@@ -63,8 +64,9 @@ class Traffic:
         # By thread, every launch on a device. Those that need the other ranks are waits too.
         self.launches: dict[int, Launch] = {}
         self._cover = cover
-        # Threads that have launched or awaited work, by the kernel's id: an ident is soon reused.
-        self.communicators: set[int] = set()
+        # These are the living threads that have launched or awaited work, by the kernel's id. Each
+        # has the weak reference that removes it as it ends, since a later thread may get its id.
+        self.communicators: dict[int, object] = {}
         # This is given the error of a wait, and may raise a better one.
         self.explain = explain
         self.compare: Callable[[Lane, Operation], None] | None = None  # raises to stop a launch
@@ -147,8 +149,7 @@ class Traffic:
         is_alone = lane.batch is None
         if is_alone:  # An exception would leave a batch open.
             self.check(lane)
-        lane.threads[thread] = native_id = self._own.native_id
-        self.communicators.add(native_id)
+        lane.threads[thread] = self._note_communicator()
         is_p2p = operation.op in P2P
         if is_p2p:
             lane.posts_p2p = True
@@ -377,7 +378,7 @@ class Traffic:
         thread = threading.get_ident()
         if thread in self.launches or thread in self.waits:
             self.end_launch(thread)
-        self.communicators.add(self._own.native_id)
+        self._note_communicator()
         self.waits[thread] = wait
         try:
             return call(*args)
@@ -386,6 +387,14 @@ class Traffic:
             if self.waited and thread == self._main_thread:
                 doing = wait.operation.describe() if wait.operation else "a collective"
                 self.waited(doing, wait.began, time.monotonic())
+
+    def _note_communicator(self) -> int:
+        """Note that this thread communicates, and return the kernel's id of it."""
+        native_id = self._own.native_id
+        if native_id not in self.communicators:
+            forget = functools.partial(self.communicators.pop, native_id)
+            self.communicators[native_id] = weakref.ref(self._own.lifetime, forget)
+        return native_id
 
     def operations_of(self, work: Any) -> list[Operation]:
         """Return the operations that a Work stands for, or none if its launch was not seen."""
