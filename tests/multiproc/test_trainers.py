@@ -27,6 +27,7 @@ from tests.multiproc.test_libraries import require
 from tests.support import leaks, runs, training
 from tests.support.jobs import ROOT
 from tests.support.manual import snippets
+from tests.support.oracle import as_a_librarys
 
 pytestmark = [
     pytest.mark.extended,
@@ -382,7 +383,7 @@ def test_the_manuals_recipe_is_stopped_and_killed_and_then_skipped(jobs, recipe)
             if len(taken) == at and dist.get_rank() == 1:
                 os.kill(os.getpid(), number)
 
-        with register_optimizer_step_post_hook(count), runs.anew():
+        with register_optimizer_step_post_hook(as_a_librarys(count)), runs.anew():
             model = runpy.run_path(str(scripts[name]), run_name="__main__")["model"]
         return training.weights(model), len(taken)
 

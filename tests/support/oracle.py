@@ -44,10 +44,13 @@ def _note_work():
         os.kill(os.getpid(), _stop["signal"])
 
 
-# A survey passes over a library's function, and this one stands for work outside the program.
-work = type(_note_work)(
-    _note_work.__code__, {**globals(), "__name__": "oracle", "__file__": os.__file__}
-)
+def as_a_librarys(function):
+    """Return a copy of the function that is no input of a stage, since it seems to be installed."""
+    namespace = {**function.__globals__, "__name__": "oracle", "__file__": os.__file__}
+    return type(function)(function.__code__, namespace, closure=function.__closure__)
+
+
+work = as_a_librarys(_note_work)  # It stands for work outside the program.
 
 
 @attrs.frozen

@@ -11,11 +11,16 @@ import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from pglife._resume.reach.ownership import Ownership
+from pglife._resume.reach.ownership import Ownership, package_of
 from pglife._torch import operators
 
-# Of torch, only what computes a model is searched. The rest is large, and holds many caches.
-_PARTS_OF_TORCH = "torch.nn", "torch.optim", "torch.utils.data", "torch.utils.checkpoint"
+# Of torch, only the modules that compute a model are searched, with the classes that they export.
+# The rest is large, and holds many caches.
+_PARTS_OF_TORCH = (
+    *("torch", "torch.nn", "torch.nn.functional", "torch.nn.init", "torch.nn.utils"),
+    *("torch.nn.modules.module", "torch.optim", "torch.optim.optimizer"),
+    *("torch.optim.lr_scheduler", "torch.utils.data", "torch.utils.checkpoint"),
+)
 _REGISTRY = re.compile("regist|hooks|entrypoints|mapping", re.IGNORECASE)
 _HOLDERS = {
     staticmethod: "__func__",
@@ -44,11 +49,10 @@ class Installed:
     """The user's code in some packages, as it was when a stage began."""
 
     def __init__(self, packages: Collection[str], ownership: Ownership) -> None:
-        third_party = {each for each in packages if is_library(each)} - {"torch"}
-        self._prefixes = (*_PARTS_OF_TORCH, *(f"{each}." for each in third_party))
-        self._packages = {"torch", *third_party}
+        self._packages = {each for each in packages if is_library(each)} - {"torch"}
         self._ownership = ownership
         self._is_own_module: dict[int, bool] = {}  # by the id of the module's globals
+        self._classes: set[int] = set()  # the ids of those that have been searched
         self._has_ended = False
         found = dict(self._search())
         self._before = set(found)
@@ -66,17 +70,21 @@ class Installed:
         for name, definition, function in operators.defined():
             if self._is_own(function):
                 yield _OPERATORS + name.replace("::", "."), definition
-        for name, module in sys.modules.copy().items():
-            is_searched = name in self._packages or name.startswith(self._prefixes)
-            if is_searched and issubclass(type(module), types.ModuleType):
+        names = list(_PARTS_OF_TORCH)
+        if self._packages:
+            names += sorted(
+                each for each in list(sys.modules) if package_of(each) in self._packages
+            )
+        self._classes.clear()
+        for name in names:
+            module = sys.modules.get(name)
+            if issubclass(type(module), types.ModuleType):
                 namespace = object.__getattribute__(module, "__dict__")
                 if not self._ownership.has_namespace(namespace):
-                    yield from self._in_namespace(name, namespace.copy(), name)
+                    yield from self._in_namespace(name, namespace.copy())
 
-    def _in_namespace(
-        self, path: str, namespace: dict[str, Any], module: str = ""
-    ) -> Iterator[tuple[str, object]]:
-        """Search a module with its own classes, or one class."""
+    def _in_namespace(self, path: str, namespace: dict[str, Any]) -> Iterator[tuple[str, object]]:
+        """Search a module or a class, and the classes of the same package that it holds."""
         for name, value in namespace.items():
             kind = type(value)
             if id(kind) in _NEVER_CODE:
@@ -85,12 +93,18 @@ class Installed:
                 if self._is_own(value):
                     yield f"{path}.{name}", value
                 elif issubclass(kind, type):
-                    if vars(value).get("__module__") == module:
-                        yield from self._in_namespace(f"{path}.{name}", vars(value).copy())
+                    yield from self._in_class(value, package_of(path))
                 elif kind is not types.FunctionType and _REGISTRY.search(f"{name} {kind.__name__}"):
                     yield from self._in_registry(f"{path}.{name}", value)
             except Exception:
                 continue  # A library's stand-in for a class whose package is missing may raise.
+
+    def _in_class(self, kind: type, package: str) -> Iterator[tuple[str, object]]:
+        """Search a class of the package once, under the name that it was defined with."""
+        module = vars(kind).get("__module__")
+        if package_of(module) == package and id(kind) not in self._classes:
+            self._classes.add(id(kind))
+            yield from self._in_namespace(f"{module}.{kind.__qualname__}", vars(kind).copy())
 
     def _in_registry(self, path: str, registry: Any) -> Iterator[tuple[str, object]]:
         """Search a dict, and the dicts among an object's attributes."""

@@ -12,7 +12,8 @@ _LIBRARY_FOLDERS = sys.prefix + "/lib/", sys.base_prefix + "/lib/"
 
 
 def _is_library(name, module):
-    if name.partition(".")[0] in ("pglife", "__main__") or name == HOLDS_THE_GROUPS:
+    # Triton would report at the exit that its objects have leaked.
+    if name.partition(".")[0] in ("pglife", "__main__", "triton") or name == HOLDS_THE_GROUPS:
         return False
     # A module of a class of its own may import something when it is asked for an attribute.
     is_plain = type(module) is type(sys)

@@ -12,7 +12,8 @@ def _freeze_imports(phase, _):
 
     Each of the collections at the exit would otherwise walk through all of torch.
     """
-    if getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)():
+    has_group = getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
+    if has_group or "triton" in sys.modules:  # Triton would report frozen objects as leaks.
         gc.callbacks.remove(_freeze_imports)
     elif phase == "start" and _is_importing():
         gc.freeze()
