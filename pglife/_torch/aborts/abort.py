@@ -25,6 +25,7 @@ class Abort:
         self._is_needed = lane.claim_end()
         self._grace = grace
         self._before = group.before_abort
+        self._is_adopted = group.is_adopted
         # The abort holds the objects itself, since the group may be released meanwhile.
         self._group: Any = group.group
         self._backend: Any = lane.backend
@@ -67,10 +68,18 @@ class Abort:
         with self._alarm or contextlib.nullcontext():
             if lane.device is not None:
                 lane.adapter.bind(lane.device)
-            if lane.queued and lane.callers and lane.adapter.interrupt_calls(backend):
-                self._await_callers()
+            # After an interruption, the abort would no longer wait for the group's graphs to go.
+            if lane.queued and (lane.callers or not lane.was_captured):
+                self._interrupt(backend)
             lane.adapter.abort(group, backend, lane.device)
         lane.is_over = True
+
+    def _interrupt(self, backend: Any) -> None:
+        lane = self.lane
+        # A call frees the communicator at an error, and so may the watchdog of an adopted group.
+        may_free_itself = bool(lane.callers) or lane.waits_block or self._is_adopted
+        if lane.adapter.interrupt(backend, may_free_itself=may_free_itself):
+            self._await_callers()
 
     def _await_callers(self) -> None:
         """Wait for the threads inside the backend to leave it.

@@ -242,10 +242,11 @@ class Adapter:
         """Return whether plain torch ends the process when the work of such a group fails."""
         return False
 
-    def interrupt_calls(self, backend: Any) -> bool:
-        """Make the threads inside the backend return, if its abort would not.
+    def interrupt(self, backend: Any, *, may_free_itself: bool) -> bool:
+        """End the backend's calls and kernels ahead of its abort, if that may not get to them.
 
-        Return whether they have been told to.
+        Return whether they have been told to end. ``may_free_itself`` says that, after an error,
+        the backend may be freeing its communicator already.
         """
         return False
 

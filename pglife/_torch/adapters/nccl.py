@@ -156,17 +156,18 @@ class Nccl2(_Nccl):
             return _pair_of(operation)
         return None
 
-    def interrupt_calls(self, backend: Any) -> bool:
-        """Revoke the communicator, so that its calls return and the abort can free it.
+    def interrupt(self, backend: Any, *, may_free_itself: bool) -> bool:
+        """Revoke the communicator, which ends its calls and its kernels, and needs no mutex.
 
-        NCCL2's abort needs a mutex that each call holds, and NCCL connects inside first calls.
+        NCCL2's abort needs a mutex that each call holds, and NCCL connects inside first calls. A
+        split group also shares that mutex with its parent, and an abort holds it until the whole
+        device is idle. So the abort of an idle group would keep a stuck one from being aborted.
         """
         revoke = _c_function("ncclCommRevoke")
         communicator = getattr(backend, "comm_ptr", 0)
         if not (revoke and communicator):
             return False
-        # After an error, a blocking wait is already on its way to free the communicator.
-        if backend.get_error().name == "SUCCESS":
+        if not may_free_itself or backend.get_error().name == "SUCCESS":
             revoke(ctypes.c_void_p(communicator), 0)
         return True
 

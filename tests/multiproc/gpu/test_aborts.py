@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import pglife
+from pglife._torch.adapters import nccl
 from tests.emulator import controls
 from tests.support import leaks
 from tests.support.accelerators import (
@@ -532,3 +534,38 @@ def test_stages_leave_no_event_communicator_or_warning(accelerator, fails):
         assert late[0] <= early[0] + 2
         assert late[1:] == (early[1], [rank])
     assert job.output == ""
+
+
+@on(NCCL)
+@pytest.mark.skipif(not IS_NCCL2, reason="only NCCL2's groups share a mutex")
+@pytest.mark.parametrize("stuck", ["parent", "child"])
+@pytest.mark.parametrize("kind", [pglife.PeerFailedError, pglife.StageTimeoutError])
+def test_the_abort_of_an_idle_group_does_not_hold_up_that_of_its_stuck_relative(
+    accelerator, stuck, kind
+):
+    """A split group has its parent's mutex, which an abort holds while it waits for the device."""
+
+    def body(s):
+        groups = {"parent": s.group, "child": dist.split_group(split_ranks=[[0, 1]])}
+        assert total(group=groups["child"]) == 2
+        late = weakref.ref(backend_of(groups[stuck]))
+        abort = nccl.Nccl2.abort
+
+        def abort_the_idle_one_first(self, group, backend, device):
+            time.sleep(0.3 * (backend is late()))
+            abort(self, group, backend, device)
+
+        nccl.Nccl2.abort = abort_the_idle_one_first
+        if s.rank == 1:
+            dist.set_timeout(
+                timedelta(seconds=1 if kind is pglife.StageTimeoutError else 90), groups[stuck]
+            )
+            dist.all_reduce(value := ones(1), group=groups[stuck])
+            Path("queued").touch()
+            value.item()
+        leaks.until(Path("queued").exists, "the other rank's call")
+        if kind is pglife.StageTimeoutError:
+            await_failure(s)
+        raise ValueError
+
+    assert type(accelerator.failures(body, stage={"grace": 10})[1]) is kind
