@@ -53,7 +53,7 @@ def poison():
 
 
 def make_aborts_hang(hang=True):
-    """Make each abort hang before it releases any kernel, until this is called with False."""
+    """Make each abort or revoke hang before it releases a kernel, until called with False."""
     _call("make_aborts_hang", hang)
 
 

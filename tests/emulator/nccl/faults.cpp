@@ -39,6 +39,11 @@ ncclResult_t inject_abort_faults(ncclComm_t handle) {
   return ncclSuccess;
 }
 
+void inject_revoke_fault() {
+  Lock lock(faults.mutex);
+  faults.changed.wait(lock, [] { return !faults.aborts_hang; });
+}
+
 void inject_connect_fault() {
   Lock lock(faults.mutex);
   faults.changed.wait(lock, [] { return !faults.connecting_hangs; });

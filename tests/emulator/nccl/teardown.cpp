@@ -151,6 +151,7 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
 ncclResult_t ncclCommRevoke(ncclComm_t handle, int) {
   if (!handle) return ncclSuccess;
   trace("ncclCommRevoke of communicator %p", handle);
+  inject_revoke_fault();
   const CommunicatorPtr communicator = find_communicator(handle, __func__);
   if (!communicator || communicator->is_being_freed) return ncclInvalidArgument;
   if (communicator->finalize_was_called.exchange(true)) return ncclInvalidArgument;
