@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 if sys.version_info >= (3, 14):
-    from annotationlib import Format
+    from annotationlib import Format, get_annotations
 
     _AS_TEXT: dict[str, Any] = {"annotation_format": Format.STRING}
 else:
@@ -21,9 +21,11 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(function, **_AS_TEXT)
 
 
-def annotations_of(function: Callable[..., Any]) -> dict[str, object]:
-    """Return the values of the function's annotations, or their text if one names nothing."""
-    try:
-        return dict(function.__annotations__)
-    except NameError:
-        return {name: each.annotation for name, each in signature_of(function).parameters.items()}
+def annotations_of(owner: Callable[..., Any]) -> dict[str, object]:
+    """Return the annotations of a function or a class, or their text if one names nothing."""
+    if sys.version_info >= (3, 14):
+        try:
+            return dict(get_annotations(owner))
+        except NameError:
+            return dict(get_annotations(owner, format=Format.STRING))
+    return dict(inspect.get_annotations(owner))

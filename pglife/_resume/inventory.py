@@ -29,7 +29,7 @@ from pglife._resume.reach.attributes import Namespace, namespace_of
 from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.ownership import Ownership, imported_code, package_of
 from pglife._resume.reach.uses import uses_in
-from pglife._resume.reach.variables import Global
+from pglife._resume.reach.variables import Attribute, Global
 from pglife._resume.values import anatomy, digest, stamps, tools
 from pglife._resume.values.anatomy import ATOMS, Form, Parts
 from pglife._resume.values.contents import Contents
@@ -97,7 +97,7 @@ class Inventory:
         self.ignored_paths: set[str] = set()
         self.open_files: set[str] = set()  # the files that were open for writing
         self.regions: dict[types.CodeType, Region] = {}  # the part of each code that was read
-        self.installed: installed.Installed | None = None  # A loop's inventory has none.
+        self.installed: installed.Installed | None = None  # A loop is given its stage's.
         self._labels = roots.Labels()
         # `_links` is a graph from each source to all that it has led to. A source is the path of
         # an input, a code object, or a code object with one use of a name or one place in it. The
@@ -111,7 +111,8 @@ class Inventory:
         self._timers = Timers()
         self._packages: dict[str, Inputs] = {}  # what each top-level name has turned out to be
         self._code: list[tuple[Namespace, Region]] = []  # all that was read, callers first
-        self._functions: list[types.FunctionType] = []  # the user's own that were reached
+        self._annotated: list[types.FunctionType | type] = []  # the user's own that were reached
+        self._assigned: list[Attribute] = []  # those of libraries that the code assigns to
         self._fields: dict[str, list[str]] = {}  # the strings by the last names in their paths
         self._launchers: dict[str, tuple[object, object]] = {}  # each copy's value and source
 
@@ -136,14 +137,13 @@ class Inventory:
     def add_function(self, function: types.FunctionType, arguments: Mapping[str, object]) -> None:
         """Add the whole code of a function, with those of its arguments that are known."""
         self._seen[id(function)] = function.__qualname__, self._source, function
-        self._functions.append(function)
+        self._annotated.append(function)
         self.add_code(namespace_of(function, arguments), flow_of(function.__code__).whole, None)
 
     def finish(self) -> None:
         """Read all code that has been added, and all code that this leads to."""
         self._read_pending()
-        if not self._only_data:
-            self._guarded(self._add_installed)
+        self._guarded(self._add_installed)
         self._guarded(self._add_annotations)
         self._guarded(self._add_weights)
         self._guarded(self._add_built_paths)
@@ -161,6 +161,8 @@ class Inventory:
     def _add_installed(self) -> None:
         """Add the user's code that the stage may reach through a library."""
         self.installed = self.installed or installed.Installed(self._packages, self._ownership)
+        self.installed.assigned += self._assigned
+        self._assigned = []
         found = dict(self.installed.code)
         while paths_to_add := [each for each in found if installed.may_run(each, self.regions)]:
             self._source = ""
@@ -169,16 +171,21 @@ class Inventory:
             self._read_pending()
 
     def _add_annotations(self) -> None:
-        """Make inputs of the functions' annotations, if the code or a library may read any."""
+        """Make inputs of the annotations, if the code or a library may read any."""
         is_read = any(_READS_ANNOTATIONS.intersection(code.co_names) for code in self.regions)
         has_library = any(self._packages[e] for e in self._packages.keys() - _IGNORE_ANNOTATIONS)
         if not (self._counts_code and (is_read or has_library)):
             return
-        for function in self._functions:
-            if found := annotations_of(function):
-                self._source = function.__code__
-                name = self.code_name(function.__code__).replace("code", "signature", 1)
-                self._add_input(name, Input(kinds.CODE, self.objects.digest(found)))
+        for each in self._annotated:
+            if not (found := annotations_of(each)):
+                continue
+            if isinstance(each, type):
+                self._source = self._seen[id(each)][1]
+                name = f"the fields of {self._labels.of_object(each, each.__name__)}"
+            else:
+                self._source = each.__code__
+                name = self.code_name(each.__code__).replace("code", "signature", 1)
+            self._add_input(name, Input(kinds.CODE, self.objects.digest(found)))
 
     def _add_weights(self) -> None:
         for name, each, source in self.weights.finish():
@@ -228,7 +235,7 @@ class Inventory:
         """Drop the references to the user's values."""
         self._seen.clear()
         self._code.clear()
-        self._functions.clear()
+        self._annotated.clear()
         self._labels = roots.Labels(self._labels)
         self.weights.close()
 
@@ -276,6 +283,8 @@ class Inventory:
             self.add_value(root.path, root.value)
         elif root.role is roots.Role.REBOUND:
             self.objects.add_binding(root.path, root.value)
+            if isinstance(root.value, Attribute):
+                self._assigned.append(root.value)
         elif root.role is roots.Role.ASSIGNED:
             self.objects.add_assigned(root.path, root.value, self._ignored)
         else:
@@ -429,6 +438,7 @@ class Inventory:
             own = digest.combined(parts, content, children)
             self.inputs[path] = Input(kinds.VALUE, own[:16])
         if issubclass(type(value), type) and parts.form is Form.ATTRIBUTES:
+            self._annotated.append(value)
             return self._labels.of_object(value, value.__name__)
         return digest.combined(parts, content, children + fields)
 
@@ -532,7 +542,9 @@ def _module_of(value: Any) -> object:
     kind = type(value)
     if issubclass(kind, types.ModuleType):
         return object.__getattribute__(value, "__dict__").get("__name__")
-    if kind in (types.FunctionType, types.BuiltinFunctionType):
+    if kind is types.FunctionType:  # A decorator copies `__module__` from what it wraps.
+        return value.__globals__.get("__name__")
+    if kind is types.BuiltinFunctionType:
         return value.__module__
     return vars(value if issubclass(kind, type) else kind).get("__module__")
 

@@ -82,6 +82,7 @@ class Holdings:
         self._named = named
         self.sites = sites
         inventory = body.new_inventory(only_data=True)
+        inventory.installed = body.inventory.installed
         self._inventory = inventory
         self._objects = inventory.objects
         self._fill_inventory(iterable)

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from pglife._resume.reach.ownership import Ownership, package_of
+from pglife._resume.reach.variables import Attribute
 from pglife._torch import operators
 
 # Of torch, only the modules that compute a model are searched, with the classes that they export.
@@ -26,6 +27,8 @@ _HOLDERS = {
     staticmethod: "__func__",
     classmethod: "__func__",
     property: "fget",
+    types.MethodType: "__self__",
+    types.BuiltinFunctionType: "__self__",  # such as the `apply` of an autograd function
     functools.partial: "func",
     functools.partialmethod: "func",
 }
@@ -34,7 +37,7 @@ _NEVER_CODE = {
     id(each)
     for each in (
         *(types.NoneType, bool, int, float, str, tuple, list, types.ModuleType),
-        *(types.BuiltinFunctionType, types.GetSetDescriptorType, types.MethodDescriptorType),
+        *(types.GetSetDescriptorType, types.MethodDescriptorType),
     )
 }
 _MOST_WRAPPERS = 5
@@ -54,16 +57,24 @@ class Installed:
         self._is_own_module: dict[int, bool] = {}  # by the id of the module's globals
         self._classes: set[int] = set()  # the ids of those that have been searched
         self._has_ended = False
+        self.assigned: list[Attribute] = []  # those that the stage's own code assigns to
         found = dict(self._search())
         self._before = set(found)
         # This is the code that has been installed outside any stage, by its path.
         self.code = {path: found[path] for path in sorted(found.keys() - _installed_by_stages)}
 
     def after_stage(self) -> None:
-        """Note what the stage has installed. Of the items of a map, only the first is looked at."""
-        if not self._has_ended:
-            self._has_ended = True
-            _installed_by_stages.update(dict(self._search()).keys() - self._before)
+        """Note what the stage has installed in a way that a skip would not repeat.
+
+        Of the items of a map, only the first is looked at.
+        """
+        if self._has_ended:
+            return
+        self._has_ended = True
+        repeated = {id(each.read()) for each in self.assigned}
+        for path, value in self._search():
+            if path not in self._before and id(value) not in repeated:
+                _installed_by_stages.add(path)
 
     def _search(self) -> Iterator[tuple[str, object]]:
         self._is_own_module.clear()
@@ -94,7 +105,7 @@ class Installed:
                     yield f"{path}.{name}", value
                 elif issubclass(kind, type):
                     yield from self._in_class(value, package_of(path))
-                elif kind is not types.FunctionType and _REGISTRY.search(f"{name} {kind.__name__}"):
+                elif kind is not types.FunctionType and _is_registry(name, kind):
                     yield from self._in_registry(f"{path}.{name}", value)
             except Exception:
                 continue  # A library's stand-in for a class whose package is missing may raise.
@@ -120,7 +131,7 @@ class Installed:
             yield f"{path}[{key if type(key) is str else index!r}]", value
 
     def _is_own(self, value: Any) -> bool:
-        """Return whether this is a class or a function of the user's, or a wrapper of one."""
+        """Return whether this is a class or a callable of the user's, or a wrapper of one."""
         for _ in range(_MOST_WRAPPERS):
             kind = type(value)
             if kind is types.FunctionType:
@@ -128,10 +139,14 @@ class Installed:
                     return True
                 if (value := getattr(value, "__wrapped__", None)) is None:
                     return False
+            elif kind is types.MethodType and self._is_own(value.__func__):
+                return True
             elif type(kind) is type and kind in _HOLDERS:
                 value = getattr(value, _HOLDERS[kind])
+            elif issubclass(kind, type):
+                return self._ownership.has_class(value)
             else:
-                return issubclass(kind, type) and self._ownership.has_class(value)
+                return callable(value) and self._ownership.has_class(kind)
         return False
 
     def _has_globals(self, namespace: dict[str, Any]) -> bool:
@@ -144,9 +159,12 @@ class Installed:
 
 
 def may_run(path: str, code: Collection[types.CodeType]) -> bool:
-    """Return whether this code may run what is installed at the path. An operator must be named."""
+    """Return whether what is installed at the path may change the result of this code.
+
+    An operator must be named, and the way in which a file is saved computes nothing.
+    """
     if not path.startswith(_OPERATORS):
-        return True
+        return path != "torch.save"
     name = path.rpartition(".")[2]
     return any(name in each.co_names or name in each.co_consts for each in code)
 
@@ -154,3 +172,9 @@ def may_run(path: str, code: Collection[types.CodeType]) -> bool:
 def is_library(package: str) -> bool:
     """Return whether a top-level name may be that of an installed package, other than pglife."""
     return package not in sys.stdlib_module_names and package not in ("", "__main__", "pglife")
+
+
+def _is_registry(name: str, kind: type) -> bool:
+    """Return whether a value may hold the user's code, going by its name and its class."""
+    is_public_table = issubclass(kind, dict) and name.isupper() and not name.startswith("_")
+    return is_public_table or bool(_REGISTRY.search(f"{name} {kind.__name__}"))

@@ -225,11 +225,14 @@ def _of_code(value: Any, ownership: Ownership) -> Parts | None:
 
 
 def _text_of_hint(hint: Any) -> str:
-    """Return a type hint as text. The alias of a ``type`` statement would show only its name."""
-    if type(hint).__name__ == "TypeAliasType":
+    """Return a type hint as text that is the same in every process."""
+    text = repr(hint)
+    if type(hint).__name__ == "TypeAliasType":  # Its own text is only its name.
         with contextlib.suppress(NameError):  # It may name what only a type checker imports.
-            return f"{hint!r} = {hint.__value__!r}"
-    return repr(hint)
+            text = f"{hint!r} = {hint.__value__!r}"
+    # `Annotated` may hold any object, whose text may have an address or the order of a set.
+    text = re.sub(r" at 0x[0-9a-f]+", "", text)
+    return re.sub(r"(?<=\{)[^{}]+(?=\})", lambda items: str(sorted(items[0].split(", "))), text)
 
 
 def _of_function(function: types.FunctionType, ownership: Ownership) -> Parts:

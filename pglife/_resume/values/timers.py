@@ -114,7 +114,10 @@ def _values_at(root: object, place: Expression) -> list[Any]:
     parts = place.parts[:-1] if has_any_item else place.parts
     reached = attributes.follow(root, parts, Ownership(""))
     if reached.rest:
-        return []
+        # A `defaultdict` is not followed, since it could make the item.
+        is_item = reached.rest[0].is_item and len(reached.rest) == 1 and not has_any_item
+        has_it = is_item and issubclass(type(reached.value), dict)
+        return [dict.get(reached.value, reached.rest[0].key)] if has_it else []
     if not has_any_item:
         return [reached.value]
     return list(dict.values(reached.value)) if issubclass(type(reached.value), dict) else []

@@ -100,6 +100,40 @@ NOTICED = {
         "nn.ReLU()(torch.ones(())).item()",
         "torch.nn.modules.activation.ReLU.forward",
     ),
+    "a patch that is an object": Change(
+        "class Scaled:\n    def __call__(self, x, inplace): return x * «2|3»\n"
+        "nn.functional.relu = Scaled()",
+        "nn.ReLU()(torch.ones(())).item()",
+        "__call__",
+    ),
+    "a patch that is a method": Change(
+        "class Scale:\n    def apply(self, x, inplace): return x * «2|3»\n"
+        "nn.functional.relu = Scale().apply",
+        "nn.ReLU()(torch.ones(())).item()",
+        "apply",
+    ),
+    "a patch that is an autograd function": Change(
+        "class Scaled(torch.autograd.Function):\n"
+        "    forward = staticmethod(lambda context, x: x * «2|3»)\ntorch.tanh = Scaled.apply",
+        "nn.Tanh()(torch.ones(())).item()",
+        "lambda",
+    ),
+    "a patch that an earlier stage has made": Change(
+        "def leaky(x, inplace): return x * «2|3»\n"
+        "@pglife.stage('patch', resume='run3')\ndef patch(): nn.functional.relu = leaky\npatch()",
+        "nn.ReLU()(torch.ones(())).item()",
+        "the code of leaky",
+    ),
+    "a function in a library's table": Change(
+        "import cloudpickle\ndef width(): return «2|3»\ncloudpickle.WIDTHS = {'net': width}",
+        "cloudpickle.WIDTHS['net']()",
+        "the code of width",
+    ),
+    "a class's annotation that a library reads": Change(
+        "import attrs\nclass Config:\n    width: «int|float» = 1",
+        "attrs.fields(attrs.define(Config)).width.type(2.5)",
+        "the fields of Config",
+    ),
     "a global hook": Change(
         "def scale(module, given, result): return result * «2|3»\n"
         "nn.modules.module.register_module_forward_hook(scale)",
@@ -321,12 +355,15 @@ FREE = {
         """
 import cloudpickle, typing, numpy.typing, collections.abc
 T = typing.TypeVar('T')
+class Marker: pass
+kept = [Marker() for _ in range(«1|99»)]
 class Sized(typing.Protocol):
     def size(self) -> int: ...
 def get(
     x: typing.Optional[torch.Tensor] | list[T], a: numpy.typing.NDArray[numpy.float32] = None,
     b: collections.abc.Callable[..., nn.Module] = None, c: typing.Literal['a'] = 'a',
-    d: typing.Annotated[int, 'size'] = 0, e: 'Later' = None, f: Sized = None, g: Dataset[T] = None,
+    d: typing.Annotated[int, Marker(), lambda: 0, frozenset('abcdef')] = 0,
+    e: 'Later' = None, f: Sized = None, g: Dataset[T] = None,
     h: torch.optim.Optimizer | None = None, i: typing.Any = None,
 ) -> tuple[int, ...]:
     return x  # «one|other»""",
@@ -344,6 +381,22 @@ def get(
         "def scaled(x: torch.Tensor) -> torch.Tensor: return x * «2|3»\n"
         "add, absolute = torch.ops.aten.add, torch.ops.aten.abs.default",
         "add(absolute(torch.ones(())), 1).item()",
+    ),
+    "a patch that an earlier stage makes, and that stays": Change(
+        "def leaky(x, inplace): return x * 2\n"
+        "@pglife.stage('patch', resume='run3')\ndef patch(): nn.functional.relu = leaky\npatch()",
+        "nn.ReLU()(torch.ones(())).item()",
+    ),
+    "a patch that measures time": Change(
+        "spent = collections.defaultdict(float)\n"
+        "def timed(x, inplace):\n    began = time.perf_counter()\n"
+        "    spent['relu'] += time.perf_counter() - began\n    return x\n"
+        "nn.functional.relu = timed\ntimed(1, False)",
+        "nn.ReLU()(torch.ones(())).item()",
+    ),
+    "a patch of how files are saved": Change(
+        "save = torch.save\ntorch.save = lambda *given, **named: «1|2» and save(*given, **named)",
+        "1",
     ),
     "a patch of a library that it does not use": Change(
         "import cloudpickle\ncloudpickle.dumps = lambda value: «1|2»", "1"

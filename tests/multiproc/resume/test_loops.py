@@ -226,6 +226,21 @@ def test_a_stopped_loop_ends_as_an_untouched_one(oracle, number, row):
     stop_twice(oracle, script(*row, in_function=number % 2 or "helper" in str(row)))
 
 
+def test_a_loop_keeps_what_a_patch_or_a_global_hook_changes(oracle):
+    installed = """
+from torch.optim.optimizer import register_optimizer_step_post_hook
+calls, steps = 0, []
+def warm_up(x, inplace):
+    global calls
+    calls += 1
+    return x * calls
+nn.functional.relu = warm_up
+register_optimizer_step_post_hook(lambda *_: steps.append(calls))
+"""
+    loop = script(MODEL, "train(nn.ReLU()(torch.rand(4, 2))); work()", "model")
+    stop_twice(oracle, f"{installed}{loop}\nRESULT += [calls, steps]")
+
+
 class TestOtherLibraries:
     @pytest.mark.libraries
     @pytest.mark.extended
