@@ -181,7 +181,7 @@ class Inventory:
                 continue
             if isinstance(each, type):
                 self._source = self._seen[id(each)][1]
-                name = f"the fields of {self._labels.of_object(each, each.__name__)}"
+                name = f"the definition of {self._labels.of_object(each, each.__name__)}"
             else:
                 self._source = each.__code__
                 name = self.code_name(each.__code__).replace("code", "signature", 1)

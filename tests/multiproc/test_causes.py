@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 from logging.handlers import QueueListener
+from pathlib import Path
 
 import pytest
 import torch
@@ -101,9 +102,19 @@ def gather(batch):
 
 
 @pytest.mark.parametrize("short", [0, 2])
-def test_gloo_aborts_a_process_over_a_shorter_batch(jobs, short):
+def test_gloo_aborts_a_process_over_a_shorter_batch(jobs, short, monkeypatch):
+    monkeypatch.setattr(timing, "death_answers", 10)  # A rank that answers late is not shown.
+
+    def note_the_post():
+        leaks.until(lambda: training.runtime_here().traffic.waits, "this rank's call")
+        Path(f"posted{dist.get_rank()}").touch()
+
     def program():
         with pytest.raises(PeerLostError) as raised, pglife.stage("gather") as s:
+            if s.rank == short:
+                leaks.until(lambda: len([*Path().glob("posted?")]) == 2, "the others' calls")
+            else:
+                threading.Thread(target=note_the_post).start()
             gather(torch.ones(2 if s.rank == short else 4, 8))
         return raised.value
 

@@ -132,7 +132,7 @@ NOTICED = {
     "a class's annotation that a library reads": Change(
         "import attrs\nclass Config:\n    width: «int|float» = 1",
         "attrs.fields(attrs.define(Config)).width.type(2.5)",
-        "the fields of Config",
+        "the definition of Config",
     ),
     "a global hook": Change(
         "def scale(module, given, result): return result * «2|3»\n"
