@@ -57,6 +57,17 @@ def pytest_collection_finish(session):
         pool.Children = functools.partial(WarmChildren, shared_zygote, NO_GPUS)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Start only the zygote that the test needs, and before the check for leaks counts."""
+    if "jobs" in getattr(item, "fixturenames", ()):
+        item.fixturenames = [zygote_name(item), *item.fixturenames]
+
+
+def zygote_name(item):
+    return "library_zygote" if item.get_closest_marker("libraries") else "zygote"
+
+
 def pytest_report_header():
     return f"torch {torch.__version__}"
 
@@ -90,9 +101,7 @@ def library_zygote():
 
 @pytest.fixture
 def jobs(request, tmp_path):
-    has_libraries = request.node.get_closest_marker("libraries")
-    zygote = request.getfixturevalue("library_zygote" if has_libraries else "zygote")
-    with Jobs(zygote, tmp_path) as jobs:
+    with Jobs(request.getfixturevalue(zygote_name(request.node)), tmp_path) as jobs:
         jobs.has_quick_exits = not request.node.get_closest_marker("whole_exit")
         jobs.has_teardown = not request.node.get_closest_marker("no_teardown")
         if not may_use_gpus(request.node):
