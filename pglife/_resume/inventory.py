@@ -59,8 +59,9 @@ _READS_ANNOTATIONS = {
     "custom_op",
     "infer_schema",
 }
-# Any other library may read them too, as those for command lines and for validation do.
-_IGNORE_ANNOTATIONS = {"torch", "numpy"}
+# These libraries read annotations only in the calls above. Any other may read them anywhere, as
+# those for command lines and for validation do.
+_KNOWN_LIBRARIES = {"torch", "numpy"}
 
 
 class Inventory:
@@ -98,6 +99,7 @@ class Inventory:
         self.open_files: set[str] = set()  # the files that were open for writing
         self.regions: dict[types.CodeType, Region] = {}  # the part of each code that was read
         self.installed: installed.Installed | None = None  # A loop is given its stage's.
+        self.assigned: list[Attribute] = []  # the attributes of libraries that the code assigns to
         self._labels = roots.Labels()
         # `_links` is a graph from each source to all that it has led to. A source is the path of
         # an input, a code object, or a code object with one use of a name or one place in it. The
@@ -112,7 +114,6 @@ class Inventory:
         self._packages: dict[str, Inputs] = {}  # what each top-level name has turned out to be
         self._code: list[tuple[Namespace, Region]] = []  # all that was read, callers first
         self._annotated: list[types.FunctionType | type] = []  # the user's own that were reached
-        self._assigned: list[Attribute] = []  # those of libraries that the code assigns to
         self._fields: dict[str, list[str]] = {}  # the strings by the last names in their paths
         self._launchers: dict[str, tuple[object, object]] = {}  # each copy's value and source
 
@@ -161,8 +162,6 @@ class Inventory:
     def _add_installed(self) -> None:
         """Add the user's code that the stage may reach through a library."""
         self.installed = self.installed or installed.Installed(self._packages, self._ownership)
-        self.installed.assigned += self._assigned
-        self._assigned = []
         found = dict(self.installed.code)
         while paths_to_add := [each for each in found if installed.may_run(each, self.regions)]:
             self._source = ""
@@ -173,8 +172,9 @@ class Inventory:
     def _add_annotations(self) -> None:
         """Make inputs of the annotations, if the code or a library may read any."""
         is_read = any(_READS_ANNOTATIONS.intersection(code.co_names) for code in self.regions)
-        has_library = any(self._packages[e] for e in self._packages.keys() - _IGNORE_ANNOTATIONS)
-        if not (self._counts_code and (is_read or has_library)):
+        libraries = {package for package, inputs in self._packages.items() if inputs}
+        has_other_library = not libraries.issubset(_KNOWN_LIBRARIES)
+        if not (self._counts_code and (is_read or has_other_library)):
             return
         for each in self._annotated:
             if not (found := annotations_of(each)):
@@ -284,7 +284,7 @@ class Inventory:
         elif root.role is roots.Role.REBOUND:
             self.objects.add_binding(root.path, root.value)
             if isinstance(root.value, Attribute):
-                self._assigned.append(root.value)
+                self.assigned.append(root.value)
         elif root.role is roots.Role.ASSIGNED:
             self.objects.add_assigned(root.path, root.value, self._ignored)
         else:

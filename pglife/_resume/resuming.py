@@ -137,8 +137,9 @@ class Resuming:
                     has_version=request.version is not None,
                     is_first=groups.rank == 0,
                 )
-            if installed := self._body.inventory.installed:
-                groups.undo.callback(installed.after_stage)
+            inventory = self._body.inventory
+            if inventory.installed:
+                groups.undo.callback(inventory.installed.after_stage, inventory.assigned)
             self._body.inputs |= files.place_of_records(self._folder)
         return json.dumps([self._history.chain, self._history.latest()])
 

@@ -19,6 +19,7 @@ from pathlib import Path
 from pglife._diagnostics import places
 from pglife._resume.inputs import kinds
 from pglife._resume.inputs.kinds import Input, Inputs
+from pglife._resume.reach.ownership import is_library
 from pglife._resume.records import digest_of
 
 PREFIX = "the package "  # This begins the name of each such input.
@@ -27,7 +28,7 @@ _MOST_FILES = 1000  # of a package that no installer has listed
 
 def inputs_of(package: str, *, counts_code: bool) -> Inputs:
     """Return the input for a top-level package, or nothing if that is not an installed one."""
-    if not package or package in sys.stdlib_module_names or package in ("pglife", "__main__"):
+    if not is_library(package):
         return {}
     places_of_package = _places_of(package)
     if not places_of_package:

@@ -11,7 +11,7 @@ import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from pglife._resume.reach.ownership import Ownership, package_of
+from pglife._resume.reach.ownership import Ownership, is_library, package_of
 from pglife._resume.reach.variables import Attribute
 from pglife._torch import operators
 
@@ -43,8 +43,8 @@ _NEVER_CODE = {
 _MOST_WRAPPERS = 5
 _OPERATORS = "torch.ops."
 
-# These are the paths at which a stage has installed code. A run that skips the stage may lack them,
-# so they are no input of a later stage.
+# At these paths a stage has installed code in a way that a skip does not repeat. A later run may
+# lack that code, so it is no input of a later stage.
 _installed_by_stages: set[str] = set()
 
 
@@ -57,21 +57,20 @@ class Installed:
         self._is_own_module: dict[int, bool] = {}  # by the id of the module's globals
         self._classes: set[int] = set()  # the ids of those that have been searched
         self._has_ended = False
-        self.assigned: list[Attribute] = []  # those that the stage's own code assigns to
         found = dict(self._search())
         self._before = set(found)
-        # This is the code that has been installed outside any stage, by its path.
+        # This is the code that every run has installed by now, by its path.
         self.code = {path: found[path] for path in sorted(found.keys() - _installed_by_stages)}
 
-    def after_stage(self) -> None:
+    def after_stage(self, assigned: Collection[Attribute]) -> None:
         """Note what the stage has installed in a way that a skip would not repeat.
 
-        Of the items of a map, only the first is looked at.
+        A skip repeats the assignments to ``assigned``. Of a map's items, only the first counts.
         """
         if self._has_ended:
             return
         self._has_ended = True
-        repeated = {id(each.read()) for each in self.assigned}
+        repeated = {id(each.read()) for each in assigned}
         for path, value in self._search():
             if path not in self._before and id(value) not in repeated:
                 _installed_by_stages.add(path)
@@ -167,11 +166,6 @@ def may_run(path: str, code: Collection[types.CodeType]) -> bool:
         return path != "torch.save"
     name = path.rpartition(".")[2]
     return any(name in each.co_names or name in each.co_consts for each in code)
-
-
-def is_library(package: str) -> bool:
-    """Return whether a top-level name may be that of an installed package, other than pglife."""
-    return package not in sys.stdlib_module_names and package not in ("", "__main__", "pglife")
 
 
 def _is_registry(name: str, kind: type) -> bool:

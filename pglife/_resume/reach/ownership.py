@@ -22,6 +22,11 @@ def package_of(module: object) -> str:
     return module.partition(".")[0] if isinstance(module, str) else ""
 
 
+def is_library(package: str) -> bool:
+    """Return whether a top-level name may be that of an installed package, other than pglife."""
+    return package not in sys.stdlib_module_names and package not in ("", "__main__", "pglife")
+
+
 @attrs.frozen
 class Ownership:
     """Tells the user's own code from that of libraries.

@@ -13,9 +13,9 @@ from typing import Any
 import attrs
 import torch
 
-from pglife._resume.reach import attributes, installed
+from pglife._resume.reach import attributes
 from pglife._resume.reach.attributes import Namespace
-from pglife._resume.reach.ownership import Ownership, package_of
+from pglife._resume.reach.ownership import Ownership, is_library, package_of
 from pglife._resume.reach.uses import Part, Use, Uses
 from pglife._resume.reach.variables import UNBOUND, Attribute, Cell, Global, Variable
 from pglife._resume.values import configs, tools
@@ -160,7 +160,7 @@ def _roots_of(
 def _assigned_in_library(owner: Any, parts: tuple[Part, ...], name: str) -> Iterator[Root]:
     """Yield the attribute that code sets by way of a library's module, as in ``F.gelu = own``."""
     path = [str(vars(owner).get("__name__")), *(str(each.key) for each in parts), name]
-    if not installed.is_library(package_of(path[0])):
+    if not is_library(package_of(path[0])):
         return
     for part in parts:
         owner = None if part.is_item else vars(owner).get(part.key)

@@ -232,7 +232,13 @@ def _text_of_hint(hint: Any) -> str:
             text = f"{hint!r} = {hint.__value__!r}"
     # `Annotated` may hold any object, whose text may have an address or the order of a set.
     text = re.sub(r" at 0x[0-9a-f]+", "", text)
-    return re.sub(r"(?<=\{)[^{}]+(?=\})", lambda items: str(sorted(items[0].split(", "))), text)
+    return re.sub(r"\{([^{}]+)\}", _with_sorted_items, text)
+
+
+def _with_sorted_items(braces: re.Match[str]) -> str:
+    """Return the text of a set with its items in alphabetical order."""
+    items = sorted(braces[1].split(", "))
+    return "{" + ", ".join(items) + "}"
 
 
 def _of_function(function: types.FunctionType, ownership: Ownership) -> Parts:

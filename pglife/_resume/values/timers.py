@@ -110,17 +110,16 @@ def _may_be_duration(value: object) -> bool:
 
 def _values_at(root: object, place: Expression) -> list[Any]:
     """Return the values that the place's attributes and items lead to from ``root``."""
-    has_any_item = place.parts[-1:] == (ANY_ITEM,)
-    parts = place.parts[:-1] if has_any_item else place.parts
-    reached = attributes.follow(root, parts, Ownership(""))
-    if reached.rest:
-        # A `defaultdict` is not followed, since it could make the item.
-        is_item = reached.rest[0].is_item and len(reached.rest) == 1 and not has_any_item
-        has_it = is_item and issubclass(type(reached.value), dict)
-        return [dict.get(reached.value, reached.rest[0].key)] if has_it else []
-    if not has_any_item:
-        return [reached.value]
-    return list(dict.values(reached.value)) if issubclass(type(reached.value), dict) else []
+    ownership = Ownership("")
+    if place.parts and (last := place.parts[-1]).is_item:
+        # Any kind of dict is read as a plain one here, so that a `defaultdict` makes no new item.
+        holder = attributes.follow(root, place.parts[:-1], ownership)
+        if not holder.rest and issubclass(type(holder.value), dict):
+            if last == ANY_ITEM:
+                return list(dict.values(holder.value))
+            return [dict.get(holder.value, last.key)]
+    reached = attributes.follow(root, place.parts, ownership)
+    return [] if reached.rest else [reached.value]
 
 
 @functools.lru_cache(256)

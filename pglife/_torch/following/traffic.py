@@ -41,12 +41,17 @@ DeviceFinder = Callable[[Any], torch.device | None]  # finds a device in a launc
 Launch = OpenCall | RoutineLaunch
 
 
+class _Sentinel:
+    """An object that is only there to be followed by a weak reference."""
+
+
 class _OwnThread(threading.local):
     """The kernel's id of each thread, which takes a system call to get."""
 
     def __init__(self) -> None:
         self.native_id = threading.get_native_id()
-        self.lifetime: set[None] = set()  # This is freed as the thread ends.
+        # Python frees this as the thread ends, so a weak reference to it tells when that is.
+        self.sentinel = _Sentinel()
 
 
 class Traffic:
@@ -393,7 +398,7 @@ class Traffic:
         native_id = self._own.native_id
         if native_id not in self.communicators:
             forget = functools.partial(self.communicators.pop, native_id)
-            self.communicators[native_id] = weakref.ref(self._own.lifetime, forget)
+            self.communicators[native_id] = weakref.ref(self._own.sentinel, forget)
         return native_id
 
     def operations_of(self, work: Any) -> list[Operation]:

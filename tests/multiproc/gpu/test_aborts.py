@@ -548,11 +548,12 @@ def test_the_abort_of_an_idle_group_does_not_hold_up_that_of_its_stuck_relative(
     def body(s):
         groups = {"parent": s.group, "child": dist.split_group(split_ranks=[[0, 1]])}
         assert total(group=groups["child"]) == 2
-        late = weakref.ref(backend_of(groups[stuck]))
+        stuck_backend = weakref.ref(backend_of(groups[stuck]))
         abort = nccl.Nccl2.abort
 
         def abort_the_idle_one_first(self, group, backend, device):
-            time.sleep(0.3 * (backend is late()))
+            if backend is stuck_backend():
+                time.sleep(0.3)
             abort(self, group, backend, device)
 
         nccl.Nccl2.abort = abort_the_idle_one_first

@@ -241,13 +241,12 @@ register_optimizer_step_post_hook(lambda *_: steps.append(calls))
     stop_twice(oracle, f"{installed}{loop}\nRESULT += [calls, steps]")
 
 
-class TestOtherLibraries:
-    @pytest.mark.libraries
-    @pytest.mark.extended
-    @pytest.mark.parametrize(("package", "row"), LIBRARIES.items(), ids=LIBRARIES)
-    def test_a_stopped_loop_ends_as_an_untouched_one(self, oracle, package, row):
-        needs(package.split()[0])
-        stop_twice(oracle, script(*row), 2, steps=[2] if package == "torchmetrics" else [4, 2, 3])
+@pytest.mark.libraries
+@pytest.mark.extended
+@pytest.mark.parametrize(("package", "row"), LIBRARIES.items(), ids=LIBRARIES)
+def test_a_stopped_loop_with_a_library_ends_as_an_untouched_one(oracle, package, row):
+    needs(package.split()[0])
+    stop_twice(oracle, script(*row), 2, steps=[2] if package == "torchmetrics" else [4, 2, 3])
 
 
 NOISY = """
