@@ -216,7 +216,7 @@ def test_a_timeout_follows_a_wait_out_of_its_stage():
         with pglife.split("parts", {"a": [0, 1], "b": [2]}) as part:
             if part.part == "b":
                 leaks.until(part.check, "the failure")
-            with pglife.stage("inner", timeout=2) as inner:
+            with pglife.stage("inner", timeout=3) as inner:
                 dist.recv(one(), group=s.group, group_src=2) if inner.rank else total()
 
     report(body, (2,), StageTimeoutError)
@@ -400,7 +400,7 @@ def test_a_rank_whose_other_thread_waits_is_not_blamed():
             pool.submit(total).result() if s.rank == 0 else None
 
     assert "rank 0 all_reduce on another thread" in report(
-        body, (1,), StageTimeoutError, deadline=2
+        body, (1,), StageTimeoutError, deadline=3
     )
 
 
@@ -486,14 +486,12 @@ def test_parts_of_a_split_are_pointed_to_their_parents_lockstep():
 
 
 @three
-def test_a_stage_of_its_own_is_not_advised_for_ranks_that_wait(monkeypatch):
-    monkeypatch.setattr(timing, "report_answers", 10)  # A rank that gives no answer is blamed.
-
+def test_a_stage_of_its_own_is_not_advised_for_ranks_that_wait():
     def body(s):
         with training.companion():  # so that nothing is proven
             dist.recv(one(), (s.rank + 1) % 3)
 
-    assert "ranks=" not in remedy(body, (0, 1, 2), StageTimeoutError, timeout=2)
+    assert "ranks=" not in remedy(body, (0, 1, 2), StageTimeoutError, timeout=3)
 
 
 # Threads

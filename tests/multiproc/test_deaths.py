@@ -130,7 +130,7 @@ def test_a_rank_that_is_stopped_and_resumed_is_no_error(jobs, stopped):
 
 def test_a_timeout_holds_when_the_stores_host_is_frozen(jobs):
     def train():
-        with pglife.world(grace=2), pglife.stage("train", timeout=1) as s:
+        with pglife.world(grace=2), pglife.stage("train", timeout=3) as s:
             total()
             if s.rank == 0:
                 os.kill(os.getpid(), signal.SIGSTOP)

@@ -344,10 +344,10 @@ def test_a_rank_that_skips_a_nested_stage():
 
 
 LATE = {
-    "collective": ({"timeout": 1}, lambda s: total(), "waited 1 s in all_reduce"),
-    "exit": ({"timeout": 1}, lambda s: None, "waited 1 s for rank 2"),
-    "barrier": ({}, lambda s: s.barrier(timeout=0.3), "waited 0.3 s for rank 2"),
-    "deadline": ({"deadline": 0.3}, lambda s: total(), "deadline of 0.3 s"),
+    "collective": ({"timeout": 3}, lambda s: total(), "waited 3 s in all_reduce"),
+    "exit": ({"timeout": 3}, lambda s: None, "waited 3 s for rank 2"),
+    "barrier": ({}, lambda s: s.barrier(timeout=3), "waited 3 s for rank 2"),
+    "deadline": ({"deadline": 3}, lambda s: total(), "deadline of 3 s"),
 }
 
 

@@ -202,7 +202,7 @@ def test_a_timeout_while_gloo_connects_is_the_stages_timeout(monkeypatch):
 
 
 def test_a_deadline_that_passes_while_the_stores_host_is_paused_is_retried(jobs):
-    @pglife.stage("train", deadline=1, retries=1)
+    @pglife.stage("train", deadline=3, retries=1)
     def train():
         stage = pglife.current()
         total()
@@ -213,6 +213,6 @@ def test_a_deadline_that_passes_while_the_stores_host_is_paused_is_retried(jobs)
 
     job = jobs.start(train)
     job[0].await_text("pausing")
-    time.sleep(3.5)  # the pause itself
+    time.sleep(5.5)  # the pause itself
     job[0].signal(signal.SIGCONT)
     assert job.results == [(2, 2)] * 2

@@ -106,10 +106,10 @@ def test_a_late_member_fails_only_its_item(tmp_path, limit):
         stage = pglife.current()
         if item == 0 and stage.rank == 1:  # for longer than the limit, once the item has failed
             leaks.until(lambda: runtime_here().job.failure, "the item to fail")
-            time.sleep(1.3)
+            time.sleep(3.3)
         return total()
 
-    late, *rest = pglife.map(work, range(4), ranks_each=4, return_exceptions=True, **{limit: 1})
+    late, *rest = pglife.map(work, range(4), ranks_each=4, return_exceptions=True, **{limit: 3})
     assert (type(late), late.index, late.ranks, rest) == (StageTimeoutError, 0, (1,), [4] * 3)
 
 

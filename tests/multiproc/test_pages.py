@@ -64,7 +64,7 @@ def test_a_page_whose_first_rank_is_stopped_is_still_in_the_report(jobs):
             total()
             if s.rank == 2:
                 signal.raise_signal(signal.SIGSTOP)
-            s.barrier(timeout=1)
+            s.barrier(timeout=3)
 
     job = jobs.start(in_pages(lambda: caught(train)), SIZE, tidy=False)
     for rank in (0, 1, 3, 4):

@@ -662,7 +662,7 @@ def test_ctrl_c_just_after_a_success_waits_for_nobody(jobs):
 
 def test_a_barrier_ends_although_its_last_signer_is_stopped(jobs):
     def train():
-        with pglife.world(grace=1), pglife.stage("train", timeout=1) as s:
+        with pglife.world(grace=1), pglife.stage("train", timeout=3) as s:
             if s.rank == 1:
                 job = runtime_here().job
                 count = f"{job.scopes[-1].plan.space}/barrier/1/count"
@@ -680,7 +680,7 @@ def test_a_large_value_does_not_wait_for_a_frozen_store(jobs, step, source):
         with pglife.world(grace=1) as world:
             if world.rank == 1:
                 once(delivery, step, before=freeze_rank_0)
-            pglife.stage("a", ranks=[source], timeout=2, share=True)(lambda: bytes(20 << 20))()
+            pglife.stage("a", ranks=[source], timeout=3, share=True)(lambda: bytes(20 << 20))()
 
     (error,) = results_while_stopped(jobs.start(lambda: outcome(train), tidy=False), 0)
     assert (type(error), error.ranks) == (StageTimeoutError, (0,))

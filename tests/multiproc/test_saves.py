@@ -218,7 +218,7 @@ def test_wait_for(jobs, kind, fails):
 def test_a_future_that_never_ends_and_what_is_no_future(jobs):
     def program():
         def run(future):
-            with pglife.stage("train", deadline=0.3) as s:
+            with pglife.stage("train", deadline=3) as s:
                 s.wait_for(future)
 
         with pglife.world(grace=0.3):

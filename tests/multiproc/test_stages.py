@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import pglife
 from pglife import UsageError
-from tests.support import training
+from tests.support import leaks, training
 from tests.support.training import caught, total
 
 pytestmark = pytest.mark.pglife(world_size=3)
@@ -311,13 +311,20 @@ def test_a_world_inside_a_world_reuses_it(pglife_stage):
     assert total() == 3
 
 
-def test_non_members_outwait_the_timeout_and_log(pglife_stage, caplog):
-    with pglife.stage("prepare", ranks=[0], timeout=0.5) as s:
+def test_non_members_outwait_the_timeout_and_log(caplog, tmp_path):
+    warned = tmp_path / "warned"
+
+    def note_a_warning(record):
+        if "has waited" in record.getMessage():
+            warned.touch()
+        return True
+
+    with caplog.filtering(note_a_warning), pglife.stage("prepare", ranks=[0], timeout=3) as s:
         if s.member:
-            time.sleep(2)
+            leaks.until(warned.exists, "the warning")
     logged = [each.message for each in caplog.records if "has waited" in each.message]
     assert total(len(logged)) >= 1
-    assert all("in stage 'prepare'" in line and "time.sleep(2)" in line for line in logged)
+    assert all("in stage 'prepare'" in line and "rank 0" in line and "leaks.py" in line for line in logged)
 
 
 def test_info_gives_one_line_for_each_stage(pglife_stage, caplog):

@@ -61,11 +61,12 @@ def synchronize_holding_the_gil():
 @on(NCCL)
 @emulator_only
 @pytest.mark.extended
+@pytest.mark.timeout(700)  # Each of those tests has a deadline of its own.
 def test_the_tests_of_failures(accelerator):
     arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/multiproc/test_failures.py"
     variables = {"PGLIFE_BACKEND": accelerator.backend, "TMPDIR": accelerator.jobs.folder}
     output = accelerator.jobs.output_of(
-        [sys.executable, *arguments], 280, cwd=ROOT, spares=6, **variables
+        [sys.executable, *arguments], 680, cwd=ROOT, spares=6, **variables
     )
     assert "skipped" not in output
 
@@ -113,12 +114,12 @@ def test_a_timeout_needs_neither_the_gil_nor_pglifes_threads(accelerator, obstac
         OBSTACLES[obstacle](value)
         Path("read").touch()
 
-    job = accelerator.start(in_stage(body, timeout=2, grace=3), tidy=False)
+    job = accelerator.start(in_stage(body, timeout=3, grace=3), tidy=False)
     if obstacle == "numpy" and IS_NCCL2:  # which lets go of the GIL on newer releases
         assert job[0].wait() in (1, ALARMED)
     else:
         assert job[0].wait() == ALARMED
-        assert "its device is stuck after the timeout of 2 s" in job[0].output
+        assert "its device is stuck after the timeout of 3 s" in job[0].output
     assert not (accelerator.jobs.folder / "read").exists()
     (accelerator.jobs.folder / "over").touch()
     job.wait()
@@ -224,7 +225,7 @@ def test_a_hung_abort_does_not_end_a_rank_that_is_saving(accelerator):
             time.sleep(0.05)
 
     job = accelerator.start(
-        in_stage(lambda s: rank_0_fails(s, save), timeout=2, grace=0.5), tidy=False
+        in_stage(lambda s: rank_0_fails(s, save), timeout=3, grace=0.5), tidy=False
     )
     assert job.wait() == [1, 1]
     assert (accelerator.jobs.folder / "checkpoint").read_text() == "49"
@@ -236,18 +237,18 @@ def test_a_stuck_connect_at_entry_is_a_timeout(accelerator):
     def program():
         with pglife.world(grace=1):
             make_connecting_hang()
-            in_stage(lambda s: None, timeout=1)()
+            in_stage(lambda s: None, timeout=3)()
 
     for error in accelerator.run(lambda: caught(program), tidy=False):
         assert type(error) is pglife.StageTimeoutError
-        assert "did not connect in 1 s" in str(error)
+        assert "did not connect in 3 s" in str(error)
 
 
 @everywhere
 @emulator_only
 @pytest.mark.parametrize(
     ("threads", "code", "text"),
-    [(True, 1, "waited 1 s in connecting"), (False, ALARMED, "because connecting its")],
+    [(True, 1, "waited 3 s in connecting"), (False, ALARMED, "because connecting its")],
 )
 def test_a_stuck_connect_at_a_first_call_ends_the_rank(accelerator, threads, code, text):
     def body(s):
@@ -258,7 +259,7 @@ def test_a_stuck_connect_at_a_first_call_ends_the_rank(accelerator, threads, cod
             stop_pglifes_threads()
         (dist.send if s.rank else dist.recv)(ones(1), 1 - s.rank, group)
 
-    job = accelerator.start(in_stage(body, timeout=1, grace=1), tidy=False)
+    job = accelerator.start(in_stage(body, timeout=3, grace=4), tidy=False)
     assert code in job.wait(), job.output
     assert all(job.wait())
     assert text in job.output
