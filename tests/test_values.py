@@ -21,6 +21,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 from torch.utils.data import DataLoader
 
 from pglife._resume import key_digests
@@ -30,6 +31,7 @@ from pglife._resume.inventory import Inventory
 from pglife._resume.loop import phases
 from pglife._resume.loop.schedule import Schedule
 from pglife._resume.reach import writes
+from pglife._resume.reach.installed import Installed
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.values import initial, timers
 from pglife._resume.values.contents import Contents
@@ -356,3 +358,12 @@ def test_the_private_names_of_loaders_and_modules():
         True,
         False,
     ]
+
+
+def test_torch_itself_has_nothing_that_looks_installed():
+    assert Installed((), Ownership("")).code == {}
+
+
+def test_the_private_names_of_modes():
+    with torch.overrides.BaseTorchFunctionMode() as outer, BaseTorchDispatchMode() as inner:
+        assert hidden.modes() == [outer, inner]

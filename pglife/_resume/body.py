@@ -289,6 +289,8 @@ class Invocation(Body):
         shared = self._shared
         if not shared:
             self._add_call(inventory, call.args)
+            if inventory.installed:
+                inventory.objects.add_binding("a patch of a library", inventory.installed.patches)
             return inventory.inputs
         # What a map's items share counts as it was before the first item, which may have changed
         # it.

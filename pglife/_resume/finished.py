@@ -35,6 +35,8 @@ def take(
     """
     objects = body.inventory.objects
     _require_same_structure(body)
+    if body.inventory.installed and not body.item:
+        body.inventory.installed.note_patches()
     known = objects.known()
     saver = Saver(objects, snapshot.SnapshotContext(devices=devices, size=size))
     returned = Saver(

@@ -214,3 +214,10 @@ def is_reordered(ddp: DistributedDataParallel) -> bool:
     is_fixed = ddp.find_unused_parameters and not ddp.static_graph
     is_own = getattr(ddp, "_use_python_reducer", False) or getattr(ddp, "reducer", None) is None
     return not (is_fixed or is_own) and ddp.process_group.size() > 2
+
+
+def modes() -> list[object]:
+    """Return the ``TorchFunctionMode`` and ``TorchDispatchMode`` objects that are active."""
+    of_functions = names.find("torch.overrides:_get_current_function_mode_stack", list)
+    of_dispatch = names.find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
+    return [*of_functions(), *of_dispatch()]

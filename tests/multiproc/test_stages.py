@@ -324,7 +324,9 @@ def test_non_members_outwait_the_timeout_and_log(caplog, tmp_path):
             leaks.until(warned.exists, "the warning")
     logged = [each.message for each in caplog.records if "has waited" in each.message]
     assert total(len(logged)) >= 1
-    assert all("in stage 'prepare'" in line and "rank 0" in line and "leaks.py" in line for line in logged)
+    assert all(
+        "in stage 'prepare'" in line and "rank 0" in line and "leaks.py" in line for line in logged
+    )
 
 
 def test_info_gives_one_line_for_each_stage(pglife_stage, caplog):

@@ -1,26 +1,31 @@
-"""Finds the user's code that only a library leads to: patches, hooks and what is registered.
+"""Finds the code that only a library leads to: patches, hooks, modes and what is registered.
 
 A stage runs such code without naming it, as it runs ``LlamaAttention.forward = my_forward``. So the
 libraries that the stage uses are searched for it.
 """
 
 import functools
+import pkgutil
 import re
 import sys
 import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from pglife._resume.reach import replacements
 from pglife._resume.reach.ownership import Ownership, is_library, package_of
-from pglife._resume.reach.variables import Attribute
-from pglife._torch import operators
+from pglife._resume.reach.variables import UNBOUND, Attribute
+from pglife._torch import hidden, operators
 
-# Of torch, only the modules that compute a model are searched, with the classes that they export.
+# Of torch, only the packages that compute a model are searched, with the classes that they export.
 # The rest is large, and holds many caches.
 _PARTS_OF_TORCH = (
     *("torch", "torch.nn", "torch.nn.functional", "torch.nn.init", "torch.nn.utils"),
     *("torch.nn.modules.module", "torch.optim", "torch.optim.optimizer"),
     *("torch.optim.lr_scheduler", "torch.utils.data", "torch.utils.checkpoint"),
+    *("torch.amp", "torch.autograd", "torch.distributions", "torch.fft", "torch.linalg"),
+    *("torch.nn.attention", "torch.nn.parallel", "torch.nn.utils.rnn", "torch.special"),
+    *("torch.optim.adam", "torch.optim.adamw", "torch.optim.sgd", "torch.optim.swa_utils"),
 )
 _REGISTRY = re.compile("regist|hooks|entrypoints|mapping", re.IGNORECASE)
 _HOLDERS = {
@@ -40,70 +45,135 @@ _NEVER_CODE = {
         *(types.GetSetDescriptorType, types.MethodDescriptorType),
     )
 }
+_FUNCTIONS = id(types.FunctionType), id(types.BuiltinFunctionType)
 _MOST_WRAPPERS = 5
 _OPERATORS = "torch.ops."
+
+# An attribute is known by its owner, as in "torch.nn:ReLU", and by its name.
+Place = tuple[str, str]
 
 # At these paths a stage has installed code in a way that a skip does not repeat. A later run may
 # lack that code, so it is no input of a later stage.
 _installed_by_stages: set[str] = set()
 
 
+class Patches:
+    """The attributes that a stage has patched, as one variable that a record can hold."""
+
+    def __init__(self) -> None:
+        self._values: dict[Place, object] = {}
+
+    def note(self, values: dict[Place, object]) -> None:
+        self._values = values
+
+    def has(self, place: Place | None) -> bool:
+        return place in self._values
+
+    def read(self) -> Any:
+        return self._values or UNBOUND
+
+    def write(self, value: dict[Place, object]) -> None:
+        self.note(value)
+        for (owner, name), each in value.items():
+            setattr(pkgutil.resolve_name(owner), name, each)
+
+    def delete(self) -> None:
+        self.note({})
+
+
 class Installed:
-    """The user's code in some packages, as it was when a stage began."""
+    """The code that has been installed in some packages, as it was when a stage began."""
 
     def __init__(self, packages: Collection[str], ownership: Ownership) -> None:
         self._packages = {each for each in packages if is_library(each)} - {"torch"}
         self._ownership = ownership
         self._is_own_module: dict[int, bool] = {}  # by the id of the module's globals
         self._classes: set[int] = set()  # the ids of those that have been searched
-        self._has_ended = False
-        found = dict(self._search())
-        self._before = set(found)
+        self._places: dict[str, Place] = {}  # by the paths of the attributes that were found
+        self._searched: dict[str, dict[str, Any]] = {}  # a copy of each namespace, by its path
+        self._before = dict(self._search())
+        self._added: dict[str, object] | None = None
+        self.patches = Patches()
         # This is the code that every run has installed by now, by its path.
-        self.code = {path: found[path] for path in sorted(found.keys() - _installed_by_stages)}
+        paths = sorted(self._before.keys() - _installed_by_stages)
+        self.code = {path: self._before[path] for path in paths}
+
+    def _added_by_stage(self) -> dict[str, object]:
+        """Return what the stage has installed, by its path. Of a map's items, the first counts."""
+        if self._added is None:
+            self._added = {
+                path: value
+                for path, value in self._search()
+                if self._unwrapped(value) is not self._unwrapped(self._before.get(path))
+            }
+        return self._added
+
+    def _unwrapped(self, value: Any) -> object:
+        """Take off the wrappers that libraries put around a patch, as an optimizer does."""
+        for _ in range(_MOST_WRAPPERS):
+            if type(value) is types.FunctionType and not self._has_globals(value.__globals__):
+                value = getattr(value, "__wrapped__", value)
+        return value
+
+    def note_patches(self) -> None:
+        """Give ``patches`` the attributes that the finished stage has set, for its record."""
+        added = self._added_by_stage().items()
+        self.patches.note({self._places[p]: value for p, value in added if p in self._places})
 
     def after_stage(self, assigned: Collection[Attribute]) -> None:
         """Note what the stage has installed in a way that a skip would not repeat.
 
-        A skip repeats the assignments to ``assigned``. Of a map's items, only the first counts.
+        A skip repeats ``patches``, and the assignments to ``assigned``.
         """
-        if self._has_ended:
-            return
-        self._has_ended = True
         repeated = {id(each.read()) for each in assigned}
-        for path, value in self._search():
-            if path not in self._before and id(value) not in repeated:
+        for path, value in self._added_by_stage().items():
+            is_repeated = id(value) in repeated or self.patches.has(self._places.get(path))
+            if path not in self._before and not is_repeated:
                 _installed_by_stages.add(path)
 
     def _search(self) -> Iterator[tuple[str, object]]:
+        """Yield the installed code with its paths, but for functions that an earlier search saw."""
         self._is_own_module.clear()
         for name, definition, function in operators.defined():
             if self._is_own(function):
                 yield _OPERATORS + name.replace("::", "."), definition
+        for mode in hidden.modes():
+            if self._ownership.has_class(type(mode)):
+                yield f"the mode {type(mode).__name__}", mode
+        self._classes.clear()
         names = list(_PARTS_OF_TORCH)
         if self._packages:
             names += sorted(
                 each for each in list(sys.modules) if package_of(each) in self._packages
             )
-        self._classes.clear()
         for name in names:
             module = sys.modules.get(name)
             if issubclass(type(module), types.ModuleType):
                 namespace = object.__getattribute__(module, "__dict__")
-                if not self._ownership.has_namespace(namespace):
-                    yield from self._in_namespace(name, namespace.copy())
+                is_alias = namespace.get("__name__") != name
+                if not (is_alias or self._ownership.has_namespace(namespace)):
+                    yield from self._in_namespace(name, "", namespace.copy())
 
-    def _in_namespace(self, path: str, namespace: dict[str, Any]) -> Iterator[tuple[str, object]]:
-        """Search a module or a class, and the classes of the same package that it holds."""
+    def _in_namespace(
+        self, module: str, class_name: str, namespace: dict[str, Any]
+    ) -> Iterator[tuple[str, object]]:
+        """Search a module or a class of it, and the classes of the same package that this holds."""
+        path = f"{module}.{class_name}" if class_name else module
+        earlier = self._searched.get(path, {})
+        self._searched[path] = namespace
         for name, value in namespace.items():
             kind = type(value)
-            if id(kind) in _NEVER_CODE:
+            if id(kind) in _NEVER_CODE or (id(kind) in _FUNCTIONS and earlier.get(name) is value):
                 continue
             try:
-                if self._is_own(value):
+                if self._is_own(value) or replacements.is_replacement(
+                    module, name, value, is_in_class=bool(class_name)
+                ):
+                    if "<locals>" not in class_name:
+                        self._places[f"{path}.{name}"] = f"{module}:{class_name}", name
                     yield f"{path}.{name}", value
                 elif issubclass(kind, type):
-                    yield from self._in_class(value, package_of(path))
+                    yield from self._in_class(value, package_of(module))
                 elif kind is not types.FunctionType and _is_registry(name, kind):
                     yield from self._in_registry(f"{path}.{name}", value)
             except Exception:
@@ -111,10 +181,10 @@ class Installed:
 
     def _in_class(self, kind: type, package: str) -> Iterator[tuple[str, object]]:
         """Search a class of the package once, under the name that it was defined with."""
-        module = vars(kind).get("__module__")
+        module = vars(kind).get("__module__", "")
         if package_of(module) == package and id(kind) not in self._classes:
             self._classes.add(id(kind))
-            yield from self._in_namespace(f"{module}.{kind.__qualname__}", vars(kind).copy())
+            yield from self._in_namespace(module, kind.__qualname__, vars(kind).copy())
 
     def _in_registry(self, path: str, registry: Any) -> Iterator[tuple[str, object]]:
         """Search a dict, and the dicts among an object's attributes."""

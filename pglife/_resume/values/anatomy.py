@@ -54,6 +54,8 @@ _OF_A_LOADER = (
     *("dataset", "batch_size", "drop_last", "sampler", "batch_sampler", "collate_fn"),
     *("generator", "worker_init_fn"),
 )
+# Python, torch and pglife set attributes of these names on the user's functions.
+_LIBRARYS_MARK = re.compile("__|_.*(torch|dynamo|pglife)")
 # These attributes of a DistributedSampler follow from the ranks, and do not count.
 _BY_RANK = "rank", "num_replicas", "num_samples", "total_size", samplers.ORIGIN
 
@@ -244,7 +246,8 @@ def _with_sorted_items(braces: re.Match[str]) -> str:
 def _of_function(function: types.FunctionType, ownership: Ownership) -> Parts:
     if ownership.has_namespace(function.__globals__):
         defaults = _named(function.__kwdefaults__ or {})
-        return Parts(Form.FUNCTION, None, [(".__defaults__", function.__defaults__), *defaults])
+        children = [(".__defaults__", function.__defaults__), *defaults]
+        return Parts(Form.FUNCTION, None, children + _named(attributes_of(function)))
     # A library's decorator holds the user's function, and its factory the user's settings.
     wrapped = {k: v for k, v in vars(function).items() if k in ("__wrapped__", "_pglife_version")}
     cells = [gc.get_referents(each) for each in function.__closure__ or ()]
@@ -427,6 +430,8 @@ def attributes_of(value: Any) -> dict[str, Any]:
     kind = type(value)
     if issubclass(kind, type | types.ModuleType):
         return {name: each for name, each in vars(value).items() if _is_declared(name, each)}
+    if kind is types.FunctionType:
+        return {name: each for name, each in vars(value).items() if not _LIBRARYS_MARK.match(name)}
     found = dict(_dict_of(value))
     for base in kind.__mro__:
         if "__slots__" not in vars(base):

@@ -121,6 +121,8 @@ class ObjectTable:
         coverage = self._around[-1] if self._around and not is_independent else Coverage.OPEN
         if form is Form.FUNCTION or (is_class and form is Form.ATTRIBUTES):
             self._fixed.setdefault(path, nodes.reference_to(value))
+        if form is Form.FUNCTION:
+            self._add_attributes(path, value, ignored)
         if form is Form.TOOL and nodes.is_left_alone(value):
             self._fixed.setdefault(path, nodes.reference_to(value))
         elif coverage is not Coverage.SEALED and form not in (

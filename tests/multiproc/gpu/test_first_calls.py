@@ -111,7 +111,9 @@ def test_a_later_call_that_connects_times_out(accelerator):
         total()
         await_failure(s) if s.rank == 0 else dist.broadcast(ones(1), 0)
 
-    errors = accelerator.failures(body, stage={"timeout": accelerator.timeout}, EMULATOR_SEVERAL_ALGORITHMS=1)
+    errors = accelerator.failures(
+        body, stage={"timeout": accelerator.timeout}, EMULATOR_SEVERAL_ALGORITHMS=1
+    )
     assert [(type(each), each.ranks) for each in errors] == [(StageTimeoutError, (0,))] * 2
 
 

@@ -124,6 +124,37 @@ NOTICED = {
         "nn.ReLU()(torch.ones(())).item()",
         "the code of leaky",
     ),
+    "a patch that an earlier stage has made by a call": Change(
+        "def leaky(x, inplace): return x * «2|3»\n@pglife.stage('patch', resume='run3')\n"
+        "def patch(): setattr(nn.functional, 'relu', leaky)\npatch()",
+        "nn.ReLU()(torch.ones(())).item()",
+        "the code of leaky",
+    ),
+    "a patch of a distribution": Change(
+        "torch.distributions.Normal.entropy = lambda self: «2|3»",
+        "torch.distributions.Normal(0, 1).entropy()",
+        "lambda",
+    ),
+    "one of torch's classes in place of another": Change(
+        "if «False|True»: nn.GELU = nn.ReLU", "nn.GELU()(torch.ones(())).item()", "torch.nn.GELU"
+    ),
+    "another library's function in place of a library's": Change(
+        "import cloudpickle\nif «False|True»: cloudpickle.cloudpickle.dumps = np.shape",
+        "cloudpickle.cloudpickle.dumps([1])",
+        "cloudpickle.cloudpickle.dumps",
+    ),
+    "a mode": Change(
+        "class Scaled(torch.overrides.TorchFunctionMode):\n"
+        "    def __torch_function__(self, function, types, args=(), kwargs=None):\n"
+        "        result = function(*args, **kwargs or {})\n"
+        "        return result * «2|3» if function is torch.tanh else result\n"
+        "Scaled().__enter__()",
+        "torch.tanh(torch.ones(())).item()",
+        "__torch_function__",
+    ),
+    "a function's attribute": Change(
+        "def scale(): return scale.factor\nscale.factor = «2|3»", "scale()", "scale"
+    ),
     "a function in a library's table": Change(
         "import cloudpickle\ndef width(): return «2|3»\ncloudpickle.WIDTHS = {'net': width}",
         "cloudpickle.WIDTHS['net']()",
@@ -385,6 +416,11 @@ def get(
     "a patch that an earlier stage makes, and that stays": Change(
         "def leaky(x, inplace): return x * 2\n"
         "@pglife.stage('patch', resume='run3')\ndef patch(): nn.functional.relu = leaky\npatch()",
+        "nn.ReLU()(torch.ones(())).item()",
+    ),
+    "a patch that an earlier stage makes by a call, and that stays": Change(
+        "def leaky(x, inplace): return x * 2\n@pglife.stage('patch', resume='run3')\n"
+        "def patch(): setattr(nn.functional, 'relu', leaky)\npatch()",
         "nn.ReLU()(torch.ones(())).item()",
     ),
     "a patch that measures time": Change(

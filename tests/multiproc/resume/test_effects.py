@@ -56,6 +56,23 @@ EFFECTS = {
         "nn.functional.relu = double; torch.nn.Tanh.forward = negate",
         "nn.ReLU()(torch.ones(())), nn.Tanh()(torch.ones(()))",
     ),
+    "patches that calls make": (
+        "def double(x, inplace): return 2 * x\ndef negate(self, x): return -x",
+        "import torch.nn.functional as F; F.relu = double; "
+        "setattr(nn.Tanh, 'forward', negate); setattr(nn, 'GELU', nn.Identity)",
+        "[each()(torch.ones(())) for each in (nn.ReLU, nn.Tanh, nn.GELU)]",
+    ),
+    "a patch that a library wraps meanwhile": (
+        "torch.optim.Adagrad.step = lambda self: 7\nweight = nn.Parameter(torch.ones(1))",
+        "torch.optim.Adagrad([weight]).step()",
+        "torch.optim.Adagrad([weight]).step()",
+    ),
+    "a function's attributes": (
+        "def count(): count.calls += 1; count.seen.append(1)\ncount.calls, count.seen = 0, []\n"
+        "def bare(): pass",
+        "count(); count(); bare.best = 3",
+        "count.calls, count.seen, bare.best",
+    ),
     "a library's setting": (
         "import cloudpickle",
         "cloudpickle.cloudpickle.DEFAULT_PROTOCOL = 2",
