@@ -10,6 +10,7 @@ import torch
 
 from pglife._torch.aborts import interruption
 from pglife._torch.aborts.blocking import Blocker, blocker_at, writes_before_it_can_raise
+from tests.support import leaks
 
 
 class Probe:
@@ -104,6 +105,30 @@ def test_an_interrupted_thread_raises_once_its_call_returns(how):
     interruptions.close()
     assert seen == ["waiting", True if how == "withdrawn" else error]
     assert sys.unraisablehook is hook
+
+
+def test_a_profiler_still_works_while_an_exception_is_set_and_once_it_is_withdrawn(jobs):
+    def program():
+        def calls_seen():
+            events = []
+            sys.setprofile(lambda frame, event, _: events.append(event))
+            (lambda: None)()
+            sys.setprofile(None)
+            return events.count("call")
+
+        interruptions, gate = interruption.Interruptions(), threading.Lock()
+        with gate:
+            (thread := threading.Thread(target=gate.acquire, args=(True, 60))).start()
+            leaks.until(lambda: sys._current_frames()[thread.ident].f_code.co_name == "run", "it")
+            interruptions.interrupt(thread.ident, KeyError, KeyError)
+            counts = [calls_seen()]
+            interruptions.withdraw(thread.ident)
+            counts.append(calls_seen())
+        thread.join(60)
+        interruptions.close()
+        return counts
+
+    assert jobs.rank(program).result == [1, 1]
 
 
 def test_a_thread_knows_that_it_runs_a_backward():

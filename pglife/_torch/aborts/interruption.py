@@ -22,6 +22,25 @@ class _Trigger:
     """Something that can be dropped, and that a weak reference can follow."""
 
 
+class _Delivered(BaseException):
+    """What a thread sends to itself, so that Python has just delivered an exception."""
+
+
+def _set_for(thread: int, kind: type | None) -> None:
+    """Set a thread's asynchronous exception, or with None clear it.
+
+    Python 3.11 raises a flag for this, which only the delivery of such an exception lowers. While
+    it is up, any thread under a profiler, a debugger or coverage spins for ever at its next call.
+    Python raises the flag again as a thread that has an exception takes the GIL.
+    """
+    try:
+        _set_exception(thread, None if kind is None else id(kind))
+        if sys.version_info[:2] == (3, 11):
+            _set_exception(threading.get_ident(), id(_Delivered))
+    except _Delivered:
+        pass
+
+
 class Interruptions:
     """The asynchronous exceptions that are set for the threads which one abort releases."""
 
@@ -50,11 +69,11 @@ class Interruptions:
             self._previous_hook = sys.unraisablehook
             sys.unraisablehook = self._raise_again
         stand_in = type(kind.__name__, (kind,), {"__new__": new, "__module__": kind.__module__})
-        _set_exception(thread, id(stand_in))
+        _set_for(thread, stand_in)
 
     def withdraw(self, thread: int) -> None:
         """Take a thread's exception back. This does nothing if the thread has already raised."""
-        _set_exception(thread, None)
+        _set_for(thread, None)
 
     def close(self) -> None:
         """Restore the unraisable hook. Call it once every thread has raised or has been spared."""
