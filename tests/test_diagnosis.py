@@ -155,3 +155,19 @@ def test_ranks_in_one_call_are_one_side_whatever_its_text():
     ]
     proof = Deadlock(OpenStage(key="world", name="world"), (0, 1, 2))
     assert odd_ones(proof, dict(enumerate(ranks))) == [2]
+
+
+def test_a_rank_that_finishes_too_late_for_the_proof_is_blamed_too():
+    need = Need(owner="group", counter=COLLECTIVE, number=1, ranks=pack_ranks(range(6)))
+    activities = [Activity.WAITING] * 3 + [Activity.FINISHED] * 2 + [Activity.RUNNING]
+    snapshots = {
+        rank: Snapshot(
+            rank=rank,
+            stages=(STAGE,),
+            activity=activity,
+            needs=(need,) if rank < 3 else (),
+            progress={"group": {COLLECTIVE: int(rank < 3)}},
+        )
+        for rank, activity in enumerate(activities)
+    }
+    assert odd_ones(Deadlock(STAGE, (0, 1, 2, 3)), snapshots) == [3, 4]

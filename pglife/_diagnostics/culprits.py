@@ -46,7 +46,18 @@ def odd_ones(proof: Deadlock, snapshots: Snapshots) -> list[int]:
     calls = {**made, **proof.calls}.values()
     op_counts = collections.Counter(call.value(Term.OP) for call in calls if not call.is_p2p)
     least = min(map(usualness, stuck.values()))
-    return sorted(rank for rank, each in stuck.items() if usualness(each) == least)
+    odd = {rank for rank, each in stuck.items() if usualness(each) == least}
+    if all(stuck[rank].activity is Activity.FINISHED for rank in odd):
+        # A rank that finished too late for the proof has left out the same call.
+        awaited = awaited_by(stuck.keys() - odd, snapshots)
+        odd |= {rank for rank in awaited if _has_finished(snapshots[rank], proof)}
+    return sorted(odd)
+
+
+def _has_finished(snapshot: Snapshot, proof: Deadlock) -> bool:
+    """Return whether a rank has come to the end of the stage that the proof is about."""
+    is_there = [stage.key for stage in snapshot.stages[-1:]] == [proof.stage.key]
+    return is_there and snapshot.activity is Activity.FINISHED
 
 
 def _tie_breaker(snapshot: Snapshot) -> int:

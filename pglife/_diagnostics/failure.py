@@ -108,6 +108,10 @@ class Failure:
         first, _, rest = self.report.partition("\n")
         return attrs.evolve(self, report=f"{first}\n{lines}\n{rest}") if lines else self
 
+    def is_about(self, error: BaseException) -> bool:
+        """Return whether this is the report of this very exception."""
+        return self.kind == "raised" and self.origin == id(error)
+
     def is_a(self, *types: type[BaseException]) -> bool:
         """Return whether the first cause was an instance of one of these types."""
         names = self.types or type_names(_ERRORS[self.kind])

@@ -31,17 +31,17 @@ _GLOO_ABORTS = (
 def deadlock(proof: Deadlock, snapshots: Snapshots, policy: Policy = STAGES) -> Failure:
     """Report a proven deadlock, or the exception that one of its ranks is still handling."""
     stuck = [snapshots[rank] for rank in proof.ranks]
-    # A rank whose cleanup hangs has hidden the real cause.
-    for each in stuck:
-        if each.handling:
-            rows = whereabouts(proof.ranks, snapshots)
-            note = _note_on_cleanup(each, policy)
-            return attrs.evolve(each.handling, report=f"{each.handling.report}\n{rows}\n{note}")
     inside = [
         rank
         for rank, each in snapshots.items()
         if any(stage.key == proof.stage.key for stage in each.stages)
     ]
+    # A rank whose cleanup hangs has hidden the real cause.
+    for each in stuck:
+        if each.handling:
+            rows = whereabouts(inside, snapshots)
+            note = _note_on_cleanup(each, policy)
+            return attrs.evolve(each.handling, report=f"{each.handling.report}\n{rows}\n{note}")
     term = proof.term
     arguments_differ = term not in (None, Term.OP)
     seen = dict(snapshots)

@@ -172,7 +172,7 @@ class ProtectedWorld(Runtime):
                     parting.may_announce(self.job, self.root)
                 blame.declare(self.job, scopes[0], error)
                 if failure := scopes[0].failure:
-                    self.announce(failure, is_shown=_is_of(failure, error))
+                    self.announce(failure, is_shown=failure.is_about(error))
             return scopes[0].failure
         cause = self.setup.farewell.handling
         if not (self.lingering and cause and cause.origin == id(error)):
@@ -180,7 +180,7 @@ class ProtectedWorld(Runtime):
             if not (self.root.failure or frames.is_transport_error(error)):
                 self.history.raised_afterwards(error)
             return self.root.failure
-        self.announce(cause, is_shown=_is_of(cause, error))
+        self.announce(cause, is_shown=cause.is_about(error))
         parting.fail_afterwards(self.job, self.lingering.root, cause)
         return cause
 
@@ -330,11 +330,6 @@ class ProtectedWorld(Runtime):
         self.is_open = False
         if self.lingering:
             self.lingering.disown()
-
-
-def _is_of(failure: Failure, error: BaseException) -> bool:
-    """Return whether the failure is the report of this very exception."""
-    return failure.kind == "raised" and failure.origin == id(error)
 
 
 def _is_desertion(report: Failure, job: Job) -> bool:

@@ -89,7 +89,8 @@ class ScriptExits:
             declare = functools.partial(self._declare, error)
             return exits.Uncaught(job=job, error=error, root_cause=error, afterwards=declare)
         failure = self._declare(error)
-        if failure is None:
+        if failure is None or (failure.ranks == (job.rank,) and failure.is_about(error)):
+            # Nothing has explained the error, so it is shown as it would be without pglife.
             return exits.Uncaught(job=job, error=error)
         name = type(failure.error()).__name__
         return exits.Uncaught(

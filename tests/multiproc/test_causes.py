@@ -333,7 +333,7 @@ def test_a_call_that_one_rank_makes_or_skips_does_not_end_the_loop(call, is_skip
 
 @three
 @pytest.mark.parametrize("call", ["any", "barrier"])
-def test_a_rank_that_comes_after_the_proof_still_breaks_the_tie(call, monkeypatch):
+def test_a_rank_that_comes_after_the_proof_still_breaks_the_tie(call):
     def body(s):
         for step in s.lockstep(range(5)):
             if (step, s.rank) == (2, 1):
@@ -341,7 +341,6 @@ def test_a_rank_that_comes_after_the_proof_still_breaks_the_tie(call, monkeypatc
             if (step, s.rank) == (2, 2):
                 time.sleep(1)
 
-    monkeypatch.setattr(timing, "taking_sides", 20)
     assert "ranks 0, 2 " in report(body, (1,))
 
 

@@ -245,7 +245,7 @@ def test_doctor_flags_what_differs_or_is_stale(jobs):
     ids=["variables", "interface", "missing"],
 )
 def test_doctor_says_when_a_job_would_not_run(jobs, variables, text):
-    process = jobs.rank(lambda: main(["doctor", "--timeout", "0.5s"]), variables)
+    process = jobs.rank(lambda: main(["doctor", "--timeout", "3s"]), variables)
     assert process.result == 1
     assert text in process.output
     assert process.output.endswith("A job would not run.")

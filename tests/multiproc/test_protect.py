@@ -20,7 +20,7 @@ from torch.distributed import destroy_process_group, init_process_group
 from torch.nn.parallel import DistributedDataParallel
 
 import pglife
-from pglife._core import parting
+from pglife._core import blame, parting
 from pglife._core.survey import survey
 from pglife._diagnostics.rank_snapshot import Detail
 from pglife._protect.lingering import Lingering
@@ -561,6 +561,20 @@ def test_the_advice_is_the_same_if_the_step_outlasts_the_rank_that_left(jobs, ho
     assert job[0].wait() == 1
     report = report_of(job)
     assert all(each in report for each in ("Rank 1 left the loop first", "model.join()")), report
+
+
+@pytest.mark.parametrize("how", ["bare", "destroys"])
+def test_torchs_error_is_shown_if_nothing_explains_it(jobs, how):
+    def program():
+        blame._desertion = lambda *_: None  # as when the rank's own snapshot comes too late
+        ending(how, lambda: train(2 if rank() == 1 else 5, slow_step=2))()
+
+    job = start(jobs, program)
+    assert job[1].wait() == 0
+    (jobs.folder / "gone").touch()
+    assert job[0].wait() == 1
+    traceback, _, message = job.output.rpartition("RuntimeError: ")
+    assert (".backward()" in traceback, "by peer" in message) == (True, True), job.output
 
 
 def test_the_report_is_printed_once_if_the_store_goes_as_the_error_ends_the_rank(jobs):

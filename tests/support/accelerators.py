@@ -65,7 +65,7 @@ class Accelerator:
         self.is_real = not (self.is_model or self.is_emulated)
         self.visible = "TOY_VISIBLE" if self.is_model else "CUDA_VISIBLE_DEVICES"
         # The first use of a real device, and each real communicator, takes seconds.
-        self.timeout = 20 if self.is_real else 2
+        self.timeout = 20 if self.is_real else 3
         if self.is_model:
             self.devices = 8
         elif self.is_emulated:

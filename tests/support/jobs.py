@@ -152,11 +152,13 @@ class Process:
         return self.code
 
     def await_text(self, text):
-        until(
-            lambda: self.ended() or text in self.output,
-            lambda: f"{text!r} in:\n{self.output}",
-            DEADLINE,
-        )
+        """Wait for the whole line, since `print` writes its end apart."""
+
+        def has_line():
+            written = self._stem.with_suffix(".out").read_text(errors="replace")
+            return "\n" in written.partition(text.strip("\n"))[2]
+
+        until(lambda: self.ended() or has_line(), lambda: f"{text!r} in:\n{self.output}", DEADLINE)
         assert text in self.output, self.output
 
     def signal(self, number):

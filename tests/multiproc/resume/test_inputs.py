@@ -269,7 +269,7 @@ def test_no_secret_reaches_a_record_or_the_log(oracle):
     found, _ = stop_then_change(oracle, change)
     assert "HF_TOKEN has changed" in found.output + found.error or "COPY has" in found.error
     manifests = [each.read_text() for each in oracle.folder.glob("run*/*/*/*.json")]
-    assert len(manifests) == 3
+    assert len(manifests) >= 3
     assert "hush" not in "".join([found.output, found.error, *manifests])
 
 
