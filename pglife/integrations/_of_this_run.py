@@ -5,7 +5,7 @@ An earlier run's deadline would end the training, and its flag that a file is op
 
 import functools
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from pglife._resume.reach import assignments
 from pglife._resume.reach.assignments import CALL, NAME, Expression
@@ -22,9 +22,31 @@ def timed_in(kind: type) -> frozenset[str]:
 
     A sum of durations is not among them, and nor is a container that holds some.
     """
+    timed = _timed_places([code for _, code in _own_methods(kind)])
+    return frozenset(each for each in timed if isinstance(each, str))
+
+
+def holding_times(codes: Sequence[types.CodeType]) -> set[str]:
+    """Return the names of the variables and attributes in which the code puts such a time."""
+    timed = _timed_places(codes)
+    found = set()
+    for code in codes:
+        for _, target, value in assignments.effects_in(code):
+            if target and _place(code, target) in timed:
+                holder = target
+            elif not target and value.operands[0].last_name == "append":
+                is_time = any(_is_time(code, each, timed) for each in value.operands[1:])
+                holder = value.operands[0] if is_time else assignments.UNKNOWN
+            else:
+                continue
+            found |= {str(holder.value), *(str(part.key) for part in holder.parts[:1])}
+    return found
+
+
+def _timed_places(codes: Sequence[types.CodeType]) -> set[object]:
     pairs = [
         (_place(code, effect.target), effect.value, code)
-        for _, code in _own_methods(kind)
+        for code in codes
         for effect in assignments.effects_in(code)
         if effect.target and effect.target.kind == NAME
     ]
@@ -35,7 +57,7 @@ def timed_in(kind: type) -> frozenset[str]:
         if place not in timed and _is_time(code, value, timed) and not _reads(code, value, {place})
     }:
         timed |= more
-    return frozenset(each for each in timed if isinstance(each, str))
+    return timed
 
 
 def flags_of(kind: type, left_alone: Collection[str]) -> set[str]:

@@ -1,8 +1,9 @@
 """What a training has changed in the user's own objects, of which no trainer saves anything.
 
-Those are callbacks, the layers of the model, data sets and samplers, and the objects that they
-hold. Each attribute is marked before the training. A checkpoint gets those that differ from their
-marks. One that cannot be saved gets a digest, and a later run goes on only if it has that value.
+Those are callbacks, the layers of the model, data sets and samplers, the objects that they hold,
+and the globals and class attributes that they share. Each attribute is marked before the training.
+A checkpoint gets those that differ from their marks. One that cannot be saved gets a digest, and a
+later run goes on only if it has that value.
 """
 
 import dis
@@ -25,6 +26,7 @@ from pglife._resume.values.contents import SMALL
 from pglife._resume.values.holders import Misfit
 from pglife._torch import hidden, tensors
 from pglife.integrations import _of_this_run as of_this_run
+from pglife.integrations import _shared as shared
 from pglife.integrations import _states as states
 
 Key = tuple[str, str]  # the path of an object, and the name of its attribute
@@ -109,17 +111,21 @@ class OwnObjects:
             if type(value) in (dict, list, tuple):
                 if len(value) <= _MOST_ENTRIES and layers:
                     children = value.items() if type(value) is dict else enumerate(value)
-            elif id(value) in in_model or _is_watched(value):
+            elif id(value) in in_model or type(value) is shared.Shared or _is_watched(value):
                 self._owners[path] = value
                 if is_data:
                     self._data.add(path)
                 if layers:  # The roots of a loader already are all its parts.
                     children = self._attributes_of(value).items()
+                    stand_ins = _shared_by(type(value))  # type: ignore[arg-type]
+                    pending += [(name, each, False) for name, each in stand_ins.items()]
             pending += [(f"{path}.{k}", e, is_data) for k, e in children if type(k) in ATOMS]
 
     def _attributes_of(self, owner: Any) -> dict[str, Any]:
         kind: Any = type(owner)
         found = states.attributes_of(owner)
+        if kind is shared.Shared:
+            return found
         if not (states.has_attributes(owner) or isinstance(owner, states.DATA)):
             # A library's layer has rates, as of dropout. Its integers may describe its caches.
             return {name: each for name, each in found.items() if type(each) is float}
@@ -178,6 +184,8 @@ class OwnObjects:
                 has_cache = has_cache or name in made
             else:
                 changes[name] = start.ids.get(name) == id(value), state
+        if kind is shared.Shared:
+            return _without_lazy_objects(changes)
         if has_cache:  # A flag such as `is_open` only describes that. A count does not.
             lasting = {*worker_data.habits_of(kind).counted, *worker_state.counters_of(owner)}
             changes = {n: each for n, each in changes.items() if n in lasting or n not in made}
@@ -203,7 +211,7 @@ class OwnObjects:
                 try:
                     value = writer.value_of(state, present, is_in_place=is_in_place)
                 except Misfit as error:
-                    raise Misfit(f"{type(owner).__name__}.{name} {error}") from None
+                    raise Misfit(f"{_title_of(owner)}.{name} {error}") from None
                 states.set_attribute(owner, name, value)
 
     def numbers(self) -> dict[Key, Any]:
@@ -278,6 +286,44 @@ def _is_watched(value: object) -> bool:
     if isinstance(value, states.DATA):  # Those of torch hold the user's, or weights for sampling.
         return states.has_attributes(value) or package_of(type(value).__module__) == "torch"
     return states.has_attributes(value) and not isinstance(value, anatomy.CONTAINERS)
+
+
+@functools.lru_cache(1024)
+def _shared_by(kind: type) -> dict[str, shared.Shared]:
+    """Return stand-ins for the class attributes and the globals of a user's class, by paths.
+
+    They leave out times, and what the loading of data writes there, which is taken for a cache.
+    """
+    kinds = list(filter(states.is_own, kind.__mro__))
+    methods = list(states.functions_of(kinds))
+    functions = shared.with_callees(each for name, each in methods if name != "__init__")
+    loading = _reached_from(kind, _LOADING)
+    loaders = shared.with_callees(each for _, each in methods if each.__code__ in loading)
+    every = shared.with_callees(each for _, each in methods)
+    times = of_this_run.holding_times([each.__code__ for each in every])
+    modules = shared.globals_of(functions, times | shared.written_by(loaders))
+    classes = [shared.of_class(each, times | _written_by(kind, _LOADING)) for each in kinds]
+    found = [each for each in (*classes, *modules) if each.variables]
+    return {f"{kind.__name__}<{each.title}>": each for each in found}
+
+
+def _without_lazy_objects(changes: dict[str, tuple[bool, Any]]) -> dict[str, tuple[bool, Any]]:
+    """Leave out the shared variables that were given a file, a model or the like on demand.
+
+    A later run makes those again, unless it finds the flag set that says that they are there.
+    """
+    kept = {
+        name: (is_in_place, state)
+        for name, (is_in_place, state) in changes.items()
+        if states.is_plain(state) or (is_in_place and state[0] in ("model", "state"))
+    }
+    if len(kept) == len(changes):
+        return kept
+    return {name: each for name, each in kept.items() if type(each[1]) is not bool}
+
+
+def _title_of(owner: object) -> str:
+    return owner.title if type(owner) is shared.Shared else type(owner).__name__
 
 
 def _is_of_this_run(value: object, owner: object) -> bool:

@@ -28,6 +28,7 @@ from pglife._resume.values.contents import Contents
 from pglife._resume.values.holders import Misfit
 from pglife._torch import hidden, tensors
 from pglife.integrations import _plain as plain
+from pglife.integrations._shared import Shared
 
 TRAINERS = "lightning", "lightning_fabric", "pytorch_lightning", "transformers", "accelerate"
 DATA = data.Dataset, data.Sampler, data.DataLoader
@@ -35,6 +36,7 @@ DATA = data.Dataset, data.Sampler, data.DataLoader
 _ownerships = {Ownership("")}  # There is one more for each package that has made a callback.
 LEFT_ALONE = ("left alone",)
 TOO_LARGE = ("too large",)
+_NOT_WHOLE = "same", "iterator", *LEFT_ALONE, *TOO_LARGE
 _NAMESPACES = argparse.Namespace, types.SimpleNamespace
 _DATES = datetime.datetime, datetime.date, datetime.time
 _FACTORIES = {each.__name__: each for each in (list, dict, set, int, float)}
@@ -56,13 +58,19 @@ def is_own(kind: type) -> bool:
     return any(each.has_class(kind) for each in _ownerships)
 
 
-def methods_of(kinds: Iterable[type]) -> Iterator[tuple[str, types.CodeType]]:
-    """Yield the name and the code of each method and property that these classes define."""
+def functions_of(kinds: Iterable[type]) -> Iterator[tuple[str, types.FunctionType]]:
+    """Yield the name and the function of each method and property that these classes define."""
     for kind in kinds:
         for name, member in vars(kind).items():
             for each in (member.fget, member.fset) if type(member) is property else [member]:
                 if type(each) is types.FunctionType:
-                    yield name, getattr(inspect.unwrap(each), "__code__", each.__code__)
+                    inner = inspect.unwrap(each)
+                    yield name, inner if type(inner) is types.FunctionType else each
+
+
+def methods_of(kinds: Iterable[type]) -> Iterator[tuple[str, types.CodeType]]:
+    """Do as ``functions_of`` does, with the code of each function."""
+    return ((name, each.__code__) for name, each in functions_of(kinds))
 
 
 def has_attributes(value: object) -> bool:
@@ -80,6 +88,8 @@ def is_metric(value: object) -> bool:
 
 def attributes_of(owner: Any) -> dict[str, Any]:
     """Return an object's attributes. Of a metric, those are what it has been given so far."""
+    if type(owner) is Shared:
+        return owner.values()
     if is_metric(owner):
         return {name: getattr(owner, name) for name in (*owner._defaults, "_update_count")}
     if isinstance(owner, torch.nn.Module):  # The trainer sets the mode, and saves other buffers.
@@ -90,7 +100,9 @@ def attributes_of(owner: Any) -> dict[str, Any]:
 
 def set_attribute(owner: Any, name: str, value: object) -> None:
     """Set one of ``attributes_of``, without running a ``__setattr__`` of the user's."""
-    if isinstance(owner, torch.nn.Module) and name in hidden.unsaved_buffers_of(owner):
+    if type(owner) is Shared:
+        owner.variables[name].write(value)
+    elif isinstance(owner, torch.nn.Module) and name in hidden.unsaved_buffers_of(owner):
         torch.nn.Module.__setattr__(owner, name, value)  # type: ignore[arg-type]
     else:
         object.__setattr__(owner, name, value)
@@ -403,13 +415,21 @@ def _is_alike(first: Any, second: Any) -> bool:
 
 def is_whole(state: Any) -> bool:
     """Return whether a value can be made from this state alone."""
-    if type(state) is tuple and state[0] in ("same", "iterator", *LEFT_ALONE, *TOO_LARGE):
-        return False
-    if type(state) is tuple and state[0] == "plain":
-        return True
+    return not _has_any(state, _NOT_WHOLE)
+
+
+def is_plain(state: Any) -> bool:
+    """Return whether the state is whole, and needs no object of this run's to be loaded into."""
+    return not _has_any(state, (*_NOT_WHOLE, "model", "state"))
+
+
+def _has_any(state: Any, kinds: tuple[str, ...]) -> bool:
+    """Return whether the state, or one inside it, is of one of these kinds."""
+    if type(state) is tuple and state[0] in (*kinds, "plain"):
+        return bool(state[0] != "plain")
     if type(state) is dict:
-        return all(map(is_whole, state.values()))
-    return type(state) not in (list, tuple) or all(map(is_whole, state))
+        return any(_has_any(each, kinds) for each in state.values())
+    return type(state) in (list, tuple) and any(_has_any(each, kinds) for each in state)
 
 
 def digest_of(state: Any) -> str:

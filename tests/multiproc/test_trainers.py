@@ -186,7 +186,11 @@ def test_a_trainer_goes_on_with_what_it_had_changed_in_the_users_own_objects(job
         trainers = support()
         own = {
             "data": trainers.Curriculum,
-            "others": lambda: [trainers.AveragingInHuggingFace(), trainers.Lazy()],
+            "others": lambda: [
+                trainers.AveragingInHuggingFace(),
+                trainers.Lazy(),
+                trainers.SharingInHuggingFace(),
+            ],
         }
         assert stop_and_resume("hugging_face", "hf", steps(3, 5), **own) == [4, 6]
         # This is a job that was killed after its last checkpoint.
@@ -194,7 +198,7 @@ def test_a_trainer_goes_on_with_what_it_had_changed_in_the_users_own_objects(job
         assert run(save_strategy="steps")[0] == run()[0]
         own = {
             "loader": lambda: torch.utils.data.DataLoader(trainers.Curriculum(), trainers.BATCH),
-            "others": lambda: [trainers.AveragingInLightning()],
+            "others": lambda: [trainers.AveragingInLightning(), trainers.SharingInLightning()],
             "mixin": trainers.Gathering,
         }
         assert stop_and_resume("with_lightning", "pl", steps(1, 3), **own) == [2, 4]

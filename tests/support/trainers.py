@@ -385,6 +385,60 @@ class Lazy(transformers.TrainerCallback):
         model.net[0].weight += self.average[0].weight * len(self.rows) + flags
 
 
+best = scorer = has_scorer = None
+sums = []
+average = None
+
+
+def note_best(score):
+    global best
+    best = max(best or 0, score)
+
+
+class Sharing:
+    """For a callback that holds its state in globals and in its class."""
+
+    count = 0
+
+    def __init__(self):
+        """Start as a new process would."""
+        global best, scorer, has_scorer, average
+        best, scorer, has_scorer, Sharing.count = None, None, False, 0
+        sums.clear()
+        average = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(average.weight)
+
+    @torch.no_grad()
+    def step(self, net):
+        global scorer, has_scorer
+        if not has_scorer:
+            scorer, has_scorer = nn.L1Loss(), True
+        Sharing.count += 1
+        note_best(scorer(net[0].bias, 0 * net[0].bias).item() / Sharing.count)
+        sums.append(net[0].bias.sum().item())
+        average.weight += sums[-1]
+
+    @torch.no_grad()
+    def end(self, net):
+        net[0].bias += best + sum(sums) + Sharing.count + average.weight.item()
+
+
+class SharingInLightning(Sharing, lightning.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        self.step(module.net)
+
+    def on_train_end(self, trainer, module):
+        self.end(module.net)
+
+
+class SharingInHuggingFace(Sharing, transformers.TrainerCallback):
+    def on_step_end(self, *_, model, **__):
+        self.step(model.net)
+
+    def on_train_end(self, *_, model, **__):
+        self.end(model.net)
+
+
 class Curriculum(torch.utils.data.Dataset):
     """A data set that a callback makes harder, and that fills a large cache."""
 
