@@ -14,7 +14,7 @@ from pglife._resume.body import Body
 from pglife._resume.reading import Reader
 from pglife._resume.state import Saver, Taken
 from pglife._resume.values.models import Model
-from pglife._text import shown
+from pglife._text import one_line, shown
 
 # These are the names of the item that holds the result, without `share` and with it.
 RESULT = "result"
@@ -35,8 +35,13 @@ def take(
     """
     objects = body.inventory.objects
     _require_same_structure(body)
-    if body.inventory.installed and not body.item:
-        body.inventory.installed.note_patches()
+    if (installed := body.inventory.installed) and not body.item:
+        installed.note_patches()
+        if hook := installed.left_hook():
+            raise NotRecorded(
+                f"it has left {one_line(hook)} active, which a skip cannot repeat. Remove that "
+                "before the stage ends, or register it outside the stage."
+            )
     known = objects.known()
     saver = Saver(objects, snapshot.SnapshotContext(devices=devices, size=size))
     returned = Saver(

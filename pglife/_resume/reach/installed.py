@@ -48,6 +48,7 @@ _NEVER_CODE = {
 _FUNCTIONS = id(types.FunctionType), id(types.BuiltinFunctionType)
 _MOST_WRAPPERS = 5
 _OPERATORS = "torch.ops."
+_HOOK = re.compile(r"^torch\..*hooks\[|^the mode ")
 
 # An attribute is known by its owner, as in "torch.nn:ReLU", and by its name.
 Place = tuple[str, str]
@@ -94,6 +95,7 @@ class Installed:
         self._before = dict(self._search())
         self._added: dict[str, object] | None = None
         self.patches = Patches()
+        self._is_recorded_alone = False  # This holds for a finished stage that is no map's item.
         # This is the code that every run has installed by now, by its path.
         paths = sorted(self._before.keys() - _installed_by_stages)
         self.code = {path: self._before[path] for path in paths}
@@ -117,18 +119,25 @@ class Installed:
 
     def note_patches(self) -> None:
         """Give ``patches`` the attributes that the finished stage has set, for its record."""
+        self._is_recorded_alone = True
         added = self._added_by_stage().items()
         self.patches.note({self._places[p]: value for p, value in added if p in self._places})
+
+    def left_hook(self) -> str | None:
+        """Return the path of a global hook or a mode that the stage has left active, if any."""
+        return next(filter(_HOOK.search, self._added_by_stage().keys() - self._before.keys()), None)
 
     def after_stage(self, assigned: Collection[Attribute]) -> None:
         """Note what the stage has installed in a way that a skip would not repeat.
 
-        A skip repeats ``patches``, and the assignments to ``assigned``.
+        A skip repeats ``patches``, and the assignments to ``assigned``. A stage that leaves a hook
+        is never skipped, unless it is a map's item.
         """
         repeated = {id(each.read()) for each in assigned}
         for path, value in self._added_by_stage().items():
             is_repeated = id(value) in repeated or self.patches.has(self._places.get(path))
-            if path not in self._before and not is_repeated:
+            runs_again = self._is_recorded_alone and _HOOK.search(path)
+            if not (path in self._before or is_repeated or runs_again):
                 _installed_by_stages.add(path)
 
     def _search(self) -> Iterator[tuple[str, object]]:

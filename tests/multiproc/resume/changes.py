@@ -130,6 +130,13 @@ NOTICED = {
         "nn.ReLU()(torch.ones(())).item()",
         "the code of leaky",
     ),
+    "a hook that an earlier stage has left": Change(
+        "def scale(layer, given, result): return result * «2|3»\n"
+        "@pglife.stage('hook', resume='run3')\n"
+        "def hook(): nn.modules.module.register_module_forward_hook(scale)\nhook()",
+        "nn.ReLU()(torch.ones(())).item()",
+        "the code of scale",
+    ),
     "a patch of a distribution": Change(
         "torch.distributions.Normal.entropy = lambda self: «2|3»",
         "torch.distributions.Normal(0, 1).entropy()",
@@ -443,7 +450,7 @@ def get(
         "cloudpickle.Missing = Absent('Missing', (), {'__module__': 'cloudpickle'})",
         "bool(cloudpickle)",
     ),
-    "a hook that a skipped stage has left": Change(
+    "a hook that an earlier stage has left": Change(
         "@pglife.stage('hook', resume='run3')\n"
         "def hook(): nn.modules.module.register_module_forward_hook(lambda *given: None)\nhook()",
         "1",

@@ -172,6 +172,11 @@ def test_a_random_teacher_comes_back_with_the_student_that_it_taught(oracle):
             "hooks.append(lambda: 0)",
             "its change to hooks cannot be put back: it holds",
         ),
+        (
+            "def hook(*given): pass",
+            "nn.modules.module.register_module_forward_hook(hook)",
+            "it has left torch.nn.modules.module._global_forward_hooks[0] active",
+        ),
         ("model = nn.Sequential()", "model.append(nn.ReLU())", "or cast '0' in model"),
     ],
 )
