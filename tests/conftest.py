@@ -41,7 +41,10 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A worker starts a pool for each size that it meets, so each rare size goes to one worker."""
+    for item in items:
+        if item.get_closest_marker("extended"):
+            item.add_marker(pytest.mark.timeout(700))
+    # A worker starts a pool for each size that it meets, so each rare size goes to one worker.
     for item in filter(marker.is_distributed, items):
         size = marker.given(item).get("world_size", 2)
         if size != 3:  # Most pooled tests have three ranks, so every worker runs some of those.
@@ -104,6 +107,8 @@ def jobs(request, tmp_path):
     with Jobs(request.getfixturevalue(zygote_name(request.node)), tmp_path) as jobs:
         jobs.has_quick_exits = not request.node.get_closest_marker("whole_exit")
         jobs.has_teardown = not request.node.get_closest_marker("no_teardown")
+        if request.node.get_closest_marker("extended"):  # Some take a minute beside other tests.
+            jobs.deadline *= 2
         if not may_use_gpus(request.node):
             jobs.variables.update(NO_GPUS)
         yield jobs

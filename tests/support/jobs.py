@@ -125,8 +125,8 @@ def start_zygote(arguments, variables, **streams):
 class Process:
     """One rank, or one command."""
 
-    def __init__(self, pid, poll, stem):
-        self.pid, self._poll, self._stem = pid, poll, stem
+    def __init__(self, pid, poll, stem, deadline):
+        self.pid, self._poll, self._stem, self.deadline = pid, poll, stem, deadline
         self.code = None
 
     @property
@@ -147,8 +147,10 @@ class Process:
         self.code = self._poll() if self.code is None else self.code
         return self.code is not None
 
-    def wait(self, seconds=DEADLINE):
-        until(self.ended, lambda: f"pid {self.pid} to end:\n{self.output}", seconds)
+    def wait(self, seconds=None):
+        until(
+            self.ended, lambda: f"pid {self.pid} to end:\n{self.output}", seconds or self.deadline
+        )
         return self.code
 
     def await_text(self, text):
@@ -158,7 +160,11 @@ class Process:
             written = self._stem.with_suffix(".out").read_text(errors="replace")
             return "\n" in written.partition(text.strip("\n"))[2]
 
-        until(lambda: self.ended() or has_line(), lambda: f"{text!r} in:\n{self.output}", DEADLINE)
+        until(
+            lambda: self.ended() or has_line(),
+            lambda: f"{text!r} in:\n{self.output}",
+            self.deadline,
+        )
         assert text in self.output, self.output
 
     def signal(self, number):
@@ -167,7 +173,8 @@ class Process:
 
 
 class Job(list):
-    def wait(self, seconds=DEADLINE):
+    def wait(self, seconds=None):
+        seconds = seconds or max(each.deadline for each in self)
         until(
             lambda: all(each.ended() for each in self), lambda: f"the job:\n{self.output}", seconds
         )
@@ -202,6 +209,7 @@ class Jobs:
         self.variables = {}  # Every rank and command gets these, unless it is given others.
         self._forked, self._commands = [], []
         self._names = itertools.count()
+        self.deadline = DEADLINE  # for each wait that gives no other
         self.has_quick_exits = False  # Whether processes skip torch's static C++ destructors.
         self.has_teardown = True  # Whether Python takes a process's modules apart as it exits.
 
@@ -234,7 +242,7 @@ class Jobs:
                 **order,
             }
         )
-        return Process(pid, lambda: self._exit_code(pid), stem)
+        return Process(pid, lambda: self._exit_code(pid), stem, self.deadline)
 
     def _exit_code(self, pid):
         """Only the zygote can reap a rank. Waking it for every look would cost more than /proc."""
@@ -272,10 +280,10 @@ class Jobs:
                 start_new_session=True,
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
-        self._commands.append(Process(child.pid, child.poll, stem))
+        self._commands.append(Process(child.pid, child.poll, stem, self.deadline))
         return self._commands[-1]
 
-    def output_of(self, arguments, seconds=DEADLINE, **variables):
+    def output_of(self, arguments, seconds=None, **variables):
         process = self.command(arguments, **variables)
         assert process.wait(seconds) == 0, process.output
         return process.output

@@ -61,7 +61,6 @@ def synchronize_holding_the_gil():
 @on(NCCL)
 @emulator_only
 @pytest.mark.extended
-@pytest.mark.timeout(700)  # Each of those tests has a deadline of its own.
 def test_the_tests_of_failures(accelerator):
     arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/multiproc/test_failures.py"
     variables = {"PGLIFE_BACKEND": accelerator.backend, "TMPDIR": accelerator.jobs.folder}
