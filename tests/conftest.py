@@ -105,10 +105,7 @@ def library_zygote():
 @pytest.fixture
 def jobs(request, tmp_path):
     with Jobs(request.getfixturevalue(zygote_name(request.node)), tmp_path) as jobs:
-        jobs.has_quick_exits = not request.node.get_closest_marker("whole_exit")
-        jobs.has_teardown = not request.node.get_closest_marker("no_teardown")
-        if request.node.get_closest_marker("extended"):  # Some take a minute beside other tests.
-            jobs.deadline *= 2
+        jobs.obey_markers_of(request.node)
         if not may_use_gpus(request.node):
             jobs.variables.update(NO_GPUS)
         yield jobs

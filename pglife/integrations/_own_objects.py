@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from pglife._resume.reach import assignments
 from pglife._resume.reach.ownership import package_of
-from pglife._resume.values import anatomy, stamps, timers, tools, worker_data, worker_state
+from pglife._resume.values import anatomy, holders, stamps, timers, tools, worker_data, worker_state
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.contents import SMALL
 from pglife._resume.values.holders import Misfit
@@ -282,7 +282,7 @@ def named_by_class(objects: Iterable[object]) -> dict[str, object]:
 def _is_watched(value: object) -> bool:
     """Return whether the value is followed attribute by attribute, and not saved as a whole."""
     if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
-        return states.is_metric(value)
+        return holders.is_metric(value)
     if isinstance(value, states.DATA):  # Those of torch hold the user's, or weights for sampling.
         return states.has_attributes(value) or package_of(type(value).__module__) == "torch"
     return states.has_attributes(value) and not isinstance(value, anatomy.CONTAINERS)

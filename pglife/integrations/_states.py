@@ -78,19 +78,14 @@ def has_attributes(value: object) -> bool:
     kind = type(value)
     if issubclass(kind, (*_CODE, enum.Enum, types.ModuleType)) or nodes.is_left_alone(value):
         return False
-    return kind in _NAMESPACES or is_metric(value) or is_own(kind)
-
-
-def is_metric(value: object) -> bool:
-    packages = {package_of(each.__module__) for each in type(value).__mro__}
-    return "torchmetrics" in packages and "_defaults" in vars(value)
+    return kind in _NAMESPACES or holders.is_metric(value) or is_own(kind)
 
 
 def attributes_of(owner: Any) -> dict[str, Any]:
     """Return an object's attributes. Of a metric, those are what it has been given so far."""
     if type(owner) is Shared:
         return owner.values()
-    if is_metric(owner):
+    if holders.is_metric(owner):
         return {name: getattr(owner, name) for name in (*owner._defaults, "_update_count")}
     if isinstance(owner, torch.nn.Module):  # The trainer sets the mode, and saves other buffers.
         found = anatomy.attributes_of(owner) | hidden.unsaved_buffers_of(owner)
@@ -188,7 +183,7 @@ class Reader:
         if holders.is_generator(value):
             return "generator", _name_of(kind), plain.encode(holders.state_of_generator(value))
         is_torchs = issubclass(kind, torch.nn.Module | torch.optim.Optimizer)
-        if has_attributes(value) and (is_metric(value) or not is_torchs):
+        if has_attributes(value) and (holders.is_metric(value) or not is_torchs):
             found = {name: self.state_of(each) for name, each in attributes_of(value).items()}
             return "object", _name_of(kind), found
         if issubclass(kind, torch.nn.Module):

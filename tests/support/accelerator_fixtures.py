@@ -98,7 +98,7 @@ def accelerator(request, backend, way, tmp_path):
     """Starts jobs on ``backend``, with which the test is parametrised."""
     is_emulated = _is_emulated(request.node)
     jobs = Jobs(request.getfixturevalue(_zygote_name(request.node)), tmp_path)
-    jobs.has_quick_exits = not request.node.get_closest_marker("whole_exit")
+    jobs.obey_markers_of(request.node)
     accelerator = Accelerator(jobs, backend, way if is_emulated else None)
     accelerator.emulator_folder.mkdir()
     jobs.variables.update(environment.file_variables(accelerator.emulator_folder))

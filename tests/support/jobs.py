@@ -213,6 +213,12 @@ class Jobs:
         self.has_quick_exits = False  # Whether processes skip torch's static C++ destructors.
         self.has_teardown = True  # Whether Python takes a process's modules apart as it exits.
 
+    def obey_markers_of(self, test):
+        self.has_quick_exits = not test.get_closest_marker("whole_exit")
+        self.has_teardown = not test.get_closest_marker("no_teardown")
+        if test.get_closest_marker("extended"):  # Some take a minute beside other tests.
+            self.deadline *= 2
+
     def _stem(self):
         stem = self.folder / f"process{next(self._names)}"
         stem.with_suffix(".out").touch()

@@ -6,7 +6,6 @@ would get a copy, and the total would be another. ``reach/sums.py`` reads the co
 
 import collections
 import re
-import sys
 from collections.abc import Collection, Iterator, Sequence
 from types import CodeType
 from typing import Any
@@ -22,7 +21,7 @@ from pglife._resume.reach.instructions import ATTRIBUTE, LOAD
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.reach.sums import Name
 from pglife._resume.reach.variables import UNBOUND
-from pglife._resume.values import anatomy, nodes
+from pglife._resume.values import anatomy, holders, nodes
 from pglife._resume.values.objects import ObjectTable
 
 _RESETS = "reset", "zero_", "clear"
@@ -67,7 +66,7 @@ class Search:
             holders = [each for root in above for each in variables.get(roots.get(root, 0), ())]
             names = {*re.findall(r"\w+", path), *holders}
             changed = node.value
-            if isinstance(node, nodes.Shallow) and not _is_metric(changed):
+            if isinstance(node, nodes.Shallow) and not holders.is_metric(changed):
                 change = node.change()
                 changed = change[0] if isinstance(node, nodes.Entries) else change[1]
             if self._holds_part(changed, names) and not any(map(self._is_reset_first, holders)):
@@ -130,7 +129,7 @@ class Search:
 
     def _holds_part(self, value: Any, names: set[Name], depth: int = _DEEPEST) -> bool:
         """Return whether a value with these names is, or holds, a part that is not zero."""
-        if _is_metric(value):
+        if holders.is_metric(value):
             return bool(value.sync_on_compute and value.update_called)
         if isinstance(value, torch.Tensor) or anatomy.is_array(value):
             is_weight = isinstance(value, torch.nn.Parameter)
@@ -158,8 +157,3 @@ class Search:
         if self._ownership.has_class(kind) or kind.__module__ in ("types", "argparse"):
             return list(anatomy.attributes_of(value).items())
         return None
-
-
-def _is_metric(value: object) -> bool:
-    """Return whether this is a metric of torchmetrics, whose ``compute`` joins the ranks' parts."""
-    return isinstance(value, getattr(sys.modules.get("torchmetrics"), "Metric", ()))

@@ -399,6 +399,11 @@ def is_stateful(value: object) -> bool:
     return all(found) and not (issubclass(type(value), type) or is_prepared)
 
 
+def is_metric(value: object) -> bool:
+    """Return whether this is a metric of torchmetrics, whose ``compute`` joins the ranks' parts."""
+    return issubclass(type(value), getattr(sys.modules.get("torchmetrics"), "Metric", ()))
+
+
 def is_generator(value: object) -> bool:
     """Return whether the value is a generator of random numbers."""
     numpy = sys.modules.get("numpy.random")
