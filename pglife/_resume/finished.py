@@ -37,10 +37,9 @@ def take(
     _require_same_structure(body)
     if (installed := body.inventory.installed) and not body.item:
         installed.note_patches()
-        if hook := installed.left_hook():
+        if deed := installed.unrepeatable(body.inventory.assigned):
             raise NotRecorded(
-                f"it has left {one_line(hook)} active, which a skip cannot repeat. Remove that "
-                "before the stage ends, or register it outside the stage."
+                f"it has {one_line(deed)}, which a skip cannot repeat. Do that outside the stage."
             )
     known = objects.known()
     saver = Saver(objects, snapshot.SnapshotContext(devices=devices, size=size))

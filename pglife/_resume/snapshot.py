@@ -7,8 +7,10 @@ same bytes.
 """
 
 import hashlib
+import inspect
 import io
 import pickle
+import types
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
@@ -17,6 +19,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from pglife._resume import placing
+from pglife._resume.reach.ownership import Ownership
 from pglife._resume.records import digest_of
 from pglife._resume.values.holders import TensorRoles, tensors_in
 from pglife._text import one_line
@@ -135,6 +138,13 @@ class _Index:
     device: torch.device
 
 
+def _has_a_librarys_name(function: types.FunctionType) -> bool:
+    """Return whether this is the user's wrapper, whose pickle would load as what it wraps."""
+    wrapped = getattr(inspect.unwrap(function), "__globals__", {"__name__": function.__module__})
+    ownership = Ownership("")
+    return ownership.has_namespace(function.__globals__) and not ownership.has_namespace(wrapped)
+
+
 class _SnapshotPickler(pickle.Pickler):
     """A pickler that writes references in place of tensors, devices, meshes and known objects.
 
@@ -173,6 +183,8 @@ class _SnapshotPickler(pickle.Pickler):
             return "index", self._number_of(value.device)
         if kind is DeviceMesh:
             return "mesh", _describe(value)
+        if kind is types.FunctionType and _has_a_librarys_name(value):
+            raise pickle.PicklingError(f"a wrapper has the name of {value.__module__}'s function")
         if not issubclass(kind, torch.Tensor):
             return None
         if self._is_trial and garbage.is_tainted(value):

@@ -4,6 +4,7 @@ An earlier run's deadline would end the training, and its flag that a file is op
 """
 
 import functools
+import re
 import types
 from collections.abc import Collection, Sequence
 
@@ -11,6 +12,8 @@ from pglife._resume.reach import assignments
 from pglife._resume.reach.assignments import CALL, NAME, Expression
 from pglife.integrations import _states as states
 
+_TEMPORARY = "mkdtemp", "mkstemp", "mktemp"  # Their paths last no longer than a run's times do.
+_SETS_UP = re.compile(r"register_\w*hook|addHandler|Thread")
 _CLOCKS = frozenset(
     ("time", "monotonic", "perf_counter", "process_time", "default_timer", "now", "utcnow", "today")
 )
@@ -61,14 +64,18 @@ def _timed_places(codes: Sequence[types.CodeType]) -> set[object]:
 
 
 def flags_of(kind: type, left_alone: Collection[str]) -> set[str]:
-    """Return the attributes that are only ever set together with one of those left alone."""
+    """Return the attributes that are only ever set together with one of those left alone.
+
+    A method that registers a hook, or starts a thread, also sets up what no checkpoint holds.
+    """
     together: set[str] = set()
     apart: set[str] = set()
     for name, code in _own_methods(kind):
         targets = (effect.target for effect in assignments.effects_in(code))
         stored = {place for each in targets if each and type(place := _place(code, each)) is str}
+        sets_up = not stored.isdisjoint(left_alone) or any(map(_SETS_UP.fullmatch, code.co_names))
         if name != "__init__":
-            (apart if stored.isdisjoint(left_alone) else together).update(stored)
+            (together if sets_up else apart).update(stored)
     return together - apart
 
 
@@ -89,9 +96,9 @@ def _is_time(code: types.CodeType, value: Expression, timed: Collection[object])
         return _place(code, value) in timed
     if value.kind == CALL:
         function, *arguments = value.operands
-        if function.last_name in ("int", "float", "round"):
+        if function.last_name in ("int", "float", "round", "Path"):
             return any(_is_time(code, each, timed) for each in arguments)
-        return function.last_name in _CLOCKS
+        return function.last_name in (*_CLOCKS, *_TEMPORARY)
     is_arithmetic = value.kind == assignments.OPERATION
     return is_arithmetic and any(_is_time(code, each, timed) for each in value.operands)
 

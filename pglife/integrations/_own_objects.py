@@ -111,7 +111,7 @@ class OwnObjects:
             if type(value) in (dict, list, tuple):
                 if len(value) <= _MOST_ENTRIES and layers:
                     children = value.items() if type(value) is dict else enumerate(value)
-            elif id(value) in in_model or type(value) is shared.Shared or _is_watched(value):
+            elif id(value) in in_model or type(value) is states.Shared or _is_watched(value):
                 self._owners[path] = value
                 if is_data:
                     self._data.add(path)
@@ -124,7 +124,7 @@ class OwnObjects:
     def _attributes_of(self, owner: Any) -> dict[str, Any]:
         kind: Any = type(owner)
         found = states.attributes_of(owner)
-        if kind is shared.Shared:
+        if kind is states.Shared:
             return found
         if not (states.has_attributes(owner) or isinstance(owner, states.DATA)):
             # A library's layer has rates, as of dropout. Its integers may describe its caches.
@@ -184,8 +184,8 @@ class OwnObjects:
                 has_cache = has_cache or name in made
             else:
                 changes[name] = start.ids.get(name) == id(value), state
-        if kind is shared.Shared:
-            return _without_lazy_objects(changes)
+        if kind is states.Shared:
+            return {n: each for n, each in changes.items() if self._can_load(owner, n, *each)}
         if has_cache:  # A flag such as `is_open` only describes that. A count does not.
             lasting = {*worker_data.habits_of(kind).counted, *worker_state.counters_of(owner)}
             changes = {n: each for n, each in changes.items() if n in lasting or n not in made}
@@ -195,6 +195,17 @@ class OwnObjects:
                 changes[name] = False, states.LEFT_ALONE
         gone = start.marks.keys() - states.attributes_of(owner).keys()
         return changes | dict.fromkeys(gone, (False, _GONE))
+
+    def _can_load(self, owner: states.Shared, name: str, is_in_place: bool, state: Any) -> bool:
+        """Return whether a later run can put this change of a shared variable back.
+
+        It cannot if the variable was given a file or another model on demand, which that run does
+        again by itself.
+        """
+        if states.is_plain(state):
+            return True
+        is_copy = states.is_like_one_of(owner.variables[name].read(), self._layers.values())
+        return state[0] in ("model", "state") and (is_in_place or is_copy)
 
     def restore(self, changes: Changes, *, with_data: bool = True) -> None:
         """Put the changes back, or raise ``Misfit``. An object that this run lacks needs none."""
@@ -289,41 +300,14 @@ def _is_watched(value: object) -> bool:
 
 
 @functools.lru_cache(1024)
-def _shared_by(kind: type) -> dict[str, shared.Shared]:
-    """Return stand-ins for the class attributes and the globals of a user's class, by paths.
-
-    They leave out times, and what the loading of data writes there, which is taken for a cache.
-    """
-    kinds = list(filter(states.is_own, kind.__mro__))
-    methods = list(states.functions_of(kinds))
-    functions = shared.with_callees(each for name, each in methods if name != "__init__")
-    loading = _reached_from(kind, _LOADING)
-    loaders = shared.with_callees(each for _, each in methods if each.__code__ in loading)
-    every = shared.with_callees(each for _, each in methods)
-    times = of_this_run.holding_times([each.__code__ for each in every])
-    modules = shared.globals_of(functions, times | shared.written_by(loaders))
-    classes = [shared.of_class(each, times | _written_by(kind, _LOADING)) for each in kinds]
-    found = [each for each in (*classes, *modules) if each.variables]
+def _shared_by(kind: type) -> dict[str, states.Shared]:
+    """Return the stand-ins for what a user's class shares with other code, by their paths."""
+    found = shared.stand_ins(kind, _reached_from(kind, _LOADING))
     return {f"{kind.__name__}<{each.title}>": each for each in found}
 
 
-def _without_lazy_objects(changes: dict[str, tuple[bool, Any]]) -> dict[str, tuple[bool, Any]]:
-    """Leave out the shared variables that were given a file, a model or the like on demand.
-
-    A later run makes those again, unless it finds the flag set that says that they are there.
-    """
-    kept = {
-        name: (is_in_place, state)
-        for name, (is_in_place, state) in changes.items()
-        if states.is_plain(state) or (is_in_place and state[0] in ("model", "state"))
-    }
-    if len(kept) == len(changes):
-        return kept
-    return {name: each for name, each in kept.items() if type(each[1]) is not bool}
-
-
 def _title_of(owner: object) -> str:
-    return owner.title if type(owner) is shared.Shared else type(owner).__name__
+    return owner.title if type(owner) is states.Shared else type(owner).__name__
 
 
 def _is_of_this_run(value: object, owner: object) -> bool:

@@ -1,81 +1,122 @@
-"""The globals and class attributes that the methods of a user's class share.
+"""Finds the variables that the methods of a user's class share with other code.
 
-A callback may hold its best score in either. ``_own_objects.py`` follows them as it follows the
-attributes of an object, through the stand-ins here.
+A callback may hold its best score in a global, a class attribute or a ``nonlocal``.
+``_own_objects.py`` follows these as it follows an object's attributes, through ``states.Shared``.
 """
 
 import dis
 import functools
 import inspect
 import types
-from collections.abc import Iterable, Set
+from collections.abc import Collection, Iterable, Iterator, Set
 from typing import Any
 
 from pglife._resume.reach import assignments
-from pglife._resume.reach.variables import UNBOUND, Attribute, Global, Variable
+from pglife._resume.reach.instructions import CONSTANT
+from pglife._resume.reach.variables import Attribute, Cell, Global, Variable
 from pglife._resume.values import anatomy
+from pglife.integrations import _of_this_run as of_this_run
+from pglife.integrations import _states as states
 
 _GLOBAL_USES = "LOAD_GLOBAL", "STORE_GLOBAL"
+_Function = types.FunctionType
 
 
-class Shared:
-    """Stands for an object whose attributes are some variables."""
+def stand_ins(kind: type, loading: Collection[types.CodeType]) -> list[states.Shared]:
+    """Return the variables, with one stand-in for each module, class or function that has some.
 
-    def __init__(self, title: str, variables: dict[str, Variable]) -> None:
-        self.title = title  # the name of their module or class
-        self.variables = variables
+    These are left out, and so stay as a new run makes them: times, what the ``loading`` methods
+    write, which is taken for a cache, and flags, which often say that something has been set up.
+    """
+    kinds = list(filter(states.is_own, kind.__mro__))
+    methods = list(states.functions_of(kinds))
+    functions = _with_callees(each for name, each in methods if name != "__init__")
+    loaders = _with_callees(each for _, each in methods if each.__code__ in loading)
+    every = _with_callees(each for _, each in methods)
+    left_out = of_this_run.holding_times(_code_in(every)) | _flags_in(functions)
+    left_out |= {name for name, _ in _assignments_in(loaders)}
 
-    def values(self) -> dict[str, Any]:
-        """Return the values that are data, by their names."""
-        found = {name: each.read() for name, each in self.variables.items()}
-        return {name: each for name, each in found.items() if _is_data(each)}
-
-
-def _is_data(value: object) -> bool:
-    kind = type(value)
-    is_code = issubclass(kind, type | types.ModuleType | types.BuiltinFunctionType)
-    return not (value is UNBOUND or is_code or hasattr(kind, "__get__"))
-
-
-def of_class(kind: type, left_out: Set[str]) -> Shared:
-    """Return the attributes that the class itself has."""
-    names = sorted(anatomy.attributes_of(kind).keys() - left_out)
-    return Shared(kind.__name__, {name: Attribute(kind, name) for name in names})
-
-
-def globals_of(functions: Iterable[types.FunctionType], left_out: Set[str]) -> list[Shared]:
-    """Return the globals that the functions name, with one stand-in for each module."""
-    modules: dict[str, dict[str, Variable]] = {}
+    attributes = {name for code in _code_in(functions) for name in code.co_names}
+    found: dict[str, dict[str, Variable]] = {}
+    for holder in *kinds, *(each for function in functions for each in _holders_named_by(function)):
+        title = anatomy.name_of(holder) if callable(holder) else holder.__name__
+        found[title] = {name: Attribute(holder, name) for name in attributes}
     for function in functions:
-        module = str(function.__module__).replace("__mp_main__", "__main__")
-        for name in _named_by(function.__code__) - left_out:
-            modules.setdefault(module, {})[name] = Global(function.__globals__, name)
-    return [Shared(module, dict(sorted(found.items()))) for module, found in modules.items()]
+        names = _named_by(function.__code__, _GLOBAL_USES)
+        variables = found.setdefault(str(function.__module__).replace("__mp_", "__"), {})
+        variables |= {name: Global(function.__globals__, name) for name in names}
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        rebound = _named_by(function.__code__, ("STORE_DEREF",))
+        variables = found.setdefault(anatomy.name_of(function), {})
+        variables |= {name: Cell(cell) for name, cell in cells if name in rebound}
+    return [
+        states.Shared(title, kept)
+        for title, variables in found.items()
+        if (kept := _without(variables, left_out))
+    ]
 
 
-def with_callees(functions: Iterable[types.FunctionType]) -> list[types.FunctionType]:
-    """Return the functions, and those of the same modules that they name in turn."""
+def _without(variables: dict[str, Variable], left_out: Set[str]) -> dict[str, Variable]:
+    names = sorted(variables.keys() - left_out)
+    return {name: variables[name] for name in names if not name.startswith("__")}
+
+
+def _holders_named_by(function: _Function) -> Iterator[Any]:
+    """Yield the user's modules, classes and functions among the globals that a function names."""
+    for name in sorted(_named_by(function.__code__, _GLOBAL_USES)):
+        value: Any = function.__globals__.get(name)
+        if type(value) is types.ModuleType:
+            is_own = states.is_own_module(vars(value))
+        elif type(value) is _Function:
+            is_own = _own_function(value) is not None
+        else:
+            is_own = issubclass(type(value), type) and states.is_own(value)
+        if is_own:
+            yield value
+
+
+def _own_function(value: object) -> _Function | None:
+    """Return the user's function that the value is or wraps, if there is one."""
+    inner = inspect.unwrap(value) if type(value) is _Function else None
+    is_own = type(inner) is _Function and states.is_own_module(inner.__globals__)
+    return inner if is_own else None
+
+
+def _with_callees(functions: Iterable[_Function]) -> list[_Function]:
+    """Return the functions, and those of the user's that they name in turn."""
     found = list(functions)
     for function in found:  # The list grows meanwhile.
-        for name in sorted(_named_by(function.__code__)):
-            value = function.__globals__.get(name)
-            callee = inspect.unwrap(value) if type(value) is types.FunctionType else None
-            is_beside = getattr(callee, "__globals__", None) is function.__globals__
-            if callee and is_beside and callee not in found:
-                found.append(callee)
+        for holder in _holders_named_by(function):
+            is_module = type(holder) is types.ModuleType
+            named = map(vars(holder).get, function.__code__.co_names) if is_module else [holder]
+            found += [e for e in map(_own_function, named) if e and e not in found]
     return found
+
+
+def _code_in(functions: Iterable[_Function]) -> list[types.CodeType]:
+    return [code for each in functions for code in assignments.nested_in(each.__code__)]
 
 
 @functools.lru_cache(4096)
-def _named_by(code: types.CodeType) -> frozenset[str]:
+def _named_by(code: types.CodeType, uses: tuple[str, ...]) -> frozenset[str]:
+    """Return the variables that the code uses by one of these instructions."""
     steps = (each for inner in assignments.nested_in(code) for each in dis.get_instructions(inner))
-    return frozenset(each.argval for each in steps if each.opname in _GLOBAL_USES)
+    return frozenset(each.argval for each in steps if each.opname in uses)
 
 
-def written_by(functions: Iterable[types.FunctionType]) -> set[str]:
-    """Return the globals that the functions assign to, or whose items or attributes they set."""
-    found = set()
-    for code in (each for one in functions for each in assignments.nested_in(one.__code__)):
-        targets = (each.target for each in assignments.effects_in(code) if each.target)
-        found |= {e.value for e in targets if e.kind == assignments.NAME} & _named_by(code)
-    return found
+def _assignments_in(functions: Iterable[_Function]) -> Iterator[tuple[str, bool]]:
+    """Yield each name in the target of an assignment, with whether it gets a constant itself."""
+    for code in _code_in(functions):
+        for _, target, value in assignments.effects_in(code):
+            if target:
+                *holders, last = target.value, *(part.key for part in target.parts)
+                yield from ((str(each), False) for each in holders)
+                is_item = bool(target.parts) and target.parts[-1].is_item
+                if not is_item:
+                    yield str(last), value.kind == CONSTANT
+
+
+def _flags_in(functions: Iterable[_Function]) -> set[str]:
+    """Return the names that are assigned to, and only ever get constants."""
+    found = set(_assignments_in(functions))
+    return {name for name, _ in found if (name, False) not in found}

@@ -22,13 +22,13 @@ import torch
 from torch.utils import data
 
 from pglife._resume.reach.ownership import Ownership, package_of
+from pglife._resume.reach.variables import UNBOUND, Variable
 from pglife._resume.values import anatomy, digest, holders, nodes, worker_data
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.contents import Contents
 from pglife._resume.values.holders import Misfit
 from pglife._torch import hidden, tensors
 from pglife.integrations import _plain as plain
-from pglife.integrations._shared import Shared
 
 TRAINERS = "lightning", "lightning_fabric", "pytorch_lightning", "transformers", "accelerate"
 DATA = data.Dataset, data.Sampler, data.DataLoader
@@ -49,6 +49,26 @@ class _TooLarge(Exception):
     """The state would take more than its share of the checkpoint."""
 
 
+class Shared:
+    """Stands for an object whose attributes are variables, such as a module's globals."""
+
+    def __init__(self, title: str, variables: dict[str, Variable]) -> None:
+        self.title = title  # the name of the module, class or function that has them
+        self.variables = variables
+
+    def values(self) -> dict[str, Any]:
+        """Return the values that are data, by their names."""
+        found = {name: each.read() for name, each in self.variables.items()}
+        return {name: each for name, each in found.items() if _is_shared_data(each)}
+
+
+def _is_shared_data(value: object) -> bool:
+    """Return whether the value is no code, and no set, which often lists what has been set up."""
+    kind = type(value)
+    is_code = issubclass(kind, (*_CODE, types.ModuleType)) or hasattr(kind, "__get__")
+    return not (value is UNBOUND or is_code or kind is set)
+
+
 def note_caller() -> None:
     """Take the package that has called this function's caller for the user's, even if installed."""
     _ownerships.add(Ownership(package_of(sys._getframe(2).f_globals.get("__name__"))))
@@ -56,6 +76,10 @@ def note_caller() -> None:
 
 def is_own(kind: type) -> bool:
     return any(each.has_class(kind) for each in _ownerships)
+
+
+def is_own_module(namespace: Mapping[str, Any]) -> bool:
+    return any(each.has_namespace(namespace) for each in _ownerships)
 
 
 def functions_of(kinds: Iterable[type]) -> Iterator[tuple[str, types.FunctionType]]:
@@ -397,6 +421,15 @@ class Writer:
             for key, each in state.items():
                 object.__setattr__(present, key, self.value_of(each, found.get(key)))
         return present
+
+
+def is_like_one_of(value: object, known: Iterable[object]) -> bool:
+    """Return whether the value is a model that a copy of a known one could be loaded from."""
+    if not isinstance(value, torch.nn.Module):
+        return False
+    alike = (each for each in known if type(each) is type(value))
+    layout = _layout_of(value.state_dict())
+    return any(_layout_of(each.state_dict()) == layout for each in alike)
 
 
 def _layout_of(state: Mapping[str, Any]) -> dict[str, object]:

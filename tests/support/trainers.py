@@ -10,6 +10,7 @@ import datetime
 import os
 import random
 import signal
+import tempfile
 import time
 
 import lightning
@@ -385,45 +386,59 @@ class Lazy(transformers.TrainerCallback):
         model.net[0].weight += self.average[0].weight * len(self.rows) + flags
 
 
-best = scorer = has_scorer = None
+best = scorer = is_ready = scratch = average = None
 sums = []
-average = None
 
 
 def note_best(score):
     global best
     best = max(best or 0, score)
+    note_best.calls += 1
 
 
 class Sharing:
-    """For a callback that holds its state in globals and in its class."""
+    """For a callback that holds its state in globals and in its class, and sets things up once."""
 
     count = 0
 
     def __init__(self):
         """Start as a new process would."""
-        global best, scorer, has_scorer, average
-        best, scorer, has_scorer, Sharing.count = None, None, False, 0
+        global best, scorer, is_ready, scratch, average
+        best = scorer = is_ready = scratch = average = None
+        Sharing.count = note_best.calls = 0
         sums.clear()
-        average = nn.Linear(1, 1, bias=False)
-        nn.init.zeros_(average.weight)
+        self.has_hook = False
+
+    def set_up(self, net):
+        global scorer, is_ready, scratch, average
+        if not is_ready:
+            scorer, is_ready = nn.L1Loss(), True
+        if scratch is None:
+            scratch = tempfile.mkdtemp(dir=".")
+        if average is None:
+            average = copy.deepcopy(net[0])
+        if not self.has_hook:
+            net[0].bias.register_hook(lambda gradient: gradient / 2)
+            self.has_hook = True
 
     @torch.no_grad()
     def step(self, net):
-        global scorer, has_scorer
-        if not has_scorer:
-            scorer, has_scorer = nn.L1Loss(), True
         Sharing.count += 1
         note_best(scorer(net[0].bias, 0 * net[0].bias).item() / Sharing.count)
         sums.append(net[0].bias.sum().item())
-        average.weight += sums[-1]
+        average.bias += sums[-1]
 
     @torch.no_grad()
     def end(self, net):
-        net[0].bias += best + sum(sums) + Sharing.count + average.weight.item()
+        if scratch:
+            os.rmdir(scratch)
+        net[0].bias += best + sum(sums) + Sharing.count + note_best.calls + average.bias
 
 
 class SharingInLightning(Sharing, lightning.Callback):
+    def on_train_batch_start(self, trainer, module, *_):
+        self.set_up(module.net)
+
     def on_train_batch_end(self, trainer, module, *_):
         self.step(module.net)
 
@@ -432,6 +447,9 @@ class SharingInLightning(Sharing, lightning.Callback):
 
 
 class SharingInHuggingFace(Sharing, transformers.TrainerCallback):
+    def on_step_begin(self, *_, model, **__):
+        self.set_up(model.net)
+
     def on_step_end(self, *_, model, **__):
         self.step(model.net)
 

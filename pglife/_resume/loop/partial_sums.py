@@ -63,13 +63,13 @@ class Search:
             if path in excused or not node.has_changed():
                 continue
             above = [path[: each.start()] for each in re.finditer(r"[.\[]|$", path)]
-            holders = [each for root in above for each in variables.get(roots.get(root, 0), ())]
-            names = {*re.findall(r"\w+", path), *holders}
+            held_by = [each for root in above for each in variables.get(roots.get(root, 0), ())]
+            names = {*re.findall(r"\w+", path), *held_by}
             changed = node.value
             if isinstance(node, nodes.Shallow) and not holders.is_metric(changed):
                 change = node.change()
                 changed = change[0] if isinstance(node, nodes.Entries) else change[1]
-            if self._holds_part(changed, names) and not any(map(self._is_reset_first, holders)):
+            if self._holds_part(changed, names) and not any(map(self._is_reset_first, held_by)):
                 yield state.title_of(path)
 
     def variables(self, known: Collection[int], excused: Collection[object]) -> Iterator[str]:

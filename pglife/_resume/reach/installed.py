@@ -93,7 +93,7 @@ class Installed:
         self._places: dict[str, Place] = {}  # by the paths of the attributes that were found
         self._searched: dict[str, dict[str, Any]] = {}  # a copy of each namespace, by its path
         self._before = dict(self._search())
-        self._added: dict[str, object] | None = None
+        self._after: dict[str, object] | None = None
         self.patches = Patches()
         self._is_recorded_alone = False  # This holds for a finished stage that is no map's item.
         # This is the code that every run has installed by now, by its path.
@@ -102,13 +102,13 @@ class Installed:
 
     def _added_by_stage(self) -> dict[str, object]:
         """Return what the stage has installed, by its path. Of a map's items, the first counts."""
-        if self._added is None:
-            self._added = {
-                path: value
-                for path, value in self._search()
-                if self._unwrapped(value) is not self._unwrapped(self._before.get(path))
-            }
-        return self._added
+        if self._after is None:
+            self._after = dict(self._search())
+        return {
+            path: value
+            for path, value in self._after.items()
+            if self._unwrapped(value) is not self._unwrapped(self._before.get(path))
+        }
 
     def _unwrapped(self, value: Any) -> object:
         """Take off the wrappers that libraries put around a patch, as an optimizer does."""
@@ -123,9 +123,19 @@ class Installed:
         added = self._added_by_stage().items()
         self.patches.note({self._places[p]: value for p, value in added if p in self._places})
 
-    def left_hook(self) -> str | None:
-        """Return the path of a global hook or a mode that the stage has left active, if any."""
-        return next(filter(_HOOK.search, self._added_by_stage().keys() - self._before.keys()), None)
+    def unrepeatable(self, assigned: Collection[Attribute]) -> str | None:
+        """Say what the stage has done that changes later results, and that no record can hold."""
+        for path in self._added_by_stage().keys() - self._before.keys():
+            if _HOOK.search(path):
+                return f"left {path} active"
+        repeated = {each.name for each in assigned}
+        for path in self._before.keys() - (self._after or {}).keys():
+            owner, _, name = path.rpartition(".")
+            is_kept = self._searched.get(owner, {}).get(name) is self._before[path]
+            is_patch = path in self._places and not (is_kept or name in repeated)
+            if is_patch or _HOOK.search(path):
+                return f"removed {path}"
+        return None
 
     def after_stage(self, assigned: Collection[Attribute]) -> None:
         """Note what the stage has installed in a way that a skip would not repeat.

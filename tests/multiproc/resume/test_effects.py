@@ -177,6 +177,16 @@ def test_a_random_teacher_comes_back_with_the_student_that_it_taught(oracle):
             "nn.modules.module.register_module_forward_hook(hook)",
             "it has left torch.nn.modules.module._global_forward_hooks[0] active",
         ),
+        (
+            "nn.GELU = nn.ReLU",
+            "setattr(nn, 'GELU', nn.modules.GELU)",
+            "it has removed torch.nn.GELU",
+        ),
+        (
+            "import functools",
+            "nn.functional.silu = functools.wraps(nn.functional.silu)(lambda x: x)",
+            "a wrapper has the name of torch.nn.functional's function",
+        ),
         ("model = nn.Sequential()", "model.append(nn.ReLU())", "or cast '0' in model"),
     ],
 )
