@@ -30,9 +30,7 @@ def is_replacement(module: str, name: str, value: Any, *, is_in_class: bool) -> 
         return False
     kind = type(value)
     is_export = not is_in_class and module in _EXPORTS_OF_TORCH
-    if not (
-        kind is types.FunctionType or kind is types.BuiltinFunctionType or issubclass(kind, type)
-    ):
+    if not issubclass(kind, (types.FunctionType, types.BuiltinFunctionType, type)):
         return is_export and issubclass(kind, (functools.partial, torch.nn.Module))
     if value.__name__ == name and value.__module__ == module:
         return False
@@ -41,8 +39,8 @@ def is_replacement(module: str, name: str, value: Any, *, is_in_class: bool) -> 
         return False
     if package == package_of(module):
         return is_export and not _is_alias(module, name, value.__name__)
-    if _source_has(module, rf"\b{package}\b") is not False:
-        return False  # The module may have imported it.
+    if _source_has(module, rf"\b(import|from) {package}\b") is not False:
+        return False  # The module may have got it from there by itself.
     return is_export or bool(_source_has(module, rf"\b(def|class) {re.escape(name)}\b"))
 
 

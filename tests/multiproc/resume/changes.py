@@ -146,7 +146,7 @@ NOTICED = {
         "if «False|True»: nn.GELU = nn.ReLU", "nn.GELU()(torch.ones(())).item()", "torch.nn.GELU"
     ),
     "another library's function in place of a library's": Change(
-        "import cloudpickle\nif «False|True»: cloudpickle.cloudpickle.dumps = np.shape",
+        "import cloudpickle\nif «False|True»: cloudpickle.cloudpickle.dumps = np.iterable",
         "cloudpickle.cloudpickle.dumps([1])",
         "cloudpickle.cloudpickle.dumps",
     ),
