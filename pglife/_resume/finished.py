@@ -35,12 +35,11 @@ def take(
     """
     objects = body.inventory.objects
     _require_same_structure(body)
-    if (installed := body.inventory.installed) and not body.item:
-        installed.note_patches()
-        if deed := installed.unrepeatable(body.inventory.assigned):
-            raise NotRecorded(
-                f"it has {one_line(deed)}, which a skip cannot repeat. Do that outside the stage."
-            )
+    installed = None if body.item else body.inventory.installed
+    if installed and (deed := installed.finish(body.inventory.assigned)):
+        raise NotRecorded(
+            f"it has {one_line(deed)}, which a skip cannot repeat. Do that outside the stage."
+        )
     known = objects.known()
     saver = Saver(objects, snapshot.SnapshotContext(devices=devices, size=size))
     returned = Saver(

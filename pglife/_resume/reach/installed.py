@@ -4,54 +4,17 @@ A stage runs such code without naming it, as it runs ``LlamaAttention.forward = 
 libraries that the stage uses are searched for it.
 """
 
-import functools
 import pkgutil
 import re
-import sys
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
-from pglife._resume.reach import replacements
-from pglife._resume.reach.ownership import Ownership, is_library, package_of
+from pglife._resume.reach.library_search import MODE, OPERATORS, LibrarySearch, Place
+from pglife._resume.reach.ownership import Ownership
 from pglife._resume.reach.variables import UNBOUND, Attribute
-from pglife._torch import hidden, operators
 
-# Of torch, only the packages that compute a model are searched, with the classes that they export.
-# The rest is large, and holds many caches.
-_PARTS_OF_TORCH = (
-    *("torch", "torch.nn", "torch.nn.functional", "torch.nn.init", "torch.nn.utils"),
-    *("torch.nn.modules.module", "torch.optim", "torch.optim.optimizer"),
-    *("torch.optim.lr_scheduler", "torch.utils.data", "torch.utils.checkpoint"),
-    *("torch.amp", "torch.autograd", "torch.distributions", "torch.fft", "torch.linalg"),
-    *("torch.nn.attention", "torch.nn.parallel", "torch.nn.utils.rnn", "torch.special"),
-    *("torch.optim.adam", "torch.optim.adamw", "torch.optim.sgd", "torch.optim.swa_utils"),
-)
-_REGISTRY = re.compile("regist|hooks|entrypoints|mapping", re.IGNORECASE)
-_HOLDERS = {
-    staticmethod: "__func__",
-    classmethod: "__func__",
-    property: "fget",
-    types.MethodType: "__self__",
-    types.BuiltinFunctionType: "__self__",  # such as the `apply` of an autograd function
-    functools.partial: "func",
-    functools.partialmethod: "func",
-}
-# Most values are of these classes. They are known by id, since a metaclass may define a hash.
-_NEVER_CODE = {
-    id(each)
-    for each in (
-        *(types.NoneType, bool, int, float, str, tuple, list, types.ModuleType),
-        *(types.GetSetDescriptorType, types.MethodDescriptorType),
-    )
-}
-_FUNCTIONS = id(types.FunctionType), id(types.BuiltinFunctionType)
-_MOST_WRAPPERS = 5
-_OPERATORS = "torch.ops."
-_HOOK = re.compile(r"^torch\..*hooks\[|^the mode ")
-
-# An attribute is known by its owner, as in "torch.nn:ReLU", and by its name.
-Place = tuple[str, str]
+_HOOK = re.compile(rf"^torch\..*hooks\[|^{MODE}")  # A mode counts as a hook here.
 
 # At these paths a stage has installed code in a way that a skip does not repeat. A later run may
 # lack that code, so it is no input of a later stage.
@@ -83,167 +46,63 @@ class Patches:
 
 
 class Installed:
-    """The code that has been installed in some packages, as it was when a stage began."""
+    """The code that had been installed as a stage began, and what the stage has done to it."""
 
     def __init__(self, packages: Collection[str], ownership: Ownership) -> None:
-        self._packages = {each for each in packages if is_library(each)} - {"torch"}
-        self._ownership = ownership
-        self._is_own_module: dict[int, bool] = {}  # by the id of the module's globals
-        self._classes: set[int] = set()  # the ids of those that have been searched
-        self._places: dict[str, Place] = {}  # by the paths of the attributes that were found
-        self._searched: dict[str, dict[str, Any]] = {}  # a copy of each namespace, by its path
-        self._before = dict(self._search())
+        self._search = LibrarySearch(packages, ownership)
+        self._before = dict(self._search.run())
         self._after: dict[str, object] | None = None
+        self._is_finished = False  # This never holds for a map's item.
         self.patches = Patches()
-        self._is_recorded_alone = False  # This holds for a finished stage that is no map's item.
         # This is the code that every run has installed by now, by its path.
         paths = sorted(self._before.keys() - _installed_by_stages)
         self.code = {path: self._before[path] for path in paths}
 
-    def _added_by_stage(self) -> dict[str, object]:
+    def _added(self) -> dict[str, object]:
         """Return what the stage has installed, by its path. Of a map's items, the first counts."""
         if self._after is None:
-            self._after = dict(self._search())
+            self._after = dict(self._search.run())
+        unwrapped = self._search.unwrapped
         return {
             path: value
             for path, value in self._after.items()
-            if self._unwrapped(value) is not self._unwrapped(self._before.get(path))
+            if unwrapped(value) is not unwrapped(self._before.get(path))
         }
 
-    def _unwrapped(self, value: Any) -> object:
-        """Take off the wrappers that libraries put around a patch, as an optimizer does."""
-        for _ in range(_MOST_WRAPPERS):
-            if type(value) is types.FunctionType and not self._has_globals(value.__globals__):
-                value = getattr(value, "__wrapped__", value)
-        return value
+    def finish(self, assigned: Collection[Attribute]) -> str | None:
+        """Give ``patches`` the attributes that the finished stage has set, for its record.
 
-    def note_patches(self) -> None:
-        """Give ``patches`` the attributes that the finished stage has set, for its record."""
-        self._is_recorded_alone = True
-        added = self._added_by_stage().items()
-        self.patches.note({self._places[p]: value for p, value in added if p in self._places})
-
-    def unrepeatable(self, assigned: Collection[Attribute]) -> str | None:
-        """Say what the stage has done that changes later results, and that no record can hold."""
-        for path in self._added_by_stage().keys() - self._before.keys():
-            if _HOOK.search(path):
-                return f"left {path} active"
-        repeated = {each.name for each in assigned}
-        for path in self._before.keys() - (self._after or {}).keys():
-            owner, _, name = path.rpartition(".")
-            is_kept = self._searched.get(owner, {}).get(name) is self._before[path]
-            is_patch = path in self._places and not (is_kept or name in repeated)
-            if is_patch or _HOOK.search(path):
+        If it has done something that changes later results, and that no record can hold, say what.
+        A skip repeats the assignments to ``assigned`` in any case.
+        """
+        self._is_finished = True
+        self._after = after = dict(self._search.run())
+        places = self._search.places
+        added = self._added()
+        self.patches.note({places[path]: each for path, each in added.items() if path in places})
+        if hook := next(filter(_HOOK.search, added.keys() - self._before.keys()), None):
+            return f"left {hook} active"
+        names = {each.name for each in assigned}
+        for path in self._before.keys() - after.keys():
+            is_there = self._search.last_seen_at(path) is self._before[path]
+            is_undone = path in places and not is_there and places[path][1] not in names
+            if is_undone or _HOOK.search(path):
                 return f"removed {path}"
         return None
 
     def after_stage(self, assigned: Collection[Attribute]) -> None:
         """Note what the stage has installed in a way that a skip would not repeat.
 
-        A skip repeats ``patches``, and the assignments to ``assigned``. A stage that leaves a hook
-        is never skipped, unless it is a map's item.
+        A skip repeats ``patches``, and the assignments to ``assigned``. A finished stage that has
+        left a hook is never skipped.
         """
         repeated = {id(each.read()) for each in assigned}
-        for path, value in self._added_by_stage().items():
-            is_repeated = id(value) in repeated or self.patches.has(self._places.get(path))
-            runs_again = self._is_recorded_alone and _HOOK.search(path)
-            if not (path in self._before or is_repeated or runs_again):
+        for path, value in self._added().items():
+            is_repeated = id(value) in repeated or self.patches.has(self._search.places.get(path))
+            if is_repeated or (self._is_finished and _HOOK.search(path)):
+                _installed_by_stages.discard(path)  # An attempt that failed may have added it.
+            elif path not in self._before:
                 _installed_by_stages.add(path)
-
-    def _search(self) -> Iterator[tuple[str, object]]:
-        """Yield the installed code with its paths, but for functions that an earlier search saw."""
-        self._is_own_module.clear()
-        for name, definition, function in operators.defined():
-            if self._is_own(function):
-                yield _OPERATORS + name.replace("::", "."), definition
-        for mode in hidden.modes():
-            if self._ownership.has_class(type(mode)):
-                yield f"the mode {type(mode).__name__}", mode
-        self._classes.clear()
-        names = list(_PARTS_OF_TORCH)
-        if self._packages:
-            names += sorted(
-                each for each in list(sys.modules) if package_of(each) in self._packages
-            )
-        for name in names:
-            module = sys.modules.get(name)
-            if issubclass(type(module), types.ModuleType):
-                namespace = object.__getattribute__(module, "__dict__")
-                is_alias = namespace.get("__name__") != name
-                if not (is_alias or self._ownership.has_namespace(namespace)):
-                    yield from self._in_namespace(name, "", namespace.copy())
-
-    def _in_namespace(
-        self, module: str, class_name: str, namespace: dict[str, Any]
-    ) -> Iterator[tuple[str, object]]:
-        """Search a module or a class of it, and the classes of the same package that this holds."""
-        path = f"{module}.{class_name}" if class_name else module
-        earlier = self._searched.get(path, {})
-        self._searched[path] = namespace
-        for name, value in namespace.items():
-            kind = type(value)
-            if id(kind) in _NEVER_CODE or (id(kind) in _FUNCTIONS and earlier.get(name) is value):
-                continue
-            try:
-                if self._is_own(value) or replacements.is_replacement(
-                    module, name, value, is_in_class=bool(class_name)
-                ):
-                    if "<locals>" not in class_name:
-                        self._places[f"{path}.{name}"] = f"{module}:{class_name}", name
-                    yield f"{path}.{name}", value
-                elif issubclass(kind, type):
-                    yield from self._in_class(value, package_of(module))
-                elif kind is not types.FunctionType and _is_registry(name, kind):
-                    yield from self._in_registry(f"{path}.{name}", value)
-            except Exception:
-                continue  # A library's stand-in for a class whose package is missing may raise.
-
-    def _in_class(self, kind: type, package: str) -> Iterator[tuple[str, object]]:
-        """Search a class of the package once, under the name that it was defined with."""
-        module = vars(kind).get("__module__", "")
-        if package_of(module) == package and id(kind) not in self._classes:
-            self._classes.add(id(kind))
-            yield from self._in_namespace(module, kind.__qualname__, vars(kind).copy())
-
-    def _in_registry(self, path: str, registry: Any) -> Iterator[tuple[str, object]]:
-        """Search a dict, and the dicts among an object's attributes."""
-        has_attributes = type(registry).__dictoffset__ != 0
-        attributes = object.__getattribute__(registry, "__dict__") if has_attributes else {}
-        entries: list[tuple[object, object]] = []
-        for table in registry, *attributes.values():
-            if issubclass(type(table), dict):
-                entries += dict.items(table)
-        own = [(key, value) for key, value in entries if self._is_own(value)]
-        for index, (key, value) in enumerate(own):
-            # The key of a hook is a count, which depends on the stages that have run.
-            yield f"{path}[{key if type(key) is str else index!r}]", value
-
-    def _is_own(self, value: Any) -> bool:
-        """Return whether this is a class or a callable of the user's, or a wrapper of one."""
-        for _ in range(_MOST_WRAPPERS):
-            kind = type(value)
-            if kind is types.FunctionType:
-                if self._has_globals(value.__globals__):
-                    return True
-                if (value := getattr(value, "__wrapped__", None)) is None:
-                    return False
-            elif kind is types.MethodType and self._is_own(value.__func__):
-                return True
-            elif type(kind) is type and kind in _HOLDERS:
-                value = getattr(value, _HOLDERS[kind])
-            elif issubclass(kind, type):
-                return self._ownership.has_class(value)
-            else:
-                return callable(value) and self._ownership.has_class(kind)
-        return False
-
-    def _has_globals(self, namespace: dict[str, Any]) -> bool:
-        """Return whether these are the globals of the user's module, and not of generated code."""
-        if id(namespace) not in self._is_own_module:
-            is_written = "__file__" in namespace or namespace.get("__name__") == "__main__"
-            is_own = is_written and self._ownership.has_namespace(namespace)
-            self._is_own_module[id(namespace)] = is_own
-        return self._is_own_module[id(namespace)]
 
 
 def may_run(path: str, code: Collection[types.CodeType]) -> bool:
@@ -251,13 +110,7 @@ def may_run(path: str, code: Collection[types.CodeType]) -> bool:
 
     An operator must be named, and the way in which a file is saved computes nothing.
     """
-    if not path.startswith(_OPERATORS):
+    if not path.startswith(OPERATORS):
         return path != "torch.save"
     name = path.rpartition(".")[2]
     return any(name in each.co_names or name in each.co_consts for each in code)
-
-
-def _is_registry(name: str, kind: type) -> bool:
-    """Return whether a value may hold the user's code, going by its name and its class."""
-    is_public_table = issubclass(kind, dict) and name.isupper() and not name.startswith("_")
-    return is_public_table or bool(_REGISTRY.search(f"{name} {kind.__name__}"))
