@@ -178,6 +178,8 @@ def test_ending_pytest_leaves_no_rank(jobs, number):
     (path := jobs.folder / "notes").touch()
     process = jobs.command([sys.executable, "-m", "pytest"])
     leaks.until(lambda: len(path.read_text().split()) == 2, lambda: process.output)
+    # Between a test's phases, Ctrl-C can land where pytest itself fails to print it.
+    leaks.until(lambda: leaks.state_of(process.pid) == "S", "pytest to wait for the ranks")
     process.signal(number)
     assert process.wait() == (2 if number == signal.SIGINT else -number)
     leaks.until(lambda: not any(map(leaks.is_alive, path.read_text().split())), "the ranks' end")
