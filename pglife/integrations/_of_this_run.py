@@ -3,11 +3,11 @@
 An earlier run's deadline would end the training, and its flag that a file is open would be untrue.
 """
 
-import functools
 import re
 import types
 from collections.abc import Collection, Sequence
 
+from pglife._os.class_cache import per_class
 from pglife._resume.reach import assignments
 from pglife._resume.reach.assignments import CALL, NAME, Expression
 from pglife.integrations import _states as states
@@ -19,7 +19,7 @@ _CLOCKS = frozenset(
 )
 
 
-@functools.lru_cache(1024)
+@per_class
 def timed_in(kind: type) -> frozenset[str]:
     """Return the attributes that the class computes from a clock and from no earlier value.
 

@@ -7,7 +7,6 @@ later run goes on only if it has that value.
 """
 
 import dis
-import functools
 import inspect
 import itertools
 import types
@@ -18,6 +17,7 @@ import attrs
 import torch
 import torch.distributed as dist
 
+from pglife._os.class_cache import per_class
 from pglife._resume.reach import assignments
 from pglife._resume.reach.ownership import package_of
 from pglife._resume.values import anatomy, holders, stamps, timers, tools, worker_data, worker_state
@@ -84,7 +84,7 @@ class OwnObjects:
         self._device = device
         self._layers = {} if model is None else dict(model.named_modules(prefix="model"))
         self._saved = saved
-        self._loaded = {id(e): _named_by(type(e), loaders) for e in roots.values()}  # type: ignore[arg-type]
+        self._loaded = {id(e): _named_by(type(e), loaders) for e in roots.values()}
         self._owners: dict[str, Any] = {}
         self._data: set[str] = set()  # the paths of the owners that are parts of the data
         self._find(roots)
@@ -92,7 +92,7 @@ class OwnObjects:
         for owner in self._owners.values():
             if id(owner) not in starts:
                 found = self._attributes_of(owner)
-                early = _written_by(type(owner), _STARTING)  # type: ignore[arg-type]
+                early = _written_by(type(owner), _STARTING)
                 marks = {n: _CHANGED if n in early else _mark(reader, e) for n, e in found.items()}
                 ids = {name: id(each) for name, each in found.items()}
                 starts[id(owner)] = _Start(owner, marks, ids, _numbers_in(found))
@@ -102,6 +102,7 @@ class OwnObjects:
         pending = [(path, each, not layers) for path, each in {**layers, **roots}.items()]
         in_model = set(map(id, layers.values()))
         seen: set[int] = set()
+        kinds: set[type] = set()
         for path, value, is_data in pending:  # The list grows meanwhile.
             if type(value) in ATOMS or id(value) in seen or len(seen) > _MOST_OBJECTS:
                 continue
@@ -117,9 +118,17 @@ class OwnObjects:
                     self._data.add(path)
                 if layers:  # The roots of a loader already are all its parts.
                     children = self._attributes_of(value).items()
-                    stand_ins = _shared_by(type(value))  # type: ignore[arg-type]
-                    pending += [(name, each, False) for name, each in stand_ins.items()]
+                    if type(value) not in kinds:
+                        kinds.add(type(value))
+                        pending += [(each.path, each, False) for each in self._shared_by(value)]
             pending += [(f"{path}.{k}", e, is_data) for k, e in children if type(k) in ATOMS]
+
+    def _shared_by(self, owner: object) -> list[states.Shared]:
+        """Return the stand-ins for what an object's class shares. They last for the training."""
+        found = shared.stand_ins(type(owner), _reached_from(type(owner), _LOADING))
+        owners = (each.owner for each in self._starts.values()) if found else ()
+        earlier = {each.path: each for each in owners if type(each) is states.Shared}
+        return [earlier.get(each.path, each) for each in found]
 
     def _attributes_of(self, owner: Any) -> dict[str, Any]:
         kind: Any = type(owner)
@@ -230,7 +239,7 @@ class OwnObjects:
         found = {}
         for path, owner in itertools.islice(self._owners.items(), _MOST_FOLLOWED):
             before = self._starts[id(owner)].numbers
-            made = _written_by(type(owner), _LOADING)  # type: ignore[arg-type]
+            made = _written_by(type(owner), _LOADING)
             for name, each in _numbers_in(getattr(owner, "__dict__", {})).items():
                 if name not in made and before.get(name, _GONE) != each:
                     before[name] = _GONE  # It also counts once it is as it was at first.
@@ -299,13 +308,6 @@ def _is_watched(value: object) -> bool:
     return states.has_attributes(value) and not isinstance(value, anatomy.CONTAINERS)
 
 
-@functools.lru_cache(1024)
-def _shared_by(kind: type) -> dict[str, states.Shared]:
-    """Return the stand-ins for what a user's class shares with other code, by their paths."""
-    found = shared.stand_ins(kind, _reached_from(kind, _LOADING))
-    return {f"{kind.__name__}<{each.title}>": each for each in found}
-
-
 def _title_of(owner: object) -> str:
     return owner.title if type(owner) is states.Shared else type(owner).__name__
 
@@ -350,12 +352,12 @@ def _stored_by(codes: Iterable[types.CodeType]) -> frozenset[str]:
     return frozenset(each.argval for each in steps if each.opname == _STORE)
 
 
-@functools.lru_cache(1024)
+@per_class
 def _named_by(kind: type, methods: tuple[str, ...]) -> frozenset[str]:
     return frozenset(name for code in _reached_from(kind, methods) for name in code.co_names)
 
 
-@functools.lru_cache(1024)
+@per_class
 def _written_by(kind: type, methods: tuple[str, ...]) -> frozenset[str]:
     """Return the attributes that these methods of the user's assign to or fill."""
     codes = _reached_from(kind, methods)
@@ -368,13 +370,13 @@ def _written_by(kind: type, methods: tuple[str, ...]) -> frozenset[str]:
     return frozenset(found)
 
 
-@functools.lru_cache(1024)
+@per_class
 def _of_the_trainer(kind: type) -> frozenset[str]:
     """Return the attributes that a class has from the trainer's library, but for its settings."""
     bases = (each for each in kind.__mro__ if package_of(each.__module__) in states.TRAINERS)
     return frozenset(name for each in bases for name in _of_one_class(each)) - {"_hparams"}
 
 
-@functools.lru_cache(1024)
+@per_class
 def _of_one_class(kind: type) -> frozenset[str]:
     return _stored_by(code for _, code in states.methods_of([kind]))

@@ -50,7 +50,7 @@ def stand_ins(kind: type, loading: Collection[types.CodeType]) -> list[states.Sh
         variables = found.setdefault(anatomy.name_of(function), {})
         variables |= {name: Cell(cell) for name, cell in cells if name in rebound}
     return [
-        states.Shared(title, kept)
+        states.Shared(kind, title, kept)
         for title, variables in found.items()
         if (kept := _without(variables, left_out))
     ]

@@ -52,8 +52,9 @@ class _TooLarge(Exception):
 class Shared:
     """Stands for an object whose attributes are variables, such as a module's globals."""
 
-    def __init__(self, title: str, variables: dict[str, Variable]) -> None:
+    def __init__(self, user: type, title: str, variables: dict[str, Variable]) -> None:
         self.title = title  # the name of the module, class or function that has them
+        self.path = f"{user.__name__}<{title}>"  # The methods of `user` name them.
         self.variables = variables
 
     def values(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from pglife._diagnostics import places
+from pglife._os.class_cache import per_class
 from pglife._resume.reach import assignments, attributes
 from pglife._resume.reach.assignments import ANY_ITEM, CALL, NAME, OPERATION, RESULT, Expression
 from pglife._resume.reach.attributes import Namespace
@@ -59,7 +60,7 @@ class Timers:
         if type(value) is types.ModuleType:
             self._add_module(vars(value))
             return
-        for place, is_only_time in _places_of_class(type(value)).items():  # type: ignore[arg-type]
+        for place, is_only_time in _places_of_class(type(value)).items():
             first = anatomy.attributes_of(value).get(str(place.parts[0].key))
             self._add_values(first, place._replace(parts=place.parts[1:]), is_only_time)
 
@@ -150,7 +151,7 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(name for each in assignments.nested_in(code) for name in each.co_names)
 
 
-@functools.lru_cache(4096)
+@per_class
 def _places_of_class(kind: type) -> _TimedPlaces:
     """Return the attributes of ``self`` to which a class's methods or fields assign a time."""
     methods = [

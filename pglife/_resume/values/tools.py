@@ -5,7 +5,6 @@ saved. Copies of the launcher's values are not compared either. Secrets are comp
 and messages never show them.
 """
 
-import functools
 import io
 import os
 import re
@@ -13,6 +12,7 @@ import tempfile
 
 import torch
 
+from pglife._os.class_cache import per_class
 from pglife._resume import placing
 from pglife._text import secrets_in
 from pglife._torch import hidden, seeding
@@ -55,10 +55,10 @@ def is_tool(value: object) -> bool:
         return True
     if kind is str:
         return bool(_DEVICE.fullmatch(str(value)))
-    return _is_tool_class(kind)  # type: ignore[arg-type]
+    return _is_tool_class(kind)
 
 
-@functools.lru_cache(4096)
+@per_class
 def _is_tool_class(kind: type) -> bool:
     if issubclass(kind, torch.nn.Module | io.StringIO | io.BytesIO):
         return False

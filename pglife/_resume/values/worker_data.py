@@ -8,7 +8,6 @@ iterators never do: the first two are saved all the same, and the last refuses a
 
 import contextlib
 import dis
-import functools
 import io
 import pickle
 import re
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pglife._os.class_cache import per_class
 from pglife._resume.reach import assignments
 from pglife._resume.reach.assignments import OPERATION, Expression
 from pglife._resume.reach.ownership import Ownership, package_of
@@ -55,7 +55,7 @@ def changes_in(objects: Objects, marks: dict[Key, str], *, is_whole: bool) -> Ch
     lasting: dict[Key, Any] = {}  # the counts and the orders
     problem = ""
     for key, owner, value in _attributes_in(objects):
-        habits = habits_of(type(owner))  # type: ignore[arg-type]
+        habits = habits_of(type(owner))
         name = key[1]
         may_be_unseen = name in habits.filled and _is_large(value)
         if marks.get(key) == _mark_of(value) and not may_be_unseen:
@@ -169,7 +169,7 @@ class Habits(NamedTuple):
     sets_globals: bool
 
 
-@functools.lru_cache(256)
+@per_class
 def habits_of(kind: type) -> Habits:
     members = (each for base in kind.__mro__ for each in vars(base).values())
     codes = [each.__code__ for each in members if type(each) is types.FunctionType]

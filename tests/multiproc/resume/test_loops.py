@@ -636,3 +636,22 @@ def test_no_copy_of_the_model_outlives_its_stage(oracle):
     RESULT = copies()
     """
     assert oracle.run(source).results == [0]
+
+
+def test_a_class_that_was_made_in_the_stage_does_not_keep_its_model(oracle):
+    source = """
+    import gc, weakref
+    def train():
+        model = nn.Linear(2, 1)
+        class Scorer:
+            def score(self): return model.bias.item()
+        scorer, scores = Scorer(), []
+        with pglife.stage("train", resume="run") as stage:
+            for _ in stage.lockstep(range(3), keep=True):
+                scores.append(scorer.score())
+        return weakref.ref(model)
+    left = train()
+    gc.collect()
+    RESULT = left() is None
+    """
+    assert oracle.run(source).results == [True]
