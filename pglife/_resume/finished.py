@@ -36,9 +36,9 @@ def take(
     objects = body.inventory.objects
     _require_same_structure(body)
     installed = None if body.item else body.inventory.installed
-    if installed and (deed := installed.finish(body.inventory.assigned)):
+    if installed and (action := installed.finish(body.inventory.assigned)):
         raise NotRecorded(
-            f"it has {one_line(deed)}, which a skip cannot repeat. Do that outside the stage."
+            f"it has {one_line(action)}, which a skip cannot repeat. Do that outside the stage."
         )
     known = objects.known()
     saver = Saver(objects, snapshot.SnapshotContext(devices=devices, size=size))

@@ -140,9 +140,12 @@ class _Index:
 
 def _has_a_librarys_name(function: types.FunctionType) -> bool:
     """Return whether this is the user's wrapper, whose pickle would load as what it wraps."""
-    wrapped = getattr(inspect.unwrap(function), "__globals__", {"__name__": function.__module__})
     ownership = Ownership("")
-    return ownership.has_namespace(function.__globals__) and not ownership.has_namespace(wrapped)
+    if not ownership.has_namespace(function.__globals__):
+        return False
+    # A function that is written in C has no globals, but its wrapper has copied its module's name.
+    wrapped_globals = getattr(inspect.unwrap(function), "__globals__", None)
+    return not ownership.has_namespace(wrapped_globals or {"__name__": function.__module__})
 
 
 class _SnapshotPickler(pickle.Pickler):

@@ -30,20 +30,20 @@ def timed_in(kind: type) -> frozenset[str]:
 
 
 def holding_times(codes: Sequence[types.CodeType]) -> set[str]:
-    """Return the names of the variables and attributes in which the code puts such a time."""
+    """Return the names of the variables and attributes that get a time or a temporary path."""
     timed = _timed_places(codes)
-    found = set()
+    holders = []
     for code in codes:
         for _, target, value in assignments.effects_in(code):
-            if target and _place(code, target) in timed:
-                holder = target
-            elif not target and value.operands[0].last_name == "append":
-                is_time = any(_is_time(code, each, timed) for each in value.operands[1:])
-                holder = value.operands[0] if is_time else assignments.UNKNOWN
-            else:
+            if target:
+                if _place(code, target) in timed:
+                    holders.append(target)
                 continue
-            found |= {str(holder.value), *(str(part.key) for part in holder.parts[:1])}
-    return found
+            function, *arguments = value.operands
+            if function.last_name == "append" and any(_is_time(code, e, timed) for e in arguments):
+                holders.append(function)
+    variables = {str(each.value) for each in holders}
+    return variables | {str(each.parts[0].key) for each in holders if each.parts}
 
 
 def _timed_places(codes: Sequence[types.CodeType]) -> set[object]:
@@ -91,7 +91,7 @@ def _place(code: types.CodeType, name: Expression) -> object:
 
 
 def _is_time(code: types.CodeType, value: Expression, timed: Collection[object]) -> bool:
-    """Return whether this is a clock's reading, or arithmetic on one."""
+    """Return whether this is a clock's reading or a temporary path, or is computed from one."""
     if value.kind == NAME:
         return _place(code, value) in timed
     if value.kind == CALL:

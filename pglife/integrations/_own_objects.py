@@ -347,11 +347,6 @@ def _reached_from(kind: type, names: tuple[str, ...]) -> list[types.CodeType]:
     return [inner for code in found for inner in assignments.nested_in(code)]
 
 
-def _stored_by(codes: Iterable[types.CodeType]) -> frozenset[str]:
-    steps = (each for code in codes for each in dis.get_instructions(code))
-    return frozenset(each.argval for each in steps if each.opname == _STORE)
-
-
 @per_class
 def _named_by(kind: type, methods: tuple[str, ...]) -> frozenset[str]:
     return frozenset(name for code in _reached_from(kind, methods) for name in code.co_names)
@@ -361,7 +356,7 @@ def _named_by(kind: type, methods: tuple[str, ...]) -> frozenset[str]:
 def _written_by(kind: type, methods: tuple[str, ...]) -> frozenset[str]:
     """Return the attributes that these methods of the user's assign to or fill."""
     codes = _reached_from(kind, methods)
-    found = set(_stored_by(codes))
+    found = set(states.names_used_by(codes, _STORE))
     for code in codes:
         for _, target, value in assignments.effects_in(code):
             written = target or value.operands[0]
@@ -379,4 +374,4 @@ def _of_the_trainer(kind: type) -> frozenset[str]:
 
 @per_class
 def _of_one_class(kind: type) -> frozenset[str]:
-    return _stored_by(code for _, code in states.methods_of([kind]))
+    return states.names_used_by((code for _, code in states.methods_of([kind])), _STORE)

@@ -4,7 +4,6 @@ A callback may hold its best score in a global, a class attribute or a ``nonloca
 ``_own_objects.py`` follows these as it follows an object's attributes, through ``states.Shared``.
 """
 
-import dis
 import functools
 import inspect
 import types
@@ -18,7 +17,6 @@ from pglife._resume.values import anatomy
 from pglife.integrations import _of_this_run as of_this_run
 from pglife.integrations import _states as states
 
-_GLOBAL_USES = "LOAD_GLOBAL", "STORE_GLOBAL"
 _Function = types.FunctionType
 
 
@@ -42,11 +40,12 @@ def stand_ins(kind: type, loading: Collection[types.CodeType]) -> list[states.Sh
         title = anatomy.name_of(holder) if callable(holder) else holder.__name__
         found[title] = {name: Attribute(holder, name) for name in attributes}
     for function in functions:
-        names = _named_by(function.__code__, _GLOBAL_USES)
-        variables = found.setdefault(str(function.__module__).replace("__mp_", "__"), {})
+        module = str(function.__module__).replace("__mp_main__", "__main__")
+        variables = found.setdefault(module, {})
+        names = _globals_in(function.__code__)
         variables |= {name: Global(function.__globals__, name) for name in names}
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        rebound = _named_by(function.__code__, ("STORE_DEREF",))
+        rebound = states.names_used_by(_code_in([function]), "STORE_DEREF")
         variables = found.setdefault(anatomy.name_of(function), {})
         variables |= {name: Cell(cell) for name, cell in cells if name in rebound}
     return [
@@ -63,7 +62,7 @@ def _without(variables: dict[str, Variable], left_out: Set[str]) -> dict[str, Va
 
 def _holders_named_by(function: _Function) -> Iterator[Any]:
     """Yield the user's modules, classes and functions among the globals that a function names."""
-    for name in sorted(_named_by(function.__code__, _GLOBAL_USES)):
+    for name in sorted(_globals_in(function.__code__)):
         value: Any = function.__globals__.get(name)
         if type(value) is types.ModuleType:
             is_own = states.is_own_module(vars(value))
@@ -98,10 +97,9 @@ def _code_in(functions: Iterable[_Function]) -> list[types.CodeType]:
 
 
 @functools.lru_cache(4096)
-def _named_by(code: types.CodeType, uses: tuple[str, ...]) -> frozenset[str]:
-    """Return the variables that the code uses by one of these instructions."""
-    steps = (each for inner in assignments.nested_in(code) for each in dis.get_instructions(inner))
-    return frozenset(each.argval for each in steps if each.opname in uses)
+def _globals_in(code: types.CodeType) -> frozenset[str]:
+    """Return the globals that the code reads or assigns to."""
+    return states.names_used_by(assignments.nested_in(code), "LOAD_GLOBAL", "STORE_GLOBAL")
 
 
 def _assignments_in(functions: Iterable[_Function]) -> Iterator[tuple[str, bool]]:

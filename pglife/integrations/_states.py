@@ -9,6 +9,7 @@ import collections
 import contextlib
 import copy
 import datetime
+import dis
 import enum
 import functools
 import inspect
@@ -96,6 +97,12 @@ def functions_of(kinds: Iterable[type]) -> Iterator[tuple[str, types.FunctionTyp
 def methods_of(kinds: Iterable[type]) -> Iterator[tuple[str, types.CodeType]]:
     """Do as ``functions_of`` does, with the code of each function."""
     return ((name, each.__code__) for name, each in functions_of(kinds))
+
+
+def names_used_by(codes: Iterable[types.CodeType], *opnames: str) -> frozenset[str]:
+    """Return the names that the code gives to instructions of these kinds."""
+    steps = (each for code in codes for each in dis.get_instructions(code))
+    return frozenset(each.argval for each in steps if each.opname in opnames)
 
 
 def has_attributes(value: object) -> bool:

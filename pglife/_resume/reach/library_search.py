@@ -14,9 +14,8 @@ from pglife._torch import hidden, operators
 # Of torch, only the packages that compute a model are searched, with the classes that they export.
 # The rest is large, and holds many caches.
 _PARTS_OF_TORCH = (
-    *("torch", "torch.nn", "torch.nn.functional", "torch.nn.init", "torch.nn.utils"),
-    *("torch.nn.modules.module", "torch.optim", "torch.optim.optimizer"),
-    *("torch.optim.lr_scheduler", "torch.utils.data", "torch.utils.checkpoint"),
+    *sorted(replacements.EXPORTS_OF_TORCH),
+    *("torch.nn.modules.module", "torch.optim.optimizer"),
     *("torch.amp", "torch.autograd", "torch.distributions", "torch.fft", "torch.linalg"),
     *("torch.nn.attention", "torch.nn.parallel", "torch.nn.utils.rnn", "torch.special"),
     *("torch.optim.adam", "torch.optim.adamw", "torch.optim.sgd", "torch.optim.swa_utils"),

@@ -17,7 +17,7 @@ import torch
 from pglife._resume.reach.ownership import is_library, package_of
 
 # Every import of torch loads these, and each gives what it exports under its own name.
-_EXPORTS_OF_TORCH = {
+EXPORTS_OF_TORCH = {
     *("torch", "torch.nn", "torch.nn.functional", "torch.nn.init", "torch.nn.utils"),
     *("torch.optim", "torch.optim.lr_scheduler", "torch.utils.data", "torch.utils.checkpoint"),
 }
@@ -29,7 +29,7 @@ def is_replacement(module: str, name: str, value: Any, *, is_in_class: bool) -> 
     if name.startswith("_"):
         return False
     kind = type(value)
-    is_export = not is_in_class and module in _EXPORTS_OF_TORCH
+    is_export = not is_in_class and module in EXPORTS_OF_TORCH
     if not issubclass(kind, (types.FunctionType, types.BuiltinFunctionType, type)):
         return is_export and issubclass(kind, (functools.partial, torch.nn.Module))
     if value.__name__ == name and value.__module__ == module:

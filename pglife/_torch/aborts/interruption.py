@@ -23,7 +23,7 @@ class _Trigger:
 
 
 class _Delivered(BaseException):
-    """What a thread sends to itself, so that Python has just delivered an exception."""
+    """A thread sets this for itself and catches it, which lowers Python 3.11's flag."""
 
 
 def _set_for(thread: int, kind: type | None) -> None:
