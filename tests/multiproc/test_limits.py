@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 import pglife
 from pglife import StageTimeoutError, UsageError
+from pglife._groups import headroom
 from pglife._store.adapter import GroupStore
 from pglife._torch import creation
 from tests.support import leaks
@@ -41,10 +42,10 @@ def test_stages_nest_64_deep_and_no_deeper(jobs):
         assert all(type(e) is UsageError and "inside 64 other stages" in str(e) for e in errors)
 
 
-def use_up_descriptors(stack):
+def use_up_descriptors(stack, left=2):
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, before)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (leaks.resources()[1] + 2, before[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (leaks.resources()[1] + left, before[1]))
 
 
 def use_up_threads(stack):
@@ -84,6 +85,43 @@ def test_a_rank_that_cannot_make_another_group(jobs, what):
     for errors, size in jobs.run(program, 3):
         assert size == 3 and list(map(type, errors)) == [UsageError] * 3
         assert all(f"job rank 1 would run out of {what}" in str(each) for each in errors)
+
+
+@pytest.mark.parametrize("interfaces, debug", [("lo", "OFF"), ("lo,lo", "DETAIL")])
+def test_a_group_is_made_or_refused_however_few_descriptors_are_left(jobs, interfaces, debug):
+    """gloo would abort the process, also if another thread had just opened a file."""
+
+    def make_with(left):
+        really = headroom.shortage
+        with contextlib.ExitStack() as stack:
+
+            def check_and_then_open_files(*arguments):
+                shortage = really(*arguments)
+                for _ in range(0 if shortage else 3):
+                    stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+                return shortage
+
+            leaks.await_freeing()
+            use_up_descriptors(stack, left)
+            stack.callback(setattr, headroom, "shortage", really)
+            headroom.shortage = check_and_then_open_files
+            dist.new_group()
+
+    @pglife.stage
+    def train():
+        dist.set_debug_level(getattr(dist.DebugLevel, debug))
+        total()
+        for left in range(4, 60):
+            try:
+                make_with(left)
+            except UsageError as error:
+                assert "run out of descriptors" in str(error)
+            else:
+                return left
+
+    needed = {"OFF": 6, "DETAIL": 24}[debug]
+    for left in jobs.run(train, 3, GLOO_SOCKET_IFNAME=interfaces):
+        assert needed < left < needed + 20
 
 
 def use_up_every_descriptor(stack):

@@ -111,6 +111,10 @@ class Adapter:
         """Return how many file descriptors a group of this size is sure to need."""
         return 0
 
+    def threads(self) -> int:
+        """Return how many threads a group is sure to need."""
+        return 0
+
     def connect(self, backend: Any, device: torch.device) -> None:
         """Connect now, as the first collective would.
 

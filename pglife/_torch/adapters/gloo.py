@@ -14,6 +14,8 @@ from pglife._torch.following.ledger import Ledger, Operation
 
 # A tag picks its context by remainder, and there is one context for each network device.
 _UNUSED_TAG = 0x7FFF_FF00
+_DESCRIPTORS_OF_A_DEVICE = 4  # for its event loop and its listener
+_THREADS_OF_A_DEVICE = 3  # its event loop and two workers
 
 
 class Gloo(Adapter):
@@ -31,7 +33,15 @@ class Gloo(Adapter):
         return {self.interface_variable: interface} if interface else {}
 
     def descriptors(self, size: int) -> int:
-        return size - 1 if self.waits_when_made() else 0
+        peers = size - 1 if self.waits_when_made() else 0
+        return self._interfaces() * (_DESCRIPTORS_OF_A_DEVICE + peers)
+
+    def threads(self) -> int:
+        return self._interfaces() * _THREADS_OF_A_DEVICE
+
+    def _interfaces(self) -> int:
+        """Return the number of network devices. A group connects its ranks through each one."""
+        return len(os.environ.get(self.interface_variable, "").split(","))
 
     def waits_when_made(self) -> bool:
         lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "").lower()
