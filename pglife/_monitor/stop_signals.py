@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from pglife._core.job import Job
+from pglife._os import handlers
 from pglife._os.signals import Action
 from pglife._os.threads import is_main_thread
 
@@ -45,11 +46,11 @@ class _Handler:
         if self._job and self._pid == os.getpid():
             self._job.ask_to_stop(number)
             if self.wraps_a_users_handler:
-                self.previous(number, frame)
+                handlers.call(self.previous, number, frame)
             elif id(signal.getsignal(number)) == id(self):
                 self._unshared[number] += 1
         elif callable(self.previous):  # The user has held on to this handler, and put it back.
-            self.previous(number, frame)
+            handlers.call(self.previous, number, frame)
         elif self.previous == signal.SIG_DFL and signal.getsignal(number) is self:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)

@@ -13,12 +13,14 @@ Only an ``Exception`` is held. No clause swallows ``KeyboardInterrupt`` or ``Sys
 The stack alone says whether to hold, so no exception can leave a flag set by accident.
 """
 
+import contextlib
 import functools
 import signal
 import sys
+import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, Protocol, TypeVar
 
 from pglife._errors import mark_with_signal
 from pglife._os import signals
@@ -27,6 +29,20 @@ from pglife._os.threads import is_main_thread
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _held: list[Exception] = []  # at most one
+# By these signals a person or a scheduler asks a job to end, or warns it that its time is up.
+_REQUESTS = frozenset(
+    [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGXCPU]
+)
+
+
+class Observer(Protocol):
+    """Something that looks at the user's handlers of requests to end, as they run."""
+
+    def around(self, handler: object) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which the handler runs."""
+
+
+observers: weakref.WeakSet[Observer] = weakref.WeakSet()
 
 
 def deferring(function: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -57,6 +73,15 @@ def checkpoint() -> None:
         raise _held.pop()
 
 
+def call(handler: Callable[..., object], number: int, frame: FrameType | None) -> None:
+    """Call a handler. If it is the user's, and the signal is a request to end, observers see it."""
+    with contextlib.ExitStack() as stack:
+        if number in _REQUESTS and not type(handler).__module__.startswith("pglife."):
+            for each in list(observers):
+                stack.enter_context(each.around(handler))
+        handler(number, frame)
+
+
 class _Followed:
     """A wrapper around one handler of the user's, which marks and may hold its exception."""
 
@@ -65,7 +90,7 @@ class _Followed:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         try:
-            self.handler(number, frame)
+            call(self.handler, number, frame)
         except BaseException as error:
             mark_with_signal(error, number)
             # A second exception is not held, so that the user can always insist.

@@ -25,7 +25,7 @@ from pglife._resume.reach.attributes import namespace_in
 from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.installed import Installed
 from pglife._resume.reach.ownership import Ownership, package_of
-from pglife._resume.values import anatomy
+from pglife._resume.values import anatomy, signal_flags
 from pglife._resume.values.contents import Contents
 
 
@@ -45,6 +45,7 @@ class Shared:
     inputs: Inputs | None = None
     installed: Installed | None = None
     settings: torch_settings.Settings = attrs.field(factory=torch_settings.now)
+    handler_calls: int = attrs.field(factory=signal_flags.count)
 
 
 class Body:
@@ -56,6 +57,13 @@ class Body:
     def __init__(self) -> None:
         self.contents = Contents()
         self._inventory: Inventory | None = None
+        self._handler_calls = signal_flags.count()
+
+    @property
+    def may_have_seen_a_flag(self) -> bool:
+        """Return whether a signal handler of the user's may have told the body to return."""
+        tools = self._inventory.objects.fixed().values() if self._inventory else ()
+        return signal_flags.may_be_set(self._handler_calls, tools)
 
     def take_inventory(
         self, ignore: tuple[str, ...], job_rank: int, *, has_version: bool, is_first: bool
@@ -261,6 +269,7 @@ class Invocation(Body):
         self._shared = shared
         if shared:
             self.contents = shared.contents
+            self._handler_calls = shared.handler_calls
 
     def _module(self) -> object:
         return getattr(self.function.func, "__module__", None)

@@ -360,7 +360,8 @@ class Resuming:
     @property
     def is_cut_short(self) -> bool:
         """Return whether the body may have returned early because of a stop or a signal."""
-        return self._scope.is_cut_short or self._job.interruptions() > self._interruptions
+        was_interrupted = self._job.interruptions() > self._interruptions
+        return self._scope.is_cut_short or was_interrupted or self._body.may_have_seen_a_flag
 
     @property
     def has_other_work(self) -> bool:

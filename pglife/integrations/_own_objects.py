@@ -1,12 +1,13 @@
 """What a training has changed in the user's own objects, of which no trainer saves anything.
 
 Those are callbacks, the layers of the model, data sets and samplers, the objects that they hold,
-and the globals and class attributes that they share. Each attribute is marked before the training.
+and the variables that they share with other code. Each attribute is marked before the training.
 A checkpoint gets those that differ from their marks. One that cannot be saved gets a digest, and a
 later run goes on only if it has that value.
 """
 
 import dis
+import functools
 import inspect
 import itertools
 import types
@@ -20,7 +21,16 @@ import torch.distributed as dist
 from pglife._os.class_cache import per_class
 from pglife._resume.reach import assignments
 from pglife._resume.reach.ownership import package_of
-from pglife._resume.values import anatomy, holders, stamps, timers, tools, worker_data, worker_state
+from pglife._resume.values import (
+    anatomy,
+    holders,
+    signal_flags,
+    stamps,
+    timers,
+    tools,
+    worker_data,
+    worker_state,
+)
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.contents import SMALL
 from pglife._resume.values.holders import Misfit
@@ -88,6 +98,7 @@ class OwnObjects:
         self._owners: dict[str, Any] = {}
         self._data: set[str] = set()  # the paths of the owners that are parts of the data
         self._find(roots)
+        self._flags = signal_flags.Writes(functools.partial(_entries_of, self._owners))
         reader = states.Reader(self._known())
         for owner in self._owners.values():
             if id(owner) not in starts:
@@ -112,6 +123,13 @@ class OwnObjects:
             if type(value) in (dict, list, tuple):
                 if len(value) <= _MOST_ENTRIES and layers:
                     children = value.items() if type(value) is dict else enumerate(value)
+            elif type(value) is types.FunctionType:
+                if layers and not is_data:
+                    pending += self._lasting(shared.of_function(path, value))
+            elif type(value) is types.MethodType and layers:
+                children = [("__self__", value.__self__)]
+            elif type(value) is functools.partial and layers:
+                children = [("func", value.func), ("args", value.args), *value.keywords.items()]
             elif id(value) in in_model or type(value) is states.Shared or _is_watched(value):
                 self._owners[path] = value
                 if is_data:
@@ -120,15 +138,15 @@ class OwnObjects:
                     children = self._attributes_of(value).items()
                     if type(value) not in kinds:
                         kinds.add(type(value))
-                        pending += [(each.path, each, False) for each in self._shared_by(value)]
+                        loading = _reached_from(type(value), _LOADING)
+                        pending += self._lasting(shared.of_class(type(value), loading))
             pending += [(f"{path}.{k}", e, is_data) for k, e in children if type(k) in ATOMS]
 
-    def _shared_by(self, owner: object) -> list[states.Shared]:
-        """Return the stand-ins for what an object's class shares. They last for the training."""
-        found = shared.stand_ins(type(owner), _reached_from(type(owner), _LOADING))
+    def _lasting(self, found: list[states.Shared]) -> list[tuple[str, Any, bool]]:
+        """Return what ``_find`` needs of the stand-ins. One made earlier in the training stays."""
         owners = (each.owner for each in self._starts.values()) if found else ()
         earlier = {each.path: each for each in owners if type(each) is states.Shared}
-        return [earlier.get(each.path, each) for each in found]
+        return [(each.path, earlier.get(each.path, each), False) for each in found]
 
     def _attributes_of(self, owner: Any) -> dict[str, Any]:
         kind: Any = type(owner)
@@ -175,7 +193,7 @@ class OwnObjects:
         made = _written_by(kind, _LOADING) if is_loaded else frozenset()
         has_cache = False
         changes: dict[str, tuple[bool, Any]] = {}
-        for name, value in self._attributes_of(owner).items():
+        for name, value in signal_flags.undone(owner, self._attributes_of(owner)).items():
             is_iterator = hasattr(type(value), "__next__") and not tools.is_tool(value)
             is_moved = is_iterator and name in worker_data.habits_of(kind).advanced
             if start.marks.get(name) == _mark(marker, value) and not is_moved:
@@ -296,6 +314,17 @@ def named_by_class(objects: Iterable[object]) -> dict[str, object]:
     for each in objects:
         name = type(each).__name__
         found[f"{name}#{sum(path.startswith(f'{name}#') for path in found)}"] = each
+    return found
+
+
+def _entries_of(owners: Mapping[str, Any]) -> dict[int, signal_flags.Entries]:
+    """Return the owners' attributes, and the items of the short containers among those, by id."""
+    found = {}
+    for owner in owners.values():
+        found[id(owner)] = attributes = dict(states.attributes_of(owner))
+        for each in attributes.values():
+            if type(each) in (dict, list, set) and len(each) <= _MOST_ENTRIES:
+                found[id(each)] = signal_flags.entries_of(each)
     return found
 
 

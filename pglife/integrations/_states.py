@@ -24,7 +24,7 @@ from torch.utils import data
 
 from pglife._resume.reach.ownership import Ownership, package_of
 from pglife._resume.reach.variables import UNBOUND, Variable
-from pglife._resume.values import anatomy, digest, holders, nodes, worker_data
+from pglife._resume.values import anatomy, digest, holders, nodes, signal_flags, worker_data
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.contents import Contents
 from pglife._resume.values.holders import Misfit
@@ -53,9 +53,9 @@ class _TooLarge(Exception):
 class Shared:
     """Stands for an object whose attributes are variables, such as a module's globals."""
 
-    def __init__(self, user: type, title: str, variables: dict[str, Variable]) -> None:
+    def __init__(self, user: str, title: str, variables: dict[str, Variable]) -> None:
         self.title = title  # the name of the module, class or function that has them
-        self.path = f"{user.__name__}<{title}>"  # The methods of `user` name them.
+        self.path = f"{user}<{title}>"  # `user` is the class or function that names them.
         self.variables = variables
 
     def values(self) -> dict[str, Any]:
@@ -65,10 +65,10 @@ class Shared:
 
 
 def _is_shared_data(value: object) -> bool:
-    """Return whether the value is no code, and no set, which often lists what has been set up."""
+    """Return whether the variable has a value, and one that is no code."""
     kind = type(value)
     is_code = issubclass(kind, (*_CODE, types.ModuleType)) or hasattr(kind, "__get__")
-    return not (value is UNBOUND or is_code or kind is set)
+    return not (value is UNBOUND or is_code)
 
 
 def note_caller() -> None:
@@ -240,7 +240,8 @@ class Reader:
 
     def _state_of_container(self, value: Any) -> Any:
         is_dict = isinstance(value, dict)
-        rows = value.items() if is_dict else value
+        content = signal_flags.undone_in(value, value)
+        rows = content.items() if is_dict else content
         longest = anatomy.LONG if len(self._around) == 1 else _LONG_INSIDE
         if self._room is None and len(value) > longest:
             rows = [(len(value), _hash_of(rows)), *digest.sample_of(value)]

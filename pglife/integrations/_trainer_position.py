@@ -26,6 +26,8 @@ logger = logging.getLogger("pglife")
 # The loader reads a batch ahead, which the second of these fetches loads as it was loaded before.
 _FETCHES_AFTER_A_SKIP = 2
 _OBJECTS = "pglife_objects.pth"  # This has what the training has changed in the user's objects.
+# These attributes of a trainer hold functions of the user's.
+_FUNCTIONS = "compute_metrics", "compute_loss_func", "preprocess_logits_for_metrics"
 
 
 class Positions:
@@ -40,8 +42,9 @@ class Positions:
         starts: own_objects.Starts = {}
         self._sources = Sources([self._loader], trainer.args.device, starts)
         roots = [trainer, *trainer.callback_handler.callbacks, trainer.eval_dataset]
+        functions = {name: getattr(trainer, name, None) for name in _FUNCTIONS}
         self._objects = own_objects.OwnObjects(
-            own_objects.named_by_class(roots),
+            own_objects.named_by_class(roots) | functions,
             starts,
             trainer.args.device,
             trainer.model,

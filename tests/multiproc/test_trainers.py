@@ -193,6 +193,7 @@ def test_a_trainer_goes_on_with_what_it_had_changed_in_the_users_own_objects(job
             ],
         }
         assert stop_and_resume("hugging_face", "hf", steps(3, 5), **own) == [4, 6]
+        assert stop_and_resume("with_closures", "closures", steps(3, 5)) == [4, 6]
         # This is a job that was killed after its last checkpoint.
         run = functools.partial(trainers.job, trainers.hugging_face, "over", max_steps=2, **own)
         assert run(save_strategy="steps")[0] == run()[0]

@@ -7,6 +7,7 @@ import collections
 import copy
 import csv
 import datetime
+import functools
 import os
 import random
 import signal
@@ -69,19 +70,34 @@ class Regression(nn.Module):
         self.net = network()
 
     def forward(self, inputs, labels):
-        return {"loss": nn.functional.mse_loss(self.net(inputs), labels)}
+        outputs = self.net(inputs)
+        return {"loss": nn.functional.mse_loss(outputs, labels), "logits": outputs}
+
+
+def out_of_reach(spy):
+    """Return a list of steps, a function that adds to it, and the spy. No checkpoint holds them."""
+    steps = []
+    return steps, steps.append, spy.__call__
 
 
 def hugging_face(
-    folder, spy=nothing, *, is_plain=False, ends_at=None, data=rows, others=list, **options
+    folder,
+    spy=nothing,
+    *,
+    is_plain=False,
+    ends_at=None,
+    data=rows,
+    others=list,
+    functions=dict,
+    **options,
 ):
     """Train from the folder's last checkpoint. Return the state, and the steps that this took."""
-    steps = []
+    steps, note_step, spy = out_of_reach(spy)
 
     class Spy(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
-            steps.append(state.global_step + 1)
-            spy("step", steps[-1])
+            note_step(state.global_step + 1)
+            spy("step", state.global_step + 1)
 
         def on_step_end(self, args, state, control, **_):
             control.should_training_stop |= state.global_step == ends_at
@@ -113,6 +129,7 @@ def hugging_face(
         train_dataset=data(),
         eval_dataset=rows()[:4],
         callbacks=callbacks + others(),
+        **functions(),
     )
     trainer.remove_callback(transformers.PrinterCallback)
     spy("before")
@@ -457,6 +474,57 @@ class SharingInHuggingFace(Sharing, transformers.TrainerCallback):
         self.end(model.net)
 
 
+def with_closures(folder, spy=nothing, **options):
+    """Train with a metric and a callback whose state is in this function's variables."""
+    evaluations, scale, is_asked = 0, 1.0, False
+    history, covered, state = [], set(), {"steps": 0, "is_asked": False}
+
+    def count_evaluation(weight, predictions):
+        nonlocal evaluations
+        evaluations += weight
+        return {}
+
+    def ask(*_):
+        nonlocal is_asked
+        is_asked = state["is_asked"] = callback.is_asked = True
+
+    def note(step):
+        history.append(step * scale)
+        covered.add(step % 5)
+
+    class Callback(transformers.TrainerCallback):
+        is_asked = False
+
+        def on_step_begin(self, args, progress, control, **_):
+            nonlocal scale
+            if progress.global_step == 1:
+                scale = 0.5
+
+        def on_step_end(self, args, progress, control, **_):
+            note(progress.global_step)
+            state["steps"] += 1
+
+        def on_train_end(self, *_, **__):
+            history.append([is_asked, state["is_asked"], self.is_asked])
+
+    callback = Callback()
+    before = signal.signal(signal.SIGUSR1, ask)
+    try:
+        weights, steps = hugging_face(
+            folder,
+            spy,
+            others=lambda: [callback],
+            functions=lambda: {"compute_metrics": functools.partial(count_evaluation, 1)},
+            eval_strategy="steps",
+            eval_steps=2,
+            **options,
+        )
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert evaluations
+    return (weights, evaluations, history, covered, state["steps"]), steps
+
+
 class Curriculum(torch.utils.data.Dataset):
     """A data set that a callback makes harder, and that fills a large cache."""
 
@@ -530,7 +598,8 @@ def with_lightning(
     **options,
 ):
     """Train from the folder's last checkpoint. Return the state, and the steps that this took."""
-    steps = []
+    steps, note_step, spy = out_of_reach(spy)
+    has_step = steps.__contains__
 
     class Module(pl.LightningModule):
         monitor = "score"
@@ -541,9 +610,9 @@ def with_lightning(
             self.register_buffer("average", torch.zeros(2))
 
         def training_step(self, batch):
-            if self.global_step + 1 not in steps:
-                steps.append(self.global_step + 1)
-                spy("step", steps[-1])
+            if not has_step(self.global_step + 1):
+                note_step(self.global_step + 1)
+                spy("step", self.global_step + 1)
             return nn.functional.mse_loss(self.net(batch["inputs"]), batch["labels"])
 
         def on_train_batch_end(self, *_):

@@ -4,6 +4,7 @@
 snapshot for each record, and loads a record back into the same objects.
 """
 
+import functools
 import inspect
 from collections.abc import Collection, Mapping, Sequence
 from types import CodeType
@@ -34,7 +35,7 @@ from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.variables import UNBOUND
 from pglife._resume.reading import Reader
 from pglife._resume.state import Saver, Taken
-from pglife._resume.values import holders, nodes, timers, worker_state
+from pglife._resume.values import holders, nodes, signal_flags, timers, worker_state
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.digest import hashed
 from pglife._resume.values.models import Model
@@ -86,6 +87,7 @@ class Holdings:
         self._inventory = inventory
         self._objects = inventory.objects
         self._fill_inventory(iterable)
+        self._flags = signal_flags.Writes(functools.partial(nodes.entries_of, self._objects.nodes))
         # These are the stage's inputs and strings, without those that only later code reaches.
         self._entered, self._texts = body.before(self._regions())
         self._texts |= inventory.named

@@ -5,13 +5,13 @@ A node refers to its object weakly where Python allows, so that ``del`` still fr
 
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from pglife._resume.reach.variables import UNBOUND, Variable
-from pglife._resume.values import anatomy, timers, tools
+from pglife._resume.values import anatomy, signal_flags, timers, tools
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.holders import Holder
 
@@ -102,8 +102,17 @@ class Shallow(Node):
         """Return the object's present entries, which the node itself may hold only weakly."""
         raise NotImplementedError
 
+    def entries(self) -> dict[Any, Any]:
+        """Return a copy of the present entries, in which to look for a signal handler's writes."""
+        raise NotImplementedError
+
     def has_changed(self) -> bool:
         return self.value is not None and self.change() is not None
+
+
+def entries_of(nodes: Mapping[str, Node]) -> dict[int, dict[Any, Any]]:
+    """Return the entries of the shallow nodes, by the nodes' ids."""
+    return {id(each): each.entries() for each in list(nodes.values()) if isinstance(each, Shallow)}
 
 
 class Entries(Shallow):
@@ -119,6 +128,9 @@ class Entries(Shallow):
 
     def held(self) -> list[object]:
         return list(self._read().values())
+
+    def entries(self) -> dict[Any, Any]:
+        return dict(self._read())
 
     def with_ignored(self) -> dict[Any, Any]:
         """Return the present entries, with those that ``ignore`` names."""
@@ -144,7 +156,7 @@ class Entries(Shallow):
 
     def change(self) -> Any:
         """Return the written entries, the removed keys, and the keys' order if that is unusual."""
-        now = self._read()
+        now = signal_flags.undone(self, self._read())
         before = self._before
         written = {
             key: each
@@ -233,9 +245,12 @@ class Elements(Shallow):
     def held(self) -> list[object]:
         return [] if self.value is None else list(self.value)
 
+    def entries(self) -> dict[Any, Any]:
+        return signal_flags.entries_of(self.value)
+
     def change(self) -> Any:
         """Return ``(True, new elements)`` if it has only grown, or ``(False, all elements)``."""
-        now = self.held()
+        now = [] if self.value is None else list(signal_flags.undone_in(self, self.value))
         count = len(self._before)
         has_grown = len(now) >= count and all(map(_is_same, self._before, now))
         if has_grown and len(now) == count:

@@ -481,20 +481,82 @@ def test_ctrl_c_that_the_stage_catches_does_not_finish_it(oracle):
     assert oracle.run(source).results == [5]
 
 
-def test_a_trainer_that_returns_at_its_own_handlers_word_has_not_finished(oracle):
-    source = """
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGHUP"])
+def test_a_trainer_that_returns_at_its_own_handlers_word_has_not_finished(oracle, name):
+    source = f"""
     import signal
     @pglife.stage("train", resume="run")
     def train():
         asked = []
-        before = signal.signal(signal.SIGTERM, lambda *_: asked.append(1))
+        before = signal.signal(signal.{name}, lambda *_: asked.append(1))
         steps = next((step for step in range(1, 6) if work() or asked), 5)
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.{name}, before)
         return steps
     RESULT = train()
     """
-    assert "another handler takes" in oracle.run(source, stop_after=2).output
+    stopped = oracle.run(source, stop_after=2, by=getattr(signal, name))
+    assert "another handler takes" in stopped.output
     assert oracle.run(source).results == [5]
+
+
+WARNED = """
+import signal, threading
+is_warned, event = False, threading.Event()
+def warn(*_):
+    global is_warned
+    is_warned = True
+signal.signal(signal.SIGUSR1, %s)
+def wait():
+    return next((step for step in range(1, 4) if work() or event.is_set()), 10)
+def train(item=0):
+    return next((step for step in range(1, 4) if work() or is_warned), 10)
+"""
+
+
+@pytest.mark.parametrize(
+    ("handler", "calls"),
+    [
+        ("warn", "[pglife.stage(name, resume='run')(train)() for name in 'abc']"),
+        ("lambda *_: event.set()", "[pglife.stage(name, resume='run')(wait)() for name in 'abc']"),
+        ("warn", "pglife.map(train, range(3), resume='run')"),
+    ],
+    ids=["stages", "an event", "a map"],
+)
+def test_nothing_that_has_seen_the_flag_of_a_warning_has_finished(oracle, handler, calls):
+    source = f"{WARNED % handler}RESULT = {calls}"
+    assert oracle.run(source, stop_after=5, by=signal.SIGUSR1).results == [[10, 2, 1]]
+    found = oracle.run(source)
+    assert (found.results, found.work) == ([[10, 10, 10]], 6)
+
+
+def test_a_handler_that_only_prints_costs_no_record(oracle):
+    source = WARNED % "lambda number, _: print(f'got {number}', flush=True)"
+    source += "RESULT = pglife.stage('a', resume='run')(train)()"
+    assert "got 10" in oracle.run(source, stop_after=2, by=signal.SIGUSR1).output
+    assert oracle.run(source).work == 0
+
+
+def test_a_loop_does_not_keep_the_flags_that_a_signal_handler_has_set(oracle):
+    setup = """
+import signal
+class Killer:
+    is_killed = False
+    def __init__(self):
+        self.steps, self.when = 0, None
+        signal.signal(signal.SIGTERM, self.handle)
+    def handle(self, number, frame):
+        global STOP
+        self.is_killed, self.when, STOP = True, time.time(), True
+        state.update(stop=True); got.append(number); seen.add(number)
+    def says_stop(self):
+        self.steps += 1
+        return self.is_killed or self.when or STOP
+STOP, killer, state, got, seen = False, Killer(), {"stop": False, "best": 0}, [], set()
+"""
+    body = "if killer.says_stop() or state['stop'] or got or seen: break\n"
+    body += "state['best'] += epoch; work()"
+    source = setup + script("", body, "killer.steps, state['best']", in_function=True)
+    stop_twice(oracle, source, steps=[2, 1])
 
 
 @pytest.mark.parametrize("every", [600, 1e-6])

@@ -1,0 +1,142 @@
+"""Follows what the user's own signal handlers do when a job is asked to end.
+
+Such a handler usually sets a flag, at which the training stops. The flag describes one run, so no
+record may hold it: the next run would stop at its first step. And a stage that has seen the flag
+may have returned early, so it has not finished.
+"""
+
+import contextlib
+import dis
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from pglife._diagnostics import places
+from pglife._os import handlers
+from pglife._resume.reach import assignments
+from pglife._resume.reach.variables import UNBOUND
+
+Entries = dict[Any, Any]  # an object's attributes, or the items of a container
+_Write = tuple[object, object]  # an entry's value before a handler ran, and afterwards
+
+_LASTING_STORES = "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR"
+_PRINTING = frozenset(
+    [
+        *("print", "write", "flush", "format", "join", "debug", "info", "warning", "error"),
+        *("print_stack", "format_stack", "dump_traceback"),
+    ]
+)
+_watches: weakref.WeakSet["Writes"] = weakref.WeakSet()
+
+
+class _Calls:
+    """Counts this process's calls of handlers that may set a flag."""
+
+    count = 0
+
+    @contextlib.contextmanager
+    def around(self, handler: object) -> Iterator[None]:
+        if not _only_prints(handler):
+            self.count += 1
+        yield
+
+
+_calls = _Calls()
+handlers.observers.add(_calls)
+
+
+def count() -> int:
+    """Return how often a handler may have set a flag so far."""
+    return _calls.count
+
+
+def may_be_set(since: int, tools: Iterable[object]) -> bool:
+    """Return whether code with these tools, which began at this ``count``, may have seen a flag.
+
+    A flag that was set before is among the code's inputs, unless it is an ``Event``.
+    """
+    events = (each for each in tools if type(each) is threading.Event)
+    return count() > since or (count() > 0 and any(map(threading.Event.is_set, events)))
+
+
+def _only_prints(handler: object) -> bool:
+    """Return whether the handler is a function of the user's that can change no variable."""
+    if not isinstance(handler, types.FunctionType | types.MethodType):
+        return False
+    code = getattr(handler, "__code__", None)
+    if code is None or not places.is_own(code.co_filename):
+        return False
+    steps = [e.opname for each in assignments.nested_in(code) for e in dis.get_instructions(each)]
+    calls = [each.value for each in assignments.effects_in(code) if not each.target]
+    has_other_calls = "CALL_FUNCTION_EX" in steps or any(
+        each.operands[0].last_name not in _PRINTING for each in calls
+    )
+    return not (has_other_calls or any(each in _LASTING_STORES for each in steps))
+
+
+class Writes:
+    """Notes what handlers write to some objects, for as long as something refers to this.
+
+    ``read`` returns a copy of each object's entries, by the object's id.
+    """
+
+    def __init__(self, read: Callable[[], Mapping[int, Entries]]) -> None:
+        self._read = read
+        self.found: dict[int, dict[Any, _Write]] = {}
+        handlers.observers.add(self)
+        _watches.add(self)
+
+    @contextlib.contextmanager
+    def around(self, handler: object) -> Iterator[None]:
+        before = self._read_quietly()
+        try:
+            yield
+        finally:
+            after = self._read_quietly()
+            for owner in before.keys() & after.keys():
+                self._compare(owner, before[owner], after[owner])
+
+    def _read_quietly(self) -> Mapping[int, Entries]:
+        try:
+            return self._read()
+        except Exception:  # The handler has to run, even if another thread is changing a dict.
+            return {}
+
+    def _compare(self, owner: int, before: Entries, after: Entries) -> None:
+        for key, new in after.items():
+            old = before.get(key, UNBOUND)
+            # A rate that a signal has changed is a setting, and no flag.
+            if old is not new and not (type(old) is float and type(new) is float):
+                writes = self.found.setdefault(owner, {})
+                first, last = writes.get(key, (old, old))
+                writes[key] = (first if last is old else old), new
+
+
+def undone(owner: object, entries: Entries) -> Entries:
+    """Return the owner's entries, with the earlier values where a handler was the last to write."""
+    for watch in list(_watches):
+        for key, (old, new) in list(watch.found.get(id(owner), {}).items()):
+            if entries.get(key, UNBOUND) is new:
+                entries = {**entries, key: old}
+                if old is UNBOUND:
+                    del entries[key]
+    return entries
+
+
+def entries_of(container: Any) -> Entries:
+    """Return a list's elements by their indices, a set's by themselves, or a copy of a dict."""
+    if isinstance(container, list):
+        return dict(enumerate(container))
+    if isinstance(container, set):
+        return {each: each for each in container}
+    return dict(container) if isinstance(container, dict) else {}
+
+
+def undone_in(owner: object, container: Any) -> Any:
+    """Do as ``undone`` does for a container. The result is a dict, a list, or the container."""
+    if not any(id(owner) in watch.found for watch in list(_watches)):
+        return container
+    entries = undone(owner, entries_of(container))
+    return entries if isinstance(container, dict) else list(entries.values())
