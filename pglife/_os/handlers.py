@@ -30,8 +30,9 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _held: list[Exception] = []  # at most one
 # By these signals a person or a scheduler asks a job to end, or warns it that its time is up.
-_REQUESTS = frozenset(
-    [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGXCPU]
+_REQUESTS = (
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
+    *(signal.SIGHUP, signal.SIGXCPU, signal.SIGALRM),
 )
 
 
@@ -76,10 +77,21 @@ def checkpoint() -> None:
 def call(handler: Callable[..., object], number: int, frame: FrameType | None) -> None:
     """Call a handler. If it is the user's, and the signal is a request to end, observers see it."""
     with contextlib.ExitStack() as stack:
-        if number in _REQUESTS and not type(handler).__module__.startswith("pglife."):
+        is_tick = number == signal.SIGALRM and signal.getitimer(signal.ITIMER_REAL)[1]
+        if number in _REQUESTS and not (is_tick or _is_pglifes(handler)):
             for each in list(observers):
                 stack.enter_context(each.around(handler))
         handler(number, frame)
+
+
+def of_requests() -> list[object]:
+    """Return the user's handlers of requests to end, also those that one of pglife's calls."""
+    found = (users(signals.get_handler(number)) for number in _REQUESTS)
+    return [getattr(each, "previous", None) if _is_pglifes(each) else each for each in found]
+
+
+def _is_pglifes(handler: object) -> bool:
+    return type(handler).__module__.startswith("pglife.")
 
 
 class _Followed:

@@ -25,6 +25,7 @@ from pglife._resume.reach.attributes import namespace_in
 from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.installed import Installed
 from pglife._resume.reach.ownership import Ownership, package_of
+from pglife._resume.unfinished import Requests
 from pglife._resume.values import anatomy, signal_flags
 from pglife._resume.values.contents import Contents
 
@@ -59,12 +60,6 @@ class Body:
         self._inventory: Inventory | None = None
         self._handler_calls = signal_flags.count()
 
-    @property
-    def may_have_seen_a_flag(self) -> bool:
-        """Return whether a signal handler of the user's may have told the body to return."""
-        tools = self._inventory.objects.fixed().values() if self._inventory else ()
-        return signal_flags.may_be_set(self._handler_calls, tools)
-
     def take_inventory(
         self, ignore: tuple[str, ...], job_rank: int, *, has_version: bool, is_first: bool
     ) -> None:
@@ -96,13 +91,19 @@ class Body:
         assert self._inventory
         return self._inventory
 
-    def new_inventory(self, *, only_data: bool = False) -> Inventory:
-        """Return an empty inventory with this body's settings. A loop's has ``only_data``."""
+    @functools.cached_property
+    def requests(self) -> Requests:
+        """Return the ways in which the body may be asked to end early, once it has an inventory."""
+        return Requests(self.inventory, self.ignored, self.files.activity, self._handler_calls)
+
+    def new_inventory(self, ignored_by_loop: Ignored | None = None) -> Inventory:
+        """Return an empty inventory with this body's settings, for the body or for its loop."""
+        only_data = ignored_by_loop is not None
         if only_data:
             self.files.activity.programs_of_loop = set()
         return Inventory(
             self.ownership,
-            self.ignored,
+            ignored_by_loop or self.ignored,
             self.contents,
             job_rank=self._job_rank,
             counts_code=not self.has_version,

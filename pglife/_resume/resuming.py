@@ -43,6 +43,7 @@ from pglife._resume.inputs import files, watching
 from pglife._resume.loop.interface import KeepOptions
 from pglife._resume.loop.keeper import Keeper
 from pglife._resume.records import Key, digest_of
+from pglife._resume.unfinished import Requests
 from pglife._resume.values import stamps
 from pglife._storage.location import Location
 from pglife._text import shown
@@ -360,8 +361,17 @@ class Resuming:
     @property
     def is_cut_short(self) -> bool:
         """Return whether the body may have returned early because of a stop or a signal."""
-        was_interrupted = self._job.interruptions() > self._interruptions
-        return self._scope.is_cut_short or was_interrupted or self._body.may_have_seen_a_flag
+        return self._scope.is_cut_short or bool(self._interruption() or self.requests.reason())
+
+    @property
+    def requests(self) -> Requests:
+        return self._body.requests
+
+    def _interruption(self) -> str:
+        """Return why a signal may have made the body return early, or "" if none has come."""
+        if self._job.interruptions() > self._interruptions:
+            return "it got Ctrl-C, or a signal that another handler takes"
+        return ""
 
     @property
     def has_other_work(self) -> bool:
@@ -501,13 +511,14 @@ class Resuming:
             votes.append(_NO_FINAL_SAVE)
         if not job.has_stopped:
             votes.append(_NOT_STOPPED)
-        scope.is_cut_short = self.is_cut_short
-        if scope.is_cut_short and not job.has_stopped and (self._returned or keeper):
+        reason = self._interruption() or self.requests.reason_at_end()
+        scope.is_cut_short |= bool(reason)
+        if reason and not job.has_stopped and (self._returned or keeper):
             message = (
-                "pglife: on rank %d, stage %s ended after Ctrl-C, or a signal that another "
-                "handler takes. That may be why, so a later run goes on from the record before."
+                "pglife: on rank %d, stage %s may have ended early, so a later run goes on from "
+                "its last save. The reason is that %s."
             )
-            logger.warning(message, job.rank, shown(scope.plan.name))
+            logger.warning(message, job.rank, shown(scope.plan.name), reason)
         if self._returned and not scope.is_cut_short:
             try:
                 votes.append(_OUTCOME + self._take())

@@ -96,6 +96,9 @@ class Positions:
         if not self._objects:
             validated = self._epoch_loop.val_loop._data_source.instance
             roots = own_objects.named_by_class([trainer.datamodule, validated, *trainer.callbacks])
+            for path, each in list(roots.items()):
+                if type(each).__name__ == "LambdaCallback":
+                    roots |= {f"{path}.{name}": hook for name, hook in vars(each).items()}
             self._objects = own_objects.OwnObjects(
                 {"model": trainer.lightning_module, **roots},
                 self._starts,

@@ -129,7 +129,8 @@ class OwnObjects:
             elif type(value) is types.MethodType and layers:
                 children = [("__self__", value.__self__)]
             elif type(value) is functools.partial and layers:
-                children = [("func", value.func), ("args", value.args), *value.keywords.items()]
+                children = [("func", value.func)]
+                pending += self._lasting([] if is_data else shared.of_partial(path, value))
             elif id(value) in in_model or type(value) is states.Shared or _is_watched(value):
                 self._owners[path] = value
                 if is_data:

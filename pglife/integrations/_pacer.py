@@ -14,6 +14,7 @@ from pglife._core.scope import Phase, Scope
 from pglife._errors import UsageError
 from pglife._groups.owned import innermost_stage
 from pglife._os import handlers
+from pglife._resume.resuming import resuming_of
 from pglife._text import shown
 from pglife._world.process import process
 from pglife._world.runtime import Runtime
@@ -85,6 +86,17 @@ class Pacer:
         self.meet()
         self.end()
         raise stopping.stopped(self._job, self.signal)
+
+    @property
+    def may_be_asked_to_end(self) -> bool:
+        """Return whether the user's code may be ending the training, for a later run to go on."""
+        resuming = resuming_of(self._scope)
+        return resuming is not None and resuming.requests.may_stop_a_trainer()
+
+    def note_steps(self, *, are_all_made: bool) -> None:
+        """Tell the stage whether the trainer has ended by itself, and not at a callback's word."""
+        if resuming := resuming_of(self._scope):
+            resuming.requests.trainers.append(are_all_made)
 
     @handlers.deferring
     def end(self) -> None:

@@ -49,6 +49,13 @@ def of_function(path: str, value: object) -> list[states.Shared]:
     return _stand_ins(path, variables, left_out)
 
 
+def of_partial(path: str, partial: "functools.partial[Any]") -> list[states.Shared]:
+    """Return the stand-in for a partial's arguments, which its function can change in place."""
+    given = {str(index): each for index, each in enumerate(partial.args)} | partial.keywords
+    variables: _Variables = {"arguments": {name: Global(given, name) for name in given}}
+    return _stand_ins(path, variables, set())
+
+
 def _variables_of(functions: Sequence[_Function], kinds: Sequence[type]) -> _Variables:
     """Return the globals, outer variables and class attributes that the functions name."""
     attributes = {name for code in _code_in(functions) for name in code.co_names}

@@ -8,12 +8,14 @@ the module's own hooks and a scheduler's step. So the callback wraps those metho
 import importlib
 import importlib.util
 import logging
+import os
 import signal
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from pglife._errors import Stopped
+from pglife._resume.values import signal_flags
 from pglife.integrations import _lightning_files as files
 from pglife.integrations import _lightning_position as positions
 from pglife.integrations import _own_objects as own_objects
@@ -145,6 +147,8 @@ class _Fit:
         self.is_training = False
         self.has_gradients = False  # In manual optimization, no step has followed a backward.
         self._put_off = 0
+        self._saved_within_epoch = ""  # the checkpoint from before the user's own early end
+        self._handler_calls = signal_flags.count()
         files.write_whole_files(trainer)
         if self._pacer.stops_on(signal.SIGTERM):
             self._leave_sigterm_to_pglife()
@@ -205,6 +209,13 @@ class _Fit:
         is_early = loop._should_accumulate() or loop._is_training_done
         if not is_early and self._pacer.meet():
             self._save_and_stop()
+        if not is_early and self._is_ending and any(gathered(self._pacer.may_be_asked_to_end)):
+            # Lightning now ends the epoch, and a run from its checkpoint would skip the rest.
+            self._saved_within_epoch = self._save()
+
+    @property
+    def _is_ending(self) -> bool:
+        return bool(self._trainer.should_stop and self._trainer.fit_loop._can_stop_early)
 
     def _after_epoch(self) -> None:
         self.positions.after = ""
@@ -213,18 +224,15 @@ class _Fit:
 
     def _save_and_stop(self) -> None:
         trainer = self._trainer
-        if trainer.should_stop and trainer.fit_loop._can_stop_early:
+        # A handler of the user's may have set `should_stop`, for the very signal of this stop.
+        is_asked = any(gathered(signal_flags.count() > self._handler_calls))
+        if self._is_ending and not is_asked:
             return  # The fit ends now, and a run from a checkpoint would not know that.
         if self._put_off < _MOST_BATCHES_PUT_OFF and any(gathered(self.has_gradients)):
             self._put_off += 1
             return
-        path = files.path_at_a_stop(trainer)
         self._gathered = {}
-        trainer.save_checkpoint(path, weights_only=False)
-        if trainer.is_global_zero:
-            logger.warning(
-                "pglife: the trainer has saved step %d as %s.", trainer.global_step, path
-            )
+        self._save()
         is_complete = 0 <= trainer.max_steps <= trainer.global_step or (
             0 <= trainer.max_epochs <= trainer.current_epoch
         )
@@ -235,6 +243,16 @@ class _Fit:
             trainer._signal_connector._slurm_sigusr_handler_fn(self._pacer.signal, None)
         self._pacer.stop()
 
+    def _save(self) -> str:
+        """Save the checkpoint of a stop, and return its path."""
+        trainer = self._trainer
+        path = files.path_at_a_stop(trainer)
+        trainer.save_checkpoint(path, weights_only=False)
+        if trainer.is_global_zero:
+            message = "pglife: the trainer has saved step %d as %s."
+            logger.warning(message, trainer.global_step, path)
+        return path
+
     def _requeues(self) -> bool:
         """Return whether Lightning would requeue the SLURM job, had pglife not taken the signal."""
         environment = self._trainer._accelerator_connector.cluster_environment
@@ -243,6 +261,9 @@ class _Fit:
 
     def end(self) -> None:
         self._wrapped.close()
+        if os.path.exists(self._saved_within_epoch) and self._trainer.is_global_zero:
+            os.utime(self._saved_within_epoch)  # `ckpt_path="last"` takes the newest.
+        self._pacer.note_steps(are_all_made=not self._trainer.should_stop)
         self._pacer.end()
 
     def abandon(self) -> None:

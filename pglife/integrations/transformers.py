@@ -241,6 +241,7 @@ class _Run:
 
     def end(self) -> None:
         self._put_back()
+        self._pacer.note_steps(are_all_made=self._state.global_step >= self._state.max_steps)
         self._pacer.end()
 
     def abandon(self) -> None:

@@ -254,6 +254,21 @@ def test_after_a_kill_a_trainer_does_what_was_to_follow_its_last_checkpoint(jobs
     jobs.run(program, tidy=False)
 
 
+@pytest.mark.parametrize("library", ["hugging_face", "with_lightning"])
+def test_a_trainer_that_its_own_time_limit_has_ended_goes_on_exactly(jobs, library):
+    def program():
+        trainers = support()
+        train = getattr(trainers, library)
+        options = {} if library == "hugging_face" else {"saves": {"save_last": True}}
+        expected, _ = trainers.job(train, "plain", is_plain=True, **options)
+        found = [trainers.job_with_a_time_limit(train, step) for step in (4, 100, 100)]
+        assert [state == expected for state, _ in found] == [False, True, True]
+        return [steps[0] for _, steps in found]
+
+    # The last run is skipped, and so gives the second one's steps.
+    assert jobs.run(program, tidy=False) == [[1, 5, 5]] * 2
+
+
 def test_a_signal_in_the_last_step_lets_the_trainer_finish_and_saves_its_work(jobs):
     def program():
         trainers = support()

@@ -51,6 +51,7 @@ def as_a_librarys(function):
 
 
 work = as_a_librarys(_note_work)  # It stands for work outside the program.
+count = _work.__len__
 
 
 @attrs.frozen

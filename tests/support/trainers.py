@@ -616,7 +616,7 @@ def with_lightning(
             return nn.functional.mse_loss(self.net(batch["inputs"]), batch["labels"])
 
         def on_train_batch_end(self, *_):
-            self.trainer.should_stop = self.global_step == ends_at
+            self.trainer.should_stop |= self.global_step == ends_at
             if not saves:  # Lightning's own checkpoints within an epoch come before this hook.
                 self.average.lerp_(self.net[-1].bias.detach(), 0.1)
 
@@ -662,3 +662,31 @@ def job(train, folder, spy=nothing, **options):
             return train(folder, spy, **options)
     except pglife.Stopped as stop:
         return stop.code
+
+
+def job_with_a_time_limit(train, last_step):
+    """Train in a stage with records, under a callback whose time is up after this step."""
+
+    def is_late(step):
+        return time.time() > deadlines[step >= last_step]
+
+    class ForHuggingFace(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if is_late(state.global_step):
+                control.should_training_stop = control.should_save = True
+
+    class ForLightning(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if is_late(trainer.global_step):
+                trainer.should_stop = True
+
+    def fit():
+        folder = str(pglife.current().folder)
+        if train is hugging_face:
+            return train(folder, others=lambda: [ForHuggingFace()])
+        return train(folder, others=lambda: [ForLightning()], saves={"save_last": True})
+
+    deadlines = float("inf"), 0
+    with runs.anew():
+        transformers.set_seed(0)
+        return pglife.stage("fit", resume="run", ignore=["last_step"])(fit)()

@@ -43,6 +43,11 @@ _LOG = r".*\.log(\.\d+)?|(.*[._-])?logs?\.txt"
 _PRINTED = r".*\.(out|err)(\.\d+)?"  # A launcher or a shell writes what a job prints to these.
 _BOOKKEEPING = rf"{_OF_A_RECORD}|{_OF_A_TRACKER}|{_OF_A_TOOL}"
 _IS_BOOKKEEPING = re.compile(_BOOKKEEPING, re.DOTALL)
+_IS_STOP_FILE = re.compile(
+    r"(\.|.*\.(?=stop$)|please[_-]?)?(stop|halt|abort|kill|terminate|exit|quit|preempt(ed)?)"
+    r"([_-]?(train|training|now|job|run|file|flag|signal))?(\.(txt|flag|now|signal))?",
+    re.IGNORECASE,
+)
 _IS_LOG = re.compile(_LOG, re.DOTALL)
 _IS_UNLISTED = re.compile(rf"{_BOOKKEEPING}|{_LOG}|{_PRINTED}", re.DOTALL)
 _IN_RECORD_OR_TRACKER = re.compile(
@@ -55,6 +60,11 @@ def is_bookkeeping(path: str) -> bool:
     """Return whether the file belongs to a record, a tracker or a tool, or is source code."""
     name = os.path.basename(path)
     return bool(_IS_BOOKKEEPING.fullmatch(name) or _IN_RECORD_OR_TRACKER.search(path))
+
+
+def is_stop_file(path: str) -> bool:
+    """Return whether the file is named like one by which people ask a job to stop."""
+    return bool(_IS_STOP_FILE.fullmatch(os.path.basename(path)))
 
 
 def is_log(path: str) -> bool:

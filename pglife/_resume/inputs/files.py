@@ -327,7 +327,8 @@ class Files:
 
     def _counts_unopened(self, path: str) -> bool:
         """Return whether a path counts if the stage has only named, listed or tested for it."""
-        return self._counts(path) and not sampling.is_ignored(path)
+        is_data = not (sampling.is_ignored(path) or filenames.is_stop_file(path))
+        return is_data and self._counts(path)
 
     def _counts_as_input(self, path: str) -> bool:
         """Return whether a file that was read counts.

@@ -4,7 +4,7 @@ The kinds and the fields of ``Input`` are stored in records. This module imports
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import attrs
@@ -95,20 +95,29 @@ def _dotted(path: str) -> str:
 
 
 class Ignored:
-    """The names in a stage's ``ignore``."""
+    """The names in a stage's ``ignore``, and the flags that its ``keep`` loop leaves out."""
 
-    def __init__(self, names: tuple[str, ...]) -> None:
+    def __init__(self, names: tuple[str, ...], flags: Collection[str] = ()) -> None:
+        """A flag is a variable's name, or that of any object's attribute or item after a dot."""
+        self._given = names
+        self._flags = flags
         self._names = [f".{_dotted(each)}." for each in names]
 
     def __bool__(self) -> bool:
-        return bool(self._names)
+        return bool(self._names or self._flags)
+
+    def with_flags(self, flags: Collection[str]) -> "Ignored":
+        return Ignored(self._given, flags)
 
     def covers(self, path: str) -> bool:
         """Return whether the value at this path is ignored, or lies inside one that is.
 
         ``args.name`` also covers ``self.args.name``, but ``name`` covers only that variable.
         """
-        if not self._names:
+        if not self:
             return False
-        whole = f".{_dotted(path)}."
+        dotted = _dotted(path)
+        if "".join(dotted.rpartition(".")[1:]) in self._flags:
+            return True
+        whole = f".{dotted}."
         return any(whole.startswith(e) or (e.count(".") > 2 and e in whole) for e in self._names)

@@ -83,6 +83,7 @@ class FileActivity:
         self.programs_of_loop: set[str] | None = None
         self.checkpoints = 0  # the number of writes of files that are named like a checkpoint
         self.tested: dict[str, bool] = {}  # whether each was there when first tested for
+        self.stop_files: set[str] = set()  # those that were there at any test
         # These stand for the files beyond `MOST_READ` and `MOST_WRITTEN`.
         self.more_read: set[Group] = set()
         self.more_written: set[Group] = set()
@@ -129,6 +130,8 @@ class FileActivity:
             self.more_read.add(Group.around(path))
 
     def note_test(self, path: str) -> None:
+        if filenames.is_stop_file(path) and version_of(path):
+            self.stop_files.add(path)
         if path in self.tested:
             return
         if len(self.tested) < MOST_READ:

@@ -82,7 +82,8 @@ class Holdings:
         self._body = body
         self._named = named
         self.sites = sites
-        inventory = body.new_inventory(only_data=True)
+        self._ignored = body.ignored.with_flags(body.requests.flags_of(sites[0]))
+        inventory = body.new_inventory(self._ignored)
         inventory.installed = body.inventory.installed
         self._inventory = inventory
         self._objects = inventory.objects
@@ -100,7 +101,7 @@ class Holdings:
         self.settings = settings.of(self._objects, sites)
         first = sites[0]
         carried = first.flow.stored(first.body) & first.flow.live(first.head, first.body)
-        self._carried = [name for name in sorted(carried) if not body.ignored.covers(name)]
+        self._carried = [name for name in sorted(carried) if not self._ignored.covers(name)]
         self._pinned: dict[str, object] = {}  # the objects that are held from one load to the next
         self._moved: dict[str, str] = {}  # this run's output folder for each of the record's
         # A load without weights holds these, so that the full load puts the same objects back.
@@ -230,7 +231,7 @@ class Holdings:
         known = self._objects.known()
         ids = set(map(id, known.values()))
         source = sources[-1] if inner else None
-        found = kept_variables.find(self.sites, inner, self._body.ignored, ids, source)
+        found = kept_variables.find(self.sites, inner, self._ignored, ids, source)
         saver = Saver(self._objects, context, is_trial=is_trial)
         self._save_wholes(saver, sources, is_trial=is_trial)
         for name, value in found.in_place.items():

@@ -371,6 +371,7 @@ class Keeper:
         """Leave the outer loop early. If that is as good as its end, snapshot its final state."""
         has_moved = self.phase not in (LoopPhase.RETURNING, LoopPhase.REPEATING)
         self._move(LoopEvent.LEAVE)
+        self._attempt.body.requests.note_exit(self._holdings.sites[0], is_dropped=is_dropped)
         is_sound = has_moved and not (self._job.failure or self._writer.is_cut_short)
         if is_sound and (not is_dropped or self._holdings.sites[0].leaves_plainly()):
             # The code after the loop runs again in a later run, so it must come after this.

@@ -55,6 +55,16 @@ class Flow:
         found = following, each.target, each.handler
         return [one for one in found if one is not None and one < len(self.instructions)]
 
+    def plain_successors(self, index: int) -> list[int]:
+        """Return the instructions that may run right after this one, unless it raises."""
+        found = self._next[index]
+        return found if self.instructions[index].handler is None else found[:-1]
+
+    @functools.cached_property
+    def without_exceptions(self) -> Region:
+        """Return the instructions that may run if none raises."""
+        return _closure([0], self.plain_successors, self.whole)
+
     def index_at(self, offset: int) -> int:
         """Return the index of the instruction that a frame with this ``f_lasti`` is running."""
         return max(0, bisect.bisect_right(self._offsets, offset) - 1)

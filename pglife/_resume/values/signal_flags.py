@@ -7,10 +7,9 @@ may have returned early, so it has not finished.
 
 import contextlib
 import dis
-import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pglife._diagnostics import places
@@ -21,7 +20,7 @@ from pglife._resume.reach.variables import UNBOUND
 Entries = dict[Any, Any]  # an object's attributes, or the items of a container
 _Write = tuple[object, object]  # an entry's value before a handler ran, and afterwards
 
-_LASTING_STORES = "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR"
+_EFFECTS = "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR", "RAISE_VARARGS"
 _PRINTING = frozenset(
     [
         *("print", "write", "flush", "format", "join", "debug", "info", "warning", "error"),
@@ -52,17 +51,14 @@ def count() -> int:
     return _calls.count
 
 
-def may_be_set(since: int, tools: Iterable[object]) -> bool:
-    """Return whether code with these tools, which began at this ``count``, may have seen a flag.
-
-    A flag that was set before is among the code's inputs, unless it is an ``Event``.
-    """
-    events = (each for each in tools if type(each) is threading.Event)
-    return count() > since or (count() > 0 and any(map(threading.Event.is_set, events)))
+def code_of_handlers() -> list[types.CodeType]:
+    """Return the code of the user's own functions that now handle a request to end."""
+    found = (getattr(each, "__code__", None) for each in handlers.of_requests())
+    return [each for each in found if each and places.is_own(each.co_filename)]
 
 
 def _only_prints(handler: object) -> bool:
-    """Return whether the handler is a function of the user's that can change no variable."""
+    """Return whether the handler is a function of the user's that changes and raises nothing."""
     if not isinstance(handler, types.FunctionType | types.MethodType):
         return False
     code = getattr(handler, "__code__", None)
@@ -73,7 +69,7 @@ def _only_prints(handler: object) -> bool:
     has_other_calls = "CALL_FUNCTION_EX" in steps or any(
         each.operands[0].last_name not in _PRINTING for each in calls
     )
-    return not (has_other_calls or any(each in _LASTING_STORES for each in steps))
+    return not (has_other_calls or any(each in _EFFECTS for each in steps))
 
 
 class Writes:

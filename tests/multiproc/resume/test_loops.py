@@ -495,7 +495,7 @@ def test_a_trainer_that_returns_at_its_own_handlers_word_has_not_finished(oracle
     RESULT = train()
     """
     stopped = oracle.run(source, stop_after=2, by=getattr(signal, name))
-    assert "another handler takes" in stopped.output
+    assert "may have ended early" in stopped.output
     assert oracle.run(source).results == [5]
 
 
@@ -717,3 +717,52 @@ def test_a_class_that_was_made_in_the_stage_does_not_keep_its_model(oracle):
     RESULT = left() is None
     """
     assert oracle.run(source).results == [True]
+
+
+# After six pieces of work the time is up, an event is set, or a file asks for a stop.
+OUTSIDE = """
+import threading
+event = threading.Event()
+def step():
+    work()
+    if oracle.count() == 6 and os.environ.get("IS_ASKED"):
+        %s
+step, start = oracle.as_a_librarys(step), time.time()
+@pglife.stage("train", resume="run", ignore=["step", %r])
+def train():
+    stage, total, is_ending = pglife.current(), 0, False
+    for epoch in %s:
+        for batch in stage.lockstep(range(4)):
+            total += batch; step()
+            if %s: is_ending = True
+        if is_ending or total > 100: break
+    return total
+RESULT = train()
+"""
+KEPT = "stage.lockstep(range(3), keep=True, save_every=1e-6)"
+TIME_IS_UP = "time.time = lambda real=time.time: real() + 1000", "time.time() - start > 900"
+REQUESTS = {
+    "a time limit": TIME_IS_UP,
+    "an event": ("event.set()", "event.is_set()"),
+    "a file": ("os.close(os.open('STOP', os.O_CREAT))", "os.path.exists('STOP')"),
+}
+
+
+@pytest.mark.parametrize("loop", [KEPT, "range(3)"], ids=["kept", "plain"])
+@pytest.mark.parametrize(("asking", "test"), REQUESTS.values(), ids=REQUESTS)
+def test_a_stage_that_was_asked_to_end_early_goes_on(oracle, asking, test, loop):
+    source = OUTSIDE % (asking, "IS_ASKED", loop, test)
+    first = oracle.run(source, IS_ASKED=1)
+    assert first.results == [12] and "may have ended early" in first.output
+    (oracle.folder / "STOP").unlink(missing_ok=True)
+    found = oracle.run(source)
+    assert found.results == [18]
+    assert ("goes on from step" in found.output) == (loop == KEPT)
+    if loop == KEPT or test != TIME_IS_UP[1]:  # Nothing shows that a plain loop has run out.
+        assert oracle.run(source).work == 0
+
+
+def test_a_time_limit_can_be_part_of_the_result(oracle):
+    source = OUTSIDE % (TIME_IS_UP[0], "time", KEPT, TIME_IS_UP[1])
+    assert oracle.run(source, IS_ASKED=1).results == [12]
+    assert oracle.run(source).work == 0

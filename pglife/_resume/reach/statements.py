@@ -1,0 +1,125 @@
+"""A code object as a list of statements, each with the names that it reads and assigns to.
+
+A condition counts as a statement of its own, and so does each operand of its ``and`` and ``or``.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from types import CodeType
+from typing import NamedTuple
+
+import attrs
+
+from pglife._resume.reach.flow import flow_of
+from pglife._resume.reach.instructions import ATTRIBUTE, CONSTANT, ITEM, LOAD, STORE, Instruction
+
+_ORDERINGS = "<", "<=", ">", ">="
+_COMPUTING = "BINARY_", "INPLACE_", "COMPARE_", "CONTAINS_", "BUILD_", "CALL"
+_NO_CALLS = "CALL_INTRINSIC_1", "CALL_INTRINSIC_2"
+
+
+class Name(NamedTuple):
+    """A variable, or an attribute or a key of any object."""
+
+    text: str
+    is_variable: bool = False
+    function: str = ""  # where the function is defined, if the variable is one of its own
+
+
+@attrs.frozen
+class Statement:
+    """The instructions of one statement. ``end`` is the index of the last one."""
+
+    code: CodeType
+    end: int
+    instructions: Sequence[Instruction]
+    reads: frozenset[Name]
+    # What it assigns to or fills. A `return` assigns to the function's name.
+    targets: frozenset[Name]
+
+    @property
+    def is_test(self) -> bool:
+        last = self.instructions[-1]
+        return last.target is not None and "_IF_" in last.name
+
+    @property
+    def words(self) -> set[str]:
+        """Return the names that it reads, of whatever kind."""
+        return {each.text for each in self.reads}
+
+    @property
+    def calls(self) -> int:
+        names = (each.name for each in self.instructions)
+        return sum(each.startswith("CALL") and each not in _NO_CALLS for each in names)
+
+    @property
+    def called_bare(self) -> list[str]:
+        """Return the names of what it calls with no arguments."""
+        pairs = itertools.pairwise(self.instructions)
+        called = (e for e, after in pairs if after.name.startswith("CALL") and after.value == 0)
+        return [each.value for each in called if each.name in (LOAD, ATTRIBUTE)]
+
+    @property
+    def compares_order(self) -> bool:
+        return any(e.name == "COMPARE_OP" and e.value in _ORDERINGS for e in self.instructions)
+
+    @property
+    def builds_a_container(self) -> bool:
+        return any(each.name.startswith(("BUILD_", "UNPACK_")) for each in self.instructions)
+
+    @property
+    def gives_true(self) -> bool:
+        """Return whether the value that it assigns or fills in is the constant ``True`` or 1."""
+        if "fill_" in self.words:
+            given = [each for each in self.instructions if each.name == CONSTANT]
+        elif any(each.name.startswith(_COMPUTING) for each in self.instructions):
+            return False
+        else:
+            given = [e for e in self.instructions if e.name in (LOAD, CONSTANT, "RETURN_CONST")]
+        return any(type(each.value) in (bool, int) and each.value == 1 for each in given[:1])
+
+
+@functools.lru_cache(4096)
+def statements_in(code: CodeType) -> list[Statement]:
+    """Return the code's statements, in the order of its instructions."""
+    instructions = flow_of(code).instructions
+    found = []
+    start = 0
+    for index, each in enumerate(instructions):
+        if each.target is not None or each.name.startswith(("POP_", "STORE", "RETURN_")):
+            own = instructions[start : index + 1]
+            reads = list(_reads(code, own))
+            targets = frozenset(_targets(code, own, reads))
+            found.append(Statement(code, index, own, frozenset(reads), targets))
+            start = index + 1
+    return found
+
+
+def variable_of(code: CodeType, name: str) -> Name:
+    """Return the variable that this name stands for in the code."""
+    is_function = any(type(each) is CodeType and each.co_name == name for each in code.co_consts)
+    is_own = name in code.co_varnames and not (name in code.co_cellvars or is_function)
+    return Name(name, True, f"{code.co_filename}:{code.co_firstlineno}" if is_own else "")
+
+
+def _reads(code: CodeType, instructions: Sequence[Instruction]) -> Iterator[Name]:
+    for each, following in itertools.pairwise(instructions):
+        is_key = following.name in (ITEM, "STORE_SUBSCR") and type(each.value) is str
+        if each.name == LOAD:
+            yield variable_of(code, each.value)
+        elif each.name == ATTRIBUTE or (each.name == CONSTANT and is_key):
+            yield Name(each.value)
+
+
+def _targets(code: CodeType, instructions: Sequence[Instruction], reads: list[Name]) -> list[Name]:
+    last = instructions[-1]
+    if last.name == STORE:
+        return [variable_of(code, last.value)]
+    if last.name == "STORE_ATTR":
+        return [Name(last.value)]
+    if last.name == "STORE_SUBSCR":
+        return reads[-1:] if instructions[-2:][0].name == CONSTANT else []
+    if last.name.startswith("RETURN_"):
+        return [Name(code.co_name), Name(code.co_name, is_variable=True)]
+    return reads[: reads.index(Name("fill_"))][-1:] if Name("fill_") in reads else []

@@ -1,0 +1,106 @@
+"""Which loops a clock can end, going by their bytecode, and which names hand that on."""
+
+import textwrap
+
+import pytest
+
+from pglife._resume.reach.assignments import nested_in
+from pglife._resume.reach.early_exits import CLOCKS, EarlyExits
+from pglife._resume.reach.flow import flow_of
+
+LOOP = "def train(self):\n    for batch in loader:\n{}\n    return model\n"
+
+# Each is the body of a loop, with the flags that end it.
+ENDED_BY_A_CLOCK = {
+    "if time.time() - start > limit: break": "",
+    "if datetime.now() >= end: return None": "",
+    "if step > most or monotonic() > end: break\nstep += 1": "",
+    "if step % 10 == 0 and time.time() > end:\n    if rank == 0: save()\n    break": "",
+    "if time.time() < end: continue\nbreak": "",
+    "with no_grad(): work()\nif time.time() > end: break": "",
+    "try: work()\nexcept OSError: pass\nif time.time() > end: break": "",
+    "while time.time() < end: work()": "",
+    "left = end - time.time()\nif left < 600: break": "",
+    "hours = (datetime.now() - start).total_seconds() / 3600\nif hours > 4: break": "",
+    "if time.time() > end: late = True\nwork()\nif late: break": "late",
+    "if time.time() > end or step > most: late = True\nif late or diverged: break": "late",
+    "self.late = time.time() > end\nif self.late: break": "late",
+    "if time.time() > end: state['late'] = True\nif state['late']: break": "late",
+    "sent = torch.tensor([int(time.time() > end)])\nreduce(sent)\nif sent.item(): break": "sent",
+    "if time.time() > end: sent.fill_(1)\nreduce(sent)\nif sent.item() > 0: break": "sent",
+    "stop = agree(time.time() > end)\nif stop: break": "stop",
+    "def late(): return time.time() > end\nif late(): break": "late",
+    "def elapsed(): return time.time() - start\nif elapsed() > limit: break": "",
+}
+NOT_ENDED_BY_A_CLOCK = [
+    "if time.time() - last > 60:\n    log(); last = time.time()\nif step > most: break",
+    "due = time.time() > next_log\nloss = step(batch, due)\nif loss < 0.1: break",
+    "stats = {'took': time.time() - start, 'loss': loss}\nif stats['loss'] < 0.1: break",
+    "loss = step(batch, time.time() - start)\nif loss < 0.1: break",
+    "def step(): return loss, time.time() - start\nloss, took = step()\nif loss < 0.1: break",
+    "if time.time() > next_save: saves += 1\nif saves > 3 or loss < 0.1: work()",
+    "if time.time() > end: raise TimeoutError",
+    "while time.time() < end: time.sleep(1)",
+    "time = batch[0]\nif time > 3: break",
+    "def other():\n    done = time.time() > end\ndone = step()\nif done: break",
+]
+
+
+def exits_in(source, **cues):
+    return EarlyExits(list(nested_in(compile(source, "script.py", "exec"))), CLOCKS, **cues)
+
+
+def loop(body):
+    return LOOP.format(textwrap.indent(body, " " * 8))
+
+
+@pytest.mark.parametrize(("body", "flags"), ENDED_BY_A_CLOCK.items())
+def test_a_clock_ends_the_loop(body, flags):
+    exits = exits_in(loop(body))
+    assert exits.of_loops()
+    assert {each.text for each in exits.flags_of_loops()} == set(flags.split())
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "time.time() > end",
+        "time.time() > end or step > most",
+        "step > most or time.time() > end",
+        "time.time() > end and step > least",
+    ],
+)
+def test_only_the_break_after_the_clock_is_its_doing(test):
+    body = f"""
+for batch in loader:
+    if time.time() > end: break
+if loss < 0.1:
+    before(); break
+if {test}:
+    late(); break
+if loss > 10:
+    after(); break
+"""
+    module = compile(loop(body), "script.py", "exec")
+    _, code = nested_in(module)
+    exits = EarlyExits([code], CLOCKS)
+    places = {each.value: index for index, each in enumerate(flow_of(code).instructions)}
+    assert [e for e in ("before", "late", "after") if exits.deciding(code, places[e])] == ["late"]
+
+
+@pytest.mark.parametrize("body", NOT_ENDED_BY_A_CLOCK)
+def test_a_clock_does_not_end_the_loop(body):
+    assert not exits_in(loop(body)).of_loops()
+
+
+def test_a_copy_of_a_handlers_flag_is_a_flag():
+    handler = compile("killer.now = True", "script.py", "exec")
+    body = "if killer.now: ending = True\nif best: found = True\nif ending or found: break"
+    flags = exits_in(loop(body), handlers=[handler]).flags_of_loops()
+    assert [each.text for each in flags] == ["ending"]
+
+
+@pytest.mark.parametrize(("test", "is_found"), [("time.time() > end", True), ("loss < 1", False)])
+def test_a_callback_that_stops_its_trainer(test, is_found):
+    source = f"def hook(control):\n    log(time.time())\n    if {test}: control.should_stop = True"
+    assert bool(exits_in(source).of_trainers()) == is_found
