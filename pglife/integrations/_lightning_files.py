@@ -4,13 +4,17 @@ import functools
 import logging
 import os
 import shutil
+import time
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import fsspec  # type: ignore[import-untyped]
 
 logger = logging.getLogger("pglife")
+_TICK = 0.01  # seconds
+_MOST_TICKS = 300
 
 
 def path_at_a_stop(trainer: Any) -> str:
@@ -20,6 +24,19 @@ def path_at_a_stop(trainer: Any) -> str:
             name = f"{each.CHECKPOINT_NAME_LAST}-stopped{each.FILE_EXTENSION}"
             return os.path.join(each.dirpath, name)
     return os.path.join(trainer.default_root_dir, "last-stopped.ckpt")
+
+
+def make_newest(path: str) -> None:
+    """Date a local checkpoint after all others in its folder, so that ``"last"`` finds it."""
+    if not os.path.exists(path):
+        return
+    own = Path(path)
+    others = max(each.lstat().st_mtime for each in [own, *own.parent.iterdir()])
+    for _ in range(_MOST_TICKS):  # A file system's clock may count in whole seconds.
+        os.utime(own)
+        if own.stat().st_mtime > others + _TICK:
+            return
+        time.sleep(_TICK)
 
 
 def warn_of_unused_checkpoint(trainer: Any) -> None:

@@ -8,14 +8,13 @@ the module's own hooks and a scheduler's step. So the callback wraps those metho
 import importlib
 import importlib.util
 import logging
-import os
 import signal
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from pglife._errors import Stopped
-from pglife._resume.values import signal_flags
 from pglife.integrations import _lightning_files as files
 from pglife.integrations import _lightning_position as positions
 from pglife.integrations import _own_objects as own_objects
@@ -148,7 +147,6 @@ class _Fit:
         self.has_gradients = False  # In manual optimization, no step has followed a backward.
         self._put_off = 0
         self._saved_within_epoch = ""  # the checkpoint from before the user's own early end
-        self._handler_calls = signal_flags.count()
         files.write_whole_files(trainer)
         if self._pacer.stops_on(signal.SIGTERM):
             self._leave_sigterm_to_pglife()
@@ -172,7 +170,7 @@ class _Fit:
         fit_loop = self._trainer.fit_loop
         is_manual = not self._trainer.lightning_module.automatic_optimization
         if not self.is_training:
-            self._wrapped.call_after(fit_loop.epoch_loop, "on_advance_end", self._after_batch)
+            self._wrapped.wrap(fit_loop.epoch_loop, "on_advance_end", self._finish_batch)
             self._wrapped.call_after(fit_loop, "on_advance_end", self._after_epoch)
             for each in self._trainer.optimizers:
                 if isinstance(each, torch.optim.Optimizer) and is_manual:
@@ -202,6 +200,18 @@ class _Fit:
         if self._pacer.meet() and not self._requeues():
             self._pacer.stop()
 
+    def _finish_batch(self, finish: Callable[..., None], *args: Any) -> None:
+        """Stand in for the validation after a batch, and first save if the user ends the fit here.
+
+        Lightning then validates and ends the epoch, so its own checkpoint would skip the rest.
+        """
+        is_accumulating = self._trainer.fit_loop.epoch_loop._should_accumulate()
+        is_ending = self._is_ending and not is_accumulating
+        if is_ending and any(gathered(self._pacer.may_be_asked_to_end)):
+            self._saved_within_epoch = self._save()
+        finish(*args)
+        self._after_batch()
+
     def _after_batch(self) -> None:
         loop = self._trainer.fit_loop.epoch_loop
         self.positions.after = ""
@@ -209,9 +219,6 @@ class _Fit:
         is_early = loop._should_accumulate() or loop._is_training_done
         if not is_early and self._pacer.meet():
             self._save_and_stop()
-        if not is_early and self._is_ending and any(gathered(self._pacer.may_be_asked_to_end)):
-            # Lightning now ends the epoch, and a run from its checkpoint would skip the rest.
-            self._saved_within_epoch = self._save()
 
     @property
     def _is_ending(self) -> bool:
@@ -224,9 +231,7 @@ class _Fit:
 
     def _save_and_stop(self) -> None:
         trainer = self._trainer
-        # A handler of the user's may have set `should_stop`, for the very signal of this stop.
-        is_asked = any(gathered(signal_flags.count() > self._handler_calls))
-        if self._is_ending and not is_asked:
+        if self._is_ending:
             return  # The fit ends now, and a run from a checkpoint would not know that.
         if self._put_off < _MOST_BATCHES_PUT_OFF and any(gathered(self.has_gradients)):
             self._put_off += 1
@@ -261,8 +266,8 @@ class _Fit:
 
     def end(self) -> None:
         self._wrapped.close()
-        if os.path.exists(self._saved_within_epoch) and self._trainer.is_global_zero:
-            os.utime(self._saved_within_epoch)  # `ckpt_path="last"` takes the newest.
+        if self._saved_within_epoch and self._trainer.is_global_zero:
+            files.make_newest(self._saved_within_epoch)
         self._pacer.note_steps(are_all_made=not self._trainer.should_stop)
         self._pacer.end()
 
