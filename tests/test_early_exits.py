@@ -1,16 +1,22 @@
 """Which loops a clock can end, going by their bytecode, and which names hand that on."""
 
+import datetime
+import sys
 import textwrap
+import time
+import types
 
 import pytest
 
+from pglife._resume.exits.cues import CLOCKS, Cues
+from pglife._resume.exits.outcomes import outcome_of
+from pglife._resume.exits.statements import statements_in
 from pglife._resume.reach.assignments import nested_in
-from pglife._resume.reach.early_exits import CLOCKS, EarlyExits
 from pglife._resume.reach.flow import flow_of
 
 LOOP = "def train(self):\n    for batch in loader:\n{}\n    return model\n"
 
-# Each is the body of a loop, with the flags that end it.
+# Each is the body of a loop, with the flags that end it and that only a clock can set.
 ENDED_BY_A_CLOCK = {
     "if time.time() - start > limit: break": "",
     "if datetime.now() >= end: return None": "",
@@ -23,13 +29,21 @@ ENDED_BY_A_CLOCK = {
     "left = end - time.time()\nif left < 600: break": "",
     "hours = (datetime.now() - start).total_seconds() / 3600\nif hours > 4: break": "",
     "if time.time() > end: late = True\nwork()\nif late: break": "late",
-    "if time.time() > end or step > most: late = True\nif late or diverged: break": "late",
+    "if time.time() > end or step > most: late = True\nif late or diverged: break": "",
+    "if time.time() > end: late = True\nif loss < 0.1: late = True\nif late: break": "",
+    "late = time.time() > end or loss < 0.1\nif late: break": "",
+    "late = loss < 0.1 or time.time() > end\nif late: break": "",
+    "late = limit and time.time() > end\nif late: break": "late",
+    "if time.time() > due:\n    if loss > best: late = True\nif late: break": "",
+    "if datetime.now(timezone.utc) - start > timedelta(hours=4): break": "",
+    "left = max(0, end - time.time())\nif left <= 0: break": "",
+    "if time.time() > end: break\nif slow: time.sleep(1)": "",
     "self.late = time.time() > end\nif self.late: break": "late",
     "if time.time() > end: state['late'] = True\nif state['late']: break": "late",
     "sent = torch.tensor([int(time.time() > end)])\nreduce(sent)\nif sent.item(): break": "sent",
     "if time.time() > end: sent.fill_(1)\nreduce(sent)\nif sent.item() > 0: break": "sent",
     "stop = agree(time.time() > end)\nif stop: break": "stop",
-    "def late(): return time.time() > end\nif late(): break": "late",
+    "def late(): return time.time() > end\nif late(): break": "",
     "def elapsed(): return time.time() - start\nif elapsed() > limit: break": "",
 }
 NOT_ENDED_BY_A_CLOCK = [
@@ -40,14 +54,15 @@ NOT_ENDED_BY_A_CLOCK = [
     "def step(): return loss, time.time() - start\nloss, took = step()\nif loss < 0.1: break",
     "if time.time() > next_save: saves += 1\nif saves > 3 or loss < 0.1: work()",
     "if time.time() > end: raise TimeoutError",
-    "while time.time() < end: time.sleep(1)",
+    "timer.val = time.time() - start\nmeter.val = loss\nif meter.val < 0.1: break",
+    "start = time.time()\nstart = batch * size\nif start > rows: break",
     "time = batch[0]\nif time > 3: break",
     "def other():\n    done = time.time() > end\ndone = step()\nif done: break",
 ]
 
 
 def exits_in(source, **cues):
-    return EarlyExits(list(nested_in(compile(source, "script.py", "exec"))), CLOCKS, **cues)
+    return Cues(list(nested_in(compile(source, "script.py", "exec"))), CLOCKS, **cues)
 
 
 def loop(body):
@@ -58,7 +73,7 @@ def loop(body):
 def test_a_clock_ends_the_loop(body, flags):
     exits = exits_in(loop(body))
     assert exits.of_loops()
-    assert {each.text for each in exits.flags_of_loops()} == set(flags.split())
+    assert {each.text for each in exits.pure_flags()} == set(flags.split())
 
 
 @pytest.mark.parametrize(
@@ -83,7 +98,7 @@ if loss > 10:
 """
     module = compile(loop(body), "script.py", "exec")
     _, code = nested_in(module)
-    exits = EarlyExits([code], CLOCKS)
+    exits = Cues([code], CLOCKS)
     places = {each.value: index for index, each in enumerate(flow_of(code).instructions)}
     assert [e for e in ("before", "late", "after") if exits.deciding(code, places[e])] == ["late"]
 
@@ -93,10 +108,52 @@ def test_a_clock_does_not_end_the_loop(body):
     assert not exits_in(loop(body)).of_loops()
 
 
+@pytest.mark.parametrize(
+    ("body", "trains"),
+    [
+        ("while time.time() < end: loss.backward(); time.sleep(0)", True),
+        ("while time.time() < end: train_once()", True),
+        ("while time.time() < end and not exists(train_file): time.sleep(1)", False),
+        ("while time.time() > due: due += 60", False),
+    ],
+)
+def test_only_some_loops_train(body, trains):
+    assert bool(exits_in(f"def run():\n    {body}").of_training()) == trains
+
+
+@pytest.mark.parametrize(
+    ("test", "outcome"),
+    [
+        ("time.time() - start > 3600", False),
+        ("time.time() - start > args.hours * 60 / 2", True),
+        ("not time.time() < start + 3600", True),  # The jump is reversed, and not the value.
+        ("(datetime.now(timezone.utc) - began).total_seconds() >= 3600", False),
+        ("max(0, time.time() - start) > timedelta(seconds=1).total_seconds()", True),
+        ("start", True),
+        ("time.time() > never()", None),
+        ("time.time() > args.missing", None),
+        ("time.time() > start / 0", None),
+    ],
+)
+def test_a_test_is_computed_again_without_the_users_code(test, outcome):
+    variables = {**vars(datetime), "time": time, "args": types.SimpleNamespace(hours=1)}
+    variables |= {
+        "never": pytest.fail,
+        "sys": sys,
+        "began": datetime.datetime.now(datetime.timezone.utc),
+    }
+    source = f"def run(start):\n    yield sys._getframe()\n    if {test}: yield\n    yield"
+    exec(source, variables)
+    running = variables["run"](time.time() - 100)
+    frame = next(running)
+    (statement,) = (each for each in statements_in(frame.f_code) if each.is_test)
+    assert outcome_of(statement, frame) is outcome
+
+
 def test_a_copy_of_a_handlers_flag_is_a_flag():
     handler = compile("killer.now = True", "script.py", "exec")
     body = "if killer.now: ending = True\nif best: found = True\nif ending or found: break"
-    flags = exits_in(loop(body), handlers=[handler]).flags_of_loops()
+    flags = exits_in(loop(body), handlers=[handler]).pure_flags()
     assert [each.text for each in flags] == ["ending"]
 
 

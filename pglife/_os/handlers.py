@@ -39,7 +39,7 @@ _REQUESTS = (
 class Observer(Protocol):
     """Something that looks at the user's handlers of requests to end, as they run."""
 
-    def around(self, handler: object) -> contextlib.AbstractContextManager[None]:
+    def around(self, handler: object, number: int) -> contextlib.AbstractContextManager[None]:
         """Return the context in which the handler runs."""
 
 
@@ -80,7 +80,7 @@ def call(handler: Callable[..., object], number: int, frame: FrameType | None) -
         is_tick = number == signal.SIGALRM and signal.getitimer(signal.ITIMER_REAL)[1]
         if number in _REQUESTS and not (is_tick or _is_pglifes(handler)):
             for each in list(observers):
-                stack.enter_context(each.around(handler))
+                stack.enter_context(each.around(handler, number))
         handler(number, frame)
 
 

@@ -14,6 +14,8 @@ import torch
 
 from pglife._os.signatures import signature_of
 from pglife._resume import key_digests, torch_settings
+from pglife._resume.exits import signal_flags
+from pglife._resume.exits.requests import Requests
 from pglife._resume.inputs import kinds
 from pglife._resume.inputs.files import Files, Named
 from pglife._resume.inputs.kinds import Ignored, Input, Inputs
@@ -25,8 +27,7 @@ from pglife._resume.reach.attributes import namespace_in
 from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.installed import Installed
 from pglife._resume.reach.ownership import Ownership, package_of
-from pglife._resume.unfinished import Requests
-from pglife._resume.values import anatomy, signal_flags
+from pglife._resume.values import anatomy
 from pglife._resume.values.contents import Contents
 
 

@@ -37,13 +37,13 @@ from pglife._resume.attempt import Attempt, Membership
 from pglife._resume.body import Body, Invocation
 from pglife._resume.disk import amendments, homes
 from pglife._resume.draft import Draft, Save
+from pglife._resume.exits.requests import Requests
 from pglife._resume.folders import Folders
 from pglife._resume.history import History
 from pglife._resume.inputs import files, watching
 from pglife._resume.loop.interface import KeepOptions
 from pglife._resume.loop.keeper import Keeper
 from pglife._resume.records import Key, digest_of
-from pglife._resume.unfinished import Requests
 from pglife._resume.values import stamps
 from pglife._storage.location import Location
 from pglife._text import shown
@@ -515,8 +515,8 @@ class Resuming:
         scope.is_cut_short |= bool(reason)
         if reason and not job.has_stopped and (self._returned or keeper):
             message = (
-                "pglife: on rank %d, stage %s may have ended early, so a later run goes on from "
-                "its last save. The reason is that %s."
+                "pglife: on rank %d, stage %s may have ended early, so a later run does not "
+                "skip it. The reason is that %s."
             )
             logger.warning(message, job.rank, shown(scope.plan.name), reason)
         if self._returned and not scope.is_cut_short:

@@ -19,12 +19,12 @@ import torch
 import torch.distributed as dist
 
 from pglife._os.class_cache import per_class
+from pglife._resume.exits import signal_flags
 from pglife._resume.reach import assignments
 from pglife._resume.reach.ownership import package_of
 from pglife._resume.values import (
     anatomy,
     holders,
-    signal_flags,
     stamps,
     timers,
     tools,

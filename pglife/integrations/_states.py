@@ -22,9 +22,10 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from pglife._resume.exits import signal_flags
 from pglife._resume.reach.ownership import Ownership, package_of
 from pglife._resume.reach.variables import UNBOUND, Variable
-from pglife._resume.values import anatomy, digest, holders, nodes, signal_flags, worker_data
+from pglife._resume.values import anatomy, digest, holders, nodes, worker_data
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.contents import Contents
 from pglife._resume.values.holders import Misfit

@@ -63,8 +63,12 @@ def is_bookkeeping(path: str) -> bool:
 
 
 def is_stop_file(path: str) -> bool:
-    """Return whether the file is named like one by which people ask a job to stop."""
-    return bool(_IS_STOP_FILE.fullmatch(os.path.basename(path)))
+    """Return whether the file is named like one by which people ask a job to stop.
+
+    A folder may be a class of a data set, and ``stop.txt`` a list of words.
+    """
+    name = os.path.basename(path)
+    return bool(_IS_STOP_FILE.fullmatch(name)) and name != "stop.txt" and not os.path.isdir(path)
 
 
 def is_log(path: str) -> bool:

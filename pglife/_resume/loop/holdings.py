@@ -16,6 +16,7 @@ import torch
 from pglife._errors import UsageError
 from pglife._resume import format1, snapshot, state
 from pglife._resume.body import Body
+from pglife._resume.exits import signal_flags
 from pglife._resume.inputs import files, kinds
 from pglife._resume.inputs.kinds import Input, Inputs
 from pglife._resume.loop import (
@@ -35,7 +36,7 @@ from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.variables import UNBOUND
 from pglife._resume.reading import Reader
 from pglife._resume.state import Saver, Taken
-from pglife._resume.values import holders, nodes, signal_flags, timers, worker_state
+from pglife._resume.values import holders, nodes, timers, worker_state
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.digest import hashed
 from pglife._resume.values.models import Model
@@ -82,7 +83,7 @@ class Holdings:
         self._body = body
         self._named = named
         self.sites = sites
-        self._ignored = body.ignored.with_flags(body.requests.flags_of(sites[0]))
+        self._ignored = body.ignored.with_flags(body.requests.begin_loop(sites[0]))
         inventory = body.new_inventory(self._ignored)
         inventory.installed = body.inventory.installed
         self._inventory = inventory

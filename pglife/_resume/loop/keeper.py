@@ -213,6 +213,7 @@ class Keeper:
     def arrive(self, cursor: Cursor) -> None:
         """Note that a loop is asked for its next item, and check it after its first step."""
         self._before_fetch = None
+        self._attempt.body.requests.note_step()
         if cursor is self._outer:
             if self.phase is LoopPhase.REPEATING:
                 raise self._restorer.no_inner_loop(cursor.index - 1)
@@ -371,7 +372,7 @@ class Keeper:
         """Leave the outer loop early. If that is as good as its end, snapshot its final state."""
         has_moved = self.phase not in (LoopPhase.RETURNING, LoopPhase.REPEATING)
         self._move(LoopEvent.LEAVE)
-        self._attempt.body.requests.note_exit(self._holdings.sites[0], is_dropped=is_dropped)
+        self._attempt.body.requests.leave_loop(self._holdings.sites[0], is_at_exit=is_dropped)
         is_sound = has_moved and not (self._job.failure or self._writer.is_cut_short)
         if is_sound and (not is_dropped or self._holdings.sites[0].leaves_plainly()):
             # The code after the loop runs again in a later run, so it must come after this.

@@ -111,6 +111,14 @@ def dropped_in(code: CodeType) -> Sequence[Expression]:
     return _machine_after(code).dropped
 
 
+def stack_after(instructions: Sequence[Instruction]) -> Sequence[Expression]:
+    """Return the expressions that some instructions without a jump compute, the topmost last."""
+    machine = _Machine()
+    for each in instructions:
+        machine.run(each)
+    return machine.stack
+
+
 @functools.lru_cache(4096)
 def assigned_in(code: CodeType) -> Mapping[str, Sequence[Expression]]:
     """Return what the code assigns to each variable, and to ``RESULT``."""

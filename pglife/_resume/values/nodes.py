@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from pglife._resume.exits import signal_flags
 from pglife._resume.reach.variables import UNBOUND, Variable
-from pglife._resume.values import anatomy, signal_flags, timers, tools
+from pglife._resume.values import anatomy, timers, tools
 from pglife._resume.values.anatomy import ATOMS
 from pglife._resume.values.holders import Holder
 

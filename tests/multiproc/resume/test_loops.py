@@ -762,6 +762,21 @@ def test_a_stage_that_was_asked_to_end_early_goes_on(oracle, asking, test, loop)
         assert oracle.run(source).work == 0
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "work()\nif epoch >= 2 or time.time() - start > 3600: break",
+        "work()\nif time.time() - start > 3600 or epoch >= 2: over = True\nif over: break",
+        "if time.time() - start > 3600: over = True\nif epoch >= 2: over = True\n"
+        "for _ in stage.lockstep(range(2)): work()\nif over: break",
+    ],
+)
+def test_a_time_limit_that_is_not_reached_changes_nothing(oracle, ending):
+    source = script("start, over = time.time(), False", ending, "epoch", in_function=True)
+    stop_twice(oracle, source, steps=[5 if "lockstep" in ending else 1])
+    assert "is skipped" in oracle.run(source).output
+
+
 def test_a_time_limit_can_be_part_of_the_result(oracle):
     source = OUTSIDE % (TIME_IS_UP[0], "time", KEPT, TIME_IS_UP[1])
     assert oracle.run(source, IS_ASKED=1).results == [12]

@@ -7,6 +7,7 @@ may have returned early, so it has not finished.
 
 import contextlib
 import dis
+import signal
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -34,12 +35,21 @@ class _Calls:
     """Counts this process's calls of handlers that may set a flag."""
 
     count = 0
+    timeouts = 0  # These are alarms whose handlers have raised, which often ends only one call.
 
     @contextlib.contextmanager
-    def around(self, handler: object) -> Iterator[None]:
-        if not _only_prints(handler):
-            self.count += 1
-        yield
+    def around(self, handler: object, number: int) -> Iterator[None]:
+        may_set_a_flag = not _only_prints(handler)
+        try:
+            yield
+        except BaseException:
+            if number == signal.SIGALRM:
+                self.timeouts += 1
+                may_set_a_flag = False
+            raise
+        finally:
+            if may_set_a_flag:
+                self.count += 1
 
 
 _calls = _Calls()
@@ -49,6 +59,11 @@ handlers.observers.add(_calls)
 def count() -> int:
     """Return how often a handler may have set a flag so far."""
     return _calls.count
+
+
+def timeouts() -> int:
+    """Return how often an alarm's handler has raised so far."""
+    return _calls.timeouts
 
 
 def code_of_handlers() -> list[types.CodeType]:
@@ -85,7 +100,7 @@ class Writes:
         _watches.add(self)
 
     @contextlib.contextmanager
-    def around(self, handler: object) -> Iterator[None]:
+    def around(self, handler: object, number: int) -> Iterator[None]:
         before = self._read_quietly()
         try:
             yield

@@ -16,6 +16,7 @@ from pglife._resume.reach.instructions import ATTRIBUTE, CONSTANT, ITEM, LOAD, S
 
 _ORDERINGS = "<", "<=", ">", ">="
 _COMPUTING = "BINARY_", "INPLACE_", "COMPARE_", "CONTAINS_", "BUILD_", "CALL"
+_COMPUTED = object()
 _NO_CALLS = "CALL_INTRINSIC_1", "CALL_INTRINSIC_2"
 
 
@@ -37,6 +38,15 @@ class Statement:
     reads: frozenset[Name]
     # What it assigns to or fills. A `return` assigns to the function's name.
     targets: frozenset[Name]
+
+    @property
+    def start(self) -> int:
+        return self.end + 1 - len(self.instructions)
+
+    @property
+    def line(self) -> int | None:
+        offset = self.instructions[-1].offset
+        return next(line for first, last, line in self.code.co_lines() if first <= offset < last)
 
     @property
     def is_test(self) -> bool:
@@ -69,15 +79,37 @@ class Statement:
         return any(each.name.startswith(("BUILD_", "UNPACK_")) for each in self.instructions)
 
     @property
+    def has_or(self) -> bool:
+        """Return whether its value is that of an ``or``."""
+        return any("_IF_TRUE" in each.name for each in self.instructions[:-1])
+
+    @property
+    def is_computed(self) -> bool:
+        """Return whether the value that it assigns is more than a constant."""
+        return self._constant() is _COMPUTED
+
+    @property
+    def clears(self) -> bool:
+        """Return whether it assigns ``False``, ``None``, 0, or a tensor of zeros."""
+        constants = [each.value for each in self.instructions if each.name == CONSTANT]
+        is_zero = "tensor" in self.words and constants[:1] in ([0], [(0,)])
+        return is_zero or "zeros" in self.words or not self._constant()
+
+    @property
     def gives_true(self) -> bool:
         """Return whether the value that it assigns or fills in is the constant ``True`` or 1."""
+        value = self._constant()
+        return type(value) in (bool, int) and value == 1
+
+    def _constant(self) -> object:
+        """Return the constant that it assigns or fills in, or ``_COMPUTED``."""
         if "fill_" in self.words:
             given = [each for each in self.instructions if each.name == CONSTANT]
         elif any(each.name.startswith(_COMPUTING) for each in self.instructions):
-            return False
+            given = []
         else:
             given = [e for e in self.instructions if e.name in (LOAD, CONSTANT, "RETURN_CONST")]
-        return any(type(each.value) in (bool, int) and each.value == 1 for each in given[:1])
+        return given[0].value if given and given[0].name != LOAD else _COMPUTED
 
 
 @functools.lru_cache(4096)
@@ -87,13 +119,26 @@ def statements_in(code: CodeType) -> list[Statement]:
     found = []
     start = 0
     for index, each in enumerate(instructions):
-        if each.target is not None or each.name.startswith(("POP_", "STORE", "RETURN_")):
+        is_last = each.target is not None or each.name.startswith(("POP_", "STORE", "RETURN_"))
+        if is_last and not _joins_values(instructions, index):
             own = instructions[start : index + 1]
             reads = list(_reads(code, own))
             targets = frozenset(_targets(code, own, reads))
             found.append(Statement(code, index, own, frozenset(reads), targets))
             start = index + 1
     return found
+
+
+def _joins_values(instructions: Sequence[Instruction], index: int) -> bool:
+    """Return whether the instruction belongs to an ``and`` or an ``or`` whose value is used."""
+    name = instructions[index].name
+    if name.endswith("_OR_POP"):
+        return True
+    # From Python 3.12 on, the value is copied, tested, and dropped if the next operand is needed.
+    before = [each.name for each in instructions[max(0, index - 2) : index]]
+    if name == "POP_TOP" and before and before[-1].startswith("POP_JUMP_IF_"):
+        return _joins_values(instructions, index - 1)
+    return "_IF_" in name and (before[-1:] == ["COPY"] or before == ["COPY", "TO_BOOL"])
 
 
 def variable_of(code: CodeType, name: str) -> Name:

@@ -1,0 +1,175 @@
+"""Finds where the user's code leaves its work for a reason that lies outside the program.
+
+A *cue* is such a reason, as ``time.time() > deadline`` is. A *flag* is a variable, an attribute or
+a function that hands a cue on, as ``late`` does after ``if time.time() > deadline: late = True``.
+Attributes are known by their names alone, whatever object has them.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from types import CodeType
+
+from pglife._resume.exits import branches
+from pglife._resume.exits.branches import Branches
+from pglife._resume.exits.statements import Name, Statement, statements_in
+from pglife._resume.reach.flow import Region, flow_of
+
+CLOCKS = frozenset(["time", "monotonic", "perf_counter", "default_timer", "now", "utcnow"])
+_OF_TRAINERS = Name("should_training_stop"), Name("should_stop")
+# Such a call gives its argument in another form.
+_CONVERSIONS = frozenset(
+    [
+        *("int", "float", "bool", "round", "min", "max", "total_seconds", "timedelta"),
+        *("Path", "join", "tensor", "item", "to", "any", "fill_"),
+    ]
+)
+# A name like this is a flag also after an unknown call, as in `stop = broadcast(late)`.
+_LIKE_A_FLAG = re.compile("stop|exit|quit|kill|terminat|preempt|time|flag", re.IGNORECASE)
+
+
+class Cues:
+    """The flags of some code, and the tests of cues by which it leaves loops.
+
+    The cues are the comparisons with these ``clocks``, the calls of ``questions`` such as
+    ``is_set``, and whatever the ``handlers`` of signals set. ``outcome_of`` may know how a test has
+    come out.
+    """
+
+    def __init__(
+        self,
+        codes: Collection[CodeType],
+        clocks: Collection[str],
+        questions: Collection[str] = (),
+        handlers: Iterable[CodeType] = (),
+        outcome_of: Callable[[Statement], bool | None] = lambda test: None,
+    ) -> None:
+        self._clocks = set(clocks)
+        self._questions = set(questions)
+        self._outcome_of = outcome_of
+        self._handlers = set(handlers)
+        assigned = (each for code in self._handlers for each in statements_in(code))
+        self._flags = {name for each in assigned if each.gives_true for name in each.targets}
+        words = self._clocks | self._questions
+        has_cues = self._flags or any(words.intersection(each.co_names) for each in codes)
+        self._statements = [e for code in codes for e in statements_in(code)] if has_cues else []
+        self._times: set[Name] = set()  # the names that hold a reading of a clock or a duration
+        self._find_times()
+        self._find_flags()
+
+    def _find_times(self) -> None:
+        """Find the names that get times. One that also gets another computed value is none."""
+        assignments = [each for each in self._statements if each.targets and each.is_computed]
+        while more := self._timed_by(assignments) - self._times:
+            self._times |= more
+        while mixed := self._times & {
+            name for each in assignments if not self._gives_time(each) for name in each.targets
+        }:
+            self._times -= mixed
+
+    def _timed_by(self, assignments: Iterable[Statement]) -> set[Name]:
+        return {name for each in assignments if self._gives_time(each) for name in each.targets}
+
+    def _gives_time(self, statement: Statement) -> bool:
+        is_time = self._has_time(statement) and not statement.compares_order
+        return is_time and self._only_converts(statement)
+
+    def _find_flags(self) -> None:
+        while more := self._flagged() - self._flags:
+            self._flags |= more
+
+    def _flagged(self) -> set[Name]:
+        """Return the names that are assigned a cue, or are set where a test of one leads."""
+        found: set[Name] = set()
+        for each in filter(self._has_cue, self._statements):
+            if each.is_test:
+                decided = self._decided_by(each)
+                others = (e for e in statements_in(each.code) if e.end in decided and e.gives_true)
+                found.update(*(other.targets for other in others))
+            else:
+                is_plain = self._only_converts(each)
+                found.update(e for e in each.targets if is_plain or _LIKE_A_FLAG.search(e.text))
+        return found
+
+    def _has_time(self, statement: Statement) -> bool:
+        return bool(self._readings_in(statement) or statement.reads & self._times)
+
+    def _readings_in(self, statement: Statement) -> int:
+        """Return how often the statement calls a clock. Only ``now`` takes an argument."""
+        bare = [each for each in statement.called_bare if each in self._clocks]
+        if "now" in self._clocks and "now" not in bare and {"now", "datetime"} <= statement.words:
+            return len(bare) + 1
+        return len(bare)
+
+    def _has_cue(self, statement: Statement) -> bool:
+        is_asked = statement.reads & self._flags or statement.words & self._questions
+        return bool(is_asked) or (statement.compares_order and self._has_time(statement))
+
+    def _only_converts(self, statement: Statement) -> bool:
+        """Return whether the statement only hands a time or a cue on.
+
+        ``hours = int(elapsed / 3600)`` does, and ``loss = step(batch, elapsed)`` does not.
+        """
+        known = {each.text for each in statement.reads & (self._times | self._flags)}
+        named = [each.value for each in statement.instructions if type(each.value) is str]
+        harmless = self._readings_in(statement) + sum(e in known for e in statement.called_bare)
+        harmless += sum(each in _CONVERSIONS or each in self._questions for each in named)
+        may_build = "tensor" in statement.words  # Its argument may be a list.
+        return statement.calls <= harmless and (may_build or not statement.builds_a_container)
+
+    def _decided_by(self, test: Statement) -> Region:
+        return _branches(test).decided(self._outcome_of(test))
+
+    def _tests(self) -> list[Statement]:
+        return [each for each in self._statements if each.is_test and self._has_cue(each)]
+
+    def deciding(self, code: CodeType, index: int) -> Statement | None:
+        """Return a test of a cue that leads to this instruction, at which a loop was left."""
+        tests = (each for each in self._tests() if each.code == code)
+        return next((each for each in tests if index in self._decided_by(each)), None)
+
+    def of_loops(self) -> list[Statement]:
+        """Return the tests of cues that end a loop."""
+        return [each for each in self._tests() if _branches(each).ends_loop]
+
+    def of_training(self) -> list[Statement]:
+        """Return the tests of cues that end a loop which seems to train."""
+        return [each for each in self.of_loops() if _branches(each).is_in_training]
+
+    def of_trainers(self) -> list[Statement]:
+        """Return the statements by which a cue tells a library's trainer to stop."""
+        names = self._flags.intersection(_OF_TRAINERS)
+        found = [each for each in self._statements if each.targets & names]
+        return sorted(found, key=lambda each: not each.gives_true)
+
+    def pure_flags(self) -> set[Name]:
+        """Return the variables and attributes that end a loop, and that only a cue can set."""
+        found = set(self._flags)
+        while mixed := found & {
+            name
+            for each in self._statements
+            if each.targets & found and not self._is_only_by_cue(each, found)
+            for name in each.targets
+        }:
+            found -= mixed
+        functions = {each.code.co_name for each in self._statements}
+        tested = {name for each in self.of_loops() for name in each.reads & found}
+        return {each for each in tested if each.text not in functions}
+
+    def _is_only_by_cue(self, assignment: Statement, pure: set[Name]) -> bool:
+        """Return whether the assignment clears its flag, or sets it only for a cue."""
+
+        def is_pure(statement: Statement) -> bool:
+            has_others = statement.has_or or statement.reads & (self._flags - pure)
+            return self._has_cue(statement) and not has_others
+
+        if assignment.code in self._handlers or assignment.clears:
+            return True
+        if not assignment.gives_true:
+            return is_pure(assignment)
+        nearest = branches.nearest_tests(flow_of(assignment.code), assignment.end)
+        tests = [each for each in statements_in(assignment.code) if each.end in nearest]
+        return bool(tests) and all(map(is_pure, tests))
+
+
+def _branches(test: Statement) -> Branches:
+    return branches.branches_of(flow_of(test.code), test.end)
