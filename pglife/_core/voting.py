@@ -10,6 +10,7 @@ Votes = frozenset[str]
 
 SAVE = "save"  # A periodic save is due.
 WAIT = "wait"  # A save or a stop has to wait for a later step.
+NO_SAVE = "no-save"  # A member has left out work, so no record may hold what comes after that.
 END = "end"  # A member of a `keep` loop has run out of items.
 CUT_SHORT = "cut-short"  # A body did not complete, so the stage has not finished.
 ANY = "any"  # Some member has votes, or a flag that is true.

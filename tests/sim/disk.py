@@ -152,6 +152,7 @@ class RecordStore:
     def __init__(self, rank, scope):
         self._rank, self._scope, self._disk = rank, scope, rank.cluster.disk
         self._is_due = self._has_ended = False
+        self.has_skipped_work = False
 
     def history(self):
         return ""
@@ -193,12 +194,13 @@ class RecordStore:
 
     def own_votes(self):
         self._is_due |= self._rank.rank == 0 and self.done == self._save_at
-        return voting.stop(self._rank.job.stop_signal) + [voting.SAVE] * self._is_due
+        votes = voting.stop(self._rank.job.stop_signal) + [voting.SAVE] * self._is_due
+        return [*votes, voting.NO_SAVE] if self.has_skipped_work else votes
 
     def act(self, votes, *, now):
         self._is_due = not now and (self._is_due or voting.SAVE in votes)
         self._has_ended = voting.END in votes
-        if now:
+        if now and voting.NO_SAVE not in votes:
             is_exact = self.can_put_back or voting.END in votes or self._fetched == self.done
             self._write(self._number + 1, self.done if is_exact else None)
             if voting.signal_in(votes):

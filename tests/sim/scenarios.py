@@ -546,6 +546,24 @@ def stop_and_save(rank, root):
     return code, bool(rank.cluster.disk.records)
 
 
+@scenario(gives=(143, False))
+def stop_with_no_save(rank, root):
+    """One member has left out work for the signal, so all stop, and none writes a record."""
+
+    def body(scope):
+        source = scope.record_store.keep(9, can_put_back=False, save_at=1)
+
+        def step():
+            if is_last(rank):
+                source.has_skipped_work = True
+                rank.hear_sigterm()
+
+        rank.lockstep(scope, 9, step, source=source)
+
+    code = stop_of(lambda: rank.stage("a", body, resume=True))
+    return code, bool(rank.cluster.disk.folders)
+
+
 def _call_twice(rank):
     """A periodic save, one at the loop's end, the finished record, and a call that finds it."""
     ran = []

@@ -6,7 +6,7 @@ Attributes are known by their names alone, whatever object has them.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import CodeType
 
 from pglife._resume.exits import branches
@@ -126,6 +126,30 @@ class Cues:
         """Return a test of a cue that leads to this instruction, at which a loop was left."""
         tests = (each for each in self._tests() if each.code == code)
         return next((each for each in tests if index in self._decided_by(each)), None)
+
+    def proving(self, code: CodeType, index: int, body: Region) -> Statement | None:
+        """Do as ``deciding`` does for the loop with this body, if no other reason is possible."""
+        nearest = branches.nearest_tests(flow_of(code), index)
+        tests = [each for each in self.of_loops() if each.code == code and each.end in body]
+        are_all_cues = nearest <= {each.end for each in tests}
+        for each in tests:
+            is_certain = are_all_cues or self._outcome_of(each) is not None
+            if is_certain and index in self._decided_by(each):
+                return each
+        return None
+
+    def is_a_budget(self, test: Statement, regions: Mapping[CodeType, Region]) -> bool:
+        """Return whether the test compares two readings of a clock that these regions take."""
+        readings: dict[Name, int] = {}
+        inside = [each for each in self._statements if each.end in regions.get(each.code, ())]
+        pending = list(test.reads)
+        while pending:
+            name = pending.pop()
+            if name not in readings and (name in self._times or name in self._flags):
+                sources = [each for each in inside if name in each.targets]
+                readings[name] = max(map(self._readings_in, sources), default=0)
+                pending += [read for each in sources for read in each.reads]
+        return self._readings_in(test) + sum(readings.values()) >= 2
 
     def of_loops(self) -> list[Statement]:
         """Return the tests of cues that end a loop."""

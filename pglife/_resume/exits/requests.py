@@ -3,6 +3,8 @@
 import functools
 import os
 import threading
+from collections.abc import Mapping
+from types import CodeType
 
 from pglife._resume.exits import outcomes, signal_flags
 from pglife._resume.exits.cues import CLOCKS, Cues
@@ -12,6 +14,7 @@ from pglife._resume.inputs.kinds import Ignored
 from pglife._resume.inputs.watching import FileActivity
 from pglife._resume.inventory import Inventory
 from pglife._resume.loop.call_site import Site
+from pglife._resume.reach.flow import Region
 from pglife._text import shown
 
 _TESTS_OF_FILES = "exists", "isfile", "is_file"
@@ -33,7 +36,7 @@ class Requests:
         self._clocks = () if ignored.covers("time") else CLOCKS
         self._has_kept_loop = False
         self._timeouts = 0  # the count of `signal_flags.timeouts` at that loop's latest step
-        self._reason_of_loop = ""  # why that loop was left
+        self._reason_of_loop = ""  # why that loop, or one inside it, was left
         # This has an entry for each trainer with `StopTogether`: whether it made all its steps.
         self.trainers: list[bool] = []
 
@@ -73,6 +76,24 @@ class Requests:
             self._reason_of_loop = self._because_of(test, "has ended")
         elif signal_flags.timeouts() > self._timeouts:
             self._reason_of_loop = "an alarm has ended its loop"
+
+    def has_ended_inner_loop(self, site: Site, regions: Mapping[CodeType, Region]) -> bool:
+        """Return whether a request has led to the ``break`` at which the site's frame is.
+
+        ``regions`` is the code of the ``keep`` loop's steps. A time that is measured within those
+        is a budget for each step, which a run without any stop has too.
+        """
+        frame = site.frame
+        questions = *self._questions(), *(_TESTS_OF_FILES if self._files.stop_files else ())
+        has_handled = signal_flags.count() > self._handler_calls
+        handlers = signal_flags.code_of_handlers() if has_handled else []
+        outcome_of = functools.partial(outcomes.outcome_of, frame=frame)
+        cues = Cues(self._inventory.regions, self._clocks, questions, handlers, outcome_of)
+        test = cues.proving(frame.f_code, site.flow.index_at(frame.f_lasti), site.body)
+        if not test or cues.is_a_budget(test, regions):
+            return False
+        self._reason_of_loop = self._because_of(test, "has ended")
+        return True
 
     def _is_an_event_set(self) -> bool:
         tools = self._inventory.objects.fixed().values()

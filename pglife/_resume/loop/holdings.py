@@ -147,6 +147,11 @@ class Holdings:
         return regions
 
     @property
+    def code_of_steps(self) -> Mapping[CodeType, Region]:
+        """Return, for each code that the loop's steps reach, the part that they may run."""
+        return self._inventory.regions
+
+    @property
     def paths(self) -> Collection[str]:
         """Return the paths of the objects into which a record could be loaded."""
         return self._objects.nodes.keys()

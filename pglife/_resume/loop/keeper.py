@@ -7,6 +7,7 @@ item is taken, and ``yielding`` as the user's code gets it. Meanwhile the member
 """
 
 import copy
+import inspect
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -64,6 +65,8 @@ class Keeper:
         self._last_inner: Cursor | None = None  # the inner loop that has ended in this step
         self._inner_sites: Sequence[Site] = ()
         self._is_saved = True  # whether a save at this position would hold nothing new
+        # A request to end has cut an inner loop short, so a later run has to do that step again.
+        self._has_skipped_work = False
         self._top: dict[str, Any] = {}  # the state at the top of the present step
         self._before_fetch: dict[str, Any] | None = None  # the random state before the latest fetch
         self._unchecked = {"outer", "inner"}  # the loops whose first step is yet to be checked
@@ -303,7 +306,9 @@ class Keeper:
         votes = voting.stop(self._job.stop_signal)
         if schedule.is_due:
             votes.append(voting.SAVE)
-        if votes and not self._is_saved and self._must_wait(cursor):
+        if self._has_skipped_work:
+            votes.append(voting.NO_SAVE)
+        elif votes and not self._is_saved and self._must_wait(cursor):
             votes.append(voting.WAIT)
         return votes
 
@@ -329,15 +334,16 @@ class Keeper:
             if self.phase is LoopPhase.RETURNING:
                 raise self._restorer.other_data("it ends before the step that was saved")
             self._move(LoopEvent.RUN_OUT)
-            if not steps.any_member(self._job, self._scope, writer.has_other_work):
+            is_unsure = writer.has_other_work or self._has_skipped_work
+            if not steps.any_member(self._job, self._scope, is_unsure):
                 writer.write(self._take(records.ENDED))
-            else:  # It has ended only if that work succeeds.
+            elif not self._has_skipped_work:  # It has ended only if the other work succeeds.
                 self.final_save = self._take(records.ENDED)
         elif not now:
             self._schedule.is_due |= voting.SAVE in votes
         else:
             began = time.monotonic()
-            if not self._is_saved:
+            if not (self._is_saved or voting.NO_SAVE in votes):
                 writer.await_record()  # This comes before the copy, so that there is one at a time.
                 self._is_saved = True
                 writer.write(self._take(records.PROGRESS))
@@ -354,6 +360,8 @@ class Keeper:
         With ``is_dropped``, this runs in a finaliser.
         """
         if cursor is self._inner:
+            if is_dropped and not self._has_skipped_work:
+                self._has_skipped_work = self._is_inner_ended_by_request()
             self._inner = None
             self._inner_sites = ()
             self._last_inner = cursor
@@ -367,6 +375,14 @@ class Keeper:
             if not self.has_ended:
                 self._leave(is_dropped=is_dropped)
             self._drop_references()
+
+    def _is_inner_ended_by_request(self) -> bool:
+        """Return whether the inner loop was just left for a time limit, a signal or their like."""
+        sites = self._inner_sites
+        # Generators only hand the items on to the frame with the `for` statement.
+        plain = [each for each in sites if not each.frame.f_code.co_flags & inspect.CO_GENERATOR]
+        requests = self._attempt.body.requests
+        return requests.has_ended_inner_loop((plain or sites)[-1], self._holdings.code_of_steps)
 
     def _leave(self, *, is_dropped: bool) -> None:
         """Leave the outer loop early. If that is as good as its end, snapshot its final state."""

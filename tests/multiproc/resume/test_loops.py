@@ -777,6 +777,66 @@ def test_a_time_limit_that_is_not_reached_changes_nothing(oracle, ending):
     assert "is skipped" in oracle.run(source).output
 
 
+INNER_ONLY = """
+import signal, threading
+event, is_killed = threading.Event(), False
+def handle(*_):
+    global is_killed
+    is_killed = True
+signal.signal(signal.SIGUSR1, handle); signal.signal(signal.SIGTERM, handle)
+def step():
+    work()
+    if oracle.count() == %d and os.environ.get("IS_ASKED") and pglife.current().rank == 0:
+        %s
+step, start = oracle.as_a_librarys(step), time.time()
+@pglife.stage("train", resume="run", ignore=["step", "IS_ASKED"])
+def train():
+    stage, total = pglife.current(), 0
+    for epoch in stage.lockstep(range(3), keep=True, save_every=1e-6):
+        for batch in stage.lockstep(range(4)):
+            total += batch; step()
+            if %s: break
+    return total
+RESULT = train()
+"""
+SIGNALS = {
+    name: (f"signal.raise_signal(signal.{name})", "is_killed") for name in ("SIGUSR1", "SIGTERM")
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps", "size"),
+    [(each, 6, 1) for each in (*REQUESTS, *SIGNALS)] + [("a time limit", n, 2) for n in (6, 10)],
+)
+def test_an_inner_loop_that_was_asked_to_end_is_done_again(oracle, kind, steps, size):
+    source = INNER_ONLY % (steps, *(REQUESTS | SIGNALS)[kind])
+    first = oracle.run(source, size, IS_ASKED=1)
+    assert first.error == "Stopped" if kind == "SIGTERM" else max(first.results) < 18
+    (oracle.folder / "STOP").unlink(missing_ok=True)
+    found = oracle.run(source, size)
+    assert found.results == [18] * size and "goes on from step" in found.output
+    assert oracle.run(source, size).work == 0
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "time.time() - began >= 0",
+        "time.time() - start > 3600 or batch > 0",
+        "is_late() or batch > 0",
+    ],
+)
+def test_an_inner_loop_may_end_early_by_design(oracle, test):
+    body = (
+        f"began = time.time()\nfor batch in stage.lockstep(range(9)):\n    if {test}: break\nwork()"
+    )
+    setup = "start = time.time()\ndef is_late(): return time.time() - start > 3600"
+    source = script(setup, body, "epoch", in_function=True)
+    assert oracle.run(source, stop_after=2).error == "Stopped"
+    assert "goes on from step" in oracle.run(source).output
+    assert "is skipped" in oracle.run(source).output
+
+
 def test_a_time_limit_can_be_part_of_the_result(oracle):
     source = OUTSIDE % (TIME_IS_UP[0], "time", KEPT, TIME_IS_UP[1])
     assert oracle.run(source, IS_ASKED=1).results == [12]
