@@ -121,6 +121,25 @@ def test_only_some_loops_train(body, trains):
     assert bool(exits_in(f"def run():\n    {body}").of_training()) == trains
 
 
+HELPERS = """
+calls = 0
+def is_late(start, hours=1):
+    elapsed = time.time() - start
+    return elapsed > hours * 3600
+def is_late_if_set(start, limit=0): return limit and time.time() - start > limit
+def counting_is_late(start):
+    global calls
+    calls += 1
+    return is_late(start)
+class Timer:
+    def __init__(self, start): self.end = start + 3600
+    @property
+    def left(self): return self.end - time.time()
+    def is_late(self): return self.left <= 0
+timer = Timer(time.time() - 100)
+"""
+
+
 @pytest.mark.parametrize(
     ("test", "outcome"),
     [
@@ -130,6 +149,15 @@ def test_only_some_loops_train(body, trains):
         ("(datetime.now(timezone.utc) - began).total_seconds() >= 3600", False),
         ("max(0, time.time() - start) > timedelta(seconds=1).total_seconds()", True),
         ("start", True),
+        ("time.time() // start == 1", True),
+        ("is_late(start)", False),
+        ("is_late(start, hours=0.01)", True),
+        ("Timer(start).is_late()", None),
+        ("timer.is_late()", False),
+        ("timer.left < 3000", False),
+        ("timer.left < 3550", True),
+        ("is_late_if_set(start)", None),
+        ("counting_is_late(start)", None),
         ("time.time() > never()", None),
         ("time.time() > args.missing", None),
         ("time.time() > start / 0", None),
@@ -140,14 +168,38 @@ def test_a_test_is_computed_again_without_the_users_code(test, outcome):
     variables |= {
         "never": pytest.fail,
         "sys": sys,
+        "__name__": __name__,
         "began": datetime.datetime.now(datetime.timezone.utc),
     }
     source = f"def run(start):\n    yield sys._getframe()\n    if {test}: yield\n    yield"
-    exec(source, variables)
+    exec(HELPERS + source, variables)
     running = variables["run"](time.time() - 100)
     frame = next(running)
     (statement,) = (each for each in statements_in(frame.f_code) if each.is_test)
     assert outcome_of(statement, frame) is outcome
+    assert variables["calls"] == 0
+
+
+@pytest.mark.parametrize(
+    ("body", "may_be_late", "is_late"),
+    [
+        ("if late() or step > 9: mark(); break", True, True),
+        ("if step > 9 or late(): mark(); break", True, True),
+        ("if late() or step > 9: step = 0; mark(); break", True, False),
+        ("if late() or self.count > 9: self.reset(); mark(); break", True, False),
+        ("if time.time() > self.due: self.reset(); mark(); break", True, True),
+        ("if time.time() > self.due or converged(): mark(); break", False, False),
+    ],
+)
+def test_a_reason_is_found_where_each_comparison_is_false_afterwards(body, may_be_late, is_late):
+    helpers = "def late(): return time.time() > end\ndef reset(self): self.count = self.due = 0\n"
+    source = helpers + loop(body)
+    exits = exits_in(source, outcome_of=lambda test: False if test.compares_order else None)
+    *_, code = nested_in(compile(source, "script.py", "exec"))
+    flow = flow_of(code)
+    index = next(n for n, each in enumerate(flow.instructions) if each.value == "mark")
+    assert bool(exits.deciding(code, index)) == may_be_late
+    assert bool(exits.proving(code, index, flow.whole)) == is_late
 
 
 def test_a_copy_of_a_handlers_flag_is_a_flag():

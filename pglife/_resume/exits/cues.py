@@ -117,7 +117,13 @@ class Cues:
         return statement.calls <= harmless and (may_build or not statement.builds_a_container)
 
     def _decided_by(self, test: Statement) -> Region:
-        return _branches(test).decided(self._outcome_of(test))
+        return _branches(test).decided(self._known_outcome(test))
+
+    def _known_outcome(self, test: Statement) -> bool | None:
+        """Return how the test has come out, unless what it reads may have been assigned since."""
+        if any(each.targets & test.reads for each in _statements_after(test)):
+            return None
+        return self._outcome_of(test)
 
     def _tests(self) -> list[Statement]:
         return [each for each in self._statements if each.is_test and self._has_cue(each)]
@@ -125,18 +131,32 @@ class Cues:
     def deciding(self, code: CodeType, index: int) -> Statement | None:
         """Return a test of a cue that leads to this instruction, at which a loop was left."""
         tests = (each for each in self._tests() if each.code == code)
-        return next((each for each in tests if index in self._decided_by(each)), None)
+        return next((each for each in tests if self._may_have_led(each, index)), None)
 
     def proving(self, code: CodeType, index: int, body: Region) -> Statement | None:
         """Do as ``deciding`` does for the loop with this body, if no other reason is possible."""
         nearest = branches.nearest_tests(flow_of(code), index)
         tests = [each for each in self.of_loops() if each.code == code and each.end in body]
-        are_all_cues = nearest <= {each.end for each in tests}
+        others = (e for e in statements_in(code) if e.end in nearest and e not in tests)
+        are_all_cues = all(self._is_ruled_out(each, index) for each in others)
         for each in tests:
-            is_certain = are_all_cues or self._outcome_of(each) is not None
-            if is_certain and index in self._decided_by(each):
+            is_certain = are_all_cues or self._known_outcome(each) is not None
+            if is_certain and self._may_have_led(each, index):
                 return each
         return None
+
+    def _may_have_led(self, test: Statement, index: int) -> bool:
+        """Return whether the test may have led here. If no other can, its outcome is not needed."""
+        is_alone = branches.nearest_tests(flow_of(test.code), index) == {test.end}
+        return index in (_branches(test).decided() if is_alone else self._decided_by(test))
+
+    def _is_ruled_out(self, test: Statement, index: int) -> bool:
+        """Return whether the test has led elsewhere, and no call since can have changed that."""
+        if self._known_outcome(test) is None or self._may_have_led(test, index):
+            return False
+        called = (e for e in self._statements if e.code != test.code)
+        is_changeable = any(e.targets & test.reads for e in called if e.code.co_name != "__init__")
+        return not (is_changeable and any(each.calls for each in _statements_after(test)))
 
     def is_a_budget(self, test: Statement, regions: Mapping[CodeType, Region]) -> bool:
         """Return whether the test compares two readings of a clock that these regions take."""
@@ -197,3 +217,9 @@ class Cues:
 
 def _branches(test: Statement) -> Branches:
     return branches.branches_of(flow_of(test.code), test.end)
+
+
+def _statements_after(test: Statement) -> list[Statement]:
+    """Return the statements that run only for one outcome of the test."""
+    decided = _branches(test).decided()
+    return [each for each in statements_in(test.code) if each.end in decided]

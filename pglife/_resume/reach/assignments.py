@@ -31,9 +31,10 @@ FORMATTED = "field of an f-string"  # Its value says whether it has a conversion
 ANY_ITEM = Part("", is_item=True, is_test=True)  # This stands for an item with a computed key.
 
 # Python 3.10 has an instruction for each operator, and later ones a number.
-_OPERATORS = {0: "+", 2: "/", 5: "*", 6: "%", 10: "-", 11: "/"}
+_OPERATORS = {0: "+", 2: "//", 5: "*", 6: "%", 10: "-", 11: "/"}
 _OPERATORS |= {13: "+=", 18: "*=", 23: "-=", 24: "/="}
-_OLD_OPERATORS = {"ADD": "+", "MULTIPLY": "*", "SUBTRACT": "-", "TRUE_DIVIDE": "/", "MODULO": "%"}
+_OLD_OPERATORS = {"ADD": "+", "MULTIPLY": "*", "SUBTRACT": "-", "MODULO": "%"}
+_OLD_OPERATORS |= {"TRUE_DIVIDE": "/", "FLOOR_DIVIDE": "//"}
 _CALLS = "CALL", "CALL_FUNCTION", "CALL_METHOD"
 _CALLS_WITH_NAMES = "CALL_KW", "CALL_FUNCTION_KW"
 _CONTAINERS = "BUILD_LIST", "BUILD_SET", "BUILD_SLICE"

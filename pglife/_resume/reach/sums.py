@@ -129,7 +129,7 @@ class Sums:
             yield from filter(None, [_name_of(code, expression)])
         elif expression.kind == UNKNOWN.kind and not operands:
             yield from _names_in_statement(code, place)
-        elif expression.kind == OPERATION and expression.value in ("/", "/="):
+        elif expression.kind == OPERATION and expression.value in ("/", "//", "/="):
             operands = operands[:1]
         elif expression.kind == OPERATION and expression.value == "%":
             operands = ()

@@ -766,13 +766,15 @@ def test_a_stage_that_was_asked_to_end_early_goes_on(oracle, asking, test, loop)
     "ending",
     [
         "work()\nif epoch >= 2 or time.time() - start > 3600: break",
+        "work()\nif is_late() or epoch >= 2: break",
         "work()\nif time.time() - start > 3600 or epoch >= 2: over = True\nif over: break",
         "if time.time() - start > 3600: over = True\nif epoch >= 2: over = True\n"
         "for _ in stage.lockstep(range(2)): work()\nif over: break",
     ],
 )
 def test_a_time_limit_that_is_not_reached_changes_nothing(oracle, ending):
-    source = script("start, over = time.time(), False", ending, "epoch", in_function=True)
+    setup = "start, over = time.time(), False\ndef is_late(): return time.time() - start > 3600"
+    source = script(setup, ending, "epoch", in_function=True)
     stop_twice(oracle, source, steps=[5 if "lockstep" in ending else 1])
     assert "is skipped" in oracle.run(source).output
 
@@ -789,6 +791,10 @@ def step():
     if oracle.count() == %d and os.environ.get("IS_ASKED") and pglife.current().rank == 0:
         %s
 step, start = oracle.as_a_librarys(step), time.time()
+def is_late(): return time.time() - start > 900
+def is_past(limit):
+    if limit and time.time() - start > limit: return True
+    return False
 @pglife.stage("train", resume="run", ignore=["step", "IS_ASKED"])
 def train():
     stage, total = pglife.current(), 0
@@ -802,14 +808,19 @@ RESULT = train()
 SIGNALS = {
     name: (f"signal.raise_signal(signal.{name})", "is_killed") for name in ("SIGUSR1", "SIGTERM")
 }
+ONE_OF_TWO_REASONS = {
+    "a short function": (TIME_IS_UP[0], "is_late() or sum([total]) > 100"),
+    "a long function": (TIME_IS_UP[0], "is_past(900) or total == 100"),
+}
+INNER_REQUESTS = REQUESTS | SIGNALS | ONE_OF_TWO_REASONS
 
 
 @pytest.mark.parametrize(
     ("kind", "steps", "size"),
-    [(each, 6, 1) for each in (*REQUESTS, *SIGNALS)] + [("a time limit", n, 2) for n in (6, 10)],
+    [(each, 6, 1) for each in INNER_REQUESTS] + [("a time limit", n, 2) for n in (6, 10)],
 )
 def test_an_inner_loop_that_was_asked_to_end_is_done_again(oracle, kind, steps, size):
-    source = INNER_ONLY % (steps, *(REQUESTS | SIGNALS)[kind])
+    source = INNER_ONLY % (steps, *INNER_REQUESTS[kind])
     first = oracle.run(source, size, IS_ASKED=1)
     assert first.error == "Stopped" if kind == "SIGTERM" else max(first.results) < 18
     (oracle.folder / "STOP").unlink(missing_ok=True)
@@ -824,13 +835,18 @@ def test_an_inner_loop_that_was_asked_to_end_is_done_again(oracle, kind, steps, 
         "time.time() - began >= 0",
         "time.time() - start > 3600 or batch > 0",
         "is_late() or batch > 0",
+        "is_past(3600) or batch > 0",
+        "is_past(3600) or sum([batch]) > 0",
     ],
 )
 def test_an_inner_loop_may_end_early_by_design(oracle, test):
     body = (
         f"began = time.time()\nfor batch in stage.lockstep(range(9)):\n    if {test}: break\nwork()"
     )
-    setup = "start = time.time()\ndef is_late(): return time.time() - start > 3600"
+    setup = (
+        "start = time.time()\ndef is_late(): return time.time() - start > 3600\n"
+        "def is_past(limit): return limit and time.time() - start > limit"
+    )
     source = script(setup, body, "epoch", in_function=True)
     assert oracle.run(source, stop_after=2).error == "Stopped"
     assert "goes on from step" in oracle.run(source).output
