@@ -9,10 +9,12 @@ import types
 import pytest
 
 from pglife._resume.exits.cues import CLOCKS, Cues
+from pglife._resume.exits.limits import Limits
 from pglife._resume.exits.outcomes import outcome_of
 from pglife._resume.exits.statements import statements_in
 from pglife._resume.reach.assignments import nested_in
 from pglife._resume.reach.flow import flow_of
+from pglife._resume.values import deadlines
 
 LOOP = "def train(self):\n    for batch in loader:\n{}\n    return model\n"
 
@@ -183,10 +185,7 @@ def test_a_test_is_computed_again_without_the_users_code(test, outcome):
 @pytest.mark.parametrize(
     ("body", "may_be_late", "is_late"),
     [
-        ("if late() or step > 9: mark(); break", True, True),
-        ("if step > 9 or late(): mark(); break", True, True),
-        ("if late() or step > 9: step = 0; mark(); break", True, False),
-        ("if late() or self.count > 9: self.reset(); mark(); break", True, False),
+        ("if late() or step > 9: mark(); break", True, False),
         ("if time.time() > self.due: self.reset(); mark(); break", True, True),
         ("if time.time() > self.due or converged(): mark(); break", False, False),
     ],
@@ -194,12 +193,68 @@ def test_a_test_is_computed_again_without_the_users_code(test, outcome):
 def test_a_reason_is_found_where_each_comparison_is_false_afterwards(body, may_be_late, is_late):
     helpers = "def late(): return time.time() > end\ndef reset(self): self.count = self.due = 0\n"
     source = helpers + loop(body)
-    exits = exits_in(source, outcome_of=lambda test: False if test.compares_order else None)
+    exits = exits_in(source).knowing(lambda test: False if test.compares_order else None)
     *_, code = nested_in(compile(source, "script.py", "exec"))
     flow = flow_of(code)
     index = next(n for n, each in enumerate(flow.instructions) if each.value == "mark")
     assert bool(exits.deciding(code, index)) == may_be_late
     assert bool(exits.proving(code, index, flow.whole)) == is_late
+
+
+LIMITED = """
+def is_late(start, limit): return time.time() - start > limit
+def epoch(start, limit):
+    for batch in range(3):
+        elapsed = time.time() - start
+        if elapsed > limit: break
+class Clock:
+    def __init__(self, end): self.end = end
+    def check(self):
+        if time.time() >= self.end: self.should_stop = True
+def run(start, limit):
+    yield sys._getframe()
+    while True:
+        %s
+"""
+
+
+@pytest.mark.parametrize(("limit", "is_reached"), [(10, True), (3600, False)])
+@pytest.mark.parametrize(
+    ("step", "function"),
+    [
+        ("if time.time() - start > limit: break", "run"),
+        ("if time.time() < start + limit: continue\n        break", "run"),
+        ("left = start + limit - time.time()\n        if left <= 0: break", "run"),
+        ("if is_late(start, limit=limit): break", "is_late"),
+        ("epoch(start, limit)", "epoch"),
+        ("clock.check()", "check"),
+    ],
+)
+def test_a_limit_is_computed_also_where_it_is_not_running(step, function, limit, is_reached):
+    module = compile(LIMITED % step, "script.py", "exec")
+    variables = {"time": time, "sys": sys, "__name__": __name__}
+    exec(module, variables)
+    start = time.time() - 100
+    running = variables["run"](start, limit)
+    codes = list(nested_in(module))
+    comparisons = [e for e in Cues(codes, CLOCKS).fixed_limits() if e.code.co_name == function]
+    limits = Limits(comparisons, codes, [variables["Clock"](start + limit)])
+    assert list(limits.reached([next(running)]).values()) == [is_reached]
+
+
+def test_a_limit_whose_timer_is_reset_cannot_be_computed_afterwards():
+    exits = exits_in(loop("last = time.time()\nif time.time() - last > 60: last = time.time()"))
+    assert exits.comparisons and not exits.fixed_limits()
+
+
+def test_only_some_values_are_deadlines():
+    soon = int(time.time()) + 3600
+    ahead = datetime.datetime.fromtimestamp(soon + 0.5)
+    for each in [(soon + 0.5,), (ahead,), (soon, "args.end_time"), (soon, "cfg['deadline']")]:
+        assert deadlines.is_deadline(*each)
+    typed = [(soon,), (soon, "args.tokens"), (ahead.replace(microsecond=0),), (0.5, "end_time")]
+    for each in [*typed, (soon + 0.5 + 10**8,), (soon + 0.5 - 10**8,)]:
+        assert not deadlines.is_deadline(*each)
 
 
 def test_a_copy_of_a_handlers_flag_is_a_flag():

@@ -86,16 +86,12 @@ class Body:
         self._flush()
         for path in inventory.open_files:
             self.files.activity.note_append(path)
+        self.requests = Requests(inventory, self.ignored, self.files.activity, self._handler_calls)
 
     @property
     def inventory(self) -> Inventory:
         assert self._inventory
         return self._inventory
-
-    @functools.cached_property
-    def requests(self) -> Requests:
-        """Return the ways in which the body may be asked to end early, once it has an inventory."""
-        return Requests(self.inventory, self.ignored, self.files.activity, self._handler_calls)
 
     def new_inventory(self, ignored_by_loop: Ignored | None = None) -> Inventory:
         """Return an empty inventory with this body's settings, for the body or for its loop."""

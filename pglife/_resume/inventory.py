@@ -21,6 +21,7 @@ import attrs
 import torch
 
 from pglife._os.signatures import annotations_of
+from pglife._resume.exits.cues import CLOCKS, Cues
 from pglife._resume.inputs import files, kinds, packages
 from pglife._resume.inputs.files import Named
 from pglife._resume.inputs.kinds import Ignored, Input, Inputs
@@ -30,7 +31,7 @@ from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.reach.ownership import Ownership, imported_code, package_of
 from pglife._resume.reach.uses import uses_in
 from pglife._resume.reach.variables import Attribute, Global
-from pglife._resume.values import anatomy, digest, stamps, tools
+from pglife._resume.values import anatomy, deadlines, digest, stamps, tools
 from pglife._resume.values.anatomy import ATOMS, Form, Parts
 from pglife._resume.values.contents import Contents
 from pglife._resume.values.digest import Digester, digest_of_atom, hashed
@@ -96,6 +97,7 @@ class Inventory:
         self.weights = Weights(self.objects, contents, weight_writes)
         self.named: dict[str, Named] = {}  # the strings that may be paths of files
         self.ignored_paths: set[str] = set()
+        self.deadlines: dict[str, object] = {}  # the moments that count as times, by their paths
         self.open_files: set[str] = set()  # the files that were open for writing
         self.regions: dict[types.CodeType, Region] = {}  # the part of each code that was read
         self.installed: installed.Installed | None = None  # A loop is given its stage's.
@@ -116,6 +118,8 @@ class Inventory:
         self._annotated: list[types.FunctionType | type] = []  # the user's own that were reached
         self._fields: dict[str, list[str]] = {}  # the strings by the last names in their paths
         self._launchers: dict[str, tuple[object, object]] = {}  # each copy's value and source
+        # This has the source of each value that only its name shows to be a deadline.
+        self._named_deadlines: dict[str, object] = {}
 
     # Filling the inventory
 
@@ -149,6 +153,7 @@ class Inventory:
         self._guarded(self._add_weights)
         self._guarded(self._add_built_paths)
         self._guarded(self._add_launchers_numbers)
+        self._guarded(self._add_false_deadlines)
         self._guarded(self._stop_sampling_if_handed_out)
         self._source = ""
         if self._reads_any_variable:
@@ -209,6 +214,16 @@ class Inventory:
                 found = f"{kinds.LAUNCHERS} {hashed(value)[:16]}"
                 self.inputs[path] = Input(kinds.VALUE, found, shown_value(path, value))
                 self._links[source].add(path)
+
+    def _add_false_deadlines(self) -> None:
+        """Make inputs of numbers such as ``end_time``, if the code never tests a clock."""
+        if not self._named_deadlines or Cues(tuple(self.regions), CLOCKS).comparisons:
+            return
+        for path, source in self._named_deadlines.items():
+            value = self.deadlines.pop(path)
+            found = hashed(digest_of_atom(value))[:16]
+            self.inputs[path] = Input(kinds.VALUE, found, shown_value(path, value))
+            self._links[source].add(path)
 
     def _stop_sampling_if_handed_out(self) -> None:
         """Mark whole values, not samples, if a map's code gives an array to a library."""
@@ -354,6 +369,11 @@ class Inventory:
 
     def _visit(self, path: str, value: Any, depth: int, *, is_direct: bool = False) -> str:
         """Walk the value, unless it has been seen, and return its digest."""
+        if self._is_deadline(path, value):
+            self.deadlines[path] = value
+            if not (deadlines.is_deadline(value) or self._timers.is_deadline(value)):
+                self._named_deadlines[path] = self._source
+            return "a time"
         if type(value) in ATOMS or stamps.is_clock_reading(value):
             if type(value) is str:
                 self._note_text(path, value, is_direct=is_direct)
@@ -388,6 +408,16 @@ class Inventory:
             found = self._note_unreadable(value)
         self._seen[id(value)] = found, self._source, value
         return found
+
+    def _is_deadline(self, path: str, value: object) -> bool:
+        """Return whether the value is a deadline, and so no input.
+
+        One from before a stage whose time is its budget is an input, since it holds that budget.
+        """
+        if not (deadlines.is_deadline(value, path) or self._timers.is_deadline(value)):
+            return False
+        is_reading = stamps.is_clock_reading(value) or value in self._timers
+        return not is_reading and (self._only_data or not self._ignored.covers("time"))
 
     def _note_file(self, path: str, value: Any, parts: Parts, *, is_direct: bool) -> None:
         """Note the file or folder that a value stands for, and whether it is open for writing."""

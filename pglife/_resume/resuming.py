@@ -370,7 +370,7 @@ class Resuming:
     def _interruption(self) -> str:
         """Return why a signal may have made the body return early, or "" if none has come."""
         if self._job.interruptions() > self._interruptions:
-            return "it got Ctrl-C, or a signal that another handler takes"
+            return "it has returned after Ctrl-C, or after a signal that your own code handles"
         return ""
 
     @property

@@ -5,7 +5,7 @@ is open, a SIGTERM waits for the trainer, however long its step, its evaluation 
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from pglife._core import stopping, voting
@@ -87,16 +87,18 @@ class Pacer:
         self.end()
         raise stopping.stopped(self._job, self.signal)
 
-    @property
-    def may_be_asked_to_end(self) -> bool:
-        """Return whether the user's code may be ending the training, for a later run to go on."""
-        resuming = resuming_of(self._scope)
-        return resuming is not None and resuming.requests.may_stop_a_trainer()
+    def may_be_asked_to_end(self, hooks: Iterable[object]) -> bool:
+        """Return whether the user's code may be ending the training, for a later run to go on.
 
-    def note_steps(self, *, are_all_made: bool) -> None:
-        """Tell the stage whether the trainer has ended by itself, and not at a callback's word."""
+        ``hooks`` are the objects whose methods the trainer calls.
+        """
+        resuming = resuming_of(self._scope)
+        return resuming is not None and resuming.requests.may_stop_a_trainer(hooks)
+
+    def note_steps(self, hooks: Iterable[object], *, are_all_made: bool) -> None:
+        """Tell the stage whether the trainer has finished, and has not been asked to end."""
         if resuming := resuming_of(self._scope):
-            resuming.requests.trainers.append(are_all_made)
+            resuming.requests.trainers.append(are_all_made or not self.may_be_asked_to_end(hooks))
 
     @handlers.deferring
     def end(self) -> None:

@@ -207,7 +207,7 @@ class _Fit:
         """
         is_accumulating = self._trainer.fit_loop.epoch_loop._should_accumulate()
         is_ending = self._is_ending and not is_accumulating
-        if is_ending and any(gathered(self._pacer.may_be_asked_to_end)):
+        if is_ending and any(gathered(self._pacer.may_be_asked_to_end(self._hooks))):
             self._saved_within_epoch = self._save()
         finish(*args)
         self._after_batch()
@@ -219,6 +219,10 @@ class _Fit:
         is_early = loop._should_accumulate() or loop._is_training_done
         if not is_early and self._pacer.meet():
             self._save_and_stop()
+
+    @property
+    def _hooks(self) -> list[object]:
+        return [self._trainer.lightning_module, *self._trainer.callbacks]
 
     @property
     def _is_ending(self) -> bool:
@@ -268,7 +272,7 @@ class _Fit:
         self._wrapped.close()
         if self._saved_within_epoch and self._trainer.is_global_zero:
             files.make_newest(self._saved_within_epoch)
-        self._pacer.note_steps(are_all_made=not self._trainer.should_stop)
+        self._pacer.note_steps(self._hooks, are_all_made=not self._trainer.should_stop)
         self._pacer.end()
 
     def abandon(self) -> None:

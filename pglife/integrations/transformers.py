@@ -241,7 +241,8 @@ class _Run:
 
     def end(self) -> None:
         self._put_back()
-        self._pacer.note_steps(are_all_made=self._state.global_step >= self._state.max_steps)
+        are_all_made = self._state.global_step >= self._state.max_steps
+        self._pacer.note_steps(self._handler.callbacks, are_all_made=are_all_made)
         self._pacer.end()
 
     def abandon(self) -> None:

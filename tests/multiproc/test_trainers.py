@@ -269,6 +269,16 @@ def test_a_trainer_that_its_own_time_limit_has_ended_goes_on_exactly(jobs, libra
     assert jobs.run(program, tidy=False) == [[1, 5, 5]] * 2
 
 
+@pytest.mark.parametrize("library", ["hugging_face", "with_lightning"])
+def test_a_trainer_that_has_ended_early_is_finished_unless_its_time_was_up(jobs, library):
+    def program():
+        trainers = support()
+        train = getattr(trainers, library)
+        return [trainers.job_that_converges_in_time(train, e) for e in (3600, 3600, 0, 0)]
+
+    assert jobs.run(program, tidy=False) == [[True, False, True, True]] * 2
+
+
 def test_a_signal_in_the_last_step_lets_the_trainer_finish_and_saves_its_work(jobs):
     def program():
         trainers = support()

@@ -690,3 +690,37 @@ def job_with_a_time_limit(train, last_step):
     with runs.anew():
         transformers.set_seed(0)
         return pglife.stage("fit", resume="run", ignore=["last_step"])(fit)()
+
+
+def job_that_converges_in_time(train, limit):
+    """Train in a stage with records, under a callback that ends it at a limit or after step 2.
+
+    Return whether the stage has run.
+    """
+
+    class Deciding:
+        def __init__(self):
+            self.start = time.time()
+
+        def is_over(self, step):
+            return time.time() - self.start > limit or step >= 2
+
+    class ForHuggingFace(Deciding, transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if self.is_over(state.global_step):
+                control.should_training_stop = True
+
+    class ForLightning(Deciding, lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if self.is_over(trainer.global_step):
+                trainer.should_stop = True
+
+    def fit():
+        callback = ForHuggingFace() if train is hugging_face else ForLightning()
+        train(str(pglife.current().folder), others=lambda: [callback])
+        return time.monotonic()
+
+    began = time.monotonic()
+    with runs.anew():
+        transformers.set_seed(0)
+        return pglife.stage("fit", resume=f"run-{limit}")(fit)() > began

@@ -20,10 +20,7 @@ class Branches:
     def __init__(self, flow: Flow, test: int) -> None:
         self._flow = flow
         self._jumps_if_true = "_IF_TRUE" in flow.instructions[test].name
-        jumps = ((flow.instructions[each].target, each) for each in flow.without_exceptions)
-        loops = [(start, end) for start, end in jumps if start is not None and start <= test <= end]
-        innermost: tuple[int | None, int] = max(loops) if loops else (None, test)
-        self._head, self._last = innermost
+        self._head, self._last = loop_around(flow, test)
         # Each of these has two entries: for falling through, and for jumping.
         self._ahead = [self._ahead_of(test, each) for each in _starts_of(flow, test)]
         self._goes_on = [self._head is None or self._head in each for each in self._ahead]
@@ -68,6 +65,14 @@ class Branches:
 
 
 branches_of = functools.lru_cache(4096)(Branches)
+
+
+@functools.lru_cache(4096)
+def loop_around(flow: Flow, index: int) -> tuple[int | None, int]:
+    """Return the first and last instruction of the innermost loop here, or None and ``index``."""
+    jumps = ((flow.instructions[each].target, each) for each in flow.without_exceptions)
+    loops = [(start, end) for start, end in jumps if start is not None and start <= index <= end]
+    return max(loops) if loops else (None, index)
 
 
 def _starts_of(flow: Flow, test: int) -> list[int]:

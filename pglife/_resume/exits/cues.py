@@ -5,6 +5,8 @@ a function that hands a cue on, as ``late`` does after ``if time.time() > deadli
 Attributes are known by their names alone, whatever object has them.
 """
 
+import collections
+import copy
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from types import CodeType
@@ -25,14 +27,16 @@ _CONVERSIONS = frozenset(
 )
 # A name like this is a flag also after an unknown call, as in `stop = broadcast(late)`.
 _LIKE_A_FLAG = re.compile("stop|exit|quit|kill|terminat|preempt|time|flag", re.IGNORECASE)
+# These may get any value, so they must not name something that an evaluation computes.
+_LIKE_A_STOP = re.compile(r"^(should_|do_)?(stop|exit|quit)(_now|_flag|_signal|_tensor)?$|^flag$")
 
 
 class Cues:
     """The flags of some code, and the tests of cues by which it leaves loops.
 
     The cues are the comparisons with these ``clocks``, the calls of ``questions`` such as
-    ``is_set``, and whatever the ``handlers`` of signals set. ``outcome_of`` may know how a test has
-    come out.
+    ``is_set``, and whatever the ``handlers`` of signals set. The comparisons that are
+    ``ruled_out`` are no cues.
     """
 
     def __init__(
@@ -41,20 +45,33 @@ class Cues:
         clocks: Collection[str],
         questions: Collection[str] = (),
         handlers: Iterable[CodeType] = (),
-        outcome_of: Callable[[Statement], bool | None] = lambda test: None,
+        ruled_out: Collection[Statement] = (),
     ) -> None:
         self._clocks = set(clocks)
         self._questions = set(questions)
-        self._outcome_of = outcome_of
+        self._ruled_out = ruled_out
+        self._outcome_of: Callable[[Statement], bool | None] = lambda test: None
         self._handlers = set(handlers)
-        assigned = (each for code in self._handlers for each in statements_in(code))
-        self._flags = {name for each in assigned if each.gives_true for name in each.targets}
+        self._flags = self._flags_of_handlers()
         words = self._clocks | self._questions
         has_cues = self._flags or any(words.intersection(each.co_names) for each in codes)
         self._statements = [e for code in codes for e in statements_in(code)] if has_cues else []
         self._times: set[Name] = set()  # the names that hold a reading of a clock or a duration
         self._find_times()
+        self.comparisons = [e for each in self._statements for e in self._timed(each)]
         self._find_flags()
+
+    def knowing(self, outcome_of: Callable[[Statement], bool | None]) -> "Cues":
+        """Return the cues that are left, given a function that may know how a test has come out."""
+        other = copy.copy(self)
+        other._outcome_of = outcome_of
+        other._flags = self._flags_of_handlers()
+        other._find_flags()
+        return other
+
+    def _flags_of_handlers(self) -> set[Name]:
+        assigned = (each for code in self._handlers for each in statements_in(code))
+        return {name for each in assigned if each.gives_true for name in each.targets}
 
     def _find_times(self) -> None:
         """Find the names that get times. One that also gets another computed value is none."""
@@ -76,6 +93,7 @@ class Cues:
     def _find_flags(self) -> None:
         while more := self._flagged() - self._flags:
             self._flags |= more
+        self._tests = [each for each in self._statements if each.is_test and self._has_cue(each)]
 
     def _flagged(self) -> set[Name]:
         """Return the names that are assigned a cue, or are set where a test of one leads."""
@@ -83,8 +101,8 @@ class Cues:
         for each in filter(self._has_cue, self._statements):
             if each.is_test:
                 decided = self._decided_by(each)
-                others = (e for e in statements_in(each.code) if e.end in decided and e.gives_true)
-                found.update(*(other.targets for other in others))
+                others = (e for e in statements_in(each.code) if e.end in decided)
+                found.update(*(other.targets for other in others if _raises_a_flag(other)))
             else:
                 is_plain = self._only_converts(each)
                 found.update(e for e in each.targets if is_plain or _LIKE_A_FLAG.search(e.text))
@@ -102,7 +120,12 @@ class Cues:
 
     def _has_cue(self, statement: Statement) -> bool:
         is_asked = statement.reads & self._flags or statement.words & self._questions
-        return bool(is_asked) or (statement.compares_order and self._has_time(statement))
+        return bool(is_asked) or any(e not in self._ruled_out for e in self._timed(statement))
+
+    def _timed(self, statement: Statement) -> list[Statement]:
+        """Return the statement's comparisons with a time."""
+        has_some = statement.compares_order and self._has_time(statement)
+        return list(filter(self._has_time, statement.comparisons())) if has_some else []
 
     def _only_converts(self, statement: Statement) -> bool:
         """Return whether the statement only hands a time or a cue on.
@@ -125,20 +148,16 @@ class Cues:
             return None
         return self._outcome_of(test)
 
-    def _tests(self) -> list[Statement]:
-        return [each for each in self._statements if each.is_test and self._has_cue(each)]
-
-    def deciding(self, code: CodeType, index: int) -> Statement | None:
+    def deciding(self, code: CodeType, index: int, body: Region | None = None) -> Statement | None:
         """Return a test of a cue that leads to this instruction, at which a loop was left."""
-        tests = (each for each in self._tests() if each.code == code)
+        tests = (e for e in self._tests if e.code == code and (body is None or e.end in body))
         return next((each for each in tests if self._may_have_led(each, index)), None)
 
     def proving(self, code: CodeType, index: int, body: Region) -> Statement | None:
         """Do as ``deciding`` does for the loop with this body, if no other reason is possible."""
         nearest = branches.nearest_tests(flow_of(code), index)
         tests = [each for each in self.of_loops() if each.code == code and each.end in body]
-        others = (e for e in statements_in(code) if e.end in nearest and e not in tests)
-        are_all_cues = all(self._is_ruled_out(each, index) for each in others)
+        are_all_cues = nearest <= {each.end for each in tests}
         for each in tests:
             is_certain = are_all_cues or self._known_outcome(each) is not None
             if is_certain and self._may_have_led(each, index):
@@ -149,14 +168,6 @@ class Cues:
         """Return whether the test may have led here. If no other can, its outcome is not needed."""
         is_alone = branches.nearest_tests(flow_of(test.code), index) == {test.end}
         return index in (_branches(test).decided() if is_alone else self._decided_by(test))
-
-    def _is_ruled_out(self, test: Statement, index: int) -> bool:
-        """Return whether the test has led elsewhere, and no call since can have changed that."""
-        if self._known_outcome(test) is None or self._may_have_led(test, index):
-            return False
-        called = (e for e in self._statements if e.code != test.code)
-        is_changeable = any(e.targets & test.reads for e in called if e.code.co_name != "__init__")
-        return not (is_changeable and any(each.calls for each in _statements_after(test)))
 
     def is_a_budget(self, test: Statement, regions: Mapping[CodeType, Region]) -> bool:
         """Return whether the test compares two readings of a clock that these regions take."""
@@ -171,9 +182,22 @@ class Cues:
                 pending += [read for each in sources for read in each.reads]
         return self._readings_in(test) + sum(readings.values()) >= 2
 
+    def handed_on(self) -> list[Statement]:
+        """Return the comparisons with a time whose outcomes are values, and not tested at once."""
+        return [e for each in self._statements if not each.is_test for e in self._timed(each)]
+
+    def fixed_limits(self) -> list[Statement]:
+        """Return the comparisons with a time, but for those whose timers the code may reset."""
+        sources = [e for e in self._statements if e.is_computed and e.targets & self._times]
+        counts = collections.Counter(name for each in sources for name in each.targets)
+        reset = {name for name, count in counts.items() if count > 1}
+        while more := {name for e in sources if e.reads & reset for name in e.targets} - reset:
+            reset |= more
+        return [each for each in self.comparisons if not each.reads & reset]
+
     def of_loops(self) -> list[Statement]:
         """Return the tests of cues that end a loop."""
-        return [each for each in self._tests() if _branches(each).ends_loop]
+        return [each for each in self._tests if _branches(each).ends_loop]
 
     def of_training(self) -> list[Statement]:
         """Return the tests of cues that end a loop which seems to train."""
@@ -217,6 +241,12 @@ class Cues:
 
 def _branches(test: Statement) -> Branches:
     return branches.branches_of(flow_of(test.code), test.end)
+
+
+def _raises_a_flag(assignment: Statement) -> bool:
+    """Return whether it is like ``late = True``, or by its name like ``stop += 1``."""
+    is_named = any(_LIKE_A_STOP.search(each.text) for each in assignment.targets)
+    return assignment.gives_true or (is_named and not assignment.clears)
 
 
 def _statements_after(test: Statement) -> list[Statement]:

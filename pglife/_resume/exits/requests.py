@@ -3,21 +3,25 @@
 import functools
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import CodeType
 
-from pglife._resume.exits import outcomes, signal_flags
+from pglife._resume.exits import signal_flags
 from pglife._resume.exits.cues import CLOCKS, Cues
+from pglife._resume.exits.limits import Limits
 from pglife._resume.exits.statements import Statement, variable_of
+from pglife._resume.exits.watchdogs import Watchdogs
 from pglife._resume.inputs import filenames
 from pglife._resume.inputs.kinds import Ignored
 from pglife._resume.inputs.watching import FileActivity
 from pglife._resume.inventory import Inventory
-from pglife._resume.loop.call_site import Site
-from pglife._resume.reach.flow import Region
+from pglife._resume.loop import call_site
+from pglife._resume.values import deadlines
+from pglife._resume.values.objects import ObjectTable
 from pglife._text import shown
 
 _TESTS_OF_FILES = "exists", "isfile", "is_file"
+_IF_A_BUDGET = "If a run that reaches the limit has finished, give the stage ignore=['time']"
 _cues_in = functools.lru_cache(64)(Cues)  # Each item of a map asks about the same code.
 
 
@@ -31,79 +35,80 @@ class Requests:
         self, inventory: Inventory, ignored: Ignored, files: FileActivity, handler_calls: int
     ) -> None:
         self._inventory = inventory
+        self._codes = tuple(inventory.regions)
         self._files = files
         self._handler_calls = handler_calls
         self._clocks = () if ignored.covers("time") else CLOCKS
+        self._events: set[threading.Event] = set()
+        self.add_events(inventory.objects)
+        self._watchdogs = Watchdogs()
+        self._watchdogs.look()
         self._has_kept_loop = False
-        self._timeouts = 0  # the count of `signal_flags.timeouts` at that loop's latest step
-        self._reason_of_loop = ""  # why that loop, or one inside it, was left
-        # This has an entry for each trainer with `StopTogether`: whether it made all its steps.
+        self.reason_of_loop = ""  # why that loop, or one inside it, was left
+        # This has an entry for each trainer with `StopTogether`: whether it has finished.
         self.trainers: list[bool] = []
 
-    def begin_loop(self, site: Site) -> set[str]:
-        """Note that a ``keep`` loop begins, and return the flags that it must not keep.
+    def add_events(self, objects: ObjectTable) -> None:
+        self._events |= {e for e in objects.fixed().values() if type(e) is threading.Event}
+
+    def begin_loop(self, code: CodeType) -> set[str]:
+        """Note that a ``keep`` loop begins in this code. Return the flags that it must not keep.
 
         An attribute is given by its name after a dot, which stands for that of any object.
         """
         self._has_kept_loop = True
-        self._reason_of_loop = ""
-        self.note_step()
-        names_a_file = any(map(filenames.is_stop_file, self._inventory.named))
-        questions = "is_set", *(_TESTS_OF_FILES if names_a_file else ())
-        code = site.frame.f_code
-        codes = {*self._inventory.regions, code}
-        flags = Cues(codes, self._clocks, questions, signal_flags.code_of_handlers()).pure_flags()
+        self.reason_of_loop = ""
+        self._codes = tuple(dict.fromkeys([*self._codes, code]))
+        self._watchdogs.look()
+        flags = self.possible_cues().pure_flags()
         variables = {each.text for each in flags if each == variable_of(code, each.text)}
         return variables | {f".{each.text}" for each in flags if not each.is_variable}
 
-    def note_step(self) -> None:
-        """Note that the ``keep`` loop goes on, so that no alarm so far has ended it."""
-        self._timeouts = signal_flags.timeouts()
+    # The cues
 
-    def leave_loop(self, site: Site, *, is_at_exit: bool) -> None:
-        """Note that the ``keep`` loop was left early.
+    def possible_cues(self) -> Cues:
+        """Return the cues of all requests that may ever come."""
+        names_a_file = any(map(filenames.is_stop_file, self._inventory.named))
+        questions = "is_set", *(_TESTS_OF_FILES if names_a_file else ())
+        handlers = *signal_flags.code_of_handlers(), *self._watchdogs.code()
+        return _cues_in(self._codes, self._clocks, questions, handlers)
 
-        With ``is_at_exit``, the site's frame is still at the ``break`` or ``return`` that did so.
-        """
-        frame = site.frame
-        if is_at_exit:
-            outcome_of = functools.partial(outcomes.outcome_of, frame=frame)
-            cues = Cues(self._inventory.regions, self._clocks, self._questions(), (), outcome_of)
-            test = cues.deciding(frame.f_code, site.flow.index_at(frame.f_lasti))
-        else:
-            test = next((e for e in self._cues().of_loops() if e.code == frame.f_code), None)
-        if test:
-            self._reason_of_loop = self._because_of(test, "has ended")
-        elif signal_flags.timeouts() > self._timeouts:
-            self._reason_of_loop = "an alarm has ended its loop"
+    def limits(self, objects: Callable[[], Iterable[object]]) -> Limits:
+        """Return the stage's time limits. ``objects`` gives those whose methods may have some."""
+        comparisons = _cues_in(self._codes, self._clocks).fixed_limits()
+        return Limits(comparisons, self._codes, objects() if comparisons else ())
 
-    def has_ended_inner_loop(self, site: Site, regions: Mapping[CodeType, Region]) -> bool:
-        """Return whether a request has led to the ``break`` at which the site's frame is.
+    def cues(self, reached: Mapping[Statement, bool]) -> Cues:
+        """Return the cues of the requests that may have come, given which limits are reached."""
+        return self._cues_without(each for each, is_reached in reached.items() if not is_reached)
 
-        ``regions`` is the code of the ``keep`` loop's steps. A time that is measured within those
-        is a budget for each step, which a run without any stop has too.
-        """
-        frame = site.frame
-        questions = *self._questions(), *(_TESTS_OF_FILES if self._files.stop_files else ())
-        has_handled = signal_flags.count() > self._handler_calls
-        handlers = signal_flags.code_of_handlers() if has_handled else []
-        outcome_of = functools.partial(outcomes.outcome_of, frame=frame)
-        cues = Cues(self._inventory.regions, self._clocks, questions, handlers, outcome_of)
-        test = cues.proving(frame.f_code, site.flow.index_at(frame.f_lasti), site.body)
-        if not test or cues.is_a_budget(test, regions):
-            return False
-        self._reason_of_loop = self._because_of(test, "has ended")
-        return True
+    def certain_cues(self, reached: Mapping[Statement, bool]) -> Cues:
+        """Return the cues of the requests that are known to have come."""
+        every = _cues_in(self._codes, self._clocks).comparisons
+        return self._cues_without(each for each in every if not reached.get(each))
+
+    def _cues_without(self, comparisons: Iterable[Statement]) -> Cues:
+        questions: tuple[str, ...] = ("is_set",) if self._is_an_event_set() else ()
+        questions += _TESTS_OF_FILES if self._files.stop_files else ()
+        handlers = self._watchdogs.fired()
+        if signal_flags.count() > self._handler_calls:
+            handlers += signal_flags.code_of_handlers()
+        return _cues_in(
+            self._codes, self._clocks, questions, tuple(handlers), frozenset(comparisons)
+        )
+
+    def _cues_now(self, objects: Iterable[object] = ()) -> Cues:
+        limits = self.limits(lambda: [*objects, *self._inventory.objects.known().values()])
+        return self.cues(limits.reached(call_site.outwards()))
 
     def _is_an_event_set(self) -> bool:
-        tools = self._inventory.objects.fixed().values()
-        return any(type(each) is threading.Event and each.is_set() for each in tools)
+        return any(each.is_set() for each in self._events | self._watchdogs.events)
 
-    def _questions(self) -> tuple[str, ...]:
-        return ("is_set",) if self._is_an_event_set() else ()
+    # The reasons
 
-    def _cues(self) -> Cues:
-        return _cues_in(tuple(self._inventory.regions), self._clocks, self._questions())
+    def end_by(self, test: Statement) -> None:
+        """Note that this test has ended the ``keep`` loop, or a loop inside it."""
+        self.reason_of_loop = self._because_of(test, "has ended")
 
     def reason(self) -> str:
         """Return what may have ended the body early so far, or "" if nothing has."""
@@ -113,17 +118,26 @@ class Requests:
             return "a signal handler of yours has run"
         if found := sorted(self._files.stop_files):
             return f"it has found the file {shown(os.path.basename(found[0]))}"
-        return self._reason_of_loop
+        return self.reason_of_loop
 
-    def may_stop_a_trainer(self) -> bool:
-        """Return whether a trainer that is told to stop may be so for one of these requests."""
-        return bool(self.reason() or self._cues().of_trainers())
+    def may_stop_a_trainer(self, hooks: Iterable[object]) -> bool:
+        """Return whether one of these requests may have told a trainer to stop.
+
+        ``hooks`` are the objects whose methods it calls, such as callbacks.
+        """
+        return bool(self.reason() or self._cues_now(hooks).of_trainers())
 
     def reason_at_end(self) -> str:
         """Do as ``reason`` does once the body is over, also for loops that pglife did not see."""
-        if (reason := self.reason()) or self._has_kept_loop:
+        if reason := self.reason():
             return reason
-        cues = self._cues()
+        # A deadline from before the stage is no input, which is right only if it has had no effect.
+        for path, deadline in self._inventory.deadlines.items():
+            if deadlines.has_passed(deadline):
+                return f"its time limit {shown(path)} has passed. {_IF_A_BUDGET}"
+        if self._has_kept_loop:
+            return ""
+        cues = self._cues_now()
         found = cues.of_training()
         if not (self.trainers and all(self.trainers)):
             found += cues.of_trainers()
@@ -131,9 +145,6 @@ class Requests:
 
     def _because_of(self, test: Statement, verb: str) -> str:
         where = f"{os.path.basename(test.code.co_filename)}:{test.line}"
-        if "is_set" in test.words or not self._clocks:
+        if "is_set" in test.words or self._watchdogs.fired() or not self._clocks:
             return f"an event {verb} its work, at {where}"
-        return (
-            f"a time limit {verb} its work, at {where}. If a run that reaches the limit has "
-            "finished, give the stage ignore=['time']"
-        )
+        return f"a time limit {verb} its work, at {where}. {_IF_A_BUDGET}"

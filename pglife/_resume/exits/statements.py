@@ -34,10 +34,10 @@ class Statement:
 
     code: CodeType
     end: int
-    instructions: Sequence[Instruction]
-    reads: frozenset[Name]
+    instructions: Sequence[Instruction] = attrs.field(eq=False)
+    reads: frozenset[Name] = attrs.field(eq=False)
     # What it assigns to or fills. A `return` assigns to the function's name.
-    targets: frozenset[Name]
+    targets: frozenset[Name] = attrs.field(eq=False)
 
     @property
     def start(self) -> int:
@@ -73,6 +73,17 @@ class Statement:
     @property
     def compares_order(self) -> bool:
         return any(e.name == "COMPARE_OP" and e.value in _ORDERINGS for e in self.instructions)
+
+    def comparisons(self) -> Iterator["Statement"]:
+        """Yield each comparison by order in it, as a statement of its own."""
+        first = 0
+        for index, each in enumerate(self.instructions):
+            if each.name == "COMPARE_OP" and each.value in _ORDERINGS:
+                own = self.instructions[first : index + 1]
+                reads = frozenset(_reads(self.code, own))
+                yield Statement(self.code, self.start + index, own, reads, self.targets)
+            if each.target is not None or each.name in ("COMPARE_OP", "POP_TOP"):
+                first = index + 1
 
     @property
     def builds_a_container(self) -> bool:
@@ -130,15 +141,24 @@ def statements_in(code: CodeType) -> list[Statement]:
 
 
 def _joins_values(instructions: Sequence[Instruction], index: int) -> bool:
-    """Return whether the instruction belongs to an ``and`` or an ``or`` whose value is used."""
+    """Return whether the instruction is of an ``and``, ``or`` or ``if`` whose value is used."""
     name = instructions[index].name
-    if name.endswith("_OR_POP"):
+    if name.endswith("_OR_POP") or any(_chooses_a_truth(instructions, index - e) for e in (0, 2)):
         return True
     # From Python 3.12 on, the value is copied, tested, and dropped if the next operand is needed.
     before = [each.name for each in instructions[max(0, index - 2) : index]]
     if name == "POP_TOP" and before and before[-1].startswith("POP_JUMP_IF_"):
         return _joins_values(instructions, index - 1)
     return "_IF_" in name and (before[-1:] == ["COPY"] or before == ["COPY", "TO_BOOL"])
+
+
+def _chooses_a_truth(instructions: Sequence[Instruction], index: int) -> bool:
+    """Return whether the instruction at this index is the test of ``1 if test else 0``."""
+    if index < 0 or instructions[index].target != index + 3:
+        return False
+    true, jump, false = instructions[index + 1 : index + 4]
+    are_constants = true.name == false.name == CONSTANT
+    return are_constants and jump.target == index + 4 and (true.value, false.value) == (1, 0)
 
 
 def variable_of(code: CodeType, name: str) -> Name:

@@ -17,6 +17,7 @@ from pglife._errors import UsageError
 from pglife._resume import format1, snapshot, state
 from pglife._resume.body import Body
 from pglife._resume.exits import signal_flags
+from pglife._resume.exits.loop_exits import LoopExits
 from pglife._resume.inputs import files, kinds
 from pglife._resume.inputs.kinds import Input, Inputs
 from pglife._resume.loop import (
@@ -83,7 +84,7 @@ class Holdings:
         self._body = body
         self._named = named
         self.sites = sites
-        self._ignored = body.ignored.with_flags(body.requests.begin_loop(sites[0]))
+        self._ignored = body.ignored.with_flags(body.requests.begin_loop(sites[0].frame.f_code))
         inventory = body.new_inventory(self._ignored)
         inventory.installed = body.inventory.installed
         self._inventory = inventory
@@ -146,10 +147,9 @@ class Holdings:
             regions[frame.f_code] = flow.up_to(last, flow.whole)
         return regions
 
-    @property
-    def code_of_steps(self) -> Mapping[CodeType, Region]:
-        """Return, for each code that the loop's steps reach, the part that they may run."""
-        return self._inventory.regions
+    def exits(self) -> LoopExits:
+        """Return a new follower of the requests that may end the loop."""
+        return LoopExits(self._body.requests, self.sites[0], self._inventory.regions, self._objects)
 
     @property
     def paths(self) -> Collection[str]:

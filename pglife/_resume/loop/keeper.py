@@ -45,6 +45,11 @@ _AFTER = -2
 _NO_ITERATOR = "Give that to lockstep() too, as in lockstep(zip(steps, batches))."
 _OTHER = "Give it state_dict and load_state_dict. If no result depends on it, name it in `ignore`."
 
+_NOT_SAVED = (
+    "pglife: stage %s stops without a save, since your own code may have cut an inner loop short. "
+    "To save at the very batch, give that loop to lockstep() and leave the signal to pglife."
+)
+
 
 class Keeper:
     """One member's side of a ``keep`` loop, and of the inner loops in its steps."""
@@ -101,6 +106,7 @@ class Keeper:
             self._history.rollbacks[attempt.call] = state.Rollback(objects, attempt.start)
         self._settings_at_first = torch_settings.now()
         self._holdings = Holdings(attempt.body, self._options.named, iterable, sites, self._devices)
+        self._exits = self._holdings.exits()
         self._ddp_state = DDPState(self._writer, self._holdings)
         cursor = self._holdings.cursor(iterable)
         self._outer = cursor
@@ -191,6 +197,8 @@ class Keeper:
         if self.phase is not LoopPhase.INNER:
             return None
         call_site.refuse_counting(consumers, self._options.loop_class)
+        self._exits.note_inner_loop(consumers[0])
+        self._check_plain_loops()
         self._inner_sites = sites
         self._inner_savepoint = self._history.savepoint()
         self._settings_at_inner = torch_settings.now()
@@ -216,8 +224,9 @@ class Keeper:
     def arrive(self, cursor: Cursor) -> None:
         """Note that a loop is asked for its next item, and check it after its first step."""
         self._before_fetch = None
-        self._attempt.body.requests.note_step()
+        self._exits.note_step()
         if cursor is self._outer:
+            self._check_plain_loops()
             if self.phase is LoopPhase.REPEATING:
                 raise self._restorer.no_inner_loop(cursor.index - 1)
             self._move(LoopEvent.NEXT)
@@ -232,6 +241,11 @@ class Keeper:
         if which in self._unchecked and cursor.index:
             self._unchecked.remove(which)
             self._check(logs=which == "outer")
+
+    def _check_plain_loops(self) -> None:
+        """Note if a request may have cut a loop without ``lockstep`` short in the present step."""
+        if not self._has_skipped_work:
+            self._has_skipped_work = self._exits.may_have_ended_plain_loop()
 
     def _check(self, *, logs: bool) -> None:
         """Try a snapshot, and raise now for what a later run could not go on from.
@@ -353,6 +367,8 @@ class Keeper:
             self._schedule.restart(time.monotonic() - began)
             if voting.signal_in(votes):
                 writer.await_record()
+                if self._has_skipped_work:
+                    logger.warning(_NOT_SAVED, shown(self._scope.plan.name))
 
     def end(self, cursor: Cursor, *, is_dropped: bool) -> None:
         """Note that a loop gives no more items, or that the user's code has dropped it.
@@ -381,14 +397,14 @@ class Keeper:
         sites = self._inner_sites
         # Generators only hand the items on to the frame with the `for` statement.
         plain = [each for each in sites if not each.frame.f_code.co_flags & inspect.CO_GENERATOR]
-        requests = self._attempt.body.requests
-        return requests.has_ended_inner_loop((plain or sites)[-1], self._holdings.code_of_steps)
+        return self._exits.has_ended_inner_loop((plain or sites)[-1])
 
     def _leave(self, *, is_dropped: bool) -> None:
         """Leave the outer loop early. If that is as good as its end, snapshot its final state."""
         has_moved = self.phase not in (LoopPhase.RETURNING, LoopPhase.REPEATING)
         self._move(LoopEvent.LEAVE)
-        self._attempt.body.requests.leave_loop(self._holdings.sites[0], is_at_exit=is_dropped)
+        self._exits.leave(is_at_exit=is_dropped)
+        self._check_plain_loops()
         is_sound = has_moved and not (self._job.failure or self._writer.is_cut_short)
         if is_sound and (not is_dropped or self._holdings.sites[0].leaves_plainly()):
             # The code after the loop runs again in a later run, so it must come after this.
@@ -405,6 +421,7 @@ class Keeper:
         self._top = {}
         self._options.named.clear()
         self._holdings.close()
+        self._exits.close()
 
     def close(self) -> None:
         """Drop everything, so that a loop which the user still has holds no frames or copies."""

@@ -37,9 +37,13 @@ def _start_of_process() -> float:
     return time.time() - age
 
 
+def age_of_process() -> float:
+    return time.time() - _start_of_process()
+
+
 def _is_recent(reading: float, now: float, earlier: float = 1.0) -> bool:
     """Return whether a clock that shows ``now`` has shown this reading since the process began."""
-    return -1 <= now - reading <= time.time() - _start_of_process() + earlier
+    return -1 <= now - reading <= age_of_process() + earlier
 
 
 def may_be_monotonic(value: object) -> bool:

@@ -6,6 +6,7 @@ from a clock. If that cannot be seen, it counts like any setting.
 """
 
 import contextlib
+import enum
 import fractions
 import functools
 import sys
@@ -23,15 +24,22 @@ from pglife._resume.reach.attributes import Namespace
 from pglife._resume.reach.instructions import CONSTANT
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.reach.uses import Part
-from pglife._resume.values import anatomy, stamps
+from pglife._resume.values import anatomy, deadlines, stamps
 
 _CLOCKS = time.time, time.monotonic, time.perf_counter, time.process_time
 _CLOCK_NAMES = frozenset([*(each.__name__ for each in _CLOCKS), "default_timer"])
 _LONGEST = 1e7  # No duration has more seconds.
 
-# This has each variable, attribute or item that is assigned a time. Its value says whether it is
-# assigned nothing else, apart from constants.
-_TimedPlaces = dict[Expression, bool]
+
+class _Holds(enum.Enum):
+    """What the code assigns to a variable, an attribute or an item, apart from constants."""
+
+    ONLY_TIMES = enum.auto()
+    SOME_TIMES = enum.auto()
+    A_DEADLINE = enum.auto()
+
+
+_TimedPlaces = dict[Expression, _Holds]
 
 
 class Timers:
@@ -39,6 +47,7 @@ class Timers:
 
     def __init__(self) -> None:
         self._found: set[float] = set()
+        self._deadlines: set[float] = set()  # These are of the monotonic clock.
         self._modules: set[str] = set()
         frame: types.FrameType | None = sys._getframe(1)
         while frame:
@@ -48,6 +57,10 @@ class Timers:
 
     def __contains__(self, value: object) -> bool:
         return type(value) is float and value in self._found
+
+    def is_deadline(self, value: object) -> bool:
+        """Return whether the code has computed the value as in ``time.monotonic() + limit``."""
+        return type(value) is float and value in self._deadlines
 
     def add_code(self, namespace: Namespace) -> None:
         """Add the times that this code and its module have assigned to variables."""
@@ -60,9 +73,9 @@ class Timers:
         if type(value) is types.ModuleType:
             self._add_module(vars(value))
             return
-        for place, is_only_time in _places_of_class(type(value)).items():
+        for place, holds in _places_of_class(type(value)).items():
             first = anatomy.attributes_of(value).get(str(place.parts[0].key))
-            self._add_values(first, place._replace(parts=place.parts[1:]), is_only_time)
+            self._add_values(first, place._replace(parts=place.parts[1:]), holds)
 
     def _add_module(self, variables: dict[str, Any]) -> None:
         """Add the times in a module's globals.
@@ -78,25 +91,28 @@ class Timers:
             self.add_code(Namespace(code, variables, lambda name: None))
 
     def _add(self, namespace: Namespace, found: _TimedPlaces) -> None:
-        for place, is_only_time in found.items():
-            self._add_values(namespace.read(place.value), place, is_only_time)
+        for place, holds in found.items():
+            self._add_values(namespace.read(place.value), place, holds)
 
-    def _add_values(self, root: object, place: Expression, is_only_time: bool) -> None:
+    def _add_values(self, root: object, place: Expression, holds: _Holds) -> None:
         for each in _values_at(root, place):
-            if stamps.may_be_monotonic(each) or (is_only_time and _may_be_duration(each)):
+            is_duration = holds is _Holds.ONLY_TIMES and _may_be_duration(each)
+            if holds is _Holds.A_DEADLINE:
+                self._deadlines.update([each] if deadlines.may_be_monotonic(each) else [])
+            elif stamps.may_be_monotonic(each) or is_duration:
                 self._found.add(each)
 
 
 def is_reading(value: object, owner: object = None) -> bool:
-    """Return whether a clock has shown this value in this process.
+    """Return whether a clock has shown this value in this process, or it is a deadline.
 
     ``owner`` has it as an attribute.
     """
-    if not stamps.may_be_monotonic(value):
-        return stamps.is_clock_reading(value)
+    if not deadlines.may_be_monotonic(value):
+        return stamps.is_clock_reading(value) or deadlines.is_deadline(value)
     timers = Timers()
     timers.add_object(owner)
-    return value in timers
+    return value in timers or timers.is_deadline(value)
 
 
 def _may_be_duration(value: object) -> bool:
@@ -141,7 +157,7 @@ def _clocks_in(
             found.add(name)
         elif has_helpers and type(value) is types.FunctionType:
             inner = _clocks_in(value.__code__, value.__globals__, has_helpers=False)
-            if _places_in((value.__code__,), inner).get(RESULT):
+            if _places_in((value.__code__,), inner).get(RESULT) is _Holds.ONLY_TIMES:
                 found.add(name)
     return frozenset(found)
 
@@ -165,7 +181,7 @@ def _places_of_class(kind: type) -> _TimedPlaces:
     found = {place: each for place, each in found.items() if place.value == "self" and place.parts}
     for name, field in vars(kind).get("__dataclass_fields__", {}).items():
         if any(field.default_factory is each for each in _CLOCKS):
-            found[Expression(NAME, "self", (Part(name),))] = False
+            found[Expression(NAME, "self", (Part(name),))] = _Holds.SOME_TIMES
     return found
 
 
@@ -188,7 +204,8 @@ def _places_in(codes: tuple[types.CodeType, ...], clocks: frozenset[str]) -> _Ti
         name for e in codes for name in e.co_varnames[: e.co_argcount + e.co_kwonlyargcount]
     }
     mixed |= {Expression(NAME, each) for each in parameters}
-    return {place: place not in mixed for place in timed}
+    found = {p: _Holds.A_DEADLINE for p, value in pairs if _is_deadline(value, timed, clocks)}
+    return found | {p: _Holds.SOME_TIMES if p in mixed else _Holds.ONLY_TIMES for p in timed}
 
 
 def _assignments_in(code: types.CodeType) -> Iterator[tuple[Expression, Expression]]:
@@ -203,6 +220,15 @@ def _assignments_in(code: types.CodeType) -> Iterator[tuple[Expression, Expressi
                 yield effect.target, effect.value
                 for part, value in effect.value.entries():
                     yield effect.target.taking(part), value
+
+
+def _is_deadline(expression: Expression, timed: set[Expression], clocks: frozenset[str]) -> bool:
+    """Return whether the expression adds settings to a time, as in ``start + limit - margin``."""
+    if expression.kind != OPERATION or expression.value not in ("+", "-"):
+        return False
+    if expression.value == "+" and any(_is_time(e, timed, clocks) for e in expression.operands):
+        return True
+    return _is_deadline(expression.operands[0], timed, clocks)
 
 
 def _is_time(expression: Expression, timed: set[Expression], clocks: frozenset[str]) -> bool:

@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from pglife._cli.main import main
+from tests.multiproc.resume.loops import script, stop_twice
 from tests.support.oracle import needs
 
 MODEL = """
@@ -199,26 +200,6 @@ LIBRARIES["accelerate with a stateful loader"] = (
     ),
     *LIBRARIES["accelerate"][1:],
 )
-
-
-def script(setup, body, outcome, *, in_function=False, iterable="range(4)"):
-    loop = f"for epoch in stage.lockstep({iterable}, keep=True):\n{textwrap.indent(body, '    ')}"
-    inside = textwrap.indent(f"{setup}\n{loop}\nRESULT = [{outcome}]", "    ")
-    seeds = "torch.manual_seed(0); random.seed(0); np.random.seed(0)\n"
-    if not in_function:
-        return f"{seeds}with pglife.stage('train', resume='run') as stage:\n{inside}"
-    head = "@pglife.stage('train', resume='run')\ndef main():\n    stage = pglife.current()\n"
-    return f"{seeds}{head}{inside}\n    return RESULT\nRESULT = main()"
-
-
-def stop_twice(oracle, source, size=1, steps=(2, 3)):
-    """Every piece of work is done once, and the outcome is that of a run with no stop."""
-    runs = [oracle.run(source, size, stop_after=each) for each in steps]
-    assert runs[0].error == "Stopped", runs[0]
-    assert runs[-1].error in ("Stopped", ""), runs[-1]
-    found, expected = oracle.compare(source, size)
-    assert found.results == expected.results, found
-    assert sum(each.work for each in [*runs, found]) == expected.work
 
 
 @pytest.mark.parametrize(("number", "row"), [*enumerate(LOOPS.values())], ids=LOOPS)
@@ -717,143 +698,3 @@ def test_a_class_that_was_made_in_the_stage_does_not_keep_its_model(oracle):
     RESULT = left() is None
     """
     assert oracle.run(source).results == [True]
-
-
-# After six pieces of work the time is up, an event is set, or a file asks for a stop.
-OUTSIDE = """
-import threading
-event = threading.Event()
-def step():
-    work()
-    if oracle.count() == 6 and os.environ.get("IS_ASKED"):
-        %s
-step, start = oracle.as_a_librarys(step), time.time()
-@pglife.stage("train", resume="run", ignore=["step", %r])
-def train():
-    stage, total, is_ending = pglife.current(), 0, False
-    for epoch in %s:
-        for batch in stage.lockstep(range(4)):
-            total += batch; step()
-            if %s: is_ending = True
-        if is_ending or total > 100: break
-    return total
-RESULT = train()
-"""
-KEPT = "stage.lockstep(range(3), keep=True, save_every=1e-6)"
-TIME_IS_UP = "time.time = lambda real=time.time: real() + 1000", "time.time() - start > 900"
-REQUESTS = {
-    "a time limit": TIME_IS_UP,
-    "an event": ("event.set()", "event.is_set()"),
-    "a file": ("os.close(os.open('STOP', os.O_CREAT))", "os.path.exists('STOP')"),
-}
-
-
-@pytest.mark.parametrize("loop", [KEPT, "range(3)"], ids=["kept", "plain"])
-@pytest.mark.parametrize(("asking", "test"), REQUESTS.values(), ids=REQUESTS)
-def test_a_stage_that_was_asked_to_end_early_goes_on(oracle, asking, test, loop):
-    source = OUTSIDE % (asking, "IS_ASKED", loop, test)
-    first = oracle.run(source, IS_ASKED=1)
-    assert first.results == [12] and "may have ended early" in first.output
-    (oracle.folder / "STOP").unlink(missing_ok=True)
-    found = oracle.run(source)
-    assert found.results == [18]
-    assert ("goes on from step" in found.output) == (loop == KEPT)
-    if loop == KEPT or test != TIME_IS_UP[1]:  # Nothing shows that a plain loop has run out.
-        assert oracle.run(source).work == 0
-
-
-@pytest.mark.parametrize(
-    "ending",
-    [
-        "work()\nif epoch >= 2 or time.time() - start > 3600: break",
-        "work()\nif is_late() or epoch >= 2: break",
-        "work()\nif time.time() - start > 3600 or epoch >= 2: over = True\nif over: break",
-        "if time.time() - start > 3600: over = True\nif epoch >= 2: over = True\n"
-        "for _ in stage.lockstep(range(2)): work()\nif over: break",
-    ],
-)
-def test_a_time_limit_that_is_not_reached_changes_nothing(oracle, ending):
-    setup = "start, over = time.time(), False\ndef is_late(): return time.time() - start > 3600"
-    source = script(setup, ending, "epoch", in_function=True)
-    stop_twice(oracle, source, steps=[5 if "lockstep" in ending else 1])
-    assert "is skipped" in oracle.run(source).output
-
-
-INNER_ONLY = """
-import signal, threading
-event, is_killed = threading.Event(), False
-def handle(*_):
-    global is_killed
-    is_killed = True
-signal.signal(signal.SIGUSR1, handle); signal.signal(signal.SIGTERM, handle)
-def step():
-    work()
-    if oracle.count() == %d and os.environ.get("IS_ASKED") and pglife.current().rank == 0:
-        %s
-step, start = oracle.as_a_librarys(step), time.time()
-def is_late(): return time.time() - start > 900
-def is_past(limit):
-    if limit and time.time() - start > limit: return True
-    return False
-@pglife.stage("train", resume="run", ignore=["step", "IS_ASKED"])
-def train():
-    stage, total = pglife.current(), 0
-    for epoch in stage.lockstep(range(3), keep=True, save_every=1e-6):
-        for batch in stage.lockstep(range(4)):
-            total += batch; step()
-            if %s: break
-    return total
-RESULT = train()
-"""
-SIGNALS = {
-    name: (f"signal.raise_signal(signal.{name})", "is_killed") for name in ("SIGUSR1", "SIGTERM")
-}
-ONE_OF_TWO_REASONS = {
-    "a short function": (TIME_IS_UP[0], "is_late() or sum([total]) > 100"),
-    "a long function": (TIME_IS_UP[0], "is_past(900) or total == 100"),
-}
-INNER_REQUESTS = REQUESTS | SIGNALS | ONE_OF_TWO_REASONS
-
-
-@pytest.mark.parametrize(
-    ("kind", "steps", "size"),
-    [(each, 6, 1) for each in INNER_REQUESTS] + [("a time limit", n, 2) for n in (6, 10)],
-)
-def test_an_inner_loop_that_was_asked_to_end_is_done_again(oracle, kind, steps, size):
-    source = INNER_ONLY % (steps, *INNER_REQUESTS[kind])
-    first = oracle.run(source, size, IS_ASKED=1)
-    assert first.error == "Stopped" if kind == "SIGTERM" else max(first.results) < 18
-    (oracle.folder / "STOP").unlink(missing_ok=True)
-    found = oracle.run(source, size)
-    assert found.results == [18] * size and "goes on from step" in found.output
-    assert oracle.run(source, size).work == 0
-
-
-@pytest.mark.parametrize(
-    "test",
-    [
-        "time.time() - began >= 0",
-        "time.time() - start > 3600 or batch > 0",
-        "is_late() or batch > 0",
-        "is_past(3600) or batch > 0",
-        "is_past(3600) or sum([batch]) > 0",
-    ],
-)
-def test_an_inner_loop_may_end_early_by_design(oracle, test):
-    body = (
-        f"began = time.time()\nfor batch in stage.lockstep(range(9)):\n    if {test}: break\nwork()"
-    )
-    setup = (
-        "start = time.time()\ndef is_late(): return time.time() - start > 3600\n"
-        "def is_past(limit): return limit and time.time() - start > limit"
-    )
-    source = script(setup, body, "epoch", in_function=True)
-    assert oracle.run(source, stop_after=2).error == "Stopped"
-    assert "goes on from step" in oracle.run(source).output
-    assert "is skipped" in oracle.run(source).output
-
-
-def test_a_time_limit_can_be_part_of_the_result(oracle):
-    source = OUTSIDE % (TIME_IS_UP[0], "time", KEPT, TIME_IS_UP[1])
-    assert oracle.run(source, IS_ASKED=1).results == [12]
-    assert oracle.run(source).work == 0
