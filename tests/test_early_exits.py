@@ -46,6 +46,7 @@ ENDED_BY_A_CLOCK = {
     "if time.time() > end: sent.fill_(1)\nreduce(sent)\nif sent.item() > 0: break": "sent",
     "stop = agree(time.time() > end)\nif stop: break": "stop",
     "def late(): return time.time() > end\nif late(): break": "",
+    "self.sum = getattr(self, 'sum', 0) + time.time() - start\nif self.sum > limit: break": "",
     "def elapsed(): return time.time() - start\nif elapsed() > limit: break": "",
 }
 NOT_ENDED_BY_A_CLOCK = [

@@ -515,8 +515,8 @@ class Resuming:
         scope.is_cut_short |= bool(reason)
         if reason and not job.has_stopped and (self._returned or keeper):
             message = (
-                "pglife: on rank %d, stage %s may have ended early, so a later run does not "
-                "skip it. The reason is that %s."
+                "pglife: on rank %d, stage %s may have ended early, so a later run goes on from "
+                "its last save, or begins it again if it has none. The reason is that %s."
             )
             logger.warning(message, job.rank, shown(scope.plan.name), reason)
         if self._returned and not scope.is_cut_short:

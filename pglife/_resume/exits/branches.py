@@ -41,6 +41,17 @@ class Branches:
         return "RAISE_VARARGS" not in names or any(each.startswith("RETURN_") for each in names)
 
     @property
+    def raised(self) -> set[str]:
+        """Return the names in a branch that can only end with a ``raise``, if there is just one."""
+        found = []
+        for ahead in self._ahead:
+            instructions = [self._flow.instructions[each] for each in ahead]
+            ends = {e.name for e in instructions if e.name.startswith(("RAISE_", "RETURN_"))}
+            if ends == {"RAISE_VARARGS"} and self._head not in ahead:
+                found.append({each.value for each in instructions if type(each.value) is str})
+        return found[0] if len(found) == 1 else set()
+
+    @property
     def is_in_training(self) -> bool:
         """Return whether the loop seems to train, going by its names, and not only to wait."""
         # A `for` statement names what it goes through just before its head.

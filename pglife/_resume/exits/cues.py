@@ -22,13 +22,15 @@ _OF_TRAINERS = Name("should_training_stop"), Name("should_stop")
 _CONVERSIONS = frozenset(
     [
         *("int", "float", "bool", "round", "min", "max", "total_seconds", "timedelta"),
-        *("Path", "join", "tensor", "item", "to", "any", "fill_"),
+        *("Path", "join", "tensor", "item", "to", "any", "fill_", "getattr"),
     ]
 )
 # A name like this is a flag also after an unknown call, as in `stop = broadcast(late)`.
 _LIKE_A_FLAG = re.compile("stop|exit|quit|kill|terminat|preempt|time|flag", re.IGNORECASE)
 # These may get any value, so they must not name something that an evaluation computes.
 _LIKE_A_STOP = re.compile(r"^(should_|do_)?(stop|exit|quit)(_now|_flag|_signal|_tensor)?$|^flag$")
+# A test of such a name may be a request, though no clock shows in it.
+_OF_TIME_LEFT = re.compile("time|left|remain|preempt", re.IGNORECASE)
 
 
 class Cues:
@@ -151,7 +153,19 @@ class Cues:
     def deciding(self, code: CodeType, index: int, body: Region | None = None) -> Statement | None:
         """Return a test of a cue that leads to this instruction, at which a loop was left."""
         tests = (e for e in self._tests if e.code == code and (body is None or e.end in body))
-        return next((each for each in tests if self._may_have_led(each, index)), None)
+        leading = (each for each in tests if self._may_have_led(each, index))
+        return next((each for each in leading if not self._only_schedules(each)), None)
+
+    def _only_schedules(self, test: Statement) -> bool:
+        """Return whether the test times periodic work, such as an evaluation that may end the loop.
+
+        Such a test resets its timer, and either of its branches may go on.
+        """
+        after = _statements_after(test)
+        is_periodic = any(each.targets & test.reads & self._times for each in after)
+        words = (word for each in after if each.is_test for word in each.words)
+        may_end = _branches(test).ends_loop or any(map(_OF_TIME_LEFT.search, words))
+        return is_periodic and not may_end
 
     def proving(self, code: CodeType, index: int, body: Region) -> Statement | None:
         """Do as ``deciding`` does for the loop with this body, if no other reason is possible."""
@@ -170,7 +184,7 @@ class Cues:
         return index in (_branches(test).decided() if is_alone else self._decided_by(test))
 
     def is_a_budget(self, test: Statement, regions: Mapping[CodeType, Region]) -> bool:
-        """Return whether the test compares two readings of a clock that these regions take."""
+        """Return whether the test compares readings of a clock that only these regions take."""
         readings: dict[Name, int] = {}
         inside = [each for each in self._statements if each.end in regions.get(each.code, ())]
         pending = list(test.reads)
@@ -178,6 +192,8 @@ class Cues:
             name = pending.pop()
             if name not in readings and (name in self._times or name in self._flags):
                 sources = [each for each in inside if name in each.targets]
+                if name in self._times and not sources:
+                    return False
                 readings[name] = max(map(self._readings_in, sources), default=0)
                 pending += [read for each in sources for read in each.reads]
         return self._readings_in(test) + sum(readings.values()) >= 2
@@ -202,6 +218,16 @@ class Cues:
     def of_training(self) -> list[Statement]:
         """Return the tests of cues that end a loop which seems to train."""
         return [each for each in self.of_loops() if _branches(each).is_in_training]
+
+    def of_raises(self) -> list[Statement]:
+        """Return the tests of cues that raise an exception."""
+        return [each for each in self._tests if _branches(each).raised]
+
+    def of_caught_raises(self, regions: Mapping[CodeType, Region]) -> list[Statement]:
+        """Return the tests of cues that raise an exception, whose class these regions catch."""
+        inside = (each for each in self._statements if each.end in regions.get(each.code, ()))
+        caught = {word for each in inside if each.catches for word in each.words}
+        return [each for each in self.of_raises() if _branches(each).raised & caught]
 
     def of_trainers(self) -> list[Statement]:
         """Return the statements by which a cue tells a library's trainer to stop."""

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 
 from pglife._resume.exits import branches, outcomes
+from pglife._resume.exits.cues import CLOCKS
 from pglife._resume.exits.outcomes import Interpreter
 from pglife._resume.exits.statements import Statement
 from pglife._resume.reach import assignments, attributes
@@ -83,10 +84,14 @@ def _is_reached(comparison: Statement, namespace: Namespace, is_running: bool) -
     # A running function has its variables, but one that its loop takes from a clock is stale.
     head, _ = branches.loop_around(flow_of(comparison.code), comparison.end)
     first = (comparison.end if head is None else head) if is_running else 0
-    known = _single_assignments(comparison.code, range(first, comparison.end))
-    if is_running:
-        known = {name: each for name, each in known.items() if _has_call(_expanded(each, known))}
+    known: dict[str, Expression] = {}
+    for name, value in _single_assignments(comparison.code, range(first, comparison.end)).items():
+        calls = list(_calls_in(_expanded(value, known)))
+        if (calls or not is_running) and not _measures_work(calls):
+            known[name] = value
     expression = _expanded(outcomes.expression_of(comparison.instructions), known)
+    if _measures_work(_calls_in(expression)):
+        return None
     past, now, future = (each.truth_of(expression, namespace) for each in (_PAST, _NOW, _FUTURE))
     return None if None in (past, now, future) or past == future else now == future
 
@@ -114,5 +119,13 @@ def _expanded(expression: Expression, known: dict[str, Expression], depth: int =
     return found
 
 
-def _has_call(expression: Expression) -> bool:
-    return expression.kind == CALL or any(map(_has_call, expression.operands))
+def _calls_in(expression: Expression) -> Iterator[Expression]:
+    if expression.kind == CALL:
+        yield expression
+    for each in expression.operands:
+        yield from _calls_in(each)
+
+
+def _measures_work(calls: Iterable[Expression]) -> bool:
+    """Return whether the calls read a clock twice. Computed again, that duration would be 0."""
+    return sum(each.operands[0].last_name in CLOCKS for each in calls) > 1

@@ -34,8 +34,11 @@ class LoopExits:
         self._limits = requests.limits(lambda: objects.known().values())
         self._timeouts = signal_flags.timeouts()  # the count at the latest step
         self._in_lockstep = {(site.frame.f_code, site.head)}  # the loops whose end pglife sees
-        tests = requests.possible_cues().of_loops()
-        self._has_plain_loop = any(map(self._ends_plain_loop, tests))
+        cues = requests.possible_cues()
+        self._has_cues = bool(cues.of_loops() or cues.of_raises())
+        self._has_plain_loop = bool(cues.of_caught_raises(steps)) or any(
+            map(self._ends_plain_loop, cues.of_loops())
+        )
 
     def note_step(self) -> None:
         """Note that the loop goes on, so that no alarm so far has ended it."""
@@ -61,15 +64,16 @@ class LoopExits:
             test = next((each for each in cues.of_loops() if each.code == frame.f_code), None)
         # What a limit hands on as a value may have got here by a way that nothing shows.
         values = (each for each in cues.handed_on() if reached.get(each))
-        test = test or next((each for each in values if self._is_a_limit(cues, each)), None)
+        raises = () if is_at_exit and _is_at_break(self._site) else cues.of_raises()
+        test = test or next((e for e in [*values, *raises] if self._is_a_limit(cues, e)), None)
         if test:
             requests.end_by(test)
         elif signal_flags.timeouts() > self._timeouts:
             requests.reason_of_loop = "an alarm has ended its loop"
 
     def has_ended_inner_loop(self, site: Site) -> bool:
-        """Return whether a request has led to the ``break`` at which the site's frame is."""
-        if not self._requests.possible_cues().of_loops():
+        """Return whether a request has ended the loop that the site's frame is just leaving."""
+        if not self._has_cues:
             return False
         frame = site.frame
         index = site.flow.index_at(frame.f_lasti)
@@ -77,6 +81,8 @@ class LoopExits:
         outcome_of = functools.partial(outcomes.outcome_of, frame=frame)
         cues = self._requests.cues(reached).knowing(outcome_of)
         certain = self._requests.certain_cues(reached).knowing(outcome_of)
+        if not _is_at_break(site) and any(self._ends_by(cues, e) for e in cues.of_raises()):
+            return True
         test = cues.proving(frame.f_code, index, site.body)
         return self._ends_by(cues, test or certain.deciding(frame.f_code, index, site.body))
 
@@ -88,7 +94,8 @@ class LoopExits:
         training = cues.of_training()
         # A thread's loop often ends at an event that only says that its work is done.
         tests = (e for e in cues.of_loops() if e in training or "is_set" not in e.words)
-        return any(self._ends_by(cues, each) for each in tests if self._ends_plain_loop(each))
+        found = [*filter(self._ends_plain_loop, tests), *cues.of_caught_raises(self._steps)]
+        return any(self._ends_by(cues, each) for each in found)
 
     def close(self) -> None:
         """Drop the references to the user's frame and objects."""
@@ -111,3 +118,9 @@ class LoopExits:
             return False
         self._requests.end_by(test)
         return True
+
+
+def _is_at_break(site: Site) -> bool:
+    """Return whether a frame that drops its loop does so for a ``break`` or a ``return``."""
+    instruction = site.flow.instructions[site.flow.index_at(site.frame.f_lasti)]
+    return instruction.name.startswith(("POP_", "RETURN_"))

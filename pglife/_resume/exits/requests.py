@@ -16,6 +16,7 @@ from pglife._resume.inputs.kinds import Ignored
 from pglife._resume.inputs.watching import FileActivity
 from pglife._resume.inventory import Inventory
 from pglife._resume.loop import call_site
+from pglife._resume.reach.flow import flow_of
 from pglife._resume.values import deadlines
 from pglife._resume.values.objects import ObjectTable
 from pglife._text import shown
@@ -139,6 +140,10 @@ class Requests:
             return ""
         cues = self._cues_now()
         found = cues.of_training()
+        for each in cues.of_caught_raises(self._inventory.regions):
+            # A function that waits for something may time that wait itself.
+            if not cues.is_a_budget(each, {each.code: flow_of(each.code).whole}):
+                found.append(each)
         if not (self.trainers and all(self.trainers)):
             found += cues.of_trainers()
         return self._because_of(found[0], "can end") if found else ""

@@ -90,6 +90,11 @@ class Statement:
         return any(each.name.startswith(("BUILD_", "UNPACK_")) for each in self.instructions)
 
     @property
+    def catches(self) -> bool:
+        """Return whether it is an ``except`` clause with classes, or a call of ``suppress``."""
+        return "suppress" in self.words or any("EXC_MATCH" in e.name for e in self.instructions)
+
+    @property
     def has_or(self) -> bool:
         """Return whether its value is that of an ``or``."""
         return any("_IF_TRUE" in each.name for each in self.instructions[:-1])

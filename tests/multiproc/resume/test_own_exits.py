@@ -258,6 +258,86 @@ def test_a_loop_that_a_request_has_ended_by_a_detour_goes_on(oracle, way):
     assert oracle.run(source).work == 0
 
 
+def test_a_loop_that_has_no_time_for_another_epoch_goes_on(oracle):
+    source = """
+def epoch():
+    work()
+    if oracle.count() == 2 and os.environ.get("IS_ASKED"): %s
+epoch = oracle.as_a_librarys(epoch)
+@pglife.stage("train", resume="run", ignore=["epoch", "IS_ASKED"])
+def train():
+    start = time.time()
+    for number in pglife.current().lockstep(range(4), keep=True, save_every=1e-6):
+        began = time.time(); epoch(); took = time.time() - began
+        left = 1500 - (time.time() - start)
+        if left < 1.2 * took: break
+    return number
+RESULT = train()
+"""
+    assert oracle.run(source % LATE, IS_ASKED=1).results == [1]
+    assert oracle.run(source % LATE).results == [3]
+    assert oracle.run(source % LATE).work == 0
+
+
+RAISING = """
+class TimeIsUp(Exception): pass
+def check():
+    if time.time() - start > 900: raise TimeIsUp
+def step():
+    work()
+    if oracle.count() == 6 and os.environ.get("IS_ASKED"): %s
+step, start = oracle.as_a_librarys(step), time.time()
+@pglife.stage("train", resume="run", ignore=["step", "IS_ASKED"])
+def train():
+    stage, total = pglife.current(), 0
+    try:
+        for epoch in %s:
+            try:
+                for batch in %s:
+                    total += batch; step(); check()
+            except %s: pass
+    except TimeIsUp: pass
+    return total
+RESULT = train()
+"""
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "caught_in_step"),
+    [
+        (KEPT, "range(4)", "KeyError"),
+        (KEPT, "range(4)", "TimeIsUp"),
+        (KEPT, "stage.lockstep(range(4))", "KeyError"),
+        (KEPT, "stage.lockstep(range(4))", "Exception"),
+        ("range(3)", "range(4)", "KeyError"),
+    ],
+)
+def test_a_stage_that_has_caught_its_time_limits_exception_goes_on(
+    oracle, outer, inner, caught_in_step
+):
+    source = RAISING % (LATE, outer, inner, caught_in_step)
+    assert oracle.run(source, IS_ASKED=1).results == [7]
+    assert oracle.run(source).results == [18]
+    assert oracle.run(source).work == 0
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if time.time() - last >= 0:\n    last = time.time()\n    if epoch >= 2: break",
+        "with contextlib.suppress(TimeoutError): wait()\nif epoch >= 2: break",
+    ],
+    ids=["an evaluation by time", "a wait that times out"],
+)
+def test_a_clock_that_ends_no_training_costs_no_record(oracle, body):
+    setup = (
+        "import contextlib\nlast = time.time()\ndef wait():\n    began = time.time()\n"
+        "    while True:\n        if time.time() - began >= 0: raise TimeoutError"
+    )
+    source = script(setup, f"work()\n{body}", "epoch", in_function=True)
+    assert [oracle.run(source).work for _ in range(2)] == [3, 0]
+
+
 DEADLINES = """
 import datetime
 end = time.time() + 3600
