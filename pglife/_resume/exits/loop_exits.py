@@ -1,8 +1,8 @@
 """Tells whether a request has ended a ``keep`` loop, or a loop inside one of its steps."""
 
 import functools
-from collections.abc import Mapping
-from types import CodeType
+from collections.abc import Iterable, Mapping
+from types import CodeType, FunctionType
 
 from pglife._resume.exits import branches, outcomes, signal_flags
 from pglife._resume.exits.cues import Cues
@@ -12,6 +12,8 @@ from pglife._resume.loop import call_site
 from pglife._resume.loop.call_site import Site
 from pglife._resume.reach.flow import Region, flow_of
 from pglife._resume.values.objects import ObjectTable
+
+_CONSTRUCTORS = "__init__", "__post_init__"
 
 
 class LoopExits:
@@ -29,7 +31,10 @@ class LoopExits:
     ) -> None:
         self._requests = requests
         self._site = site
-        self._steps = steps
+        # A timer that was made before the loop does not start anew in each step.
+        has_limits = requests.possible_cues().comparisons
+        earlier = _constructors_of(objects.known().values()) if has_limits else ()
+        self._steps = {code: region for code, region in steps.items() if code not in earlier}
         requests.add_events(objects)
         self._limits = requests.limits(lambda: objects.known().values())
         self._timeouts = signal_flags.timeouts()  # the count at the latest step
@@ -118,6 +123,12 @@ class LoopExits:
             return False
         self._requests.end_by(test)
         return True
+
+
+def _constructors_of(objects: Iterable[object]) -> set[CodeType]:
+    classes = {base for each in objects for base in type(each).__mro__}
+    methods = (vars(each).get(name) for each in classes for name in _CONSTRUCTORS)
+    return {each.__code__ for each in methods if type(each) is FunctionType}
 
 
 def _is_at_break(site: Site) -> bool:

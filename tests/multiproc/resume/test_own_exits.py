@@ -321,18 +321,38 @@ def test_a_stage_that_has_caught_its_time_limits_exception_goes_on(
     assert oracle.run(source).work == 0
 
 
+@pytest.mark.parametrize("ending", ["if guard.is_late(): break", "guard.check()"])
+def test_a_timer_object_from_before_the_loop_is_a_limit_and_no_budget(oracle, ending):
+    guard = """
+class Guard:
+    def __init__(self): self.end = time.time() + 900
+    def is_late(self): return time.time() > self.end
+    def check(self):
+        if self.is_late(): raise TimeIsUp
+guard = Guard()
+"""
+    source = RAISING % (LATE, KEPT, "stage.lockstep(range(4))", "KeyError")
+    source = guard + source.replace("; check()", "\n" + " " * 20 + ending)
+    assert oracle.run(source, IS_ASKED=1).results == [7]
+    assert oracle.run(source).results == [18]
+
+
 @pytest.mark.parametrize(
     "body",
     [
         "if time.time() - last >= 0:\n    last = time.time()\n    if epoch >= 2: break",
         "with contextlib.suppress(TimeoutError): wait()\nif epoch >= 2: break",
+        "watch = Watch()\nfor _ in stage.lockstep(range(9)):\n    if watch.is_over(): break\n"
+        "if epoch >= 2: break",
     ],
-    ids=["an evaluation by time", "a wait that times out"],
+    ids=["an evaluation by time", "a wait that times out", "a timer of each step"],
 )
 def test_a_clock_that_ends_no_training_costs_no_record(oracle, body):
     setup = (
         "import contextlib\nlast = time.time()\ndef wait():\n    began = time.time()\n"
-        "    while True:\n        if time.time() - began >= 0: raise TimeoutError"
+        "    while True:\n        if time.time() - began >= 0: raise TimeoutError\n"
+        "class Watch:\n    def __init__(self): self.start = time.time()\n"
+        "    def is_over(self): return time.time() - self.start >= 0"
     )
     source = script(setup, f"work()\n{body}", "epoch", in_function=True)
     assert [oracle.run(source).work for _ in range(2)] == [3, 0]
