@@ -179,8 +179,8 @@ def test_a_time_is_what_the_code_has_taken_from_a_clock():
         each.digest for each in inputs_of(second).values()
     ]
     second.rate = time.clock_gettime(time.CLOCK_MONOTONIC)
-    assert timers.is_reading(second.began, second)
-    assert not timers.is_reading(second.rate, second)
+    assert timers.is_time_of_this_run(second.began, second)
+    assert not timers.is_time_of_this_run(second.rate, second)
 
 
 def test_wandbs_config_counts_by_the_settings_that_are_read():

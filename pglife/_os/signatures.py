@@ -6,6 +6,7 @@ There an annotation may name what is imported only for a type checker, and evalu
 import inspect
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 if sys.version_info >= (3, 14):
@@ -19,6 +20,11 @@ else:
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     """Return the function's signature, and evaluate none of its annotations."""
     return inspect.signature(function, **_AS_TEXT)
+
+
+def parameters_of(code: CodeType) -> tuple[str, ...]:
+    """Return the names of the code's parameters, without ``*args`` and ``**kwargs``."""
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
 def annotations_of(owner: Callable[..., Any]) -> dict[str, object]:

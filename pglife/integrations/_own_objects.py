@@ -346,7 +346,7 @@ def _is_of_this_run(value: object, owner: object) -> bool:
     """Return whether the value is a reading of this run's clock, or has its date or job in it."""
     if type(value) is str:
         return stamps.without_stamps(value) != value
-    return timers.is_reading(value, owner)
+    return timers.is_time_of_this_run(value, owner)
 
 
 def _is_activation(kind: type, name: str, value: object) -> bool:

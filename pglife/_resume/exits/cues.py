@@ -27,7 +27,7 @@ _CONVERSIONS = frozenset(
 )
 # A name like this is a flag also after an unknown call, as in `stop = broadcast(late)`.
 _LIKE_A_FLAG = re.compile("stop|exit|quit|kill|terminat|preempt|time|flag", re.IGNORECASE)
-# These may get any value, so they must not name something that an evaluation computes.
+# A name like this is a flag whatever a cue's test assigns to it, as in `if late: stop += 1`.
 _LIKE_A_STOP = re.compile(r"^(should_|do_)?(stop|exit|quit)(_now|_flag|_signal|_tensor)?$|^flag$")
 # A test of such a name may be a request, though no clock shows in it.
 _OF_TIME_LEFT = re.compile("time|left|remain|preempt", re.IGNORECASE)

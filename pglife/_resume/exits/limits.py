@@ -10,6 +10,7 @@ import inspect
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 
+from pglife._os.signatures import parameters_of
 from pglife._resume.exits import branches, outcomes
 from pglife._resume.exits.cues import CLOCKS
 from pglife._resume.exits.outcomes import Interpreter
@@ -57,9 +58,9 @@ class Limits:
         others = self._called_from([*running, *self._methods])
         found = {}
         for each in self._comparisons:
-            answers = {_is_reached(each, e, True) for e in running if e.code == each.code} or {
-                _is_reached(each, e, False) for e in others if e.code == each.code
-            }
+            is_running = any(namespace.code == each.code for namespace in running)
+            namespaces = running if is_running else others
+            answers = {_is_reached(each, e, is_running) for e in namespaces if e.code == each.code}
             if answers - {None}:
                 found[each] = True in answers
         return found
@@ -81,9 +82,12 @@ class Limits:
 
 def _is_reached(comparison: Statement, namespace: Namespace, is_running: bool) -> bool | None:
     """Return whether the passing of time has changed the comparison, or None if it never does."""
-    # A running function has its variables, but one that its loop takes from a clock is stale.
-    head, _ = branches.loop_around(flow_of(comparison.code), comparison.end)
-    first = (comparison.end if head is None else head) if is_running else 0
+    # Variables that are assigned from `first` on are computed again. A running function has its
+    # variables, but one that its loop takes from a clock is stale.
+    first = 0
+    if is_running:
+        head, _ = branches.loop_around(flow_of(comparison.code), comparison.end)
+        first = comparison.end if head is None else head
     known: dict[str, Expression] = {}
     for name, value in _single_assignments(comparison.code, range(first, comparison.end)).items():
         calls = list(_calls_in(_expanded(value, known)))
@@ -93,12 +97,14 @@ def _is_reached(comparison: Statement, namespace: Namespace, is_running: bool) -
     if _measures_work(_calls_in(expression)):
         return None
     past, now, future = (each.truth_of(expression, namespace) for each in (_PAST, _NOW, _FUTURE))
-    return None if None in (past, now, future) or past == future else now == future
+    if None in (past, now, future) or past == future:
+        return None
+    return now == future
 
 
 def _single_assignments(code: CodeType, places: range) -> dict[str, Expression]:
     """Return the values of the variables that get only one, and get it at one of these places."""
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    parameters = parameters_of(code)
     assigned = assignments.assigned_in(code)
     return {
         target.value: value

@@ -31,15 +31,15 @@ class LoopExits:
     ) -> None:
         self._requests = requests
         self._site = site
+        cues = requests.possible_cues()
+        known = objects.known().values() if cues.comparisons else ()
         # A timer that was made before the loop does not start anew in each step.
-        has_limits = requests.possible_cues().comparisons
-        earlier = _constructors_of(objects.known().values()) if has_limits else ()
+        earlier = _constructors_of(known)
         self._steps = {code: region for code, region in steps.items() if code not in earlier}
         requests.add_events(objects)
-        self._limits = requests.limits(lambda: objects.known().values())
+        self._limits = requests.limits(lambda: known)
         self._timeouts = signal_flags.timeouts()  # the count at the latest step
         self._in_lockstep = {(site.frame.f_code, site.head)}  # the loops whose end pglife sees
-        cues = requests.possible_cues()
         self._has_cues = bool(cues.of_loops() or cues.of_raises())
         self._has_plain_loop = bool(cues.of_caught_raises(steps)) or any(
             map(self._ends_plain_loop, cues.of_loops())
@@ -67,10 +67,10 @@ class LoopExits:
             test = cues.deciding(frame.f_code, self._site.flow.index_at(frame.f_lasti))
         else:
             test = next((each for each in cues.of_loops() if each.code == frame.f_code), None)
-        # What a limit hands on as a value may have got here by a way that nothing shows.
-        values = (each for each in cues.handed_on() if reached.get(each))
+        # A limit's outcome may have reached this test unseen, as through a list that is broadcast.
+        handed_on = (each for each in cues.handed_on() if reached.get(each))
         raises = () if is_at_exit and _is_at_break(self._site) else cues.of_raises()
-        test = test or next((e for e in [*values, *raises] if self._is_a_limit(cues, e)), None)
+        test = test or next((e for e in [*handed_on, *raises] if self._is_a_limit(cues, e)), None)
         if test:
             requests.end_by(test)
         elif signal_flags.timeouts() > self._timeouts:
@@ -115,7 +115,7 @@ class LoopExits:
         return is_in_step and (test.code, head) not in self._in_lockstep
 
     def _is_a_limit(self, cues: Cues, test: Statement) -> bool:
-        """Return False for a time that is measured within each step, as in a run with no stop."""
+        """Return whether the test is no budget of each step, which a run with no stop has too."""
         return not cues.is_a_budget(test, self._steps)
 
     def _ends_by(self, cues: Cues, test: Statement | None) -> bool:

@@ -148,7 +148,10 @@ def statements_in(code: CodeType) -> list[Statement]:
 def _joins_values(instructions: Sequence[Instruction], index: int) -> bool:
     """Return whether the instruction is of an ``and``, ``or`` or ``if`` whose value is used."""
     name = instructions[index].name
-    if name.endswith("_OR_POP") or any(_chooses_a_truth(instructions, index - e) for e in (0, 2)):
+    if name.endswith("_OR_POP"):
+        return True
+    # `1 if test else 0` has two jumps: that of its test, and two places later one past the 0.
+    if _chooses_a_truth(instructions, index) or _chooses_a_truth(instructions, index - 2):
         return True
     # From Python 3.12 on, the value is copied, tested, and dropped if the next operand is needed.
     before = [each.name for each in instructions[max(0, index - 2) : index]]

@@ -27,13 +27,15 @@ class Watchdogs:
         self.events: set[threading.Event] = set()
 
     def look(self) -> None:
+        """Add the watchdogs among the threads that are alive now."""
         for thread in threading.enumerate():
             is_timer = isinstance(thread, threading.Timer)
             target = vars(thread).get("function" if is_timer else "_target") or thread.run
             if is_timer and type(event := getattr(target, "__self__", None)) is threading.Event:
                 self.events.add(event)
             elif flags := list(_flags_of(target, is_timer=is_timer)):
-                self._flags[flags[0][1].code] = flags
+                _, namespace = flags[0]
+                self._flags[namespace.code] = flags
 
     def code(self) -> list[types.CodeType]:
         """Return the code of all watchdogs."""

@@ -218,7 +218,7 @@ class Holdings:
         """Return the numbers that the loop carries from step to step, such as a count."""
         values = {name: self.sites[0].variable(name).read() for name in self._carried}
         found = {name: each for name, each in values.items() if type(each) in (int, float, bool)}
-        return {name: each for name, each in found.items() if not timers.is_reading(each)}
+        return {name: each for name, each in found.items() if not timers.is_time_of_this_run(each)}
 
     # Saving
 

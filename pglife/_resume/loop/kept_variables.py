@@ -165,5 +165,6 @@ def write(outer: Sequence[Site], inner: Sequence[Site], saved: Mapping[Any, obje
     for key, value in saved.items():
         if isinstance(key, tuple) and key[0] in sites:
             variable = sites[key[0]].variable(key[1])
-            if not timers.is_reading(variable.read()):  # A timer goes on by this run's clock.
+            # A timer goes on by this run's clock.
+            if not timers.is_time_of_this_run(variable.read()):
                 variable.write(value)

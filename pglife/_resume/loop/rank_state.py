@@ -79,7 +79,11 @@ def _without_timers(change: Any, node: nodes.Entries) -> Any:
     """Return a change of entries without the clock readings, which a load leaves alone."""
     written, *rest = ({}, [], None) if change is UNBOUND else change
     now = node.with_ignored()
-    kept = {k: each for k, each in written.items() if not timers.is_reading(now.get(k), node.value)}
+    kept = {
+        k: each
+        for k, each in written.items()
+        if not timers.is_time_of_this_run(now.get(k), node.value)
+    }
     return kept, *rest
 
 
@@ -135,7 +139,7 @@ def variables_that_differ(
     sites = dict(kept_variables.frames(outer, inner))
     for where, name in keys:
         site = sites.get(where)
-        if site is None or timers.is_reading(site.variable(name).read()):
+        if site is None or timers.is_time_of_this_run(site.variable(name).read()):
             continue
         if inner and (site is outer[0] or site in inner):
             at = inner[0] if site is outer[0] else site

@@ -14,6 +14,7 @@ from typing import Any
 import attrs
 import torch
 
+from pglife._os.signatures import parameters_of
 from pglife._resume.reach.flow import flow_of
 from pglife._resume.reach.ownership import Ownership
 from pglife._resume.reach.uses import Part, Use, uses_in
@@ -136,7 +137,7 @@ def narrowed(use: Use, namespace: Namespace, ownership: Ownership, depth: int = 
         yield use
         return
     code = callee.__code__
-    named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    named = parameters_of(code)
     by_position = dict(enumerate(named[: code.co_argcount]))
     parameter = by_position.get(use.parameter) if isinstance(use.parameter, int) else use.parameter
     flow = flow_of(code)

@@ -15,6 +15,7 @@ from typing import Any
 import attrs
 import torch
 
+from pglife._os.signatures import parameters_of
 from pglife._resume.reach import assignments, attributes
 from pglife._resume.reach.assignments import CALL, NAME, NEW, OPERATION, Effect, Expression
 from pglife._resume.reach.attributes import Namespace
@@ -296,8 +297,7 @@ def _is_foreign(function: Expression, namespace: Namespace, ownership: Ownership
 
 def _made_in(code: types.CodeType, effects: Collection[Effect]) -> set[str]:
     """Return the local variables that only ever hold what this code has made."""
-    count = code.co_argcount + code.co_kwonlyargcount
-    made = {*code.co_varnames, *code.co_cellvars} - set(code.co_varnames[:count])
+    made = {*code.co_varnames, *code.co_cellvars} - set(parameters_of(code))
     for effect in effects:
         if effect.target and not effect.target.parts and not _is_new(effect.value):
             made.discard(effect.target.value)

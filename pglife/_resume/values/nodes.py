@@ -183,7 +183,7 @@ class Entries(Shallow):
                 self._delete(key)
         for key, each in written.items():
             # A timer goes on by this run's clock.
-            if adds or not timers.is_reading(now.get(key), self.value):
+            if adds or not timers.is_time_of_this_run(now.get(key), self.value):
                 self._write(key, each)
         for key in order or ():
             if key in self.value:

@@ -18,6 +18,7 @@ from typing import Any
 
 from pglife._diagnostics import places
 from pglife._os.class_cache import per_class
+from pglife._os.signatures import parameters_of
 from pglife._resume.reach import assignments, attributes
 from pglife._resume.reach.assignments import ANY_ITEM, CALL, NAME, OPERATION, RESULT, Expression
 from pglife._resume.reach.attributes import Namespace
@@ -98,12 +99,13 @@ class Timers:
         for each in _values_at(root, place):
             is_duration = holds is _Holds.ONLY_TIMES and _may_be_duration(each)
             if holds is _Holds.A_DEADLINE:
-                self._deadlines.update([each] if deadlines.may_be_monotonic(each) else [])
+                if deadlines.may_be_monotonic(each):
+                    self._deadlines.add(each)
             elif stamps.may_be_monotonic(each) or is_duration:
                 self._found.add(each)
 
 
-def is_reading(value: object, owner: object = None) -> bool:
+def is_time_of_this_run(value: object, owner: object = None) -> bool:
     """Return whether a clock has shown this value in this process, or it is a deadline.
 
     ``owner`` has it as an attribute.
@@ -200,10 +202,7 @@ def _places_in(codes: tuple[types.CodeType, ...], clocks: frozenset[str]) -> _Ti
     mixed = {
         p for p, value in pairs if not (value.kind == CONSTANT or _is_time(value, timed, clocks))
     }
-    parameters = {
-        name for e in codes for name in e.co_varnames[: e.co_argcount + e.co_kwonlyargcount]
-    }
-    mixed |= {Expression(NAME, each) for each in parameters}
+    mixed |= {Expression(NAME, name) for code in codes for name in parameters_of(code)}
     found = {p: _Holds.A_DEADLINE for p, value in pairs if _is_deadline(value, timed, clocks)}
     return found | {p: _Holds.SOME_TIMES if p in mixed else _Holds.ONLY_TIMES for p in timed}
 

@@ -45,8 +45,7 @@ def test_a_stage_that_was_asked_to_end_early_goes_on(oracle, asking, test, loop)
     found = oracle.run(source)
     assert found.results == [18]
     assert ("goes on from step" in found.output) == (loop == KEPT)
-    if loop == KEPT or test != TIME_IS_UP[1]:  # Nothing shows that a plain loop has run out.
-        assert oracle.run(source).work == 0
+    assert oracle.run(source).work == 0
 
 
 @pytest.mark.parametrize(
@@ -66,7 +65,8 @@ def test_a_time_limit_that_is_not_reached_changes_nothing(oracle, ending):
     assert "is skipped" in oracle.run(source).output
 
 
-INNER_ONLY = """
+# After so many pieces of work, the first rank is asked to end in the given way.
+ASKED = """
 import signal, threading
 event, is_killed = threading.Event(), False
 def handle(*_):
@@ -78,6 +78,8 @@ def step():
     if oracle.count() == %d and os.environ.get("IS_ASKED") and pglife.current().rank == 0:
         %s
 step, start = oracle.as_a_librarys(step), time.time()
+"""
+INNER_ONLY = """
 def is_late(): return time.time() - start > 900
 def is_past(limit):
     if limit and time.time() - start > limit: return True
@@ -107,7 +109,7 @@ INNER_REQUESTS = REQUESTS | SIGNALS | ONE_OF_TWO_REASONS
     [(each, 6, 1) for each in INNER_REQUESTS] + [("a time limit", n, 2) for n in (6, 10)],
 )
 def test_an_inner_loop_that_was_asked_to_end_is_done_again(oracle, kind, steps, size):
-    source = INNER_ONLY % (steps, *INNER_REQUESTS[kind])
+    source = (ASKED + INNER_ONLY) % (steps, *INNER_REQUESTS[kind])
     first = oracle.run(source, size, IS_ASKED=1)
     assert first.error == "Stopped" if kind == "SIGTERM" else max(first.results) < 18
     (oracle.folder / "STOP").unlink(missing_ok=True)
@@ -147,17 +149,6 @@ def test_a_time_limit_can_be_part_of_the_result(oracle):
 
 
 PLAIN_INNER = """
-import signal, threading
-is_killed = False
-def handle(*_):
-    global is_killed
-    is_killed = True
-signal.signal(signal.SIGUSR1, handle); signal.signal(signal.SIGTERM, handle)
-def step():
-    work()
-    if oracle.count() == 6 and os.environ.get("IS_ASKED") and pglife.current().rank == 0:
-        %s
-step, start = oracle.as_a_librarys(step), time.time()
 def one_epoch(limit):
     total = 0
     for batch in range(4):
@@ -177,7 +168,7 @@ PLAIN_REQUESTS = SIGNALS | {"a time limit": (TIME_IS_UP[0], "time.time() - start
 
 @pytest.mark.parametrize(("kind", "size"), [("a time limit", 2), ("SIGUSR1", 1), ("SIGTERM", 2)])
 def test_an_epoch_whose_plain_loop_was_asked_to_end_is_done_again(oracle, kind, size):
-    source = PLAIN_INNER % PLAIN_REQUESTS[kind]
+    source = (ASKED + PLAIN_INNER) % (6, *PLAIN_REQUESTS[kind])
     first = oracle.run(source, size, IS_ASKED=1)
     assert first.error == "Stopped" if kind == "SIGTERM" else first.results[0] < 18
     assert ("stops without a save" in first.output) == (kind == "SIGTERM")
@@ -188,7 +179,7 @@ def test_an_epoch_whose_plain_loop_was_asked_to_end_is_done_again(oracle, kind, 
 
 # The first text runs after six pieces of work, the next two before the stage and before its loop.
 FLAT = """
-import datetime, threading
+import threading
 def step():
     work()
     if oracle.count() == 6 and os.environ.get("IS_ASKED"):
